@@ -1,0 +1,27 @@
+"""PyTorch's fused CPU attention. The ops are private, so they are named in this file only."""
+
+import torch
+from torch import Tensor
+
+from longspan.attention.kernel import Kernel, from_batched, to_batched
+
+aten = torch.ops.aten
+
+
+class CpuKernel(Kernel):
+    name = "cpu-flash"
+
+    def accepts(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
+        return q.is_cpu and k.shape[-1] == v.shape[-1]
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+        out, lse = aten._scaled_dot_product_flash_attention_for_cpu(*to_batched(q, k, v), 0.0, causal, scale=scale)
+        return from_batched(out), from_batched(lse)
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *to_batched(grad, q, k, v, out, lse), 0.0, causal, scale=scale
+        )
+        return from_batched(dq), from_batched(dk), from_batched(dv)

@@ -1,0 +1,47 @@
+"""What blockwise attention needs from a kernel."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+
+class Kernel(ABC):
+    """Attention of some queries to one block of keys. K/V may have fewer heads than the queries.
+
+    A causal block is always square, because kernels disagree on where the diagonal of any other shape lies.
+    No block is empty, and the last stride of every tensor is 1.
+    """
+
+    name: str
+    # The most queries or keys in one call. CUDA's backward allocates dK and dV for a block at query-head width.
+    block_size = 16384
+
+    def accepts(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
+        """Whether the kernel claims to run this device, dtype and head shape."""
+        return True
+
+    @abstractmethod
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+        """The output and LSE over this block alone."""
+
+    @abstractmethod
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """This block's share of dQ, and its dK and dV, given the output and LSE over *all* blocks."""
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which values of `dtype` are added up: fp32 at least."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def to_batched(*tensors: Tensor) -> list[Tensor]:
+    """[tokens, heads, ...] as the [1, heads, tokens, ...] views that PyTorch's attention ops take."""
+    return [tensor.unsqueeze(0).transpose(1, 2) for tensor in tensors]
+
+
+def from_batched(tensor: Tensor) -> Tensor:
+    """The inverse of `to_batched`."""
+    return tensor.transpose(1, 2).squeeze(0)

@@ -1,0 +1,66 @@
+"""Attention in plain maths: the reference for the fused kernels, and the fallback where none applies."""
+
+import torch
+from torch import Tensor
+
+from longspan.attention.kernel import Kernel, sum_dtype
+
+
+class PlainKernel(Kernel):
+    """Holds a block's scores in fp32, so its blocks are small. The only kernel with attention dropout.
+
+    Dropout masks come from `generator`, one per call. A backward pass therefore needs a generator in the state
+    that the forward pass began with, and the same order of blocks.
+    """
+
+    name = "plain"
+    block_size = 1024
+
+    def __init__(self, dropout: float = 0.0, generator: torch.Generator | None = None) -> None:
+        self.dropout = dropout
+        self.generator = generator
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+        q, k, v = _grouped(k.shape[1], q, k, v)
+        scores = _scores(q, k, causal, scale)
+        lse = scores.logsumexp(-1, keepdim=True)
+        weights = scores.sub_(lse).exp_()
+        if self.dropout:
+            weights *= self._dropout_factors(weights)
+        return _ungrouped(weights @ v), _ungrouped(lse).squeeze(-1)
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        grad, q, k, v, out, lse = _grouped(k.shape[1], grad, q, k, v, out, lse.unsqueeze(-1))
+        weights = kept = _scores(q, k, causal, scale).sub_(lse).exp_()
+        weight_grads = grad @ v.mT
+        if self.dropout:
+            factors = self._dropout_factors(weights)
+            kept = weights * factors
+            weight_grads *= factors
+        score_grads = weight_grads.sub_((grad * out).sum(-1, keepdim=True)).mul_(weights).mul_(scale)
+        dk = (score_grads.mT @ q).sum(1, keepdim=True)
+        dv = (kept.mT @ grad).sum(1, keepdim=True)
+        return _ungrouped(score_grads @ k), _ungrouped(dk), _ungrouped(dv)
+
+    def _dropout_factors(self, weights: Tensor) -> Tensor:
+        keep = 1 - self.dropout
+        return torch.empty_like(weights).bernoulli_(keep, generator=self.generator).div_(keep or 1)
+
+
+def _grouped(kv_heads: int, *tensors: Tensor) -> list[Tensor]:
+    """[tokens, heads, dim] as [K/V heads, heads that share one, tokens, dim], in fp32."""
+    return [x.to(sum_dtype(x.dtype)).transpose(0, 1).unflatten(0, (kv_heads, -1)) for x in tensors]
+
+
+def _ungrouped(x: Tensor) -> Tensor:
+    return x.flatten(0, 1).transpose(0, 1)
+
+
+def _scores(q: Tensor, k: Tensor, causal: bool, scale: float) -> Tensor:
+    scores = (q @ k.mT).mul_(scale)
+    if causal:
+        future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu_(1)
+        scores.masked_fill_(future, -torch.inf)
+    return scores

@@ -1,0 +1,1 @@
+"""Run a causal language model layer by layer, then tile by tile, on its own unmodified code."""

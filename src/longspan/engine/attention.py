@@ -1,0 +1,81 @@
+"""One layer's attention across its tiles: the keys and values so far, and their gradients."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from longspan.attention.blockwise import attend, attend_backward
+from longspan.attention.kernel import Kernel, sum_dtype
+from longspan.attention.plain import PlainKernel
+from longspan.attention.select import Heads, choose_kernel
+from longspan.engine.stream import Tile
+
+
+class Call(NamedTuple):
+    """One call of attention by a layer, apart from its tensors."""
+
+    tile: Tile
+    scale: float
+    dropout: float
+    seed: int  # of the dropout masks
+
+    @classmethod
+    def draw(cls, tile: Tile, scale: float, dropout: float) -> "Call":
+        """The seed comes from the host's generator, which a recomputation replays."""
+        return cls(tile, scale, dropout, int(torch.randint(2**62, (), device="cpu")) if dropout else 0)
+
+
+class LayerAttention:
+    """Tiles are appended first to last, and backpropagated last to first."""
+
+    def __init__(self, length: int, attn_impl: str) -> None:
+        self._length = length
+        self._attn_impl = attn_impl
+        self.kv: list[Tensor] = []  # keys and values, each [length, K/V heads, dim] in one piece for few kernel calls
+        self._kv_grads: list[Tensor] = []
+
+    def append(self, tile: Tile, k: Tensor, v: Tensor) -> None:
+        self.kv = self.kv or [x.new_empty(self._length, *x.shape[1:]) for x in (k, v)]
+        for whole, part in zip(self.kv, (k, v), strict=True):
+            whole[tile.start : tile.stop] = part
+
+    def forward(self, call: Call, q: Tensor) -> tuple[Tensor, Tensor]:
+        k, v = self.kv
+        return attend(self._kernel(call, q), q, k, v, call.tile.spans, call.scale)
+
+    def attach(self, call: Call, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> Tensor:
+        """`out`, as a function of the tile's recomputed `q`, `k` and `v`."""
+        return _Attached.apply(self, call, q, k, v, out, lse)
+
+    def backward(self, call: Call, grad: Tensor, q: Tensor, out: Tensor, lse: Tensor) -> list[Tensor]:
+        """dQ, dK and dV of the tile. Later tiles have already added their part, so its dK and dV are complete."""
+        tile = call.tile
+        self._kv_grads = self._kv_grads or [torch.zeros_like(x, dtype=sum_dtype(x.dtype)) for x in self.kv]
+        (k, v), (dk, dv) = self.kv, self._kv_grads
+        dq = attend_backward(self._kernel(call, q), grad, q, k, v, out, lse, tile.spans, call.scale, dk, dv)
+        return [dq, *(x[tile.start : tile.stop].to(q.dtype, copy=True) for x in (dk, dv))]
+
+    def _kernel(self, call: Call, q: Tensor) -> Kernel:
+        if call.dropout:
+            warnings.warn(
+                "attention_dropout runs on the plain kernel, which is slow. Set it to 0 for speed.", stacklevel=1
+            )
+            return PlainKernel(call.dropout, torch.Generator(q.device).manual_seed(call.seed))
+        heads = Heads(q.device, q.dtype, q.shape[1], *self.kv[0].shape[1:])
+        return choose_kernel(self._attn_impl, heads).kernel
+
+
+class _Attached(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, attention: LayerAttention, call: Call, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+    ) -> Tensor:
+        ctx.attention, ctx.call = attention, call
+        ctx.save_for_backward(q, out, lse)
+        return out.view_as(out)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.attention.backward(ctx.call, grad, *ctx.saved_tensors), None, None

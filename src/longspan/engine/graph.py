@@ -1,0 +1,79 @@
+"""How the engine's stages appear to autograd.
+
+The embedding, each layer and the loss are one node each, chained by a scalar link. Hidden states and their gradients
+travel through the store instead. A node takes its trainable parameters as inputs and returns their gradients once,
+so gradient hooks (DDP's too) fire once however many tiles there are.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from longspan.attention.kernel import sum_dtype
+from longspan.engine.swap import swapped_item
+
+Gradients = Sequence[Tensor | None]
+
+
+def trainable(parameters: Iterable[nn.Parameter]) -> list[Tensor]:
+    """The parameters that this call must find gradients for."""
+    return [parameter for parameter in parameters if parameter.requires_grad and torch.is_grad_enabled()]
+
+
+def node(
+    value: Tensor, link: Tensor | None, inputs: Sequence[Tensor], backward: Callable[[Tensor], Gradients]
+) -> Tensor:
+    """`value`, joined to the graph. `backward` maps its gradient to those of `inputs`, and runs before `link`'s."""
+    return _Node.apply(value, backward, link, *inputs)
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, backward: Any, link: Tensor | None, *inputs: Tensor) -> Tensor:
+        ctx.pending = backward
+        ctx.save_for_backward(link, *inputs)
+        return value.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # Letting go of the stage frees it, even while the caller keeps the loss.
+        backward, ctx.pending = ctx.pending, None
+        if backward is None:
+            raise RuntimeError("A tiled loss can be backpropagated only once. Call the model again for another.")
+        link, *_ = ctx.saved_tensors  # raises if a parameter was changed in place since the forward pass
+        return None, None, None if link is None else torch.zeros_like(link), *backward(grad)
+
+
+class GradientSums:
+    """Twins of some tensors, which share their data and add up gradients in fp32, tile after tile.
+
+    Backpropagating to the parameters themselves would fire their hooks for every tile and sum in their dtype.
+    """
+
+    def __init__(self, originals: Sequence[Tensor]) -> None:
+        self.twins = [nn.Parameter(original.detach()) for original in originals]
+        self._twin_of = {id(original): twin for original, twin in zip(originals, self.twins, strict=True)}
+        for twin in self.twins:
+            twin.grad_dtype = sum_dtype(twin.dtype)
+
+    @contextmanager
+    def installed(self, root: nn.Module) -> Iterator[None]:
+        """Let `root` compute with the twins."""
+        with ExitStack() as stack:
+            for module in root.modules() if self.twins else ():
+                for name, parameter in list(module._parameters.items()):
+                    if (twin := self._twin_of.get(id(parameter))) is not None:
+                        stack.enter_context(swapped_item(module._parameters, name, twin))
+            yield
+
+    def take(self) -> list[Tensor | None]:
+        """The sums, with None for a tensor that was not used. Autograd adopts an unshared one without a copy."""
+        sums = [twin.grad for twin in self.twins]
+        for twin in self.twins:
+            twin.grad = None
+        return sums

@@ -1,0 +1,129 @@
+"""One decoder layer, run tile by tile: forward without a graph, backward by recomputing one tile at a time."""
+
+from contextlib import suppress
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from longspan.engine.attention import Call, LayerAttention
+from longspan.engine.bridge import Attend, tiled_attention
+from longspan.engine.graph import Gradients, GradientSums, node, trainable
+from longspan.engine.replay import RandomState
+from longspan.engine.swap import swapped
+from longspan.engine.walk import Walk
+from longspan.errors import Refused
+
+
+class _ReachedAttention(Exception):
+    pass
+
+
+class TiledLayer:
+    def __init__(self, walk: Walk, depth: int, link: Tensor | None) -> None:
+        """`link` is the previous stage's, or None if nothing before this layer trains."""
+        self.walk, self.depth, self.link = walk, depth, link
+        self.module = walk.model.base_model.layers[depth]
+        self.parameters = trainable(self.module.parameters())
+        self.trains = link is not None or bool(self.parameters)
+        self.keeps_attention = self.trains and walk.settings.keep_attention
+        self.attention = self._new_attention()
+        self.random_states: list[RandomState] = []
+        self.mode = self._mode()
+
+    def forward(self) -> Tensor | None:
+        walk, store = self.walk, self.walk.store
+        with torch.no_grad():
+            for index, tile in enumerate(walk.tiles):
+                hidden = (store.peek if self.trains else store.take)(("hidden", self.depth, index))
+                self.random_states.append(RandomState(walk.device))
+                store.put(("hidden", self.depth + 1, index), self._run(index, hidden, partial(self._attend, index)))
+                walk.progress.layer_done(tile)
+        if self.keeps_attention:
+            store.put(("keys", self.depth), self.attention.kv[0])
+            store.put(("values", self.depth), self.attention.kv[1])
+        self.attention = self._new_attention()
+        return node(walk.new_link(), self.link, self.parameters, self.backward) if self.trains else None
+
+    def backward(self, _: Tensor) -> Gradients:
+        walk, store = self.walk, self.walk.store
+        sums = GradientSums(self.parameters)
+        with walk.emptied_on_error():
+            if self._mode() != self.mode:
+                raise Refused(
+                    "The model's mode or adapters changed between its forward and backward pass, which recomputes "
+                    "each layer. Call backward() before train(), eval() or switching adapters."
+                )
+            self._restore_keys_and_values()
+            with sums.installed(self.module):
+                for index in reversed(range(len(walk.tiles))):
+                    hidden = store.take(("hidden", self.depth, index)).requires_grad_(self.link is not None)
+                    with torch.enable_grad(), self.random_states[index].replayed():
+                        output = self._run(index, hidden, partial(self._attend_again, index))
+                    inputs = [x for x in (hidden, *sums.twins) if x.requires_grad]
+                    gradient = store.take(("gradient", index))
+                    if output.requires_grad:
+                        output.backward(gradient, inputs=inputs)
+                    if hidden.grad is not None:
+                        store.put(("gradient", index), hidden.grad)
+                    walk.progress.layer_done(walk.tiles[index], backward=True)
+        return sums.take()
+
+    def _run(self, index: int, hidden: Tensor, attend: Attend) -> Tensor:
+        """The stock layer on one tile. Checkpointing, which Trainer may have switched on, would only repeat it."""
+        calls = 0
+
+        def counted(q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float) -> Tensor:
+            nonlocal calls
+            calls += 1
+            return attend(q, k, v, scale, dropout)
+
+        walk = self.walk
+        args, kwargs = walk.arguments[index][self.depth]
+        with walk.autocast(), tiled_attention(walk.model.config), swapped(self.module, "gradient_checkpointing", False):
+            output = self.module(hidden, *args, **kwargs, longspan_attend=counted)
+        if calls != 1:
+            raise Refused(
+                f"Layer {self.depth} called transformers' attention interface {calls} times, not once, so its tiles "
+                "would not see each other. Undo whatever patched its attention, or run the model unprepared."
+            )
+        return output
+
+    def _attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float) -> Tensor:
+        call = Call.draw(self.walk.tiles[index], scale, dropout)
+        self.attention.append(call.tile, k, v)
+        out, lse = self.attention.forward(call, q)
+        if self.keeps_attention:
+            self.walk.store.put(("out", self.depth, index), out)
+            self.walk.store.put(("lse", self.depth, index), lse)
+        return out
+
+    def _attend_again(self, index: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float) -> Tensor:
+        call = Call.draw(self.walk.tiles[index], scale, dropout)
+        if self.keeps_attention:
+            out, lse = (self.walk.store.take((name, self.depth, index)) for name in ("out", "lse"))
+        else:
+            out, lse = self.attention.forward(call, q)
+        return self.attention.attach(call, q, k, v, out, lse)
+
+    def _restore_keys_and_values(self) -> None:
+        """From the store, or by running each tile as far as attention."""
+        store = self.walk.store
+        if self.keeps_attention:
+            self.attention.kv = [store.take((name, self.depth)) for name in ("keys", "values")]
+            return
+        for index, state in enumerate(self.random_states):
+            with state.replayed(), suppress(_ReachedAttention):
+                self._run(index, store.peek(("hidden", self.depth, index)), partial(self._append_only, index))
+
+    def _append_only(self, index: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float) -> Tensor:
+        self.attention.append(self.walk.tiles[index], k, v)
+        raise _ReachedAttention
+
+    def _new_attention(self) -> LayerAttention:
+        return LayerAttention(self.walk.tiles[-1].stop, self.walk.settings.attn_impl)
+
+    def _mode(self) -> list[object]:
+        """What a recomputation relies on and a caller can switch: dropout, and PEFT's choice of adapters."""
+        switches = ("training", "_active_adapter", "_disable_adapters")
+        return [vars(module).get(name) for module in self.module.modules() for name in switches]

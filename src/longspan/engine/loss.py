@@ -1,0 +1,86 @@
+"""The last stage: cross-entropy of the labelled tokens, a chunk at a time. Nothing is tokens x vocabulary."""
+
+import torch
+from torch import Tensor
+
+from longspan.attention.kernel import sum_dtype
+from longspan.engine.ends import run_back
+from longspan.engine.graph import Gradients, GradientSums, node, trainable
+from longspan.engine.replay import RandomState
+from longspan.engine.settings import loss_chunk_size
+from longspan.engine.walk import Walk
+
+
+class TiledLoss:
+    """Gradients are found while a chunk's logits exist, in the forward pass, and scaled in the backward pass.
+
+    Not so in fp16, where they stay in range only under the caller's loss scale: there the logits are computed twice.
+    """
+
+    def __init__(self, walk: Walk, link: Tensor | None, divisor: Tensor) -> None:
+        self.walk, self.link, self.divisor = walk, link, divisor
+        self.parameters = trainable(walk.outer_parameters())
+        self.sums = GradientSums(self.parameters)
+        self.trains = link is not None or bool(self.parameters)
+        dtype = walk.autocast.dtype if walk.autocast.enabled else walk.model.dtype
+        self.recomputes = self.trains and dtype == torch.float16
+        self.random_state = RandomState(walk.device)
+
+    def forward(self) -> tuple[Tensor, Tensor]:
+        """The loss, and how many labelled tokens were the model's first guess."""
+        weight = 1 / self.divisor if self.trains and not self.recomputes else None
+        total, correct = self._sweep(weight, final=not self.recomputes)
+        loss = total / self.divisor
+        return node(loss, self.link, self.parameters, self.backward) if self.trains else loss, correct
+
+    def backward(self, scale: Tensor) -> Gradients:
+        store = self.walk.store
+        if not any(len(tile.labelled) for tile in self.walk.tiles):
+            for twin in self.sums.twins:  # the head never ran, but like the layers it gets a gradient: zero
+                twin.grad = torch.zeros_like(twin, dtype=twin.grad_dtype)
+        with self.walk.emptied_on_error():
+            if self.recomputes:
+                with self.random_state.replayed():
+                    self._sweep(scale / self.divisor, final=True)
+                return self.sums.take()
+            for index in range(len(self.walk.tiles) if self.link is not None else 0):
+                store.put(("gradient", index), store.take(("gradient", index)).mul_(scale))
+            return [None if total is None else total.mul_(scale) for total in self.sums.take()]
+
+    def _sweep(self, weight: Tensor | None, final: bool) -> tuple[Tensor, Tensor]:
+        """Sum the tokens' losses and, given a `weight`, find the gradients of that sum times the weight."""
+        walk, store = self.walk, self.walk.store
+        size = loss_chunk_size(walk.model.config.vocab_size, walk.device)
+        depth = len(walk.layers)
+        losses, hits = [torch.zeros_like(self.divisor)], [torch.zeros_like(self.divisor, dtype=torch.long)]
+        with torch.no_grad(), self.sums.installed(walk.model):
+            for index, tile in enumerate(walk.tiles):
+                hidden = (store.take if final else store.peek)(("hidden", depth, index))
+                gradient = torch.zeros_like(hidden) if weight is not None and self.link is not None else None
+                for start in range(0, len(tile.labelled), size):
+                    rows, targets = tile.labelled[start : start + size], tile.targets[start : start + size]
+                    chunk = hidden[0, rows].requires_grad_(gradient is not None)
+                    loss, hit = self._chunk(chunk, targets, weight)
+                    losses.append(loss)
+                    hits.append(hit)
+                    if gradient is not None:
+                        gradient[0, rows] = chunk.grad
+                if gradient is not None:
+                    store.put(("gradient", index), gradient)
+                if final:
+                    walk.progress.loss_done(tile)
+        return torch.stack(losses).sum(), torch.stack(hits).sum()
+
+    def _chunk(self, hidden: Tensor, targets: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
+        with torch.set_grad_enabled(weight is not None), self.walk.autocast():
+            logits = run_back(self.walk.model, hidden)
+        targets = targets.unsqueeze(1)
+        probabilities = logits.softmax(-1, dtype=sum_dtype(logits.dtype))
+        # The largest probability cannot underflow as the target's can, so the normaliser is read from it.
+        top, guesses = logits.max(-1, keepdim=True)
+        margins = top.to(probabilities.dtype) - logits.gather(1, targets)
+        losses = margins - probabilities.gather(1, guesses).log()
+        if weight is not None and logits.requires_grad:
+            gradient = probabilities.scatter_add_(1, targets, torch.full_like(losses, -1)).mul_(weight)
+            logits.backward(gradient, inputs=[x for x in (hidden, *self.sums.twins) if x.requires_grad])
+        return losses.sum(), (guesses == targets).sum()

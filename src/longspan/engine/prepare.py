@@ -1,0 +1,149 @@
+"""`prepare` and `unprepare`: give one model object a `forward` that sends calls with labels to the engine."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any, Literal, TypeVar
+
+import torch
+from peft import PeftModel
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from longspan.attention.select import check_attn_impl
+from longspan.engine import bridge
+from longspan.engine.engine import Engine, check_offload
+from longspan.engine.support import check_adapter, check_model
+from longspan.engine.swap import swapped
+from longspan.errors import Refused
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def prepare(
+    model: Model,
+    tile_size: int | Literal["auto"] | None = "auto",
+    offload: str = "auto",
+    *,
+    attn_impl: str = "auto",
+    keep_attention: bool | None = None,
+) -> Model:
+    """Make a transformers or PEFT causal language model compute its loss tile by tile. Works in place.
+
+    Parameters, their names and the state dict stay as they are. A call with `labels` returns the stock loss and leads
+    to the stock gradients, with `logits` None. A call without labels, and `generate`, run the stock code.
+
+    Args:
+        tile_size: Tokens that a layer sees at once, the whole batch counted.
+        offload: Where activations wait for the backward pass. "auto" and "none" keep them on the model's device.
+        attn_impl: "auto", "flash_attention_2", "cudnn", "sdpa" or "eager".
+        keep_attention: Keep attention's results for the backward pass (faster) or compute them again (about half
+            the memory per token). None keeps them when there is room.
+
+    Raises:
+        Refused: The engine cannot run this model exactly, or a setting is not valid.
+    """
+    lm = _causal_lm(model)
+    for adapter in model.peft_config.values() if isinstance(model, PeftModel) else ():
+        check_adapter(adapter)
+    check_model(lm)
+    check_offload(offload, lm.device)
+    check_attn_impl(attn_impl)
+    size = None if tile_size == "auto" else tile_size
+    if size is not None and (type(size) is not int or size < 1):
+        raise Refused(f"tile_size must be a positive whole number or 'auto', not {tile_size!r}.")
+    if "forward" not in vars(lm) or getattr(lm.forward, "__func__", None) is type(lm).forward:
+        lm.forward = MethodType(_dispatcher(type(lm)), lm)
+    elif not hasattr(inspect.unwrap(lm.forward), "longspan_dispatcher"):  # accelerate wraps ours for autocast
+        raise Refused(
+            "Something has replaced this model's forward (a trainer, a device map, a kernel patch), and the engine "
+            "would skip it. Call longspan.prepare on a freshly loaded model, before those."
+        )
+    _detach(lm)
+    guard = _Guard()
+    engine = Engine(size, offload, attn_impl, keep_attention)
+    lm._longspan = _Attachment(engine, guard, lm.base_model.register_forward_pre_hook(guard))
+    return model
+
+
+def unprepare(model: Model) -> Model:
+    """Undo `prepare`, in place. A model that is not prepared is returned as it is."""
+    lm = _causal_lm(model)
+    _detach(lm)
+    # Under someone else's wrapper the dispatcher has to stay. Without an engine it only calls the stock forward.
+    if hasattr(lm.forward, "longspan_dispatcher") and not hasattr(lm.forward, "__wrapped__"):
+        del lm.forward
+    return model
+
+
+def engine_of(model: nn.Module) -> Engine:
+    return _causal_lm(model)._longspan.engine
+
+
+class _Guard:
+    """Stops a trainer that calls the backbone itself: it would quietly need all the memory that tiles save."""
+
+    lifted = False
+
+    def __call__(self, backbone: PreTrainedModel, args: tuple[Any, ...]) -> None:
+        invited = self.lifted or backbone.config._attn_implementation == bridge.NAME
+        if backbone.training and torch.is_grad_enabled() and not invited:
+            raise Refused(
+                "The backbone of a prepared model was called directly for training, as TRL's trainers do, which "
+                "bypasses the tiled engine. Call model(input_ids=..., labels=...), as transformers' Trainer does, "
+                "or longspan.unprepare(model) first."
+            )
+
+
+@dataclass
+class _Attachment:
+    """Lives on the model, so that a deep copy of the model gets its own."""
+
+    engine: Engine
+    guard: _Guard
+    hook: torch.utils.hooks.RemovableHandle
+
+
+def _detach(lm: PreTrainedModel) -> None:
+    if attachment := vars(lm).pop("_longspan", None):
+        attachment.hook.remove()
+
+
+def _causal_lm(model: nn.Module) -> PreTrainedModel:
+    lm = model.get_base_model() if isinstance(model, PeftModel) else model
+    if not isinstance(lm, PreTrainedModel):
+        raise Refused(
+            f"Expected a transformers or PEFT causal language model, not {type(model).__name__}. "
+            "Prepare the model before wrapping it."
+        )
+    return lm
+
+
+def _dispatcher(kind: type[PreTrainedModel]) -> Callable[..., Any]:
+    """A `forward` with the class's own signature, which Trainer and `generate` read."""
+    signature = inspect.signature(kind.forward)
+    positional = list(signature.parameters)[1:]
+
+    def forward(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        attachment = vars(self).get("_longspan")
+        if attachment is None:
+            return kind.forward(self, *args, **kwargs)
+        named = dict(zip(positional, args, strict=False), **kwargs)
+        if named.get("labels") is None:
+            if self.training and torch.is_grad_enabled():
+                warnings.warn(
+                    "Without labels a prepared model runs untiled, in the stock model's memory.", stacklevel=1
+                )
+            with swapped(attachment.guard, "lifted", True):
+                return kind.forward(self, *args, **kwargs)
+        loss, correct = attachment.engine.loss(self, **named)
+        output = CausalLMOutputWithPast(loss=loss)
+        output.correct_tokens = correct  # not a field: Trainer would take it for logits
+        return_dict = named.get("return_dict")
+        return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
+
+    vars(forward).update(__signature__=signature, longspan_dispatcher=True)
+    return forward

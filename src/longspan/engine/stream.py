@@ -1,0 +1,95 @@
+"""A batch as one stream of tokens: padding is dropped, and rows and packed documents follow each other.
+
+Attention then needs no mask, only the places where documents begin.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from longspan.attention.blockwise import Span, spans_between
+from longspan.errors import Refused
+
+IGNORE = -100
+
+
+@dataclass(frozen=True)
+class Stream:
+    """All tensors are [tokens] and on the host, so that cutting them up never waits for a GPU."""
+
+    places: Tensor  # each token's index in the flattened batch
+    positions: Tensor
+    targets: Tensor  # the token to predict, or IGNORE
+    origins: list[int]  # where each document begins
+    last_position: int  # the largest in the batch, padding included: dynamic RoPE depends on it
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The run of tokens that a layer sees at once. Tensors are on the model's device."""
+
+    start: int
+    stop: int
+    spans: list[Span]
+    places: Tensor
+    positions: Tensor
+    labelled: Tensor  # the rows of this tile that have a target
+    targets: Tensor  # those targets
+
+
+def targets_of(labels: Tensor) -> Tensor:
+    """What each token predicts: the next one's label."""
+    return pad(labels[:, 1:], (0, 1), value=IGNORE)
+
+
+def make_stream(targets: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> Stream:
+    """Read a [rows, length] batch as transformers does. Without a mask, a jump in positions begins a document."""
+    targets = targets.cpu().long()
+    positions = torch.arange(targets.shape[1]) if position_ids is None else position_ids.cpu()
+    positions = positions.expand_as(targets)
+    if attention_mask is None:
+        real = torch.ones_like(targets, dtype=torch.bool)
+        begins = pad(positions.diff() != 1, (1, 0), value=True)
+    else:
+        real = _checked_mask(attention_mask, targets)
+        begins = real & (real.cumsum(1) == 1)
+    places = real.flatten().nonzero().flatten()
+    origins = begins[real].nonzero().flatten().tolist()
+    return Stream(places, positions[real], targets[real], origins, int(positions.max()))
+
+
+def cut_tiles(stream: Stream, size: int, device: torch.device) -> list[Tile]:
+    tiles = []
+    for start in range(0, len(stream), size):
+        stop = min(start + size, len(stream))
+        targets = stream.targets[start:stop]
+        labelled = (targets != IGNORE).nonzero().flatten()
+        tensors = stream.places[start:stop], stream.positions[start:stop], labelled, targets[labelled]
+        spans = spans_between(stream.origins, start, stop)
+        tiles.append(Tile(start, stop, spans, *(tensor.to(device) for tensor in tensors)))
+    return tiles
+
+
+def _checked_mask(attention_mask: Tensor, targets: Tensor) -> Tensor:
+    if not isinstance(attention_mask, Tensor) or attention_mask.shape != targets.shape:
+        raise Refused(
+            f"attention_mask must be a padding mask of the labels' shape, {tuple(targets.shape)}. "
+            "To pack documents, pass position_ids that restart, and no mask."
+        )
+    real = attention_mask.cpu().bool()
+    if not real.any():
+        raise Refused("attention_mask hides every token of the batch. Mark real tokens with 1.")
+    # Left padding has a target too, the row's first token. It is dropped: that row alone would not train on it.
+    stray = ~real & (real.cumsum(1) > 0) & (targets != IGNORE)
+    if stray.any():
+        row, column = stray.nonzero()[0].tolist()
+        raise Refused(
+            f"labels[{row}, {column + 1}] would be predicted from a token that attention_mask hides. "
+            f"Set the labels of padding, and of the token after a hidden one, to {IGNORE}."
+        )
+    return real

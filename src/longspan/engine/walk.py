@@ -1,0 +1,57 @@
+"""What the stages of one call of the model share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from longspan.engine.ends import Arguments
+from longspan.engine.progress import Progress
+from longspan.engine.replay import Autocast
+from longspan.engine.settings import Settings
+from longspan.engine.store import Store
+from longspan.engine.stream import Tile
+
+
+@dataclass
+class Walk:
+    """The store's keys are:
+
+    ("hidden", layer, tile)                      that layer's input; one past the last layer, the loss's input
+    ("out" or "lse", layer, tile)                attention's results, when the settings keep them
+    ("keys" or "values", layer)                  likewise
+    ("gradient", tile)                           of the hidden states, at the layer that backward has reached
+    """
+
+    model: PreTrainedModel
+    device: torch.device
+    settings: Settings
+    tiles: list[Tile]
+    autocast: Autocast
+    progress: Progress
+    store: Store = field(default_factory=Store)
+    arguments: list[list[Arguments]] = field(default_factory=list)  # by tile, then by layer
+
+    @property
+    def layers(self) -> nn.ModuleList:
+        return self.model.base_model.layers[: self.model.config.num_hidden_layers]
+
+    def outer_parameters(self) -> list[nn.Parameter]:
+        """Those of the model's two ends: embeddings, final norm, head, and adapters on them."""
+        inner = {id(parameter) for parameter in self.layers.parameters()}
+        return [parameter for parameter in self.model.parameters() if id(parameter) not in inner]
+
+    def new_link(self) -> Tensor:
+        return torch.zeros((), device=self.device)
+
+    @contextmanager
+    def emptied_on_error(self) -> Iterator[None]:
+        """A traceback keeps the walk alive, and whoever catches an out-of-memory error needs the memory back."""
+        try:
+            yield
+        except BaseException:
+            self.store.clear()
+            raise

@@ -1,0 +1,105 @@
+"""What the engine allocates, and that it lets go of all of it."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+from longspan.engine.prepare import engine_of
+from longspan.engine.store import Store
+from tests.helpers import VOCABULARY, Shapes, assert_match, random_ids, reference, step, tiled, tiny_model
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_nothing_is_length_by_length_or_length_by_vocabulary(device, training):
+    length = 400
+    model, ids = tiled(tiny_model(device=device), 40), random_ids(1, length, device=device)
+    model(ids, labels=ids)  # the kernel's self-check has tensors of its own
+    with Shapes() as shapes, torch.set_grad_enabled(training):
+        loss = model(ids, attention_mask=torch.ones_like(ids), labels=ids).loss
+        if training:
+            loss.backward()
+    assert max(shape.numel() for shape in shapes.seen) == length * 2 * 8  # one layer's keys
+
+
+def test_the_embedding_gradient_is_allocated_once(device):
+    model, ids = tiled(tiny_model(device=device), 4), random_ids(1, 40, device=device)
+    model.lm_head.requires_grad_(False)
+    with Shapes() as shapes:
+        model(ids, labels=ids).loss.backward()
+    assert shapes.seen.count((VOCABULARY, 32)) == 1
+
+
+@pytest.fixture
+def stored(monkeypatch):
+    """Gives the bytes of all tensors ever stored that are still alive, with the cycle collector off."""
+    storages, put = [], Store.put
+
+    def watched(store, key, tensor):
+        storages.append(weakref.ref(tensor.untyped_storage()))
+        put(store, key, tensor)
+
+    monkeypatch.setattr(Store, "put", watched)
+    gc.disable()
+    yield lambda: sum(storage.nbytes() for storage in {ref() for ref in storages} if storage is not None)
+    gc.enable()
+
+
+@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
+@pytest.mark.parametrize("keep", [True, False])
+def test_the_store_empties_after_backward_and_when_a_loss_is_dropped(device, stored, lora, keep):
+    model, ids = tiled(tiny_model(lora=lora, device=device), 8, keep_attention=keep), random_ids(1, 30, device=device)
+    loss = model(ids, labels=ids).loss
+    inputs_and_gradient, attention = 3 * 32, 2 * (32 + 4 + 2 * 16)
+    assert stored() == 30 * 4 * (inputs_and_gradient + keep * attention)
+    loss.backward()
+    assert stored() == 0
+    loss = model(ids, labels=ids).loss
+    del loss
+    assert stored() == 0
+    with torch.no_grad():
+        model(ids, labels=ids)
+    assert stored() == 0
+
+
+@pytest.mark.parametrize("failing_call", [2, 6], ids=["forward", "backward"])
+def test_an_error_frees_the_store_and_leaves_the_model_whole(device, stored, failing_call):
+    stock, ids = tiny_model(device=device), random_ids(32, device=device)
+    model, calls = tiled(stock, 8), []
+    parameters = list(model.parameters())
+
+    def fail(*_):
+        calls.append(None)
+        if len(calls) == failing_call:
+            raise torch.OutOfMemoryError("planted")
+
+    model.model.layers[1].mlp.register_forward_hook(fail)
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        model(ids[None], labels=ids[None]).loss.backward()
+    assert caught.traceback
+    assert stored() <= 4 * 8 * 4 * (32 + 2 * 2 * 16)  # the failed frames' own tile, and that layer's K/V
+    assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
+    assert model.config._attn_implementation == "eager"
+    model.zero_grad()
+    assert_match(step(model, input_ids=ids[None], labels=ids[None]), reference(stock, [(ids, ids)]))
+
+
+def test_attention_results_are_dropped_when_memory_is_short(device, stored, monkeypatch):
+    model, ids = tiled(tiny_model(device=device), 8), random_ids(1, 30, device=device)
+    sizes = []
+    for free in (2**30, 2**10):
+        monkeypatch.setattr("longspan.engine.settings.free_memory", lambda _, free=free: free)
+        loss = model(ids, labels=ids).loss
+        sizes.append(stored())
+        loss.backward()
+    assert sizes[0] > 2 * sizes[1]
+
+
+def test_progress_rises_to_one_tile_by_tile(device):
+    model, ids, shares = tiled(tiny_model(device=device), 8), random_ids(1, 32, device=device), []
+    engine_of(model).on_progress = shares.append
+    model(ids, labels=ids).loss.backward()
+    assert shares == sorted(set(shares))
+    assert len(shares) == 4 * (2 + 1 + 2)
+    assert shares[-1] == pytest.approx(1)

@@ -1,0 +1,57 @@
+"""In half precision, tiles may add little to the stock model's own distance from fp32."""
+
+import copy
+
+import pytest
+import torch
+
+from tests.helpers import gradients, random_ids, reference, relative_error, tiled, tiny_model
+
+
+def scaled_gradients(model, ids, scale, autocast=None):
+    with torch.autocast(ids.device.type, autocast, enabled=autocast is not None):
+        loss = model(input_ids=ids[None], labels=ids[None]).loss
+    (loss * scale).backward()
+    return {name: gradient.float() / scale for name, gradient in gradients(model).items()}
+
+
+def errors(model, ids, tile, dtype, scale=1.0, autocast=False):
+    """The whole gradient's error, tiled and stock. Weights are first rounded, so that all three share them."""
+    model = model.to(dtype).float()
+    _, exact = reference(model, [(ids, ids)])
+    stock = copy.deepcopy(model)
+    for parameter in () if autocast else stock.parameters():
+        parameter.data = parameter.data.to(dtype)
+    stock.set_attn_implementation("sdpa")
+    both = tiled(stock, tile), stock
+    return [relative_error(scaled_gradients(each, ids, scale, dtype if autocast else None), exact) for each in both]
+
+
+def test_bf16_error_does_not_grow_over_256_tiles(device):
+    model = tiny_model("llama", initializer_range=0.02, max_position_embeddings=1024, device=device)
+    ours, stock = errors(model, random_ids(1024, device=device) % 8, 4, torch.bfloat16)
+    assert ours <= 1.5 * stock
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("autocast", [False, True], ids=["weights", "autocast"])
+@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
+def test_half_precision(device, dtype, autocast, lora):
+    model = tiny_model(lora=lora, initializer_range=0.1, device=device)
+    ours, stock = errors(model, random_ids(96, device=device), 16, dtype, 1024.0, autocast)
+    assert ours <= 1.5 * stock
+
+
+def test_fp16_loss_scale_rescues_gradients_that_would_underflow(device):
+    model, ids = tiny_model(device=device).half().float(), random_ids(40, device=device)
+    _, exact = reference(model, [(ids, ids)])
+    prepared = tiled(model.half(), 16)
+    (prepared(input_ids=ids[None], labels=ids[None], num_items_in_batch=39 * 2**24).loss * 2**24).backward()
+    assert relative_error(gradients(prepared), exact) < 0.02
+
+
+def test_recomputation_runs_under_the_forwards_autocast(device):
+    model, ids, seen = tiled(tiny_model(device=device), 4), random_ids(8, device=device), []
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, __, out: seen.append(out.dtype))
+    scaled_gradients(model, ids, 1.0, torch.bfloat16)
+    assert seen == [torch.bfloat16] * 4

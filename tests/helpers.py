@@ -1,0 +1,121 @@
+"""Tiny models, and the stock model as the reference for loss and gradients."""
+
+import copy
+
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import longspan
+
+VOCABULARY = 97
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+
+
+def tiny_config(family="qwen2", **changes):
+    sizes = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "max_position_embeddings": 512,
+        "initializer_range": 0.25,  # large, so that attention is sharp and a wrong mask shows
+        "tie_word_embeddings": False,
+        "pad_token_id": None,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    }
+    return AutoConfig.for_model(family, **sizes | changes)
+
+
+def tiny_model(family="qwen2", lora=None, device="cpu", **changes):
+    """fp32 with eager attention. `lora` is a dict of LoraConfig arguments; B starts away from zero."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(tiny_config(family, **changes), attn_implementation="eager")
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(torch.randn_like(parameter), alpha=0.2)
+    return (model if lora is None else with_lora(model, **lora)).to(device).train()
+
+
+def with_lora(model, spread=0.1, **arguments):
+    defaults = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+    model = get_peft_model(model, LoraConfig(**defaults | arguments))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name or "lora_embedding_A" in name:
+                parameter.normal_(std=spread)
+    return model
+
+
+def tiled(model, tile_size, **settings):
+    return longspan.prepare(copy.deepcopy(model), tile_size=tile_size, **settings)
+
+
+def random_ids(*shape, seed=0, device="cpu"):
+    return torch.randint(VOCABULARY, shape, generator=torch.Generator().manual_seed(seed)).to(device)
+
+
+def gradients(model):
+    named = model.named_parameters()
+    found = {name: parameter.grad.clone() for name, parameter in named if parameter.grad is not None}
+    model.zero_grad()
+    return found
+
+
+def step(model, **batch):
+    """(loss, gradients) of one call."""
+    loss = model(**batch).loss
+    loss.backward()
+    return loss.item(), gradients(model)
+
+
+def reference(model, rows):
+    """(loss, gradients) of the stock model, one (ids, labels) row at a time, averaged over all labelled tokens."""
+    assert not hasattr(model, "_longspan")
+    count = max(1, sum(int((labels[1:] != -100).sum()) for _, labels in rows))
+    total = 0.0
+    for ids, labels in rows:
+        loss = model(input_ids=ids[None], labels=labels[None], num_items_in_batch=count, use_cache=False).loss
+        loss.backward()
+        total += loss.item()
+    return total, gradients(model)
+
+
+def flat(found):
+    return torch.cat([found[name].flatten().double() for name in sorted(found)])
+
+
+def relative_error(got, want):
+    return ((flat(got) - flat(want)).norm() / flat(want).norm()).item()
+
+
+def assert_match(got, want):
+    (loss, found), (wanted_loss, wanted) = got, want
+    assert abs(loss - wanted_loss) <= 1e-4
+    assert wanted
+    assert found.keys() == wanted.keys()
+    floor = 1e-6 * flat(wanted).norm()
+    for name, gradient in wanted.items():
+        assert (found[name] - gradient).norm() <= 1e-4 * gradient.norm() + floor, name
+
+
+class Shapes(TorchDispatchMode):
+    """Records the shape of every dense tensor that any op returns."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        fresh = not func.is_view and not func._schema.is_mutable
+        self.seen += [x.shape for x in tree_leaves(result) if fresh and torch.is_tensor(x) and not x.is_sparse]
+        return result
