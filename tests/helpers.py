@@ -1,12 +1,15 @@
 """Tiny models, and the stock model as the reference for loss and gradients."""
 
 import copy
+import itertools
+import json
 
 import torch
 from peft import LoraConfig, get_peft_model
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import longspan
 
@@ -119,3 +122,35 @@ class Shapes(TorchDispatchMode):
         fresh = not func.is_view and not func._schema.is_mutable
         self.seen += [x.shape for x in tree_leaves(result) if fresh and torch.is_tensor(x) and not x.is_sparse]
         return result
+
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def byte_tokenizer(template=CHATML):
+    """One token per byte. It adds BOS by itself, and pads with its end-of-turn token."""
+    alphabet = ["<s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    core.add_special_tokens(["<s>", "<|im_start|>", "<|im_end|>"])
+    ends = {"bos_token": "<s>", "eos_token": "<|im_end|>", "pad_token": "<|im_end|>"}
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **ends)
+
+
+def chat(*contents):
+    roles = itertools.cycle(["user", "assistant"])
+    return {"messages": [{"role": role, "content": text} for text, role in zip(contents, roles, strict=False)]}
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records), "utf-8")
+    return path
+
+
+def read_log(folder, key="loss"):
+    lines = map(json.loads, (folder / "logging.jsonl").read_text().splitlines())
+    return [line for line in lines if key in line]

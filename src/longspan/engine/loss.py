@@ -64,6 +64,7 @@ class TiledLoss:
                     losses.append(loss)
                     hits.append(hit)
                     if gradient is not None:
+                        assert chunk.grad is not None
                         gradient[0, rows] = chunk.grad
                 if gradient is not None:
                     store.put(("gradient", index), gradient)

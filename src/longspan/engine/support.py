@@ -1,6 +1,7 @@
 """Which models the engine runs exactly. Any other is refused, by name."""
 
 import torch
+import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
@@ -27,11 +28,9 @@ def check_config(config: PreTrainedConfig) -> None:
 def check_model(model: PreTrainedModel) -> None:
     """Runs before every call, because adapters and wrappers can be added after `prepare`."""
     check_config(model.config)
-    stock = (kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers.models."))
-    if not any(
-        kind.__name__ == FAMILIES[model.config.model_type] and kind.forward is type(model).forward for kind in stock
-    ):
-        raise _cannot(f"{type(model).__name__}, which is not transformers' own {FAMILIES[model.config.model_type]},")
+    stock = getattr(transformers, FAMILIES[model.config.model_type])
+    if not isinstance(model, stock) or type(model).forward is not stock.forward:
+        raise _cannot(f"{type(model).__name__}, whose forward is not that of transformers' {stock.__name__},")
     if model.loss_function is not ForCausalLMLoss:
         raise _cannot("a custom loss_function")
     for adapter in getattr(model, "peft_config", {}).values():

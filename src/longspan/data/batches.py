@@ -1,0 +1,57 @@
+"""Which rows each step trains on, and how rows become a batch."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from longspan.data.row import Row
+from longspan.engine.stream import IGNORE
+from longspan.options.schema import SftOptions
+
+
+class Steps:
+    """A step's rows follow from the seed and the step's number alone, so resuming needs no saved position.
+
+    An epoch's last step may be short; no row is dropped.
+    """
+
+    def __init__(self, rows: Sequence[Row], options: SftOptions) -> None:
+        self._rows, self._options = rows, options
+        self.size = options.rows_per_step
+        self.per_epoch = math.ceil(len(rows) / self.size)
+        self.total = options.max_steps or math.ceil(round(options.num_train_epochs * self.per_epoch, 6)) or 1
+        self._epoch, self._order = -1, np.arange(len(rows))
+
+    def rows(self, step: int) -> list[Row]:
+        """The rows of the step that follows `step` finished ones."""
+        epoch, index = divmod(step, self.per_epoch)
+        if epoch != self._epoch and self._options.dataset_shuffle:
+            # NumPy promises that RandomState's stream never changes.
+            self._epoch, self._order = (
+                epoch,
+                np.random.RandomState([self._options.seed, epoch]).permutation(len(self._rows)),
+            )
+        return [self._rows[at] for at in self._order[index * self.size : (index + 1) * self.size]]
+
+    def epoch(self, step: int) -> float:
+        """Passes over the data after `step` steps."""
+        epoch, index = divmod(step, self.per_epoch)
+        return epoch + index * self.size / len(self._rows)
+
+
+def split(rows: Sequence[Row], size: int) -> list[Sequence[Row]]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def collate(rows: Sequence[Row], device: torch.device) -> dict[str, Tensor]:
+    ids = [torch.from_numpy(row.ids) for row in rows]
+    batch = {
+        "input_ids": pad_sequence(ids, batch_first=True),
+        "labels": pad_sequence([torch.from_numpy(row.labels) for row in rows], batch_first=True, padding_value=IGNORE),
+        "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
+    }
+    return {name: tensor.to(device, torch.long) for name, tensor in batch.items()}

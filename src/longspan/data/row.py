@@ -1,0 +1,27 @@
+"""A row is one training example."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longspan.engine.stream import IGNORE
+
+
+class BadRow(ValueError):
+    """What is wrong with one row, and the remedy. Whoever reads the file adds the place."""
+
+
+@dataclass(frozen=True)
+class Row:
+    ids: NDArray[np.int32]
+    labels: NDArray[np.int32]  # unshifted; IGNORE where nothing is trained
+    place: str  # file and line
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def trained(self) -> int:
+        """How many tokens count in the loss. Nothing predicts the first."""
+        return int((self.labels[1:] != IGNORE).sum())

@@ -1,0 +1,1 @@
+"""Find, load and adapt a model."""

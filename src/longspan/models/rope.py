@@ -1,0 +1,59 @@
+"""Longer rows than a model was built for, by scaling its rotary positions."""
+
+from typing import Any, NamedTuple
+
+from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from longspan.errors import Refused, first_line
+from longspan.options.schema import SftOptions
+
+
+class Context(NamedTuple):
+    limit: int | None  # the longest row that the model is made for, after scaling
+    rope: dict[str, Any] | None  # its new RoPE parameters
+
+
+def extend_context(config: PreTrainedConfig, options: SftOptions) -> Context:
+    """Apply `rope_scaling` and `max_model_len` to `config`, in place."""
+    own = getattr(config, "max_position_embeddings", None)
+    if options.rope_scaling is None:
+        if own and options.max_model_len and options.max_model_len > own:
+            raise Refused(
+                f"--max_model_len {options.max_model_len} is over the model's {own}. Add --rope_scaling yarn."
+            )
+        return Context(options.max_model_len or own, None)
+
+    present = getattr(config, "rope_parameters", None) or {}
+    if not own or "rope_theta" not in present:
+        raise Refused(
+            f"This {config.model_type} model has no single set of rotary positions. Leave out --rope_scaling."
+        )
+    if isinstance(options.rope_scaling, str) and present.get("rope_type", "default") != "default":
+        raise Refused(
+            f"The model already scales positions ({present['rope_type']}), which --rope_scaling {options.rope_scaling} "
+            "would undo. Leave it out, or give the whole new setting as JSON."
+        )
+    asked = options.rope_scaling
+    rope: dict[str, Any] = {"rope_type": asked} if isinstance(asked, str) else dict(asked)
+    rope.setdefault("rope_type", rope.pop("type", None))
+    if not isinstance(rope["rope_type"], str) or rope["rope_type"] not in ROPE_INIT_FUNCTIONS:
+        raise Refused(f"--rope_scaling needs a rope_type among {', '.join(ROPE_INIT_FUNCTIONS)}.")
+    if "factor" not in rope:
+        rope["factor"] = (options.max_model_len or options.max_length or own) / own
+        if rope["factor"] <= 1:
+            raise Refused(f"--rope_scaling needs a --max_model_len or --max_length above the model's {own}.")
+    if rope["rope_type"] == "yarn":
+        rope.setdefault("original_max_position_embeddings", own)
+    kept = {key: present[key] for key in ("rope_theta", "partial_rotary_factor") if key in present}
+    config.rope_parameters = kept | rope
+    try:
+        limit = options.max_model_len or round(
+            float(rope["factor"]) * rope.get("original_max_position_embeddings", own)
+        )
+        if rope["rope_type"] != "dynamic":  # which starts to scale at max_position_embeddings
+            config.max_position_embeddings = limit
+        config.validate_rope()
+    except (KeyError, TypeError, ValueError) as error:
+        raise Refused(f"--rope_scaling is not valid: {first_line(error)}. See transformers' RoPE guide.") from error
+    return Context(limit, dict(config.rope_parameters))

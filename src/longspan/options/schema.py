@@ -1,0 +1,153 @@
+"""The options of `sft`. The command line, YAML files, `longspan.sft()` and the help all come from these classes."""
+
+import json
+import os
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _from_json(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) and value.lstrip().startswith("{") else value
+
+
+def _spelled(**spellings: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: spellings.get(str(value).removeprefix("torch."), value))
+
+
+PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+Several = Annotated[list[PathText], BeforeValidator(_as_list)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Dtype = Annotated[
+    Literal["auto", "bfloat16", "float16", "float32"],
+    _spelled(
+        bf16="bfloat16", bfloat16="bfloat16", fp16="float16", float16="float16", fp32="float32", float32="float32"
+    ),
+]
+AttnImpl = Annotated[
+    Literal["auto", "flash_attention_2", "cudnn", "sdpa", "eager"], _spelled(flash_attn="flash_attention_2")
+]
+RopeScaling = Annotated[Literal["linear", "dynamic", "yarn"] | dict[str, Any], BeforeValidator(_from_json)]
+Schedule = Literal[
+    "cosine", "linear", "constant", "constant_with_warmup", "cosine_with_restarts", "polynomial", "inverse_sqrt"
+]
+
+
+def option(default: Any, description: str) -> Any:
+    return Field(default, description=description)
+
+
+class Group(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+class ModelOptions(Group):
+    model: PathText = option("", "Hub id or folder of a causal language model. Required.")
+    torch_dtype: Dtype = option("auto", "Dtype of weights and activations. auto: bfloat16 on a GPU, float32 on a CPU.")
+    attn_impl: AttnImpl = option(
+        "auto", "Attention kernel. auto and sdpa: the first fused one that passes a self-check."
+    )
+    rope_scaling: RopeScaling | None = option(None, "Stretch positions to max_model_len, or give RoPE parameters.")
+    max_model_len: PositiveInt | None = option(None, "The length that rope_scaling stretches to. Default: max_length.")
+    trust_remote_code: bool = option(False, "Run Python code that comes with the model or its tokenizer.")
+    use_hf: Literal["auto"] | bool = option("auto", "true: Hugging Face hub. false: ModelScope. auto: both, in turn.")
+
+
+class TuningOptions(Group):
+    tuner_type: Literal["lora", "full"] = option("lora", "Train a LoRA adapter, or every weight.")
+    lora_rank: PositiveInt = option(8, "Rank of the LoRA matrices.")
+    lora_alpha: PositiveInt | PositiveFloat = option(32, "The adapter is scaled by lora_alpha / lora_rank.")
+    lora_dropout: Share = option(0.05, "Dropout on the adapter's input.")
+    target_modules: Several = option(["all-linear"], "Modules to adapt. all-linear: every linear layer but the head.")
+    modules_to_save: Several = option([], "Modules to train whole beside the adapter, such as lm_head.")
+    use_rslora: bool = option(False, "Scale by lora_alpha / sqrt(lora_rank).")
+    use_dora: bool = option(False, "Train a magnitude beside each adapter (DoRA).")
+
+
+class DataOptions(Group):
+    dataset: Several = option([], "JSONL files to train on. FILE#N takes N rows at random. Required.")
+    val_dataset: Several = option([], "JSONL files for the validation loss.")
+    split_dataset_ratio: Share = option(0.0, "Share of the training rows to hold out for validation instead.")
+    system: str | None = option(None, "System prompt for conversations that have none.")
+    chat_template: PathText | None = option(None, "A Jinja file to use in place of the model's chat template.")
+    max_length: PositiveInt | None = option(None, "Most tokens in a row. Default: the model's limit.")
+    truncation_strategy: Literal["error", "delete"] = option("error", "What happens to a row over max_length.")
+    loss_scale: Literal["default", "last_round", "all"] = option(
+        "default", "Train on replies, the last one, or all text."
+    )
+    dataset_shuffle: bool = option(True, "Shuffle the rows anew in each epoch.")
+    strict: bool = option(True, "Refuse a broken row. false: skip it and count it.")
+
+
+class StepsOptions(Group):
+    num_train_epochs: PositiveFloat = option(3.0, "Passes over the data.")
+    max_steps: PositiveInt | None = option(None, "Optimizer steps to take, whatever num_train_epochs says.")
+    per_device_train_batch_size: PositiveInt = option(1, "Rows in one call of the model.")
+    per_device_eval_batch_size: PositiveInt = option(1, "The same, for validation.")
+    gradient_accumulation_steps: PositiveInt | None = option(None, "Calls per step. Default: enough for 16 rows.")
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = option(42, "Seed of initialisation, data order and dropout.")
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.per_device_train_batch_size * (self.gradient_accumulation_steps or 1)
+
+
+class OptimizerOptions(Group):
+    optim: Annotated[Literal["adamw", "sgd"], _spelled(adamw_torch="adamw", adamw_torch_fused="adamw")] = option(
+        "adamw", "The optimizer. sgd has no momentum."
+    )
+    learning_rate: NonNegativeFloat | None = option(None, "Peak learning rate. Default: 1e-4, or 1e-5 for full tuning.")
+    lr_scheduler_type: Schedule = option("cosine", "The schedule, as in transformers.")
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = option(0.0, "Share of the steps over which the rate rises.")
+    weight_decay: NonNegativeFloat = option(0.1, "Weight decay of matrices. Biases and norms have none.")
+    adam_beta1: Share = option(0.9, "AdamW's decay of the mean gradient.")
+    adam_beta2: Share = option(0.95, "AdamW's decay of the mean squared gradient.")
+    max_grad_norm: NonNegativeFloat = option(1.0, "Clip the gradient to this norm. 0 is off.")
+
+
+class LengthOptions(Group):
+    engine: Literal["tiled", "stock"] = option("tiled", "stock: the plain model with checkpointing, for comparison.")
+    tile_size: Literal["auto"] | PositiveInt = option("auto", "Tokens a layer sees at once, the whole batch counted.")
+    offload: Literal["auto", "none"] = option("auto", "Where activations wait. Both values keep them on the device.")
+
+
+class OutputOptions(Group):
+    output_dir: PathText | None = option(None, "Where the run is written. Default: output/<model name>.")
+    add_version: bool = option(True, "Write into a new v0-<time> subfolder.")
+    logging_steps: PositiveInt = option(5, "Log every so many steps, and the first and last.")
+    save_steps: PositiveInt = option(500, "Save a checkpoint every so many steps, and after the last.")
+    eval_steps: PositiveInt | None = option(
+        None, "Validate every so many steps, and after the last. Default: save_steps."
+    )
+    eval_on_start: bool = option(False, "Also validate before the first step.")
+    save_total_limit: PositiveInt | None = option(None, "Checkpoints to keep. The newest and the best always stay.")
+    save_only_model: bool = option(False, "Leave out the optimizer's state. Such a checkpoint cannot be resumed.")
+    resume_from_checkpoint: PathText | None = option(None, "A checkpoint folder, or auto: the newest under output_dir.")
+    report_to: Annotated[list[Literal["tensorboard", "none"]], BeforeValidator(_as_list)] = option(
+        ["tensorboard"], "Where scalars go besides logging.jsonl."
+    )
+
+
+GROUPS: dict[str, type[Group]] = {
+    "Model": ModelOptions,
+    "Tuning": TuningOptions,
+    "Data": DataOptions,
+    "Steps": StepsOptions,
+    "Optimizer": OptimizerOptions,
+    "Length": LengthOptions,
+    "Output": OutputOptions,
+}
+
+
+class SftOptions(
+    OutputOptions, LengthOptions, OptimizerOptions, StepsOptions, DataOptions, TuningOptions, ModelOptions
+):
+    """All groups together. Pydantic lists the last base's fields first."""

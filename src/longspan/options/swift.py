@@ -1,0 +1,78 @@
+"""What becomes of the `swift sft` flags that are not options here."""
+
+from typing import Any
+
+from longspan.errors import Refused
+
+ALIASES = {"train_type": "tuner_type"}
+
+# Accepted with a notice: they change neither what is trained nor the result.
+IGNORED = {
+    "gradient_checkpointing": "every layer is always recomputed",
+    "gradient_checkpointing_kwargs": "every layer is always recomputed",
+    "padding_free": "the tiled engine never computes padding",
+    "use_logits_to_keep": "the tiled engine computes logits for labelled tokens only",
+    "dataloader_num_workers": "rows are tokenised once and held in memory",
+    "dataloader_pin_memory": "rows are tokenised once and held in memory",
+    "dataloader_persistent_workers": "rows are tokenised once and held in memory",
+    "dataset_num_proc": "rows are tokenised in this process",
+    "lazy_tokenize": "rows are tokenised before training",
+    "load_from_cache_file": "there is no token cache",
+    "model_type": "it is read from the model's config.json",
+    "model_author": "it is for ms-swift's self-cognition data set",
+    "model_name": "it is for ms-swift's self-cognition data set",
+    "check_model": "a model folder is used as it is",
+    "ddp_timeout": "the run is one process",
+    "ddp_find_unused_parameters": "the run is one process",
+}
+
+# Features that this version lacks. The listed values ask for none of them, and are accepted.
+_OFF = ("false",)
+UNAVAILABLE: dict[str, tuple[str, ...]] = {
+    "quant_method": (),
+    "quant_bits": (),
+    "use_liger_kernel": _OFF,
+    "use_galore": _OFF,
+    "galore_rank": (),
+    "router_aux_loss_coef": ("0", "0.0"),
+    "columns": (),
+    "packing": _OFF,
+    "offload_weights": _OFF,
+    "offload_dir": (),
+    "device_memory": (),
+    "host_memory": (),
+    "sequence_parallel_size": ("1",),
+    "ulysses_world_size": ("1",),
+    "sequence_parallel_mode": ("auto",),
+    "tp_size": ("1",),
+    "tensor_model_parallel_size": ("1",),
+    "shard": ("none",),
+    "offload_optimizer": _OFF,
+    "deepspeed": (),
+}
+
+
+def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """`given` under this project's names, and a notice for each flag that was ignored."""
+    values: dict[str, Any] = {}
+    notices = []
+    for name, value in given.items():
+        word = str(value).lower()
+        if name in IGNORED:
+            notices.append(f"--{name} has no effect here: {IGNORED[name]}.")
+            continue
+        if name in UNAVAILABLE:
+            if value is not None and word not in UNAVAILABLE[name]:
+                raise Refused(f"--{name} {value} is not available in this version of longspan. Leave it out.")
+            continue
+        if name == "ulysses_seq_parallel":
+            if word not in ("true", "false"):
+                raise Refused(f"--{name} cannot be {value!r}. It takes true or false.")
+            target, value = "engine", "tiled" if word == "true" else "stock"
+        else:
+            target = ALIASES.get(name, name)
+        if (name, word) == ("max_steps", "-1"):  # transformers' way to leave it unset
+            value = None
+        if values.setdefault(target, value) != value:
+            raise Refused(f"--{target} is set to both {values[target]} and {value}, under two names. Keep one.")
+    return values, notices

@@ -1,0 +1,1 @@
+"""`longspan sft`: the loop, and what it writes and shows."""

@@ -1,0 +1,46 @@
+"""logging.jsonl and TensorBoard."""
+
+import json
+from pathlib import Path
+
+from longspan.train.events import Listener, Record
+
+LOG = "logging.jsonl"
+
+
+class JsonLog(Listener):
+    def __init__(self, folder: Path, step: int) -> None:
+        """Lines after `step` are of work that no checkpoint kept and that is about to be repeated, so they go."""
+        self._path = folder / LOG
+        lines = self._path.read_text().splitlines(keepends=True) if step and self._path.exists() else []
+        rewritten = self._path.with_suffix(".partial")
+        rewritten.write_text("".join(line for line in lines if _is_up_to(line, step)))
+        rewritten.replace(self._path)
+
+    def logged(self, record: Record) -> None:
+        with self._path.open("a") as file:
+            file.write(json.dumps(record) + "\n")
+
+
+class TensorBoardLog(Listener):
+    def __init__(self, folder: Path, step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(str(folder / "runs"), purge_step=step + 1 if step else 0)
+
+    def logged(self, record: Record) -> None:
+        group = "eval" if "eval_loss" in record else "train"
+        for name, value in record.items():
+            if name != "global_step" and value is not None:
+                self._writer.add_scalar(f"{group}/{name.removeprefix('eval_')}", value, record["global_step"])
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+def _is_up_to(line: str, step: int) -> bool:
+    try:
+        return line.endswith("\n") and json.loads(line)["global_step"] <= step
+    except ValueError:  # cut short by a kill
+        return False

@@ -1,0 +1,167 @@
+"""The training loop."""
+
+import math
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from longspan.data.batches import Steps, collate, split
+from longspan.data.row import Row
+from longspan.devices import GIB, peak_memory
+from longspan.engine.prepare import engine_of
+from longspan.errors import Failed
+from longspan.options.schema import SftOptions
+from longspan.train.events import Listener, Record
+from longspan.train.optimizer import Optimizer
+
+
+class Outcome(NamedTuple):
+    """Of one step. Without labels it has no loss."""
+
+    loss: float
+    correct: int
+    labelled: int
+    tokens: int
+    grad_norm: float
+    seconds: float
+
+
+@dataclass
+class Loop:
+    model: nn.Module
+    device: torch.device
+    optimizer: Optimizer
+    steps: Steps
+    validation: Sequence[Row]
+    options: SftOptions
+    listeners: Sequence[Listener]
+    save: Callable[[int, float | None], Path]  # given the step and its validation loss
+    must_stop: Callable[[], bool]
+    step: int = 0  # steps finished
+    tokens: int = 0
+
+    def run(self) -> Path:
+        """Train to the last step, or until `must_stop`. Returns the checkpoint saved there."""
+        options, unlogged = self.options, []
+        if options.eval_on_start and self.validation and self.step == 0:
+            self.validate()
+        while True:
+            unlogged.append(self._train_step())
+            last, stopping = self.step == self.steps.total, self.must_stop()
+            if last or stopping or self.step == 1 or self.step % options.logging_steps == 0:
+                self._log(self._summarise(unlogged))
+                unlogged.clear()
+            eval_loss = None
+            try:
+                if self.validation and not stopping and (last or self.step % (options.eval_steps or math.inf) == 0):
+                    eval_loss = self.validate()
+            except BaseException:
+                self._save(None)  # whatever ended validation, the training so far is good
+                raise
+            if last or stopping or self.step % options.save_steps == 0:
+                checkpoint = self._save(eval_loss)
+                if last or stopping:
+                    return checkpoint
+
+    def validate(self) -> float:
+        start = time.perf_counter()
+        tokens = sum(map(len, self.validation))
+
+        def report(done: float) -> None:
+            for listener in self.listeners:
+                listener.validating(done / tokens)
+
+        self.model.eval()
+        with torch.no_grad():
+            loss, correct = self._pass(self.validation, self.options.per_device_eval_batch_size, report)
+        self.model.train()
+        accuracy = correct / sum(row.trained for row in self.validation)
+        self._log({"eval_loss": loss, "eval_token_acc": accuracy, "eval_runtime": time.perf_counter() - start})
+        return loss
+
+    def _train_step(self) -> Outcome:
+        start = time.perf_counter()
+        rows = self.steps.rows(self.step)
+        tokens, labelled = sum(map(len, rows)), sum(row.trained for row in rows)
+
+        def report(done: float) -> None:
+            for listener in self.listeners:
+                listener.progress(self.step + done / tokens, self.tokens + done)
+
+        # Dropout depends on the seed and the step alone, so a resumed run draws the same masks.
+        torch.manual_seed(self.options.seed * 1_000_003 + self.step + 1)
+        loss, correct = self._pass(rows, self.options.per_device_train_batch_size, report)
+        if not math.isfinite(loss):
+            raise self._not_finite("loss", rows)
+        norm = self.optimizer.step(self.step) if labelled else 0.0
+        if not math.isfinite(norm):
+            if not self.optimizer.scales_loss:
+                raise self._not_finite("gradient", rows)
+            warnings.warn(
+                f"Step {self.step + 1} overflowed float16: no update, and the loss scale is halved.", stacklevel=1
+            )
+        self.step, self.tokens = self.step + 1, self.tokens + tokens
+        return Outcome(loss, correct, labelled, tokens, norm, time.perf_counter() - start)
+
+    def _pass(self, rows: Sequence[Row], batch_size: int, report: Callable[[float], None]) -> tuple[float, int]:
+        """The mean loss over all labelled tokens of `rows`, backpropagated when training, and the correct tokens."""
+        labelled = sum(row.trained for row in rows)
+        total, correct, done, tokens = 0.0, 0, 0, 0
+        if self.options.engine == "tiled":
+            engine_of(self.model).on_progress = lambda share: report(done + share * tokens)
+        for batch in split(rows, batch_size):
+            tokens = sum(map(len, batch))
+            if any(row.trained for row in batch):
+                loss, hits = self._call(batch, labelled)
+                if loss.requires_grad:
+                    self.optimizer.backward(loss)
+                total, correct = total + loss.item(), correct + int(hits)
+            done += tokens
+            report(done)
+        return total, correct
+
+    def _call(self, rows: Sequence[Row], labelled: int) -> tuple[Tensor, Tensor]:
+        batch = collate(rows, self.device)
+        if self.options.engine == "tiled":
+            output = self.model(**batch, num_items_in_batch=labelled)
+            return output.loss, output.correct_tokens
+        # Not every stock model heeds num_items_in_batch.
+        output = self.model(**batch, use_cache=False)
+        hits = (output.logits.argmax(-1)[:, :-1] == batch["labels"][:, 1:]).sum()
+        return output.loss * (sum(row.trained for row in rows) / labelled), hits
+
+    def _summarise(self, outcomes: list[Outcome]) -> Record:
+        seconds, norm = sum(each.seconds for each in outcomes), outcomes[-1].grad_norm
+        return {
+            "loss": statistics.fmean([each.loss for each in outcomes if each.labelled] or [0.0]),
+            "grad_norm": norm,
+            "learning_rate": self.optimizer.learning_rate(self.step - 1),
+            "token_acc": sum(each.correct for each in outcomes) / max(1, sum(each.labelled for each in outcomes)),
+            "tokens_per_second": sum(each.tokens for each in outcomes) / seconds,
+            "step_time": seconds / len(outcomes),
+            "memory_allocated": peak_memory(self.device) / GIB,
+        }
+
+    def _log(self, values: Record) -> None:
+        finite = {name: value if value is not None and math.isfinite(value) else None for name, value in values.items()}
+        for listener in self.listeners:
+            listener.logged({"global_step": self.step, "epoch": self.steps.epoch(self.step), **finite})
+
+    def _save(self, eval_loss: float | None) -> Path:
+        checkpoint = self.save(self.step, eval_loss)
+        for listener in self.listeners:
+            listener.saved(checkpoint)
+        return checkpoint
+
+    def _not_finite(self, what: str, rows: Sequence[Row]) -> Failed:
+        return Failed(
+            f"The {what} of step {self.step + 1} is not finite, so training stopped before the update. "
+            f"Lower --learning_rate, avoid float16, or check its rows: {'; '.join(row.place for row in rows)}."
+        )

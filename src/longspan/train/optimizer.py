@@ -1,0 +1,106 @@
+"""The update: unscale, clip, step, all in fp32 whatever the model's dtype."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from transformers import get_scheduler
+
+from longspan.errors import Refused
+from longspan.options.schema import OptimizerOptions
+
+
+class Optimizer:
+    """A half-precision parameter has an fp32 master, which takes the updates, and an fp32 gradient.
+
+    bf16 has 8 bits of precision: added to the parameter itself, an update under 0.2% of it would be rounded away.
+    """
+
+    def __init__(self, model: nn.Module, options: OptimizerOptions, total_steps: int) -> None:
+        self._parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        # For an fp32 parameter the master is the same memory.
+        self.masters = {name: parameter.detach().float() for name, parameter in self._parameters.items()}
+        for parameter in self._parameters.values():
+            parameter.grad_dtype = torch.float32
+        first = next(iter(self._parameters.values()))
+        self._scaler = torch.amp.GradScaler(first.device.type, enabled=first.dtype == torch.float16)
+        self._max_norm = options.max_grad_norm
+
+        groups = [
+            {"params": [x for x in self.masters.values() if x.ndim > 1], "weight_decay": options.weight_decay},
+            {"params": [x for x in self.masters.values() if x.ndim <= 1], "weight_decay": 0.0},
+        ]
+        self._peak_rate = options.learning_rate or 0.0
+        self._inner: torch.optim.Optimizer
+        if options.optim == "sgd":
+            self._inner = torch.optim.SGD(groups, lr=1.0, foreach=False)
+        else:  # fused, because the other forms allocate temporaries of the parameters' size
+            self._inner = torch.optim.AdamW(groups, lr=1.0, betas=(options.adam_beta1, options.adam_beta2), fused=True)
+        warmup = math.ceil(options.warmup_ratio * total_steps)
+        if options.lr_scheduler_type == "polynomial":  # the one schedule that reads the peak rate
+            self._inner.defaults["lr"] = max(self._peak_rate, 1e-6)
+        self._schedule = get_scheduler(options.lr_scheduler_type, self._inner, warmup, total_steps).lr_lambdas[0]
+
+    @property
+    def scales_loss(self) -> bool:
+        return self._scaler.is_enabled()
+
+    def learning_rate(self, step: int) -> float:
+        """The rate of the step that follows `step` finished ones."""
+        return self._peak_rate * self._schedule(step)
+
+    def backward(self, loss: Tensor) -> None:
+        self._scaler.scale(loss).backward()
+
+    def step(self, step: int) -> float:
+        """Returns the gradient's norm before clipping. If that is not finite, no weight has changed."""
+        for name, parameter in self._parameters.items():
+            self.masters[name].grad, parameter.grad = parameter.grad, None
+        self._scaler.unscale_(self._inner)
+        norm = nn.utils.get_total_norm([x.grad for x in self.masters.values() if x.grad is not None])
+        if norm.isfinite():
+            if self._max_norm:
+                nn.utils.clip_grads_with_norm_(self.masters.values(), self._max_norm, norm)
+            for group in self._inner.param_groups:
+                group["lr"] = self.learning_rate(step)
+            self._inner.step()
+            self._round_into_model()
+        self._scaler.update()
+        self._inner.zero_grad()
+        return norm.item()
+
+    def state(self, with_masters: bool) -> dict[str, Tensor]:
+        """Tensors named `<kind>/<parameter>`, and the loss scale."""
+        tensors = {f"master/{name}": master for name, master in self.masters.items() if with_masters}
+        for name, master in self.masters.items():
+            tensors |= {f"{kind}/{name}": value for kind, value in self._inner.state.get(master, {}).items()}
+        if scaler := self._scaler.state_dict():
+            tensors["loss_scale"] = torch.tensor([scaler["scale"], scaler["_growth_tracker"]], dtype=torch.float64)
+        return tensors
+
+    def load_state(self, tensors: Mapping[str, Tensor]) -> None:
+        for key, value in tensors.items():
+            kind, _, name = key.partition("/")
+            if kind == "loss_scale":
+                scale, steady = value.tolist()
+                self._scaler.load_state_dict(
+                    self._scaler.state_dict() | {"scale": scale, "_growth_tracker": int(steady)}
+                )
+                continue
+            master = self.masters.get(name)
+            if master is None or (value.ndim and value.shape != master.shape):
+                raise Refused(
+                    f"The checkpoint's {name} does not fit this model. Resume with the model it was trained on."
+                )
+            if kind == "master":
+                master.copy_(value)
+            else:
+                self._inner.state[master][kind] = value.to(master.device, copy=True)
+        self._round_into_model()
+
+    @torch.no_grad()
+    def _round_into_model(self) -> None:
+        for name, parameter in self._parameters.items():
+            if parameter.dtype != torch.float32:
+                parameter.copy_(self.masters[name])

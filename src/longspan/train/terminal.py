@@ -1,0 +1,109 @@
+"""What a run shows while it trains. Everything is printed as `Text`, so nothing in a user's data is read as markup."""
+
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.text import Text
+
+from longspan.devices import GIB, peak_memory
+from longspan.text import printable
+from longspan.train.events import Listener, Record
+
+_PLAIN_INTERVAL = 30  # seconds between progress lines where there is no terminal to draw a bar on
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self.console = Console(highlight=False)
+
+    def say(self, text: str, style: str = "") -> None:
+        self.console.print(Text(printable(text), style), soft_wrap=True)
+
+    def note(self, text: str) -> None:
+        self.say(f"note: {text}", "yellow")
+
+    @contextmanager
+    def showing_warnings(self) -> Iterator[None]:
+        """Show each warning once, as a note."""
+        seen: set[str] = set()
+
+        def show(message: Warning | str, *_: object, **__: object) -> None:
+            if str(message) not in seen:
+                seen.add(str(message))
+                self.note(str(message))
+
+        with warnings.catch_warnings():
+            warnings.showwarning = show
+            yield
+
+
+class Display(Listener):
+    """A bar that moves with every tile, and a line for every logged step."""
+
+    def __init__(self, terminal: Terminal, device: torch.device, step: int, total: int) -> None:
+        self._terminal, self._device, self._first, self._total = terminal, device, step, total
+        self._bar = Progress(
+            BarColumn(bar_width=None),
+            TextColumn("{task.description}", markup=False),
+            console=terminal.console,
+            transient=True,
+            refresh_per_second=2,
+            disable=not terminal.console.is_interactive,
+        )
+        self._task = self._bar.add_task("", total=total, completed=step)
+        self._started = self._printed = time.monotonic()
+
+    def __enter__(self) -> "Display":
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def progress(self, steps: float, tokens: float) -> None:
+        elapsed = max(time.monotonic() - self._started, 1e-9)
+        left = timedelta(seconds=round(elapsed * (self._total - steps) / max(steps - self._first, 1e-9)))
+        self._bar.update(self._task, completed=steps)
+        self._show(
+            f"{steps:.2f}/{self._total} steps  {tokens / elapsed:,.0f} tokens/s  "
+            f"{peak_memory(self._device) / GIB:.2f} GiB  {left} left"
+        )
+
+    def validating(self, share: float) -> None:
+        self._show(f"validating {share:.0%}")
+
+    def logged(self, record: Record) -> None:
+        formats = {
+            "loss": "loss {:.4f}",
+            "token_acc": "acc {:.3f}",
+            "grad_norm": "grad_norm {:.3g}",
+            "learning_rate": "lr {:.2e}",
+            "tokens_per_second": "{:,.0f} tokens/s",
+            "memory_allocated": "{:.2f} GiB",
+            "eval_loss": "eval_loss {:.4f}",
+            "eval_token_acc": "eval_acc {:.3f}",
+        }
+        values = {name: float("nan") if value is None else value for name, value in record.items()}
+        parts = [form.format(values[name]) for name, form in formats.items() if name in values]
+        self._print("  ".join([f"step {record['global_step']}/{self._total}", *parts]))
+
+    def saved(self, checkpoint: Path) -> None:
+        self._print(f"saved {checkpoint.name}")
+
+    def _show(self, status: str) -> None:
+        self._bar.update(self._task, description=status)
+        if self._bar.disable and time.monotonic() - self._printed > _PLAIN_INTERVAL:
+            self._print(status)
+
+    def _print(self, line: str) -> None:
+        self._terminal.say(line)
+        self._printed = time.monotonic()

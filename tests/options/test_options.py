@@ -1,0 +1,112 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from longspan import Refused
+from longspan.cli import main
+from longspan.options.read import read_command_line
+from longspan.options.resolve import check_values, complete
+from longspan.options.schema import GROUPS
+
+
+def parse(line):
+    options, notices = check_values(read_command_line(["--model", "m", "--dataset", "d", *line.split()]))
+    return complete(options), notices
+
+
+def test_help_lists_every_flag_under_its_group_without_importing_torch():
+    code = "import sys; from longspan.cli import main; main(['sft', '--help']); assert 'torch' not in sys.modules"
+    text = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    sections = {section.partition(":")[0]: section for section in text.split("\n\n")}
+    for title, group in GROUPS.items():
+        assert all(f"\n  --{name} " in sections[title] for name in group.model_fields)
+
+
+def test_spellings():
+    options, notices = parse(
+        "--lora-rank=4 --use_dora --dataset_shuffle False --target_modules q_proj v_proj --torch_dtype bf16 "
+        '--attn_impl flash_attn --rope_scaling {"factor":2} --max_steps -1 --system 42 --sequence_parallel_size 1'
+    )
+    assert (options.lora_rank, options.use_dora, options.dataset_shuffle) == (4, True, False)
+    assert (options.target_modules, options.torch_dtype) == (["q_proj", "v_proj"], "bfloat16")
+    assert (options.attn_impl, options.rope_scaling) == ("flash_attention_2", {"factor": 2})
+    assert (options.max_steps, options.system, notices) == (None, "42", [])
+    assert parse("--ulysses_seq_parallel false")[0].engine == "stock"
+
+
+def test_defaults_that_follow_from_other_options():
+    lora, full = parse("")[0], parse("--train_type full --per_device_train_batch_size 5 --save_steps 7")[0]
+    assert (lora.learning_rate, lora.gradient_accumulation_steps) == (1e-4, 16)
+    assert (full.learning_rate, full.gradient_accumulation_steps, full.eval_steps) == (1e-5, 4, 7)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_flags_override_the_yaml_file(tmp_path, encoding):
+    path = tmp_path / "run.yaml"
+    path.write_text("train_type: full\nlearning-rate: 2e-5\nseed: 3\ndataset: [a, b]\nsystem: 你好\n", encoding)
+    options, _ = check_values(read_command_line([str(path), "--seed", "1", "--tuner_type", "lora"]))
+    assert (options.tuner_type, options.learning_rate, options.seed) == ("lora", 2e-5, 1)
+    assert (options.dataset, options.system) == (["a", "b"], "你好")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--gradient_checkpointing true",
+        "--dataloader_num_workers 4",
+        "--lora_rank 4 --tuner_type full",
+        "--tile_size 8 --engine stock",
+        "--eval_steps 3",
+        "--warmup_ratio 0.1 --lr_scheduler_type constant",
+    ],
+)
+def test_a_flag_without_effect_says_so(line):
+    (notice,) = parse(line)[1]
+    assert notice.startswith(f"{line.split()[0]} has no effect")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--lora_rnak 4", "Unknown flag --lora_rnak. Did you mean --lora_rank?"),
+        ("--lora_rank 0", "greater than 0"),
+        ("--lora_rank", "needs a value"),
+        ("--learning_rate nan", "finite"),
+        ("--tile_size big", "'auto', or a valid integer"),
+        ("--system be brief", "Put quotes"),
+        ("--tuner_type qlora", "takes lora or full"),
+        ("--strict maybe", "takes true or false"),
+        ("--rope_scaling {oops", "--rope_scaling cannot be"),
+        ("--packing true", "not available in this version"),
+        ("--ulysses_seq_parallel false --engine tiled", "both stock and tiled"),
+    ],
+)
+def test_bad_flags_exit_2_with_one_message(capsys, line, message):
+    assert main(["sft", *line.split()]) == 2
+    (error,) = capsys.readouterr().err.splitlines()
+    assert message in error
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "Cannot read"), ("a: [", "not valid YAML"), ("- a", "no options"), ("max_steps: yes", "cannot be true")],
+)
+def test_bad_yaml(tmp_path, content, message):
+    if content:
+        (tmp_path / "run.yaml").write_text(content)
+    with pytest.raises(Refused, match=message):
+        check_values(read_command_line([str(tmp_path / "run.yaml")]))
+
+
+def test_an_unknown_command_is_refused(capsys):
+    assert main(["stf"]) == 2
+    assert "longspan sft" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("path", (Path(__file__).parents[2] / "examples").glob("*.yaml"), ids=lambda path: path.name)
+def test_example_configs_are_valid(path):
+    options, notices = check_values(read_command_line([str(path)]))
+    assert complete(options).model
+    assert not notices

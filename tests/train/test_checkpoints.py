@@ -1,0 +1,139 @@
+"""Saving, stopping and resuming."""
+
+import errno
+import signal
+
+import pytest
+
+import longspan
+from longspan import Failed, Refused
+from longspan.train.logs import JsonLog
+from longspan.train.loop import Loop
+from tests.helpers import chat, read_log, write_jsonl
+
+
+def weights(checkpoint):
+    (path,) = checkpoint.glob("*model.safetensors")
+    return path.read_bytes()
+
+
+def curve(folder):
+    return [(line["global_step"], line["loss"], line["learning_rate"]) for line in read_log(folder)]
+
+
+def saved_steps(folder):
+    return sorted(int(path.name.partition("-")[2]) for path in folder.glob("checkpoint-*"))
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(monkeypatch):
+    """These tests compare bits, and CUDA's attention adds in no fixed order."""
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+
+
+@pytest.mark.parametrize(
+    ("changes", "number"),
+    [
+        ({"lora_dropout": 0.3, "modules_to_save": ["norm"]}, signal.SIGINT),
+        ({"torch_dtype": "float16"}, signal.SIGTERM),
+        ({"tuner_type": "full", "rope_scaling": "yarn", "max_length": 1024}, signal.SIGTERM),
+        ({"tuner_type": "full", "torch_dtype": "bfloat16", "optim": "sgd"}, signal.SIGINT),
+    ],
+    ids=str,
+)
+def test_a_stopped_run_resumes_with_no_other_flag_and_ends_bit_equal(options, tmp_path, monkeypatch, changes, number):
+    options |= {"max_steps": 7} | changes
+    whole = longspan.sft(**options | {"output_dir": tmp_path / "whole"})
+    logged, handler = JsonLog.logged, signal.getsignal(number)
+
+    def interrupt(log, record):
+        logged(log, record)
+        if record["global_step"] == 3:
+            signal.raise_signal(number)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(JsonLog, "logged", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            longspan.sft(**options)
+    assert signal.getsignal(number) == handler
+    resumed = longspan.sft(resume_from_checkpoint=options["output_dir"] / "checkpoint-4")
+    assert resumed.output_dir == options["output_dir"]
+    assert weights(resumed.checkpoint) == weights(whole.checkpoint)
+    assert curve(resumed.output_dir) == curve(whole.output_dir)
+
+
+@pytest.mark.parametrize("add_version", [False, True])
+def test_auto_starts_afresh_then_passes_over_a_damaged_checkpoint(options, capsys, add_version):
+    options |= {"resume_from_checkpoint": "auto", "save_steps": 2, "add_version": add_version}
+    first = longspan.sft(**options)
+    expected, log = weights(first.checkpoint), curve(first.output_dir)
+    assert "starting afresh" in capsys.readouterr().out
+    assert longspan.sft(**options) == first
+    assert "Nothing is left to train" in capsys.readouterr().out
+
+    (first.checkpoint / "adapter_model.safetensors").write_bytes(expected[:-1] + bytes([expected[-1] ^ 1]))
+    with pytest.raises(Refused, match="has changed"):
+        longspan.sft(resume_from_checkpoint=first.checkpoint)
+    assert longspan.sft(**options) == first
+    assert f"Passed over {first.checkpoint}" in capsys.readouterr().out
+    assert (weights(first.checkpoint), curve(first.output_dir)) == (expected, log)
+
+
+def test_no_run_is_overwritten(options, tmp_path):
+    run = longspan.sft(**options | {"save_steps": 2})
+    with pytest.raises(Refused, match="already holds a run"):
+        longspan.sft(**options)
+    with pytest.raises(Refused, match="would overwrite"):
+        longspan.sft(resume_from_checkpoint=run.output_dir / "checkpoint-2")
+    branch = longspan.sft(resume_from_checkpoint=run.output_dir / "checkpoint-2", output_dir=tmp_path / "branch")
+    assert weights(branch.checkpoint) == weights(run.checkpoint)
+    again = longspan.sft(**options | {"output_dir": tmp_path / "branch", "add_version": True})
+    assert (branch.output_dir.name[:3], again.output_dir.name[:3]) == ("v0-", "v1-")
+
+
+def test_resuming_as_another_run_is_refused(options):
+    resume = {"resume_from_checkpoint": longspan.sft(**options).checkpoint, "max_steps": 6}
+    with pytest.raises(Refused, match="--lora_rank is 4"):
+        longspan.sft(**resume, lora_rank=4)
+    with pytest.raises(Refused, match="would have 3 rows"):
+        longspan.sft(**resume, gradient_accumulation_steps=3)
+    write_jsonl(options["dataset"], [chat("a", "b")])
+    with pytest.raises(Refused, match="training rows differ"):
+        longspan.sft(**resume)
+
+
+def test_save_only_model_cannot_be_resumed(options):
+    checkpoint = longspan.sft(**options, save_only_model=True).checkpoint
+    with pytest.raises(Refused, match="save_only_model"):
+        longspan.sft(resume_from_checkpoint=checkpoint)
+
+
+@pytest.mark.parametrize(("limit", "best", "kept"), [(2, 5, [4, 5]), (1, 2, [2, 5]), (3, 1, [1, 4, 5])])
+def test_rotation_keeps_the_newest_and_the_best(options, monkeypatch, limit, best, kept):
+    monkeypatch.setattr(Loop, "validate", lambda loop: abs(loop.step - best))
+    options |= {"max_steps": 5, "save_steps": 1, "save_total_limit": limit, "val_dataset": options["dataset"]}
+    assert saved_steps(longspan.sft(**options).output_dir) == kept
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(options, monkeypatch):
+    save_file = longspan.train.checkpoint.save_file
+
+    def until_full(tensors, path):
+        if saved_steps(options["output_dir"]):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save_file(tensors, path)
+
+    options |= {"save_steps": 2, "save_total_limit": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr("longspan.train.checkpoint.save_file", until_full)
+        with pytest.raises(Failed, match="No space left"):
+            longspan.sft(**options)
+    assert [path.name for path in options["output_dir"].iterdir() if path.is_dir()] == ["checkpoint-2"]
+    assert saved_steps(longspan.sft(**options, resume_from_checkpoint="auto").output_dir) == [4]
+
+
+def test_an_error_in_validation_does_not_lose_the_training(options, monkeypatch):
+    monkeypatch.setattr(Loop, "validate", lambda loop: bytearray(2**60))
+    with pytest.raises(Failed, match=r"Out of memory.*checkpoint-4"):
+        longspan.sft(**options, val_dataset=options["dataset"])
+    assert saved_steps(options["output_dir"]) == [4]
