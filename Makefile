@@ -1,0 +1,30 @@
+# Every target sets up .venv by itself, with the versions in constraints.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint test-install benchmark
+
+demo: .venv/.has-dev
+	$(BIN)/python examples/demo.py
+
+test: .venv/.has-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-install: .venv/.has-dev
+	$(BIN)/pytest tests/install.py
+
+benchmark: .venv/.has-bench
+	$(BIN)/python -m benchmarks.run $(ARGS)
+
+.PRECIOUS: .venv/.has-%
+.venv/.has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv

@@ -1,0 +1,135 @@
+"""Run longspan and its peers on the same rows, each in its own process, and write a table and a plot."""
+
+import argparse
+import json
+import multiprocessing
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from benchmarks.report import Measurement, problems, write_report
+from benchmarks.systems import SYSTEMS, Job
+
+HERE = Path(__file__).parent
+WARM_UP_TOKENS = 256
+DEFAULTS = {
+    "cpu": {
+        "shape": "bench",
+        "lengths": [4096, 16384],
+        "dtype": "float32",
+        "steps": 1,
+        "lora_rank": 8,
+        "tile_size": 1024,
+        "alst_mlp_tile": 1024,
+        "alst_loss_tile": 256,
+    },
+    "cuda": {
+        "shape": "qwen2.5-7b",
+        "lengths": [8192, 32768],
+        "dtype": "bfloat16",
+        "steps": 3,
+        "lora_rank": 64,
+        "tile_size": 4096,
+        "alst_mlp_tile": 4096,
+        "alst_loss_tile": 2048,
+    },
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS), help="what to run")
+    parser.add_argument("--shape", help="a name under benchmarks/shapes, or a folder with a config.json")
+    parser.add_argument("--lengths", nargs="+", type=int, help="tokens per row")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="of the weights")
+    parser.add_argument("--steps", type=int, help="timed steps per process, after one short warm-up step")
+    parser.add_argument("--lora_rank", type=int, help="for every system")
+    parser.add_argument("--tile_size", type=int, help="longspan's")
+    parser.add_argument("--alst_mlp_tile", type=int, help="tokens per shard of ALST's MLP")
+    parser.add_argument("--alst_loss_tile", type=int, help="tokens per shard of ALST's loss")
+    parser.add_argument("--output_dir", type=Path, default=Path("output/benchmark"), help="for the table and plot")
+    parser.set_defaults(device=device, **DEFAULTS[device])
+    return parser.parse_args()
+
+
+def save_random_model(shape: Path, dtype: str, device: str, folder: Path) -> None:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    with torch.device(device):
+        AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(shape), dtype=dtype).save_pretrained(folder)
+
+
+def write_rows(path: Path, lengths: list[int], vocabulary: int) -> None:
+    generator = torch.Generator().manual_seed(0)
+    rows = (torch.randint(1, vocabulary, (length,), generator=generator).tolist() for length in lengths)
+    path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
+
+
+def measure(job: Job, length: int) -> Measurement:
+    path = Path(job.scratch).with_suffix(".json")
+    job.save(path)
+    command = [sys.executable, "-m", "benchmarks.systems", str(path)]
+    process = subprocess.run(command, cwd=HERE.parent, capture_output=True, text=True, check=False)
+    if process.returncode:
+        print(process.stderr[-2000:], file=sys.stderr)
+        return Measurement(job.system, length, failure=f"exit status {process.returncode}")
+    result = json.loads(path.with_suffix(".result").read_text())
+    if "failure" in result:
+        return Measurement(job.system, length, failure=result["failure"])
+    seconds, losses = zip(*result["steps"], strict=True)
+    return Measurement(job.system, length, statistics.median(seconds), result["peak_bytes"] / 2**20, losses[0])
+
+
+def describe(arguments: argparse.Namespace) -> dict[str, Any]:
+    """All that is needed to read the figures: settings, hardware and versions."""
+    described = {name: value for name, value in vars(arguments).items() if name != "output_dir"}
+    if arguments.device == "cuda":
+        described["hardware"] = torch.cuda.get_device_name()
+    else:
+        cores = psutil.cpu_count(logical=False)
+        described["hardware"] = f"{cores} {platform.machine()} cores ({torch.backends.cpu.get_cpu_capability()})"
+    for package in ("torch", "transformers", "peft", "deepspeed", "trl"):
+        try:
+            described[package] = version(package)
+        except PackageNotFoundError:
+            described[package] = "not installed"
+    return described
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    shape = Path(arguments.shape) if Path(arguments.shape).is_dir() else HERE / "shapes" / arguments.shape
+    vocabulary = json.loads((shape / "config.json").read_text())["vocab_size"]
+    shared = {name: value for name, value in vars(arguments).items() if name in Job.__dataclass_fields__}
+    measurements = []
+    with tempfile.TemporaryDirectory() as scratch:
+        model, rows = Path(scratch, "model"), Path(scratch, "rows.jsonl")
+        # In a process of its own, so that this one holds no memory while the others are measured.
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            pool.apply(save_random_model, (shape, arguments.dtype, arguments.device, model))
+        for length in arguments.lengths:
+            write_rows(rows, [WARM_UP_TOKENS] + [length] * arguments.steps, vocabulary)
+            for system in arguments.systems:
+                job = Job(system, str(model), str(rows), scratch=f"{scratch}/{system}-{length}", **shared)
+                measurements.append(measure(job, length))
+                print(measurements[-1], flush=True)
+    setting = describe(arguments)
+    print(write_report(measurements, setting, arguments.output_dir))
+    found = problems(measurements, setting)
+    for problem in found:
+        print(problem, file=sys.stderr)
+    return 1 if found else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

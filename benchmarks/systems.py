@@ -1,0 +1,210 @@
+"""The systems under test. `python -m benchmarks.systems JOB.json` runs one job and writes its result beside it.
+
+Every system trains LoRA on all linear layers, without dropout, with AdamW, on the same rows, one row per step.
+Each imports only what it needs, because imports count in a process's resident memory.
+"""
+
+import json
+import math
+import os
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from longspan.devices import is_out_of_memory, peak_memory
+
+LEARNING_RATE = 1e-5
+
+
+@dataclass(frozen=True)
+class Job:
+    system: str
+    model: str  # a folder
+    rows: str  # JSONL of input_ids; the first row is a short warm-up
+    device: str
+    dtype: str
+    lora_rank: int
+    tile_size: int
+    alst_mlp_tile: int
+    alst_loss_tile: int
+    scratch: str
+
+    def save(self, path: Path) -> None:
+        path.write_text(json.dumps(asdict(self)))
+
+    def read_rows(self) -> list[dict[str, list[int]]]:
+        return [json.loads(line) for line in Path(self.rows).read_text().splitlines()]
+
+
+class Step(NamedTuple):
+    seconds: float
+    loss: float
+
+
+def longspan_sft(job: Job) -> list[Step]:
+    """The real command, timed by its own log."""
+    import longspan
+
+    result = longspan.sft(
+        model=job.model,
+        dataset=[job.rows],
+        torch_dtype=job.dtype,
+        tile_size=job.tile_size,
+        offload="none",
+        max_length=max(len(row["input_ids"]) for row in job.read_rows()),
+        lora_rank=job.lora_rank,
+        lora_dropout=0,
+        learning_rate=LEARNING_RATE,
+        num_train_epochs=1,
+        gradient_accumulation_steps=1,
+        dataset_shuffle=False,
+        logging_steps=1,
+        output_dir=job.scratch,
+    )
+    lines = map(json.loads, (result.output_dir / "logging.jsonl").read_text().splitlines())
+    return [Step(line["step_time"], line["loss"]) for line in lines]
+
+
+def stock(job: Job) -> list[Step]:
+    model = _checkpointed_model(job)
+    return _train(job, model, lambda ids: model(input_ids=ids, labels=ids, use_cache=False).loss)
+
+
+def alst(job: Job) -> list[Step]:
+    """DeepSpeed's Arctic Long Sequence Training on one device: checkpointing, a tiled MLP and a tiled loss."""
+    os.environ["DS_ACCELERATOR"] = job.device
+    from deepspeed.runtime.sequence_parallel.ulysses_sp import TiledFusedLogitsLoss, TiledMLP
+
+    model = _checkpointed_model(job)
+    lm = model.get_base_model()
+
+    def tiled_mlp(mlp: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
+        return TiledMLP.apply(type(mlp).forward, mlp, x, math.ceil(x.shape[1] / job.alst_mlp_tile), [])
+
+    def summed_loss(head: torch.nn.Module, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.cross_entropy(head(hidden).float(), targets, reduction="sum")
+
+    def loss(ids: torch.Tensor) -> torch.Tensor:
+        hidden, targets = lm.model(input_ids=ids, use_cache=False).last_hidden_state[:, :-1], ids[:, 1:]
+        shards = math.ceil(targets.numel() / job.alst_loss_tile)
+        total = TiledFusedLogitsLoss.apply(summed_loss, lm.lm_head, hidden, targets, None, shards, [], "sum")
+        return total / targets.numel()
+
+    for layer in lm.model.layers:
+        layer.mlp.forward = partial(tiled_mlp, layer.mlp)
+    return _train(job, model, loss)
+
+
+def trl(job: Job) -> list[Step]:
+    """`SFTTrainer` with its defaults, which include checkpointing and a chunked loss."""
+    from datasets import Dataset
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast, TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    marks = []
+
+    class Clock(TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            marks.append(_now(job))
+
+        on_step_end = on_train_begin
+
+    settings = SFTConfig(
+        output_dir=job.scratch,
+        max_length=None,
+        per_device_train_batch_size=1,
+        num_train_epochs=1,
+        learning_rate=LEARNING_RATE,
+        train_sampling_strategy="sequential",
+        use_cpu=job.device == "cpu",
+        bf16=job.dtype == "bfloat16",
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+    )
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer(models.WordLevel({"end": 0}, "end")), eos_token="end"
+    )
+    trainer = SFTTrainer(
+        _base_model(job),
+        settings,
+        train_dataset=Dataset.from_list(job.read_rows()),
+        processing_class=tokenizer,
+        peft_config=_lora(job),
+        callbacks=[Clock()],
+    )
+    trainer.train()
+    losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
+    return [Step(stop - start, loss) for (start, stop), loss in zip(pairwise(marks), losses, strict=True)]
+
+
+SYSTEMS: dict[str, tuple[str, Callable[[Job], list[Step]]]] = {
+    "longspan": ("longspan", longspan_sft),
+    "alst": ("DeepSpeed ALST", alst),
+    "stock": ("transformers + PEFT", stock),
+    "trl": ("TRL SFTTrainer", trl),
+}
+
+
+def _base_model(job: Job) -> torch.nn.Module:
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(job.model, dtype=job.dtype, attn_implementation="sdpa").to(job.device)
+
+
+def _lora(job: Job) -> Any:
+    from peft import LoraConfig
+
+    return LoraConfig(r=job.lora_rank, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+
+
+def _checkpointed_model(job: Job) -> Any:
+    from peft import get_peft_model
+
+    model = _base_model(job)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    # Adapters in the model's dtype are the fastest and smallest setting.
+    return get_peft_model(model, _lora(job), autocast_adapter_dtype=False).train()
+
+
+def _train(job: Job, model: torch.nn.Module, loss_of: Callable[[torch.Tensor], torch.Tensor]) -> list[Step]:
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], LEARNING_RATE)
+    steps = []
+    for row in job.read_rows():
+        start = _now(job)
+        loss = loss_of(torch.tensor([row["input_ids"]], device=job.device))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        steps.append(Step(_now(job) - start, loss.item()))
+    return steps
+
+
+def _now(job: Job) -> float:
+    if job.device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def main(path: Path) -> None:
+    job = Job(**json.loads(path.read_text()))
+    try:
+        steps = SYSTEMS[job.system][1](job)[1:]
+        result = {"steps": steps, "peak_bytes": peak_memory(torch.device(job.device))}
+    except Exception as error:
+        if not (is_out_of_memory(error) or is_out_of_memory(error.__cause__ or error)):
+            raise
+        result = {"failure": "out of memory"}
+    path.with_suffix(".result").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
