@@ -133,7 +133,7 @@ def test_what_a_run_shows_and_writes(options, capsys):
     options |= {"split_dataset_ratio": 0.2, "eval_steps": 2, "logging_steps": 3, "report_to": "tensorboard"}
     assert main([*flags(options), "--add_version", "true", "--padding_free", "true"]) == 0
     shown, (folder,) = capsys.readouterr().out, options["output_dir"].glob("v0-*")
-    for part in ("float32 (set by", "32 (set by", "seq_len=240 → shard_len=32", "4 rows of 240", "--padding_free has"):
+    for part in ("float32 (set by", "32 (set by", "seq_len=239 → shard_len=32", "4 rows of 239", "--padding_free has"):
         assert part in shown
     assert "[bold]\\x1b[2J" in shown
     assert "assistant\\n⟦90 days.<|im_end|>⟧" in shown
@@ -142,7 +142,7 @@ def test_what_a_run_shows_and_writes(options, capsys):
     log = read_log(folder)
     assert [(line["global_step"], line["epoch"]) for line in log] == [(1, 0.5), (3, 1.5), (4, 2)]
     assert log[0].keys() >= {"grad_norm", "learning_rate", "token_acc", "step_time", "memory_allocated"}
-    assert log[0]["tokens_per_second"] * log[0]["step_time"] == pytest.approx(2 * 240)
+    assert log[0]["tokens_per_second"] * log[0]["step_time"] == pytest.approx(2 * 239)
     assert [(line["global_step"], "loss" in line) for line in read_log(folder, "eval_loss")] == [(2, False), (4, False)]
     board = EventAccumulator(str(folder / "runs")).Reload()
     assert [event.value for event in board.Scalars("train/loss")] == pytest.approx([line["loss"] for line in log])

@@ -31,7 +31,7 @@ def auto_tile_size(device: torch.device) -> TileChoice:
 def loss_chunk_size(vocabulary: int, device: torch.device) -> int:
     """How many tokens' logits exist at once, if the tile has that many."""
     if device.type == "cpu":
-        return max(128, 2**22 // vocabulary)
+        return max(128, 2**23 // vocabulary)
     # A trained head's dense gradient is added once per chunk, so chunks are large, but far from 2^31 logits.
     return max(1, min(2048, 2**29 // vocabulary))
 
