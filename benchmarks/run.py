@@ -28,8 +28,8 @@ DEFAULTS = {
         "steps": 1,
         "lora_rank": 8,
         "tile_size": 1024,
-        "alst_mlp_tile": 1024,
-        "alst_loss_tile": 256,
+        "alst_mlp_tile": 512,
+        "alst_loss_tile": 512,
     },
     "cuda": {
         "shape": "qwen2.5-7b",

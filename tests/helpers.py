@@ -111,14 +111,15 @@ def assert_match(got, want):
 
 
 class Shapes(TorchDispatchMode):
-    """Records the shape of every dense tensor that any op returns."""
+    """Records the shape of every dense tensor that any op returns, and counts matrix products."""
 
     def __init__(self):
         super().__init__()
-        self.seen = []
+        self.seen, self.products = [], 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
+        self.products += func is torch.ops.aten.mm.default
         fresh = not func.is_view and not func._schema.is_mutable
         self.seen += [x.shape for x in tree_leaves(result) if fresh and torch.is_tensor(x) and not x.is_sparse]
         return result

@@ -1,13 +1,18 @@
-"""How much memory a device has left, and how much this process has used."""
+"""A device's memory: how much is left, how much this process has used, and how freed memory is returned."""
 
+import ctypes
+import platform
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import torch
 
 GIB = 2**30
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def free_memory(device: torch.device) -> int:
@@ -36,3 +41,22 @@ def peak_memory(device: torch.device) -> int:
 def is_out_of_memory(error: BaseException) -> bool:
     on_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
     return on_host or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+@contextmanager
+def unfragmented(device: torch.device) -> Iterator[None]:
+    """On a CPU under glibc, give each tensor of 1 MiB or more its own mapping, which freeing it returns.
+
+    By default tensors of up to 32 MiB share a heap, where stored ones pin the holes that a tile's temporaries leave.
+    The setting is the whole process's, so it ends with the values that glibc reaches by itself.
+    """
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_TRIM_THRESHOLD, 2**26)
+    mallopt(_M_MMAP_THRESHOLD, 2**20)
+    try:
+        yield
+    finally:
+        mallopt(_M_MMAP_THRESHOLD, 2**25)

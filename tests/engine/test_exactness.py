@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from peft import LoraConfig
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -92,6 +93,20 @@ def with_checkpointing(model):
     return model
 
 
+def with_hook(model, path):
+    """It reads the value of the module's output, which a shortcut would skip or not show."""
+    next(module for name, module in model.named_modules() if name.endswith(path)).register_forward_hook(
+        lambda _, __, out: out.tanh()
+    )
+    return model
+
+
+def with_two_adapters(model):
+    model.add_adapter("other", LoraConfig(r=2, target_modules=["down_proj", "q_proj"], init_lora_weights=False))
+    model.base_model.set_adapter(["default", "other"])
+    return model
+
+
 def with_rope(rope_type, **parameters):
     rope = {"rope_type": rope_type, "rope_theta": 100.0, "factor": 4.0, **parameters}
     return tiny_model("llama", max_position_embeddings=8, rope_parameters=rope)
@@ -113,6 +128,13 @@ VARIANTS = {
     "trainable tokens": lambda: tiny_model(lora={"trainable_token_indices": random_ids(3).tolist()}),
     "DoRA": lambda: tiny_model(lora={"use_dora": True}),
     "rsLoRA with biases": lambda: tiny_model(lora={"use_rslora": True, "bias": "all"}),
+    "LoRA with its own bias": lambda: tiny_model(lora={"lora_bias": True, "target_modules": ["q_proj", "v_proj"]}),
+    "two adapters": lambda: with_two_adapters(tiny_model(lora={})),
+    "MLP biases": lambda: tiny_model("llama", mlp_bias=True),
+    **{
+        f"hook on {path}": lambda path=path: with_hook(tiny_model(lora={}), path)
+        for path in ("layers.0", "mlp", "down_proj", "down_proj.base_layer", "down_proj.lora_B.default")
+    },
     "input gradients on": lambda: with_input_gradients(tiny_model(lora={})),
     "checkpointing on": lambda: with_checkpointing(tiny_model(lora={})),
     "linear RoPE": lambda: with_rope("linear"),

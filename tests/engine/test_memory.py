@@ -20,7 +20,7 @@ def test_nothing_is_length_by_length_or_length_by_vocabulary(device, training):
         loss = model(ids, attention_mask=torch.ones_like(ids), labels=ids).loss
         if training:
             loss.backward()
-    assert max(shape.numel() for shape in shapes.seen) == length * 2 * 8  # one layer's keys
+    assert max(shape.numel() for shape in shapes.seen) <= length * 4 * 8  # one layer's keys, at most at query width
 
 
 def test_the_embedding_gradient_is_allocated_once(device):
@@ -51,7 +51,7 @@ def stored(monkeypatch):
 def test_the_store_empties_after_backward_and_when_a_loss_is_dropped(device, stored, lora, keep):
     model, ids = tiled(tiny_model(lora=lora, device=device), 8, keep_attention=keep), random_ids(1, 30, device=device)
     loss = model(ids, labels=ids).loss
-    inputs_and_gradient, attention = 3 * 32, 2 * (32 + 4 + 2 * 16)
+    inputs_and_gradient, attention = 3 * 32, 2 * (32 + 4)
     assert stored() == 30 * 4 * (inputs_and_gradient + keep * attention)
     loss.backward()
     assert stored() == 0
@@ -78,7 +78,7 @@ def test_an_error_frees_the_store_and_leaves_the_model_whole(device, stored, fai
     with pytest.raises(torch.OutOfMemoryError) as caught:
         model(ids[None], labels=ids[None]).loss.backward()
     assert caught.traceback
-    assert stored() <= 4 * 8 * 4 * (32 + 2 * 2 * 16)  # the failed frames' own tile, and that layer's K/V
+    assert stored() <= 8 * 4 * (32 + 32 + 4)  # the failed frames' own tile: its input, attention's output and LSE
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     assert model.config._attn_implementation == "eager"
     model.zero_grad()
@@ -93,7 +93,7 @@ def test_attention_results_are_dropped_when_memory_is_short(device, stored, monk
         loss = model(ids, labels=ids).loss
         sizes.append(stored())
         loss.backward()
-    assert sizes[0] > 2 * sizes[1]
+    assert sizes[0] - sizes[1] == 30 * 4 * 2 * (32 + 4)
 
 
 def test_progress_rises_to_one_tile_by_tile(device):
@@ -103,3 +103,26 @@ def test_progress_rises_to_one_tile_by_tile(device):
     assert shares == sorted(set(shares))
     assert len(shares) == 4 * (2 + 1 + 2)
     assert shares[-1] == pytest.approx(1)
+
+
+def test_lora_makes_no_tensor_of_its_own_at_the_mlps_width(device):
+    counts, ids = [], random_ids(1, 20, device=device)
+    for lora in (None, {}):
+        with Shapes() as shapes, torch.no_grad():
+            tiled(tiny_model(lora=lora, device=device), 20)(input_ids=ids, labels=ids)
+        counts.append(shapes.seen.count((20, 48)))
+    assert counts == [2 * 2] * 2  # gate and up, in two layers
+
+
+@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
+def test_recomputation_skips_the_mlps_last_product(device, lora):
+    ids, counts = random_ids(1, 20, device=device), []
+    for hooked in (True, False):
+        model = tiled(tiny_model(lora=lora, device=device), 8)
+        if hooked:
+            model.get_decoder().layers[0].register_forward_hook(lambda *_: None)
+        loss = model(input_ids=ids, labels=ids).loss
+        with Shapes() as shapes:
+            loss.backward()
+        counts.append(shapes.products)
+    assert counts[0] - counts[1] == 3  # one for each tile

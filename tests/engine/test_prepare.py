@@ -116,6 +116,11 @@ def test_trainer_in_bf16_then_unprepare_under_its_wrapper(tmp_path):
     assert longspan.prepare(model)(ids, labels=ids).logits is None
 
 
+def test_trainers_neftune_is_refused(tmp_path):
+    with pytest.raises(Refused, match="NEFTune"):
+        trainer_log(tiled(tiny_model(), 8), tmp_path, neftune_noise_alpha=5)
+
+
 def with_loss_function(model):
     model.loss_function = lambda logits, **_: logits.sum()
     return model
@@ -157,7 +162,9 @@ def test_what_cannot_run_exactly_is_refused_by_name(name):
     assert not hasattr(model, "_longspan")
 
 
-@pytest.mark.parametrize("setting", [{"tile_size": 0}, {"tile_size": 2.5}, {"offload": "tape"}, {"attn_impl": "x"}])
+@pytest.mark.parametrize(
+    "setting", [{"tile_size": 0}, {"tile_size": 2.5}, {"offload": "tape"}, {"attn_impl": "x"}, {"group": 1}]
+)
 def test_bad_settings_are_refused(setting):
     with pytest.raises(Refused, match=next(iter(setting))):
         longspan.prepare(tiny_model(), **setting)

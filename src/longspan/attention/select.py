@@ -68,13 +68,14 @@ def choose_kernel(attn_impl: str, heads: Heads) -> Choice:
 
 def first_correct(kernels: Sequence[Kernel], heads: Heads) -> Choice:
     sample = _sample(heads)
-    expected = _run(PlainKernel(), *(x.to(sum_dtype(x.dtype)) for x in sample))
+    # In fp64 on the host, because a GPU's fp32 matmul may be TF32.
+    expected = _run(PlainKernel(), *(x.cpu().double() for x in sample))
     for kernel in kernels:
         if not kernel.accepts(*sample[1:]):
             continue
         try:
             pairs = zip(_run(kernel, *sample), expected, strict=True)
-            error = torch.stack([(got - want).norm() / want.norm() for got, want in pairs]).max().item()
+            error = torch.stack([(got.cpu() - want).norm() / want.norm() for got, want in pairs]).max().item()
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as fault:

@@ -33,16 +33,16 @@ class LayerAttention:
     def __init__(self, length: int, attn_impl: str) -> None:
         self._length = length
         self._attn_impl = attn_impl
-        self.kv: list[Tensor] = []  # keys and values, each [length, K/V heads, dim] in one piece for few kernel calls
+        self._kv: list[Tensor] = []  # keys and values, each [length, K/V heads, dim] in one piece for few kernel calls
         self._kv_grads: list[Tensor] = []
 
     def append(self, tile: Tile, k: Tensor, v: Tensor) -> None:
-        self.kv = self.kv or [x.new_empty(self._length, *x.shape[1:]) for x in (k, v)]
-        for whole, part in zip(self.kv, (k, v), strict=True):
+        self._kv = self._kv or [x.new_empty(self._length, *x.shape[1:]) for x in (k, v)]
+        for whole, part in zip(self._kv, (k, v), strict=True):
             whole[tile.start : tile.stop] = part
 
     def forward(self, call: Call, q: Tensor) -> tuple[Tensor, Tensor]:
-        k, v = self.kv
+        k, v = self._kv
         return attend(self._kernel(call, q), q, k, v, call.tile.spans, call.scale)
 
     def attach(self, call: Call, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> Tensor:
@@ -52,8 +52,8 @@ class LayerAttention:
     def backward(self, call: Call, grad: Tensor, q: Tensor, out: Tensor, lse: Tensor) -> list[Tensor]:
         """dQ, dK and dV of the tile. Later tiles have already added their part, so its dK and dV are complete."""
         tile = call.tile
-        self._kv_grads = self._kv_grads or [torch.zeros_like(x, dtype=sum_dtype(x.dtype)) for x in self.kv]
-        (k, v), (dk, dv) = self.kv, self._kv_grads
+        self._kv_grads = self._kv_grads or [torch.zeros_like(x, dtype=sum_dtype(x.dtype)) for x in self._kv]
+        (k, v), (dk, dv) = self._kv, self._kv_grads
         dq = attend_backward(self._kernel(call, q), grad, q, k, v, out, lse, tile.spans, call.scale, dk, dv)
         return [dq, *(x[tile.start : tile.stop].to(q.dtype, copy=True) for x in (dk, dv))]
 
@@ -63,7 +63,7 @@ class LayerAttention:
                 "attention_dropout runs on the plain kernel, which is slow. Set it to 0 for speed.", stacklevel=1
             )
             return PlainKernel(call.dropout, torch.Generator(q.device).manual_seed(call.seed))
-        heads = Heads(q.device, q.dtype, q.shape[1], *self.kv[0].shape[1:])
+        heads = Heads(q.device, q.dtype, q.shape[1], *self._kv[0].shape[1:])
         return choose_kernel(self._attn_impl, heads).kernel
 
 

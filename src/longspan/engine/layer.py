@@ -1,5 +1,6 @@
 """One decoder layer, run tile by tile: forward without a graph, backward by recomputing one tile at a time."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -10,6 +11,7 @@ from longspan.engine.attention import Call, LayerAttention
 from longspan.engine.bridge import Attend, tiled_attention
 from longspan.engine.graph import Gradients, GradientSums, node, trainable
 from longspan.engine.replay import RandomState
+from longspan.engine.shortcuts import shortcuts
 from longspan.engine.swap import swapped
 from longspan.engine.walk import Walk
 from longspan.errors import Refused
@@ -33,41 +35,40 @@ class TiledLayer:
 
     def forward(self) -> Tensor | None:
         walk, store = self.walk, self.walk.store
-        with torch.no_grad():
+        with torch.no_grad(), shortcuts(self.module, walk.autocast.enabled):
             for index, tile in enumerate(walk.tiles):
                 hidden = (store.peek if self.trains else store.take)(("hidden", self.depth, index))
                 self.random_states.append(RandomState(walk.device))
                 store.put(("hidden", self.depth + 1, index), self._run(index, hidden, partial(self._attend, index)))
                 walk.progress.layer_done(tile)
-        if self.keeps_attention:
-            store.put(("keys", self.depth), self.attention.kv[0])
-            store.put(("values", self.depth), self.attention.kv[1])
         self.attention = self._new_attention()
         return node(walk.new_link(), self.link, self.parameters, self.backward) if self.trains else None
 
     def backward(self, _: Tensor) -> Gradients:
-        walk, store = self.walk, self.walk.store
-        sums = GradientSums(self.parameters)
+        walk, sums = self.walk, GradientSums(self.parameters)
         with walk.emptied_on_error():
             if self._mode() != self.mode:
                 raise Refused(
                     "The model's mode or adapters changed between its forward and backward pass, which recomputes "
                     "each layer. Call backward() before train(), eval() or switching adapters."
                 )
-            self._restore_keys_and_values()
-            with sums.installed(self.module):
+            with sums.installed(self.module), shortcuts(self.module, walk.autocast.enabled, graph_only=True):
+                self._rebuild_keys_and_values()
                 for index in reversed(range(len(walk.tiles))):
-                    hidden = store.take(("hidden", self.depth, index)).requires_grad_(self.link is not None)
-                    with torch.enable_grad(), self.random_states[index].replayed():
-                        output = self._run(index, hidden, partial(self._attend_again, index))
-                    inputs = [x for x in (hidden, *sums.twins) if x.requires_grad]
-                    gradient = store.take(("gradient", index))
-                    if output.requires_grad:
-                        output.backward(gradient, inputs=inputs)
-                    if hidden.grad is not None:
-                        store.put(("gradient", index), hidden.grad)
+                    self._backpropagate(index, sums.twins)
                     walk.progress.layer_done(walk.tiles[index], backward=True)
         return sums.take()
+
+    def _backpropagate(self, index: int, parameters: Sequence[Tensor]) -> None:
+        store = self.walk.store
+        hidden = store.take(("hidden", self.depth, index)).requires_grad_(self.link is not None)
+        with torch.enable_grad(), self.random_states[index].replayed():
+            output = self._run(index, hidden, partial(self._attend_again, index))
+        gradient = store.take(("gradient", index))
+        if output.requires_grad:  # not if the layer's only trainable parameters are an inactive adapter's
+            output.backward(gradient, inputs=[x for x in (hidden, *parameters) if x.requires_grad])
+        if hidden.grad is not None:
+            store.put(("gradient", index), hidden.grad)
 
     def _run(self, index: int, hidden: Tensor, attend: Attend) -> Tensor:
         """The stock layer on one tile. Checkpointing, which Trainer may have switched on, would only repeat it."""
@@ -106,12 +107,9 @@ class TiledLayer:
             out, lse = self.attention.forward(call, q)
         return self.attention.attach(call, q, k, v, out, lse)
 
-    def _restore_keys_and_values(self) -> None:
-        """From the store, or by running each tile as far as attention."""
+    def _rebuild_keys_and_values(self) -> None:
+        """Run each tile as far as attention, which costs little beside storing every layer's K/V."""
         store = self.walk.store
-        if self.keeps_attention:
-            self.attention.kv = [store.take((name, self.depth)) for name in ("keys", "values")]
-            return
         for index, state in enumerate(self.random_states):
             with state.replayed(), suppress(_ReachedAttention):
                 self._run(index, store.peek(("hidden", self.depth, index)), partial(self._append_only, index))

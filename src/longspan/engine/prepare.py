@@ -27,6 +27,7 @@ def prepare(
     model: Model,
     tile_size: int | Literal["auto"] | None = "auto",
     offload: str = "auto",
+    group: "torch.distributed.ProcessGroup | None" = None,
     *,
     attn_impl: str = "auto",
     keep_attention: bool | None = None,
@@ -39,6 +40,7 @@ def prepare(
     Args:
         tile_size: Tokens that a layer sees at once, the whole batch counted.
         offload: Where activations wait for the backward pass. "auto" and "none" keep them on the model's device.
+        group: Must be None: this version does not spread a row over several ranks.
         attn_impl: "auto", "flash_attention_2", "cudnn", "sdpa" or "eager".
         keep_attention: Keep attention's results for the backward pass (faster) or compute them again (about half
             the memory per token). None keeps them when there is room.
@@ -46,6 +48,8 @@ def prepare(
     Raises:
         Refused: The engine cannot run this model exactly, or a setting is not valid.
     """
+    if group is not None:
+        raise Refused("group is not available: this version runs each row on one device. Leave it out.")
     lm = _causal_lm(model)
     for adapter in model.peft_config.values() if isinstance(model, PeftModel) else ():
         check_adapter(adapter)

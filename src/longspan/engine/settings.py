@@ -13,7 +13,7 @@ from longspan.devices import free_memory
 class Settings:
     tile_size: int
     attn_impl: str
-    # Keep attention's outputs and every layer's K/V for the backward pass, rather than compute them again.
+    # Keep attention's outputs for the backward pass, rather than compute them again.
     keep_attention: bool
 
 
@@ -43,7 +43,7 @@ def head_size(config: PreTrainedConfig) -> int:
 def has_room_for_attention(model: PreTrainedModel, tokens: int, tile_size: int, device: torch.device) -> bool:
     """Whether `keep_attention` fits, by a rough estimate. It about doubles the store, and changes no result."""
     config, width = model.config, model.dtype.itemsize
-    attention = (config.num_attention_heads + 2 * config.num_key_value_heads) * head_size(config)
+    attention = config.num_attention_heads * head_size(config)
     stored = tokens * (config.num_hidden_layers + 1) * (config.hidden_size + attention) * width
     tile = min(tile_size, tokens)
     layer = tile * (10 * config.intermediate_size + 20 * config.hidden_size) * width

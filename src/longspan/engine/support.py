@@ -33,6 +33,8 @@ def check_model(model: PreTrainedModel) -> None:
         raise _cannot(f"{type(model).__name__}, whose forward is not that of transformers' {stock.__name__},")
     if model.loss_function is not ForCausalLMLoss:
         raise _cannot("a custom loss_function")
+    if getattr(model.get_input_embeddings(), "neftune_noise_alpha", None):
+        raise _cannot("NEFTune, whose noise depends on a row's length,")
     for adapter in getattr(model, "peft_config", {}).values():
         check_adapter(adapter)
     _check_placement(model)

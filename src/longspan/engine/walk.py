@@ -22,7 +22,6 @@ class Walk:
 
     ("hidden", layer, tile)                      that layer's input; one past the last layer, the loss's input
     ("out" or "lse", layer, tile)                attention's results, when the settings keep them
-    ("keys" or "values", layer)                  likewise
     ("gradient", tile)                           of the hidden states, at the layer that backward has reached
     """
 

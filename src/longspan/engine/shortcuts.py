@@ -1,0 +1,73 @@
+"""Two ways to do less work inside a layer for the same gradients. Each applies only to the exact modules it knows."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from longspan.engine.swap import swapped
+
+
+@contextmanager
+def shortcuts(layer: Any, autocast: bool, graph_only: bool = False) -> Iterator[None]:
+    """Add each LoRA product straight into its base layer's output. PEFT writes it, scales it and adds it, which makes
+    three more tensors of that size.
+
+    With `graph_only` the caller wants the layer's graph and not its output. The MLP's last product is only ever added
+    to other things, so no gradient depends on it, and it is skipped. It comes out as NaN, so that a gradient which did
+    depend on it could not go unnoticed.
+    """
+    adapters = {module: name for module in layer.modules() if (name := _plain_adapter(module, autocast))}
+    forwards = {module: partial(_lora_forward, module, name) for module, name in adapters.items()}
+    last: Any = getattr(layer.mlp, "down_proj", None)
+    linear = last.base_layer if last in adapters else last
+    if graph_only and type(linear) is nn.Linear and all(map(_untouched, (layer, layer.mlp, last))):
+        forwards[linear] = partial(_graph_only, linear)
+    with ExitStack() as stack:
+        for module, forward in forwards.items():
+            stack.enter_context(swapped(module, "forward", forward))
+        yield
+
+
+def _plain_adapter(module: Any, autocast: bool) -> str | None:
+    """The name of the module's one active adapter, if it is ordinary LoRA on an ordinary linear layer."""
+    if type(module) is not lora.Linear or module.disable_adapters or module.merged or not _untouched(module):
+        return None
+    names = [name for name in module.active_adapters if name in module.lora_A]
+    if len(names) != 1 or names[0] in module.lora_variant:
+        return None
+    base, b = module.base_layer, module.lora_B[names[0]]
+    ordinary = all(type(part) is nn.Linear and _untouched(part) for part in (base, b)) and b.bias is None
+    return names[0] if ordinary and (autocast or b.weight.dtype == base.weight.dtype) else None
+
+
+def _untouched(module: nn.Module) -> bool:
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return not any(hooks) and "forward" not in vars(module)
+
+
+def _lora_forward(module: Any, name: str, x: Tensor) -> Tensor:
+    out = module.base_layer(x.flatten(0, -2))  # two-dimensional, because writing into a view costs a copy in backward
+    low = module.lora_A[name](module.lora_dropout[name](x)).flatten(0, -2)
+    out.addmm_(low, module.lora_B[name].weight.t().to(out.dtype), alpha=module.scaling[name])
+    return out.unflatten(0, x.shape[:-1])
+
+
+def _graph_only(linear: nn.Linear, x: Tensor) -> Tensor:
+    with _MatmulsSkipped():
+        return nn.Linear.forward(linear, x)
+
+
+class _MatmulsSkipped(TorchDispatchMode):
+    """Sits below autograd, which therefore records the usual backward."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            left, right = args[-2:]
+            return left.new_full((left.shape[0], right.shape[1]), torch.nan)
+        return func(*args, **kwargs or {})
