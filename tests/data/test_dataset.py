@@ -111,13 +111,38 @@ def test_templates_that_rewrite_turns(load, tmp_path, template, expected):
         (None, "no chat template"),
         ("{% for", "not valid Jinja"),
         ("{{ raise_exception('roles must alternate') }}", "line 1 was rejected.*roles must alternate"),
-        (CHATML.replace("in messages", "in messages if m.role != 'system'"), "system message.*leaves out"),
+        (CHATML.replace("in messages", "in messages if m.role != 'system'"), "system message 1 .*leaves out"),
         (CHATML.replace("in messages", "in messages if m.role != 'assistant'"), "cannot be told apart"),
     ],
 )
 def test_unusable_templates(load, template, message):
     with pytest.raises(Refused, match=message):
         load([chat("a", "b")], byte_tokenizer(template), system="Be brief.")
+
+
+CALL = {"content": None, "tool_calls": [{"type": "function", "function": {"name": "look_up", "arguments": {}}}]}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        chat("a", "<think>Clause 3 says so.</think>Yes."),
+        with_turn(chat("a", "Yes."), 1, reasoning_content="Clause 3 says so."),
+        with_turn(chat("a", "", "b", "Yes."), 1, **CALL),
+        chat("a", "Yes.") | {"tools": [{"type": "function", "function": {"name": "look_up"}}]},
+    ],
+)
+def test_what_a_template_would_drop_from_a_reply_is_refused(load, record):
+    with pytest.raises(Refused, match="leaves out"):
+        load([record], byte_tokenizer(CHATML.replace("m.content", "m.content.split('</think>')[-1]")))
+
+
+def test_a_tool_call_is_trained_on(load):
+    template = CHATML.replace(
+        "{{ m.content }}", "{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name }}(){% endfor %}"
+    )
+    (row,) = load([with_turn(chat("a", ""), 1, **CALL)], byte_tokenizer(template)).train
+    assert trained(row) == [f"look_up(){END}"]
 
 
 @pytest.mark.hub
@@ -219,4 +244,5 @@ def test_each_epoch_has_every_row_once_in_a_new_order(load):
     assert [len(step) for step in taken] == [4, 4, 2] * 3
     epochs = {tuple(itertools.chain(*taken[start : start + 3])) for start in (0, 3, 6)}
     assert [sorted(epoch) for epoch in epochs] == [list(range(10))] * 3
+    assert [steps.tokens(step) for step in range(5)] == [0, 8, 16, 20, 28]
     assert numbers(Steps(rows, options).rows(4)) == taken[4]

@@ -7,8 +7,10 @@ import pytest
 
 import longspan
 from longspan import Failed, Refused
+from longspan.train.folder import open_folder
 from longspan.train.logs import JsonLog
 from longspan.train.loop import Loop
+from longspan.train.setup import set_up
 from tests.helpers import chat, read_log, write_jsonl
 
 
@@ -132,8 +134,33 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(options, monkeypatch):
     assert saved_steps(longspan.sft(**options, resume_from_checkpoint="auto").output_dir) == [4]
 
 
-def test_an_error_in_validation_does_not_lose_the_training(options, monkeypatch):
-    monkeypatch.setattr(Loop, "validate", lambda loop: bytearray(2**60))
-    with pytest.raises(Failed, match=r"Out of memory.*checkpoint-4"):
-        longspan.sft(**options, val_dataset=options["dataset"])
-    assert saved_steps(options["output_dir"]) == [4]
+@pytest.mark.parametrize(("method", "kept"), [("validate", [3, 5]), ("_train_step", [3, 4])])
+def test_running_out_of_memory_does_not_lose_the_finished_steps(options, tmp_path, monkeypatch, method, kept):
+    options |= {"max_steps": 5, "save_steps": 3, "save_total_limit": 1, "val_dataset": options["dataset"]}
+    whole, usual = longspan.sft(**options | {"output_dir": tmp_path / "whole"}), getattr(Loop, method)
+    with monkeypatch.context() as patch:
+        patch.setattr(Loop, method, lambda loop: bytearray(2**60) if loop.step >= 4 else usual(loop))
+        with pytest.raises(Failed, match="Out of memory"):
+            longspan.sft(**options)
+    assert saved_steps(options["output_dir"]) == kept
+    resumed = longspan.sft(**options, resume_from_checkpoint="auto")
+    assert weights(resumed.checkpoint) == weights(whole.checkpoint)
+
+
+def test_auto_leaves_another_programs_checkpoints_alone(options):
+    (options["output_dir"] / "checkpoint-3").mkdir(parents=True)
+    with pytest.raises(Refused, match="none of its checkpoints"):
+        longspan.sft(**options, resume_from_checkpoint="auto")
+
+
+def test_auto_does_not_fall_back_on_an_older_run(options):
+    options |= {"add_version": True, "max_steps": 1}
+    longspan.sft(**options)
+    (options["output_dir"] / "v1-20260101-000000").mkdir()
+    assert longspan.sft(**options, resume_from_checkpoint="auto").output_dir.name.startswith("v2-")
+
+
+def test_runs_that_chose_the_same_version_get_a_folder_each(options):
+    setup = set_up(options | {"add_version": True})
+    first, second = (open_folder(setup.folder, setup.options, None) for _ in range(2))
+    assert (first, second.name[:3]) == (setup.folder, "v1-")

@@ -183,6 +183,7 @@ def test_a_step_without_labels_changes_nothing(options):
         ({"model": "bare"}, "no tokenizer"),
         ({"model": "damaged"}, "Cannot read the configuration"),
         ({"dataset": "absent.jsonl"}, "absent.jsonl does not exist"),
+        pytest.param({"dataset": "x" * 300}, "Cannot use a path", id="name too long"),
         ({"dataset": "."}, "not a JSONL file"),
         ({"val_dataset": "broken.jsonl"}, "broken.jsonl line 1 is not valid JSON"),
         ({"val_dataset": "train.jsonl", "split_dataset_ratio": 0.1}, "Keep one"),
@@ -251,6 +252,16 @@ def test_missing_weights_are_refused_and_not_made_up(options, tmp_path):
     with_weights(options, tmp_path, lambda weights: weights.pop("model.norm.weight"))
     with pytest.raises(Refused, match=r"model\.norm\.weight"):
         longspan.sft(**options)
+
+
+def test_generation_settings_are_saved_as_they_came(options, tmp_path):
+    options["model"], settings = (
+        shutil.copytree(options["model"], tmp_path / "copy"),
+        {"temperature": 0.6, "eos_token_id": [2, 3]},
+    )
+    (options["model"] / "generation_config.json").write_text(json.dumps(settings))
+    checkpoint = longspan.sft(**options | {"tuner_type": "full", "max_steps": 1}).checkpoint
+    assert settings.items() <= stock_model(checkpoint).generation_config.to_dict().items()
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_rows(options, tmp_path):

@@ -37,6 +37,12 @@ class Steps:
             )
         return [self._rows[at] for at in self._order[index * self.size : (index + 1) * self.size]]
 
+    def tokens(self, step: int) -> int:
+        """Tokens in the first `step` steps."""
+        epoch, index = divmod(step, self.per_epoch)
+        begun = (row for earlier in range(step - index, step) for row in self.rows(earlier))
+        return epoch * sum(map(len, self._rows)) + sum(map(len, begun))
+
     def epoch(self, step: int) -> float:
         """Passes over the data after `step` steps."""
         epoch, index = divmod(step, self.per_epoch)

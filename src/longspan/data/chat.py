@@ -17,6 +17,7 @@ from longspan.data.row import BadRow
 from longspan.errors import Refused, first_line
 
 _MARKER = "\ue000reply\ue001"
+_REMEDY = "Remove that, or pass a --chat_template that shows it"
 
 
 class ChatTemplate:
@@ -34,12 +35,20 @@ class ChatTemplate:
                 "Use its instruct version, pass --chat_template FILE, or train on `text` rows."
             )
         text = self._render(conversation, conversation.messages)
-        for number, message in enumerate(conversation.messages, 1):
-            if message["role"] != "assistant" and not _shown(message["content"], text):
-                raise BadRow(
-                    f"has a {message['role']} message ({number}) that the chat template leaves out. Move its text"
-                )
-        return text, [self._find_reply(conversation, index, text) for index in conversation.replies]
+        spans = {index: self._find_reply(conversation, index, text) for index in conversation.replies}
+        if conversation.tools and text == self._render(conversation._replace(tools=None), conversation.messages):
+            raise BadRow(f"has `tools`, which the chat template leaves out. {_REMEDY}")
+        for index, message in enumerate(conversation.messages):
+            rendered = text[slice(*spans[index])] if index in spans else text
+            if all(_shown(part, rendered) for part in _parts(message)):
+                continue
+            # Many templates drop the reasoning of earlier replies, as they will in use.
+            is_earlier_reply = message["role"] == "assistant" and index < len(conversation.messages) - 1
+            if not is_earlier_reply or not all(_shown(name, rendered) for name in _called(message)):
+                what = f"{message['role']} message {index + 1}"
+                raise BadRow(f"has text in {what} that the chat template leaves out. {_REMEDY}")
+            warnings.warn("The chat template leaves out part of earlier replies, such as reasoning.", stacklevel=1)
+        return text, list(spans.values())
 
     def _find_reply(self, conversation: Conversation, index: int, text: str) -> tuple[int, int]:
         messages = list(conversation.messages)
@@ -78,6 +87,16 @@ class ChatTemplate:
             raise BadRow(f"was rejected by the chat template ({first_line(error)}). Mend the row") from error
 
 
-def _shown(content: str, text: str) -> bool:
-    """Whether `content` reached `text`. Templates may trim it or escape it as JSON, which leaves words alone."""
-    return content.strip() in text or all(word in text for word in re.findall("[A-Za-z0-9]+", content[:2000]))
+def _parts(message: Message) -> list[str]:
+    """The texts of a message that the model is meant to see."""
+    texts = (message.get(key) for key in ("content", "reasoning_content", "reasoning", "thinking"))
+    return [*(text for text in texts if isinstance(text, str)), *_called(message)]
+
+
+def _called(message: Message) -> list[str]:
+    return [call.get("function", call)["name"] for call in message.get("tool_calls", ())]
+
+
+def _shown(part: str, text: str) -> bool:
+    """Whether `part` reached `text`. Templates may trim it, respace it or escape it, which leaves its words alone."""
+    return part.strip() in text or all(word in text for word in re.findall(r"\w+", part[:2000] + " " + part[-2000:]))

@@ -101,18 +101,26 @@ def _conversation(given: Any, record: dict[str, Any]) -> Conversation:
         role, what = message.get("role"), f"message {index + 1}"
         if role not in _ROLES:
             raise BadRow(f"has the role {role!r} in {what}. Use one of {', '.join(_ROLES)}")
-        message["content"] = _text(message.get("content", "" if message.get("tool_calls") else None), what)
+        calls = message.get("tool_calls", [])
+        if not isinstance(calls, list) or not all(map(_names_a_function, calls)):
+            raise BadRow(f"has `tool_calls` in {what} that are not a list of calls. Give each a function's `name`")
+        message["content"] = _text(message.get("content", "" if calls else None), what)
         weights = [message.pop(key) for key in ("weight", "loss", "loss_scale") if key in message]
         if any(weight not in (0, 1) for weight in weights):
             raise BadRow(f"has a weight other than 0 or 1 in {what}. A reply is either trained on or not")
         if role == "assistant" and all(weights):
-            if not message["content"].strip() and not message.get("tool_calls"):
+            if not message["content"].strip() and not calls:
                 raise BadRow(f"has an empty reply in {what}. Write the reply")
             replies.append(index)
         messages.append(message)
     if not any(message["role"] == "assistant" for message in messages):
         raise BadRow("has no assistant message, so no labels to train on. Add the reply")
     return Conversation(messages, replies, record.get("tools"))
+
+
+def _names_a_function(call: Any) -> bool:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    return isinstance(function, dict) and isinstance(function.get("name"), str)
 
 
 def _text(value: Any, what: str) -> str:

@@ -15,9 +15,10 @@ from peft import PeftModel
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from longspan import __version__
+from longspan.engine.swap import swapped
 from longspan.errors import Failed, Refused, first_line
 from longspan.models.build import without_progress_bars
 from longspan.options.schema import SftOptions
@@ -52,7 +53,7 @@ class Saver:
     options: SftOptions
     data_fingerprint: str
 
-    def __call__(self, step: int, eval_loss: float | None) -> Path:
+    def save(self, step: int, eval_loss: float | None) -> Path:
         final, partial = self.run / f"checkpoint-{step}", self.run / f".partial-{step}"
         try:
             shutil.rmtree(partial, ignore_errors=True)
@@ -70,24 +71,41 @@ class Saver:
             ) from error
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-        if self.options.save_total_limit:
-            _rotate(self.run, final, self.options.save_total_limit)
         return final
 
+    def rotate(self, newest: Path) -> None:
+        """Keep the newest, the one with the lowest validation loss, and the latest others up to `save_total_limit`."""
+        if not self.options.save_total_limit:
+            return
+        ours = (path for path in checkpoints_in(self.run) if (path / _MANIFEST).exists())
+        older = [path for path in ours if step_of(path) < step_of(newest)]
+        losses = {path: loss for path in [newest, *older] if (loss := _eval_loss(path)) is not None}
+        kept = {newest, *sorted(losses, key=losses.__getitem__)[:1]}
+        others = [path for path in older if path not in kept]
+        for path in others[max(0, self.options.save_total_limit - len(kept)) :]:
+            shutil.rmtree(path, ignore_errors=True)
+
     def _write(self, folder: Path, step: int, eval_loss: float | None) -> None:
-        is_adapter = isinstance(self.model, PeftModel)
-        # An adapter is small, so it is saved from its fp32 masters. A whole model is saved in its own dtype.
-        weights = {"state_dict": self.model.state_dict() | self.optimizer.masters} if is_adapter else {}
-        with without_progress_bars():
-            self.model.save_pretrained(folder, **weights)  # type: ignore[operator]
+        self._write_weights(self.model, folder)
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(folder)
         write_arguments(folder, self.options)
         finite = eval_loss if eval_loss is not None and math.isfinite(eval_loss) else None
         _write_json(folder / _STATE, {"global_step": step, "eval_loss": finite, "data": self.data_fingerprint})
         if not self.options.save_only_model:
-            with_masters = is_adapter or self.options.torch_dtype != "float32"
+            with_masters = isinstance(self.model, PeftModel) or self.options.torch_dtype != "float32"
             save_file(self.optimizer.state(with_masters), folder / _OPTIMIZER)
+
+    def _write_weights(self, model: Any, folder: Path) -> None:
+        """An adapter is small, so it is saved from its fp32 masters. A whole model is saved in its own dtype."""
+        with without_progress_bars():
+            if isinstance(model, PeftModel):
+                model.save_pretrained(folder, state_dict=model.state_dict() | self.optimizer.masters)
+                return
+            # transformers 5.17 refuses to save settings that it loads, such as a temperature without do_sample.
+            with swapped(model, "generation_config", GenerationConfig()):
+                model.save_pretrained(folder)
+            model.generation_config.to_json_file(folder / "generation_config.json")
 
 
 def write_arguments(folder: Path, options: SftOptions) -> None:
@@ -127,17 +145,6 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         raise Refused(f"{folder} was saved with --save_only_model and has no optimizer state. Start a new run.")
     state = json.loads((folder / _STATE).read_text())
     return Checkpoint(folder, state["global_step"], state["data"], arguments)
-
-
-def _rotate(run: Path, newest: Path, limit: int) -> None:
-    """Keep the newest, the one with the lowest validation loss, and then the latest others up to `limit`."""
-    older = [path for path in checkpoints_in(run) if step_of(path) < step_of(newest)]
-    losses = {path: loss for path in [newest, *older] if (loss := _eval_loss(path)) is not None}
-    ranked = list(dict.fromkeys([newest, *sorted(losses, key=losses.__getitem__)[:1]]))
-    kept = max(limit, len(ranked))
-    ranked += [path for path in older if path not in ranked]
-    for path in ranked[kept:]:
-        shutil.rmtree(path, ignore_errors=True)
 
 
 def _eval_loss(checkpoint: Path) -> float | None:

@@ -33,25 +33,34 @@ def choose_folder(options: SftOptions, resumed: Checkpoint | None) -> Path:
                 "Resume from that one, or give a new --output_dir."
             )
     elif options.add_version:
-        folder = root / f"v{max(versions_in(root), default=-1) + 1}-{time.strftime('%Y%m%d-%H%M%S')}"
+        folder = _next_version(root)
     else:
         folder = root
-        # `auto` has just found nothing to resume here, and starts afresh.
-        has_log = (folder / LOG).exists() and (folder / LOG).stat().st_size > 0
-        if (has_log or checkpoints_in(folder)) and (resumed or options.resume_from_checkpoint != "auto"):
-            raise Refused(
-                f"{folder} already holds a run. Give another --output_dir, "
-                "or continue it with --resume_from_checkpoint auto."
-            )
+        # The log of a run that was killed before its first checkpoint does not stop `auto` from starting afresh.
+        restarts = options.resume_from_checkpoint == "auto"
+        if checkpoints_in(folder) or (not restarts and (folder / LOG).exists() and (folder / LOG).stat().st_size):
+            resuming = ": none of its checkpoints is whole" if restarts else ", or add --resume_from_checkpoint auto"
+            raise Refused(f"{folder} already holds a run. Give another --output_dir{resuming}.")
     existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise Refused(f"Cannot write to {folder}: {existing} is not a writable folder. Give another --output_dir.")
     return folder
 
 
-def open_folder(folder: Path, options: SftOptions) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        write_arguments(folder, options)
-    except OSError as error:
-        raise Refused(f"Cannot write to {folder}: {error.strerror}. Give another --output_dir.") from error
+def open_folder(folder: Path, options: SftOptions, resumed: Checkpoint | None) -> Path:
+    """Create the folder. If it is a new version that a run started beside this one has taken, take the next."""
+    is_new_version = options.add_version and not (resumed and resumed.folder.parent == folder)
+    while True:
+        try:
+            folder.mkdir(parents=True, exist_ok=not is_new_version)
+            write_arguments(folder, options.model_copy(update={"output_dir": str(folder)}))
+        except OSError as error:
+            if not (is_new_version and folder.exists() and isinstance(error, FileExistsError)):
+                raise Refused(f"Cannot write to {folder}: {error.strerror}. Give another --output_dir.") from error
+            folder = _next_version(folder.parent)
+        else:
+            return folder
+
+
+def _next_version(root: Path) -> Path:
+    return root / f"v{max(versions_in(root), default=-1) + 1}-{time.strftime('%Y%m%d-%H%M%S')}"

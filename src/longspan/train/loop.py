@@ -5,6 +5,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from longspan.devices import GIB, peak_memory
 from longspan.engine.prepare import engine_of
 from longspan.errors import Failed
 from longspan.options.schema import SftOptions
+from longspan.train.checkpoint import Saver
 from longspan.train.events import Listener, Record
 from longspan.train.optimizer import Optimizer
 
@@ -42,13 +44,24 @@ class Loop:
     validation: Sequence[Row]
     options: SftOptions
     listeners: Sequence[Listener]
-    save: Callable[[int, float | None], Path]  # given the step and its validation loss
+    saver: Saver
     must_stop: Callable[[], bool]
     step: int = 0  # steps finished
     tokens: int = 0
 
     def run(self) -> Path:
         """Train to the last step, or until `must_stop`. Returns the checkpoint saved there."""
+        self._saved_step = self.step
+        try:
+            return self._run()
+        except (Exception, SystemExit):  # rich exits when its pipe is closed
+            # The finished steps are good, whatever ended the next one. Nothing older is deleted for this checkpoint.
+            if self.step > self._saved_step and self.optimizer.is_whole:
+                with suppress(Exception):
+                    self._save(None, rotate=False)
+            raise
+
+    def _run(self) -> Path:
         options, unlogged = self.options, []
         if options.eval_on_start and self.validation and self.step == 0:
             self.validate()
@@ -58,17 +71,12 @@ class Loop:
             if last or stopping or self.step == 1 or self.step % options.logging_steps == 0:
                 self._log(self._summarise(unlogged))
                 unlogged.clear()
-            eval_loss = None
-            try:
-                if self.validation and not stopping and (last or self.step % (options.eval_steps or math.inf) == 0):
-                    eval_loss = self.validate()
-            except BaseException:
-                self._save(None)  # whatever ended validation, the training so far is good
-                raise
-            if last or stopping or self.step % options.save_steps == 0:
-                checkpoint = self._save(eval_loss)
-                if last or stopping:
-                    return checkpoint
+            validates = self.validation and not stopping and (last or self.step % (options.eval_steps or math.inf) == 0)
+            eval_loss = self.validate() if validates else None
+            if last or stopping:
+                return self._save(eval_loss)
+            if self.step % options.save_steps == 0:
+                self._save(eval_loss)
 
     def validate(self) -> float:
         start = time.perf_counter()
@@ -154,8 +162,11 @@ class Loop:
         for listener in self.listeners:
             listener.logged({"global_step": self.step, "epoch": self.steps.epoch(self.step), **finite})
 
-    def _save(self, eval_loss: float | None) -> Path:
-        checkpoint = self.save(self.step, eval_loss)
+    def _save(self, eval_loss: float | None, rotate: bool = True) -> Path:
+        self._saved_step = self.step
+        checkpoint = self.saver.save(self.step, eval_loss)
+        if rotate:
+            self.saver.rotate(checkpoint)
         for listener in self.listeners:
             listener.saved(checkpoint)
         return checkpoint

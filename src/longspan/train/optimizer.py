@@ -26,6 +26,7 @@ class Optimizer:
         first = next(iter(self._parameters.values()))
         self._scaler = torch.amp.GradScaler(first.device.type, enabled=first.dtype == torch.float16)
         self._max_norm = options.max_grad_norm
+        self.is_whole = True  # False while some weights have had an update and others have not
 
         groups = [
             {"params": [x for x in self.masters.values() if x.ndim > 1], "weight_decay": options.weight_decay},
@@ -51,7 +52,9 @@ class Optimizer:
         return self._peak_rate * self._schedule(step)
 
     def backward(self, loss: Tensor) -> None:
-        self._scaler.scale(loss).backward()
+        # On this thread, so that Ctrl-C is heard during a GPU's backward pass, which can take minutes.
+        with torch.autograd.set_multithreading_enabled(False):
+            self._scaler.scale(loss).backward()
 
     def step(self, step: int) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, no weight has changed."""
@@ -64,8 +67,10 @@ class Optimizer:
                 nn.utils.clip_grads_with_norm_(self.masters.values(), self._max_norm, norm)
             for group in self._inner.param_groups:
                 group["lr"] = self.learning_rate(step)
+            self.is_whole = False
             self._inner.step()
             self._round_into_model()
+            self.is_whole = True
         self._scaler.update()
         self._inner.zero_grad()
         return norm.item()

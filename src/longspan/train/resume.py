@@ -23,12 +23,14 @@ def find_checkpoint(options: SftOptions, notices: list[str]) -> Checkpoint | Non
             raise Refused(f"Cannot resume from {folder}: {damage}. Name a whole checkpoint-N folder, or use auto.")
         return read_checkpoint(folder)
     root = output_root(options)
-    for run in [*(path for _, path in sorted(versions_in(root).items(), reverse=True) if options.add_version), root]:
-        for folder in checkpoints_in(run):
-            if not (damage := find_damage(folder)):
-                return read_checkpoint(folder)
-            notices.append(f"Passed over {folder}: {damage}.")
-    notices.append(f"No checkpoint under {root}: starting afresh.")
+    # Only the newest run: an older one is another experiment.
+    versions = versions_in(root) if options.add_version else {}
+    run = versions[max(versions)] if versions else root
+    for folder in checkpoints_in(run):
+        if not (damage := find_damage(folder)):
+            return read_checkpoint(folder)
+        notices.append(f"Passed over {folder}: {damage}.")
+    notices.append(f"No whole checkpoint in {run}: starting afresh.")
     return None
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from longspan.devices import is_out_of_memory
-from longspan.errors import Failed
+from longspan.devices import is_out_of_memory, unfragmented
+from longspan.errors import Failed, Refused, first_line
 from longspan.models.build import build_model
-from longspan.train.checkpoint import Saver, checkpoints_in
+from longspan.train.checkpoint import Saver
 from longspan.train.events import Listener
 from longspan.train.folder import open_folder
 from longspan.train.logs import JsonLog, TensorBoardLog
@@ -36,7 +36,12 @@ def sft(**options: Any) -> SftResult:
     """
     terminal = Terminal()
     with terminal.showing_warnings():
-        setup = set_up(options)
+        try:
+            setup = set_up(options)
+        except OSError as error:
+            raise Refused(
+                f"Cannot use a path that was given: {first_line(error)}. Check it and its permissions."
+            ) from error
         terminal.console.print(summary(setup), soft_wrap=True)
         for notice in setup.notices:
             terminal.note(notice)
@@ -44,7 +49,8 @@ def sft(**options: Any) -> SftResult:
             terminal.say(f"Nothing is left to train: the run is finished. Checkpoint: {setup.resumed.folder}", "bold")
             return SftResult(setup.resumed.folder.parent, setup.resumed.folder)
         try:
-            checkpoint = _train(setup, terminal)
+            with unfragmented(setup.placement.device):
+                checkpoint = _train(setup, terminal)
         except Exception as error:
             if is_out_of_memory(error):
                 raise Failed(_out_of_memory_advice(setup)) from error
@@ -52,7 +58,7 @@ def sft(**options: Any) -> SftResult:
     if setup.options.rope_scaling and setup.options.tuner_type == "lora":
         terminal.note("Load the base model with the same RoPE parameters: they are rope_scaling in args.json.")
     terminal.say(f"Done. Checkpoint: {checkpoint}", "bold")
-    return SftResult(setup.folder, checkpoint)
+    return SftResult(checkpoint.parent, checkpoint)
 
 
 def _train(setup: Setup, terminal: Terminal) -> Path:
@@ -65,17 +71,20 @@ def _train(setup: Setup, terminal: Terminal) -> Path:
     trained, total = sum(x.numel() for x in optimizer.masters.values()), sum(x.numel() for x in model.parameters())
     terminal.say(f"Training {trained:,} of {total:,} parameters ({options.tuner_type}).")
 
-    open_folder(setup.folder, options)
+    folder = open_folder(setup.folder, options, resumed)
+    if folder != setup.folder:
+        terminal.note(f"Another run has taken that output folder. Writing to {folder}.")
+        options = options.model_copy(update={"output_dir": str(folder)})
     step = resumed.step if resumed else 0
-    save = Saver(setup.folder, model, setup.source.tokenizer, optimizer, options, setup.data.fingerprint())
+    saver = Saver(folder, model, setup.source.tokenizer, optimizer, options, setup.data.fingerprint())
     with ExitStack() as stack:
-        listeners: list[Listener] = [JsonLog(setup.folder, step)]
+        listeners: list[Listener] = [JsonLog(folder, step)]
         if "tensorboard" in options.report_to:
-            listeners.append(stack.enter_context(closing(TensorBoardLog(setup.folder, step))))
-        listeners.append(stack.enter_context(Display(terminal, device, step, setup.steps.total)))
+            listeners.append(stack.enter_context(closing(TensorBoardLog(folder, step))))
+        listeners.append(stack.enter_context(Display(terminal, device, setup.steps, step)))
         must_stop = stack.enter_context(stop_requests(terminal.note))
         loop = Loop(
-            model, device, optimizer, setup.steps, setup.data.validation, options, listeners, save, must_stop, step
+            model, device, optimizer, setup.steps, setup.data.validation, options, listeners, saver, must_stop, step
         )
         checkpoint = loop.run()
     if loop.step < setup.steps.total:
@@ -100,5 +109,4 @@ def _out_of_memory_advice(setup: Setup) -> str:
     if options.torch_dtype == "float32":
         remedies.append("use --torch_dtype bfloat16")
     remedies.append("drop the longest rows with a lower --max_length and --truncation_strategy delete")
-    saved = "".join(f" The last checkpoint is {path}." for path in checkpoints_in(setup.folder)[:1])
-    return f"Out of memory on {setup.placement.device}. Try in turn: {'; '.join(remedies)}.{saved}"
+    return f"Out of memory on {setup.placement.device}. Try in turn: {'; '.join(remedies)}."

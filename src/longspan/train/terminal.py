@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
 
+from longspan.data.batches import Steps
 from longspan.devices import GIB, peak_memory
 from longspan.text import printable
 from longspan.train.events import Listener, Record
@@ -47,8 +48,9 @@ class Terminal:
 class Display(Listener):
     """A bar that moves with every tile, and a line for every logged step."""
 
-    def __init__(self, terminal: Terminal, device: torch.device, step: int, total: int) -> None:
-        self._terminal, self._device, self._first, self._total = terminal, device, step, total
+    def __init__(self, terminal: Terminal, device: torch.device, steps: Steps, step: int) -> None:
+        self._terminal, self._device, self._total = terminal, device, steps.total
+        self._planned_tokens = steps.tokens(steps.total) - steps.tokens(step)
         self._bar = Progress(
             BarColumn(bar_width=None),
             TextColumn("{task.description}", markup=False),
@@ -57,7 +59,7 @@ class Display(Listener):
             refresh_per_second=2,
             disable=not terminal.console.is_interactive,
         )
-        self._task = self._bar.add_task("", total=total, completed=step)
+        self._task = self._bar.add_task("", total=steps.total, completed=step)
         self._started = self._printed = time.monotonic()
 
     def __enter__(self) -> "Display":
@@ -71,7 +73,7 @@ class Display(Listener):
 
     def progress(self, steps: float, tokens: float) -> None:
         elapsed = max(time.monotonic() - self._started, 1e-9)
-        left = timedelta(seconds=round(elapsed * (self._total - steps) / max(steps - self._first, 1e-9)))
+        left = timedelta(seconds=round(elapsed * (self._planned_tokens - tokens) / max(tokens, 1e-3)))
         self._bar.update(self._task, completed=steps)
         self._show(
             f"{steps:.2f}/{self._total} steps  {tokens / elapsed:,.0f} tokens/s  "
@@ -97,7 +99,7 @@ class Display(Listener):
         self._print("  ".join([f"step {record['global_step']}/{self._total}", *parts]))
 
     def saved(self, checkpoint: Path) -> None:
-        self._print(f"saved {checkpoint.name}")
+        self._print(f"saved {checkpoint}")
 
     def _show(self, status: str) -> None:
         self._bar.update(self._task, description=status)
