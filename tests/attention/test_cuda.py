@@ -6,7 +6,7 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.functional import pad
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from longspan.attention.cuda import CudnnKernel, EfficientKernel, FlashKernel
+from longspan.attention.cuda import CudnnKernel, EfficientKernel, FlashKernel, _params
 from longspan.attention.select import Heads, first_correct
 
 aten = torch.ops.aten
@@ -26,6 +26,14 @@ def test_arguments_and_shapes_on_fake_cuda_tensors(kind, queries, keys, causal):
     assert (out.shape, out.dtype, out.device.type) == (q.shape, q.dtype, "cuda")
     assert (lse.shape, lse.dtype) == ((queries, 28), torch.float32)
     assert [(x.shape, x.device) for x in grads] == [(x.shape, x.device) for x in (q, k, v)]
+
+
+@pytest.mark.parametrize("kv_heads", [2, 6])
+def test_pytorch_is_asked_about_a_causal_training_call(kv_heads):
+    with torch.no_grad():
+        params = _params(*(torch.empty(9, count, 16) for count in (6, kv_heads, kv_heads)))
+    assert (params.key.shape, params.is_causal, params.enable_gqa) == ((1, kv_heads, 9, 16), True, kv_heads == 2)
+    assert params.query.requires_grad
 
 
 class SimulatedCuda(TorchDispatchMode):
