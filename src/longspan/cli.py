@@ -1,5 +1,6 @@
 """The `longspan` command. Options are checked before torch is imported, so help and typos are answered at once."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -13,6 +14,8 @@ from longspan.text import printable
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 done, 1 failed, 2 refused, 130 interrupted."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a user's text may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _run(list(sys.argv[1:] if arguments is None else arguments))
     except (Refused, Failed) as error:

@@ -117,6 +117,15 @@ def test_half_precision_lora_learns_and_is_saved_in_fp32(options, dtype):
         assert not torch.equal(weight, weight.to(getattr(torch, dtype)).float())
 
 
+def test_a_step_that_overflows_fp16_is_repeated_and_not_lost(options, capsys):
+    write_jsonl(options["dataset"], [{"input_ids": [3, 4]}])
+    options |= {"max_steps": 2, "add_version": True, "lora_dropout": 0, "optim": "sgd"}
+    half, single = (read_log(longspan.sft(**options | {"torch_dtype": x}).output_dir) for x in ("fp16", "fp32"))
+    assert "Step 1 overflowed" in capsys.readouterr().out
+    assert half[1]["loss"] < half[0]["loss"] - 0.02
+    assert half[0]["loss"] == pytest.approx(single[0]["loss"], abs=0.01)
+
+
 @pytest.mark.parametrize("kind", ["linear", "dynamic", "yarn"])
 def test_rope_scaling_is_applied_and_saved(options, kind):
     write_jsonl(options["dataset"], [{"input_ids": [index * 7 % 250 for index in range(700)]}])

@@ -103,18 +103,18 @@ class Loop:
             for listener in self.listeners:
                 listener.progress(self.step + done / tokens, self.tokens + done)
 
-        # Dropout depends on the seed and the step alone, so a resumed run draws the same masks.
-        torch.manual_seed(self.options.seed * 1_000_003 + self.step + 1)
-        loss, correct = self._pass(rows, self.options.per_device_train_batch_size, report)
-        if not math.isfinite(loss):
-            raise self._not_finite("loss", rows)
-        norm = self.optimizer.step(self.step) if labelled else 0.0
-        if not math.isfinite(norm):
-            if not self.optimizer.scales_loss:
+        while True:
+            # Dropout depends on the seed and the step alone, so a resumed run draws the same masks.
+            torch.manual_seed(self.options.seed * 1_000_003 + self.step + 1)
+            loss, correct = self._pass(rows, self.options.per_device_train_batch_size, report)
+            if not math.isfinite(loss):
+                raise self._not_finite("loss", rows)
+            norm = self.optimizer.step(self.step) if labelled else 0.0
+            if math.isfinite(norm):
+                break
+            if not self.optimizer.can_retry:
                 raise self._not_finite("gradient", rows)
-            warnings.warn(
-                f"Step {self.step + 1} overflowed float16: no update, and the loss scale is halved.", stacklevel=1
-            )
+            warnings.warn(f"Step {self.step + 1} overflowed float16; repeating it at a lower loss scale.", stacklevel=1)
         self.step, self.tokens = self.step + 1, self.tokens + tokens
         return Outcome(loss, correct, labelled, tokens, norm, time.perf_counter() - start)
 
@@ -158,6 +158,7 @@ class Loop:
         }
 
     def _log(self, values: Record) -> None:
+        # JSON has no NaN, which a validation loss can be.
         finite = {name: value if value is not None and math.isfinite(value) else None for name, value in values.items()}
         for listener in self.listeners:
             listener.logged({"global_step": self.step, "epoch": self.steps.epoch(self.step), **finite})

@@ -10,6 +10,8 @@ from transformers import get_scheduler
 from longspan.errors import Refused
 from longspan.options.schema import OptimizerOptions
 
+_LEAST_LOSS_SCALE = 2**-4
+
 
 class Optimizer:
     """A half-precision parameter has an fp32 master, which takes the updates, and an fp32 gradient.
@@ -24,7 +26,10 @@ class Optimizer:
         for parameter in self._parameters.values():
             parameter.grad_dtype = torch.float32
         first = next(iter(self._parameters.values()))
-        self._scaler = torch.amp.GradScaler(first.device.type, enabled=first.dtype == torch.float16)
+        # A step that overflows is repeated, which on long rows is costly, so the scale falls fast.
+        self._scaler = torch.amp.GradScaler(
+            first.device.type, backoff_factor=0.25, enabled=first.dtype == torch.float16
+        )
         self._max_norm = options.max_grad_norm
         self.is_whole = True  # False while some weights have had an update and others have not
 
@@ -44,8 +49,9 @@ class Optimizer:
         self._schedule = get_scheduler(options.lr_scheduler_type, self._inner, warmup, total_steps).lr_lambdas[0]
 
     @property
-    def scales_loss(self) -> bool:
-        return self._scaler.is_enabled()
+    def can_retry(self) -> bool:
+        """Whether gradients that were not finite may be finite under the loss scale as it is now."""
+        return self._scaler.is_enabled() and self._scaler.get_scale() >= _LEAST_LOSS_SCALE
 
     def learning_rate(self, step: int) -> float:
         """The rate of the step that follows `step` finished ones."""
