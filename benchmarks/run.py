@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -115,8 +116,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         model, rows = Path(scratch, "model"), Path(scratch, "rows.jsonl")
         # In a process of its own, so that this one holds no memory while the others are measured.
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            pool.apply(save_random_model, (shape, arguments.dtype, arguments.device, model))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            pool.submit(save_random_model, shape, arguments.dtype, arguments.device, model).result()
         for length in arguments.lengths:
             write_rows(rows, [WARM_UP_TOKENS] + [length] * arguments.steps, vocabulary)
             for system in arguments.systems:

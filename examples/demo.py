@@ -18,7 +18,7 @@ FOLDER = Path("output/demo")
 PLACES = ["attic", "cellar", "garage", "kitchen", "library", "office", "garden", "workshop"]
 MACHINES = ["pump", "boiler", "gate", "fan", "valve", "lift"]
 EVENTS = ["was inspected", "was restarted", "ran normally", "was cleaned", "was oiled"]
-LINES = 88  # about 1,250 tokens
+LINES = 78  # about 1,250 tokens
 
 Conversation = list[dict[str, str]]
 
@@ -57,7 +57,7 @@ def answers(adapter: Path, question: Conversation) -> tuple[str, str]:
 
 def main() -> None:
     rng = random.Random(0)
-    train, held_out = ([make_conversation(rng) for _ in range(count)] for count in (8, 2))
+    train, held_out = ([make_conversation(rng) for _ in range(count)] for count in (6, 2))
     run = longspan.sft(
         model=MODEL,
         dataset=[write_rows(FOLDER / "train.jsonl", train)],
@@ -75,7 +75,7 @@ def main() -> None:
     question, expected = held_out[0]
     before, after = answers(run.checkpoint, [question])
     print(f"\nPeak memory while training: {max(line.get('memory_allocated', 0) for line in log):.2f} GiB")
-    print(f"Held-out loss:   {first:.2f} before, {last:.2f} after")
+    print(f"Held-out loss:   {first:.3f} before, {last:.3f} after")
     print(f"Expected answer: {expected['content']!r}\nAnswer before:   {before!r}\nAnswer after:    {after!r}")
     print("These few steps teach the form of the answer, and no more than that.")
 

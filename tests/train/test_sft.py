@@ -137,6 +137,18 @@ def test_rope_scaling_is_applied_and_saved(options, kind):
     assert line["loss"] != pytest.approx(reference(stock_model(options["model"]), rows)[0], abs=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["linear", "dynamic", "yarn"])
+def test_an_adapters_rope_scaling_is_restored_from_its_arguments(options, kind):
+    write_jsonl(options["dataset"], [{"input_ids": [index * 7 % 250 for index in range(700)]}])
+    options |= {"rope_scaling": kind, "max_length": 1024, "max_steps": 1, "val_dataset": options["dataset"]}
+    result = longspan.sft(**options | {"tile_size": 256})
+    saved = json.loads((result.checkpoint / "args.json").read_text())
+    base = stock_model(saved["model"], rope_parameters=saved["rope_scaling"])
+    tuned = PeftModel.from_pretrained(base, result.checkpoint, is_trainable=True).eval()
+    (line,) = read_log(result.output_dir, "eval_loss")
+    assert line["eval_loss"] == pytest.approx(reference(tuned, rows_of(options))[0], abs=1e-5)
+
+
 def test_what_a_run_shows_and_writes(options, capsys):
     write_jsonl(options["dataset"], [chat("[bold]\x1b[2J" + "x" * 200, "90 days.")] * 5)
     options |= {"split_dataset_ratio": 0.2, "eval_steps": 2, "logging_steps": 3, "report_to": "tensorboard"}

@@ -29,7 +29,7 @@ def summary(setup: Setup) -> Text:
         rows["kernel"] = f"{kernel.kernel.name} ({kernel.reason})"
         rows["tile size"] = f"{tile.size} ({tile.reason})"
         rows["length"] = (
-            f"seq_len={longest} → shard_len={min(tile.size, longest)} (the longest row, and a layer's share)"
+            f"seq_len={longest} → shard_len={min(tile.size, longest)} (the longest row, and what a layer sees at once)"
         )
     else:
         rows["engine"] = "stock (the plain model with checkpointing)"

@@ -84,6 +84,7 @@ class Display(Listener):
         self._show(f"validating {share:.0%}")
 
     def logged(self, record: Record) -> None:
+        self._started += record.get("eval_runtime") or 0  # the rate and the time left are of training alone
         formats = {
             "loss": "loss {:.4f}",
             "token_acc": "acc {:.3f}",
