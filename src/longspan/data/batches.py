@@ -31,10 +31,8 @@ class Steps:
         epoch, index = divmod(step, self.per_epoch)
         if epoch != self._epoch and self._options.dataset_shuffle:
             # NumPy promises that RandomState's stream never changes.
-            self._epoch, self._order = (
-                epoch,
-                np.random.RandomState([self._options.seed, epoch]).permutation(len(self._rows)),
-            )
+            self._order = np.random.RandomState([self._options.seed, epoch]).permutation(len(self._rows))
+            self._epoch = epoch
         return [self._rows[at] for at in self._order[index * self.size : (index + 1) * self.size]]
 
     def tokens(self, step: int) -> int:

@@ -3,7 +3,6 @@
 import hashlib
 import random
 import re
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,7 +65,7 @@ def _read(names: list[str], options: SftOptions, encoder: Encoder, notices: list
     for name in names:
         rows: list[Row] = []
         broken: list[str] = []
-        unused: Counter[str] = Counter()
+        unused: set[str] = set()
         for place, line in _lines(name, options.seed):
             try:
                 example, keys = read_example(parse_line(line))

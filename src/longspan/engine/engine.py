@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from longspan.attention.kernel import sum_dtype
 from longspan.engine.embedding import embed
 from longspan.engine.layer import TiledLayer
 from longspan.engine.loss import TiledLoss
@@ -56,7 +57,7 @@ class Engine:
         if ((labelled < 0) | (labelled >= model.config.vocab_size)).any():
             raise Refused(f"labels must be {IGNORE} or token ids below {model.config.vocab_size}.")
         divisor = torch.as_tensor(len(labelled) if num_items_in_batch is None else num_items_in_batch).reshape(())
-        divisor = divisor.to(model.device, torch.promote_types(model.dtype, torch.float32))
+        divisor = divisor.to(model.device, sum_dtype(model.dtype))
 
         settings = self._settings(model, len(stream))
         tiles = cut_tiles(stream, settings.tile_size, model.device)
