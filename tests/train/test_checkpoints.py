@@ -11,7 +11,7 @@ from longspan.train.folder import open_folder
 from longspan.train.logs import JsonLog
 from longspan.train.loop import Loop
 from longspan.train.setup import set_up
-from tests.helpers import chat, read_log, write_jsonl
+from tests.helpers import CHATML, chat, read_log, write_jsonl
 
 
 def weights(checkpoint):
@@ -102,6 +102,12 @@ def test_resuming_as_another_run_is_refused(options):
     write_jsonl(options["dataset"], [chat("a", "b")])
     with pytest.raises(Refused, match="training rows differ"):
         longspan.sft(**resume)
+
+
+def test_a_template_that_prints_the_time_can_be_resumed(options, tmp_path):
+    (tmp_path / "dated.jinja").write_text("{{ strftime_now('%S.%f') }}" + CHATML)
+    first = longspan.sft(**options, chat_template=tmp_path / "dated.jinja")
+    assert longspan.sft(resume_from_checkpoint=first.checkpoint, max_steps=5).checkpoint.name == "checkpoint-5"
 
 
 def test_save_only_model_cannot_be_resumed(options):

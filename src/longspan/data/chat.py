@@ -4,6 +4,7 @@ A reply is found by rendering again with a marker in its place and comparing the
 markers in the template, and is not misled by a prompt that quotes the reply or holds special-token text.
 """
 
+import json
 import re
 import warnings
 from datetime import datetime
@@ -17,13 +18,14 @@ from longspan.data.row import BadRow
 from longspan.errors import Refused, first_line
 
 _MARKER = "\ue000reply\ue001"
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 _REMEDY = "Remove that, or pass a --chat_template that shows it"
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, now: datetime) -> None:
         self._tokenizer = tokenizer
-        self._now = datetime.now()  # some templates print the date, which must not change between two renderings
+        self._now = now  # some templates print the date, which must stay the same for a whole run
         special = sorted((token.content for token in tokenizer.added_tokens_decoder.values()), key=len, reverse=True)
         self._end_of_turn = re.compile(rf"\s*(?:{'|'.join(map(re.escape, special)) or '(?!)'})")
 
@@ -71,13 +73,14 @@ class ChatTemplate:
         return start, stop
 
     def _render(self, conversation: Conversation, messages: list[Message], add_generation_prompt: bool = False) -> str:
+        template = self._tokenizer.get_chat_template(tools=conversation.tools)
         try:
             return self._tokenizer.apply_chat_template(
                 messages,
                 tools=conversation.tools,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
-                strftime_now=self._now.strftime,
+                chat_template=_CLOCK.sub(lambda call: json.dumps(self._now.strftime(call[2])), template),
             )
         except TemplateSyntaxError as error:
             raise Refused(

@@ -1,5 +1,6 @@
 """From examples to token ids and labels."""
 
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +15,19 @@ from longspan.options.schema import DataOptions
 
 
 class Encoder:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase | None, vocabulary: int, options: DataOptions) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase | None,
+        vocabulary: int,
+        options: DataOptions,
+        now: datetime | None = None,
+    ) -> None:
         """A template from `options` is set on the tokenizer, so that checkpoints carry it."""
         self._tokenizer, self._vocabulary, self._options = tokenizer, vocabulary, options
         if tokenizer is not None:
             if options.chat_template:
                 tokenizer.chat_template = _read_template(Path(options.chat_template))
-            self._template = ChatTemplate(tokenizer)
+            self._template = ChatTemplate(tokenizer, now or datetime.now())
 
     def encode(self, example: Example, place: str) -> Row:
         if isinstance(example, Tokens):

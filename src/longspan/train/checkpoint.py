@@ -8,6 +8,7 @@ import re
 import shutil
 import tempfile
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,7 @@ class Checkpoint:
     folder: Path
     step: int
     data_fingerprint: str
+    started: datetime
     arguments: dict[str, Any]
 
     def restore(self, optimizer: Optimizer) -> None:
@@ -52,6 +54,7 @@ class Saver:
     optimizer: Optimizer
     options: SftOptions
     data_fingerprint: str
+    started: datetime
 
     def save(self, step: int, eval_loss: float | None) -> Path:
         final, partial = self.run / f"checkpoint-{step}", self.run / f".partial-{step}"
@@ -91,7 +94,8 @@ class Saver:
             self.tokenizer.save_pretrained(folder)
         write_arguments(folder, self.options)
         finite = eval_loss if eval_loss is not None and math.isfinite(eval_loss) else None
-        _write_json(folder / _STATE, {"global_step": step, "eval_loss": finite, "data": self.data_fingerprint})
+        run = {"data": self.data_fingerprint, "started": self.started.isoformat()}
+        _write_json(folder / _STATE, {"global_step": step, "eval_loss": finite, **run})
         if not self.options.save_only_model:
             with_masters = isinstance(self.model, PeftModel) or self.options.torch_dtype != "float32"
             save_file(self.optimizer.state(with_masters), folder / _OPTIMIZER)
@@ -144,7 +148,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     if not (folder / _OPTIMIZER).exists():
         raise Refused(f"{folder} was saved with --save_only_model and has no optimizer state. Start a new run.")
     state = json.loads((folder / _STATE).read_text())
-    return Checkpoint(folder, state["global_step"], state["data"], arguments)
+    return Checkpoint(folder, state["global_step"], state["data"], datetime.fromisoformat(state["started"]), arguments)
 
 
 def _eval_loss(checkpoint: Path) -> float | None:

@@ -76,7 +76,7 @@ def _train(setup: Setup, terminal: Terminal) -> Path:
         terminal.note(f"Another run has taken that output folder. Writing to {folder}.")
         options = options.model_copy(update={"output_dir": str(folder)})
     step = resumed.step if resumed else 0
-    saver = Saver(folder, model, setup.source.tokenizer, optimizer, options, setup.data.fingerprint())
+    saver = Saver(folder, model, setup.source.tokenizer, optimizer, options, setup.data.fingerprint(), setup.started)
     with ExitStack() as stack:
         listeners: list[Listener] = [JsonLog(folder, step)]
         if "tensorboard" in options.report_to:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ class Setup:
     tiling: tuple[Choice, TileChoice] | None  # None for the stock engine
     data: Data
     steps: Steps
+    started: datetime  # when the run first began: the date that its chat template sees
 
 
 def set_up(given: dict[str, Any]) -> Setup:
@@ -62,12 +64,13 @@ def set_up(given: dict[str, Any]) -> Setup:
         }
     )
 
-    data = load_data(options, Encoder(source.tokenizer, source.config.get_text_config().vocab_size, options))
+    started = resumed.started if resumed else datetime.now()
+    data = load_data(options, Encoder(source.tokenizer, source.config.get_text_config().vocab_size, options, started))
     _check_positions(source, max(map(len, data.train + data.validation)), context.limit, notices)
     if resumed:
         check_same_run(options, data.fingerprint(), resumed, notices)
     steps = Steps(data.train, options)
-    return Setup(options, notices + data.notices, folder, resumed, source, placement, tiling, data, steps)
+    return Setup(options, notices + data.notices, folder, resumed, source, placement, tiling, data, steps, started)
 
 
 def _check_one_process() -> None:
