@@ -1,1 +1,1 @@
-"""Speed and memory of longspan beside its peers. Run `python -m benchmarks.run --help`."""
+"""Speed and memory of longspan beside its peers. Run `python -m benchmarks.run` or `benchmarks.ranks`."""

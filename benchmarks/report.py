@@ -19,41 +19,58 @@ class Measurement(NamedTuple):
     peak_mib: float = 0.0
     loss: float = 0.0
     failure: str | None = None
+    comm_share: float | None = None
 
 
 def problems(measurements: list[Measurement], setting: dict[str, Any]) -> list[str]:
     """Crashes, systems that did not compute the same loss, and missed targets."""
+    return faults(measurements, setting) + _missed_targets(measurements, setting)
+
+
+def faults(measurements: list[Measurement], setting: dict[str, Any]) -> list[str]:
+    """Crashes, and losses that are not longspan's. A peer that runs out of memory is a result, not a fault."""
     found = []
     for each in measurements:
-        name, ours = f"{each.system} at {each.length:,} tokens", _ours(measurements, each.length)
-        if each.failure and (each.failure != "out of memory" or each.system == "longspan"):
+        name, ours = f"{each.system} at {each.length:,} tokens", finished(measurements, "longspan", each.length)
+        if each.failure and (each.failure != "out of memory" or each.system.startswith("longspan")):
             found.append(f"{name} failed: {each.failure}")
         if each.failure or ours is None:
             continue
         if not abs(each.loss - ours.loss) <= LOSS_TOLERANCE[setting["dtype"]]:
             found.append(f"{name} has loss {each.loss:.4f}, and longspan {ours.loss:.4f}")
-        if (each.system, each.length) == ("alst", TARGET_LENGTH) and TARGET_SETTING.items() <= setting.items():
-            if each.seconds / ours.seconds < LEAST_SPEED:
-                found.append(f"Missed target: at least {LEAST_SPEED} times the speed of {name}")
-            if ours.peak_mib / each.peak_mib > MOST_MEMORY:
-                found.append(f"Missed target: at most {MOST_MEMORY} of the memory of {name}")
     return found
 
 
 def write_report(measurements: list[Measurement], setting: dict[str, Any], folder: Path) -> str:
     """Write results.json, results.md and memory.png, and return the table."""
-    folder.mkdir(parents=True, exist_ok=True)
-    record = {"setting": setting, "measurements": [each._asdict() for each in measurements]}
-    (folder / "results.json").write_text(json.dumps(record, indent=2) + "\n")
     table = _table(measurements)
-    described = ", ".join(f"{name} {value}" for name, value in setting.items())
-    (folder / "results.md").write_text(f"Measured with {described}.\n\n{table}\n")
+    write_results(measurements, setting, table, folder)
     _plot(measurements, setting, folder / "memory.png")
     return table
 
 
-def _ours(measurements: list[Measurement], length: int) -> Measurement | None:
-    return next((m for m in measurements if (m.system, m.length, m.failure) == ("longspan", length, None)), None)
+def write_results(measurements: list[Measurement], setting: dict[str, Any], table: str, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    record = {"setting": setting, "measurements": [each._asdict() for each in measurements]}
+    (folder / "results.json").write_text(json.dumps(record, indent=2) + "\n")
+    described = ", ".join(f"{name} {value}" for name, value in setting.items())
+    (folder / "results.md").write_text(f"Measured with {described}.\n\n{table}\n")
+
+
+def finished(measurements: list[Measurement], system: str, length: int) -> Measurement | None:
+    return next((m for m in measurements if (m.system, m.length, m.failure) == (system, length, None)), None)
+
+
+def _missed_targets(measurements: list[Measurement], setting: dict[str, Any]) -> list[str]:
+    ours, alst = (finished(measurements, system, TARGET_LENGTH) for system in ("longspan", "alst"))
+    if not (ours and alst and TARGET_SETTING.items() <= setting.items()):
+        return []
+    found, name = [], f"alst at {TARGET_LENGTH:,} tokens"
+    if alst.seconds / ours.seconds < LEAST_SPEED:
+        found.append(f"Missed target: at least {LEAST_SPEED} times the speed of {name}")
+    if ours.peak_mib / alst.peak_mib > MOST_MEMORY:
+        found.append(f"Missed target: at most {MOST_MEMORY} of the memory of {name}")
+    return found
 
 
 def _table(measurements: list[Measurement]) -> str:
@@ -63,7 +80,7 @@ def _table(measurements: list[Measurement]) -> str:
     ]
     for each in measurements:
         cells = [each.failure] if each.failure else [f"{each.seconds:.1f}", f"{each.peak_mib:,.0f}", f"{each.loss:.4f}"]
-        ours = _ours(measurements, each.length)
+        ours = finished(measurements, "longspan", each.length)
         if ours and ours is not each and not each.failure:
             cells += [f"{each.seconds / ours.seconds:.2f}x", f"{ours.peak_mib / each.peak_mib:.2f}x"]
         cells += [""] * (5 - len(cells))

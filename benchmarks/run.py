@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Collection, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -17,7 +18,7 @@ import psutil
 import torch
 
 from benchmarks.report import Measurement, problems, write_report
-from benchmarks.systems import SYSTEMS, Job
+from benchmarks.systems import SYSTEMS, Job, Step
 
 HERE = Path(__file__).parent
 WARM_UP_TOKENS = 256
@@ -45,10 +46,10 @@ DEFAULTS = {
 }
 
 
-def parse_arguments() -> argparse.Namespace:
+def make_parser(description: str, systems: Collection[str]) -> argparse.ArgumentParser:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS), help="what to run")
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--systems", nargs="+", choices=systems, default=list(systems), help="what to run")
     parser.add_argument("--shape", help="a name under benchmarks/shapes, or a folder with a config.json")
     parser.add_argument("--lengths", nargs="+", type=int, help="tokens per row")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="of the weights")
@@ -57,9 +58,13 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tile_size", type=int, help="longspan's")
     parser.add_argument("--alst_mlp_tile", type=int, help="tokens per shard of ALST's MLP")
     parser.add_argument("--alst_loss_tile", type=int, help="tokens per shard of ALST's loss")
-    parser.add_argument("--output_dir", type=Path, default=Path("output/benchmark"), help="for the table and plot")
+    parser.add_argument("--output_dir", type=Path, default=Path("output/benchmark"), help="for the results")
     parser.set_defaults(device=device, **DEFAULTS[device])
-    return parser.parse_args()
+    return parser
+
+
+def parse_arguments() -> argparse.Namespace:
+    return make_parser(__doc__, SYSTEMS).parse_args()
 
 
 def save_random_model(shape: Path, dtype: str, device: str, folder: Path) -> None:
@@ -76,6 +81,22 @@ def write_rows(path: Path, lengths: list[int], vocabulary: int) -> None:
     path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
 
 
+def jobs(arguments: argparse.Namespace) -> Iterator[tuple[Job, int]]:
+    """A job for each length and system, with that length. Its files last until the next one is asked for."""
+    shape = Path(arguments.shape) if Path(arguments.shape).is_dir() else HERE / "shapes" / arguments.shape
+    vocabulary = json.loads((shape / "config.json").read_text())["vocab_size"]
+    shared = {name: value for name, value in vars(arguments).items() if name in Job.__dataclass_fields__}
+    with tempfile.TemporaryDirectory() as scratch:
+        model, rows = Path(scratch, "model"), Path(scratch, "rows.jsonl")
+        # In a process of its own, so that this one holds no memory while the others are measured.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            pool.submit(save_random_model, shape, arguments.dtype, arguments.device, model).result()
+        for length in arguments.lengths:
+            write_rows(rows, [WARM_UP_TOKENS] + [length] * arguments.steps, vocabulary)
+            for system in arguments.systems:
+                yield Job(system, str(model), str(rows), scratch=f"{scratch}/{system}-{length}", **shared), length
+
+
 def measure(job: Job, length: int) -> Measurement:
     path = Path(job.scratch).with_suffix(".json")
     job.save(path)
@@ -84,14 +105,23 @@ def measure(job: Job, length: int) -> Measurement:
     if process.returncode:
         print(process.stderr[-2000:], file=sys.stderr)
         return Measurement(job.system, length, failure=f"exit status {process.returncode}")
-    result = json.loads(path.with_suffix(".result").read_text())
-    if "failure" in result:
-        return Measurement(job.system, length, failure=result["failure"])
-    seconds, losses = zip(*result["steps"], strict=True)
-    return Measurement(job.system, length, statistics.median(seconds), result["peak_bytes"] / 2**20, losses[0])
+    return summarise(job, length, [json.loads(path.with_suffix(".result").read_text())])
 
 
-def describe(arguments: argparse.Namespace) -> dict[str, Any]:
+def summarise(job: Job, length: int, results: list[dict[str, Any]]) -> Measurement:
+    """From each rank's result: the median step of the slowest rank, the largest peak, and the first timed loss."""
+    for result in results:
+        if "failure" in result:
+            return Measurement(job.system, length, failure=result["failure"])
+    ranks = [[Step(*step) for step in result["steps"]] for result in results]
+    seconds = max(statistics.median(step.seconds for step in steps) for steps in ranks)
+    peak_mib = max(result["peak_bytes"] for result in results) / 2**20
+    shares = [step.comm_share for step in ranks[0] if step.comm_share is not None]
+    comm_share = statistics.median(shares) if shares else None
+    return Measurement(job.system, length, seconds, peak_mib, ranks[0][0].loss, comm_share=comm_share)
+
+
+def describe(arguments: argparse.Namespace, peers: Collection[str] = ("deepspeed", "trl")) -> dict[str, Any]:
     """All that is needed to read the figures: settings, hardware and versions."""
     described = {name: value for name, value in vars(arguments).items() if name != "output_dir"}
     if arguments.device == "cuda":
@@ -99,7 +129,7 @@ def describe(arguments: argparse.Namespace) -> dict[str, Any]:
     else:
         cores = psutil.cpu_count(logical=False)
         described["hardware"] = f"{cores} {platform.machine()} cores ({torch.backends.cpu.get_cpu_capability()})"
-    for package in ("torch", "transformers", "peft", "deepspeed", "trl"):
+    for package in ("torch", "transformers", "peft", *peers):
         try:
             described[package] = version(package)
         except PackageNotFoundError:
@@ -109,21 +139,10 @@ def describe(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def main() -> int:
     arguments = parse_arguments()
-    shape = Path(arguments.shape) if Path(arguments.shape).is_dir() else HERE / "shapes" / arguments.shape
-    vocabulary = json.loads((shape / "config.json").read_text())["vocab_size"]
-    shared = {name: value for name, value in vars(arguments).items() if name in Job.__dataclass_fields__}
     measurements = []
-    with tempfile.TemporaryDirectory() as scratch:
-        model, rows = Path(scratch, "model"), Path(scratch, "rows.jsonl")
-        # In a process of its own, so that this one holds no memory while the others are measured.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            pool.submit(save_random_model, shape, arguments.dtype, arguments.device, model).result()
-        for length in arguments.lengths:
-            write_rows(rows, [WARM_UP_TOKENS] + [length] * arguments.steps, vocabulary)
-            for system in arguments.systems:
-                job = Job(system, str(model), str(rows), scratch=f"{scratch}/{system}-{length}", **shared)
-                measurements.append(measure(job, length))
-                print(measurements[-1], flush=True)
+    for job, length in jobs(arguments):
+        measurements.append(measure(job, length))
+        print(measurements[-1], flush=True)
     setting = describe(arguments)
     print(write_report(measurements, setting, arguments.output_dir))
     found = problems(measurements, setting)

@@ -35,6 +35,7 @@ class Job:
     alst_mlp_tile: int
     alst_loss_tile: int
     scratch: str
+    ranks: int = 1
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self)))
@@ -46,9 +47,10 @@ class Job:
 class Step(NamedTuple):
     seconds: float
     loss: float
+    comm_share: float | None = None
 
 
-def longspan_sft(job: Job) -> list[Step]:
+def longspan_sft(job: Job, **options: Any) -> list[Step]:
     """The real command, timed by its own log."""
     import longspan
 
@@ -67,9 +69,10 @@ def longspan_sft(job: Job) -> list[Step]:
         dataset_shuffle=False,
         logging_steps=1,
         output_dir=job.scratch,
+        **options,
     )
     lines = map(json.loads, (result.output_dir / "logging.jsonl").read_text().splitlines())
-    return [Step(line["step_time"], line["loss"]) for line in lines]
+    return [Step(line["step_time"], line["loss"], line.get("comm_share")) for line in lines]
 
 
 def stock(job: Job) -> list[Step]:
@@ -80,26 +83,31 @@ def stock(job: Job) -> list[Step]:
 def alst(job: Job) -> list[Step]:
     """DeepSpeed's Arctic Long Sequence Training on one device: checkpointing, a tiled MLP and a tiled loss."""
     os.environ["DS_ACCELERATOR"] = job.device
+    model = _checkpointed_model(job)
+    summed_loss = tile_as_alst(job, model)
+    return _train(job, model, lambda ids: summed_loss(ids[:, 1:], input_ids=ids) / ids[:, 1:].numel())
+
+
+def tile_as_alst(job: Job, model: Any) -> Callable[..., torch.Tensor]:
+    """Tile the MLPs, and return `summed_loss(targets, **inputs)`. Inputs beyond the last target have no loss."""
     from deepspeed.runtime.sequence_parallel.ulysses_sp import TiledFusedLogitsLoss, TiledMLP
 
-    model = _checkpointed_model(job)
     lm = model.get_base_model()
 
     def tiled_mlp(mlp: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
         return TiledMLP.apply(type(mlp).forward, mlp, x, math.ceil(x.shape[1] / job.alst_mlp_tile), [])
 
-    def summed_loss(head: torch.nn.Module, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    def shard_loss(head: torch.nn.Module, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.cross_entropy(head(hidden).float(), targets, reduction="sum")
 
-    def loss(ids: torch.Tensor) -> torch.Tensor:
-        hidden, targets = lm.model(input_ids=ids, use_cache=False).last_hidden_state[:, :-1], ids[:, 1:]
+    def summed_loss(targets: torch.Tensor, **inputs: torch.Tensor) -> torch.Tensor:
+        hidden = lm.model(**inputs, use_cache=False).last_hidden_state[:, : targets.shape[1]]
         shards = math.ceil(targets.numel() / job.alst_loss_tile)
-        total = TiledFusedLogitsLoss.apply(summed_loss, lm.lm_head, hidden, targets, None, shards, [], "sum")
-        return total / targets.numel()
+        return TiledFusedLogitsLoss.apply(shard_loss, lm.lm_head, hidden, targets, None, shards, [], "sum")
 
     for layer in lm.model.layers:
         layer.mlp.forward = partial(tiled_mlp, layer.mlp)
-    return _train(job, model, loss)
+    return summed_loss
 
 
 def trl(job: Job) -> list[Step]:
@@ -171,21 +179,36 @@ def _checkpointed_model(job: Job) -> Any:
 
     model = _base_model(job)
     model.gradient_checkpointing_enable({"use_reentrant": False})
+    torch.manual_seed(0)  # every rank must start from the same adapters
     # Adapters in the model's dtype are the fastest and smallest setting.
     return get_peft_model(model, _lora(job), autocast_adapter_dtype=False).train()
 
 
 def _train(job: Job, model: torch.nn.Module, loss_of: Callable[[torch.Tensor], torch.Tensor]) -> list[Step]:
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], LEARNING_RATE)
+    """On several ranks, `loss_of` gives this rank's share of the row's mean loss."""
+    trained = [p for p in model.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(trained, LEARNING_RATE)
     steps = []
     for row in job.read_rows():
         start = _now(job)
         loss = loss_of(torch.tensor([row["input_ids"]], device=job.device))
         loss.backward()
+        if job.ranks > 1:
+            loss = loss.detach()
+            _sum_over_ranks([p.grad for p in trained])
+            _sum_over_ranks([loss])
         optimizer.step()
         optimizer.zero_grad()
         steps.append(Step(_now(job) - start, loss.item()))
     return steps
+
+
+def _sum_over_ranks(tensors: list[torch.Tensor]) -> None:
+    """In place, and in one collective."""
+    flat = torch.cat([tensor.flatten() for tensor in tensors])
+    torch.distributed.all_reduce(flat)
+    for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+        tensor.copy_(total.view_as(tensor))
 
 
 def _now(job: Job) -> float:
@@ -194,16 +217,20 @@ def _now(job: Job) -> float:
     return time.perf_counter()
 
 
-def main(path: Path) -> None:
-    job = Job(**json.loads(path.read_text()))
+def run_job(job: Job, system: Callable[[Job], list[Step]]) -> dict[str, Any]:
+    """The steps after the warm-up and this process's peak memory, or that memory ran out."""
     try:
-        steps = SYSTEMS[job.system][1](job)[1:]
-        result = {"steps": steps, "peak_bytes": peak_memory(torch.device(job.device))}
+        steps = system(job)[1:]
+        return {"steps": steps, "peak_bytes": peak_memory(torch.device(job.device))}
     except Exception as error:
         if not (is_out_of_memory(error) or is_out_of_memory(error.__cause__ or error)):
             raise
-        result = {"failure": "out of memory"}
-    path.with_suffix(".result").write_text(json.dumps(result))
+        return {"failure": "out of memory"}
+
+
+def main(path: Path) -> None:
+    job = Job(**json.loads(path.read_text()))
+    path.with_suffix(".result").write_text(json.dumps(run_job(job, SYSTEMS[job.system][1])))
 
 
 if __name__ == "__main__":
