@@ -7,11 +7,13 @@ import json
 import torch
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import longspan
+from longspan.train.setup import set_up
 
 VOCABULARY = 97
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -64,6 +66,18 @@ def tiled(model, tile_size, **settings):
 
 def random_ids(*shape, seed=0, device="cpu"):
     return torch.randint(VOCABULARY, shape, generator=torch.Generator().manual_seed(seed)).to(device)
+
+
+def batch_of(rows, layout):
+    ids, labels = (list(column) for column in zip(*rows, strict=True))
+    if layout == "packed":
+        return {
+            "input_ids": torch.cat(ids)[None],
+            "labels": torch.cat([torch.cat([row.new_tensor([-100]), row[1:]]) for row in labels])[None],
+            "position_ids": torch.cat([torch.arange(len(row), device=row.device) for row in ids])[None],
+        }
+    columns = {"input_ids": (ids, 0), "labels": (labels, -100), "attention_mask": ([row * 0 + 1 for row in ids], 0)}
+    return {name: pad_sequence(column, True, filler, layout) for name, (column, filler) in columns.items()}
 
 
 def gradients(model):
@@ -155,3 +169,16 @@ def write_jsonl(path, records):
 def read_log(folder, key="loss"):
     lines = map(json.loads, (folder / "logging.jsonl").read_text().splitlines())
     return [line for line in lines if key in line]
+
+
+def stock_model(folder, **arguments):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **arguments)
+
+
+def rows_of(options):
+    rows = set_up(options | {"add_version": True}).data.train
+    return [(torch.from_numpy(row.ids).long(), torch.from_numpy(row.labels).long()) for row in rows]
+
+
+def flags(options):
+    return ["sft", *(word for name, value in options.items() for word in (f"--{name}", str(value)))]

@@ -5,11 +5,10 @@ import sys
 from collections.abc import Sequence
 
 from longspan import __version__
-from longspan.errors import Failed, Refused
+from longspan.errors import Failed, Refused, explain
 from longspan.options.help import sft_help
 from longspan.options.read import read_command_line
 from longspan.options.resolve import check_values
-from longspan.text import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -18,12 +17,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _run(list(sys.argv[1:] if arguments is None else arguments))
-    except (Refused, Failed) as error:
-        print(f"longspan: {printable(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, Refused) else 1
-    except KeyboardInterrupt:
-        print("longspan: interrupted.", file=sys.stderr)
-        return 130
+    except (Refused, Failed, KeyboardInterrupt) as error:
+        explain(error)
+        return 2 if isinstance(error, Refused) else 1 if isinstance(error, Failed) else 130
     return 0
 
 

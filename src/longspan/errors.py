@@ -1,5 +1,9 @@
 """The two errors whose message is written for the user: each gives a cause and a remedy."""
 
+import sys
+
+from longspan.text import printable
+
 
 class Refused(ValueError):
     """The input or the settings cannot be used. The command exits with status 2."""
@@ -12,3 +16,20 @@ class Failed(RuntimeError):
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in a message of ours."""
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def explain(error: BaseException) -> None:
+    """Print one of those errors, or an interruption, as the command does."""
+    if not is_shown_elsewhere(error):
+        message = "interrupted." if isinstance(error, KeyboardInterrupt) else printable(str(error))
+        print(f"longspan: {message}", file=sys.stderr, flush=True)
+
+
+def shown_elsewhere(error: BaseException) -> BaseException:
+    """Mark an error that every rank raises, and that another process prints."""
+    vars(error)["is_shown_elsewhere"] = True
+    return error
+
+
+def is_shown_elsewhere(error: BaseException) -> bool:
+    return "is_shown_elsewhere" in vars(error)

@@ -8,12 +8,22 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import longspan
 from longspan.engine.support import FAMILIES
-from tests.helpers import SMOLLM, assert_match, gradients, random_ids, reference, step, tiled, tiny_model, with_lora
+from tests.helpers import (
+    SMOLLM,
+    assert_match,
+    batch_of,
+    gradients,
+    random_ids,
+    reference,
+    step,
+    tiled,
+    tiny_model,
+    with_lora,
+)
 
 cached_model = functools.cache(lambda family, lora, device: tiny_model(family, {} if lora else None, device))
 
@@ -28,18 +38,6 @@ def rows(draw):
         suffix = st.integers(0, length).map(lambda first, length=length: [at >= first for at in range(length)])
         found.append((ids, ids.where(torch.tensor(draw(anywhere | suffix)), -100)))
     return found
-
-
-def batch_of(rows, layout):
-    ids, labels = (list(column) for column in zip(*rows, strict=True))
-    if layout == "packed":
-        return {
-            "input_ids": torch.cat(ids)[None],
-            "labels": torch.cat([torch.cat([row.new_tensor([-100]), row[1:]]) for row in labels])[None],
-            "position_ids": torch.cat([torch.arange(len(row), device=row.device) for row in ids])[None],
-        }
-    columns = {"input_ids": (ids, 0), "labels": (labels, -100), "attention_mask": ([row * 0 + 1 for row in ids], 0)}
-    return {name: pad_sequence(column, True, filler, layout) for name, (column, filler) in columns.items()}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -105,7 +105,9 @@ def test_an_unknown_command_is_refused(capsys):
     assert "longspan sft" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("path", (Path(__file__).parents[2] / "examples").glob("*.yaml"), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted((Path(__file__).parents[2] / "examples").glob("*.yaml")), ids=lambda path: path.name
+)
 def test_example_configs_are_valid(path):
     options, notices = check_values(read_command_line([str(path)]))
     assert complete(options).model

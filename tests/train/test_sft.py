@@ -17,20 +17,18 @@ from longspan import Failed, Refused
 from longspan.cli import main
 from longspan.options.schema import SftOptions
 from longspan.train.setup import set_up
-from tests.helpers import byte_tokenizer, chat, read_log, reference, relative_error, tiny_model, write_jsonl
-
-
-def stock_model(folder, **arguments):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **arguments)
-
-
-def rows_of(options):
-    rows = set_up(options | {"add_version": True}).data.train
-    return [(torch.from_numpy(row.ids).long(), torch.from_numpy(row.labels).long()) for row in rows]
-
-
-def flags(options):
-    return ["sft", *(word for name, value in options.items() for word in (f"--{name}", str(value)))]
+from tests.helpers import (
+    byte_tokenizer,
+    chat,
+    flags,
+    read_log,
+    reference,
+    relative_error,
+    rows_of,
+    stock_model,
+    tiny_model,
+    write_jsonl,
+)
 
 
 @pytest.mark.parametrize(
@@ -254,12 +252,6 @@ def test_modelscope_is_asked_when_the_hub_is_not(options, monkeypatch):
     monkeypatch.setitem(sys.modules, "modelscope", client)
     monkeypatch.setattr("longspan.models.source.find_spec", lambda _: True)
     assert set_up(options | {"model": "someone/tiny", "use_hf": False}).source.name == str(options["model"])
-
-
-def test_a_launcher_of_several_processes_is_refused(options, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(Refused, match="one device"):
-        longspan.sft(**options)
 
 
 def with_weights(options, tmp_path, change):

@@ -1,5 +1,6 @@
 """Which rows each step trains on, and how rows become a batch."""
 
+import heapq
 import math
 from collections.abc import Sequence
 
@@ -19,9 +20,10 @@ class Steps:
     An epoch's last step may be short; no row is dropped.
     """
 
-    def __init__(self, rows: Sequence[Row], options: SftOptions) -> None:
+    def __init__(self, rows: Sequence[Row], options: SftOptions, size: int | None = None) -> None:
+        """`size` is the rows in a step, over all data-parallel groups."""
         self._rows, self._options = rows, options
-        self.size = options.rows_per_step
+        self.size = size or options.rows_per_step
         self.per_epoch = math.ceil(len(rows) / self.size)
         self.total = options.max_steps or math.ceil(round(options.num_train_epochs * self.per_epoch, 6)) or 1
         self._epoch, self._order = -1, np.arange(len(rows))
@@ -45,6 +47,19 @@ class Steps:
         """Passes over the data after `step` steps."""
         epoch, index = divmod(step, self.per_epoch)
         return epoch + index * self.size / len(self._rows)
+
+
+def deal(rows: Sequence[Row], groups: int) -> list[Sequence[Row]]:
+    """Each data-parallel group's rows. The longest go first, each to the group with the fewest tokens so far."""
+    if groups == 1:
+        return [rows]
+    hands: list[list[Row]] = [[] for _ in range(groups)]
+    loads = [(0, group) for group in range(groups)]
+    for row in sorted(rows, key=lambda row: len(row) if row.trained else 0, reverse=True):
+        tokens, group = loads[0]
+        hands[group].append(row)
+        heapq.heapreplace(loads, (tokens + len(row), group))
+    return list(hands)
 
 
 def split(rows: Sequence[Row], size: int) -> list[Sequence[Row]]:

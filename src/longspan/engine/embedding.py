@@ -49,7 +49,7 @@ def embed(walk: Walk, tokens: Tensor, last_position: int) -> Tensor | None:
                 table.grad = torch.zeros_like(table, dtype=table.grad_dtype)
             for index, edge in enumerate(edges):
                 torch.autograd.backward(edge, walk.store.take(("gradient", index)), inputs=sums.twins)
-        return sums.take()
+        return sums.take(walk.summing)
 
     return node(walk.new_link(), None, inputs, backward) if edges else None
 

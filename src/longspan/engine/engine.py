@@ -1,7 +1,7 @@
 """One call of a prepared model with labels: read its arguments, then run the stages in order."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,10 +15,12 @@ from longspan.engine.loss import TiledLoss
 from longspan.engine.progress import Progress
 from longspan.engine.replay import Autocast
 from longspan.engine.settings import Settings, auto_tile_size, has_room_for_attention
+from longspan.engine.spread import Spread
 from longspan.engine.stream import IGNORE, cut_tiles, make_stream, targets_of
 from longspan.engine.support import check_model
 from longspan.engine.walk import Walk
 from longspan.errors import Refused
+from longspan.parallel.exchange import Exchange
 
 # Arguments that change nothing about the loss. Collators pass the last ones beside position_ids, which say the same.
 _IDLE = {"use_cache", "return_dict", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
@@ -33,6 +35,7 @@ class Engine:
     attn_impl: str = "auto"
     keep_attention: bool | None = None
     on_progress: Callable[[float], None] | None = None  # given the share of a forward and backward pass that is done
+    spread: Spread = field(default_factory=Spread)
 
     def loss(
         self,
@@ -59,15 +62,18 @@ class Engine:
         divisor = torch.as_tensor(len(labelled) if num_items_in_batch is None else num_items_in_batch).reshape(())
         divisor = divisor.to(model.device, sum_dtype(model.dtype))
 
-        settings = self._settings(model, len(stream))
-        tiles = cut_tiles(stream, settings.tile_size, model.device)
-        progress = Progress(model.config, tiles, torch.is_grad_enabled(), self.on_progress)
-        walk = Walk(model, model.device, settings, tiles, Autocast(model.device), progress)
-        with walk.emptied_on_error():
+        config, device, spread = model.config, model.device, self.spread
+        ranks, grid = spread.ranks, spread.grid
+        settings = spread.agree(model, tokens, stream, divisor, self._settings(model, -(-len(stream) // ranks.size)))
+        tiles = cut_tiles(stream, settings.tile_size, device, grid, ranks.rank)
+        exchange = Exchange(ranks, grid, config.num_attention_heads, config.num_key_value_heads, device)
+        progress = Progress(config, tiles, torch.is_grad_enabled(), self.on_progress)
+        walk = Walk(model, device, settings, tiles, exchange, spread.summing, Autocast(device), progress)
+        with walk.emptied_on_error(), ranks.drawing_apart(device):
             link = embed(walk, tokens, stream.last_position)
             for depth in range(len(walk.layers)):
                 link = TiledLayer(walk, depth, link).forward()
-            return TiledLoss(walk, link, divisor.where(divisor != 0, 1)).forward()
+            return TiledLoss(walk, link, divisor.where(divisor != 0, 1), len(labelled) > 0).forward()
 
     def _settings(self, model: PreTrainedModel, tokens: int) -> Settings:
         tile_size = self.tile_size or auto_tile_size(model.device).size

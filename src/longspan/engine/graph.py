@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 
 from longspan.attention.kernel import sum_dtype
 from longspan.engine.swap import swapped_item
+from longspan.parallel.ranks import Ranks
 
 Gradients = Sequence[Tensor | None]
 
@@ -71,9 +72,9 @@ class GradientSums:
                         stack.enter_context(swapped_item(module._parameters, name, twin))
             yield
 
-    def take(self) -> list[Tensor | None]:
-        """The sums, with None for a tensor that was not used. Autograd adopts an unshared one without a copy."""
+    def take(self, ranks: Ranks) -> list[Tensor | None]:
+        """The sums over tiles and ranks; None for an unused tensor. Autograd adopts an unshared one without a copy."""
         sums = [twin.grad for twin in self.twins]
         for twin in self.twins:
             twin.grad = None
-        return sums
+        return ranks.sum_gradients(sums, self.twins)

@@ -57,7 +57,7 @@ class TiledLayer:
                 for index in reversed(range(len(walk.tiles))):
                     self._backpropagate(index, sums.twins)
                     walk.progress.layer_done(walk.tiles[index], backward=True)
-        return sums.take()
+        return sums.take(walk.summing)
 
     def _backpropagate(self, index: int, parameters: Sequence[Tensor]) -> None:
         store = self.walk.store
@@ -92,8 +92,7 @@ class TiledLayer:
 
     def _attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float) -> Tensor:
         call = Call.draw(self.walk.tiles[index], scale, dropout)
-        self.attention.append(call.tile, k, v)
-        out, lse = self.attention.forward(call, q)
+        out, lse = self.attention.forward(call, q, k, v)
         if self.keeps_attention:
             self.walk.store.put(("out", self.depth, index), out)
             self.walk.store.put(("lse", self.depth, index), lse)
@@ -119,7 +118,7 @@ class TiledLayer:
         raise _ReachedAttention
 
     def _new_attention(self) -> LayerAttention:
-        return LayerAttention(self.walk.tiles[-1].stop, self.walk.settings.attn_impl)
+        return LayerAttention(self.walk.tiles[-1].stop, self.walk.settings.attn_impl, self.walk.exchange)
 
     def _mode(self) -> list[object]:
         """What a recomputation relies on and a caller can switch: dropout, and PEFT's choice of adapters."""

@@ -17,8 +17,9 @@ class TiledLoss:
     Not so in fp16, where they stay in range only under the caller's loss scale: there the logits are computed twice.
     """
 
-    def __init__(self, walk: Walk, link: Tensor | None, divisor: Tensor) -> None:
-        self.walk, self.link, self.divisor = walk, link, divisor
+    def __init__(self, walk: Walk, link: Tensor | None, divisor: Tensor, has_labels: bool) -> None:
+        """`has_labels` is of the whole batch, not of this rank's slices."""
+        self.walk, self.link, self.divisor, self.has_labels = walk, link, divisor, has_labels
         self.parameters = trainable(walk.outer_parameters())
         self.sums = GradientSums(self.parameters)
         self.trains = link is not None or bool(self.parameters)
@@ -29,23 +30,23 @@ class TiledLoss:
     def forward(self) -> tuple[Tensor, Tensor]:
         """The loss, and how many labelled tokens were the model's first guess."""
         weight = 1 / self.divisor if self.trains and not self.recomputes else None
-        total, correct = self._sweep(weight, final=not self.recomputes)
+        total, correct = map(self.walk.summing.sum, self._sweep(weight, final=not self.recomputes))
         loss = total / self.divisor
         return node(loss, self.link, self.parameters, self.backward) if self.trains else loss, correct
 
     def backward(self, scale: Tensor) -> Gradients:
-        store = self.walk.store
-        if not any(len(tile.labelled) for tile in self.walk.tiles):
+        store, ranks = self.walk.store, self.walk.summing
+        if not self.has_labels:
             for twin in self.sums.twins:  # the head never ran, but like the layers it gets a gradient: zero
                 twin.grad = torch.zeros_like(twin, dtype=twin.grad_dtype)
         with self.walk.emptied_on_error():
             if self.recomputes:
                 with self.random_state.replayed():
                     self._sweep(scale / self.divisor, final=True)
-                return self.sums.take()
+                return self.sums.take(ranks)
             for index in range(len(self.walk.tiles) if self.link is not None else 0):
                 store.put(("gradient", index), store.take(("gradient", index)).mul_(scale))
-            return [None if total is None else total.mul_(scale) for total in self.sums.take()]
+            return [None if total is None else total.mul_(scale) for total in self.sums.take(ranks)]
 
     def _sweep(self, weight: Tensor | None, final: bool) -> tuple[Tensor, Tensor]:
         """Sum the tokens' losses and, given a `weight`, find the gradients of that sum times the weight."""

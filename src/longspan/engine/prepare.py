@@ -16,9 +16,12 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from longspan.attention.select import check_attn_impl
 from longspan.engine import bridge
 from longspan.engine.engine import Engine, check_offload
+from longspan.engine.spread import Spread
 from longspan.engine.support import check_adapter, check_model
 from longspan.engine.swap import swapped
 from longspan.errors import Refused
+from longspan.parallel.grid import choose_grid
+from longspan.parallel.ranks import Ranks
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -31,6 +34,7 @@ def prepare(
     *,
     attn_impl: str = "auto",
     keep_attention: bool | None = None,
+    sequence_parallel_mode: str = "auto",
 ) -> Model:
     """Make a transformers or PEFT causal language model compute its loss tile by tile. Works in place.
 
@@ -38,24 +42,26 @@ def prepare(
     to the stock gradients, with `logits` None. A call without labels, and `generate`, run the stock code.
 
     Args:
-        tile_size: Tokens that a layer sees at once, the whole batch counted.
+        tile_size: Tokens that a layer sees at once on each rank, the whole batch counted.
         offload: Where activations wait for the backward pass. "auto" and "none" keep them on the model's device.
-        group: Must be None: this version does not spread a row over several ranks.
+        group: The ranks that share each call's tokens. Every one of them passes the same whole batch, and gets the
+            whole loss and the summed gradients.
         attn_impl: "auto", "flash_attention_2", "cudnn", "sdpa" or "eager".
         keep_attention: Keep attention's results for the backward pass (faster) or compute them again (about half
             the memory per token). None keeps them when there is room.
+        sequence_parallel_mode: What the group exchanges around attention: "ulysses", "gather", or "auto" for a mix.
 
     Raises:
         Refused: The engine cannot run this model exactly, or a setting is not valid.
     """
-    if group is not None:
-        raise Refused("group is not available: this version runs each row on one device. Leave it out.")
     lm = _causal_lm(model)
     for adapter in model.peft_config.values() if isinstance(model, PeftModel) else ():
         check_adapter(adapter)
     check_model(lm)
     check_offload(offload, lm.device)
     check_attn_impl(attn_impl)
+    ranks = Ranks(group)
+    grid, _ = choose_grid(sequence_parallel_mode, ranks.size, lm.config.num_attention_heads)
     size = None if tile_size == "auto" else tile_size
     if size is not None and (type(size) is not int or size < 1):
         raise Refused(f"tile_size must be a positive whole number or 'auto', not {tile_size!r}.")
@@ -68,7 +74,7 @@ def prepare(
         )
     _detach(lm)
     guard = _Guard()
-    engine = Engine(size, offload, attn_impl, keep_attention)
+    engine = Engine(size, offload, attn_impl, keep_attention, spread=Spread(ranks, grid))
     lm._longspan = _Attachment(engine, guard, lm.base_model.register_forward_pre_hook(guard))
     return model
 

@@ -34,7 +34,8 @@ class Progress:
 
     def _layer_cost(self, tile: Tile) -> float:
         linear = 3 * (self._config.hidden_size + self._config.intermediate_size)
-        return sum((stop - start) * (linear + start + stop - 2 * origin) for origin, start, stop in tile.spans)
+        team = sum((stop - start) * (linear + start + stop - 2 * origin) for origin, start, stop in tile.spans)
+        return team * len(tile.places) / sum(stop - start for _, start, stop in tile.spans)
 
     def _loss_cost(self, tile: Tile) -> float:
         return 2 * len(tile.labelled) * self._config.vocab_size

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from longspan.attention.blockwise import Span, spans_between
 from longspan.errors import Refused
+from longspan.parallel.grid import Grid
 
 IGNORE = -100
 
@@ -28,17 +29,25 @@ class Stream:
     def __len__(self) -> int:
         return len(self.places)
 
+    def filled(self, count: int) -> "Stream":
+        """With a last document of `count` unlabelled tokens, which changes no result."""
+        if not count:
+            return self
+        places = torch.cat([self.places, self.places[:1].expand(count)])
+        positions, targets = pad(self.positions, (0, count)), pad(self.targets, (0, count), value=IGNORE)
+        return Stream(places, positions, targets, [*self.origins, len(self)], self.last_position)
+
 
 @dataclass(frozen=True)
 class Tile:
-    """The run of tokens that a layer sees at once. Tensors are on the model's device."""
+    """The run of tokens that the ranks' layers see at once. Tensors are of this rank's slice, on the model's device."""
 
     start: int
     stop: int
-    spans: list[Span]
+    spans: list[Span]  # of the queries that this rank attends with
     places: Tensor
     positions: Tensor
-    labelled: Tensor  # the rows of this tile that have a target
+    labelled: Tensor  # the rows of the slice that have a target
     targets: Tensor  # those targets
 
 
@@ -63,14 +72,17 @@ def make_stream(targets: Tensor, attention_mask: Tensor | None, position_ids: Te
     return Stream(places, positions[real], targets[real], origins, int(positions.max()))
 
 
-def cut_tiles(stream: Stream, size: int, device: torch.device) -> list[Tile]:
-    tiles = []
-    for start in range(0, len(stream), size):
-        stop = min(start + size, len(stream))
-        targets = stream.targets[start:stop]
+def cut_tiles(stream: Stream, size: int, device: torch.device, grid: Grid, rank: int) -> list[Tile]:
+    """Tiles of `size` tokens for each rank. The last is as short as it can be with equal slices."""
+    stream, tiles = stream.filled(-len(stream) % grid.size), []
+    for start in range(0, len(stream), size * grid.size):
+        stop = min(start + size * grid.size, len(stream))
+        columns = stream.places, stream.positions, stream.targets
+        places, positions, targets = (grid.deal(x[start:stop]).chunk(grid.size)[rank] for x in columns)
         labelled = (targets != IGNORE).nonzero().flatten()
-        tensors = stream.places[start:stop], stream.positions[start:stop], labelled, targets[labelled]
-        spans = spans_between(stream.origins, start, stop)
+        pieces = filter(None, grid.pieces(rank // grid.ulysses, stop - start))
+        spans = [span for x in pieces for span in spans_between(stream.origins, start + x.start, start + x.stop)]
+        tensors = places, positions, labelled, targets[labelled]
         tiles.append(Tile(start, stop, spans, *(tensor.to(device) for tensor in tensors)))
     return tiles
 

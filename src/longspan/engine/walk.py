@@ -14,6 +14,8 @@ from longspan.engine.replay import Autocast
 from longspan.engine.settings import Settings
 from longspan.engine.store import Store
 from longspan.engine.stream import Tile
+from longspan.parallel.exchange import Exchange
+from longspan.parallel.ranks import Ranks
 
 
 @dataclass
@@ -29,6 +31,8 @@ class Walk:
     device: torch.device
     settings: Settings
     tiles: list[Tile]
+    exchange: Exchange
+    summing: Ranks  # over which the loss and the gradients are summed
     autocast: Autocast
     progress: Progress
     store: Store = field(default_factory=Store)

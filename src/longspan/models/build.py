@@ -21,12 +21,15 @@ from longspan.models.source import Source
 from longspan.options.schema import SftOptions
 
 
-def build_model(source: Source, options: SftOptions, placement: Placement, weights: str | None = None) -> nn.Module:
+def build_model(
+    source: Source, options: SftOptions, placement: Placement, weights: str | None = None, quiet: bool = False
+) -> nn.Module:
     """Load, adapt, tile: the engine comes last, so that it checks the model as it will train.
 
     `weights` is a folder to read the weights from in place of the source.
     """
-    model = _load(weights or source.name, source, options, placement)
+    with nullcontext() if sys.stderr.isatty() and not quiet else without_progress_bars():
+        model = _load(weights or source.name, source, options, placement)
     torch.manual_seed(options.seed)
     return _adapt_and_tile(model, options).train()
 
@@ -80,15 +83,14 @@ def _arguments(options: SftOptions, placement: Placement) -> dict[str, object]:
 
 def _load(name: str, source: Source, options: SftOptions, placement: Placement) -> PreTrainedModel:
     try:
-        with nullcontext() if sys.stderr.isatty() else without_progress_bars():
-            model, report = AutoModelForCausalLM.from_pretrained(
-                name,
-                config=source.config,
-                device_map={"": placement.device},
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,  # reported below, with the names
-                **_arguments(options, placement),
-            )
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name,
+            config=source.config,
+            device_map={"": placement.device},
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # reported below, with the names
+            **_arguments(options, placement),
+        )
     except (OSError, SafetensorError) as error:
         raise Refused(f"Cannot read the weights of {name}: {first_line(error)}. Download them again.") from error
     # transformers fills these with random numbers and goes on.

@@ -20,12 +20,12 @@ class Placement(NamedTuple):
         return str(self.dtype).removeprefix("torch.")
 
 
-def choose_placement(torch_dtype: str) -> Placement:
+def choose_placement(torch_dtype: str, ranks: int = 1) -> Placement:
     if torch.cuda.is_available():
         device = torch.device("cuda", torch.cuda.current_device())
         card = torch.cuda.get_device_properties(device)
         where = f"{card.name}, {card.total_memory / GIB:.0f} GiB"
-        if torch.cuda.device_count() > 1:
+        if torch.cuda.device_count() > 1 and ranks == 1:
             where += f"; one of {torch.cuda.device_count()}, choose with CUDA_VISIBLE_DEVICES"
         if torch.cuda.is_bf16_supported(including_emulation=False):
             dtype, why = torch.bfloat16, "auto: this GPU has it"
@@ -36,6 +36,8 @@ def choose_placement(torch_dtype: str) -> Placement:
     else:
         device, where = torch.device("cpu"), f"PyTorch sees no CUDA GPU; {counted(torch.get_num_threads(), 'thread')}"
         dtype, why = torch.float32, "auto: half precision is slow on most CPUs"
+    if ranks > 1:
+        where += " for each rank"
     if torch_dtype != "auto":
         dtype, why = getattr(torch, torch_dtype), "set by torch_dtype"
     return Placement(device, where, dtype, why)

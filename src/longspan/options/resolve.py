@@ -32,7 +32,7 @@ def check_values(given: dict[str, Any]) -> tuple[SftOptions, list[str]]:
     return options, notices + [f"--{name} has no effect {why}." for name, why in _idle(options)]
 
 
-def complete(options: SftOptions) -> SftOptions:
+def complete(options: SftOptions, data_groups: int = 1, rows_per_step: int = ROWS_PER_STEP) -> SftOptions:
     """Check the options against each other, and fill in the defaults that follow from other options."""
     if not options.model:
         raise Refused("No model was named. Add --model with a hub id or a folder.")
@@ -42,9 +42,14 @@ def complete(options: SftOptions) -> SftOptions:
         raise Refused("--val_dataset and --split_dataset_ratio both choose validation rows. Keep one.")
     if options.tuner_type == "lora" and not options.target_modules:
         raise Refused("--target_modules is empty, so LoRA would train nothing. Use all-linear or name modules.")
+    if options.engine == "stock" and options.sequence_parallel_size > 1:
+        raise Refused(
+            f"Only the tiled engine can share a row among {options.sequence_parallel_size} ranks. "
+            "Leave out --engine stock (or --ulysses_seq_parallel false), or set --sequence_parallel_size 1."
+        )
     defaults = {
         "learning_rate": 1e-5 if options.tuner_type == "full" else 1e-4,
-        "gradient_accumulation_steps": math.ceil(ROWS_PER_STEP / options.per_device_train_batch_size),
+        "gradient_accumulation_steps": math.ceil(rows_per_step / options.per_device_train_batch_size / data_groups),
         "eval_steps": options.save_steps,
     }
     return options.model_copy(
@@ -66,9 +71,11 @@ def _explain(error: ValidationError, values: dict[str, Any]) -> str:
 def _idle(options: SftOptions) -> list[tuple[str, str]]:
     """Options that were set but that another one switches off."""
     validates = options.val_dataset or options.split_dataset_ratio or options.resume_from_checkpoint
+    alone = options.sequence_parallel_size == 1 and not options.resume_from_checkpoint
     rules = [
         (options.tuner_type == "full", _LORA_ONLY, "with --tuner_type full"),
         (options.engine == "stock", ("tile_size", "offload"), "with --engine stock"),
+        (alone, ("sequence_parallel_mode",), "without --sequence_parallel_size"),
         (options.optim == "sgd", ("adam_beta1", "adam_beta2"), "with --optim sgd"),
         (
             options.lr_scheduler_type == "constant",

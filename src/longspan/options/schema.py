@@ -97,6 +97,7 @@ class StepsOptions(Group):
 
     @property
     def rows_per_step(self) -> int:
+        """Of one data-parallel group."""
         return self.per_device_train_batch_size * (self.gradient_accumulation_steps or 1)
 
 
@@ -115,8 +116,20 @@ class OptimizerOptions(Group):
 
 class LengthOptions(Group):
     engine: Literal["tiled", "stock"] = option("tiled", "stock: the plain model with checkpointing, for comparison.")
-    tile_size: Literal["auto"] | PositiveInt = option("auto", "Tokens a layer sees at once, the whole batch counted.")
+    tile_size: Literal["auto"] | PositiveInt = option(
+        "auto", "Tokens a layer sees at once on each rank, the whole batch counted."
+    )
     offload: Literal["auto", "none"] = option("auto", "Where activations wait. Both values keep them on the device.")
+
+
+class RanksOptions(Group):
+    sequence_parallel_size: PositiveInt = option(1, "Devices that share each row. Any number works with any model.")
+    sequence_parallel_mode: Literal["auto", "ulysses", "gather"] = option(
+        "auto", "What they exchange around attention: tokens for heads, all keys and values, or the best mix."
+    )
+    ddp_timeout: Annotated[int, Field(gt=0, lt=2**31)] = option(
+        600, "Seconds for which a rank may make no progress before the job ends."
+    )
 
 
 class OutputOptions(Group):
@@ -143,11 +156,12 @@ GROUPS: dict[str, type[Group]] = {
     "Steps": StepsOptions,
     "Optimizer": OptimizerOptions,
     "Length": LengthOptions,
+    "Ranks": RanksOptions,
     "Output": OutputOptions,
 }
 
 
 class SftOptions(
-    OutputOptions, LengthOptions, OptimizerOptions, StepsOptions, DataOptions, TuningOptions, ModelOptions
+    OutputOptions, RanksOptions, LengthOptions, OptimizerOptions, StepsOptions, DataOptions, TuningOptions, ModelOptions
 ):
     """All groups together. Pydantic lists the last base's fields first."""

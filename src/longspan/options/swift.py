@@ -4,7 +4,7 @@ from typing import Any
 
 from longspan.errors import Refused
 
-ALIASES = {"train_type": "tuner_type"}
+ALIASES = {"train_type": "tuner_type", "ulysses_world_size": "sequence_parallel_size"}
 
 # Accepted with a notice: they change neither what is trained nor the result.
 IGNORED = {
@@ -22,8 +22,8 @@ IGNORED = {
     "model_author": "it is for ms-swift's self-cognition data set",
     "model_name": "it is for ms-swift's self-cognition data set",
     "check_model": "a model folder is used as it is",
-    "ddp_timeout": "the run is one process",
-    "ddp_find_unused_parameters": "the run is one process",
+    "ddp_find_unused_parameters": "unused parameters are always allowed",
+    "ddp_backend": "it is NCCL on GPUs and gloo on CPUs",
 }
 
 # Features that this version lacks. The listed values ask for none of them, and are accepted.
@@ -41,9 +41,6 @@ UNAVAILABLE: dict[str, tuple[str, ...]] = {
     "offload_dir": (),
     "device_memory": (),
     "host_memory": (),
-    "sequence_parallel_size": ("1",),
-    "ulysses_world_size": ("1",),
-    "sequence_parallel_mode": ("auto",),
     "tp_size": ("1",),
     "tensor_model_parallel_size": ("1",),
     "shard": ("none",),

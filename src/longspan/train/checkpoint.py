@@ -41,6 +41,7 @@ class Checkpoint:
     data_fingerprint: str
     started: datetime
     arguments: dict[str, Any]
+    rows_per_step: int  # over all data-parallel groups
 
     def restore(self, optimizer: Optimizer) -> None:
         optimizer.load_state(load_file(self.folder / _OPTIMIZER))
@@ -55,9 +56,13 @@ class Saver:
     options: SftOptions
     data_fingerprint: str
     started: datetime
+    rows_per_step: int
+
+    def path(self, step: int) -> Path:
+        return self.run / f"checkpoint-{step}"
 
     def save(self, step: int, eval_loss: float | None) -> Path:
-        final, partial = self.run / f"checkpoint-{step}", self.run / f".partial-{step}"
+        final, partial = self.path(step), self.run / f".partial-{step}"
         try:
             shutil.rmtree(partial, ignore_errors=True)
             (partial / _STATE).parent.mkdir(parents=True)
@@ -90,11 +95,13 @@ class Saver:
 
     def _write(self, folder: Path, step: int, eval_loss: float | None) -> None:
         self._write_weights(self.model, folder)
+        if not any(folder.glob("*.safetensors")):
+            raise Failed(f"No weights were written for checkpoint-{step}. Use the versions in constraints.txt.")
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(folder)
         write_arguments(folder, self.options)
         finite = eval_loss if eval_loss is not None and math.isfinite(eval_loss) else None
-        run = {"data": self.data_fingerprint, "started": self.started.isoformat()}
+        run = {"data": self.data_fingerprint, "started": self.started.isoformat(), "rows_per_step": self.rows_per_step}
         _write_json(folder / _STATE, {"global_step": step, "eval_loss": finite, **run})
         if not self.options.save_only_model:
             with_masters = isinstance(self.model, PeftModel) or self.options.torch_dtype != "float32"
@@ -102,7 +109,8 @@ class Saver:
 
     def _write_weights(self, model: Any, folder: Path) -> None:
         """An adapter is small, so it is saved from its fp32 masters. A whole model is saved in its own dtype."""
-        with without_progress_bars():
+        # Left to itself, transformers saves on rank 0 alone, and writes nothing elsewhere without a word.
+        with without_progress_bars(), swapped(model, "should_save_on_this_rank", bool):
             if isinstance(model, PeftModel):
                 model.save_pretrained(folder, state_dict=model.state_dict() | self.optimizer.masters)
                 return
@@ -148,7 +156,10 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     if not (folder / _OPTIMIZER).exists():
         raise Refused(f"{folder} was saved with --save_only_model and has no optimizer state. Start a new run.")
     state = json.loads((folder / _STATE).read_text())
-    return Checkpoint(folder, state["global_step"], state["data"], datetime.fromisoformat(state["started"]), arguments)
+    rows = state.get("rows_per_step") or SftOptions(**arguments).rows_per_step  # without it, the run had one rank
+    return Checkpoint(
+        folder, state["global_step"], state["data"], datetime.fromisoformat(state["started"]), arguments, rows
+    )
 
 
 def _eval_loss(checkpoint: Path) -> float | None:

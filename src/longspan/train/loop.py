@@ -5,7 +5,6 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -13,19 +12,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from longspan.data.batches import Steps, collate, split
+from longspan.data.batches import Steps, collate, deal, split
 from longspan.data.row import Row
 from longspan.devices import GIB, peak_memory
 from longspan.engine.prepare import engine_of
 from longspan.errors import Failed
 from longspan.options.schema import SftOptions
-from longspan.train.checkpoint import Saver
+from longspan.parallel.world import Layout, World
 from longspan.train.events import Listener, Record
+from longspan.train.keeper import Keeper
 from longspan.train.optimizer import Optimizer
 
 
 class Outcome(NamedTuple):
-    """Of one step. Without labels it has no loss."""
+    """Of one step, over all ranks. Without labels it has no loss."""
 
     loss: float
     correct: int
@@ -33,10 +33,15 @@ class Outcome(NamedTuple):
     tokens: int
     grad_norm: float
     seconds: float
+    waited: float  # seconds in collectives, the ranks' mean
+    memory: float  # peak bytes of the largest rank
+    stop: bool  # some rank was asked to
 
 
 @dataclass
 class Loop:
+    """Every rank runs it, and takes the same turns: each decision rests on what all ranks have been told."""
+
     model: nn.Module
     device: torch.device
     optimizer: Optimizer
@@ -44,21 +49,23 @@ class Loop:
     validation: Sequence[Row]
     options: SftOptions
     listeners: Sequence[Listener]
-    saver: Saver
-    must_stop: Callable[[], bool]
-    step: int = 0  # steps finished
+    keeper: Keeper
+    signalled: Callable[[], bool]
+    world: World
+    layout: Layout
     tokens: int = 0
 
+    @property
+    def step(self) -> int:
+        """Steps finished."""
+        return self.keeper.step
+
     def run(self) -> Path:
-        """Train to the last step, or until `must_stop`. Returns the checkpoint saved there."""
-        self._saved_step = self.step
+        """Train to the last step, or until asked to stop. Returns the checkpoint saved there."""
         try:
             return self._run()
         except (Exception, SystemExit):  # rich exits when its pipe is closed
-            # The finished steps are good, whatever ended the next one. Nothing older is deleted for this checkpoint.
-            if self.step > self._saved_step and self.optimizer.is_whole:
-                with suppress(Exception):
-                    self._save(None, rotate=False)
+            self.keeper.rescue()
             raise
 
     def _run(self) -> Path:
@@ -67,16 +74,16 @@ class Loop:
             self.validate()
         while True:
             unlogged.append(self._train_step())
-            last, stopping = self.step == self.steps.total, self.must_stop()
+            last, stopping = self.step == self.steps.total, unlogged[-1].stop
             if last or stopping or self.step == 1 or self.step % options.logging_steps == 0:
                 self._log(self._summarise(unlogged))
                 unlogged.clear()
             validates = self.validation and not stopping and (last or self.step % (options.eval_steps or math.inf) == 0)
             eval_loss = self.validate() if validates else None
             if last or stopping:
-                return self._save(eval_loss)
+                return self.keeper.save(eval_loss)
             if self.step % options.save_steps == 0:
-                self._save(eval_loss)
+                self.keeper.save(eval_loss)
 
     def validate(self) -> float:
         start = time.perf_counter()
@@ -95,7 +102,8 @@ class Loop:
         return loss
 
     def _train_step(self) -> Outcome:
-        start = time.perf_counter()
+        start, activity, everyone = time.perf_counter(), self.world.activity, self.world.everyone
+        activity.take_waited()  # what came before is no part of this step
         rows = self.steps.rows(self.step)
         tokens, labelled = sum(map(len, rows)), sum(row.trained for row in rows)
 
@@ -104,36 +112,59 @@ class Loop:
                 listener.progress(self.step + done / tokens, self.tokens + done)
 
         while True:
-            # Dropout depends on the seed and the step alone, so a resumed run draws the same masks.
-            torch.manual_seed(self.options.seed * 1_000_003 + self.step + 1)
+            # Dropout depends on the seed, the step and the layout alone, so a resumed run draws the same masks.
+            torch.manual_seed(self.options.seed * 1_000_003 + self.step + 1 + self.layout.data_rank * 2_654_435_761)
             loss, correct = self._pass(rows, self.options.per_device_train_batch_size, report)
             if not math.isfinite(loss):
                 raise self._not_finite("loss", rows)
-            norm = self.optimizer.step(self.step) if labelled else 0.0
-            if math.isfinite(norm):
-                break
+            self.optimizer.sum_gradients(everyone)
+            self._wait_for_device()
+            with self.keeper.lock:
+                norm = self.optimizer.step(self.step) if labelled else 0.0
+                if math.isfinite(norm):
+                    self.keeper.step += 1
+                    break
             if not self.optimizer.can_retry:
                 raise self._not_finite("gradient", rows)
             warnings.warn(f"Step {self.step + 1} overflowed float16; repeating it at a lower loss scale.", stacklevel=1)
-        self.step, self.tokens = self.step + 1, self.tokens + tokens
-        return Outcome(loss, correct, labelled, tokens, norm, time.perf_counter() - start)
+        self.tokens += tokens
+        own = [activity.take_waited(), peak_memory(self.device), self.signalled() or activity.asked_to_stop]
+        waited, memory, stop = everyone.compare(own, self.device)
+        seconds = time.perf_counter() - start
+        return Outcome(loss, correct, labelled, tokens, norm, seconds, statistics.fmean(waited), max(memory), any(stop))
+
+    def _wait_for_device(self) -> None:
+        """A collective that never ends must hold up this thread before it takes the lock that a rescue needs."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
 
     def _pass(self, rows: Sequence[Row], batch_size: int, report: Callable[[float], None]) -> tuple[float, int]:
-        """The mean loss over all labelled tokens of `rows`, backpropagated when training, and the correct tokens."""
+        """The mean loss over all labelled tokens of `rows`, backpropagated when training, and the correct tokens.
+
+        This rank takes its group's rows, and of those its slices. Its gradients are of that part alone.
+        """
         labelled = sum(row.trained for row in rows)
+        mine = deal(rows, self.layout.data_size)[self.layout.data_rank]
+        everyones = sum(map(len, rows)) / max(1, sum(map(len, mine)))  # tokens done, for each that this group does
         total, correct, done, tokens = 0.0, 0, 0, 0
+
+        def advance(share: float) -> None:
+            self.world.activity.beat()
+            report((done + share * tokens) * everyones)
+
         if self.options.engine == "tiled":
-            engine_of(self.model).on_progress = lambda share: report(done + share * tokens)
-        for batch in split(rows, batch_size):
+            engine_of(self.model).on_progress = advance
+        for batch in split(mine, batch_size):
             tokens = sum(map(len, batch))
             if any(row.trained for row in batch):
                 loss, hits = self._call(batch, labelled)
                 if loss.requires_grad:
                     self.optimizer.backward(loss)
                 total, correct = total + loss.item(), correct + int(hits)
+            advance(1)
             done += tokens
-            report(done)
-        return total, correct
+        totals, corrects = self.world.everyone.compare([total, correct], self.device)
+        return sum(totals), int(sum(corrects))
 
     def _call(self, rows: Sequence[Row], labelled: int) -> tuple[Tensor, Tensor]:
         batch = collate(rows, self.device)
@@ -147,6 +178,7 @@ class Loop:
 
     def _summarise(self, outcomes: list[Outcome]) -> Record:
         seconds, norm = sum(each.seconds for each in outcomes), outcomes[-1].grad_norm
+        waited = sum(each.waited for each in outcomes)
         return {
             "loss": statistics.fmean([each.loss for each in outcomes if each.labelled] or [0.0]),
             "grad_norm": norm,
@@ -154,7 +186,8 @@ class Loop:
             "token_acc": sum(each.correct for each in outcomes) / max(1, sum(each.labelled for each in outcomes)),
             "tokens_per_second": sum(each.tokens for each in outcomes) / seconds,
             "step_time": seconds / len(outcomes),
-            "memory_allocated": peak_memory(self.device) / GIB,
+            "memory_allocated": outcomes[-1].memory / GIB,
+            **({"comm_share": min(1, waited / seconds)} if self.world.everyone.size > 1 else {}),
         }
 
     def _log(self, values: Record) -> None:
@@ -162,15 +195,6 @@ class Loop:
         finite = {name: value if value is not None and math.isfinite(value) else None for name, value in values.items()}
         for listener in self.listeners:
             listener.logged({"global_step": self.step, "epoch": self.steps.epoch(self.step), **finite})
-
-    def _save(self, eval_loss: float | None, rotate: bool = True) -> Path:
-        self._saved_step = self.step
-        checkpoint = self.saver.save(self.step, eval_loss)
-        if rotate:
-            self.saver.rotate(checkpoint)
-        for listener in self.listeners:
-            listener.saved(checkpoint)
-        return checkpoint
 
     def _not_finite(self, what: str, rows: Sequence[Row]) -> Failed:
         return Failed(

@@ -9,6 +9,7 @@ from transformers import get_scheduler
 
 from longspan.errors import Refused
 from longspan.options.schema import OptimizerOptions
+from longspan.parallel.ranks import Ranks
 
 _LEAST_LOSS_SCALE = 2**-4
 
@@ -61,6 +62,14 @@ class Optimizer:
         # On this thread, so that Ctrl-C is heard during a GPU's backward pass, which can take minutes.
         with torch.autograd.set_multithreading_enabled(False):
             self._scaler.scale(loss).backward()
+
+    def sum_gradients(self, ranks: Ranks) -> None:
+        """Once a step, over sequence and data ranks together. Each rank's loss is already its share of the mean."""
+        parameters = list(self._parameters.values())
+        for parameter, total in zip(
+            parameters, ranks.sum_gradients([x.grad for x in parameters], parameters), strict=True
+        ):
+            parameter.grad = total
 
     def step(self, step: int) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, no weight has changed."""

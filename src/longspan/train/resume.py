@@ -1,5 +1,7 @@
 """Find the checkpoint to resume from, and make sure that the run it continues is the same one."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
 
 from longspan.errors import Refused
@@ -22,10 +24,7 @@ def find_checkpoint(options: SftOptions, notices: list[str]) -> Checkpoint | Non
         if damage := find_damage(folder) if folder.is_dir() else "there is no such folder":
             raise Refused(f"Cannot resume from {folder}: {damage}. Name a whole checkpoint-N folder, or use auto.")
         return read_checkpoint(folder)
-    root = output_root(options)
-    # Only the newest run: an older one is another experiment.
-    versions = versions_in(root) if options.add_version else {}
-    run = versions[max(versions)] if versions else root
+    run = _newest_run(options)
     for folder in checkpoints_in(run):
         if not (damage := find_damage(folder)):
             return read_checkpoint(folder)
@@ -34,15 +33,35 @@ def find_checkpoint(options: SftOptions, notices: list[str]) -> Checkpoint | Non
     return None
 
 
+def saved_sequence_size(options: SftOptions) -> int:
+    """How many ranks to start, without reading whole checkpoints. The ranks find what is wrong with them."""
+    with suppress(OSError, ValueError):
+        named = str(options.resume_from_checkpoint)
+        for folder in checkpoints_in(_newest_run(options)) if named == "auto" else [Path(named).expanduser()]:
+            with suppress(OSError, ValueError, TypeError, KeyError):
+                return max(1, int(json.loads((folder / "args.json").read_text())["sequence_parallel_size"]))
+    return 1
+
+
+def _newest_run(options: SftOptions) -> Path:
+    """An older one is another experiment."""
+    root = output_root(options)
+    versions = versions_in(root) if options.add_version else {}
+    return versions[max(versions)] if versions else root
+
+
 def with_saved_options(options: SftOptions, checkpoint: Checkpoint) -> SftOptions:
-    """The checkpoint's options, except for its place, under those that were given."""
-    saved = {name: value for name, value in checkpoint.arguments.items() if name not in ("output_dir", "add_version")}
+    """The checkpoint's options under those that were given. Its place and its split of a step are worked out anew."""
+    anew = ("output_dir", "add_version", "gradient_accumulation_steps")
+    saved = {name: value for name, value in checkpoint.arguments.items() if name not in anew}
     if "num_train_epochs" in options.model_fields_set:
         del saved["max_steps"]
     return SftOptions(**saved | options.model_dump(exclude_unset=True))
 
 
-def check_same_run(options: SftOptions, data_fingerprint: str, checkpoint: Checkpoint, notices: list[str]) -> None:
+def check_same_run(
+    options: SftOptions, rows_per_step: int, data_fingerprint: str, checkpoint: Checkpoint, notices: list[str]
+) -> None:
     """`options` are fully resolved, as the checkpoint's are."""
     saved = SftOptions(**checkpoint.arguments)
     for name in _FIXED:
@@ -51,10 +70,10 @@ def check_same_run(options: SftOptions, data_fingerprint: str, checkpoint: Check
                 f"--{name} is {getattr(options, name)}, but {checkpoint.folder} was trained with "
                 f"{getattr(saved, name)}. Leave it out, or start a new run."
             )
-    if options.rows_per_step != saved.rows_per_step:
+    if rows_per_step != checkpoint.rows_per_step:
         raise Refused(
-            f"A step would have {options.rows_per_step} rows, but {checkpoint.folder} was trained with "
-            f"{saved.rows_per_step}. Keep the product of batch size and --gradient_accumulation_steps."
+            f"A step would have {rows_per_step} rows, but {checkpoint.folder} was trained with "
+            f"{checkpoint.rows_per_step}. Leave out --gradient_accumulation_steps."
         )
     if data_fingerprint != checkpoint.data_fingerprint:
         raise Refused(

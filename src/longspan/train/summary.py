@@ -16,21 +16,26 @@ _EDGE_TOKENS = 24  # shown at each end of a long stretch
 _EDGE_STRETCHES = 3  # shown at each end of a long conversation
 
 
-def summary(setup: Setup) -> Text:
+def summary(setup: Setup, ranks: int = 1) -> Text:
     options, placement, data, steps = setup.options, setup.placement, setup.data, setup.steps
     rows = {
         "model": f"{options.model} ({setup.source.config.model_type})",
         "device": f"{placement.device} ({placement.device_reason})",
         "dtype": f"{placement.dtype_name} ({placement.dtype_reason})",
     }
+    if ranks > 1:
+        sequence = options.sequence_parallel_size
+        backend = "NCCL" if placement.device.type == "cuda" else "gloo"
+        rows["ranks"] = f"{ranks} = data {ranks // sequence} x sequence {sequence} ({backend})"
+    if setup.grid:
+        rows["exchange"] = f"{setup.grid.grid} ({setup.grid.reason})"
     if setup.tiling:
         kernel, tile = setup.tiling
         longest = max(map(len, data.train))
         rows["kernel"] = f"{kernel.kernel.name} ({kernel.reason})"
         rows["tile size"] = f"{tile.size} ({tile.reason})"
-        rows["length"] = (
-            f"seq_len={longest} → shard_len={min(tile.size, longest)} (the longest row, and what a layer sees at once)"
-        )
+        shard = min(tile.size, -(-longest // options.sequence_parallel_size))
+        rows["length"] = f"seq_len={longest} → shard_len={shard} (the longest row, and what a layer sees at once)"
     else:
         rows["engine"] = "stock (the plain model with checkpointing)"
     rows["training"] = _lengths(data.train)

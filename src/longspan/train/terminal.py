@@ -21,8 +21,8 @@ _PLAIN_INTERVAL = 30  # seconds between progress lines where there is no termina
 
 
 class Terminal:
-    def __init__(self) -> None:
-        self.console = Console(highlight=False)
+    def __init__(self, quiet: bool = False) -> None:
+        self.console = Console(highlight=False, quiet=quiet)
 
     def say(self, text: str, style: str = "") -> None:
         self.console.print(Text(printable(text), style), soft_wrap=True)
@@ -43,6 +43,13 @@ class Terminal:
         with warnings.catch_warnings():
             warnings.showwarning = show
             yield
+
+
+class Bystander(Listener):
+    """For a rank that does not print. It saves only when the job has failed, and that must be said."""
+
+    def saved(self, checkpoint: Path) -> None:
+        Terminal().say(f"saved {checkpoint}")
 
 
 class Display(Listener):
@@ -92,6 +99,7 @@ class Display(Listener):
             "learning_rate": "lr {:.2e}",
             "tokens_per_second": "{:,.0f} tokens/s",
             "memory_allocated": "{:.2f} GiB",
+            "comm_share": "comm {:.0%}",
             "eval_loss": "eval_loss {:.4f}",
             "eval_token_acc": "eval_acc {:.3f}",
         }

@@ -1,0 +1,89 @@
+"""The exchange around attention: from each rank's slice of a tile to the heads that it attends with, and back.
+
+    in a slice      queries [slice, all heads, dim]         keys [slice, all K/V heads, dim]
+    at attention    queries [team's tokens, my heads, dim]  keys [whole tile, my K/V heads, dim]
+
+Queries move within a team: that is Ulysses. Keys go to every team, and their gradients come back to be summed: that is
+an all-gather and a reduce-scatter. Both ride in one all-to-all, so a mix costs no more round trips and no sub-groups.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from longspan.attention.kernel import sum_dtype
+from longspan.parallel.grid import Grid, shares
+from longspan.parallel.ranks import Ranks
+
+
+class Exchange:
+    """`queries` below are any tensors with a row per query, such as outputs, and `keys` any with a row per key."""
+
+    def __init__(self, ranks: Ranks, grid: Grid, query_heads: int, kv_heads: int, device: torch.device) -> None:
+        self.ranks, self.grid, self._kv_heads = ranks, grid, kv_heads
+        self.team, self._seat = divmod(ranks.rank, grid.ulysses)
+        # By seat in a team.
+        self._heads = shares(query_heads, grid.ulysses)
+        self._kv = [torch.tensor(_kv_heads_of(heads, query_heads // kv_heads), device=device) for heads in self._heads]
+
+    def spread(self, queries: Sequence[Tensor], keys: Sequence[Tensor] = ()) -> list[Tensor]:
+        """From slices to attention: the queries, then the keys."""
+        staying, queries = self._sort(queries)
+        if self.ranks.size == 1 or not (queries or keys):
+            return [*staying, *keys]
+        keys_for = [[x.index_select(1, heads) for x in keys] for heads in self._kv]
+        outgoing = [
+            keys_for[seat] + [x[:, self._heads[seat]] for x in queries if is_mate] for seat, is_mate in self._peers()
+        ]
+        mine = [x.shape for x in outgoing[self.ranks.rank]]
+        shapes = [mine if is_mate else mine[: len(keys)] for _, is_mate in self._peers()]
+        incoming = self.ranks.all_to_all(outgoing, shapes, (*queries, *keys)[0])
+        key_parts, query_parts = self._by_tensor(incoming, len(keys))
+        return [*staying, *map(torch.cat, query_parts), *(self.grid.undeal(torch.cat(parts)) for parts in key_parts)]
+
+    def collect(self, queries: Sequence[Tensor], keys: Sequence[Tensor] = ()) -> list[Tensor]:
+        """From attention to slices. A key's copies are summed, as its gradients must be."""
+        staying, queries = self._sort(queries)
+        if self.ranks.size == 1 or not (queries or keys):
+            return [*staying, *keys]
+        key_slices = [self.grid.deal(x).chunk(self.grid.size) for x in keys]
+        query_slices = [x.chunk(self.grid.ulysses) for x in queries]
+        outgoing, shapes = [], []
+        for rank, (seat, is_mate) in enumerate(self._peers()):
+            outgoing.append([x[rank] for x in key_slices] + [x[seat] for x in query_slices if is_mate])
+            heads = [len(self._kv[seat])] * len(keys) + [self._heads[seat].stop - self._heads[seat].start] * len(
+                queries
+            )
+            shapes.append([(len(x), count, x.shape[2]) for x, count in zip(outgoing[-1], heads, strict=False)])
+        incoming = self.ranks.all_to_all(outgoing, shapes, (*queries, *keys)[0])
+        key_parts, query_parts = self._by_tensor(incoming, len(keys))
+        return [*staying, *(torch.cat(parts, 1) for parts in query_parts), *map(self._summed, key_parts)]
+
+    def _sort(self, queries: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """The queries that stay, and those that travel."""
+        return (queries, ()) if self.grid.ulysses == 1 else ((), queries)
+
+    def _peers(self) -> list[tuple[int, bool]]:
+        """Each rank's seat, and whether it is in this rank's team."""
+        return [(seat, team == self.team) for team in range(self.grid.gather) for seat in range(self.grid.ulysses)]
+
+    def _by_tensor(self, incoming: list[list[Tensor]], keys: int) -> tuple[list[list[Tensor]], list[list[Tensor]]]:
+        """What came, as each key tensor's parts from all ranks and each query tensor's parts from the team."""
+        count = len(incoming[self.ranks.rank])
+        parts = [[tensors[index] for tensors in incoming if index < len(tensors)] for index in range(count)]
+        return parts[:keys], parts[keys:]
+
+    def _summed(self, parts: Sequence[Tensor]) -> Tensor:
+        copies = torch.cat(list(parts), 1)
+        total = copies.new_zeros(len(copies), self._kv_heads, copies.shape[2], dtype=sum_dtype(copies.dtype))
+        return total.index_add_(1, torch.cat(self._kv * self.grid.gather), copies.to(total.dtype)).to(copies.dtype)
+
+
+def _kv_heads_of(heads: slice, group: int) -> list[int]:
+    """The K/V heads that these query heads need. Kernels take only equal groups, so a head may be listed again."""
+    served = Counter(head // group for head in range(heads.start, heads.stop))
+    unit = math.gcd(*served.values())
+    return [kv_head for kv_head, count in served.items() for _ in range(count // unit)]

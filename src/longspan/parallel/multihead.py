@@ -1,0 +1,260 @@
+"""`torch.nn.MultiheadAttention`, with its heads divided as in Ulysses."""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+
+from longspan.errors import Refused
+from longspan.parallel.grid import shares
+from longspan.parallel.ranks import Ranks
+
+
+class _Masks(NamedTuple):
+    """What is added to the scores of the given keys."""
+
+    pairs: Tensor | None  # [batch, heads, queries, keys], where batch and heads may be 1
+    padding: Tensor | None  # [batch, 1, 1, keys]
+    causal: bool  # left to the kernel: there is no other mask
+
+
+class UlyssesMultiheadAttention(nn.MultiheadAttention):
+    """Takes the arguments, parameters and call of `nn.MultiheadAttention`, and attends one shard of heads at a time.
+
+    Args:
+        world_size: The number of shards, which need not divide the heads. Default: the group's size, or 1.
+        group: Without one, whole tensors go in and out and the shards run in turn. With one, each rank passes and gets
+            its contiguous slice of the tokens, in rank order and of any length, and runs one shard. `attn_mask` is
+            then the whole mask, and `key_padding_mask` is whole or sliced. A rank's parameter gradients are its
+            part of the whole: sum them over the group.
+
+    Unlike the native module, `need_weights` is False by default and `is_causal` needs no `attn_mask` beside it.
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        *args: Any,
+        world_size: int | None = None,
+        group: "torch.distributed.ProcessGroup | None" = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(embed_dim, num_heads, *args, **kwargs)
+        self._ranks = Ranks(group)
+        self.world_size = self._ranks.size if world_size is None else world_size
+        if type(self.world_size) is not int or self.world_size < 1:
+            raise Refused(f"world_size must be a positive whole number, not {world_size!r}.")
+        if group is not None and self.world_size != self._ranks.size:
+            raise Refused(f"world_size is {world_size}, and the group has {self._ranks.size} ranks. Leave it out.")
+        # Without a hook here, nn.TransformerEncoderLayer's inference path would read the weights and skip `forward`.
+        self.register_forward_pre_hook(_keep_forward)
+
+    @property
+    def group(self) -> "torch.distributed.ProcessGroup | None":
+        return self._ranks.group
+
+    def extra_repr(self) -> str:
+        return f"embed_dim={self.embed_dim}, num_heads={self.num_heads}, world_size={self.world_size}"
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = False,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        q, k, v = self._project(query, key, value)
+        batched = query.ndim == 3
+        if key_padding_mask is not None and not batched:
+            key_padding_mask = key_padding_mask.unsqueeze(0)
+        lengths, key_lengths, padding = self._survey(q, k, key_padding_mask)
+        scores = q.shape[1], self.num_heads, sum(lengths), sum(key_lengths)
+        masks = _read_masks(attn_mask, padding, is_causal, need_weights, scores, q)
+
+        heads = shares(self.num_heads, self.world_size)
+        if self._ranks.size == 1:
+            shards = [self._attend(q[:, :, h], k[:, :, h], v[:, :, h], h, masks, need_weights) for h in heads]
+        else:
+            shards = self._attend_across_ranks(q, k, v, heads, lengths, key_lengths, masks, need_weights)
+        out, *weights = (torch.cat(parts, 2) for parts in zip(*shards, strict=True))
+
+        out = self.out_proj(out.flatten(2).flatten(0, 1)).unflatten(0, out.shape[:2])
+        out = out.squeeze(1) if not batched else out.transpose(0, 1) if self.batch_first else out
+        if not need_weights:
+            return out, None
+        found = weights[0].permute(1, 2, 0, 3).contiguous()
+        found = found.mean(1) if average_attn_weights else found
+        return out, found if batched else found.squeeze(0)
+
+    def _project(self, *inputs: Tensor) -> list[Tensor]:
+        """Q, K and V as [tokens, batch, heads, dim], from the native module's matrix products, so with its bits."""
+        if any(x.is_nested for x in inputs):
+            raise Refused("Nested tensors are not supported. Give nn.TransformerEncoder enable_nested_tensor=False.")
+        shapes = ", ".join(str(tuple(x.shape)) for x in inputs)
+        if {x.ndim for x in inputs} not in ({2}, {3}):
+            raise Refused(f"query, key and value must all have 2 or all have 3 dimensions, not {shapes}.")
+        query, key, value = (
+            x.unsqueeze(1) if x.ndim == 2 else x.transpose(0, 1) if self.batch_first else x for x in inputs
+        )
+        widths = self.embed_dim, self.kdim, self.vdim
+        if (
+            key.shape[:2] != value.shape[:2]
+            or key.shape[1] != query.shape[1]
+            or widths != tuple(x.shape[-1] for x in inputs)
+        ):
+            raise Refused(
+                f"query, key and value need one batch size and the widths {widths}, and key and value one length. "
+                f"They are {shapes}, with batch_first={self.batch_first}."
+            )
+        packed = self.in_proj_weight is not None
+        sources = [query, key, value]
+        if packed and inputs[1] is inputs[2]:  # one product serves all that come from the same tensor
+            sources = [query] if inputs[0] is inputs[1] else [query, key]
+        rows = [self.embed_dim] * (len(sources) - 1) + [self.embed_dim * (4 - len(sources))]
+        weights = (
+            self.in_proj_weight.split(rows) if packed else (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
+        )
+        biases = [None] * len(rows) if self.in_proj_bias is None else self.in_proj_bias.split(rows)
+        products = map(functional.linear, sources, weights, biases)
+        return [x.unflatten(2, (self.num_heads, -1)) for product in products for x in product.split(self.embed_dim, 2)]
+
+    def _survey(self, q: Tensor, k: Tensor, padding: Tensor | None) -> tuple[list[int], list[int], Tensor | None]:
+        """Each rank's count of queries and of keys, and the whole padding mask as numbers to add."""
+        width = -1 if padding is None else padding.shape[-1]
+        facts = self._ranks.compare([len(q), len(k), q.shape[1], width], q.device)
+        lengths, key_lengths, batches, widths = ([int(number) for number in fact] for fact in facts)
+        if len(set(batches)) > 1:
+            raise Refused(f"The ranks have batches of {batches} rows. Give each its slice of the same rows.")
+        if set(widths) == {-1}:
+            return lengths, key_lengths, None
+        is_whole = set(widths) == {sum(key_lengths)}
+        if padding is None or padding.shape[:-1] != (batches[0],) or not (is_whole or widths == key_lengths):
+            raise Refused(
+                f"key_padding_mask must be [batch, keys], which is {(batches[0], sum(key_lengths))}. "
+                "With a group, every rank passes the whole mask, or every rank passes its slice of it."
+            )
+        padding = _additive(padding, q.dtype)
+        if not is_whole:
+            shapes = [[(batches[0], length)] for length in key_lengths]
+            padding = torch.cat(_AllToAll.apply(self._ranks, shapes, *[padding] * self._ranks.size), 1)
+        return lengths, key_lengths, padding
+
+    def _attend_across_ranks(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        heads: list[slice],
+        lengths: list[int],
+        key_lengths: list[int],
+        masks: _Masks,
+        need_weights: bool,
+    ) -> list[list[Tensor]]:
+        """Every shard's results for this rank's queries: tokens are traded for heads, and back."""
+        ranks, batch = self._ranks, q.shape[1]
+        mine = heads[ranks.rank]
+        row = batch, mine.stop - mine.start, self.head_dim
+        shapes = [
+            [(length, *row), (keys, *row), (keys, *row)] for length, keys in zip(lengths, key_lengths, strict=True)
+        ]
+        parts = _AllToAll.apply(ranks, shapes, *(x[:, :, share] for share in heads for x in (q, k, v)))
+        queries, keys, values = (torch.cat(parts[first::3]) for first in range(3))
+        with ranks.drawing_apart(q.device) if self.training and self.dropout else nullcontext():
+            results = [x.to(q.dtype) for x in self._attend(queries, keys, values, mine, masks, need_weights)]
+        shapes = [[(len(q), batch, share.stop - share.start, x.shape[3]) for x in results] for share in heads]
+        slices = zip(*(x.split(lengths) for x in results), strict=True)
+        parts = _AllToAll.apply(ranks, shapes, *(x for each in slices for x in each))
+        return _grouped(parts, len(results))
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, heads: slice, masks: _Masks, need_weights: bool) -> list[Tensor]:
+        """One shard's output and, if needed, its weights, each [queries, batch, heads, dim or keys]."""
+        given = len(k)
+        if self.bias_k is not None and self.bias_v is not None:
+            k, v = (
+                torch.cat([x, bias.view(1, 1, self.num_heads, -1)[:, :, heads].expand(-1, x.shape[1], -1, -1)])
+                for x, bias in ((k, self.bias_k), (v, self.bias_v))
+            )
+        if self.add_zero_attn:
+            k, v = (torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in (k, v))
+        q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
+
+        mask = masks.pairs if masks.pairs is None or masks.pairs.shape[1] != self.num_heads else masks.pairs[:, heads]
+        if masks.padding is not None:
+            mask = masks.padding if mask is None else mask + masks.padding
+        if mask is not None and k.shape[2] > given:
+            mask = functional.pad(mask, (0, k.shape[2] - given))
+        dropout = self.dropout if self.training else 0.0
+        if need_weights or not (q.numel() and k.numel()):  # fused kernels crash on a shard without heads
+            results = _with_weights(q, k, v, mask, dropout)[: 1 + need_weights]
+        else:
+            results = [functional.scaled_dot_product_attention(q, k, v, mask, dropout, masks.causal)]
+        return [x.permute(2, 0, 1, 3) for x in results]
+
+
+def _keep_forward(*_: object) -> None:
+    pass
+
+
+def _with_weights(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float) -> list[Tensor]:
+    leading = q.shape[:2]
+    q, keys = (q * math.sqrt(1 / q.shape[-1])).flatten(0, 1), k.flatten(0, 1).mT
+    scores = q @ keys if mask is None else torch.baddbmm(mask.expand(*leading, -1, -1).flatten(0, 1), q, keys)
+    weights = functional.dropout(scores.softmax(-1), dropout).unflatten(0, leading)
+    return [weights @ v, weights]
+
+
+def _read_masks(
+    pairs: Tensor | None, padding: Tensor | None, causal: bool, need_weights: bool, scores: Sequence[int], like: Tensor
+) -> _Masks:
+    """As in the native module, `is_causal` promises that `attn_mask`, if there is one, is the causal mask."""
+    batch, heads, queries, keys = scores
+    if pairs is not None and pairs.shape not in ((queries, keys), (batch * heads, queries, keys)):
+        raise Refused(
+            f"attn_mask must be {(queries, keys)} or {(batch * heads, queries, keys)}, not {tuple(pairs.shape)}. "
+            "With a group, every rank passes the whole mask."
+        )
+    if causal and padding is None and not need_weights:
+        return _Masks(None, None, True)
+    if causal and pairs is None:
+        pairs = like.new_ones(queries, keys, dtype=torch.bool).triu_(1)
+    if pairs is not None:
+        pairs = _additive(pairs, like.dtype)
+        pairs = pairs[None, None] if pairs.ndim == 2 else pairs.unflatten(0, (batch, heads))
+    return _Masks(pairs, None if padding is None else padding[:, None, None], False)
+
+
+def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    if mask.dtype == torch.bool:
+        return torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, -math.inf)
+    if not mask.is_floating_point():
+        raise Refused(f"A mask must be bool, with True for hidden, or floating point, not {mask.dtype}.")
+    return mask.to(dtype)
+
+
+def _grouped(tensors: Sequence[Tensor], size: int) -> list[list[Tensor]]:
+    return [list(tensors[start : start + size]) for start in range(0, len(tensors), size)]
+
+
+class _AllToAll(torch.autograd.Function):
+    """`Ranks.all_to_all` of equally many tensors for each rank, listed rank by rank. Gradients go the way back."""
+
+    @staticmethod
+    def forward(ctx: Any, ranks: Ranks, shapes: list[list[Sequence[int]]], *tensors: Tensor) -> tuple[Tensor, ...]:
+        outgoing = _grouped(tensors, len(tensors) // ranks.size)
+        ctx.ranks, ctx.shapes = ranks, [[x.shape for x in each] for each in outgoing]
+        return tuple(x for each in ranks.all_to_all(outgoing, shapes, tensors[0]) for x in each)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *_AllToAll.apply(ctx.ranks, ctx.shapes, *grads)

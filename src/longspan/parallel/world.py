@@ -1,0 +1,144 @@
+"""All ranks of a job, as one of them sees it. `join` is the way in for a process that a launcher has started."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from longspan.errors import Failed, first_line, shown_elsewhere
+from longspan.parallel.activity import Activity
+from longspan.parallel.board import SAVING, STARTED, Board
+from longspan.parallel.machines import Seat, check_gpus, loopback_variables
+from longspan.parallel.ranks import Ranks
+from longspan.parallel.watchdog import Watchdog
+
+_NO_TIMEOUT = timedelta(days=20)  # for collectives: the watchdog judges stalls
+
+
+class Layout(NamedTuple):
+    """A rank's place on the mesh. The ranks of one sequence group share each of that group's rows."""
+
+    sequence: Ranks
+    data_rank: int
+    data_size: int
+
+
+@dataclass
+class World:
+    """By default, one process alone."""
+
+    seat: Seat = field(default_factory=Seat)
+    everyone: Ranks = field(default_factory=Ranks)
+    activity: Activity = field(default_factory=Activity)
+    board: Board | None = None
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the rank that prints and writes."""
+        return self.seat.rank == 0
+
+    def lay_out(self, sequence_size: int, device: torch.device) -> Layout:
+        """Data x sequence on one mesh. A sequence group is a run of ranks, so it spans as few machines as it can."""
+        data_size = self.seat.ranks // sequence_size
+        if sequence_size == 1:
+            return Layout(Ranks(), self.seat.rank, data_size)
+        table = torch.arange(self.seat.ranks, device="cpu").view(data_size, sequence_size)
+        with self.activity.collective():  # not init_device_mesh, whose groups have the default timeout
+            groups = [dist.new_subgroups_by_enumeration(x.tolist(), _NO_TIMEOUT)[0] for x in (table.T, table)]
+        mesh = DeviceMesh.from_group(groups, device.type, table, mesh_dim_names=("data", "sequence"))
+        return Layout(
+            Ranks(mesh.get_group("sequence"), self.activity.collective), mesh.get_local_rank("data"), data_size
+        )
+
+    @contextmanager
+    def training(self, timeout: int) -> Iterator[None]:
+        """From here a rank that does nothing for `timeout` seconds has stalled, and a request to stop is heeded."""
+        self._count(STARTED, 1)
+        self.activity.timeout = timeout
+        with self.activity.unhurried(False):
+            yield
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Takes as long as it takes. If the job fails meanwhile, launchers wait longer for it."""
+        self._count(SAVING, 1)
+        try:
+            with self.activity.unhurried():
+                yield
+        finally:
+            self._count(SAVING, -1)
+
+    @contextmanager
+    def volunteering(self, task: str) -> Iterator[bool]:
+        """True for one rank of the first machine, whichever are alive. If that rank fails at it, another may try."""
+        order = 2 if self.seat.first_local else self._count(task, 1)
+        try:
+            yield order == 1 or (order == 0 and self.leads)  # 0: there is no board to ask
+        except BaseException:
+            if self.board:
+                self.board.forget(task)
+            raise
+
+    def _count(self, name: str, add: int) -> int:
+        return self.board.count(name, add) if self.board else 0
+
+
+@contextmanager
+def join(seat: Seat, timeout: int, quiet: bool = False) -> Iterator[World]:
+    """Meet the other ranks, on NCCL or gloo. Whatever ends one rank's block early ends them all, with that error.
+
+    A rank that is stuck then exits without leaving the block. With `quiet`, showing the error is the launcher's job.
+    """
+    try:
+        store, _, _ = next(dist.rendezvous("env://", seat.rank, seat.ranks, timeout=timedelta(seconds=timeout)))
+    except RuntimeError as error:
+        raise Failed(f"Rank {seat.rank} cannot reach the others: {first_line(error)}. Check MASTER_ADDR.") from error
+    job = store.add(f"longspan/jobs/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{seat.rank}", 1)
+    activity, board = Activity(timeout), Board(store.clone(), job)
+    watchdog = Watchdog(seat, activity, Board(store.clone(), job), quiet)
+    is_ours = not dist.is_initialized()
+    try:
+        check_gpus(seat.local_ranks)
+        if torch.cuda.is_available():
+            activity.gpu = torch.device("cuda", seat.local_rank)
+            torch.cuda.set_device(activity.gpu)
+        with _on_loopback(seat):
+            if is_ours:
+                with activity.collective():
+                    _connect(seat, Board(store, job).store, activity.gpu)
+            world = World(seat, Ranks(dist.group.WORLD, activity.collective), activity, board)
+            yield world
+            world.everyone.gather(None)
+    except BaseException as error:
+        failure, shows = watchdog.verdict(error)
+        # NCCL would wait here for collectives that can never end.
+        if is_ours and dist.is_initialized() and not activity.gpu:
+            dist.destroy_process_group()
+        raise (failure.error() if shows else shown_elsewhere(failure.error())) from error
+    watchdog.dismiss()
+    if is_ours:
+        dist.destroy_process_group()
+
+
+def _connect(seat: Seat, store: "dist.Store", gpu: torch.device | None) -> None:
+    backend = "nccl" if gpu else "gloo"
+    dist.init_process_group(backend, None, _NO_TIMEOUT, seat.ranks, seat.rank, store, device_id=gpu)
+
+
+@contextmanager
+def _on_loopback(seat: Seat) -> Iterator[None]:
+    """A job on one machine opens no port to the network, whoever launched it."""
+    added = loopback_variables() if os.environ.get("LOCAL_WORLD_SIZE") == str(seat.ranks) else {}
+    added = {name: value for name, value in added.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]

@@ -1,0 +1,126 @@
+"""One rank's part of a run: set up, build the model, train. The leader also prints and writes."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import logging
+
+from longspan.devices import is_out_of_memory, unfragmented
+from longspan.engine.prepare import engine_of
+from longspan.engine.spread import Spread, weight_samples
+from longspan.errors import Failed, Refused, first_line
+from longspan.models.build import build_model
+from longspan.parallel.world import World
+from longspan.stopping import stop_requests
+from longspan.train.checkpoint import Saver
+from longspan.train.events import Listener
+from longspan.train.folder import open_folder
+from longspan.train.keeper import Keeper
+from longspan.train.logs import JsonLog, TensorBoardLog
+from longspan.train.loop import Loop
+from longspan.train.optimizer import Optimizer
+from longspan.train.setup import Setup, set_up
+from longspan.train.summary import summary
+from longspan.train.terminal import Bystander, Display, Terminal
+
+
+def run_job(given: dict[str, Any], world: World) -> Path:
+    """Returns the last checkpoint."""
+    terminal = Terminal(quiet=not world.leads)
+    with terminal.showing_warnings(), _transformers_hushed(not world.leads):
+        try:
+            setup = set_up(given, world)
+        except OSError as error:
+            raise Refused(
+                f"Cannot use a path that was given: {first_line(error)}. Check it and its permissions."
+            ) from error
+        terminal.console.print(summary(setup, world.seat.ranks), soft_wrap=True)
+        for notice in setup.notices:
+            terminal.note(notice)
+        if setup.resumed and setup.resumed.step >= setup.steps.total:
+            terminal.say(f"Nothing is left to train: the run is finished. Checkpoint: {setup.resumed.folder}", "bold")
+            return setup.resumed.folder
+        try:
+            with unfragmented(setup.placement.device):
+                checkpoint = _train(setup, world, terminal)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise Failed(_out_of_memory_advice(setup)) from error
+            raise
+    if setup.options.rope_scaling and setup.options.tuner_type == "lora":
+        terminal.note("Load the base model with the same RoPE parameters: they are rope_scaling in args.json.")
+    terminal.say(f"Done. Checkpoint: {checkpoint}", "bold")
+    return checkpoint
+
+
+def _train(setup: Setup, world: World, terminal: Terminal) -> Path:
+    options, resumed, device = setup.options, setup.resumed, setup.placement.device
+    weights = str(resumed.folder) if resumed and options.tuner_type == "full" else None
+    layout = world.lay_out(options.sequence_parallel_size, device)
+    model = build_model(setup.source, options, setup.placement, weights, quiet=not world.leads)
+    if setup.grid:
+        engine_of(model).spread = Spread(layout.sequence, setup.grid.grid, sums=False)
+    optimizer = Optimizer(model, options, setup.steps.total)
+    if resumed:
+        resumed.restore(optimizer)
+    trained, total = sum(x.numel() for x in optimizer.masters.values()), sum(x.numel() for x in model.parameters())
+    terminal.say(f"Training {trained:,} of {total:,} parameters ({options.tuner_type}).")
+
+    if len(set(world.everyone.gather(weight_samples(model).cpu().numpy().tobytes()))) > 1:
+        raise Refused("The ranks have loaded different weights. Give every machine the same --model.")
+    folder = world.everyone.gather(open_folder(setup.folder, options, resumed) if world.leads else setup.folder)[0]
+    if folder != setup.folder:
+        terminal.note(f"Another run has taken that output folder. Writing to {folder}.")
+        options = options.model_copy(update={"output_dir": str(folder)})
+    step = resumed.step if resumed else 0
+    tokenizer, steps, validation = setup.source.tokenizer, setup.steps, setup.data.validation
+    saver = Saver(folder, model, tokenizer, optimizer, options, setup.fingerprint, setup.started, steps.size)
+    with ExitStack() as stack:
+        listeners: list[Listener] = [Bystander()]
+        if world.leads:
+            listeners = [JsonLog(folder, step)]
+            if "tensorboard" in options.report_to:
+                listeners.append(stack.enter_context(closing(TensorBoardLog(folder, step))))
+            listeners.append(stack.enter_context(Display(terminal, device, steps, step)))
+        signalled = stack.enter_context(stop_requests(terminal.note))
+        stack.enter_context(world.training(options.ddp_timeout))
+        keeper = Keeper(saver, world, listeners, step)
+        loop = Loop(model, device, optimizer, steps, validation, options, listeners, keeper, signalled, world, layout)
+        checkpoint = loop.run()
+    if loop.step < setup.steps.total:
+        terminal.say(f"Stopped after step {loop.step}. Continue with --resume_from_checkpoint {checkpoint}", "bold")
+        raise KeyboardInterrupt
+    return checkpoint
+
+
+@contextmanager
+def _transformers_hushed(hushed: bool) -> Iterator[None]:
+    level = logging.get_verbosity()
+    logging.set_verbosity(logging.ERROR if hushed else level)
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+
+
+def _out_of_memory_advice(setup: Setup) -> str:
+    options = setup.options
+    remedies = []
+    if options.engine == "stock":
+        remedies.append("use --engine tiled")
+    if options.per_device_train_batch_size > 1:
+        remedies.append("set --per_device_train_batch_size 1 and raise --gradient_accumulation_steps")
+    if options.per_device_eval_batch_size > 1:
+        remedies.append("set --per_device_eval_batch_size 1")
+    if setup.tiling and setup.tiling[1].size > 1:
+        remedies.append(f"lower --tile_size from {setup.tiling[1].size} to {setup.tiling[1].size // 2}")
+    if setup.tiling and setup.placement.device.type == "cuda":
+        remedies.append("share each row among more GPUs with --sequence_parallel_size")
+    if options.tuner_type == "full":
+        remedies.append("use --tuner_type lora")
+    if options.torch_dtype == "float32":
+        remedies.append("use --torch_dtype bfloat16")
+    remedies.append("drop the longest rows with a lower --max_length and --truncation_strategy delete")
+    return f"Out of memory on {setup.placement.device}. Try in turn: {'; '.join(remedies)}."

@@ -1,0 +1,33 @@
+"""A job for the launcher's tests. It imports no transformers, so its ranks start in a few seconds."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+
+from longspan.parallel.launch import serve
+from longspan.parallel.machines import read_seat
+from longspan.parallel.world import join
+
+
+def work(job):
+    with join(read_seat(), job["timeout"], quiet=True) as world, world.training(job["timeout"]):
+        rank, folder = world.seat.rank, Path(job["folder"])
+        world.activity.rescue = (folder / f"rescued-{rank}").touch
+        device = world.activity.gpu or torch.device("cpu")
+        world.everyone.gather(None)
+        (folder / f"writing-{rank}").write_text(f"{os.getpid()} {torch.get_num_threads()}")
+        (folder / f"writing-{rank}").rename(folder / f"rank-{rank}")
+        while not any(world.everyone.compare([world.activity.asked_to_stop and job["heeds"]], device)[0]):
+            time.sleep(0.05)
+            if (folder / f"raise-{rank}").exists():
+                raise ZeroDivisionError("planted")
+            if (folder / "deadlock").exists():
+                with world.activity.collective():
+                    torch.distributed.recv(torch.zeros(1, device=device), 1 - rank)
+        return "stopped in order"
+
+
+if __name__ == "__main__":
+    serve(work)

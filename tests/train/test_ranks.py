@@ -1,0 +1,246 @@
+"""`sft` on ranks that a launcher has started, as under torchrun."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import time
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from safetensors.torch import load_file, save_file
+
+import longspan
+from longspan import Failed, Refused
+from longspan.cli import main
+from longspan.data.batches import deal
+from longspan.train.checkpoint import Saver, find_damage
+from longspan.train.loop import Loop
+from longspan.train.setup import load_data, set_up
+from tests.helpers import chat, flags, read_log, relative_error, write_jsonl
+from tests.ranks import on_ranks, started
+
+
+@pytest.fixture
+def options(options):
+    """SGD without clipping, so that the weights show any error in a gradient's scale."""
+    idle = {"input_ids": [3, 4, 5], "labels": [-100] * 3}
+    records = [chat("Clause. " * (3 * index) + "How long?", f"{10**index} days.") for index in range(4)]
+    write_jsonl(options["dataset"], [*records, idle, {"input_ids": [7, 8]}, {"input_ids": list(range(50))}])
+    del options["gradient_accumulation_steps"]
+    return options | {"optim": "sgd", "max_grad_norm": 0, "lora_dropout": 0, "tile_size": 16}
+
+
+def weights(checkpoint):
+    (path,) = checkpoint.glob("*model.safetensors")
+    return load_file(path)
+
+
+def assert_same_run(got, want):
+    for key, names in (("loss", ["loss", "grad_norm", "token_acc", "epoch"]), ("eval_loss", ["eval_loss"])):
+        for line, wanted in zip(read_log(got.output_dir, key), read_log(want.output_dir, key), strict=True):
+            assert [line[name] for name in names] == pytest.approx([wanted[name] for name in names], rel=1e-4)
+    assert relative_error(weights(got.checkpoint), weights(want.checkpoint)) < 1e-5
+
+
+def train_each(runs):
+    return [longspan.sft(**run) for run in runs]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layouts"),
+    [
+        (2, [(2, "auto", "lora"), (2, "gather", "full"), (1, "auto", "full")]),
+        (3, [(3, "auto", "full"), (3, "ulysses", "lora")]),
+        (4, [(2, "auto", "full"), (2, "gather", "lora"), (4, "auto", "lora"), (1, "auto", "lora")]),
+    ],
+)
+def test_every_layout_trains_as_one_stock_process_does(options, tmp_path, ranks, layouts):
+    """Seven rows in steps of four: a short last step, rows without labels, and groups without a row."""
+    options |= {"val_dataset": options["dataset"], "eval_steps": 2, "per_device_eval_batch_size": 2}
+    runs = [
+        options
+        | {"sequence_parallel_size": size, "sequence_parallel_mode": mode, "tuner_type": tuner}
+        | {"gradient_accumulation_steps": 4 * size // ranks, "output_dir": tmp_path / str(index)}
+        | ({"engine": "stock"} if (size, tuner) == (1, "full") else {})
+        for index, (size, mode, tuner) in enumerate(layouts)
+    ]
+    first, *others = on_ranks(ranks, train_each, runs)
+    assert all(results == first for results in others)
+    options |= {"engine": "stock", "gradient_accumulation_steps": 4}
+    stock = {x: longspan.sft(**options | {"tuner_type": x, "output_dir": tmp_path / x}) for x in ("lora", "full")}
+    for result, (_, _, tuner) in zip(first, layouts, strict=True):
+        assert_same_run(result, stock[tuner])
+        assert all(0 < line["comm_share"] < 1 for line in read_log(result.output_dir))
+    assert "comm_share" not in read_log(stock["lora"].output_dir)[0]
+
+
+def test_rows_are_dealt_by_length(options):
+    rows = set_up(options).data.train
+    hands = deal(rows, 2)
+    assert sorted(row.place for hand in hands for row in hand) == sorted(row.place for row in rows)
+    assert abs(sum(map(len, hands[0])) - sum(map(len, hands[1]))) < 25 < len(rows[3]) - len(rows[2]) + 1
+
+
+def at_step(step, rank, action):
+    """Patches this process so that one rank does something in the middle of a step's forward pass."""
+    call, pending = Loop._call, [(step, rank)]
+
+    def hooked(loop, *arguments):
+        if (loop.step + 1, dist.get_rank()) in pending:
+            pending.clear()
+            layer = loop.model.get_decoder().layers[1]
+            handle = layer.register_forward_pre_hook(lambda *_: (handle.remove(), action())[0])
+        return call(loop, *arguments)
+
+    return mock.patch.object(Loop, "_call", hooked)
+
+
+def stop_then_resume(options):
+    with at_step(2, 1, lambda: signal.raise_signal(signal.SIGTERM)), pytest.raises(KeyboardInterrupt):
+        longspan.sft(**options)
+    return longspan.sft(resume_from_checkpoint=options["output_dir"] / "checkpoint-2", sequence_parallel_size=1)
+
+
+def test_a_signal_to_one_rank_stops_all_and_the_run_resumes_on_another_layout(options, tmp_path):
+    options |= {"optim": "adamw", "learning_rate": 1e-3, "gradient_accumulation_steps": 3}
+    whole = longspan.sft(**options | {"output_dir": tmp_path / "whole"})
+    resumed, _ = on_ranks(2, stop_then_resume, options | {"sequence_parallel_size": 2})
+    assert_same_run(resumed, whole)
+    # From two data-parallel ranks back to one, with the same three rows a step.
+    longer = [longspan.sft(resume_from_checkpoint=run.checkpoint, max_steps=6) for run in (resumed, whole)]
+    assert_same_run(*longer)
+
+
+def test_a_checkpoint_from_before_ranks_resumes_on_them(options, tmp_path):
+    whole = longspan.sft(**options | {"gradient_accumulation_steps": 3, "save_steps": 2})
+    old = shutil.copytree(whole.output_dir / "checkpoint-2", tmp_path / "old/checkpoint-2")
+    new_keys = {"rows_per_step", "sequence_parallel_size", "sequence_parallel_mode", "ddp_timeout"}
+    manifest = json.loads((old / "manifest.json").read_text())
+    for name in ("args.json", "training/state.json"):
+        content = json.loads((old / name).read_text())
+        (old / name).write_text(json.dumps({key: content[key] for key in content.keys() - new_keys}))
+        del manifest["files"][name]
+    (old / "manifest.json").write_text(json.dumps(manifest))
+    (resumed,), _ = on_ranks(2, train_each, [{"resume_from_checkpoint": old}])
+    assert relative_error(weights(resumed.checkpoint), weights(whole.checkpoint)) < 1e-5
+
+
+def refusals(options, other_data, other_model):
+    rank = int(os.environ["RANK"])
+    for changes, message in (
+        ({"sequence_parallel_size": 3}, r"3 does not divide the job's 2 ranks.*\(1, 2\)"),
+        ({"sequence_parallel_size": 2, "engine": "stock"}, "Only the tiled engine"),
+        ({"dataset": "absent.jsonl"} if rank else {}, "absent.jsonl does not exist"),
+        ({"dataset": other_data} if rank else {}, "differ in the training rows"),
+        ({"val_dataset": other_data if rank else options["dataset"]}, "differ in the validation rows"),
+        ({"seed": rank}, "differ in --seed: 0 on rank 0, 1 on rank 1"),
+        ({"model": other_model} if rank else {}, "different weights"),
+    ):
+        with pytest.raises(Refused, match=message):
+            longspan.sft(**options | changes)
+
+
+def test_every_rank_is_refused_what_one_finds(options, tmp_path):
+    model = shutil.copytree(options["model"], tmp_path / "other")
+    save_file({name: x * 2 for name, x in weights(model).items()}, model / "model.safetensors", {"format": "pt"})
+    on_ranks(2, refusals, options, write_jsonl(tmp_path / "other.jsonl", [chat("a", "b")]), model)
+    assert not options["output_dir"].exists()
+
+
+def planted():
+    raise ZeroDivisionError("planted")
+
+
+FAULTS = {
+    "raises": planted,
+    "is killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "sleeps": lambda: time.sleep(600),
+    "is frozen": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+}
+
+
+def command_with_fault(options, fault, culprit, folder):
+    for number, name in ((1, "out"), (2, "err")):
+        os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
+    with at_step(3, culprit, FAULTS[fault]):
+        status = main(flags(options))
+    sys.stdout.flush()
+    os._exit(status)
+
+
+@pytest.mark.parametrize(
+    ("fault", "culprit", "size", "message"),
+    [
+        ("raises", 1, 2, "Rank 1 failed:\nTraceback"),
+        ("raises", 0, 1, "Rank 0 failed:\nTraceback"),
+        ("is killed", 0, 2, "Rank 1 lost contact"),
+        ("sleeps", 1, 2, "Rank 1 has stalled for 3 seconds"),
+        ("is frozen", 1, 2, "Rank 1 has not answered for 3 seconds"),
+    ],
+)
+def test_when_a_rank_fails_the_others_end_say_why_once_and_save(options, tmp_path, fault, culprit, size, message):
+    options |= {"sequence_parallel_size": size, "tuner_type": "full", "lr_scheduler_type": "constant"}
+    options |= {"gradient_accumulation_steps": 2 * size, "ddp_timeout": 3}
+    with started(2, command_with_fault, options, fault, culprit, tmp_path) as (processes, _):
+        for rank, process in enumerate(processes):
+            if rank != culprit or not fault.startswith("is "):
+                process.join(60)
+                assert process.exitcode == 1
+    errors, shown = (tmp_path / "err").read_text(), (tmp_path / "out").read_text()
+    assert errors.startswith(f"longspan: {message}")
+    assert errors.count("longspan: ") == shown.count("step 2/4") == shown.count("saved ") == 1
+    assert {"raises": "ZeroDivisionError: planted", "sleeps": "time.sleep(600)"}.get(fault, "") in errors
+    rescued = options["output_dir"] / "checkpoint-2"
+    assert not find_damage(rescued)
+    options |= {"sequence_parallel_size": 1, "gradient_accumulation_steps": 4, "max_steps": 2}
+    want = longspan.sft(**options | {"output_dir": tmp_path / "want"})
+    assert relative_error(weights(rescued), weights(want.checkpoint)) < 1e-5
+
+
+def slowly(function, seconds):
+    return lambda *arguments: (time.sleep(seconds), function(*arguments))[1]
+
+
+def slow_but_well(options):
+    """Each of three waits is longer than the timeout and its margin."""
+    rank, call = int(os.environ["RANK"]), Loop._call
+
+    def plodding(loop, *arguments):
+        loop.model.get_decoder().layers[0].register_forward_pre_hook(lambda *_: time.sleep(0.4 * rank))
+        return call(loop, *arguments)
+
+    with (
+        mock.patch("longspan.train.setup.load_data", slowly(load_data, 7 * rank)),
+        mock.patch.object(Saver, "save", slowly(Saver.save, 7)),
+        mock.patch.object(Loop, "_call", plodding),
+    ):
+        return longspan.sft(**options)
+
+
+def test_waiting_for_a_rank_that_tokenises_saves_or_has_more_work_is_no_stall(options):
+    write_jsonl(options["dataset"], [{"input_ids": list(range(96))}] * 2)
+    result, _ = on_ranks(2, slow_but_well, options | {"ddp_timeout": 2, "max_steps": 1})
+    (line,) = read_log(result.output_dir)
+    assert line["step_time"] > 7
+    assert line["comm_share"] == pytest.approx(0.5, abs=0.1)  # one rank of two waited nearly all the time
+
+
+def overflowing(options):
+    with pytest.raises(Failed, match=r"loss of step 1 is not finite"):
+        longspan.sft(**options | {"model": options["model"].with_name("broken"), "add_version": True})
+    return longspan.sft(**options | {"torch_dtype": "float16"})
+
+
+def test_ranks_agree_on_what_is_not_finite(options, tmp_path):
+    write_jsonl(options["dataset"], [{"input_ids": [3, 4]}])
+    options |= {"model": shutil.copytree(options["model"], tmp_path / "model"), "max_steps": 2}
+    broken = shutil.copytree(options["model"], tmp_path / "broken")
+    tensors = weights(broken)
+    tensors["model.norm.weight"][0] = float("nan")
+    save_file(tensors, broken / "model.safetensors", {"format": "pt"})
+    result, _ = on_ranks(2, overflowing, options | {"sequence_parallel_size": 2})
+    first, second = read_log(result.output_dir)
+    assert second["loss"] < first["loss"] - 0.02
