@@ -1,9 +1,10 @@
 """Ctrl-C and SIGTERM end a run at a step boundary, where it can be saved."""
 
+import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 STOPPING = "Stopping after this step, with a checkpoint. Press Ctrl-C again to stop now, without one."
 
@@ -26,11 +27,34 @@ def stop_requests(announce: Callable[[str], None]) -> Iterator[Callable[[], bool
 
 
 @contextmanager
-def counted_signals() -> Iterator[list[int]]:
-    """Gives the list of signals that have come. They have no other effect."""
+def first_signal() -> Iterator[Callable[[], bool]]:
+    """The same for a launcher, which must clean up after a second signal: that raises KeyboardInterrupt."""
     signals: list[int] = []
-    with _handled(lambda number, _: signals.append(number)):
-        yield signals
+
+    def note(number: int, _: object) -> None:
+        signals.append(number)
+        if len(signals) > 1:
+            raise KeyboardInterrupt
+
+    with _handled(note):
+        yield lambda: bool(signals)
+
+
+@contextmanager
+def suspending(pids: Iterable[int]) -> Iterator[None]:
+    """Let Ctrl-Z reach these processes too, which are out of the terminal's reach."""
+    children = list(pids)
+
+    def suspend(*_: object) -> None:
+        for number, targets in ((signal.SIGSTOP, [*children, os.getpid()]), (signal.SIGCONT, children)):
+            for pid in targets:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+
+    with handlers_kept():
+        if _may_handle() and hasattr(signal, "SIGTSTP"):
+            signal.signal(signal.SIGTSTP, suspend)
+        yield
 
 
 @contextmanager

@@ -2,7 +2,9 @@
 
 import difflib
 import re
+import sys
 from collections.abc import Iterable
+from contextlib import suppress
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -18,3 +20,9 @@ def counted(number: int, noun: str) -> str:
 
 def nearest(name: str, names: Iterable[str]) -> str:
     return difflib.get_close_matches(name, list(names), n=1, cutoff=0)[0]
+
+
+def show_cursor() -> None:
+    """A progress bar hides it, and a process that is ended at once cannot bring it back."""
+    with suppress(OSError, ValueError):
+        print("\x1b[?25h" if sys.stdout.isatty() else "", end="", flush=True)

@@ -14,7 +14,6 @@ from longspan.parallel.world import join
 def work(job):
     with join(read_seat(), job["timeout"], quiet=True) as world, world.training(job["timeout"]):
         rank, folder = world.seat.rank, Path(job["folder"])
-        world.activity.rescue = (folder / f"rescued-{rank}").touch
         device = world.activity.gpu or torch.device("cpu")
         world.everyone.gather(None)
         (folder / f"writing-{rank}").write_text(f"{os.getpid()} {torch.get_num_threads()}")

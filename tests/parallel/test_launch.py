@@ -29,7 +29,7 @@ from longspan.parallel.launch import launch
 from longspan.parallel.machines import read_machines
 job = {"folder": sys.argv[1], "timeout": int(sys.argv[2]), "heeds": sys.argv[3] == "True"}
 try:
-    print(launch("tests.parallel.job", job, read_machines(2), 60, print))
+    print(launch("tests.parallel.job", job, read_machines(2), job["timeout"], print))
 except BaseException as error:
     explain(error)
     sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
@@ -113,6 +113,9 @@ def test_ranks_share_the_cores_listen_on_loopback_and_stop_in_order(tmp_path):
         sockets = [x for process in (launcher, *ranks) for x in process.net_connections() if x.status == "LISTEN"]
         assert {x.laddr.ip for x in sockets} == {"127.0.0.1"}
         assert int((tmp_path / "rank-1").read_text().split()[1]) <= max(1, os.cpu_count() // 2)
+        launcher.send_signal(signal.SIGTSTP)
+        wait_for(lambda: all(x.status() == psutil.STATUS_STOPPED for x in (launcher, *ranks)))
+        launcher.resume()
         launcher.send_signal(signal.SIGINT)
         status, output, errors = ending(launcher)
     assert (status, errors) == (0, "")
@@ -160,6 +163,17 @@ def test_a_failure_on_one_machine_is_shown_on_both(tmp_path):
             assert status == 1
             assert errors.startswith("longspan: Rank 0 failed")
             assert errors.endswith("ZeroDivisionError: planted\n")
+
+
+def test_a_machine_ends_when_the_first_one_stops_answering(tmp_path):
+    with job(tmp_path, timeout=5, machines=two_machines()) as (first, second, ranks):
+        for process in (first, ranks[0]):
+            process.suspend()
+        status, _, errors = ending(second)
+        ranks[0].kill()
+        wait_for(lambda: is_gone(ranks[0]))
+    assert status == 1
+    assert errors.startswith("longspan: Lost contact with the launcher on machine 0")
 
 
 def curve(folder):
@@ -213,6 +227,7 @@ def test_under_torchrun(options, alone):
         ({"NNODES": "2", "NODE_RANK": "0"}, "MASTER_ADDR is not set"),
         ({"NNODES": "2", "NODE_RANK": "2"}, "Number the machines"),
         ({"WORLD_SIZE": "2"}, "RANK is not set"),
+        ({"WORLD_SIZE": "3", "RANK": "0", "NPROC_PER_NODE": "2"}, "a job of its own"),
     ],
     ids=str,
 )

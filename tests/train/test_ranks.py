@@ -99,6 +99,7 @@ def at_step(step, rank, action):
 
 
 def stop_then_resume(options):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with at_step(2, 1, lambda: signal.raise_signal(signal.SIGTERM)), pytest.raises(KeyboardInterrupt):
         longspan.sft(**options)
     return longspan.sft(resume_from_checkpoint=options["output_dir"] / "checkpoint-2", sequence_parallel_size=1)
@@ -129,6 +130,7 @@ def test_a_checkpoint_from_before_ranks_resumes_on_them(options, tmp_path):
 
 
 def refusals(options, other_data, other_model):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # after a failure on NCCL a process cannot join another job
     rank = int(os.environ["RANK"])
     for changes, message in (
         ({"sequence_parallel_size": 3}, r"3 does not divide the job's 2 ranks.*\(1, 2\)"),
@@ -176,7 +178,7 @@ def command_with_fault(options, fault, culprit, folder):
     [
         ("raises", 1, 2, "Rank 1 failed:\nTraceback"),
         ("raises", 0, 1, "Rank 0 failed:\nTraceback"),
-        ("is killed", 0, 2, "Rank 1 lost contact"),
+        ("is killed", 0, 2, "Rank 0 has died"),
         ("sleeps", 1, 2, "Rank 1 has stalled for 3 seconds"),
         ("is frozen", 1, 2, "Rank 1 has not answered for 3 seconds"),
     ],
@@ -229,9 +231,11 @@ def test_waiting_for_a_rank_that_tokenises_saves_or_has_more_work_is_no_stall(op
 
 
 def overflowing(options):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with pytest.raises(Failed, match=r"loss of step 1 is not finite"):
         longspan.sft(**options | {"model": options["model"].with_name("broken"), "add_version": True})
-    return longspan.sft(**options | {"torch_dtype": "float16"})
+    options |= {"torch_dtype": "float16", "add_version": True}
+    return [longspan.sft(**options, sequence_parallel_size=size) for size in (1, 2)]  # at first one rank has no row
 
 
 def test_ranks_agree_on_what_is_not_finite(options, tmp_path):
@@ -241,6 +245,21 @@ def test_ranks_agree_on_what_is_not_finite(options, tmp_path):
     tensors = weights(broken)
     tensors["model.norm.weight"][0] = float("nan")
     save_file(tensors, broken / "model.safetensors", {"format": "pt"})
-    result, _ = on_ranks(2, overflowing, options | {"sequence_parallel_size": 2})
-    first, second = read_log(result.output_dir)
-    assert second["loss"] < first["loss"] - 0.02
+    for result in on_ranks(2, overflowing, options)[0]:
+        first, second = read_log(result.output_dir)
+        assert second["loss"] < first["loss"] - 0.02
+
+
+def dies_while_saving(options):
+    if os.environ["RANK"] == "0":
+        mock.patch("longspan.train.checkpoint._seal", lambda _: FAULTS["is killed"]()).start()
+    os._exit(main(flags(options)))
+
+
+def test_another_rank_saves_when_the_leader_dies_at_it(options):
+    with started(2, dies_while_saving, options) as (processes, _):
+        processes[1].join(60)
+        assert processes[1].exitcode == 1
+    assert not find_damage(options["output_dir"] / "checkpoint-4")
+    longspan.sft(resume_from_checkpoint=options["output_dir"] / "checkpoint-4", max_steps=5)
+    assert not list(options["output_dir"].glob(".partial*"))

@@ -1,7 +1,7 @@
 """What a rank's main thread is doing: working, waiting in a collective, or at a task that has no time limit."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -22,10 +22,11 @@ class Activity:
         self.gpu: torch.device | None = None
         self.beats = 0
         self.is_unhurried = True
+        self.is_waiting = False
+        self.mates: Sequence[int] = ()  # the ranks that make the same beats
         self.rescue: Callable[[], None] = lambda: None  # saves what can be saved; must work from any thread
         self.failure: Failure | None = None
         self.asked_to_stop = False
-        self._inside = False
         self._waited = 0.0
         self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
 
@@ -48,7 +49,7 @@ class Activity:
         """NCCL's calls return at once and make the GPU's stream wait, so there the stream is timed."""
         self.beat()
         began = self._mark()
-        self._inside, start = True, time.perf_counter()
+        self.is_waiting, start = True, time.perf_counter()
         try:
             yield
         except RuntimeError as error:
@@ -56,15 +57,11 @@ class Activity:
                 raise
             raise LostContact(str(error)) from error
         finally:
-            self._inside = False
+            self.is_waiting = False
         if began and (ended := self._mark()):
             self._events.append((began, ended))
         else:
             self._waited += time.perf_counter() - start
-
-    @property
-    def is_waiting(self) -> bool:
-        return self._inside or not all(ended.query() for _, ended in self._events[-1:])
 
     def take_waited(self) -> float:
         """Seconds spent in collectives since the last call."""

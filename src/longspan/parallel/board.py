@@ -5,7 +5,10 @@ A collective is no use for bad news: it needs every rank to be well, and to be a
 
 import json
 import os
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -15,7 +18,6 @@ from longspan.errors import Failed, Refused
 # Counts on the board.
 STOP = "stop"  # someone asks the job to save and stop
 STARTED = "started"  # ranks that have work to lose
-SAVING = "saving"  # ranks that are writing a checkpoint
 
 GRACE = 10  # seconds that ranks have to end after a failure
 SAVING_GRACE = 300  # the same, while one of them writes a checkpoint
@@ -37,19 +39,17 @@ _CUT_OFF = Failure(1, "Lost contact with the launcher on machine 0. See its outp
 
 
 class Board:
-    """For one thread. No call waits for another process. Once the store is out of reach, that is the failure."""
+    """Once the store is out of reach, or has not answered for `timeout` seconds, that is the failure."""
 
-    def __init__(self, store: "dist.Store", job: int = 1) -> None:
+    def __init__(self, store: "dist.Store", timeout: int, job: int = 1) -> None:
         """`job` numbers the jobs that the same ranks run one after another."""
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self.store = dist.PrefixStore(f"longspan/{attempt}/{job}", store)
+        self.store, self._timeout = dist.PrefixStore(f"longspan/{job}", store), timeout
         self._cut_off = False
+        self._saver_pulse, self._saver_heard = 0, time.monotonic()
 
     def count(self, name: str, add: int = 0) -> int:
+        """The count, or 0 if the store is out of reach."""
         return self._ask(self.store.add, name, add) or 0
-
-    def forget(self, name: str) -> None:
-        self._ask(self.store.delete_key, name)
 
     def is_first(self, name: str, value: str) -> bool:
         """Offer a value. Whether it is the one that the name got first."""
@@ -64,9 +64,43 @@ class Board:
             return Failure(*json.loads(found)[:-1])
         return _CUT_OFF if self._cut_off else None
 
-    def _ask(self, operation: Callable[..., Any], *arguments: Any) -> Any:
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Tell the others to wait. A pulse goes with it, so that they do not wait for a process that has died."""
+        done = threading.Event()
+
+        def pulse() -> None:
+            while self.count("saving/pulse", 1) and not done.wait(1):
+                pass
+
+        self.count("saving", 1)
+        threading.Thread(target=pulse, daemon=True).start()
         try:
-            return None if self._cut_off else operation(*arguments)
-        except RuntimeError:
-            self._cut_off = True
+            yield
+        finally:
+            done.set()
+            self.count("saving", -1)
+
+    def someone_saves(self) -> bool:
+        if (pulse := self.count("saving/pulse")) != self._saver_pulse:
+            self._saver_pulse, self._saver_heard = pulse, time.monotonic()
+        return self.count("saving") > 0 and time.monotonic() - self._saver_heard < GRACE
+
+    def _ask(self, operation: Callable[..., Any], *arguments: Any) -> Any:
+        """From another thread, because the store's calls have no time limit and do not hear Ctrl-C."""
+        answers = []
+
+        def ask() -> None:
+            with suppress(RuntimeError):
+                answers.append(operation(*arguments))
+
+        if self._cut_off:
             return None
+        thread = threading.Thread(target=ask, daemon=True)
+        thread.start()
+        for _ in range(self._timeout):  # second by second, so that time spent suspended does not count
+            thread.join(1)
+            if not thread.is_alive():
+                break
+        self._cut_off |= not answers
+        return answers[0] if answers else None

@@ -16,11 +16,12 @@ from typing import Any, NoReturn, cast
 import torch
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext, start_processes
 
-from longspan.errors import is_shown_elsewhere
-from longspan.parallel.board import GRACE, INTERRUPTED, SAVING, SAVING_GRACE, STARTED, STOP, Board, Failure
+from longspan.errors import first_line, is_shown_elsewhere
+from longspan.parallel.board import GRACE, SAVING_GRACE, STARTED, STOP, Board, Failure
 from longspan.parallel.machines import Machines, check_gpus, is_loopback, loopback_variables
 from longspan.parallel.meeting import meeting
-from longspan.stopping import STOPPING, counted_signals, handlers_kept
+from longspan.stopping import STOPPING, first_signal, handlers_kept, suspending
+from longspan.text import show_cursor
 
 
 def launch(module: str, job: Any, machines: Machines, timeout: int, announce: Callable[[str], None]) -> Any:
@@ -40,13 +41,14 @@ def launch(module: str, job: Any, machines: Machines, timeout: int, announce: Ca
         handlers = cast(SubprocessContext, context).subprocess_handlers
         processes = {int(variables[index]["RANK"]): handler.proc for index, handler in handlers.items()}
         try:
-            with counted_signals() as signals:
-                failure = _supervise(processes, board, signals, announce)
+            with first_signal() as signalled, suspending(process.pid for process in processes.values()):
+                failure = _supervise(processes, board, signalled, announce)
         finally:
             for handler in handlers.values():
                 if handler.proc.poll() is None:
                     handler.close(getattr(signal, "SIGKILL", signal.SIGTERM))
             _reap(processes)
+            show_cursor()
         if failure:
             raise failure.error()
         return json.loads(Path(scratch, "result.json").read_text())
@@ -92,18 +94,17 @@ def _variables(machines: Machines, local_rank: int, port: int) -> dict[str, str]
 
 
 def _supervise(
-    processes: Mapping[int, Popen[bytes]], board: Board, signals: list[int], announce: Callable[[str], None]
+    processes: Mapping[int, Popen[bytes]], board: Board, signalled: Callable[[], bool], announce: Callable[[str], None]
 ) -> Failure | None:
     """Wait until the ranks have ended, or have had their time."""
-    failure, failed_at, asked = None, 0.0, False
+    failure, failed_at, saved_at, asked = None, 0.0, 0.0, False
     while True:
         statuses = {rank: process.poll() for rank, process in processes.items()}
         if all(status == 0 for status in statuses.values()):
             return None
-        if len(signals) > 1 or (signals and not board.count(STARTED)):
-            board.report(INTERRUPTED)
-            return failure or INTERRUPTED
-        if signals and not asked:
+        if signalled() and not board.count(STARTED):
+            raise KeyboardInterrupt
+        if signalled() and not asked:
             asked = bool(board.count(STOP, 1))  # not by signal: a scheduler's own would then be each rank's second
             announce(STOPPING)
         if not failure:
@@ -111,9 +112,14 @@ def _supervise(
                 if status:
                     board.report(Failure(1, _death(rank, status)))
             failure, failed_at = board.failure(), time.monotonic()
-        overdue = time.monotonic() - failed_at
-        if failure and (None not in statuses.values() or overdue > (SAVING_GRACE if board.count(SAVING) else GRACE)):
-            return failure
+        if failure:
+            if board.someone_saves():
+                if not saved_at:
+                    announce(f"{first_line(failure.error()).rstrip(':')}. Saving the finished steps first.")
+                saved_at = time.monotonic()
+            deadline = min(max(failed_at, saved_at) + GRACE, failed_at + SAVING_GRACE)
+            if None not in statuses.values() or time.monotonic() > deadline:
+                return failure
         time.sleep(0.1)
 
 

@@ -58,6 +58,11 @@ def read_seat() -> Seat | None:
 def read_machines(default_ranks: int) -> Machines:
     count, index = _number("NNODES", 1, least=1), _number("NODE_RANK", 0)
     ranks_each = _number("NPROC_PER_NODE", default_ranks, least=1)
+    if not os.environ.get("NNODES") and (said := _number("WORLD_SIZE", 1, least=1)) not in (1, ranks_each):
+        raise Refused(
+            f"WORLD_SIZE is {said} and NNODES is not set, so each machine would train a job of its own. "
+            "If WORLD_SIZE counts machines, set NNODES=$WORLD_SIZE and NODE_RANK=$RANK. Otherwise unset it."
+        )
     if index >= count:
         raise Refused(f"NODE_RANK is {index} and NNODES is {count}. Number the machines from 0 to NNODES - 1.")
     if count == 1:

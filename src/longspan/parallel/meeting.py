@@ -27,7 +27,7 @@ def meeting(machines: Machines, timeout: int, announce: Callable[[str], None]) -
     if machines.node and not _wait(lambda: _is_listening(machines), timeout):
         raise Failed(late)
     store = _connect(machines, timeout) if machines.node else _host(machines, timeout)
-    board = Board(store)
+    board = Board(store, timeout)
     try:
         _sign_in(board, machines)
         if not _wait(lambda: bool(board.failure()) or board.count("came") == machines.nodes, timeout):

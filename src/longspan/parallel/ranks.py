@@ -71,7 +71,9 @@ class Ranks:
             return [(value,) for value in values]
         table = torch.zeros(len(values), self.size, dtype=torch.float64, device="cpu")
         table[:, self.rank] = table.new_tensor(values)
-        return [tuple(row) for row in self.sum(table.to(device)).tolist()]
+        with self._around():
+            dist.all_reduce(table := table.to(device), group=self.group)
+            return [tuple(row) for row in table.tolist()]
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's small Python `value`. No rank goes on before all have come."""

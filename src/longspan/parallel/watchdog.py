@@ -9,14 +9,15 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
-import torch
+import psutil
 
-from longspan.errors import Failed, Refused, explain, first_line
+from longspan.errors import Failed, Refused, explain
 from longspan.parallel.activity import Activity, LostContact
 from longspan.parallel.board import INTERRUPTED, SAVING_GRACE, STOP, Board, Failure
 from longspan.parallel.machines import Seat
+from longspan.text import show_cursor
 
 _TICK = 0.5  # seconds between looks
 _COURTESY = 4  # seconds to wait for someone who knows more, or for the main thread to leave by itself
@@ -42,6 +43,9 @@ class Watchdog:
         self._launcher = os.getppid() if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else None
         self._own, self._neighbours, self._everyones = _Stillness(), _Stillness(), _Stillness()
         self._beats = 0
+        self._sibling: psutil.Process | None = None
+        self._sibling_gone = _Stillness()
+        board.count(f"pid/{seat.rank}", os.getpid())
         self._reported = False
         self._dismissed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="longspan-watchdog", daemon=True)
@@ -51,39 +55,59 @@ class Watchdog:
         self._dismissed.set()
         self._thread.join()
 
-    def verdict(self, error: BaseException) -> tuple[Failure, bool]:
-        """For an error of the main thread: the job's first failure, and whether this rank is the one to show it."""
+    def conclude(self, error: BaseException) -> Failure:
+        """After an error of the main thread: the job's first failure, once it is shown and the work is saved."""
         self.dismiss()
         deadline = time.monotonic() + _COURTESY * isinstance(error, LostContact)
         while not (known := self._activity.failure or self._board.failure()) and time.monotonic() < deadline:
-            time.sleep(0.1)
+            if death := self._find_death():
+                self._report(Failure(1, death))
+            time.sleep(_TICK)
         failure = known or self._report(_describe(error, self._seat))
-        return failure, self._shows(failure)
+        self._wind_up(failure)
+        return failure
 
     def _watch(self) -> None:
         while not self._dismissed.wait(_TICK):
+            self._activity.asked_to_stop = bool(self._board.count(STOP))
             failure = self._board.failure()
-            if not failure and (fault := self._find_fault()):
+            if not failure and (fault := self._find_death() or self._find_stall()):
                 failure = self._report(Failure(1, fault))
             if failure:
                 self._activity.failure = failure
                 if not self._dismissed.wait(_COURTESY):
-                    self._exit(failure)
+                    self._wind_up(failure)
+                    show_cursor()
+                    os._exit(failure.status)
 
-    def _find_fault(self) -> str | None:
+    def _find_death(self) -> str | None:
+        """Of the launcher, or of the next rank on this machine, which NCCL does not notice."""
+        if self._launcher is None:
+            return None
+        if self._launcher != os.getppid():
+            return f"The launcher of rank {self._seat.rank} was killed."
+        rank = self._seat.first_local + (self._seat.local_rank + 1) % self._seat.local_ranks
+        is_gone = self._sibling is not None
+        with suppress(psutil.Error):
+            if self._sibling is None and (pid := self._board.count(f"pid/{rank}")):
+                self._sibling = psutil.Process(pid)
+            is_gone = self._sibling is not None and self._sibling.status() == psutil.STATUS_ZOMBIE
+        # Not at the first look: a launcher of ours also knows how it died.
+        if self._sibling_gone.seconds(is_gone) > _TICK and is_gone:
+            return f"Rank {rank} has died without an error of its own: it was killed, or it crashed."
+        return None
+
+    def _find_stall(self) -> str | None:
+        """It asks the GPU nothing: such a call can hang behind the main thread's, and hold the interpreter's lock."""
         activity, board, (rank, ranks, *_) = self._activity, self._board, self._seat
-        activity.asked_to_stop = bool(board.count(STOP))
         pulse, neighbour = board.count(f"pulse/{rank}", 1), (rank + 1) % ranks
-        advanced, self._beats = activity.is_unhurried or activity.beats != self._beats, activity.beats
-        try:
-            excused = advanced or activity.is_waiting
-        except RuntimeError as error:  # asking a GPU that has failed
-            return f"Rank {rank} failed: {first_line(error)}."
-        limit = activity.timeout
-        remedy = "If it is only slow, raise --ddp_timeout."
-        if self._launcher not in (None, os.getppid()):
-            return f"The launcher of rank {rank} was killed."
-        if self._own.seconds(pulse if excused else 0) > limit:
+        new, self._beats = (beats := activity.beats) - self._beats, beats
+        board.count(f"beats/{rank}", new)
+        advanced = new > 0 or (activity.is_unhurried and not activity.is_waiting)
+        limit, remedy = activity.timeout, "If it is only slow, raise --ddp_timeout."
+        # With NCCL a rank waits for its mates outside any collective. The one at fault has come least far.
+        is_still = self._own.seconds(pulse if advanced or activity.is_waiting else 0) > limit
+        if is_still and all(board.count(f"beats/{mate}") >= beats for mate in activity.mates):
             return f"Rank {rank} has stalled for {limit} seconds. {remedy} It is here:\n{self._stack()}"
         if self._neighbours.seconds(board.count(f"pulse/{neighbour}")) > limit:
             return f"Rank {neighbour} has not answered for {limit} seconds: it is frozen, dead or cut off. {remedy}"
@@ -102,23 +126,18 @@ class Watchdog:
         self._reported = self._board.report(failure)
         return self._board.failure() or failure
 
-    def _shows(self, failure: Failure) -> bool:
-        """Once on each machine."""
+    def _wind_up(self, failure: Failure) -> None:
+        """Show the failure, once on each machine, and then save. Neither may keep the process for ever."""
+        limit = threading.Timer(SAVING_GRACE, os._exit, [failure.status])
+        limit.daemon = True
+        limit.start()
         from_elsewhere = failure.machine != self._seat.first_local and self._seat.local_rank == 0
-        return not self._quiet and (self._reported or from_elsewhere)
-
-    def _exit(self, failure: Failure) -> None:
-        threading.Timer(SAVING_GRACE, os._exit, [failure.status]).start()
-        with suppress(Exception):
-            if self._shows(failure):
+        with suppress(OSError):
+            if not self._quiet and (self._reported or from_elsewhere):
                 explain(failure.error())
-        with suppress(Exception):
-            gpu = self._activity.gpu  # its usual stream is stuck behind the collective
-            with torch.cuda.stream(torch.cuda.Stream(gpu)) if gpu else nullcontext():
-                if failure.status != INTERRUPTED.status:
-                    self._activity.rescue()
-            sys.stdout.flush()
-        os._exit(failure.status)
+        if failure.status != INTERRUPTED.status:
+            self._activity.rescue()
+        limit.cancel()
 
 
 def _describe(error: BaseException, seat: Seat) -> Failure:
@@ -129,5 +148,5 @@ def _describe(error: BaseException, seat: Seat) -> Failure:
     if isinstance(error, Failed):
         return Failure(1, f"Rank {seat.rank}: {error}")
     if isinstance(error, LostContact):
-        return Failure(1, f"Rank {seat.rank} lost contact with another, which may have been killed: {error}")
+        return Failure(1, f"Rank {seat.rank} cannot work with the others: {error}")
     return Failure(1, f"Rank {seat.rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")

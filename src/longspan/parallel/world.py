@@ -1,8 +1,9 @@
 """All ranks of a job, as one of them sees it. `join` is the way in for a process that a launcher has started."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from longspan.errors import Failed, first_line, shown_elsewhere
 from longspan.parallel.activity import Activity
-from longspan.parallel.board import SAVING, STARTED, Board
+from longspan.parallel.board import STARTED, Board
 from longspan.parallel.machines import Seat, check_gpus, loopback_variables
 from longspan.parallel.ranks import Ranks
 from longspan.parallel.watchdog import Watchdog
@@ -49,6 +50,7 @@ class World:
         if sequence_size == 1:
             return Layout(Ranks(), self.seat.rank, data_size)
         table = torch.arange(self.seat.ranks, device="cpu").view(data_size, sequence_size)
+        self.activity.mates = table[self.seat.rank // sequence_size].tolist()
         with self.activity.collective():  # not init_device_mesh, whose groups have the default timeout
             groups = [dist.new_subgroups_by_enumeration(x.tolist(), _NO_TIMEOUT)[0] for x in (table.T, table)]
         mesh = DeviceMesh.from_group(groups, device.type, table, mesh_dim_names=("data", "sequence"))
@@ -67,62 +69,81 @@ class World:
     @contextmanager
     def saving(self) -> Iterator[None]:
         """Takes as long as it takes. If the job fails meanwhile, launchers wait longer for it."""
-        self._count(SAVING, 1)
-        try:
-            with self.activity.unhurried():
-                yield
-        finally:
-            self._count(SAVING, -1)
+        with self.board.saving() if self.board else nullcontext(), self.activity.unhurried():
+            yield
 
-    @contextmanager
-    def volunteering(self, task: str) -> Iterator[bool]:
-        """True for one rank of the first machine, whichever are alive. If that rank fails at it, another may try."""
-        order = 2 if self.seat.first_local else self._count(task, 1)
-        try:
-            yield order == 1 or (order == 0 and self.leads)  # 0: there is no board to ask
-        except BaseException:
-            if self.board:
-                self.board.forget(task)
-            raise
+    def take_turns_at(self, rescue: Callable[[], None]) -> None:
+        """After a failure, the first rank of machine 0 to come here calls `rescue`. So does the second, after it.
+
+        The others stay until both are done, because torchrun and NCCL end a job soon after any rank has left.
+        """
+        own = 0 if self.seat.first_local else self._count("rescuers", 1) or int(self.leads)
+        gpu = self.activity.gpu  # its usual stream may be stuck behind a collective
+        for turn in (1, 2):
+            self._wait_for_savers()
+            if turn == own:
+                with suppress(Exception), torch.cuda.stream(torch.cuda.Stream(gpu)) if gpu else nullcontext():
+                    rescue()
+            elif self.board:
+                time.sleep(1)
+        self._wait_for_savers()
+
+    def _wait_for_savers(self) -> None:
+        while self.board and self.board.someone_saves():
+            time.sleep(0.2)
 
     def _count(self, name: str, add: int) -> int:
         return self.board.count(name, add) if self.board else 0
 
 
 @contextmanager
+def alone() -> Iterator[World]:
+    world = World()
+    try:
+        yield world
+    except (Exception, SystemExit):  # rich exits when its pipe is closed
+        world.activity.rescue()
+        raise
+
+
+@contextmanager
 def join(seat: Seat, timeout: int, quiet: bool = False) -> Iterator[World]:
     """Meet the other ranks, on NCCL or gloo. Whatever ends one rank's block early ends them all, with that error.
 
-    A rank that is stuck then exits without leaving the block. With `quiet`, showing the error is the launcher's job.
+    A rank that is stuck then exits without leaving the block. The error is printed once on each machine.
+    `quiet` is for a rank of our own launcher, which prints it instead, and whose ranks exit without clean-up.
     """
     try:
         store, _, _ = next(dist.rendezvous("env://", seat.rank, seat.ranks, timeout=timedelta(seconds=timeout)))
     except RuntimeError as error:
         raise Failed(f"Rank {seat.rank} cannot reach the others: {first_line(error)}. Check MASTER_ADDR.") from error
-    job = store.add(f"longspan/jobs/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{seat.rank}", 1)
-    activity, board = Activity(timeout), Board(store.clone(), job)
-    watchdog = Watchdog(seat, activity, Board(store.clone(), job), quiet)
+    job = store.add(f"longspan/jobs/{seat.rank}", 1)
+    activity, board = Activity(timeout), Board(store.clone(), timeout, job)
+    watchdog = Watchdog(seat, activity, Board(store.clone(), timeout, job), quiet)
     is_ours = not dist.is_initialized()
     try:
         check_gpus(seat.local_ranks)
         if torch.cuda.is_available():
             activity.gpu = torch.device("cuda", seat.local_rank)
             torch.cuda.set_device(activity.gpu)
-        with _on_loopback(seat):
+        with _backend_variables(seat):
             if is_ours:
                 with activity.collective():
-                    _connect(seat, Board(store, job).store, activity.gpu)
+                    _connect(seat, Board(store, timeout, job).store, activity.gpu)
             world = World(seat, Ranks(dist.group.WORLD, activity.collective), activity, board)
             yield world
-            world.everyone.gather(None)
+        board.count("finished", 1)
+        while 0 < board.count("finished") < seat.ranks:  # no rank leaves while another may need what it sent
+            activity.beat()
+            time.sleep(0.02)
     except BaseException as error:
-        failure, shows = watchdog.verdict(error)
+        failure = watchdog.conclude(error)
         # NCCL would wait here for collectives that can never end.
         if is_ours and dist.is_initialized() and not activity.gpu:
             dist.destroy_process_group()
-        raise (failure.error() if shows else shown_elsewhere(failure.error())) from error
+        raise shown_elsewhere(failure.error()) from error
     watchdog.dismiss()
-    if is_ours:
+    if is_ours and not quiet:
         dist.destroy_process_group()
 
 
@@ -132,9 +153,10 @@ def _connect(seat: Seat, store: "dist.Store", gpu: torch.device | None) -> None:
 
 
 @contextmanager
-def _on_loopback(seat: Seat) -> Iterator[None]:
-    """A job on one machine opens no port to the network, whoever launched it."""
+def _backend_variables(seat: Seat) -> Iterator[None]:
+    """A job on one machine opens no port to the network, whoever launched it. NCCL leaves failures to the watchdog."""
     added = loopback_variables() if os.environ.get("LOCAL_WORLD_SIZE") == str(seat.ranks) else {}
+    added["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     added = {name: value for name, value in added.items() if name not in os.environ}
     os.environ.update(added)
     try:

@@ -62,7 +62,7 @@ class Saver:
         return self.run / f"checkpoint-{step}"
 
     def save(self, step: int, eval_loss: float | None) -> Path:
-        final, partial = self.path(step), self.run / f".partial-{step}"
+        final, partial = self.path(step), self.run / f".partial-{step}-{os.getpid()}"
         try:
             shutil.rmtree(partial, ignore_errors=True)
             (partial / _STATE).parent.mkdir(parents=True)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import time
 from pathlib import Path
 
@@ -59,6 +60,8 @@ def open_folder(folder: Path, options: SftOptions, resumed: Checkpoint | None) -
                 raise Refused(f"Cannot write to {folder}: {error.strerror}. Give another --output_dir.") from error
             folder = _next_version(folder.parent)
         else:
+            for left in folder.glob(".partial-*"):  # by a process that was killed while it saved
+                shutil.rmtree(left, ignore_errors=True)
             return folder
 
 

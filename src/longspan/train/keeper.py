@@ -2,11 +2,10 @@
 
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from longspan.parallel.world import World
-from longspan.train.checkpoint import Saver
+from longspan.train.checkpoint import Saver, checkpoints_in, find_damage, step_of
 from longspan.train.events import Listener
 
 
@@ -18,25 +17,25 @@ class Keeper:
         self.step = self._saved_step = step  # steps finished
         # Held while the weights and `step` change or are written. A watchdog rescues from its own thread.
         self.lock = threading.Lock()
-        world.activity.rescue = self.rescue
+        world.activity.rescue = lambda: world.take_turns_at(self._rescue)
 
     def save(self, eval_loss: float | None) -> Path:
         """All ranks call it, and go on when the checkpoint is whole."""
-        with self.lock:
-            self._saved_step = self.step
-            if self._world.leads:
+        if self._world.leads:
+            with self.lock:
+                self._saved_step = self.step  # a save that fails is not tried again here
                 self._write(eval_loss, rotate=True)
         self._world.everyone.gather(None)
+        self._saved_step = self.step
         return self._saver.path(self.step)
 
-    def rescue(self) -> None:
+    def _rescue(self) -> None:
         """The finished steps are good, whatever ended the next one. Nothing older is deleted for this checkpoint."""
-        with self.lock, suppress(Exception):
+        with self.lock:
             if self.step > self._saved_step and self._saver.optimizer.is_whole:
-                self._saved_step = self.step
-                with self._world.volunteering(f"rescue/{self.step}") as chosen:
-                    if chosen:
-                        self._write(None, rotate=False)
+                by_others = (path for path in checkpoints_in(self._saver.run) if step_of(path) >= self.step)
+                if all(map(find_damage, by_others)):
+                    self._write(None, rotate=False)
 
     def _write(self, eval_loss: float | None, rotate: bool) -> None:
         with self._world.saving():

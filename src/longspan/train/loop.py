@@ -62,13 +62,10 @@ class Loop:
 
     def run(self) -> Path:
         """Train to the last step, or until asked to stop. Returns the checkpoint saved there."""
-        try:
-            return self._run()
-        except (Exception, SystemExit):  # rich exits when its pipe is closed
-            self.keeper.rescue()
-            raise
-
-    def _run(self) -> Path:
+        if self.options.engine == "stock":  # which reports no progress of its own
+            for layers in (x for x in self.model.modules() if isinstance(x, nn.ModuleList)):
+                for layer in layers:
+                    layer.register_forward_pre_hook(lambda *_: self.world.activity.beat())
         options, unlogged = self.options, []
         if options.eval_on_start and self.validation and self.step == 0:
             self.validate()

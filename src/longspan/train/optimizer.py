@@ -31,6 +31,7 @@ class Optimizer:
         self._scaler = torch.amp.GradScaler(
             first.device.type, backoff_factor=0.25, enabled=first.dtype == torch.float16
         )
+        self._scaler.scale(first.new_zeros(()))  # sets it up, on a rank that may have no row in its first step
         self._max_norm = options.max_grad_norm
         self.is_whole = True  # False while some weights have had an update and others have not
 

@@ -1,7 +1,6 @@
 """`longspan.sft`: train in this process, or start the ranks that will."""
 
 import json
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from pydantic_core import to_json
 from longspan.options.resolve import check_values
 from longspan.options.schema import SftOptions
 from longspan.parallel.machines import Seat, check_sequence_size, read_machines, read_seat
-from longspan.parallel.world import World, join
+from longspan.parallel.world import alone, join
 from longspan.text import printable
 
 
@@ -38,7 +37,7 @@ def sft(**options: Any) -> SftResult:
 def train_as(seat: Seat, given: dict[str, Any], quiet: bool = False) -> Path:
     """One rank's part. Returns the last checkpoint."""
     timeout = check_values(given)[0].ddp_timeout
-    with join(seat, timeout, quiet) if seat.ranks > 1 else nullcontext(World()) as world:
+    with join(seat, timeout, quiet) if seat.ranks > 1 else alone() as world:
         # transformers takes seconds and memory to import, which a launcher need not pay and a watchdog should cover.
         from longspan.train.job import run_job
 
