@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from longspan import __version__
 from longspan.errors import Failed, Refused, explain
-from longspan.options.help import sft_help
+from longspan.options.help import command_help
 from longspan.options.read import read_command_line
-from longspan.options.resolve import check_values
+from longspan.options.resolve import check_plan_values, check_values
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,25 +16,30 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a user's text may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _run(list(sys.argv[1:] if arguments is None else arguments))
+        return _run(list(sys.argv[1:] if arguments is None else arguments))
     except (Refused, Failed, KeyboardInterrupt) as error:
         explain(error)
         return 2 if isinstance(error, Refused) else 1 if isinstance(error, Failed) else 130
-    return 0
 
 
-def _run(words: list[str]) -> None:
+def _run(words: list[str]) -> int:
     if words[:2] == ["megatron", "sft"]:
         words = words[1:]
+    command = words[0] if words and words[0] not in ("-h", "--help") else None
     if words == ["--version"]:
         print(f"longspan {__version__}")
-    elif words and words[0] not in ("sft", "-h", "--help"):
-        raise Refused(f"There is no command {words[0]!r} in this version. The one command is `longspan sft`.")
-    elif not words or {"-h", "--help"} & set(words):
-        print(sft_help())
+    elif command not in ("sft", "plan", None):
+        raise Refused(f"There is no command {command!r} in this version. Use `longspan sft` or `longspan plan`.")
+    elif command is None or {"-h", "--help"} & set(words):
+        print(command_help(command))
+    elif command == "plan":
+        check_plan_values(given := read_command_line(words[1:]))
+        from longspan.plan.command import plan
+
+        return 0 if plan(**given)["fits"] else 1
     else:
-        given = read_command_line(words[1:])
-        check_values(given)
+        check_values(given := read_command_line(words[1:]))
         from longspan.train.run import sft
 
         sft(**given)
+    return 0

@@ -1,17 +1,20 @@
 """A device's memory: how much is left, how much this process has used, and how freed memory is returned."""
 
 import ctypes
+import os
 import platform
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import torch
 
 GIB = 2**30
+# The share of free memory that a plan may count on. The rest is for fragmentation and for what the trace cannot see.
+USABLE = 0.92
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
@@ -20,7 +23,29 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return psutil.virtual_memory().available
+    return min(psutil.virtual_memory().available, _left_in_container()) // local_ranks()
+
+
+def usable_memory(device: torch.device) -> float:
+    return USABLE * free_memory(device)
+
+
+def local_ranks() -> int:
+    """The ranks that share this machine's memory and disks."""
+    count = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, int(count)) if count.isdecimal() else 1
+
+
+def _left_in_container() -> int:
+    """A container or a Slurm job is ended at its own limit, whatever the machine has free. Cached files give way."""
+    left = sys.maxsize
+    with suppress(OSError):
+        own = Path("/sys/fs/cgroup", Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
+        for folder in (own, *own.parents[:-3]):
+            with suppress(OSError, ValueError, KeyError):  # no limit reads "max"
+                used = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                left = min(left, int((folder / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
+    return max(left, 0)
 
 
 def peak_memory(device: torch.device) -> int:

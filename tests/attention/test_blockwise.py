@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from longspan.attention.blockwise import Span, attend, attend_backward, spans_between
+from longspan.attention.blockwise import Page, Span, attend, attend_backward, spans_between
 from longspan.attention.plain import PlainKernel
 from longspan.attention.select import Heads, choose_kernel
 
@@ -25,9 +25,9 @@ def assert_exact(kernel, q, k, v, origins, tile, scale, tolerance):
     for start in range(0, len(q), tile):
         rows = slice(start, min(start + tile, len(q)))
         spans = spans_between(origins, rows.start, rows.stop)
-        out, lse = attend(kernel, q[rows], k, v, spans, scale)
+        out, lse = attend(kernel, q[rows], [Page(0, k, v)], spans, scale)
         outs.append(out)
-        dqs.append(attend_backward(kernel, grad[rows], q[rows], k, v, out, lse, spans, scale, dk, dv))
+        dqs.append(attend_backward(kernel, grad[rows], q[rows], [Page(0, k, v, dk, dv)], out, lse, spans, scale))
     for got, want in zip([torch.cat(outs), torch.cat(dqs), dk, dv], wanted, strict=True):
         assert (got - want).norm() <= tolerance * (want.norm() + 1)
 
@@ -74,7 +74,7 @@ def test_dropout_drops_the_stated_share_and_rescales_the_rest():
     q, k, v = torch.zeros(length, 1, length), torch.zeros(length, 1, length), torch.eye(length).unsqueeze(1)
     kernel = PlainKernel(rate, torch.Generator().manual_seed(0))
     kernel.block_size = 64
-    out, _ = attend(kernel, q, k, v, [Span(0, 0, length)], 1.0)
+    out, _ = attend(kernel, q, [Page(0, k, v)], [Span(0, 0, length)], 1.0)
     factors = (out[:, 0] * torch.arange(1, length + 1)[:, None])[torch.ones(length, length).tril().bool()]
     assert (factors == 0).float().mean() == pytest.approx(rate, abs=0.01)
     assert torch.allclose(factors[factors != 0], torch.tensor(1 / (1 - rate)))

@@ -157,7 +157,7 @@ def test_a_long_row_does_not_change_the_next_rows_dynamic_rope(device):
 
 
 def test_several_loss_chunks_in_a_tile(device, monkeypatch):
-    monkeypatch.setattr("longspan.engine.loss.loss_chunk_size", lambda *_: 3)
+    monkeypatch.setattr("longspan.engine.engine.loss_chunk_size", lambda *_: 3)
     model, ids = tiny_model(device=device), random_ids(23, device=device)
     assert_match(step(tiled(model, 10), input_ids=ids[None], labels=ids[None]), reference(model, [(ids, ids)]))
 

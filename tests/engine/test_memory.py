@@ -36,9 +36,9 @@ def stored(monkeypatch):
     """Gives the bytes of all tensors ever stored that are still alive, with the cycle collector off."""
     storages, put = [], Store.put
 
-    def watched(store, key, tensor):
+    def watched(store, key, tensor, **more):
         storages.append(weakref.ref(tensor.untyped_storage()))
-        put(store, key, tensor)
+        put(store, key, tensor, **more)
 
     monkeypatch.setattr(Store, "put", watched)
     gc.disable()
@@ -86,10 +86,10 @@ def test_an_error_frees_the_store_and_leaves_the_model_whole(device, stored, fai
 
 
 def test_attention_results_are_dropped_when_memory_is_short(device, stored, monkeypatch):
-    model, ids = tiled(tiny_model(device=device), 8), random_ids(1, 30, device=device)
+    model, ids = tiled(tiny_model(device=device), 8, offload="none"), random_ids(1, 30, device=device)
     sizes = []
     for free in (2**30, 2**10):
-        monkeypatch.setattr("longspan.engine.settings.free_memory", lambda _, free=free: free)
+        monkeypatch.setattr("longspan.devices.free_memory", lambda _, free=free: free)
         loss = model(ids, labels=ids).loss
         sizes.append(stored())
         loss.backward()

@@ -50,8 +50,8 @@ def any_batches(device, layouts):
                 for seed, length in enumerate(lengths):
                     ids, prompt = random_ids(length, seed=seed, device=device), draw.choice([0, 0, length - 1])
                     rows.append((ids, ids.where(torch.arange(length, device=device) >= prompt, -100)))
-                prepared = spread(model, draw.choice([1, 3, 4, 64] if lengths[0] < 9 else [3, 4, 64]), mode)
-                engine_of(prepared).keep_attention = draw.random() < 0.5
+                tile = draw.choice([1, 3, 4, 64] if lengths[0] < 9 else [3, 4, 64])
+                prepared = spread(model, tile, mode, keep_attention=draw.random() < 0.5)
                 assert engine_of(prepared).spread.grid == grid
                 batch = batch_of(rows, draw.choice(["left", "right", "packed"]))
                 assert_match(step(prepared, **batch), reference(model, rows))

@@ -5,7 +5,7 @@ The backward pass is therefore written out here, and neither function builds a g
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -23,6 +23,16 @@ class Span(NamedTuple):
     stop: int
 
 
+class Page(NamedTuple):
+    """Keys and values from `start` on, and for a backward pass the sums that their gradients are added to."""
+
+    start: int
+    k: Tensor
+    v: Tensor
+    dk: Tensor | None = None
+    dv: Tensor | None = None
+
+
 def spans_between(origins: Sequence[int], start: int, stop: int) -> list[Span]:
     """Tokens `start` to `stop`, cut wherever a document begins. `origins` is sorted and begins with 0."""
     first = bisect_right(origins, start) - 1
@@ -32,16 +42,18 @@ def spans_between(origins: Sequence[int], start: int, stop: int) -> list[Span]:
 
 
 def attend(
-    kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, spans: Sequence[Span], scale: float
+    kernel: Kernel, q: Tensor, pages: Iterable[Page], spans: Sequence[Span], scale: float
 ) -> tuple[Tensor, Tensor]:
-    """The output and LSE of `q`, which holds the queries of `spans` one after another."""
+    """The output and LSE of `q`, which holds the queries of `spans` one after another.
+
+    The first page holds the spans' own keys. With the others it holds all keys that they see.
+    """
     wide = sum_dtype(q.dtype)
-    out = q.new_empty(*q.shape[:2], v.shape[-1], dtype=wide)
-    lse = q.new_empty(q.shape[:2], dtype=wide)
+    out, lse = q.new_empty(q.shape, dtype=wide), q.new_empty(q.shape[:2], dtype=wide)
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
         q = q.contiguous()
-        for rows, keys, diagonal in _blocks(spans, kernel.block_size):
-            block_out, block_lse = kernel.forward(q[rows], k[keys], v[keys], diagonal, scale)
+        for page, rows, keys, diagonal in _blocks(pages, spans, kernel.block_size):
+            block_out, block_lse = kernel.forward(q[rows], page.k[keys], page.v[keys], diagonal, scale)
             if diagonal:
                 out[rows], lse[rows] = block_out, block_lse
             else:
@@ -54,40 +66,38 @@ def attend_backward(
     kernel: Kernel,
     grad: Tensor,
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    pages: Iterable[Page],
     out: Tensor,
     lse: Tensor,
     spans: Sequence[Span],
     scale: float,
-    dk: Tensor,
-    dv: Tensor,
 ) -> Tensor:
-    """Return dQ, and add these queries' part of the key and value gradients to `dk` and `dv`."""
+    """Return dQ, and add these queries' part of the key and value gradients to the pages' `dk` and `dv`."""
     dq = q.new_zeros(q.shape, dtype=sum_dtype(q.dtype))
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
         grad, q, out = grad.contiguous(), q.contiguous(), out.contiguous()
-        for rows, keys, diagonal in _blocks(spans, kernel.block_size):
-            block_dq, block_dk, block_dv = kernel.backward(
-                grad[rows], q[rows], k[keys], v[keys], out[rows], lse[rows], diagonal, scale
-            )
-            dq[rows].add_(block_dq)
-            dk[keys].add_(block_dk)
-            dv[keys].add_(block_dv)
+        for (_, k, v, dk, dv), rows, keys, diagonal in _blocks(pages, spans, kernel.block_size):
+            assert dk is not None and dv is not None
+            parts = kernel.backward(grad[rows], q[rows], k[keys], v[keys], out[rows], lse[rows], diagonal, scale)
+            for total, part in zip((dq[rows], dk[keys], dv[keys]), parts, strict=True):
+                total.add_(part)
+            del parts, part  # before the next block's are made
     return dq.to(q.dtype)
 
 
-def _blocks(spans: Sequence[Span], size: int) -> Iterator[tuple[slice, slice, bool]]:
-    """(query rows, keys, is it the diagonal) for each kernel call; a run of queries meets its diagonal first.
+def _blocks(pages: Iterable[Page], spans: Sequence[Span], size: int) -> Iterator[tuple[Page, slice, slice, bool]]:
+    """(page, query rows, its keys, is it the diagonal) for each kernel call; a run of queries meets its diagonal first.
 
     Every query sees at least one key of every block that it meets, so no LSE is ever that of an empty row.
     """
-    row = 0
-    for span in spans:
-        for start in range(span.start, span.stop, size):
-            stop = min(start + size, span.stop)
-            rows = slice(row, row + stop - start)
-            yield rows, slice(start, stop), True
-            for past in range(span.origin, start, size):
-                yield rows, slice(past, min(past + size, start)), False
-            row = rows.stop
+    for page in pages:
+        row, first, end = 0, page.start, page.start + len(page.k)
+        for span in spans:
+            for start in range(span.start, span.stop, size):
+                stop = min(start + size, span.stop)
+                rows, last = slice(row, row + stop - start), min(start, end)
+                if start < end:
+                    yield page, rows, slice(start - first, stop - first), True
+                for past in range(max(span.origin, first), last, size):
+                    yield page, rows, slice(past - first, min(past + size, last) - first), False
+                row = rows.stop

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from longspan.attention.blockwise import Span, attend, attend_backward
+from longspan.attention.blockwise import Page, Span, attend, attend_backward
 from longspan.attention.cpu import CpuKernel
 from longspan.attention.cuda import CudnnKernel, EfficientKernel, FlashKernel
 from longspan.attention.kernel import Kernel, sum_dtype
@@ -101,6 +101,7 @@ def _sample(heads: Heads) -> list[Tensor]:
 def _run(kernel: Kernel, grad: Tensor, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     grad, q = grad[_SPANS[0].start :], q[_SPANS[0].start :]
     scale = 1.3 * q.shape[-1] ** -0.5  # not the default, so that a kernel which ignores it is caught
-    out, lse = attend(kernel, q, k, v, _SPANS, scale)
     dk, dv = (torch.zeros_like(x, dtype=sum_dtype(x.dtype)) for x in (k, v))
-    return [out, lse, attend_backward(kernel, grad, q, k, v, out, lse, _SPANS, scale, dk, dv), dk, dv]
+    pages = [Page(0, k, v, dk, dv)]
+    out, lse = attend(kernel, q, pages, _SPANS, scale)
+    return [out, lse, attend_backward(kernel, grad, q, pages, out, lse, _SPANS, scale), dk, dv]

@@ -49,6 +49,11 @@ class Steps:
         return epoch + index * self.size / len(self._rows)
 
 
+def largest_batch(rows: Sequence[Row], size: int) -> int:
+    """The most tokens that `size` of the rows can have."""
+    return sum(heapq.nlargest(size, map(len, rows)))
+
+
 def deal(rows: Sequence[Row], groups: int) -> list[Sequence[Row]]:
     """Each data-parallel group's rows. The longest go first, each to the group with the fewest tokens so far."""
     if groups == 1:

@@ -47,8 +47,8 @@ def embed(walk: Walk, tokens: Tensor, last_position: int) -> Tensor | None:
         with walk.emptied_on_error():
             for table in tables:
                 table.grad = torch.zeros_like(table, dtype=table.grad_dtype)
-            for index, edge in enumerate(edges):
-                torch.autograd.backward(edge, walk.store.take(("gradient", index)), inputs=sums.twins)
+            for index in walk.store.ahead(range(len(edges)), lambda index: [("gradient", index)]):
+                torch.autograd.backward(edges[index], walk.take_gradient(index), inputs=sums.twins)
         return sums.take(walk.summing)
 
     return node(walk.new_link(), None, inputs, backward) if edges else None

@@ -1,23 +1,28 @@
 """One call of a prepared model with labels: read its arguments, then run the stages in order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from longspan.attention.kernel import sum_dtype
-from longspan.engine.embedding import embed
-from longspan.engine.layer import TiledLayer
-from longspan.engine.loss import TiledLoss
+from longspan.devices import usable_memory
+from longspan.engine import copier
+from longspan.engine.disk import check_space
+from longspan.engine.parked import Arrivals, park
+from longspan.engine.planner import Planner, Room
 from longspan.engine.progress import Progress
 from longspan.engine.replay import Autocast
-from longspan.engine.settings import Settings, auto_tile_size, has_room_for_attention
+from longspan.engine.settings import Settings, Wishes, loss_chunk_size
 from longspan.engine.spread import Spread
-from longspan.engine.stream import IGNORE, cut_tiles, make_stream, targets_of
+from longspan.engine.stages import run_stages
+from longspan.engine.store import Store
+from longspan.engine.stream import IGNORE, Stream, cut_tiles, make_stream, targets_of
 from longspan.engine.support import check_model
+from longspan.engine.trace import Subject
 from longspan.engine.walk import Walk
 from longspan.errors import Refused
 from longspan.parallel.exchange import Exchange
@@ -28,14 +33,15 @@ _IDLE = {"use_cache", "return_dict", "cu_seq_lens_q", "cu_seq_lens_k", "max_leng
 
 @dataclass
 class Engine:
-    """The settings of a prepared model; None stands for auto. It holds no state of any call."""
+    """What a prepared model has been asked for. It holds no state of any call."""
 
-    tile_size: int | None = None
-    offload: str = "auto"
+    wishes: Wishes = field(default_factory=Wishes)
     attn_impl: str = "auto"
-    keep_attention: bool | None = None
-    on_progress: Callable[[float], None] | None = None  # given the share of a forward and backward pass that is done
     spread: Spread = field(default_factory=Spread)
+    room: Room | None = None  # None: what is free at each call
+    planner: Planner = field(default_factory=Planner)
+    on_progress: Callable[[float], None] | None = None  # given the share of a forward and backward pass that is done
+    _host_room: float = 0  # the most that was ever free: pinned buffers that wait for reuse count as taken
 
     def loss(
         self,
@@ -50,8 +56,7 @@ class Engine:
         **others: Any,
     ) -> tuple[Tensor, Tensor]:
         """The loss, and how many labelled tokens were the model's first guess."""
-        check_model(model)
-        check_offload(self.offload, model.device)
+        check_model(model, self.wishes.offload_weights)
         _check_others(others, position_ids)
         targets = targets_of(labels) if shift_labels is None else shift_labels
         tokens = _flat_tokens(input_ids, inputs_embeds, targets, model.device)
@@ -62,31 +67,55 @@ class Engine:
         divisor = torch.as_tensor(len(labelled) if num_items_in_batch is None else num_items_in_batch).reshape(())
         divisor = divisor.to(model.device, sum_dtype(model.dtype))
 
-        config, device, spread = model.config, model.device, self.spread
-        ranks, grid = spread.ranks, spread.grid
-        settings = spread.agree(model, tokens, stream, divisor, self._settings(model, -(-len(stream) // ranks.size)))
+        config, device, ranks, grid = model.config, model.device, self.spread.ranks, self.spread.grid
+        copies = copier.copier_for(device)
+        layers = self.parked_layers(model, copies)
+        settings = self._settings(model, copies, tokens, stream, divisor)
         tiles = cut_tiles(stream, settings.tile_size, device, grid, ranks.rank)
-        exchange = Exchange(ranks, grid, config.num_attention_heads, config.num_key_value_heads, device)
-        progress = Progress(config, tiles, torch.is_grad_enabled(), self.on_progress)
-        walk = Walk(model, device, settings, tiles, exchange, spread.summing, Autocast(device), progress)
-        with walk.emptied_on_error(), ranks.drawing_apart(device):
-            link = embed(walk, tokens, stream.last_position)
-            for depth in range(len(walk.layers)):
-                link = TiledLayer(walk, depth, link).forward()
-            return TiledLoss(walk, link, divisor.where(divisor != 0, 1), len(labelled) > 0).forward()
+        walk = Walk(
+            model,
+            device,
+            settings,
+            loss_chunk_size(model, device.type),
+            tiles,
+            Store(settings.shelves, copies),
+            Arrivals(layers, copies),
+            Exchange(ranks, grid, config.num_attention_heads, config.num_key_value_heads, device),
+            self.spread.summing,
+            Autocast(device),
+            Progress(config, tiles, torch.is_grad_enabled(), self.on_progress),
+        )
+        with ranks.drawing_apart(device):
+            return run_stages(walk, tokens, stream.last_position, divisor, len(labelled) > 0)
 
-    def _settings(self, model: PreTrainedModel, tokens: int) -> Settings:
-        tile_size = self.tile_size or auto_tile_size(model.device).size
-        keep = self.keep_attention
-        if keep is None:
-            keep = has_room_for_attention(model, tokens, tile_size, model.device)
-        return Settings(tile_size, self.attn_impl, keep)
+    def subject(self, model: PreTrainedModel) -> Subject:
+        return Subject(model, model.device.type, self.spread.grid, self.attn_impl)
 
+    def parked_layers(self, model: PreTrainedModel, copies: copier.Copier) -> Sequence[nn.Module]:
+        """The layers whose frozen weights are on the host, after seeing to it that they are."""
+        layers = list(model.base_model.layers) if self.wishes.offload_weights and copies.has_host else []
+        park(layers, copies)
+        return layers
 
-def check_offload(offload: str, device: torch.device) -> None:
-    """The store is on the model's device, which for a model on the CPU is all that "cpu" asks."""
-    if offload not in ("auto", "none", device.type):
-        raise Refused(f"offload {offload!r} is not available: activations stay on {device}. Use offload auto or none.")
+    def _settings(
+        self, model: PreTrainedModel, copies: copier.Copier, tokens: Tensor, stream: Stream, divisor: Tensor
+    ) -> Settings:
+        subject, room = self.subject(model), self.room or self._free_room(model, copies)
+        choice = self.planner.choose(subject, len(stream), self.wishes, room)
+        if self.spread.ranks.size > 1:
+            agreed = self.spread.agree(model, tokens, stream, divisor, self.wishes, choice.settings)
+            choice = self.planner.choose(subject, len(stream), agreed, room)
+        if folder := choice.settings.shelves.folder:
+            check_space(folder, choice.need.disk)
+        return choice.settings
+
+    def _free_room(self, model: PreTrainedModel, copies: copier.Copier) -> Room:
+        coming = sum(4 * x.numel() for x in model.parameters() if x.requires_grad and x.grad is None)
+        if self.wishes.offload_weights and copies.has_host:
+            coming += 2 * sum(x.nbytes for x in model.base_model.layers[0].parameters())
+        if copies.has_host:
+            self._host_room = max(self._host_room, usable_memory(torch.device("cpu")))
+        return Room(usable_memory(model.device) - coming, self._host_room)
 
 
 def _check_others(others: dict[str, Any], position_ids: Tensor | None) -> None:

@@ -1,6 +1,6 @@
 """One decoder layer, run tile by tile: forward without a graph, backward by recomputing one tile at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from longspan.engine.attention import Call, LayerAttention
 from longspan.engine.bridge import Attend, tiled_attention
 from longspan.engine.graph import Gradients, GradientSums, node, trainable
+from longspan.engine.pages import Pages
 from longspan.engine.replay import RandomState
 from longspan.engine.shortcuts import shortcuts
 from longspan.engine.swap import swapped
@@ -29,19 +30,21 @@ class TiledLayer:
         self.parameters = trainable(self.module.parameters())
         self.trains = link is not None or bool(self.parameters)
         self.keeps_attention = self.trains and walk.settings.keep_attention
-        self.attention = self._new_attention()
+        pages = Pages(walk.tiles[-1].stop, walk.settings.page_size(walk.exchange.grid.size), walk.store)
+        self.attention = LayerAttention(pages, walk.settings.attn_impl, walk.exchange)
         self.random_states: list[RandomState] = []
         self.mode = self._mode()
 
     def forward(self) -> Tensor | None:
         walk, store = self.walk, self.walk.store
-        with torch.no_grad(), shortcuts(self.module, walk.autocast.enabled):
-            for index, tile in enumerate(walk.tiles):
+        weights = walk.arrivals.present(self.depth, then=self.depth + 1)
+        with torch.no_grad(), weights, shortcuts(self.module, walk.autocast.enabled, walk.model.dtype):
+            for index in self._reading(then=[("hidden", self.depth + 1, 0)]):
                 hidden = (store.peek if self.trains else store.take)(("hidden", self.depth, index))
                 self.random_states.append(RandomState(walk.device))
                 store.put(("hidden", self.depth + 1, index), self._run(index, hidden, partial(self._attend, index)))
-                walk.progress.layer_done(tile)
-        self.attention = self._new_attention()
+                walk.progress.layer_done(walk.tiles[index])
+        self.attention.pages.discard()
         return node(walk.new_link(), self.link, self.parameters, self.backward) if self.trains else None
 
     def backward(self, _: Tensor) -> Gradients:
@@ -52,11 +55,18 @@ class TiledLayer:
                     "The model's mode or adapters changed between its forward and backward pass, which recomputes "
                     "each layer. Call backward() before train(), eval() or switching adapters."
                 )
-            with sums.installed(self.module), shortcuts(self.module, walk.autocast.enabled, graph_only=True):
+            weights = walk.arrivals.present(self.depth, then=None if self.link is None else self.depth - 1)
+            with (
+                weights,
+                sums.installed(self.module),
+                shortcuts(self.module, walk.autocast.enabled, walk.model.dtype, graph_only=True),
+            ):
                 self._rebuild_keys_and_values()
-                for index in reversed(range(len(walk.tiles))):
+                last_to_first = range(len(walk.tiles))[::-1]
+                for index in walk.store.ahead(last_to_first, self._backward_keys, [("hidden", self.depth - 1, 0)]):
                     self._backpropagate(index, sums.twins)
                     walk.progress.layer_done(walk.tiles[index], backward=True)
+            self.attention.pages.discard()
         return sums.take(walk.summing)
 
     def _backpropagate(self, index: int, parameters: Sequence[Tensor]) -> None:
@@ -64,7 +74,7 @@ class TiledLayer:
         hidden = store.take(("hidden", self.depth, index)).requires_grad_(self.link is not None)
         with torch.enable_grad(), self.random_states[index].replayed():
             output = self._run(index, hidden, partial(self._attend_again, index))
-        gradient = store.take(("gradient", index))
+        gradient = self.walk.take_gradient(index)
         if output.requires_grad:  # not if the layer's only trainable parameters are an inactive adapter's
             output.backward(gradient, inputs=[x for x in (hidden, *parameters) if x.requires_grad])
         if hidden.grad is not None:
@@ -109,16 +119,20 @@ class TiledLayer:
     def _rebuild_keys_and_values(self) -> None:
         """Run each tile as far as attention, which costs little beside storing every layer's K/V."""
         store = self.walk.store
-        for index, state in enumerate(self.random_states):
-            with state.replayed(), suppress(_ReachedAttention):
+        for index in self._reading(then=self._backward_keys(len(self.walk.tiles) - 1)[1:]):
+            with self.random_states[index].replayed(), suppress(_ReachedAttention):
                 self._run(index, store.peek(("hidden", self.depth, index)), partial(self._append_only, index))
 
     def _append_only(self, index: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float) -> Tensor:
         self.attention.append(self.walk.tiles[index], k, v)
         raise _ReachedAttention
 
-    def _new_attention(self) -> LayerAttention:
-        return LayerAttention(self.walk.tiles[-1].stop, self.walk.settings.attn_impl, self.walk.exchange)
+    def _reading(self, then: Iterable[Hashable]) -> Iterator[int]:
+        """The tiles' numbers, first to last, with their inputs fetched ahead."""
+        return self.walk.store.ahead(range(len(self.walk.tiles)), lambda index: [("hidden", self.depth, index)], then)
+
+    def _backward_keys(self, index: int) -> list[Hashable]:
+        return [*((name, self.depth, index) for name in ("hidden", "out", "lse")), ("gradient", index)]
 
     def _mode(self) -> list[object]:
         """What a recomputation relies on and a caller can switch: dropout, and PEFT's choice of adapters."""

@@ -7,7 +7,6 @@ from longspan.attention.kernel import sum_dtype
 from longspan.engine.ends import run_back
 from longspan.engine.graph import Gradients, GradientSums, node, trainable
 from longspan.engine.replay import RandomState
-from longspan.engine.settings import loss_chunk_size
 from longspan.engine.walk import Walk
 
 
@@ -35,7 +34,7 @@ class TiledLoss:
         return node(loss, self.link, self.parameters, self.backward) if self.trains else loss, correct
 
     def backward(self, scale: Tensor) -> Gradients:
-        store, ranks = self.walk.store, self.walk.summing
+        ranks = self.walk.summing
         if not self.has_labels:
             for twin in self.sums.twins:  # the head never ran, but like the layers it gets a gradient: zero
                 twin.grad = torch.zeros_like(twin, dtype=twin.grad_dtype)
@@ -44,18 +43,17 @@ class TiledLoss:
                 with self.random_state.replayed():
                     self._sweep(scale / self.divisor, final=True)
                 return self.sums.take(ranks)
-            for index in range(len(self.walk.tiles) if self.link is not None else 0):
-                store.put(("gradient", index), store.take(("gradient", index)).mul_(scale))
+            self.walk.owed = dict.fromkeys(range(len(self.walk.tiles)), scale)  # paid as each tile comes back
             return [None if total is None else total.mul_(scale) for total in self.sums.take(ranks)]
 
     def _sweep(self, weight: Tensor | None, final: bool) -> tuple[Tensor, Tensor]:
         """Sum the tokens' losses and, given a `weight`, find the gradients of that sum times the weight."""
         walk, store = self.walk, self.walk.store
-        size = loss_chunk_size(walk.model.config.vocab_size, walk.device)
-        depth = len(walk.layers)
+        size, depth = walk.loss_chunk, len(walk.layers)
         losses, hits = [torch.zeros_like(self.divisor)], [torch.zeros_like(self.divisor, dtype=torch.long)]
         with torch.no_grad(), self.sums.installed(walk.model):
-            for index, tile in enumerate(walk.tiles):
+            for index in store.ahead(range(len(walk.tiles)), lambda index: [("hidden", depth, index)]):
+                tile = walk.tiles[index]
                 hidden = (store.take if final else store.peek)(("hidden", depth, index))
                 gradient = torch.zeros_like(hidden) if weight is not None and self.link is not None else None
                 for start in range(0, len(tile.labelled), size):

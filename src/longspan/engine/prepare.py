@@ -1,6 +1,7 @@
 """`prepare` and `unprepare`: give one model object a `forward` that sends calls with labels to the engine."""
 
 import inspect
+import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,8 +15,11 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from longspan.attention.select import check_attn_impl
-from longspan.engine import bridge
-from longspan.engine.engine import Engine, check_offload
+from longspan.engine import bridge, copier
+from longspan.engine.disk import offload_folder
+from longspan.engine.engine import Engine
+from longspan.engine.parked import arriving_by_themselves, unpark
+from longspan.engine.settings import OFFLOADS, Wishes
 from longspan.engine.spread import Spread
 from longspan.engine.support import check_adapter, check_model
 from longspan.engine.swap import swapped
@@ -35,6 +39,9 @@ def prepare(
     attn_impl: str = "auto",
     keep_attention: bool | None = None,
     sequence_parallel_mode: str = "auto",
+    stream_kv: bool | None = None,
+    offload_weights: bool = False,
+    offload_dir: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Make a transformers or PEFT causal language model compute its loss tile by tile. Works in place.
 
@@ -42,14 +49,18 @@ def prepare(
     to the stock gradients, with `logits` None. A call without labels, and `generate`, run the stock code.
 
     Args:
-        tile_size: Tokens that a layer sees at once on each rank, the whole batch counted.
-        offload: Where activations wait for the backward pass. "auto" and "none" keep them on the model's device.
+        tile_size: Tokens that a layer sees at once on each rank, the whole batch counted. "auto" chooses for each call.
+        offload: Where activations wait for the backward pass: "none" (on the device), "cpu" or "disk". "auto" begins on
+            the device. All but "none" go on to the next place when one is full.
         group: The ranks that share each call's tokens. Every one of them passes the same whole batch, and gets the
             whole loss and the summed gradients.
         attn_impl: "auto", "flash_attention_2", "cudnn", "sdpa" or "eager".
         keep_attention: Keep attention's results for the backward pass (faster) or compute them again (about half
             the memory per token). None keeps them when there is room.
         sequence_parallel_mode: What the group exchanges around attention: "ulysses", "gather", or "auto" for a mix.
+        stream_kv: Keep one layer's keys and values with the activations too. None does when they would not fit.
+        offload_weights: Keep the layers' frozen weights on the host, where they may already be.
+        offload_dir: A folder for the "disk" tier. Default: the system's temporary folder.
 
     Raises:
         Refused: The engine cannot run this model exactly, or a setting is not valid.
@@ -57,8 +68,12 @@ def prepare(
     lm = _causal_lm(model)
     for adapter in model.peft_config.values() if isinstance(model, PeftModel) else ():
         check_adapter(adapter)
-    check_model(lm)
-    check_offload(offload, lm.device)
+    check_model(lm, offload_weights)
+    if offload not in OFFLOADS:
+        raise Refused(f"offload cannot be {offload!r}. Use one of: {', '.join(OFFLOADS)}.")
+    if stream_kv and offload == "none":
+        raise Refused("stream_kv needs a place off the device for keys and values. Set offload to auto, cpu or disk.")
+    offload_folder(offload_dir)
     check_attn_impl(attn_impl)
     ranks = Ranks(group)
     grid, _ = choose_grid(sequence_parallel_mode, ranks.size, lm.config.num_attention_heads)
@@ -74,7 +89,9 @@ def prepare(
         )
     _detach(lm)
     guard = _Guard()
-    engine = Engine(size, offload, attn_impl, keep_attention, spread=Spread(ranks, grid))
+    wishes = Wishes(size, offload, keep_attention, stream_kv, offload_weights, offload_dir)
+    engine = Engine(wishes, attn_impl, Spread(ranks, grid))
+    engine.parked_layers(lm, copier.copier_for(lm.device))
     lm._longspan = _Attachment(engine, guard, lm.base_model.register_forward_pre_hook(guard))
     return model
 
@@ -120,6 +137,8 @@ class _Attachment:
 def _detach(lm: PreTrainedModel) -> None:
     if attachment := vars(lm).pop("_longspan", None):
         attachment.hook.remove()
+        if attachment.engine.wishes.offload_weights:
+            unpark(lm.base_model.layers, lm.device)
 
 
 def _causal_lm(model: nn.Module) -> PreTrainedModel:
@@ -147,7 +166,9 @@ def _dispatcher(kind: type[PreTrainedModel]) -> Callable[..., Any]:
                 warnings.warn(
                     "Without labels a prepared model runs untiled, in the stock model's memory.", stacklevel=1
                 )
-            with swapped(attachment.guard, "lifted", True):
+            copies = copier.copier_for(self.device)
+            weights = arriving_by_themselves(attachment.engine.parked_layers(self, copies), copies)
+            with swapped(attachment.guard, "lifted", True), weights:
                 return kind.forward(self, *args, **kwargs)
         loss, correct = attachment.engine.loss(self, **named)
         output = CausalLMOutputWithPast(loss=loss)

@@ -1,52 +1,58 @@
-"""The engine's settings, and what `auto` makes of them."""
+"""What a caller asks of the engine, and the settings that one call runs with."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import os
+from dataclasses import dataclass, field
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from longspan.devices import free_memory
+from longspan.attention.kernel import Kernel
+from longspan.engine.store import Shelves
+
+OFFLOADS = ("auto", "none", "cpu", "disk")
+PAGE = 16384  # tokens of streamed K/V that arrive at once: as many as a kernel takes
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """None stands for auto. `offload` names the store's first tier; all but "none" spill into the next ones."""
+
+    tile_size: int | None = None
+    offload: str = "auto"
+    keep_attention: bool | None = None
+    stream_kv: bool | None = None
+    offload_weights: bool = False
+    offload_dir: str | os.PathLike[str] | None = None
 
 
 @dataclass(frozen=True)
 class Settings:
     tile_size: int
-    attn_impl: str
-    # Keep attention's outputs for the backward pass, rather than compute them again.
-    keep_attention: bool
+    keep_attention: bool  # keep attention's outputs for the backward pass, rather than compute them again
+    stream_kv: bool = False
+    shelves: Shelves = field(default_factory=Shelves)
+    attn_impl: str | Kernel = "auto"
+
+    def page_size(self, ranks: int) -> int | None:
+        """A whole number of tiles, or None for one page."""
+        tile = self.tile_size * ranks
+        return max(1, PAGE // tile) * tile if self.stream_kv else None
 
 
-class TileChoice(NamedTuple):
-    size: int
-    reason: str
+def tile_sizes(device_type: str) -> list[int]:
+    """What auto tries, in turn. The first gives a CPU its full matmul speed, and hides a GPU's kernel launches."""
+    return [(1024 if device_type == "cpu" else 4096) >> halvings for halvings in range(4)]
 
 
-def auto_tile_size(device: torch.device) -> TileChoice:
-    if device.type == "cpu":
-        return TileChoice(1024, "auto: enough for a CPU's full matmul speed")
-    return TileChoice(4096, "auto: enough work per tile to hide a GPU's kernel launches")
-
-
-def loss_chunk_size(vocabulary: int, device: torch.device) -> int:
+def loss_chunk_size(model: PreTrainedModel, device_type: str) -> int:
     """How many tokens' logits exist at once, if the tile has that many."""
-    if device.type == "cpu":
+    vocabulary = model.config.vocab_size
+    if device_type == "cpu":
         return max(128, 2**23 // vocabulary)
-    # A trained head's dense gradient is added once per chunk, so chunks are large, but far from 2^31 logits.
-    return max(1, min(2048, 2**29 // vocabulary))
+    # A trained head's dense gradient is added once per chunk, so its chunks are larger, but far from 2^31 logits.
+    trains = torch.is_grad_enabled() and any(x.requires_grad for x in model.get_output_embeddings().parameters())
+    return max(1, min(2048 if trains else 1024, 2**29 // vocabulary))
 
 
 def head_size(config: PreTrainedConfig) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
-def has_room_for_attention(model: PreTrainedModel, tokens: int, tile_size: int, device: torch.device) -> bool:
-    """Whether `keep_attention` fits, by a rough estimate. It about doubles the store, and changes no result."""
-    config, width = model.config, model.dtype.itemsize
-    attention = config.num_attention_heads * head_size(config)
-    stored = tokens * (config.num_hidden_layers + 1) * (config.hidden_size + attention) * width
-    tile = min(tile_size, tokens)
-    layer = tile * (10 * config.intermediate_size + 20 * config.hidden_size) * width
-    loss = min(tile, loss_chunk_size(config.vocab_size, device)) * config.vocab_size * 10
-    gradients = sum(4 * p.numel() for p in model.parameters() if p.requires_grad and p.grad is None)
-    return stored + max(layer, loss) + gradients < 0.8 * free_memory(device)

@@ -10,11 +10,12 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from longspan.engine.quantised import PackedLinear, bits_of, int8_forward
 from longspan.engine.swap import swapped
 
 
 @contextmanager
-def shortcuts(layer: Any, autocast: bool, graph_only: bool = False) -> Iterator[None]:
+def shortcuts(layer: Any, autocast: bool, dtype: torch.dtype, graph_only: bool = False) -> Iterator[None]:
     """Add each LoRA product straight into its base layer's output. PEFT writes it, scales it and adds it, which makes
     three more tensors of that size.
 
@@ -22,28 +23,37 @@ def shortcuts(layer: Any, autocast: bool, graph_only: bool = False) -> Iterator[
     to other things, so no gradient depends on it, and it is skipped. It comes out as NaN, so that a gradient which did
     depend on it could not go unnoticed.
     """
-    adapters = {module: name for module in layer.modules() if (name := _plain_adapter(module, autocast))}
+    adapters = {module: name for module in layer.modules() if (name := _plain_adapter(module, autocast, dtype))}
     forwards = {module: partial(_lora_forward, module, name) for module, name in adapters.items()}
     last: Any = getattr(layer.mlp, "down_proj", None)
     linear = last.base_layer if last in adapters else last
     if graph_only and type(linear) is nn.Linear and all(map(_untouched, (layer, layer.mlp, last))):
         forwards[linear] = partial(_graph_only, linear)
     with ExitStack() as stack:
+        for module in layer.modules():
+            if bits_of(module) == 8:
+                forwards[module] = partial(int8_forward, module)
+            elif bits_of(module):  # on some CPUs it would repack its weights, for good, into a form without gradients
+                stack.enter_context(swapped(module, "support_avx512bf16_for_cpu", False))
         for module, forward in forwards.items():
             stack.enter_context(swapped(module, "forward", forward))
         yield
 
 
-def _plain_adapter(module: Any, autocast: bool) -> str | None:
-    """The name of the module's one active adapter, if it is ordinary LoRA on an ordinary linear layer."""
-    if type(module) is not lora.Linear or module.disable_adapters or module.merged or not _untouched(module):
+def _plain_adapter(module: Any, autocast: bool, dtype: torch.dtype) -> str | None:
+    """The name of the module's one active adapter, if it is ordinary LoRA on an ordinary or quantised linear layer."""
+    kind = type(module)
+    is_lora = kind is lora.Linear or (kind.__module__ == f"{lora.__name__}.bnb" and kind.__name__.startswith("Linear"))
+    if not is_lora or module.disable_adapters or module.merged or not _untouched(module):
         return None
     names = [name for name in module.active_adapters if name in module.lora_A]
     if len(names) != 1 or names[0] in module.lora_variant:
         return None
     base, b = module.base_layer, module.lora_B[names[0]]
-    ordinary = all(type(part) is nn.Linear and _untouched(part) for part in (base, b)) and b.bias is None
-    return names[0] if ordinary and (autocast or b.weight.dtype == base.weight.dtype) else None
+    is_packed = bits_of(base) or type(base) is PackedLinear
+    ordinary = (is_packed or type(base) is nn.Linear) and type(b) is nn.Linear and b.bias is None
+    same_dtype = autocast or b.weight.dtype == (dtype if is_packed else base.weight.dtype)
+    return names[0] if ordinary and _untouched(base) and _untouched(b) and same_dtype else None
 
 
 def _untouched(module: nn.Module) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from longspan.engine.settings import Settings
+from longspan.engine.settings import Settings, Wishes
 from longspan.engine.stream import Stream
 from longspan.errors import Refused
 from longspan.parallel.grid import Grid
@@ -16,7 +16,9 @@ from longspan.parallel.ranks import Ranks
 
 def weight_samples(model: nn.Module) -> Tensor:
     """One number from each parameter, which is enough to tell another seed or checkpoint."""
-    return torch.stack([x.detach()[(-1,) * x.ndim].float() for x in model.parameters() if x.numel()])
+    samples = [x.data[(-1,) * x.ndim].float() for x in model.parameters() if x.numel()]
+    places = dict.fromkeys(x.device for x in samples)  # some may be parked on the host
+    return torch.cat([torch.stack([x for x in samples if x.device == place]).to(samples[0].device) for place in places])
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,13 @@ class Spread:
         """The ranks over which a call sums its results."""
         return self.ranks if self.sums else Ranks()
 
-    def agree(self, model: PreTrainedModel, tokens: Tensor, stream: Stream, divisor: Tensor, own: Settings) -> Settings:
-        """The settings for all ranks. Ranks with other rows or weights would give a wrong result, or wait for ever."""
-        if self.ranks.size == 1:
-            return own
+    def agree(
+        self, model: PreTrainedModel, tokens: Tensor, stream: Stream, divisor: Tensor, wishes: Wishes, own: Settings
+    ) -> Wishes:
+        """`wishes` with the least of the ranks' `own` choices where all must do alike.
+
+        Ranks with other rows or weights would give a wrong result, or wait for ever.
+        """
         trains = [parameter.requires_grad and torch.is_grad_enabled() for parameter in model.parameters()]
         ids = tokens.new_empty(0, dtype=torch.long) if tokens.is_floating_point() else tokens.cpu()[stream.places]
         batch = [ids.long(), stream.positions.long(), stream.targets, torch.tensor(stream.origins)]
@@ -44,7 +49,7 @@ class Spread:
             ),
             "num_items_in_batch. Count the labels of the whole batch on each": divisor.item(),
             "settings or trainable parameters. Prepare and call the model in the same way on each": (
-                zlib.crc32(repr((own.tile_size, self.grid, model.dtype, trains)).encode())
+                zlib.crc32(repr((wishes.tile_size, self.grid, model.dtype, trains)).encode())
             ),
         }
         close = {
@@ -54,11 +59,13 @@ class Spread:
             ),
         }
         sums = torch.stack([x.sum().float() for sample in close.values() for x in (sample, sample.abs())]).tolist()
-        keeps, *found = self.ranks.compare([own.keep_attention, *exact.values(), *sums], model.device)
+        sizes, keeps, *found = self.ranks.compare(
+            [own.tile_size, own.keep_attention, *exact.values(), *sums], model.device
+        )
         different = [len(set(values)) > 1 for values in found[: len(exact)]]
         totals, magnitudes = found[len(exact) :: 2], found[len(exact) + 1 :: 2]
         different += [max(x) - min(x) > 1e-4 * max(scale) for x, scale in zip(totals, magnitudes, strict=True)]
         for what, differs in zip([*exact, *close], different, strict=True):
             if differs:
                 raise Refused(f"The ranks of the group have different {what}.")
-        return replace(own, keep_attention=all(keeps))
+        return replace(wishes, tile_size=int(min(sizes)), keep_attention=all(keeps))

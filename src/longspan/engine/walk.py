@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from longspan.engine.ends import Arguments
+from longspan.engine.parked import Arrivals
 from longspan.engine.progress import Progress
 from longspan.engine.replay import Autocast
 from longspan.engine.settings import Settings
@@ -25,18 +26,22 @@ class Walk:
     ("hidden", layer, tile)                      that layer's input; one past the last layer, the loss's input
     ("out" or "lse", layer, tile)                attention's results, when the settings keep them
     ("gradient", tile)                           of the hidden states, at the layer that backward has reached
+    ("k", "v", "dk" or "dv", first token)        a page of the present layer's, when they are streamed
     """
 
     model: PreTrainedModel
     device: torch.device
     settings: Settings
+    loss_chunk: int  # tokens whose logits exist at once
     tiles: list[Tile]
+    store: Store
+    arrivals: Arrivals
     exchange: Exchange
     summing: Ranks  # over which the loss and the gradients are summed
     autocast: Autocast
     progress: Progress
-    store: Store = field(default_factory=Store)
     arguments: list[list[Arguments]] = field(default_factory=list)  # by tile, then by layer
+    owed: dict[int, Tensor] = field(default_factory=dict)  # by tile, a factor that its stored gradient still lacks
 
     @property
     def layers(self) -> nn.ModuleList:
@@ -46,6 +51,10 @@ class Walk:
         """Those of the model's two ends: embeddings, final norm, head, and adapters on them."""
         inner = {id(parameter) for parameter in self.layers.parameters()}
         return [parameter for parameter in self.model.parameters() if id(parameter) not in inner]
+
+    def take_gradient(self, index: int) -> Tensor:
+        gradient = self.store.take(("gradient", index))
+        return gradient.mul_(self.owed.pop(index)) if index in self.owed else gradient
 
     def new_link(self) -> Tensor:
         return torch.zeros((), device=self.device)
@@ -57,4 +66,5 @@ class Walk:
             yield
         except BaseException:
             self.store.clear()
+            self.arrivals.clear()
             raise

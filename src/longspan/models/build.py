@@ -1,52 +1,83 @@
 """From a source to a model that is ready to train."""
 
 import copy
+import dataclasses
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
+from peft import PeftModel
 from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import logging
 
 from longspan.engine.prepare import prepare
-from longspan.engine.support import check_config
+from longspan.engine.settings import Wishes
+from longspan.engine.support import check_config, check_model
+from longspan.engine.swap import swapped_item
 from longspan.errors import Refused, first_line
 from longspan.models.lora import add_lora
 from longspan.models.placement import Placement
+from longspan.models.quantise import loading_arguments, ready_for_training
 from longspan.models.source import Source
 from longspan.options.schema import SftOptions
 
 
 def build_model(
     source: Source, options: SftOptions, placement: Placement, weights: str | None = None, quiet: bool = False
-) -> nn.Module:
-    """Load, adapt, tile: the engine comes last, so that it checks the model as it will train.
+) -> PreTrainedModel | PeftModel:
+    """Load and quantise, adapt, tile: the engine comes last, so that it checks the model as it will train.
 
     `weights` is a folder to read the weights from in place of the source.
     """
     with nullcontext() if sys.stderr.isatty() and not quiet else without_progress_bars():
         model = _load(weights or source.name, source, options, placement)
+    ready_for_training(model)
     torch.manual_seed(options.seed)
-    return _adapt_and_tile(model, options).train()
+    adapted = _adapt(model, options)
+    if model.device != placement.device:  # loaded on the host, where the engine will leave the layers' frozen weights
+        with swapped_item(model.base_model._modules, "layers", nn.ModuleList()):
+            nn.Module.to(model, placement.device)
+    if options.engine == "tiled":
+        prepare(adapted, attn_impl=options.attn_impl, **vars(wishes_of(options)))
+    return adapted.train()
 
 
-def rehearse(source: Source, options: SftOptions, placement: Placement) -> None:
+def wishes_of(options: SftOptions) -> Wishes:
+    asked = {field.name: getattr(options, field.name) for field in dataclasses.fields(Wishes)}
+    return Wishes(**{name: value for name, value in asked.items() if value != "auto"})
+
+
+def rehearse(source: Source, options: SftOptions, placement: Placement) -> PreTrainedModel:
     """Build the model without weights, so that what cannot work is refused before they load."""
     if options.engine == "tiled":
         check_config(source.config)
+        if options.offload_weights and options.quant_bits == 8:
+            raise Refused("--offload_weights cannot move 8-bit weights. Use --quant_bits 4, or leave it out.")
+    config = copy.deepcopy(source.config)
+    vars(config).pop("quantization_config", None)
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
         try:
-            model = AutoModelForCausalLM.from_config(copy.deepcopy(source.config), **_arguments(options, placement))
+            model = AutoModelForCausalLM.from_config(config, **_arguments(options, placement))
         except (ImportError, ValueError) as error:
             raise Refused(
                 f"Cannot build {source.name} as a causal language model: {first_line(error)}. "
                 "Check --model and --attn_impl."
             ) from error
-        _adapt_and_tile(model, options)
+        _adapt(model, options)
+        for parameter in model.parameters():  # on the meta device PEFT leaves its adapters in fp32
+            parameter.data = parameter.data.to(placement.dtype)
+        if options.engine == "tiled":
+            check_model(model)
+        layers: list[Any] = [x for part in model.modules() if isinstance(part, nn.ModuleList) for x in part.modules()]
+        for saved in (x.original_module for x in layers if options.quant_bits and hasattr(x, "original_module")):
+            if any(isinstance(part, nn.Linear) for part in saved.modules()):
+                raise Refused("--modules_to_save names a quantised matrix, which cannot train. Adapt it instead.")
+    return model
 
 
 @contextmanager
@@ -62,16 +93,12 @@ def without_progress_bars() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _adapt_and_tile(model: PreTrainedModel, options: SftOptions) -> nn.Module:
+def _adapt(model: PreTrainedModel, options: SftOptions) -> nn.Module:
     if options.engine == "stock" and model.supports_gradient_checkpointing:
         # transformers is renaming this method; 5.17 has only the old name.
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": False})
-    if options.tuner_type == "lora":
-        model = add_lora(model, options)
-    if options.engine == "tiled":
-        prepare(model, options.tile_size, options.offload, attn_impl=options.attn_impl)
-    return model
+    return model if options.tuner_type == "full" else add_lora(model, options)
 
 
 def _arguments(options: SftOptions, placement: Placement) -> dict[str, object]:
@@ -82,14 +109,16 @@ def _arguments(options: SftOptions, placement: Placement) -> dict[str, object]:
 
 
 def _load(name: str, source: Source, options: SftOptions, placement: Placement) -> PreTrainedModel:
+    parks = options.offload_weights and options.engine == "tiled" and options.tuner_type != "full"
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             name,
-            config=source.config,
-            device_map={"": placement.device},
+            config=copy.deepcopy(source.config),
+            device_map={"": "cpu" if parks else placement.device},
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # reported below, with the names
             **_arguments(options, placement),
+            **loading_arguments(source.config, options),
         )
     except (OSError, SafetensorError) as error:
         raise Refused(f"Cannot read the weights of {name}: {first_line(error)}. Download them again.") from error

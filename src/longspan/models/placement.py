@@ -20,8 +20,11 @@ class Placement(NamedTuple):
         return str(self.dtype).removeprefix("torch.")
 
 
-def choose_placement(torch_dtype: str, ranks: int = 1) -> Placement:
-    if torch.cuda.is_available():
+def choose_placement(torch_dtype: str, ranks: int = 1, device_type: str = "auto") -> Placement:
+    """A `device_type` that is not here can only be planned for."""
+    if device_type == "cuda" and not torch.cuda.is_available():
+        device, where, dtype, why = torch.device("cuda"), "not here", torch.bfloat16, "auto: most GPUs have it"
+    elif device_type != "cpu" and torch.cuda.is_available():
         device = torch.device("cuda", torch.cuda.current_device())
         card = torch.cuda.get_device_properties(device)
         where = f"{card.name}, {card.total_memory / GIB:.0f} GiB"

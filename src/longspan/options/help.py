@@ -1,26 +1,34 @@
-"""The text of `longspan sft --help`."""
+"""The text of `--help`."""
 
 import shutil
 import textwrap
 
 from longspan.options.kinds import forms, takes_several
-from longspan.options.schema import GROUPS
+from longspan.options.schema import GROUPS, PlanOptions
 from longspan.options.swift import ALIASES
 
-_INTRODUCTION = """\
-usage: longspan sft [CONFIG.yaml] --model MODEL --dataset FILE [FILE ...] [--flag VALUE ...]
+_OVERVIEW = """\
+usage: longspan COMMAND [CONFIG.yaml] [--flag VALUE ...]
 
-Fine-tune a Hugging Face language model on long text, with exact gradients.
-Flags are ms-swift's; --flag-name works as well as --flag_name. They override the YAML file."""
+  sft    Fine-tune a Hugging Face language model on long text, with exact gradients.
+  plan   Say what that run would need and whether it fits, without loading weights."""
+_USAGE = {
+    "sft": "usage: longspan sft [CONFIG.yaml] --model MODEL --dataset FILE [FILE ...] [--flag VALUE ...]",
+    "plan": "usage: longspan plan [CONFIG.yaml] --model MODEL --max_length N [--flag VALUE ...]\n\n"
+    "The model may be a folder with only config.json. With --dataset, its longest rows are planned for.",
+}
+_FLAGS = "Flags are ms-swift's; --flag-name works as well as --flag_name. They override the YAML file."
 _INDENT = 36
 
 
-def sft_help() -> str:
+def command_help(command: str | None) -> str:
+    """Without a command, the list of commands and then the help of `sft`."""
     width = min(max(shutil.get_terminal_size((120, 24)).columns, 72), 120)
-    lines = [_INTRODUCTION]
-    for title, group in GROUPS.items():
+    lines = [_USAGE[command] if command else f"{_OVERVIEW}\n\n{_USAGE['sft']}", "", _FLAGS]
+    for title, group in ({"Plan": PlanOptions} | GROUPS if command == "plan" else GROUPS).items():
         lines += ["", f"{title}:"]
         for name, field in group.model_fields.items():
+            name = field.alias or name
             flag = f"  --{name} {'|'.join(forms(name))}{' ...' if takes_several(name) else ''}"
             text = str(field.description)
             if field.default not in (None, "", []):

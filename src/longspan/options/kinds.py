@@ -3,26 +3,27 @@
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from longspan.options.schema import SftOptions
+from longspan.options.schema import PlanOptions, SftOptions
 
+FIELDS = SftOptions.model_fields | {field.alias or name: field for name, field in PlanOptions.model_fields.items()}
 _WORDS = {bool: ["true", "false"], int: ["N"], float: ["X"], str: ["TEXT"], dict: ["JSON"], NoneType: []}
 
 
 def takes_several(name: str) -> bool:
-    field = SftOptions.model_fields.get(name)
+    field = FIELDS.get(name)
     return field is not None and get_origin(field.annotation) is list
 
 
 def forms(name: str) -> list[str]:
     """Its literal values, and N, X, TEXT or JSON for a whole number, a number, text or an object."""
-    found = _forms(SftOptions.model_fields[name].annotation)
+    found = _forms(FIELDS[name].annotation)
     return [form for form in found if form != "N" or "X" not in found]
 
 
 def _forms(kind: Any) -> list[str]:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is Literal:
-        return list(arguments)
+        return list(map(str, arguments))
     if origin in (Annotated, list):
         return _forms(arguments[0])
     if origin in (Union, UnionType):

@@ -4,8 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from longspan.errors import Refused
-from longspan.options.kinds import forms, takes_several
-from longspan.options.schema import SftOptions
+from longspan.options.kinds import FIELDS, forms, takes_several
 from longspan.options.swift import ALIASES
 
 
@@ -47,7 +46,7 @@ def _normal(name: str) -> str:
 
 
 def _value(name: str, words: list[str]) -> Any:
-    known = name in SftOptions.model_fields
+    known = name in FIELDS
     if not words:
         if known and "true" not in forms(name):
             raise Refused(f"--{name} needs a value. See `longspan sft --help`.")

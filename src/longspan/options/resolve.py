@@ -6,13 +6,16 @@ from typing import Any
 from pydantic import ValidationError
 
 from longspan.errors import Refused
-from longspan.options.kinds import forms
-from longspan.options.schema import SftOptions
+from longspan.options.kinds import FIELDS, forms
+from longspan.options.schema import LengthOptions, PlanOptions, SftOptions
 from longspan.options.swift import ALIASES, IGNORED, UNAVAILABLE, translate
 from longspan.text import nearest
 
 ROWS_PER_STEP = 16
 _LORA_ONLY = ("lora_rank", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "use_rslora", "use_dora")
+_TILED_ONLY = tuple(LengthOptions.model_fields.keys() - {"engine"})
+_GALORE_ONLY = ("galore_rank", "galore_update_proj_gap", "galore_scale")
+_4BIT_ONLY = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
 
 
 def check_values(given: dict[str, Any]) -> tuple[SftOptions, list[str]]:
@@ -32,22 +35,39 @@ def check_values(given: dict[str, Any]) -> tuple[SftOptions, list[str]]:
     return options, notices + [f"--{name} has no effect {why}." for name, why in _idle(options)]
 
 
-def complete(options: SftOptions, data_groups: int = 1, rows_per_step: int = ROWS_PER_STEP) -> SftOptions:
+def check_plan_values(given: dict[str, Any]) -> tuple[PlanOptions, SftOptions, list[str]]:
+    own = {name: given[name] for name in given.keys() & (FIELDS.keys() - SftOptions.model_fields.keys())}
+    try:
+        return PlanOptions(**own), *check_values({name: value for name, value in given.items() if name not in own})
+    except ValidationError as error:
+        raise Refused(_explain(error, own)) from None
+
+
+def complete(
+    options: SftOptions, data_groups: int = 1, rows_per_step: int = ROWS_PER_STEP, needs_data: bool = True
+) -> SftOptions:
     """Check the options against each other, and fill in the defaults that follow from other options."""
     if not options.model:
         raise Refused("No model was named. Add --model with a hub id or a folder.")
-    if not options.dataset:
+    if needs_data and not options.dataset:
         raise Refused("No data was named. Add --dataset with one or more JSONL files.")
     if options.val_dataset and options.split_dataset_ratio:
         raise Refused("--val_dataset and --split_dataset_ratio both choose validation rows. Keep one.")
-    if options.tuner_type == "lora" and not options.target_modules:
+    if options.tuner_type != "full" and not options.target_modules:
         raise Refused("--target_modules is empty, so LoRA would train nothing. Use all-linear or name modules.")
     if options.engine == "stock" and options.sequence_parallel_size > 1:
         raise Refused(
             f"Only the tiled engine can share a row among {options.sequence_parallel_size} ranks. "
             "Leave out --engine stock (or --ulysses_seq_parallel false), or set --sequence_parallel_size 1."
         )
+    if options.quant_bits and options.tuner_type == "full":
+        raise Refused("Quantised weights cannot train. Leave out --quant_bits, or use --tuner_type lora.")
+    if options.use_galore and options.tuner_type != "full":
+        raise Refused("--use_galore is a way to train every weight. Add --tuner_type full, or leave it out.")
+    if options.stream_kv is True and options.offload == "none":
+        raise Refused("--stream_kv needs a place off the device for keys and values. Leave out --offload none.")
     defaults = {
+        "quant_bits": 4 if options.tuner_type == "qlora" else None,
         "learning_rate": 1e-5 if options.tuner_type == "full" else 1e-4,
         "gradient_accumulation_steps": math.ceil(rows_per_step / options.per_device_train_batch_size / data_groups),
         "eval_steps": options.save_steps,
@@ -60,8 +80,8 @@ def complete(options: SftOptions, data_groups: int = 1, rows_per_step: int = ROW
 def _explain(error: ValidationError, values: dict[str, Any]) -> str:
     name = str(error.errors()[0]["loc"][0])
     allowed = forms(name)
-    if all(form.islower() for form in allowed):
-        remedy = f"In this version it takes {', '.join(allowed[:-1])} or {allowed[-1]}"
+    if all(form.islower() or form.isdigit() for form in allowed):
+        remedy = f"In this version it takes {' or '.join(filter(None, [', '.join(allowed[:-1]), allowed[-1]]))}"
     else:
         expected = dict.fromkeys(each["msg"] for each in error.errors() if each["loc"][0] == name)
         remedy = ", or ".join(expected).replace("Input should", "It should", 1).replace("Input should be ", "")
@@ -71,10 +91,21 @@ def _explain(error: ValidationError, values: dict[str, Any]) -> str:
 def _idle(options: SftOptions) -> list[tuple[str, str]]:
     """Options that were set but that another one switches off."""
     validates = options.val_dataset or options.split_dataset_ratio or options.resume_from_checkpoint
-    alone = options.sequence_parallel_size == 1 and not options.resume_from_checkpoint
+    resumes = options.resume_from_checkpoint
+    alone = options.sequence_parallel_size == 1 and not resumes
+    is_4bit = (options.quant_bits or 4 * (options.tuner_type == "qlora")) == 4
     rules = [
         (options.tuner_type == "full", _LORA_ONLY, "with --tuner_type full"),
-        (options.engine == "stock", ("tile_size", "offload"), "with --engine stock"),
+        (options.engine == "stock", _TILED_ONLY, "with --engine stock"),
+        (options.tuner_type == "full", ("offload_weights",), "with --tuner_type full, which freezes no weights"),
+        (options.offload == "none", ("offload_dir",), "with --offload none"),
+        (not (resumes or options.use_galore), _GALORE_ONLY, "without --use_galore"),
+        (
+            not (resumes or options.quant_bits or options.tuner_type == "qlora"),
+            ("quant_method",),
+            "without --quant_bits",
+        ),
+        (not (resumes or is_4bit), _4BIT_ONLY, "unless this run quantises to 4 bits"),
         (alone, ("sequence_parallel_mode",), "without --sequence_parallel_size"),
         (options.optim == "sgd", ("adam_beta1", "adam_beta2"), "with --optim sgd"),
         (

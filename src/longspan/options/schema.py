@@ -2,9 +2,22 @@
 
 import json
 import os
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+)
+from pydantic_core import PydanticCustomError
 
 
 def _path_as_text(value: Any) -> Any:
@@ -19,10 +32,23 @@ def _from_json(value: Any) -> Any:
     return json.loads(value) if isinstance(value, str) and value.lstrip().startswith("{") else value
 
 
-def _spelled(**spellings: str) -> BeforeValidator:
+def _spelled(**spellings: object) -> BeforeValidator:
     return BeforeValidator(lambda value: spellings.get(str(value).removeprefix("torch."), value))
 
 
+def to_bytes(size: str) -> int:
+    """24GiB is 24 x 2^30, and 24GB is 24 x 10^9."""
+    return TypeAdapter(ByteSize).validate_python(size)
+
+
+def _checked_size(size: str) -> str:
+    with suppress(ValueError):
+        if to_bytes(size) >= 2**20:
+            return size
+    raise PydanticCustomError("size", "Input should be a size with its unit, such as 24GiB")
+
+
+Size = Annotated[str, BeforeValidator(str), AfterValidator(_checked_size)]
 PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 Several = Annotated[list[PathText], BeforeValidator(_as_list)]
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -62,7 +88,9 @@ class ModelOptions(Group):
 
 
 class TuningOptions(Group):
-    tuner_type: Literal["lora", "full"] = option("lora", "Train a LoRA adapter, or every weight.")
+    tuner_type: Literal["lora", "qlora", "full"] = option(
+        "lora", "Train an adapter, one on 4-bit weights, or every weight."
+    )
     lora_rank: PositiveInt = option(8, "Rank of the LoRA matrices.")
     lora_alpha: PositiveInt | PositiveFloat = option(32, "The adapter is scaled by lora_alpha / lora_rank.")
     lora_dropout: Share = option(0.05, "Dropout on the adapter's input.")
@@ -70,6 +98,20 @@ class TuningOptions(Group):
     modules_to_save: Several = option([], "Modules to train whole beside the adapter, such as lm_head.")
     use_rslora: bool = option(False, "Scale by lora_alpha / sqrt(lora_rank).")
     use_dora: bool = option(False, "Train a magnitude beside each adapter (DoRA).")
+    quant_method: Annotated[Literal["bnb"], _spelled(bitsandbytes="bnb")] = option(
+        "bnb", "What quantises: bitsandbytes."
+    )
+    quant_bits: Annotated[Literal[4, 8], _spelled(**{"4": 4, "8": 8})] | None = option(
+        None, "Quantise the layers' frozen weights. qlora means 4."
+    )
+    bnb_4bit_quant_type: Literal["nf4", "fp4"] = option("nf4", "The 4-bit number format.")
+    bnb_4bit_use_double_quant: bool = option(True, "Quantise the 4-bit weights' scales too.")
+    use_galore: bool = option(
+        False, "In full tuning, keep optimizer state for low-rank projections of the layers' matrices."
+    )
+    galore_rank: PositiveInt = option(128, "Rank of those projections.")
+    galore_update_proj_gap: PositiveInt = option(50, "Steps between choosing them anew.")
+    galore_scale: PositiveFloat = option(1.0, "Factor on the projected updates.")
 
 
 class DataOptions(Group):
@@ -102,9 +144,10 @@ class StepsOptions(Group):
 
 
 class OptimizerOptions(Group):
-    optim: Annotated[Literal["adamw", "sgd"], _spelled(adamw_torch="adamw", adamw_torch_fused="adamw")] = option(
-        "adamw", "The optimizer. sgd has no momentum."
-    )
+    optim: Annotated[
+        Literal["adamw", "adamw_8bit", "sgd"],
+        _spelled(adamw_bnb_8bit="adamw_8bit", adamw_torch="adamw", adamw_torch_fused="adamw"),
+    ] = option("adamw", "The optimizer. adamw_8bit keeps its state in 8 bits. sgd has no momentum.")
     learning_rate: NonNegativeFloat | None = option(None, "Peak learning rate. Default: 1e-4, or 1e-5 for full tuning.")
     lr_scheduler_type: Schedule = option("cosine", "The schedule, as in transformers.")
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = option(0.0, "Share of the steps over which the rate rises.")
@@ -119,7 +162,17 @@ class LengthOptions(Group):
     tile_size: Literal["auto"] | PositiveInt = option(
         "auto", "Tokens a layer sees at once on each rank, the whole batch counted."
     )
-    offload: Literal["auto", "none"] = option("auto", "Where activations wait. Both values keep them on the device.")
+    offload: Literal["auto", "none", "cpu", "disk"] = option(
+        "auto", "Where activations wait. auto begins on the device. All but none go on to the next place when full."
+    )
+    offload_weights: bool = option(False, "Keep the layers' frozen weights on the host, and fetch them a layer ahead.")
+    offload_dir: PathText | None = option(None, "A folder on a fast local disk. Default: the temporary folder.")
+    keep_attention: Literal["auto"] | bool = option("auto", "Keep attention's results: faster, and twice the store.")
+    stream_kv: Literal["auto"] | bool = option("auto", "Offload one layer's keys and values too. auto: if need be.")
+    device_memory: Size | None = option(
+        None, "Memory to plan for on each device, such as 24GiB. Default: what is free."
+    )
+    host_memory: Size | None = option(None, "The same for each machine's own memory, beside its GPUs.")
 
 
 class RanksOptions(Group):
@@ -165,3 +218,10 @@ class SftOptions(
     OutputOptions, RanksOptions, LengthOptions, OptimizerOptions, StepsOptions, DataOptions, TuningOptions, ModelOptions
 ):
     """All groups together. Pydantic lists the last base's fields first."""
+
+
+class PlanOptions(Group):
+    """What `plan` takes besides the options of `sft`."""
+
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "Plan for this kind of device, even if it is not here.")
+    json_file: PathText | None = Field(None, alias="json", description="Also write the result to this file.")

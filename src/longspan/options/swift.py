@@ -23,24 +23,17 @@ IGNORED = {
     "model_name": "it is for ms-swift's self-cognition data set",
     "check_model": "a model folder is used as it is",
     "ddp_find_unused_parameters": "unused parameters are always allowed",
+    "bnb_4bit_compute_dtype": "it is --torch_dtype",
     "ddp_backend": "it is NCCL on GPUs and gloo on CPUs",
 }
 
 # Features that this version lacks. The listed values ask for none of them, and are accepted.
 _OFF = ("false",)
 UNAVAILABLE: dict[str, tuple[str, ...]] = {
-    "quant_method": (),
-    "quant_bits": (),
     "use_liger_kernel": _OFF,
-    "use_galore": _OFF,
-    "galore_rank": (),
     "router_aux_loss_coef": ("0", "0.0"),
     "columns": (),
     "packing": _OFF,
-    "offload_weights": _OFF,
-    "offload_dir": (),
-    "device_memory": (),
-    "host_memory": (),
     "tp_size": ("1",),
     "tensor_model_parallel_size": ("1",),
     "shard": ("none",),

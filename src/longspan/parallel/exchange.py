@@ -29,6 +29,11 @@ class Exchange:
         self._heads = shares(query_heads, grid.ulysses)
         self._kv = [torch.tensor(_kv_heads_of(heads, query_heads // kv_heads), device=device) for heads in self._heads]
 
+    @property
+    def most_kv_heads(self) -> int:
+        """That any rank attends with."""
+        return max(map(len, self._kv))
+
     def spread(self, queries: Sequence[Tensor], keys: Sequence[Tensor] = ()) -> list[Tensor]:
         """From slices to attention: the queries, then the keys."""
         staying, queries = self._sort(queries)

@@ -54,9 +54,12 @@ class Ranks:
             for rank_slots, tensors in zip(slots, outgoing, strict=True):
                 for slot, tensor in zip(rank_slots, tensors, strict=True):
                     slot.copy_(tensor)
+        self._swap(received, sent, received_counts, sent_counts)
+        return incoming
+
+    def _swap(self, received: Tensor, sent: Tensor, received_counts: list[int], sent_counts: list[int]) -> None:
         with self._around():
             dist.all_to_all_single(received, sent, received_counts, sent_counts, self.group)
-        return incoming
 
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum over the ranks, in place. `tensor` must be contiguous."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers.utils import logging
 
-from longspan.devices import is_out_of_memory, unfragmented
+from longspan.devices import GIB, is_out_of_memory, unfragmented
 from longspan.engine.prepare import engine_of
 from longspan.engine.spread import Spread, weight_samples
 from longspan.errors import Failed, Refused, first_line
@@ -49,7 +49,7 @@ def run_job(given: dict[str, Any], world: World) -> Path:
             if is_out_of_memory(error):
                 raise Failed(_out_of_memory_advice(setup)) from error
             raise
-    if setup.options.rope_scaling and setup.options.tuner_type == "lora":
+    if setup.options.rope_scaling and setup.options.tuner_type != "full":
         terminal.note("Load the base model with the same RoPE parameters: they are rope_scaling in args.json.")
     terminal.say(f"Done. Checkpoint: {checkpoint}", "bold")
     return checkpoint
@@ -60,12 +60,14 @@ def _train(setup: Setup, world: World, terminal: Terminal) -> Path:
     weights = str(resumed.folder) if resumed and options.tuner_type == "full" else None
     layout = world.lay_out(options.sequence_parallel_size, device)
     model = build_model(setup.source, options, setup.placement, weights, quiet=not world.leads)
+    if setup.tiling:
+        engine_of(model).room, engine_of(model).planner = setup.tiling.estimator.room, setup.tiling.estimator.planner
     if setup.grid:
         engine_of(model).spread = Spread(layout.sequence, setup.grid.grid, sums=False)
     optimizer = Optimizer(model, options, setup.steps.total)
     if resumed:
         resumed.restore(optimizer)
-    trained, total = sum(x.numel() for x in optimizer.masters.values()), sum(x.numel() for x in model.parameters())
+    trained, total = sum(x.numel() for x in optimizer.masters.values()), model.num_parameters()
     terminal.say(f"Training {trained:,} of {total:,} parameters ({options.tuner_type}).")
 
     if len(set(world.everyone.gather(weight_samples(model).cpu().numpy().tobytes()))) > 1:
@@ -114,12 +116,17 @@ def _out_of_memory_advice(setup: Setup) -> str:
         remedies.append("set --per_device_train_batch_size 1 and raise --gradient_accumulation_steps")
     if options.per_device_eval_batch_size > 1:
         remedies.append("set --per_device_eval_batch_size 1")
-    if setup.tiling and setup.tiling[1].size > 1:
-        remedies.append(f"lower --tile_size from {setup.tiling[1].size} to {setup.tiling[1].size // 2}")
+    if setup.tiling and (choice := setup.tiling.largest.choice):
+        capacity, tile = setup.tiling.estimator.machine.capacity, choice.settings.tile_size
+        remedies += ["use --offload auto"] * (options.offload == "none")
+        remedies.append(f"plan for less with --device_memory {0.85 * capacity / GIB:.1f}GiB")
+        remedies += [f"lower --tile_size from {tile} to {tile // 2}"] * (tile > 1)
     if setup.tiling and setup.placement.device.type == "cuda":
         remedies.append("share each row among more GPUs with --sequence_parallel_size")
     if options.tuner_type == "full":
         remedies.append("use --tuner_type lora")
+    elif not options.quant_bits:
+        remedies.append("use --tuner_type qlora")
     if options.torch_dtype == "float32":
         remedies.append("use --torch_dtype bfloat16")
     remedies.append("drop the longest rows with a lower --max_length and --truncation_strategy delete")

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 from transformers import get_scheduler
 
 from longspan.errors import Refused
-from longspan.options.schema import OptimizerOptions
+from longspan.models.galore import Projection, projected_names
+from longspan.options.schema import SftOptions
 from longspan.parallel.ranks import Ranks
 
 _LEAST_LOSS_SCALE = 2**-4
+_WEIGHT_SHAPED = ("master", "exp_avg", "exp_avg_sq", "state1", "state2")
 
 
 class Optimizer:
@@ -20,7 +22,7 @@ class Optimizer:
     bf16 has 8 bits of precision: added to the parameter itself, an update under 0.2% of it would be rounded away.
     """
 
-    def __init__(self, model: nn.Module, options: OptimizerOptions, total_steps: int) -> None:
+    def __init__(self, model: nn.Module, options: SftOptions, total_steps: int) -> None:
         self._parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         # For an fp32 parameter the master is the same memory.
         self.masters = {name: parameter.detach().float() for name, parameter in self._parameters.items()}
@@ -32,17 +34,30 @@ class Optimizer:
             first.device.type, backoff_factor=0.25, enabled=first.dtype == torch.float16
         )
         self._scaler.scale(first.new_zeros(()))  # sets it up, on a rank that may have no row in its first step
+        self._all = torch.optim.SGD(
+            self.masters.values()
+        )  # never stepped: the scaler takes gradients from an optimizer
         self._max_norm = options.max_grad_norm
         self.is_whole = True  # False while some weights have had an update and others have not
 
+        self._options = options
+        projected = sorted(projected_names(model)) if options.use_galore else []
+        self._projections = {name: Projection(self.masters[name], options.galore_rank) for name in projected}
+        # What the inner optimizer updates and keeps state for. A projected matrix decays outside it.
+        self._stepped = self.masters | {name: each.proxy for name, each in self._projections.items()}
+        decays = {name: x.ndim > 1 and name not in self._projections for name, x in self._stepped.items()}
         groups = [
-            {"params": [x for x in self.masters.values() if x.ndim > 1], "weight_decay": options.weight_decay},
-            {"params": [x for x in self.masters.values() if x.ndim <= 1], "weight_decay": 0.0},
+            {"params": [x for name, x in self._stepped.items() if decays[name] == on], "weight_decay": rate}
+            for on, rate in ((True, options.weight_decay), (False, 0.0))
         ]
         self._peak_rate = options.learning_rate or 0.0
         self._inner: torch.optim.Optimizer
         if options.optim == "sgd":
             self._inner = torch.optim.SGD(groups, lr=1.0, foreach=False)
+        elif options.optim == "adamw_8bit":
+            from bitsandbytes.optim import AdamW8bit
+
+            self._inner = AdamW8bit(groups, lr=1.0, betas=(options.adam_beta1, options.adam_beta2))
         else:  # fused, because the other forms allocate temporaries of the parameters' size
             self._inner = torch.optim.AdamW(groups, lr=1.0, betas=(options.adam_beta1, options.adam_beta2), fused=True)
         warmup = math.ceil(options.warmup_ratio * total_steps)
@@ -76,7 +91,7 @@ class Optimizer:
         """Returns the gradient's norm before clipping. If that is not finite, no weight has changed."""
         for name, parameter in self._parameters.items():
             self.masters[name].grad, parameter.grad = parameter.grad, None
-        self._scaler.unscale_(self._inner)
+        self._scaler.unscale_(self._all)
         norm = nn.utils.get_total_norm([x.grad for x in self.masters.values() if x.grad is not None])
         if norm.isfinite():
             if self._max_norm:
@@ -84,18 +99,26 @@ class Optimizer:
             for group in self._inner.param_groups:
                 group["lr"] = self.learning_rate(step)
             self.is_whole = False
+            for projection in self._projections.values():
+                projection.project(renew=step % self._options.galore_update_proj_gap == 0)
             self._inner.step()
+            for projection in self._projections.values():
+                projection.apply(self._options.galore_scale, self.learning_rate(step) * self._options.weight_decay)
             self._round_into_model()
             self.is_whole = True
         self._scaler.update()
         self._inner.zero_grad()
+        self._all.zero_grad()
         return norm.item()
 
     def state(self, with_masters: bool) -> dict[str, Tensor]:
         """Tensors named `<kind>/<parameter>`, and the loss scale."""
         tensors = {f"master/{name}": master for name, master in self.masters.items() if with_masters}
-        for name, master in self.masters.items():
-            tensors |= {f"{kind}/{name}": value for kind, value in self._inner.state.get(master, {}).items()}
+        for name, stepped in self._stepped.items():
+            for kind, value in self._inner.state.get(stepped, {}).items():
+                # bitsandbytes counts steps in a number, and shares its two code books among all tensors.
+                tensors[f"{kind}/{name}"] = value.clone() if kind.startswith("qmap") else torch.as_tensor(value)
+        tensors |= {f"basis/{name}": x.basis for name, x in self._projections.items() if x.basis is not None}
         if scaler := self._scaler.state_dict():
             tensors["loss_scale"] = torch.tensor([scaler["scale"], scaler["_growth_tracker"]], dtype=torch.float64)
         return tensors
@@ -109,15 +132,19 @@ class Optimizer:
                     self._scaler.state_dict() | {"scale": scale, "_growth_tracker": int(steady)}
                 )
                 continue
-            master = self.masters.get(name)
-            if master is None or (value.ndim and value.shape != master.shape):
+            target = (self.masters if kind == "master" else self._stepped).get(name)
+            if target is None or (kind in _WEIGHT_SHAPED and value.shape != target.shape):
                 raise Refused(
                     f"The checkpoint's {name} does not fit this model. Resume with the model it was trained on."
                 )
             if kind == "master":
-                master.copy_(value)
+                target.copy_(value)
+            elif kind == "basis":
+                self._projections[name].basis = value.to(target.device, copy=True)
+            elif kind == "step" and not value.is_floating_point():
+                self._inner.state[target][kind] = int(value)
             else:
-                self._inner.state[master][kind] = value.to(master.device, copy=True)
+                self._inner.state[target][kind] = value.to(target.device, copy=True)
         self._round_into_model()
 
     @torch.no_grad()

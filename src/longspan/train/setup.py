@@ -3,40 +3,53 @@
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from longspan.attention.select import Choice, Heads, choose_kernel
-from longspan.data.batches import Steps
+from longspan.data.batches import Steps, largest_batch
 from longspan.data.dataset import Data, load_data, locate
 from longspan.data.encode import Encoder
-from longspan.engine.settings import TileChoice, auto_tile_size, head_size
+from longspan.engine.settings import head_size
 from longspan.errors import Refused
-from longspan.models.build import rehearse
+from longspan.models.blueprint import Blueprint, draw_up
 from longspan.models.placement import Placement, choose_placement
-from longspan.models.rope import extend_context
-from longspan.models.source import Source, find_model
+from longspan.models.quantise import require_bitsandbytes
+from longspan.models.source import Source
 from longspan.options.resolve import ROWS_PER_STEP, check_values, complete
 from longspan.options.schema import SftOptions
-from longspan.parallel.grid import GridChoice, choose_grid
+from longspan.parallel.grid import GridChoice
 from longspan.parallel.machines import check_sequence_size
 from longspan.parallel.world import World
+from longspan.plan.advice import remedies
+from longspan.plan.estimate import Estimate, Estimator
+from longspan.plan.machine import survey
+from longspan.plan.report import refusal
 from longspan.text import counted
 from longspan.train.checkpoint import Checkpoint
 from longspan.train.folder import choose_folder
 from longspan.train.resume import check_same_run, find_checkpoint, with_saved_options
 
-_PATHS = {"model", "dataset", "val_dataset", "chat_template", "resume_from_checkpoint"}
+_LOCAL = {
+    *("model", "dataset", "val_dataset", "chat_template", "resume_from_checkpoint"),
+    *("offload_dir", "device_memory", "host_memory"),
+}
+
+
+class Tiling(NamedTuple):
+    kernel: Choice
+    estimator: Estimator
+    largest: Estimate  # of the largest batch; an upper bound if that plainly fits
 
 
 @dataclass(frozen=True)
 class Setup:
-    options: SftOptions  # with every `auto` and default resolved, and absolute paths
+    options: SftOptions  # with absolute paths, and all resolved but what the engine chooses for each call
     notices: list[str]
     folder: Path
     resumed: Checkpoint | None
     source: Source
     placement: Placement
-    tiling: tuple[Choice, TileChoice] | None  # None for the stock engine
+    tiling: Tiling | None  # None for the stock engine
     grid: GridChoice | None  # None without sequence parallelism
     data: Data
     fingerprint: str  # of the training rows
@@ -59,31 +72,14 @@ def set_up(given: dict[str, Any], world: World | None = None) -> Setup:
     folder, started = world.everyone.gather((folder, resumed.started if resumed else datetime.now()))[0]
     files = {name: [locate(file) for file in getattr(options, name)] for name in ("dataset", "val_dataset")}
 
-    source = find_model(options)
-    context = extend_context(source.config, options)
-    placement = choose_placement(options.torch_dtype, world.seat.ranks)
-    rehearse(source, options, placement)
-    tiling = _choose_tiling(source, options, placement) if options.engine == "tiled" else None
-    grid = None
-    if options.sequence_parallel_size > 1:
-        heads = source.config.num_attention_heads
-        grid = choose_grid(options.sequence_parallel_mode, options.sequence_parallel_size, heads)
-    options = options.model_copy(
-        update={
-            **files,
-            "model": source.name,
-            "torch_dtype": placement.dtype_name,
-            "rope_scaling": context.rope,
-            "max_model_len": context.limit,
-            "max_length": options.max_length or context.limit,
-            "chat_template": options.chat_template and str(Path(options.chat_template).expanduser().absolute()),
-            "tile_size": tiling[1].size if tiling else options.tile_size,
-            "output_dir": str(folder),
-        }
-    )
+    blueprint = draw_up(options, choose_placement(options.torch_dtype, world.seat.ranks))
+    source, placement = blueprint.source, blueprint.placement
+    options = blueprint.options.model_copy(update={**files, "output_dir": str(folder)})
+    require_bitsandbytes(options)
+    kernel = _choose_kernel(blueprint) if options.engine == "tiled" else None
 
     data = load_data(options, Encoder(source.tokenizer, source.config.get_text_config().vocab_size, options, started))
-    _check_positions(source, max(map(len, data.train + data.validation)), context.limit, notices)
+    _check_positions(source, max(map(len, data.train + data.validation)), options.max_model_len, notices)
     fingerprint = data.fingerprint()
     if resumed:
         check_same_run(options, rows_per_step, fingerprint, resumed, notices)
@@ -94,15 +90,28 @@ def set_up(given: dict[str, Any], world: World | None = None) -> Setup:
             f"A step has {counted(busy, 'row')} for {data_groups} data-parallel groups, so some ranks stay idle. "
             "Raise --sequence_parallel_size."
         )
-    notices += data.notices
+    notices += blueprint.notices + data.notices
+    tiling = None
+    if kernel:
+        estimator = Estimator(blueprint, survey(options, placement.device, world.seat.local_ranks))
+        tiling = Tiling(kernel, estimator, _check_fit(estimator, data))
+    grid = blueprint.grid
     return Setup(options, notices, folder, resumed, source, placement, tiling, grid, data, fingerprint, steps, started)
+
+
+def _check_fit(estimator: Estimator, data: Data) -> Estimate:
+    tokens = largest_batch(data.train, estimator.blueprint.options.per_device_train_batch_size)
+    if (estimate := estimator.at(tokens, exact=False)).shortage and (estimate := estimator.at(tokens)).shortage:
+        message = refusal(estimator, estimate, remedies(estimator, tokens), estimator.longest())
+        raise Refused(f"{message} To try regardless, overstate --device_memory. `longspan plan` shows the parts.")
+    return estimate
 
 
 def _check_same_job(
     world: World, options: SftOptions, data: Data, fingerprint: str, resumed: Checkpoint | None
 ) -> None:
     """Each machine has its own command line and its own files, whose paths may differ."""
-    own = {f"--{name}": value for name, value in options.model_dump(exclude=_PATHS).items()}
+    own = {f"--{name}": value for name, value in options.model_dump(exclude=_LOCAL).items()}
     own["the step to resume from"] = resumed.step if resumed else 0
     own["the training rows' hash"] = fingerprint[:12]
     own["the validation rows' hash"] = Data(data.validation, [], []).fingerprint()[:12]
@@ -116,17 +125,10 @@ def _check_same_job(
                 )
 
 
-def _choose_tiling(source: Source, options: SftOptions, placement: Placement) -> tuple[Choice, TileChoice]:
-    config = source.config
-    heads = Heads(
-        placement.device, placement.dtype, config.num_attention_heads, config.num_key_value_heads, head_size(config)
-    )
-    tile = (
-        auto_tile_size(placement.device)
-        if options.tile_size == "auto"
-        else TileChoice(options.tile_size, "set by tile_size")
-    )
-    return choose_kernel(options.attn_impl, heads), tile
+def _choose_kernel(blueprint: Blueprint) -> Choice:
+    config, (device, _, dtype, _) = blueprint.source.config, blueprint.placement
+    heads = Heads(device, dtype, config.num_attention_heads, config.num_key_value_heads, head_size(config))
+    return choose_kernel(blueprint.options.attn_impl, heads)
 
 
 def _check_positions(source: Source, longest: int, limit: int | None, notices: list[str]) -> None:

@@ -8,7 +8,9 @@ from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
 from longspan.data.row import Row
+from longspan.devices import GIB
 from longspan.engine.stream import IGNORE
+from longspan.plan.report import describe_store
 from longspan.text import counted, printable
 from longspan.train.setup import Setup
 
@@ -23,6 +25,8 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
         "device": f"{placement.device} ({placement.device_reason})",
         "dtype": f"{placement.dtype_name} ({placement.dtype_reason})",
     }
+    if options.quant_bits:
+        rows["dtype"] += f"; the layers' frozen weights in {options.quant_bits} bits"
     if ranks > 1:
         sequence = options.sequence_parallel_size
         backend = "NCCL" if placement.device.type == "cuda" else "gloo"
@@ -30,11 +34,15 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
     if setup.grid:
         rows["exchange"] = f"{setup.grid.grid} ({setup.grid.reason})"
     if setup.tiling:
-        kernel, tile = setup.tiling
-        longest = max(map(len, data.train))
+        kernel, estimator, largest = setup.tiling
+        assert largest.choice
+        longest, tile = max(map(len, data.train)), largest.choice.settings.tile_size
+        reason = "auto: the fastest that fits the longest row" if options.tile_size == "auto" else "set by tile_size"
         rows["kernel"] = f"{kernel.kernel.name} ({kernel.reason})"
-        rows["tile size"] = f"{tile.size} ({tile.reason})"
-        shard = min(tile.size, -(-longest // options.sequence_parallel_size))
+        rows["tile size"] = f"{tile} ({reason})"
+        rows["memory"] = f"{estimator.machine.capacity / GIB:.1f} GiB ({estimator.machine.notes['device']}); "
+        rows["memory"] += f"for the longest row {describe_store(largest)}"
+        shard = min(tile, -(-longest // options.sequence_parallel_size))
         rows["length"] = f"seq_len={longest} → shard_len={shard} (the longest row, and what a layer sees at once)"
     else:
         rows["engine"] = "stock (the plain model with checkpointing)"

@@ -1,0 +1,47 @@
+"""Qwen2.5-7B on a GPU, by tracing the engine's allocations for every tile of the row, beside what `plan` predicts."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+GIB = 2**30
+OPTIONS = {"model": Path(__file__).parent / "shapes/qwen2.5-7b", "lora_rank": 64, "tile_size": 4096, "offload": "cpu"}
+# Tuner, tokens, whether K/V are streamed, layers traced (None: all), and the most GiB.
+CASES = [
+    ("lora", 32768, False, None, 20),
+    ("qlora", 32768, False, None, 12),
+    ("qlora", 2**20, False, 2, 24),
+    ("qlora", 2**17, True, 2, 24),
+    ("qlora", 2**20, True, 2, 24),
+]
+MOST_GROWTH = 1024  # bytes a token between the last two
+
+
+def traces() -> Iterator[str]:
+    # Not at the top: the other parts measure processes that are started from this one.
+    from longspan.engine.trace import trace
+    from longspan.models.blueprint import draw_up
+    from longspan.models.placement import choose_placement
+    from longspan.options.resolve import check_values, complete
+    from longspan.plan.estimate import Estimator
+    from longspan.plan.machine import Machine
+    from longspan.plan.timing import time_call
+
+    yield "| Tuner | Tokens | K/V | Traced (GiB) | `plan` (GiB) | Host (GiB) | Row (s) | Stock model (GiB) |"
+    yield "|---|--:|---|--:|--:|--:|--:|--:|"
+    peaks, roomy = [], Machine(False, 80 * GIB, 80 * GIB, 0, float("inf"), 0, {})
+    for tuner, tokens, streamed, depth, most in CASES:
+        options = complete(check_values(OPTIONS | {"tuner_type": tuner, "stream_kv": streamed})[0], needs_data=False)
+        estimator = Estimator(draw_up(options, choose_placement("bfloat16", device_type="cuda")), roomy)
+        planned = estimator.at(tokens)
+        assert planned.choice
+        peaks.append(estimator.weights.device + trace(estimator.subject, planned.choice.settings, tokens, depth).peak)
+        sizes = " | ".join(f"{size / GIB:,.1f}" for size in (peaks[-1], planned.device, planned.host))
+        seconds, stock = time_call(estimator, planned.choice, tokens).seconds, estimator.baseline(tokens) / GIB
+        place = "streamed" if streamed else "on the device"
+        yield f"| {tuner} | {tokens:,} | {place} | {sizes} | {seconds:,.0f} | {stock:,.0f} |"
+        if peaks[-1] > most * GIB:
+            yield f"Missed target: at most {most} GiB"
+    growth = (peaks[-1] - peaks[-2]) / (CASES[-1][1] - CASES[-2][1])
+    yield f"\nGrowth per token with streamed K/V: {growth:.0f} bytes."
+    if growth >= MOST_GROWTH:
+        yield f"Missed target: under {MOST_GROWTH} bytes a token"

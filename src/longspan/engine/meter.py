@@ -1,0 +1,48 @@
+"""Counts what traced code allocates and multiplies."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+aten = torch.ops.aten
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.addmm_.default)
+
+
+class Meter(TorchDispatchMode):
+    """Bytes of the living storages that ops have made. Older tensors, such as weights, are not counted."""
+
+    def __init__(self, vocabulary: int) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+        self.layer_flops = self.head_flops = 0
+        self._vocabulary = vocabulary
+        self._counted: set[int] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func in _PRODUCTS:
+            sizes = *args[-2].shape, args[-1].shape[1]
+            flops = 2 * sizes[0] * sizes[1] * sizes[2]
+            self.head_flops += flops * (self._vocabulary in sizes)
+            self.layer_flops += flops * (self._vocabulary not in sizes)
+        if not func.is_view and (made := _storages(result)):
+            given = {id(storage) for storage in _storages((args, kwargs))}
+            for storage in made:
+                if id(storage) not in given and id(storage) not in self._counted:
+                    self._counted.add(id(storage))
+                    self.live += storage.nbytes()
+                    weakref.finalize(storage, self._freed, id(storage), storage.nbytes())
+            self.peak = max(self.peak, self.live)
+        return result
+
+    def _freed(self, key: int, size: int) -> None:
+        self._counted.remove(key)
+        self.live -= size
+
+
+def _storages(tree: Any) -> list[torch.UntypedStorage]:
+    return [x.untyped_storage() for x in tree_leaves(tree) if isinstance(x, Tensor) and not x.is_sparse]

@@ -1,0 +1,131 @@
+"""The fastest settings that fit a call into the memory there is. `longspan plan` reports the same choice."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from longspan.engine.disk import offload_folder
+from longspan.engine.settings import PAGE, Settings, Wishes, tile_sizes
+from longspan.engine.store import Shelves
+from longspan.engine.trace import Footprint, Subject, footprint, rough_footprint
+from longspan.errors import first_line
+
+
+class Room(NamedTuple):
+    """Bytes that one rank's call may use, with headroom already taken off. A CPU has no host apart from its device."""
+
+    device: float
+    host: float = 0
+    disk: float = math.inf
+
+
+class Need(NamedTuple):
+    """Bytes that one rank's call uses, besides weights, their gradients and the optimizer."""
+
+    tile: float
+    kv: float
+    positions: float
+    stored: float  # on the device
+    host: float
+    disk: float
+
+    @property
+    def device(self) -> float:
+        return self.tile + self.kv + self.positions + self.stored
+
+    def fits(self, room: Room) -> bool:
+        return self.device <= room.device + 1 and self.disk <= room.disk
+
+
+class Choice(NamedTuple):
+    settings: Settings
+    need: Need
+    footprint: Footprint
+
+
+class Planner:
+    """Remembers its traces, so only the first long call pays for one."""
+
+    def __init__(self) -> None:
+        self._footprints: dict[object, Footprint] = {}
+
+    def choose(self, subject: Subject, tokens: int, wishes: Wishes, room: Room, exact: bool = False) -> Choice:
+        """For a call with `tokens` over all ranks. If nothing fits, the settings that come nearest.
+
+        Unless `exact` is asked for, a call that plainly fits is not traced, and its need is an upper bound.
+        """
+        own = -(-tokens // subject.grid.size)
+        if not exact:
+            first = next(_choices(subject, tokens, wishes, room, lambda x: rough_footprint(subject, min(x, own))))[0]
+            spills = (first.need.host and wishes.offload != "cpu") or (first.need.disk and wishes.offload != "disk")
+            if first.need.fits(room) and not spills:
+                return first
+        # A trace for each power of two serves all rows that are shorter than a tile.
+        most = own if exact else 1 << (own - 1).bit_length()
+        tried = []
+        for alike in _choices(subject, tokens, wishes, room, lambda x: self._footprint(subject, min(x, most))):
+            tried += alike
+            # Of these, one that stays off the disk: computing attention again is quicker than a disk.
+            if fitting := [choice for choice in alike if choice.need.fits(room)]:
+                return next((choice for choice in fitting if not choice.need.disk), fitting[0])
+            # Before paying for another trace: smaller tiles store as much, and need as much for all else.
+            is_last = alike[0].settings.stream_kv or wishes.stream_kv is False or wishes.offload == "none"
+            least = min(x.need.device - x.need.tile * 7 / 8 for x in alike)
+            if any(x.need.device <= room.device + 1 for x in alike) or (is_last and least > room.device):
+                break
+        return min(tried, key=lambda choice: (max(choice.need.device - room.device, 0), choice.need.disk))
+
+    def _footprint(self, subject: Subject, tile_size: int) -> Footprint:
+        model, device = subject.model, subject.device_type
+        trained = tuple(x.requires_grad for x in model.parameters())
+        key = tile_size, subject[1:], model.dtype, trained, torch.is_autocast_enabled(device)
+        if key not in self._footprints:
+            try:
+                self._footprints[key] = footprint(subject, tile_size)
+            except (RuntimeError, TypeError, AttributeError) as error:  # an adapter that reads its numbers
+                warnings.warn(f"Cannot trace this model ({first_line(error)}); using a rough bound.", stacklevel=1)
+                self._footprints[key] = rough_footprint(subject, tile_size)
+        return self._footprints[key]
+
+
+def _choices(
+    subject: Subject, tokens: int, wishes: Wishes, room: Room, footprint_at: Callable[[int], Footprint]
+) -> Iterator[list[Choice]]:
+    """All that the wishes allow, fastest first. Those in one list differ only in keeping attention's results."""
+    sizes = [wishes.tile_size] if wishes.tile_size else tile_sizes(subject.device_type)
+    streams = [False, True][: 1 + (wishes.offload != "none")] if wishes.stream_kv is None else [wishes.stream_kv]
+    keeps = [True, False] if wishes.keep_attention is None else [wishes.keep_attention]
+    for size, stream in itertools.product(sizes, streams):
+        each = footprint_at(size)
+        yield [_choice(subject, tokens, wishes, room, Settings(size, keep, stream), each) for keep in keeps]
+
+
+def _choice(subject: Subject, tokens: int, wishes: Wishes, room: Room, tried: Settings, each: Footprint) -> Choice:
+    own, layers = -(-tokens // subject.grid.size), subject.model.config.num_hidden_layers
+    trains = torch.is_grad_enabled()
+    stored = own * (each.hidden + trains * layers * (each.hidden + tried.keep_attention * each.attention))
+    kv, page = each.kv + trains * each.kv_gradients, min(tokens, tried.page_size(subject.grid.size) or tokens)
+    streamed = (tokens - page) * kv
+    # The tile's own page, and of streamed ones the one in use, the next, and the last on its way out.
+    # The kernel also returns a block's dK and dV before they are added up.
+    kv_here = min(tokens, 4 * page) * kv + min(tokens, PAGE) * each.kv
+    fixed = each.working + kv_here + own * each.resident
+
+    on_device = {"none": math.inf, "disk": 0, "cpu": 0 if room.host else None}.get(wishes.offload)
+    on_device = max(room.device - fixed, 0) if on_device is None else on_device
+    on_host = 0 if wishes.offload == "disk" else room.host
+    here = min(stored + streamed, on_device)
+    host = min(stored + streamed - here, on_host)
+    need = Need(each.working, kv_here, own * each.resident, here, host, stored + streamed - here - host)
+    # The last tier that is needed has no limit, so an estimate that is a little low sends nothing further down.
+    shelves = Shelves()
+    if need.disk:
+        shelves = Shelves(on_device, on_host, offload_folder(wishes.offload_dir), min(streamed, host))
+    elif need.host:
+        shelves = Shelves(on_device, math.inf)
+    return Choice(replace(tried, shelves=shelves, attn_impl=subject.attn_impl), need, each)

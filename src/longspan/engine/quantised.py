@@ -1,0 +1,50 @@
+"""bitsandbytes' linear layers under the engine. They are known by name, since the package is optional."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_BITS = {"Linear4bit": 4, "LinearNF4": 4, "LinearFP4": 4, "Linear8bitLt": 8}
+
+
+def bits_of(module: nn.Module) -> int | None:
+    kind = type(module)
+    return _BITS.get(kind.__name__) if kind.__module__.startswith("bitsandbytes.") else None
+
+
+def int8_forward(module: Any, x: Tensor) -> Tensor:
+    """The product with the dequantised weights, as bitsandbytes itself trains on a CPU.
+
+    On a GPU it would also round the input to 8 bits, except for columns with an outlier in any token of the call.
+    A token's result would then depend on its tile.
+    """
+    scales = module.state.SCB if module.weight.SCB is None else module.weight.SCB
+    return dequantised_linear(x, lambda dtype: module.weight.data.to(dtype).mul_(scales[:, None] / 127), module.bias)
+
+
+def dequantised_linear(x: Tensor, weight: Callable[[torch.dtype], Tensor], bias: Tensor | None) -> Tensor:
+    """`weight` makes the frozen matrix in a dtype. It is made again for the backward pass, and never kept."""
+    product = _Dequantised.apply(x.flatten(0, -2), weight)
+    product = product if bias is None else product.add_(bias)
+    return product if x.ndim == 2 else product.unflatten(0, x.shape[:-1])
+
+
+class _Dequantised(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Callable[[torch.dtype], Tensor]) -> Tensor:
+        ctx.weight = weight
+        return x @ weight(x.dtype).t()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad @ ctx.weight(grad.dtype), None
+
+
+class PackedLinear(nn.Linear):
+    """Stands for a quantised layer in a trace: it allocates what one does, and holds no numbers."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        shape, device = (self.out_features, self.in_features), x.device
+        return dequantised_linear(x, lambda dtype: torch.empty(shape, dtype=dtype, device=device), self.bias)

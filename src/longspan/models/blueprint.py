@@ -1,0 +1,60 @@
+"""All that follows from the options and a model's configuration, before any weights or data are read."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from transformers import PreTrainedModel
+
+from longspan.engine.disk import is_in_memory, offload_folder
+from longspan.models.build import rehearse
+from longspan.models.placement import Placement
+from longspan.models.quantise import settle_quantisation
+from longspan.models.rope import extend_context
+from longspan.models.source import Source, find_model
+from longspan.options.schema import SftOptions
+from longspan.parallel.grid import GridChoice, choose_grid
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    options: SftOptions  # with what the model decides filled in
+    source: Source
+    placement: Placement
+    skeleton: PreTrainedModel  # adapted, on the meta device and not quantised
+    grid: GridChoice | None  # None without sequence parallelism
+    notices: list[str]
+
+
+def draw_up(options: SftOptions, placement: Placement) -> Blueprint:
+    source = find_model(options)
+    context = extend_context(source.config, options)
+    folder = offload_folder(options.offload_dir)
+    options = options.model_copy(
+        update={
+            **settle_quantisation(source.config, options),
+            "model": source.name,
+            "torch_dtype": placement.dtype_name,
+            "rope_scaling": context.rope,
+            "max_model_len": context.limit,
+            "max_length": options.max_length or context.limit,
+            "chat_template": options.chat_template and str(Path(options.chat_template).expanduser().absolute()),
+            "offload_dir": options.offload_dir and str(folder),
+        }
+    )
+    skeleton = rehearse(source, options, placement)
+    grid = None
+    if options.sequence_parallel_size > 1:
+        heads = source.config.num_attention_heads
+        grid = choose_grid(options.sequence_parallel_mode, options.sequence_parallel_size, heads)
+
+    notices = []
+    if placement.device.type == "cpu":
+        idle = {
+            "--offload cpu": options.offload == "cpu",
+            "--offload_weights": options.offload_weights,
+            "--host_memory": options.host_memory,
+        }
+        notices += [f"{flag} has no effect on a CPU, whose memory is the host's." for flag, on in idle.items() if on]
+    if (options.offload_dir or options.offload == "disk") and is_in_memory(folder):
+        notices.append(f"{folder} is itself in memory, so offloading there frees none. Name a disk as --offload_dir.")
+    return Blueprint(options, source, placement, skeleton, grid, notices)

@@ -1,0 +1,44 @@
+"""GaLore (Zhao et al., 2024): the optimizer sees a matrix's gradient projected on its leading singular vectors."""
+
+import torch
+from torch import Tensor, nn
+
+
+def projected_shape(weight: Tensor, rank: int) -> tuple[int, int]:
+    """The shorter side of the matrix shrinks to the rank."""
+    return max(weight.shape), min(rank, *weight.shape)
+
+
+class Projection:
+    """Stands between one matrix and any optimizer, which updates `proxy` and keeps state of that size only."""
+
+    def __init__(self, weight: Tensor, rank: int) -> None:
+        self._weight = weight
+        self.proxy = weight.new_zeros(projected_shape(weight, rank))
+        self.basis: Tensor | None = None  # [shorter side, rank]
+
+    def project(self, renew: bool) -> None:
+        """Move the matrix's gradient to the proxy."""
+        if self._weight.grad is None:
+            return
+        gradient, self._weight.grad = self._tall(self._weight.grad), None
+        if renew or self.basis is None:
+            basis = torch.linalg.svd(gradient, full_matrices=False).Vh[: self.proxy.shape[1]].t()
+            # A singular vector's sign is the solver's whim, and ranks on different machines must agree on it.
+            self.basis = (basis * basis.gather(0, basis.abs().argmax(0, keepdim=True)).sign()).contiguous()
+        self.proxy.zero_().grad = gradient @ self.basis
+
+    def apply(self, scale: float, decay: float) -> None:
+        """Add the update that the optimizer has left in the proxy."""
+        if self.proxy.grad is not None and self.basis is not None:
+            self._tall(self._weight).addmm_(self.proxy, self.basis.t(), beta=1 - decay, alpha=scale)
+
+    @staticmethod
+    def _tall(matrix: Tensor) -> Tensor:
+        return matrix if matrix.shape[0] >= matrix.shape[1] else matrix.t()
+
+
+def projected_names(model: nn.Module) -> set[str]:
+    """The matrices of the decoder layers, which is where nearly all optimizer state is."""
+    layers = {id(x) for part in model.modules() if isinstance(part, nn.ModuleList) for x in part.parameters()}
+    return {name for name, x in model.named_parameters() if x.requires_grad and x.ndim == 2 and id(x) in layers}

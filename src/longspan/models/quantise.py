@@ -1,0 +1,65 @@
+"""QLoRA: the layers' frozen matrices in 4 or 8 bits, through bitsandbytes."""
+
+from importlib.util import find_spec
+from typing import Any
+
+from torch import nn
+from transformers import BitsAndBytesConfig, PreTrainedConfig
+
+from longspan.engine.support import quantisation
+from longspan.errors import Refused
+from longspan.options.schema import SftOptions
+
+
+def settle_quantisation(config: PreTrainedConfig, options: SftOptions) -> dict[str, Any]:
+    """The options that follow from a checkpoint which is already quantised, and so cannot be quantised otherwise."""
+    saved = quantisation(config)
+    if saved.get("quant_method") != "bitsandbytes":
+        if saved and options.quant_bits:
+            raise Refused(f"The model is already quantised by {saved['quant_method']}. Leave out --quant_bits.")
+        return {}
+    found: dict[str, Any] = {"quant_bits": 4 if saved.get("load_in_4bit") else 8}
+    if found["quant_bits"] == 4:
+        found["bnb_4bit_quant_type"] = saved.get("bnb_4bit_quant_type", "fp4")
+        found["bnb_4bit_use_double_quant"] = saved.get("bnb_4bit_use_double_quant", False)
+    if options.tuner_type == "full":
+        raise Refused("The model's weights are quantised, so they cannot train. Use --tuner_type lora.")
+    for name in found.keys() & options.model_fields_set:
+        if getattr(options, name) not in (None, found[name]):
+            raise Refused(f"The model is already quantised, with {name} {found[name]}. Leave out --{name}.")
+    return found
+
+
+def require_bitsandbytes(options: SftOptions) -> None:
+    if (options.quant_bits or options.optim == "adamw_8bit") and not find_spec("bitsandbytes"):
+        what = "Quantised weights need" if options.quant_bits else "--optim adamw_8bit needs"
+        raise Refused(f"{what} bitsandbytes. Run `pip install bitsandbytes`, or install the extra longspan[qlora].")
+
+
+def loading_arguments(config: PreTrainedConfig, options: SftOptions) -> dict[str, Any]:
+    """For `from_pretrained`, which quantises a tensor at a time. The head and the embeddings stay as they are."""
+    if not options.quant_bits or quantisation(config):
+        return {}
+    wanted = BitsAndBytesConfig(
+        load_in_4bit=options.quant_bits == 4,
+        load_in_8bit=options.quant_bits == 8,
+        bnb_4bit_quant_type=options.bnb_4bit_quant_type,
+        bnb_4bit_use_double_quant=options.bnb_4bit_use_double_quant,
+        bnb_4bit_compute_dtype=options.torch_dtype,
+    )
+    return {"quantization_config": wanted}
+
+
+def ready_for_training(model: Any) -> None:
+    for module in model.modules():
+        if hasattr(module, "compute_type_is_set"):
+            module.compute_dtype, module.compute_type_is_set = model.dtype, True  # whatever a checkpoint says
+            module.support_avx512bf16_for_cpu = False  # validation would repack it into a form without gradients
+
+
+def packed_size(linear: nn.Linear, options: SftOptions) -> float:
+    """Bytes of its matrix once quantised: the numbers, and a scale for each row or each block of 64."""
+    count = linear.in_features * linear.out_features
+    if options.quant_bits == 8:
+        return count + 4 * linear.out_features
+    return count / 2 + count / 64 * (1 + 4 / 256 if options.bnb_4bit_use_double_quant else 4)

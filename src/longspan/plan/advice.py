@@ -1,0 +1,59 @@
+"""What would make a run fit."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from longspan.plan.estimate import Estimator
+
+_RANKS = (2, 4, 8, 16, 64)
+
+
+def remedies(estimator: Estimator, tokens: int) -> list[str]:
+    """Flags that the estimator has found to fit: each remedy alone, or failing that the fewest of them together."""
+    steps = list(_steps(estimator))
+    found = [changes for changes in steps if _fits(estimator, tokens, changes)]
+    together: dict[str, Any] = {}
+    for changes in steps if not found else ():
+        together |= changes
+        if _fits(estimator, tokens, together):
+            for each in steps:  # drop what the last one has made needless
+                without = {name: value for name, value in together.items() if name not in each}
+                together = without if _fits(estimator, tokens, without) else together
+            found = [together]
+            break
+    options = estimator.blueprint.options
+    # Ranks divide the activations, and not the weights.
+    if options.engine == "tiled" and estimator.machine.host and estimator.room.device > 0:
+        sizes = ({"sequence_parallel_size": x} for x in _RANKS if x > options.sequence_parallel_size)
+        found += [changes] if (changes := next((x for x in sizes if _fits(estimator, tokens, x)), {})) else []
+    return [" ".join(f"--{name} {str(value).lower()}" for name, value in changes.items()) for changes in found]
+
+
+def _fits(estimator: Estimator, tokens: int, changes: dict[str, Any]) -> bool:
+    if "per_device_train_batch_size" in changes:
+        tokens = -(-tokens // estimator.blueprint.options.per_device_train_batch_size)
+    return not estimator.with_options(**changes).at(tokens, exact=False).shortage
+
+
+def _steps(estimator: Estimator) -> Iterator[dict[str, Any]]:
+    """Those that leave the result as it is come first."""
+    options, on_gpu = estimator.blueprint.options, bool(estimator.machine.host)
+    exact = {"engine": "tiled", "per_device_train_batch_size": 1, "tile_size": "auto"}
+    for name, value in exact.items():
+        if getattr(options, name) != value:
+            yield {name: value}
+    if options.offload == "none":
+        yield {"offload": "auto"}
+    for name in ("keep_attention", "stream_kv"):
+        if getattr(options, name) != "auto":
+            yield {name: "auto"}
+    if options.tuner_type == "full":
+        if options.optim == "adamw":
+            yield {"optim": "adamw_8bit"}
+        if not options.use_galore:
+            yield {"use_galore": True}
+        return
+    if on_gpu and not options.offload_weights and options.quant_bits != 8:
+        yield {"offload_weights": True}
+    if not options.quant_bits:
+        yield {"quant_bits": 4}

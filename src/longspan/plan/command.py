@@ -1,0 +1,112 @@
+"""`longspan plan`: what a run of `sft` would need, from the model's config.json and without its weights."""
+
+import json
+import shlex
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from longspan.data.batches import largest_batch
+from longspan.data.dataset import load_data, locate
+from longspan.data.encode import Encoder
+from longspan.devices import GIB
+from longspan.engine.support import check_config
+from longspan.errors import Failed, Refused, first_line
+from longspan.models.blueprint import Blueprint, draw_up
+from longspan.models.placement import choose_placement
+from longspan.options.resolve import check_plan_values, complete
+from longspan.parallel.machines import check_sequence_size, read_machines
+from longspan.plan.advice import remedies
+from longspan.plan.estimate import Estimate, Estimator
+from longspan.plan.machine import survey
+from longspan.plan.report import render
+from longspan.plan.timing import time_call
+from longspan.text import printable
+
+
+def plan(**given: Any) -> dict[str, Any]:
+    """Print what `sft` would need with these options, and return what `--json` writes. `fits` may be False.
+
+    Takes the options of `sft`, of which `dataset` may be left out, and `device` and `json`.
+    """
+    own, options, notices = check_plan_values(given)
+    if options.resume_from_checkpoint:
+        raise Refused("A plan does not read checkpoints. Leave out --resume_from_checkpoint, and name --model.")
+    machines = read_machines(options.sequence_parallel_size)
+    check_sequence_size(options.sequence_parallel_size, machines.ranks)
+    groups = machines.ranks // options.sequence_parallel_size
+    options = complete(options, groups, needs_data=False)
+    try:
+        blueprint = draw_up(options, choose_placement(options.torch_dtype, device_type=own.device))
+        check_config(blueprint.source.config)
+        length, tokens = _lengths(blueprint, notices)
+    except OSError as error:
+        raise Refused(
+            f"Cannot use a path that was given: {first_line(error)}. Check it and its permissions."
+        ) from error
+
+    estimator = Estimator(blueprint, survey(blueprint.options, blueprint.placement.device, machines.ranks_each))
+    estimate = estimator.at(tokens)
+    result = _result(estimator, estimate, length, tokens)
+    result["command"] = _command({name: value for name, value in given.items() if name not in ("device", "json")})
+    print(printable(render(estimator, estimate, result, notices + blueprint.notices)))
+    if own.json_file:
+        try:
+            Path(own.json_file).expanduser().write_text(json.dumps(result, indent=2) + "\n")
+        except OSError as error:
+            raise Failed(f"Cannot write {own.json_file}: {error.strerror}. Give another --json.") from error
+    return result
+
+
+def _lengths(blueprint: Blueprint, notices: list[str]) -> tuple[int, int]:
+    """The longest row, and the most tokens in one call of the model."""
+    options, source, batch = blueprint.options, blueprint.source, blueprint.options.per_device_train_batch_size
+    length, tokens = options.max_length or 0, batch * (options.max_length or 0)
+    if options.dataset:
+        for name in options.dataset + options.val_dataset:
+            locate(name)
+        data = load_data(options, Encoder(source.tokenizer, source.config.vocab_size, options, datetime.now()))
+        notices += data.notices
+        length, tokens = max(map(len, data.train)), largest_batch(data.train, batch)
+    if options.max_model_len and length > options.max_model_len:
+        notices.append(f"The model is made for {options.max_model_len:,} tokens. Consider --rope_scaling yarn.")
+    return length, tokens
+
+
+def _result(estimator: Estimator, estimate: Estimate, length: int, tokens: int) -> dict[str, Any]:
+    options, choice, on_cpu = estimator.blueprint.options, estimate.choice, not estimator.machine.host
+    fits = not estimate.shortage
+    result: dict[str, Any] = {
+        "fits": fits,
+        "max_length": length,
+        "device_gib": estimate.device / GIB,
+        "host_gib": (estimate.device if on_cpu else estimate.host) / GIB,
+        "disk_gib": estimate.disk / GIB,
+        "device_parts_gib": {name: size / GIB for name, size in estimate.parts.items() if size},
+        "baseline_device_gib": estimator.baseline(tokens) / GIB,
+        "max_length_that_fits": max(estimator.longest(), length * fits),
+        "settings": {name: getattr(options, name) for name in ("engine", "torch_dtype", "sequence_parallel_size")},
+        "remedies": [] if fits else remedies(estimator, tokens),
+    }
+    if choice:
+        need, settings, timing = choice.need, choice.settings, time_call(estimator, choice, tokens)
+        result["settings"] |= {
+            "tile_size": settings.tile_size,
+            "offload": "disk" if need.disk else "cpu" if need.host else "none",
+            "keep_attention": settings.keep_attention,
+            "stream_kv": settings.stream_kv,
+            "offload_weights": bool(estimator.weights.parked),
+        }
+        calls = options.gradient_accumulation_steps or 1
+        result |= {"call_seconds": timing.seconds, "step_seconds": calls * timing.seconds}
+        result |= {"time_assumes": timing.assumptions, "sent_gib": calls * timing.sent / GIB}
+    return result
+
+
+def _command(given: dict[str, Any]) -> str:
+    words = ["longspan", "sft"]
+    for name, value in ({"dataset": "train.jsonl"} | given).items():
+        if value is not None:
+            values = value if isinstance(value, list | tuple) else [value]
+            words += [f"--{name}", *(json.dumps(x) if isinstance(x, dict | bool) else str(x) for x in values)]
+    return shlex.join(words)

@@ -1,0 +1,119 @@
+"""A run's peaks for a given length, under the settings that its engine will choose."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from longspan.devices import GIB
+from longspan.engine.planner import Choice, Planner, Room
+from longspan.engine.trace import Subject
+from longspan.models.blueprint import Blueprint
+from longspan.models.build import wishes_of
+from longspan.parallel.grid import Grid, choose_grid
+from longspan.plan.machine import Machine
+from longspan.plan.stock import stock_activations
+from longspan.plan.weights import Weights, weigh
+
+LONGEST = 2**24  # where the search for the longest row stops
+
+
+class Estimate(NamedTuple):
+    """Peak bytes of one rank."""
+
+    parts: dict[str, float]  # of the device
+    host: float
+    disk: float
+    shortage: str | None  # what there is too little of
+    choice: Choice | None  # None for the stock engine
+
+    @property
+    def device(self) -> float:
+        return sum(self.parts.values())
+
+
+@dataclass(frozen=True)
+class Estimator:
+    blueprint: Blueprint
+    machine: Machine
+    planner: Planner = field(default_factory=Planner)
+
+    @cached_property
+    def subject(self) -> Subject:
+        blueprint, options = self.blueprint, self.blueprint.options
+        grid, kind = blueprint.grid.grid if blueprint.grid else Grid(), blueprint.placement.device.type
+        return Subject(blueprint.skeleton, kind, grid, options.attn_impl, bool(options.quant_bits))
+
+    @cached_property
+    def weights(self) -> Weights:
+        return weigh(self.blueprint.skeleton, self.blueprint.options, has_host=bool(self.machine.host))
+
+    @cached_property
+    def room(self) -> Room:
+        """What is left for a call of the engine."""
+        machine, weights = self.machine, self.weights
+        host = machine.host and max(machine.host - weights.parked, 1)
+        return Room(machine.usable - machine.process - weights.device, host, machine.disk)
+
+    def at(self, tokens: int, exact: bool = True) -> Estimate:
+        """For a call of the model with so many tokens. Without `exact`, one that plainly fits is overestimated."""
+        options, machine, weights = self.blueprint.options, self.machine, self.weights
+        parts = {"weights": weights.weights, "gradients": weights.gradients, "optimizer": weights.optimizer}
+        choice, host, disk = None, weights.parked, 0.0
+        if options.engine == "stock":
+            moving = {"activations": self._stock(tokens)}
+        else:
+            choice = self.planner.choose(self.subject, tokens, wishes_of(options), self.room, exact)
+            need = choice.need
+            moving = {"tile": need.tile, "K/V": need.kv, "positions": need.positions, "store": need.stored}
+            host, disk = host + need.host, need.disk
+        # The optimizer's step comes when the activations are gone.
+        parts |= moving | {"update": max(weights.update - sum(moving.values()), 0), "process": machine.process}
+        over = {
+            "device": sum(parts.values()) > machine.usable + 1,
+            "host": weights.parked > machine.host,
+            "disk": disk > machine.disk,
+        }
+        return Estimate(parts, host, disk, next((name for name in over if over[name]), None), choice)
+
+    def baseline(self, tokens: int) -> float:
+        """The device's peak with the stock model on one rank."""
+        options = self.blueprint.options.model_copy(update={"engine": "stock"})
+        weights = weigh(self.blueprint.skeleton, options, has_host=bool(self.machine.host))
+        return self.machine.process + weights.device + max(self._stock(tokens), weights.update)
+
+    def longest(self) -> int:
+        """The longest row that fits, in a batch of such rows, to within 1%; 0 if none does."""
+        batch = self.blueprint.options.per_device_train_batch_size
+
+        def fits(length: int) -> bool:
+            # Inexact for short rows, whose traces are then shared.
+            return not self.at(batch * length, exact=False).shortage
+
+        low, high = 0, LONGEST
+        if fits(high):
+            return high
+        while high - low > max(16, low // 100):
+            middle = (low + high) // 2
+            low, high = (middle, high) if fits(middle) else (low, middle)
+        return low
+
+    def with_options(self, **changes: object) -> "Estimator":
+        """For other options that leave the model's structure as it is."""
+        options, grid = self.blueprint.options.model_copy(update=changes), self.blueprint.grid
+        if "sequence_parallel_size" in changes:
+            grid = choose_grid("auto", options.sequence_parallel_size, self.blueprint.source.config.num_attention_heads)
+        return replace(self, blueprint=replace(self.blueprint, options=options, grid=grid))
+
+    def describe_shortage(self, estimate: Estimate) -> str:
+        machine = self.machine
+        needed, there = {
+            "device": (estimate.device, machine.usable),
+            "host": (estimate.host, machine.host),
+            "disk": (estimate.disk, machine.disk),
+        }[name := str(estimate.shortage)]
+        what = name if name == "disk" else f"{name} memory"
+        return f"{needed / GIB:.2f} GiB of {what}, and {there / GIB:.2f} GiB is usable ({machine.notes[name]})"
+
+    def _stock(self, tokens: int) -> float:
+        rows = self.blueprint.options.per_device_train_batch_size
+        return stock_activations(self.subject, rows, -(-tokens // rows))

@@ -1,0 +1,63 @@
+"""How long a call of the model will take. Arithmetic on traced counts and assumed rates: a guide, not a measurement."""
+
+import time
+from typing import NamedTuple
+
+import torch
+
+from longspan.engine.planner import Choice
+from longspan.engine.settings import head_size
+from longspan.plan.estimate import Estimator
+
+_ASSUMED_FLOPS = 150e12  # about what an A100 or an RTX 4090 sustains
+_EFFICIENCY = 0.65  # of a whole step, against a large matrix product
+_HOST, _DISK, _LINK = 20e9, 1e9, 50e9  # bytes a second
+
+
+class Timing(NamedTuple):
+    seconds: float
+    sent: float  # bytes that a rank sends to the others
+    assumptions: str
+
+
+def time_call(estimator: Estimator, choice: Choice, tokens: int) -> Timing:
+    options, config, each = estimator.blueprint.options, estimator.blueprint.source.config, choice.footprint
+    ranks, layers, settings = options.sequence_parallel_size, config.num_hidden_layers, choice.settings
+    own, length = tokens / ranks, tokens / options.per_device_train_batch_size
+    passes = 3.5 if settings.keep_attention else 4.5
+    attention = passes * 2 * length * config.num_attention_heads * head_size(config)
+    flops = own * (layers * (each.layer_flops + attention) + each.head_flops)
+
+    # For each layer: the input goes out and comes back three times, attention's results and the gradient once each.
+    moved = own * layers * (6 * each.hidden + 2 * settings.keep_attention * each.attention)
+    if settings.stream_kv:
+        pairs = tokens / (settings.tile_size * ranks) * length / 2  # of a tile and an earlier token
+        moved += layers * pairs * ((3 - settings.keep_attention) * each.kv + 2 * each.kv_gradients)
+    need = choice.need
+    stored = (need.stored + need.host + need.disk) or 1
+    copying = (moved * need.host / stored + 2 * estimator.weights.parked) / _HOST + moved * need.disk / stored / _DISK
+
+    sent = own * layers * each.sent
+    rate, source = _ASSUMED_FLOPS, "assumed"
+    if estimator.machine.is_here:
+        rate, source = _EFFICIENCY * _matmul_rate(estimator), f"{_EFFICIENCY:.0%} of a matrix product timed here"
+        rate /= 1 if estimator.machine.host else ranks  # ranks on a CPU share its cores
+    rates = [f"{rate / 1e12:.3g} TFLOP/s ({source})", "every token labelled"]
+    for used, text in (
+        (need.host or estimator.weights.parked, f"{_HOST / 1e9:.0f} GB/s to the host, overlapped"),
+        (need.disk, f"{_DISK / 1e9:.0f} GB/s to the disk, overlapped"),
+        (sent, f"{_LINK / 1e9:.0f} GB/s between ranks"),
+    ):
+        rates += [text] if used else []
+    return Timing(max(flops / rate, copying) + sent / _LINK, sent, ", ".join(rates))
+
+
+def _matmul_rate(estimator: Estimator) -> float:
+    device, _, dtype, _ = estimator.blueprint.placement
+    size = 4096 if device.type == "cuda" else 768
+    matrix, best = torch.ones(size, size, device=device, dtype=dtype), float("inf")
+    for _ in range(4):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        best = min(best, time.perf_counter() - start)
+    return 2 * size**3 / best

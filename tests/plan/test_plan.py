@@ -1,0 +1,186 @@
+"""The planner against the engine that it describes, and the `plan` command."""
+
+import errno
+import json
+import math
+import shlex
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import longspan
+from longspan import Failed, Refused
+from longspan.cli import main
+from longspan.engine.disk import DiskTier
+from longspan.engine.meter import Meter
+from longspan.engine.planner import Planner, Room
+from longspan.engine.prepare import engine_of
+from longspan.engine.settings import Wishes
+from longspan.engine.store import Store
+from longspan.engine.trace import Subject, footprint, rough_footprint
+from longspan.options.read import read_command_line
+from longspan.options.resolve import check_values
+from longspan.parallel.grid import Grid
+from longspan.plan.command import plan
+from longspan.train.checkpoint import find_damage
+from longspan.train.loop import Loop
+from tests.engine.test_exactness import VARIANTS
+from tests.helpers import assert_match, random_ids, read_log, reference, tiled, tiny_model, write_jsonl
+
+QWEN = Path(__file__).parents[2] / "benchmarks/shapes/qwen2.5-7b"
+SEVEN_B = {"model": QWEN, "device": "cuda", "lora_rank": 64}
+
+
+@pytest.fixture(autouse=True)
+def no_gpu(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+
+
+@pytest.mark.parametrize(
+    ("lora", "wishes"),
+    [
+        ({"lora_dropout": 0.1}, {"offload": "none", "keep_attention": True}),
+        (None, {"offload": "none", "keep_attention": False}),
+        ({}, {"offload": "disk"}),
+        (None, {"offload": "disk", "stream_kv": True}),
+    ],
+    ids=str,
+)
+def test_two_traced_tiles_predict_the_tensors_of_a_real_long_call(monkeypatch, lora, wishes):
+    for module in ("settings", "planner"):
+        monkeypatch.setattr(f"longspan.engine.{module}.PAGE", 128)
+    monkeypatch.setattr("longspan.attention.kernel.Kernel.block_size", 128)
+    model = tiled(tiny_model(lora=lora, num_hidden_layers=4, intermediate_size=400), 64, **wishes)
+    engine, ids = engine_of(model), random_ids(1, 1000)
+    model(input_ids=ids[:, :9], labels=ids[:, :9]).loss.backward()  # gradients exist, and the kernel has been checked
+    with Meter(0) as meter:
+        model(input_ids=ids, labels=ids).loss.backward()
+    subject = engine.subject(model if lora is None else model.get_base_model())
+    need = engine.planner.choose(subject, 1000, engine.wishes, Room(math.inf), exact=True).need
+    assert meter.peak <= need.device <= 1.2 * meter.peak
+
+
+@pytest.mark.parametrize("variant", ["DoRA", "modules_to_save", "hook on mlp", "dynamic RoPE", "only the head"])
+def test_a_trace_leaves_the_model_as_it_was_and_the_rough_bound_is_above_it(variant):
+    model, ids = VARIANTS[variant](), random_ids(9)
+    want, state = reference(model, [(ids, ids)]), torch.get_rng_state()
+    subject = Subject(getattr(model, "get_base_model", lambda: model)(), "cpu", Grid(2, 2))
+    with torch.inference_mode():
+        traced, rough = footprint(subject, 16), rough_footprint(subject, 16)
+    assert all(x <= y for x, y in zip(traced[:6], rough[:6], strict=True))
+    assert torch.equal(state, torch.get_rng_state())
+    assert_match(reference(model, [(ids, ids)]), want)
+
+
+def test_auto_gives_up_speed_step_by_step_as_room_shrinks():
+    planner, subject, tokens = Planner(), Subject(tiny_model(num_hidden_layers=8), "cuda"), 400_000
+    whole = planner.choose(subject, tokens, Wishes(), Room(math.inf), exact=True).need
+    bare = whole.device - whole.stored
+
+    def chosen(device, host):
+        settings, need, _ = planner.choose(subject, tokens, Wishes(), room := Room(device, host))
+        assert need.fits(room)
+        return settings.tile_size, settings.keep_attention, settings.stream_kv, need.host > 0, need.disk > 0
+
+    assert chosen(whole.device + 1, math.inf) == (4096, True, False, False, False)
+    assert chosen(bare * 1.1, math.inf) == (4096, True, False, True, False)
+    assert chosen(bare, 0.7 * whole.stored) == (4096, False, False, True, False)
+    assert chosen(bare, 0.1 * whole.stored) == (4096, True, False, True, True)
+    assert chosen(bare * 0.9, math.inf) == (4096, True, True, True, False)
+    streamed = planner.choose(subject, tokens, Wishes(stream_kv=True), Room(0, math.inf)).need
+    least = whole.positions + streamed.kv + whole.tile * 0.7
+    assert chosen(least, math.inf)[:3] == (2048, True, True)
+
+
+def test_sft_chooses_for_each_step(options, monkeypatch):
+    """Only the long row goes to the disk, and the losses are those of a run with room for all."""
+    write_jsonl(options["dataset"], [{"input_ids": [index % 250 for index in range(x)]} for x in (20, 500, 30)])
+    options |= {"gradient_accumulation_steps": 1, "max_steps": 3, "dataset_shuffle": False, "add_version": True}
+    want, init, folders = read_log(longspan.sft(**options).output_dir), Store.__init__, []
+    monkeypatch.setattr("longspan.plan.machine._RUNTIME", 0)
+    monkeypatch.setattr("psutil.Process.memory_info", lambda _: mock.Mock(rss=2**20))
+    parts = plan(**options, keep_attention=False)["device_parts_gib"]
+    budget = f"{(sum(parts.values()) - parts['store'] / 2) / 0.92:.9f}GiB"
+
+    def recorded(store, shelves, *more):
+        folders.extend([shelves.folder is not None] * (type(store) is Store))
+        init(store, shelves, *more)
+
+    monkeypatch.setattr(Store, "__init__", recorded)
+    got = read_log(longspan.sft(**options, device_memory=budget).output_dir)
+    assert folders == [False, True, False]
+    assert [line["loss"] for line in got] == [line["loss"] for line in want]
+
+
+def test_a_full_disk_ends_the_run_with_its_checkpoints_intact(options, monkeypatch):
+    call = Loop._call
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def filling(loop, *arguments):
+        if loop.step == 3:
+            monkeypatch.setattr(DiskTier, "_write", full)
+        return call(loop, *arguments)
+
+    monkeypatch.setattr(Loop, "_call", filling)
+    with pytest.raises(Failed, match=r"Cannot offload to .*No space left on device.*--offload_dir"):
+        longspan.sft(**options, offload="disk", save_steps=2)
+    assert [find_damage(options["output_dir"] / f"checkpoint-{step}") for step in (2, 3)] == [None, None]
+
+
+def test_too_small_a_disk_is_refused_at_once(options, monkeypatch):
+    monkeypatch.setattr("longspan.plan.machine.free_space", lambda _: 1000)
+    with pytest.raises(Refused, match="GiB of disk"):
+        longspan.sft(**options, offload="disk")
+
+
+def test_a_million_tokens_from_a_config_alone(tmp_path, capsys):
+    words = ["--model", str(QWEN), "--train_type", "qlora", "--lora_rank", "64", "--max_length", "1048576"]
+    words += ["--device_memory", "24GiB", "--system", "it's $HOME", "--rope_scaling", "yarn"]
+    assert main(["plan", *words, "--device", "cuda", "--json", str(tmp_path / "plan.json")]) == 0
+    result, shown = json.loads((tmp_path / "plan.json").read_text()), capsys.readouterr().out
+    assert result["fits"]
+    assert result["device_gib"] < 24 < 200 < result["host_gib"] < result["baseline_device_gib"]
+    assert (result["disk_gib"], result["settings"]["offload"]) == (0, "cpu")
+    assert result["max_length_that_fits"] > 2**20
+    for part in ("weights", "optimizer", "K/V", "tile", "stock model", "host", "disk", "time", "longest row"):
+        assert f"\n{part}  " in shown
+    _, _, *flags = shlex.split(shown.splitlines()[-1])
+    assert check_values(read_command_line(flags)) == check_values(
+        read_command_line([*words, "--dataset", "train.jsonl"])
+    )
+
+
+def test_what_a_plan_says_would_fit_does(capsys):
+    asked = SEVEN_B | {"max_length": 65536, "device_memory": "40GiB", "offload": "none", "tile_size": 4096}
+    asked |= {"keep_attention": True}
+    result = plan(**asked)
+    assert not result["fits"]
+    assert "It would fit with: --offload auto; or " in capsys.readouterr().out
+    assert {"--quant_bits 4", "--sequence_parallel_size 2"} < set(result["remedies"])
+    shared = plan(**asked | {"sequence_parallel_size": 2})
+    assert shared["fits"]
+    assert shared["sent_gib"] > 0
+    longest = result["max_length_that_fits"]
+    assert [plan(**asked | {"max_length": x})["fits"] for x in (longest, int(longest * 1.02))] == [True, False]
+
+
+def test_a_plan_that_does_not_fit_exits_1_and_bad_input_2(options, capsys):
+    words = ["plan", "--model", str(options["model"])]
+    assert main([*words, "--device_memory", "10MiB"]) == 1
+    assert "none fits" in capsys.readouterr().out
+    assert [main([*words, *x]) for x in (["--device", "tpu"], ["--dataset", "absent.jsonl"], ["--jsno", "x"])] == [
+        2
+    ] * 3
+    assert main(["plan", "--help"]) == 0
+    assert "--device auto|cpu|cuda" in capsys.readouterr().out
+
+
+def test_a_plan_with_data_is_for_its_longest_rows(options):
+    result = plan(**options)
+    assert result["max_length"] == 137
+    assert not options["output_dir"].exists()
+    assert plan(**options, engine="stock")["device_gib"] == pytest.approx(result["baseline_device_gib"], rel=0.02)
