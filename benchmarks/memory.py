@@ -35,8 +35,8 @@ PLANNED = [
     ("bench", 2048, "--tuner_type full --use_galore true"),
     ("bench", 2048, "--engine stock"),
     ("bench", 4096, "--sequence_parallel_size 2"),
-    ("deep", 6144, "--offload none"),
-    ("deep", 6144, "--device_memory 800MiB"),
+    ("deep", 4096, "--offload none"),
+    ("deep", 4096, "--device_memory 800MiB"),
     ("wide", 1024, ""),
     ("wide", 1024, "--tuner_type qlora"),
 ]

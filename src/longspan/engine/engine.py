@@ -89,7 +89,8 @@ class Engine:
             return run_stages(walk, tokens, stream.last_position, divisor, len(labelled) > 0)
 
     def subject(self, model: PreTrainedModel) -> Subject:
-        return Subject(model, model.device.type, self.spread.grid, self.attn_impl)
+        accumulates = any(x.grad is not None for x in model.parameters())
+        return Subject(model, model.device.type, self.spread.grid, self.attn_impl, accumulates=accumulates)
 
     def parked_layers(self, model: PreTrainedModel, copies: copier.Copier) -> Sequence[nn.Module]:
         """The layers whose frozen weights are on the host, after seeing to it that they are."""

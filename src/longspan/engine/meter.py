@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
+_IN_PLACE = (aten.add_.Tensor, aten.mul_.Tensor, aten.lerp_.Tensor, aten.copy_.default, aten.addmm_.default)
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.addmm_.default)
 
 
@@ -23,13 +25,15 @@ class Meter(TorchDispatchMode):
         self._counted: set[int] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
+        # On fake tensors these change nothing, and finding that out is most of a long trace's time.
+        is_idle = func in _IN_PLACE and isinstance(args[0], FakeTensor)
+        result = args[0] if is_idle else func(*args, **kwargs or {})
         if func in _PRODUCTS:
             sizes = *args[-2].shape, args[-1].shape[1]
             flops = 2 * sizes[0] * sizes[1] * sizes[2]
             self.head_flops += flops * (self._vocabulary in sizes)
             self.layer_flops += flops * (self._vocabulary not in sizes)
-        if not func.is_view and (made := _storages(result)):
+        if not (is_idle or func.is_view) and (made := _storages(result)):
             given = {id(storage) for storage in _storages((args, kwargs))}
             for storage in made:
                 if id(storage) not in given and id(storage) not in self._counted:

@@ -14,7 +14,6 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
-from longspan.attention.cpu import CpuKernel
 from longspan.attention.kernel import Kernel, sum_dtype
 from longspan.attention.plain import PlainKernel
 from longspan.engine.copier import Copier, Wait
@@ -44,6 +43,7 @@ class Subject(NamedTuple):
     grid: Grid = Grid()
     attn_impl: str = "auto"
     packed: bool = False  # its frozen matrices are yet to be quantised
+    accumulates: bool = True  # its parameters already have gradients, as in all calls of a step but the first
 
 
 class Footprint(NamedTuple):
@@ -92,7 +92,7 @@ def trace(subject: Subject, settings: Settings, tokens: int, depth: int | None =
     ids = torch.zeros(1, tokens, dtype=torch.long, device=cpu)
     tiles = cut_tiles(make_stream(ids, None, None), settings.tile_size, cpu, grid, 0)
     is_plain = subject.attn_impl == "eager" or getattr(config, "attention_dropout", 0) > 0
-    kernel: Kernel = PlainKernel() if is_plain else CpuKernel()
+    kernel: Kernel = PlainKernel() if is_plain else _Fused(subject.device_type != "cpu")
     ranks, store = _Peers(grid.size), _Sink(settings.shelves)
     exchange = Exchange(ranks, grid, config.num_attention_heads, config.num_key_value_heads, cpu)
     autocast = Autocast(cpu)
@@ -129,16 +129,38 @@ def trace(subject: Subject, settings: Settings, tokens: int, depth: int | None =
 
 @contextmanager
 def tracing(subject: Subject, depth: int) -> Iterator[tuple[PreTrainedModel, Meter]]:
-    """A twin that already has its gradients, as in a step's second call, and a meter for what runs in the block."""
+    """A twin, and a meter for what runs in the block. Afterwards its peak leaves out the parameters' gradients."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
         twin = fake_twin(subject.model, mode, depth, subject.packed, subject.device_type != "cpu")
         with mode:
-            for parameter in (x for x in twin.parameters() if x.requires_grad):
+            trained = [x for x in twin.parameters() if x.requires_grad]
+            for parameter in trained:
                 parameter.grad_dtype = sum_dtype(parameter.dtype)
-                parameter.grad = torch.empty_like(parameter, dtype=parameter.grad_dtype)
+                if subject.accumulates:
+                    parameter.grad = torch.empty_like(parameter, dtype=parameter.grad_dtype)
             with Meter(twin.config.vocab_size) as meter:
                 yield twin, meter
+            meter.peak -= 0 if subject.accumulates else sum(x.grad.nbytes for x in trained if x.grad is not None)
+
+
+class _Fused(Kernel):
+    """Allocates what a fused kernel does. A trace would not see the workspace inside the real one."""
+
+    name = "traced"
+
+    def __init__(self, on_gpu: bool) -> None:
+        self._on_gpu = on_gpu
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+        return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=sum_dtype(q.dtype))
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        # FlashAttention sums dQ in fp32, and forms dK and dV at the width of the queries.
+        _workspace = q.new_empty((2 * len(q) + 2 * len(k)) * self._on_gpu, *q.shape[1:])
+        return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
 class _Nowhere(Tier[None]):

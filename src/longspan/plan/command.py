@@ -45,7 +45,7 @@ def plan(**given: Any) -> dict[str, Any]:
             f"Cannot use a path that was given: {first_line(error)}. Check it and its permissions."
         ) from error
 
-    estimator = Estimator(blueprint, survey(blueprint.options, blueprint.placement.device, machines.ranks_each))
+    estimator = Estimator(blueprint, survey(blueprint.options, blueprint.placement.device, machines.ranks_each), groups)
     estimate = estimator.at(tokens)
     result = _result(estimator, estimate, length, tokens)
     result["command"] = _command({name: value for name, value in given.items() if name not in ("device", "json")})

@@ -35,13 +35,16 @@ class Estimate(NamedTuple):
 class Estimator:
     blueprint: Blueprint
     machine: Machine
+    data_groups: int = 1
     planner: Planner = field(default_factory=Planner)
 
     @cached_property
     def subject(self) -> Subject:
         blueprint, options = self.blueprint, self.blueprint.options
         grid, kind = blueprint.grid.grid if blueprint.grid else Grid(), blueprint.placement.device.type
-        return Subject(blueprint.skeleton, kind, grid, options.attn_impl, bool(options.quant_bits))
+        # Rows are dealt out by length, so among several groups one may get more than its number.
+        accumulates = options.gradient_accumulation_steps != 1 or self.data_groups > 1
+        return Subject(blueprint.skeleton, kind, grid, options.attn_impl, bool(options.quant_bits), accumulates)
 
     @cached_property
     def weights(self) -> Weights:

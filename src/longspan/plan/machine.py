@@ -14,7 +14,7 @@ _CONTEXT = 0.75 * GIB  # of CUDA, with cuBLAS's and NCCL's buffers
 _ASSUMED_GPU = 80 * GIB
 _HOST_PROCESS = 4 * GIB  # what a rank on a GPU needs of the host besides what it offloads
 # On a CPU, what training adds to the process besides tensors: more of the libraries' code, and the maths' own buffers.
-_RUNTIME = 110 * 2**20
+_RUNTIME = 50 * 2**20
 
 
 class Machine(NamedTuple):

@@ -49,7 +49,7 @@ def weigh(model: PreTrainedModel, options: SftOptions, has_host: bool) -> Weight
             rows, rank = projected_shape(parameter, options.galore_rank)
             update = max(update, 4 * 4 * count)  # the decomposition's copy, factors and workspace
             count = rows * rank
-            optimizer += 4 * (2 * count + min(parameter.shape) * rank)  # the proxy, its gradient, and the basis
+            optimizer += 4 * (count + min(parameter.shape) * rank)  # the proxy and the basis
         is_8bit = options.optim == "adamw_8bit" and count >= _LEAST_8BIT
         optimizer += count * (0 if options.optim == "sgd" else 2 * (1 + 4 / 256) if is_8bit else 8)
         if is_8bit and not has_host:  # a CPU takes the step on fp32 copies of the state

@@ -93,7 +93,7 @@ def set_up(given: dict[str, Any], world: World | None = None) -> Setup:
     notices += blueprint.notices + data.notices
     tiling = None
     if kernel:
-        estimator = Estimator(blueprint, survey(options, placement.device, world.seat.local_ranks))
+        estimator = Estimator(blueprint, survey(options, placement.device, world.seat.local_ranks), data_groups)
         tiling = Tiling(kernel, estimator, _check_fit(estimator, data))
     grid = blueprint.grid
     return Setup(options, notices, folder, resumed, source, placement, tiling, grid, data, fingerprint, steps, started)
