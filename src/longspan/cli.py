@@ -3,12 +3,16 @@
 import io
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from longspan import __version__
 from longspan.errors import Failed, Refused, explain
 from longspan.options.help import command_help
 from longspan.options.read import read_command_line
-from longspan.options.resolve import check_plan_values, check_values
+from longspan.options.resolve import check_command_values
+from longspan.options.schema import COMMANDS
+
+_MODULES = {"sft": "longspan.train.run", "plan": "longspan.plan.command", "data": "longspan.data.command"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -28,18 +32,12 @@ def _run(words: list[str]) -> int:
     command = words[0] if words and words[0] not in ("-h", "--help") else None
     if words == ["--version"]:
         print(f"longspan {__version__}")
-    elif command not in ("sft", "plan", None):
-        raise Refused(f"There is no command {command!r} in this version. Use `longspan sft` or `longspan plan`.")
+    elif command not in (*COMMANDS, None):
+        raise Refused(f"There is no command {command!r} in this version. Use `longspan sft`, `plan` or `data`.")
     elif command is None or {"-h", "--help"} & set(words):
         print(command_help(command))
-    elif command == "plan":
-        check_plan_values(given := read_command_line(words[1:]))
-        from longspan.plan.command import plan
-
-        return 0 if plan(**given)["fits"] else 1
     else:
-        check_values(given := read_command_line(words[1:]))
-        from longspan.train.run import sft
-
-        sft(**given)
+        check_command_values(given := read_command_line(words[1:]), COMMANDS[command])
+        result = getattr(import_module(_MODULES[command]), command)(**given)
+        return 1 if command == "plan" and not result["fits"] else 0
     return 0

@@ -15,6 +15,11 @@ import torch
 GIB = 2**30
 # The share of free memory that a plan may count on. The rest is for fragmentation and for what the trace cannot see.
 USABLE = 0.92
+# Versions 2 and 1: the folder, the file with the limit, and the memory that cannot be reclaimed.
+_CGROUPS = {
+    "": (Path("/sys/fs/cgroup"), "memory.max", ("anon", "shmem")),
+    "memory": (Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes", ("total_rss", "total_shmem")),
+}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
@@ -40,11 +45,14 @@ def _left_in_container() -> int:
     """A container or a Slurm job is ended at its own limit, whatever the machine has free. Cached files give way."""
     left = sys.maxsize
     with suppress(OSError):
-        own = Path("/sys/fs/cgroup", Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
-        for folder in (own, *own.parents[:-3]):
-            with suppress(OSError, ValueError, KeyError):  # no limit reads "max"
-                used = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                left = min(left, int((folder / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, group = line.split(":", 2)
+            if controller in _CGROUPS:
+                root, limit, held = _CGROUPS[controller]
+                for folder in (root / x.relative_to("/") for x in (Path(group), *Path(group).parents)):
+                    with suppress(OSError, ValueError, KeyError):  # no limit reads "max"
+                        used = dict(each.split() for each in (folder / "memory.stat").read_text().splitlines())
+                        left = min(left, int((folder / limit).read_text()) - sum(int(used[x]) for x in held))
     return max(left, 0)
 
 

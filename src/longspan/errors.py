@@ -1,6 +1,8 @@
 """The two errors whose message is written for the user: each gives a cause and a remedy."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from longspan.text import printable
 
@@ -16,6 +18,17 @@ class Failed(RuntimeError):
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in a message of ours."""
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+@contextmanager
+def paths_checked() -> Iterator[None]:
+    """For set-up, where whatever the system refuses is something that the user has named."""
+    try:
+        yield
+    except OSError as error:
+        raise Refused(
+            f"Cannot use a path that was given: {first_line(error)}. Check it and its permissions."
+        ) from error
 
 
 def explain(error: BaseException) -> None:

@@ -6,35 +6,9 @@ from transformers import AutoTokenizer
 
 from longspan import Refused
 from longspan.data.batches import Steps
-from longspan.data.dataset import load_data
-from longspan.data.encode import Encoder
 from longspan.options.schema import SftOptions
-from tests.helpers import CHATML, SMOLLM, byte_tokenizer, chat, write_jsonl
-
-TOKENIZER = byte_tokenizer()
-END = "<|im_end|>"
-LEASE = 'Clause 1. 租期为三年。\u2028Café access is "shared"; notice is 90 days.'
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load(content, tokenizer=TOKENIZER, suffix="", **options):
-        path = tmp_path / "rows.jsonl"
-        path.write_bytes(content) if isinstance(content, bytes) else write_jsonl(path, content)
-        options = SftOptions(dataset=f"{path}{suffix}", **options)
-        return load_data(options, Encoder(tokenizer, len(tokenizer), options))
-
-    return load
-
-
-def trained(row, tokenizer=TOKENIZER):
-    runs = itertools.groupby(row.labels.tolist(), lambda label: label != -100)
-    return [tokenizer.decode(list(run)) for is_trained, run in runs if is_trained]
-
-
-def with_turn(record, index, **changes):
-    record["messages"][index] |= changes
-    return record
+from tests.data.helpers import END, LEASE, TOKENIZER, trained, with_turn
+from tests.helpers import CHATML, SMOLLM, byte_tokenizer, chat
 
 
 @pytest.mark.parametrize(
@@ -171,14 +145,14 @@ def test_files_as_other_programs_save_them(load, encoding):
         pytest.param(b"[" * 100_000, "nested too deeply", id="nested"),
         (["a"], "JSON list"),
         ({"body": "a"}, "no known layout.*body"),
-        ({"text": "a", "summary": "b"}, "`summary`"),
+        ({"text": "a", "summary": ""}, "no `summary`"),
         (chat("a", "b") | {"Context": "c"}, "`Context`"),
         ({"instruction": "a", "output": ""}, "no `output`"),
         ({"messages": "a"}, "not a list"),
         (chat("a"), "no assistant message"),
         (chat("a", " "), "empty reply"),
         (chat([{"type": "image"}], "b"), "no text in message 1"),
-        (with_turn(chat("a", "b"), 0, role="human"), "'human'"),
+        (with_turn(chat("a", "b"), 0, role="narrator"), "'narrator'"),
         (with_turn(chat("a", "b"), 1, weight=0.5), "other than 0 or 1"),
         ({"input_ids": [1, 2], "labels": [1]}, "2 input_ids but 1 labels"),
         ({"input_ids": [1, 2], "labels": []}, "2 input_ids but 0 labels"),
@@ -231,7 +205,7 @@ def numbers(rows):
 def test_splitting_and_sampling(load):
     data = load(NUMBERED, split_dataset_ratio=0.3)
     assert len(data.validation) == 3
-    assert sorted(numbers(data.train + data.validation)) == list(range(10))
+    assert sorted(numbers([*data.train, *data.validation])) == list(range(10))
     assert len(set(numbers(load(NUMBERED, suffix="#4").train))) == 4
     with pytest.raises(Refused, match="the file has 10"):
         load(NUMBERED, suffix="#11")

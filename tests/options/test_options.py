@@ -89,7 +89,7 @@ def test_a_flag_without_effect_says_so(line):
         ("--device cuda", "Unknown flag --device"),
         ("--strict maybe", "takes true or false"),
         ("--rope_scaling {oops", "--rope_scaling cannot be"),
-        ("--packing true", "not available in this version"),
+        ("--use_liger_kernel true", "not available in this version"),
         ("--ulysses_seq_parallel false --engine tiled", "both stock and tiled"),
     ],
 )

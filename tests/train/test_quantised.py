@@ -9,6 +9,7 @@ from transformers import BitsAndBytesConfig
 
 import longspan
 from longspan import Refused
+from longspan.engine.trace import Subject, footprint
 from longspan.models.quantise import packed_size
 from longspan.options.schema import SftOptions
 from tests.engine.test_offload import with_a_host
@@ -70,6 +71,25 @@ def test_gradients_match_stock_peft_on_the_same_quantised_weights(device, wide_f
     want = reference(model, [(ids, ids)])
     assert want[0] != pytest.approx(reference(with_lora(stock_model(wide_folder)).to(device), [(ids, ids)])[0])
     assert_match(step(longspan.prepare(model, 5, "disk"), input_ids=ids[None], labels=ids[None]), want)
+
+
+@needs_bitsandbytes
+def test_the_usual_recipe_under_autocast_and_a_trace_with_dora(device, wide_folder):
+    ids = random_ids(1, 23, device=device)
+    model = with_lora(prepare_model_for_kbit_training(quantised(wide_folder, "nf4", device))).train()
+    exact = step(model, input_ids=ids, labels=ids)[1]
+    with torch.autocast(device.type, torch.bfloat16):
+        stock = step(model, input_ids=ids, labels=ids)[1]
+        got = step(longspan.prepare(model, 5), input_ids=ids, labels=ids)[1]
+    assert relative_error(got, exact) < 1.5 * relative_error(stock, exact)
+    dora = adapted(wide_folder, "nf4", device, use_dora=True).get_base_model()
+    assert footprint(Subject(dora, device.type), 8).working > 0
+
+
+@needs_bitsandbytes
+def test_fp16_on_8_bit_weights_scales_its_loss(options, wide_folder):
+    result = longspan.sft(**options | {"model": wide_folder, "quant_bits": 8, "torch_dtype": "float16"})
+    assert "loss_scale" in load_file(result.checkpoint / "training/optimizer.safetensors")
 
 
 def quantised_across_ranks(device, folder):
@@ -147,16 +167,16 @@ def update(checkpoint, start):
     return {name: weights[name] - start[name] for name in start}
 
 
-def state_bytes(checkpoint):
-    return (checkpoint / "training/optimizer.safetensors").stat().st_size
-
-
 @needs_bitsandbytes
-def test_8_bit_adamw_follows_adamw_in_a_third_of_the_state(options, wide_folder):
+def test_8_bit_adamw_follows_adamw_in_less_state_except_for_embeddings(options, wide_folder):
     options |= {"model": wide_folder, "tuner_type": "full", "add_version": True, "learning_rate": 1e-3}
     small, usual = (longspan.sft(**options, optim=optim).checkpoint for optim in ("adamw_8bit", "adamw"))
     assert 0 < relative_error(update(small, wide_folder), update(usual, wide_folder)) < 0.1
-    assert state_bytes(small) < 0.4 * state_bytes(usual)
+    state = load_file(small / "training/optimizer.safetensors")
+    assert [state[f"state1/{x}.weight"].dtype for x in ("lm_head", "model.embed_tokens")] == [
+        torch.uint8,
+        torch.float32,
+    ]
 
 
 def test_galore_follows_its_paper(options, wide_folder):

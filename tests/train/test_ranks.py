@@ -203,7 +203,7 @@ def test_when_a_rank_fails_the_others_end_say_why_once_and_save(options, tmp_pat
 
 
 def slowly(function, seconds):
-    return lambda *arguments: (time.sleep(seconds), function(*arguments))[1]
+    return lambda *arguments, **more: (time.sleep(seconds), function(*arguments, **more))[1]
 
 
 def slow_but_well(options):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from longspan.data.row import Row
+from longspan.data.rows import Numbers, Rows
 from longspan.engine.stream import IGNORE
 from longspan.options.schema import SftOptions
 
@@ -20,7 +21,7 @@ class Steps:
     An epoch's last step may be short; no row is dropped.
     """
 
-    def __init__(self, rows: Sequence[Row], options: SftOptions, size: int | None = None) -> None:
+    def __init__(self, rows: Rows, options: SftOptions, size: int | None = None) -> None:
         """`size` is the rows in a step, over all data-parallel groups."""
         self._rows, self._options = rows, options
         self.size = size or options.rows_per_step
@@ -30,18 +31,21 @@ class Steps:
 
     def rows(self, step: int) -> list[Row]:
         """The rows of the step that follows `step` finished ones."""
+        return [self._rows[at] for at in self._numbers(step)]
+
+    def _numbers(self, step: int) -> Numbers:
         epoch, index = divmod(step, self.per_epoch)
         if epoch != self._epoch and self._options.dataset_shuffle:
             # NumPy promises that RandomState's stream never changes.
             self._order = np.random.RandomState([self._options.seed, epoch]).permutation(len(self._rows))
             self._epoch = epoch
-        return [self._rows[at] for at in self._order[index * self.size : (index + 1) * self.size]]
+        return self._order[index * self.size : (index + 1) * self.size]
 
     def tokens(self, step: int) -> int:
         """Tokens in the first `step` steps."""
         epoch, index = divmod(step, self.per_epoch)
-        begun = (row for earlier in range(step - index, step) for row in self.rows(earlier))
-        return epoch * sum(map(len, self._rows)) + sum(map(len, begun))
+        lengths = self._rows.lengths
+        return int(epoch * lengths.sum() + sum(lengths[self._numbers(x)].sum() for x in range(step - index, step)))
 
     def epoch(self, step: int) -> float:
         """Passes over the data after `step` steps."""
@@ -49,9 +53,9 @@ class Steps:
         return epoch + index * self.size / len(self._rows)
 
 
-def largest_batch(rows: Sequence[Row], size: int) -> int:
+def largest_batch(rows: Rows, size: int) -> int:
     """The most tokens that `size` of the rows can have."""
-    return sum(heapq.nlargest(size, map(len, rows)))
+    return int(np.sort(rows.lengths)[-size:].sum())
 
 
 def deal(rows: Sequence[Row], groups: int) -> list[Sequence[Row]]:
@@ -72,6 +76,10 @@ def split(rows: Sequence[Row], size: int) -> list[Sequence[Row]]:
 
 
 def collate(rows: Sequence[Row], device: torch.device) -> dict[str, Tensor]:
+    if rows[0].positions is not None:  # packs follow each other, told apart by their positions
+        columns = {"input_ids": "ids", "labels": "labels", "position_ids": "positions"}
+        joined = {name: np.concatenate([getattr(row, field) for row in rows]) for name, field in columns.items()}
+        return {name: torch.from_numpy(column).to(device, torch.long).unsqueeze(0) for name, column in joined.items()}
     ids = [torch.from_numpy(row.ids) for row in rows]
     batch = {
         "input_ids": pad_sequence(ids, batch_first=True),

@@ -1,22 +1,29 @@
-"""Render a conversation with the model's own chat template, and find the replies in the result.
+"""Render a conversation with the model's own chat template, and find its messages in the result.
 
-A reply is found by rendering again with a marker in its place and comparing the two texts. That needs no generation
+A message is found by rendering again with a marker in its place and comparing the two texts. That needs no generation
 markers in the template, and is not misled by a prompt that quotes the reply or holds special-token text.
 """
 
 import json
 import re
-import warnings
+from contextlib import suppress
 from datetime import datetime
-from os.path import commonprefix
+from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
 from transformers import PreTrainedTokenizerBase
 
-from longspan.data.layouts import Conversation, Message
+from longspan.data.messages import REASONING, Conversation, Message
 from longspan.data.row import BadRow
 from longspan.errors import Refused, first_line
 
+Span = tuple[int, int]
+
+# `--chat_template plain`, for a base model: it adds no token that the model has not learnt.
+PLAIN = (
+    "{{ bos_token or '' }}{% for m in messages %}{{ m.content }}"
+    "{{ eos_token if m.role == 'assistant' else '\\n\\n' }}{% endfor %}"
+)
 _MARKER = "\ue000reply\ue001"
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 _REMEDY = "Remove that, or pass a --chat_template that shows it"
@@ -26,78 +33,171 @@ class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, now: datetime) -> None:
         self._tokenizer = tokenizer
         self._now = now  # some templates print the date, which must stay the same for a whole run
-        special = sorted((token.content for token in tokenizer.added_tokens_decoder.values()), key=len, reverse=True)
-        self._end_of_turn = re.compile(rf"\s*(?:{'|'.join(map(re.escape, special)) or '(?!)'})")
+        added = sorted((token.content for token in tokenizer.added_tokens_decoder.values()), key=len, reverse=True)
+        self._token = re.compile("|".join(map(re.escape, added)) or "(?!)")
+        self._end_of_turn = re.compile(rf"\s*(?:{self._token.pattern})")
+        special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
 
-    def render(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
-        """The text, and the characters of each reply with its end-of-turn token."""
+    def source(self, tools: list[Any] | None = None) -> str:
+        """The template, with its clock stopped."""
         if not self._tokenizer.chat_template:
             raise Refused(
-                "The model has no chat template, which conversations need. "
-                "Use its instruct version, pass --chat_template FILE, or train on `text` rows."
+                "The model has no chat template, which conversations need. Use its instruct version, or pass "
+                "--chat_template with a Jinja file, or with `plain` to put the reply straight after the prompt."
             )
-        text = self._render(conversation, conversation.messages)
-        spans = {index: self._find_reply(conversation, index, text) for index in conversation.replies}
-        if conversation.tools and text == self._render(conversation._replace(tools=None), conversation.messages):
+        template = self._tokenizer.get_chat_template(tools=tools)
+        return _CLOCK.sub(lambda call: json.dumps(self._now.strftime(call[2])), template)
+
+    def adapted(self, conversation: Conversation) -> Conversation:
+        """With reasoning under the key that this template reads, and arguments as text if it takes only that."""
+        source = self.source(conversation.tools)
+        key = next((x for x in REASONING if re.search(rf"""\.{x}\b|["']{x}["']""", source)), None)
+        messages = [{key if key and name in REASONING else name: x[name] for name in x} for x in conversation.messages]
+        if any("tool_calls" in message for message in messages):
+            try:
+                self._render(conversation, messages)
+            except BadRow:
+                texts = (
+                    [_as_json(call["function"]["arguments"]) for call in x.get("tool_calls", ())] for x in messages
+                )
+                messages = list(map(_with_arguments, messages, texts))
+        return conversation._replace(messages=messages)
+
+    def render(self, conversation: Conversation, notes: set[str]) -> tuple[str, list[Span]]:
+        """The text, and the characters of each reply with its end-of-turn token."""
+        messages = conversation.messages
+        text = self._render(conversation, messages)
+        spans = {index: self._find_reply(conversation, index, text, notes) for index in conversation.replies}
+        if conversation.tools and text == self._render(conversation._replace(tools=None), messages):
             raise BadRow(f"has `tools`, which the chat template leaves out. {_REMEDY}")
-        for index, message in enumerate(conversation.messages):
+        for index, message in enumerate(messages):
+            if message["role"] != "assistant" and self._special.search(message["content"]):
+                notes.add("have a special token's text in a prompt: it becomes that token, and is not trained on")
             rendered = text[slice(*spans[index])] if index in spans else text
             if all(_shown(part, rendered) for part in _parts(message)):
                 continue
             # Many templates drop the reasoning of earlier replies, as they will in use.
-            is_earlier_reply = message["role"] == "assistant" and index < len(conversation.messages) - 1
+            is_earlier_reply = message["role"] == "assistant" and index < len(messages) - 1
             if not is_earlier_reply or not all(_shown(name, rendered) for name in _called(message)):
                 what = f"{message['role']} message {index + 1}"
                 raise BadRow(f"has text in {what} that the chat template leaves out. {_REMEDY}")
-            warnings.warn("The chat template leaves out part of earlier replies, such as reasoning.", stacklevel=1)
+            notes.add("have earlier replies of which the chat template leaves out a part, such as the reasoning")
         return text, list(spans.values())
 
-    def _find_reply(self, conversation: Conversation, index: int, text: str) -> tuple[int, int]:
-        messages = list(conversation.messages)
-        messages[index] = {"role": "assistant", "content": _MARKER}
-        marked = self._render(conversation, messages)
-        before, _, after = marked.partition(_MARKER)
-        if marked.count(_MARKER) != 1 or not text.endswith(after):
+    def find_content(self, conversation: Conversation, index: int, text: str) -> Span | None:
+        """The characters of a message's own text, without any of the template's."""
+        with suppress(BadRow):
+            before, marker, after = self._marked(
+                conversation, index, conversation.messages[index] | {"content": _MARKER}
+            )
+            if marker and text.startswith(before) and text.endswith(after):
+                return len(before), len(text) - len(after)
+        return None
+
+    def _find_reply(self, conversation: Conversation, index: int, text: str, notes: set[str]) -> Span:
+        if "tool_calls" in conversation.messages[index] and (span := self._find_call(conversation, index, text)):
+            return span
+        before, marker, after = self._marked(conversation, index, {"role": "assistant", "content": _MARKER})
+        if not marker or not text.endswith(after):
             raise BadRow(
                 f"has a reply (message {index + 1}) that cannot be told apart once rendered. Check the chat template"
             )
-        # A reply begins where generation would, unless the template rewrites earlier turns.
-        prompt = self._render(conversation, messages[:index], add_generation_prompt=True) if index else before
-        start = len(prompt) if text.startswith(prompt) else len(commonprefix([before, text]))  # noqa: RUF071
-        stop = len(text) - len(after)
+        start = self._find_start(conversation, index, text, before)
+        start, stop = _common_length(before, text) if start is None else start, len(text) - len(after)
         if end := self._end_of_turn.match(after):
             return start, stop + end.end()
-        warnings.warn(
-            "The chat template ends a reply with no special token, so the model may not learn to stop.", stacklevel=1
-        )
+        notes.add("have a reply that the chat template ends with no special token, so the model may not learn to stop")
         return start, stop
 
+    def _find_call(self, conversation: Conversation, index: int, text: str) -> Span | None:
+        """Templates render a call unlike a reply, and its results by it, so the marker goes into its arguments."""
+        message = conversation.messages[index]
+        *earlier, last = (call["function"]["arguments"] for call in message["tool_calls"])
+        marking = {"marker": _MARKER}
+        marked = _with_arguments(message, [*earlier, _as_json(marking) if isinstance(last, str) else marking])
+        before, marker, after = self._marked(conversation, index, marked)
+        # The turn ends with the last token that would also follow if the conversation ended here.
+        ending = self._render(conversation, [*conversation.messages[:index], marked]).partition(_MARKER)[2]
+        ends = [token.end() for token in self._token.finditer(after, 0, _common_length(ending, after))]
+        if not (marker and ends and text.endswith(rest := after[ends[-1] :])):
+            return None
+        start = self._find_start(conversation, index, text, before)
+        return None if start is None else (start, len(text) - len(rest))
+
+    def _find_start(self, conversation: Conversation, index: int, text: str, before: str) -> int | None:
+        """Where generation would begin. `before` is the text up to some place in the reply."""
+        if not index:
+            return len(before) if text.startswith(before) else None
+        earlier = conversation.messages[:index]
+        prompt = self._render(conversation, earlier, add_generation_prompt=True)
+        if text.startswith(prompt):
+            return len(prompt)
+        # The template rewrites earlier turns. This one still opens as the generation prompt does.
+        opening = prompt[_common_length(self._render(conversation, earlier), prompt) :]
+        anchor = opening[: opening.find("\n", 1) + 1 or None]
+        at = before.rfind(anchor) if anchor.strip() else -1
+        previous = earlier[-1]["content"].strip()[-32:]
+        if (
+            at < 0
+            or not text.startswith(before[:at] + anchor)
+            or not previous
+            or previous in before[at + len(anchor) :]
+        ):
+            return None
+        return at + len(anchor)
+
+    def _marked(self, conversation: Conversation, index: int, message: Message) -> tuple[str, str, str]:
+        messages = list(conversation.messages)
+        messages[index] = message
+        text = self._render(conversation, messages)
+        return text.partition(_MARKER) if text.count(_MARKER) == 1 else (text, "", "")
+
     def _render(self, conversation: Conversation, messages: list[Message], add_generation_prompt: bool = False) -> str:
-        template = self._tokenizer.get_chat_template(tools=conversation.tools)
+        template = self.source(conversation.tools)
         try:
             return self._tokenizer.apply_chat_template(
                 messages,
                 tools=conversation.tools,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
-                chat_template=_CLOCK.sub(lambda call: json.dumps(self._now.strftime(call[2])), template),
+                chat_template=template,
             )
         except TemplateSyntaxError as error:
             raise Refused(
                 f"The chat template is not valid Jinja (line {error.lineno}: {error.message}). Mend it."
             ) from error
-        except (TemplateError, TypeError, ValueError) as error:
+        except (TemplateError, TypeError, ValueError, AttributeError, KeyError) as error:
             raise BadRow(f"was rejected by the chat template ({first_line(error)}). Mend the row") from error
+
+
+def _as_json(arguments: Any) -> str:
+    return json.dumps(arguments, ensure_ascii=False)
+
+
+def _with_arguments(message: Message, arguments: list[Any]) -> Message:
+    pairs = zip(message.get("tool_calls", ()), arguments, strict=True)
+    calls = [call | {"function": call["function"] | {"arguments": new}} for call, new in pairs]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _common_length(a: str, b: str) -> int:
+    """By halving: the texts can be many megabytes long."""
+    low, high = 0, min(len(a), len(b))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
+    return low
 
 
 def _parts(message: Message) -> list[str]:
     """The texts of a message that the model is meant to see."""
-    texts = (message.get(key) for key in ("content", "reasoning_content", "reasoning", "thinking"))
+    texts = (message.get(key) for key in ("content", *REASONING))
     return [*(text for text in texts if isinstance(text, str)), *_called(message)]
 
 
 def _called(message: Message) -> list[str]:
-    return [call.get("function", call)["name"] for call in message.get("tool_calls", ())]
+    return [call["function"]["name"] for call in message.get("tool_calls", ())]
 
 
 def _shown(part: str, text: str) -> bool:

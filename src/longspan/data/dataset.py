@@ -1,122 +1,165 @@
-"""Read the files of a run into rows. A row is kept, refused or counted: none is lost in silence."""
+"""The rows of a run, from all its sources. A row is kept, refused or counted: none is lost in silence."""
 
-import hashlib
 import random
-import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
+
+from longspan.data.cache import Entry, cache_folder, cached
+from longspan.data.columns import Columns
 from longspan.data.encode import Encoder
-from longspan.data.jsonl import check_file, parse_line, read_lines
-from longspan.data.layouts import read_example
-from longspan.data.row import BadRow, Row
+from longspan.data.layouts import KNOWN
+from longspan.data.progress import reading_bar
+from longspan.data.rows import Packed, Rows, Stored
+from longspan.data.sources import find_files, parse_name
+from longspan.data.tokenise import Tokeniser
 from longspan.errors import Refused
 from longspan.options.schema import SftOptions
-from longspan.text import counted
+from longspan.text import counted, nearest
+
+
+class Tally(NamedTuple):
+    """What became of one flag's sources. Tokens read are tokens kept, cut and deleted."""
+
+    layouts: dict[str, int]
+    rows_skipped: int
+    rows_read: int
+    rows_kept: int
+    rows_cut: int
+    rows_split: int
+    rows_deleted: int
+    tokens_read: int
+    tokens_kept: int
+    tokens_cut: int
+    tokens_deleted: int
+
+
+class Part(NamedTuple):
+    read: Stored  # with the rows that are too long
+    kept: Stored
+    tally: Tally
 
 
 @dataclass(frozen=True)
 class Data:
-    train: list[Row]
-    validation: list[Row]
+    train: Rows  # packs, with packing
+    validation: Rows
     notices: list[str]
+    documents: Stored  # the training rows before packing, in the files' order
+    found: Part  # of --dataset
+    paths: set[Path]  # of all files that were read
 
     def fingerprint(self) -> str:
-        """Of the training rows' tokens, labels and order."""
-        digest = hashlib.sha256()
-        for row in self.train:
-            digest.update(len(row).to_bytes(8, "little") + row.ids.tobytes() + row.labels.tobytes())
-        return digest.hexdigest()
+        return self.train.fingerprint()
 
 
-def locate(name: str) -> str:
-    """`FILE` or `FILE#N` with an absolute path, once the file is known to be there."""
-    path, count = _split(name)
-    check_file(path)
-    return f"{path.absolute()}{'' if count is None else f'#{count}'}"
-
-
-def load_data(options: SftOptions, encoder: Encoder) -> Data:
+def load_data(options: SftOptions, encoder: Encoder, quiet: bool = False, lenient: bool = False) -> Data:
+    """With `lenient`, rows over `max_length` that nothing deals with are kept, for a caller who reports them."""
     notices: list[str] = []
-    train = _read(options.dataset, options, encoder, notices)
-    validation = _read(options.val_dataset, options, encoder, notices)
+    columns = Columns(options.columns)
+    if unknown := columns.targets - KNOWN:
+        name = unknown.pop()
+        raise Refused(
+            f"--columns makes `{name}`, which no layout reads. It goes from the file's name to the role, "
+            f'as in {{"{name}": "{nearest(name, KNOWN)}"}}.'
+        )
+    entries = {
+        split: [_entry(name, split, options, encoder, quiet, notices) for name in names]
+        for split, names in (("train", options.dataset), ("validation", options.val_dataset))
+    }
+    paths = {Path(path) for each in entries.values() for entry in each for path in entry.about["paths"]}
+    present = {name for each in entries.values() for entry in each for name in entry.about["columns"]}
+    if absent := sorted(columns.sources - present):
+        raise Refused(f"--columns names `{absent[0]}`, which no row has. Did you mean `{nearest(absent[0], present)}`?")
+    found, held = (_within_max_length(each, options, lenient, notices) for each in entries.values())
+    train, validation = found.kept, held.kept
     if options.split_dataset_ratio:
         count = max(1, int(len(train) * options.split_dataset_ratio))
         if count == len(train):
             raise Refused("--split_dataset_ratio would leave no row to train on. Add rows, or leave it out.")
-        held = set(random.Random(options.seed).sample(range(len(train)), count))
-        validation = [row for index, row in enumerate(train) if index in held]
-        train = [row for index, row in enumerate(train) if index not in held]
+        is_held = np.zeros(len(train), bool)
+        is_held[random.Random(options.seed).sample(range(len(train)), count)] = True
+        train, validation = train.where(~is_held), train.where(is_held)
     for kind, rows in (("training", train), ("validation", validation)):
-        idle = [row for row in rows if not row.trained]
-        if rows and len(idle) == len(rows):
-            raise Refused(
-                f"The {kind} rows have no labels at all (see {rows[0].place}), so there is no loss. "
-                "Give them replies with weight 1, or labels other than -100 after the first token."
-            )
-        if idle:
-            notices.append(f"No labels in {counted(len(idle), f'{kind} row')}, first at {idle[0].place}.")
-    return Data(train, validation, notices)
+        _check_labels(kind, rows, notices)
+    if not options.packing or (lenient and train.lengths.max() > (options.max_length or 0)):
+        return Data(train, validation, notices, train, found, paths)
+    if not options.max_length:
+        raise Refused("--packing needs to know how long a pack may be. Set --max_length.")
+    packs, others = Packed(train, options.max_length), Packed(validation, options.max_length)
+    notices.append(
+        f"Packed {counted(len(train), 'row')} into {counted(len(packs), 'pack')}, "
+        f"{packs.lengths.mean() / options.max_length:.0%} full. Batches and steps count packs."
+    )
+    return Data(packs, others, notices, train, found, paths)
 
 
-def _read(names: list[str], options: SftOptions, encoder: Encoder, notices: list[str]) -> list[Row]:
-    kept = []
-    for name in names:
-        rows: list[Row] = []
-        broken: list[str] = []
-        unused: set[str] = set()
-        for place, line in _lines(name, options.seed):
-            try:
-                example, keys = read_example(parse_line(line))
-                rows.append(encoder.encode(example, place))
-                unused.update(keys)
-            except BadRow as error:
-                if options.strict:
-                    raise Refused(f"{place} {error}. To skip such rows, add --strict false.") from None
-                broken.append(f"{place} {error}.")
-        if not rows:
-            raise Refused(f"{name} has no usable rows. {broken[0] if broken else 'Write one JSON object to a line.'}")
-        if broken:
-            notices.append(f"Skipped {counted(len(broken), 'broken row')}. The first: {broken[0]}")
-        if unused:
-            notices.append(f"Keys of {name} that are not trained on: {', '.join(sorted(unused))}.")
-        kept += _within_max_length(rows, options, notices)
-    return kept
+def too_long(rows: Stored, options: SftOptions) -> str | None:
+    """Why rows that are over `max_length` cannot be trained on as the options stand."""
+    over = np.flatnonzero(rows.lengths > (options.max_length or np.inf))
+    if not len(over) or (options.truncation_strategy == "delete" and len(over) < len(rows)):
+        return None
+    longest = rows[int(rows.lengths.argmax())]
+    other = "" if len(over) == len(rows) else ", drop such rows with --truncation_strategy delete"
+    return (
+        f"Found {len(over):,} of {counted(len(rows), 'row')} over max_length {options.max_length}; the longest, "
+        f"{longest.place}, has {len(longest)} tokens. Set --max_length {len(longest)}{other}, "
+        "or shorten them with --truncation_strategy left, right, middle or split."
+    )
 
 
-def _within_max_length(rows: list[Row], options: SftOptions, notices: list[str]) -> list[Row]:
-    limit = options.max_length
-    over = [row for row in rows if limit and len(row) > limit]
-    if not limit or not over:
-        return rows
-    longest = max(over, key=len)
-    found = f"{len(over):,} of {counted(len(rows), 'row')} over max_length {limit}"
-    if options.truncation_strategy == "error" or len(over) == len(rows):
-        other = "" if len(over) == len(rows) else ", or drop such rows with --truncation_strategy delete"
-        raise Refused(
-            f"Found {found}; the longest, {longest.place}, has {len(longest)} tokens. "
-            f"Set --max_length {len(longest)}{other}."
+def _entry(given: str, split: str, options: SftOptions, encoder: Encoder, quiet: bool, notices: list[str]) -> Entry:
+    name = parse_name(given)
+    files = find_files(name, split, options, notices)
+    with reading_bar(str(name), quiet) as report:
+        tokeniser = Tokeniser(name, files, options, encoder, report)
+        entry = cached(cache_folder(options.dataset_cache_dir), tokeniser.key(), tokeniser.build, notices)
+    notices += entry.about["notices"]
+    return entry
+
+
+def _within_max_length(entries: Sequence[Entry], options: SftOptions, lenient: bool, notices: list[str]) -> Part:
+    read = Stored(entries)
+    if (problem := too_long(read, options)) and not lenient:
+        raise Refused(problem)
+    whole, lengths, limit = read.column("whole"), read.lengths, options.max_length or np.inf
+    deleted, shortened = (lengths > limit) & (not problem), whole > lengths
+    is_split = options.truncation_strategy == "split"
+    kept = read.where(~deleted)
+    tally = Tally(
+        layouts=sum((Counter(entry.about["layouts"]) for entry in entries), Counter()),
+        rows_skipped=sum(entry.about["skipped"] for entry in entries),
+        rows_read=int(np.count_nonzero(whole)),
+        rows_kept=len(kept),
+        rows_cut=int(shortened.sum()) * (not is_split),
+        rows_split=int(shortened.sum()) * is_split,
+        rows_deleted=int(deleted.sum()),
+        tokens_read=int(whole.sum()),
+        tokens_kept=int(kept.lengths.sum()),
+        tokens_cut=int(whole.sum() - lengths.sum()),
+        tokens_deleted=int(lengths[deleted].sum()),
+    )
+    if (changed := deleted | shortened).any():
+        verb = "Deleted" if tally.rows_deleted else "Split" if is_split else f"Cut the {options.truncation_strategy} of"
+        rows = f"{changed.sum():,} of {counted(tally.rows_read, 'row')} over max_length {limit}"
+        notices.append(
+            f"{verb} {rows} ({counted(tally.tokens_cut + tally.tokens_deleted, 'token')}{' lost' * is_split}), "
+            f"first at {read[int(changed.argmax())].place}. Kept {counted(len(kept), 'row')} "
+            f"and {tally.tokens_kept:,} of {counted(tally.tokens_read, 'token')}."
         )
-    notices.append(f"Deleted {found} ({counted(sum(map(len, over)), 'token')}), first at {over[0].place}.")
-    return [row for row in rows if len(row) <= limit]
+    return Part(read, kept, tally)
 
 
-def _lines(name: str, seed: int) -> Iterator[tuple[str, str]]:
-    path, count = _split(name)
-    chosen = None
-    if count is not None:
-        numbers = [number for number, _ in read_lines(path)]
-        if not 0 < count <= len(numbers):
-            raise Refused(
-                f"{name} asks for {count} rows, and the file has {len(numbers)}. Change or drop the #{count}."
-            )
-        chosen = set(random.Random(seed).sample(numbers, count))
-    return ((f"{path} line {number}", line) for number, line in read_lines(path) if chosen is None or number in chosen)
-
-
-def _split(name: str) -> tuple[Path, int | None]:
-    sampled = re.fullmatch(r"(.+)#([0-9]+)", name)
-    if sampled and not Path(name).expanduser().exists():
-        return Path(sampled[1]).expanduser(), int(sampled[2])
-    return Path(name).expanduser(), None
+def _check_labels(kind: str, rows: Stored, notices: list[str]) -> None:
+    idle = np.flatnonzero(rows.trained == 0)
+    if len(idle) == len(rows) > 0:
+        raise Refused(
+            f"The {kind} rows have no labels at all (see {rows[0].place}), so there is no loss. "
+            "Give them replies with weight 1, or labels other than -100 after the first token."
+        )
+    if len(idle):
+        notices.append(f"No labels in {counted(len(idle), f'{kind} row')}, first at {rows[int(idle[0])].place}.")

@@ -1,20 +1,45 @@
 """From examples to token ids and labels."""
 
+import hashlib
+import json
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from longspan.data.chat import ChatTemplate
-from longspan.data.layouts import Conversation, Example, Tokens
-from longspan.data.row import BadRow, Row
+from longspan.data.chat import PLAIN, ChatTemplate, Span
+from longspan.data.layouts import Example, Tokens
+from longspan.data.messages import Conversation
+from longspan.data.row import BadRow
+from longspan.data.truncate import CUTTING, kept_tokens, pieces, runs
 from longspan.engine.stream import IGNORE
 from longspan.errors import Refused
 from longspan.options.schema import DataOptions
 
+Ids = NDArray[np.int32]
+
+
+class Encoded(NamedTuple):
+    rows: list[tuple[Ids, Ids]]  # ids and labels; several only if it was split
+    length: int  # before any cut
+
+
+class _Whole(NamedTuple):
+    ids: Ids
+    labels: Ids
+    stretches: Callable[[], list[range]]  # the tokens that may be cut
+    is_boundary: Callable[[int], bool] = lambda _: True
+    is_plain: bool = False
+
 
 class Encoder:
+    """Several threads may use it at once."""
+
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase | None,
@@ -26,54 +51,136 @@ class Encoder:
         self._tokenizer, self._vocabulary, self._options = tokenizer, vocabulary, options
         if tokenizer is not None:
             if options.chat_template:
-                tokenizer.chat_template = _read_template(Path(options.chat_template))
+                tokenizer.chat_template = _read_template(options.chat_template)
             self._template = ChatTemplate(tokenizer, now or datetime.now())
+            tokenizer("a")  # the first call switches off its saved padding and truncation, which threads must not do
 
-    def encode(self, example: Example, place: str) -> Row:
+    def identity(self) -> str:
+        """Changes whenever the same example could give other rows."""
+        options, tokenizer = self._options, self._tokenizer
+        facts: list[Any] = [self._vocabulary, options.system, options.loss_scale]
+        if options.truncation_strategy not in ("error", "delete"):
+            facts += [options.truncation_strategy, options.max_length]
+        if tokenizer is not None:
+            backend = getattr(tokenizer, "backend_tokenizer", None)
+            facts += [backend.to_str() if backend else sorted(tokenizer.get_vocab().items()), type(tokenizer).__name__]
+            facts += [tokenizer.special_tokens_map, tokenizer.split_special_tokens, tokenizer("a").input_ids]
+            facts += [self._template.source(tools) for tools in (None, [{"name": "any"}]) if tokenizer.chat_template]
+        return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()
+
+    def encode(self, example: Example, notes: set[str]) -> Encoded:
         if isinstance(example, Tokens):
-            ids, labels = example
+            whole = self._tokens(example)
         elif self._tokenizer is None:
-            raise Refused(f"{place} is text, and the model has no tokenizer. Add its files, or give rows of input_ids.")
+            raise Refused(
+                "The rows are text, and the model has no tokenizer. Add its files, or give rows of input_ids."
+            )
         elif isinstance(example, str):
-            ids, labels = self._text(self._tokenizer, example)
+            whole = self._text(self._tokenizer, example)
         else:
-            ids, labels = self._conversation(self._tokenizer, example)
-        used = {*ids, *(label for label in labels if label != IGNORE)}
-        for token in (min(used), max(used)):
+            whole = self._conversation(self._tokenizer, example, notes)
+        (ids, labels, *_), limit, strategy = whole, self._options.max_length, self._options.truncation_strategy
+        self._check(int(ids.min()), int(ids.max()))
+        if not limit or len(ids) <= limit or strategy in ("error", "delete"):
+            return Encoded([(ids, labels)], len(ids))
+        if strategy in CUTTING:
+            kept = kept_tokens(len(ids), limit, strategy, whole.stretches(), whole.is_boundary)
+            return Encoded([(ids[kept], labels[kept])], len(ids))
+        if not whole.is_plain:
+            raise BadRow(
+                f"has {len(ids)} tokens, and only plain text can be split. "
+                f"Set --max_length {len(ids)}, or use --truncation_strategy middle"
+            )
+        return Encoded([(ids[piece], labels[piece]) for piece in pieces(len(ids), limit)], len(ids))
+
+    def _check(self, *tokens: int) -> None:
+        for token in tokens:
             if not 0 <= token < self._vocabulary:
                 raise BadRow(
                     f"has the token {token}, outside the model's 0 to {self._vocabulary - 1}. Use its own tokenizer"
                 )
-        return Row(np.array(ids, np.int32), np.array(labels, np.int32), place)
 
-    def _text(self, tokenizer: PreTrainedTokenizerBase, text: str) -> Tokens:
-        ids = tokenizer(text, verbose=False)["input_ids"]
-        if tokenizer.eos_token_id is not None and ids[-1:] != [tokenizer.eos_token_id]:
-            ids.append(tokenizer.eos_token_id)
-        return Tokens(ids, ids)
+    def _tokens(self, given: Tokens) -> _Whole:
+        used = {*given.ids, *(label for label in given.labels if label != IGNORE)}
+        self._check(min(used), max(used))
+        ids, labels = np.array(given.ids, np.int32), np.array(given.labels, np.int32)
+        is_plain = bool((labels[1:] != IGNORE).all())
 
-    def _conversation(self, tokenizer: PreTrainedTokenizerBase, conversation: Conversation) -> Tokens:
-        messages, replies, tools = conversation
+        def stretches() -> list[range]:
+            added = list(self._tokenizer.added_tokens_decoder) if self._tokenizer else []
+            return runs(((labels == IGNORE) | is_plain) & ~np.isin(ids, added))
+
+        return _Whole(ids, labels, stretches, is_plain=is_plain)
+
+    def _text(self, tokenizer: PreTrainedTokenizerBase, text: str) -> _Whole:
+        encoded = tokenizer(text, return_attention_mask=False, verbose=False)
+        found, own = encoded["input_ids"], encoded.encodings and encoded.encodings[0]
+        if not found:
+            raise BadRow("has text that gives no tokens. Remove the row")
+        count = len(found)
+        if tokenizer.eos_token_id is not None and found[-1] != tokenizer.eos_token_id:
+            found.append(tokenizer.eos_token_id)
+        ids = np.array(found, np.int32)
+
+        def stretches() -> list[range]:
+            return runs(np.array(own.special_tokens_mask) == 0) if own else [range(1, count)]
+
+        return _Whole(ids, ids, stretches, _boundaries(own) if own else lambda _: True, is_plain=True)
+
+    def _conversation(self, tokenizer: PreTrainedTokenizerBase, conversation: Conversation, notes: set[str]) -> _Whole:
+        messages, replies = conversation.messages, conversation.replies
         if self._options.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._options.system}, *messages]
             replies = [index + 1 for index in replies]
         replies = {"default": replies, "last_round": replies[-1:], "all": []}[self._options.loss_scale]
-        text, spans = self._template.render(Conversation(messages, replies, tools))
+        conversation = self._template.adapted(conversation._replace(messages=messages, replies=replies))
+        text, spans = self._template.render(conversation, notes)
         # The template writes BOS itself.
-        encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        if "offset_mapping" not in encoded:
+        encoded = tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        if not encoded.encodings:
             raise Refused(
                 "The model's tokenizer gives no offsets, which finding replies needs. Add its tokenizer.json."
             )
-        ids, (starts, stops) = np.array(encoded["input_ids"]), np.array(encoded["offset_mapping"]).T
-        trained = np.full(len(ids), self._options.loss_scale == "all")
-        for start, stop in spans:
-            trained |= (stops > start) & (starts < stop)
-        return Tokens(ids.tolist(), np.where(trained, ids, IGNORE).tolist())
+        ids, own = np.array(encoded["input_ids"], np.int32), encoded.encodings[0]
+        labels = ids.copy() if self._options.loss_scale == "all" else np.full_like(ids, IGNORE)
+        for span in spans:
+            tokens = _touching(own, span)
+            labels[tokens.start : tokens.stop] = ids[tokens.start : tokens.stop]
+        return _Whole(ids, labels, lambda: self._prompts(conversation, text, own), _boundaries(own))
+
+    def _prompts(self, conversation: Conversation, text: str, encoding: Any) -> list[range]:
+        """The tokens that lie wholly in a prompt's own text, and are not its question."""
+        prompts = [index for index, message in enumerate(conversation.messages) if message["role"] != "assistant"]
+        found = []
+        for index in prompts:
+            if span := self._template.find_content(conversation, index, text):
+                head, tail = conversation.question if index == prompts[-1] else (0, 0)
+                content = text[slice(*span)]
+                start = span[0] + (head and head + len(content) - len(content.lstrip()))
+                stop = span[1] - (tail and tail + len(content) - len(content.rstrip()))
+                found.append(range(_touching(encoding, (0, start)).stop, _touching(encoding, (stop, len(text))).start))
+        return found
 
 
-def _read_template(path: Path) -> str:
+def _touching(encoding: Any, span: Span) -> range:
+    """The tokens with a character in `span`. By bisection: a long row's offsets would take gigabytes as a list."""
+    tokens = range(len(encoding))
+    first = bisect_right(tokens, span[0], key=lambda token: encoding.token_to_chars(token)[1])
+    return range(first, bisect_left(tokens, span[1], key=lambda token: encoding.token_to_chars(token)[0]))
+
+
+def _boundaries(encoding: Any) -> Callable[[int], bool]:
+    def is_boundary(token: int) -> bool:
+        previous, present = encoding.token_to_chars(token - 1), encoding.token_to_chars(token)
+        return not previous or not present or previous[1] <= present[0]
+
+    return is_boundary
+
+
+def _read_template(name: str) -> str:
+    if name == "plain":
+        return PLAIN
     try:
-        return path.read_text("utf-8-sig")
+        return Path(name).expanduser().read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise Refused(f"Cannot read --chat_template {path}. Give the path of a Jinja file in UTF-8.") from error
+        raise Refused(f"Cannot read --chat_template {name}. Give the path of a Jinja file in UTF-8.") from error

@@ -1,11 +1,15 @@
 """Tell a record's layout from its keys, and turn it into tokens, plain text or a conversation."""
 
+import json
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from longspan.data.columns import DROPPED
+from longspan.data.messages import Conversation, pair, read_conversation, read_turns
 from longspan.data.row import BadRow
+from longspan.data.values import as_structure, as_text, is_empty
 from longspan.engine.stream import IGNORE
-
-Message = dict[str, Any]
+from longspan.text import some
 
 
 class Tokens(NamedTuple):
@@ -13,121 +17,189 @@ class Tokens(NamedTuple):
     labels: list[int]
 
 
-class Conversation(NamedTuple):
-    messages: list[Message]
-    replies: list[int]  # the assistant messages to train on
-    tools: list[Any] | None = None
-
-
 Example = Tokens | str | Conversation
 
-# By the key that marks a layout: the keys that it reads.
-_LAYOUTS = {
-    "input_ids": {"input_ids", "labels", "attention_mask"},
-    "messages": {"messages", "system", "tools"},
-    "instruction": {"instruction", "input", "output", "system", "history"},
-    "text": {"text"},
-}
+_TURNS = ("messages", "conversations", "conversation")
+_PLAIN = ("text", "content", "document")
+_DOCUMENTS = (
+    *(*_PLAIN, "context", "contexts", "documents", "doc", "passage", "passages", "article", "contract", "report"),
+    *("story", "chapter", "dialogue", "transcript"),
+)
+_QUESTIONS = ("question", "query", "prompt", "instruction", "problem")
+_SUMMARIES = ("summary", "highlights", "abstract")
+_ANSWERS = ("answer", "answers", "response", "completion", "output", "reply", "target", "solution", *_SUMMARIES)
+_BESIDE = ("system", "system_prompt", "tools", "history")
 # Keys that plainly hold part of an example. Leaving one out would train on something else than was meant.
-_CONTENT = {
-    *("context", "document", "documents", "passage", "article", "content", "question", "query", "prompt"),
-    *("answer", "answers", "response", "completion", "summary", "target", "conversations", "images", "audios"),
-    *("videos", *(key for keys in _LAYOUTS.values() for key in keys)),
-}
+_CONTENT = {*_TURNS, *_DOCUMENTS, *_QUESTIONS, *_ANSWERS, *_BESIDE, "input", "labels", "attention_mask"}
+_CONTENT |= {"chosen", "rejected", "rejected_response", "choices", "options", "images", "audios", "videos"}
 # Beside input_ids the text they came from is harmless, but these would change how the tokens are trained.
 _TOKEN_MASKS = {"position_ids", "completion_mask", "assistant_masks", "loss_mask", "loss_scale", "seq_lengths"}
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+KNOWN = {*_CONTENT, "input_ids"}
 
 
-def read_example(record: dict[str, Any]) -> tuple[Example, set[str]]:
-    """The example, and the keys that it leaves unused."""
+class Reading(NamedTuple):
+    example: Example
+    layout: str  # the keys that it was made of
+    unused: set[str]
+
+
+def read_example(given: dict[str, Any], spelled: Mapping[str, str], notes: set[str]) -> Reading:
+    """`given` has plain names, and `spelled` the file's own. What a user should know is added to `notes`."""
     # Tables give every row every key. Empty labels are not absent ones, though: those would train on every token.
-    record = {k: v for k, v in record.items() if v not in (None, "", []) or (k, v) == ("labels", [])}
-    layout = next((key for key in _LAYOUTS if key in record), None)
-    if layout is None:
+    record = _Record({k: v for k, v in given.items() if not is_empty(v) or (k, v) == ("labels", [])}, spelled)
+    example: Example
+    if "input_ids" in record.left:
+        example = _tokens(record)
+    elif key := record.one_of(_TURNS):
+        example = _conversation(record, read_turns(record.take(key), key))
+    elif record.one_of(_ANSWERS):
+        example = _answered(record, given, notes)
+    else:
+        example = _plain(record, given)
+    if lost := sorted(record.left.keys() & (_TOKEN_MASKS if isinstance(example, Tokens) else _CONTENT)):
+        remedy = "Mask tokens with -100 in `labels`" if isinstance(example, Tokens) else "Move its text there"
         raise BadRow(
-            f"has no known layout (its keys with a value: {', '.join(record) or 'none'}). "
-            "Give it `messages`; `instruction`, `input` and `output`; `text`; or `input_ids`"
+            f"has `{record.name(lost[0])}`, which a row of {' + '.join(record.taken)} would leave out. "
+            f"{remedy}, or drop it with {record.flag(dict.fromkeys(lost, DROPPED))}"
         )
-    unused = record.keys() - _LAYOUTS[layout]
-    if lost := sorted(key for key in unused if key.lower() in (_TOKEN_MASKS if layout == "input_ids" else _CONTENT)):
-        remedy = "Mask tokens with -100 in `labels`" if layout == "input_ids" else "Write the row as `messages`"
-        raise BadRow(f"has `{lost[0]}`, which a row with `{layout}` would leave out. {remedy}, or remove that key")
-    if layout == "input_ids":
-        return _tokens(record), unused
-    if layout == "text":
-        return _text(record["text"], "`text`"), unused
-    return _conversation(record["messages"] if layout == "messages" else _alpaca(record), record), unused
+    return Reading(example, " + ".join(record.taken), {*map(record.name, record.left), *record.copies})
 
 
-def _tokens(record: dict[str, Any]) -> Tokens:
-    ids = record["input_ids"]
-    columns = {"input_ids": ids, "labels": record.get("labels", ids)}
-    if "attention_mask" in record:
-        columns["attention_mask"] = record["attention_mask"]
+class _Record:
+    """The keys that a layout has yet to use."""
+
+    def __init__(self, values: dict[str, Any], spelled: Mapping[str, str]) -> None:
+        self.left, self._spelled = values, spelled
+        self.taken: list[str] = []
+        self.copies: list[str] = []  # keys that only repeat others
+
+    def name(self, key: str) -> str:
+        return self._spelled.get(key, key)
+
+    def flag(self, mapping: Mapping[str, str]) -> str:
+        return f"--columns '{json.dumps({self.name(key): new for key, new in mapping.items()}, ensure_ascii=False)}'"
+
+    def take(self, key: str | None) -> Any:
+        if key is None or key not in self.left:
+            return None
+        self.taken.append(key)
+        return self.left.pop(key)
+
+    def text(self, key: str) -> str:
+        value = self.take(key)
+        if isinstance(value, list) and all(isinstance(part, str) for part in value):
+            return "\n\n".join(value)
+        return as_text(value, f"`{self.name(key)}`")
+
+    def one_of(self, keys: Collection[str]) -> str | None:
+        first, *others = [key for key in self.left if key in keys] or [""]
+        if others:
+            joined = (
+                "" if first in _TURNS else f", or join them with {self.flag(dict.fromkeys([first, *others], first))}"
+            )
+            raise BadRow(
+                f"is ambiguous: `{self.name(first)}` and `{self.name(others[0])}` have the same role. "
+                f"Choose with {self.flag(dict.fromkeys(others, DROPPED))}{joined}"
+            )
+        return first or None
+
+
+def _tokens(record: _Record) -> Tokens:
+    names = [name for name in ("input_ids", "labels", "attention_mask") if name in record.left]
+    columns = {name: as_structure(record.take(name)) for name in names}
+    ids = columns["input_ids"]
     for name, column in columns.items():
-        if not isinstance(column, list) or any(type(value) is not int for value in column):
+        if not isinstance(column, list) or set(map(type, column)) - {int}:
             raise BadRow(f"has `{name}` that is not a list of whole numbers. Mend the row")
         if len(column) != len(ids):
             raise BadRow(f"has {len(ids)} input_ids but {len(column)} {name}. Give one each, with {IGNORE} to mask")
+    if not ids:
+        raise BadRow("has no input_ids. Remove the row")
     if not all(columns.get("attention_mask", ())):
         raise BadRow("is padded: its attention_mask has zeros. Remove the padding")
-    return Tokens(ids, columns["labels"])
+    return Tokens(ids, columns.get("labels", ids))
 
 
-def _alpaca(record: dict[str, Any]) -> list[Message]:
-    if "output" not in record:
-        raise BadRow("has an `instruction` but no `output` to train on. Add the reply")
-    history = record.get("history", [])
-    if not isinstance(history, list) or any(not isinstance(pair, list) or len(pair) != 2 for pair in history):
+def _plain(record: _Record, given: dict[str, Any]) -> str:
+    asked = next((key for key in (*_QUESTIONS, "input") if key in record.left), None)
+    expected = next((key for key in _ANSWERS if key in given), "output" if asked == "instruction" else "answer")
+    # In a table of mixed layouts a row of plain text has an empty answer too, but then also an empty question.
+    is_unanswered = expected in given and not given.keys() & {*_QUESTIONS, "input", *_TURNS}
+    if (asked or is_unanswered) and (expected in given or record.left.keys() <= KNOWN):
+        raise BadRow(f"has no `{record.name(expected)}` to train on. Add the reply")
+    if not asked and (key := record.one_of(_PLAIN)):
+        return record.text(key)
+    raise _unknown(record)
+
+
+def _unknown(record: _Record) -> BadRow:
+    """With a guess at the roles from the columns' lengths: the longest is the document, and the shortest the answer."""
+    values = {key: value for key, value in record.left.items() if isinstance(value, str)}
+    free = sorted(values.keys() - KNOWN or values, key=lambda key: (len(values[key]), key))
+    roles = {"context": (_DOCUMENTS, -1), "answer": (_ANSWERS, 0), "question": ((*_QUESTIONS, "input"), -1)}
+    guess = {free.pop(end): role for role, (keys, end) in roles.items() if free and not values.keys() & set(keys)}
+    guess = dict.fromkeys(values, "text") if len(values) == 1 else guess
+    return BadRow(
+        f"has no known layout (its keys with a value: {some(list(map(record.name, record.left)), 20) or 'none'}). "
+        f"Say which is the context, question, answer or text, as in {record.flag(guess or {'COLUMN': 'text'})}"
+    )
+
+
+def _answered(record: _Record, given: dict[str, Any], notes: set[str]) -> Conversation:
+    answer, asked = record.one_of(_ANSWERS), record.one_of(_QUESTIONS)
+    assert answer
+    if asked and _is_turns(record.left[asked]):
+        turns = read_turns(record.take(asked), asked)
+        reply = record.take(answer)
+        more = read_turns(reply, answer) if _is_turns(reply) else [{"role": "assistant", "content": reply}]
+        return _conversation(record, turns + more, untrained=len(turns))
+
+    reply = _first_answer(record.left[answer], record.name(answer), notes)
+    whole = record.left.get("text")
+    if asked and isinstance(whole, str) and whole.rstrip().endswith(reply.strip()) and str(record.left[asked]) in whole:
+        record.copies.append(record.name("text"))  # as in Alpaca's own files: the whole example, answer included
+        del record.left["text"]
+    document = record.one_of(_DOCUMENTS)
+    if "input" in record.left and document and asked:
+        roles = {document: "context", "input": "context"}
+        raise BadRow(f"is ambiguous: `input` may be its document or its question. Join it with {record.flag(roles)}")
+    if not (document or asked or "input" in record.left):
+        raise _unknown(record)
+    if not document and (blank := next((key for key in _DOCUMENTS if key in given and key != "text"), None)):
+        notes.add(f"have an empty `{record.name(blank)}`, and are trained on without it")
+
+    if asked == "instruction" and not document:  # Alpaca
+        parts = [record.text(key) for key in ("instruction", "input") if key in record.left]
+        prompt, question = "\n".join(parts), (len(parts[0].lstrip()) + 1 if len(parts[0]) < len(parts[-1]) else 0, 0)
+    else:
+        parts = [record.text(key) for key in (document, "input", asked) if key and key in record.left]
+        prompt, question = "\n\n".join(parts), (0, len(parts[-1].rstrip()) + 2 if len(parts) > 1 else 0)
+    record.take(answer)
+    history = as_structure(record.take("history")) or []
+    if not isinstance(history, list) or any(not isinstance(each, list | tuple) or len(each) != 2 for each in history):
         raise BadRow("has a `history` that is not a list of [question, reply] pairs. Mend the row")
-    prompt = "\n".join(_text(record[key], f"`{key}`") for key in ("instruction", "input") if key in record)
-    pairs = [*history, [prompt, _text(record["output"], "`output`")]]
-    return [{"role": role, "content": pair[at]} for pair in pairs for at, role in enumerate(("user", "assistant"))]
+    turns = [turn for each in [*history, (prompt, reply)] for turn in pair(*each)]
+    return _conversation(record, turns)._replace(question=question)
 
 
-def _conversation(given: Any, record: dict[str, Any]) -> Conversation:
-    if not isinstance(given, list) or not all(isinstance(message, dict) for message in given):
-        raise BadRow("has `messages` that is not a list of objects. Give each a `role` and a `content`")
-    if "system" in record:
-        if given[0].get("role") == "system":
-            raise BadRow("has both a `system` key and a system message. Keep one")
-        given = [{"role": "system", "content": record["system"]}, *given]
-    if not isinstance(record.get("tools", []), list):
-        raise BadRow("has `tools` that is not a list. Give a list of JSON schemas")
-    messages, replies = [], []
-    for index, original in enumerate(given):
-        message = {key: value for key, value in original.items() if value is not None}
-        role, what = message.get("role"), f"message {index + 1}"
-        if role not in _ROLES:
-            raise BadRow(f"has the role {role!r} in {what}. Use one of {', '.join(_ROLES)}")
-        calls = message.get("tool_calls", [])
-        if not isinstance(calls, list) or not all(map(_names_a_function, calls)):
-            raise BadRow(f"has `tool_calls` in {what} that are not a list of calls. Give each a function's `name`")
-        message["content"] = _text(message.get("content", "" if calls else None), what)
-        weights = [message.pop(key) for key in ("weight", "loss", "loss_scale") if key in message]
-        if any(weight not in (0, 1) for weight in weights):
-            raise BadRow(f"has a weight other than 0 or 1 in {what}. A reply is either trained on or not")
-        if role == "assistant" and all(weights):
-            if not message["content"].strip() and not calls:
-                raise BadRow(f"has an empty reply in {what}. Write the reply")
-            replies.append(index)
-        messages.append(message)
-    if not any(message["role"] == "assistant" for message in messages):
-        raise BadRow("has no assistant message, so no labels to train on. Add the reply")
-    return Conversation(messages, replies, record.get("tools"))
+def _conversation(record: _Record, turns: list[dict[str, Any]], untrained: int = 0) -> Conversation:
+    system = record.take(record.one_of(("system", "system_prompt")))
+    return read_conversation(turns, system, record.take("tools"), untrained)
 
 
-def _names_a_function(call: Any) -> bool:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    return isinstance(function, dict) and isinstance(function.get("name"), str)
+def _is_turns(value: Any) -> bool:
+    value = as_structure(value)
+    return isinstance(value, list) and bool(value) and all(isinstance(x, dict) and "role" in x for x in value)
 
 
-def _text(value: Any, what: str) -> str:
-    if isinstance(value, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in value):
-        return "".join(_text(part.get("text"), what) for part in value)
-    if type(value) is int:
-        return str(value)
-    if not isinstance(value, str):
-        raise BadRow(f"has no text in {what}. Give a string")
-    return value
+def _first_answer(value: Any, name: str, notes: set[str]) -> str:
+    """Question sets list the answers that count as right."""
+    value = as_structure(value) if name.lower() == "answers" else value
+    value = value["text"] if isinstance(value, dict) and "text" in value else value  # SQuAD
+    if name.lower() in ("answer", "answers") and isinstance(value, list):
+        if not value:
+            raise BadRow(f"has no answer in `{name}`. Add the reply")
+        if any(each != value[0] for each in value):
+            notes.add(f"have several `{name}`, and are trained on the first")
+        value = value[0]["text"] if isinstance(value[0], dict) and "text" in value[0] else value[0]
+    return as_text(value, f"`{name}`")

@@ -1,4 +1,4 @@
-"""A row is one training example."""
+"""A row is one training example, or with packing several that do not see each other."""
 
 from dataclasses import dataclass
 
@@ -17,6 +17,7 @@ class Row:
     ids: NDArray[np.int32]
     labels: NDArray[np.int32]  # unshifted; IGNORE where nothing is trained
     place: str  # file and line
+    positions: NDArray[np.int32] | None = None  # of a pack: they begin anew with each document
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -57,7 +57,8 @@ class StreamCopier(Copier):
 
     def _enqueue(self, ready: torch.cuda.Event, target: Tensor, source: Tensor) -> torch.cuda.Event:
         self._stream.wait_event(ready)
-        with torch.cuda.stream(self._stream):
+        # A new thread is on device 0, and leaving the stream would open a context there.
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             target.copy_(source, non_blocking=True)
         return self._stream.record_event()
 

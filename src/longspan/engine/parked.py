@@ -53,7 +53,8 @@ class Arrivals:
         """Let layer `depth` compute, while layer `then` is on its way."""
         for each in (depth,) if then is None else (depth, then):
             if 0 <= each < len(self._layers) and each not in self._coming:
-                self._coming[each] = [self._send(x) for x in self._layers[each].parameters() if _is_parked(x)]
+                sent = self._coming[each] = []  # one by one, so that after an error `clear` can wait for them
+                sent.extend(self._send(x) for x in self._layers[each].parameters() if _is_parked(x))
         with ExitStack() as stack:
             for parameter, copy, wait in self._coming.pop(depth, ()):
                 wait()

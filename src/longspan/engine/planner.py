@@ -112,8 +112,10 @@ def _choice(subject: Subject, tokens: int, wishes: Wishes, room: Room, tried: Se
     kv, page = each.kv + trains * each.kv_gradients, min(tokens, tried.page_size(subject.grid.size) or tokens)
     streamed = (tokens - page) * kv
     # The tile's own page, and of streamed ones the one in use, the next, and the last on its way out.
-    # The kernel also returns a block's dK and dV before they are added up.
-    kv_here = min(tokens, 4 * page) * kv + min(tokens, PAGE) * each.kv
+    # The kernel also makes a block's dK and dV before they are added up, on a GPU at the width of the queries.
+    config = subject.model.config
+    wider = 1 if subject.device_type == "cpu" else config.num_attention_heads / config.num_key_value_heads
+    kv_here = min(tokens, 4 * page) * kv + min(tokens, PAGE) * each.kv * wider
     fixed = each.working + kv_here + own * each.resident
 
     on_device = {"none": math.inf, "disk": 0, "cpu": 0 if room.host else None}.get(wishes.offload)

@@ -87,7 +87,7 @@ def prepare(
             "Something has replaced this model's forward (a trainer, a device map, a kernel patch), and the engine "
             "would skip it. Call longspan.prepare on a freshly loaded model, before those."
         )
-    _detach(lm)
+    _detach(lm, stay_parked=offload_weights)
     guard = _Guard()
     wishes = Wishes(size, offload, keep_attention, stream_kv, offload_weights, offload_dir)
     engine = Engine(wishes, attn_impl, Spread(ranks, grid))
@@ -134,10 +134,10 @@ class _Attachment:
     hook: torch.utils.hooks.RemovableHandle
 
 
-def _detach(lm: PreTrainedModel) -> None:
+def _detach(lm: PreTrainedModel, stay_parked: bool = False) -> None:
     if attachment := vars(lm).pop("_longspan", None):
         attachment.hook.remove()
-        if attachment.engine.wishes.offload_weights:
+        if attachment.engine.wishes.offload_weights and not stay_parked:
             unpark(lm.base_model.layers, lm.device)
 
 
@@ -163,6 +163,8 @@ def _dispatcher(kind: type[PreTrainedModel]) -> Callable[..., Any]:
         named = dict(zip(positional, args, strict=False), **kwargs)
         if named.get("labels") is None:
             if self.training and torch.is_grad_enabled():
+                if attachment.engine.wishes.offload_weights:
+                    raise Refused("With offload_weights a model trains only through the engine. Pass labels.")
                 warnings.warn(
                     "Without labels a prepared model runs untiled, in the stock model's memory.", stacklevel=1
                 )

@@ -64,7 +64,7 @@ def _untouched(module: nn.Module) -> bool:
 def _lora_forward(module: Any, name: str, x: Tensor) -> Tensor:
     out = module.base_layer(x.flatten(0, -2))  # two-dimensional, because writing into a view costs a copy in backward
     low = module.lora_A[name](module.lora_dropout[name](x)).flatten(0, -2)
-    out.addmm_(low, module.lora_B[name].weight.t().to(out.dtype), alpha=module.scaling[name])
+    out.addmm_(low.to(out.dtype), module.lora_B[name].weight.t().to(out.dtype), alpha=module.scaling[name])
     return out.unflatten(0, x.shape[:-1])
 
 

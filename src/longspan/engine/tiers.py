@@ -12,7 +12,7 @@ from longspan.engine.copier import Copier, Wait
 Place = TypeVar("Place")
 
 _ALIGNMENT = 512
-_SLABS = 2**24, 2**30  # the least and the largest, unless one tensor is larger
+_SLABS = 2**24, 2**30  # only two sizes, because PyTorch keeps freed slabs for others of their size
 
 
 class Tier(ABC, Generic[Place]):
@@ -67,8 +67,8 @@ class HostTier(Tier[Tensor]):
     def _new_place(self, size: int) -> Tensor:
         fitting = next((index for index, rest in enumerate(self._rests) if len(rest) >= size), None)
         if fitting is None:
-            least, largest = _SLABS
-            slab = max(size, least, min(16 * size, largest))
+            small, large = _SLABS
+            slab = max(size, small if size <= small // 64 else large)
             self._rests.append(self._copier.host_buffer(1 << (slab - 1).bit_length()))
         rest = self._rests.pop(-1 if fitting is None else fitting)
         self._rests.append(rest[size + -size % _ALIGNMENT :])

@@ -48,6 +48,10 @@ def fake_twin(model: PreTrainedModel, mode: FakeTensorMode, depth: int, packed: 
                 vars(new)[name] = config if value is model.config else value
         vars(new).update({name: value for name, value in _NUMBERLESS.items() if name in vars(module)})
         vars(new)["_parameters"] = {name: fake(x) for name, x in module._parameters.items()}
+        if bits_of(module):  # DoRA reads the matrix
+            shape = module.out_features, module.in_features
+            with mode:
+                new._parameters["weight"] = nn.Parameter(torch.empty(shape, dtype=model.dtype, device="cpu"), False)
         vars(new)["_buffers"] = {name: fake(x) for name, x in module._buffers.items()}
         vars(new)["_modules"] = {name: x if x is None else twin(x) for name, x in module._modules.items()}
         return new

@@ -6,6 +6,7 @@ from pathlib import Path
 from transformers import PreTrainedModel
 
 from longspan.engine.disk import is_in_memory, offload_folder
+from longspan.errors import Refused
 from longspan.models.build import rehearse
 from longspan.models.placement import Placement
 from longspan.models.quantise import settle_quantisation
@@ -28,6 +29,11 @@ class Blueprint:
 def draw_up(options: SftOptions, placement: Placement) -> Blueprint:
     source = find_model(options)
     context = extend_context(source.config, options)
+    rope = (getattr(source.config, "rope_parameters", None) or {}).get("rope_type")
+    if options.packing and rope in ("dynamic", "longrope"):
+        raise Refused(
+            f"Under {rope} RoPE the longest row of a pack would change the others' positions. Leave out --packing."
+        )
     folder = offload_folder(options.offload_dir)
     options = options.model_copy(
         update={
@@ -37,7 +43,8 @@ def draw_up(options: SftOptions, placement: Placement) -> Blueprint:
             "rope_scaling": context.rope,
             "max_model_len": context.limit,
             "max_length": options.max_length or context.limit,
-            "chat_template": options.chat_template and str(Path(options.chat_template).expanduser().absolute()),
+            "chat_template": _absolute(options.chat_template, builtin="plain"),
+            "dataset_cache_dir": _absolute(options.dataset_cache_dir),
             "offload_dir": options.offload_dir and str(folder),
         }
     )
@@ -58,3 +65,7 @@ def draw_up(options: SftOptions, placement: Placement) -> Blueprint:
     if (options.offload_dir or options.offload == "disk") and is_in_memory(folder):
         notices.append(f"{folder} is itself in memory, so offloading there frees none. Name a disk as --offload_dir.")
     return Blueprint(options, source, placement, skeleton, grid, notices)
+
+
+def _absolute(path: str | None, builtin: str | None = None) -> str | None:
+    return path if path in (None, builtin) else str(Path(str(path)).expanduser().absolute())

@@ -69,8 +69,6 @@ def rehearse(source: Source, options: SftOptions, placement: Placement) -> PreTr
                 "Check --model and --attn_impl."
             ) from error
         _adapt(model, options)
-        for parameter in model.parameters():  # on the meta device PEFT leaves its adapters in fp32
-            parameter.data = parameter.data.to(placement.dtype)
         if options.engine == "tiled":
             check_model(model)
         layers: list[Any] = [x for part in model.modules() if isinstance(part, nn.ModuleList) for x in part.modules()]

@@ -23,7 +23,10 @@ class Projection:
             return
         gradient, self._weight.grad = self._tall(self._weight.grad), None
         if renew or self.basis is None:
-            basis = torch.linalg.svd(gradient, full_matrices=False).Vh[: self.proxy.shape[1]].t()
+            # The right singular vectors, at a fraction of the time and memory of a full decomposition.
+            square = gradient.t() @ gradient
+            square /= square.max().clamp(min=torch.finfo(square.dtype).tiny)
+            basis = torch.linalg.eigh(square).eigenvectors.flip(1)[:, : self.proxy.shape[1]]
             # A singular vector's sign is the solver's whim, and ranks on different machines must agree on it.
             self.basis = (basis * basis.gather(0, basis.abs().argmax(0, keepdim=True)).sign()).contiguous()
         self.proxy.zero_().grad = gradient @ self.basis

@@ -12,6 +12,7 @@ from longspan.text import nearest
 
 def add_lora(model: PreTrainedModel, options: TuningOptions) -> PeftModel:
     """Adapters take the model's dtype. The optimizer holds them in fp32."""
+    dtype = model.dtype
     targets = [name for name in options.target_modules if name != "all-linear"]
     _check_names(model, "target_modules", targets)
     _check_names(model, "modules_to_save", options.modules_to_save)
@@ -34,9 +35,12 @@ def add_lora(model: PreTrainedModel, options: TuningOptions) -> PeftModel:
         use_dora=options.use_dora,
     )
     try:
-        return get_peft_model(model, config, autocast_adapter_dtype=False)
+        adapted = get_peft_model(model, config, autocast_adapter_dtype=False)
     except (TypeError, ValueError) as error:
         raise Refused(f"PEFT refused: {first_line(error)}. Change --target_modules or --modules_to_save.") from error
+    for parameter in (x for x in adapted.parameters() if x.requires_grad):
+        parameter.data = parameter.data.to(dtype)  # on 8-bit layers and on the meta device PEFT leaves them in fp32
+    return adapted
 
 
 def _check_names(model: PreTrainedModel, flag: str, names: list[str]) -> None:

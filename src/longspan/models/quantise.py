@@ -26,7 +26,8 @@ def settle_quantisation(config: PreTrainedConfig, options: SftOptions) -> dict[s
         raise Refused("The model's weights are quantised, so they cannot train. Use --tuner_type lora.")
     for name in found.keys() & options.model_fields_set:
         if getattr(options, name) not in (None, found[name]):
-            raise Refused(f"The model is already quantised, with {name} {found[name]}. Leave out --{name}.")
+            remedy = "Use --tuner_type lora" if options.tuner_type == "qlora" else "Use it as it is"
+            raise Refused(f"The model is already quantised, with {name} {found[name]}. {remedy}, without --{name}.")
     return found
 
 
@@ -63,3 +64,9 @@ def packed_size(linear: nn.Linear, options: SftOptions) -> float:
     if options.quant_bits == 8:
         return count + 4 * linear.out_features
     return count / 2 + count / 64 * (1 + 4 / 256 if options.bnb_4bit_use_double_quant else 4)
+
+
+def with_exact_state(model: nn.Module) -> set[str]:
+    """Parameters whose optimizer state is never in 8 bits: embeddings, whose rare rows make that unstable."""
+    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    return {name for name, parameter in model.named_parameters() if id(parameter) in tables}

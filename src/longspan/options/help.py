@@ -4,18 +4,21 @@ import shutil
 import textwrap
 
 from longspan.options.kinds import forms, takes_several
-from longspan.options.schema import GROUPS, PlanOptions
+from longspan.options.schema import COMMANDS, GROUPS
 from longspan.options.swift import ALIASES
 
 _OVERVIEW = """\
 usage: longspan COMMAND [CONFIG.yaml] [--flag VALUE ...]
 
   sft    Fine-tune a Hugging Face language model on long text, with exact gradients.
-  plan   Say what that run would need and whether it fits, without loading weights."""
+  plan   Say what that run would need and whether it fits, without loading weights.
+  data   Show the rows that it would train on: their layout, their lengths, and what is learnt."""
 _USAGE = {
     "sft": "usage: longspan sft [CONFIG.yaml] --model MODEL --dataset FILE [FILE ...] [--flag VALUE ...]",
     "plan": "usage: longspan plan [CONFIG.yaml] --model MODEL --max_length N [--flag VALUE ...]\n\n"
     "The model may be a folder with only config.json. With --dataset, its longest rows are planned for.",
+    "data": "usage: longspan data [CONFIG.yaml] --model MODEL --dataset FILE [FILE ...] [--flag VALUE ...]\n\n"
+    "It needs the model's tokenizer, and not its weights. It also accepts the other flags of sft.",
 }
 _FLAGS = "Flags are ms-swift's; --flag-name works as well as --flag_name. They override the YAML file."
 _INDENT = 36
@@ -25,7 +28,9 @@ def command_help(command: str | None) -> str:
     """Without a command, the list of commands and then the help of `sft`."""
     width = min(max(shutil.get_terminal_size((120, 24)).columns, 72), 120)
     lines = [_USAGE[command] if command else f"{_OVERVIEW}\n\n{_USAGE['sft']}", "", _FLAGS]
-    for title, group in ({"Plan": PlanOptions} | GROUPS if command == "plan" else GROUPS).items():
+    groups = {title: GROUPS[title] for title in (("Model", "Data") if command == "data" else GROUPS)}
+    own = {"Result": COMMANDS[command]} if command and COMMANDS[command].model_fields else {}
+    for title, group in (own | groups).items():
         lines += ["", f"{title}:"]
         for name, field in group.model_fields.items():
             name = field.alias or name

@@ -3,9 +3,10 @@
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from longspan.options.schema import PlanOptions, SftOptions
+from longspan.options.schema import COMMANDS, Group, SftOptions
 
-FIELDS = SftOptions.model_fields | {field.alias or name: field for name, field in PlanOptions.model_fields.items()}
+_GROUPS: list[type[Group]] = [SftOptions, *COMMANDS.values()]
+FIELDS = {field.alias or name: field for group in _GROUPS for name, field in group.model_fields.items()}
 _WORDS = {bool: ["true", "false"], int: ["N"], float: ["X"], str: ["TEXT"], dict: ["JSON"], NoneType: []}
 
 

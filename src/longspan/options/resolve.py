@@ -1,15 +1,17 @@
 """From names and unchecked values to options, with one message for what is wrong."""
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from longspan.errors import Refused
-from longspan.options.kinds import FIELDS, forms
-from longspan.options.schema import LengthOptions, PlanOptions, SftOptions
+from longspan.options.kinds import forms
+from longspan.options.schema import Group, LengthOptions, SftOptions
 from longspan.options.swift import ALIASES, IGNORED, UNAVAILABLE, translate
 from longspan.text import nearest
+
+Own = TypeVar("Own", bound=Group)
 
 ROWS_PER_STEP = 16
 _LORA_ONLY = ("lora_rank", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "use_rslora", "use_dora")
@@ -35,10 +37,12 @@ def check_values(given: dict[str, Any]) -> tuple[SftOptions, list[str]]:
     return options, notices + [f"--{name} has no effect {why}." for name, why in _idle(options)]
 
 
-def check_plan_values(given: dict[str, Any]) -> tuple[PlanOptions, SftOptions, list[str]]:
-    own = {name: given[name] for name in given.keys() & (FIELDS.keys() - SftOptions.model_fields.keys())}
+def check_command_values(given: dict[str, Any], kind: type[Own]) -> tuple[Own, SftOptions, list[str]]:
+    """For a command that takes the options in `kind` besides those of `sft`."""
+    names = {field.alias or name for name, field in kind.model_fields.items()}
+    own = {name: value for name, value in given.items() if name in names}
     try:
-        return PlanOptions(**own), *check_values({name: value for name, value in given.items() if name not in own})
+        return kind(**own), *check_values({name: value for name, value in given.items() if name not in own})
     except ValidationError as error:
         raise Refused(_explain(error, own)) from None
 
@@ -50,7 +54,7 @@ def complete(
     if not options.model:
         raise Refused("No model was named. Add --model with a hub id or a folder.")
     if needs_data and not options.dataset:
-        raise Refused("No data was named. Add --dataset with one or more JSONL files.")
+        raise Refused("No data was named. Add --dataset with files, folders or hub ids.")
     if options.val_dataset and options.split_dataset_ratio:
         raise Refused("--val_dataset and --split_dataset_ratio both choose validation rows. Keep one.")
     if options.tuner_type != "full" and not options.target_modules:
@@ -62,6 +66,8 @@ def complete(
         )
     if options.quant_bits and options.tuner_type == "full":
         raise Refused("Quantised weights cannot train. Leave out --quant_bits, or use --tuner_type lora.")
+    if options.packing and options.engine == "stock":
+        raise Refused("Only the tiled engine keeps packed rows apart. Leave out --packing or --engine stock.")
     if options.use_galore and options.tuner_type != "full":
         raise Refused("--use_galore is a way to train every weight. Add --tuner_type full, or leave it out.")
     if options.stream_kv is True and options.offload == "none":

@@ -13,6 +13,7 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     TypeAdapter,
@@ -46,6 +47,16 @@ def _checked_size(size: str) -> str:
         if to_bytes(size) >= 2**20:
             return size
     raise PydanticCustomError("size", "Input should be a size with its unit, such as 24GiB")
+
+
+def _checked_encoding(name: str) -> str:
+    try:
+        b"a".decode(name, "ignore")
+    except LookupError:
+        raise PydanticCustomError(
+            "encoding", "Input should be an encoding that Python knows, such as gb18030"
+        ) from None
+    return name
 
 
 Size = Annotated[str, BeforeValidator(str), AfterValidator(_checked_size)]
@@ -115,18 +126,33 @@ class TuningOptions(Group):
 
 
 class DataOptions(Group):
-    dataset: Several = option([], "JSONL files to train on. FILE#N takes N rows at random. Required.")
-    val_dataset: Several = option([], "JSONL files for the validation loss.")
+    dataset: Several = option(
+        [], "Files, folders, patterns or hub ids, as NAME[:SUBSET][#N]. #N takes N rows. Required."
+    )
+    val_dataset: Several = option([], "The same, for the validation loss.")
     split_dataset_ratio: Share = option(0.0, "Share of the training rows to hold out for validation instead.")
+    columns: Annotated[dict[str, str], BeforeValidator(_from_json)] | None = option(
+        None, 'Give columns their roles: {"body": "context", "notes": "_"}. Those with one role are joined; _ drops.'
+    )
     system: str | None = option(None, "System prompt for conversations that have none.")
-    chat_template: PathText | None = option(None, "A Jinja file to use in place of the model's chat template.")
+    chat_template: PathText | None = option(
+        None, "A Jinja file to use in place of the model's chat template, or plain."
+    )
     max_length: PositiveInt | None = option(None, "Most tokens in a row. Default: the model's limit.")
-    truncation_strategy: Literal["error", "delete"] = option("error", "What happens to a row over max_length.")
+    truncation_strategy: Literal["error", "delete", "left", "right", "middle", "split"] = option(
+        "error", "For a row over max_length: refuse it, drop it, drop that part of its prompt, or split plain text."
+    )
+    packing: bool = option(False, "Join rows into packs of max_length, within which they do not see each other.")
     loss_scale: Literal["default", "last_round", "all"] = option(
         "default", "Train on replies, the last one, or all text."
     )
     dataset_shuffle: bool = option(True, "Shuffle the rows anew in each epoch.")
     strict: bool = option(True, "Refuse a broken row. false: skip it and count it.")
+    dataset_encoding: Annotated[str, AfterValidator(_checked_encoding)] | None = option(
+        None, "The encoding of files that are not Unicode, such as gb18030 or cp1252."
+    )
+    dataset_num_proc: PositiveInt | None = option(None, "Threads that tokenise. Default: one for each core, up to 8.")
+    dataset_cache_dir: PathText | None = option(None, "Where tokens are kept. Default: ~/.cache/longspan.")
 
 
 class StepsOptions(Group):
@@ -220,8 +246,21 @@ class SftOptions(
     """All groups together. Pydantic lists the last base's fields first."""
 
 
-class PlanOptions(Group):
+class ResultOptions(Group):
+    json_file: PathText | None = Field(None, alias="json", description="Also write the result to this file.")
+
+
+class PlanOptions(ResultOptions):
     """What `plan` takes besides the options of `sft`."""
 
     device: Literal["auto", "cpu", "cuda"] = option("auto", "Plan for this kind of device, even if it is not here.")
-    json_file: PathText | None = Field(None, alias="json", description="Also write the result to this file.")
+
+
+class DataCommandOptions(ResultOptions):
+    """What `data` takes besides the options of `sft`."""
+
+    samples: NonNegativeInt = option(3, "Rows to show.")
+    dump: PathText | None = option(None, "Write the training rows' input_ids and labels to this file, as JSONL.")
+
+
+COMMANDS: dict[str, type[Group]] = {"sft": Group, "plan": PlanOptions, "data": DataCommandOptions}

@@ -42,7 +42,7 @@ def _steps(estimator: Estimator) -> Iterator[dict[str, Any]]:
     for name, value in exact.items():
         if getattr(options, name) != value:
             yield {name: value}
-    if options.offload == "none":
+    if options.offload in ("none", "disk"):
         yield {"offload": "auto"}
     for name in ("keep_attention", "stream_kv"):
         if getattr(options, name) != "auto":

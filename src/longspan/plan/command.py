@@ -3,18 +3,19 @@
 import json
 import shlex
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 from longspan.data.batches import largest_batch
-from longspan.data.dataset import load_data, locate
+from longspan.data.dataset import load_data
 from longspan.data.encode import Encoder
 from longspan.devices import GIB
-from longspan.engine.support import check_config
-from longspan.errors import Failed, Refused, first_line
+from longspan.engine.support import FAMILIES
+from longspan.errors import Refused, paths_checked
+from longspan.files import write_result
 from longspan.models.blueprint import Blueprint, draw_up
 from longspan.models.placement import choose_placement
-from longspan.options.resolve import check_plan_values, complete
+from longspan.options.resolve import check_command_values, complete
+from longspan.options.schema import PlanOptions
 from longspan.parallel.machines import check_sequence_size, read_machines
 from longspan.plan.advice import remedies
 from longspan.plan.estimate import Estimate, Estimator
@@ -29,21 +30,18 @@ def plan(**given: Any) -> dict[str, Any]:
 
     Takes the options of `sft`, of which `dataset` may be left out, and `device` and `json`.
     """
-    own, options, notices = check_plan_values(given)
+    own, options, notices = check_command_values(given, PlanOptions)
     if options.resume_from_checkpoint:
         raise Refused("A plan does not read checkpoints. Leave out --resume_from_checkpoint, and name --model.")
     machines = read_machines(options.sequence_parallel_size)
     check_sequence_size(options.sequence_parallel_size, machines.ranks)
     groups = machines.ranks // options.sequence_parallel_size
     options = complete(options, groups, needs_data=False)
-    try:
+    with paths_checked():
         blueprint = draw_up(options, choose_placement(options.torch_dtype, device_type=own.device))
-        check_config(blueprint.source.config)
+        if (family := blueprint.source.config.model_type) not in FAMILIES:
+            raise Refused(f"A plan covers {', '.join(FAMILIES)} models, and not {family}. Try a step of `sft` instead.")
         length, tokens = _lengths(blueprint, notices)
-    except OSError as error:
-        raise Refused(
-            f"Cannot use a path that was given: {first_line(error)}. Check it and its permissions."
-        ) from error
 
     estimator = Estimator(blueprint, survey(blueprint.options, blueprint.placement.device, machines.ranks_each), groups)
     estimate = estimator.at(tokens)
@@ -51,10 +49,7 @@ def plan(**given: Any) -> dict[str, Any]:
     result["command"] = _command({name: value for name, value in given.items() if name not in ("device", "json")})
     print(printable(render(estimator, estimate, result, notices + blueprint.notices)))
     if own.json_file:
-        try:
-            Path(own.json_file).expanduser().write_text(json.dumps(result, indent=2) + "\n")
-        except OSError as error:
-            raise Failed(f"Cannot write {own.json_file}: {error.strerror}. Give another --json.") from error
+        write_result(own.json_file, [json.dumps(result, indent=2) + "\n"])
     return result
 
 
@@ -63,11 +58,9 @@ def _lengths(blueprint: Blueprint, notices: list[str]) -> tuple[int, int]:
     options, source, batch = blueprint.options, blueprint.source, blueprint.options.per_device_train_batch_size
     length, tokens = options.max_length or 0, batch * (options.max_length or 0)
     if options.dataset:
-        for name in options.dataset + options.val_dataset:
-            locate(name)
         data = load_data(options, Encoder(source.tokenizer, source.config.vocab_size, options, datetime.now()))
         notices += data.notices
-        length, tokens = max(map(len, data.train)), largest_batch(data.train, batch)
+        length, tokens = int(data.train.lengths.max()), largest_batch(data.train, batch)
     if options.max_model_len and length > options.max_model_len:
         notices.append(f"The model is made for {options.max_model_len:,} tokens. Consider --rope_scaling yarn.")
     return length, tokens

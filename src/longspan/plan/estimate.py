@@ -9,6 +9,7 @@ from longspan.engine.planner import Choice, Planner, Room
 from longspan.engine.trace import Subject
 from longspan.models.blueprint import Blueprint
 from longspan.models.build import wishes_of
+from longspan.options.schema import SftOptions
 from longspan.parallel.grid import Grid, choose_grid
 from longspan.plan.machine import Machine
 from longspan.plan.stock import stock_activations
@@ -48,7 +49,7 @@ class Estimator:
 
     @cached_property
     def weights(self) -> Weights:
-        return weigh(self.blueprint.skeleton, self.blueprint.options, has_host=bool(self.machine.host))
+        return self._weigh(self.blueprint.options)
 
     @cached_property
     def room(self) -> Room:
@@ -81,7 +82,7 @@ class Estimator:
     def baseline(self, tokens: int) -> float:
         """The device's peak with the stock model on one rank."""
         options = self.blueprint.options.model_copy(update={"engine": "stock"})
-        weights = weigh(self.blueprint.skeleton, options, has_host=bool(self.machine.host))
+        weights = self._weigh(options)
         return self.machine.process + weights.device + max(self._stock(tokens), weights.update)
 
     def longest(self) -> int:
@@ -103,9 +104,12 @@ class Estimator:
     def with_options(self, **changes: object) -> "Estimator":
         """For other options that leave the model's structure as it is."""
         options, grid = self.blueprint.options.model_copy(update=changes), self.blueprint.grid
-        if "sequence_parallel_size" in changes:
+        machine = self.machine
+        if "sequence_parallel_size" in changes:  # more ranks on as many machines, whose host and disk they share
+            share = self.blueprint.options.sequence_parallel_size / options.sequence_parallel_size
+            machine = machine._replace(host=machine.host * share, disk=machine.disk * share)
             grid = choose_grid("auto", options.sequence_parallel_size, self.blueprint.source.config.num_attention_heads)
-        return replace(self, blueprint=replace(self.blueprint, options=options, grid=grid))
+        return replace(self, blueprint=replace(self.blueprint, options=options, grid=grid), machine=machine)
 
     def describe_shortage(self, estimate: Estimate) -> str:
         machine = self.machine
@@ -116,6 +120,9 @@ class Estimator:
         }[name := str(estimate.shortage)]
         what = name if name == "disk" else f"{name} memory"
         return f"{needed / GIB:.2f} GiB of {what}, and {there / GIB:.2f} GiB is usable ({machine.notes[name]})"
+
+    def _weigh(self, options: SftOptions) -> Weights:
+        return weigh(self.blueprint.skeleton, self.blueprint.source.config, options, has_host=bool(self.machine.host))
 
     def _stock(self, tokens: int) -> float:
         rows = self.blueprint.options.per_device_train_batch_size

@@ -88,6 +88,7 @@ def refusal(estimator: Estimator, estimate: Estimate, remedies: list[str], longe
     ways = remedies + [f"--max_length {longest} --truncation_strategy delete"] * (longest > 0)
     full = estimator.blueprint.options.tuner_type == "full"
     tried = f"It would fit with: {'; or '.join(ways)}." if ways else "Use a smaller model or a larger device."
+    tried += " Or name a larger disk as --offload_dir." * (estimate.shortage == "disk")
     tried += " --tuner_type lora needs far less." * full
     return f"It does not fit: it needs {estimator.describe_shortage(estimate)}. {tried}"
 

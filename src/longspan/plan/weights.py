@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.quantizers.quantizers_utils import should_convert_module
 
+from longspan.engine.support import quantisation
 from longspan.models.galore import projected_names, projected_shape
-from longspan.models.quantise import packed_size
+from longspan.models.quantise import packed_size, with_exact_state
 from longspan.options.schema import SftOptions
 
 _LEAST_8BIT = 4096  # bitsandbytes keeps the state of a smaller tensor in fp32
@@ -26,18 +28,22 @@ class Weights(NamedTuple):
         return self.weights + self.gradients + self.optimizer
 
 
-def weigh(model: PreTrainedModel, options: SftOptions, has_host: bool) -> Weights:
-    """`model` is adapted, and not quantised."""
+def weigh(model: PreTrainedModel, config: PreTrainedConfig, options: SftOptions, has_host: bool) -> Weights:
+    """`model` is adapted, and not quantised. `config` is the checkpoint's own."""
     layers = model.base_model.layers
     sizes: dict[Tensor, float] = {x: x.nbytes for x in model.parameters()}
-    for module in layers.modules() if options.quant_bits else ():
-        if type(module) is nn.Linear and not module.weight.requires_grad:
-            sizes[module.weight] = packed_size(module, options)
+    skipped, scales = quantisation(config).get("llm_int8_skip_modules"), 0.0
+    for name, module in layers.named_modules(prefix=f"{model.base_model_prefix}.layers") if options.quant_bits else ():
+        is_frozen = type(module) is nn.Linear and not module.weight.requires_grad
+        if is_frozen and should_convert_module(name.removesuffix(".base_layer"), skipped):
+            sizes[module.weight] = module.weight.numel() * (options.quant_bits or 0) / 8
+            scales += packed_size(module, options) - sizes[module.weight]  # which are never parked
     frozen = [sum(sizes[x] for x in layer.parameters() if not x.requires_grad) for layer in layers]
     parked = sum(frozen) if options.offload_weights and has_host and options.engine == "tiled" else 0
     visiting = 2 * max(frozen) if parked else 0
 
     projected = projected_names(model) if options.use_galore else set()
+    exact = with_exact_state(model)
     gradients = optimizer = update = 0.0
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
@@ -47,11 +53,11 @@ def weigh(model: PreTrainedModel, options: SftOptions, has_host: bool) -> Weight
         optimizer += 4 * count * (parameter.element_size() < 4)
         if name in projected:
             rows, rank = projected_shape(parameter, options.galore_rank)
-            update = max(update, 4 * 4 * count)  # the decomposition's copy, factors and workspace
+            update = max(update, 4 * 5 * min(parameter.shape) ** 2)  # a square matrix, its eigenvectors and workspace
             count = rows * rank
             optimizer += 4 * (count + min(parameter.shape) * rank)  # the proxy and the basis
-        is_8bit = options.optim == "adamw_8bit" and count >= _LEAST_8BIT
+        is_8bit = options.optim == "adamw_8bit" and count >= _LEAST_8BIT and name not in exact
         optimizer += count * (0 if options.optim == "sgd" else 2 * (1 + 4 / 256) if is_8bit else 8)
         if is_8bit and not has_host:  # a CPU takes the step on fp32 copies of the state
             update = max(update, 5 * 4 * count)
-    return Weights(sum(sizes.values()) - parked + visiting, gradients, optimizer, parked, update)
+    return Weights(sum(sizes.values()) + scales - parked + visiting, gradients, optimizer, parked, update)

@@ -10,7 +10,7 @@ from transformers.utils import logging
 from longspan.devices import GIB, is_out_of_memory, unfragmented
 from longspan.engine.prepare import engine_of
 from longspan.engine.spread import Spread, weight_samples
-from longspan.errors import Failed, Refused, first_line
+from longspan.errors import Failed, Refused, paths_checked
 from longspan.models.build import build_model
 from longspan.parallel.world import World
 from longspan.stopping import stop_requests
@@ -30,12 +30,8 @@ def run_job(given: dict[str, Any], world: World) -> Path:
     """Returns the last checkpoint."""
     terminal = Terminal(quiet=not world.leads)
     with terminal.showing_warnings(), _transformers_hushed(not world.leads):
-        try:
+        with paths_checked():
             setup = set_up(given, world)
-        except OSError as error:
-            raise Refused(
-                f"Cannot use a path that was given: {first_line(error)}. Check it and its permissions."
-            ) from error
         terminal.console.print(summary(setup, world.seat.ranks), soft_wrap=True)
         for notice in setup.notices:
             terminal.note(notice)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from longspan.data.batches import Steps, collate, deal, split
 from longspan.data.row import Row
+from longspan.data.rows import Rows
 from longspan.devices import GIB, peak_memory
 from longspan.engine.prepare import engine_of
 from longspan.errors import Failed
@@ -22,6 +23,8 @@ from longspan.parallel.world import Layout, World
 from longspan.train.events import Listener, Record
 from longspan.train.keeper import Keeper
 from longspan.train.optimizer import Optimizer
+
+_VALIDATION_BATCHES = 32  # for each data-parallel group, that are read and dealt out at once
 
 
 class Outcome(NamedTuple):
@@ -46,7 +49,7 @@ class Loop:
     device: torch.device
     optimizer: Optimizer
     steps: Steps
-    validation: Sequence[Row]
+    validation: Rows
     options: SftOptions
     listeners: Sequence[Listener]
     keeper: Keeper
@@ -84,17 +87,22 @@ class Loop:
 
     def validate(self) -> float:
         start = time.perf_counter()
-        tokens = sum(map(len, self.validation))
+        rows, batch = self.validation, self.options.per_device_eval_batch_size
+        tokens, labelled = int(rows.lengths.sum()), int(rows.trained.sum())
+        before, loss, correct = 0, 0.0, 0
 
         def report(done: float) -> None:
             for listener in self.listeners:
-                listener.validating(done / tokens)
+                listener.validating((before + done) / tokens)
 
         self.model.eval()
-        with torch.no_grad():
-            loss, correct = self._pass(self.validation, self.options.per_device_eval_batch_size, report)
+        size = _VALIDATION_BATCHES * batch * self.layout.data_size
+        for part in (rows[first : first + size] for first in range(0, len(rows), size)):
+            with torch.no_grad():
+                more_loss, more_correct = self._pass(part, labelled, batch, report)
+            before, loss, correct = before + sum(map(len, part)), loss + more_loss, correct + more_correct
         self.model.train()
-        accuracy = correct / sum(row.trained for row in self.validation)
+        accuracy = correct / labelled
         self._log({"eval_loss": loss, "eval_token_acc": accuracy, "eval_runtime": time.perf_counter() - start})
         return loss
 
@@ -111,12 +119,12 @@ class Loop:
         while True:
             # Dropout depends on the seed, the step and the layout alone, so a resumed run draws the same masks.
             torch.manual_seed(self.options.seed * 1_000_003 + self.step + 1 + self.layout.data_rank * 2_654_435_761)
-            loss, correct = self._pass(rows, self.options.per_device_train_batch_size, report)
+            loss, correct = self._pass(rows, labelled, self.options.per_device_train_batch_size, report)
             if not math.isfinite(loss):
                 raise self._not_finite("loss", rows)
             self.optimizer.sum_gradients(everyone)
             self._wait_for_device()
-            with self.keeper.lock:
+            with self.keeper.lock, activity.unhurried(self.options.use_galore):  # its decompositions can take minutes
                 norm = self.optimizer.step(self.step) if labelled else 0.0
                 if math.isfinite(norm):
                     self.keeper.step += 1
@@ -135,12 +143,13 @@ class Loop:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
-    def _pass(self, rows: Sequence[Row], batch_size: int, report: Callable[[float], None]) -> tuple[float, int]:
-        """The mean loss over all labelled tokens of `rows`, backpropagated when training, and the correct tokens.
+    def _pass(
+        self, rows: Sequence[Row], labelled: int, batch_size: int, report: Callable[[float], None]
+    ) -> tuple[float, int]:
+        """The summed loss of `rows` over `labelled`, backpropagated when training, and the correct tokens.
 
         This rank takes its group's rows, and of those its slices. Its gradients are of that part alone.
         """
-        labelled = sum(row.trained for row in rows)
         mine = deal(rows, self.layout.data_size)[self.layout.data_rank]
         everyones = sum(map(len, rows)) / max(1, sum(map(len, mine)))  # tokens done, for each that this group does
         total, correct, done, tokens = 0.0, 0, 0, 0

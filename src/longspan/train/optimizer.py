@@ -9,6 +9,7 @@ from transformers import get_scheduler
 
 from longspan.errors import Refused
 from longspan.models.galore import Projection, projected_names
+from longspan.models.quantise import with_exact_state
 from longspan.options.schema import SftOptions
 from longspan.parallel.ranks import Ranks
 
@@ -58,6 +59,9 @@ class Optimizer:
             from bitsandbytes.optim import AdamW8bit
 
             self._inner = AdamW8bit(groups, lr=1.0, betas=(options.adam_beta1, options.adam_beta2))
+            for table in (self._stepped[name] for name in with_exact_state(model) & self._stepped.keys()):
+                # State that exists is used in its own dtype. The library's override for this is process-wide.
+                self._inner.state[table] = {"step": 0, **{x: torch.zeros_like(table) for x in ("state1", "state2")}}
         else:  # fused, because the other forms allocate temporaries of the parameters' size
             self._inner = torch.optim.AdamW(groups, lr=1.0, betas=(options.adam_beta1, options.adam_beta2), fused=True)
         warmup = math.ceil(options.warmup_ratio * total_steps)

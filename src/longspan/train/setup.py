@@ -5,10 +5,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from longspan.attention.select import Choice, Heads, choose_kernel
 from longspan.data.batches import Steps, largest_batch
-from longspan.data.dataset import Data, load_data, locate
+from longspan.data.dataset import Data, load_data
 from longspan.data.encode import Encoder
+from longspan.data.sources import locate
 from longspan.engine.settings import head_size
 from longspan.errors import Refused
 from longspan.models.blueprint import Blueprint, draw_up
@@ -31,7 +34,7 @@ from longspan.train.resume import check_same_run, find_checkpoint, with_saved_op
 
 _LOCAL = {
     *("model", "dataset", "val_dataset", "chat_template", "resume_from_checkpoint"),
-    *("offload_dir", "device_memory", "host_memory"),
+    *("offload_dir", "device_memory", "host_memory", "dataset_cache_dir", "dataset_num_proc"),
 }
 
 
@@ -78,8 +81,10 @@ def set_up(given: dict[str, Any], world: World | None = None) -> Setup:
     require_bitsandbytes(options)
     kernel = _choose_kernel(blueprint) if options.engine == "tiled" else None
 
-    data = load_data(options, Encoder(source.tokenizer, source.config.get_text_config().vocab_size, options, started))
-    _check_positions(source, max(map(len, data.train + data.validation)), options.max_model_len, notices)
+    encoder = Encoder(source.tokenizer, source.config.get_text_config().vocab_size, options, started)
+    data = load_data(options, encoder, quiet=not world.leads)
+    longest = int(max(data.documents.lengths.max(), 0 if options.packing else data.validation.lengths.max(initial=0)))
+    _check_positions(source, longest, options.max_model_len, notices)
     fingerprint = data.fingerprint()
     if resumed:
         check_same_run(options, rows_per_step, fingerprint, resumed, notices)
@@ -100,10 +105,18 @@ def set_up(given: dict[str, Any], world: World | None = None) -> Setup:
 
 
 def _check_fit(estimator: Estimator, data: Data) -> Estimate:
-    tokens = largest_batch(data.train, estimator.blueprint.options.per_device_train_batch_size)
+    options = estimator.blueprint.options
+    tokens = largest_batch(data.train, options.per_device_train_batch_size)
     if (estimate := estimator.at(tokens, exact=False)).shortage and (estimate := estimator.at(tokens)).shortage:
         message = refusal(estimator, estimate, remedies(estimator, tokens), estimator.longest())
         raise Refused(f"{message} To try regardless, overstate --device_memory. `longspan plan` shows the parts.")
+    with torch.no_grad():
+        tokens = largest_batch(data.validation, options.per_device_eval_batch_size)
+        if tokens and (other := estimator.at(tokens, exact=False)).shortage:
+            raise Refused(
+                f"A validation batch needs {estimator.describe_shortage(other)}. "
+                "Lower --per_device_eval_batch_size, or leave out its longest rows."
+            )
     return estimate
 
 
@@ -114,7 +127,7 @@ def _check_same_job(
     own = {f"--{name}": value for name, value in options.model_dump(exclude=_LOCAL).items()}
     own["the step to resume from"] = resumed.step if resumed else 0
     own["the training rows' hash"] = fingerprint[:12]
-    own["the validation rows' hash"] = Data(data.validation, [], []).fingerprint()[:12]
+    own["the validation rows' hash"] = data.validation.fingerprint()[:12]
     first, *others = world.everyone.gather(own)
     for rank, theirs in enumerate(others, 1):
         for name, value in first.items():

@@ -1,21 +1,12 @@
 """What a run says about itself before its weights load."""
 
-import statistics
-from collections.abc import Sequence
-
-import numpy as np
 from rich.text import Text
-from transformers import PreTrainedTokenizerBase
 
-from longspan.data.row import Row
+from longspan.data.show import describe_lengths, marked
 from longspan.devices import GIB
-from longspan.engine.stream import IGNORE
 from longspan.plan.report import describe_store
 from longspan.text import counted, printable
 from longspan.train.setup import Setup
-
-_EDGE_TOKENS = 24  # shown at each end of a long stretch
-_EDGE_STRETCHES = 3  # shown at each end of a long conversation
 
 
 def summary(setup: Setup, ranks: int = 1) -> Text:
@@ -36,7 +27,7 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
     if setup.tiling:
         kernel, estimator, largest = setup.tiling
         assert largest.choice
-        longest, tile = max(map(len, data.train)), largest.choice.settings.tile_size
+        longest, tile = int(data.train.lengths.max()), largest.choice.settings.tile_size
         reason = "auto: the fastest that fits the longest row" if options.tile_size == "auto" else "set by tile_size"
         rows["kernel"] = f"{kernel.kernel.name} ({kernel.reason})"
         rows["tile size"] = f"{tile} ({reason})"
@@ -46,9 +37,10 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
         rows["length"] = f"seq_len={longest} → shard_len={shard} (the longest row, and what a layer sees at once)"
     else:
         rows["engine"] = "stock (the plain model with checkpointing)"
-    rows["training"] = _lengths(data.train)
+    rows["layout"] = ", ".join(f"{name} ({count:,})" for name, count in data.found.tally.layouts.items())
+    rows["training"] = describe_lengths(data.train)
     if data.validation:
-        rows["validation"] = _lengths(data.validation)
+        rows["validation"] = describe_lengths(data.validation)
     size = counted(min(steps.size, len(data.train)), "row")
     rows["steps"] = f"{steps.total} of up to {size}; epochs: {steps.epoch(steps.total):.3g}"
     if setup.resumed:
@@ -58,35 +50,6 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
     text = Text()
     for name, value in rows.items():
         text.append(f"{name:<12}", "bold").append(printable(value) + "\n")
-    sample = next(row for row in data.train if row.trained)
+    sample = data.documents[int(data.documents.trained.nonzero()[0][0])]
     text.append(f"{'one row':<12}", "bold").append(f"{printable(sample.place)}, trained on what is in ⟦ ⟧\n")
     return text.append(marked(sample, setup.source.tokenizer))
-
-
-def marked(row: Row, tokenizer: PreTrainedTokenizerBase | None) -> Text:
-    """The row on one line with its trained stretches marked, and the middle of long ones left out."""
-
-    def decoded(ids: Sequence[int]) -> str:
-        if len(ids) > 3 * _EDGE_TOKENS:
-            head, tail = decoded(ids[:_EDGE_TOKENS]), decoded(ids[-_EDGE_TOKENS:])
-            return f"{head} … {len(ids) - 2 * _EDGE_TOKENS:,} tokens … {tail}"
-        words = " ".join(map(str, ids)) if tokenizer is None else tokenizer.decode(ids)
-        return printable(words).replace("\n", "\\n")
-
-    trained = row.labels != IGNORE
-    edges = np.flatnonzero(np.diff(trained)) + 1
-    stretches = [
-        Text(f"⟦{decoded(ids.tolist())}⟧", "green") if mask[0] else Text(decoded(ids.tolist()), "dim")
-        for ids, mask in zip(np.split(row.ids, edges), np.split(trained, edges), strict=True)
-    ]
-    if len(stretches) > 2 * _EDGE_STRETCHES:
-        stretches[_EDGE_STRETCHES:-_EDGE_STRETCHES] = [Text(" … ", "dim")]
-    return Text().join(stretches)
-
-
-def _lengths(rows: Sequence[Row]) -> str:
-    lengths = [len(row) for row in rows]
-    return (
-        f"{counted(len(rows), 'row')} of {min(lengths):,} to {max(lengths):,} tokens, median "
-        f"{statistics.median_low(lengths):,}; {sum(row.trained for row in rows):,} of {sum(lengths):,} tokens labelled"
-    )

@@ -1,0 +1,101 @@
+"""`longspan data`: what `sft` would train on, with the model's tokenizer and without its weights."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from longspan.data.dataset import Data, load_data, too_long
+from longspan.data.encode import Encoder
+from longspan.data.row import Row
+from longspan.data.rows import Rows
+from longspan.data.show import describe_lengths, histogram, marked
+from longspan.errors import Refused, paths_checked
+from longspan.files import write_result
+from longspan.models.rope import extend_context
+from longspan.models.source import Source, find_model
+from longspan.options.resolve import check_command_values, complete
+from longspan.options.schema import DataCommandOptions, SftOptions
+from longspan.text import printable
+
+_BAR = 40  # characters
+
+
+def data(**given: Any) -> dict[str, Any]:
+    """Print the layouts, lengths and samples of the data, and return what `--json` writes.
+
+    Takes the options of `sft`, and `samples`, `dump` and `json`.
+    """
+    own, options, notices = check_command_values(given, DataCommandOptions)
+    with paths_checked():
+        source = find_model(options := complete(options))
+        limit = extend_context(source.config, options).limit
+        options = options.model_copy(update={"max_length": options.max_length or limit})
+        encoder = Encoder(source.tokenizer, source.config.get_text_config().vocab_size, options, datetime.now())
+        found = load_data(options, encoder, lenient=not own.dump)
+        _check_targets([own.dump, own.json_file], found)
+
+    problem = too_long(found.found.read, options)
+    notices += found.notices + [f"`sft` would refuse this data. {problem}"] * bool(problem)
+    lengths = found.found.read.column("whole")
+    over = lengths[lengths > (options.max_length or np.inf)]
+    result = found.found.tally._asdict() | {
+        "max_length": options.max_length,
+        "rows_over_max_length": len(over),
+        "tokens_over_max_length": int((over - (options.max_length or 0)).sum()),
+        "tokens_trained": int(found.train.trained.sum()),
+        "longest": int(lengths.max()),
+        "histogram": histogram(lengths[lengths > 0], options.max_length),
+        "notices": notices,
+    }
+    Console(highlight=False).print(_report(result, found, source, options, own.samples), soft_wrap=True)
+    if own.dump:
+        rows = ({"input_ids": row.ids.tolist(), "labels": row.labels.tolist()} for row in found.documents)
+        write_result(own.dump, (json.dumps(row) + "\n" for row in rows))
+    if own.json_file:
+        write_result(own.json_file, [json.dumps(result, indent=2) + "\n"])
+    return result
+
+
+def _report(result: dict[str, Any], found: Data, source: Source, options: SftOptions, samples: int) -> Text:
+    text = Text()
+
+    def line(name: str, value: str) -> None:
+        text.append(f"{name:<12}", "bold").append(printable(value) + "\n")
+
+    for index, (layout, count) in enumerate(result["layouts"].most_common()):
+        line("" if index else "layout", f"{layout}: {count:,}")
+    line("training", describe_lengths(found.documents))
+    if found.validation:
+        line("validation", describe_lengths(found.validation))
+    over = f"{result['rows_over_max_length']:,} rows are over it, by {result['tokens_over_max_length']:,} tokens in all"
+    line("max_length", f"{options.max_length or 'none'}: {over}")
+    text.append("\ntokens in a row, before any cut\n", "bold")
+    most = max(each["rows"] for each in result["histogram"])
+    for each in result["histogram"]:
+        is_over = each["from"] > (options.max_length or np.inf)
+        bar = "█" * -(-_BAR * each["rows"] // most)
+        text.append(f"{each['from']:>10,} to {each['to']:<10,} {each['rows']:>9,} ")
+        text.append(f"{bar}{'  over max_length' * (is_over and bool(bar))}\n", "red" if is_over else "cyan")
+    for row in _samples(found.documents, samples):
+        text.append(f"\n{printable(row.place)}", "bold").append(f": {len(row):,} tokens, trained on what is in ⟦ ⟧\n")
+        text.append(marked(row, source.tokenizer)).append("\n")
+    for notice in result["notices"]:
+        text.append(f"\nnote: {printable(notice)}", "yellow")
+    return text
+
+
+def _samples(rows: Rows, count: int) -> list[Row]:
+    """The first, the longest, and others from all over the data."""
+    spread = np.linspace(len(rows) - 1, 0, min(count, len(rows)), dtype=int).tolist()
+    return [rows[at] for at in list(dict.fromkeys([0, int(rows.lengths.argmax()), *spread]))[:count]]
+
+
+def _check_targets(names: list[str | None], found: Data) -> None:
+    for target in (Path(name).expanduser() for name in names if name):
+        if target.exists() and any(target.samefile(path) for path in found.paths):
+            raise Refused(f"{target} is one of the data files, and would be overwritten. Name another file.")

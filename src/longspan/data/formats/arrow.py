@@ -1,0 +1,54 @@
+"""Parquet and Arrow files, a few rows at a time."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import IO, Any
+
+from longspan.data.formats.files import File, Record
+from longspan.data.formats.json_rows import check_depth
+from longspan.errors import Refused, first_line
+
+_BATCH = 16
+
+
+def read_arrow(file: File) -> Iterator[Record]:
+    import pyarrow
+
+    number = 0
+    with file.binary() as stream:
+        try:
+            for batch in _batches(stream):
+                for start in range(0, len(batch), _BATCH):
+                    for row in batch.slice(start, _BATCH).to_pylist(maps_as_pydicts="strict"):
+                        number += 1
+                        yield Record(number, batch.nbytes // len(batch), partial(_record, row))
+        except (pyarrow.ArrowException, OSError, UnicodeError, KeyError) as error:
+            raise Refused(
+                f"Cannot read {file.name} after row {number} ({first_line(error)}). Copy it again."
+            ) from error
+
+
+def _batches(stream: IO[bytes]) -> Iterator[Any]:
+    from pyarrow import ipc, parquet
+
+    start = stream.read(6)
+    stream.seek(0)
+    if start.startswith(b"PAR1"):
+        table = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+        return table.iter_batches(_BATCH, use_threads=False)
+    if start == b"ARROW1":
+        whole = ipc.open_file(stream)
+        return map(whole.get_batch, range(whole.num_record_batches))
+    return iter(ipc.open_stream(stream))
+
+
+def _record(row: dict[str, Any]) -> dict[str, Any]:
+    check_depth(row)
+    return {key: _without_nulls(value) for key, value in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """A column has one type, so each object in it gains every other's keys, and a template would print them."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value

@@ -1,0 +1,60 @@
+"""Which reader a file gets."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from longspan.data.formats import files
+from longspan.data.formats.arrow import read_arrow
+from longspan.data.formats.files import File, Record, check_text
+from longspan.data.formats.json_rows import parse_object, read_json
+from longspan.data.formats.tables import read_table
+from longspan.data.row import BadRow
+from longspan.errors import Refused
+
+JSON, TABLES, ARROW = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv", ".tab"), (".parquet", ".arrow", ".feather")
+DOCUMENTS = (".txt", ".md", ".markdown")
+SUFFIXES = JSON + TABLES + ARROW + DOCUMENTS
+
+_FOREIGN = {
+    **dict.fromkeys((".xlsx", ".xls", ".ods"), "Save it as CSV in UTF-8"),
+    **dict.fromkeys((".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub"), "Save its text as .txt"),
+    **dict.fromkeys((".tar", ".tgz", ".7z", ".rar", ".zip"), "Unpack it"),
+    **dict.fromkeys((".pkl", ".pickle", ".pt", ".npy", ".npz", ".yaml", ".yml", ".xml"), "Write its rows as JSONL"),
+}
+
+
+def unit_of(file: File) -> str:
+    return "row" if file.suffix in ARROW else "line"
+
+
+def read_records(file: File, legacy: str | None, notes: list[str], is_known: Callable[[str], bool]) -> Iterator[Record]:
+    """`legacy` is the encoding of text that is not UTF-8. What a user should know is added to `notes`."""
+    if remedy := _FOREIGN.get(file.suffix):
+        raise Refused(f"{file.name} is in a format that is not read. {remedy}.")
+    if file.suffix in ARROW:
+        return read_arrow(file)
+    if file.suffix in TABLES:
+        return read_table(file, legacy, notes, is_known)
+    if file.suffix in JSON or _holds_json(file, legacy, is_known):
+        return read_json(file, legacy, notes)
+    if file.suffix not in DOCUMENTS:
+        notes.append(f"Each file that ends in {file.suffix or 'no suffix'} is read as one document of plain text.")
+    return _read_document(file, legacy)
+
+
+def _holds_json(file: File, legacy: str | None, is_known: Callable[[str], bool]) -> bool:
+    """Rows under another ending. A .txt or .md file must begin with a whole row, since a document may begin with {."""
+    with file.text(legacy) as text:
+        first = next(filter(None, map(str.strip, files.lines(file, text))), "")
+    with suppress(BadRow):
+        return first.startswith("{") and (file.suffix not in DOCUMENTS or any(map(is_known, parse_object(first))))
+    return False
+
+
+def _read_document(file: File, legacy: str | None) -> Iterator[Record]:
+    with file.text(legacy) as text:
+        content = text.read(files.LONGEST_ROW + 1)
+    if len(content) > files.LONGEST_ROW:
+        raise files.too_long(file.name)
+    if content.strip():
+        yield Record(0, len(content), lambda: {"text": check_text(content)})

@@ -1,0 +1,93 @@
+"""A run's rows, which stay on disk until a step needs them."""
+
+import hashlib
+from abc import abstractmethod
+from bisect import bisect_left, insort
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longspan.data.cache import Entry
+from longspan.data.row import Row
+from longspan.engine.stream import IGNORE
+from longspan.text import some
+
+Numbers = NDArray[np.int64]
+
+
+class Rows(Sequence[Row]):
+    """`lengths` and `trained` say of every row what would otherwise take reading it."""
+
+    lengths: Numbers
+    trained: Numbers
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, at: Any) -> Any:
+        return (
+            [self._read(x) for x in range(len(self))[at]] if isinstance(at, slice) else self._read(range(len(self))[at])
+        )
+
+    @abstractmethod
+    def _read(self, at: int) -> Row: ...
+
+    def fingerprint(self) -> str:
+        """Of the tokens, the labels and their order."""
+        digest = hashlib.sha256()
+        for row in self:
+            digest.update(len(row).to_bytes(8, "little") + row.ids.tobytes() + row.labels.tobytes())
+        return digest.hexdigest()
+
+
+class Stored(Rows):
+    def __init__(self, entries: Sequence[Entry], chosen: Numbers | None = None) -> None:
+        """`chosen` are numbers among all rows of all entries."""
+        self._entries, self._firsts = entries, np.cumsum([0, *(len(entry.index) for entry in entries)])
+        self._chosen = np.arange(self._firsts[-1]) if chosen is None else chosen
+        self.lengths, self.trained = self.column("length"), self.column("trained")
+
+    def column(self, name: str) -> Numbers:
+        return np.concatenate([np.zeros(0, np.int64), *(entry.index[name] for entry in self._entries)])[self._chosen]
+
+    def where(self, mask: NDArray[np.bool_]) -> "Stored":
+        return Stored(self._entries, self._chosen[mask])
+
+    def _read(self, at: int) -> Row:
+        entry = int(np.searchsorted(self._firsts, self._chosen[at], "right")) - 1
+        return self._entries[entry].row(self._chosen[at] - self._firsts[entry])
+
+
+class Packed(Rows):
+    """Rows put together into packs of up to `limit` tokens: the longest first, each into the fullest pack with room."""
+
+    def __init__(self, rows: Rows, limit: int) -> None:
+        packs, count = np.zeros(len(rows), np.int64), 0
+        with_room: dict[int, list[int]] = {}
+        rooms: list[int] = []  # the keys, sorted
+        for at in np.argsort(-rows.lengths, kind="stable"):
+            length = int(rows.lengths[at])
+            if (fitting := bisect_left(rooms, length)) < len(rooms):
+                packs[at] = with_room[room := rooms[fitting]].pop()
+                if not with_room[room]:
+                    del with_room[room], rooms[fitting]
+            else:
+                packs[at], room, count = count, limit, count + 1
+            if room - length not in with_room:
+                insort(rooms, room - length)
+            with_room.setdefault(room - length, []).append(int(packs[at]))
+        self._rows, self._order = rows, np.argsort(packs, kind="stable")
+        self._edges = np.searchsorted(packs[self._order], np.arange(count + 1))
+        self.lengths, self.trained = (
+            np.bincount(packs, x, count).astype(np.int64) for x in (rows.lengths, rows.trained)
+        )
+
+    def _read(self, at: int) -> Row:
+        rows = [self._rows[x] for x in self._order[self._edges[at] : self._edges[at + 1]]]
+        positions = np.concatenate([np.arange(len(row), dtype=np.int32) for row in rows])
+        labels = np.concatenate([row.labels for row in rows])
+        labels[positions == 0] = IGNORE  # or one document's last token would learn to predict the next one's first
+        place = some([row.place for row in rows], 3)
+        return Row(np.concatenate([row.ids for row in rows]), labels, place, positions)

@@ -1,0 +1,131 @@
+"""From `name[:subset][#N]` to files: one file, a glob, a folder, a zip archive, or a data set on a hub."""
+
+import glob
+import re
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from longspan.data.formats.files import COMPRESSED, File
+from longspan.data.formats.read import DOCUMENTS, SUFFIXES
+from longspan.data.hub import SPLITS, hub_files, is_described
+from longspan.errors import Refused, first_line
+from longspan.options.schema import SftOptions
+from longspan.text import counted, some
+
+_HUB_ID = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train(?:ing)?|validation|valid|val|dev|eval|test)(?![a-z])")
+_METADATA = ("state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+
+
+class Name(NamedTuple):
+    place: str  # an absolute path or pattern, or a hub id
+    subset: str | None
+    sample: int | None  # of rows
+
+    def __str__(self) -> str:
+        return (
+            f"{self.place}{f':{self.subset}' if self.subset else ''}{'' if self.sample is None else f'#{self.sample}'}"
+        )
+
+
+def parse_name(name: str) -> Name:
+    """A file's own name may hold : or #, so the longest reading that exists wins."""
+    readings = [Name(name, None, None)]
+    if sampled := re.fullmatch(r"(.+)#([0-9]{1,18})", name, re.DOTALL):
+        readings.append(Name(sampled[1], None, int(sampled[2])))
+    if divided := re.fullmatch(r"(.{2,}):([\w.-]+)", readings[-1].place, re.DOTALL):
+        readings.append(Name(divided[1], divided[2], readings[-1].sample))
+    for reading in readings:
+        if _matches(path := Path(reading.place).expanduser()):
+            if reading.subset and not path.is_dir():
+                raise Refused(f"{path} is not a data set's folder, so it has no subset {reading.subset}. Leave it out.")
+            here = glob.escape(str(Path.cwd())) if not path.exists() else Path.cwd()
+            return reading._replace(place=str(Path(here, path)))
+    last = readings[-1]
+    if not _HUB_ID.fullmatch(last.place) or Path(last.place).suffix.lower() in (*SUFFIXES, *COMPRESSED, ".zip"):
+        raise Refused(f"The data file {last.place} does not exist. Give a file, a folder, a pattern or a hub id.")
+    return last
+
+
+def locate(name: str) -> str:
+    """The name as it reads from any folder, once a local one is known to be there."""
+    return str(parse_name(name))
+
+
+def find_files(name: Name, split: str, options: SftOptions, notes: list[str]) -> list[File]:
+    """`split` is "train" or "validation". It chooses among a data set's parts, never among files that were named."""
+    path = Path(name.place)
+    if not path.is_absolute() or (path.is_dir() and (name.subset or is_described(path))):
+        found = hub_files(name.place, name.subset, split, options.use_hf, notes)
+        return [file for each in found for file in _unpacked(each, split, notes)]
+    found = []
+    for match in _matches(path):
+        if not match.is_dir():
+            if not match.is_file():
+                raise Refused(f"{match} is not a regular file, and data is read more than once. Save it to a file.")
+            found += _unpacked(File(match, str(match)), split, notes)
+        elif match == path or "**" not in name.place:  # that pattern lists a folder's files by itself
+            inside = (x for x in sorted(match.rglob("*")) if x.is_file() and not _is_hidden(x.relative_to(match)))
+            files = [file for x in inside for file in _members(File(x, str(x)))]
+            found += _data_among(files, str(match), split, notes)
+    return found
+
+
+def _matches(path: Path) -> list[Path]:
+    if path.exists():
+        return [path]
+    is_pattern = re.search(r"[*?\[]", str(path))
+    return sorted(map(Path, glob.glob(str(path), recursive=True))) if is_pattern else []  # noqa: PTH207
+
+
+def _unpacked(file: File, split: str, notes: list[str]) -> list[File]:
+    return _data_among(_members(file), file.name, split, notes) if file.suffix == ".zip" else [file]
+
+
+def _members(file: File) -> list[File]:
+    if file.suffix != ".zip":
+        return [file]
+    try:
+        with zipfile.ZipFile(file.path) as archive:
+            entries = [x for x in archive.infolist() if not x.is_dir() and not _is_hidden(PurePosixPath(x.filename))]
+    except zipfile.BadZipFile as error:
+        raise Refused(f"{file.name} is damaged or cut short ({first_line(error)}). Copy it again.") from error
+    if any(entry.flag_bits & 1 for entry in entries):
+        raise Refused(f"{file.name} is encrypted. Unpack it.")
+    return [File(file.path, f"{file.name}/{name}", name) for name in sorted(entry.filename for entry in entries)]
+
+
+def _data_among(files: Sequence[File], folder: str, split: str, notes: list[str]) -> list[File]:
+    """Of a folder or an archive. Whatever is left out is named."""
+
+    def leave_out(among: Sequence[File], kept: list[File], why: str) -> list[File]:
+        staying = set(kept)
+        if left := [file.name.removeprefix(folder).lstrip("/\\") for file in among if file not in staying]:
+            notes.append(f"Left out {counted(len(left), 'file')} of {folder} ({why}): {some(left)}.")
+        return kept
+
+    files = [file for file in files if Path(file.name).name not in _METADATA]
+    readable = leave_out(files, [file for file in files if file.suffix in SUFFIXES], "not a data format")
+    if not readable:
+        raise Refused(
+            f"{folder} holds no data files ({', '.join(SUFFIXES)}). Name other files by a pattern: '**/*.py'."
+        )
+    if all(file.suffix in DOCUMENTS for file in readable):
+        return readable
+    about = [x for x in readable if Path(x.name).stem.lower() in ("readme", "license") and x.suffix in DOCUMENTS]
+    readable = leave_out(readable, [file for file in readable if file not in about], "about the data")
+    words = [set(_SPLIT_WORD.findall(file.name.removeprefix(folder).lower())) for file in readable]
+    if len({word for each in words for word in each}) < 2:
+        return readable
+    if split == "train":
+        chosen = [x for x, each in zip(readable, words, strict=True) if not each or each & {"train", "training"}]
+    else:
+        word = next((word for word in SPLITS[split] if any(word in each for each in words)), "")
+        chosen = [x for x, each in zip(readable, words, strict=True) if word in each]
+    return leave_out(readable, chosen, f"not its {split} split")
+
+
+def _is_hidden(relative: Path | PurePosixPath) -> bool:
+    return any(part.startswith((".", "__MACOSX")) for part in relative.parts)

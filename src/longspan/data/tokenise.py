@@ -1,0 +1,157 @@
+"""Read one source into the cache, on several threads, in bounded memory. Every record is kept, refused or counted."""
+
+import hashlib
+import json
+import os
+import random
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from longspan.data.cache import Writer
+from longspan.data.columns import Columns, plain_name
+from longspan.data.encode import Encoded, Encoder
+from longspan.data.formats.files import File, Record
+from longspan.data.formats.read import read_records, unit_of
+from longspan.data.layouts import KNOWN, read_example
+from longspan.data.row import BadRow
+from longspan.data.sources import Name
+from longspan.errors import Refused
+from longspan.options.schema import SftOptions
+from longspan.text import counted
+
+_CHUNK_ROWS, _CHUNK_SIZE = 64, 2**16  # a thread's job is this many records, or characters
+_IN_FLIGHT = 2**24  # characters that all threads may hold, unless one record has more
+_MOST_NAMES = 50  # of columns, that are remembered for messages
+
+Numbered = tuple[int, Record]  # with the number of its file
+
+
+class _Outcome(NamedTuple):
+    file: int
+    number: int
+    encoded: Encoded | BadRow
+    layout: str = ""
+    columns: Iterable[str] = ()
+    unused: Iterable[str] = ()
+    notes: Iterable[str] = ()
+
+
+@dataclass
+class Tokeniser:
+    name: Name
+    files: Sequence[File]
+    options: SftOptions
+    encoder: Encoder
+    report: Callable[[float], None]  # given the share that is read
+    _notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._columns = Columns(self.options.columns)
+
+    def key(self) -> str:
+        """Of the files' content, the tokenizer, the template, the options, and the code that applies them."""
+        options, digests = self.options, {}
+        for path in {file.path for file in self.files} | set(Path(__file__).parent.rglob("*.py")):
+            with File(path, str(path)).unchanged() as stream:
+                digests[str(path)] = hashlib.file_digest(stream, "sha256").hexdigest()
+        facts = [sorted(digests.items()), [file.name for file in self.files], self.encoder.identity()]
+        facts += [[self.name.sample, self.name.sample and options.seed, options.strict, options.dataset_encoding]]
+        facts += [[list((options.columns or {}).items()), version("transformers"), version("tokenizers")]]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+
+    def build(self, writer: Writer) -> dict[str, Any]:
+        layouts, unused, notes, columns = Counter[str](), Counter[str](), Counter[str](), set[str]()
+        broken, first_broken, firsts = 0, "", dict[str, str]()
+        for outcome in self._outcomes():
+            file = self.files[outcome.file]
+            place = f"{file.name} {unit_of(file)} {outcome.number}" if outcome.number else file.name
+            columns.update(x for x in outcome.columns if x in self._columns.sources or len(columns) < _MOST_NAMES)
+            if isinstance(outcome.encoded, BadRow):
+                if self.options.strict:
+                    raise Refused(f"{place} {outcome.encoded}. To skip such rows, add --strict false.")
+                broken, first_broken = broken + 1, first_broken or f"{place} {outcome.encoded}."
+                continue
+            for index, (ids, labels) in enumerate(outcome.encoded.rows):
+                writer.add(ids, labels, 0 if index else outcome.encoded.length, outcome.file, outcome.number)
+            layouts[outcome.layout] += 1
+            unused.update(key for key in outcome.unused if key in unused or len(unused) < _MOST_NAMES)
+            notes.update(outcome.notes)
+            firsts |= {note: place for note in outcome.notes if note not in firsts}
+        if not layouts:
+            raise Refused(f"{self.name} has no usable rows. {first_broken or 'Check that it is the right file.'}")
+        notices = [f"Skipped {counted(broken, 'broken row')}. The first: {first_broken}"] * bool(broken)
+        notices += [f"Keys of {self.name} that are not trained on: {', '.join(sorted(unused))}."] * bool(unused)
+        notices += [f"Rows that {note}: {count:,}, first at {firsts[note]}." for note, count in notes.items()]
+        return {
+            "files": [[file.name, unit_of(file)] for file in self.files],
+            "paths": sorted({str(file.path) for file in self.files}),
+            "layouts": layouts,
+            "columns": sorted(columns),
+            "skipped": broken,
+            "notices": notices + list(dict.fromkeys(self._notes)),
+        }
+
+    def _outcomes(self) -> Iterator[_Outcome]:
+        """In the files' order. Threads are enough: the tokenizer, where the time goes, works outside Python's lock."""
+        threads = self.options.dataset_num_proc or min(8, os.cpu_count() or 1)
+        pending: deque[tuple[Future[list[_Outcome]], int]] = deque()
+        with ThreadPoolExecutor(threads, "longspan-tokens") as pool:
+            try:
+                for chunk, size in _chunks(self._chosen()):
+                    while pending and (len(pending) > 2 * threads or size + sum(x for _, x in pending) > _IN_FLIGHT):
+                        yield from pending.popleft()[0].result()
+                    pending.append((pool.submit(lambda each: [self._outcome(*x) for x in each], chunk), size))
+                while pending:
+                    yield from pending.popleft()[0].result()
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+    def _outcome(self, file: int, record: Record) -> _Outcome:
+        notes: set[str] = set()
+        spelled: dict[str, str] = {}
+        try:
+            given, spelled = self._columns.apply(record.read())
+            example, layout, unused = read_example(given, spelled, notes)
+            return _Outcome(file, record.number, self.encoder.encode(example, notes), layout, spelled, unused, notes)
+        except BadRow as error:
+            return _Outcome(file, record.number, BadRow(str(error)), columns=spelled)
+
+    def _chosen(self) -> Iterator[Numbered]:
+        if (count := self.name.sample) is None:
+            return self._records()
+        if not 0 < count <= (total := sum(1 for _ in self._records())):
+            raise Refused(f"{self.name} asks for {count} rows, and the file has {total}. Change or drop the #{count}.")
+        chosen = set(random.Random(self.options.seed).sample(range(total), count))
+        return (record for index, record in enumerate(self._records()) if index in chosen)
+
+    def _records(self) -> Iterator[Numbered]:
+        def is_known(column: str) -> bool:
+            return plain_name(column) in KNOWN or plain_name(column) in self._columns.sources
+
+        empty = []
+        for index, file in enumerate(self.files):
+            count = 0
+            for count, record in enumerate(read_records(file, self.options.dataset_encoding, self._notes, is_known), 1):
+                if count % _CHUNK_ROWS == 1 or record.size > _CHUNK_SIZE:
+                    self.report((index + file.share_read) / len(self.files))
+                yield index, record
+            empty += [] if count else [file.name]
+        if empty:
+            self._notes.append(f"No rows in {counted(len(empty), 'file')}, first {empty[0]}.")
+
+
+def _chunks(records: Iterable[Numbered]) -> Iterator[tuple[list[Numbered], int]]:
+    chunk, size = [], 0
+    for record in records:
+        chunk.append(record)
+        size += record[1].size
+        if len(chunk) == _CHUNK_ROWS or size >= _CHUNK_SIZE:
+            yield chunk, size
+            chunk, size = [], 0
+    if chunk:
+        yield chunk, size

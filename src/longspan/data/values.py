@@ -1,0 +1,43 @@
+"""The text or the list in a cell, however a format has stored it."""
+
+import ast
+import datetime
+import decimal
+from contextlib import suppress
+from typing import Any
+
+from longspan.data.formats.json_rows import Number, check_depth, parse
+from longspan.data.row import BadRow
+
+_LONGEST_LITERAL = 2**24  # characters: Python's parser needs far more memory than JSON's
+
+
+def is_empty(value: Any) -> bool:
+    return value is None or value != value or (isinstance(value, str | list | dict) and not value)
+
+
+def as_text(value: Any, what: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in value):
+        return "".join(as_text(part.get("text"), what) for part in value)
+    if isinstance(value, Number):
+        return value.text
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float | decimal.Decimal | datetime.date):
+        return str(value)
+    raise BadRow(f"has no text in {what}. Give a string")
+
+
+def as_structure(value: Any) -> Any:
+    """A table's cell holds a list or an object as JSON, or as Python prints it. Any other text stays as it is."""
+    if not isinstance(value, str) or value.lstrip()[:1] not in ("[", "{"):
+        return value
+    with suppress(BadRow):
+        return parse(value)
+    if len(value) < _LONGEST_LITERAL:
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            check_depth(literal := ast.literal_eval(value.strip()))
+            return literal if isinstance(literal, list | dict) else value
+    return value

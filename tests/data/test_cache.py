@@ -1,0 +1,101 @@
+"""The token cache, and `longspan data`."""
+
+import json
+import os
+import shutil
+import time
+import tracemalloc
+
+import pytest
+
+from longspan.cli import main
+from longspan.data.tokenise import Tokeniser
+from longspan.train.setup import set_up
+from tests.data.helpers import decoded
+from tests.helpers import CHATML, byte_tokenizer, chat, flags, write_jsonl
+
+
+@pytest.fixture
+def builds(monkeypatch, tmp_path):
+    calls, build = [], Tokeniser.build
+    monkeypatch.setenv("LONGSPAN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(Tokeniser, "build", lambda *arguments: (calls.append(1), build(*arguments))[1])
+    return calls
+
+
+def test_rows_are_tokenised_once_and_again_when_anything_changes(load, builds, tmp_path):
+    record = chat("a", "b") | {"id": 1}
+    first, stamp = load([record]), (tmp_path / "rows.jsonl").stat()
+    again = load([record], max_length=99, packing=True, dataset_num_proc=1)
+    assert (len(builds), again.notices[0], decoded(again.train[0])) == (1, first.notices[0], decoded(first.train[0]))
+
+    write_jsonl(tmp_path / "rows.jsonl", [chat("c", "b") | {"id": 1}])
+    os.utime(tmp_path / "rows.jsonl", ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    assert "user\nc" in decoded(load(None).train[0])
+    larger = byte_tokenizer()
+    larger.add_tokens(["user"])
+    changes = [
+        {"tokenizer": larger},
+        {"tokenizer": byte_tokenizer("!" + CHATML)},
+        {"system": "s"},
+        {"loss_scale": "all"},
+    ]
+    changes += [{"columns": {"id": "system"}}]
+    assert len({load([record], **change).fingerprint() for change in [{}, *changes]}) == 6
+
+
+def test_a_damaged_cleared_or_unusable_cache_changes_nothing(load, builds, tmp_path):
+    want = (data := load([chat("a", "b")])).fingerprint()
+    (tokens,) = (tmp_path / "cache").rglob("*/*/tokens")
+    tokens.with_name("other").write_bytes(b"\7" + tokens.read_bytes()[1:])
+    tokens.with_name("other").replace(tokens)
+    assert (load(None).fingerprint(), len(builds)) == (want, 2)
+    shutil.rmtree(tmp_path / "cache")
+    assert data.fingerprint() == want
+    without = load(None, dataset_cache_dir=tmp_path / "rows.jsonl")
+    assert (without.fingerprint(), without.notices[0][:18]) == (want, "Cannot keep tokens")
+
+
+def test_entries_unused_for_a_month_go(load, builds, tmp_path):
+    load([{"text": "old"}])
+    (old,) = (tmp_path / "cache/tokens").glob("*/")
+    os.utime(old, (0, time.time() - 31 * 86400))
+    load([{"text": "new"}])
+    assert not old.exists()
+
+
+def test_threads_keep_the_order_and_rows_are_not_held_in_memory(load, builds):
+    peaks = []
+    for count in (300, 3000):
+        content = "".join(json.dumps({"text": f"{at} " + "x" * 2000}) + "\n" for at in range(count)).encode()
+        load(content, dataset_num_proc=4)
+        tracemalloc.start()
+        rows = load(None, dataset_num_proc=2, system="a new entry").train
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert [int(decoded(row)[3:].split()[0]) for row in rows[::97]] == list(range(0, 3000, 97))
+    assert peaks[1] < 1.5 * peaks[0]
+
+
+def test_the_data_command_shows_and_dumps_what_sft_trains_on(options, tmp_path, capsys):
+    words = ["data", *flags(options)[1:], "--json", str(tmp_path / "data.json")]
+    assert main([*words, "--max_length", "100"]) == 0
+    shown, result = capsys.readouterr().out, json.loads((tmp_path / "data.json").read_text())
+    for part in (
+        "messages: 5",
+        "100: 2 rows are over it, by 49 tokens",
+        "█  over max_length",
+        "⟦1 days.<|im_end|>⟧",
+        "would refuse",
+    ):
+        assert part in shown
+    assert [(x["to"], x["rows"]) for x in result["histogram"]] == [(64, 2), (100, 1), (128, 1), (137, 1)]
+
+    dump = ["--max_length", "100", "--dump", str(tmp_path / "dump.jsonl")]
+    assert main([*words, *dump]) == 2
+    assert main([*words, *dump, "--truncation_strategy", "middle", "--packing", "true"]) == 0
+    rows = set_up(options | {"max_length": 100, "truncation_strategy": "middle"}).data.train
+    dumped = [json.loads(line) for line in (tmp_path / "dump.jsonl").read_text().splitlines()]
+    assert dumped == [{"input_ids": row.ids.tolist(), "labels": row.labels.tolist()} for row in rows]
+    assert main([*words, "--dump", str(options["dataset"])]) == 2
+    assert "would be overwritten" in capsys.readouterr().err
