@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-install benchmark benchmark-ranks benchmark-memory
+.PHONY: demo test lint test-install benchmark benchmark-ranks benchmark-memory benchmark-data
 
 demo: .venv/.has-dev
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,9 @@ test-install: .venv/.has-dev
 
 benchmark: .venv/.has-bench
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+benchmark-data: .venv/.has-dev
+	$(BIN)/python -m benchmarks.data $(ARGS)
 
 benchmark-memory: .venv/.has-dev
 	$(BIN)/python -m benchmarks.memory $(ARGS)

@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,16 +61,28 @@ class Bench:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 pool.submit(save_random_model, model, "float32", "cpu", model).result()
         write_rows(rows, [WARM_UP_TOKENS, length], config["vocab_size"])
-        return ["--model", str(model), "--dataset", str(rows), *COMMON.split(), *more.split()]
+        return [
+            "--model",
+            str(model),
+            "--dataset",
+            str(rows),
+            "--dataset_cache_dir",
+            str(self.scratch),
+            *COMMON.split(),
+            *more.split(),
+        ]
 
     def sft(self, shape: str, length: int, more: str) -> Run:
+        return self.run(self.flags(shape, length, more))
+
+    def run(self, flags: list[str]) -> Run:
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
-            peak = _command("sft", *self.flags(shape, length, more), "--output_dir", folder, "--add_version", "false")
+            peak = run_command("sft", *flags, "--output_dir", folder, "--add_version", "false")
             last = json.loads(Path(folder, "logging.jsonl").read_text().splitlines()[-1])
         return Run(last["step_time"], peak)
 
     def plan(self, shape: str, length: int, more: str) -> dict[str, Any]:
-        _command("plan", *self.flags(shape, length, more), "--json", str(self.scratch / "plan.json"))
+        run_command("plan", *self.flags(shape, length, more), "--json", str(self.scratch / "plan.json"))
         return json.loads((self.scratch / "plan.json").read_text())
 
 
@@ -108,10 +120,7 @@ def plans(bench: Bench) -> Iterator[str]:
         yield f"Missed target: every plan within {MOST_PLAN_ERROR:.0%}"
 
 
-PARTS = {"growth": growth, "long": long_row, "plans": plans, "traces": lambda _: traces()}
-
-
-def _command(*words: str) -> int:
+def run_command(*words: str) -> int:
     """Returns the peak resident bytes."""
     variables = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     process = subprocess.Popen([sys.executable, "-m", "longspan", *words], stdout=subprocess.DEVNULL, env=variables)
@@ -122,13 +131,14 @@ def _command(*words: str) -> int:
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="what to run (default: all)")
+def run_parts(parts: Mapping[str, Callable[[Bench], Iterator[str]]], description: str | None) -> int:
+    """Print the lines of those that the command line asks for. Returns 1 if any has missed its target."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts), help="what to run (default: all)")
     missed = False
     with tempfile.TemporaryDirectory() as scratch:
         for part in parser.parse_args().parts:
-            for line in PARTS[part](Bench(Path(scratch))):
+            for line in parts[part](Bench(Path(scratch))):
                 print(line, flush=True)
                 missed |= line.startswith("Missed target")
             print()
@@ -136,4 +146,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_parts({"growth": growth, "long": long_row, "plans": plans, "traces": lambda _: traces()}, __doc__))

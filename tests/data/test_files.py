@@ -55,6 +55,7 @@ TEXTS = {
     "rows.csv": table(),
     "quoted.CSV": table(quoting=csv.QUOTE_ALL),
     "semicolons.csv": table(";") + ";;\n\n;;\n",
+    "typed.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "pipes.csv": table("|"),
     "rows.tsv": table("\t"),
     "tabs.csv": table("\t"),

@@ -165,8 +165,11 @@ def _answered(record: _Record, given: dict[str, Any], notes: set[str]) -> Conver
         raise BadRow(f"is ambiguous: `input` may be its document or its question. Join it with {record.flag(roles)}")
     if not (document or asked or "input" in record.left):
         raise _unknown(record)
-    if not document and (blank := next((key for key in _DOCUMENTS if key in given and key != "text"), None)):
-        notes.add(f"have an empty `{record.name(blank)}`, and are trained on without it")
+    for found, keys in ((document, _DOCUMENTS), (asked, _QUESTIONS)):
+        if not found and (blank := next((key for key in keys if key in given and key != "text"), None)):
+            notes.add(f"have an empty `{record.name(blank)}`, and are trained on without it")
+    if "input" in given and "input" not in record.left and "instruction" not in given:  # in Alpaca that is usual
+        notes.add(f"have an empty `{record.name('input')}`, and are trained on without it")
 
     if asked == "instruction" and not document:  # Alpaca
         parts = [record.text(key) for key in ("instruction", "input") if key in record.left]

@@ -61,9 +61,7 @@ def parse_object(source: str) -> dict[str, Any]:
 
 def parse(source: str) -> Any:
     try:
-        value = json.loads(
-            source, object_pairs_hook=_once_each, parse_float=Number.parse, parse_constant=lambda _: None
-        )
+        value = json.loads(source, object_pairs_hook=_once_each, parse_float=Number.parse, parse_constant=_constant)
     except json.JSONDecodeError as error:
         raise BadRow(f"is not valid JSON ({_fault(error)}). Write one whole JSON object to a line") from None
     except BadRow:
@@ -152,6 +150,11 @@ def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if record.setdefault(key, value) is not value:
             raise BadRow(f"has the key {key!r} twice, and one value would be lost. Keep one")
     return record
+
+
+def _constant(name: str) -> float | None:
+    """pandas writes a missing value as NaN."""
+    return None if name == "NaN" else float(name)
 
 
 def _fault(error: json.JSONDecodeError) -> str:

@@ -30,7 +30,9 @@ def read_table(file: File, legacy: str | None, notes: list[str], is_known: Calla
             notes.append(
                 f"Left out {counted(len(titles), 'line')} above the header of {file.name}, line {skipped + 1}."
             )
-        reader = csv.reader(itertools.chain(top[skipped:], lines), delimiter=separator, strict=True)
+        spaced = any(f"{separator} " in line for line in top[skipped : skipped + 1])  # typed as `a, b, c`
+        rest = itertools.chain(top[skipped:], lines)
+        reader = csv.reader(rest, delimiter=separator, skipinitialspace=spaced, strict=True)
         number, header = skipped + 1, None
         try:
             for cells in reader:
