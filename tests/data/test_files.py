@@ -57,6 +57,8 @@ TEXTS = {
     "semicolons.csv": table(";") + ";;\n\n;;\n",
     "typed.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "pipes.csv": table("|"),
+    "excel.txt": table("\t"),
+    "array.txt": json.dumps(RECORDS, indent=1),
     "rows.tsv": table("\t"),
     "tabs.csv": table("\t"),
     "hinted.csv": "sep=;\n" + table(";"),
@@ -250,3 +252,36 @@ def test_a_hub_id_is_asked_of_one_hub_and_then_the_other(load, data_set, monkeyp
     monkeypatch.setitem(sys.modules, "modelscope", client)
     monkeypatch.setattr("longspan.data.hub.find_spec", lambda _: True)
     assert texts(load(None, dataset="someone/elsewhere:manuals").train)[0] == "manuals train a"
+
+
+def test_linked_folders_are_read_and_splits_of_documents_kept_apart(load, tmp_path):
+    for name in ("elsewhere/a.txt", "docs/test/b.txt"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(name)
+    (tmp_path / "docs/train").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/circle").symlink_to(tmp_path / "docs")
+    data = load(None, file="docs", val_dataset=tmp_path / "docs")
+    assert (texts(data.train), texts(data.validation)) == (["elsewhere/a.txt"], ["docs/test/b.txt"])
+
+
+def test_damaged_utf_8_is_not_taken_for_the_legacy_encoding(load):
+    with pytest.raises(Refused, match="line 3 is not UTF-8"):
+        load(LINES.encode() + b'{"text": "\xe7"}', dataset_encoding="cp1252")
+
+
+def test_a_table_inside_a_cell_is_not_the_header(load):
+    text = "Intro\n| Question | Answer |\n| a | b |"
+    assert texts(load(table(records=[{"text": text}]).encode(), file="a.csv").train) == [text]
+
+
+@needs_datasets
+def test_arrow_columns_of_mixed_types_and_a_cache_beside_them(load, tmp_path):
+    import datasets
+
+    write_jsonl(tmp_path / "a.jsonl", [{"question": "a", "answer": x} for x in ("90 days.", 4)])
+    mixed = datasets.Dataset.from_json(str(tmp_path / "a.jsonl"), cache_dir=str(tmp_path / "cache"))
+    mixed.to_parquet(tmp_path / "a.parquet")
+    mixed.save_to_disk(tmp_path / "saved")
+    datasets.load_from_disk(tmp_path / "saved").map(lambda row: {"question": "b"})
+    for name in ("a.parquet", "saved"):
+        assert [trained(row) for row in load(None, file=name).train] == [["90 days." + END], ["4" + END]]

@@ -34,6 +34,8 @@ USER, REPLY = chat(PROMPT, ANSWER)["messages"]
         {"prompt": [USER], "completion": ANSWER},
         {"input": PROMPT, "output": ANSWER},
         {"instruction": PROMPT, "input": "", "output": ANSWER, "text": f"### Task\n{PROMPT}\n### Reply\n{ANSWER}"},
+        {"context": LEASE, "input": ASKED, "answers": f"['{ANSWER}'\n \"it's ninety days\"]"},
+        {"messages": [USER, REPLY], "problem": PROMPT, "solution": ANSWER, "id": 1, "ID": 2},
         {"text": PROMPT, "summary": ANSWER},
         {"article": PROMPT, "highlights": ANSWER},
     ],
@@ -124,6 +126,10 @@ def test_columns_that_cannot_be_meant_are_refused(load, columns, message):
         ({"question": "a", "choices": ["x", "y"], "answer": 1}, "`choices`"),
         ({"context": "a", "question": "b", "answer": None}, "no `answer`"),
         ({"context": "a", "question": "b", "answers": {"text": []}}, "no answer"),
+        ({"role": "user", "content": "a"}, "one message"),
+        ({"question": ["a", "b"], "answer": ["c", "d"]}, "one row for each"),
+        ({"question": "a", "answers": "{'text': array(['x'])}"}, "not a readable list"),
+        ({"messages": '[{"role": "assistant", "content": "\\ud83d"}]'}, "not a list of objects"),
         ({"text": "a", "Text": "b"}, "both `text` and `Text`"),
     ],
     ids=str,
@@ -131,3 +137,13 @@ def test_columns_that_cannot_be_meant_are_refused(load, columns, message):
 def test_rows_that_would_train_on_something_else_are_refused(load, record, message):
     with pytest.raises(Refused, match=message):
         load([record])
+
+
+def test_a_document_that_ends_with_its_answer_is_no_copy_of_the_row(load):
+    (row,) = load([{"text": f"{LEASE * 9} {ASKED} {ANSWER}", "question": ASKED, "answer": ANSWER}]).train
+    assert LEASE in decoded(row)
+
+
+def test_empty_rows_are_counted(load):
+    data = load([{"text": ""}, {"text": "a"}, {"text": None}])
+    assert (len(data.train), data.notices[0][:37]) == (1, "Rows that are empty, and left out: 2,")

@@ -120,3 +120,9 @@ def test_no_attention_is_computed_between_rows_or_for_padding(options, monkeypat
     monkeypatch.setattr(CpuKernel, "forward", counted)
     longspan.sft(**options | changes | {"max_steps": 1})
     assert sum(pairs) == 2 * sum(length * (length + 1) // 2 for length in lengths)  # in two layers
+
+
+def test_the_pieces_of_a_text_are_held_out_together(load):
+    data = load([{"text": x * 50} for x in "abcd"], max_length=10, truncation_strategy="split", split_dataset_ratio=0.5)
+    train, validation = ({row.place for row in rows} for rows in (data.train, data.validation))
+    assert (len(train), len(validation), train & validation) == (2, 2, set())

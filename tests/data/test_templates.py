@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from longspan import Refused
 from tests.data.helpers import decoded, trained
 from tests.helpers import byte_tokenizer, chat
 
@@ -116,3 +117,10 @@ def test_reasoning_under_any_name_is_trained_where_the_template_shows_it(load, n
 def test_a_base_model_can_take_the_plain_template(load):
     (row,) = load([chat("Ask.", "Yes.")], byte_tokenizer(None), chat_template="plain").train
     assert (decoded(row), trained(row)) == ("<s>Ask.\n\nYes.<|im_end|>", ["Yes.<|im_end|>"])
+
+
+def test_a_role_that_the_template_drops_is_refused_even_if_the_document_quotes_it(load):
+    record = chat("The sign says: Be brief.", "Yes.")
+    record["messages"].insert(0, {"role": "developer", "content": "Be brief."})
+    with pytest.raises(Refused, match="developer message 1 that the chat template leaves out"):
+        load([record], published("qwen2_5"))

@@ -13,12 +13,12 @@ import time
 import weakref
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock, Timeout
 
 from longspan.data.row import Row
 from longspan.engine.stream import IGNORE
@@ -66,21 +66,32 @@ class Entry:
         return Row(ids, labels, self.place(row))
 
 
-def cached(root: Path, key: str, build: Callable[[Writer], dict[str, Any]], notices: list[str]) -> Entry:
+def cached(
+    root: Path, key: str, build: Callable[[Writer], dict[str, Any]], waiting: Callable[[], None], notices: list[str]
+) -> Entry:
     """The entry, built by whichever process comes first. `build` returns what goes into about.json."""
     try:
         (folder := root / "tokens").mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / f"{key}.lock").acquire()
+        lock = FileLock(folder / f"{key}.lock")
+        while not (held := _try(lock)):
+            waiting()
     except (OSError, NotImplementedError) as error:
         notices.append(f"Cannot keep tokens in {root} ({first_line(error)}). Name another --dataset_cache_dir.")
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             return _built(Path(scratch, key), build)
-    with lock:
+    with held:
         with suppress(OSError, ValueError, KeyError):
             os.utime(folder / key)
             return Entry(folder / key)
         _prune(folder)
         return _built(folder / key, build)
+
+
+def _try(lock: BaseFileLock) -> AbstractContextManager[object] | None:
+    try:
+        return lock.acquire(timeout=1)
+    except Timeout:
+        return None
 
 
 def _built(folder: Path, build: Callable[[Writer], dict[str, Any]]) -> Entry:

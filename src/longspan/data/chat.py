@@ -75,7 +75,7 @@ class ChatTemplate:
             if message["role"] != "assistant" and self._special.search(message["content"]):
                 notes.add("have a special token's text in a prompt: it becomes that token, and is not trained on")
             rendered = text[slice(*spans[index])] if index in spans else text
-            if all(_shown(part, rendered) for part in _parts(message)):
+            if all(_shown(part, rendered) for part in _parts(message)) and self._has_place(conversation, index, text):
                 continue
             # Many templates drop the reasoning of earlier replies, as they will in use.
             is_earlier_reply = message["role"] == "assistant" and index < len(messages) - 1
@@ -94,6 +94,15 @@ class ChatTemplate:
             if marker and text.startswith(before) and text.endswith(after):
                 return len(before), len(text) - len(after)
         return None
+
+    def _has_place(self, conversation: Conversation, index: int, text: str) -> bool:
+        """A long document holds every word of a short message that the template has dropped, and may quote it too."""
+        message = conversation.messages[index]
+        role, content = message["role"], message["content"].strip()
+        if role == "assistant" or not content or (role == "user" and content in text):
+            return True
+        messages = [*conversation.messages[:index], message | {"content": _MARKER}, *conversation.messages[index + 1 :]]
+        return self._render(conversation, messages) != text
 
     def _find_reply(self, conversation: Conversation, index: int, text: str, notes: set[str]) -> Span:
         if "tool_calls" in conversation.messages[index] and (span := self._find_call(conversation, index, text)):

@@ -19,7 +19,9 @@ def plain_name(name: str) -> str:
 class Columns:
     """{"old": "new"} renames. Columns with one new name are joined in that order. {"new": "{a}: {b}"} fills a text."""
 
-    def __init__(self, mapping: Mapping[str, str] | None) -> None:
+    def __init__(self, mapping: Mapping[str, str] | None, known: set[str]) -> None:
+        """`known` are the names that layouts read."""
+        self._known = known
         pairs = [(plain_name(name), value) for name, value in (mapping or {}).items()]
         self._texts = {name: value for name, value in pairs if _FIELD.search(value)}
         self._renames = {name: plain_name(value) for name, value in pairs if name not in self._texts}
@@ -35,6 +37,8 @@ class Columns:
         for key, value in original.items():
             if is_empty(record.get(name := plain_name(key))):
                 record[name], spelled[name] = value, key
+            elif name not in self._known | self.sources:  # two keys that no layout reads, such as id and ID
+                record[f"{name} ({key})"], spelled[f"{name} ({key})"] = value, key
             elif not is_empty(value):
                 raise BadRow(f"has both `{spelled[name]}` and `{key}`, and one would be lost. Keep one")
 

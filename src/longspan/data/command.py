@@ -9,7 +9,7 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from longspan.data.dataset import Data, load_data, too_long
+from longspan.data.dataset import Data, load_data
 from longspan.data.encode import Encoder
 from longspan.data.row import Row
 from longspan.data.rows import Rows
@@ -39,8 +39,7 @@ def data(**given: Any) -> dict[str, Any]:
         found = load_data(options, encoder, lenient=not own.dump)
         _check_targets([own.dump, own.json_file], found)
 
-    problem = too_long(found.found.read, options)
-    notices += found.notices + [f"`sft` would refuse this data. {problem}"] * bool(problem)
+    notices += found.notices
     lengths = found.found.read.column("whole")
     over = lengths[lengths > (options.max_length or np.inf)]
     result = found.found.tally._asdict() | {

@@ -58,9 +58,9 @@ class Data:
 
 
 def load_data(options: SftOptions, encoder: Encoder, quiet: bool = False, lenient: bool = False) -> Data:
-    """With `lenient`, rows over `max_length` that nothing deals with are kept, for a caller who reports them."""
+    """With `lenient`, rows over `max_length` that nothing deals with are kept, with a notice."""
     notices: list[str] = []
-    columns = Columns(options.columns)
+    columns = Columns(options.columns, KNOWN)
     if unknown := columns.targets - KNOWN:
         name = unknown.pop()
         raise Refused(
@@ -78,15 +78,15 @@ def load_data(options: SftOptions, encoder: Encoder, quiet: bool = False, lenien
     found, held = (_within_max_length(each, options, lenient, notices) for each in entries.values())
     train, validation = found.kept, held.kept
     if options.split_dataset_ratio:
-        count = max(1, int(len(train) * options.split_dataset_ratio))
-        if count == len(train):
+        origins = np.cumsum(train.column("whole") > 0) - 1  # the pieces of a split text stay together
+        total = int(origins[-1]) + 1
+        if (count := max(1, int(total * options.split_dataset_ratio))) == total:
             raise Refused("--split_dataset_ratio would leave no row to train on. Add rows, or leave it out.")
-        is_held = np.zeros(len(train), bool)
-        is_held[random.Random(options.seed).sample(range(len(train)), count)] = True
+        is_held = np.isin(origins, random.Random(options.seed).sample(range(total), count))
         train, validation = train.where(~is_held), train.where(is_held)
     for kind, rows in (("training", train), ("validation", validation)):
         _check_labels(kind, rows, notices)
-    if not options.packing or (lenient and train.lengths.max() > (options.max_length or 0)):
+    if not options.packing or too_long(train, options) or too_long(validation, options):
         return Data(train, validation, notices, train, found, paths)
     if not options.max_length:
         raise Refused("--packing needs to know how long a pack may be. Set --max_length.")
@@ -117,7 +117,9 @@ def _entry(given: str, split: str, options: SftOptions, encoder: Encoder, quiet:
     files = find_files(name, split, options, notices)
     with reading_bar(str(name), quiet) as report:
         tokeniser = Tokeniser(name, files, options, encoder, report)
-        entry = cached(cache_folder(options.dataset_cache_dir), tokeniser.key(), tokeniser.build, notices)
+        entry = cached(
+            cache_folder(options.dataset_cache_dir), tokeniser.key(), tokeniser.build, lambda: report(None), notices
+        )
     notices += entry.about["notices"]
     return entry
 
@@ -126,6 +128,7 @@ def _within_max_length(entries: Sequence[Entry], options: SftOptions, lenient: b
     read = Stored(entries)
     if (problem := too_long(read, options)) and not lenient:
         raise Refused(problem)
+    notices += [f"`sft` would refuse this data. {problem}"] * bool(problem)
     whole, lengths, limit = read.column("whole"), read.lengths, options.max_length or np.inf
     deleted, shortened = (lengths > limit) & (not problem), whole > lengths
     is_split = options.truncation_strategy == "split"

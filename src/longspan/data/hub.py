@@ -33,9 +33,12 @@ def hub_files(
 
     with _hushed():
         splits = _builder(datasets, name, subset, use_hf).config.data_files or {}
-        chosen = next((each for each in SPLITS[split] if each in splits), None)
+        # Failing the plain name, one such as train_sft.
+        named = [x for each in SPLITS[split] for x in splits if x == each]
+        named += [x for each in SPLITS[split] for x in splits if x.startswith(f"{each}_")]
+        chosen = named[0] if named else None
         if chosen is None and (len(splits) != 1 or "train" in splits):
-            remedy = "Name its files" if split == "train" else "Use --split_dataset_ratio"
+            remedy = "Download it, and name its files" if split == "train" else "Use --split_dataset_ratio"
             raise Refused(f"{name} has no {split} split, only {', '.join(map(str, splits)) or 'none'}. {remedy}.")
         chosen = chosen or next(iter(splits))
         if len(splits) > 1 or chosen != split:

@@ -34,6 +34,7 @@ _CONTENT = {*_TURNS, *_DOCUMENTS, *_QUESTIONS, *_ANSWERS, *_BESIDE, "input", "la
 _CONTENT |= {"chosen", "rejected", "rejected_response", "choices", "options", "images", "audios", "videos"}
 # Beside input_ids the text they came from is harmless, but these would change how the tokens are trained.
 _TOKEN_MASKS = {"position_ids", "completion_mask", "assistant_masks", "loss_mask", "loss_scale", "seq_lengths"}
+_FRAME = 300  # characters
 KNOWN = {*_CONTENT, "input_ids"}
 
 
@@ -52,6 +53,9 @@ def read_example(given: dict[str, Any], spelled: Mapping[str, str], notes: set[s
         example = _tokens(record)
     elif key := record.one_of(_TURNS):
         example = _conversation(record, read_turns(record.take(key), key))
+        said = {message["content"].strip() for message in example.messages}
+        for copy in [key for key, value in record.left.items() if isinstance(value, str) and value.strip() in said]:
+            record.set_aside(copy)
     elif record.one_of(_ANSWERS):
         example = _answered(record, given, notes)
     else:
@@ -84,6 +88,10 @@ class _Record:
             return None
         self.taken.append(key)
         return self.left.pop(key)
+
+    def set_aside(self, key: str) -> None:
+        self.copies.append(self.name(key))
+        del self.left[key]
 
     def text(self, key: str) -> str:
         value = self.take(key)
@@ -127,6 +135,8 @@ def _plain(record: _Record, given: dict[str, Any]) -> str:
     is_unanswered = expected in given and not given.keys() & {*_QUESTIONS, "input", *_TURNS}
     if (asked or is_unanswered) and (expected in given or record.left.keys() <= KNOWN):
         raise BadRow(f"has no `{record.name(expected)}` to train on. Add the reply")
+    if record.left.keys() & {"role", "from"} and record.left.keys() & {"content", "value"}:
+        raise BadRow('is one message and not a conversation. Write each row as {"messages": [...]}')
     if not asked and (key := record.one_of(_PLAIN)):
         return record.text(key)
     raise _unknown(record)
@@ -155,10 +165,10 @@ def _answered(record: _Record, given: dict[str, Any], notes: set[str]) -> Conver
         return _conversation(record, turns + more, untrained=len(turns))
 
     reply = _first_answer(record.left[answer], record.name(answer), notes)
-    whole = record.left.get("text")
-    if asked and isinstance(whole, str) and whole.rstrip().endswith(reply.strip()) and str(record.left[asked]) in whole:
-        record.copies.append(record.name("text"))  # as in Alpaca's own files: the whole example, answer included
-        del record.left["text"]
+    if asked and isinstance(record.left[asked], list) and len(record.left[asked]) > 1:
+        raise BadRow(f"has a list of several `{record.name(asked)}`. Write one row for each")
+    if asked and _repeats(record.left.get("text"), [record.left[asked], record.left.get("input", ""), reply]):
+        record.set_aside("text")
     document = record.one_of(_DOCUMENTS)
     if "input" in record.left and document and asked:
         roles = {document: "context", "input": "context"}
@@ -190,6 +200,13 @@ def _conversation(record: _Record, turns: list[dict[str, Any]], untrained: int =
     return read_conversation(turns, system, record.take("tools"), untrained)
 
 
+def _repeats(text: Any, parts: list[Any]) -> bool:
+    """Whether `text` is the whole example in a short frame, as in Alpaca's own files, and not a document."""
+    if not all(isinstance(x, str) for x in (text, *parts)) or len(text) > sum(map(len, parts)) + _FRAME:
+        return False
+    return text.rstrip().endswith(parts[-1].strip()) and all(part in text for part in parts[:-1])
+
+
 def _is_turns(value: Any) -> bool:
     value = as_structure(value)
     return isinstance(value, list) and bool(value) and all(isinstance(x, dict) and "role" in x for x in value)
@@ -198,6 +215,8 @@ def _is_turns(value: Any) -> bool:
 def _first_answer(value: Any, name: str, notes: set[str]) -> str:
     """Question sets list the answers that count as right."""
     value = as_structure(value) if name.lower() == "answers" else value
+    if name.lower() == "answers" and isinstance(value, str) and value.startswith(("['", '["', "{'", '{"')):
+        raise BadRow(f"has `{name}` that is not a readable list. Write it as JSON")
     value = value["text"] if isinstance(value, dict) and "text" in value else value  # SQuAD
     if name.lower() in ("answer", "answers") and isinstance(value, list):
         if not value:

@@ -29,6 +29,7 @@ class Conversation(NamedTuple):
 
 def read_turns(given: Any, what: str) -> list[Message]:
     given = as_structure(given)
+    given = [as_structure(turn) for turn in given] if isinstance(given, list) else given
     if not isinstance(given, list) or not all(isinstance(turn, dict) for turn in given):
         raise BadRow(f"has `{what}` that is not a list of objects. Give each a `role` and a `content`")
     turns = []
@@ -52,10 +53,11 @@ def read_conversation(turns: list[Message], system: Any, tools: Any, untrained: 
         if turns and str(turns[0].get("role")).lower() == "system":
             raise BadRow("has both a `system` key and a system message. Keep one")
         turns, untrained = [{"role": "system", "content": system}, *turns], untrained + 1
-    if not isinstance(tools := as_structure(tools), list | None):
-        raise BadRow("has `tools` that is not a list. Give a list of JSON schemas")
+    tools = [as_structure(x) for x in tools] if isinstance(tools := as_structure(tools), list) else tools
+    if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise BadRow("has `tools` that is not a list of objects. Give a list of JSON schemas")
     messages: list[Message] = []
-    replies = []
+    replies: list[int] = []
     for index, turn in enumerate(turns):
         what = f"message {index + 1}"
         message = _message(turn, what)
@@ -65,6 +67,8 @@ def read_conversation(turns: list[Message], system: Any, tools: Any, untrained: 
         if any(weight not in (0, 1) for weight in weights):
             raise BadRow(f"has a weight other than 0 or 1 in {what}. A reply is either trained on or not")
         if str(turn.get("role")).lower().endswith("_call") and messages and messages[-1]["role"] == "assistant":
+            if (len(messages) - 1 in replies[-1:]) != (all(weights) and index >= untrained):
+                raise BadRow(f"has a call in {what} that is weighted unlike the rest of its turn. Weight them alike")
             messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])  # one turn, written as several
             continue
         if message["role"] == "assistant" and all(weights) and index >= untrained:

@@ -3,7 +3,7 @@
 import glob
 import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -67,7 +67,7 @@ def find_files(name: Name, split: str, options: SftOptions, notes: list[str]) ->
                 raise Refused(f"{match} is not a regular file, and data is read more than once. Save it to a file.")
             found += _unpacked(File(match, str(match)), split, notes)
         elif match == path or "**" not in name.place:  # that pattern lists a folder's files by itself
-            inside = (x for x in sorted(match.rglob("*")) if x.is_file() and not _is_hidden(x.relative_to(match)))
+            inside = sorted(_walk(match, frozenset()))
             files = [file for x in inside for file in _members(File(x, str(x)))]
             found += _data_among(files, str(match), split, notes)
     return found
@@ -78,6 +78,16 @@ def _matches(path: Path) -> list[Path]:
         return [path]
     is_pattern = re.search(r"[*?\[]", str(path))
     return sorted(map(Path, glob.glob(str(path), recursive=True))) if is_pattern else []  # noqa: PTH207
+
+
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """Through links too, but not round in circles. A broken link is listed, so that it is not lost in silence."""
+    if (real := folder.resolve()) not in above:
+        for path in (x for x in folder.iterdir() if not _is_hidden(PurePosixPath(x.name))):
+            if path.is_dir():
+                yield from _walk(path, above | {real})
+            elif path.is_file() or not path.exists():
+                yield path
 
 
 def _unpacked(file: File, split: str, notes: list[str]) -> list[File]:
@@ -106,18 +116,25 @@ def _data_among(files: Sequence[File], folder: str, split: str, notes: list[str]
             notes.append(f"Left out {counted(len(left), 'file')} of {folder} ({why}): {some(left)}.")
         return kept
 
+    if any(Path(file.name).name == "state.json" for file in files):  # `datasets` leaves results of map beside its rows
+        files = leave_out(files, [x for x in files if not Path(x.name).match("cache-*.arrow")], "a cache")
     files = [file for file in files if Path(file.name).name not in _METADATA]
     readable = leave_out(files, [file for file in files if file.suffix in SUFFIXES], "not a data format")
     if not readable:
         raise Refused(
             f"{folder} holds no data files ({', '.join(SUFFIXES)}). Name other files by a pattern: '**/*.py'."
         )
-    if all(file.suffix in DOCUMENTS for file in readable):
-        return readable
-    about = [x for x in readable if Path(x.name).stem.lower() in ("readme", "license") and x.suffix in DOCUMENTS]
-    readable = leave_out(readable, [file for file in readable if file not in about], "about the data")
-    words = [set(_SPLIT_WORD.findall(file.name.removeprefix(folder).lower())) for file in readable]
-    if len({word for each in words for word in each}) < 2:
+    are_documents = all(file.suffix in DOCUMENTS for file in readable)
+    if not are_documents:
+        about = {x for x in readable if Path(x.name).stem.lower() in ("readme", "license") and x.suffix in DOCUMENTS}
+        readable = leave_out(readable, [file for file in readable if file not in about], "about the data")
+    # A document's own name, or a folder of a code base, may say "test" and mean no split.
+    paths = [PurePosixPath(file.name.removeprefix(folder).lower().lstrip("/")) for file in readable]
+    words = [set(_SPLIT_WORD.findall(str(path.parent if are_documents else path))) for path in paths]
+    has_train = any(each & {"train", "training"} for each in words)
+    if split != "train" and has_train and all(each <= {"train", "training"} for each in words):
+        raise Refused(f"{folder} has no validation or test files. Name a file, or use --split_dataset_ratio.")
+    if all(each == words[0] for each in words) or (are_documents and not has_train):
         return readable
     if split == "train":
         chosen = [x for x, each in zip(readable, words, strict=True) if not each or each & {"train", "training"}]
@@ -127,5 +144,5 @@ def _data_among(files: Sequence[File], folder: str, split: str, notes: list[str]
     return leave_out(readable, chosen, f"not its {split} split")
 
 
-def _is_hidden(relative: Path | PurePosixPath) -> bool:
+def _is_hidden(relative: PurePosixPath) -> bool:
     return any(part.startswith((".", "__MACOSX")) for part in relative.parts)

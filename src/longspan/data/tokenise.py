@@ -20,6 +20,7 @@ from longspan.data.formats.read import read_records, unit_of
 from longspan.data.layouts import KNOWN, read_example
 from longspan.data.row import BadRow
 from longspan.data.sources import Name
+from longspan.data.values import is_empty
 from longspan.errors import Refused
 from longspan.options.schema import SftOptions
 from longspan.text import counted
@@ -51,7 +52,7 @@ class Tokeniser:
     _notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._columns = Columns(self.options.columns)
+        self._columns = Columns(self.options.columns, KNOWN)
 
     def key(self) -> str:
         """Of the files' content, the tokenizer, the template, the options, and the code that applies them."""
@@ -78,7 +79,7 @@ class Tokeniser:
                 continue
             for index, (ids, labels) in enumerate(outcome.encoded.rows):
                 writer.add(ids, labels, 0 if index else outcome.encoded.length, outcome.file, outcome.number)
-            layouts[outcome.layout] += 1
+            layouts.update([outcome.layout] if outcome.layout else [])
             unused.update(key for key in outcome.unused if key in unused or len(unused) < _MOST_NAMES)
             notes.update(outcome.notes)
             firsts |= {note: place for note in outcome.notes if note not in firsts}
@@ -115,7 +116,9 @@ class Tokeniser:
         notes: set[str] = set()
         spelled: dict[str, str] = {}
         try:
-            given, spelled = self._columns.apply(record.read())
+            given, spelled = self._columns.apply(found := record.read())
+            if found and all(map(is_empty, found.values())):
+                return _Outcome(file, record.number, Encoded([], 0), notes=["are empty, and left out"])
             example, layout, unused = read_example(given, spelled, notes)
             return _Outcome(file, record.number, self.encoder.encode(example, notes), layout, spelled, unused, notes)
         except BadRow as error:

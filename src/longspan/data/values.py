@@ -3,13 +3,17 @@
 import ast
 import datetime
 import decimal
+import re
+import threading
 from contextlib import suppress
 from typing import Any
 
-from longspan.data.formats.json_rows import Number, check_depth, parse
+from longspan.data.formats.json_rows import Number, check_value, parse
 from longspan.data.row import BadRow
 
 _LONGEST_LITERAL = 2**24  # characters: Python's parser needs far more memory than JSON's
+_STRING = re.compile(r"""('(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")(\s+(?=['"]))?""", re.DOTALL)
+_PARSING = threading.Lock()  # that parser is not safe for threads in Python 3.11
 
 
 def is_empty(value: Any) -> bool:
@@ -37,7 +41,9 @@ def as_structure(value: Any) -> Any:
     with suppress(BadRow):
         return parse(value)
     if len(value) < _LONGEST_LITERAL:
-        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            check_depth(literal := ast.literal_eval(value.strip()))
+        # NumPy prints a list without commas, and Python would join its strings into one.
+        source = _STRING.sub(lambda string: string[1] + "," * bool(string[2]), value.strip())
+        with _PARSING, suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            check_value(literal := ast.literal_eval(source))
             return literal if isinstance(literal, list | dict) else value
     return value

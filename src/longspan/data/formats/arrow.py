@@ -5,7 +5,7 @@ from functools import partial
 from typing import IO, Any
 
 from longspan.data.formats.files import File, Record
-from longspan.data.formats.json_rows import check_depth
+from longspan.data.formats.json_rows import check_depth, parse
 from longspan.errors import Refused, first_line
 
 _BATCH = 16
@@ -21,7 +21,7 @@ def read_arrow(file: File) -> Iterator[Record]:
                 for start in range(0, len(batch), _BATCH):
                     for row in batch.slice(start, _BATCH).to_pylist(maps_as_pydicts="strict"):
                         number += 1
-                        yield Record(number, batch.nbytes // len(batch), partial(_record, row))
+                        yield Record(number, batch.nbytes // len(batch), partial(_record, row, batch.schema))
         except (pyarrow.ArrowException, OSError, UnicodeError, KeyError) as error:
             raise Refused(
                 f"Cannot read {file.name} after row {number} ({first_line(error)}). Copy it again."
@@ -42,13 +42,18 @@ def _batches(stream: IO[bytes]) -> Iterator[Any]:
     return iter(ipc.open_stream(stream))
 
 
-def _record(row: dict[str, Any]) -> dict[str, Any]:
+def _record(row: dict[str, Any], schema: Any) -> dict[str, Any]:
     check_depth(row)
-    return {key: _without_nulls(value) for key, value in row.items()}
+    return {field.name: _as_written(row[field.name], field.type) for field in schema}
 
 
-def _without_nulls(value: Any) -> Any:
-    """A column has one type, so each object in it gains every other's keys, and a template would print them."""
+def _as_written(value: Any, kind: Any) -> Any:
+    """A column has one type. So each object in it gains every other's keys, or else is stored as JSON text."""
+    if value is not None and getattr(kind, "extension_name", None) == "arrow.json":
+        return parse(value)
     if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+        kinds = {field.name: field.type for field in getattr(kind, "fields", ())}
+        return {key: _as_written(each, kinds.get(key)) for key, each in value.items() if each is not None}
+    if isinstance(value, list) and not (value and isinstance(value[0], int)):
+        return [_as_written(each, getattr(kind, "value_type", None)) for each in value]
+    return value

@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import io
+import itertools
 import lzma
 import zipfile
 import zlib
@@ -99,13 +100,16 @@ class File:
             for name, zeros, others in (("utf-16-le", start[1::2], start[::2]), ("utf-16-be", start[::2], start[1::2])):
                 if start and zeros[:8].count(0) > 3 and not others[:8].count(0):  # it begins in ASCII, with no mark
                     return name
-            decoder = codecs.getincrementaldecoder("utf-8")()
-            try:
-                while legacy and start:
-                    decoder.decode(start, final=not (following := stream.read(2**20)))
-                    start = following
-            except UnicodeError:
-                return str(legacy)
+            if legacy and not start.startswith(codecs.BOM_UTF8):
+                # UTF-8 with a few damaged bytes is still UTF-8: as a legacy encoding all of it would be garbled.
+                decoder, good, bad = codecs.getincrementaldecoder("utf-8")("replace"), 0, 0
+                for text in map(
+                    decoder.decode, itertools.chain([start], iter(lambda: stream.read(2**20), b""), [b"\n"])
+                ):
+                    bad += text.count("\ufffd")
+                    good += len(text) - len(text.encode("ascii", "ignore")) - text.count("\ufffd")
+                if bad > good / 2:
+                    return legacy
         return "utf-8-sig"
 
 

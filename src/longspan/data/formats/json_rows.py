@@ -50,13 +50,7 @@ def read_json(file: File, legacy: str | None, notes: list[str]) -> Iterator[Reco
 
 
 def parse_object(source: str) -> dict[str, Any]:
-    record = _object(parse(check_text(source)))
-    if "\\ud" in source or "\\uD" in source:
-        try:
-            json.dumps(record, ensure_ascii=False).encode()
-        except UnicodeEncodeError:
-            raise BadRow("holds half of a surrogate pair, as when text is cut inside an emoji. Remove it") from None
-    return record
+    return _object(parse(check_text(source)))
 
 
 def parse(source: str) -> Any:
@@ -70,8 +64,16 @@ def parse(source: str) -> Any:
         raise _too_deep() from None
     except ValueError:
         raise BadRow("holds too long a number. Put it in quotes") from None
-    check_depth(value)
+    check_value(value, escaped="\\ud" in source or "\\uD" in source)
     return value
+
+
+def check_value(value: Any, escaped: bool = True) -> None:
+    check_depth(value)
+    try:
+        json.dumps(value if escaped else None, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise BadRow("holds half of a surrogate pair, as when text is cut inside an emoji. Remove it") from None
 
 
 def check_depth(value: Any) -> None:

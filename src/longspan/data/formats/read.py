@@ -1,5 +1,6 @@
 """Which reader a file gets."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
@@ -33,22 +34,29 @@ def read_records(file: File, legacy: str | None, notes: list[str], is_known: Cal
         raise Refused(f"{file.name} is in a format that is not read. {remedy}.")
     if file.suffix in ARROW:
         return read_arrow(file)
-    if file.suffix in TABLES:
+    kind = file.suffix if file.suffix in JSON + TABLES else _sniff(file, legacy, is_known)
+    if kind in TABLES:
         return read_table(file, legacy, notes, is_known)
-    if file.suffix in JSON or _holds_json(file, legacy, is_known):
+    if kind in JSON:
         return read_json(file, legacy, notes)
     if file.suffix not in DOCUMENTS:
         notes.append(f"Each file that ends in {file.suffix or 'no suffix'} is read as one document of plain text.")
     return _read_document(file, legacy)
 
 
-def _holds_json(file: File, legacy: str | None, is_known: Callable[[str], bool]) -> bool:
-    """Rows under another ending. A .txt or .md file must begin with a whole row, since a document may begin with {."""
+def _sniff(file: File, legacy: str | None, is_known: Callable[[str], bool]) -> str | None:
+    """Rows under another ending, as Excel's Unicode Text is. It takes known names: a document may begin with {."""
     with file.text(legacy) as text:
         first = next(filter(None, map(str.strip, files.lines(file, text))), "")
+        start = first[:1000] + text.read(1000)
+    if (key := re.match(r'\[\s*\{\s*"(\w+)"\s*:', start)) and (file.suffix not in DOCUMENTS or is_known(key[1])):
+        return ".json"
+    if sum(is_known(cell.strip('"')) for cell in first[:1000].split("\t")) > 1:
+        return ".tsv"
     with suppress(BadRow):
-        return first.startswith("{") and (file.suffix not in DOCUMENTS or any(map(is_known, parse_object(first))))
-    return False
+        if first.startswith("{") and (file.suffix not in DOCUMENTS or any(map(is_known, parse_object(first)))):
+            return ".jsonl"
+    return None
 
 
 def _read_document(file: File, legacy: str | None) -> Iterator[Record]:

@@ -59,6 +59,8 @@ def _find_header(top: list[str], separators: str, is_known: Callable[[str], bool
     if top and (named := re.fullmatch(r'"?sep=(.)"?\s*', top[0])):
         return 1 + _find_header(top[1:], named[1], is_known)[0], named[1]
     for index, line in enumerate(top):
+        if best[0] and "".join(top[found[0] : index]).count('"') % 2:  # inside a cell
+            break
         for separator in separators:
             with suppress(csv.Error):
                 cells = [cell for cell in next(csv.reader([line[:10000]], delimiter=separator), []) if cell.strip()]
