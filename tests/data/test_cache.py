@@ -83,7 +83,7 @@ def test_the_data_command_shows_and_dumps_what_sft_trains_on(options, tmp_path, 
     shown, result = capsys.readouterr().out, json.loads((tmp_path / "data.json").read_text())
     for part in (
         "messages: 5",
-        "100: 2 rows are over it, by 49 tokens",
+        "100: 2 rows over it, by 49 tokens",
         "█  over max_length",
         "⟦1 days.<|im_end|>⟧",
         "would refuse",

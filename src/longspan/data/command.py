@@ -20,7 +20,7 @@ from longspan.models.rope import extend_context
 from longspan.models.source import Source, find_model
 from longspan.options.resolve import check_command_values, complete
 from longspan.options.schema import DataCommandOptions, SftOptions
-from longspan.text import printable
+from longspan.text import counted, printable
 
 _BAR = 40  # characters
 
@@ -71,15 +71,15 @@ def _report(result: dict[str, Any], found: Data, source: Source, options: SftOpt
     line("training", describe_lengths(found.documents))
     if found.validation:
         line("validation", describe_lengths(found.validation))
-    over = f"{result['rows_over_max_length']:,} rows are over it, by {result['tokens_over_max_length']:,} tokens in all"
-    line("max_length", f"{options.max_length or 'none'}: {over}")
+    rows, tokens = counted(result["rows_over_max_length"], "row"), counted(result["tokens_over_max_length"], "token")
+    line("max_length", f"{options.max_length or 'none'}: {rows} over it, by {tokens} in all")
     text.append("\ntokens in a row, before any cut\n", "bold")
     most = max(each["rows"] for each in result["histogram"])
-    for each in result["histogram"]:
+    for each in (each for each in result["histogram"] if each["rows"]):
         is_over = each["from"] > (options.max_length or np.inf)
         bar = "█" * -(-_BAR * each["rows"] // most)
         text.append(f"{each['from']:>10,} to {each['to']:<10,} {each['rows']:>9,} ")
-        text.append(f"{bar}{'  over max_length' * (is_over and bool(bar))}\n", "red" if is_over else "cyan")
+        text.append(f"{bar}{'  over max_length' * is_over}\n", "red" if is_over else "cyan")
     for row in _samples(found.documents, samples):
         text.append(f"\n{printable(row.place)}", "bold").append(f": {len(row):,} tokens, trained on what is in ⟦ ⟧\n")
         text.append(marked(row, source.tokenizer)).append("\n")
