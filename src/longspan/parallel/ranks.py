@@ -46,8 +46,10 @@ class Ranks:
     ) -> list[list[Tensor]]:
         """In one collective, send `outgoing[r]` to rank r and receive tensors of `shapes[r]` from it.
 
-        All have the dtype and device of `like`. Any list, and any tensor, may be empty.
+        All have the dtype and device of `like`. Any list, and any tensor, may be empty. A rank's own part is not copied.
         """
+        own = list(outgoing[self.rank])
+        outgoing, shapes = (_without(self.rank, each) for each in (outgoing, shapes))
         sent, slots, sent_counts = _buffer([[x.shape for x in tensors] for tensors in outgoing], like)
         received, incoming, received_counts = _buffer(shapes, like)
         with torch.no_grad():
@@ -55,6 +57,7 @@ class Ranks:
                 for slot, tensor in zip(rank_slots, tensors, strict=True):
                     slot.copy_(tensor)
         self._swap(received, sent, received_counts, sent_counts)
+        incoming[self.rank] = own
         return incoming
 
     def _swap(self, received: Tensor, sent: Tensor, received_counts: list[int], sent_counts: list[int]) -> None:
@@ -122,6 +125,10 @@ class Ranks:
             if device.type != "cpu":
                 torch.get_device_module(device).default_generators[device.index].manual_seed(seed)
             yield
+
+
+def _without(rank: int, parts: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:
+    return [() if index == rank else part for index, part in enumerate(parts)]
 
 
 def _buffer(shapes: Sequence[Sequence[Shape]], like: Tensor) -> tuple[Tensor, list[list[Tensor]], list[int]]:

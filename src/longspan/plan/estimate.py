@@ -56,7 +56,9 @@ class Estimator:
         """What is left for a call of the engine."""
         machine, weights = self.machine, self.weights
         host = machine.host and max(machine.host - weights.parked, 1)
-        return Room(machine.usable - machine.process - weights.device, host, machine.disk)
+        return Room(
+            machine.usable + self._yielding - machine.process - weights.device - weights.mapped, host, machine.disk
+        )
 
     def at(self, tokens: int, exact: bool = True) -> Estimate:
         """For a call of the model with so many tokens. Without `exact`, one that plainly fits is overestimated."""
@@ -72,8 +74,9 @@ class Estimator:
             host, disk = host + need.host, need.disk
         # The optimizer's step comes when the activations are gone.
         parts |= moving | {"update": max(weights.update - sum(moving.values()), 0), "process": machine.process}
+        parts["file"] = weights.mapped
         over = {
-            "device": sum(parts.values()) > machine.usable + 1,
+            "device": sum(parts.values()) > machine.usable + self._yielding + 1,
             "host": weights.parked > machine.host,
             "disk": disk > machine.disk,
         }
@@ -83,7 +86,7 @@ class Estimator:
         """The device's peak with the stock model on one rank."""
         options = self.blueprint.options.model_copy(update={"engine": "stock"})
         weights = self._weigh(options)
-        return self.machine.process + weights.device + max(self._stock(tokens), weights.update)
+        return self.machine.process + weights.device + weights.mapped + max(self._stock(tokens), weights.update)
 
     def longest(self) -> int:
         """The longest row that fits, in a batch of such rows, to within 1%; 0 if none does."""
@@ -120,6 +123,11 @@ class Estimator:
         }[name := str(estimate.shortage)]
         what = name if name == "disk" else f"{name} memory"
         return f"{needed / GIB:.2f} GiB of {what}, and {there / GIB:.2f} GiB is usable ({machine.notes[name]})"
+
+    @property
+    def _yielding(self) -> float:
+        """The system drops a file's pages when memory is short, but they count against a budget of resident size."""
+        return 0 if self.blueprint.options.device_memory else self.weights.mapped
 
     def _weigh(self, options: SftOptions) -> Weights:
         return weigh(self.blueprint.skeleton, self.blueprint.source.config, options, has_host=bool(self.machine.host))

@@ -16,6 +16,7 @@ _PARTS = {
     "positions": "traced: rotary tables and indices",
     "store": "traced: what waits for the backward pass",
     "update": "what the optimizer's step needs beyond that",
+    "file": "the unquantised weights, which the system drops when it needs the room",
     "process": "Python and its libraries, as in this process",
 }
 

@@ -22,6 +22,7 @@ class Weights(NamedTuple):
     optimizer: float  # with the fp32 masters
     parked: float  # on the host
     update: float  # for a moment, in the optimizer's step
+    mapped: float  # on a CPU, the file's pages that were read to be quantised
 
     @property
     def device(self) -> float:
@@ -32,12 +33,15 @@ def weigh(model: PreTrainedModel, config: PreTrainedConfig, options: SftOptions,
     """`model` is adapted, and not quantised. `config` is the checkpoint's own."""
     layers = model.base_model.layers
     sizes: dict[Tensor, float] = {x: x.nbytes for x in model.parameters()}
-    skipped, scales = quantisation(config).get("llm_int8_skip_modules"), 0.0
+    skipped, scales, mapped = quantisation(config).get("llm_int8_skip_modules"), 0.0, 0.0
+    # The other weights are views of the file if they keep its dtype, and then all of it stays mapped.
+    stays_mapped = not has_host and not quantisation(config) and config.dtype in (model.dtype, None)
     for name, module in layers.named_modules(prefix=f"{model.base_model_prefix}.layers") if options.quant_bits else ():
         is_frozen = type(module) is nn.Linear and not module.weight.requires_grad
         if is_frozen and should_convert_module(name.removesuffix(".base_layer"), skipped):
             sizes[module.weight] = module.weight.numel() * (options.quant_bits or 0) / 8
             scales += packed_size(module, options) - sizes[module.weight]  # which are never parked
+            mapped += module.weight.nbytes * stays_mapped
     frozen = [sum(sizes[x] for x in layer.parameters() if not x.requires_grad) for layer in layers]
     parked = sum(frozen) if options.offload_weights and has_host and options.engine == "tiled" else 0
     visiting = 2 * max(frozen) if parked else 0
@@ -60,4 +64,4 @@ def weigh(model: PreTrainedModel, config: PreTrainedConfig, options: SftOptions,
         optimizer += count * (0 if options.optim == "sgd" else 2 * (1 + 4 / 256) if is_8bit else 8)
         if is_8bit and not has_host:  # a CPU takes the step on fp32 copies of the state
             update = max(update, 5 * 4 * count)
-    return Weights(sum(sizes.values()) + scales - parked + visiting, gradients, optimizer, parked, update)
+    return Weights(sum(sizes.values()) + scales - parked + visiting, gradients, optimizer, parked, update, mapped)
