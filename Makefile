@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-install benchmark benchmark-ranks benchmark-memory benchmark-data
+.PHONY: demo test lint test-install benchmark benchmark-ranks benchmark-memory benchmark-data benchmark-shards
 
 demo: .venv/.has-dev
 	$(BIN)/python examples/demo.py
@@ -26,6 +26,9 @@ benchmark-data: .venv/.has-dev
 
 benchmark-memory: .venv/.has-dev
 	$(BIN)/python -m benchmarks.memory $(ARGS)
+
+benchmark-shards: .venv/.has-dev
+	$(BIN)/python -m benchmarks.shards $(ARGS)
 
 benchmark-ranks: .venv/.has-bench
 	$(BIN)/python -m benchmarks.ranks $(ARGS)

@@ -22,6 +22,8 @@ SHAPES: dict[str, dict[str, Any]] = {
     "bench": {},
     "one layer": {"num_hidden_layers": 1},
     "deep": {"num_hidden_layers": 24, "hidden_size": 256, "intermediate_size": 704, "vocab_size": 8000},
+    "tall": {"num_hidden_layers": 40},
+    "weightless": {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "vocab_size": 64},
     "wide": {"num_hidden_layers": 2, "hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12}
     | {"vocab_size": 49152, "tie_word_embeddings": True},
 }

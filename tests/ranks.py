@@ -13,7 +13,12 @@ import torch.distributed as dist
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    ["pytest", "longspan.train.job", *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen2"))]
+    [
+        "pytest",
+        "longspan.train.job",
+        "torch.distributed.checkpoint",
+        *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen2")),
+    ]
 )
 
 

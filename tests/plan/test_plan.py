@@ -24,8 +24,8 @@ from longspan.options.read import read_command_line
 from longspan.options.resolve import check_values
 from longspan.parallel.grid import Grid
 from longspan.plan.command import plan
-from longspan.train.checkpoint import find_damage
 from longspan.train.loop import Loop
+from longspan.train.manifest import find_damage
 from tests.engine.test_exactness import VARIANTS
 from tests.helpers import assert_match, random_ids, read_log, reference, tiled, tiny_model, write_jsonl
 

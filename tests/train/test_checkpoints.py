@@ -168,5 +168,9 @@ def test_auto_does_not_fall_back_on_an_older_run(options):
 
 def test_runs_that_chose_the_same_version_get_a_folder_each(options):
     setup = set_up(options | {"add_version": True})
-    first, second = (open_folder(setup.folder, setup.options, None) for _ in range(2))
+    with (
+        open_folder(setup.folder, setup.options, None) as first,
+        open_folder(setup.folder, setup.options, None) as second,
+    ):
+        pass
     assert (first, second.name[:3]) == (setup.folder, "v1-")

@@ -44,7 +44,7 @@ def embed(walk: Walk, tokens: Tensor, last_position: int) -> Tensor | None:
                 edges.append(get_gradient_edge(hidden))
 
     def backward(_: Tensor) -> Gradients:
-        with walk.emptied_on_error():
+        with walk.running():
             for table in tables:
                 table.grad = torch.zeros_like(table, dtype=table.grad_dtype)
             for index in walk.store.ahead(range(len(edges)), lambda index: [("gradient", index)]):

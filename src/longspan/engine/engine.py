@@ -68,7 +68,7 @@ class Engine:
         divisor = divisor.to(model.device, sum_dtype(model.dtype))
 
         config, device, ranks, grid = model.config, model.device, self.spread.ranks, self.spread.grid
-        copies = copier.copier_for(device)
+        copies, split = copier.copier_for(device), self.spread.tensor.size
         layers = self.parked_layers(model, copies)
         settings = self._settings(model, copies, tokens, stream, divisor)
         tiles = cut_tiles(stream, settings.tile_size, device, grid, ranks.rank)
@@ -80,7 +80,7 @@ class Engine:
             tiles,
             Store(settings.shelves, copies),
             Arrivals(layers, copies),
-            Exchange(ranks, grid, config.num_attention_heads, config.num_key_value_heads, device),
+            Exchange(ranks, grid, config.num_attention_heads // split, config.num_key_value_heads // split, device),
             self.spread.summing,
             Autocast(device),
             Progress(config, tiles, torch.is_grad_enabled(), self.on_progress),
@@ -90,7 +90,14 @@ class Engine:
 
     def subject(self, model: PreTrainedModel) -> Subject:
         accumulates = any(x.grad is not None for x in model.parameters())
-        return Subject(model, model.device.type, self.spread.grid, self.attn_impl, accumulates=accumulates)
+        return Subject(
+            model,
+            model.device.type,
+            self.spread.grid,
+            self.attn_impl,
+            accumulates=accumulates,
+            tensor=self.spread.tensor.size,
+        )
 
     def parked_layers(self, model: PreTrainedModel, copies: copier.Copier) -> Sequence[nn.Module]:
         """The layers whose frozen weights are on the host, after seeing to it that they are."""
@@ -103,7 +110,7 @@ class Engine:
     ) -> Settings:
         subject, room = self.subject(model), self.room or self._free_room(model, copies)
         choice = self.planner.choose(subject, len(stream), self.wishes, room)
-        if self.spread.ranks.size > 1:
+        if self.spread.ranks.size * self.spread.tensor.size > 1:
             agreed = self.spread.agree(model, tokens, stream, divisor, self.wishes, choice.settings)
             choice = self.planner.choose(subject, len(stream), agreed, room)
         if folder := choice.settings.shelves.folder:

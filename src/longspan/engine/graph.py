@@ -5,7 +5,7 @@ travel through the store instead. A node takes its trainable parameters as input
 so gradient hooks (DDP's too) fire once however many tiles there are.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -71,6 +71,12 @@ class GradientSums:
                     if (twin := self._twin_of.get(id(parameter))) is not None:
                         stack.enter_context(swapped_item(module._parameters, name, twin))
             yield
+
+    def fill(self, but: Container[int] = ()) -> None:
+        """Give zeros to those that have no gradient, `but` for the originals with these ids."""
+        for original, twin in self._twin_of.items():
+            if twin.grad is None and original not in but:
+                twin.grad = torch.zeros_like(twin, dtype=twin.grad_dtype)
 
     def take(self, ranks: Ranks) -> list[Tensor | None]:
         """The sums over tiles and ranks; None for an unused tensor. Autograd adopts an unshared one without a copy."""

@@ -49,7 +49,7 @@ class TiledLayer:
 
     def backward(self, _: Tensor) -> Gradients:
         walk, sums = self.walk, GradientSums(self.parameters)
-        with walk.emptied_on_error():
+        with walk.running():
             if self._mode() != self.mode:
                 raise Refused(
                     "The model's mode or adapters changed between its forward and backward pass, which recomputes "
@@ -67,6 +67,8 @@ class TiledLayer:
                     self._backpropagate(index, sums.twins)
                     walk.progress.layer_done(walk.tiles[index], backward=True)
             self.attention.pages.discard()
+        if walk.units.are_sharded:  # every rank must reduce the same gradients, whichever experts it has used
+            sums.fill()
         return sums.take(walk.summing)
 
     def _backpropagate(self, index: int, parameters: Sequence[Tensor]) -> None:

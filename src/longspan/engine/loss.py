@@ -35,13 +35,14 @@ class TiledLoss:
 
     def backward(self, scale: Tensor) -> Gradients:
         ranks = self.walk.summing
-        if not self.has_labels:
-            for twin in self.sums.twins:  # the head never ran, but like the layers it gets a gradient: zero
-                twin.grad = torch.zeros_like(twin, dtype=twin.grad_dtype)
-        with self.walk.emptied_on_error():
+        with self.walk.running():
             if self.recomputes:
                 with self.random_state.replayed():
                     self._sweep(scale / self.divisor, final=True)
+            # Without labels the head never ran, but like the layers it gets a gradient: zero.
+            if not self.has_labels or self.walk.units.are_sharded:
+                self.sums.fill(but=set(map(id, self.walk.model.get_input_embeddings().parameters())))
+            if self.recomputes:
                 return self.sums.take(ranks)
             self.walk.owed = dict.fromkeys(range(len(self.walk.tiles)), scale)  # paid as each tile comes back
             return [None if total is None else total.mul_(scale) for total in self.sums.take(ranks)]

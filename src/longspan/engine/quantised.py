@@ -11,6 +11,8 @@ _BITS = {"Linear4bit": 4, "LinearNF4": 4, "LinearFP4": 4, "Linear8bitLt": 8}
 
 def bits_of(module: nn.Module) -> int | None:
     kind = type(module)
+    if kind is Sharded4bit:
+        return 4
     return _BITS.get(kind.__name__) if kind.__module__.startswith("bitsandbytes.") else None
 
 
@@ -48,3 +50,22 @@ class PackedLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         shape, device = (self.out_features, self.in_features), x.device
         return dequantised_linear(x, lambda dtype: torch.empty(shape, dtype=dtype, device=device), self.bias)
+
+
+class Sharded4bit(nn.Linear):
+    """A 4-bit layer whose packed bytes are an ordinary parameter in the model's dtype, which FSDP2 can shard."""
+
+    quant_state: Any  # bitsandbytes' scales, whole on every rank
+
+    @classmethod
+    def like(cls, linear: Any) -> "Sharded4bit":
+        new, weight = cls(linear.in_features, linear.out_features, device="meta"), linear.weight
+        new.weight = nn.Parameter(weight.new_empty(weight.numel() // 2 // weight.element_size(), device="meta"), False)
+        new.bias = linear.bias
+        return new
+
+    def forward(self, x: Tensor) -> Tensor:
+        from bitsandbytes.functional import dequantize_4bit
+
+        packed = self.weight.data.view(torch.uint8).unsqueeze(1)
+        return dequantised_linear(x, lambda dtype: dequantize_4bit(packed, self.quant_state).to(dtype), self.bias)

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from longspan.engine.settings import Settings, Wishes
 from longspan.engine.stream import Stream
+from longspan.engine.units import is_sharded
 from longspan.errors import Refused
 from longspan.parallel.grid import Grid
 from longspan.parallel.ranks import Ranks
@@ -16,7 +17,8 @@ from longspan.parallel.ranks import Ranks
 
 def weight_samples(model: nn.Module) -> Tensor:
     """One number from each parameter, which is enough to tell another seed or checkpoint."""
-    samples = [x.data[(-1,) * x.ndim].float() for x in model.parameters() if x.numel()]
+    samples = [x.data[(-1,) * x.ndim].float() for x in model.parameters() if x.numel() and not is_sharded(x)]
+    samples = samples or [torch.zeros((), device=next(model.parameters()).device)]
     places = dict.fromkeys(x.device for x in samples)  # some may be parked on the host
     return torch.cat([torch.stack([x for x in samples if x.device == place]).to(samples[0].device) for place in places])
 
@@ -27,6 +29,7 @@ class Spread:
     grid: Grid = field(default_factory=Grid)
     # False leaves each rank its part of the loss and gradients, for a caller who sums them once for many calls.
     sums: bool = True
+    tensor: Ranks = field(default_factory=Ranks)  # that split each layer, and see the same tokens
 
     @property
     def summing(self) -> Ranks:
@@ -68,4 +71,5 @@ class Spread:
         for what, differs in zip([*exact, *close], different, strict=True):
             if differs:
                 raise Refused(f"The ranks of the group have different {what}.")
+        sizes, keeps = self.tensor.compare([min(sizes), all(keeps)], model.device)
         return replace(wishes, tile_size=int(min(sizes)), keep_attention=all(keeps))

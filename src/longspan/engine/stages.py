@@ -1,5 +1,7 @@
 """The stages of one call, in order."""
 
+from functools import partial
+
 from torch import Tensor
 
 from longspan.engine.embedding import embed
@@ -12,8 +14,18 @@ def run_stages(
     walk: Walk, tokens: Tensor, last_position: int, divisor: Tensor, has_labels: bool
 ) -> tuple[Tensor, Tensor]:
     """The loss, and how many labelled tokens were the model's first guess."""
-    with walk.emptied_on_error():
+    results: list[Tensor] = []
+
+    def stages() -> Tensor:
         link = embed(walk, tokens, last_position)
-        for depth in range(len(walk.layers)):
-            link = TiledLayer(walk, depth, link).forward()
-        return TiledLoss(walk, link, divisor.where(divisor != 0, 1), has_labels).forward()
+        for depth, layer in enumerate(walk.layers):
+            link = walk.units.layer(layer, link, partial(_layer, walk, depth))
+        results.extend(TiledLoss(walk, link, divisor.where(divisor != 0, 1), has_labels).forward())
+        return results[0]
+
+    with walk.running():
+        return walk.units.ends(walk.outer_parameters(), stages), results[1]
+
+
+def _layer(walk: Walk, depth: int, link: Tensor | None) -> Tensor | None:
+    return TiledLayer(walk, depth, link).forward()

@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from longspan.engine.quantised import bits_of
+from longspan.engine.units import is_sharded
 from longspan.errors import Refused
 
 # Families whose gradients the tests compare with the stock model's.
@@ -78,9 +79,10 @@ def _check_placement(model: PreTrainedModel, offload_weights: bool) -> None:
     devices: set[torch.device] = set()
     movable = set(model.base_model.layers.parameters() if offload_weights else ())
     for parameter in model.parameters():
-        if any(hasattr(parameter, mark) for mark in ("device_mesh", "ds_id", "_fsdp_flattened")):
-            raise _cannot("sharded weights (FSDP, ZeRO-3, tensor parallelism)")
-        if parameter not in movable:
+        if is_sharded(parameter):
+            if parameter in movable and not parameter.requires_grad:
+                raise Refused("offload_weights cannot move sharded weights. Use FSDP2's own offload_policy.")
+        elif parameter not in movable:
             devices.add(parameter.device)
     if len(devices) > 1:
         raise _cannot(f"a model that is spread over {', '.join(sorted(map(str, devices)))}")

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ from longspan.engine.settings import Settings, head_size, loss_chunk_size
 from longspan.engine.stages import run_stages
 from longspan.engine.store import Shelves, Store
 from longspan.engine.stream import cut_tiles, make_stream
+from longspan.engine.swap import swapped
 from longspan.engine.tiers import Tier
 from longspan.engine.twin import fake_twin
 from longspan.engine.walk import Walk
@@ -44,6 +45,7 @@ class Subject(NamedTuple):
     attn_impl: str = "auto"
     packed: bool = False  # its frozen matrices are yet to be quantised
     accumulates: bool = True  # its parameters already have gradients, as in all calls of a step but the first
+    tensor: int = 1  # ranks that its layers have been split among
 
 
 class Footprint(NamedTuple):
@@ -85,8 +87,17 @@ def rough_footprint(subject: Subject, tile_size: int) -> Footprint:
     return Footprint(layer + loss + matrices, resident, config.hidden_size * width, attention, kv * width, kv * 4)
 
 
-def trace(subject: Subject, settings: Settings, tokens: int, depth: int | None = None) -> Trace:
-    """A forward and backward pass of one labelled row. What the settings store off the device goes nowhere."""
+def trace(
+    subject: Subject,
+    settings: Settings,
+    tokens: int,
+    depth: int | None = None,
+    change: Callable[[PreTrainedModel], None] = lambda _: None,
+) -> Trace:
+    """A forward and backward pass of one labelled row. What the settings store off the device goes nowhere.
+
+    `change` is given the twin first, and what it allocates counts.
+    """
     model, grid, cpu = subject.model, subject.grid, torch.device("cpu")
     config, depth = model.config, min(depth or sys.maxsize, model.config.num_hidden_layers)
     ids = torch.zeros(1, tokens, dtype=torch.long, device=cpu)
@@ -94,7 +105,9 @@ def trace(subject: Subject, settings: Settings, tokens: int, depth: int | None =
     is_plain = subject.attn_impl == "eager" or getattr(config, "attention_dropout", 0) > 0
     kernel: Kernel = PlainKernel() if is_plain else _Fused(subject.device_type != "cpu")
     ranks, store = _Peers(grid.size), _Sink(settings.shelves)
-    exchange = Exchange(ranks, grid, config.num_attention_heads, config.num_key_value_heads, cpu)
+    exchange = Exchange(
+        ranks, grid, config.num_attention_heads // subject.tensor, config.num_key_value_heads // subject.tensor, cpu
+    )
     autocast = Autocast(cpu)
     if torch.is_autocast_enabled(subject.device_type):
         autocast.enabled, autocast.dtype = True, torch.get_autocast_dtype(subject.device_type)
@@ -103,8 +116,11 @@ def trace(subject: Subject, settings: Settings, tokens: int, depth: int | None =
         settings = replace(settings, attn_impl=kernel)
         chunk, progress = loss_chunk_size(twin, subject.device_type), Progress(config, tiles, True, None)
         arrivals = Arrivals((), Copier(cpu))
+        divisor = torch.ones((), dtype=sum_dtype(twin.dtype))
+        change(twin)
         walk = Walk(twin, cpu, settings, chunk, tiles, store, arrivals, exchange, Ranks(), autocast, progress)
-        loss, _ = run_stages(walk, ids.flatten(), tokens - 1, torch.ones((), dtype=sum_dtype(twin.dtype)), True)
+        with swapped(twin, "forward", lambda: run_stages(walk, ids.flatten(), tokens - 1, divisor, True)[0]):
+            loss = twin()
         tables = {id(x): x.nbytes for x in tree_leaves(walk.arguments) if isinstance(x, Tensor)}
         if loss.requires_grad:
             loss.backward()

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from longspan.engine.quantised import PackedLinear, bits_of
 from longspan.engine.swap import swapped_item
+from longspan.engine.units import is_sharded
 
 # Other values of these make a model read numbers, which fake tensors lack. They make no difference to its memory.
 _NUMBERLESS = {"rope_type": "default", "attention_dropout": 0.0}
@@ -29,7 +30,9 @@ def fake_twin(model: PreTrainedModel, mode: FakeTensorMode, depth: int, packed: 
     def fake(x: Tensor | None) -> Tensor | None:
         if x is not None and id(x) not in fakes:
             with mode:
-                made = torch.empty(x.shape, dtype=x.dtype, device="cpu")
+                made = torch.empty(
+                    getattr(x, "ds_shape", x.shape), dtype=model.dtype if is_sharded(x) else x.dtype, device="cpu"
+                )
                 fakes[id(x)] = nn.Parameter(made, x.requires_grad) if isinstance(x, nn.Parameter) else made
         return None if x is None else fakes[id(x)]
 

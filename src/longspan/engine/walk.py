@@ -15,6 +15,7 @@ from longspan.engine.replay import Autocast
 from longspan.engine.settings import Settings
 from longspan.engine.store import Store
 from longspan.engine.stream import Tile
+from longspan.engine.units import Units
 from longspan.parallel.exchange import Exchange
 from longspan.parallel.ranks import Ranks
 
@@ -42,6 +43,10 @@ class Walk:
     progress: Progress
     arguments: list[list[Arguments]] = field(default_factory=list)  # by tile, then by layer
     owed: dict[int, Tensor] = field(default_factory=dict)  # by tile, a factor that its stored gradient still lacks
+    units: Units = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.units = Units(self.model, list(self.layers))
 
     @property
     def layers(self) -> nn.ModuleList:
@@ -60,10 +65,11 @@ class Walk:
         return torch.zeros((), device=self.device)
 
     @contextmanager
-    def emptied_on_error(self) -> Iterator[None]:
-        """A traceback keeps the walk alive, and whoever catches an out-of-memory error needs the memory back."""
+    def running(self) -> Iterator[None]:
+        """For each stage. A traceback keeps the walk alive, and whoever catches an error needs the memory back."""
         try:
-            yield
+            with self.units.hidden():
+                yield
         except BaseException:
             self.store.clear()
             self.arrivals.clear()

@@ -52,13 +52,14 @@ def draw_up(options: SftOptions, placement: Placement) -> Blueprint:
     grid = None
     if options.sequence_parallel_size > 1:
         heads = source.config.num_attention_heads
-        grid = choose_grid(options.sequence_parallel_mode, options.sequence_parallel_size, heads)
+        grid = choose_grid(options.sequence_parallel_mode, options.sequence_parallel_size, heads, options.tp_size)
 
     notices = []
     if placement.device.type == "cpu":
         idle = {
             "--offload cpu": options.offload == "cpu",
             "--offload_weights": options.offload_weights,
+            "--offload_optimizer": options.offload_optimizer,
             "--host_memory": options.host_memory,
         }
         notices += [f"{flag} has no effect on a CPU, whose memory is the host's." for flag, on in idle.items() if on]

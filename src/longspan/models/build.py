@@ -20,31 +20,55 @@ from longspan.engine.settings import Wishes
 from longspan.engine.support import check_config, check_model
 from longspan.engine.swap import swapped_item
 from longspan.errors import Refused, first_line
+from longspan.models.divide import check_division, divide, hollow_model, loads_in_shares
 from longspan.models.lora import add_lora
 from longspan.models.placement import Placement
 from longspan.models.quantise import loading_arguments, ready_for_training
 from longspan.models.source import Source
+from longspan.models.stored import StoredWeights, unfitting, unreadable
 from longspan.options.schema import SftOptions
+from longspan.parallel.division import Division
+from longspan.parallel.world import Layout
 
 
 def build_model(
     source: Source, options: SftOptions, placement: Placement, weights: str | None = None, quiet: bool = False
 ) -> PreTrainedModel | PeftModel:
-    """Load and quantise, adapt, tile: the engine comes last, so that it checks the model as it will train.
+    """For one rank that holds it all."""
+    return build_share(source, options, placement, Layout(), weights, quiet)[0]
 
-    `weights` is a folder to read the weights from in place of the source.
+
+def build_share(
+    source: Source,
+    options: SftOptions,
+    placement: Placement,
+    layout: Layout,
+    weights: str | None = None,
+    quiet: bool = False,
+) -> tuple[PreTrainedModel | PeftModel, Division]:
+    """Load and quantise, adapt, divide, tile. `weights` is a folder to read the weights from in place of the source.
+
+    Adapters start before the division, so that every layout starts alike. The engine comes last, so that it checks the
+    model as it will train.
     """
-    with nullcontext() if sys.stderr.isatty() and not quiet else without_progress_bars():
-        model = _load(weights or source.name, source, options, placement)
+    name, stored, division = weights or source.name, None, Division(layout)
+    if loads_in_shares(options):
+        model = hollow_model(name, copy.deepcopy(source.config), **_arguments(options, placement))
+        stored = StoredWeights(name, model)
+    else:
+        with nullcontext() if sys.stderr.isatty() and not quiet else without_progress_bars():
+            model = _load(name, source, options, placement)
     ready_for_training(model)
     torch.manual_seed(options.seed)
     adapted = _adapt(model, options)
-    if model.device != placement.device:  # loaded on the host, where the engine will leave the layers' frozen weights
+    if not stored and model.device != placement.device:  # on the host, where the engine leaves the layers' weights
         with swapped_item(model.base_model._modules, "layers", nn.ModuleList()):
             nn.Module.to(model, placement.device)
+    if options.is_divided:
+        division = divide(adapted, model, source.config, stored, options, layout, placement.device)
     if options.engine == "tiled":
         prepare(adapted, attn_impl=options.attn_impl, **vars(wishes_of(options)))
-    return adapted.train()
+    return adapted.train(), division
 
 
 def wishes_of(options: SftOptions) -> Wishes:
@@ -58,6 +82,7 @@ def rehearse(source: Source, options: SftOptions, placement: Placement) -> PreTr
         check_config(source.config)
         if options.offload_weights and options.quant_bits == 8:
             raise Refused("--offload_weights cannot move 8-bit weights. Use --quant_bits 4, or leave it out.")
+    check_division(source.config, options)
     config = copy.deepcopy(source.config)
     vars(config).pop("quantization_config", None)
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
@@ -119,11 +144,8 @@ def _load(name: str, source: Source, options: SftOptions, placement: Placement) 
             **loading_arguments(source.config, options),
         )
     except (OSError, SafetensorError) as error:
-        raise Refused(f"Cannot read the weights of {name}: {first_line(error)}. Download them again.") from error
+        raise unreadable(name, error) from error
     # transformers fills these with random numbers and goes on.
     if lacking := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
-        raise Refused(
-            f"The weights of {name} do not fit its config.json: {len(lacking)} are missing or of another shape, "
-            f"such as {lacking[0]}. Use a whole causal language model."
-        )
+        raise unfitting(name, lacking)
     return model

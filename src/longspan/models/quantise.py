@@ -4,8 +4,10 @@ from importlib.util import find_spec
 from typing import Any
 
 from torch import nn
-from transformers import BitsAndBytesConfig, PreTrainedConfig
+from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
+from transformers.quantizers.quantizers_utils import should_convert_module
 
+from longspan.engine.anatomy import layers_of
 from longspan.engine.support import quantisation
 from longspan.errors import Refused
 from longspan.options.schema import SftOptions
@@ -70,3 +72,14 @@ def with_exact_state(model: nn.Module) -> set[str]:
     """Parameters whose optimizer state is never in 8 bits: embeddings, whose rare rows make that unstable."""
     tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
     return {name for name, parameter in model.named_parameters() if id(parameter) in tables}
+
+
+def quantised_names(model: PreTrainedModel, config: PreTrainedConfig, options: SftOptions) -> list[str]:
+    """The linear layers of an unquantised `model` that the run quantises. `config` is the checkpoint's own."""
+    inner, skipped = set(layers_of(model).modules()), quantisation(config).get("llm_int8_skip_modules")
+    return [
+        name
+        for name, module in model.named_modules()
+        if options.quant_bits and module in inner and type(module) is nn.Linear and not module.weight.requires_grad
+        if should_convert_module(name.removesuffix(".base_layer"), skipped)
+    ]

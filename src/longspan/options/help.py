@@ -40,6 +40,7 @@ def command_help(command: str | None) -> str:
                 default = " ".join(field.default) if isinstance(field.default, list) else str(field.default).lower()
                 text += f" Default: {default}."
             text += "".join(f" Also --{alias}." for alias, target in ALIASES.items() if target == name)
+            text += " Also --deepspeed zero2, zero3, their _offload forms, or a JSON file." * (name == "shard")
             wrapped = textwrap.wrap(text, width - _INDENT, break_on_hyphens=False)
             lines.append(flag.ljust(_INDENT) + wrapped.pop(0) if len(flag) < _INDENT - 1 else flag)
             lines += [" " * _INDENT + line for line in wrapped]

@@ -24,7 +24,7 @@ def check_values(given: dict[str, Any]) -> tuple[SftOptions, list[str]]:
     """Options in which only what was given counts as set, and notices about flags without effect."""
     values, notices = translate(given)
     for name in values.keys() - SftOptions.model_fields.keys():
-        known = [*SftOptions.model_fields, *ALIASES, *IGNORED, *UNAVAILABLE]
+        known = [*SftOptions.model_fields, *ALIASES, *IGNORED, *UNAVAILABLE, "deepspeed"]
         raise Refused(f"Unknown flag --{name}. Did you mean --{nearest(name, known)}? See `longspan sft --help`.")
     values = {name: value for name, value in values.items() if value is not None}
     try:
@@ -78,6 +78,8 @@ def complete(
         "gradient_accumulation_steps": math.ceil(rows_per_step / options.per_device_train_batch_size / data_groups),
         "eval_steps": options.save_steps,
     }
+    if data_groups * options.sequence_parallel_size == 1:  # there is nobody to share with
+        options = options.model_copy(update={"shard": "none"})
     return options.model_copy(
         update={name: value for name, value in defaults.items() if getattr(options, name) is None}
     )

@@ -206,9 +206,25 @@ class RanksOptions(Group):
     sequence_parallel_mode: Literal["auto", "ulysses", "gather"] = option(
         "auto", "What they exchange around attention: tokens for heads, all keys and values, or the best mix."
     )
+    tp_size: PositiveInt = option(1, "Devices that split each layer's heads and MLP. It must divide the K/V heads.")
+    shard: Literal["none", "optimizer", "full"] = option(
+        "none", "Divide the optimizer's state and the gradients among the ranks (ZeRO-2), or the weights too (ZeRO-3)."
+    )
+    offload_optimizer: bool = option(
+        False, "Keep the optimizer's state on the host, with any shards, and update there."
+    )
     ddp_timeout: Annotated[int, Field(gt=0, lt=2**31)] = option(
         600, "Seconds for which a rank may make no progress before the job ends."
     )
+
+    @property
+    def ranks_per_row(self) -> int:
+        return self.sequence_parallel_size * self.tp_size
+
+    @property
+    def is_divided(self) -> bool:
+        """Whether a rank holds only a part of the trained weights."""
+        return self.tp_size > 1 or self.shard != "none"
 
 
 class OutputOptions(Group):
@@ -254,6 +270,9 @@ class PlanOptions(ResultOptions):
     """What `plan` takes besides the options of `sft`."""
 
     device: Literal["auto", "cpu", "cuda"] = option("auto", "Plan for this kind of device, even if it is not here.")
+    gpus: PositiveInt | None = option(
+        None, "Recommend a layout for this many GPUs. Ranks flags that you give are kept."
+    )
 
 
 class DataCommandOptions(ResultOptions):

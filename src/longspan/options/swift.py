@@ -3,8 +3,13 @@
 from typing import Any
 
 from longspan.errors import Refused
+from longspan.options.deepspeed import from_deepspeed
 
-ALIASES = {"train_type": "tuner_type", "ulysses_world_size": "sequence_parallel_size"}
+ALIASES = {
+    "train_type": "tuner_type",
+    "ulysses_world_size": "sequence_parallel_size",
+    "tensor_model_parallel_size": "tp_size",
+}
 
 # Accepted with a notice: they change neither what is trained nor the result.
 IGNORED = {
@@ -31,19 +36,14 @@ _OFF = ("false",)
 UNAVAILABLE: dict[str, tuple[str, ...]] = {
     "use_liger_kernel": _OFF,
     "router_aux_loss_coef": ("0", "0.0"),
-    "tp_size": ("1",),
-    "tensor_model_parallel_size": ("1",),
-    "shard": ("none",),
-    "offload_optimizer": _OFF,
-    "deepspeed": (),
 }
 
 
 def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """`given` under this project's names, and a notice for each flag that was ignored."""
     values: dict[str, Any] = {}
-    notices = []
-    for name, value in given.items():
+    stage, notices = from_deepspeed(given["deepspeed"]) if given.get("deepspeed") is not None else ({}, [])
+    for name, value in [*(item for item in given.items() if item[0] != "deepspeed"), *stage.items()]:
         word = str(value).lower()
         if name in IGNORED:
             notices.append(f"--{name} has no effect here: {IGNORED[name]}.")
@@ -60,6 +60,6 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
             target = ALIASES.get(name, name)
         if (name, word) == ("max_steps", "-1"):  # transformers' way to leave it unset
             value = None
-        if values.setdefault(target, value) != value:
+        if str(values.setdefault(target, value)).lower() != str(value).lower():
             raise Refused(f"--{target} is set to both {values[target]} and {value}, under two names. Keep one.")
     return values, notices

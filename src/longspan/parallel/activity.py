@@ -24,6 +24,7 @@ class Activity:
         self.is_unhurried = True
         self.is_waiting = False
         self.mates: Sequence[int] = ()  # the ranks that make the same beats
+        self.is_coupled = False  # whether it also waits, in every layer, for ranks with other rows
         self.rescue: Callable[[], None] = lambda: None  # saves what can be saved; must work from any thread
         self.failure: Failure | None = None
         self.asked_to_stop = False

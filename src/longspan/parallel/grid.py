@@ -58,8 +58,9 @@ class GridChoice(NamedTuple):
     reason: str
 
 
-def choose_grid(mode: str, ranks: int, heads: int) -> GridChoice:
+def choose_grid(mode: str, ranks: int, heads: int, tensor_size: int = 1) -> GridChoice:
     """`auto` takes as much Ulysses as is even, since that divides K/V among the ranks and gather does not."""
+    heads //= tensor_size
     if mode not in MODES:
         raise Refused(f"sequence_parallel_mode cannot be {mode!r}. Use one of: {', '.join(MODES)}.")
     if mode == "ulysses" and ranks > heads:
@@ -72,7 +73,7 @@ def choose_grid(mode: str, ranks: int, heads: int) -> GridChoice:
     team, reason = math.gcd(ranks, heads), f"auto: ulysses as far as it divides the {heads} heads"
     local = os.environ.get("LOCAL_WORLD_SIZE")
     if local and local != os.environ.get("WORLD_SIZE"):
-        team, reason = math.gcd(team, int(local)), f"{reason} and stays on one machine"
+        team, reason = math.gcd(team, max(1, int(local) // tensor_size)), f"{reason} and stays on one machine"
     return GridChoice(Grid(team, ranks // team), reason)
 
 

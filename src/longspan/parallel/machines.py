@@ -1,6 +1,7 @@
 """What the environment says about the job: how many machines, how many ranks on each, and where they meet."""
 
 import ipaddress
+import math
 import os
 import sys
 from typing import NamedTuple
@@ -78,13 +79,21 @@ def read_machines(default_ranks: int) -> Machines:
     return Machines(count, index, ranks_each, os.environ["MASTER_ADDR"], port)
 
 
-def check_sequence_size(sequence_size: int, ranks: int) -> None:
-    if ranks % sequence_size:
-        fitting = ", ".join(str(size) for size in range(1, ranks + 1) if ranks % size == 0)
+def check_sequence_size(sequence_size: int, ranks: int, tensor_size: int = 1) -> None:
+    if ranks % (sequence_size * tensor_size) == 0:
+        return
+    if tensor_size > 1:
+        tensor = math.gcd(tensor_size, ranks)
         raise Refused(
-            f"--sequence_parallel_size {sequence_size} does not divide the job's {counted(ranks, 'rank')}. "
-            f"Use a size that does ({fitting}), or start a multiple of {sequence_size} ranks."
+            f"--tp_size {tensor_size} x --sequence_parallel_size {sequence_size} does not divide the job's "
+            f"{counted(ranks, 'rank')}. Use --tp_size {tensor} --sequence_parallel_size {ranks // tensor}, "
+            f"or start a multiple of {tensor_size * sequence_size} ranks."
         )
+    fitting = ", ".join(str(size) for size in range(1, ranks + 1) if ranks % size == 0)
+    raise Refused(
+        f"--sequence_parallel_size {sequence_size} does not divide the job's {counted(ranks, 'rank')}. "
+        f"Use a size that does ({fitting}), or start a multiple of {sequence_size} ranks."
+    )
 
 
 def check_gpus(local_ranks: int) -> None:

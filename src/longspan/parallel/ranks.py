@@ -34,7 +34,7 @@ class Ranks:
                 f"group must be a torch.distributed process group that this rank belongs to, not {group!r}. "
                 "Pass dist.group.WORLD, the result of dist.new_group, or mesh.get_group(name)."
             )
-        self.group, self._around = group, around
+        self.group, self.around = group, around
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
 
     def __deepcopy__(self, _: Any) -> "Ranks":
@@ -46,7 +46,7 @@ class Ranks:
     ) -> list[list[Tensor]]:
         """In one collective, send `outgoing[r]` to rank r and receive tensors of `shapes[r]` from it.
 
-        All have the dtype and device of `like`. Any list, and any tensor, may be empty. A rank's own part is not copied.
+        All have the dtype and device of `like`. Any list or tensor may be empty. A rank's own part is not copied.
         """
         own = list(outgoing[self.rank])
         outgoing, shapes = (_without(self.rank, each) for each in (outgoing, shapes))
@@ -61,13 +61,13 @@ class Ranks:
         return incoming
 
     def _swap(self, received: Tensor, sent: Tensor, received_counts: list[int], sent_counts: list[int]) -> None:
-        with self._around():
+        with self.around():
             dist.all_to_all_single(received, sent, received_counts, sent_counts, self.group)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum over the ranks, in place. `tensor` must be contiguous."""
         if self.size > 1:
-            with self._around():
+            with self.around():
                 dist.all_reduce(tensor, group=self.group)
         return tensor
 
@@ -77,7 +77,7 @@ class Ranks:
             return [(value,) for value in values]
         table = torch.zeros(len(values), self.size, dtype=torch.float64, device="cpu")
         table[:, self.rank] = table.new_tensor(values)
-        with self._around():
+        with self.around():
             dist.all_reduce(table := table.to(device), group=self.group)
             return [tuple(row) for row in table.tolist()]
 
@@ -85,22 +85,27 @@ class Ranks:
         """Every rank's small Python `value`. No rank goes on before all have come."""
         values = [value] * self.size
         if self.size > 1:
-            with self._around():
+            with self.around():
                 dist.all_gather_object(values, value, self.group)
         return values
 
-    def sum_gradients(self, gradients: Sequence[Tensor | None], of: Sequence[Tensor]) -> list[Tensor | None]:
+    def sum_gradients(
+        self, gradients: Sequence[Tensor | None], of: Sequence[Tensor], device: torch.device | None = None
+    ) -> list[Tensor | None]:
         """The sums of fp32 `gradients`, which may be overwritten. One is None only if it is None on every rank.
 
         Which gradients a rank has depends on its data: the head has none in a slice without labels.
         """
         if self.size == 1 or not of:
             return list(gradients)
-        present = self.compare([gradient is not None for gradient in gradients], of[0].device)
+        device = device or of[0].device
+        present = self.compare([gradient is not None for gradient in gradients], device)
         sums: list[Tensor | None] = [None] * len(of)
         for index, (gradient, x) in enumerate(zip(gradients, of, strict=True)):
             if any(present[index]):
-                sums[index] = x.new_zeros(x.shape, dtype=sum_dtype(x.dtype)) if gradient is None else gradient
+                sums[index] = (
+                    gradient if gradient is not None else x.new_zeros(x.shape, dtype=sum_dtype(x.dtype), device=device)
+                )
         for bucket in _buckets([x for x in sums if x is not None]):
             if len(bucket) == 1 and bucket[0].is_contiguous():
                 self.sum(bucket[0])

@@ -107,11 +107,13 @@ class Watchdog:
         limit, remedy = activity.timeout, "If it is only slow, raise --ddp_timeout."
         # With NCCL a rank waits for its mates outside any collective. The one at fault has come least far.
         is_still = self._own.seconds(pulse if advanced or activity.is_waiting else 0) > limit
+        all_still = self._everyones.seconds(board.count("progress", advanced))
+        is_still &= not activity.is_coupled or all_still > limit
         if is_still and all(board.count(f"beats/{mate}") >= beats for mate in activity.mates):
             return f"Rank {rank} has stalled for {limit} seconds. {remedy} It is here:\n{self._stack()}"
         if self._neighbours.seconds(board.count(f"pulse/{neighbour}")) > limit:
             return f"Rank {neighbour} has not answered for {limit} seconds: it is frozen, dead or cut off. {remedy}"
-        if self._everyones.seconds(board.count("progress", advanced)) > limit + _COURTESY:
+        if all_still > limit + _COURTESY:
             return (
                 f"All ranks have waited for each other for {limit} seconds. Check the links between them "
                 f"(NCCL_DEBUG=INFO shows more). Rank {rank} is here:\n{self._stack()}"

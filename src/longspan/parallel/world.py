@@ -1,5 +1,6 @@
 """All ranks of a job, as one of them sees it. `join` is the way in for a process that a launcher has started."""
 
+import functools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -23,11 +24,23 @@ _NO_TIMEOUT = timedelta(days=20)  # for collectives: the watchdog judges stalls
 
 
 class Layout(NamedTuple):
-    """A rank's place on the mesh. The ranks of one sequence group share each of that group's rows."""
+    """A rank's place on the mesh. Its sequence and tensor ranks share each of its rows."""
 
-    sequence: Ranks
-    data_rank: int
-    data_size: int
+    sequence: Ranks = Ranks()
+    data_rank: int = 0
+    data_size: int = 1
+    tensor: Ranks = Ranks()
+    replicas: Ranks = Ranks()  # data x sequence: the ranks that compute with the same part of the weights
+
+    def weight_mesh(self, device_type: str) -> DeviceMesh:
+        """Tensor x replicas: the order in which a parameter is cut."""
+        return _weight_mesh(self.tensor.group, self.replicas.group, device_type)
+
+
+@functools.lru_cache(2)
+def _weight_mesh(tensor: "dist.ProcessGroup", replicas: "dist.ProcessGroup", device_type: str) -> DeviceMesh:
+    table = torch.arange(tensor.size() * replicas.size(), device="cpu").view(-1, tensor.size()).T
+    return DeviceMesh.from_group([tensor, replicas], device_type, table, mesh_dim_names=("tensor", "replicas"))
 
 
 @dataclass
@@ -44,19 +57,24 @@ class World:
         """Whether this is the rank that prints and writes."""
         return self.seat.rank == 0
 
-    def lay_out(self, sequence_size: int, device: torch.device) -> Layout:
-        """Data x sequence on one mesh. A sequence group is a run of ranks, so it spans as few machines as it can."""
-        data_size = self.seat.ranks // sequence_size
-        if sequence_size == 1:
-            return Layout(Ranks(), self.seat.rank, data_size)
-        table = torch.arange(self.seat.ranks, device="cpu").view(data_size, sequence_size)
-        self.activity.mates = table[self.seat.rank // sequence_size].tolist()
+    def lay_out(self, sequence_size: int, device: torch.device, tensor_size: int = 1, shards: bool = False) -> Layout:
+        """Data x sequence x tensor on one mesh. The ranks that talk most are neighbours, and so share a machine."""
+        row_size = sequence_size * tensor_size
+        data_size = self.seat.ranks // row_size
+        if row_size == 1 and not shards:
+            return Layout(data_rank=self.seat.rank, data_size=data_size, replicas=self.everyone)
+        table = torch.arange(self.seat.ranks, device="cpu").view(data_size, sequence_size, tensor_size)
+        self.activity.mates = table[self.seat.rank // row_size].flatten().tolist()
+        self.activity.is_coupled = shards and data_size > 1
+        members = [table.movedim(axis, -1).flatten(0, 1) for axis in range(3)] + [table.flatten(0, 1).T]
         with self.activity.collective():  # not init_device_mesh, whose groups have the default timeout
-            groups = [dist.new_subgroups_by_enumeration(x.tolist(), _NO_TIMEOUT)[0] for x in (table.T, table)]
-        mesh = DeviceMesh.from_group(groups, device.type, table, mesh_dim_names=("data", "sequence"))
-        return Layout(
-            Ranks(mesh.get_group("sequence"), self.activity.collective), mesh.get_local_rank("data"), data_size
+            *groups, replicas = (dist.new_subgroups_by_enumeration(x.tolist(), _NO_TIMEOUT)[0] for x in members)
+        mesh = DeviceMesh.from_group(groups, device.type, table, mesh_dim_names=("data", "sequence", "tensor"))
+        sequence, tensor, replicas = (
+            Ranks(group, self.activity.collective)
+            for group in (mesh.get_group("sequence"), mesh.get_group("tensor"), replicas)
         )
+        return Layout(sequence, mesh.get_local_rank("data"), data_size, tensor, replicas)
 
     @contextmanager
     def training(self, timeout: int) -> Iterator[None]:

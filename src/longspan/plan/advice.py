@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from longspan.errors import Refused
+from longspan.models.divide import check_division
 from longspan.plan.estimate import Estimator
 
 _RANKS = (2, 4, 8, 16, 64)
@@ -32,7 +34,11 @@ def remedies(estimator: Estimator, tokens: int) -> list[str]:
 def _fits(estimator: Estimator, tokens: int, changes: dict[str, Any]) -> bool:
     if "per_device_train_batch_size" in changes:
         tokens = -(-tokens // estimator.blueprint.options.per_device_train_batch_size)
-    return not estimator.with_options(**changes).at(tokens, exact=False).shortage
+    try:
+        check_division(estimator.blueprint.source.config, estimator.blueprint.options.model_copy(update=changes))
+        return not estimator.with_options(**changes).at(tokens, exact=False).shortage
+    except Refused:
+        return False
 
 
 def _steps(estimator: Estimator) -> Iterator[dict[str, Any]]:
@@ -47,6 +53,10 @@ def _steps(estimator: Estimator) -> Iterator[dict[str, Any]]:
     for name in ("keep_attention", "stream_kv"):
         if getattr(options, name) != "auto":
             yield {name: "auto"}
+    if options.shard != "full" and estimator.data_groups * options.sequence_parallel_size > 1:
+        yield {"shard": "full"}
+    if on_gpu and not options.offload_optimizer and (options.tuner_type == "full" or options.shard == "full"):
+        yield {"offload_optimizer": True}
     if options.tuner_type == "full":
         if options.optim == "adamw":
             yield {"optim": "adamw_8bit"}

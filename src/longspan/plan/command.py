@@ -1,6 +1,7 @@
 """`longspan plan`: what a run of `sft` would need, from the model's config.json and without its weights."""
 
 import json
+import os
 import shlex
 from datetime import datetime
 from typing import Any
@@ -15,10 +16,11 @@ from longspan.files import write_result
 from longspan.models.blueprint import Blueprint, draw_up
 from longspan.models.placement import choose_placement
 from longspan.options.resolve import check_command_values, complete
-from longspan.options.schema import PlanOptions
+from longspan.options.schema import PlanOptions, SftOptions
 from longspan.parallel.machines import check_sequence_size, read_machines
 from longspan.plan.advice import remedies
 from longspan.plan.estimate import Estimate, Estimator
+from longspan.plan.layouts import GPUS_EACH, recommend
 from longspan.plan.machine import survey
 from longspan.plan.report import render
 from longspan.plan.timing import time_call
@@ -33,24 +35,43 @@ def plan(**given: Any) -> dict[str, Any]:
     own, options, notices = check_command_values(given, PlanOptions)
     if options.resume_from_checkpoint:
         raise Refused("A plan does not read checkpoints. Leave out --resume_from_checkpoint, and name --model.")
-    machines = read_machines(options.sequence_parallel_size)
-    check_sequence_size(options.sequence_parallel_size, machines.ranks)
-    groups = machines.ranks // options.sequence_parallel_size
+    if own.gpus and own.gpus > GPUS_EACH and own.gpus % GPUS_EACH:
+        raise Refused(
+            f"--gpus assumes machines of {GPUS_EACH}. For others, set NNODES and NPROC_PER_NODE and name a layout."
+        )
+    ranks, ranks_each = (own.gpus, min(own.gpus, GPUS_EACH)) if own.gpus else _ranks(options)
+    check_sequence_size(options.sequence_parallel_size, ranks, options.tp_size)
+    asked, groups = options, ranks // options.ranks_per_row
     options = complete(options, groups, needs_data=False)
+    device = "cuda" if own.gpus and own.device == "auto" else own.device
     with paths_checked():
-        blueprint = draw_up(options, choose_placement(options.torch_dtype, device_type=own.device))
+        blueprint = draw_up(options, choose_placement(options.torch_dtype, device_type=device))
         if (family := blueprint.source.config.model_type) not in FAMILIES:
             raise Refused(f"A plan covers {', '.join(FAMILIES)} models, and not {family}. Try a step of `sft` instead.")
         length, tokens = _lengths(blueprint, notices)
 
-    estimator = Estimator(blueprint, survey(blueprint.options, blueprint.placement.device, machines.ranks_each), groups)
+    estimator = Estimator(blueprint, survey(blueprint.options, blueprint.placement.device, ranks_each), groups)
+    if own.gpus:
+        estimator, layout = recommend(estimator, asked, own.gpus, tokens)
     estimate = estimator.at(tokens)
     result = _result(estimator, estimate, length, tokens)
-    result["command"] = _command({name: value for name, value in given.items() if name not in ("device", "json")})
+    flags = {name: value for name, value in given.items() if name not in ("device", "json", "gpus")}
+    result["command"] = _command(flags)
+    if own.gpus:
+        machines = f"NNODES={own.gpus // ranks_each} " * (own.gpus > ranks_each) + f"NPROC_PER_NODE={ranks_each}"
+        result |= {"layout": layout, "command": f"{machines} {_command(flags | layout)}"}
     print(printable(render(estimator, estimate, result, notices + blueprint.notices)))
     if own.json_file:
         write_result(own.json_file, [json.dumps(result, indent=2) + "\n"])
     return result
+
+
+def _ranks(options: SftOptions) -> tuple[int, int]:
+    """Of the job that `sft` would start, and on each of its machines. A GPU machine is taken to have 8 at most."""
+    machines = read_machines(options.ranks_per_row)
+    return machines.ranks, machines.ranks_each if os.environ.get("NPROC_PER_NODE") else min(
+        machines.ranks_each, GPUS_EACH
+    )
 
 
 def _lengths(blueprint: Blueprint, notices: list[str]) -> tuple[int, int]:
@@ -78,7 +99,10 @@ def _result(estimator: Estimator, estimate: Estimate, length: int, tokens: int) 
         "device_parts_gib": {name: size / GIB for name, size in estimate.parts.items() if size},
         "baseline_device_gib": estimator.baseline(tokens) / GIB,
         "max_length_that_fits": max(estimator.longest(), length * fits),
-        "settings": {name: getattr(options, name) for name in ("engine", "torch_dtype", "sequence_parallel_size")},
+        "settings": {
+            name: getattr(options, name)
+            for name in ("engine", "torch_dtype", "sequence_parallel_size", "tp_size", "shard")
+        },
         "remedies": [] if fits else remedies(estimator, tokens),
     }
     if choice:

@@ -1,16 +1,18 @@
 """A run's peaks for a given length, under the settings that its engine will choose."""
 
+import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from longspan.devices import GIB
+from longspan.engine.anatomy import layers_of
 from longspan.engine.planner import Choice, Planner, Room
 from longspan.engine.trace import Subject
 from longspan.models.blueprint import Blueprint
 from longspan.models.build import wishes_of
-from longspan.options.schema import SftOptions
 from longspan.parallel.grid import Grid, choose_grid
+from longspan.parallel.tensor import narrow
 from longspan.plan.machine import Machine
 from longspan.plan.stock import stock_activations
 from longspan.plan.weights import Weights, weigh
@@ -45,17 +47,23 @@ class Estimator:
         grid, kind = blueprint.grid.grid if blueprint.grid else Grid(), blueprint.placement.device.type
         # Rows are dealt out by length, so among several groups one may get more than its number.
         accumulates = options.gradient_accumulation_steps != 1 or self.data_groups > 1
-        return Subject(blueprint.skeleton, kind, grid, options.attn_impl, bool(options.quant_bits), accumulates)
+        accumulates |= options.shard != "none"  # a call's whole gradients always come on top of the shards
+        model = blueprint.skeleton
+        if options.tp_size > 1:
+            narrow(layers_of(model := copy.deepcopy(model)), model.config, options.tp_size)
+        return Subject(model, kind, grid, options.attn_impl, bool(options.quant_bits), accumulates, options.tp_size)
 
     @cached_property
     def weights(self) -> Weights:
-        return self._weigh(self.blueprint.options)
+        options = self.blueprint.options
+        replicas = self.data_groups * options.sequence_parallel_size
+        return weigh(self.subject.model, self.blueprint.source.config, options, bool(self.machine.host), replicas)
 
     @cached_property
     def room(self) -> Room:
         """What is left for a call of the engine."""
         machine, weights = self.machine, self.weights
-        host = machine.host and max(machine.host - weights.parked, 1)
+        host = machine.host and max(machine.host - weights.host, 1)
         return Room(
             machine.usable + self._yielding - machine.process - weights.device - weights.mapped, host, machine.disk
         )
@@ -64,7 +72,8 @@ class Estimator:
         """For a call of the model with so many tokens. Without `exact`, one that plainly fits is overestimated."""
         options, machine, weights = self.blueprint.options, self.machine, self.weights
         parts = {"weights": weights.weights, "gradients": weights.gradients, "optimizer": weights.optimizer}
-        choice, host, disk = None, weights.parked, 0.0
+        parts["gathered"] = weights.gathered
+        choice, host, disk = None, weights.host, 0.0
         if options.engine == "stock":
             moving = {"activations": self._stock(tokens)}
         else:
@@ -77,16 +86,19 @@ class Estimator:
         parts["file"] = weights.mapped
         over = {
             "device": sum(parts.values()) > machine.usable + self._yielding + 1,
-            "host": weights.parked > machine.host,
+            "host": weights.host > machine.host,
             "disk": disk > machine.disk,
         }
         return Estimate(parts, host, disk, next((name for name in over if over[name]), None), choice)
 
     def baseline(self, tokens: int) -> float:
         """The device's peak with the stock model on one rank."""
-        options = self.blueprint.options.model_copy(update={"engine": "stock"})
-        weights = self._weigh(options)
-        return self.machine.process + weights.device + weights.mapped + max(self._stock(tokens), weights.update)
+        plain = {"engine": "stock", "tp_size": 1, "shard": "none", "offload_optimizer": False}
+        stock = replace(
+            self, blueprint=replace(self.blueprint, options=self.blueprint.options.model_copy(update=plain))
+        )
+        weights = stock.weights
+        return self.machine.process + weights.device + weights.mapped + max(stock._stock(tokens), weights.update)
 
     def longest(self) -> int:
         """The longest row that fits, in a batch of such rows, to within 1%; 0 if none does."""
@@ -108,10 +120,11 @@ class Estimator:
         """For other options that leave the model's structure as it is."""
         options, grid = self.blueprint.options.model_copy(update=changes), self.blueprint.grid
         machine = self.machine
-        if "sequence_parallel_size" in changes:  # more ranks on as many machines, whose host and disk they share
-            share = self.blueprint.options.sequence_parallel_size / options.sequence_parallel_size
+        if options.ranks_per_row != (before := self.blueprint.options.ranks_per_row):
+            share = before / options.ranks_per_row  # more ranks on as many machines, whose host and disk they share
             machine = machine._replace(host=machine.host * share, disk=machine.disk * share)
-            grid = choose_grid("auto", options.sequence_parallel_size, self.blueprint.source.config.num_attention_heads)
+            heads = self.blueprint.source.config.num_attention_heads
+            grid = choose_grid("auto", options.sequence_parallel_size, heads, options.tp_size)
         return replace(self, blueprint=replace(self.blueprint, options=options, grid=grid), machine=machine)
 
     def describe_shortage(self, estimate: Estimate) -> str:
@@ -128,9 +141,6 @@ class Estimator:
     def _yielding(self) -> float:
         """The system drops a file's pages when memory is short, but they count against a budget of resident size."""
         return 0 if self.blueprint.options.device_memory else self.weights.mapped
-
-    def _weigh(self, options: SftOptions) -> Weights:
-        return weigh(self.blueprint.skeleton, self.blueprint.source.config, options, has_host=bool(self.machine.host))
 
     def _stock(self, tokens: int) -> float:
         rows = self.blueprint.options.per_device_train_batch_size

@@ -10,6 +10,7 @@ _PARTS = {
     "weights": "by arithmetic",
     "gradients": "by arithmetic, in fp32",
     "optimizer": "by arithmetic",
+    "gathered": "by arithmetic: sharded weights while they compute, and their gradients",
     "activations": "traced",
     "tile": "traced: one tile's activations or logits, and copies under way",
     "K/V": "traced: one layer's keys and values, and their gradients",
@@ -40,8 +41,13 @@ def render(estimator: Estimator, estimate: Estimate, result: dict[str, Any], not
         "device": f"{blueprint.placement.device.type}, {machine.capacity / GIB:.1f} GiB ({machine.notes['device']})",
         "rows": f"{result['max_length']:,} tokens, {options.per_device_train_batch_size} in a batch",
     }
+    if (ranks := estimator.data_groups * options.ranks_per_row) > 1:
+        facts["ranks"] = (
+            f"{ranks} = data {estimator.data_groups} x sequence {options.sequence_parallel_size} x tensor "
+            f"{options.tp_size}; --shard {options.shard}{'; recommended' * ('layout' in result)}"
+        )
     if blueprint.grid:
-        facts["ranks"] = f"{options.sequence_parallel_size} share a row: {blueprint.grid.grid}"
+        facts["exchange"] = str(blueprint.grid.grid)
     if estimate.choice:
         facts["settings"] = f"tiles of {estimate.choice.settings.tile_size}; {describe_store(estimate)}"
 
@@ -55,11 +61,10 @@ def render(estimator: Estimator, estimate: Estimate, result: dict[str, Any], not
             )
 
     outlook = {}
-    if blueprint.grid:
-        outlook["sent"] = (
-            f"{result['sent_gib']:.2f} GiB from each rank in a step's exchanges, "
-            f"and {estimator.weights.gradients / GIB:.2f} GiB of gradients summed"
-        )
+    if result.get("sent_gib"):
+        outlook["sent"] = f"{result['sent_gib']:.2f} GiB from each rank in a step's layers"
+        if options.shard == "none":
+            outlook["sent"] += f", and {estimator.weights.gradients / GIB:.2f} GiB of gradients summed"
     if estimate.choice:
         outlook["time"] = (
             f"about {_duration(result['call_seconds'])} a batch, {_duration(result['step_seconds'])} a step"

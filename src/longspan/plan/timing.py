@@ -25,7 +25,7 @@ def time_call(estimator: Estimator, choice: Choice, tokens: int) -> Timing:
     ranks, layers, settings = options.sequence_parallel_size, config.num_hidden_layers, choice.settings
     own, length = tokens / ranks, tokens / options.per_device_train_batch_size
     passes = 3.5 if settings.keep_attention else 4.5
-    attention = passes * 2 * length * config.num_attention_heads * head_size(config)
+    attention = passes * 2 * length * config.num_attention_heads * head_size(config) / options.tp_size
     flops = own * (layers * (each.layer_flops + attention) + each.head_flops)
 
     # For each layer: the input goes out and comes back three times, attention's results and the gradient once each.
@@ -37,11 +37,12 @@ def time_call(estimator: Estimator, choice: Choice, tokens: int) -> Timing:
     stored = (need.stored + need.host + need.disk) or 1
     copying = (moved * need.host / stored + 2 * estimator.weights.parked) / _HOST + moved * need.disk / stored / _DISK
 
-    sent = own * layers * each.sent
+    # A layer's two blocks are each summed three times, and a sum sends twice the other ranks' share.
+    sent = own * layers * (each.sent + 12 * each.hidden * (1 - 1 / options.tp_size)) + estimator.weights.moved
     rate, source = _ASSUMED_FLOPS, "assumed"
     if estimator.machine.is_here:
         rate, source = _EFFICIENCY * _matmul_rate(estimator), f"{_EFFICIENCY:.0%} of a matrix product timed here"
-        rate /= 1 if estimator.machine.host else ranks  # ranks on a CPU share its cores
+        rate /= 1 if estimator.machine.host else options.ranks_per_row  # ranks on a CPU share its cores
     rates = [f"{rate / 1e12:.3g} TFLOP/s ({source})", "every token labelled"]
     for used, text in (
         (need.host or estimator.weights.parked, f"{_HOST / 1e9:.0f} GB/s to the host, overlapped"),

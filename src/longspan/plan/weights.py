@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.quantizers.quantizers_utils import should_convert_module
 
+from longspan.engine.anatomy import layers_of
 from longspan.engine.support import quantisation
 from longspan.models.galore import projected_names, projected_shape
-from longspan.models.quantise import packed_size, with_exact_state
+from longspan.models.quantise import packed_size, quantised_names, with_exact_state
 from longspan.options.schema import SftOptions
 
 _LEAST_8BIT = 4096  # bitsandbytes keeps the state of a smaller tensor in fp32
@@ -24,24 +24,35 @@ class Weights(NamedTuple):
     update: float  # for a moment, in the optimizer's step
     mapped: float  # on a CPU, the file's pages that were read to be quantised
 
+    gathered: float = 0  # sharded weights while they compute, with their gradients
+    offloaded: float = 0  # on the host: the optimizer and any shards
+    moved: float = 0  # of shards, by this rank in one call
+
     @property
     def device(self) -> float:
-        return self.weights + self.gradients + self.optimizer
+        return self.weights + self.gradients + self.optimizer + self.gathered
+
+    @property
+    def host(self) -> float:
+        return self.parked + self.offloaded
 
 
-def weigh(model: PreTrainedModel, config: PreTrainedConfig, options: SftOptions, has_host: bool) -> Weights:
-    """`model` is adapted, and not quantised. `config` is the checkpoint's own."""
-    layers = model.base_model.layers
+def weigh(
+    model: PreTrainedModel, config: PreTrainedConfig, options: SftOptions, has_host: bool, replicas: int = 1
+) -> Weights:
+    """`model` is adapted, split as on one tensor rank, and not quantised. `config` is the checkpoint's own."""
+    layers = layers_of(model)
     sizes: dict[Tensor, float] = {x: x.nbytes for x in model.parameters()}
-    skipped, scales, mapped = quantisation(config).get("llm_int8_skip_modules"), 0.0, 0.0
+    scales = mapped = 0.0
     # The other weights are views of the file if they keep its dtype, and then all of it stays mapped.
-    stays_mapped = not has_host and not quantisation(config) and config.dtype in (model.dtype, None)
-    for name, module in layers.named_modules(prefix=f"{model.base_model_prefix}.layers") if options.quant_bits else ():
-        is_frozen = type(module) is nn.Linear and not module.weight.requires_grad
-        if is_frozen and should_convert_module(name.removesuffix(".base_layer"), skipped):
-            sizes[module.weight] = module.weight.numel() * (options.quant_bits or 0) / 8
-            scales += packed_size(module, options) - sizes[module.weight]  # which are never parked
-            mapped += module.weight.nbytes * stays_mapped
+    stays_mapped = not (has_host or quantisation(config) or options.shard == "full") and config.dtype in (
+        model.dtype,
+        None,
+    )
+    for module in map(model.get_submodule, quantised_names(model, config, options)):
+        sizes[module.weight] = module.weight.numel() * (options.quant_bits or 0) / 8
+        scales += packed_size(module, options) - sizes[module.weight]  # which are never parked or sharded
+        mapped += module.weight.nbytes * stays_mapped
     frozen = [sum(sizes[x] for x in layer.parameters() if not x.requires_grad) for layer in layers]
     parked = sum(frozen) if options.offload_weights and has_host and options.engine == "tiled" else 0
     visiting = 2 * max(frozen) if parked else 0
@@ -64,4 +75,45 @@ def weigh(model: PreTrainedModel, config: PreTrainedConfig, options: SftOptions,
         optimizer += count * (0 if options.optim == "sgd" else 2 * (1 + 4 / 256) if is_8bit else 8)
         if is_8bit and not has_host:  # a CPU takes the step on fp32 copies of the state
             update = max(update, 5 * 4 * count)
-    return Weights(sum(sizes.values()) + scales - parked + visiting, gradients, optimizer, parked, update, mapped)
+    whole = Weights(sum(sizes.values()) + scales - parked + visiting, gradients, optimizer, parked, update, mapped)
+    offloads = options.offload_optimizer and has_host
+    if options.shard != "none":
+        return _sharded(whole, sizes, layers, options, replicas, offloads)
+    if offloads:
+        trained = sum(x.numel() for x in sizes if x.requires_grad and x.element_size() == 4)
+        return whole._replace(optimizer=0, update=0, offloaded=optimizer + 4 * trained + gradients)
+    return whole
+
+
+def _sharded(
+    whole: Weights,
+    sizes: dict[Tensor, float],
+    layers: nn.ModuleList,
+    options: SftOptions,
+    replicas: int,
+    offloads: bool,
+) -> Weights:
+    """A trained parameter's shard is its fp32 master. The two ends are one unit, which stays gathered."""
+    inner = set(layers.parameters())
+    units: list[list[Tensor]] = [[x for x in sizes if x not in inner], *(list(layer.parameters()) for layer in layers)]
+    is_full = options.shard == "full"
+    ends, *each = [sum(sizes[x] for x in unit if x.requires_grad or is_full) for unit in units]
+    ends_gradients, *gradients = [sum(4 * x.numel() for x in unit if x.requires_grad) for unit in units]
+    frozen = sum(size for x, size in sizes.items() if is_full and not x.requires_grad)
+    state = whole.gradients * (options.optim != "sgd") * 2
+    shards = [size / replicas for size in (frozen + whole.gradients, whole.gradients, state)]
+    # The layer that computes and the next, whose buffer is copied out; or all layers. Gradients are copied into the
+    # buffer that is reduced: a layer's while the last one's is still under way, and those of the ends at the very end.
+    present = 3 * max(each) if is_full else sum(each) + max(each)
+    during = present + 2 * max(gradients) + ends_gradients / 2
+    gathered = ends + max(during, ends, ends_gradients * (1.5 + 1 / replicas))
+    weights, own_gradients, optimizer = (0, 0, 0) if offloads else shards
+    moved = ((1 + is_full) * sum(each) + ends + whole.gradients) * (1 - 1 / replicas)
+    return whole._replace(
+        weights=whole.weights - ends - sum(each) + weights,
+        gradients=own_gradients,
+        optimizer=optimizer,
+        gathered=gathered,
+        offloaded=sum(shards) * offloads,
+        moved=moved,
+    )

@@ -1,20 +1,22 @@
 """Checkpoints. One is written under a temporary name and renamed, so a folder called checkpoint-N was once whole."""
 
-import hashlib
+import itertools
 import json
 import math
-import os
 import re
+import secrets
 import shutil
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import PeftModel
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
@@ -22,14 +24,16 @@ from longspan import __version__
 from longspan.engine.swap import swapped
 from longspan.errors import Failed, Refused, first_line
 from longspan.models.build import without_progress_bars
+from longspan.models.stored import WeightWriter
 from longspan.options.schema import SftOptions
+from longspan.parallel.ranks import Ranks
+from longspan.train.manifest import FORMAT_VERSION, MANIFEST, seal, sync, write_json
 from longspan.train.optimizer import Optimizer
+from longspan.train.state import has_state, read_state, write_state
 
-FORMAT_VERSION = 1
-# In a subfolder, because some servers take every safetensors file beside a model for its weights.
-_OPTIMIZER = "training/optimizer.safetensors"
-_STATE = "training/state.json"
-_MANIFEST = "manifest.json"
+# A subfolder, because some servers take every safetensors file beside a model for its weights.
+_TRAINING = "training"
+STATE = f"{_TRAINING}/state.json"
 
 
 @dataclass(frozen=True)
@@ -42,9 +46,10 @@ class Checkpoint:
     started: datetime
     arguments: dict[str, Any]
     rows_per_step: int  # over all data-parallel groups
+    model_fingerprint: str | None = None  # of the frozen weights
 
     def restore(self, optimizer: Optimizer) -> None:
-        optimizer.load_state(load_file(self.folder / _OPTIMIZER))
+        optimizer.load_state(read_state(self.folder / _TRAINING, optimizer.division))
 
 
 @dataclass(frozen=True)
@@ -57,44 +62,57 @@ class Saver:
     data_fingerprint: str
     started: datetime
     rows_per_step: int
+    model_fingerprint: str | None = None
+    writers: Ranks = field(default_factory=Ranks)  # all of which call `save`; the first writes what is whole
 
     def path(self, step: int) -> Path:
         return self.run / f"checkpoint-{step}"
 
     def save(self, step: int, eval_loss: float | None) -> Path:
-        final, partial = self.path(step), self.run / f".partial-{step}-{os.getpid()}"
+        final, leads = self.path(step), not self.writers.rank
+        partial = self.writers.gather(self.run / f".partial-{step}-{secrets.token_hex(4)}")[0]
         try:
-            shutil.rmtree(partial, ignore_errors=True)
-            (partial / _STATE).parent.mkdir(parents=True)
+            (partial / _TRAINING).mkdir(parents=True, exist_ok=True)
             self._write(partial, step, eval_loss)
-            _seal(partial)
-            if final.exists():  # a damaged one, which resuming passed over
-                final.rename(Path(tempfile.mkdtemp(prefix="damaged-", dir=self.run)) / final.name)
-            partial.rename(final)
-            _sync(self.run)
+            self.writers.gather(None)
+            seal(partial, self.writers)
+            if leads:
+                set_aside([final])  # a damaged one, which resuming passed over
+                partial.rename(final)
+                sync(self.run)
         except (OSError, SafetensorError) as error:
             raise Failed(
                 f"Could not write {final}: {first_line(error)}. Earlier checkpoints are intact. "
                 "Free some disk space, then add --resume_from_checkpoint auto."
             ) from error
         finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            if leads:
+                shutil.rmtree(partial, ignore_errors=True)
         return final
 
     def rotate(self, newest: Path) -> None:
         """Keep the newest, the one with the lowest validation loss, and the latest others up to `save_total_limit`."""
         if not self.options.save_total_limit:
             return
-        ours = (path for path in checkpoints_in(self.run) if (path / _MANIFEST).exists())
+        ours = (path for path in checkpoints_in(self.run) if (path / MANIFEST).exists())
         older = [path for path in ours if step_of(path) < step_of(newest)]
         losses = {path: loss for path in [newest, *older] if (loss := _eval_loss(path)) is not None}
         kept = {newest, *sorted(losses, key=losses.__getitem__)[:1]}
         others = [path for path in older if path not in kept]
         for path in others[max(0, self.options.save_total_limit - len(kept)) :]:
-            shutil.rmtree(path, ignore_errors=True)
+            with suppress(OSError):  # renamed first, so that a kill leaves no half of a checkpoint under its name
+                shutil.rmtree(path.rename(path.with_name(f".partial-{path.name}")))
 
     def _write(self, folder: Path, step: int, eval_loss: float | None) -> None:
-        self._write_weights(self.model, folder)
+        is_adapter = isinstance(self.model, PeftModel)
+        # Left to itself, transformers saves on rank 0 alone, and writes nothing elsewhere without a word.
+        with without_progress_bars(), swapped(self.model, "should_save_on_this_rank", bool):
+            (self._write_adapter if is_adapter else self._write_model)(self.model, folder)
+        if not self.options.save_only_model:
+            tensors = self.optimizer.state(with_masters=is_adapter or self.options.torch_dtype != "float32")
+            write_state(folder / _TRAINING, tensors, self.optimizer.division)
+        if self.writers.rank:
+            return
         if not any(folder.glob("*.safetensors")):
             raise Failed(f"No weights were written for checkpoint-{step}. Use the versions in constraints.txt.")
         if self.tokenizer is not None:
@@ -102,27 +120,58 @@ class Saver:
         write_arguments(folder, self.options)
         finite = eval_loss if eval_loss is not None and math.isfinite(eval_loss) else None
         run = {"data": self.data_fingerprint, "started": self.started.isoformat(), "rows_per_step": self.rows_per_step}
-        _write_json(folder / _STATE, {"global_step": step, "eval_loss": finite, **run})
-        if not self.options.save_only_model:
-            with_masters = isinstance(self.model, PeftModel) or self.options.torch_dtype != "float32"
-            save_file(self.optimizer.state(with_masters), folder / _OPTIMIZER)
+        run |= {"model": self.model_fingerprint, "writers": self.writers.size}
+        write_json(folder / STATE, {"global_step": step, "eval_loss": finite, **run})
 
-    def _write_weights(self, model: Any, folder: Path) -> None:
-        """An adapter is small, so it is saved from its fp32 masters. A whole model is saved in its own dtype."""
-        # Left to itself, transformers saves on rank 0 alone, and writes nothing elsewhere without a word.
-        with without_progress_bars(), swapped(model, "should_save_on_this_rank", bool):
-            if isinstance(model, PeftModel):
-                model.save_pretrained(folder, state_dict=model.state_dict() | self.optimizer.masters)
-                return
-            # transformers 5.17 refuses to save settings that it loads, such as a temperature without do_sample.
+    def _write_adapter(self, model: Any, folder: Path) -> None:
+        """It is small, so it is saved from its fp32 masters."""
+        masters = self._whole(self.optimizer.masters, torch.float32)
+        if not self.writers.rank:
+            frozen = {} if self.options.is_divided else model.state_dict()
+            model.save_pretrained(folder, state_dict=frozen | masters)
+
+    def _write_model(self, model: Any, folder: Path) -> None:
+        if self.options.is_divided:
+            self._write_gathered(model, folder)
+        else:  # transformers 5.17 refuses to save settings that it loads, such as a temperature without do_sample
             with swapped(model, "generation_config", GenerationConfig()):
                 model.save_pretrained(folder)
+        if not self.writers.rank:
             model.generation_config.to_json_file(folder / "generation_config.json")
+
+    def _write_gathered(self, model: Any, folder: Path) -> None:
+        """A layer at a time, so that no rank ever holds the model."""
+        writer, dtype = WeightWriter(folder, model), getattr(torch, self.options.torch_dtype)
+        for _, names in itertools.groupby(self.optimizer.masters, lambda name: re.split(r"(?<=\d)\.", name)[0]):
+            tensors = self._whole(names, dtype)
+            if not self.writers.rank:
+                writer.add(tensors)
+        if not self.writers.rank:
+            saved = model.state_dict().keys()
+            writer.add({name: buffer for name, buffer in model.named_buffers() if name in saved})
+            writer.close()
+            stock = next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
+            model.config.architectures, model.config.dtype = [stock.__name__], dtype
+            model.config.save_pretrained(folder)
+
+    def _whole(self, names: Iterable[str], dtype: torch.dtype) -> dict[str, torch.Tensor]:
+        """On the first rank's host. The others take part and keep nothing."""
+        optimizer = self.optimizer
+        wholes = ((x, optimizer.division.whole(x, optimizer.masters[x].to(dtype), optimizer.device)) for x in names)
+        return {name: whole.cpu() for name, whole in wholes if not self.writers.rank}
 
 
 def write_arguments(folder: Path, options: SftOptions) -> None:
     versions = {"format_version": FORMAT_VERSION, "longspan_version": __version__}
-    _write_json(folder / "args.json", versions | options.model_dump(mode="json"))
+    write_json(folder / "args.json", versions | options.model_dump(mode="json"))
+
+
+def set_aside(paths: Iterable[Path]) -> None:
+    """Move those that exist, all of one run, into a new subfolder of it."""
+    if found := [path for path in paths if path.exists()]:
+        aside = Path(tempfile.mkdtemp(prefix="damaged-", dir=found[0].parent))
+        for path in found:
+            path.rename(aside / path.name)
 
 
 def checkpoints_in(run: Path) -> list[Path]:
@@ -135,62 +184,29 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("checkpoint-"))
 
 
-def find_damage(folder: Path) -> str | None:
-    """How the folder differs from its manifest, if it does."""
-    try:
-        files = json.loads((folder / _MANIFEST).read_text())["files"]
-        changed = next((name for name, facts in files.items() if _facts(folder / name) != facts), None)
-    except FileNotFoundError as error:
-        return f"{Path(error.filename).name} is missing"
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return f"its {_MANIFEST} cannot be read"
-    return changed and f"{changed} has changed since it was saved"
-
-
 def read_checkpoint(folder: Path) -> Checkpoint:
     """`folder` must be free of damage."""
     arguments = json.loads((folder / "args.json").read_text())
     writer = arguments.pop("longspan_version")
     if arguments.pop("format_version") > FORMAT_VERSION:
         raise Refused(f"{folder} was written by longspan {writer} in a newer format. Upgrade longspan.")
-    if not (folder / _OPTIMIZER).exists():
+    if not has_state(folder / _TRAINING):
         raise Refused(f"{folder} was saved with --save_only_model and has no optimizer state. Start a new run.")
-    state = json.loads((folder / _STATE).read_text())
+    state = json.loads((folder / STATE).read_text())
     rows = state.get("rows_per_step") or SftOptions(**arguments).rows_per_step  # without it, the run had one rank
     return Checkpoint(
-        folder, state["global_step"], state["data"], datetime.fromisoformat(state["started"]), arguments, rows
+        folder,
+        state["global_step"],
+        state["data"],
+        datetime.fromisoformat(state["started"]),
+        arguments,
+        rows,
+        state.get("model"),
     )
 
 
 def _eval_loss(checkpoint: Path) -> float | None:
     try:
-        return json.loads((checkpoint / _STATE).read_text())["eval_loss"]
+        return json.loads((checkpoint / STATE).read_text())["eval_loss"]
     except (OSError, ValueError, KeyError):
         return None
-
-
-def _seal(folder: Path) -> None:
-    # PEFT's model card is left out: users edit it before they publish.
-    files = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != "README.md")
-    listed = {path.relative_to(folder).as_posix(): _facts(path) for path in files}
-    _write_json(folder / _MANIFEST, {"format_version": FORMAT_VERSION, "files": listed})
-    for path in [*folder.rglob("*"), folder]:
-        _sync(path)
-
-
-def _facts(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        return {"bytes": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
-
-
-def _sync(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")

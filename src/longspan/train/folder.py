@@ -2,14 +2,21 @@
 
 import os
 import re
+import secrets
 import shutil
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from longspan.errors import Refused
 from longspan.options.schema import SftOptions
-from longspan.train.checkpoint import Checkpoint, checkpoints_in, find_damage, step_of, write_arguments
+from longspan.parallel.world import World
+from longspan.train.checkpoint import Checkpoint, checkpoints_in, set_aside, step_of, write_arguments
 from longspan.train.logs import LOG
+from longspan.train.manifest import MANIFEST, find_damage
 
 
 def output_root(options: SftOptions) -> Path:
@@ -37,9 +44,11 @@ def choose_folder(options: SftOptions, resumed: Checkpoint | None) -> Path:
         folder = _next_version(root)
     else:
         folder = root
-        # The log of a run that was killed before its first checkpoint does not stop `auto` from starting afresh.
+        found, has_log = checkpoints_in(folder), (folder / LOG).exists() and (folder / LOG).stat().st_size
+        # `auto` starts afresh beside a run of ours that has no whole checkpoint, and keeps what is left of it.
+        is_ours = all((path / MANIFEST).exists() or (path / "training").is_dir() for path in found)
         restarts = options.resume_from_checkpoint == "auto"
-        if checkpoints_in(folder) or (not restarts and (folder / LOG).exists() and (folder / LOG).stat().st_size):
+        if (found or has_log) and not (restarts and is_ours):
             resuming = ": none of its checkpoints is whole" if restarts else ", or add --resume_from_checkpoint auto"
             raise Refused(f"{folder} already holds a run. Give another --output_dir{resuming}.")
     existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
@@ -48,21 +57,58 @@ def choose_folder(options: SftOptions, resumed: Checkpoint | None) -> Path:
     return folder
 
 
-def open_folder(folder: Path, options: SftOptions, resumed: Checkpoint | None) -> Path:
-    """Create the folder. If it is a new version that a run started beside this one has taken, take the next."""
+@contextmanager
+def open_folder(folder: Path, options: SftOptions, resumed: Checkpoint | None) -> Iterator[Path]:
+    """Create and lock the folder. If it is a new version that a run beside this one has taken, take the next."""
     is_new_version = options.add_version and not (resumed and resumed.folder.parent == folder)
-    while True:
-        try:
-            folder.mkdir(parents=True, exist_ok=not is_new_version)
-            write_arguments(folder, options.model_copy(update={"output_dir": str(folder)}))
-        except OSError as error:
-            if not (is_new_version and folder.exists() and isinstance(error, FileExistsError)):
-                raise Refused(f"Cannot write to {folder}: {error.strerror}. Give another --output_dir.") from error
-            folder = _next_version(folder.parent)
-        else:
-            for left in folder.glob(".partial-*"):  # by a process that was killed while it saved
-                shutil.rmtree(left, ignore_errors=True)
-            return folder
+    with ExitStack() as stack:
+        while True:
+            try:
+                folder.mkdir(parents=True, exist_ok=not is_new_version)
+                stack.enter_context(_locked(folder))
+                if not resumed and (damaged := checkpoints_in(folder)):
+                    set_aside([*damaged, folder / LOG])
+                write_arguments(folder, options.model_copy(update={"output_dir": str(folder)}))
+                break
+            except OSError as error:
+                if not (is_new_version and folder.exists() and isinstance(error, FileExistsError)):
+                    raise Refused(f"Cannot write to {folder}: {error.strerror}. Give another --output_dir.") from error
+                folder = _next_version(folder.parent)
+        for left in folder.glob(".partial-*"):  # by a process that was killed while it saved
+            shutil.rmtree(left, ignore_errors=True)
+        yield folder
+
+
+def check_shared(folder: Path, world: World) -> None:
+    """Where each rank writes its own shards, all must write to the same folder."""
+    mark = folder / f".partial-{world.everyone.gather(secrets.token_hex(8))[0]}"
+    if world.leads:
+        mark.mkdir()
+    world.everyone.gather(None)
+    seen = world.everyone.gather(mark.exists())
+    if world.leads:
+        mark.rmdir()
+    if not all(seen):
+        raise Refused(
+            f"Rank {seen.index(False)} does not see {folder}, where every rank saves its shards. "
+            "Give an --output_dir that all machines share."
+        )
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The system drops the lock however the process ends. Some cluster file systems have no locks."""
+    lock = FileLock(folder / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise Refused(f"Another run is writing to {folder}. Stop it, or give another --output_dir.") from None
+    except NotImplementedError:
+        pass
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _next_version(root: Path) -> Path:

@@ -11,16 +11,19 @@ from longspan.devices import GIB, is_out_of_memory, unfragmented
 from longspan.engine.prepare import engine_of
 from longspan.engine.spread import Spread, weight_samples
 from longspan.errors import Failed, Refused, paths_checked
-from longspan.models.build import build_model
+from longspan.models.build import build_share
+from longspan.models.stored import fingerprint
+from longspan.parallel.ranks import Ranks
 from longspan.parallel.world import World
 from longspan.stopping import stop_requests
 from longspan.train.checkpoint import Saver
 from longspan.train.events import Listener
-from longspan.train.folder import open_folder
+from longspan.train.folder import check_shared, open_folder
 from longspan.train.keeper import Keeper
 from longspan.train.logs import JsonLog, TensorBoardLog
 from longspan.train.loop import Loop
 from longspan.train.optimizer import Optimizer
+from longspan.train.resume import check_same_model
 from longspan.train.setup import Setup, set_up
 from longspan.train.summary import summary
 from longspan.train.terminal import Bystander, Display, Terminal
@@ -54,28 +57,33 @@ def run_job(given: dict[str, Any], world: World) -> Path:
 def _train(setup: Setup, world: World, terminal: Terminal) -> Path:
     options, resumed, device = setup.options, setup.resumed, setup.placement.device
     weights = str(resumed.folder) if resumed and options.tuner_type == "full" else None
-    layout = world.lay_out(options.sequence_parallel_size, device)
-    model = build_model(setup.source, options, setup.placement, weights, quiet=not world.leads)
+    layout = world.lay_out(options.sequence_parallel_size, device, options.tp_size, options.shard != "none")
+    model, division = build_share(setup.source, options, setup.placement, layout, weights, quiet=not world.leads)
     if setup.tiling:
-        engine_of(model).room, engine_of(model).planner = setup.tiling.estimator.room, setup.tiling.estimator.planner
-    if setup.grid:
-        engine_of(model).spread = Spread(layout.sequence, setup.grid.grid, sums=False)
-    optimizer = Optimizer(model, options, setup.steps.total)
+        engine, estimator = engine_of(model), setup.tiling.estimator
+        engine.room, engine.planner = estimator.room, estimator.planner
+        engine.spread = Spread(layout.sequence, estimator.subject.grid, sums=False, tensor=layout.tensor)
+    stored = fingerprint(weights or setup.source.name)
+    frozen = None if options.tuner_type == "full" else stored
+    if len(set(world.everyone.gather(stored or weight_samples(model).cpu().numpy().tobytes()))) > 1:
+        raise Refused("The ranks have loaded different weights. Give every machine the same --model.")
+    optimizer = Optimizer(model, options, setup.steps.total, division, device)
     if resumed:
+        check_same_model(frozen, options, resumed)
         resumed.restore(optimizer)
-    trained, total = sum(x.numel() for x in optimizer.masters.values()), model.num_parameters()
+    trained, total = setup.parameters
     terminal.say(f"Training {trained:,} of {total:,} parameters ({options.tuner_type}).")
 
-    if len(set(world.everyone.gather(weight_samples(model).cpu().numpy().tobytes()))) > 1:
-        raise Refused("The ranks have loaded different weights. Give every machine the same --model.")
-    folder = world.everyone.gather(open_folder(setup.folder, options, resumed) if world.leads else setup.folder)[0]
-    if folder != setup.folder:
-        terminal.note(f"Another run has taken that output folder. Writing to {folder}.")
-        options = options.model_copy(update={"output_dir": str(folder)})
-    step = resumed.step if resumed else 0
-    tokenizer, steps, validation = setup.source.tokenizer, setup.steps, setup.data.validation
-    saver = Saver(folder, model, tokenizer, optimizer, options, setup.fingerprint, setup.started, steps.size)
     with ExitStack() as stack:
+        own = stack.enter_context(open_folder(setup.folder, options, resumed)) if world.leads else setup.folder
+        if (folder := world.everyone.gather(own)[0]) != setup.folder:
+            terminal.note(f"Another run has taken that output folder. Writing to {folder}.")
+            options = options.model_copy(update={"output_dir": str(folder)})
+        if options.is_divided:
+            check_shared(folder, world)
+        step, steps, validation = resumed.step if resumed else 0, setup.steps, setup.data.validation
+        run = setup.fingerprint, setup.started, steps.size, frozen, world.everyone if options.is_divided else Ranks()
+        saver = Saver(folder, model, setup.source.tokenizer, optimizer, options, *run)
         listeners: list[Listener] = [Bystander()]
         if world.leads:
             listeners = [JsonLog(folder, step)]
@@ -119,6 +127,8 @@ def _out_of_memory_advice(setup: Setup) -> str:
         remedies += [f"lower --tile_size from {tile} to {tile // 2}"] * (tile > 1)
     if setup.tiling and setup.placement.device.type == "cuda":
         remedies.append("share each row among more GPUs with --sequence_parallel_size")
+    if setup.placement.device.type == "cuda" and options.engine == "tiled" and options.shard != "full":
+        remedies.append("on several GPUs use --shard full")
     if options.tuner_type == "full":
         remedies.append("use --tuner_type lora")
     elif not options.quant_bits:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +18,7 @@ from longspan.data.row import Row
 from longspan.data.rows import Rows
 from longspan.devices import GIB, peak_memory
 from longspan.engine.prepare import engine_of
+from longspan.engine.stream import IGNORE
 from longspan.errors import Failed
 from longspan.options.schema import SftOptions
 from longspan.parallel.world import Layout, World
@@ -25,6 +27,7 @@ from longspan.train.keeper import Keeper
 from longspan.train.optimizer import Optimizer
 
 _VALIDATION_BATCHES = 32  # for each data-parallel group, that are read and dealt out at once
+_IDLE_ROW = Row(np.zeros(1, np.int32), np.full(1, IGNORE, np.int32), "")
 
 
 class Outcome(NamedTuple):
@@ -122,7 +125,7 @@ class Loop:
             loss, correct = self._pass(rows, labelled, self.options.per_device_train_batch_size, report)
             if not math.isfinite(loss):
                 raise self._not_finite("loss", rows)
-            self.optimizer.sum_gradients(everyone)
+            self.optimizer.sum_gradients()
             self._wait_for_device()
             with self.keeper.lock, activity.unhurried(self.options.use_galore):  # its decompositions can take minutes
                 norm = self.optimizer.step(self.step) if labelled else 0.0
@@ -150,7 +153,8 @@ class Loop:
 
         This rank takes its group's rows, and of those its slices. Its gradients are of that part alone.
         """
-        mine = deal(rows, self.layout.data_size)[self.layout.data_rank]
+        hands = deal(rows, self.layout.data_size)
+        mine = hands[self.layout.data_rank]
         everyones = sum(map(len, rows)) / max(1, sum(map(len, mine)))  # tokens done, for each that this group does
         total, correct, done, tokens = 0.0, 0, 0, 0
 
@@ -169,7 +173,15 @@ class Loop:
                 total, correct = total + loss.item(), correct + int(hits)
             advance(1)
             done += tokens
-        totals, corrects = self.world.everyone.compare([total, correct], self.device)
+        if self.options.shard != "none":  # all groups gather the weights together, so all make as many calls
+            calls = [sum(any(row.trained for row in batch) for batch in split(hand, batch_size)) for hand in hands]
+            tokens = 0
+            for _ in range(max(calls) - calls[self.layout.data_rank]):
+                loss, _ = self._call([_IDLE_ROW], labelled)
+                if loss.requires_grad:
+                    self.optimizer.backward(loss)
+        own = [0, 0] if self.layout.tensor.rank else [total, correct]
+        totals, corrects = self.world.everyone.compare(own, self.device)
         return sum(totals), int(sum(corrects))
 
     def _call(self, rows: Sequence[Row], labelled: int) -> tuple[Tensor, Tensor]:
@@ -203,6 +215,7 @@ class Loop:
             listener.logged({"global_step": self.step, "epoch": self.steps.epoch(self.step), **finite})
 
     def _not_finite(self, what: str, rows: Sequence[Row]) -> Failed:
+        self.keeper.save_before_failing()
         return Failed(
             f"The {what} of step {self.step + 1} is not finite, so training stopped before the update. "
             f"Lower --learning_rate, avoid float16, or check its rows: {'; '.join(row.place for row in rows)}."

@@ -1,7 +1,6 @@
 """The update: unscale, clip, step, all in fp32 whatever the model's dtype."""
 
 import math
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -11,33 +10,36 @@ from longspan.errors import Refused
 from longspan.models.galore import Projection, projected_names
 from longspan.models.quantise import with_exact_state
 from longspan.options.schema import SftOptions
-from longspan.parallel.ranks import Ranks
+from longspan.parallel.division import Division, local
+from longspan.train.scale import LossScale
 
-_LEAST_LOSS_SCALE = 2**-4
-_WEIGHT_SHAPED = ("master", "exp_avg", "exp_avg_sq", "state1", "state2")
+WEIGHT_SHAPED = ("master", "exp_avg", "exp_avg_sq", "state1", "state2")
 
 
 class Optimizer:
     """A half-precision parameter has an fp32 master, which takes the updates, and an fp32 gradient.
 
     bf16 has 8 bits of precision: added to the parameter itself, an update under 0.2% of it would be rounded away.
+    Masters and state are plain tensors of this rank's parts, so the update itself is the same in every layout.
     """
 
-    def __init__(self, model: nn.Module, options: SftOptions, total_steps: int) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        options: SftOptions,
+        total_steps: int,
+        division: Division | None = None,
+        device: torch.device | None = None,
+    ) -> None:
         self._parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        # For an fp32 parameter the master is the same memory.
-        self.masters = {name: parameter.detach().float() for name, parameter in self._parameters.items()}
+        first = next(iter(self._parameters.values()))
+        self.division, self.device = division or Division(), device or first.device
+        home = "cpu" if options.offload_optimizer else self.device
+        # For an fp32 parameter in that place the master is the same memory.
+        self.masters = {name: local(parameter).to(home, torch.float32) for name, parameter in self._parameters.items()}
         for parameter in self._parameters.values():
             parameter.grad_dtype = torch.float32
-        first = next(iter(self._parameters.values()))
-        # A step that overflows is repeated, which on long rows is costly, so the scale falls fast.
-        self._scaler = torch.amp.GradScaler(
-            first.device.type, backoff_factor=0.25, enabled=first.dtype == torch.float16
-        )
-        self._scaler.scale(first.new_zeros(()))  # sets it up, on a rank that may have no row in its first step
-        self._all = torch.optim.SGD(
-            self.masters.values()
-        )  # never stepped: the scaler takes gradients from an optimizer
+        self._scale = LossScale.start(torch.float16 in (first.dtype, getattr(torch, options.torch_dtype, None)))
         self._max_norm = options.max_grad_norm
         self.is_whole = True  # False while some weights have had an update and others have not
 
@@ -72,7 +74,7 @@ class Optimizer:
     @property
     def can_retry(self) -> bool:
         """Whether gradients that were not finite may be finite under the loss scale as it is now."""
-        return self._scaler.is_enabled() and self._scaler.get_scale() >= _LEAST_LOSS_SCALE
+        return self._scale.can_retry
 
     def learning_rate(self, step: int) -> float:
         """The rate of the step that follows `step` finished ones."""
@@ -81,23 +83,22 @@ class Optimizer:
     def backward(self, loss: Tensor) -> None:
         # On this thread, so that Ctrl-C is heard during a GPU's backward pass, which can take minutes.
         with torch.autograd.set_multithreading_enabled(False):
-            self._scaler.scale(loss).backward()
+            (loss * self._scale.factor).backward()
 
-    def sum_gradients(self, ranks: Ranks) -> None:
-        """Once a step, over sequence and data ranks together. Each rank's loss is already its share of the mean."""
-        parameters = list(self._parameters.values())
-        for parameter, total in zip(
-            parameters, ranks.sum_gradients([x.grad for x in parameters], parameters), strict=True
-        ):
-            parameter.grad = total
+    def sum_gradients(self) -> None:
+        """Once a step, over all ranks. Each rank's loss is already its share of the mean."""
+        for name, parameter in self._parameters.items():
+            if parameter.grad is not None:
+                self.masters[name].grad, parameter.grad = local(parameter.grad).to(self.masters[name].device), None
+        self.division.sum_gradients(self.masters, self.device)
 
     def step(self, step: int) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, no weight has changed."""
-        for name, parameter in self._parameters.items():
-            self.masters[name].grad, parameter.grad = parameter.grad, None
-        self._scaler.unscale_(self._all)
-        norm = nn.utils.get_total_norm([x.grad for x in self.masters.values() if x.grad is not None])
-        if norm.isfinite():
+        for master in self.masters.values() if self._scale.is_on else ():
+            if master.grad is not None:
+                master.grad /= self._scale.factor
+        norm = self.division.norm(self.masters, self.device)
+        if is_finite := bool(norm.isfinite()):
             if self._max_norm:
                 nn.utils.clip_grads_with_norm_(self.masters.values(), self._max_norm, norm)
             for group in self._inner.param_groups:
@@ -110,9 +111,9 @@ class Optimizer:
                 projection.apply(self._options.galore_scale, self.learning_rate(step) * self._options.weight_decay)
             self._round_into_model()
             self.is_whole = True
-        self._scaler.update()
-        self._inner.zero_grad()
-        self._all.zero_grad()
+        self._scale.update(is_finite)
+        for tensor in (*self.masters.values(), *self._stepped.values()):
+            tensor.grad = None
         return norm.item()
 
     def state(self, with_masters: bool) -> dict[str, Tensor]:
@@ -123,21 +124,20 @@ class Optimizer:
                 # bitsandbytes counts steps in a number, and shares its two code books among all tensors.
                 tensors[f"{kind}/{name}"] = value.clone() if kind.startswith("qmap") else torch.as_tensor(value)
         tensors |= {f"basis/{name}": x.basis for name, x in self._projections.items() if x.basis is not None}
-        if scaler := self._scaler.state_dict():
-            tensors["loss_scale"] = torch.tensor([scaler["scale"], scaler["_growth_tracker"]], dtype=torch.float64)
+        if self._scale.is_on:
+            tensors["loss_scale"] = torch.tensor([self._scale.factor, self._scale.steady], dtype=torch.float64)
         return tensors
 
-    def load_state(self, tensors: Mapping[str, Tensor]) -> None:
-        for key, value in tensors.items():
+    def load_state(self, tensors: dict[str, Tensor]) -> None:
+        """Empties `tensors` as it goes, so that the state never exists twice."""
+        while tensors:
+            key, value = tensors.popitem()
             kind, _, name = key.partition("/")
             if kind == "loss_scale":
-                scale, steady = value.tolist()
-                self._scaler.load_state_dict(
-                    self._scaler.state_dict() | {"scale": scale, "_growth_tracker": int(steady)}
-                )
+                self._scale = LossScale(True, value[0].item(), int(value[1]))
                 continue
             target = (self.masters if kind == "master" else self._stepped).get(name)
-            if target is None or (kind in _WEIGHT_SHAPED and value.shape != target.shape):
+            if target is None or (kind in WEIGHT_SHAPED and value.shape != target.shape):
                 raise Refused(
                     f"The checkpoint's {name} does not fit this model. Resume with the model it was trained on."
                 )
@@ -154,5 +154,5 @@ class Optimizer:
     @torch.no_grad()
     def _round_into_model(self) -> None:
         for name, parameter in self._parameters.items():
-            if parameter.dtype != torch.float32:
-                parameter.copy_(self.masters[name])
+            if (part := local(parameter)).data_ptr() != self.masters[name].data_ptr():
+                part.copy_(self.masters[name])

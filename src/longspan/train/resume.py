@@ -1,13 +1,16 @@
 """Find the checkpoint to resume from, and make sure that the run it continues is the same one."""
 
 import json
+import os
 from contextlib import suppress
 from pathlib import Path
 
 from longspan.errors import Refused
 from longspan.options.schema import SftOptions, TuningOptions
-from longspan.train.checkpoint import Checkpoint, checkpoints_in, find_damage, read_checkpoint
+from longspan.parallel.world import World
+from longspan.train.checkpoint import STATE, Checkpoint, checkpoints_in, read_checkpoint, step_of
 from longspan.train.folder import output_root, versions_in
+from longspan.train.manifest import find_damage
 
 # These decide what the saved tensors mean, and which rows the finished steps covered.
 _FIXED = (
@@ -16,31 +19,59 @@ _FIXED = (
 )
 
 
-def find_checkpoint(options: SftOptions, notices: list[str]) -> Checkpoint | None:
+def find_checkpoint(options: SftOptions, notices: list[str], world: World | None = None) -> Checkpoint | None:
+    """All ranks call it. Those of each machine share the reading of its copy."""
+    world = world or World()
+    if len(set(world.everyone.gather(options.resume_from_checkpoint is None))) > 1:
+        raise Refused("The ranks differ in the step to resume from. Give every machine the same flags.")
     if options.resume_from_checkpoint is None:
         return None
+
+    def damage_of(folder: Path) -> str | None:
+        seat = world.seat
+        own = find_damage(folder, seat.local_rank, seat.local_ranks) if folder.is_dir() else "there is no such folder"
+        found = world.everyone.gather((seat.first_local, own))
+        damaged = {machine for machine, damage in found if damage}
+        if damaged and (sound := {machine for machine, _ in found} - damaged):
+            raise Refused(
+                f"The ranks differ in the step to resume from: {folder.name} is whole on the machine of rank "
+                f"{min(sound)}, and not on that of rank {min(damaged)}. Give every machine the same checkpoints."
+            )
+        return next((damage for _, damage in found if damage), None)
+
     if options.resume_from_checkpoint != "auto":
         folder = Path(options.resume_from_checkpoint).expanduser().absolute()
-        if damage := find_damage(folder) if folder.is_dir() else "there is no such folder":
+        if damage := damage_of(folder):
             raise Refused(f"Cannot resume from {folder}: {damage}. Name a whole checkpoint-N folder, or use auto.")
         return read_checkpoint(folder)
     run = _newest_run(options)
-    for folder in checkpoints_in(run):
-        if not (damage := find_damage(folder)):
+    names = {name for seen in world.everyone.gather([x.name for x in checkpoints_in(run)]) for name in seen}
+    for folder in sorted((run / name for name in names), key=step_of, reverse=True):
+        if not (damage := damage_of(folder)):
             return read_checkpoint(folder)
         notices.append(f"Passed over {folder}: {damage}.")
     notices.append(f"No whole checkpoint in {run}: starting afresh.")
     return None
 
 
-def saved_sequence_size(options: SftOptions) -> int:
-    """How many ranks to start, without reading whole checkpoints. The ranks find what is wrong with them."""
+def saved_layout(options: SftOptions) -> tuple[SftOptions, int]:
+    """`options` with the checkpoint's sizes where none are given, and the ranks to start.
+
+    It reads no whole checkpoint. The ranks find what is wrong with one.
+    """
+    sizes = ("sequence_parallel_size", "tp_size")
+    named = str(options.resume_from_checkpoint)
     with suppress(OSError, ValueError):
-        named = str(options.resume_from_checkpoint)
         for folder in checkpoints_in(_newest_run(options)) if named == "auto" else [Path(named).expanduser()]:
-            with suppress(OSError, ValueError, TypeError, KeyError):
-                return max(1, int(json.loads((folder / "args.json").read_text())["sequence_parallel_size"]))
-    return 1
+            with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
+                saved = json.loads((folder / "args.json").read_text())
+                unset = [name for name in sizes if name not in options.model_fields_set]
+                found = options.model_copy(update={name: max(1, int(saved.get(name, 1))) for name in unset})
+                # A sharded model may not fit on fewer ranks.
+                is_as_saved = options.model_fields_set.isdisjoint({*sizes, "shard"}) and not os.environ.get("NNODES")
+                writers = int(json.loads((folder / STATE).read_text()).get("writers", 1)) if is_as_saved else 1
+                return found, max(found.ranks_per_row, writers)
+    return options, options.ranks_per_row
 
 
 def _newest_run(options: SftOptions) -> Path:
@@ -83,4 +114,12 @@ def check_same_run(
     if options.model != saved.model:
         notices.append(
             f"{checkpoint.folder.name} was trained from {saved.model}. {options.model} must be the same model."
+        )
+
+
+def check_same_model(fingerprint: str | None, options: SftOptions, checkpoint: Checkpoint) -> None:
+    if fingerprint and checkpoint.model_fingerprint not in (None, fingerprint):
+        raise Refused(
+            f"The weights of {options.model} differ from those that {checkpoint.folder} was trained on. "
+            "Give that model as --model, or start a new run."
         )

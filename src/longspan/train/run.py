@@ -8,7 +8,6 @@ from typing import Any
 from pydantic_core import to_json
 
 from longspan.options.resolve import check_values
-from longspan.options.schema import SftOptions
 from longspan.parallel.machines import Seat, check_sequence_size, read_machines, read_seat
 from longspan.parallel.world import alone, join
 from longspan.text import printable
@@ -46,23 +45,19 @@ def train_as(seat: Seat, given: dict[str, Any], quiet: bool = False) -> Path:
 
 def _start(given: dict[str, Any]) -> Path:
     options, _ = check_values(given)
-    sequence_size = _sequence_size(options)
-    machines = read_machines(sequence_size)
-    check_sequence_size(sequence_size, machines.ranks)
+    ranks = options.ranks_per_row
+    if options.resume_from_checkpoint:
+        from longspan.train.resume import saved_layout
+
+        options, ranks = saved_layout(options)
+    machines = read_machines(ranks)
+    check_sequence_size(options.sequence_parallel_size, machines.ranks, options.tp_size)
     if machines.ranks == 1:
         return train_as(Seat(), given)
     from longspan.parallel.launch import launch
 
     job = json.loads(to_json(given, fallback=str))
     return Path(launch("longspan.train.rank", job, machines, options.ddp_timeout, _announce))
-
-
-def _sequence_size(options: SftOptions) -> int:
-    if options.resume_from_checkpoint is None or "sequence_parallel_size" in options.model_fields_set:
-        return options.sequence_parallel_size
-    from longspan.train.resume import saved_sequence_size
-
-    return saved_sequence_size(options)
 
 
 def _announce(text: str) -> None:

@@ -58,16 +58,19 @@ class Setup:
     fingerprint: str  # of the training rows
     steps: Steps
     started: datetime  # when the run first began: the date that its chat template sees
+    parameters: tuple[int, int]  # trained, and all
 
 
 def set_up(given: dict[str, Any], world: World | None = None) -> Setup:
     """Every rank reads the files for itself. Only the leader looks at the output folder."""
     world = world or World()
     asked, notices = check_values(given)
-    resumed = find_checkpoint(asked, notices)
+    resumed = find_checkpoint(asked, notices, world)
     options = with_saved_options(asked, resumed) if resumed else asked
-    check_sequence_size(options.sequence_parallel_size, world.seat.ranks)
-    data_groups = world.seat.ranks // options.sequence_parallel_size
+    check_sequence_size(options.sequence_parallel_size, world.seat.ranks, options.tp_size)
+    data_groups = world.seat.ranks // options.ranks_per_row
+    if asked.shard != "none" and world.seat.ranks == options.tp_size:
+        notices.append("--shard has no effect without more ranks to share with. Set NPROC_PER_NODE.")
     options = complete(options, data_groups, resumed.rows_per_step if resumed else ROWS_PER_STEP)
     keeps_step = asked.gradient_accumulation_steps is None
     rows_per_step = resumed.rows_per_step if resumed and keeps_step else options.rows_per_step * data_groups
@@ -100,8 +103,22 @@ def set_up(given: dict[str, Any], world: World | None = None) -> Setup:
     if kernel:
         estimator = Estimator(blueprint, survey(options, placement.device, world.seat.local_ranks), data_groups)
         tiling = Tiling(kernel, estimator, _check_fit(estimator, data))
-    grid = blueprint.grid
-    return Setup(options, notices, folder, resumed, source, placement, tiling, grid, data, fingerprint, steps, started)
+    counts = blueprint.skeleton.num_parameters(only_trainable=True), blueprint.skeleton.num_parameters()
+    return Setup(
+        options,
+        notices,
+        folder,
+        resumed,
+        source,
+        placement,
+        tiling,
+        blueprint.grid,
+        data,
+        fingerprint,
+        steps,
+        started,
+        counts,
+    )
 
 
 def _check_fit(estimator: Estimator, data: Data) -> Estimate:

@@ -21,7 +21,11 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
     if ranks > 1:
         sequence = options.sequence_parallel_size
         backend = "NCCL" if placement.device.type == "cuda" else "gloo"
-        rows["ranks"] = f"{ranks} = data {ranks // sequence} x sequence {sequence} ({backend})"
+        rows["ranks"] = f"{ranks} = data {ranks // options.ranks_per_row} x sequence {sequence}"
+        rows["ranks"] += f"{f' x tensor {options.tp_size}' * (options.tp_size > 1)} ({backend})"
+    if options.shard != "none":
+        what = "weights, gradients and optimizer" if options.shard == "full" else "gradients and optimizer"
+        rows["shard"] = f"{what} over {ranks // options.tp_size} ranks (FSDP2)"
     if setup.grid:
         rows["exchange"] = f"{setup.grid.grid} ({setup.grid.reason})"
     if setup.tiling:

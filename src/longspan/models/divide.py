@@ -1,0 +1,182 @@
+"""Split and shard a model's parameters over the ranks, each of which reads only its own share."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+from longspan.engine.anatomy import layers_of
+from longspan.engine.quantised import Sharded4bit
+from longspan.engine.support import quantisation
+from longspan.errors import Refused
+from longspan.models.quantise import quantised_names
+from longspan.models.stored import Box, StoredWeights
+from longspan.options.schema import SftOptions
+from longspan.parallel import tensor
+from longspan.parallel.division import Cut, Division, local
+from longspan.parallel.shards import keep_gradients_wide, shard
+from longspan.parallel.world import Layout
+
+Read = Callable[[Box], Tensor]
+
+_ADDED_BY_PEFT = re.compile(r"^base_model\.model\.|\.(base_layer|original_module|modules_to_save\.default)(?=\.)")
+
+
+def check_division(config: PreTrainedConfig, options: SftOptions) -> None:
+    """Refuse what cannot be split or sharded, with what can."""
+    splits, shards_all = options.tp_size > 1, options.shard == "full"
+    flag = f"--tp_size {options.tp_size}" if splits else f"--shard {options.shard}"
+    as_sequence = f"--tp_size 1 --sequence_parallel_size {options.tp_size * options.sequence_parallel_size}"
+    without = f"{as_sequence} --shard none" if splits else "--shard none"
+    rules = [
+        (options.engine == "stock", "--engine stock", "--engine tiled"),
+        (options.use_galore, "--use_galore, which needs whole matrices", without),
+        (options.optim == "adamw_8bit", "8-bit optimizer state, whose blocks would follow the layout", "--optim adamw"),
+        (splits and options.quant_bits, "quantised weights", f"{as_sequence} --shard full"),
+        (splits and options.use_dora, "DoRA, whose norms span the ranks", f"{as_sequence} --shard full"),
+        (shards_all and options.quant_bits == 8, "8-bit weights", "--quant_bits 4, or --shard optimizer"),
+        (shards_all and options.quant_bits and options.use_dora, "DoRA on quantised weights", "--shard optimizer"),
+        (
+            (splits or shards_all) and options.offload_weights,
+            "--offload_weights",
+            "--shard full --offload_optimizer true",
+        ),
+    ]
+    for applies, what, remedy in rules if options.is_divided else ():
+        if applies:
+            raise Refused(f"{flag} cannot be combined with {what}. Use {remedy}.")
+    if splits:
+        tensor.check_tensor_size(config, options.tp_size, options.sequence_parallel_size)
+
+
+def loads_in_shares(options: SftOptions) -> bool:
+    """Otherwise the frozen weights are whole on every rank, and transformers loads them."""
+    return options.tp_size > 1 or options.shard == "full" or (options.is_divided and options.tuner_type == "full")
+
+
+def hollow_model(name: str, config: PreTrainedConfig, **arguments: Any) -> PreTrainedModel:
+    """Its parameters have one number each. Unlike on the meta device, adapters then start as on a loaded model."""
+    vars(config).pop("quantization_config", None)
+    config.name_or_path = name
+    with init_empty_weights(include_buffers=False):
+        model = AutoModelForCausalLM.from_config(config, **arguments)
+    model.tie_weights()
+    _replace(model, {x: torch.ones((), dtype=x.dtype).expand(x.shape) for x in model.parameters()})
+    with suppress(OSError):
+        model.generation_config = GenerationConfig.from_pretrained(name)
+    return model
+
+
+def divide(
+    adapted: nn.Module,
+    model: PreTrainedModel,
+    config: PreTrainedConfig,
+    stored: StoredWeights | None,
+    options: SftOptions,
+    layout: Layout,
+    device: torch.device,
+) -> Division:
+    """`model` is what `adapted` wraps, and `config` its checkpoint's. With `stored` it is hollow."""
+    layers, dtype, shards = layers_of(model), model.dtype, options.shard != "none"
+    quantised = quantised_names(model, config, options) if stored else []
+    for name in quantised:
+        linear = model.get_submodule(name)
+        model.set_submodule(name, Sharded4bit.like(linear))
+    splits = layout.tensor.size > 1
+    dimensions = tensor.split_dimensions(layers, model.config) if splits else {}
+    in_blocks = {x for block in (tensor.blocks_of(layers, model.config) if splits else ()) for x in block.parameters()}
+    divided = {name: x for name, x in adapted.named_parameters() if stored or x.requires_grad}
+    cuts = {
+        name: Cut(x.shape, dimensions.get(x), shards and (x.requires_grad or options.shard == "full"), x in in_blocks)
+        for name, x in divided.items()
+    }
+    division = Division(layout, cuts)
+    readers = {name: _reader(adapted, model, name, stored, config, options, device) for name in divided}
+    if stored:
+        _load_buffers(model, stored, device)
+
+    # From here a parameter has this rank's shape. A trained one that is sharded is its own fp32 master.
+    is_master = {x: x.requires_grad and shards for x in divided.values()}
+    _replace(
+        adapted,
+        {x: torch.empty_like(x, dtype=torch.float32 if is_master[x] else None, device="meta") for x in is_master},
+    )
+    if splits:
+        tensor.narrow(layers, model.config, layout.tensor.size)
+        tensor.connect(layers, model.config, layout.tensor)
+    whole = [x for name, x in adapted.named_parameters() if name in cuts and not cuts[name].is_sharded]
+    _replace(adapted, {x: torch.empty_like(x, device=device) for x in whole})
+    if shards:
+        shard(adapted, list(layers), layout.replicas, device, dtype, options.shard == "full", options.offload_optimizer)
+    for name, parameter in adapted.named_parameters():
+        if name in readers:
+            part = readers.pop(name)(division.box(name))
+            local(parameter).copy_(part.to(divided.pop(name).dtype))  # rounded as on one rank
+    if shards and dtype != torch.float32:
+        keep_gradients_wide(adapted)
+    return division
+
+
+def _reader(
+    adapted: nn.Module,
+    model: PreTrainedModel,
+    name: str,
+    stored: StoredWeights | None,
+    config: PreTrainedConfig,
+    options: SftOptions,
+    device: torch.device,
+) -> Read:
+    parameter, key = adapted.get_parameter(name), _ADDED_BY_PEFT.sub("", name)
+    owner = adapted.get_submodule(name.rpartition(".")[0])
+    if stored and ".lora_magnitude_vector." in name:  # DoRA starts from the norms of the weights
+        base = adapted.get_submodule(name.partition(".lora_magnitude_vector.")[0]).base_layer
+        key = f"{key.partition('.lora_magnitude_vector.')[0]}.weight"
+        return lambda box: stored.read(key).to(parameter.dtype).norm(dim=int(isinstance(base, nn.Linear)))[box]
+    if not stored or ".lora_" in name:
+        return lambda box: parameter.detach()[box]
+    if isinstance(owner, Sharded4bit) and parameter is owner.weight:
+        return lambda box: _quantise(owner, key, stored, bool(quantisation(config)), options, device)[box]
+    if key not in stored:  # a tied matrix is stored under one of its names
+        key = next((x for pair in model.all_tied_weights_keys.items() if key in pair for x in pair if x in stored), key)
+    return partial(stored.read, key, parameter.shape)
+
+
+def _quantise(
+    linear: Sharded4bit, key: str, stored: StoredWeights, is_packed: bool, options: SftOptions, device: torch.device
+) -> Tensor:
+    """The whole matrix, because the scales of its blocks are quantised together."""
+    from bitsandbytes import functional
+
+    dtype = getattr(torch, options.torch_dtype)
+    if is_packed:
+        packed, linear.quant_state = stored.read(key), functional.QuantState.from_dict(stored.beside(key), device)
+    else:
+        packed, linear.quant_state = functional.quantize_4bit(
+            stored.read(key, torch.Size([linear.out_features, linear.in_features])).to(device, dtype),
+            compress_statistics=options.bnb_4bit_use_double_quant,
+            quant_type=options.bnb_4bit_quant_type,
+        )
+    return packed.flatten().view(dtype)
+
+
+def _load_buffers(model: PreTrainedModel, stored: StoredWeights, device: torch.device) -> None:
+    saved = model.state_dict().keys()
+    for name, buffer in model.named_buffers():
+        is_stored = name in saved and _ADDED_BY_PEFT.sub("", name) in stored
+        value = stored.read(_ADDED_BY_PEFT.sub("", name), buffer.shape) if is_stored else buffer
+        buffer.data = value.to(device, buffer.dtype, copy=True)
+
+
+def _replace(model: nn.Module, values: dict[Any, Tensor]) -> None:
+    """New parameters for old ones. Tied ones stay tied."""
+    new = {old: nn.Parameter(value, old.requires_grad) for old, value in values.items()}
+    for module in model.modules():
+        for name, old in module._parameters.items():
+            if old in new:
+                module._parameters[name] = new[old]

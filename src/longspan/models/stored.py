@@ -1,0 +1,149 @@
+"""A model's safetensors files, read one part of one tensor at a time."""
+
+import copy
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from longspan.errors import Refused, first_line
+
+Box = tuple[slice, ...]
+
+_FILE = 2**31  # bytes that are gathered on the host before they are written
+
+
+def tensor_files(name: str) -> dict[str, str]:
+    """The file of each tensor in a folder or on the hub. Empty if the weights are not in safetensors."""
+
+    def find(file: str) -> str | None:
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+    try:
+        files = [find(SAFE_WEIGHTS_NAME)]
+        if not files[0] and (index := find(SAFE_WEIGHTS_INDEX_NAME)):
+            files = [
+                cached_file(name, x) for x in sorted(set(json.loads(Path(index).read_text())["weight_map"].values()))
+            ]
+        return {key: file for file in filter(None, files) for key in safe_open(file, "pt").keys()}  # noqa: SIM118
+    except (OSError, SafetensorError, ValueError, KeyError) as error:
+        raise unreadable(name, error) from error
+
+
+def unreadable(name: str, error: BaseException) -> Refused:
+    return Refused(f"Cannot read the weights of {name}: {first_line(error)}. Download them again.")
+
+
+def unfitting(name: str, keys: list[str]) -> Refused:
+    return Refused(
+        f"The weights of {name} do not fit its config.json: {len(keys)} are missing or of another shape, "
+        f"such as {keys[0]}. Use a whole causal language model."
+    )
+
+
+def fingerprint(name: str) -> str | None:
+    """A hash of a few numbers from every tensor, which tells one training of a model from another in a moment."""
+    digest, files = hashlib.sha256(), tensor_files(name)
+    for key, file in sorted(files.items()):
+        stored = safe_open(file, "pt").get_slice(key)
+        corner = stored[tuple(slice(0, 8) for _ in stored.get_shape())]
+        digest.update(key.encode() + corner.float().numpy().tobytes())
+    return digest.hexdigest() if files else None
+
+
+class StoredWeights:
+    """By the names that `model` has for them. A file is mapped for one read only, so its pages do not stay resident."""
+
+    def __init__(self, name: str, model: PreTrainedModel) -> None:
+        self._name, self._model, self._files = name, model, tensor_files(name)
+        if not self._files:
+            raise Refused(
+                f"{name} has no safetensors weights, so a rank cannot read only its share. "
+                "Load it with transformers and save it again with `save_pretrained`."
+            )
+        rules, own = get_model_conversion_mapping(model), model.state_dict()
+        renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+        self._converters = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+        # A tensor is stored under one key, or is made from several, as a layer's experts are.
+        self._sources: dict[str, list[tuple[str, str, str | None]]] = {}
+        for key in sorted(self._files, key=loading.dot_natural_key):
+            target, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, own)
+            if target not in own and key in own:
+                target, pattern = key, None
+            outputs = self._converters[pattern].target_patterns if pattern else [target]
+            for output in outputs:
+                self._sources.setdefault(target.replace(outputs[0], output), []).append((target, key, pattern))
+        vars(model)["_weight_conversions"] = [rule for rule in rules if rule.was_used()]  # which saving undoes
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._sources
+
+    def read(self, name: str, shape: torch.Size | None = None, box: Box = ()) -> Tensor:
+        """The part of a tensor whose whole must have `shape`."""
+        if name not in self._sources:
+            raise unfitting(self._name, [name])
+        first, key, pattern = self._sources[name][0]
+        whole = self._mapped(key)
+        if pattern:
+            converter = copy.deepcopy(self._converters[pattern])
+            for source in self._sources[name]:
+                converter.add_tensor(*source, self._mapped(source[1]))
+            whole = converter.convert(first, model=self._model, config=self._model.config)[name]
+            whole = whole[0] if isinstance(whole, list) else whole
+        if shape not in (None, whole.shape):
+            raise unfitting(self._name, [name])
+        return whole[box]
+
+    def beside(self, name: str) -> dict[str, Tensor]:
+        """What bitsandbytes stores beside a quantised matrix."""
+        key = self._sources[name][0][1] if name in self else name
+        return {x.removeprefix(f"{key}."): self._mapped(x).clone() for x in self._files if x.startswith(f"{key}.")}
+
+    def _mapped(self, key: str) -> Tensor:
+        return safe_open(self._files[key], "pt").get_slice(key)[...]
+
+
+class WeightWriter:
+    """Writes a whole model as `save_pretrained` does, but is given its tensors a few at a time."""
+
+    def __init__(self, folder: Path, model: PreTrainedModel) -> None:
+        self._folder, self._model = folder, model
+        self._waiting: dict[str, Tensor] = {}
+        self._files: dict[str, str] = {}
+        self._bytes = 0
+
+    def add(self, tensors: Mapping[str, Tensor]) -> None:
+        """`tensors` are whole modules, because some are stored joined or apart."""
+        stored = loading.revert_weight_conversion(self._model, dict(tensors))
+        self._waiting |= {
+            key: x.to("cpu", memory_format=torch.contiguous_format, copy=True) for key, x in stored.items()
+        }
+        if sum(x.nbytes for x in self._waiting.values()) > _FILE:
+            self._write()
+
+    def close(self) -> None:
+        if not self._files:
+            save_file(self._waiting, self._folder / SAFE_WEIGHTS_NAME, {"format": "pt"})
+            return
+        self._write()
+        index: dict[str, Any] = {"metadata": {"total_size": self._bytes}, "weight_map": self._files}
+        (self._folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n")
+
+    def _write(self) -> None:
+        if self._waiting:
+            name = f"model-{len(set(self._files.values())) + 1:05}.safetensors"
+            save_file(self._waiting, self._folder / name, {"format": "pt"})
+            self._files |= dict.fromkeys(self._waiting, name)
+            self._bytes += sum(x.nbytes for x in self._waiting.values())
+            self._waiting = {}

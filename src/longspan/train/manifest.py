@@ -1,0 +1,62 @@
+"""A checkpoint's manifest: the size and SHA-256 of each file. Ranks share the hashing, which is the slow part."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from longspan.parallel.ranks import Ranks
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+def seal(folder: Path, ranks: Ranks) -> None:
+    """Put every file on the disk, and list it. All of `ranks` call this, when all have written."""
+    # PEFT's model card is left out: users edit it before they publish.
+    files = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    # Each rank's own listing, because a network file system may be slow to show it the files of the others.
+    files = sorted({name for seen in ranks.gather(files) for name in seen} - {"README.md"})
+    own = {name: _facts(folder / name) for name in files[ranks.rank :: ranks.size]}
+    for name in own:
+        sync(folder / name)
+    listed = dict(sorted(item for part in ranks.gather(own) for item in part.items()))
+    if not ranks.rank:
+        write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "files": listed})
+        for path in [folder / MANIFEST, *(path for path in folder.rglob("*") if path.is_dir()), folder]:
+            sync(path)
+
+
+def find_damage(folder: Path, part: int = 0, parts: int = 1) -> str | None:
+    """How the folder differs from its manifest, if it does. Only that part of the files is read."""
+    try:
+        files = json.loads((folder / MANIFEST).read_text())["files"]
+        present = {path.relative_to(folder).as_posix() for path in folder.glob("training/*.safetensors")}
+        if not {"args.json", "training/state.json", *present} <= files.keys():
+            return f"its {MANIFEST} does not list all its files"
+        own = list(files.items())[part::parts]
+        changed = next((name for name, facts in own if _facts(folder / name) != facts), None)
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).name} is missing"
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return f"its {MANIFEST} cannot be read"
+    return changed and f"{changed} has changed since it was saved"
+
+
+def sync(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _facts(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        return {"bytes": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}

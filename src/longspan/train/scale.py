@@ -1,0 +1,27 @@
+"""fp16's loss scale. PyTorch's own goes by a rank's gradients, and ranks with different shards would drift apart."""
+
+from dataclasses import dataclass
+
+_STEADY_STEPS = 2000
+_LEAST = 2**-4
+
+
+@dataclass
+class LossScale:
+    is_on: bool
+    factor: float = 1.0
+    steady: int = 0  # steps since it changed
+
+    @classmethod
+    def start(cls, is_on: bool) -> "LossScale":
+        return cls(is_on, 2.0**16 if is_on else 1.0)
+
+    @property
+    def can_retry(self) -> bool:
+        return self.is_on and self.factor >= _LEAST
+
+    def update(self, is_finite: bool) -> None:
+        """A step that overflows is repeated, which on long rows is costly, so the scale falls fast."""
+        self.steady = (self.steady + 1) % _STEADY_STEPS if is_finite else 0
+        if self.is_on and not self.steady:
+            self.factor *= 2 if is_finite else 0.25
