@@ -17,7 +17,7 @@ from longspan.errors import Refused
 
 Stage = Callable[[Tensor | None], Tensor | None]  # from the previous stage's link to its own
 
-_FSDP, _ZERO = "torch.distributed.fsdp", "deepspeed.runtime.zero"
+_FSDP, _ZERO = ("torch.distributed.fsdp",), ("deepspeed.runtime.zero", "deepspeed.utils.nvtx")
 _KINDS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
@@ -123,7 +123,7 @@ def _origin(hook: Any) -> str:
     return getattr(hook, "__module__", None) or ""
 
 
-def _has_hook(module: nn.Module, origin: str) -> bool:
+def _has_hook(module: nn.Module, origin: tuple[str, ...]) -> bool:
     return any(_origin(hook).startswith(origin) for hook in module._forward_pre_hooks.values())
 
 
@@ -131,7 +131,7 @@ def _sort_hooks(module: nn.Module) -> _Hooks:
     hooks = _Hooks({kind: OrderedDict() for kind in _KINDS}, {kind: OrderedDict() for kind in _KINDS})
     for kind in _KINDS:
         for key, hook in getattr(module, kind).items():
-            (hooks.sharding if _origin(hook).startswith((_FSDP, _ZERO)) else hooks.others)[kind][key] = hook
+            (hooks.sharding if _origin(hook).startswith(_FSDP + _ZERO) else hooks.others)[kind][key] = hook
     return hooks
 
 
