@@ -54,7 +54,7 @@ def large(bench: Bench) -> Iterator[str]:
     estimator = Estimator(blueprint, survey(blueprint.options, blueprint.placement.device, 8))
     dist.init_process_group("fake", rank=0, world_size=64, store=FakeStore())
     layout = World(Seat(0, 64)).lay_out(8, cpu, 8, shards=True)
-    layout.weight_mesh("cpu")
+    mesh = layout.weight_mesh("cpu")["replicas"]
     state = []
 
     def divide(twin: torch.nn.Module) -> None:
@@ -62,7 +62,7 @@ def large(bench: Bench) -> Iterator[str]:
             for name, x in list(module.named_parameters(recurse=False)):
                 setattr(module, name, torch.nn.Parameter(torch.empty(x.shape, device="meta")))
         tensor.connect(layers_of(twin), twin.config, layout.tensor)
-        shards.shard(twin, list(layers_of(twin)), layout.replicas, cpu, torch.bfloat16, full=True, offload=False)
+        shards.shard(twin, list(layers_of(twin)), layout.replicas, mesh, cpu, torch.bfloat16, full=True, offload=False)
         shards.keep_gradients_wide(twin)
         for x in twin.parameters():  # as in any call of a step but the first: gradients, and AdamW's two averages
             x.grad = torch.zeros_like(x)

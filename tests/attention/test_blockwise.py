@@ -8,26 +8,28 @@ from longspan.attention.plain import PlainKernel
 from longspan.attention.select import Heads, choose_kernel
 
 
-def stock_attention(q, k, v, origins, scale):
+def stock_attention(q, k, v, origins, scale, window):
     document = torch.bucketize(torch.arange(len(q)), torch.tensor(origins), right=True).to(q.device)
-    visible = (document[:, None] == document[None]).tril()
+    visible = (document[:, None] == document[None]).tril().triu(1 - (window or len(q)))
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) * scale
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), v)
 
 
-def assert_exact(kernel, q, k, v, origins, tile, scale, tolerance):
+def assert_exact(kernel, q, k, v, origins, tile, scale, tolerance, window=None, page=1000):
     grad = torch.randn_like(q)
     leaves = [x.double().requires_grad_() for x in (q, k, v)]
-    expected = stock_attention(*leaves, origins, scale)
+    expected = stock_attention(*leaves, origins, scale, window)
     wanted = [expected, *torch.autograd.grad(expected, leaves, grad.double())]
     dk, dv, outs, dqs = torch.zeros_like(k), torch.zeros_like(v), [], []
     for start in range(0, len(q), tile):
         rows = slice(start, min(start + tile, len(q)))
         spans = spans_between(origins, rows.start, rows.stop)
-        out, lse = attend(kernel, q[rows], [Page(0, k, v)], spans, scale)
+        firsts = range(0, rows.stop, page * tile)[::-1]
+        pages = [Page(first, *(x[first : first + page * tile] for x in (k, v, dk, dv))) for first in firsts]
+        out, lse = attend(kernel, q[rows], pages, spans, scale, window)
         outs.append(out)
-        dqs.append(attend_backward(kernel, grad[rows], q[rows], [Page(0, k, v, dk, dv)], out, lse, spans, scale))
+        dqs.append(attend_backward(kernel, grad[rows], q[rows], pages, out, lse, spans, scale, window))
     for got, want in zip([torch.cat(outs), torch.cat(dqs), dk, dv], wanted, strict=True):
         assert (got - want).norm() <= tolerance * (want.norm() + 1)
 
@@ -42,14 +44,16 @@ def fresh_kernel(attn_impl, device, heads, kv_heads):
     tile=st.integers(1, 30),
     block=st.integers(1, 30),
     heads=st.sampled_from([(4, 4), (6, 2), (3, 1)]),
+    window=st.none() | st.integers(1, 15),
+    page=st.integers(1, 3),
 )
-def test_matches_attention_under_a_full_mask(device, attn_impl, lengths, tile, block, heads):
+def test_matches_attention_under_a_full_mask(device, attn_impl, lengths, tile, block, heads, window, page):
     torch.manual_seed(0)
     kernel = fresh_kernel(attn_impl, device, *heads)
     kernel.block_size = block
     q, k, v = (torch.randn(sum(lengths), count, 8, device=device) for count in (heads[0], heads[1], heads[1]))
     origins = [sum(lengths[:index]) for index in range(len(lengths))]
-    assert_exact(kernel, q, k, v, origins, tile, 0.7, 1e-5)
+    assert_exact(kernel, q, k, v, origins, tile, 0.7, 1e-5, window, page)
 
 
 @pytest.mark.parametrize("attn_impl", ["auto", "eager"])

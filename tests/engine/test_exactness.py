@@ -11,7 +11,6 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import longspan
-from longspan.engine.support import FAMILIES
 from tests.helpers import (
     SMOLLM,
     assert_match,
@@ -40,7 +39,7 @@ def rows(draw):
     return found
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @settings(max_examples=30)
 @given(rows=rows(), tile=st.integers(2, 50), layout=st.sampled_from(["right", "left", "packed"]), keep=st.booleans())

@@ -136,12 +136,8 @@ def with_own_forward(model):
     return model
 
 
-WINDOW = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 PROMPT = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
 UNSUPPORTED = {
-    "gemma2": lambda: tiny_model("gemma2"),
-    "qwen3_moe": lambda: tiny_model("qwen3_moe", num_experts=2, moe_intermediate_size=8),
-    "sliding_attention": lambda: tiny_model("qwen2", **WINDOW),
     "bidirectional": lambda: tiny_model("llama", is_causal=False),
     "Qwen2Model": lambda: tiny_model().model,
     "Custom": lambda: with_own_forward(tiny_model()),

@@ -4,8 +4,10 @@ No kernel differentiates its LSE, so merging under autograd would give wrong gra
 The backward pass is therefore written out here, and neither function builds a graph.
 """
 
+import sys
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import Enum, auto
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -41,24 +43,33 @@ def spans_between(origins: Sequence[int], start: int, stop: int) -> list[Span]:
     return [Span(origin, *edge) for origin, edge in zip(documents, edges, strict=True)]
 
 
+def in_chunks(spans: Sequence[Span], size: int) -> list[Span]:
+    """Each run of `size` tokens of a document as a document of its own."""
+    return [
+        Span(origin, max(origin, span.start), min(origin + size, span.stop))
+        for span in spans
+        for origin in range(span.start - (span.start - span.origin) % size, span.stop, size)
+    ]
+
+
 def attend(
-    kernel: Kernel, q: Tensor, pages: Iterable[Page], spans: Sequence[Span], scale: float
+    kernel: Kernel, q: Tensor, pages: Iterable[Page], spans: Sequence[Span], scale: float, window: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """The output and LSE of `q`, which holds the queries of `spans` one after another.
 
     The first page holds the spans' own keys. With the others it holds all keys that they see.
+    With a `window`, a query sees only so many keys, its own the last.
     """
     wide = sum_dtype(q.dtype)
     out, lse = q.new_empty(q.shape, dtype=wide), q.new_empty(q.shape[:2], dtype=wide)
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
         q = q.contiguous()
-        for page, rows, keys, diagonal in _blocks(pages, spans, kernel.block_size):
-            block_out, block_lse = kernel.forward(q[rows], page.k[keys], page.v[keys], diagonal, scale)
-            if diagonal:
+        for page, rows, keys, shape in _blocks(pages, spans, kernel.block_size, window):
+            block_out, block_lse = _call(kernel.forward, shape, scale, q[rows], page.k[keys], page.v[keys])
+            if shape is _Shape.DIAGONAL:
                 out[rows], lse[rows] = block_out, block_lse
             else:
-                out[rows].lerp_(block_out.to(wide), torch.sigmoid(block_lse - lse[rows]).unsqueeze(-1))
-                lse[rows] = torch.logaddexp(lse[rows], block_lse)
+                merge(out[rows], lse[rows], block_out, block_lse)
     return out.to(q.dtype), lse
 
 
@@ -71,33 +82,76 @@ def attend_backward(
     lse: Tensor,
     spans: Sequence[Span],
     scale: float,
+    window: int | None = None,
 ) -> Tensor:
     """Return dQ, and add these queries' part of the key and value gradients to the pages' `dk` and `dv`."""
     dq = q.new_zeros(q.shape, dtype=sum_dtype(q.dtype))
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
         grad, q, out = grad.contiguous(), q.contiguous(), out.contiguous()
-        for (_, k, v, dk, dv), rows, keys, diagonal in _blocks(pages, spans, kernel.block_size):
+        for (_, k, v, dk, dv), rows, keys, shape in _blocks(pages, spans, kernel.block_size, window):
             assert dk is not None and dv is not None
-            parts = kernel.backward(grad[rows], q[rows], k[keys], v[keys], out[rows], lse[rows], diagonal, scale)
+            parts = _call(kernel.backward, shape, scale, grad[rows], q[rows], k[keys], v[keys], out[rows], lse[rows])
             for total, part in zip((dq[rows], dk[keys], dv[keys]), parts, strict=True):
                 total.add_(part)
             del parts, part  # before the next block's are made
     return dq.to(q.dtype)
 
 
-def _blocks(pages: Iterable[Page], spans: Sequence[Span], size: int) -> Iterator[tuple[Page, slice, slice, bool]]:
-    """(page, query rows, its keys, is it the diagonal) for each kernel call; a run of queries meets its diagonal first.
+def merge(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> None:
+    """Make `out` and `lse` cover the other's keys too, in place."""
+    out.lerp_(other_out.to(out.dtype), torch.sigmoid(other_lse - lse).unsqueeze(-1))
+    torch.logaddexp(lse, other_lse, out=lse)
+
+
+def with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
+    """A sink is one more key for each head, whose value is zero. The blocks' backward pass needs only the results."""
+    return (out * torch.sigmoid(lse - sinks).unsqueeze(-1)).to(out.dtype), torch.logaddexp(lse, sinks.to(lse.dtype))
+
+
+def sink_gradient(grad: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    """`out` and `lse` include the sinks."""
+    return -((sinks - lse).exp() * (grad.to(lse.dtype) * out).sum(-1)).sum(0)
+
+
+class _Shape(Enum):
+    DIAGONAL = auto()  # a square, in which a query sees the keys up to its own place
+    FULL = auto()
+    EDGE = auto()  # a square at the far end of a window, in which a query sees the keys from its own place on
+
+
+def _call(method: Callable[..., Sequence[Tensor]], shape: _Shape, scale: float, *tensors: Tensor) -> Sequence[Tensor]:
+    """Read backwards an edge is causal, so every kernel can do windows."""
+    if shape is _Shape.EDGE:
+        return [x.flip(0) for x in method(*(x.flip(0) for x in tensors), True, scale)]
+    return method(*tensors, shape is _Shape.DIAGONAL, scale)
+
+
+def _blocks(
+    pages: Iterable[Page], spans: Sequence[Span], size: int, window: int | None
+) -> Iterator[tuple[Page, slice, slice, _Shape]]:
+    """(page, query rows, its keys, their shape) for each kernel call. A run of queries meets its diagonal first.
 
     Every query sees at least one key of every block that it meets, so no LSE is ever that of an empty row.
     """
+    reach = window or sys.maxsize
     for page in pages:
         row, first, end = 0, page.start, page.start + len(page.k)
         for span in spans:
-            for start in range(span.start, span.stop, size):
-                stop = min(start + size, span.stop)
-                rows, last = slice(row, row + stop - start), min(start, end)
-                if start < end:
-                    yield page, rows, slice(start - first, stop - first), True
-                for past in range(max(span.origin, first), last, size):
-                    yield page, rows, slice(past - first, min(past + size, last) - first), False
-                row = rows.stop
+            for start in range(span.start, span.stop, min(size, reach)):
+                stop, earliest = min(start + min(size, reach), span.stop), max(span.origin, first)
+                blocks = [(start, stop, start, stop, _Shape.DIAGONAL)] * (start < end)
+                last = min(start, end)
+                seen_by_all = range(max(earliest, stop - reach), last, size)
+                blocks += [(start, stop, past, min(past + size, last), _Shape.FULL) for past in seen_by_all]
+                low, high = max(earliest, start + 1 - reach), min(stop - reach, end)
+                if low < high:
+                    blocks += [(start, low + reach - 1, low, high, _Shape.FULL)] * (start < low + reach - 1)
+                    blocks.append((low + reach - 1, high + reach - 1, low, high, _Shape.EDGE))
+                for top, bottom, left, right, shape in blocks:
+                    yield (
+                        page,
+                        slice(row + top - start, row + bottom - start),
+                        slice(left - first, right - first),
+                        shape,
+                    )
+                row += stop - start

@@ -7,7 +7,7 @@ from longspan.attention.kernel import Kernel, sum_dtype
 
 
 class PlainKernel(Kernel):
-    """Holds a block's scores in fp32, so its blocks are small. The only kernel with attention dropout.
+    """Holds a block's scores in fp32, so its blocks are small. The only kernel with dropout and soft-caps.
 
     Dropout masks come from `generator`, one per call. A backward pass therefore needs a generator in the state
     that the forward pass began with, and the same order of blocks.
@@ -16,13 +16,15 @@ class PlainKernel(Kernel):
     name = "plain"
     block_size = 1024
 
-    def __init__(self, dropout: float = 0.0, generator: torch.Generator | None = None) -> None:
-        self.dropout = dropout
+    def __init__(
+        self, dropout: float = 0.0, generator: torch.Generator | None = None, softcap: float | None = None
+    ) -> None:
+        self.dropout, self.softcap = dropout, softcap
         self.generator = generator
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
         q, k, v = _grouped(k.shape[1], q, k, v)
-        scores = _scores(q, k, causal, scale)
+        scores = _masked(self._scores(q, k, scale), causal)
         lse = scores.logsumexp(-1, keepdim=True)
         weights = scores.sub_(lse).exp_()
         if self.dropout:
@@ -33,16 +35,22 @@ class PlainKernel(Kernel):
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         grad, q, k, v, out, lse = _grouped(k.shape[1], grad, q, k, v, out, lse.unsqueeze(-1))
-        weights = kept = _scores(q, k, causal, scale).sub_(lse).exp_()
+        scores = self._scores(q, k, scale)
+        slopes = (1 - (scores / self.softcap).square_()).mul_(scale) if self.softcap else scale
+        weights = kept = _masked(scores, causal).sub_(lse).exp_()
         weight_grads = grad @ v.mT
         if self.dropout:
             factors = self._dropout_factors(weights)
             kept = weights * factors
             weight_grads *= factors
-        score_grads = weight_grads.sub_((grad * out).sum(-1, keepdim=True)).mul_(weights).mul_(scale)
+        score_grads = weight_grads.sub_((grad * out).sum(-1, keepdim=True)).mul_(weights).mul_(slopes)
         dk = (score_grads.mT @ q).sum(1, keepdim=True)
         dv = (kept.mT @ grad).sum(1, keepdim=True)
         return _ungrouped(score_grads @ k), _ungrouped(dk), _ungrouped(dv)
+
+    def _scores(self, q: Tensor, k: Tensor, scale: float) -> Tensor:
+        scores = (q @ k.mT).mul_(scale)
+        return scores.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else scores
 
     def _dropout_factors(self, weights: Tensor) -> Tensor:
         keep = 1 - self.dropout
@@ -58,9 +66,8 @@ def _ungrouped(x: Tensor) -> Tensor:
     return x.flatten(0, 1).transpose(0, 1)
 
 
-def _scores(q: Tensor, k: Tensor, causal: bool, scale: float) -> Tensor:
-    scores = (q @ k.mT).mul_(scale)
+def _masked(scores: Tensor, causal: bool) -> Tensor:
     if causal:
-        future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu_(1)
+        future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu_(1)
         scores.masked_fill_(future, -torch.inf)
     return scores

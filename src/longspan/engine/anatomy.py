@@ -1,8 +1,84 @@
-"""Where a model keeps its decoder layers."""
+"""Where a model keeps its parts. Families differ, so they are found by their shape and not by their names."""
+
+from typing import Any, NamedTuple
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from longspan.errors import Refused
+
+
+class Stack(NamedTuple):
+    """The decoder layers, which are `owner`'s attribute `name`."""
+
+    owner: nn.Module
+    name: str
+    layers: nn.ModuleList
+
+
+def text_config(model: PreTrainedModel) -> PreTrainedConfig:
+    """Of the language model, if it comes wrapped with a vision tower."""
+    return model.config.get_text_config(decoder=True)
+
+
+def decoder_of(model: PreTrainedModel) -> Any:
+    decoder = model.get_decoder()
+    return decoder.base_model if hasattr(decoder, "lm_head") else decoder
+
+
+def stack_of(model: PreTrainedModel) -> Stack:
+    count, owners = getattr(text_config(model), "num_hidden_layers", None), [decoder_of(model)]
+    for owner in owners:
+        for name, child in owner.named_children():
+            if isinstance(child, nn.ModuleList) and len(child) == count:
+                return Stack(owner, name, child)
+            owners.append(child)
+    raise Refused(f"{type(model).__name__} has no list of num_hidden_layers decoder layers")
 
 
 def layers_of(model: PreTrainedModel) -> nn.ModuleList:
-    return model.base_model.layers
+    return stack_of(model).layers
+
+
+def text_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
+    """All that text passes through."""
+    if text_config(model) is model.config:
+        return set(model.parameters())
+    return {*decoder_of(model).parameters(), *model.get_output_embeddings().parameters()}
+
+
+def kinds_of_layers(model: PreTrainedModel) -> dict[int, int]:
+    """The first layer of each kind, and how many there are of that kind."""
+    firsts: dict[object, int] = {}
+    counts: dict[int, int] = {}
+    types = getattr(text_config(model), "layer_types", None)
+    for depth, layer in enumerate(layers_of(model)):
+        shapes = tuple((name, x.shape) for name, x in layer.named_parameters())
+        switches = tuple(x for child in layer.children() for x in vars(child).values() if isinstance(x, bool))
+        first = firsts.setdefault((types and types[depth], shapes, switches), depth)
+        counts[first] = counts.get(first, 0) + 1
+    return counts
+
+
+class Sizes(NamedTuple):
+    """What estimates need of a configuration. Where layers differ, the largest."""
+
+    heads: int
+    kv_heads: int
+    head: int
+    mlp: int  # the width that one token passes through
+
+
+def sizes_of(config: PreTrainedConfig) -> Sizes:
+    config = config.get_text_config(decoder=True)
+    given = vars(config)
+
+    def most(*names: str) -> int:
+        found = [given.get(config.attribute_map.get(name, name)) for name in names]
+        return max((x for each in found for x in (each if isinstance(each, list) else [each]) if x), default=0)
+
+    heads = most("num_attention_heads") or 1
+    head = most("head_dim", "global_head_dim", "qk_head_dim") or config.hidden_size // heads
+    dense = most("intermediate_size", "n_inner", "ffn_dim") or 4 * config.hidden_size
+    experts = most("num_experts_per_tok", "top_k_experts") * (most("moe_intermediate_size") or dense)
+    return Sizes(heads, most("num_key_value_heads") or heads, head, max(dense, experts))

@@ -1,11 +1,14 @@
 """The engine's entry in transformers' attention registries, which a model uses only while the engine runs it."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.masking_utils import causal_mask_function
 
@@ -14,27 +17,64 @@ from longspan.engine.swap import swapped
 from longspan.errors import Refused
 
 NAME = "longspan"
-
-# (q, k, v, scale, dropout) -> output, all [tokens, heads, dim]. A layer is given one as its `longspan_attend` keyword.
-Attend = Callable[[Tensor, Tensor, Tensor, float, float], Tensor]
+_PASSED_THROUGH = {"position_ids", "cache_position", "input_ids"}  # tensors that reach attention and mean nothing to it
 
 
-class _Causal:
-    """Stands for a causal mask, so that none is ever built."""
+class Request(NamedTuple):
+    """What a layer asks of attention. `q`, `k` and `v` are [tokens, heads, dim], all of one dim."""
+
+    module: nn.Module
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scale: float
+    dropout: float = 0.0
+    window: int | None = None  # a query sees so many keys, its own the last
+    chunk: int | None = None  # a document is cut into runs of so many tokens, which do not see each other
+    softcap: float | None = None
+    sinks: Tensor | None = None  # [heads]: a score that takes its share of the softmax and has no value
+
+
+Attend = Callable[[Request], Tensor]
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Describes a mask, so that none is ever built. Every layer hands it on, so it also leads back to the engine."""
+
+    config: PreTrainedConfig
+    window: int | None = None
+    chunk: int | None = None
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "Mask":
+        if not all(isinstance(x, slice) and not (x.start or x.stop or x.step) for x in index):
+            raise Refused("its layers cut up the attention mask")
+        return self
 
 
 @contextmanager
-def tiled_attention(config: PreTrainedConfig) -> Iterator[None]:
+def tiled_attention(config: PreTrainedConfig, attend: Attend | None = None) -> Iterator[None]:
+    """`config` is the language model's."""
     AttentionInterface.register(NAME, _attention)
     AttentionMaskInterface.register(NAME, _describe_mask)
-    with swapped(config, "_attn_implementation_internal", NAME):
+    with swapped(config, "_attn_implementation_internal", NAME), swapped(config, "_longspan_attend", attend):
         yield
 
 
-def _describe_mask(*, mask_function: Callable[..., Any], config: PreTrainedConfig, **_: Any) -> _Causal:
-    if mask_function is not causal_mask_function:
-        raise Refused(f"This {config.model_type} model asks for a mask other than the causal one. Run it unprepared.")
-    return _Causal()
+def _describe_mask(
+    *, mask_function: Callable[..., Any], config: PreTrainedConfig, local_size: int | None = None, **_: Any
+) -> Mask:
+    if mask_function is causal_mask_function:
+        return Mask(config)
+    is_joined = getattr(mask_function, "__name__", "") == "and_mask"
+    parts: Any = inspect.getclosurevars(mask_function).nonlocals.get("mask_functions", ()) if is_joined else ()
+    if len(parts) == 2 and parts[1] is causal_mask_function and local_size is not None:
+        overlay = parts[0].__qualname__.partition(".")[0]
+        if overlay == "sliding_window_overlay":
+            return Mask(config, window=local_size)
+        if overlay == "chunked_overlay":
+            return Mask(config, chunk=local_size)
+    raise Refused(f"This {config.model_type} model asks for a mask that is not causal, sliding or chunked.")
 
 
 def _attention(
@@ -44,15 +84,24 @@ def _attention(
     value: Tensor,
     attention_mask: object,
     *,
-    longspan_attend: Attend,
-    scaling: float,
+    scaling: float | None = None,
     dropout: float = 0.0,
-    sliding_window: int | None = None,
-    **_: Any,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
 ) -> tuple[Tensor, None]:
-    if not isinstance(attention_mask, _Causal) or sliding_window is not None:
-        raise Refused(f"{type(module).__name__} asks for more than causal attention. Run the model unprepared.")
-    device = query.device.type
+    """As in eager attention, the mask alone gives the window."""
+    unknown = [name for name, x in others.items() if isinstance(x, Tensor) and name not in _PASSED_THROUGH]
+    if unknown or not isinstance(mask := attention_mask, Mask):
+        raise Refused(f"{type(module).__name__} passes attention {(unknown or ['a mask of its own'])[0]}.")
+    device, width = query.device.type, max(query.shape[-1], value.shape[-1])
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
-    q, k, v = (from_batched(x).to(dtype) for x in (query, key, value))
-    return longspan_attend(q, k, v, scaling, dropout).unsqueeze(0), None
+    # Fused kernels want keys and values of one width, and zeros change no product.
+    q, k, v = (
+        from_batched(x if x.shape[-1] == width else pad(x, (0, width - x.shape[-1]))).to(dtype)
+        for x in (query, key, value)
+    )
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    request = Request(module, q, k, v, scale, dropout, mask.window, mask.chunk, softcap, s_aux)
+    out = vars(mask.config)["_longspan_attend"](request)
+    return (out if value.shape[-1] == width else out[..., : value.shape[-1]].contiguous()).unsqueeze(0), None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,8 @@ from transformers import PreTrainedModel
 from longspan.attention.kernel import sum_dtype
 from longspan.devices import usable_memory
 from longspan.engine import copier
+from longspan.engine.anatomy import layers_of, text_config
+from longspan.engine.balance import Balance
 from longspan.engine.disk import check_space
 from longspan.engine.parked import Arrivals, park
 from longspan.engine.planner import Planner, Room
@@ -25,10 +27,15 @@ from longspan.engine.support import check_model
 from longspan.engine.trace import Subject
 from longspan.engine.walk import Walk
 from longspan.errors import Refused
-from longspan.parallel.exchange import Exchange
 
 # Arguments that change nothing about the loss. Collators pass the last ones beside position_ids, which say the same.
 _IDLE = {"use_cache", "return_dict", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
+
+
+class Outcome(NamedTuple):
+    loss: Tensor
+    correct: Tensor  # labelled tokens that were the model's first guess
+    balance: Tensor | None  # the experts' balance loss, which `loss` includes times its coefficient
 
 
 @dataclass
@@ -53,22 +60,26 @@ class Engine:
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
+        output_router_logits: bool | None = None,
+        balance_weight: float = 1.0,
         **others: Any,
-    ) -> tuple[Tensor, Tensor]:
-        """The loss, and how many labelled tokens were the model's first guess."""
+    ) -> Outcome:
         check_model(model, self.wishes.offload_weights)
-        _check_others(others, position_ids)
+        _check_others(others, position_ids, text_config(model) is not model.config)
+        config, device, ranks, grid = text_config(model), model.device, self.spread.ranks, self.spread.grid
         targets = targets_of(labels) if shift_labels is None else shift_labels
-        tokens = _flat_tokens(input_ids, inputs_embeds, targets, model.device)
+        tokens = _flat_tokens(input_ids, inputs_embeds, targets, device)
         stream = make_stream(targets, attention_mask, position_ids)
         labelled = stream.targets[stream.targets != IGNORE]
-        if ((labelled < 0) | (labelled >= model.config.vocab_size)).any():
-            raise Refused(f"labels must be {IGNORE} or token ids below {model.config.vocab_size}.")
+        if ((labelled < 0) | (labelled >= config.vocab_size)).any():
+            raise Refused(f"labels must be {IGNORE} or token ids below {config.vocab_size}.")
         divisor = torch.as_tensor(len(labelled) if num_items_in_batch is None else num_items_in_batch).reshape(())
-        divisor = divisor.to(model.device, sum_dtype(model.dtype))
+        divisor = divisor.to(device, sum_dtype(model.dtype))
+        balances = (
+            getattr(config, "output_router_logits", False) if output_router_logits is None else output_router_logits
+        )
 
-        config, device, ranks, grid = model.config, model.device, self.spread.ranks, self.spread.grid
-        copies, split = copier.copier_for(device), self.spread.tensor.size
+        copies = copier.copier_for(device)
         layers = self.parked_layers(model, copies)
         settings = self._settings(model, copies, tokens, stream, divisor)
         tiles = cut_tiles(stream, settings.tile_size, device, grid, ranks.rank)
@@ -80,13 +91,16 @@ class Engine:
             tiles,
             Store(settings.shelves, copies),
             Arrivals(layers, copies),
-            Exchange(ranks, grid, config.num_attention_heads // split, config.num_key_value_heads // split, device),
+            ranks,
+            grid,
             self.spread.summing,
             Autocast(device),
             Progress(config, tiles, torch.is_grad_enabled(), self.on_progress),
+            Balance(model, ranks, balance_weight) if balances else None,
         )
         with ranks.drawing_apart(device):
-            return run_stages(walk, tokens, stream.last_position, divisor, len(labelled) > 0)
+            loss, correct = run_stages(walk, tokens, stream.last_position, divisor)
+        return Outcome(loss, correct, walk.balance.value if walk.balance else None)
 
     def subject(self, model: PreTrainedModel) -> Subject:
         accumulates = any(x.grad is not None for x in model.parameters())
@@ -101,7 +115,7 @@ class Engine:
 
     def parked_layers(self, model: PreTrainedModel, copies: copier.Copier) -> Sequence[nn.Module]:
         """The layers whose frozen weights are on the host, after seeing to it that they are."""
-        layers = list(model.base_model.layers) if self.wishes.offload_weights and copies.has_host else []
+        layers = list(layers_of(model)) if self.wishes.offload_weights and copies.has_host else []
         park(layers, copies)
         return layers
 
@@ -120,15 +134,16 @@ class Engine:
     def _free_room(self, model: PreTrainedModel, copies: copier.Copier) -> Room:
         coming = sum(4 * x.numel() for x in model.parameters() if x.requires_grad and x.grad is None)
         if self.wishes.offload_weights and copies.has_host:
-            coming += 2 * sum(x.nbytes for x in model.base_model.layers[0].parameters())
+            coming += 2 * sum(x.nbytes for x in layers_of(model)[0].parameters())
         if copies.has_host:
             self._host_room = max(self._host_room, usable_memory(torch.device("cpu")))
         return Room(usable_memory(model.device) - coming, self._host_room)
 
 
-def _check_others(others: dict[str, Any], position_ids: Tensor | None) -> None:
+def _check_others(others: dict[str, Any], position_ids: Tensor | None, is_wrapped: bool) -> None:
     for name, value in others.items():
         unset = value is None or (isinstance(value, int) and not value)
+        unset |= name in ("token_type_ids", "mm_token_type_ids") and is_wrapped and not (unset or value.any())
         if not unset and name not in _IDLE:
             raise Refused(
                 f"A prepared model cannot take `{name}` together with labels: it returns the loss alone. "

@@ -1,18 +1,22 @@
 """One decoder layer, run tile by tile: forward without a graph, backward by recomputing one tile at a time."""
 
+from collections import UserDict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from longspan.engine.attention import Call, LayerAttention
-from longspan.engine.bridge import Attend, tiled_attention
+from longspan.engine.bridge import Attend, Request, tiled_attention
+from longspan.engine.embedding import Stored
 from longspan.engine.graph import Gradients, GradientSums, node, trainable
-from longspan.engine.pages import Pages
+from longspan.engine.ports import Pass, Ports, Shared
+from longspan.engine.recurrence import mix, mixer_of
 from longspan.engine.replay import RandomState
-from longspan.engine.shortcuts import shortcuts
+from longspan.engine.shortcuts import ENDS_IN_A_SUM, shortcuts
 from longspan.engine.swap import swapped
 from longspan.engine.walk import Walk
 from longspan.errors import Refused
@@ -22,116 +26,222 @@ class _ReachedAttention(Exception):
     pass
 
 
+class _Graph(NamedTuple):
+    hidden: Tensor
+    output: Tensor
+    ports: Ports
+
+
 class TiledLayer:
     def __init__(self, walk: Walk, depth: int, link: Tensor | None) -> None:
         """`link` is the previous stage's, or None if nothing before this layer trains."""
         self.walk, self.depth, self.link = walk, depth, link
-        self.module = walk.model.base_model.layers[depth]
+        self.module = walk.layers[depth]
+        self.mixer = mixer_of(self.module)
         self.parameters = trainable(self.module.parameters())
         self.trains = link is not None or bool(self.parameters)
         self.keeps_attention = self.trains and walk.settings.keep_attention
-        pages = Pages(walk.tiles[-1].stop, walk.settings.page_size(walk.exchange.grid.size), walk.store)
-        self.attention = LayerAttention(pages, walk.settings.attn_impl, walk.exchange)
+        self.attention: LayerAttention | None = None  # until the layer has asked for it
         self.random_states: list[RandomState] = []
+        self.carried: list[str] = []  # the names of the mixer's state
         self.mode = self._mode()
+        self.kept: tuple[GradientSums, _Graph] | None = None
+        # After the last layer only labelled tokens matter. Of a tile without any it needs just the keys and values.
+        is_last = depth == len(walk.layers) - 1 and not (self.mixer or walk.balance)
+        self.is_idle = [is_last and not x.has_labels and walk.has_labels for x in walk.tiles]
 
     def forward(self) -> Tensor | None:
-        walk, store = self.walk, self.walk.store
-        weights = walk.arrivals.present(self.depth, then=self.depth + 1)
-        with torch.no_grad(), weights, shortcuts(self.module, walk.autocast.enabled, walk.model.dtype):
-            for index in self._reading(then=[("hidden", self.depth + 1, 0)]):
-                hidden = (store.peek if self.trains else store.take)(("hidden", self.depth, index))
-                self.random_states.append(RandomState(walk.device))
-                store.put(("hidden", self.depth + 1, index), self._run(index, hidden, partial(self._attend, index)))
-                walk.progress.layer_done(walk.tiles[index])
-        self.attention.pages.discard()
+        walk = self.walk
+        if self.trains and not walk.settings.recompute:
+            self._forward_with_graph()
+        else:
+            with torch.no_grad(), walk.arrivals.present(self.depth, then=self.depth + 1), self._shortcuts():
+                for index in self._reading(range(len(walk.tiles)), then=[("hidden", self.depth + 1, 0)]):
+                    self._forward(index)
+            self._discard()
         return node(walk.new_link(), self.link, self.parameters, self.backward) if self.trains else None
 
     def backward(self, _: Tensor) -> Gradients:
-        walk, sums = self.walk, GradientSums(self.parameters)
+        walk, (kept, self.kept) = self.walk, (self.kept, None)
+        sums = kept[0] if kept else GradientSums(self.parameters)
         with walk.running():
             if self._mode() != self.mode:
                 raise Refused(
                     "The model's mode or adapters changed between its forward and backward pass, which recomputes "
                     "each layer. Call backward() before train(), eval() or switching adapters."
                 )
-            weights = walk.arrivals.present(self.depth, then=None if self.link is None else self.depth - 1)
-            with (
-                weights,
-                sums.installed(self.module),
-                shortcuts(self.module, walk.autocast.enabled, walk.model.dtype, graph_only=True),
-            ):
-                self._rebuild_keys_and_values()
-                last_to_first = range(len(walk.tiles))[::-1]
-                for index in walk.store.ahead(last_to_first, self._backward_keys, [("hidden", self.depth - 1, 0)]):
-                    self._backpropagate(index, sums.twins)
-                    walk.progress.layer_done(walk.tiles[index], backward=True)
-            self.attention.pages.discard()
+            if kept:
+                self._backpropagate(0, kept[1], sums.twins)
+            else:
+                self._recompute_and_backpropagate(sums)
+            self._discard()
         if walk.units.are_sharded:  # every rank must reduce the same gradients, whichever experts it has used
             sums.fill()
         return sums.take(walk.summing)
 
-    def _backpropagate(self, index: int, parameters: Sequence[Tensor]) -> None:
-        store = self.walk.store
-        hidden = store.take(("hidden", self.depth, index)).requires_grad_(self.link is not None)
+    def _forward(self, index: int) -> None:
+        store, ports = self.walk.store, Ports(self.walk.store, Pass.FORWARD)
+        hidden = (store.peek if self.trains else store.take)(("hidden", self.depth, index))
+        self.random_states.append(RandomState(self.walk.device))
+        if self.is_idle[index]:
+            self._append(index, self._run_to_attention(index, hidden, ports))
+        else:
+            store.put(("hidden", self.depth + 1, index), self._run(index, hidden, ports, partial(self._attend, index)))
+        self.walk.progress.layer_done(self.walk.tiles[index])
+
+    def _forward_with_graph(self) -> None:
+        """For a call of one tile that has the room: nothing is computed twice."""
+        walk, sums, ports = self.walk, GradientSums(self.parameters), Ports(self.walk.store, Pass.FORWARD)
+        hidden = walk.store.take(("hidden", self.depth, 0)).requires_grad_(self.link is not None)
+
+        def attend(request: Request) -> Tensor:
+            call, attention = Call.draw(walk.tiles[0], request), self._attention(request)
+            with torch.no_grad():
+                results = attention.forward(call, request.q, request.sinks, request.k, request.v)
+            return attention.attach(call, request, *results)
+
+        with sums.installed(self.module), self._shortcuts():
+            output = self._run(0, hidden, ports, attend)
+        walk.store.put(("hidden", self.depth + 1, 0), output)
+        walk.progress.layer_done(walk.tiles[0])
+        self.kept = sums, _Graph(hidden, output, ports)
+
+    def _recompute_and_backpropagate(self, sums: GradientSums) -> None:
+        walk, built = self.walk, len(self.walk.tiles)
+        weights = walk.arrivals.present(self.depth, then=None if self.link is None else self.depth - 1)
+        with weights, sums.installed(self.module), self._shortcuts(graph_only=True):
+            for index in walk.store.ahead(range(built)[::-1], self._backward_keys, [("hidden", self.depth - 1, 0)]):
+                if self.attention:
+                    wanted = self.attention.pages.to_rebuild(walk.tiles, index, built)
+                    self._rebuild_keys_and_values(wanted)
+                    built -= len(wanted)
+                self._recompute(index, sums.twins)
+
+    def _recompute(self, index: int, parameters: Sequence[Tensor]) -> None:
+        walk, ports = self.walk, Ports(self.walk.store, Pass.BACKWARD)
+        hidden = walk.store.take(("hidden", self.depth, index)).requires_grad_(self.link is not None)
         with torch.enable_grad(), self.random_states[index].replayed():
-            output = self._run(index, hidden, partial(self._attend_again, index))
-        gradient = self.walk.take_gradient(index)
-        if output.requires_grad:  # not if the layer's only trainable parameters are an inactive adapter's
-            output.backward(gradient, inputs=[x for x in (hidden, *parameters) if x.requires_grad])
+            if not self.is_idle[index]:
+                output = self._run(index, hidden, ports, partial(self._attend_again, index))
+            else:
+                request, output = self._run_to_attention(index, hidden, ports), hidden.detach()
+                gradients = self._attention(request).key_gradients(walk.tiles[index])
+                ports.roots += zip((request.k, request.v), gradients, strict=True)
+        self._backpropagate(index, _Graph(hidden, output, ports), parameters)
+
+    def _backpropagate(self, index: int, graph: _Graph, parameters: Sequence[Tensor]) -> None:
+        walk, (hidden, output, ports) = self.walk, graph
+        ports.backward(
+            [] if self.is_idle[index] else [(output, walk.take_gradient(index, output))], [hidden, *parameters]
+        )
         if hidden.grad is not None:
-            store.put(("gradient", index), hidden.grad)
+            walk.store.put(("gradient", index), hidden.grad)
+        walk.progress.layer_done(walk.tiles[index], backward=True)
 
-    def _run(self, index: int, hidden: Tensor, attend: Attend) -> Tensor:
+    def _rebuild_keys_and_values(self, indices: Sequence[int]) -> None:
+        """Run each tile as far as attention, which costs little beside storing every layer's K/V."""
+        store = self.walk.store
+        for index in self._reading(indices):
+            with self.random_states[index].replayed():
+                hidden = store.peek(("hidden", self.depth, index))
+                self._append(index, self._run_to_attention(index, hidden, Ports(store, Pass.AGAIN)))
+
+    def _run(self, index: int, hidden: Tensor, ports: Ports, attend: Attend) -> Tensor:
         """The stock layer on one tile. Checkpointing, which Trainer may have switched on, would only repeat it."""
-        calls = 0
+        walk, calls = self.walk, 0
 
-        def counted(q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float) -> Tensor:
+        def counted(request: Request) -> Tensor:
             nonlocal calls
-            calls += 1
-            return attend(q, k, v, scale, dropout)
+            if (calls := calls + 1) > 1:
+                raise self._not_once("more than once")
+            return attend(request)
 
-        walk = self.walk
-        args, kwargs = walk.arguments[index][self.depth]
-        with walk.autocast(), tiled_attention(walk.model.config), swapped(self.module, "gradient_checkpointing", False):
-            output = self.module(hidden, *args, **kwargs, longspan_attend=counted)
-        if calls != 1:
-            raise Refused(
-                f"Layer {self.depth} called transformers' attention interface {calls} times, not once, so its tiles "
-                "would not see each other. Undo whatever patched its attention, or run the model unprepared."
-            )
+        def argument(_: int | str, value: Any) -> Any:
+            if isinstance(value, Stored):
+                return ports.read(*value)
+            return Shared(ports, index) if isinstance(value, UserDict) else value
+
+        args, kwargs = walk.arguments[index][self.depth].map(argument)
+        with ExitStack() as stack:
+            stack.enter_context(walk.autocast())
+            stack.enter_context(tiled_attention(walk.config, counted))
+            stack.enter_context(swapped(self.module, "gradient_checkpointing", False))
+            stack.enter_context(self._carrying(index, ports))
+            if walk.balance and ports.kind is not Pass.AGAIN:
+                stack.enter_context(walk.balance.watching(self.module, walk.tiles[index], ports))
+            output = self.module(hidden, *args, **kwargs)
+        if not (calls or self.mixer):
+            raise self._not_once("not at all")
+        if not isinstance(output, Tensor):
+            raise Refused(f"{type(self.module).__name__} returns more than its hidden states.")
         return output
 
-    def _attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float) -> Tensor:
-        call = Call.draw(self.walk.tiles[index], scale, dropout)
-        out, lse = self.attention.forward(call, q, k, v)
+    def _run_to_attention(self, index: int, hidden: Tensor, ports: Ports) -> Request:
+        requests = []
+
+        def stop(request: Request) -> Tensor:
+            requests.append(request)
+            raise _ReachedAttention
+
+        with suppress(_ReachedAttention):
+            self._run(index, hidden, ports, stop)
+        return requests.pop()
+
+    @contextmanager
+    def _carrying(self, index: int, ports: Ports) -> Iterator[None]:
+        """Give the mixer the state that the tile before has left, and keep the state that this one leaves."""
+        if not (mixer := self.mixer):
+            yield
+            return
+        walk, tile, forward = self.walk, self.walk.tiles[index], mixer.forward
+
+        def run(hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+            names = self.carried if index and walk.tiles[index - 1].continues else ()
+            before = {name: ports.read(("state", self.depth, index, name)) for name in names}
+            output, after = mix(mixer, forward, tile, walk.ranks, walk.grid, before, hidden_states)
+            self.carried = list(after)
+            for name in after if tile.continues else ():
+                ports.write(("state", self.depth, index + 1, name), after[name])
+            return output
+
+        with swapped(mixer, "forward", run):
+            yield
+
+    def _attention(self, request: Request) -> LayerAttention:
+        self.attention = self.attention or self.walk.attention_for(self.depth, request)
+        return self.attention
+
+    def _append(self, index: int, request: Request) -> None:
+        self._attention(request).append(self.walk.tiles[index], request.k, request.v)
+
+    def _attend(self, index: int, request: Request) -> Tensor:
+        call = Call.draw(self.walk.tiles[index], request)
+        out, lse = self._attention(request).forward(call, request.q, request.sinks, request.k, request.v)
         if self.keeps_attention:
             self.walk.store.put(("out", self.depth, index), out)
             self.walk.store.put(("lse", self.depth, index), lse)
         return out
 
-    def _attend_again(self, index: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float) -> Tensor:
-        call = Call.draw(self.walk.tiles[index], scale, dropout)
+    def _attend_again(self, index: int, request: Request) -> Tensor:
+        call, attention = Call.draw(self.walk.tiles[index], request), self._attention(request)
         if self.keeps_attention:
             out, lse = (self.walk.store.take((name, self.depth, index)) for name in ("out", "lse"))
         else:
-            out, lse = self.attention.forward(call, q)
-        return self.attention.attach(call, q, k, v, out, lse)
+            out, lse = attention.forward(call, request.q, request.sinks)
+        return attention.attach(call, request, out, lse)
 
-    def _rebuild_keys_and_values(self) -> None:
-        """Run each tile as far as attention, which costs little beside storing every layer's K/V."""
-        store = self.walk.store
-        for index in self._reading(then=self._backward_keys(len(self.walk.tiles) - 1)[1:]):
-            with self.random_states[index].replayed(), suppress(_ReachedAttention):
-                self._run(index, store.peek(("hidden", self.depth, index)), partial(self._append_only, index))
+    def _shortcuts(self, graph_only: bool = False) -> Any:
+        walk = self.walk
+        skips = graph_only and walk.config.model_type in ENDS_IN_A_SUM
+        return shortcuts(self.module, walk.autocast.enabled, walk.dtype, skips)
 
-    def _append_only(self, index: int, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: float) -> Tensor:
-        self.attention.append(self.walk.tiles[index], k, v)
-        raise _ReachedAttention
+    def _discard(self) -> None:
+        if self.attention:
+            self.attention.pages.discard()
 
-    def _reading(self, then: Iterable[Hashable]) -> Iterator[int]:
-        """The tiles' numbers, first to last, with their inputs fetched ahead."""
-        return self.walk.store.ahead(range(len(self.walk.tiles)), lambda index: [("hidden", self.depth, index)], then)
+    def _reading(self, indices: Sequence[int], then: Iterable[Hashable] = ()) -> Iterator[int]:
+        """The tiles' numbers, with their inputs fetched ahead."""
+        return self.walk.store.ahead(indices, lambda index: [("hidden", self.depth, index)], then)
 
     def _backward_keys(self, index: int) -> list[Hashable]:
         return [*((name, self.depth, index) for name in ("hidden", "out", "lse")), ("gradient", index)]
@@ -140,3 +250,9 @@ class TiledLayer:
         """What a recomputation relies on and a caller can switch: dropout, and PEFT's choice of adapters."""
         switches = ("training", "_active_adapter", "_disable_adapters")
         return [vars(module).get(name) for module in self.module.modules() for name in switches]
+
+    def _not_once(self, how: str) -> Refused:
+        return Refused(
+            f"Layer {self.depth} called transformers' attention interface {how}, so its tiles would not see each "
+            "other. Undo whatever patched its attention, or run the model unprepared."
+        )

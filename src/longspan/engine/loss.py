@@ -16,13 +16,12 @@ class TiledLoss:
     Not so in fp16, where they stay in range only under the caller's loss scale: there the logits are computed twice.
     """
 
-    def __init__(self, walk: Walk, link: Tensor | None, divisor: Tensor, has_labels: bool) -> None:
-        """`has_labels` is of the whole batch, not of this rank's slices."""
-        self.walk, self.link, self.divisor, self.has_labels = walk, link, divisor, has_labels
+    def __init__(self, walk: Walk, link: Tensor | None, divisor: Tensor) -> None:
+        self.walk, self.link, self.divisor = walk, link, divisor
         self.parameters = trainable(walk.outer_parameters())
         self.sums = GradientSums(self.parameters)
         self.trains = link is not None or bool(self.parameters)
-        dtype = walk.autocast.dtype if walk.autocast.enabled else walk.model.dtype
+        dtype = walk.autocast.dtype if walk.autocast.enabled else walk.dtype
         self.recomputes = self.trains and dtype == torch.float16
         self.random_state = RandomState(walk.device)
 
@@ -31,20 +30,24 @@ class TiledLoss:
         weight = 1 / self.divisor if self.trains and not self.recomputes else None
         total, correct = map(self.walk.summing.sum, self._sweep(weight, final=not self.recomputes))
         loss = total / self.divisor
+        if balance := self.walk.balance:  # all ranks know all of it, so those that are summed later share it
+            loss += balance.coefficient * balance.finish() * self.walk.summing.size / self.walk.ranks.size
         return node(loss, self.link, self.parameters, self.backward) if self.trains else loss, correct
 
     def backward(self, scale: Tensor) -> Gradients:
         ranks = self.walk.summing
+        if self.walk.balance:
+            self.walk.balance.scale = scale
         with self.walk.running():
             if self.recomputes:
                 with self.random_state.replayed():
                     self._sweep(scale / self.divisor, final=True)
             # Without labels the head never ran, but like the layers it gets a gradient: zero.
-            if not self.has_labels or self.walk.units.are_sharded:
+            if not self.walk.has_labels or self.walk.units.are_sharded:
                 self.sums.fill(but=set(map(id, self.walk.model.get_input_embeddings().parameters())))
             if self.recomputes:
                 return self.sums.take(ranks)
-            self.walk.owed = dict.fromkeys(range(len(self.walk.tiles)), scale)  # paid as each tile comes back
+            self.walk.owed = {index: scale for index, tile in enumerate(self.walk.tiles) if len(tile.labelled)}
             return [None if total is None else total.mul_(scale) for total in self.sums.take(ranks)]
 
     def _sweep(self, weight: Tensor | None, final: bool) -> tuple[Tensor, Tensor]:
@@ -55,6 +58,10 @@ class TiledLoss:
         with torch.no_grad(), self.sums.installed(walk.model):
             for index in store.ahead(range(len(walk.tiles)), lambda index: [("hidden", depth, index)]):
                 tile = walk.tiles[index]
+                if not len(tile.labelled):
+                    if ("hidden", depth, index) in store:
+                        store.drop(("hidden", depth, index))
+                    continue
                 hidden = (store.take if final else store.peek)(("hidden", depth, index))
                 gradient = torch.zeros_like(hidden) if weight is not None and self.link is not None else None
                 for start in range(0, len(tile.labelled), size):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from longspan.engine.anatomy import sizes_of, text_config
 from longspan.engine.disk import offload_folder
 from longspan.engine.settings import PAGE, Settings, Wishes, tile_sizes
 from longspan.engine.store import Shelves
@@ -106,15 +107,15 @@ def _choices(
 
 
 def _choice(subject: Subject, tokens: int, wishes: Wishes, room: Room, tried: Settings, each: Footprint) -> Choice:
-    own, layers = -(-tokens // subject.grid.size), subject.model.config.num_hidden_layers
+    own, layers = -(-tokens // subject.grid.size), text_config(subject.model).num_hidden_layers
     trains = torch.is_grad_enabled()
     stored = own * (each.hidden + trains * layers * (each.hidden + tried.keep_attention * each.attention))
     kv, page = each.kv + trains * each.kv_gradients, min(tokens, tried.page_size(subject.grid.size) or tokens)
     streamed = (tokens - page) * kv
     # The tile's own page, and of streamed ones the one in use, the next, and the last on its way out.
     # The kernel also makes a block's dK and dV before they are added up, on a GPU at the width of the queries.
-    config = subject.model.config
-    wider = 1 if subject.device_type == "cpu" else config.num_attention_heads / config.num_key_value_heads
+    heads, kv_heads, *_ = sizes_of(subject.model.config)
+    wider = 1 if subject.device_type == "cpu" else heads / kv_heads
     kv_here = min(tokens, 4 * page) * kv + min(tokens, PAGE) * each.kv * wider
     fixed = each.working + kv_here + own * each.resident
 

@@ -16,6 +16,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from longspan.attention.select import check_attn_impl
 from longspan.engine import bridge, copier
+from longspan.engine.anatomy import decoder_of, layers_of, sizes_of
 from longspan.engine.disk import offload_folder
 from longspan.engine.engine import Engine
 from longspan.engine.parked import arriving_by_themselves, unpark
@@ -23,6 +24,7 @@ from longspan.engine.settings import OFFLOADS, Wishes
 from longspan.engine.spread import Spread
 from longspan.engine.support import check_adapter, check_model
 from longspan.engine.swap import swapped
+from longspan.engine.trial import check_exact
 from longspan.errors import Refused
 from longspan.parallel.grid import choose_grid
 from longspan.parallel.ranks import Ranks
@@ -69,6 +71,13 @@ def prepare(
     for adapter in model.peft_config.values() if isinstance(model, PeftModel) else ():
         check_adapter(adapter)
     check_model(lm, offload_weights)
+    check_exact(lm)
+    if any("inv_freq" in name and x.element_size() < 4 for name, x in decoder_of(lm).named_buffers()):
+        warnings.warn(
+            "The rotary frequencies were cast to half precision with the model, so distant positions are wrong. "
+            "Load it with dtype= instead of calling .to() or .half().",
+            stacklevel=2,
+        )
     if offload not in OFFLOADS:
         raise Refused(f"offload cannot be {offload!r}. Use one of: {', '.join(OFFLOADS)}.")
     if stream_kv and offload == "none":
@@ -76,7 +85,7 @@ def prepare(
     offload_folder(offload_dir)
     check_attn_impl(attn_impl)
     ranks = Ranks(group)
-    grid, _ = choose_grid(sequence_parallel_mode, ranks.size, lm.config.num_attention_heads)
+    grid, _ = choose_grid(sequence_parallel_mode, ranks.size, sizes_of(lm.config).heads)
     size = None if tile_size == "auto" else tile_size
     if size is not None and (type(size) is not int or size < 1):
         raise Refused(f"tile_size must be a positive whole number or 'auto', not {tile_size!r}.")
@@ -92,7 +101,7 @@ def prepare(
     wishes = Wishes(size, offload, keep_attention, stream_kv, offload_weights, offload_dir)
     engine = Engine(wishes, attn_impl, Spread(ranks, grid))
     engine.parked_layers(lm, copier.copier_for(lm.device))
-    lm._longspan = _Attachment(engine, guard, lm.base_model.register_forward_pre_hook(guard))
+    lm._longspan = _Attachment(engine, guard, decoder_of(lm).register_forward_pre_hook(guard))
     return model
 
 
@@ -138,7 +147,7 @@ def _detach(lm: PreTrainedModel, stay_parked: bool = False) -> None:
     if attachment := vars(lm).pop("_longspan", None):
         attachment.hook.remove()
         if attachment.engine.wishes.offload_weights and not stay_parked:
-            unpark(lm.base_model.layers, lm.device)
+            unpark(list(layers_of(lm)), lm.device)
 
 
 def _causal_lm(model: nn.Module) -> PreTrainedModel:
@@ -172,9 +181,9 @@ def _dispatcher(kind: type[PreTrainedModel]) -> Callable[..., Any]:
             weights = arriving_by_themselves(attachment.engine.parked_layers(self, copies), copies)
             with swapped(attachment.guard, "lifted", True), weights:
                 return kind.forward(self, *args, **kwargs)
-        loss, correct = attachment.engine.loss(self, **named)
+        loss, correct, balance = attachment.engine.loss(self, **named)
         output = CausalLMOutputWithPast(loss=loss)
-        output.correct_tokens = correct  # not a field: Trainer would take it for logits
+        output.correct_tokens, output.aux_loss = correct, balance  # not fields: Trainer would take them for logits
         return_dict = named.get("return_dict")
         return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from transformers import PreTrainedConfig
 
+from longspan.engine.anatomy import sizes_of
 from longspan.engine.stream import Tile
 
 _BACKWARD_COST = 2.3  # of a layer, in forward passes
@@ -13,7 +14,7 @@ class Progress:
     def __init__(
         self, config: PreTrainedConfig, tiles: Sequence[Tile], backward: bool, report: Callable[[float], None] | None
     ) -> None:
-        self._config = config
+        self._config, self._linear = config, 3 * (config.hidden_size + sizes_of(config).mlp)
         self._report = report
         self._done = 0.0
         passes = config.num_hidden_layers * (1 + _BACKWARD_COST * backward)
@@ -33,8 +34,7 @@ class Progress:
     # Costs are multiply-adds over the hidden size.
 
     def _layer_cost(self, tile: Tile) -> float:
-        linear = 3 * (self._config.hidden_size + self._config.intermediate_size)
-        team = sum((stop - start) * (linear + start + stop - 2 * origin) for origin, start, stop in tile.spans)
+        team = sum((stop - start) * (self._linear + start + stop - 2 * origin) for origin, start, stop in tile.spans)
         return team * len(tile.places) / sum(stop - start for _, start, stop in tile.spans)
 
     def _loss_cost(self, tile: Tile) -> float:

@@ -4,9 +4,10 @@ import os
 from dataclasses import dataclass, field
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from longspan.attention.kernel import Kernel
+from longspan.engine.anatomy import text_config
 from longspan.engine.store import Shelves
 
 OFFLOADS = ("auto", "none", "cpu", "disk")
@@ -32,6 +33,7 @@ class Settings:
     stream_kv: bool = False
     shelves: Shelves = field(default_factory=Shelves)
     attn_impl: str | Kernel = "auto"
+    recompute: bool = True  # False keeps every layer's graph, for a call of one tile
 
     def page_size(self, ranks: int) -> int | None:
         """A whole number of tiles, or None for one page."""
@@ -46,13 +48,9 @@ def tile_sizes(device_type: str) -> list[int]:
 
 def loss_chunk_size(model: PreTrainedModel, device_type: str) -> int:
     """How many tokens' logits exist at once, if the tile has that many."""
-    vocabulary = model.config.vocab_size
+    vocabulary = text_config(model).vocab_size
     if device_type == "cpu":
         return max(128, 2**23 // vocabulary)
     # A trained head's dense gradient is added once per chunk, so its chunks are larger, but far from 2^31 logits.
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in model.get_output_embeddings().parameters())
     return max(1, min(2048 if trains else 1024, 2**29 // vocabulary))
-
-
-def head_size(config: PreTrainedConfig) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

@@ -13,6 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from longspan.engine.quantised import PackedLinear, bits_of, int8_forward
 from longspan.engine.swap import swapped
 
+# Families whose layers only add the MLP's last product to other things. Others put a norm after it.
+ENDS_IN_A_SUM = {"llama", "qwen2", "qwen3", "mistral", "phi3", "granite", "cohere", "qwen3_5_text"}
+
 
 @contextmanager
 def shortcuts(layer: Any, autocast: bool, dtype: torch.dtype, graph_only: bool = False) -> Iterator[None]:
@@ -25,7 +28,7 @@ def shortcuts(layer: Any, autocast: bool, dtype: torch.dtype, graph_only: bool =
     """
     adapters = {module: name for module in layer.modules() if (name := _plain_adapter(module, autocast, dtype))}
     forwards = {module: partial(_lora_forward, module, name) for module, name in adapters.items()}
-    last: Any = getattr(layer.mlp, "down_proj", None)
+    last: Any = layer.mlp.down_proj if graph_only else None
     linear = last.base_layer if last in adapters else last
     if graph_only and type(linear) is nn.Linear and all(map(_untouched, (layer, layer.mlp, last))):
         forwards[linear] = partial(_graph_only, linear)

@@ -4,23 +4,21 @@ from functools import partial
 
 from torch import Tensor
 
-from longspan.engine.embedding import embed
+from longspan.engine.embedding import TiledEmbedding
 from longspan.engine.layer import TiledLayer
 from longspan.engine.loss import TiledLoss
 from longspan.engine.walk import Walk
 
 
-def run_stages(
-    walk: Walk, tokens: Tensor, last_position: int, divisor: Tensor, has_labels: bool
-) -> tuple[Tensor, Tensor]:
+def run_stages(walk: Walk, tokens: Tensor, last_position: int, divisor: Tensor) -> tuple[Tensor, Tensor]:
     """The loss, and how many labelled tokens were the model's first guess."""
     results: list[Tensor] = []
 
     def stages() -> Tensor:
-        link = embed(walk, tokens, last_position)
+        link = TiledEmbedding(walk, tokens, last_position).forward()
         for depth, layer in enumerate(walk.layers):
             link = walk.units.layer(layer, link, partial(_layer, walk, depth))
-        results.extend(TiledLoss(walk, link, divisor.where(divisor != 0, 1), has_labels).forward())
+        results.extend(TiledLoss(walk, link, divisor.where(divisor != 0, 1)).forward())
         return results[0]
 
     with walk.running():

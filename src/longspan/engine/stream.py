@@ -49,6 +49,10 @@ class Tile:
     positions: Tensor
     labelled: Tensor  # the rows of the slice that have a target
     targets: Tensor  # those targets
+    real: Tensor | None  # the rows of the slice that are no filler; None if all are
+    documents: list[Span]  # of the whole tile
+    continues: bool  # whether its last document goes on in the next tile
+    has_labels: bool  # on any rank
 
 
 def targets_of(labels: Tensor) -> Tensor:
@@ -74,16 +78,20 @@ def make_stream(targets: Tensor, attention_mask: Tensor | None, position_ids: Te
 
 def cut_tiles(stream: Stream, size: int, device: torch.device, grid: Grid, rank: int) -> list[Tile]:
     """Tiles of `size` tokens for each rank. The last is as short as it can be with equal slices."""
-    stream, tiles = stream.filled(-len(stream) % grid.size), []
+    length, stream, tiles = len(stream), stream.filled(-len(stream) % grid.size), []
+    origins = {*stream.origins, len(stream)}
     for start in range(0, len(stream), size * grid.size):
         stop = min(start + size * grid.size, len(stream))
-        columns = stream.places, stream.positions, stream.targets
-        places, positions, targets = (grid.deal(x[start:stop]).chunk(grid.size)[rank] for x in columns)
+        columns = stream.places[start:stop], stream.positions[start:stop], stream.targets[start:stop]
+        numbers = torch.arange(start, stop, device="cpu")
+        places, positions, targets, numbers = (grid.deal(x).chunk(grid.size)[rank] for x in (*columns, numbers))
         labelled = (targets != IGNORE).nonzero().flatten()
         pieces = filter(None, grid.pieces(rank // grid.ulysses, stop - start))
         spans = [span for x in pieces for span in spans_between(stream.origins, start + x.start, start + x.stop)]
-        tensors = places, positions, labelled, targets[labelled]
-        tiles.append(Tile(start, stop, spans, *(tensor.to(device) for tensor in tensors)))
+        places, positions, labelled, targets = (x.to(device) for x in (places, positions, labelled, targets[labelled]))
+        real = (numbers < length).nonzero().flatten().to(device) if stop > length else None
+        whole = spans_between(stream.origins, start, stop), stop not in origins, bool((columns[2] != IGNORE).any())
+        tiles.append(Tile(start, stop, spans, places, positions, labelled, targets, real, *whole))
     return tiles
 
 

@@ -1,31 +1,44 @@
-"""Which models the engine runs exactly. Any other is refused, by name."""
+"""What the engine refuses by name, and which families need no trial."""
 
 from typing import Any
 
 import torch
-import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from longspan.engine.anatomy import layers_of
+from longspan.engine.ends import follows_length
 from longspan.engine.quantised import bits_of
 from longspan.engine.units import is_sharded
 from longspan.errors import Refused
 
-# Families whose gradients the tests compare with the stock model's.
-FAMILIES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+# Families whose gradients the tests compare with the stock model's, with each of their features turned up.
+FAMILIES = (
+    *("llama", "qwen2", "qwen3", "mistral", "phi3", "olmo2", "glm4", "gpt2", "granite", "cohere"),
+    *("gemma2", "gemma3_text", "gemma3", "gemma4_text", "gpt_oss", "deepseek_v3"),
+    *("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5"),
+)
+_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 def check_config(config: PreTrainedConfig) -> None:
     """What can be told before any weights load."""
-    family = config.model_type
-    if family not in FAMILIES:
-        raise _cannot(f"{family} models (it runs {', '.join(FAMILIES)})")
-    if kinds := set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
-        raise _cannot(f"this {family} model's {', '.join(sorted(kinds))} layers")
-    if not getattr(config, "is_causal", True):
-        raise _cannot(f"this {family} model's bidirectional attention")
+    family, text = config.model_type, config.get_text_config(decoder=True)
+    if not getattr(text, "is_causal", True) or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
+        raise cannot(f"this {family} model's bidirectional attention")
     if (method := quantisation(config).get("quant_method")) not in (None, "bitsandbytes"):
-        raise _cannot(f"this {family} model's {method} weights (it runs bitsandbytes')")
+        raise cannot(f"this {family} model's {method} weights (it runs bitsandbytes')")
+
+
+def stock_class(model: PreTrainedModel) -> type[PreTrainedModel]:
+    """The class whose `forward` it has. FSDP2 gives a model a subclass."""
+    return next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
+
+
+def is_tested(model: PreTrainedModel) -> bool:
+    kind = stock_class(model)
+    is_stock = kind.__module__.startswith("transformers.models.")
+    return model.config.model_type in FAMILIES and is_stock and kind.__name__.endswith(_HEADS)
 
 
 def quantisation(config: PreTrainedConfig) -> dict[str, Any]:
@@ -41,13 +54,18 @@ def quantisation(config: PreTrainedConfig) -> dict[str, Any]:
 def check_model(model: PreTrainedModel, offload_weights: bool = False) -> None:
     """Runs before every call, because adapters and wrappers can be added after `prepare`."""
     check_config(model.config)
-    stock = getattr(transformers, FAMILIES[model.config.model_type])
-    if not isinstance(model, stock) or type(model).forward is not stock.forward:
-        raise _cannot(f"{type(model).__name__}, whose forward is not that of transformers' {stock.__name__},")
-    if model.loss_function is not ForCausalLMLoss:
-        raise _cannot("a custom loss_function")
+    if model.config.model_type in FAMILIES and not is_tested(model) and not model.is_remote_code():
+        raise cannot(f"{type(model).__name__}, whose forward is not that of transformers' causal language model,")
+    try:
+        layers = layers_of(model)
+    except Refused as error:
+        raise cannot(f"this {model.config.model_type} model", str(error)) from None
+    if any(follows_length(getattr(module, "rope_type", None)) for module in layers[0].modules()):
+        raise cannot("rotary positions that each layer scales by the row's length")
+    if getattr(model, "_loss_function", ForCausalLMLoss) is not ForCausalLMLoss:
+        raise cannot("a custom loss_function")
     if getattr(model.get_input_embeddings(), "neftune_noise_alpha", None):
-        raise _cannot("NEFTune, whose noise depends on a row's length,")
+        raise cannot("NEFTune, whose noise depends on a row's length,")
     for adapter in getattr(model, "peft_config", {}).values():
         check_adapter(adapter)
     _check_quantised(model, offload_weights)
@@ -57,18 +75,18 @@ def check_model(model: PreTrainedModel, offload_weights: bool = False) -> None:
 def check_adapter(adapter: object) -> None:
     kind = getattr(getattr(adapter, "peft_type", None), "value", "unknown")
     if kind != "LORA":
-        raise _cannot(f"{kind} adapters (it runs LoRA)")
+        raise cannot(f"{kind} adapters (it runs LoRA)")
     if getattr(adapter, "alora_invocation_tokens", None):
-        raise _cannot("activated LoRA, which depends on a token's place in its row,")
+        raise cannot("activated LoRA, which depends on a token's place in its row,")
 
 
 def _check_quantised(model: PreTrainedModel, offload_weights: bool) -> None:
     modules: list[Any] = [module for module in model.modules() if bits_of(module)]
     if any(bits_of(module) == 8 for module in model.get_output_embeddings().modules()):
-        raise _cannot("an 8-bit head")
+        raise cannot("an 8-bit head")
     for module in modules:
         if module.weight.requires_grad:
-            raise _cannot("8-bit layers whose own weights train")
+            raise cannot("8-bit layers whose own weights train")
         if getattr(getattr(module.weight, "quant_state", None), "packing_format_for_cpu", False):
             raise Refused("bitsandbytes has repacked this model's weights for inference on a CPU. Load it again.")
         if offload_weights and bits_of(module) == 8:
@@ -77,7 +95,7 @@ def _check_quantised(model: PreTrainedModel, offload_weights: bool) -> None:
 
 def _check_placement(model: PreTrainedModel, offload_weights: bool) -> None:
     devices: set[torch.device] = set()
-    movable = set(model.base_model.layers.parameters() if offload_weights else ())
+    movable = set(layers_of(model).parameters() if offload_weights else ())
     for parameter in model.parameters():
         if is_sharded(parameter):
             if parameter in movable and not parameter.requires_grad:
@@ -85,11 +103,11 @@ def _check_placement(model: PreTrainedModel, offload_weights: bool) -> None:
         elif parameter not in movable:
             devices.add(parameter.device)
     if len(devices) > 1:
-        raise _cannot(f"a model that is spread over {', '.join(sorted(map(str, devices)))}")
+        raise cannot(f"a model that is spread over {', '.join(sorted(map(str, devices)))}")
 
 
-def _cannot(what: str) -> Refused:
+def cannot(what: str, why: str | None = None) -> Refused:
     return Refused(
-        f"The tiled engine cannot yet run {what} exactly. "
+        f"The tiled engine cannot yet run {what} exactly{f': {why}' if why else ''}. "
         "Train without it: `--engine stock` on the command line, or no `longspan.prepare` in Python."
     )

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,12 +16,14 @@ from transformers import PreTrainedModel
 
 from longspan.attention.kernel import Kernel, sum_dtype
 from longspan.attention.plain import PlainKernel
+from longspan.engine.anatomy import kinds_of_layers, layers_of, sizes_of, text_config
 from longspan.engine.copier import Copier, Wait
 from longspan.engine.meter import Meter
 from longspan.engine.parked import Arrivals
 from longspan.engine.progress import Progress
+from longspan.engine.recurrence import mixer_of
 from longspan.engine.replay import Autocast
-from longspan.engine.settings import Settings, head_size, loss_chunk_size
+from longspan.engine.settings import Settings, loss_chunk_size
 from longspan.engine.stages import run_stages
 from longspan.engine.store import Shelves, Store
 from longspan.engine.stream import cut_tiles, make_stream
@@ -29,7 +31,6 @@ from longspan.engine.swap import swapped
 from longspan.engine.tiers import Tier
 from longspan.engine.twin import fake_twin
 from longspan.engine.walk import Walk
-from longspan.parallel.exchange import Exchange
 from longspan.parallel.grid import Grid
 from longspan.parallel.ranks import Ranks
 
@@ -60,6 +61,7 @@ class Footprint(NamedTuple):
     sent: float = 0  # to other ranks, for each layer
     layer_flops: float = 0  # of matrix products, forward and backward
     head_flops: float = 0
+    graph: float = 0  # bytes that a layer's graph of one whole tile holds
 
 
 class Trace(NamedTuple):
@@ -68,23 +70,26 @@ class Trace(NamedTuple):
 
 
 def footprint(subject: Subject, tile_size: int) -> Footprint:
-    """From two tiles through two layers, with nothing stored on the device. No more tiles or layers change it."""
+    """From two tiles through a layer of each kind, with nothing stored on the device. No more of either change it."""
     settings = Settings(tile_size, keep_attention=True, shelves=Shelves(0))
     return trace(subject, settings, 2 * tile_size * subject.grid.size, depth=2).footprint
 
 
 def rough_footprint(subject: Subject, tile_size: int) -> Footprint:
     """An upper bound by arithmetic. It spares a call that plainly fits the second that a trace takes."""
-    model, config = subject.model, subject.model.config
-    width, heads, dim = model.dtype.itemsize, config.num_attention_heads, head_size(config)
-    layer = tile_size * (20 * config.intermediate_size + 60 * max(config.hidden_size, heads * dim)) * 4
-    layer += 4 * heads * min(tile_size * subject.grid.size, PlainKernel.block_size) ** 2 * 4
+    model, config, sizes = subject.model, text_config(subject.model), sizes_of(subject.model.config)
+    width, heads, dim = model.dtype.itemsize, sizes.heads, sizes.head
+    graph = tile_size * (20 * sizes.mlp + 60 * max(config.hidden_size, heads * dim)) * 4
+    if any(map(mixer_of, layers_of(model))):
+        graph *= 2 * subject.grid.size
+    layer = graph + 4 * heads * min(tile_size * subject.grid.size, PlainKernel.block_size) ** 2 * 4
     loss = min(tile_size, loss_chunk_size(model, subject.device_type)) * config.vocab_size * 16
     trained = sum(x.numel() for x in model.parameters() if x.requires_grad)
-    matrices = 4 * (2 * trained + 2 * config.hidden_size * config.intermediate_size)
+    matrices = 4 * (2 * trained + 2 * max(x.numel() for x in layers_of(model).parameters()))
     kv = 2 * heads * dim
-    resident, attention = 2 * _INDICES + 2 * dim * 4, heads * (dim * width + 4)
-    return Footprint(layer + loss + matrices, resident, config.hidden_size * width, attention, kv * width, kv * 4)
+    resident, attention = 2 * _INDICES + 4 * dim * 4, heads * (dim * width + 4)
+    hidden = (config.hidden_size + getattr(config, "hidden_size_per_layer_input", 0) * 2) * width
+    return Footprint(layer + loss + matrices, resident, hidden, attention, kv * width, kv * 4, graph=graph / 4)
 
 
 def trace(
@@ -99,63 +104,73 @@ def trace(
     `change` is given the twin first, and what it allocates counts.
     """
     model, grid, cpu = subject.model, subject.grid, torch.device("cpu")
-    config, depth = model.config, min(depth or sys.maxsize, model.config.num_hidden_layers)
+    config, kinds = text_config(model), kinds_of_layers(model)
+    depths = sorted({*kinds, *range(min(depth or sys.maxsize, config.num_hidden_layers))})
     ids = torch.zeros(1, tokens, dtype=torch.long, device=cpu)
     tiles = cut_tiles(make_stream(ids, None, None), settings.tile_size, cpu, grid, 0)
     is_plain = subject.attn_impl == "eager" or getattr(config, "attention_dropout", 0) > 0
     kernel: Kernel = PlainKernel() if is_plain else _Fused(subject.device_type != "cpu")
     ranks, store = _Peers(grid.size), _Sink(settings.shelves)
-    exchange = Exchange(
-        ranks, grid, config.num_attention_heads // subject.tensor, config.num_key_value_heads // subject.tensor, cpu
-    )
     autocast = Autocast(cpu)
     if torch.is_autocast_enabled(subject.device_type):
         autocast.enabled, autocast.dtype = True, torch.get_autocast_dtype(subject.device_type)
 
-    with tracing(subject, depth) as (twin, meter):
+    with tracing(subject, depths) as (twin, meter):
         settings = replace(settings, attn_impl=kernel)
         chunk, progress = loss_chunk_size(twin, subject.device_type), Progress(config, tiles, True, None)
         arrivals = Arrivals((), Copier(cpu))
         divisor = torch.ones((), dtype=sum_dtype(twin.dtype))
         change(twin)
-        walk = Walk(twin, cpu, settings, chunk, tiles, store, arrivals, exchange, Ranks(), autocast, progress)
-        with swapped(twin, "forward", lambda: run_stages(walk, ids.flatten(), tokens - 1, divisor, True)[0]):
+        walk = Walk(
+            twin, cpu, settings, chunk, tiles, store, arrivals, ranks, grid, Ranks(), autocast, progress, None, depths
+        )
+        with swapped(twin, "forward", lambda: run_stages(walk, ids.flatten(), tokens - 1, divisor)[0]):
             loss = twin()
         tables = {id(x): x.nbytes for x in tree_leaves(walk.arguments) if isinstance(x, Tensor)}
         if loss.requires_grad:
             loss.backward()
 
     own = sum(len(tile.places) for tile in tiles)
-    kv_heads = exchange.most_kv_heads * 2 * head_size(config)
+
+    def mean(*names: str) -> float:
+        """Stored for a token and layer, over all layers of the model."""
+        total = sum(count * store.sizes[name, depths.index(first)] for first, count in kinds.items() for name in names)
+        return total / own / config.num_hidden_layers
+
+    width, wide = (autocast.dtype if autocast.enabled else walk.dtype).itemsize, sum_dtype(walk.dtype).itemsize
+    kv = max((elements for elements, reach in walk.keys.values() if not reach), default=0)
+    windows = max((elements * (reach or 0) for elements, reach in walk.keys.values()), default=0)
+    shared = sum(size for (name, _), size in store.sizes.items() if name == "shared") / own / config.num_hidden_layers
     return Trace(
         meter.peak + own * _INDICES,
         Footprint(
-            working=meter.peak,
+            working=meter.peak + windows * (width + wide),
             resident=sum(tables.values()) / own + _INDICES,
-            hidden=store.sizes["hidden"] / own / (depth + 1),
-            attention=(store.sizes["out"] + store.sizes["lse"]) / own / depth,
-            kv=kv_heads * (autocast.dtype if autocast.enabled else twin.dtype).itemsize,
-            kv_gradients=kv_heads * sum_dtype(twin.dtype).itemsize,
-            sent=ranks.sent / own / depth,
-            layer_flops=meter.layer_flops / own / depth,
+            hidden=mean("hidden", "state", "argument") + 3 * shared,
+            attention=mean("out", "lse"),
+            kv=kv * width,
+            kv_gradients=kv * wide,
+            sent=ranks.sent / own / len(depths),
+            layer_flops=meter.layer_flops / own / len(depths),
             head_flops=meter.head_flops / own,
+            graph=rough_footprint(subject, settings.tile_size).graph,
         ),
     )
 
 
 @contextmanager
-def tracing(subject: Subject, depth: int) -> Iterator[tuple[PreTrainedModel, Meter]]:
+def tracing(subject: Subject, depths: Container[int]) -> Iterator[tuple[PreTrainedModel, Meter]]:
     """A twin, and a meter for what runs in the block. Afterwards its peak leaves out the parameters' gradients."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        twin = fake_twin(subject.model, mode, depth, subject.packed, subject.device_type != "cpu")
+        twin = fake_twin(subject.model, mode, depths, subject.packed, subject.device_type != "cpu")
         with mode:
             trained = [x for x in twin.parameters() if x.requires_grad]
             for parameter in trained:
                 parameter.grad_dtype = sum_dtype(parameter.dtype)
                 if subject.accumulates:
                     parameter.grad = torch.empty_like(parameter, dtype=parameter.grad_dtype)
-            with Meter(twin.config.vocab_size) as meter:
+            with Meter(text_config(twin).vocab_size) as meter:
                 yield twin, meter
             meter.peak -= 0 if subject.accumulates else sum(x.grad.nbytes for x in trained if x.grad is not None)
 
@@ -190,15 +205,15 @@ class _Nowhere(Tier[None]):
 
 
 class _Sink(Store):
-    """Adds up what is stored, by kind."""
+    """Adds up what is stored, by kind and layer."""
 
     def __init__(self, shelves: Shelves) -> None:
         super().__init__(shelves)
-        self.sizes: Counter[str] = Counter()
+        self.sizes: Counter[tuple[str, Any]] = Counter()
         self._nowhere = _Nowhere(math.inf)
 
     def put(self, key: Any, tensor: Tensor, often: bool = False) -> None:
-        self.sizes[key[0]] += tensor.nbytes
+        self.sizes[key[:2]] += tensor.nbytes
         super().put(key, tensor, often)
 
     def _tier_for(self, size: float) -> Tier[Any]:

@@ -2,6 +2,8 @@
 
 import copy
 from collections import OrderedDict
+from collections.abc import Container
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,22 +11,26 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import PreTrainedModel
 
+from longspan.engine.anatomy import layers_of, text_config
 from longspan.engine.quantised import PackedLinear, bits_of
-from longspan.engine.swap import swapped_item
 from longspan.engine.units import is_sharded
 
 # Other values of these make a model read numbers, which fake tensors lack. They make no difference to its memory.
 _NUMBERLESS = {"rope_type": "default", "attention_dropout": 0.0}
 
 
-def fake_twin(model: PreTrainedModel, mode: FakeTensorMode, depth: int, packed: bool, on_gpu: bool) -> PreTrainedModel:
-    """Of the first `depth` layers, on the CPU, in training mode and without the caller's hooks.
+def fake_twin(
+    model: PreTrainedModel, mode: FakeTensorMode, depths: Container[int], packed: bool, on_gpu: bool
+) -> PreTrainedModel:
+    """On the CPU, in training mode and without the caller's hooks. Layers that are not at `depths` are empty.
 
     `model` may be real or on the meta device. With `packed`, its layers' frozen matrices count as quantised.
     """
     config = copy.deepcopy(model.config)
-    config.num_hidden_layers, config.quantization_config = depth, None
-    inner = set(model.base_model.layers.modules())
+    config.quantization_config = None
+    configs = {id(model.config): config, id(text_config(model)): config.get_text_config(decoder=True)}
+    inner = set(layers_of(model).modules())
+    skipped = {layer for depth, layer in enumerate(layers_of(model)) if depth not in depths}
     fakes: dict[int, Tensor] = {}
 
     def fake(x: Tensor | None) -> Tensor | None:
@@ -48,8 +54,15 @@ def fake_twin(model: PreTrainedModel, mode: FakeTensorMode, depth: int, packed: 
             if isinstance(value, dict) and "hooks" in name:
                 vars(new)[name] = OrderedDict()
             elif name not in ("forward", "_longspan"):
-                vars(new)[name] = config if value is model.config else value
-        vars(new).update({name: value for name, value in _NUMBERLESS.items() if name in vars(module)})
+                vars(new)[name] = configs.get(id(value), value)
+        for name in _NUMBERLESS.keys() & vars(module):
+            old = vars(module)[name]
+            vars(new)[name] = dict.fromkeys(old, _NUMBERLESS[name]) if isinstance(old, dict) else _NUMBERLESS[name]
+        if module in skipped:
+            vars(new).update(_parameters={}, _buffers={}, _modules={})
+            return new
+        if getattr(getattr(module, "down_proj", None), "ndim", 0) == 3:
+            vars(new)["forward"] = partial(_one_expert, new)
         vars(new)["_parameters"] = {name: fake(x) for name, x in module._parameters.items()}
         if bits_of(module):  # DoRA reads the matrix
             shape = module.out_features, module.in_features
@@ -59,8 +72,17 @@ def fake_twin(model: PreTrainedModel, mode: FakeTensorMode, depth: int, packed: 
         vars(new)["_modules"] = {name: x if x is None else twin(x) for name, x in module._modules.items()}
         return new
 
-    with swapped_item(model.base_model._modules, "layers", model.base_model.layers[:depth]):
-        return twin(model).train()
+    return twin(model).train()
+
+
+def _one_expert(experts: Any, hidden_states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """Routing reads numbers. Sending all choices to one expert takes the same memory and arithmetic."""
+    gated = hasattr(experts, "gate_up_proj")
+    up, down = (x[0] for x in (experts.gate_up_proj if gated else experts.up_proj, experts.down_proj))
+    up, down = (up, down) if getattr(experts, "is_transposed", False) else (up.t(), down.t())
+    wide = hidden_states.repeat(chosen.shape[-1], 1) @ up
+    narrow = nn.functional.silu(wide[:, : len(down)]) * wide[:, -len(down) :]
+    return ((narrow @ down).view(*weights.shape, -1) * weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
 
 
 class _GpuDropout(nn.Dropout):

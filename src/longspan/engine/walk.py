@@ -8,15 +8,21 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from longspan.engine.anatomy import layers_of, text_config, text_parameters
+from longspan.engine.attention import LayerAttention
+from longspan.engine.balance import Balance
+from longspan.engine.bridge import Request
 from longspan.engine.ends import Arguments
+from longspan.engine.pages import Pages, Window
 from longspan.engine.parked import Arrivals
 from longspan.engine.progress import Progress
 from longspan.engine.replay import Autocast
-from longspan.engine.settings import Settings
+from longspan.engine.settings import PAGE, Settings
 from longspan.engine.store import Store
 from longspan.engine.stream import Tile
 from longspan.engine.units import Units
 from longspan.parallel.exchange import Exchange
+from longspan.parallel.grid import Grid
 from longspan.parallel.ranks import Ranks
 
 
@@ -28,6 +34,7 @@ class Walk:
     ("out" or "lse", layer, tile)                attention's results, when the settings keep them
     ("gradient", tile)                           of the hidden states, at the layer that backward has reached
     ("k", "v", "dk" or "dv", first token)        a page of the present layer's, when they are streamed
+    ("state", "shared" or "argument", ...)       see `ports.py`; with "gradient" in front, their gradients
     """
 
     model: PreTrainedModel
@@ -37,27 +44,45 @@ class Walk:
     tiles: list[Tile]
     store: Store
     arrivals: Arrivals
-    exchange: Exchange
+    ranks: Ranks  # that share each tile
+    grid: Grid
     summing: Ranks  # over which the loss and the gradients are summed
     autocast: Autocast
     progress: Progress
-    arguments: list[list[Arguments]] = field(default_factory=list)  # by tile, then by layer
-    owed: dict[int, Tensor] = field(default_factory=dict)  # by tile, a factor that its stored gradient still lacks
-    units: Units = field(init=False)
+    balance: Balance | None = None
+    depths: list[int] = field(default_factory=list)  # of the layers to run: all, but for a trace
 
     def __post_init__(self) -> None:
-        self.units = Units(self.model, list(self.layers))
-
-    @property
-    def layers(self) -> nn.ModuleList:
-        return self.model.base_model.layers[: self.model.config.num_hidden_layers]
+        every = layers_of(self.model)
+        self.depths = self.depths or list(range(len(every)))
+        self.layers = [every[depth] for depth in self.depths]
+        self.config, self.dtype = text_config(self.model), self.model.dtype
+        self.units = Units(self.model, list(every))
+        self.has_labels = any(tile.has_labels for tile in self.tiles)
+        self.arguments: list[list[Arguments]] = []  # by tile, then by layer
+        self.owed: dict[int, Tensor] = {}  # by tile, a factor that its stored gradient still lacks
+        self.keys: dict[int, tuple[int, int | None]] = {}  # by layer: K/V elements of a token, and tokens kept
+        self._exchanges: dict[tuple[int, int], Exchange] = {}
 
     def outer_parameters(self) -> list[nn.Parameter]:
         """Those of the model's two ends: embeddings, final norm, head, and adapters on them."""
-        inner = {id(parameter) for parameter in self.layers.parameters()}
-        return [parameter for parameter in self.model.parameters() if id(parameter) not in inner]
+        outer = text_parameters(self.model) - set(layers_of(self.model).parameters())
+        return [parameter for parameter in self.model.parameters() if parameter in outer]
 
-    def take_gradient(self, index: int) -> Tensor:
+    def attention_for(self, depth: int, request: Request) -> LayerAttention:
+        """Layers differ in their heads and their reach, which only their first request tells."""
+        heads, length = (request.q.shape[1], request.k.shape[1]), self.tiles[-1].stop
+        if heads not in self._exchanges:
+            self._exchanges[heads] = Exchange(self.ranks, self.grid, *heads, self.device)
+        exchange, reach = self._exchanges[heads], request.window or request.chunk
+        reach = reach if reach and reach <= PAGE else None
+        self.keys[depth] = 2 * exchange.most_kv_heads * request.k.shape[2], reach
+        pages = Window(reach) if reach else Pages(length, self.settings.page_size(self.grid.size), self.store)
+        return LayerAttention(pages, self.settings.attn_impl, exchange)
+
+    def take_gradient(self, index: int, of: Tensor) -> Tensor:
+        if ("gradient", index) not in self.store:  # the tile has no labels
+            return torch.zeros_like(of)
         gradient = self.store.take(("gradient", index))
         return gradient.mul_(self.owed.pop(index)) if index in self.owed else gradient
 

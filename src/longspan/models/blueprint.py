@@ -5,12 +5,13 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
+from longspan.engine.anatomy import sizes_of
 from longspan.engine.disk import is_in_memory, offload_folder
 from longspan.errors import Refused
 from longspan.models.build import rehearse
 from longspan.models.placement import Placement
 from longspan.models.quantise import settle_quantisation
-from longspan.models.rope import extend_context
+from longspan.models.rope import extend_context, steady_length
 from longspan.models.source import Source, find_model
 from longspan.options.schema import SftOptions
 from longspan.parallel.grid import GridChoice, choose_grid
@@ -29,10 +30,10 @@ class Blueprint:
 def draw_up(options: SftOptions, placement: Placement) -> Blueprint:
     source = find_model(options)
     context = extend_context(source.config, options)
-    rope = (getattr(source.config, "rope_parameters", None) or {}).get("rope_type")
-    if options.packing and rope in ("dynamic", "longrope"):
+    if options.packing and (most := steady_length(source.text)) and (options.max_length or context.limit or 0) > most:
         raise Refused(
-            f"Under {rope} RoPE the longest row of a pack would change the others' positions. Leave out --packing."
+            f"Beyond {most} tokens this model's RoPE follows the length, so the longest row of a pack would change the "
+            f"others' positions. Leave out --packing, or set --max_length {most}."
         )
     folder = offload_folder(options.offload_dir)
     options = options.model_copy(
@@ -51,7 +52,7 @@ def draw_up(options: SftOptions, placement: Placement) -> Blueprint:
     skeleton = rehearse(source, options, placement)
     grid = None
     if options.sequence_parallel_size > 1:
-        heads = source.config.num_attention_heads
+        heads = sizes_of(source.config).heads
         grid = choose_grid(options.sequence_parallel_mode, options.sequence_parallel_size, heads, options.tp_size)
 
     notices = []

@@ -12,13 +12,16 @@ import torch
 from peft import PeftModel
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.utils import logging
 
+from longspan.engine.anatomy import stack_of, text_config, text_parameters
+from longspan.engine.balance import routers_of
 from longspan.engine.prepare import prepare
 from longspan.engine.settings import Wishes
 from longspan.engine.support import check_config, check_model
 from longspan.engine.swap import swapped_item
+from longspan.engine.trial import check_exact
 from longspan.errors import Refused, first_line
 from longspan.models.divide import check_division, divide, hollow_model, loads_in_shares
 from longspan.models.lora import add_lora
@@ -53,7 +56,7 @@ def build_share(
     """
     name, stored, division = weights or source.name, None, Division(layout)
     if loads_in_shares(options):
-        model = hollow_model(name, copy.deepcopy(source.config), **_arguments(options, placement))
+        model = hollow_model(name, source, **_arguments(options, placement))
         stored = StoredWeights(name, model)
     else:
         with nullcontext() if sys.stderr.isatty() and not quiet else without_progress_bars():
@@ -62,7 +65,7 @@ def build_share(
     torch.manual_seed(options.seed)
     adapted = _adapt(model, options)
     if not stored and model.device != placement.device:  # on the host, where the engine leaves the layers' weights
-        with swapped_item(model.base_model._modules, "layers", nn.ModuleList()):
+        with swapped_item((stack := stack_of(model)).owner._modules, stack.name, nn.ModuleList()):
             nn.Module.to(model, placement.device)
     if options.is_divided:
         division = divide(adapted, model, source.config, stored, options, layout, placement.device)
@@ -87,7 +90,7 @@ def rehearse(source: Source, options: SftOptions, placement: Placement) -> PreTr
     vars(config).pop("quantization_config", None)
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
         try:
-            model = AutoModelForCausalLM.from_config(config, **_arguments(options, placement))
+            model = source.auto_class.from_config(config, **_arguments(options, placement))
         except (ImportError, ValueError) as error:
             raise Refused(
                 f"Cannot build {source.name} as a causal language model: {first_line(error)}. "
@@ -96,6 +99,9 @@ def rehearse(source: Source, options: SftOptions, placement: Placement) -> PreTr
         _adapt(model, options)
         if options.engine == "tiled":
             check_model(model)
+            check_exact(model)
+        if options.router_aux_loss_coef:
+            routers_of(model)
         layers: list[Any] = [x for part in model.modules() if isinstance(part, nn.ModuleList) for x in part.modules()]
         for saved in (x.original_module for x in layers if options.quant_bits and hasattr(x, "original_module")):
             if any(isinstance(part, nn.Linear) for part in saved.modules()):
@@ -121,6 +127,11 @@ def _adapt(model: PreTrainedModel, options: SftOptions) -> nn.Module:
         # transformers is renaming this method; 5.17 has only the old name.
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": False})
+    for parameter in set(model.parameters()) - text_parameters(model):  # a vision tower is kept as it is
+        parameter.requires_grad = False
+    for owner in (model, text_config(model)) if options.router_aux_loss_coef else ():
+        if hasattr(owner, "router_aux_loss_coef"):
+            owner.router_aux_loss_coef = options.router_aux_loss_coef
     return model if options.tuner_type == "full" else add_lora(model, options)
 
 
@@ -134,7 +145,7 @@ def _arguments(options: SftOptions, placement: Placement) -> dict[str, object]:
 def _load(name: str, source: Source, options: SftOptions, placement: Placement) -> PreTrainedModel:
     parks = options.offload_weights and options.engine == "tiled" and options.tuner_type != "full"
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = source.auto_class.from_pretrained(
             name,
             config=copy.deepcopy(source.config),
             device_map={"": "cpu" if parks else placement.device},

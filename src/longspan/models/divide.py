@@ -1,5 +1,6 @@
 """Split and shard a model's parameters over the ranks, each of which reads only its own share."""
 
+import copy
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,13 +10,14 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from longspan.engine.anatomy import layers_of
 from longspan.engine.quantised import Sharded4bit
 from longspan.engine.support import quantisation
 from longspan.errors import Refused
 from longspan.models.quantise import quantised_names
+from longspan.models.source import Source
 from longspan.models.stored import Box, StoredWeights
 from longspan.options.schema import SftOptions
 from longspan.parallel import tensor
@@ -60,12 +62,13 @@ def loads_in_shares(options: SftOptions) -> bool:
     return options.tp_size > 1 or options.shard == "full" or (options.is_divided and options.tuner_type == "full")
 
 
-def hollow_model(name: str, config: PreTrainedConfig, **arguments: Any) -> PreTrainedModel:
+def hollow_model(name: str, source: Source, **arguments: Any) -> PreTrainedModel:
     """Its parameters have one number each. Unlike on the meta device, adapters then start as on a loaded model."""
+    config = copy.deepcopy(source.config)
     vars(config).pop("quantization_config", None)
     config.name_or_path = name
     with init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(config, **arguments)
+        model = source.auto_class.from_config(config, **arguments)
     model.tie_weights()
     _replace(model, {x: torch.ones((), dtype=x.dtype).expand(x.shape) for x in model.parameters()})
     with suppress(OSError):
@@ -113,7 +116,16 @@ def divide(
     whole = [x for name, x in adapted.named_parameters() if name in cuts and not cuts[name].is_sharded]
     _replace(adapted, {x: torch.empty_like(x, device=device) for x in whole})
     if shards:
-        shard(adapted, list(layers), layout.replicas, device, dtype, options.shard == "full", options.offload_optimizer)
+        shard(
+            adapted,
+            list(layers),
+            layout.replicas,
+            layout.weight_mesh(device.type)["replicas"],
+            device,
+            dtype,
+            options.shard == "full",
+            options.offload_optimizer,
+        )
     for name, parameter in adapted.named_parameters():
         if name in readers:
             part = readers.pop(name)(division.box(name))

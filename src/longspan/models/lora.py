@@ -5,6 +5,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from longspan.engine.anatomy import text_parameters
 from longspan.errors import Refused, first_line
 from longspan.options.schema import TuningOptions
 from longspan.text import nearest
@@ -15,15 +16,19 @@ def add_lora(model: PreTrainedModel, options: TuningOptions) -> PeftModel:
     dtype = model.dtype
     targets = [name for name in options.target_modules if name != "all-linear"]
     _check_names(model, "target_modules", targets)
+    _check_names(model, "target_parameters", options.target_parameters)
     _check_names(model, "modules_to_save", options.modules_to_save)
+    head, text = model.get_output_embeddings(), text_parameters(model)
     if "all-linear" in options.target_modules:
-        head = model.get_output_embeddings()
         linear = (
             name
             for name, module in model.named_modules()
-            if isinstance(module, nn.Linear | Conv1D) and module is not head
+            if isinstance(module, nn.Linear | Conv1D) and module is not head and module.weight in text
         )
         targets += sorted({name.rpartition(".")[2] for name in linear})
+    # A vision tower's modules have the same last names.
+    others = {name.rpartition(".")[0] for name, x in model.named_parameters() if x not in text}
+    excluded = sorted(name for name in others if any(f".{name}".endswith(f".{target}") for target in targets))
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=options.lora_rank,
@@ -31,13 +36,18 @@ def add_lora(model: PreTrainedModel, options: TuningOptions) -> PeftModel:
         lora_dropout=options.lora_dropout,
         target_modules=targets,
         modules_to_save=options.modules_to_save or None,
+        exclude_modules=excluded or None,
+        target_parameters=options.target_parameters or None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         use_rslora=options.use_rslora,
         use_dora=options.use_dora,
     )
     try:
         adapted = get_peft_model(model, config, autocast_adapter_dtype=False)
     except (TypeError, ValueError) as error:
-        raise Refused(f"PEFT refused: {first_line(error)}. Change --target_modules or --modules_to_save.") from error
+        raise Refused(
+            f"PEFT refused: {first_line(error)}. Change --target_modules, --modules_to_save or --lora_dropout."
+        ) from error
     for parameter in (x for x in adapted.parameters() if x.requires_grad):
         parameter.data = parameter.data.to(dtype)  # on 8-bit layers and on the meta device PEFT leaves them in fp32
     return adapted
@@ -45,7 +55,7 @@ def add_lora(model: PreTrainedModel, options: TuningOptions) -> PeftModel:
 
 def _check_names(model: PreTrainedModel, flag: str, names: list[str]) -> None:
     """PEFT passes over a misspelt name as long as another one matches."""
-    paths = [path for path, _ in model.named_modules()]
+    paths = [path for path, _ in (model.named_parameters() if flag == "target_parameters" else model.named_modules())]
     for name in names:
         if not any(f".{path}".endswith(f".{name}") for path in paths):
             suggestion = nearest(name, {path.rpartition(".")[2] for path in paths})

@@ -16,6 +16,7 @@ class Context(NamedTuple):
 
 def extend_context(config: PreTrainedConfig, options: SftOptions) -> Context:
     """Apply `rope_scaling` and `max_model_len` to `config`, in place."""
+    config = config.get_text_config(decoder=True)
     own = getattr(config, "max_position_embeddings", None)
     if options.rope_scaling is None:
         if own and options.max_model_len and options.max_model_len > own:
@@ -24,11 +25,9 @@ def extend_context(config: PreTrainedConfig, options: SftOptions) -> Context:
             )
         return Context(options.max_model_len or own, None)
 
-    present = getattr(config, "rope_parameters", None) or {}
+    present = _far_reaching(config)
     if not own or "rope_theta" not in present:
-        raise Refused(
-            f"This {config.model_type} model has no single set of rotary positions. Leave out --rope_scaling."
-        )
+        raise Refused(f"This {config.model_type} model has no rotary positions to scale. Leave out --rope_scaling.")
     if isinstance(options.rope_scaling, str) and present.get("rope_type", "default") != "default":
         raise Refused(
             f"The model already scales positions ({present['rope_type']}), which --rope_scaling {options.rope_scaling} "
@@ -45,8 +44,9 @@ def extend_context(config: PreTrainedConfig, options: SftOptions) -> Context:
             raise Refused(f"--rope_scaling needs a --max_model_len or --max_length above the model's {own}.")
     if rope["rope_type"] == "yarn":
         rope.setdefault("original_max_position_embeddings", own)
-    kept = {key: present[key] for key in ("rope_theta", "partial_rotary_factor") if key in present}
-    config.rope_parameters = kept | rope
+    kept = {key: present[key] for key in present if key.startswith(("rope_theta", "partial_rotary", "mrope"))}
+    present.clear()
+    present.update(kept | rope)
     try:
         limit = options.max_model_len or round(
             float(rope["factor"]) * rope.get("original_max_position_embeddings", own)
@@ -56,4 +56,18 @@ def extend_context(config: PreTrainedConfig, options: SftOptions) -> Context:
         config.validate_rope()
     except (KeyError, TypeError, ValueError) as error:
         raise Refused(f"--rope_scaling is not valid: {first_line(error)}. See transformers' RoPE guide.") from error
-    return Context(limit, dict(config.rope_parameters))
+    return Context(limit, dict(present))
+
+
+def steady_length(config: PreTrainedConfig) -> int | None:
+    """The longest row up to which the rotary frequencies stay the same, if there is such a limit."""
+    rope = _far_reaching(config)
+    if rope.get("rope_type") == "longrope":
+        return rope["original_max_position_embeddings"]
+    return config.max_position_embeddings if rope.get("rope_type") == "dynamic" else None
+
+
+def _far_reaching(config: PreTrainedConfig) -> dict[str, Any]:
+    """The RoPE parameters of the layers that see the whole row. Those with a window need no scaling."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope.get("full_attention", rope)

@@ -3,10 +3,19 @@
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
 
 from longspan.errors import Refused, first_line
 from longspan.options.schema import ModelOptions
@@ -19,6 +28,17 @@ class Source:
     name: str  # a hub id or an absolute folder, for `from_pretrained`
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase | None  # rows of input_ids need none
+
+    @property
+    def text(self) -> PreTrainedConfig:
+        """The language model's configuration, which a checkpoint with a vision tower has inside its own."""
+        return self.config.get_text_config(decoder=True)
+
+    @property
+    def auto_class(self) -> Any:
+        """That loads all of the checkpoint, so that what is saved is of the same class."""
+        is_wrapped = self.text is not self.config and type(self.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        return AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
 
 
 def find_model(options: ModelOptions) -> Source:

@@ -3,7 +3,9 @@
 import copy
 import hashlib
 import json
+import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,15 @@ def tensor_files(name: str) -> dict[str, str]:
         return {key: file for file in filter(None, files) for key in safe_open(file, "pt").keys()}  # noqa: SIM118
     except (OSError, SafetensorError, ValueError, KeyError) as error:
         raise unreadable(name, error) from error
+
+
+def copy_processors(name: str, folder: Path) -> None:
+    """A model with a vision tower needs them beside its weights, though training on text never reads them."""
+    if "vision_config" not in json.loads((folder / "config.json").read_text()):
+        return
+    for file in ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"):
+        with suppress(OSError):
+            shutil.copyfile(cached_file(name, file), folder / file)
 
 
 def unreadable(name: str, error: BaseException) -> Refused:

@@ -14,7 +14,16 @@ from longspan.text import nearest
 Own = TypeVar("Own", bound=Group)
 
 ROWS_PER_STEP = 16
-_LORA_ONLY = ("lora_rank", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "use_rslora", "use_dora")
+_LORA_ONLY: tuple[str, ...] = (
+    "lora_rank",
+    "lora_alpha",
+    "lora_dropout",
+    "target_modules",
+    "modules_to_save",
+    "use_rslora",
+    "use_dora",
+)
+_LORA_ONLY += ("target_parameters",)
 _TILED_ONLY = tuple(LengthOptions.model_fields.keys() - {"engine"})
 _GALORE_ONLY = ("galore_rank", "galore_update_proj_gap", "galore_scale")
 _4BIT_ONLY = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant")

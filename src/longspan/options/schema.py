@@ -106,6 +106,9 @@ class TuningOptions(Group):
     lora_alpha: PositiveInt | PositiveFloat = option(32, "The adapter is scaled by lora_alpha / lora_rank.")
     lora_dropout: Share = option(0.05, "Dropout on the adapter's input.")
     target_modules: Several = option(["all-linear"], "Modules to adapt. all-linear: every linear layer but the head.")
+    target_parameters: Several = option(
+        [], "Stacked experts to adapt, such as experts.gate_up_proj. It needs --lora_dropout 0."
+    )
     modules_to_save: Several = option([], "Modules to train whole beside the adapter, such as lm_head.")
     use_rslora: bool = option(False, "Scale by lora_alpha / sqrt(lora_rank).")
     use_dora: bool = option(False, "Train a magnitude beside each adapter (DoRA).")
@@ -180,6 +183,7 @@ class OptimizerOptions(Group):
     weight_decay: NonNegativeFloat = option(0.1, "Weight decay of matrices. Biases and norms have none.")
     adam_beta1: Share = option(0.9, "AdamW's decay of the mean gradient.")
     adam_beta2: Share = option(0.95, "AdamW's decay of the mean squared gradient.")
+    router_aux_loss_coef: NonNegativeFloat = option(0.0, "Weight of the balance loss of a mixture of experts.")
     max_grad_norm: NonNegativeFloat = option(1.0, "Clip the gradient to this norm. 0 is off.")
 
 

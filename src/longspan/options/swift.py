@@ -35,7 +35,6 @@ IGNORED = {
 _OFF = ("false",)
 UNAVAILABLE: dict[str, tuple[str, ...]] = {
     "use_liger_kernel": _OFF,
-    "router_aux_loss_coef": ("0", "0.0"),
 }
 
 

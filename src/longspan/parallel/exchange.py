@@ -10,6 +10,7 @@ an all-gather and a reduce-scatter. Both ride in one all-to-all, so a mix costs 
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +29,11 @@ class Exchange:
         # By seat in a team.
         self._heads = shares(query_heads, grid.ulysses)
         self._kv = [torch.tensor(_kv_heads_of(heads, query_heads // kv_heads), device=device) for heads in self._heads]
+
+    @property
+    def heads(self) -> slice:
+        """The query heads that this rank attends with."""
+        return self._heads[self._seat]
 
     @property
     def most_kv_heads(self) -> int:
@@ -85,6 +91,28 @@ class Exchange:
         copies = torch.cat(list(parts), 1)
         total = copies.new_zeros(len(copies), self._kv_heads, copies.shape[2], dtype=sum_dtype(copies.dtype))
         return total.index_add_(1, torch.cat(self._kv * self.grid.gather), copies.to(total.dtype)).to(copies.dtype)
+
+
+def whole_tile(ranks: Ranks, grid: Grid, own: Tensor) -> Tensor:
+    """All ranks' slices in the tile's order. Each rank's gradient for a token goes back to its owner."""
+    return own if ranks.size == 1 else grid.undeal(_Gathered.apply(own, ranks))
+
+
+def own_slice(ranks: Ranks, grid: Grid, whole: Tensor) -> Tensor:
+    return grid.deal(whole).chunk(grid.size)[ranks.rank]
+
+
+class _Gathered(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, ranks: Ranks) -> Tensor:
+        ctx.ranks = ranks
+        return torch.cat([x for (x,) in ranks.all_to_all([[own]] * ranks.size, [[own.shape]] * ranks.size, own)])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        parts = grad.chunk(ctx.ranks.size)
+        incoming = ctx.ranks.all_to_all([[x] for x in parts], [[x.shape] for x in parts], grad)
+        return torch.stack([x for (x,) in incoming]).sum(0), None
 
 
 def _kv_heads_of(heads: slice, group: int) -> list[int]:

@@ -16,6 +16,7 @@ def shard(
     model: nn.Module,
     layers: Sequence[nn.Module],
     ranks: Ranks,
+    mesh: DeviceMesh,
     device: torch.device,
     dtype: torch.dtype,
     full: bool,
@@ -26,9 +27,8 @@ def shard(
     Trained ones must be in fp32: they are the optimizer's masters, and are rounded to `dtype` as they are gathered.
     Without `full`, a layer stays gathered from its forward pass to its backward pass.
     """
-    assert ranks.group
     settings: dict[str, Any] = {
-        "mesh": DeviceMesh.from_group(ranks.group, device.type),
+        "mesh": mesh,
         "mp_policy": MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
         "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy(),
         "ignored_params": {x for x in model.parameters() if not x.is_meta},

@@ -10,7 +10,8 @@ from longspan.data.batches import largest_batch
 from longspan.data.dataset import load_data
 from longspan.data.encode import Encoder
 from longspan.devices import GIB
-from longspan.engine.support import FAMILIES
+from longspan.engine.support import check_model
+from longspan.engine.trial import check_exact
 from longspan.errors import Refused, paths_checked
 from longspan.files import write_result
 from longspan.models.blueprint import Blueprint, draw_up
@@ -46,8 +47,9 @@ def plan(**given: Any) -> dict[str, Any]:
     device = "cuda" if own.gpus and own.device == "auto" else own.device
     with paths_checked():
         blueprint = draw_up(options, choose_placement(options.torch_dtype, device_type=device))
-        if (family := blueprint.source.config.model_type) not in FAMILIES:
-            raise Refused(f"A plan covers {', '.join(FAMILIES)} models, and not {family}. Try a step of `sft` instead.")
+        if options.engine == "stock":  # which `sft` runs for any model, and a plan has to trace
+            check_model(blueprint.skeleton)
+            check_exact(blueprint.skeleton)
         length, tokens = _lengths(blueprint, notices)
 
     estimator = Estimator(blueprint, survey(blueprint.options, blueprint.placement.device, ranks_each), groups)
@@ -79,7 +81,7 @@ def _lengths(blueprint: Blueprint, notices: list[str]) -> tuple[int, int]:
     options, source, batch = blueprint.options, blueprint.source, blueprint.options.per_device_train_batch_size
     length, tokens = options.max_length or 0, batch * (options.max_length or 0)
     if options.dataset:
-        data = load_data(options, Encoder(source.tokenizer, source.config.vocab_size, options, datetime.now()))
+        data = load_data(options, Encoder(source.tokenizer, source.text.vocab_size, options, datetime.now()))
         notices += data.notices
         length, tokens = int(data.train.lengths.max()), largest_batch(data.train, batch)
     if options.max_model_len and length > options.max_model_len:

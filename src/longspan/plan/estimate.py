@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from longspan.devices import GIB
-from longspan.engine.anatomy import layers_of
+from longspan.engine.anatomy import layers_of, sizes_of
 from longspan.engine.planner import Choice, Planner, Room
 from longspan.engine.trace import Subject
 from longspan.models.blueprint import Blueprint
@@ -123,7 +123,7 @@ class Estimator:
         if options.ranks_per_row != (before := self.blueprint.options.ranks_per_row):
             share = before / options.ranks_per_row  # more ranks on as many machines, whose host and disk they share
             machine = machine._replace(host=machine.host * share, disk=machine.disk * share)
-            heads = self.blueprint.source.config.num_attention_heads
+            heads = sizes_of(self.blueprint.source.config).heads
             grid = choose_grid("auto", options.sequence_parallel_size, heads, options.tp_size)
         return replace(self, blueprint=replace(self.blueprint, options=options, grid=grid), machine=machine)
 

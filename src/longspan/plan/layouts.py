@@ -4,6 +4,7 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
+from longspan.engine.anatomy import sizes_of
 from longspan.errors import Refused
 from longspan.models.divide import check_division
 from longspan.options.resolve import ROWS_PER_STEP, complete
@@ -62,6 +63,6 @@ def _on(estimator: Estimator, asked: SftOptions, flags: Flags, gpus: int) -> Est
     groups = gpus // options.ranks_per_row
     options = complete(options, groups, needs_data=False)
     check_division(blueprint.source.config, options)
-    heads, sequence = blueprint.source.config.num_attention_heads, options.sequence_parallel_size
+    heads, sequence = sizes_of(blueprint.source.config).heads, options.sequence_parallel_size
     grid = choose_grid(options.sequence_parallel_mode, sequence, heads, options.tp_size) if sequence > 1 else None
     return replace(estimator, blueprint=replace(blueprint, options=options, grid=grid), data_groups=groups)

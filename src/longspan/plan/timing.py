@@ -1,12 +1,12 @@
 """How long a call of the model will take. Arithmetic on traced counts and assumed rates: a guide, not a measurement."""
 
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from longspan.engine.anatomy import sizes_of
 from longspan.engine.planner import Choice
-from longspan.engine.settings import head_size
 from longspan.plan.estimate import Estimator
 
 _ASSUMED_FLOPS = 150e12  # about what an A100 or an RTX 4090 sustains
@@ -21,11 +21,12 @@ class Timing(NamedTuple):
 
 
 def time_call(estimator: Estimator, choice: Choice, tokens: int) -> Timing:
-    options, config, each = estimator.blueprint.options, estimator.blueprint.source.config, choice.footprint
+    options, config, each = estimator.blueprint.options, estimator.blueprint.source.text, choice.footprint
     ranks, layers, settings = options.sequence_parallel_size, config.num_hidden_layers, choice.settings
     own, length = tokens / ranks, tokens / options.per_device_train_batch_size
     passes = 3.5 if settings.keep_attention else 4.5
-    attention = passes * 2 * length * config.num_attention_heads * head_size(config) / options.tp_size
+    heads, _, head, _ = sizes_of(config)
+    attention = passes * 4 * _keys_seen(config, length) * heads * head / options.tp_size
     flops = own * (layers * (each.layer_flops + attention) + each.head_flops)
 
     # For each layer: the input goes out and comes back three times, attention's results and the gradient once each.
@@ -51,6 +52,14 @@ def time_call(estimator: Estimator, choice: Choice, tokens: int) -> Timing:
     ):
         rates += [text] if used else []
     return Timing(max(flops / rate, copying) + sent / _LINK, sent, ", ".join(rates))
+
+
+def _keys_seen(config: Any, length: float) -> float:
+    """By the mean token in the mean layer."""
+    window = min(getattr(config, "sliding_window", None) or length, length / 2)
+    seen = {"sliding_attention": window, "linear_attention": 0, "conv": 0}
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    return sum(seen.get(kind, length / 2) for kind in kinds) / len(kinds)
 
 
 def _matmul_rate(estimator: Estimator) -> float:

@@ -1,6 +1,6 @@
 """What a rank holds whatever the length: weights, gradients and the optimizer's state. By arithmetic on shapes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -95,7 +95,7 @@ def _sharded(
 ) -> Weights:
     """A trained parameter's shard is its fp32 master. The two ends are one unit, which stays gathered."""
     inner = set(layers.parameters())
-    units: list[list[Tensor]] = [[x for x in sizes if x not in inner], *(list(layer.parameters()) for layer in layers)]
+    units: list[list[Any]] = [[x for x in sizes if x not in inner], *(list(layer.parameters()) for layer in layers)]
     is_full = options.shard == "full"
     ends, *each = [sum(sizes[x] for x in unit if x.requires_grad or is_full) for unit in units]
     ends_gradients, *gradients = [sum(4 * x.numel() for x in unit if x.requires_grad) for unit in units]

@@ -21,10 +21,11 @@ from torch import nn
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from longspan import __version__
+from longspan.engine.support import stock_class
 from longspan.engine.swap import swapped
 from longspan.errors import Failed, Refused, first_line
 from longspan.models.build import without_progress_bars
-from longspan.models.stored import WeightWriter
+from longspan.models.stored import WeightWriter, copy_processors
 from longspan.options.schema import SftOptions
 from longspan.parallel.ranks import Ranks
 from longspan.train.manifest import FORMAT_VERSION, MANIFEST, seal, sync, write_json
@@ -138,11 +139,12 @@ class Saver:
                 model.save_pretrained(folder)
         if not self.writers.rank:
             model.generation_config.to_json_file(folder / "generation_config.json")
+            copy_processors(self.options.model, folder)
 
     def _write_gathered(self, model: Any, folder: Path) -> None:
         """A layer at a time, so that no rank ever holds the model."""
         writer, dtype = WeightWriter(folder, model), getattr(torch, self.options.torch_dtype)
-        for _, names in itertools.groupby(self.optimizer.masters, lambda name: re.split(r"(?<=\d)\.", name)[0]):
+        for _, names in itertools.groupby(self.optimizer.parts, lambda name: re.split(r"(?<=\d)\.", name)[0]):
             tensors = self._whole(names, dtype)
             if not self.writers.rank:
                 writer.add(tensors)
@@ -150,14 +152,13 @@ class Saver:
             saved = model.state_dict().keys()
             writer.add({name: buffer for name, buffer in model.named_buffers() if name in saved})
             writer.close()
-            stock = next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
-            model.config.architectures, model.config.dtype = [stock.__name__], dtype
+            model.config.architectures, model.config.dtype = [stock_class(model).__name__], dtype
             model.config.save_pretrained(folder)
 
     def _whole(self, names: Iterable[str], dtype: torch.dtype) -> dict[str, torch.Tensor]:
         """On the first rank's host. The others take part and keep nothing."""
         optimizer = self.optimizer
-        wholes = ((x, optimizer.division.whole(x, optimizer.masters[x].to(dtype), optimizer.device)) for x in names)
+        wholes = ((x, optimizer.division.whole(x, optimizer.parts[x].to(dtype), optimizer.device)) for x in names)
         return {name: whole.cpu() for name, whole in wholes if not self.writers.rank}
 
 

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from longspan.data.batches import Steps, collate, deal, split
 from longspan.data.row import Row
 from longspan.data.rows import Rows
 from longspan.devices import GIB, peak_memory
+from longspan.engine.anatomy import text_config
 from longspan.engine.prepare import engine_of
 from longspan.engine.stream import IGNORE
 from longspan.errors import Failed
@@ -185,14 +186,18 @@ class Loop:
         return sum(totals), int(sum(corrects))
 
     def _call(self, rows: Sequence[Row], labelled: int) -> tuple[Tensor, Tensor]:
-        batch = collate(rows, self.device)
-        if self.options.engine == "tiled":
-            output = self.model(**batch, num_items_in_batch=labelled)
+        batch: dict[str, Any] = collate(rows, self.device)
+        share = sum(row.trained for row in rows) / labelled
+        balances = bool(self.options.router_aux_loss_coef) and self.model.training
+        if balances or getattr(text_config(self.model), "output_router_logits", False):
+            batch["output_router_logits"] = balances
+        if self.options.engine == "tiled":  # a call's balance loss counts by its share of the step's labels
+            output = self.model(**batch, num_items_in_batch=labelled, balance_weight=share)
             return output.loss, output.correct_tokens
         # Not every stock model heeds num_items_in_batch.
         output = self.model(**batch, use_cache=False)
         hits = (output.logits.argmax(-1)[:, :-1] == batch["labels"][:, 1:]).sum()
-        return output.loss * (sum(row.trained for row in rows) / labelled), hits
+        return output.loss * share, hits
 
     def _summarise(self, outcomes: list[Outcome]) -> Record:
         seconds, norm = sum(each.seconds for each in outcomes), outcomes[-1].grad_norm

@@ -39,6 +39,8 @@ class Optimizer:
         self.masters = {name: local(parameter).to(home, torch.float32) for name, parameter in self._parameters.items()}
         for parameter in self._parameters.values():
             parameter.grad_dtype = torch.float32
+        divided = ((name, x) for name, x in model.named_parameters() if name in self.division.cuts)
+        self.parts = {name: local(x) for name, x in divided} | self.masters  # with the frozen ones, for saving
         self._scale = LossScale.start(torch.float16 in (first.dtype, getattr(torch, options.torch_dtype, None)))
         self._max_norm = options.max_grad_norm
         self.is_whole = True  # False while some weights have had an update and others have not

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from longspan.attention.plain import PlainKernel
 from longspan.attention.select import Choice, Heads, choose_kernel
 from longspan.data.batches import Steps, largest_batch
 from longspan.data.dataset import Data, load_data
 from longspan.data.encode import Encoder
 from longspan.data.sources import locate
-from longspan.engine.settings import head_size
+from longspan.engine.anatomy import sizes_of
 from longspan.errors import Refused
 from longspan.models.blueprint import Blueprint, draw_up
 from longspan.models.placement import Placement, choose_placement
@@ -84,10 +85,10 @@ def set_up(given: dict[str, Any], world: World | None = None) -> Setup:
     require_bitsandbytes(options)
     kernel = _choose_kernel(blueprint) if options.engine == "tiled" else None
 
-    encoder = Encoder(source.tokenizer, source.config.get_text_config().vocab_size, options, started)
+    encoder = Encoder(source.tokenizer, source.text.vocab_size, options, started)
     data = load_data(options, encoder, quiet=not world.leads)
     longest = int(max(data.documents.lengths.max(), 0 if options.packing else data.validation.lengths.max(initial=0)))
-    _check_positions(source, longest, options.max_model_len, notices)
+    _check_positions(source, longest, options, notices)
     fingerprint = data.fingerprint()
     if resumed:
         check_same_run(options, rows_per_step, fingerprint, resumed, notices)
@@ -157,13 +158,18 @@ def _check_same_job(
 
 def _choose_kernel(blueprint: Blueprint) -> Choice:
     config, (device, _, dtype, _) = blueprint.source.config, blueprint.placement
-    heads = Heads(device, dtype, config.num_attention_heads, config.num_key_value_heads, head_size(config))
+    heads = Heads(device, dtype, *sizes_of(config)[:3])
+    if getattr(blueprint.source.text, "attn_logit_softcapping", None):
+        return Choice(PlainKernel(), "no fused kernel has this model's soft-cap")
     return choose_kernel(blueprint.options.attn_impl, heads)
 
 
-def _check_positions(source: Source, longest: int, limit: int | None, notices: list[str]) -> None:
-    if limit and longest > limit:
-        found = f"The longest row has {longest} tokens, and the model is made for {limit}."
-        if not getattr(source.config, "rope_parameters", None):
-            raise Refused(f"{found} Its positions cannot be extended: set --max_length {limit}.")
-        notices.append(f"{found} Consider --rope_scaling yarn.")
+def _check_positions(source: Source, longest: int, options: SftOptions, notices: list[str]) -> None:
+    limit, asked = options.max_model_len, options.max_length or 0
+    if not limit or max(longest, asked) <= limit:
+        return
+    found = f"The longest row has {longest} tokens" if longest > limit else f"--max_length is {asked}"
+    found += f", and the model is made for {limit}."
+    if not getattr(source.text, "rope_parameters", None):
+        raise Refused(f"{found} Its positions cannot be extended: set --max_length {limit}.")
+    notices.append(f"{found} Consider --rope_scaling yarn.")
