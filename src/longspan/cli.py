@@ -12,7 +12,16 @@ from longspan.options.read import read_command_line
 from longspan.options.resolve import check_command_values
 from longspan.options.schema import COMMANDS
 
-_MODULES = {"sft": "longspan.train.run", "plan": "longspan.plan.command", "data": "longspan.data.command"}
+_FUNCTIONS = {
+    "sft": "longspan.train.run:sft",
+    "plan": "longspan.plan.command:plan",
+    "verify": "longspan.verify.command:verify",
+    "data": "longspan.data.command:data",
+    "infer": "longspan.infer.command:infer",
+    "eval": "longspan.infer.command:evaluate",
+    "export": "longspan.infer.export:export",
+}
+_VERDICTS = {"plan": "fits", "verify": "matches"}  # the part of the result that the exit status tells
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -33,11 +42,12 @@ def _run(words: list[str]) -> int:
     if words == ["--version"]:
         print(f"longspan {__version__}")
     elif command not in (*COMMANDS, None):
-        raise Refused(f"There is no command {command!r} in this version. Use `longspan sft`, `plan` or `data`.")
+        raise Refused(f"There is no command {command!r} in this version. Use one of: {', '.join(COMMANDS)}.")
     elif command is None or {"-h", "--help"} & set(words):
         print(command_help(command))
     else:
         check_command_values(given := read_command_line(words[1:]), COMMANDS[command])
-        result = getattr(import_module(_MODULES[command]), command)(**given)
-        return 1 if command == "plan" and not result["fits"] else 0
+        module, _, name = _FUNCTIONS[command].partition(":")
+        result = getattr(import_module(module), name)(**given)
+        return int(command in _VERDICTS and not result[_VERDICTS[command]])
     return 0

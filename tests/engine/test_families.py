@@ -19,7 +19,17 @@ from longspan.engine.support import FAMILIES
 from longspan.engine.trace import Subject, footprint, trace
 from longspan.plan.stock import stock_activations
 from tests.families import FEATURES, LONGROPE, family_model
-from tests.helpers import assert_match, batch_of, random_ids, reference, relative_error, step, tiled, with_lora
+from tests.helpers import (
+    VOCABULARY,
+    assert_match,
+    batch_of,
+    random_ids,
+    reference,
+    relative_error,
+    step,
+    tiled,
+    with_lora,
+)
 from tests.ranks import in_group
 
 pytestmark = pytest.mark.filterwarnings("ignore:A soft-cap", "ignore:fan_in_fan_out", "error:Cannot trace")
@@ -50,7 +60,8 @@ def test_every_listed_family_is_tested():
 @pytest.mark.parametrize("family", FEATURES)
 def test_gradients_match_with_every_feature_turned_up(device, family):
     rows = some_rows(device)
-    for lora, cases in ((True, [(4, "packed", False), (64, "left", True)]), (False, [(8, "right", True)])):
+    side = "right" if family == "gpt2" else "left"  # learned positions count the padding, in the stock model too
+    for lora, cases in ((True, [(4, "packed", False), (64, side, True)]), (False, [(8, "right", True)])):
         model = family_model(family, lora, device)
         wanted = reference(model, rows)
         for tile, layout, keep in cases:
@@ -139,7 +150,7 @@ def test_a_window_holds_only_the_keys_within_its_reach():
     assert max(held) == 16  # a tile, and the three that a window of 11 reaches into
 
 
-@pytest.mark.parametrize("family", [*MECHANISMS[1:], "qwen3_5"])
+@pytest.mark.parametrize("family", ["llama4_text", "gpt_oss", "gemma4_text", "qwen3_next"])
 def test_each_mechanism_can_be_traced(family):
     subject = Subject(family_model(family, lora=True).get_base_model(), "cpu")
     each = footprint(subject, 16)
@@ -190,6 +201,7 @@ def test_another_family_runs_after_a_trial_that_leaves_no_trace():
         longspan.prepare(full_size("starcoder2"))
     assert torch.equal(state, torch.get_rng_state())
     model = small_model(type(full_size("lfm2")), shrunk(full_size("lfm2", full_attn_idxs=[1]).config))
+    model.resize_token_embeddings(VOCABULARY, mean_resizing=False)
     assert_match(step(tiled(model, 4), **batch_of(some_rows(), "packed")), reference(model, some_rows()))
 
 

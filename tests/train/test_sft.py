@@ -175,7 +175,7 @@ def test_what_a_run_shows_and_writes(options, capsys):
 
 
 def test_progress_moves_inside_a_step(options, capsys, monkeypatch):
-    monkeypatch.setattr("longspan.train.terminal._PLAIN_INTERVAL", -1)
+    monkeypatch.setattr("longspan.train.display._PLAIN_INTERVAL", -1)
     longspan.sft(**options | {"max_steps": 1, "gradient_accumulation_steps": 1})
     lines = [line for line in capsys.readouterr().out.splitlines() if line.endswith(" left")]
     assert len({line.split("/")[0] for line in lines}) > 5

@@ -23,7 +23,9 @@ def text_config(model: PreTrainedModel) -> PreTrainedConfig:
 
 def decoder_of(model: PreTrainedModel) -> Any:
     decoder = model.get_decoder()
-    return decoder.base_model if hasattr(decoder, "lm_head") else decoder
+    if not hasattr(decoder, "lm_head"):
+        return decoder
+    return next((x for x in decoder.children() if isinstance(x, PreTrainedModel)), decoder)
 
 
 def stack_of(model: PreTrainedModel) -> Stack:

@@ -1,6 +1,7 @@
 """A model's twin for tracing: its own modules and code, with fake tensors that have shapes and no memory."""
 
 import copy
+import inspect
 from collections import OrderedDict
 from collections.abc import Container
 from functools import partial
@@ -61,7 +62,8 @@ def fake_twin(
         if module in skipped:
             vars(new).update(_parameters={}, _buffers={}, _modules={})
             return new
-        if getattr(getattr(module, "down_proj", None), "ndim", 0) == 3:
+        are_experts = getattr(getattr(module, "down_proj", None), "ndim", 0) == 3
+        if are_experts and len(inspect.signature(type(module).forward).parameters) > 2:  # it is told the routes
             vars(new)["forward"] = partial(_one_expert, new)
         vars(new)["_parameters"] = {name: fake(x) for name, x in module._parameters.items()}
         if bits_of(module):  # DoRA reads the matrix

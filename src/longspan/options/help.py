@@ -4,7 +4,7 @@ import shutil
 import textwrap
 
 from longspan.options.kinds import forms, takes_several
-from longspan.options.schema import COMMANDS, GROUPS
+from longspan.options.schema import COMMANDS, GROUPS, USED
 from longspan.options.swift import ALIASES
 
 _OVERVIEW = """\
@@ -12,13 +12,21 @@ usage: longspan COMMAND [CONFIG.yaml] [--flag VALUE ...]
 
   sft    Fine-tune a Hugging Face language model on long text, with exact gradients.
   plan   Say what that run would need and whether it fits, without loading weights.
-  data   Show the rows that it would train on: their layout, their lengths, and what is learnt."""
+  verify Compare the engine's loss and gradients with the stock model's, on your weights, device and layout.
+  data   Show the rows that it would train on: their layout, their lengths, and what is learnt.
+  infer  Ask a model about a long document, chat with it, or answer a data set.
+  eval   Measure loss by position, answers, and retrieval of a hidden fact.
+  export Merge an adapter into its model, as a folder that transformers loads."""
 _USAGE = {
     "sft": "usage: longspan sft [CONFIG.yaml] --model MODEL --dataset FILE [FILE ...] [--flag VALUE ...]",
     "plan": "usage: longspan plan [CONFIG.yaml] --model MODEL --max_length N [--flag VALUE ...]\n\n"
     "The model may be a folder with only config.json. With --dataset, its longest rows are planned for.",
     "data": "usage: longspan data [CONFIG.yaml] --model MODEL --dataset FILE [FILE ...] [--flag VALUE ...]\n\n"
     "It needs the model's tokenizer, and not its weights. It also accepts the other flags of sft.",
+    "verify": "usage: longspan verify [CONFIG.yaml] --model MODEL [--flag VALUE ...]",
+    "infer": "usage: longspan infer (--adapters CHECKPOINT | --model MODEL) [--file FILE] [--prompt TEXT] [--flag ...]",
+    "eval": "usage: longspan eval (--adapters CHECKPOINT | --model MODEL) [--val_dataset FILE] [--flag VALUE ...]",
+    "export": "usage: longspan export --adapters CHECKPOINT --merge_lora true [--output_dir FOLDER]",
 }
 _FLAGS = "Flags are ms-swift's; --flag-name works as well as --flag_name. They override the YAML file."
 _INDENT = 36
@@ -28,16 +36,19 @@ def command_help(command: str | None) -> str:
     """Without a command, the list of commands and then the help of `sft`."""
     width = min(max(shutil.get_terminal_size((120, 24)).columns, 72), 120)
     lines = [_USAGE[command] if command else f"{_OVERVIEW}\n\n{_USAGE['sft']}", "", _FLAGS]
-    groups = {title: GROUPS[title] for title in (("Model", "Data") if command == "data" else GROUPS)}
-    own = {"Result": COMMANDS[command]} if command and COMMANDS[command].model_fields else {}
-    for title, group in (own | groups).items():
-        lines += ["", f"{title}:"]
-        for name, field in group.model_fields.items():
+    own = {"This command": COMMANDS[command]} if command else {}
+    for title, group in (own | GROUPS).items():
+        used = USED.get(command or "", group.model_fields) if title in GROUPS else group.model_fields
+        fields = {name: field for name, field in group.model_fields.items() if name in used}
+        lines += ["", f"{title}:"] * bool(fields)
+        for name, field in fields.items():
             name = field.alias or name
             flag = f"  --{name} {'|'.join(forms(name))}{' ...' if takes_several(name) else ''}"
             text = str(field.description)
             if field.default not in (None, "", []):
-                default = " ".join(field.default) if isinstance(field.default, list) else str(field.default).lower()
+                default = (
+                    " ".join(map(str, field.default)) if isinstance(field.default, list) else str(field.default).lower()
+                )
                 text += f" Default: {default}."
             text += "".join(f" Also --{alias}." for alias, target in ALIASES.items() if target == name)
             text += " Also --deepspeed zero2, zero3, their _offload forms, or a JSON file." * (name == "shard")

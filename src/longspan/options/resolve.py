@@ -1,6 +1,7 @@
 """From names and unchecked values to options, with one message for what is wrong."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -29,11 +30,11 @@ _GALORE_ONLY = ("galore_rank", "galore_update_proj_gap", "galore_scale")
 _4BIT_ONLY = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
 
 
-def check_values(given: dict[str, Any]) -> tuple[SftOptions, list[str]]:
+def check_values(given: dict[str, Any], others: Iterable[str] = ()) -> tuple[SftOptions, list[str]]:
     """Options in which only what was given counts as set, and notices about flags without effect."""
     values, notices = translate(given)
     for name in values.keys() - SftOptions.model_fields.keys():
-        known = [*SftOptions.model_fields, *ALIASES, *IGNORED, *UNAVAILABLE, "deepspeed"]
+        known = [*SftOptions.model_fields, *ALIASES, *IGNORED, *UNAVAILABLE, "deepspeed", *others]
         raise Refused(f"Unknown flag --{name}. Did you mean --{nearest(name, known)}? See `longspan sft --help`.")
     values = {name: value for name, value in values.items() if value is not None}
     try:
@@ -49,9 +50,9 @@ def check_values(given: dict[str, Any]) -> tuple[SftOptions, list[str]]:
 def check_command_values(given: dict[str, Any], kind: type[Own]) -> tuple[Own, SftOptions, list[str]]:
     """For a command that takes the options in `kind` besides those of `sft`."""
     names = {field.alias or name for name, field in kind.model_fields.items()}
-    own = {name: value for name, value in given.items() if name in names}
+    own = {name: value for name, value in given.items() if name in names and value is not None}
     try:
-        return kind(**own), *check_values({name: value for name, value in given.items() if name not in own})
+        return kind(**own), *check_values({name: value for name, value in given.items() if name not in names}, names)
     except ValidationError as error:
         raise Refused(_explain(error, own)) from None
 

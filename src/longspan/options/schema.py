@@ -286,4 +286,93 @@ class DataCommandOptions(ResultOptions):
     dump: PathText | None = option(None, "Write the training rows' input_ids and labels to this file, as JSONL.")
 
 
-COMMANDS: dict[str, type[Group]] = {"sft": Group, "plan": PlanOptions, "data": DataCommandOptions}
+class VerifyOptions(ResultOptions):
+    """What `verify` takes besides the options of `sft`."""
+
+    length: PositiveInt | None = option(None, "Tokens in the row. Default: 512, or max_length if that is less.")
+
+
+class TrainedOptions(Group):
+    adapters: PathText | None = option(None, "A checkpoint, LoRA or full. It brings its model and settings along.")
+
+
+class ReplyOptions(TrainedOptions):
+    max_new_tokens: PositiveInt | None = option(None, "Most tokens in a reply. Default: 1024 for infer, 64 for eval.")
+
+
+class InferOptions(ReplyOptions):
+    """What `infer` takes besides the options of `sft`."""
+
+    prompt: str | None = option(None, "One question to answer. Without it or val_dataset, a chat begins.")
+    file: PathText | None = option(None, "A text file that the question or the chat is about.")
+    result_path: PathText | None = option(None, "A new JSONL file for the replies to val_dataset.")
+    temperature: NonNegativeFloat | None = option(None, "0 takes the likeliest token. Default: the model's setting.")
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = option(None, "Sample among tokens with this much probability.")
+    top_k: PositiveInt | None = option(None, "Sample among so many tokens.")
+    repetition_penalty: PositiveFloat | None = option(None, "Above 1, make tokens that have appeared less likely.")
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+class EvalOptions(ReplyOptions, ResultOptions):
+    """What `eval` takes besides the options of `sft`."""
+
+    tasks: Annotated[list[Literal["loss", "answers", "needle"]], BeforeValidator(_listed)] = option(
+        [], "What to measure. Default: loss with a data set, needle without one."
+    )
+    needle_lengths: Annotated[list[PositiveInt], BeforeValidator(_listed)] = option(
+        [], "Tokens in the prompts that hide a needle. Default: four lengths up to max_length, or 8192."
+    )
+    needle_depths: Annotated[
+        list[Annotated[float, Field(ge=0, le=1)]], BeforeValidator(_listed), Field(min_length=1)
+    ] = option([0, 0.25, 0.5, 0.75, 1], "Where it is hidden, from 0 (the start) to 1.")
+    needle_trials: PositiveInt = option(1, "Needles for each length and depth.")
+    haystack: PathText | None = option(None, "A text file to hide the needles in. Default: generated sentences.")
+    compare: PathText | None = option(
+        None, "Measure this too: a model, a checkpoint, base (without the adapter), or stock (the plain engine)."
+    )
+
+
+class ExportOptions(TrainedOptions):
+    """What `export` takes besides the options of `sft`."""
+
+    merge_lora: bool = option(True, "Merge the adapter into the weights.")
+
+
+COMMANDS: dict[str, type[Group]] = {
+    "sft": Group,
+    "plan": PlanOptions,
+    "verify": VerifyOptions,
+    "data": DataCommandOptions,
+    "infer": InferOptions,
+    "eval": EvalOptions,
+    "export": ExportOptions,
+}
+
+# The options of `sft` that a command uses, if not all. It accepts the others, so that one YAML file serves all.
+_LOADING = (
+    *ModelOptions.model_fields,
+    "quant_bits",
+    "bnb_4bit_quant_type",
+    "bnb_4bit_use_double_quant",
+    "chat_template",
+)
+_READING = ("val_dataset", "columns", "system", "max_length", "strict", "dataset_encoding", "seed")
+_RUNNING = (
+    *(x for x in LengthOptions.model_fields if x not in ("keep_attention", "stream_kv")),
+    "sequence_parallel_size",
+)
+USED: dict[str, tuple[str, ...]] = {
+    "verify": (
+        *ModelOptions.model_fields,
+        *TuningOptions.model_fields,
+        *LengthOptions.model_fields,
+        *RanksOptions.model_fields,
+    ),
+    "data": (*ModelOptions.model_fields, *DataOptions.model_fields),
+    "infer": (*_LOADING, *_READING, *_RUNNING),
+    "eval": (*_LOADING, *_READING, *_RUNNING, "truncation_strategy", "loss_scale", "output_dir"),
+    "export": (*_LOADING, "output_dir"),
+}

@@ -1,11 +1,8 @@
 """One rank's part of a run: set up, build the model, train. The leader also prints and writes."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
-
-from transformers.utils import logging
 
 from longspan.devices import GIB, is_out_of_memory, unfragmented
 from longspan.engine.prepare import engine_of
@@ -16,7 +13,9 @@ from longspan.models.stored import fingerprint
 from longspan.parallel.ranks import Ranks
 from longspan.parallel.world import World
 from longspan.stopping import stop_requests
+from longspan.terminal import Terminal
 from longspan.train.checkpoint import Saver
+from longspan.train.display import Bystander, Display
 from longspan.train.events import Listener
 from longspan.train.folder import check_shared, open_folder
 from longspan.train.keeper import Keeper
@@ -26,13 +25,12 @@ from longspan.train.optimizer import Optimizer
 from longspan.train.resume import check_same_model
 from longspan.train.setup import Setup, set_up
 from longspan.train.summary import summary
-from longspan.train.terminal import Bystander, Display, Terminal
 
 
-def run_job(given: dict[str, Any], world: World) -> Path:
+def run_job(given: dict[str, Any], world: World) -> str:
     """Returns the last checkpoint."""
     terminal = Terminal(quiet=not world.leads)
-    with terminal.showing_warnings(), _transformers_hushed(not world.leads):
+    with terminal.showing_warnings():
         with paths_checked():
             setup = set_up(given, world)
         terminal.console.print(summary(setup, world.seat.ranks), soft_wrap=True)
@@ -40,7 +38,7 @@ def run_job(given: dict[str, Any], world: World) -> Path:
             terminal.note(notice)
         if setup.resumed and setup.resumed.step >= setup.steps.total:
             terminal.say(f"Nothing is left to train: the run is finished. Checkpoint: {setup.resumed.folder}", "bold")
-            return setup.resumed.folder
+            return str(setup.resumed.folder)
         try:
             with unfragmented(setup.placement.device):
                 checkpoint = _train(setup, world, terminal)
@@ -51,7 +49,7 @@ def run_job(given: dict[str, Any], world: World) -> Path:
     if setup.options.rope_scaling and setup.options.tuner_type != "full":
         terminal.note("Load the base model with the same RoPE parameters: they are rope_scaling in args.json.")
     terminal.say(f"Done. Checkpoint: {checkpoint}", "bold")
-    return checkpoint
+    return str(checkpoint)
 
 
 def _train(setup: Setup, world: World, terminal: Terminal) -> Path:
@@ -99,16 +97,6 @@ def _train(setup: Setup, world: World, terminal: Terminal) -> Path:
         terminal.say(f"Stopped after step {loop.step}. Continue with --resume_from_checkpoint {checkpoint}", "bold")
         raise KeyboardInterrupt
     return checkpoint
-
-
-@contextmanager
-def _transformers_hushed(hushed: bool) -> Iterator[None]:
-    level = logging.get_verbosity()
-    logging.set_verbosity(logging.ERROR if hushed else level)
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
 
 
 def _out_of_memory_advice(setup: Setup) -> str:

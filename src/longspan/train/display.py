@@ -1,48 +1,18 @@
-"""What a run shows while it trains. Everything is printed as `Text`, so nothing in a user's data is read as markup."""
+"""What a run shows while it trains."""
 
 import time
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
 import torch
-from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
-from rich.text import Text
 
 from longspan.data.batches import Steps
 from longspan.devices import GIB, peak_memory
-from longspan.text import printable
+from longspan.terminal import Terminal
 from longspan.train.events import Listener, Record
 
 _PLAIN_INTERVAL = 30  # seconds between progress lines where there is no terminal to draw a bar on
-
-
-class Terminal:
-    def __init__(self, quiet: bool = False) -> None:
-        self.console = Console(highlight=False, quiet=quiet)
-
-    def say(self, text: str, style: str = "") -> None:
-        self.console.print(Text(printable(text), style), soft_wrap=True)
-
-    def note(self, text: str) -> None:
-        self.say(f"note: {text}", "yellow")
-
-    @contextmanager
-    def showing_warnings(self) -> Iterator[None]:
-        """Show each warning once, as a note."""
-        seen: set[str] = set()
-
-        def show(message: Warning | str, *_: object, **__: object) -> None:
-            if str(message) not in seen:
-                seen.add(str(message))
-                self.note(str(message))
-
-        with warnings.catch_warnings():
-            warnings.showwarning = show
-            yield
 
 
 class Bystander(Listener):

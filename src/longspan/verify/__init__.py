@@ -1,0 +1,1 @@
+"""`longspan verify`: the engine against the stock model, on the user's own weights, device and layout."""

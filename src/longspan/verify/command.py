@@ -1,0 +1,17 @@
+"""The command's front."""
+
+from typing import Any
+
+from longspan.options.resolve import check_command_values
+from longspan.options.schema import VerifyOptions
+from longspan.parallel.start import Job, run_on_ranks
+
+
+def verify(**given: Any) -> dict[str, Any]:
+    """Print the comparison, and return what `--json` writes. `matches` may be False.
+
+    Takes the options of `sft`, of which those for data are not used, and `length` and `json`.
+    """
+    _, options, _ = check_command_values(given, VerifyOptions)
+    job = Job("longspan.verify.job:run_job", given, options.ddp_timeout)
+    return run_on_ranks(job, options.sequence_parallel_size, options.tp_size)

@@ -1,0 +1,115 @@
+"""One rank's part of `verify`. The leader also runs the stock model, and judges."""
+
+import gc
+import json
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from longspan.devices import is_out_of_memory
+from longspan.engine.agreement import TOLERANCE, Distance, distance
+from longspan.errors import Failed, Refused, paths_checked
+from longspan.files import write_result
+from longspan.models.blueprint import Blueprint, draw_up
+from longspan.models.placement import choose_placement
+from longspan.models.quantise import require_bitsandbytes
+from longspan.options.resolve import check_command_values, complete
+from longspan.options.schema import VerifyOptions
+from longspan.parallel.world import World
+from longspan.terminal import Terminal
+from longspan.text import counted
+from longspan.verify.passes import stock_results, tiled_result
+
+_LENGTH, _TILES = 512, 3.5
+# In half precision the engine may be three times as far from eager attention as SDPA is, within these bounds.
+_BOUNDS = {torch.bfloat16: (0.03, 0.3), torch.float16: (0.005, 0.05)}
+
+
+def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
+    terminal = Terminal(quiet=not world.leads)
+    with terminal.showing_warnings():
+        own, blueprint, length = _set_up(given, world, terminal)
+        options, device = blueprint.options, blueprint.placement.device
+        generator = torch.Generator().manual_seed(options.seed)
+        ids = torch.randint(blueprint.source.text.vocab_size, (1, length), generator=generator).to(device)
+        try:
+            eager, sdpa = stock_results(blueprint, ids) if world.leads else (None, None)
+            gc.collect()
+            tiled = tiled_result(blueprint, ids, world)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise Failed(
+                f"Out of memory on {device}: the stock model runs whole on one device. "
+                "Lower --length, use LoRA, or verify a smaller model of the same family."
+            ) from error
+
+    result: dict[str, Any] = {}
+    if eager:
+        ours, theirs = distance(tiled, eager), sdpa and distance(sdpa, eager)
+        result = _judge(ours, theirs, blueprint.placement.dtype) | {"loss": eager.loss, "length": length}
+        _report(terminal, result, {"longspan": ours, "stock SDPA": theirs}, blueprint)
+        if own.json_file:
+            write_result(own.json_file, [json.dumps(result, indent=2) + "\n"])
+    return world.everyone.gather(result)[0]
+
+
+def _set_up(given: dict[str, Any], world: World, terminal: Terminal) -> tuple[VerifyOptions, Blueprint, int]:
+    own, options, notices = check_command_values(given, VerifyOptions)
+    if options.engine == "stock" or options.resume_from_checkpoint:
+        flag = "--engine stock" if options.engine == "stock" else "--resume_from_checkpoint"
+        raise Refused(f"`verify` compares the tiled engine with the stock model, on --model. Leave out {flag}.")
+    options = complete(options, world.seat.ranks // options.ranks_per_row, needs_data=False)
+    with paths_checked():
+        blueprint = draw_up(options, choose_placement(options.torch_dtype, world.seat.ranks))
+    options, text, ranks = blueprint.options, blueprint.source.text, options.sequence_parallel_size
+    require_bitsandbytes(options)
+    length = own.length or min(_LENGTH, options.max_length or _LENGTH)
+    if options.max_model_len and length > options.max_model_len:
+        raise Refused(f"The model is made for {options.max_model_len} tokens. Lower --length.")
+    if length < 4 * ranks:
+        raise Refused(f"A row of {length} tokens is too short for several tiles. Set --length {4 * ranks} or more.")
+    tile = math.ceil(length / _TILES / ranks)
+    tile = tile if options.tile_size == "auto" else min(tile, options.tile_size)
+    if (window := getattr(text, "sliding_window", None)) and window >= length:
+        notices.append(f"The row ends within the model's window. Add --length {window + 512} to check that too.")
+    for notice in notices + blueprint.notices:
+        terminal.note(notice)
+    tiles, placement = math.ceil(length / tile / ranks), blueprint.placement
+    terminal.say(
+        f"{options.model}, {options.tuner_type}, {placement.dtype_name} on {placement.device}: {length:,} random tokens"
+        f" in {counted(tiles, 'tile')} on {counted(world.seat.ranks, 'rank')}, without dropout."
+    )
+    return own, replace(blueprint, options=options.model_copy(update={"tile_size": tile})), length
+
+
+def _judge(ours: Distance, sdpa: Distance | None, dtype: torch.dtype) -> dict[str, Any]:
+    if dtype in _BOUNDS:
+        least, most = _BOUNDS[dtype]
+        tolerance = min(max(least, 3 * sdpa.gradient), most) if sdpa else most / 2
+        matches = max(ours.gradient, ours.loss, ours.worst / 3) <= tolerance and math.isfinite(ours.loss)
+    else:
+        tolerance, matches = TOLERANCE, ours.is_rounding
+    errors = {"loss_error": ours.loss, "gradient_error": ours.gradient, "worst_tensor_error": ours.worst}
+    errors |= {"sdpa_loss_error": sdpa.loss, "sdpa_gradient_error": sdpa.gradient} if sdpa else {}
+    finite = {name: error if math.isfinite(error) else None for name, error in errors.items()}  # JSON has no NaN
+    return {"matches": matches, **finite, "worst_tensor": ours.where, "tolerance": tolerance}
+
+
+def _report(
+    terminal: Terminal, result: dict[str, Any], found: dict[str, Distance | None], blueprint: Blueprint
+) -> None:
+    rows = ([name, *(f"{x:.1e}" for x in each[:3])] for name, each in found.items() if each)
+    terminal.table(["Distance from stock eager attention", "loss", "all gradients", "worst tensor"], rows)
+    if result["matches"]:
+        terminal.say(f"Match: within {result['tolerance']:.0e}, which allows for rounding.", "bold green")
+        return
+    is_half = blueprint.placement.dtype in _BOUNDS
+    remedy = "--torch_dtype float32 to rule out rounding, and " * is_half + "--attn_impl eager to rule out the kernel"
+    terminal.say(
+        f"Mismatch: beyond {result['tolerance']:.0e}, most in {result['worst_tensor']}. "
+        f"Do not train with these settings. Try {remedy}.",
+        "bold red",
+    )

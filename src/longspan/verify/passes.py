@@ -1,0 +1,89 @@
+"""One row's loss and gradients, from the stock model on one device and from the engine on all ranks."""
+
+import zlib
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from peft import PeftModel
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from longspan.engine.agreement import Result
+from longspan.engine.anatomy import layers_of
+from longspan.engine.prepare import engine_of
+from longspan.engine.spread import Spread
+from longspan.engine.swap import swapped
+from longspan.models.blueprint import Blueprint
+from longspan.models.build import build_model, build_share
+from longspan.parallel.division import Division, local
+from longspan.parallel.grid import Grid
+from longspan.parallel.world import World
+
+_FP16_SCALE = 1024.0
+
+
+def stock_results(blueprint: Blueprint, ids: Tensor) -> tuple[Result, Result | None]:
+    """With eager attention, and with SDPA if the model has it."""
+    plain = {"engine": "stock", "attn_impl": "eager", "tp_size": 1, "shard": "none", "use_liger_kernel": False}
+    model = build_model(blueprint.source, blueprint.options.model_copy(update=plain), blueprint.placement)
+    lm = model.get_base_model() if isinstance(model, PeftModel) else model
+    _set_going(model, Division())
+
+    def run() -> Result:
+        with ExitStack() as stack:  # transformers' own checkpointing works only with dropout on
+            for layer in layers_of(lm):
+                stack.enter_context(swapped(layer, "forward", partial(checkpoint, layer.forward, use_reentrant=False)))
+            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+            (loss * _scale(blueprint)).backward()
+        return _unscaled(Result.take(loss.item(), model), blueprint)
+
+    eager = run()
+    if not lm._supports_sdpa:
+        return eager, None
+    lm.set_attn_implementation("sdpa")
+    return eager, run()
+
+
+def tiled_result(blueprint: Blueprint, ids: Tensor, world: World) -> Result:
+    """As a step of `sft` finds them, with the row once in each data-parallel group. Only the leader gets gradients."""
+    options, device = blueprint.options, blueprint.placement.device
+    layout = world.lay_out(options.sequence_parallel_size, device, options.tp_size, options.shard != "none")
+    model, division = build_share(blueprint.source, options, blueprint.placement, layout, quiet=not world.leads)
+    grid = blueprint.grid.grid if blueprint.grid else Grid()
+    engine_of(model).spread = Spread(layout.sequence, grid, sums=False, tensor=layout.tensor)
+    trained = _set_going(model, division)
+    loss = model(input_ids=ids, labels=ids, num_items_in_batch=(ids.numel() - 1) * layout.data_size).loss
+    (loss * _scale(blueprint)).backward()
+
+    parts = {name: local(x) for name, x in trained.items()}
+    for name, part in parts.items():
+        part.grad_dtype, gradient = torch.float32, trained[name].grad
+        part.grad = None if gradient is None else local(gradient)
+    division.sum_gradients(parts, device)
+    wholes = ((name, division.whole(name, x.grad, device)) for name, x in parts.items() if x.grad is not None)
+    gradients = {name: whole.cpu() for name, whole in wholes if world.leads}
+    (losses,) = world.everyone.compare([0 if layout.tensor.rank else loss.item()], device)
+    return _unscaled(Result(sum(losses), gradients), blueprint)
+
+
+def _set_going(model: nn.Module, division: Division) -> dict[str, nn.Parameter]:
+    """Switch dropout off, and move each LoRA B from zero, where it would hide A's gradient. Returns what trains."""
+    trained = {name: x for name, x in model.eval().named_parameters() if x.requires_grad}
+    for name, parameter in trained.items():
+        parameter.grad_dtype = torch.float32
+        if ".lora_B." in name or ".lora_embedding_A." in name:
+            cut, generator = division.cuts.get(name), torch.Generator().manual_seed(zlib.crc32(name.encode()))
+            whole = torch.randn(cut.shape if cut else parameter.shape, generator=generator, device="cpu") / 500
+            local(parameter).copy_(whole[division.box(name)] if cut else whole)
+    return trained
+
+
+def _scale(blueprint: Blueprint) -> float:
+    return _FP16_SCALE if blueprint.placement.dtype == torch.float16 else 1.0
+
+
+def _unscaled(result: Result, blueprint: Blueprint) -> Result:
+    for gradient in result.gradients.values():
+        gradient /= _scale(blueprint)
+    return result
