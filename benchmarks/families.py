@@ -44,7 +44,7 @@ def try_family(family: str) -> tuple[str, str]:
     try:
         longspan.prepare(whole)
     except longspan.Refused as error:
-        return "unbuilt" if "no small copy" in str(error) else "refused", str(error).partition(". Train without")[0]
+        return "unbuilt" if "no small copy" in str(error) else "refused", str(error).partition(". Do without")[0]
     for seed in (7, 8):  # rounding can send a token to another expert; a fault shows again
         if (found := compare(small_model(type(whole), shrunk(whole.config), seed), seed)).is_rounding:
             break

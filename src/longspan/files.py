@@ -1,10 +1,10 @@
-"""A command's result file."""
+"""A command's result file or folder."""
 
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from longspan.errors import Failed
+from longspan.errors import Failed, Refused
 
 
 def write_result(name: str, lines: Iterable[str]) -> None:
@@ -25,3 +25,14 @@ def write_result(name: str, lines: Iterable[str]) -> None:
     finally:
         if partial != path:
             partial.unlink(missing_ok=True)
+
+
+def check_new_folder(name: str) -> Path:
+    """An --output_dir that holds nothing yet and can be written. It is not created."""
+    folder = Path(name).expanduser().resolve()
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise Refused(f"Cannot write to {folder}: {existing} is not a writable folder. Give another --output_dir.")
+    if existing == folder and any(folder.iterdir()):
+        raise Refused(f"{folder} is not empty, and its files would be overwritten. Give another --output_dir.")
+    return folder

@@ -50,3 +50,16 @@ class Terminal:
                 yield
         finally:
             logging.set_verbosity(level)
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """Hide transformers' own bars."""
+    shown = logging.is_progress_bar_enabled()
+    if shown:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()

@@ -17,6 +17,7 @@ from longspan.engine.shrink import shrunk, small_model
 from longspan.engine.store import Shelves
 from longspan.engine.support import FAMILIES
 from longspan.engine.trace import Subject, footprint, trace
+from longspan.engine.trial import check_generation
 from longspan.plan.stock import stock_activations
 from tests.families import FEATURES, LONGROPE, family_model
 from tests.helpers import (
@@ -200,6 +201,11 @@ def test_another_family_runs_after_a_trial_that_leaves_no_trace():
     with torch.no_grad():
         longspan.prepare(full_size("starcoder2"))
     assert torch.equal(state, torch.get_rng_state())
+    check_generation(full_size("starcoder2"))
+    forgetful = mock.patch.object(recurrence._Carry, "get_conv_state", return_value=None)
+    with forgetful, pytest.raises(Refused, match="logits differ"):
+        check_generation(full_size("lfm2", full_attn_idxs=[1]))
+    check_generation(full_size("lfm2", full_attn_idxs=[1]))
     model = small_model(type(full_size("lfm2")), shrunk(full_size("lfm2", full_attn_idxs=[1]).config))
     model.resize_token_embeddings(VOCABULARY, mean_resizing=False)
     assert_match(step(tiled(model, 4), **batch_of(some_rows(), "packed")), reference(model, some_rows()))

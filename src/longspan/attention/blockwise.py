@@ -73,6 +73,25 @@ def attend(
     return out.to(q.dtype), lse
 
 
+def attend_to_past(kernel: Kernel, q: Tensor, pages: Iterable[Page], scale: float) -> tuple[Tensor, Tensor]:
+    """The output and LSE over keys that every query sees. With no keys they are 0 and minus infinity."""
+    wide, size, found = sum_dtype(q.dtype), kernel.block_size, list[Tensor]()
+    for _, keys, values, *_ in pages:
+        # One token's heads that share a K/V head pass for tokens, so that the kernel reads each key once.
+        queries = q.view(keys.shape[1], -1, q.shape[2]).transpose(0, 1) if len(q) == 1 else q
+        for k, v in zip(keys.split(size), values.split(size), strict=True):
+            parts = [kernel.forward(rows.contiguous(), k, v, False, scale) for rows in queries.split(size)]
+            out, lse = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
+            if len(q) == 1:
+                out, lse = out.transpose(0, 1).reshape(q.shape), lse.t().reshape(1, -1)
+            if found:
+                merge(found[0], found[1], out, lse)
+            else:
+                found = [out.to(wide), lse]
+    out, lse = found or (torch.zeros_like(q, dtype=wide), q.new_full(q.shape[:2], -torch.inf, dtype=wide))
+    return out, lse
+
+
 def attend_backward(
     kernel: Kernel,
     grad: Tensor,

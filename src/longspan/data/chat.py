@@ -85,6 +85,11 @@ class ChatTemplate:
             notes.add("have earlier replies of which the chat template leaves out a part, such as the reasoning")
         return text, list(spans.values())
 
+    def prompt(self, conversation: Conversation) -> str:
+        """The text that a reply would follow."""
+        self.render(conversation._replace(replies=[]), set())  # refuses what the template would drop
+        return self._render(conversation, conversation.messages, add_generation_prompt=True)
+
     def find_content(self, conversation: Conversation, index: int, text: str) -> Span | None:
         """The characters of a message's own text, without any of the template's."""
         with suppress(BadRow):

@@ -14,6 +14,7 @@ from longspan.data.columns import Columns
 from longspan.data.encode import Encoder
 from longspan.data.layouts import KNOWN
 from longspan.data.progress import reading_bar
+from longspan.data.records import Records
 from longspan.data.rows import Packed, Rows, Stored
 from longspan.data.sources import find_files, parse_name
 from longspan.data.tokenise import Tokeniser
@@ -116,7 +117,7 @@ def _entry(given: str, split: str, options: SftOptions, encoder: Encoder, quiet:
     name = parse_name(given)
     files = find_files(name, split, options, notices)
     with reading_bar(str(name), quiet) as report:
-        tokeniser = Tokeniser(name, files, options, encoder, report)
+        tokeniser = Tokeniser(Records(name, files, options, report), encoder)
         entry = cached(
             cache_folder(options.dataset_cache_dir), tokeniser.key(), tokeniser.build, lambda: report(None), notices
         )

@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 
 from longspan.data.chat import PLAIN, ChatTemplate, Span
 from longspan.data.layouts import Example, Tokens
-from longspan.data.messages import Conversation
+from longspan.data.messages import Conversation, pair
 from longspan.data.row import BadRow
 from longspan.data.truncate import CUTTING, kept_tokens, pieces, runs
 from longspan.engine.stream import IGNORE
@@ -55,6 +55,47 @@ class Encoder:
             self._template = ChatTemplate(tokenizer, now or datetime.now())
             tokenizer("a")  # the first call switches off its saved padding and truncation, which threads must not do
 
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        if self._tokenizer is None:
+            raise Refused(
+                "The input is text, and the model has no tokenizer. Add its files, or give rows of input_ids."
+            )
+        return self._tokenizer
+
+    def prompt(self, asked: Conversation | str | list[int]) -> list[int]:
+        """The tokens that a reply follows, as in training. Plain text and tokens are continued as they are."""
+        if isinstance(asked, Conversation):
+            tokenizer = self.tokenizer
+            text = self._template.prompt(self._template.adapted(self._with_system(asked)))
+            ids = tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+        else:
+            ids = self.tokenizer(asked, verbose=False)["input_ids"] if isinstance(asked, str) else asked
+        if not ids:
+            raise BadRow("has no tokens before its reply. Add a prompt")
+        self._check(min(ids), max(ids))
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        """Without a tokenizer, the numbers."""
+        ids = [token for token in ids if token != IGNORE]
+        return (
+            " ".join(map(str, ids))
+            if self._tokenizer is None
+            else self._tokenizer.decode(ids, skip_special_tokens=True)
+        )
+
+    def end_of_turn(self) -> int | None:
+        """The special token that the template ends a reply with, which training teaches the model to write."""
+        if self._tokenizer is None or not self._tokenizer.chat_template:
+            return None
+        try:
+            ids, labels, *_ = self._conversation(self._tokenizer, Conversation(pair("a", "b"), [1]), set())
+        except (BadRow, Refused):
+            return None
+        special = [token for token in ids[labels != IGNORE].tolist() if token in self._tokenizer.added_tokens_decoder]
+        return special[-1] if special else None
+
     def identity(self) -> str:
         """Changes whenever the same example could give other rows."""
         options, tokenizer = self._options, self._tokenizer
@@ -71,14 +112,10 @@ class Encoder:
     def encode(self, example: Example, notes: set[str]) -> Encoded:
         if isinstance(example, Tokens):
             whole = self._tokens(example)
-        elif self._tokenizer is None:
-            raise Refused(
-                "The rows are text, and the model has no tokenizer. Add its files, or give rows of input_ids."
-            )
         elif isinstance(example, str):
-            whole = self._text(self._tokenizer, example)
+            whole = self._text(self.tokenizer, example)
         else:
-            whole = self._conversation(self._tokenizer, example, notes)
+            whole = self._conversation(self.tokenizer, example, notes)
         (ids, labels, *_), limit, strategy = whole, self._options.max_length, self._options.truncation_strategy
         self._check(int(ids.min()), int(ids.max()))
         if not limit or len(ids) <= limit or strategy in ("error", "delete"):
@@ -128,12 +165,9 @@ class Encoder:
         return _Whole(ids, ids, stretches, _boundaries(own) if own else lambda _: True, is_plain=True)
 
     def _conversation(self, tokenizer: PreTrainedTokenizerBase, conversation: Conversation, notes: set[str]) -> _Whole:
-        messages, replies = conversation.messages, conversation.replies
-        if self._options.system and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self._options.system}, *messages]
-            replies = [index + 1 for index in replies]
+        replies = (conversation := self._with_system(conversation)).replies
         replies = {"default": replies, "last_round": replies[-1:], "all": []}[self._options.loss_scale]
-        conversation = self._template.adapted(conversation._replace(messages=messages, replies=replies))
+        conversation = self._template.adapted(conversation._replace(replies=replies))
         text, spans = self._template.render(conversation, notes)
         # The template writes BOS itself.
         encoded = tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False)
@@ -147,6 +181,12 @@ class Encoder:
             tokens = _touching(own, span)
             labels[tokens.start : tokens.stop] = ids[tokens.start : tokens.stop]
         return _Whole(ids, labels, lambda: self._prompts(conversation, text, own), _boundaries(own))
+
+    def _with_system(self, conversation: Conversation) -> Conversation:
+        if not self._options.system or conversation.messages[0]["role"] == "system":
+            return conversation
+        messages = [{"role": "system", "content": self._options.system}, *conversation.messages]
+        return conversation._replace(messages=messages, replies=[index + 1 for index in conversation.replies])
 
     def _prompts(self, conversation: Conversation, text: str, encoding: Any) -> list[range]:
         """The tokens that lie wholly in a prompt's own text, and are not its question."""

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from longspan.data.columns import DROPPED
-from longspan.data.messages import Conversation, pair, read_conversation, read_turns
+from longspan.data.messages import Conversation, pair, read_conversation, read_turns, role_of
 from longspan.data.row import BadRow
 from longspan.data.values import as_structure, as_text, is_empty
 from longspan.engine.stream import IGNORE
@@ -67,6 +67,25 @@ def read_example(given: dict[str, Any], spelled: Mapping[str, str], notes: set[s
             f"{remedy}, or drop it with {record.flag(dict.fromkeys(lost, DROPPED))}"
         )
     return Reading(example, " + ".join(record.taken), {*map(record.name, record.left), *record.copies})
+
+
+def with_reply(given: dict[str, Any], reply: str) -> dict[str, Any]:
+    """A record that ends with a question, with `reply` after it. Any other as it is."""
+    present = {key: value for key, value in given.items() if not is_empty(value)}
+    if key := next((key for key in _TURNS if key in present), None):
+        turns = read_turns(present[key], key)
+        is_answered = turns and role_of(turns[-1]) == "assistant"
+        return given if is_answered else given | {key: [*turns, {"role": "assistant", "content": reply}]}
+    is_asked = present.keys() & {*_QUESTIONS, "input"} or given.keys() & set(_ANSWERS)
+    return given | {"answer": reply} if is_asked and present.keys().isdisjoint((*_ANSWERS, "input_ids")) else given
+
+
+def other_answers(given: dict[str, Any]) -> list[str]:
+    """Those after the first that a question set counts as right."""
+    value = as_structure(given.get("answers") or given.get("answer"))
+    value = value.get("text") if isinstance(value, dict) else value
+    others = value[1:] if isinstance(value, list) and ("answers" in given or isinstance(given["answer"], list)) else []
+    return [as_text(x.get("text") if isinstance(x, dict) else x, "`answers`") for x in others]
 
 
 class _Record:

@@ -47,6 +47,10 @@ def pair(question: Any, reply: Any) -> list[Message]:
     return [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
 
 
+def role_of(turn: Message) -> str | None:
+    return _ROLES.get(str(turn.get("role")).strip().lower())
+
+
 def read_conversation(turns: list[Message], system: Any, tools: Any, untrained: int = 0) -> Conversation:
     """The first `untrained` turns are context, whoever speaks in them."""
     if system is not None:
@@ -84,7 +88,7 @@ def read_conversation(turns: list[Message], system: Any, tools: Any, untrained: 
 
 def _message(turn: Message, what: str) -> Message:
     said = turn.get("role")
-    if (role := _ROLES.get(str(said).strip().lower())) is None:
+    if (role := role_of(turn)) is None:
         raise BadRow(f"has the role {said!r} in {what}. Use system, developer, user, assistant or tool")
     message = {key: value for key, value in turn.items() if key == "content" or not is_empty(value)} | {"role": role}
     if str(said).lower().endswith("_call"):

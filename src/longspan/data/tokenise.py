@@ -3,33 +3,27 @@
 import hashlib
 import json
 import os
-import random
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from longspan.data.cache import Writer
-from longspan.data.columns import Columns, plain_name
 from longspan.data.encode import Encoded, Encoder
 from longspan.data.formats.files import File, Record
-from longspan.data.formats.read import read_records, unit_of
-from longspan.data.layouts import KNOWN, read_example
+from longspan.data.formats.read import unit_of
+from longspan.data.layouts import read_example
+from longspan.data.records import Numbered, Records
 from longspan.data.row import BadRow
-from longspan.data.sources import Name
 from longspan.data.values import is_empty
 from longspan.errors import Refused
-from longspan.options.schema import SftOptions
 from longspan.text import counted
 
 _CHUNK_ROWS, _CHUNK_SIZE = 64, 2**16  # a thread's job is this many records, or characters
 _IN_FLIGHT = 2**24  # characters that all threads may hold, unless one record has more
 _MOST_NAMES = 50  # of columns, that are remembered for messages
-
-Numbered = tuple[int, Record]  # with the number of its file
 
 
 class _Outcome(NamedTuple):
@@ -42,17 +36,15 @@ class _Outcome(NamedTuple):
     notes: Iterable[str] = ()
 
 
-@dataclass
 class Tokeniser:
-    name: Name
-    files: Sequence[File]
-    options: SftOptions
-    encoder: Encoder
-    report: Callable[[float], None]  # given the share that is read
-    _notes: list[str] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self._columns = Columns(self.options.columns, KNOWN)
+    def __init__(self, records: Records, encoder: Encoder) -> None:
+        self.records, self.encoder = records, encoder
+        self.name, self.files, self.options, self._columns = (
+            records.name,
+            records.files,
+            records.options,
+            records.columns,
+        )
 
     def key(self) -> str:
         """Of the files' content, the tokenizer, the template, the options, and the code that applies them."""
@@ -69,8 +61,7 @@ class Tokeniser:
         layouts, unused, notes, columns = Counter[str](), Counter[str](), Counter[str](), set[str]()
         broken, first_broken, firsts = 0, "", dict[str, str]()
         for outcome in self._outcomes():
-            file = self.files[outcome.file]
-            place = f"{file.name} {unit_of(file)} {outcome.number}" if outcome.number else file.name
+            place = self.records.place(outcome.file, outcome.number)
             columns.update(x for x in outcome.columns if x in self._columns.sources or len(columns) < _MOST_NAMES)
             if isinstance(outcome.encoded, BadRow):
                 if self.options.strict:
@@ -94,7 +85,7 @@ class Tokeniser:
             "layouts": layouts,
             "columns": sorted(columns),
             "skipped": broken,
-            "notices": notices + list(dict.fromkeys(self._notes)),
+            "notices": notices + list(dict.fromkeys(self.records.notes)),
         }
 
     def _outcomes(self) -> Iterator[_Outcome]:
@@ -103,7 +94,7 @@ class Tokeniser:
         pending: deque[tuple[Future[list[_Outcome]], int]] = deque()
         with ThreadPoolExecutor(threads, "longspan-tokens") as pool:
             try:
-                for chunk, size in _chunks(self._chosen()):
+                for chunk, size in _chunks(self.records):
                     while pending and (len(pending) > 2 * threads or size + sum(x for _, x in pending) > _IN_FLIGHT):
                         yield from pending.popleft()[0].result()
                     pending.append((pool.submit(lambda each: [self._outcome(*x) for x in each], chunk), size))
@@ -123,29 +114,6 @@ class Tokeniser:
             return _Outcome(file, record.number, self.encoder.encode(example, notes), layout, spelled, unused, notes)
         except BadRow as error:
             return _Outcome(file, record.number, BadRow(str(error)), columns=spelled)
-
-    def _chosen(self) -> Iterator[Numbered]:
-        if (count := self.name.sample) is None:
-            return self._records()
-        if not 0 < count <= (total := sum(1 for _ in self._records())):
-            raise Refused(f"{self.name} asks for {count} rows, and the file has {total}. Change or drop the #{count}.")
-        chosen = set(random.Random(self.options.seed).sample(range(total), count))
-        return (record for index, record in enumerate(self._records()) if index in chosen)
-
-    def _records(self) -> Iterator[Numbered]:
-        def is_known(column: str) -> bool:
-            return plain_name(column) in KNOWN or plain_name(column) in self._columns.sources
-
-        empty = []
-        for index, file in enumerate(self.files):
-            count = 0
-            for count, record in enumerate(read_records(file, self.options.dataset_encoding, self._notes, is_known), 1):
-                if count % _CHUNK_ROWS == 1 or record.size > _CHUNK_SIZE:
-                    self.report((index + file.share_read) / len(self.files))
-                yield index, record
-            empty += [] if count else [file.name]
-        if empty:
-            self._notes.append(f"No rows in {counted(len(empty), 'file')}, first {empty[0]}.")
 
 
 def _chunks(records: Iterable[Numbered]) -> Iterator[tuple[list[Numbered], int]]:

@@ -35,11 +35,13 @@ class Call(NamedTuple):
         return cls(tile, spans, request.scale, request.window, request.softcap, request.dropout, seed)
 
 
-def kernel_for(call: Call, attn_impl: str | Kernel, heads: Heads) -> Kernel:
+def kernel_for(call: Call | Request, attn_impl: str | Kernel, heads: Heads) -> Kernel:
     if call.dropout or call.softcap:
         what = "attention_dropout, which you can set to 0," if call.dropout else "A soft-cap on attention's scores"
         warnings.warn(f"{what} runs on the plain kernel, which is slow.", stacklevel=1)
-        generator = torch.Generator(heads.device).manual_seed(call.seed) if call.dropout else None
+        generator = (
+            torch.Generator(heads.device).manual_seed(call.seed) if isinstance(call, Call) and call.dropout else None
+        )
         return PlainKernel(call.dropout, generator, call.softcap)
     return attn_impl if isinstance(attn_impl, Kernel) else choose_kernel(attn_impl, heads).kernel
 

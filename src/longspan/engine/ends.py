@@ -73,26 +73,20 @@ def run_back(model: PreTrainedModel, hidden: Tensor) -> Tensor:
         return run_stock(model, zero, zero).flatten(0, -2)
 
 
-def run_stock(
-    model: PreTrainedModel, tokens: Tensor, positions: Tensor, attend: Attend | None = None, **arguments: Any
-) -> Tensor:
+def run_stock(model: PreTrainedModel, tokens: Tensor, positions: Tensor, attend: Attend | None = None) -> Tensor:
     """The logits from the class's own `forward`, with the engine's attention."""
     config = text_config(model)
     with tiled_attention(config, attend), swapped(config, "output_router_logits", False):
-        return (
-            type(model)
-            .forward(
-                model,
-                **{"inputs_embeds" if tokens.is_floating_point() else "input_ids": tokens.unsqueeze(0)},
-                position_ids=positions.unsqueeze(0),
-                # With a mask, transformers does not search the positions for packed documents.
-                attention_mask=torch.ones_like(positions, dtype=torch.bool).unsqueeze(0),
-                use_cache=False,
-                return_dict=True,
-                **arguments,
-            )
-            .logits
+        output = type(model).forward(
+            model,
+            **{"inputs_embeds" if tokens.is_floating_point() else "input_ids": tokens.unsqueeze(0)},
+            position_ids=positions.unsqueeze(0),
+            # With a mask, transformers does not search the positions for packed documents.
+            attention_mask=torch.ones_like(positions, dtype=torch.bool).unsqueeze(0),
+            use_cache=False,
+            return_dict=True,
         )
+    return output.logits
 
 
 def follows_length(rope_type: Any) -> bool:

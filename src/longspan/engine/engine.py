@@ -48,6 +48,7 @@ class Engine:
     room: Room | None = None  # None: what is free at each call
     planner: Planner = field(default_factory=Planner)
     on_progress: Callable[[float], None] | None = None  # given the share of a forward and backward pass that is done
+    on_losses: Callable[[Tensor, Tensor], None] | None = None  # given positions on this rank, and each one's loss
     _host_room: float = 0  # the most that was ever free: pinned buffers that wait for reuse count as taken
 
     def loss(
@@ -97,6 +98,7 @@ class Engine:
             Autocast(device),
             Progress(config, tiles, torch.is_grad_enabled(), self.on_progress),
             Balance(model, ranks, balance_weight) if balances else None,
+            on_losses=self.on_losses,
         )
         with ranks.drawing_apart(device):
             loss, correct = run_stages(walk, tokens, stream.last_position, divisor)

@@ -198,7 +198,9 @@ class TiledLayer:
         def run(hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
             names = self.carried if index and walk.tiles[index - 1].continues else ()
             before = {name: ports.read(("state", self.depth, index, name)) for name in names}
-            output, after = mix(mixer, forward, tile, walk.ranks, walk.grid, before, hidden_states)
+            output, after = mix(
+                mixer, forward, tile.documents, tile.continues, walk.ranks, walk.grid, before, hidden_states
+            )
             self.carried = list(after)
             for name in after if tile.continues else ():
                 ports.write(("state", self.depth, index + 1, name), after[name])

@@ -68,7 +68,9 @@ class TiledLoss:
                     rows, targets = tile.labelled[start : start + size], tile.targets[start : start + size]
                     chunk = hidden[0, rows].requires_grad_(gradient is not None)
                     loss, hit = self._chunk(chunk, targets, weight)
-                    losses.append(loss)
+                    if final and walk.on_losses:
+                        walk.on_losses(tile.positions[rows], loss.flatten())
+                    losses.append(loss.sum())
                     hits.append(hit)
                     if gradient is not None:
                         assert chunk.grad is not None
@@ -91,4 +93,4 @@ class TiledLoss:
         if weight is not None and logits.requires_grad:
             gradient = probabilities.scatter_add_(1, targets, torch.full_like(losses, -1)).mul_(weight)
             logits.backward(gradient, inputs=[x for x in (hidden, *self.sums.twins) if x.requires_grad])
-        return losses.sum(), (guesses == targets).sum()
+        return losses.detach(), (guesses == targets).sum()

@@ -1,6 +1,7 @@
 """bitsandbytes' linear layers under the engine. They are known by name, since the package is optional."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,8 +23,17 @@ def int8_forward(module: Any, x: Tensor) -> Tensor:
     On a GPU it would also round the input to 8 bits, except for columns with an outlier in any token of the call.
     A token's result would then depend on its tile.
     """
+    return dequantised_linear(x, partial(dequantised, module), module.bias)
+
+
+def dequantised(module: Any, dtype: torch.dtype) -> Tensor:
+    """The matrix that one of bitsandbytes' layers computes with."""
+    if bits_of(module) == 4:
+        from bitsandbytes.functional import dequantize_4bit
+
+        return dequantize_4bit(module.weight.data, module.weight.quant_state).to(dtype)
     scales = module.state.SCB if module.weight.SCB is None else module.weight.SCB
-    return dequantised_linear(x, lambda dtype: module.weight.data.to(dtype).mul_(scales[:, None] / 127), module.bias)
+    return module.weight.data.to(dtype).mul_(scales[:, None] / 127)
 
 
 def dequantised_linear(x: Tensor, weight: Callable[[torch.dtype], Tensor], bias: Tensor | None) -> Tensor:

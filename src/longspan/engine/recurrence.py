@@ -6,13 +6,13 @@ On several ranks each runs it on the whole tile and keeps its own slice: exact, 
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from longspan.engine.stream import Tile
+from longspan.attention.blockwise import Span
 from longspan.errors import Refused
 from longspan.parallel.exchange import own_slice, whole_tile
 from longspan.parallel.grid import Grid
@@ -27,16 +27,27 @@ def mixer_of(layer: nn.Module) -> nn.Module | None:
 
 
 def mix(
-    mixer: nn.Module, forward: Callable[..., Tensor], tile: Tile, ranks: Ranks, grid: Grid, state: State, hidden: Tensor
+    mixer: nn.Module,
+    forward: Callable[..., Tensor],
+    documents: Sequence[Span],
+    continues: bool,
+    ranks: Ranks,
+    grid: Grid,
+    state: State,
+    hidden: Tensor,
 ) -> tuple[Tensor, State]:
-    """The mixer's output for this rank's slice, and the state after the tile. `forward` is the mixer's own."""
+    """The mixer's output for this rank's slice, and the state after the tile.
+
+    `forward` is the mixer's own. `documents` are the tile's, and the last one `continues` in the next tile or not.
+    """
     names = inspect.signature(type(mixer).forward).parameters.keys() & {"cache", "cache_params", "past_key_values"}
     if len(names) != 1:
         raise Refused(f"{type(mixer).__name__} takes no cache, so its state cannot be carried from tile to tile.")
     (name,), whole, outputs = names, whole_tile(ranks, grid, hidden[0]).unsqueeze(0), []
-    for origin, start, stop in tile.documents:
-        part, carry = whole[:, start - tile.start : stop - tile.start], _Carry(state if start > origin else {})
-        is_last = stop < tile.stop or not tile.continues
+    first = documents[0].start
+    for origin, start, stop in documents:
+        part, carry = whole[:, start - first : stop - first], _Carry(state if start > origin else {})
+        is_last = stop < documents[-1].stop or not continues
         if stop - start == 1 and is_last:  # one token would take the kernel for decoding, which has no backward pass
             part = part.expand(-1, 2, -1)
         outputs.append(forward(part, **{name: carry})[0, : stop - start])

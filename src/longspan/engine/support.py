@@ -109,5 +109,5 @@ def _check_placement(model: PreTrainedModel, offload_weights: bool) -> None:
 def cannot(what: str, why: str | None = None) -> Refused:
     return Refused(
         f"The tiled engine cannot yet run {what} exactly{f': {why}' if why else ''}. "
-        "Train without it: `--engine stock` on the command line, or no `longspan.prepare` in Python."
+        "Do without it: `--engine stock` on the command line, or no `longspan.prepare` in Python."
     )

@@ -8,9 +8,11 @@ from contextlib import contextmanager
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from longspan.engine.agreement import Distance, Result, distance
+from longspan.engine.agreement import TOLERANCE, Distance, Result, distance
+from longspan.engine.copier import Copier
 from longspan.engine.engine import Engine
-from longspan.engine.settings import Wishes
+from longspan.engine.reader import Reader
+from longspan.engine.settings import Settings, Wishes
 from longspan.engine.shrink import VOCABULARY, shrunk, small_model
 from longspan.engine.stream import IGNORE
 from longspan.engine.support import cannot, is_tested, stock_class
@@ -36,6 +38,23 @@ def check_exact(model: PreTrainedModel) -> None:
             _verdicts[key] = f"no small copy could be built to check it ({first_line(error)})"
     if _verdicts[key]:
         raise cannot(f"this {model.config.model_type} model", _verdicts[key])
+
+
+def check_generation(model: PreTrainedModel) -> None:
+    """The same for the logits of a prompt in tiles and of single tokens after it, which may take other paths."""
+    if is_tested(model):
+        return
+    try:
+        with _undisturbed():
+            small, ids = small_model(stock_class(model), shrunk(model.config)).eval(), list(range(2, 2 + _LENGTHS[0]))
+            wanted = small(input_ids=torch.tensor([ids]), use_cache=False).logits[0, -3:].detach()
+            reader = Reader(small, Settings(_TILE, False), Copier(small.device))
+            with reader.running():
+                found = torch.stack([reader.read(ids[:-2]), *map(reader.step, ids[-2:])])
+    except Exception as error:  # whatever the model's own code makes of the engine's stand-ins
+        raise cannot(f"this {model.config.model_type} model's generation", first_line(error)) from error
+    if not (found - wanted).norm() <= TOLERANCE * wanted.norm():
+        raise cannot(f"this {model.config.model_type} model's generation", "a small copy's logits differ in tiles")
 
 
 def _identity(config: PreTrainedConfig) -> str:

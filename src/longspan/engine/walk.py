@@ -1,6 +1,6 @@
 """What the stages of one call of the model share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -51,6 +51,7 @@ class Walk:
     progress: Progress
     balance: Balance | None = None
     depths: list[int] = field(default_factory=list)  # of the layers to run: all, but for a trace
+    on_losses: Callable[[Tensor, Tensor], None] | None = None
 
     def __post_init__(self) -> None:
         every = layers_of(self.model)

@@ -4,8 +4,7 @@ import copy
 import dataclasses
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from peft import PeftModel
 from safetensors import SafetensorError
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.utils import logging
 
 from longspan.engine.anatomy import stack_of, text_config, text_parameters
 from longspan.engine.balance import routers_of
@@ -32,6 +30,7 @@ from longspan.models.stored import StoredWeights, unfitting, unreadable
 from longspan.options.schema import SftOptions
 from longspan.parallel.division import Division
 from longspan.parallel.world import Layout
+from longspan.terminal import without_progress_bars
 
 
 def build_model(
@@ -59,19 +58,24 @@ def build_share(
         model = hollow_model(name, source, **_arguments(options, placement))
         stored = StoredWeights(name, model)
     else:
-        with nullcontext() if sys.stderr.isatty() and not quiet else without_progress_bars():
-            model = _load(name, source, options, placement)
+        model = load_weights(name, source, options, placement, quiet)
     ready_for_training(model)
     torch.manual_seed(options.seed)
     adapted = _adapt(model, options)
-    if not stored and model.device != placement.device:  # on the host, where the engine leaves the layers' weights
-        with swapped_item((stack := stack_of(model)).owner._modules, stack.name, nn.ModuleList()):
-            nn.Module.to(model, placement.device)
+    if not stored:
+        move_ends(model, placement.device)
     if options.is_divided:
         division = divide(adapted, model, source.config, stored, options, layout, placement.device)
     if options.engine == "tiled":
         prepare(adapted, attn_impl=options.attn_impl, **vars(wishes_of(options)))
     return adapted.train(), division
+
+
+def move_ends(model: PreTrainedModel, device: torch.device) -> None:
+    """For a model that was loaded on the host, where the engine leaves the layers' weights."""
+    if model.device != device:
+        with swapped_item((stack := stack_of(model)).owner._modules, stack.name, nn.ModuleList()):
+            nn.Module.to(model, device)
 
 
 def wishes_of(options: SftOptions) -> Wishes:
@@ -109,19 +113,6 @@ def rehearse(source: Source, options: SftOptions, placement: Placement) -> PreTr
     return model
 
 
-@contextmanager
-def without_progress_bars() -> Iterator[None]:
-    """Hide transformers' own bars."""
-    shown = logging.is_progress_bar_enabled()
-    if shown:
-        logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if shown:
-            logging.enable_progress_bar()
-
-
 def _adapt(model: PreTrainedModel, options: SftOptions) -> nn.Module:
     if options.engine == "stock" and model.supports_gradient_checkpointing:
         # transformers is renaming this method; 5.17 has only the old name.
@@ -142,18 +133,21 @@ def _arguments(options: SftOptions, placement: Placement) -> dict[str, object]:
     return arguments
 
 
-def _load(name: str, source: Source, options: SftOptions, placement: Placement) -> PreTrainedModel:
+def load_weights(
+    name: str, source: Source, options: SftOptions, placement: Placement, quiet: bool = False
+) -> PreTrainedModel:
     parks = options.offload_weights and options.engine == "tiled" and options.tuner_type != "full"
     try:
-        model, report = source.auto_class.from_pretrained(
-            name,
-            config=copy.deepcopy(source.config),
-            device_map={"": "cpu" if parks else placement.device},
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # reported below, with the names
-            **_arguments(options, placement),
-            **loading_arguments(source.config, options),
-        )
+        with nullcontext() if sys.stderr.isatty() and not quiet else without_progress_bars():
+            model, report = source.auto_class.from_pretrained(
+                name,
+                config=copy.deepcopy(source.config),
+                device_map={"": "cpu" if parks else placement.device},
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # reported below, with the names
+                **_arguments(options, placement),
+                **loading_arguments(source.config, options),
+            )
     except (OSError, SafetensorError) as error:
         raise unreadable(name, error) from error
     # transformers fills these with random numbers and goes on.

@@ -67,6 +67,12 @@ def steady_length(config: PreTrainedConfig) -> int | None:
     return config.max_position_embeddings if rope.get("rope_type") == "dynamic" else None
 
 
+def dynamic_reach(config: PreTrainedConfig) -> int | None:
+    """The length that dynamic scaling is made for. Unlike the others, it leaves the model's own limit in the config."""
+    rope = _far_reaching(config)
+    return round(rope["factor"] * config.max_position_embeddings) if rope.get("rope_type") == "dynamic" else None
+
+
 def _far_reaching(config: PreTrainedConfig) -> dict[str, Any]:
     """The RoPE parameters of the layers that see the whole row. Those with a window need no scaling."""
     rope = getattr(config, "rope_parameters", None) or {}

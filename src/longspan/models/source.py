@@ -82,13 +82,17 @@ def _checked_folder(folder: Path) -> Path:
     return folder.absolute()
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / file).exists() for file in _TOKENIZER_FILES)
+
+
 def _read(name: str, options: ModelOptions) -> Source:
     # For a folder without tokenizer files transformers makes up an empty tokenizer, which would encode nothing.
-    has_tokenizer = not Path(name).is_dir() or any(Path(name, file).exists() for file in _TOKENIZER_FILES)
+    is_there = not Path(name).is_dir() or has_tokenizer(Path(name))
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=options.trust_remote_code)
         tokenizer = (
-            AutoTokenizer.from_pretrained(name, trust_remote_code=options.trust_remote_code) if has_tokenizer else None
+            AutoTokenizer.from_pretrained(name, trust_remote_code=options.trust_remote_code) if is_there else None
         )
     except Exception as error:  # a damaged file surfaces as whatever its parser raises
         remedy = "Download it again, or upgrade transformers if the model is new."

@@ -13,12 +13,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
+from longspan.engine.swap import swapped
 from longspan.errors import Refused, first_line
+from longspan.terminal import without_progress_bars
 
 Box = tuple[slice, ...]
 
@@ -40,6 +42,13 @@ def tensor_files(name: str) -> dict[str, str]:
         return {key: file for file in filter(None, files) for key in safe_open(file, "pt").keys()}  # noqa: SIM118
     except (OSError, SafetensorError, ValueError, KeyError) as error:
         raise unreadable(name, error) from error
+
+
+def save_whole(model: PreTrainedModel, folder: Path) -> None:
+    # transformers 5.17 refuses to save settings that it loads, such as a temperature without do_sample.
+    with without_progress_bars(), swapped(model, "generation_config", GenerationConfig()):
+        model.save_pretrained(folder)
+    model.generation_config.to_json_file(folder / "generation_config.json")
 
 
 def copy_processors(name: str, folder: Path) -> None:

@@ -323,7 +323,7 @@ class EvalOptions(ReplyOptions, ResultOptions):
         [], "What to measure. Default: loss with a data set, needle without one."
     )
     needle_lengths: Annotated[list[PositiveInt], BeforeValidator(_listed)] = option(
-        [], "Tokens in the prompts that hide a needle. Default: four lengths up to max_length, or 8192."
+        [], "Tokens in the prompts that hide a needle. Default: four lengths up to 8192, or the model's limit."
     )
     needle_depths: Annotated[
         list[Annotated[float, Field(ge=0, le=1)]], BeforeValidator(_listed), Field(min_length=1)
@@ -374,5 +374,5 @@ USED: dict[str, tuple[str, ...]] = {
     "data": (*ModelOptions.model_fields, *DataOptions.model_fields),
     "infer": (*_LOADING, *_READING, *_RUNNING),
     "eval": (*_LOADING, *_READING, *_RUNNING, "truncation_strategy", "loss_scale", "output_dir"),
-    "export": (*_LOADING, "output_dir"),
+    "export": (*_LOADING, "output_dir", "engine"),
 }

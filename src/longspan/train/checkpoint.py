@@ -18,16 +18,16 @@ import torch
 from peft import PeftModel
 from safetensors import SafetensorError
 from torch import nn
-from transformers import GenerationConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from longspan import __version__
 from longspan.engine.support import stock_class
 from longspan.engine.swap import swapped
 from longspan.errors import Failed, Refused, first_line
-from longspan.models.build import without_progress_bars
-from longspan.models.stored import WeightWriter, copy_processors
+from longspan.models.stored import WeightWriter, copy_processors, save_whole
 from longspan.options.schema import SftOptions
 from longspan.parallel.ranks import Ranks
+from longspan.terminal import without_progress_bars
 from longspan.train.manifest import FORMAT_VERSION, MANIFEST, seal, sync, write_json
 from longspan.train.optimizer import Optimizer
 from longspan.train.state import has_state, read_state, write_state
@@ -132,13 +132,8 @@ class Saver:
             model.save_pretrained(folder, state_dict=frozen | masters)
 
     def _write_model(self, model: Any, folder: Path) -> None:
-        if self.options.is_divided:
-            self._write_gathered(model, folder)
-        else:  # transformers 5.17 refuses to save settings that it loads, such as a temperature without do_sample
-            with swapped(model, "generation_config", GenerationConfig()):
-                model.save_pretrained(folder)
+        (self._write_gathered if self.options.is_divided else save_whole)(model, folder)
         if not self.writers.rank:
-            model.generation_config.to_json_file(folder / "generation_config.json")
             copy_processors(self.options.model, folder)
 
     def _write_gathered(self, model: Any, folder: Path) -> None:
@@ -154,6 +149,7 @@ class Saver:
             writer.close()
             model.config.architectures, model.config.dtype = [stock_class(model).__name__], dtype
             model.config.save_pretrained(folder)
+            model.generation_config.to_json_file(folder / "generation_config.json")
 
     def _whole(self, names: Iterable[str], dtype: torch.dtype) -> dict[str, torch.Tensor]:
         """On the first rank's host. The others take part and keep nothing."""

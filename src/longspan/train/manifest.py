@@ -44,6 +44,19 @@ def find_damage(folder: Path, part: int = 0, parts: int = 1) -> str | None:
     return changed and f"{changed} has changed since it was saved"
 
 
+def find_damaged_weights(folder: Path) -> str | None:
+    """The same for what using the model needs. The folder may have no manifest, or have lost its training state."""
+    try:
+        files = json.loads((folder / MANIFEST).read_text())["files"] if (folder / MANIFEST).exists() else {}
+        weights = (name for name in files if name.endswith(".safetensors") and "/" not in name)
+        changed = next((name for name in weights if _facts(folder / name) != files[name]), None)
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).name} is missing"
+    except (OSError, ValueError, KeyError, TypeError):
+        return f"its {MANIFEST} cannot be read"
+    return changed and f"{changed} has changed since it was saved"
+
+
 def sync(path: Path) -> None:
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from longspan.data.formats import files
 from longspan.data.formats.arrow import read_arrow
@@ -57,6 +58,21 @@ def _sniff(file: File, legacy: str | None, is_known: Callable[[str], bool]) -> s
         if first.startswith("{") and (file.suffix not in DOCUMENTS or any(map(is_known, parse_object(first)))):
             return ".jsonl"
     return None
+
+
+def read_text(name: str, legacy: str | None) -> str:
+    """One file as one document, whatever its rows would be."""
+    file = File(Path(name).expanduser(), name)
+    if file.suffix in _FOREIGN.keys() - {".xml", ".yaml", ".yml"} or file.suffix in ARROW:
+        raise Refused(f"{name} is not a text file. Save its text as .txt.")
+    if not file.path.is_file():
+        raise Refused(f"There is no file {name}. Check the path.")
+    try:
+        return next(_read_document(file, legacy)).read()["text"]
+    except StopIteration:
+        raise Refused(f"{name} is empty. Check that it is the right file.") from None
+    except BadRow as error:
+        raise Refused(f"{name} {error}.") from None
 
 
 def _read_document(file: File, legacy: str | None) -> Iterator[Record]:

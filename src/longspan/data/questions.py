@@ -1,0 +1,94 @@
+"""A data set as prompts to reply to. It reads all that training does, and rows that have no reply yet."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from longspan.data.encode import Encoder
+from longspan.data.layouts import Example, Tokens, other_answers, read_example, with_reply
+from longspan.data.messages import Conversation, Message
+from longspan.data.records import Records
+from longspan.data.row import BadRow
+from longspan.data.sources import find_files, parse_name
+from longspan.data.values import is_empty
+from longspan.engine.stream import IGNORE
+from longspan.errors import Refused
+from longspan.options.schema import SftOptions
+from longspan.text import counted
+
+_UNKNOWN = "\ue000unknown\ue001"
+
+
+class Question(NamedTuple):
+    ids: list[int]
+    answers: list[str]  # that count as right; none if the row gives none
+    messages: list[Message]  # before the reply; none for plain text or tokens
+    place: str
+
+
+class Questions:
+    """All rows are checked at once, so that none is refused after hours, and are read again one at a time."""
+
+    def __init__(self, names: Sequence[str], options: SftOptions, encoder: Encoder, limit: int | None) -> None:
+        self._options, self._encoder, self._limit = options, encoder, limit
+        self.notices: list[str] = []
+        self._sources = [
+            Records(name, find_files(name, "validation", options, self.notices), options, lambda _: None)
+            for name in map(parse_name, names)
+        ]
+        self._skipped: list[str] = []
+        self._unused: set[str] = set()
+        self._count = sum(1 for _ in self)
+        if not self._count:
+            raise Refused(f"{', '.join(names)} has no usable rows. {(self._skipped or ['Check the file.'])[0]}")
+        self.notices += dict.fromkeys(note for source in self._sources for note in source.notes)
+        self.notices += [f"Skipped {counted(len(self._skipped), 'row')}. The first: {x}" for x in self._skipped[:1]]
+        self.notices += [f"Keys that are no part of a prompt: {', '.join(sorted(self._unused))}."] * bool(self._unused)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Question]:
+        self._skipped.clear()
+        for source in self._sources:
+            for file, record in source:
+                place = source.place(file, record.number)
+                try:
+                    given, spelled = source.columns.apply(record.read())
+                    if given and all(map(is_empty, given.values())):
+                        self._skipped.append(f"{place} is empty.")
+                        continue
+                    example, _, unused = read_example(with_reply(given, _UNKNOWN), spelled, set())
+                    question = self._question(example, other_answers(given), place)
+                except BadRow as error:
+                    if self._options.strict:
+                        raise Refused(f"{place} {error}. To skip such rows, add --strict false.") from None
+                    self._skipped.append(f"{place} {error}.")
+                else:
+                    self._unused |= unused
+                    yield question
+
+    def _question(self, example: Example, others: list[str], place: str) -> Question:
+        """A conversation is asked up to its last reply, and tokens up to their last run of labels."""
+        messages: list[Message] = []
+        if isinstance(example, Conversation):
+            *messages, last = example.messages
+            if not messages:
+                raise BadRow("has nothing before its reply. Add a prompt")
+            ids, answer = self._encoder.prompt(Conversation(messages, [], example.tools)), last["content"]
+        elif isinstance(example, Tokens):
+            labels = example.labels
+            starts = (at for at in range(len(labels) - 1, 0, -1) if labels[at] != IGNORE == labels[at - 1])
+            cut = next((at for at in starts if at > 1), len(labels))
+            ids, answer = self._encoder.prompt(example.ids[:cut]), self._encoder.decode(labels[cut:])
+        else:
+            ids, answer = self._encoder.prompt(example), ""
+        check_length(len(ids), self._limit)
+        return Question(ids, [answer, *others] if answer and answer != _UNKNOWN else [], messages, place)
+
+
+def check_length(tokens: int, limit: int | None) -> None:
+    if limit and tokens >= limit:
+        raise BadRow(
+            f"has {tokens:,} tokens, which leaves no room for a reply within the limit of {limit:,}. "
+            f"Shorten it, or raise the limit: --max_length, or --rope_scaling yarn --max_model_len {tokens + 1024}"
+        )

@@ -1,0 +1,1 @@
+"""Use a trained model: `longspan infer`, `eval` and `export`."""

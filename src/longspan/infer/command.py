@@ -1,0 +1,25 @@
+"""The fronts of `infer` and `eval`."""
+
+from typing import Any
+
+from longspan.options.resolve import check_command_values
+from longspan.options.schema import EvalOptions, Group, InferOptions
+from longspan.parallel.start import Job, run_on_ranks
+
+
+def infer(**given: Any) -> dict[str, Any]:
+    """Reply to a `prompt`, to each row of a `val_dataset`, or in a chat. Takes the command's flags as keywords.
+
+    Returns the last reply as a line of the result file has it, or for a data set `result_path` and `rows`.
+    """
+    return _run("longspan.infer.job:run_job", given, InferOptions)
+
+
+def evaluate(**given: Any) -> dict[str, Any]:
+    """Print the tables of `longspan eval`, write its files, and return what `--json` writes."""
+    return _run("longspan.infer.evaluation:run_job", given, EvalOptions)
+
+
+def _run(function: str, given: dict[str, Any], kind: type[Group]) -> dict[str, Any]:
+    _, options, _ = check_command_values(given, kind)
+    return run_on_ranks(Job(function, given, options.ddp_timeout), options.ranks_per_row)

@@ -1,0 +1,100 @@
+"""One rank's part of `eval`: each task on one model, then on the one that it is compared with."""
+
+import gc
+import json
+import statistics
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from longspan.errors import Refused, paths_checked
+from longspan.files import check_new_folder, write_result
+from longspan.infer.loaded import load
+from longspan.infer.results import draw_plots, show_tables
+from longspan.infer.session import progress_bar, session
+from longspan.infer.tasks import TASKS, Task
+from longspan.infer.trained import Trained, find_trained
+from longspan.options.resolve import check_command_values
+from longspan.options.schema import EvalOptions, SftOptions
+from longspan.parallel.world import World
+from longspan.terminal import Terminal
+
+# Of the flags that were given, those that say what the first model is and not how to measure.
+_FIRST_ONLY = {"model", "rope_scaling", "max_model_len", "quant_bits", "chat_template"}
+
+
+def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
+    own, asked, notices = check_command_values(given, EvalOptions)
+    sources = asked.val_dataset or asked.dataset
+    default = ["loss", *["answers"] * bool(own.compare)] if sources else ["needle"]
+    names = list(dict.fromkeys(own.tasks or default))
+    if not sources and names != ["needle"]:
+        raise Refused("The tasks loss and answers need data. Add --val_dataset, or use --tasks needle.")
+    if "needle" not in names and (idle := sorted(x for x in own.model_fields_set if x.startswith(("needle", "hay")))):
+        notices.append(f"--{idle[0]} has no effect without --tasks needle.")
+    terminal = Terminal(quiet=not world.leads, stderr=True)
+    with terminal.showing_warnings():
+        with paths_checked():
+            name = asked.output_dir or f"eval/{time.strftime('%Y%m%d-%H%M%S')}"
+            folder = check_new_folder(name) if world.leads else Path()
+            first = find_trained("eval", own.adapters, asked)
+            models = {first.name: first} | (_other(own.compare, first, asked) if own.compare else {})
+            tasks = {label: {x: TASKS[x](each, sources, own) for x in names} for label, each in models.items()}
+        for notice in notices + first.notices + [x for task in tasks[first.name].values() for x in task.notices]:
+            terminal.note(notice)
+        found = [{"model": label} | _measure(models[label], tasks[label], world, terminal) for label in models]
+    result = found[0] | ({"compared": found[1]} | _agreement(*found) if own.compare else {})
+    if world.leads:
+        show_tables(Terminal(), result)
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in filter(None, [str(folder / "eval.json"), own.json_file]):
+            write_result(path, [json.dumps(result, indent=2) + "\n"])
+        draw_plots(result, folder)
+        terminal.say(f"Done. Results and plots: {folder}", "bold")
+    return result
+
+
+def _other(name: str, first: Trained, asked: SftOptions) -> dict[str, Trained]:
+    if name == "base":
+        if not first.adapter:
+            raise Refused("--compare base needs an adapter to leave out. Name the other model instead.")
+        return {"base model": replace(first, adapter=None)}
+    if name == "stock":
+        options = first.blueprint.options.model_copy(update={"engine": "stock"})
+        return {"stock engine": replace(first, blueprint=replace(first.blueprint, options=options))}
+    is_folder = Path(name).expanduser().is_dir()
+    flags = asked.model_dump(exclude_unset=True, exclude=_FIRST_ONLY) | ({} if is_folder else {"model": name})
+    other = find_trained("eval", name if is_folder else None, SftOptions.model_validate(flags))
+    return {other.name + " (again)" * (other.name == first.name): other}
+
+
+def _measure(trained: Trained, tasks: dict[str, Task], world: World, terminal: Terminal) -> dict[str, Any]:
+    gc.collect()  # the model before this one
+    result: dict[str, Any] = {}
+    with session(trained):
+        loaded = load(trained, world)
+        for name, task in tasks.items():
+            with progress_bar(terminal, name, task.size) as report:
+                found = task.run(loaded, report)
+            result |= found if name == "loss" else {name: found}
+    if replies := _replies(result):
+        result["first_token_seconds"] = statistics.fmean(each["first_token_seconds"] for each in replies)
+        if cut := sum(each["finish_reason"] == "length" for each in result.get("answers", {}).get("replies", ())):
+            terminal.note(f"{cut:,} of the answers were cut short, which lowers their scores. Raise --max_new_tokens.")
+    return result
+
+
+def _replies(result: dict[str, Any]) -> list[dict[str, Any]]:
+    return [each for task in ("answers", "needle") for each in result.get(task, {}).get("replies", ())]
+
+
+def _agreement(first: dict[str, Any], second: dict[str, Any]) -> dict[str, float]:
+    """The share of prompts with the same reply. A row that one model has skipped does not count."""
+
+    def by_prompt(result: dict[str, Any]) -> dict[Any, str]:
+        return {each.get("source") or (each["code"], each["depth"]): each["response"] for each in _replies(result)}
+
+    ours, theirs = by_prompt(first), by_prompt(second)
+    same = [ours[prompt] == theirs[prompt] for prompt in ours.keys() & theirs.keys()]
+    return {"agreement": statistics.fmean(same)} if same else {}

@@ -1,0 +1,98 @@
+"""`longspan export`: a checkpoint as a standard model folder, with its adapter merged in."""
+
+import os
+import secrets
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+from transformers import PreTrainedModel
+
+from longspan.engine.anatomy import text_config
+from longspan.engine.quantised import bits_of, dequantised
+from longspan.errors import Failed, Refused, first_line
+from longspan.files import check_new_folder
+from longspan.infer.trained import Trained, find_trained
+from longspan.models.stored import copy_processors, save_whole
+from longspan.options.resolve import check_command_values
+from longspan.options.schema import ExportOptions
+from longspan.terminal import Terminal
+from longspan.train.manifest import sync
+
+
+def export(**given: Any) -> Path:
+    """Takes the command's flags as keywords, and returns the new folder. It works on the CPU."""
+    own, asked, notices = check_command_values(given, ExportOptions)
+    terminal = Terminal()
+    with terminal.showing_warnings():
+        trained = find_trained("export", own.adapters, asked.model_copy(update={"engine": "stock"}), "cpu")
+        if not trained.checkpoint or (trained.adapter and not own.merge_lora):
+            raise Refused("There is nothing to export. Give a checkpoint as --adapters, with --merge_lora true.")
+        if asked.quant_bits:
+            raise Refused("`export` writes unquantised weights. Leave out --quant_bits: a checkpoint has its own.")
+        folder = check_new_folder(asked.output_dir or f"{trained.checkpoint}-merged")
+        for notice in notices + trained.notices:
+            terminal.note(notice)
+        if trained.blueprint.options.system:
+            terminal.note("The run had a --system prompt, which the folder cannot hold. Send it with each request.")
+        _write(_merged(trained), trained, folder)
+    terminal.say(f"Done. Model: {folder}", "bold")
+    return folder
+
+
+def _merged(trained: Trained) -> PreTrainedModel:
+    """Each update is added in fp32 and rounded once, into the very weights that it was trained against."""
+    model = trained.load_base()
+    _dequantise(model, trained.blueprint.placement.dtype)
+    if not trained.adapter:
+        return model
+    head, table = model.get_output_embeddings(), model.get_input_embeddings()
+    if was_tied := head.weight is table.weight:  # an update to one of them must not reach the other
+        head.weight = nn.Parameter(head.weight.detach().clone())
+    dtypes = {parameter: parameter.dtype for parameter in model.parameters()}
+    model = trained.adapt(model, in_fp32=True).merge_and_unload()
+    for parameter in model.parameters():  # modules_to_save may have come in fp32
+        parameter.data = parameter.data.to(dtypes.get(parameter, trained.blueprint.placement.dtype))
+    head, table = model.get_output_embeddings(), model.get_input_embeddings()
+    if is_tied := was_tied and torch.equal(head.weight, table.weight):
+        head.weight = table.weight
+    model.config.tie_word_embeddings = text_config(model).tie_word_embeddings = is_tied
+    if not all(x.isfinite().all() for x in model.parameters()):
+        raise Failed("The merged weights are not finite. Use an earlier checkpoint, or --torch_dtype float32.")
+    return model
+
+
+def _dequantise(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    for name, module in [(name, module) for name, module in model.named_modules() if bits_of(module)]:
+        plain = nn.Linear(module.in_features, module.out_features, device="meta")
+        plain.weight, plain.bias = nn.Parameter(dequantised(module, dtype)), module.bias
+        model.set_submodule(name, plain)
+    for name in ("hf_quantizer", "is_quantized", "quantization_method", "is_loaded_in_4bit", "is_loaded_in_8bit"):
+        vars(model).pop(name, None)
+    vars(model.config).pop("quantization_config", None)
+
+
+def _write(model: PreTrainedModel, trained: Trained, folder: Path) -> None:
+    partial, source = folder.with_name(f".partial-{folder.name}-{secrets.token_hex(4)}"), trained.blueprint.source
+    try:
+        partial.mkdir(parents=True)
+        save_whole(model, partial)
+        copy_processors(source.name, partial)
+        if source.tokenizer is not None:
+            source.tokenizer.model_max_length = trained.limit or source.tokenizer.model_max_length
+            source.tokenizer.save_pretrained(partial)
+        for path in [*partial.rglob("*"), partial]:
+            sync(path)
+        if os.name != "posix" and folder.exists():
+            folder.rmdir()
+        partial.rename(folder)  # which fails if the folder has got any files meanwhile
+        sync(folder.parent)
+    except (OSError, SafetensorError) as error:
+        raise Failed(
+            f"Could not write {folder}: {first_line(error)}. Free some disk space, or name another."
+        ) from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

@@ -1,0 +1,165 @@
+"""One rank's part of `infer`. Replies go to stdout, and all else to stderr."""
+
+import json
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from longspan.data.formats.read import read_text
+from longspan.data.messages import Conversation, Message
+from longspan.data.questions import Questions, check_length
+from longspan.data.row import BadRow
+from longspan.errors import Failed, Refused, paths_checked
+from longspan.infer.loaded import Loaded, load
+from longspan.infer.reply import Reply, Sampling, reply
+from longspan.infer.session import progress_bar, session
+from longspan.infer.trained import Trained, find_trained
+from longspan.options.resolve import check_command_values
+from longspan.options.schema import InferOptions
+from longspan.parallel.world import World
+from longspan.terminal import Terminal
+from longspan.text import counted, printable
+
+_NEW_TOKENS = 1024
+
+
+def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
+    own, asked, notices = check_command_values(given, InferOptions)
+    sources = asked.val_dataset or (asked.dataset if own.prompt is None and not own.file else [])
+    if sources and (own.prompt is not None or own.file):
+        raise Refused("--val_dataset asks its own questions. Leave it out, or leave out --prompt and --file.")
+    if own.result_path and not sources:
+        raise Refused("--result_path is for the replies to a data set. Add --val_dataset, or leave it out.")
+    terminal = Terminal(quiet=not world.leads, stderr=True)
+    with terminal.showing_warnings():
+        trained = find_trained("infer", own.adapters, asked)
+        options = trained.blueprint.options
+        with paths_checked():
+            path = _new_file(own.result_path) if sources and world.leads else None
+            questions = Questions(sources, options, trained.encoder, trained.limit) if sources else None
+            document = read_text(own.file, options.dataset_encoding) if own.file else None
+        if not questions:
+            if not trained.encoder.tokenizer.chat_template and own.prompt is not None:
+                notices.append("The model has no chat template, so it continues the text.")
+            _encode(trained, [_first_message(document, own.prompt or "?")], own.prompt is not None)  # before loading
+        for notice in notices + trained.notices + (questions.notices if questions else []):
+            terminal.note(notice)
+        sampling = Sampling(
+            own.max_new_tokens or _NEW_TOKENS, own.temperature, own.top_p, own.top_k, own.repetition_penalty
+        )
+        with session(trained):
+            talk = _Talk(load(trained, world), sampling, terminal, world)
+            if questions:
+                return talk.answer_all(questions, path)
+            if own.prompt is None:
+                return talk.chat(document)
+            return talk.answer(_encode(trained, [_first_message(document, own.prompt)], True))._asdict()
+
+
+@dataclass
+class _Talk:
+    loaded: Loaded
+    sampling: Sampling
+    terminal: Terminal
+    world: World
+
+    def answer(self, ids: list[int]) -> Reply:
+        with progress_bar(self.terminal, f"reading {len(ids):,} tokens", len(ids)) as report:
+
+            def write(text: str) -> None:
+                report(len(ids))
+                if self.world.leads:
+                    print(printable(text), end="", flush=True)
+
+            found = reply(self.loaded, ids, self.sampling, write, report)
+            write("\n")
+        cached = f" ({found.reused_tokens:,} from the cache)" * bool(found.reused_tokens)
+        rate = f" at {found.tokens_per_second:.1f} tokens/s" if found.tokens_per_second else ""
+        self.terminal.say(
+            f"{counted(len(ids), 'token')} read{cached}; first token after {found.first_token_seconds:.2f} s; "
+            f"{found.response_tokens:,} written{rate}",
+            "dim",
+        )
+        if found.finish_reason == "length":
+            is_full = found.response_tokens < self.sampling.max_new_tokens
+            self.terminal.note(f"The reply was cut at {'the length limit' if is_full else '--max_new_tokens'}.")
+        return found
+
+    def chat(self, document: str | None) -> dict[str, Any]:
+        messages: list[Message] = []
+        last: dict[str, Any] = {}
+        self.terminal.say(
+            "Type a message. /clear starts over" + ", with the same file" * bool(document) + "; /exit ends."
+        )
+        while (line := self._next_line()) not in (None, "/exit"):
+            if line == "/clear":
+                messages = []
+            elif line:
+                asked = [*messages, _first_message(None if messages else document, line)]
+                try:
+                    found = self.answer(_encode(self.loaded.trained, asked, False))
+                except Refused as error:  # the chat goes on
+                    self.terminal.note(str(error))
+                else:
+                    messages, last = [*asked, {"role": "assistant", "content": found.response}], found._asdict()
+        return last
+
+    def answer_all(self, questions: Questions, path: Path | None) -> dict[str, Any]:
+        """Only the leader has a `path`."""
+        cut = 0
+        self.terminal.say(f"Writing the replies to {counted(len(questions), 'row')} into {path}")
+        with progress_bar(self.terminal, "replying", len(questions)) as report:
+            for done, question in enumerate(questions, 1):
+                found = reply(self.loaded, question.ids, self.sampling)
+                line = found._asdict() | {"labels": next(iter(question.answers), None), "source": question.place}
+                line |= {"messages": question.messages} if question.messages else {}
+                if path:
+                    _append(path, json.dumps(line, ensure_ascii=False) + "\n", done)
+                cut += found.finish_reason == "length"
+                report(done)
+        if cut:
+            self.terminal.note(f"{cut:,} of the replies were cut short: their finish_reason is length.")
+        self.terminal.say(f"Done. Replies: {path}", "bold")
+        return self.world.everyone.gather({"result_path": str(path), "rows": len(questions)})[0]
+
+    def _next_line(self) -> str | None:
+        line = None
+        if self.world.leads:
+            self.terminal.console.print("\n>>> ", end="", style="bold")
+            with suppress(EOFError):
+                line = input().strip() if sys.stdin else None
+        return self.world.everyone.gather(line)[0]
+
+
+def _first_message(document: str | None, question: str) -> Message:
+    """Joined as a row's document and question are in training."""
+    return {"role": "user", "content": f"{document}\n\n{question}" if document else question}
+
+
+def _encode(trained: Trained, messages: list[Message], may_continue: bool) -> list[int]:
+    is_plain = may_continue and not trained.encoder.tokenizer.chat_template
+    try:
+        ids = trained.encoder.prompt(messages[0]["content"] if is_plain else Conversation(messages, []))
+        check_length(len(ids), trained.limit)
+    except BadRow as error:
+        raise Refused(f"The prompt {error}.") from None
+    return ids
+
+
+def _new_file(name: str | None) -> Path:
+    path = Path(name or f"result/{time.strftime('%Y%m%d-%H%M%S')}.jsonl").expanduser().absolute()
+    if path.is_dir() or (path.is_file() and path.stat().st_size):
+        raise Refused(f"{path} already exists, and would be overwritten. Give another --result_path.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def _append(path: Path, line: str, number: int) -> None:
+    try:
+        with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(line)
+    except OSError as error:
+        raise Failed(f"Cannot write reply {number} to {path}: {error.strerror}. Those before it are there.") from error

@@ -1,0 +1,87 @@
+"""A trained model on its devices, with room for its cache."""
+
+import math
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+from peft import PeftModel
+from transformers import PreTrainedModel
+
+from longspan.engine import copier
+from longspan.engine.anatomy import sizes_of, text_config
+from longspan.engine.disk import offload_folder
+from longspan.engine.memory import CACHE_PAGE
+from longspan.engine.planner import Room
+from longspan.engine.prepare import engine_of, prepare
+from longspan.engine.reader import Reader
+from longspan.engine.settings import Settings, tile_sizes
+from longspan.engine.spread import Spread
+from longspan.engine.store import Shelves
+from longspan.engine.trace import Subject, rough_footprint
+from longspan.engine.trial import check_generation
+from longspan.infer.trained import Trained
+from longspan.models.build import move_ends, wishes_of
+from longspan.models.rope import steady_length
+from longspan.options.schema import SftOptions
+from longspan.parallel.grid import choose_grid
+from longspan.parallel.ranks import Ranks
+from longspan.parallel.world import World
+from longspan.plan.machine import survey
+from longspan.plan.weights import weigh
+
+
+@dataclass(frozen=True)
+class Loaded:
+    trained: Trained
+    model: Any  # with its adapter
+    reader: Reader | None  # None for the stock engine
+    ranks: Ranks  # which all get the same results
+
+    @property
+    def lm(self) -> PreTrainedModel:
+        return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+
+
+def load(trained: Trained, world: World) -> Loaded:
+    """All ranks share each prompt."""
+    blueprint, ranks = trained.blueprint, world.everyone
+    options, device = blueprint.options, blueprint.placement.device
+    if options.engine == "tiled":
+        check_generation(blueprint.skeleton)
+    machine = survey(options, device, world.seat.local_ranks)
+    weights = weigh(blueprint.skeleton, blueprint.source.config, options, bool(machine.host), 1).weights
+    if machine.host and weights > 0.9 * machine.usable and options.engine == "tiled" and options.quant_bits != 8:
+        warnings.warn("The weights do not fit the device, so they wait on the host (--offload_weights).", stacklevel=1)
+        options = options.model_copy(update={"offload_weights": True})
+        trained = replace(trained, blueprint=replace(blueprint, options=options))
+        weights = weigh(blueprint.skeleton, blueprint.source.config, options, True, 1).weights
+    lm = trained.load_base(quiet=not world.leads)
+    model = trained.adapt(lm.requires_grad_(False)).requires_grad_(False)
+    move_ends(lm, device)
+    if options.engine == "stock":
+        return Loaded(trained, model, None, ranks)
+
+    engine = engine_of(prepare(model, attn_impl=options.attn_impl, **vars(wishes_of(options))))
+    engine.room = Room(machine.usable - machine.process - weights, machine.host, machine.disk)
+    engine.spread = Spread(ranks, choose_grid("auto", ranks.size, sizes_of(lm.config).heads).grid)
+    copies, settings = copier.copier_for(device), _settings(lm, options, engine.room, ranks.size)
+    reader = Reader(lm, settings, copies, ranks, engine.parked_layers(lm, copies), steady_length(text_config(lm)))
+    return Loaded(trained, model, reader, ranks)
+
+
+def _settings(model: PreTrainedModel, options: SftOptions, room: Room, ranks: int) -> Settings:
+    """The largest tile that takes half the room at most. The cache's pages get the rest, and then the next tier."""
+    sizes, config, device_type = sizes_of(model.config), text_config(model), model.device.type
+    page = CACHE_PAGE * 2 * sizes.kv_heads * sizes.head * model.dtype.itemsize
+
+    def working(tile: int) -> float:
+        visiting = 5 * (ranks - 1) * tile * sizes.heads * sizes.head * 4  # the other ranks' queries, and their results
+        return rough_footprint(Subject(model, device_type), tile).graph / 2 + visiting
+
+    tiles = tile_sizes(device_type) if options.tile_size == "auto" else [options.tile_size]
+    tile = next((each for each in tiles if working(each) <= room.device / 2), tiles[-1])
+    left = max(0, room.device - working(tile) - (config.num_hidden_layers + 5) * page)  # open pages, and moving ones
+    on_device = {"none": math.inf, "disk": 0, "cpu": 0 if room.host else left}.get(options.offload, left)
+    shelves = Shelves(on_device, 0 if options.offload == "disk" else room.host, offload_folder(options.offload_dir))
+    return Settings(tile, False, shelves=shelves, attn_impl=options.attn_impl)

@@ -1,0 +1,154 @@
+"""The three things that `eval` measures. Each is set up, and so checked, before any weights load."""
+
+import math
+import statistics
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from longspan.data.batches import collate
+from longspan.data.dataset import load_data
+from longspan.data.formats.read import read_text
+from longspan.data.questions import Questions
+from longspan.engine.prepare import engine_of
+from longspan.engine.stream import IGNORE
+from longspan.errors import Failed, Refused
+from longspan.infer.loaded import Loaded
+from longspan.infer.needle import Haystack
+from longspan.infer.reply import Reply, Sampling, reply
+from longspan.infer.scores import exact_match, f1
+from longspan.infer.trained import Trained
+from longspan.options.schema import EvalOptions
+
+Report = Callable[[int], None]
+
+_BINS, _NEW_TOKENS, _LONGEST_NEEDLE = 16, 64, 8192
+
+
+class Task(Protocol):
+    size: int  # what `run` reports its progress in
+    notices: list[str]
+
+    def run(self, loaded: Loaded, report: Report) -> dict[str, Any]: ...
+
+
+class Loss:
+    """Of the tokens that training would count, through the training engine, which needs no cache."""
+
+    def __init__(self, trained: Trained, sources: list[str], _: EvalOptions) -> None:
+        changes = {"dataset": sources, "val_dataset": [], "max_length": trained.limit}
+        data = load_data(trained.blueprint.options.model_copy(update=changes), trained.encoder, quiet=True)
+        self._rows, self.notices, self.size = data.documents, data.notices, int(data.documents.lengths.sum())
+
+    def run(self, loaded: Loaded, report: Report) -> dict[str, Any]:
+        longest, device = int(self._rows.lengths.max()), loaded.trained.blueprint.placement.device
+        width, done = math.ceil(longest / _BINS), 0
+        sums = torch.zeros(2, _BINS, dtype=torch.float64, device=device)  # of losses, and of tokens
+
+        def add(positions: Tensor, losses: Tensor) -> None:
+            sums.index_add_(1, (positions + 1) // width, torch.stack([losses, torch.ones_like(losses)]).double())
+
+        for row in self._rows:
+            if row.trained:
+                batch = collate([row], device)
+                (_tiled_losses if loaded.reader else _stock_losses)(loaded, batch, add)
+            report(done := done + len(row))
+        losses, counts = (loaded.ranks.sum(sums) if loaded.reader else sums).tolist()
+        if not math.isfinite(loss := sum(losses) / sum(counts)):
+            raise Failed("The loss is not finite. Avoid --torch_dtype float16, or use an earlier checkpoint.")
+        bins = [
+            {"from": at * width, "to": min((at + 1) * width, longest) - 1, "tokens": int(count), "loss": total / count}
+            for at, (total, count) in enumerate(zip(losses, counts, strict=True))
+            if count
+        ]
+        return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": int(sum(counts)), "by_position": bins}
+
+
+class Answers:
+    def __init__(self, trained: Trained, sources: list[str], options: EvalOptions) -> None:
+        self._questions = Questions(sources, trained.blueprint.options, trained.encoder, trained.limit)
+        self._sampling = Sampling(options.max_new_tokens or _NEW_TOKENS)
+        self.size, self.notices = len(self._questions), self._questions.notices
+
+    def run(self, loaded: Loaded, report: Report) -> dict[str, Any]:
+        rows: list[dict[str, Any]] = []
+        for question in self._questions:
+            found, answers = _fresh_reply(loaded, question.ids, self._sampling), question.answers
+            scores = (
+                {"exact_match": exact_match(found.response, answers), "f1": f1(found.response, answers)}
+                if answers
+                else {}
+            )
+            rows.append({"source": question.place, "answers": answers, **scores, **found._asdict()})
+            report(len(rows))
+        scored = [row for row in rows if row["answers"]]
+        means = {name: statistics.fmean(row[name] for row in scored) for name in ("exact_match", "f1") if scored}
+        return means | {"rows_scored": len(scored), "replies": rows}
+
+
+class Needles:
+    def __init__(self, trained: Trained, _: list[str], options: EvalOptions) -> None:
+        self._options, self._sampling = options, Sampling(options.max_new_tokens or _NEW_TOKENS // 2)
+        most = trained.limit and trained.limit - self._sampling.max_new_tokens
+        top = min(filter(None, [most, _LONGEST_NEEDLE]))
+        self._lengths = sorted(set(options.needle_lengths)) or [top * quarter // 4 for quarter in range(1, 5)]
+        if most is not None and self._lengths[-1] > most:
+            raise Refused(
+                f"With its reply, a prompt of {self._lengths[-1]:,} tokens is over the limit of {trained.limit:,}. "
+                f"Use --needle_lengths up to {most}, or add --rope_scaling yarn --max_model_len N."
+            )
+        text = options.haystack and read_text(options.haystack, trained.blueprint.options.dataset_encoding)
+        self._haystack, self._depths = Haystack(trained, text, self._lengths[-1]), sorted(set(options.needle_depths))
+        self._haystack.check(self._lengths[0])
+        self.size, self.notices = sum(self._lengths) * len(self._depths) * options.needle_trials, list[str]()
+
+    def run(self, loaded: Loaded, report: Report) -> dict[str, Any]:
+        rows: list[dict[str, Any]] = []
+        for length, depth, code, ids in self._haystack.needles(
+            self._lengths, self._depths, self._options.needle_trials
+        ):
+            found = _fresh_reply(loaded, ids, self._sampling)
+            is_found = code in found.response.replace(",", "")
+            rows.append({"length": length, "depth": depth, "code": code, "found": is_found, **found._asdict()})
+            report(sum(row["length"] for row in rows))
+        grid = [
+            [
+                statistics.fmean(x["found"] for x in rows if (x["length"], x["depth"]) == (length, depth))
+                for length in self._lengths
+            ]
+            for depth in self._depths
+        ]
+        accuracy = statistics.fmean(row["found"] for row in rows)
+        return {"accuracy": accuracy, "lengths": self._lengths, "depths": self._depths, "grid": grid, "replies": rows}
+
+
+TASKS: dict[str, Callable[[Trained, list[str], EvalOptions], Task]] = {
+    "loss": Loss,
+    "answers": Answers,
+    "needle": Needles,
+}
+
+
+def _fresh_reply(loaded: Loaded, ids: list[int], sampling: Sampling) -> Reply:
+    """With an empty cache, so that the time to the first token is that of the whole prompt."""
+    if loaded.reader:
+        loaded.reader.forget()
+    return reply(loaded, ids, sampling)
+
+
+@torch.no_grad()
+def _tiled_losses(loaded: Loaded, batch: dict[str, Tensor], add: Callable[[Tensor, Tensor], None]) -> None:
+    engine_of(loaded.model).on_losses = add
+    loaded.model(**batch)
+
+
+@torch.no_grad()
+def _stock_losses(loaded: Loaded, batch: dict[str, Tensor], add: Callable[[Tensor, Tensor], None]) -> None:
+    logits, targets = loaded.model(input_ids=batch["input_ids"], use_cache=False).logits[0], batch["labels"][0, 1:]
+    for positions in (targets != IGNORE).nonzero().flatten().split(1024):
+        add(
+            positions,
+            torch.nn.functional.cross_entropy(logits[positions].float(), targets[positions], reduction="none"),
+        )

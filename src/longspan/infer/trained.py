@@ -1,0 +1,139 @@
+"""From a checkpoint to the model as it was trained: its base, quantisation, template and RoPE scaling."""
+
+import json
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+from safetensors import SafetensorError
+from transformers import AutoTokenizer, PreTrainedModel
+
+from longspan.data.encode import Encoder
+from longspan.errors import Refused, first_line, paths_checked
+from longspan.models.blueprint import Blueprint, draw_up
+from longspan.models.build import load_weights
+from longspan.models.placement import choose_placement
+from longspan.models.quantise import ready_for_training, require_bitsandbytes
+from longspan.models.rope import dynamic_reach
+from longspan.models.source import has_tokenizer
+from longspan.models.stored import fingerprint
+from longspan.options.resolve import check_values, complete
+from longspan.options.schema import USED, SftOptions
+from longspan.train.checkpoint import STATE, checkpoints_in
+from longspan.train.manifest import FORMAT_VERSION, find_damaged_weights
+
+# Never trust_remote_code: a folder from someone else must not be able to switch it on.
+_OF_ADAPTERS = ("model", "use_hf", "rope_scaling", "quant_bits", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
+
+
+@dataclass(frozen=True)
+class Trained:
+    """All but the weights."""
+
+    blueprint: Blueprint
+    checkpoint: Path | None
+    adapter: Path | None  # the checkpoint, if that is what it holds
+    encoder: Encoder
+    limit: int | None  # of a prompt and its reply together
+    notices: list[str]
+    base_is_named: bool  # by the user, who then knows better than the checkpoint
+
+    @property
+    def name(self) -> str:
+        return str(self.adapter or self.blueprint.source.name)
+
+    def load_base(self, quiet: bool = False) -> PreTrainedModel:
+        source, options = self.blueprint.source, self.blueprint.options
+        model = load_weights(source.name, source, options, self.blueprint.placement, quiet)
+        ready_for_training(model)
+        saved = self.adapter and _read_json(self.adapter / STATE).get("model")
+        if saved and fingerprint(source.name) not in (None, saved):
+            problem = f"The weights of {source.name} differ from those that {self.adapter} was trained on."
+            if not self.base_is_named:
+                raise Refused(f"{problem} Give the right model as --model, or this one to use it regardless.")
+            warnings.warn(problem, stacklevel=1)
+        given = model.generation_config.eos_token_id
+        stops = [*(given if isinstance(given, list) else [given]), getattr(source.tokenizer, "eos_token_id", None)]
+        stops = [token for token in dict.fromkeys([*stops, self.encoder.end_of_turn()]) if token is not None]
+        model.generation_config.eos_token_id = stops or None
+        return model
+
+    def adapt(self, model: PreTrainedModel, in_fp32: bool = False) -> Any:
+        if not self.adapter:
+            return model.eval()
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", "Found missing adapter keys")  # PEFT would leave them at zero
+                return PeftModel.from_pretrained(model, str(self.adapter), autocast_adapter_dtype=in_fp32).eval()
+        except (OSError, SafetensorError, ValueError, TypeError, KeyError, RuntimeError, UserWarning) as error:
+            raise Refused(
+                f"The adapter in {self.adapter} does not load into {self.blueprint.source.name}: "
+                f"{first_line(error)[:200]}. Give the model that it was trained on as --model."
+            ) from error
+
+
+def find_trained(command: str, adapters: str | None, asked: SftOptions, device_type: str = "auto") -> Trained:
+    """What is set in `asked` overrides the checkpoint."""
+    given = asked.model_dump(exclude_unset=True)
+    if not adapters and asked.model and (Path(asked.model).expanduser() / "args.json").is_file():
+        adapters = given.pop("model")
+    if not (adapters or asked.model):
+        raise Refused("No model was named. Add --adapters with a checkpoint, or --model with a hub id or a folder.")
+    idle = sorted(given.keys() - {*USED[command], "dataset", "ddp_timeout", "tp_size", "dataset_cache_dir"})
+    notices = [f"`{command}` does not use --{', --'.join(idle)}."] * bool(idle)
+    given = {name: value for name, value in given.items() if name not in idle}
+    with paths_checked():
+        checkpoint = _checked(Path(adapters).expanduser().absolute()) if adapters else None
+        adapter = checkpoint if checkpoint and (checkpoint / "adapter_config.json").exists() else None
+        saved = _saved_options(checkpoint, bool(adapter), given, command) if checkpoint else {}
+        if checkpoint and not adapter:
+            given.pop("model", None)  # the checkpoint holds every weight
+        options = complete(check_values(saved | given | {"tp_size": 1})[0], needs_data=False)
+        blueprint = draw_up(options, choose_placement(options.torch_dtype, device_type=device_type))
+        require_bitsandbytes(blueprint.options)
+        source = blueprint.source
+        if adapter and has_tokenizer(adapter):
+            tokenizer = AutoTokenizer.from_pretrained(adapter, trust_remote_code=options.trust_remote_code)
+            blueprint = replace(blueprint, source=(source := replace(source, tokenizer=tokenizer)))
+        encoder = Encoder(source.tokenizer, source.text.vocab_size, blueprint.options, datetime.now())
+    limit = options.max_model_len or dynamic_reach(source.text) or blueprint.options.max_model_len
+    limit = min(filter(None, [limit, options.max_length]), default=None)
+    return Trained(blueprint, checkpoint, adapter, encoder, limit, notices + blueprint.notices, "model" in given)
+
+
+def _checked(folder: Path) -> Path:
+    if not any((folder / name).is_file() for name in ("adapter_config.json", "config.json")):
+        inside = checkpoints_in(folder) or sorted(folder.glob("v*/checkpoint-*"), key=lambda x: -x.stat().st_mtime)
+        remedy = f"Give one, such as {inside[0]}" if inside else "Give a checkpoint-N folder of a run"
+        raise Refused(f"{folder} {'is not a checkpoint' if folder.exists() else 'does not exist'}. {remedy}.")
+    if damage := find_damaged_weights(folder):
+        raise Refused(f"Cannot use {folder}: {damage}. Copy it again, or use another checkpoint.")
+    return folder
+
+
+def _saved_options(checkpoint: Path, is_adapter: bool, given: dict[str, Any], command: str) -> dict[str, Any]:
+    """ms-swift's args.json has the same names for these, and a bare PEFT adapter names its base."""
+    arguments = _read_json(checkpoint / "args.json")
+    if arguments.get("format_version", 0) > FORMAT_VERSION:
+        raise Refused(f"{checkpoint} was written by longspan in a newer format. Upgrade longspan.")
+    names = ["system", *(_OF_ADAPTERS if is_adapter else ())]
+    if is_adapter and arguments.get("rope_scaling") and "rope_scaling" not in given:
+        names.append("max_model_len")
+    if arguments.get("quant_bits") or command == "export":  # weights are rounded to it before they are quantised
+        names.append("torch_dtype")
+    base = _read_json(checkpoint / "adapter_config.json").get("base_model_name_or_path")
+    found = {name: arguments[name] for name in names if arguments.get(name) is not None}
+    return {"model": base if is_adapter else str(checkpoint)} | found
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    with suppress(ValueError):
+        if isinstance(content := json.loads(path.read_bytes()), dict):
+            return content
+    raise Refused(f"{path} is damaged: it is not a JSON object. Copy it again, or use another checkpoint.")

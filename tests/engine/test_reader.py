@@ -1,0 +1,131 @@
+"""Tiled prefill and the paged cache, against stock `generate`."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from longspan.engine import memory
+from longspan.engine.copier import copier_for
+from longspan.engine.reader import Reader
+from longspan.engine.settings import Settings
+from longspan.engine.store import Shelves
+from longspan.models.rope import steady_length
+from longspan.parallel.ranks import Ranks
+from tests.copier import DelayedCopier
+from tests.families import FEATURES, LONGROPE, family_model
+from tests.helpers import Shapes, random_ids
+from tests.ranks import in_group
+
+pytestmark = pytest.mark.filterwarnings("ignore:A soft-cap")
+KINDS = ["llama", "gemma3_text", "qwen3_5_text"]  # dense, windows beside full attention, hybrid
+
+
+@pytest.fixture(autouse=True)
+def small_pages():
+    with mock.patch.object(memory, "CACHE_PAGE", 8):
+        yield
+
+
+def reader_of(model, tile, shelves=Shelves(), copier=None, ranks=None):  # noqa: B008
+    settings, steady = Settings(tile, False, shelves=shelves), steady_length(model.config.get_text_config())
+    return Reader(model.eval(), settings, copier or copier_for(model.device), ranks, steady_length=steady)
+
+
+def assert_as_stock(model, reader, ids, count=6):
+    """Returns the prompt with the reply."""
+    prompt = torch.tensor([ids], device=model.device)
+    stock = model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=count,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    tokens = []
+    with reader.running():
+        for wanted in stock.logits:
+            logits = reader.step(tokens[-1]) if tokens else reader.read(ids)
+            assert (logits - wanted[0]).norm() <= 1e-4 * wanted.norm()
+            tokens.append(int(logits.argmax()))
+    assert ids + tokens == stock.sequences[0].tolist()
+    return ids + tokens
+
+
+@pytest.mark.parametrize("family", FEATURES)
+def test_every_family_replies_as_stock(device, family):
+    # The stock cache keeps everything for a window of 1.
+    model = family_model(family, device=device, **{"sliding_window": 2} if family == "qwen3" else {})
+    for tile in (1, 5, 64) if family in KINDS else (7,):
+        assert_as_stock(model, reader_of(model, tile), random_ids(43).tolist())
+
+
+@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("tier", ["host", "disk", "all"])
+def test_the_cache_can_wait_in_every_tier(device, family, tier, tmp_path):
+    model = family_model(family, device=device)
+    shelves = {"host": Shelves(0, 1e9), "disk": Shelves(0, 0, tmp_path), "all": Shelves(2100, 2100, tmp_path)}[tier]
+    reader = reader_of(model, 6, shelves, DelayedCopier(device) if device.type == "cpu" else None)
+    ids = assert_as_stock(model, reader, random_ids(70).tolist(), 12)
+    store = reader._memory._store
+    assert any(not torch.is_tensor(entry) for entry in store._entries.values())
+    assert bool(store._disk) == (tier != "host")
+    assert_as_stock(model, reader, [*ids[:67], 1, 2, 3])
+    assert reader.reused > 60
+
+
+def follow_ups(model, reader):
+    ids = assert_as_stock(model, reader, random_ids(61).tolist())
+    for prompt, least in (([*ids, 5, 6, 7, 8, 9], 66), ([*ids[:69], 3], 66), (ids[:67], 56), ([*ids[:20], 4], 0)):
+        assert_as_stock(model, reader, prompt)
+        assert reader.reused >= least
+    assert_as_stock(model, reader, [7])
+
+
+@pytest.mark.parametrize("family", [*KINDS, "llama4_text"])
+def test_a_prompt_that_begins_like_the_last_is_not_read_again(family):
+    model = family_model(family)
+    follow_ups(model, reader_of(model, 4))
+
+
+def on_ranks(device):
+    ranks = Ranks(dist.group.WORLD)
+    with mock.patch.object(memory, "CACHE_PAGE", 8):
+        for family in [*KINDS, "gpt_oss", "gemma4_text", "llama4_text"]:
+            model = family_model(family, device=device)
+            follow_ups(model, reader_of(model, 2, ranks=ranks))
+        reader = reader_of(model := family_model("llama", device=device), 16, Shelves(0, 0), ranks=ranks)
+        assert_as_stock(model, reader, random_ids(55).tolist())
+    return {cache.length for cache, _ in reader._memory._layers.values()}
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_share_the_prompt_and_the_cache(ranks):
+    assert in_group(ranks, on_ranks) == [{60 // ranks}] * ranks
+
+
+@pytest.mark.parametrize("rope", [LONGROPE, {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}])
+def test_frequencies_that_follow_the_length(rope):
+    is_long = rope is LONGROPE
+    limit = {"original_max_position_embeddings" if is_long else "max_position_embeddings": 16}
+    model = family_model("phi3" if is_long else "llama", rope_parameters=dict(rope), sliding_window=None, **limit)
+    reader, ids = reader_of(model, 5), random_ids(50).tolist()
+    for length in (8, 30, 50):
+        assert_as_stock(model, reader, ids[:length])
+    assert reader.reused == (30 if is_long else 0)
+    if is_long:  # past the threshold the whole prompt takes the other table
+        with reader.running():
+            reader.read(ids[:16])
+            found = reader.step(ids[16])
+        torch.testing.assert_close(found, model(torch.tensor([ids[:17]])).logits[0, -1], atol=1e-4, rtol=1e-4)
+
+
+def test_nothing_grows_with_the_prompt_and_a_window_forgets():
+    reader, ids = reader_of(family_model("mistral"), 4), random_ids(200).tolist()
+    with reader.running(), Shapes() as shapes:
+        reader.read(ids)
+    assert max(size for shape in shapes.seen for size in shape if size != 97) <= 48  # the MLP's width
+    assert {shape.numel() for shape in shapes.seen if 97 in shape} == {97}
+    assert len(reader._memory._store._entries) <= 2 * 3

@@ -1,0 +1,93 @@
+import json
+from unittest import mock
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForImageTextToText, AutoTokenizer, BitsAndBytesConfig
+
+from longspan import Failed, Refused
+from longspan.cli import main
+from longspan.infer.export import export
+from tests.families import family_model
+from tests.helpers import CHATML, byte_tokenizer, random_ids, stock_model, write_jsonl
+
+IDS = random_ids(1, 40)
+
+
+def assert_same(merged, wanted, base):
+    found, wanted, base = (model.eval()(input_ids=IDS).logits.detach() for model in (merged, wanted, base))
+    assert (found - wanted).norm() < 1e-4 * wanted.norm() < 0.1 * (base - wanted).norm()
+
+
+@pytest.mark.filterwarnings("ignore:.*tie", "ignore:Setting `save_embedding")
+@pytest.mark.parametrize(
+    ("options", "stays_tied"),
+    [
+        ({}, True),
+        ({"use_dora": True}, True),
+        ({"modules_to_save": ["lm_head", "norm"]}, False),
+        ({"modules_to_save": ["embed_tokens"]}, False),
+        ({"target_modules": ["lm_head", "embed_tokens", "q_proj"]}, False),
+    ],
+)
+def test_the_merged_model_is_the_adapted_one(model_folder, train, tmp_path, options, stays_tied):
+    checkpoint = train(**options)
+    assert main(["export", "--adapters", str(checkpoint), "--merge_lora", "true", "--output_dir", str(tmp_path)]) == 0
+    merged = stock_model(tmp_path)
+    assert_same(
+        merged, PeftModel.from_pretrained(stock_model(model_folder), checkpoint).cpu(), stock_model(model_folder)
+    )
+    assert merged.config.tie_word_embeddings == stays_tied
+    assert merged.generation_config.eos_token_id == [byte_tokenizer().eos_token_id]
+    assert AutoTokenizer.from_pretrained(tmp_path).chat_template == CHATML
+
+
+def test_rope_scaling_is_in_the_config(model_folder, train, tmp_path):
+    checkpoint = train(rope_scaling="yarn", max_model_len=2048)
+    merged = stock_model(export(adapters=checkpoint, output_dir=tmp_path / "new" / "model"))
+    rope = json.loads((checkpoint / "args.json").read_text())["rope_scaling"]
+    base = stock_model(model_folder, rope_parameters=rope, max_position_embeddings=2048)
+    unscaled = PeftModel.from_pretrained(stock_model(model_folder), checkpoint).cpu()
+    assert_same(merged, PeftModel.from_pretrained(base, checkpoint).cpu(), unscaled)
+    assert merged.config.max_position_embeddings == 2048
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_qlora_merges_into_the_weights_that_it_was_trained_against(model_folder, train, tmp_path, bits):
+    pytest.importorskip("bitsandbytes")
+    checkpoint = train(tuner_type="qlora") if bits == 4 else train(quant_bits=8)
+    packed = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    packed = packed if bits == 4 else BitsAndBytesConfig(load_in_8bit=True)
+    base = stock_model(model_folder, quantization_config=packed, device_map="cpu").dequantize()
+    unquantised = PeftModel.from_pretrained(stock_model(model_folder), checkpoint).cpu()
+    merged = stock_model(export(adapters=checkpoint, output_dir=tmp_path))
+    assert_same(merged, PeftModel.from_pretrained(base, checkpoint).cpu(), unquantised)
+    assert "quantization_config" not in json.loads((tmp_path / "config.json").read_text())
+
+
+@pytest.mark.parametrize("tuner", ["lora", "full"])
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_a_model_with_a_vision_tower_stays_one(train, tmp_path, family, tuner):
+    (base := family_model(family)).save_pretrained(tmp_path / "base")
+    (tmp_path / "base" / "preprocessor_config.json").write_text("{}")
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": IDS[0].tolist()}])
+    checkpoint = train(model=tmp_path / "base", dataset=rows, tuner_type=tuner, tile_size=16)
+    folder = export(adapters=checkpoint) if tuner == "lora" else checkpoint
+    found, report = AutoModelForImageTextToText.from_pretrained(folder, output_loading_info=True)
+    assert type(found) is type(base) and not report["missing_keys"] and not report["unexpected_keys"]
+    changed = [name for name, x in found.state_dict().items() if not torch.equal(x, base.state_dict()[name])]
+    assert changed and not any("vis" in name or "projector" in name for name in changed)
+    assert (folder / "preprocessor_config.json").exists()
+
+
+def test_nothing_is_overwritten_or_left_half_written(train, tmp_path):
+    (tmp_path / "mine.txt").write_text("mine")
+    with pytest.raises(Refused, match="not empty"):
+        export(adapters=train(), output_dir=tmp_path)
+    with pytest.raises(Refused, match="nothing to export"):
+        export(adapters=train(), merge_lora=False, output_dir=tmp_path / "new")
+    full = mock.patch("longspan.infer.export.copy_processors", side_effect=OSError(28, "No space left on device"))
+    with full, pytest.raises(Failed, match="No space"):
+        export(adapters=train(), output_dir=tmp_path / "new")
+    assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
