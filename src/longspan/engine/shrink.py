@@ -44,13 +44,17 @@ def small_model(kind: type[PreTrainedModel], config: PreTrainedConfig, seed: int
             raise ValueError("it stays large")
     with torch.device("cpu"), torch.random.fork_rng([]):
         model = kind._from_config(copy.deepcopy(config), attn_implementation="eager", dtype=torch.float32)
+    depth = getattr(config.get_text_config(), "num_hidden_layers", 1)
     with torch.no_grad():
         for name, x in model.named_parameters():
             noise = torch.randn(x.shape, generator=generator, device="cpu")
             if name.endswith(("A_log", "dt_bias")):  # a state that fades within a token would hide its loss
                 x.copy_(noise / 2 - 1)
-            else:
-                x.copy_(noise * x.shape[-1] ** -0.5 if x.ndim > 1 else x + noise / 5)
+            elif x.ndim < 2:
+                x.add_(noise / 5)
+            else:  # each layer adds little, or a deep stack would blow rounding up into a difference
+                is_added = re.search(r"(o_proj|out_proj|down_proj)(\.weight)?$", name)
+                x.copy_(noise * x.shape[-1] ** -0.5 / (2 * depth if is_added else 1))
     return model.train()
 
 
@@ -84,10 +88,6 @@ def _value(name: str, value: Any) -> Any:
         return x if not is_size else size if size in (64, VOCABULARY) else min(x, size)
 
     is_indices = "layer" in name and "per_layer" not in name
-    return (
-        value
-        if isinstance(value, list) and is_indices
-        else [cut(x) for x in value]
-        if isinstance(value, list)
-        else cut(value)
-    )
+    if not isinstance(value, list):
+        return cut(value)
+    return value if is_indices else list(map(cut, value))
