@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-install benchmark benchmark-ranks benchmark-memory benchmark-data benchmark-shards
+.PHONY: demo test lint test-install families gpu-check benchmark benchmark-short benchmark-answers benchmark-ranks
 
 demo: .venv/.has-dev
 	$(BIN)/python examples/demo.py
@@ -18,20 +18,27 @@ lint: .venv/.has-dev
 test-install: .venv/.has-dev
 	$(BIN)/pytest tests/install.py
 
+families: .venv/.has-dev
+	$(BIN)/python -m benchmarks.families $(ARGS)
+
+gpu-check: .venv/.has-dev
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+
 benchmark: .venv/.has-bench
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
-benchmark-data: .venv/.has-dev
-	$(BIN)/python -m benchmarks.data $(ARGS)
+benchmark-short: .venv/.has-bench
+	$(BIN)/python -m benchmarks.run --systems longspan-auto plain --lengths 512 --steps 30 $(ARGS)
 
-benchmark-memory: .venv/.has-dev
-	$(BIN)/python -m benchmarks.memory $(ARGS)
-
-benchmark-shards: .venv/.has-dev
-	$(BIN)/python -m benchmarks.shards $(ARGS)
+benchmark-answers: .venv/.has-bench
+	$(BIN)/python -m benchmarks.run --systems longspan-auto alst stock trl --lengths 16384 --labelled 0.05 $(ARGS)
 
 benchmark-ranks: .venv/.has-bench
 	$(BIN)/python -m benchmarks.ranks $(ARGS)
+
+# data, infer, memory, scaling, shards
+benchmark-%: .venv/.has-dev
+	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 .PRECIOUS: .venv/.has-%
 .venv/.has-%: pyproject.toml constraints.txt | $(BIN)/python

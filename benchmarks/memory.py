@@ -9,8 +9,10 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 from benchmarks.run import HERE, WARM_UP_TOKENS, save_random_model, write_rows
 from benchmarks.traces import traces
@@ -22,6 +24,10 @@ SHAPES: dict[str, dict[str, Any]] = {
     "bench": {},
     "one layer": {"num_hidden_layers": 1},
     "deep": {"num_hidden_layers": 24, "hidden_size": 256, "intermediate_size": 704, "vocab_size": 8000},
+    "shallow": {"num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 1024, "vocab_size": 1000},
+    "windowed": {"model_type": "mistral", "sliding_window": 1024},
+    "hybrid": {"model_type": "qwen3_5_text", "head_dim": 64, "linear_num_key_heads": 4, "linear_num_value_heads": 8}
+    | {"linear_key_head_dim": 64, "linear_value_head_dim": 64},
     "tall": {"num_hidden_layers": 40},
     "weightless": {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "vocab_size": 64},
     "wide": {"num_hidden_layers": 2, "hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12}
@@ -73,6 +79,9 @@ class Bench:
             *COMMON.split(),
             *more.split(),
         ]
+
+    def variables(self, **values: str) -> AbstractContextManager[Any]:
+        return mock.patch.dict(os.environ, values)
 
     def sft(self, shape: str, length: int, more: str) -> Run:
         return self.run(self.flags(shape, length, more))

@@ -36,7 +36,7 @@ def deepspeed_ulysses(job: Job) -> list[Step]:
     UlyssesSPAttentionHF.register_with_transformers(model, "sdpa", job.ranks, micro_batch_size=1)
     summed_loss = tile_as_alst(job, model)
 
-    def loss(ids: torch.Tensor) -> torch.Tensor:
+    def loss(ids: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
         size = ids.shape[1] // job.ranks
         start, stop = dist.get_rank() * size, (dist.get_rank() + 1) * size
         positions = torch.arange(start, stop, device=ids.device)[None]
@@ -59,7 +59,7 @@ def ringmaster(job: Job, backend: str) -> list[Step]:
     runtime = rm.setup(config, num_kv_heads=model.config.num_key_value_heads, device_type=job.device, inner_attn="sdpa")
     model.set_attn_implementation(runtime.attn_implementation)
 
-    def loss(ids: torch.Tensor) -> torch.Tensor:
+    def loss(ids: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
         with context_parallel_region({"input_ids": ids, "labels": ids}) as part:
             return model(**part, num_items_in_batch=ids[:, 1:].numel(), use_cache=False).loss
 

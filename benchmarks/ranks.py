@@ -12,7 +12,7 @@ from benchmarks.launch import run_ranks
 from benchmarks.rank_report import TARGET_LENGTH, make_table, missed_targets
 from benchmarks.rank_systems import BASELINE, SYSTEMS
 from benchmarks.report import Measurement, faults, write_results
-from benchmarks.run import HERE, WARM_UP_TOKENS, describe, jobs, make_parser, summarise
+from benchmarks.run import HERE, WARM_UP_TOKENS, allocator, describe, jobs, make_parser, summarise
 from benchmarks.systems import Job
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
@@ -39,7 +39,7 @@ def measure(job: Job, length: int) -> Measurement:
     folder.mkdir(exist_ok=True)
     job.save(folder / "job.json")
     command = [sys.executable, "-m", "benchmarks.rank_systems", str(folder / "job.json")]
-    failed = run_ranks(command, job.ranks, ONE_THREAD, cwd=HERE.parent, logs=folder)
+    failed = run_ranks(command, job.ranks, ONE_THREAD | allocator(job), cwd=HERE.parent, logs=folder)
     # A rank that is ended while it writes leaves an empty file.
     results = [json.loads(text) for path in sorted(folder.glob("*.result")) if (text := path.read_text())]
     if not failed or any("failure" in result for result in results):

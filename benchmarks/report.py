@@ -1,14 +1,30 @@
 """From measurements to a table, a plot and a verdict on the targets."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.systems import SYSTEMS
 
-# The target, as ratios to ALST in one run, and the setting that it is for.
-TARGET_SETTING = {"device": "cpu", "shape": "bench", "tile_size": 1024}
-TARGET_LENGTH, LEAST_SPEED, MOST_MEMORY = 16384, 1.15, 0.8
+
+class Target(NamedTuple):
+    """Ratios to a peer in one run, on a CPU and the bench shape."""
+
+    system: str
+    peer: str
+    length: int
+    labelled: float
+    least_speed: float
+    most_memory: float = math.inf
+
+
+TARGETS = [
+    Target("longspan", "alst", 16384, 1, 1.15, 0.8),
+    Target("longspan-2GiB", "alst", 16384, 1, 1.35, 1),
+    Target("longspan-auto", "plain", 512, 1, 1 / 1.05),
+    *(Target("longspan-auto", peer, 16384, 0.05, 1) for peer in ("alst", "stock", "trl")),
+]
 LOSS_TOLERANCE = {"float32": 1e-3, "bfloat16": 2e-2}
 
 
@@ -31,7 +47,7 @@ def faults(measurements: list[Measurement], setting: dict[str, Any]) -> list[str
     """Crashes, and losses that are not longspan's. A peer that runs out of memory is a result, not a fault."""
     found = []
     for each in measurements:
-        name, ours = f"{each.system} at {each.length:,} tokens", finished(measurements, "longspan", each.length)
+        name, ours = f"{each.system} at {each.length:,} tokens", _ours(measurements, each.length)
         if each.failure and (each.failure != "out of memory" or each.system.startswith("longspan")):
             found.append(f"{name} failed: {each.failure}")
         if each.failure or ours is None:
@@ -62,15 +78,23 @@ def finished(measurements: list[Measurement], system: str, length: int) -> Measu
 
 
 def _missed_targets(measurements: list[Measurement], setting: dict[str, Any]) -> list[str]:
-    ours, alst = (finished(measurements, system, TARGET_LENGTH) for system in ("longspan", "alst"))
-    if not (ours and alst and TARGET_SETTING.items() <= setting.items()):
-        return []
-    found, name = [], f"alst at {TARGET_LENGTH:,} tokens"
-    if alst.seconds / ours.seconds < LEAST_SPEED:
-        found.append(f"Missed target: at least {LEAST_SPEED} times the speed of {name}")
-    if ours.peak_mib / alst.peak_mib > MOST_MEMORY:
-        found.append(f"Missed target: at most {MOST_MEMORY} of the memory of {name}")
+    found = []
+    for system, peer, length, labelled, speed, memory in TARGETS:
+        ours, theirs = (finished(measurements, each, length) for each in (system, peer))
+        if ours and theirs and {"device": "cpu", "shape": "bench", "labelled": labelled}.items() <= setting.items():
+            name = f"{peer} at {length:,} tokens, for {system}"
+            if theirs.seconds / ours.seconds < speed:
+                found.append(f"Missed target: at least {speed:.2f} times the speed of {name}")
+            if ours.peak_mib / theirs.peak_mib > memory:
+                found.append(f"Missed target: at most {memory} of the memory of {name}")
     return found
+
+
+def _ours(measurements: list[Measurement], length: int) -> Measurement | None:
+    """The first of longspan's settings, which the others are compared with."""
+    return next(
+        (m for m in measurements if m.system.startswith("longspan") and m.length == length and not m.failure), None
+    )
 
 
 def _table(measurements: list[Measurement]) -> str:
@@ -79,8 +103,8 @@ def _table(measurements: list[Measurement]) -> str:
         "|--:|---|--:|--:|--:|--:|--:|",
     ]
     for each in measurements:
-        cells = [each.failure] if each.failure else [f"{each.seconds:.1f}", f"{each.peak_mib:,.0f}", f"{each.loss:.4f}"]
-        ours = finished(measurements, "longspan", each.length)
+        cells = [each.failure] if each.failure else [f"{each.seconds:.3g}", f"{each.peak_mib:,.0f}", f"{each.loss:.4f}"]
+        ours = _ours(measurements, each.length)
         if ours and ours is not each and not each.failure:
             cells += [f"{each.seconds / ours.seconds:.2f}x", f"{ours.peak_mib / each.peak_mib:.2f}x"]
         cells += [""] * (5 - len(cells))

@@ -3,6 +3,7 @@
 import argparse
 import json
 import multiprocessing
+import os
 import platform
 import statistics
 import subprocess
@@ -19,6 +20,7 @@ import torch
 
 from benchmarks.report import Measurement, problems, write_report
 from benchmarks.systems import SYSTEMS, Job, Step
+from longspan.cli import HUGE_PAGES
 
 HERE = Path(__file__).parent
 WARM_UP_TOKENS = 256
@@ -54,6 +56,7 @@ def make_parser(description: str, systems: Collection[str]) -> argparse.Argument
     parser.add_argument("--lengths", nargs="+", type=int, help="tokens per row")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="of the weights")
     parser.add_argument("--steps", type=int, help="timed steps per process, after one short warm-up step")
+    parser.add_argument("--labelled", type=float, default=1.0, help="the share of each row, at its end, with labels")
     parser.add_argument("--lora_rank", type=int, help="for every system")
     parser.add_argument("--tile_size", type=int, help="longspan's")
     parser.add_argument("--alst_mlp_tile", type=int, help="tokens per shard of ALST's MLP")
@@ -63,8 +66,11 @@ def make_parser(description: str, systems: Collection[str]) -> argparse.Argument
     return parser
 
 
-def parse_arguments() -> argparse.Namespace:
-    return make_parser(__doc__, SYSTEMS).parse_args()
+def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
+    parser = make_parser(__doc__, SYSTEMS)
+    budget = ["longspan-2GiB"] * (parser.get_default("device") == "cpu")
+    parser.set_defaults(systems=[*budget, "longspan", "alst", "stock", "trl"])
+    return parser.parse_args(words)
 
 
 def save_random_model(shape: Path, dtype: str, device: str, folder: Path) -> None:
@@ -75,10 +81,12 @@ def save_random_model(shape: Path, dtype: str, device: str, folder: Path) -> Non
         AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(shape), dtype=dtype).save_pretrained(folder)
 
 
-def write_rows(path: Path, lengths: list[int], vocabulary: int) -> None:
+def write_rows(path: Path, lengths: list[int], vocabulary: int, labelled: float = 1.0) -> None:
+    """`labelled` is the share of each row, at its end, that has labels."""
     generator = torch.Generator().manual_seed(0)
     rows = (torch.randint(1, vocabulary, (length,), generator=generator).tolist() for length in lengths)
-    path.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
+    masked = ((row, round(len(row) * (1 - labelled))) for row in rows)
+    path.write_text("".join(json.dumps({"input_ids": x, "labels": [-100] * n + x[n:]}) + "\n" for x, n in masked))
 
 
 def jobs(arguments: argparse.Namespace) -> Iterator[tuple[Job, int]]:
@@ -92,16 +100,22 @@ def jobs(arguments: argparse.Namespace) -> Iterator[tuple[Job, int]]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             pool.submit(save_random_model, shape, arguments.dtype, arguments.device, model).result()
         for length in arguments.lengths:
-            write_rows(rows, [WARM_UP_TOKENS] + [length] * arguments.steps, vocabulary)
+            write_rows(rows, [WARM_UP_TOKENS] + [length] * arguments.steps, vocabulary, arguments.labelled)
             for system in arguments.systems:
                 yield Job(system, str(model), str(rows), scratch=f"{scratch}/{system}-{length}", **shared), length
+
+
+def allocator(job: Job) -> dict[str, str]:
+    """What the `longspan` command sets for itself before it imports torch."""
+    return {HUGE_PAGES: "1"} if job.system.startswith("longspan") else {}
 
 
 def measure(job: Job, length: int) -> Measurement:
     path = Path(job.scratch).with_suffix(".json")
     job.save(path)
     command = [sys.executable, "-m", "benchmarks.systems", str(path)]
-    process = subprocess.run(command, cwd=HERE.parent, capture_output=True, text=True, check=False)
+    variables = os.environ | allocator(job)
+    process = subprocess.run(command, cwd=HERE.parent, env=variables, capture_output=True, text=True, check=False)
     if process.returncode:
         print(process.stderr[-2000:], file=sys.stderr)
         return Measurement(job.system, length, failure=f"exit status {process.returncode}")

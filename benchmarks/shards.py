@@ -1,10 +1,8 @@
 """Sharding: measure what a rank holds on a CPU, and trace a 72B model on 64 GPUs that are not there."""
 
 import json
-import os
 import sys
 from collections.abc import Iterator
-from unittest import mock
 
 from benchmarks.memory import Bench, run_parts
 from benchmarks.run import HERE
@@ -21,7 +19,7 @@ def share(bench: Bench) -> Iterator[str]:
     yield "|--:|--:|--:|--:|"
     held = {}
     for ranks in (1, RANKS):
-        with mock.patch.dict(os.environ, {"NPROC_PER_NODE": str(ranks)}):
+        with bench.variables(NPROC_PER_NODE=str(ranks)):
             flags = "--tuner_type full --shard full --tile_size 64"
             peak, bare = (bench.sft(shape, 64, flags).peak / 2**20 for shape in ("tall", "weightless"))
         held[ranks] = peak - bare

@@ -51,6 +51,10 @@ class Step(NamedTuple):
 
 
 def longspan_sft(job: Job, **options: Any) -> list[Step]:
+    return longspan_auto(job, tile_size=job.tile_size, offload="none", **options)
+
+
+def longspan_auto(job: Job, **options: Any) -> list[Step]:
     """The real command, timed by its own log."""
     import longspan
 
@@ -58,8 +62,6 @@ def longspan_sft(job: Job, **options: Any) -> list[Step]:
         model=job.model,
         dataset=[job.rows],
         torch_dtype=job.dtype,
-        tile_size=job.tile_size,
-        offload="none",
         max_length=max(len(row["input_ids"]) for row in job.read_rows()),
         lora_rank=job.lora_rank,
         lora_dropout=0,
@@ -75,9 +77,9 @@ def longspan_sft(job: Job, **options: Any) -> list[Step]:
     return [Step(line["step_time"], line["loss"], line.get("comm_share")) for line in lines]
 
 
-def stock(job: Job) -> list[Step]:
-    model = _checkpointed_model(job)
-    return _train(job, model, lambda ids: model(input_ids=ids, labels=ids, use_cache=False).loss)
+def stock(job: Job, checkpoints: bool = True) -> list[Step]:
+    model = _checkpointed_model(job, checkpoints)
+    return _train(job, model, lambda ids, labels: model(input_ids=ids, labels=labels, use_cache=False).loss)
 
 
 def alst(job: Job) -> list[Step]:
@@ -85,7 +87,9 @@ def alst(job: Job) -> list[Step]:
     os.environ["DS_ACCELERATOR"] = job.device
     model = _checkpointed_model(job)
     summed_loss = tile_as_alst(job, model)
-    return _train(job, model, lambda ids: summed_loss(ids[:, 1:], input_ids=ids) / ids[:, 1:].numel())
+    return _train(
+        job, model, lambda ids, labels: summed_loss(labels[:, 1:], input_ids=ids) / (labels[:, 1:] >= 0).sum()
+    )
 
 
 def tile_as_alst(job: Job, model: Any) -> Callable[..., torch.Tensor]:
@@ -155,9 +159,12 @@ def trl(job: Job) -> list[Step]:
 
 
 SYSTEMS: dict[str, tuple[str, Callable[[Job], list[Step]]]] = {
-    "longspan": ("longspan", longspan_sft),
+    "longspan": ("longspan, tiles of fixed size", longspan_sft),
+    "longspan-auto": ("longspan, defaults", longspan_auto),
+    "longspan-2GiB": ("longspan, `--device_memory 2GiB`", partial(longspan_auto, device_memory="2GiB")),
     "alst": ("DeepSpeed ALST", alst),
     "stock": ("transformers + PEFT", stock),
+    "plain": ("transformers + PEFT, no checkpointing", partial(stock, checkpoints=False)),
     "trl": ("TRL SFTTrainer", trl),
 }
 
@@ -174,24 +181,25 @@ def _lora(job: Job) -> Any:
     return LoraConfig(r=job.lora_rank, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
 
 
-def _checkpointed_model(job: Job) -> Any:
+def _checkpointed_model(job: Job, checkpoints: bool = True) -> Any:
     from peft import get_peft_model
 
     model = _base_model(job)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    if checkpoints:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     torch.manual_seed(0)  # every rank must start from the same adapters
     # Adapters in the model's dtype are the fastest and smallest setting.
     return get_peft_model(model, _lora(job), autocast_adapter_dtype=False).train()
 
 
-def _train(job: Job, model: torch.nn.Module, loss_of: Callable[[torch.Tensor], torch.Tensor]) -> list[Step]:
+def _train(job: Job, model: torch.nn.Module, loss_of: Callable[..., torch.Tensor]) -> list[Step]:
     """On several ranks, `loss_of` gives this rank's share of the row's mean loss."""
     trained = [p for p in model.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(trained, LEARNING_RATE)
     steps = []
     for row in job.read_rows():
         start = _now(job)
-        loss = loss_of(torch.tensor([row["input_ids"]], device=job.device))
+        loss = loss_of(*(torch.tensor([row[name]], device=job.device) for name in ("input_ids", "labels")))
         loss.backward()
         if job.ranks > 1:
             loss = loss.detach()

@@ -1,6 +1,7 @@
 """The `longspan` command. Options are checked before torch is imported, so help and typos are answered at once."""
 
 import io
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -12,6 +13,7 @@ from longspan.options.read import read_command_line
 from longspan.options.resolve import check_command_values
 from longspan.options.schema import COMMANDS
 
+HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # spares a CPU run half its page faults; PyTorch reads it as it is imported
 _FUNCTIONS = {
     "sft": "longspan.train.run:sft",
     "plan": "longspan.plan.command:plan",
@@ -28,6 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 done, 1 failed, 2 refused, 130 interrupted."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a user's text may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    if sys.platform == "linux" and "torch" not in sys.modules:
+        os.environ.setdefault(HUGE_PAGES, "1")
     try:
         return _run(list(sys.argv[1:] if arguments is None else arguments))
     except (Refused, Failed, KeyboardInterrupt) as error:
@@ -42,7 +46,7 @@ def _run(words: list[str]) -> int:
     if words == ["--version"]:
         print(f"longspan {__version__}")
     elif command not in (*COMMANDS, None):
-        raise Refused(f"There is no command {command!r} in this version. Use one of: {', '.join(COMMANDS)}.")
+        raise Refused(f"There is no command {command!r}. Use `longspan sft`, or another: see `longspan --help`.")
     elif command is None or {"-h", "--help"} & set(words):
         print(command_help(command))
     else:

@@ -1,9 +1,12 @@
+import time
+from unittest import mock
+
 import pytest
 import torch
 
 from longspan import Refused
 from longspan.attention.cpu import CpuKernel
-from longspan.attention.select import Heads, choose_kernel, first_correct
+from longspan.attention.select import Heads, choose_kernel, fastest_correct, first_correct
 
 HEADS = Heads(torch.device("cpu"), torch.float32, 4, 2, 16)
 
@@ -63,3 +66,26 @@ def test_auto_finds_a_fused_kernel_without_using_the_global_generator(device, dt
 def test_a_kernel_that_cannot_run_here_is_refused(attn_impl):
     with pytest.raises(Refused, match=f"{attn_impl}.*auto"):
         choose_kernel(attn_impl, HEADS)
+
+
+@pytest.mark.parametrize(
+    ("attn_impl", "line"), [("flash_attention_3", "hopper"), ("flash_attention_4", "flash-attn-4")]
+)
+def test_a_missing_package_is_named_with_its_install_line(attn_impl, line):
+    missing = mock.patch("longspan.attention.select.find_spec", return_value=None)
+    with missing, pytest.raises(Refused, match=f"pip install.*{line}"):
+        choose_kernel(attn_impl, HEADS)
+
+
+def test_auto_takes_the_fastest_that_is_right():
+    class Slow(CpuKernel):
+        name = "slow"
+
+        def forward(self, q, *args):
+            clock[0] += 1
+            return super().forward(q, *args)
+
+    clock, short = [0.0], mock.patch("longspan.attention.select._TIMED_TOKENS", 32)
+    with short, mock.patch.object(time, "perf_counter", lambda: clock[0]), pytest.warns(UserWarning, match="faulty"):
+        kernel, reason = fastest_correct([Slow(), WrongForward(), CpuKernel()], HEADS)
+    assert kernel.name == "cpu-flash" and "the fastest of slow" in reason

@@ -36,9 +36,9 @@ def stored(monkeypatch):
     """Gives the bytes of all tensors ever stored that are still alive, with the cycle collector off."""
     storages, put = [], Store.put
 
-    def watched(store, key, tensor, **more):
-        storages.append(weakref.ref(tensor.untyped_storage()))
-        put(store, key, tensor, **more)
+    def watched(store, key, tensor, often=False):
+        storages.extend([weakref.ref(tensor.untyped_storage())] * (type(store) is Store))  # not a trace's
+        put(store, key, tensor, often)
 
     monkeypatch.setattr(Store, "put", watched)
     gc.disable()

@@ -59,6 +59,7 @@ def under_deepspeed(device):
     os.environ["DS_ACCELERATOR"] = device.type
     import deepspeed
 
+    deepspeed.comm.torch.build_shm_op = lambda: None  # a shortcut for CPUs, which takes minutes to compile
     for stage in (2, 3):
         for lora, tied in CASES[1:]:
             model = tiny_model(lora=lora, device=device, tie_word_embeddings=tied)

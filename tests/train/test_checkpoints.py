@@ -124,7 +124,7 @@ def test_rotation_keeps_the_newest_and_the_best(options, monkeypatch, limit, bes
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(options, monkeypatch):
-    save_file = longspan.train.checkpoint.save_file
+    save_file = longspan.train.state.save_file
 
     def until_full(tensors, path):
         if saved_steps(options["output_dir"]):
@@ -133,7 +133,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(options, monkeypatch):
 
     options |= {"save_steps": 2, "save_total_limit": 1}
     with monkeypatch.context() as patch:
-        patch.setattr("longspan.train.checkpoint.save_file", until_full)
+        patch.setattr("longspan.train.state.save_file", until_full)
         with pytest.raises(Failed, match="No space left"):
             longspan.sft(**options)
     assert [path.name for path in options["output_dir"].iterdir() if path.is_dir()] == ["checkpoint-2"]

@@ -81,7 +81,7 @@ def check_against_stock(ranks, runs, tmp_path):
         assert_match((line["loss"], {name: torch.from_numpy(x) for name, x in found.items()}), wanted)
         norm = torch.cat([x.flatten() for x in wanted[1].values()]).norm().item()
         assert line["grad_norm"] == pytest.approx(norm, rel=1e-4)
-        assert norm > 1  # so the first step was clipped
+        assert norm > run.get("max_grad_norm", 1)  # so the first step was clipped
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_every_listed_family_splits_and_adapters_of_every_kind_shard(options, tm
         adapted | wide | {"shard": "full", "use_dora": True} | DATA_2,
         adapted | {"shard": "full", "offload_optimizer": True, "lora_rank": 1} | DATA_2,
     ]
-    check_against_stock(2, [options | run for run in runs], tmp_path)
+    check_against_stock(2, [options | run | {"max_grad_norm": 0.01} for run in runs], tmp_path)
 
 
 def train_each(runs):

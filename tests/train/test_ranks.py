@@ -16,9 +16,10 @@ import longspan
 from longspan import Failed, Refused
 from longspan.cli import main
 from longspan.data.batches import deal
+from longspan.parallel.ranks import Ranks
 from longspan.train.checkpoint import Saver
 from longspan.train.loop import Loop
-from longspan.train.manifest import find_damage
+from longspan.train.manifest import find_damage, seal
 from longspan.train.setup import load_data, set_up
 from tests.helpers import chat, flags, read_log, relative_error, write_jsonl
 from tests.ranks import on_ranks, started
@@ -120,12 +121,11 @@ def test_a_checkpoint_from_before_ranks_resumes_on_them(options, tmp_path):
     whole = longspan.sft(**options | {"gradient_accumulation_steps": 3, "save_steps": 2})
     old = shutil.copytree(whole.output_dir / "checkpoint-2", tmp_path / "old/checkpoint-2")
     new_keys = {"rows_per_step", "sequence_parallel_size", "sequence_parallel_mode", "ddp_timeout"}
-    manifest = json.loads((old / "manifest.json").read_text())
+    (old / "manifest.json").unlink()
     for name in ("args.json", "training/state.json"):
         content = json.loads((old / name).read_text())
         (old / name).write_text(json.dumps({key: content[key] for key in content.keys() - new_keys}))
-        del manifest["files"][name]
-    (old / "manifest.json").write_text(json.dumps(manifest))
+    seal(old, Ranks())
     (resumed,), _ = on_ranks(2, train_each, [{"resume_from_checkpoint": old}])
     assert relative_error(weights(resumed.checkpoint), weights(whole.checkpoint)) < 1e-5
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from longspan.attention.kernel import Kernel, sum_dtype
+from longspan.attention.kernel import Kernel, Runs, sum_dtype
 
 
 class Span(NamedTuple):
@@ -64,9 +64,9 @@ def attend(
     out, lse = q.new_empty(q.shape, dtype=wide), q.new_empty(q.shape[:2], dtype=wide)
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
         q = q.contiguous()
-        for page, rows, keys, shape in _blocks(pages, spans, kernel.block_size, window):
+        for page, rows, keys, shape in _blocks(pages, spans, kernel, window):
             block_out, block_lse = _call(kernel.forward, shape, scale, q[rows], page.k[keys], page.v[keys])
-            if shape is _Shape.DIAGONAL:
+            if shape is _Shape.DIAGONAL or isinstance(shape, Runs):
                 out[rows], lse[rows] = block_out, block_lse
             else:
                 merge(out[rows], lse[rows], block_out, block_lse)
@@ -107,7 +107,7 @@ def attend_backward(
     dq = q.new_zeros(q.shape, dtype=sum_dtype(q.dtype))
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
         grad, q, out = grad.contiguous(), q.contiguous(), out.contiguous()
-        for (_, k, v, dk, dv), rows, keys, shape in _blocks(pages, spans, kernel.block_size, window):
+        for (_, k, v, dk, dv), rows, keys, shape in _blocks(pages, spans, kernel, window):
             assert dk is not None and dv is not None
             parts = _call(kernel.backward, shape, scale, grad[rows], q[rows], k[keys], v[keys], out[rows], lse[rows])
             for total, part in zip((dq[rows], dk[keys], dv[keys]), parts, strict=True):
@@ -138,39 +138,63 @@ class _Shape(Enum):
     EDGE = auto()  # a square at the far end of a window, in which a query sees the keys from its own place on
 
 
-def _call(method: Callable[..., Sequence[Tensor]], shape: _Shape, scale: float, *tensors: Tensor) -> Sequence[Tensor]:
+_Block = tuple[int, int, int, int, _Shape]  # first and last query, first and last key
+
+
+def _call(
+    method: Callable[..., Sequence[Tensor]], shape: _Shape | Runs, scale: float, *tensors: Tensor
+) -> Sequence[Tensor]:
     """Read backwards an edge is causal, so every kernel can do windows."""
     if shape is _Shape.EDGE:
         return [x.flip(0) for x in method(*(x.flip(0) for x in tensors), True, scale)]
-    return method(*tensors, shape is _Shape.DIAGONAL, scale)
+    return method(*tensors, shape if isinstance(shape, Runs) else shape is _Shape.DIAGONAL, scale)
 
 
 def _blocks(
-    pages: Iterable[Page], spans: Sequence[Span], size: int, window: int | None
-) -> Iterator[tuple[Page, slice, slice, _Shape]]:
+    pages: Iterable[Page], spans: Sequence[Span], kernel: Kernel, window: int | None
+) -> Iterator[tuple[Page, slice, slice, _Shape | Runs]]:
     """(page, query rows, its keys, their shape) for each kernel call. A run of queries meets its diagonal first.
 
     Every query sees at least one key of every block that it meets, so no LSE is ever that of an empty row.
     """
-    reach = window or sys.maxsize
-    for page in pages:
-        row, first, end = 0, page.start, page.start + len(page.k)
-        for span in spans:
-            for start in range(span.start, span.stop, min(size, reach)):
-                stop, earliest = min(start + min(size, reach), span.stop), max(span.origin, first)
-                blocks = [(start, stop, start, stop, _Shape.DIAGONAL)] * (start < end)
-                last = min(start, end)
-                seen_by_all = range(max(earliest, stop - reach), last, size)
-                blocks += [(start, stop, past, min(past + size, last), _Shape.FULL) for past in seen_by_all]
-                low, high = max(earliest, start + 1 - reach), min(stop - reach, end)
-                if low < high:
-                    blocks += [(start, low + reach - 1, low, high, _Shape.FULL)] * (start < low + reach - 1)
-                    blocks.append((low + reach - 1, high + reach - 1, low, high, _Shape.EDGE))
-                for top, bottom, left, right, shape in blocks:
-                    yield (
-                        page,
-                        slice(row + top - start, row + bottom - start),
-                        slice(left - first, right - first),
-                        shape,
-                    )
-                row += stop - start
+    size = kernel.block_size
+    in_runs = kernel.takes_runs and (window <= size if window else len(spans) > 1)
+    for number, page in enumerate(pages):
+        has_run, row = in_runs and not number, 0
+        if has_run:
+            yield from _runs(page, spans, window)
+        for span in spans if not (has_run and window) else ():
+            keys = range(page.start, span.start if has_run else page.start + len(page.k))
+            for top, bottom, left, right, shape in _cut(span, keys, size, window or sys.maxsize):
+                rows = slice(row + top - span.start, row + bottom - span.start)
+                yield page, rows, slice(left - page.start, right - page.start), shape
+            row += span.stop - span.start
+
+
+def _cut(span: Span, keys: range, size: int, reach: int) -> Iterator[_Block]:
+    """The blocks in which a span meets `keys`, which end before it or hold all of it."""
+    earliest = max(span.origin, keys.start)
+    for start in range(span.start, span.stop, min(size, reach)):
+        stop, last = min(start + min(size, reach), span.stop), min(start, keys.stop)
+        if start < keys.stop:
+            yield start, stop, start, stop, _Shape.DIAGONAL
+        for past in range(max(earliest, stop - reach), last, size):
+            yield start, stop, past, min(past + size, last), _Shape.FULL
+        low, high = max(earliest, start + 1 - reach), min(stop - reach, keys.stop)
+        if low < high:
+            if start < low + reach - 1:
+                yield start, low + reach - 1, low, high, _Shape.FULL
+            yield low + reach - 1, high + reach - 1, low, high, _Shape.EDGE
+
+
+def _runs(page: Page, spans: Sequence[Span], window: int | None) -> Iterator[tuple[Page, slice, slice, Runs]]:
+    """One call for the diagonals of documents that follow each other, with all of a window that is in this page."""
+    breaks = [at for at, span in enumerate(spans) if not at or not spans[at - 1].stop == span.origin == span.start]
+    row = 0
+    for group in (spans[slice(*edges)] for edges in pairwise([*breaks, len(spans)])):
+        (origin, start, _), stop = group[0], group[-1].stop
+        first = max(origin, page.start, start + 1 - (window or 1))
+        queries, keys = ((0, *(span.stop - base for span in group)) for base in (start, first))
+        runs = Runs(queries, keys, window)
+        yield page, slice(row, row + stop - start), slice(first - page.start, stop - page.start), runs
+        row += stop - start

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from longspan.attention.kernel import Kernel, from_batched, to_batched
+from longspan.attention.kernel import Causal, Kernel, from_batched, to_batched
 
 aten = torch.ops.aten
 
@@ -14,12 +14,12 @@ class CpuKernel(Kernel):
     def accepts(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
         return q.is_cpu and k.shape[-1] == v.shape[-1]
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: Causal, scale: float) -> tuple[Tensor, Tensor]:
         out, lse = aten._scaled_dot_product_flash_attention_for_cpu(*to_batched(q, k, v), 0.0, causal, scale=scale)
         return from_batched(out), from_batched(lse)
 
     def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: Causal, scale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *to_batched(grad, q, k, v, out, lse), 0.0, causal, scale=scale

@@ -4,12 +4,17 @@ Their backward ops read LSE as packed [1, heads, tokens] whatever its strides sa
 state, which they do not read without dropout.
 """
 
+from importlib import import_module
+from itertools import pairwise
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.backends import cuda
+from torch.nn import attention
 from torch.nn.functional import pad
 
-from longspan.attention.kernel import Kernel, from_batched, sum_dtype, to_batched
+from longspan.attention.kernel import Causal, Kernel, Runs, from_batched, sum_dtype, to_batched
 from longspan.attention.plain import PlainKernel
 
 aten = torch.ops.aten
@@ -19,23 +24,60 @@ class FlashKernel(Kernel):
     """FlashAttention 2 as built into PyTorch: fp16 and bf16, Ampere or later."""
 
     name = "flash"
+    takes_runs = True
+
+    def __init__(self) -> None:
+        self._forward, self._backward = aten._flash_attention_forward, aten._flash_attention_backward
 
     def accepts(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
         return q.is_cuda and q.shape[-1] % 8 == 0 and cuda.can_use_flash_attention(_params(q, k, v))
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-        out, lse, *_ = aten._scaled_dot_product_flash_attention(*to_batched(q, k, v), 0.0, causal, scale=scale)
-        return from_batched(out), from_batched(lse)
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: Causal, scale: float) -> tuple[Tensor, Tensor]:
+        tensors, sizes, named = _flash_arguments([q, k, v], causal, len(q), len(k))
+        out, lse, *_ = self._forward(*tensors, *sizes, False, scale=scale, **named)
+        return out.view(q.shape), lse.view(q.shape[1], -1).t()
 
     def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: Causal, scale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        seed, offset = q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64)
-        dq, dk, dv = aten._scaled_dot_product_flash_attention_backward(
-            *to_batched(grad, q, k, v, out), _packed(lse), None, None, len(q), len(k), 0.0, causal, seed, offset,
-            scale=scale,
-        )  # fmt: skip
-        return from_batched(dq), from_batched(dk), from_batched(dv)
+        tensors, sizes, named = _flash_arguments([grad, q, k, v, out, _packed(lse).squeeze(0)], causal, len(q), len(k))
+        state = q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64)
+        dq, dk, dv = self._backward(*tensors, *sizes, *state, scale=scale, **named)
+        return dq.view(q.shape), dk.view(k.shape), dv.view(v.shape)
+
+
+class NewerFlashKernel(FlashKernel):
+    """From its own package, through PyTorch's adapter, which takes the arguments of the built-in op.
+
+    Activating the adapter would replace that op for the whole process, so it is only loaded, and called directly.
+    """
+
+    version: int
+    package: str  # the module that it installs
+    install: str
+    capabilities: tuple[int, ...]
+
+    def __init__(self) -> None:
+        adapter = import_module(f"torch.nn.attention._fa{self.version}")
+        self._forward, self._backward = (
+            getattr(adapter, f"_fa{self.version}_flash_attention_{way}_impl") for way in ("forward", "backward")
+        )
+        before = attention.current_flash_attention_impl()
+        attention.activate_flash_attention_impl(f"FA{self.version}")
+        attention.activate_flash_attention_impl(before) if before else attention.restore_flash_attention_impl()
+
+    def accepts(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
+        return super().accepts(q, k, v) and torch.cuda.get_device_capability(q.device)[0] in self.capabilities
+
+
+class Flash3Kernel(NewerFlashKernel):
+    name, version, package, capabilities = "flash-3", 3, "flash_attn_interface", (9,)
+    install = "pip install --no-build-isolation 'git+https://github.com/Dao-AILab/flash-attention#subdirectory=hopper'"
+
+
+class Flash4Kernel(NewerFlashKernel):
+    name, version, package, capabilities = "flash-4", 4, "flash_attn.cute", (9, 10)
+    install = "pip install --pre flash-attn-4"
 
 
 class CudnnKernel(Kernel):
@@ -46,7 +88,7 @@ class CudnnKernel(Kernel):
     def accepts(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
         return q.is_cuda and cuda.can_use_cudnn_attention(_params(q, k, v))
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: Causal, scale: float) -> tuple[Tensor, Tensor]:
         if min(len(q), len(k)) == 1:
             return PlainKernel().forward(q, k, v, causal, scale)
         out, lse, *_ = aten._scaled_dot_product_cudnn_attention(
@@ -55,7 +97,7 @@ class CudnnKernel(Kernel):
         return from_batched(out), from_batched(lse.flatten(2))
 
     def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: Causal, scale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         if min(len(q), len(k)) == 1:
             return PlainKernel().backward(grad, q, k, v, out, lse, causal, scale)
@@ -67,6 +109,25 @@ class CudnnKernel(Kernel):
         return from_batched(dq), from_batched(dk), from_batched(dv)
 
 
+class RoundShapes(Kernel):
+    """cuDNN for the few round shapes that make up most of a long row, and another kernel for all that vary."""
+
+    def __init__(self, cudnn: Kernel, other: Kernel) -> None:
+        self._cudnn, self._other = cudnn, other
+        self.name, self.takes_runs = f"{cudnn.name} + {other.name}", other.takes_runs
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: Causal, scale: float) -> tuple[Tensor, Tensor]:
+        return self._for(q, k, causal).forward(q, k, v, causal, scale)
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: Causal, scale: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return self._for(q, k, causal).backward(grad, q, k, v, out, lse, causal, scale)
+
+    def _for(self, q: Tensor, k: Tensor, causal: Causal) -> Kernel:
+        return self._other if len(q) % 1024 or len(k) % 1024 or isinstance(causal, Runs) else self._cudnn
+
+
 class EfficientKernel(Kernel):
     """The memory-efficient kernel: also fp32 and older cards. It has no grouped K/V before torch 2.14."""
 
@@ -75,14 +136,14 @@ class EfficientKernel(Kernel):
     def accepts(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
         return q.is_cuda and cuda.can_use_efficient_attention(_params(q, *_ungrouped(q, k, v)))
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: Causal, scale: float) -> tuple[Tensor, Tensor]:
         out, lse, *_ = aten._scaled_dot_product_efficient_attention(
             *to_batched(q, *_ungrouped(q, k, v)), None, True, 0.0, causal, scale=scale
         )
         return from_batched(out), from_batched(lse).narrow(0, 0, len(q))
 
     def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: Causal, scale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         seed = torch.empty((), dtype=torch.int64)
         lse = pad(_packed(lse), (0, -len(q) % 32), value=torch.inf)  # as its forward returns it
@@ -92,6 +153,23 @@ class EfficientKernel(Kernel):
         )  # fmt: skip
         dk, dv = (from_batched(x).unflatten(1, (k.shape[1], -1)).sum(2, dtype=sum_dtype(x.dtype)) for x in shared)
         return from_batched(dq), dk, dv
+
+
+def _flash_arguments(
+    tensors: list[Tensor], causal: Causal, queries: int, keys: int
+) -> tuple[list[Tensor], tuple[Any, ...], dict[str, int]]:
+    """The tensors; the edges, longest lengths, dropout and causality; and the window."""
+    if not isinstance(causal, Runs):
+        return [x.unsqueeze(0) for x in tensors], (None, None, queries, keys, 0.0, causal), {}
+    edges = [_on_device(each, tensors[0].device) for each in (causal.queries, causal.keys)]
+    longest = [max(stop - start for start, stop in pairwise(each)) for each in (causal.queries, causal.keys)]
+    window = {"window_size_left": causal.window - 1, "window_size_right": 0} if causal.window else {}
+    return tensors, (*edges, *longest, 0.0, True), window
+
+
+def _on_device(edges: tuple[int, ...], device: torch.device) -> Tensor:
+    """A blocking copy would wait for all work on the device."""
+    return torch.tensor(edges, dtype=torch.int32, device="cpu").to(device, non_blocking=True)
 
 
 def _params(q: Tensor, k: Tensor, v: Tensor) -> cuda.SDPAParams:

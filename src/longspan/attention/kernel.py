@@ -1,9 +1,24 @@
 """What blockwise attention needs from a kernel."""
 
 from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+
+class Runs(NamedTuple):
+    """Documents that follow each other, by where each begins and the last ends among the queries and among the keys.
+
+    A document's last query is at its last key. Each query sees the keys up to its own, and `window` of them at most.
+    """
+
+    queries: tuple[int, ...]
+    keys: tuple[int, ...]
+    window: int | None
+
+
+Causal = Any  # a bool, or `Runs` for a kernel that takes them
 
 
 class Kernel(ABC):
@@ -16,18 +31,19 @@ class Kernel(ABC):
     name: str
     # The most queries or keys in one call. CUDA's backward allocates dK and dV for a block at query-head width.
     block_size = 16384
+    takes_runs = False  # whether `causal` may be `Runs`, which saves a call for each document and each window's length
 
     def accepts(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
         """Whether the kernel claims to run this device, dtype and head shape."""
         return True
 
     @abstractmethod
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: Causal, scale: float) -> tuple[Tensor, Tensor]:
         """The output and LSE over this block alone."""
 
     @abstractmethod
     def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: Causal, scale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         """This block's share of dQ, and its dK and dV, given the output and LSE over *all* blocks."""
 

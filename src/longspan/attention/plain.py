@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from longspan.attention.kernel import Kernel, sum_dtype
+from longspan.attention.kernel import Causal, Kernel, sum_dtype
 
 
 class PlainKernel(Kernel):
@@ -22,7 +22,7 @@ class PlainKernel(Kernel):
         self.dropout, self.softcap = dropout, softcap
         self.generator = generator
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: Causal, scale: float) -> tuple[Tensor, Tensor]:
         q, k, v = _grouped(k.shape[1], q, k, v)
         scores = _masked(self._scores(q, k, scale), causal)
         lse = scores.logsumexp(-1, keepdim=True)
@@ -32,7 +32,7 @@ class PlainKernel(Kernel):
         return _ungrouped(weights @ v), _ungrouped(lse).squeeze(-1)
 
     def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: Causal, scale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         grad, q, k, v, out, lse = _grouped(k.shape[1], grad, q, k, v, out, lse.unsqueeze(-1))
         scores = self._scores(q, k, scale)
@@ -66,7 +66,7 @@ def _ungrouped(x: Tensor) -> Tensor:
     return x.flatten(0, 1).transpose(0, 1)
 
 
-def _masked(scores: Tensor, causal: bool) -> Tensor:
+def _masked(scores: Tensor, causal: Causal) -> Tensor:
     if causal:
         future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu_(1)
         scores.masked_fill_(future, -torch.inf)

@@ -1,7 +1,7 @@
 """One call of a prepared model with labels: read its arguments, then run the stages in order."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ from longspan.engine.store import Store
 from longspan.engine.stream import IGNORE, Stream, cut_tiles, make_stream, targets_of
 from longspan.engine.support import check_model
 from longspan.engine.trace import Subject
+from longspan.engine.units import Units
 from longspan.engine.walk import Walk
 from longspan.errors import Refused
 
@@ -113,6 +114,7 @@ class Engine:
             self.attn_impl,
             accumulates=accumulates,
             tensor=self.spread.tensor.size,
+            is_divided=self.spread.tensor.size > 1 or Units(model, list(layers_of(model))).are_sharded,
         )
 
     def parked_layers(self, model: PreTrainedModel, copies: copier.Copier) -> Sequence[nn.Module]:
@@ -131,7 +133,7 @@ class Engine:
             choice = self.planner.choose(subject, len(stream), agreed, room)
         if folder := choice.settings.shelves.folder:
             check_space(folder, choice.need.disk)
-        return choice.settings
+        return replace(choice.settings, liger=self.wishes.use_liger_kernel)
 
     def _free_room(self, model: PreTrainedModel, copies: copier.Copier) -> Room:
         coming = sum(4 * x.numel() for x in model.parameters() if x.requires_grad and x.grad is None)

@@ -113,7 +113,7 @@ class TiledLayer:
             for index in walk.store.ahead(range(built)[::-1], self._backward_keys, [("hidden", self.depth - 1, 0)]):
                 if self.attention:
                     wanted = self.attention.pages.to_rebuild(walk.tiles, index, built)
-                    self._rebuild_keys_and_values(wanted)
+                    self._rebuild_keys_and_values(wanted, index)
                     built -= len(wanted)
                 self._recompute(index, sums.twins)
 
@@ -138,12 +138,13 @@ class TiledLayer:
             walk.store.put(("gradient", index), hidden.grad)
         walk.progress.layer_done(walk.tiles[index], backward=True)
 
-    def _rebuild_keys_and_values(self, indices: Sequence[int]) -> None:
+    def _rebuild_keys_and_values(self, indices: Sequence[int], next_tile: int) -> None:
         """Run each tile as far as attention, which costs little beside storing every layer's K/V."""
         store = self.walk.store
         for index in self._reading(indices):
             with self.random_states[index].replayed():
                 hidden = store.peek(("hidden", self.depth, index))
+                store.prefetch([("hidden", self.depth, next_tile)])  # again, if that was it
                 self._append(index, self._run_to_attention(index, hidden, Ports(store, Pass.AGAIN)))
 
     def _run(self, index: int, hidden: Tensor, ports: Ports, attend: Attend) -> Tensor:
@@ -235,7 +236,7 @@ class TiledLayer:
     def _shortcuts(self, graph_only: bool = False) -> Any:
         walk = self.walk
         skips = graph_only and walk.config.model_type in ENDS_IN_A_SUM
-        return shortcuts(self.module, walk.autocast.enabled, walk.dtype, skips)
+        return shortcuts(self.module, walk.autocast.enabled, walk.dtype, skips, walk.settings.liger)
 
     def _discard(self) -> None:
         if self.attention:

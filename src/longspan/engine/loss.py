@@ -6,6 +6,7 @@ from torch import Tensor
 from longspan.attention.kernel import sum_dtype
 from longspan.engine.ends import run_back
 from longspan.engine.graph import Gradients, GradientSums, node, trainable
+from longspan.engine.liger import cross_entropy
 from longspan.engine.replay import RandomState
 from longspan.engine.walk import Walk
 
@@ -69,7 +70,7 @@ class TiledLoss:
                     chunk = hidden[0, rows].requires_grad_(gradient is not None)
                     loss, hit = self._chunk(chunk, targets, weight)
                     if final and walk.on_losses:
-                        walk.on_losses(tile.positions[rows], loss.flatten())
+                        walk.on_losses(tile.positions[rows], loss)
                     losses.append(loss.sum())
                     hits.append(hit)
                     if gradient is not None:
@@ -84,13 +85,28 @@ class TiledLoss:
     def _chunk(self, hidden: Tensor, targets: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
         with torch.set_grad_enabled(weight is not None), self.walk.autocast():
             logits = run_back(self.walk.model, hidden)
-        targets = targets.unsqueeze(1)
-        probabilities = logits.softmax(-1, dtype=sum_dtype(logits.dtype))
-        # The largest probability cannot underflow as the target's can, so the normaliser is read from it.
-        top, guesses = logits.max(-1, keepdim=True)
-        margins = top.to(probabilities.dtype) - logits.gather(1, targets)
-        losses = margins - probabilities.gather(1, guesses).log()
+        with torch.no_grad():
+            hits = (logits.argmax(-1) == targets).sum()
+            losses, gradient = (_liger_loss if self.walk.settings.liger else _loss)(logits, targets)
         if weight is not None and logits.requires_grad:
-            gradient = probabilities.scatter_add_(1, targets, torch.full_like(losses, -1)).mul_(weight)
-            logits.backward(gradient, inputs=[x for x in (hidden, *self.sums.twins) if x.requires_grad])
-        return losses.detach(), (guesses == targets).sum()
+            logits.backward(gradient.mul_(weight), inputs=[x for x in (hidden, *self.sums.twins) if x.requires_grad])
+        return losses, hits
+
+
+def _loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and the gradient of their sum, which takes the place of fp32 logits."""
+    wide, targets = sum_dtype(logits.dtype), targets.unsqueeze(1)
+    margins = logits.amax(-1, keepdim=True).to(wide) - logits.gather(1, targets)
+    if logits.dtype == wide:
+        probabilities = torch.softmax(logits, -1, out=logits.detach())
+    else:
+        probabilities = logits.softmax(-1, dtype=wide)
+    # The largest probability cannot underflow as the target's can, so the normaliser is read from it.
+    losses = margins - probabilities.amax(-1, keepdim=True).log()
+    return losses.squeeze(1), probabilities.scatter_add_(1, targets, torch.full_like(losses, -1))
+
+
+def _liger_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """In fp32, because the kernel rounds its losses to the dtype of the logits."""
+    gradient = logits.detach().float().requires_grad_(logits.requires_grad)
+    return cross_entropy(gradient, targets), gradient.detach()

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -13,8 +13,10 @@ from longspan.engine.anatomy import sizes_of, text_config
 from longspan.engine.disk import offload_folder
 from longspan.engine.settings import PAGE, Settings, Wishes, tile_sizes
 from longspan.engine.store import Shelves
-from longspan.engine.trace import Footprint, Subject, footprint, rough_footprint
+from longspan.engine.trace import Footprint, Subject, footprint, graph_size, rough_footprint
 from longspan.errors import first_line
+
+Found = TypeVar("Found")
 
 
 class Room(NamedTuple):
@@ -53,21 +55,37 @@ class Planner:
     """Remembers its traces, so only the first long call pays for one."""
 
     def __init__(self) -> None:
-        self._footprints: dict[object, Footprint] = {}
+        self._traces: dict[object, Any] = {}
 
     def choose(self, subject: Subject, tokens: int, wishes: Wishes, room: Room, exact: bool = False) -> Choice:
         """For a call with `tokens` over all ranks. If nothing fits, the settings that come nearest.
 
         Unless `exact` is asked for, a call that plainly fits is not traced, and its need is an upper bound.
         """
+        choice, own = self._fitting(subject, tokens, wishes, room, exact), -(-tokens // subject.grid.size)
+        if not _may_keep_graphs(choice, subject, wishes, own):
+            return choice
+
+        def keeping(each: float) -> Choice:
+            graphs = text_config(subject.model).num_hidden_layers * own * each
+            need = choice.need._replace(tile=choice.need.tile + graphs)
+            return choice._replace(settings=replace(choice.settings, recompute=False), need=need)
+
+        rough = keeping(rough_footprint(subject, own).graph)
+        if rough.need.fits(room) and not exact:
+            return rough
+        each = self._traced(graph_size, subject, own if exact else _rounded_up(own))
+        kept = keeping(each) if each else rough
+        return kept if kept.need.fits(room) else choice
+
+    def _fitting(self, subject: Subject, tokens: int, wishes: Wishes, room: Room, exact: bool) -> Choice:
         own = -(-tokens // subject.grid.size)
         if not exact:
             first = next(_choices(subject, tokens, wishes, room, lambda x: rough_footprint(subject, min(x, own))))[0]
             spills = (first.need.host and wishes.offload != "cpu") or (first.need.disk and wishes.offload != "disk")
             if first.need.fits(room) and not spills:
                 return first
-        # A trace for each power of two serves all rows that are shorter than a tile.
-        most = own if exact else 1 << (own - 1).bit_length()
+        most = own if exact else _rounded_up(own)
         tried = []
         for alike in _choices(subject, tokens, wishes, room, lambda x: self._footprint(subject, min(x, most))):
             tried += alike
@@ -82,16 +100,33 @@ class Planner:
         return min(tried, key=lambda choice: (max(choice.need.device - room.device, 0), choice.need.disk))
 
     def _footprint(self, subject: Subject, tile_size: int) -> Footprint:
+        return self._traced(footprint, subject, tile_size) or rough_footprint(subject, tile_size)
+
+    def _traced(self, measure: Callable[[Subject, int], Found], subject: Subject, tile_size: int) -> Found | None:
         model, device = subject.model, subject.device_type
         trained = tuple(x.requires_grad for x in model.parameters())
-        key = tile_size, subject[1:], model.dtype, trained, torch.is_autocast_enabled(device)
-        if key not in self._footprints:
+        key = measure.__name__, tile_size, subject[1:], model.dtype, trained, torch.is_autocast_enabled(device)
+        if key not in self._traces:
             try:
-                self._footprints[key] = footprint(subject, tile_size)
+                self._traces[key] = measure(subject, tile_size)
             except (RuntimeError, TypeError, AttributeError) as error:  # an adapter that reads its numbers
                 warnings.warn(f"Cannot trace this model ({first_line(error)}); using a rough bound.", stacklevel=1)
-                self._footprints[key] = rough_footprint(subject, tile_size)
-        return self._footprints[key]
+                self._traces[key] = None
+        return self._traces[key]
+
+
+def _rounded_up(tokens: int) -> int:
+    """A trace for each power of two serves all rows that are shorter than a tile."""
+    return 1 << (tokens - 1).bit_length()
+
+
+def _may_keep_graphs(choice: Choice, subject: Subject, wishes: Wishes, own: int) -> bool:
+    """A call of one tile need not recompute. Its graphs would also keep weights that are meant to come and go."""
+    is_asked = wishes.offload in ("cpu", "disk") or wishes.keep_attention is False or wishes.offload_weights
+    is_tight = choice.need.host or choice.need.disk or choice.settings.stream_kv
+    is_shared = subject.is_divided or subject.grid.size > 1  # ranks would have to agree on it
+    is_ruled_out = is_asked or is_tight or is_shared or own > choice.settings.tile_size
+    return torch.is_grad_enabled() and not is_ruled_out
 
 
 def _choices(

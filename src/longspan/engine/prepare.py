@@ -19,6 +19,7 @@ from longspan.engine import bridge, copier
 from longspan.engine.anatomy import decoder_of, layers_of, sizes_of
 from longspan.engine.disk import offload_folder
 from longspan.engine.engine import Engine
+from longspan.engine.liger import check_liger
 from longspan.engine.parked import arriving_by_themselves, unpark
 from longspan.engine.settings import OFFLOADS, Wishes
 from longspan.engine.spread import Spread
@@ -44,6 +45,7 @@ def prepare(
     stream_kv: bool | None = None,
     offload_weights: bool = False,
     offload_dir: str | os.PathLike[str] | None = None,
+    use_liger_kernel: bool = False,
 ) -> Model:
     """Make a transformers or PEFT causal language model compute its loss tile by tile. Works in place.
 
@@ -56,13 +58,14 @@ def prepare(
             the device. All but "none" go on to the next place when one is full.
         group: The ranks that share each call's tokens. Every one of them passes the same whole batch, and gets the
             whole loss and the summed gradients.
-        attn_impl: "auto", "flash_attention_2", "cudnn", "sdpa" or "eager".
+        attn_impl: "auto", "flash_attention_2" (or 3, or 4), "cudnn", "sdpa" or "eager".
         keep_attention: Keep attention's results for the backward pass (faster) or compute them again (about half
             the memory per token). None keeps them when there is room.
         sequence_parallel_mode: What the group exchanges around attention: "ulysses", "gather", or "auto" for a mix.
         stream_kv: Keep one layer's keys and values with the activations too. None does when they would not fit.
         offload_weights: Keep the layers' frozen weights on the host, where they may already be.
         offload_dir: A folder for the "disk" tier. Default: the system's temporary folder.
+        use_liger_kernel: Use Liger's norm, SwiGLU, RoPE and loss kernels inside the tiles.
 
     Raises:
         Refused: The engine cannot run this model exactly, or a setting is not valid.
@@ -84,6 +87,8 @@ def prepare(
         raise Refused("stream_kv needs a place off the device for keys and values. Set offload to auto, cpu or disk.")
     offload_folder(offload_dir)
     check_attn_impl(attn_impl)
+    if use_liger_kernel:
+        check_liger(lm.device)
     ranks = Ranks(group)
     grid, _ = choose_grid(sequence_parallel_mode, ranks.size, sizes_of(lm.config).heads)
     size = None if tile_size == "auto" else tile_size
@@ -98,7 +103,7 @@ def prepare(
         )
     _detach(lm, stay_parked=offload_weights)
     guard = _Guard()
-    wishes = Wishes(size, offload, keep_attention, stream_kv, offload_weights, offload_dir)
+    wishes = Wishes(size, offload, keep_attention, stream_kv, offload_weights, offload_dir, use_liger_kernel)
     engine = Engine(wishes, attn_impl, Spread(ranks, grid))
     engine.parked_layers(lm, copier.copier_for(lm.device))
     lm._longspan = _Attachment(engine, guard, decoder_of(lm).register_forward_pre_hook(guard))

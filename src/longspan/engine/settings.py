@@ -24,6 +24,7 @@ class Wishes:
     stream_kv: bool | None = None
     offload_weights: bool = False
     offload_dir: str | os.PathLike[str] | None = None
+    use_liger_kernel: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Settings:
     shelves: Shelves = field(default_factory=Shelves)
     attn_impl: str | Kernel = "auto"
     recompute: bool = True  # False keeps every layer's graph, for a call of one tile
+    liger: bool = False
 
     def page_size(self, ranks: int) -> int | None:
         """A whole number of tiles, or None for one page."""

@@ -1,6 +1,6 @@
-"""Two ways to do less work inside a layer for the same gradients. Each applies only to the exact modules it knows."""
+"""Ways to do less work inside a layer for the same gradients. Each applies only to the exact modules it knows."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -8,8 +8,11 @@ from typing import Any
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
+from torch.nn.functional import silu
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from longspan.engine.liger import liger_forwards
+from longspan.engine.likeness import is_swiglu
 from longspan.engine.quantised import PackedLinear, bits_of, int8_forward
 from longspan.engine.swap import swapped
 
@@ -18,21 +21,27 @@ ENDS_IN_A_SUM = {"llama", "qwen2", "qwen3", "mistral", "phi3", "granite", "coher
 
 
 @contextmanager
-def shortcuts(layer: Any, autocast: bool, dtype: torch.dtype, graph_only: bool = False) -> Iterator[None]:
+def shortcuts(
+    layer: Any, autocast: bool, dtype: torch.dtype, graph_only: bool = False, liger: bool = False
+) -> Iterator[None]:
     """Add each LoRA product straight into its base layer's output. PEFT writes it, scales it and adds it, which makes
-    three more tensors of that size.
+    three more tensors of that size. Gate the MLP in place, which spares five of its wide tensors.
 
     With `graph_only` the caller wants the layer's graph and not its output. The MLP's last product is only ever added
     to other things, so no gradient depends on it, and it is skipped. It comes out as NaN, so that a gradient which did
     depend on it could not go unnoticed.
     """
     adapters = {module: name for module in layer.modules() if (name := _plain_adapter(module, autocast, dtype))}
-    forwards = {module: partial(_lora_forward, module, name) for module, name in adapters.items()}
+    forwards: dict[Any, Any] = {module: partial(_lora_forward, module, name) for module, name in adapters.items()}
     last: Any = layer.mlp.down_proj if graph_only else None
     linear = last.base_layer if last in adapters else last
     if graph_only and type(linear) is nn.Linear and all(map(_untouched, (layer, layer.mlp, last))):
         forwards[linear] = partial(_graph_only, linear)
+    for mlp in filter(is_swiglu, layer.modules()):
+        if "forward" not in vars(mlp) and all(_is_fresh(x, adapters) for x in (mlp.gate_proj, mlp.up_proj)):
+            forwards |= {mlp: partial(_swiglu_forward, mlp)} if _untouched(mlp.act_fn) else {}
     with ExitStack() as stack:
+        forwards |= liger_forwards(layer) if liger else {}
         for module in layer.modules():
             if bits_of(module) == 8:
                 forwards[module] = partial(int8_forward, module)
@@ -62,6 +71,32 @@ def _plain_adapter(module: Any, autocast: bool, dtype: torch.dtype) -> str | Non
 def _untouched(module: nn.Module) -> bool:
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
     return not any(hooks) and "forward" not in vars(module)
+
+
+def _is_fresh(linear: nn.Module, adapters: Container[nn.Module]) -> bool:
+    """Whether nothing else can hold on to its output."""
+    return linear in adapters or (type(linear) is nn.Linear and _untouched(linear))
+
+
+def _swiglu_forward(mlp: Any, x: Tensor) -> Tensor:
+    gate, up = mlp.gate_proj(x), mlp.up_proj(x)
+    has_graph = gate.requires_grad or up.requires_grad
+    return mlp.down_proj(_Gated.apply(gate, up) if has_graph else silu(gate, inplace=True).mul_(up))
+
+
+class _Gated(torch.autograd.Function):
+    """silu(gate) * up, by autograd's own formulas. The gradients are written over the inputs."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = (x.detach() for x in ctx.saved_tensors)
+        torch.ops.aten.silu_backward.grad_input(up.mul_(grad), gate, grad_input=up)
+        return up, silu(gate, inplace=True).mul_(grad)
 
 
 def _lora_forward(module: Any, name: str, x: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
-from longspan.attention.kernel import Kernel, sum_dtype
+from longspan.attention.kernel import Causal, Kernel, sum_dtype
 from longspan.attention.plain import PlainKernel
 from longspan.engine.anatomy import kinds_of_layers, layers_of, sizes_of, text_config
 from longspan.engine.copier import Copier, Wait
@@ -47,6 +47,7 @@ class Subject(NamedTuple):
     packed: bool = False  # its frozen matrices are yet to be quantised
     accumulates: bool = True  # its parameters already have gradients, as in all calls of a step but the first
     tensor: int = 1  # ranks that its layers have been split among
+    is_divided: bool = False  # its weights are split or sharded
 
 
 class Footprint(NamedTuple):
@@ -61,7 +62,7 @@ class Footprint(NamedTuple):
     sent: float = 0  # to other ranks, for each layer
     layer_flops: float = 0  # of matrix products, forward and backward
     head_flops: float = 0
-    graph: float = 0  # bytes that a layer's graph of one whole tile holds
+    graph: float = 0  # for each layer, when its graph is kept
 
 
 class Trace(NamedTuple):
@@ -73,6 +74,12 @@ def footprint(subject: Subject, tile_size: int) -> Footprint:
     """From two tiles through a layer of each kind, with nothing stored on the device. No more of either change it."""
     settings = Settings(tile_size, keep_attention=True, shelves=Shelves(0))
     return trace(subject, settings, 2 * tile_size * subject.grid.size, depth=2).footprint
+
+
+def graph_size(subject: Subject, tile_size: int) -> float:
+    """Bytes for each token and layer that a call of one tile holds when it recomputes nothing."""
+    settings = Settings(tile_size, keep_attention=True, recompute=False)
+    return trace(subject, settings, tile_size * subject.grid.size, depth=2).footprint.graph
 
 
 def rough_footprint(subject: Subject, tile_size: int) -> Footprint:
@@ -89,7 +96,9 @@ def rough_footprint(subject: Subject, tile_size: int) -> Footprint:
     kv = 2 * heads * dim
     resident, attention = 2 * _INDICES + 4 * dim * 4, heads * (dim * width + 4)
     hidden = (config.hidden_size + getattr(config, "hidden_size_per_layer_input", 0) * 2) * width
-    return Footprint(layer + loss + matrices, resident, hidden, attention, kv * width, kv * 4, graph=graph / 4)
+    return Footprint(
+        layer + loss + matrices, resident, hidden, attention, kv * width, kv * 4, graph=graph / tile_size / 2
+    )
 
 
 def trace(
@@ -126,6 +135,7 @@ def trace(
         )
         with swapped(twin, "forward", lambda: run_stages(walk, ids.flatten(), tokens - 1, divisor)[0]):
             loss = twin()
+        held = meter.live
         tables = {id(x): x.nbytes for x in tree_leaves(walk.arguments) if isinstance(x, Tensor)}
         if loss.requires_grad:
             loss.backward()
@@ -153,7 +163,7 @@ def trace(
             sent=ranks.sent / own / len(depths),
             layer_flops=meter.layer_flops / own / len(depths),
             head_flops=meter.head_flops / own,
-            graph=rough_footprint(subject, settings.tile_size).graph,
+            graph=held / own / len(depths),
         ),
     )
 
@@ -183,11 +193,11 @@ class _Fused(Kernel):
     def __init__(self, on_gpu: bool) -> None:
         self._on_gpu = on_gpu
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: Causal, scale: float) -> tuple[Tensor, Tensor]:
         return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=sum_dtype(q.dtype))
 
     def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, scale: float
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: Causal, scale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         # FlashAttention sums dQ in fp32, and forms dK and dV at the width of the queries.
         _workspace = q.new_empty((2 * len(q) + 2 * len(k)) * self._on_gpu, *q.shape[1:])

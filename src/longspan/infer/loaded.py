@@ -77,7 +77,7 @@ def _settings(model: PreTrainedModel, options: SftOptions, room: Room, ranks: in
 
     def working(tile: int) -> float:
         visiting = 5 * (ranks - 1) * tile * sizes.heads * sizes.head * 4  # the other ranks' queries, and their results
-        return rough_footprint(Subject(model, device_type), tile).graph / 2 + visiting
+        return tile * rough_footprint(Subject(model, device_type), tile).graph / 4 + visiting
 
     tiles = tile_sizes(device_type) if options.tile_size == "auto" else [options.tile_size]
     tile = next((each for each in tiles if working(each) <= room.device / 2), tiles[-1])

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from longspan.engine.anatomy import stack_of, text_config, text_parameters
 from longspan.engine.balance import routers_of
+from longspan.engine.liger import check_liger
 from longspan.engine.prepare import prepare
 from longspan.engine.settings import Wishes
 from longspan.engine.support import check_config, check_model
@@ -87,6 +88,8 @@ def rehearse(source: Source, options: SftOptions, placement: Placement) -> PreTr
     """Build the model without weights, so that what cannot work is refused before they load."""
     if options.engine == "tiled":
         check_config(source.config)
+        if options.use_liger_kernel:
+            check_liger(placement.device)
         if options.offload_weights and options.quant_bits == 8:
             raise Refused("--offload_weights cannot move 8-bit weights. Use --quant_bits 4, or leave it out.")
     check_division(source.config, options)

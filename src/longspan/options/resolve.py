@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from longspan.errors import Refused
 from longspan.options.kinds import forms
 from longspan.options.schema import Group, LengthOptions, SftOptions
-from longspan.options.swift import ALIASES, IGNORED, UNAVAILABLE, translate
+from longspan.options.swift import ALIASES, IGNORED, translate
 from longspan.text import nearest
 
 Own = TypeVar("Own", bound=Group)
@@ -34,7 +34,7 @@ def check_values(given: dict[str, Any], others: Iterable[str] = ()) -> tuple[Sft
     """Options in which only what was given counts as set, and notices about flags without effect."""
     values, notices = translate(given)
     for name in values.keys() - SftOptions.model_fields.keys():
-        known = [*SftOptions.model_fields, *ALIASES, *IGNORED, *UNAVAILABLE, "deepspeed", *others]
+        known = [*SftOptions.model_fields, *ALIASES, *IGNORED, "deepspeed", *others]
         raise Refused(f"Unknown flag --{name}. Did you mean --{nearest(name, known)}? See `longspan sft --help`.")
     values = {name: value for name, value in values.items() if value is not None}
     try:

@@ -70,7 +70,8 @@ Dtype = Annotated[
     ),
 ]
 AttnImpl = Annotated[
-    Literal["auto", "flash_attention_2", "cudnn", "sdpa", "eager"], _spelled(flash_attn="flash_attention_2")
+    Literal["auto", "flash_attention_2", "flash_attention_3", "flash_attention_4", "cudnn", "sdpa", "eager"],
+    _spelled(flash_attn="flash_attention_2"),
 ]
 RopeScaling = Annotated[Literal["linear", "dynamic", "yarn"] | dict[str, Any], BeforeValidator(_from_json)]
 Schedule = Literal[
@@ -90,7 +91,8 @@ class ModelOptions(Group):
     model: PathText = option("", "Hub id or folder of a causal language model. Required.")
     torch_dtype: Dtype = option("auto", "Dtype of weights and activations. auto: bfloat16 on a GPU, float32 on a CPU.")
     attn_impl: AttnImpl = option(
-        "auto", "Attention kernel. auto and sdpa: the first fused one that passes a self-check."
+        "auto",
+        "Attention kernel. auto: the fastest that passes a self-check. sdpa: the first of PyTorch's own that does.",
     )
     rope_scaling: RopeScaling | None = option(None, "Stretch positions to max_model_len, or give RoPE parameters.")
     max_model_len: PositiveInt | None = option(None, "The length that rope_scaling stretches to. Default: max_length.")
@@ -199,6 +201,7 @@ class LengthOptions(Group):
     offload_dir: PathText | None = option(None, "A folder on a fast local disk. Default: the temporary folder.")
     keep_attention: Literal["auto"] | bool = option("auto", "Keep attention's results: faster, and twice the store.")
     stream_kv: Literal["auto"] | bool = option("auto", "Offload one layer's keys and values too. auto: if need be.")
+    use_liger_kernel: bool = option(False, "Use Liger's norm, SwiGLU, RoPE and loss kernels inside the tiles.")
     device_memory: Size | None = option(
         None, "Memory to plan for on each device, such as 24GiB. Default: what is free."
     )
@@ -361,7 +364,7 @@ _LOADING = (
 )
 _READING = ("val_dataset", "columns", "system", "max_length", "strict", "dataset_encoding", "seed")
 _RUNNING = (
-    *(x for x in LengthOptions.model_fields if x not in ("keep_attention", "stream_kv")),
+    *(x for x in LengthOptions.model_fields if x not in ("keep_attention", "stream_kv", "use_liger_kernel")),
     "sequence_parallel_size",
 )
 USED: dict[str, tuple[str, ...]] = {

@@ -31,12 +31,6 @@ IGNORED = {
     "ddp_backend": "it is NCCL on GPUs and gloo on CPUs",
 }
 
-# Features that this version lacks. The listed values ask for none of them, and are accepted.
-_OFF = ("false",)
-UNAVAILABLE: dict[str, tuple[str, ...]] = {
-    "use_liger_kernel": _OFF,
-}
-
 
 def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """`given` under this project's names, and a notice for each flag that was ignored."""
@@ -46,10 +40,6 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         word = str(value).lower()
         if name in IGNORED:
             notices.append(f"--{name} has no effect here: {IGNORED[name]}.")
-            continue
-        if name in UNAVAILABLE:
-            if value is not None and word not in UNAVAILABLE[name]:
-                raise Refused(f"--{name} {value} is not available in this version of longspan. Leave it out.")
             continue
         if name == "ulysses_seq_parallel":
             if word not in ("true", "false"):

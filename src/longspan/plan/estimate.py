@@ -51,7 +51,10 @@ class Estimator:
         model = blueprint.skeleton
         if options.tp_size > 1:
             narrow(layers_of(model := copy.deepcopy(model)), model.config, options.tp_size)
-        return Subject(model, kind, grid, options.attn_impl, bool(options.quant_bits), accumulates, options.tp_size)
+        is_packed = bool(options.quant_bits)
+        return Subject(
+            model, kind, grid, options.attn_impl, is_packed, accumulates, options.tp_size, options.is_divided
+        )
 
     @cached_property
     def weights(self) -> Weights:

@@ -40,7 +40,7 @@ def run_job(given: dict[str, Any], world: World) -> str:
             terminal.say(f"Nothing is left to train: the run is finished. Checkpoint: {setup.resumed.folder}", "bold")
             return str(setup.resumed.folder)
         try:
-            with unfragmented(setup.placement.device):
+            with unfragmented(setup.placement.device, _is_frugal(setup)):
                 checkpoint = _train(setup, world, terminal)
         except Exception as error:
             if is_out_of_memory(error):
@@ -97,6 +97,10 @@ def _train(setup: Setup, world: World, terminal: Terminal) -> Path:
         terminal.say(f"Stopped after step {loop.step}. Continue with --resume_from_checkpoint {checkpoint}", "bold")
         raise KeyboardInterrupt
     return checkpoint
+
+
+def _is_frugal(setup: Setup) -> bool:
+    return bool(setup.options.offload == "disk" or (setup.tiling and setup.tiling.largest.disk))
 
 
 def _out_of_memory_advice(setup: Setup) -> str:

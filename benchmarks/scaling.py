@@ -1,0 +1,64 @@
+"""How step time and resources go with length, ranks and time, for the real command on a CPU."""
+
+import json
+import random
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+
+import psutil
+
+from benchmarks.memory import COMMON, Bench, run_parts
+from benchmarks.run import write_rows
+
+MOST_PER_TOKEN, MOST_GROWTH, MOST_DRIFT = 1.15, 1.03, 1.1
+STEPS, LENGTHS = 200, (40, 150, 300, 520, 700, 900, 1100, 1500, 1900, 2300)
+
+
+def window(bench: Bench) -> Iterator[str]:
+    yield "| Tokens | Step (s) | Per 1,000 tokens (s) |\n|--:|--:|--:|"
+    rates = []
+    for length in (4096, 8192, 16384, 32768):
+        seconds = bench.sft("windowed", length, "--tile_size 1024 --lora_dropout 0").seconds
+        rates.append(seconds / length)
+        yield f"| {length:,} | {seconds:.1f} | {1000 * rates[-1]:.2f} |"
+    if rates[-1] > MOST_PER_TOKEN * rates[0]:
+        yield f"Missed target: the longest row takes at most {MOST_PER_TOKEN} times as long for each token"
+
+
+def hybrid(bench: Bench) -> Iterator[str]:
+    """With one thread for each rank."""
+    with bench.variables(OMP_NUM_THREADS="1"):
+        one, two = (bench.sft("hybrid", 8192, f"--lora_dropout 0 --sequence_parallel_size {x}") for x in (1, 2))
+    yield f"8,192 tokens: {one.seconds:.1f} s on 1 rank, {two.seconds:.1f} s on 2: {one.seconds / two.seconds:.2f}x."
+
+
+def steady(bench: Bench) -> Iterator[str]:
+    """Each quarter of the steps has the same lengths in another order. The store is on disk, so files are in use."""
+    flags, quarter = bench.flags("shallow", 1, "--offload disk --tile_size 512 --save_steps 25"), STEPS // 4
+    orders = (random.Random(seed).sample(LENGTHS, len(LENGTHS)) for seed in range(STEPS // len(LENGTHS)))
+    write_rows(bench.scratch / "rows.jsonl", [length for order in orders for length in order], 1000)
+    log, seen = bench.scratch / "run" / "logging.jsonl", list[tuple[int, int, int]]()
+    command = [sys.executable, "-m", "longspan", "sft", *flags, *COMMON.split(), "--output_dir", str(log.parent)]
+    with psutil.Popen([*command, "--add_version", "false"], stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with process.oneshot():
+                step = len(log.read_text().splitlines()) if log.exists() else 0
+                seen += [(step, process.memory_info().rss, process.num_fds())] * (0 < step < STEPS)
+            time.sleep(0.1)
+    times = [json.loads(line)["step_time"] for line in log.read_text().splitlines()]
+    yield "| Steps | Mean step (s) | Most resident (MiB) | Most open files |\n|---|--:|--:|--:|"
+    rows = []
+    for start in range(0, STEPS, quarter):
+        _, memory, files = map(max, zip(*(x for x in seen if start <= x[0] < start + quarter), strict=True))
+        rows.append((statistics.fmean(times[start : start + quarter]), memory, files))
+        yield f"| {start + 1} to {start + quarter} | {rows[-1][0]:.3f} | {memory / 2**20:,.0f} | {files} |"
+    (seconds, memory, files), last = rows[0], rows[-1]
+    if last[0] > MOST_DRIFT * seconds or last[1] > MOST_GROWTH * memory or last[2] > files + 2:  # a save may be caught
+        yield "Missed target: no growth in step time, memory or open files"
+
+
+if __name__ == "__main__":
+    sys.exit(run_parts({"window": window, "hybrid": hybrid, "steady": steady}, __doc__))

@@ -1,0 +1,70 @@
+"""Liger's kernels inside tiles: on a GPU, or under Triton's interpreter, which is chosen before Triton is imported."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from importlib.util import find_spec
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from longspan import Refused
+from longspan.engine import liger
+from tests.families import family_model
+from tests.helpers import assert_match, batch_of, random_ids, reference, step, tiled
+from tests.ranks import in_group
+
+pytestmark = pytest.mark.skipif(not find_spec("liger_kernel"), reason="needs liger-kernel")
+ALL = {"rms_norm", "swiglu", "rope", "cross_entropy"}
+
+
+class Number(float):
+    def to(self, _):
+        return float(self)
+
+
+def compare(device, cases, **settings):
+    if device.type == "cpu":  # the interpreter lacks libdevice, where the norm gets its one function
+        import triton.language as tl
+
+        liger._op("rms_norm").rsqrt = lambda x: tl.rsqrt(x)
+        liger._op("swiglu").float = Number  # and it leaves a number a number, where a kernel would get a tensor
+    for family, lora, kernels in cases:
+        model, used, load = family_model(family, lora, device), Counter(), liger._op
+        rows = [(ids := random_ids(length, seed=length, device=device), ids) for length in (7, 3)]
+        with mock.patch.object(liger, "_op", lambda name, used=used, load=load: used.update([name]) or load(name)):
+            found = step(tiled(model, use_liger_kernel=True, **settings), **batch_of(rows, "packed"))
+        assert_match(found, reference(model, rows))
+        assert used.keys() == kernels, family
+
+
+def on_two_ranks(device):
+    compare(device, [("qwen2", True, ALL)], tile_size=3, group=dist.group.WORLD)
+
+
+def main():
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    # Gemma has other norms and another activation; Cohere has other norms, and turns its pairs otherwise.
+    others = [("gemma3_text", True, {"rope", "cross_entropy"}), ("cohere", False, {"swiglu", "cross_entropy"})]
+    compare(device, [("qwen3", False, ALL), *others], tile_size=6)
+    compare(device, [("llama", True, ALL)], tile_size=16)
+    if torch.cuda.device_count() != 1:
+        in_group(2, on_two_ranks)
+
+
+def test_gradients_match_on_one_rank_and_on_two():
+    variables = os.environ | ({} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"})
+    command = [sys.executable, "-c", f"from {__name__} import main; main()"]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def test_it_says_when_it_cannot_work(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(Refused, match="need a GPU"):
+        tiled(family_model("llama"), 4, use_liger_kernel=True)
+    with mock.patch.object(liger, "find_spec", return_value=None), pytest.raises(Refused, match="pip install liger"):
+        tiled(family_model("llama"), 4, use_liger_kernel=True)

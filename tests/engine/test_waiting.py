@@ -1,0 +1,86 @@
+"""Between a call's first tile and its last gradient the host never waits for the device."""
+
+import copy
+from collections import Counter
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from longspan.engine import engine
+from longspan.engine.layer import TiledLayer
+from tests.families import family_model
+from tests.helpers import assert_match, batch_of, random_ids, reference, step, tiled
+
+# What reads a number, or has a result whose size depends on numbers.
+OPS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "unique_consecutive", "_coalesce"}
+METHODS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__"}
+
+
+@contextmanager
+def waits():
+    found = Counter()
+
+    class Ops(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            name = func._schema.name.removeprefix("aten::")
+            is_masked = name in ("index", "index_put_") and any(
+                x is not None and x.dtype == torch.bool for x in args[1]
+            )
+            found.update([name] * (name in OPS or is_masked))
+            return func(*args, **kwargs or {})
+
+    class Methods(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            found.update([func.__name__] * (func.__name__ in METHODS))
+            return func(*args, **kwargs or {})
+
+    with Ops(), Methods():
+        yield found
+
+
+def waits_of_a_call(model, device):
+    rows = [(ids := random_ids(length, seed=length, device=device), ids) for length in (25, 14)]
+    step(model, **batch_of(rows, "packed"))  # the kernel's self-check waits, once
+    counted, run_stages = Counter(), engine.run_stages
+
+    def watched(*arguments):
+        with waits() as found:
+            loss, correct = run_stages(*arguments)
+            loss.backward()
+        counted.update(found)
+        return loss, correct
+
+    with mock.patch.object(engine, "run_stages", watched):
+        model(**batch_of(rows, "packed"))
+    return counted
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("lora", [True, False])
+@pytest.mark.parametrize("tile", [8, 64])
+def test_no_tile_waits(device, family, lora, tile):
+    assert not waits_of_a_call(tiled(family_model(family, lora, device), tile), device)
+
+
+def test_linear_attention_waits_once_a_tile_and_not_in_its_layers(device):
+    """transformers looks at the padding mask before the first layer."""
+    assert waits_of_a_call(tiled(family_model("qwen3_5_text", True, device), 8), device)["_local_scalar_dense"] <= 5
+
+
+def test_a_wait_would_be_seen(device):
+    model = tiled(family_model("llama", device=device), 8)
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out.abs().max().item() and None)
+    assert waits_of_a_call(model, device)["_local_scalar_dense"] == 2 * 5
+
+
+@pytest.mark.parametrize(("settings", "runs"), [({}, 2), ({"offload": "disk"}, 6), ({"keep_attention": False}, 6)])
+def test_a_call_of_one_tile_recomputes_nothing_unless_it_is_asked_to_save_memory(settings, runs):
+    model, ids = family_model("llama", lora=True), random_ids(30)
+    with mock.patch.object(TiledLayer, "_run", autospec=True, side_effect=TiledLayer._run) as run:
+        found = step(tiled(copy.deepcopy(model), "auto", **settings), input_ids=ids[None], labels=ids[None])
+    assert_match(found, reference(model, [(ids, ids)]))
+    assert run.call_count == runs
