@@ -8,6 +8,7 @@ import random
 from pathlib import Path
 
 import torch
+from logs import Conversation, make_conversation, write_rows
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -15,29 +16,6 @@ import longspan
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FOLDER = Path("output/demo")
-PLACES = ["attic", "cellar", "garage", "kitchen", "library", "office", "garden", "workshop"]
-MACHINES = ["pump", "boiler", "gate", "fan", "valve", "lift"]
-EVENTS = ["was inspected", "was restarted", "ran normally", "was cleaned", "was oiled"]
-LINES = 78  # about 1,250 tokens
-
-Conversation = list[dict[str, str]]
-
-
-def make_conversation(rng: random.Random) -> Conversation:
-    lines = [
-        f"Entry {number}: the {rng.choice(MACHINES)} in hall {rng.randint(1, 9)} {rng.choice(EVENTS)}."
-        for number in range(1, LINES + 1)
-    ]
-    place = rng.choice(PLACES)
-    lines.insert(rng.randrange(LINES), f"Note: the spare key is in the {place}.")
-    question = "\n".join([*lines, "", "Where is the spare key?"])
-    return [{"role": "user", "content": question}, {"role": "assistant", "content": f"FOUND: {place}"}]
-
-
-def write_rows(path: Path, conversations: list[Conversation]) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in conversations))
-    return path
 
 
 def answers(adapter: Path, question: Conversation) -> tuple[str, str]:

@@ -184,3 +184,21 @@ def test_a_plan_with_data_is_for_its_longest_rows(options):
     assert result["max_length"] == 137
     assert not options["output_dir"].exists()
     assert plan(**options, engine="stock")["device_gib"] == pytest.approx(result["baseline_device_gib"], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("flags", "layout"),
+    [
+        ("--gpus 8 --max_length 8192", {"sequence_parallel_size": 1, "shard": "none"}),
+        ("--gpus 8 --max_length 8192 --tuner_type full", {"tp_size": 1, "shard": "optimizer"}),
+        ("examples/one-24gb-card.yaml --device cuda --device_memory 24GB", {}),
+        ("examples/eight-gpus.yaml --gpus 8", {"sequence_parallel_size": 8, "shard": "full"}),
+    ],
+)
+def test_layouts_that_are_recommended_or_given_as_examples_fit(tmp_path, capsys, flags, layout):
+    model = Path(__file__).parents[2] / "benchmarks/shapes/qwen2.5-7b"
+    words = [str(model.parents[2] / x) if x.endswith(".yaml") else x for x in flags.split()]
+    assert main(["plan", *words, "--model", str(model), "--json", str(tmp_path / "plan.json")]) == 0
+    result = json.loads((tmp_path / "plan.json").read_text())
+    assert layout.items() <= result["settings"].items()
+    assert ("NPROC_PER_NODE=8" in result["command"]) == ("--gpus" in flags)

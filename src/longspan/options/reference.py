@@ -1,0 +1,38 @@
+"""The manual's page of options: `python -m longspan.options.reference > docs/options.md`."""
+
+from collections.abc import Iterator
+
+from longspan.options.help import describe_flag, flags_of
+from longspan.options.schema import COMMANDS, GROUPS, Group
+from longspan.options.swift import IGNORED
+
+_OPENING = """\
+# Options
+
+<!-- Written by `make docs` from options/schema.py. -->
+
+The same names work as flags, in a YAML file and as keywords in Python. `--flag-name` works as well as `--flag_name`.
+N is a whole number, X any number, and `...` stands for several values. `sft` and `plan` take all the groups below.
+Other commands take [their own flags](#flags-of-other-commands) and some of these: see `longspan COMMAND --help`."""
+
+
+def reference() -> str:
+    lines = [_OPENING]
+    for title, group in GROUPS.items():
+        lines += [f"\n## {title}\n", *_table(group)]
+    lines.append("\n## Flags of other commands")
+    for command, group in COMMANDS.items():
+        lines += [f"\n### `{command}`\n", *_table(group)] * bool(group.model_fields)
+    lines.append("\n## Accepted without effect\n\n| ms-swift's flag | Because |\n|---|---|")
+    return "\n".join([*lines, *(f"| `--{name}` | {why} |" for name, why in IGNORED.items())])
+
+
+def _table(group: type[Group]) -> Iterator[str]:
+    yield "| Flag | Takes | Meaning |\n|---|---|---|"
+    for name in flags_of(group):
+        takes, text = describe_flag(name)
+        yield f"| `--{name}` | {takes.replace('|', ', ')} | {text.replace('<', '&lt;')} |"
+
+
+if __name__ == "__main__":
+    print(reference())
