@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-install families gpu-check benchmark benchmark-short benchmark-answers benchmark-ranks
+.PHONY: demo test lint test-install docs families gpu-check benchmark benchmark-short benchmark-answers benchmark-ranks
 
 demo: .venv/.has-dev
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,9 @@ lint: .venv/.has-dev
 
 test-install: .venv/.has-dev
 	$(BIN)/pytest tests/install.py
+
+docs: .venv/.has-dev
+	$(BIN)/python -m longspan.options.reference > docs/options.md
 
 families: .venv/.has-dev
 	$(BIN)/python -m benchmarks.families $(ARGS)

@@ -33,9 +33,11 @@ def large(bench: Bench) -> Iterator[str]:
     """Every layer and tile of one rank, with FSDP2 itself on a fake process group, and then the optimizer's step."""
     import torch
     import torch.distributed as dist
+    from torch.distributed.fsdp._fully_shard import _fsdp_param
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from longspan.engine.anatomy import layers_of
+    from longspan.engine.meter import Meter
     from longspan.engine.trace import trace
     from longspan.models.blueprint import draw_up
     from longspan.models.placement import choose_placement
@@ -55,7 +57,13 @@ def large(bench: Bench) -> Iterator[str]:
     mesh = layout.weight_mesh("cpu")["replicas"]
     state = []
 
-    def divide(twin: torch.nn.Module) -> None:
+    def divide(twin: torch.nn.Module, meter: Meter) -> None:
+        def resize(x: torch.Tensor, size: int) -> None:
+            x.untyped_storage().resize_(size)
+            meter.recount(x.untyped_storage())
+
+        # FSDP2 frees and regains a layer's gathered weights by resizing them.
+        _fsdp_param.alloc_storage, _fsdp_param.free_storage = lambda x: resize(x, x.nbytes), lambda x: resize(x, 0)
         for module in twin.modules():
             for name, x in list(module.named_parameters(recurse=False)):
                 setattr(module, name, torch.nn.Parameter(torch.empty(x.shape, device="meta")))

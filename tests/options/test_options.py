@@ -7,6 +7,7 @@ import pytest
 from longspan import Refused
 from longspan.cli import main
 from longspan.options.read import read_command_line
+from longspan.options.reference import reference
 from longspan.options.resolve import check_values, complete
 from longspan.options.schema import GROUPS
 
@@ -89,7 +90,6 @@ def test_a_flag_without_effect_says_so(line):
         ("--device cuda", "Unknown flag --device"),
         ("--strict maybe", "takes true or false"),
         ("--rope_scaling {oops", "--rope_scaling cannot be"),
-        ("--use_liger_kernel true", "not available in this version"),
         ("--ulysses_seq_parallel false --engine tiled", "both stock and tiled"),
     ],
 )
@@ -122,3 +122,7 @@ def test_example_configs_are_valid(path):
     options, notices = check_values(read_command_line([str(path)]))
     assert complete(options).model
     assert not notices
+
+
+def test_the_manuals_page_of_options_is_up_to_date():
+    assert (Path(__file__).parents[2] / "docs/options.md").read_text() == reference() + "\n", "run `make docs`"

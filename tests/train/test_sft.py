@@ -198,7 +198,7 @@ def test_a_step_without_labels_changes_nothing(options):
         ({"dataset": None}, "Add --dataset"),
         ({"model": "./absent"}, "does not exist"),
         ({"model": "."}, "no config.json"),
-        ({"model": "gemma"}, "gemma2 models.*--engine stock"),
+        ({"model": "bloom"}, "bloom model.*--engine stock"),
         ({"model": "bare"}, "no tokenizer"),
         ({"model": "damaged"}, "Cannot read the configuration"),
         ({"dataset": "absent.jsonl"}, "absent.jsonl does not exist"),
@@ -234,7 +234,7 @@ def test_a_step_without_labels_changes_nothing(options):
 def test_bad_input_is_refused_before_weights_load(options, tmp_path, monkeypatch, changes, message):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *_, **__: pytest.fail("weights were loaded"))
-    tiny_model("gemma2").config.save_pretrained("gemma")
+    tiny_model("bloom").config.save_pretrained("bloom")
     tiny_model().config.save_pretrained("bare")
     (tmp_path / "damaged").mkdir()
     (tmp_path / "damaged/config.json").write_text("{")

@@ -22,7 +22,7 @@ class Meter(TorchDispatchMode):
         self.live = self.peak = 0
         self.layer_flops = self.head_flops = 0
         self._vocabulary = vocabulary
-        self._counted: set[int] = set()
+        self._counted: dict[int, int] = {}  # bytes, by storage
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # On fake tensors these change nothing, and finding that out is most of a long trace's time.
@@ -37,16 +37,21 @@ class Meter(TorchDispatchMode):
             given = {id(storage) for storage in _storages((args, kwargs))}
             for storage in made:
                 if id(storage) not in given and id(storage) not in self._counted:
-                    self._counted.add(id(storage))
-                    self.live += storage.nbytes()
-                    weakref.finalize(storage, self._freed, id(storage), storage.nbytes())
-            self.peak = max(self.peak, self.live)
+                    self._counted[id(storage)] = 0
+                    self.recount(storage)
+                    weakref.finalize(storage, self._freed, id(storage))
         return result
 
-    def _freed(self, key: int, size: int) -> None:
-        self._counted.remove(key)
-        self.live -= size
+    def recount(self, storage: torch.UntypedStorage) -> None:
+        """Also for whoever resizes one, which is no op."""
+        if id(storage) in self._counted:
+            self.live += storage.nbytes() - self._counted[id(storage)]
+            self._counted[id(storage)], self.peak = storage.nbytes(), max(self.peak, self.live)
+
+    def _freed(self, key: int) -> None:
+        self.live -= self._counted.pop(key)
 
 
 def _storages(tree: Any) -> list[torch.UntypedStorage]:
-    return [x.untyped_storage() for x in tree_leaves(tree) if isinstance(x, Tensor) and not x.is_sparse]
+    tensors = (getattr(x, "_local_tensor", x) for x in tree_leaves(tree) if isinstance(x, Tensor))  # of a DTensor
+    return [x.untyped_storage() for x in tensors if not (x.is_sparse or x.device.type == "meta")]

@@ -106,11 +106,11 @@ def trace(
     settings: Settings,
     tokens: int,
     depth: int | None = None,
-    change: Callable[[PreTrainedModel], None] = lambda _: None,
+    change: Callable[[PreTrainedModel, Meter], None] = lambda *_: None,
 ) -> Trace:
     """A forward and backward pass of one labelled row. What the settings store off the device goes nowhere.
 
-    `change` is given the twin first, and what it allocates counts.
+    `change` is given the twin and the meter first, and what it allocates counts.
     """
     model, grid, cpu = subject.model, subject.grid, torch.device("cpu")
     config, kinds = text_config(model), kinds_of_layers(model)
@@ -129,7 +129,7 @@ def trace(
         chunk, progress = loss_chunk_size(twin, subject.device_type), Progress(config, tiles, True, None)
         arrivals = Arrivals((), Copier(cpu))
         divisor = torch.ones((), dtype=sum_dtype(twin.dtype))
-        change(twin)
+        change(twin, meter)
         walk = Walk(
             twin, cpu, settings, chunk, tiles, store, arrivals, ranks, grid, Ranks(), autocast, progress, None, depths
         )

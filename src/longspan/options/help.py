@@ -3,8 +3,8 @@
 import shutil
 import textwrap
 
-from longspan.options.kinds import forms, takes_several
-from longspan.options.schema import COMMANDS, GROUPS, USED
+from longspan.options.kinds import FIELDS, forms, takes_several
+from longspan.options.schema import COMMANDS, GROUPS, USED, Group
 from longspan.options.swift import ALIASES
 
 _OVERVIEW = """\
@@ -38,21 +38,28 @@ def command_help(command: str | None) -> str:
     lines = [_USAGE[command] if command else f"{_OVERVIEW}\n\n{_USAGE['sft']}", "", _FLAGS]
     own = {"This command": COMMANDS[command]} if command else {}
     for title, group in (own | GROUPS).items():
-        used = USED.get(command or "", group.model_fields) if title in GROUPS else group.model_fields
-        fields = {name: field for name, field in group.model_fields.items() if name in used}
-        lines += ["", f"{title}:"] * bool(fields)
-        for name, field in fields.items():
-            name = field.alias or name
-            flag = f"  --{name} {'|'.join(forms(name))}{' ...' if takes_several(name) else ''}"
-            text = str(field.description)
-            if field.default not in (None, "", []):
-                default = (
-                    " ".join(map(str, field.default)) if isinstance(field.default, list) else str(field.default).lower()
-                )
-                text += f" Default: {default}."
-            text += "".join(f" Also --{alias}." for alias, target in ALIASES.items() if target == name)
-            text += " Also --deepspeed zero2, zero3, their _offload forms, or a JSON file." * (name == "shard")
-            wrapped = textwrap.wrap(text, width - _INDENT, break_on_hyphens=False)
+        names = [name for name in flags_of(group) if title not in GROUPS or name in USED.get(command or "", [name])]
+        lines += ["", f"{title}:"] * bool(names)
+        for name in names:
+            takes, text = describe_flag(name)
+            flag, wrapped = f"  --{name} {takes}", textwrap.wrap(text, width - _INDENT, break_on_hyphens=False)
             lines.append(flag.ljust(_INDENT) + wrapped.pop(0) if len(flag) < _INDENT - 1 else flag)
             lines += [" " * _INDENT + line for line in wrapped]
     return "\n".join(lines)
+
+
+def flags_of(group: type[Group]) -> list[str]:
+    return [field.alias or name for name, field in group.model_fields.items()]
+
+
+def describe_flag(name: str) -> tuple[str, str]:
+    """What it takes, and what it means."""
+    field = FIELDS[name]
+    text = str(field.description)
+    if field.default not in (None, "", []):
+        default = " ".join(map(str, field.default)) if isinstance(field.default, list) else str(field.default).lower()
+        text += f" Default: {default}."
+    text += "".join(f" Also --{alias}." for alias, target in ALIASES.items() if target == name)
+    text += " Also --deepspeed zero2, zero3, their _offload forms, or a JSON file." * (name == "shard")
+    text += " Also --ulysses_seq_parallel true or false." * (name == "engine")
+    return "|".join(forms(name)) + " ..." * takes_several(name), text
