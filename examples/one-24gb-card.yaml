@@ -1,6 +1,7 @@
 # longspan sft examples/one-24gb-card.yaml --dataset train.jsonl
 # The row's activations wait in host memory: `longspan plan` with the same words says how much.
 model: Qwen/Qwen2.5-7B-Instruct
+dataset: [train.jsonl]
 tuner_type: qlora
 lora_rank: 64
 lora_alpha: 128

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 STOPPING = "Stopping after this step, with a checkpoint. Press Ctrl-C again to stop now, without one."
 
@@ -38,6 +38,11 @@ def first_signal() -> Iterator[Callable[[], bool]]:
 
     with _handled(note):
         yield lambda: bool(signals)
+
+
+def terminated_as_interrupted() -> AbstractContextManager[None]:
+    """SIGTERM raises KeyboardInterrupt too, so that what is half-written is cleaned up."""
+    return _handled(signal.default_int_handler)  # type: ignore[arg-type]
 
 
 @contextmanager

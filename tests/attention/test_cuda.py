@@ -1,7 +1,6 @@
 """The CUDA calls: for real where there is a GPU, and on fake CUDA tensors and simulated ops everywhere."""
 
 import inspect
-from importlib import import_module
 from itertools import pairwise
 from unittest import mock
 
@@ -149,23 +148,34 @@ def test_flash_takes_all_documents_and_the_window_in_one_call(family, tile):
     assert tile == 7 or simulated.flash_calls == 2 * 2  # layers, and passes
 
 
-@pytest.mark.parametrize("kind", [Flash3Kernel, Flash4Kernel])
-def test_the_newer_kernels_get_arguments_that_pytorchs_adapters_take_and_stay_out_of_its_ops(kind):
-    adapter = import_module(f"torch.nn.attention._fa{kind.version}")
-    with mock.patch.object(adapter, f"_fa{kind.version}_import_module"):
-        kernel = kind()
+def passes_self_check(kernel):
+    kernel.accepts = lambda *_: True
+    return first_correct([kernel], Heads(torch.device("cpu"), torch.float32, 6, 2, 16)).kernel is kernel
+
+
+def test_flash_3_gets_the_arguments_of_pytorchs_adapter_and_stays_out_of_its_ops():
+    with mock.patch("torch.nn.attention._fa3._fa3_import_module"):
+        kernel = Flash3Kernel()
     assert torch.nn.attention.current_flash_attention_impl() is None
 
     def simulated(signature):
-        def call(*args, **kwargs):
-            (bound := signature.bind(*args, **kwargs)).apply_defaults()
-            return flash(bound.arguments | {"window_size_left": kwargs.get("window_size_left")})
-
-        return call
+        return lambda *args, **kwargs: flash({"window_size_left": None} | signature.bind(*args, **kwargs).arguments)
 
     kernel._forward, kernel._backward = (simulated(inspect.signature(x)) for x in (kernel._forward, kernel._backward))
-    kernel.accepts = lambda *_: True
-    assert first_correct([kernel], Heads(torch.device("cpu"), torch.float32, 6, 2, 16)).kernel is kernel
+    assert passes_self_check(kernel)
+
+
+def test_flash_4_gets_the_arguments_of_its_package():
+    names = {"cu_seqlens_q": "cum_seq_q", "cu_seqlens_k": "cum_seq_k", "max_seqlen_q": "max_q", "max_seqlen_k": "max_k"}
+    names |= {"causal": "is_causal", "softmax_scale": "scale"}
+
+    def simulated(*tensors, **named):
+        given = dict(zip(("query", "key", "value", "out", "grad_out", "logsumexp"), tensors, strict=False))
+        return flash(given | {"window_size_left": None, "dropout_p": 0} | {names.get(x, x): named[x] for x in named})
+
+    package = mock.Mock(_flash_attn_fwd=simulated, _flash_attn_bwd=simulated)
+    with mock.patch("longspan.attention.cuda.import_module", return_value=package):
+        assert passes_self_check(Flash4Kernel())
 
 
 def test_cudnn_is_left_the_round_shapes():

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from longspan import Refused
+from longspan import Failed, Refused
 from longspan.cli import main
 from longspan.infer import tasks
 from longspan.infer.command import evaluate
@@ -104,3 +104,26 @@ def test_bad_flags_are_refused_before_anything_is_written(model_folder, tmp_path
     with pytest.raises(Refused, match=message):
         evaluate(model=model_folder, output_dir=tmp_path / "out", **flags)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_gives_its_validation_split_and_a_failed_comparison_loses_nothing(model_folder, tmp_path):
+    (tmp_path / "rows").mkdir()
+    for name, length in (("train", 50), ("validation", 20)):
+        write_jsonl(tmp_path / "rows" / f"{name}.jsonl", [{"input_ids": random_ids(length).tolist()}])
+    failing = mock.patch.object(tasks, "_stock_losses", side_effect=MemoryError)
+    with failing, pytest.raises(Failed, match="stock engine ran out of memory"):
+        evaluate(
+            model=model_folder,
+            val_dataset=tmp_path / "rows",
+            tasks="loss",
+            compare="stock",
+            output_dir=tmp_path / "out",
+        )
+    assert json.loads((tmp_path / "out" / "eval.json").read_text())["tokens"] == 19
+
+
+def test_two_models_get_the_same_rows(model_folder, train, tmp_path):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": random_ids(length).tolist()} for length in (600, 7)])
+    options = {"val_dataset": rows, "tasks": "loss", "truncation_strategy": "delete", "output_dir": tmp_path / "out"}
+    found = evaluate(adapters=train(rope_scaling="yarn", max_model_len=2048), compare=model_folder, **options)
+    assert found["tokens"] == found["compared"]["tokens"] == 6

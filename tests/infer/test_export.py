@@ -8,6 +8,7 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer, BitsAndByte
 
 from longspan import Failed, Refused
 from longspan.cli import main
+from longspan.infer.command import evaluate
 from longspan.infer.export import export
 from tests.families import family_model
 from tests.helpers import CHATML, byte_tokenizer, random_ids, stock_model, write_jsonl
@@ -91,3 +92,21 @@ def test_nothing_is_overwritten_or_left_half_written(train, tmp_path):
     with full, pytest.raises(Failed, match="No space"):
         export(adapters=train(), output_dir=tmp_path / "new")
     assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize(
+    ("family", "tuner"),
+    [("qwen2_moe", "lora"), ("qwen3_next", "lora"), ("deepseek_v3", "lora"), ("gpt2", "qlora"), ("gemma3", "qlora")],
+)
+def test_other_families_go_from_training_to_a_merged_model(train, tmp_path, family, tuner):
+    if tuner == "qlora":
+        pytest.importorskip("bitsandbytes")
+    (base := family_model(family)).save_pretrained(tmp_path / "base")
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": IDS[0].tolist()}])
+    checkpoint = train(model=tmp_path / "base", dataset=rows, tuner_type=tuner, max_steps=1)
+    merged = type(base).from_pretrained(export(adapters=checkpoint)).eval()
+    wanted = evaluate(adapters=checkpoint, val_dataset=rows, torch_dtype="float32", output_dir=tmp_path / "scores")
+    assert merged(input_ids=IDS, labels=IDS).loss.item() == pytest.approx(wanted["loss"], abs=1e-4)
+    changed = [name for name, x in merged.state_dict().items() if not torch.equal(x, base.state_dict()[name])]
+    assert changed and not any(".experts." in name or "vision" in name for name in changed)

@@ -162,6 +162,9 @@ def test_what_is_not_the_trained_model_is_refused(model_folder, train, tmp_path)
         ({"prompt": "Hi", "file": "nowhere.txt"}, "no file nowhere.txt"),
         ({"prompt": "Hi", "val_dataset": "rows.jsonl"}, "its own questions"),
         ({"prompt": "Hi", "result_path": "out.jsonl"}, "Add --val_dataset"),
+        ({"prompt": "caf\udce9"}, "not UTF-8"),
+        ({"prompt": "Hi", "rope_scaling": {"type": "linear", "factor": "4"}}, "number of 1 or more"),
+        ({"prompt": "Hi", "rope_scaling": {"type": "linear", "factor": 2}, "max_model_len": 2000}, "over the 1024"),
         ({"promt": "Hi"}, "Did you mean --prompt"),
     ],
 )

@@ -105,9 +105,13 @@ def test_every_listed_family_splits_and_adapters_of_every_kind_shard(options, tm
         {"model": saved_model(tmp_path / family, family), "tp_size": 2, "tuner_type": "full"}
         for family in tensor.FAMILIES
     ]
+    apart = saved_model(tmp_path / "apart", "llama")  # its configuration ties two matrices that differ
+    config = json.loads((apart / "config.json").read_text())
+    (apart / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
     wide = {"target_modules": ["all-linear", "embed_tokens"], "modules_to_save": ["lm_head", "input_layernorm"]}
     adapted = {"model": runs[0]["model"], "tuner_type": "lora"}
     runs += [
+        adapted | {"model": apart, "shard": "full"} | DATA_2,
         adapted | wide | {"tp_size": 2},
         adapted | wide | {"shard": "full", "use_dora": True} | DATA_2,
         adapted | {"shard": "full", "offload_optimizer": True, "lora_rank": 1} | DATA_2,

@@ -70,3 +70,12 @@ def test_what_cannot_be_compared_is_refused(model_folder, flags):
 @pytest.mark.hub
 def test_real_weights():
     assert verify(model="openai-community/gpt2", length=64, torch_dtype="float32")["matches"]
+
+
+def test_the_balance_loss_is_compared_and_unused_flags_are_named(tmp_path, capsys):
+    family_model("qwen3_moe").save_pretrained(tmp_path)
+    plain, balanced = (
+        verify(model=tmp_path, length=30, torch_dtype="float32", packing=True, router_aux_loss_coef=x) for x in (0, 0.5)
+    )
+    assert balanced["matches"] and balanced["loss"] > plain["loss"] + 0.5
+    assert "does not use --packing" in capsys.readouterr().out

@@ -8,7 +8,7 @@ import sys
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, auto
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import torch
@@ -75,21 +75,21 @@ def attend(
 
 def attend_to_past(kernel: Kernel, q: Tensor, pages: Iterable[Page], scale: float) -> tuple[Tensor, Tensor]:
     """The output and LSE over keys that every query sees. With no keys they are 0 and minus infinity."""
-    wide, size, found = sum_dtype(q.dtype), kernel.block_size, list[Tensor]()
+    if len(q) == 1 and (found := [_one_token(kernel, q, page, scale) for page in pages]):
+        out, lse = found[0] if len(found) == 1 else merged(*map(torch.stack, zip(*found, strict=True)))
+        return out.transpose(0, 1).reshape(q.shape), lse.t().reshape(1, -1)
+    wide, size = sum_dtype(q.dtype), kernel.block_size
+    out, lse = torch.zeros_like(q, dtype=wide), q.new_full(q.shape[:2], -torch.inf, dtype=wide)
     for _, keys, values, *_ in pages:
-        # One token's heads that share a K/V head pass for tokens, so that the kernel reads each key once.
-        queries = q.view(keys.shape[1], -1, q.shape[2]).transpose(0, 1) if len(q) == 1 else q
-        for k, v in zip(keys.split(size), values.split(size), strict=True):
-            parts = [kernel.forward(rows.contiguous(), k, v, False, scale) for rows in queries.split(size)]
-            out, lse = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
-            if len(q) == 1:
-                out, lse = out.transpose(0, 1).reshape(q.shape), lse.t().reshape(1, -1)
-            if found:
-                merge(found[0], found[1], out, lse)
-            else:
-                found = [out.to(wide), lse]
-    out, lse = found or (torch.zeros_like(q, dtype=wide), q.new_full(q.shape[:2], -torch.inf, dtype=wide))
+        for rows, block in product(range(0, len(q), size), range(0, len(keys), size)):
+            own, seen = slice(rows, rows + size), slice(block, block + size)
+            merge(out[own], lse[own], *kernel.forward(q[own], keys[seen], values[seen], False, scale))
     return out, lse
+
+
+def _one_token(kernel: Kernel, q: Tensor, page: Page, scale: float) -> tuple[Tensor, Tensor]:
+    """Heads that share a K/V head pass for tokens, so that the kernel reads each key once."""
+    return kernel.forward(q.view(page.k.shape[1], -1, q.shape[2]).transpose(0, 1), page.k, page.v, False, scale)
 
 
 def attend_backward(
@@ -120,6 +120,11 @@ def merge(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> Non
     """Make `out` and `lse` cover the other's keys too, in place."""
     out.lerp_(other_out.to(out.dtype), torch.sigmoid(other_lse - lse).unsqueeze(-1))
     torch.logaddexp(lse, other_lse, out=lse)
+
+
+def merged(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    """The same for any number of results, stacked."""
+    return (outs * lses.softmax(0).unsqueeze(-1)).sum(0), lses.logsumexp(0)
 
 
 def with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ Their backward ops read LSE as packed [1, heads, tokens] whatever its strides sa
 state, which they do not read without dropout.
 """
 
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from itertools import pairwise
 from typing import Any
@@ -11,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.backends import cuda
-from torch.nn import attention
 from torch.nn.functional import pad
 
 from longspan.attention.kernel import Causal, Kernel, Runs, from_batched, sum_dtype, to_batched
@@ -25,6 +25,8 @@ class FlashKernel(Kernel):
 
     name = "flash"
     takes_runs = True
+    _forward: Callable[..., Any]
+    _backward: Callable[..., Any]
 
     def __init__(self) -> None:
         self._forward, self._backward = aten._flash_attention_forward, aten._flash_attention_backward
@@ -47,37 +49,51 @@ class FlashKernel(Kernel):
 
 
 class NewerFlashKernel(FlashKernel):
-    """From its own package, through PyTorch's adapter, which takes the arguments of the built-in op.
+    """From a package of its own."""
 
-    Activating the adapter would replace that op for the whole process, so it is only loaded, and called directly.
-    """
-
-    version: int
     package: str  # the module that it installs
     install: str
     capabilities: tuple[int, ...]
-
-    def __init__(self) -> None:
-        adapter = import_module(f"torch.nn.attention._fa{self.version}")
-        self._forward, self._backward = (
-            getattr(adapter, f"_fa{self.version}_flash_attention_{way}_impl") for way in ("forward", "backward")
-        )
-        before = attention.current_flash_attention_impl()
-        attention.activate_flash_attention_impl(f"FA{self.version}")
-        attention.activate_flash_attention_impl(before) if before else attention.restore_flash_attention_impl()
 
     def accepts(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
         return super().accepts(q, k, v) and torch.cuda.get_device_capability(q.device)[0] in self.capabilities
 
 
 class Flash3Kernel(NewerFlashKernel):
-    name, version, package, capabilities = "flash-3", 3, "flash_attn_interface", (9,)
+    """Through PyTorch's adapter. Activating that would replace the built-in op for the whole process."""
+
+    name, package, capabilities = "flash-3", "flash_attn_interface", (9,)
     install = "pip install --no-build-isolation 'git+https://github.com/Dao-AILab/flash-attention#subdirectory=hopper'"
+
+    def __init__(self) -> None:
+        from torch.nn.attention import _fa3
+
+        _fa3._fa3_import_module(self.package)
+        self._forward, self._backward = _fa3._fa3_flash_attention_forward_impl, _fa3._fa3_flash_attention_backward_impl
 
 
 class Flash4Kernel(NewerFlashKernel):
-    name, version, package, capabilities = "flash-4", 4, "flash_attn.cute", (9, 10)
+    """Called directly: torch 2.13's adapter does not fit flash-attn-4 since 4.0.0b19, which returns more."""
+
+    name, package, capabilities = "flash-4", "flash_attn.cute", (9, 10)
     install = "pip install --pre flash-attn-4"
+
+    def __init__(self) -> None:
+        interface = import_module(f"{self.package}.interface")
+
+        def named(sizes: Sequence[Any], scale: float) -> dict[str, Any]:
+            names = "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"
+            return dict(zip(names, sizes, strict=False), causal=sizes[5], softmax_scale=scale)
+
+        def forward(q: Tensor, k: Tensor, v: Tensor, *sizes: Any, scale: float, **window: int) -> Any:
+            out, lse, *_ = interface._flash_attn_fwd(q, k, v, return_lse=True, **named(sizes, scale), **window)
+            return out, lse.contiguous()
+
+        def backward(grad: Tensor, *others: Any, scale: float, **window: int) -> Any:
+            q, k, v, out, lse, *sizes = others
+            return interface._flash_attn_bwd(q, k, v, out, grad, lse, **named(sizes, scale), **window)[:3]
+
+        self._forward, self._backward = forward, backward
 
 
 class CudnnKernel(Kernel):

@@ -58,8 +58,13 @@ class Data:
         return self.train.fingerprint()
 
 
-def load_data(options: SftOptions, encoder: Encoder, quiet: bool = False, lenient: bool = False) -> Data:
-    """With `lenient`, rows over `max_length` that nothing deals with are kept, with a notice."""
+def load_data(
+    options: SftOptions, encoder: Encoder, quiet: bool = False, lenient: bool = False, split: str = "train"
+) -> Data:
+    """With `lenient`, rows over `max_length` that nothing deals with are kept, with a notice.
+
+    `split` is taken from those of `dataset` that have several.
+    """
     notices: list[str] = []
     columns = Columns(options.columns, KNOWN)
     if unknown := columns.targets - KNOWN:
@@ -68,15 +73,15 @@ def load_data(options: SftOptions, encoder: Encoder, quiet: bool = False, lenien
             f"--columns makes `{name}`, which no layout reads. It goes from the file's name to the role, "
             f'as in {{"{name}": "{nearest(name, KNOWN)}"}}.'
         )
-    entries = {
-        split: [_entry(name, split, options, encoder, quiet, notices) for name in names]
-        for split, names in (("train", options.dataset), ("validation", options.val_dataset))
-    }
-    paths = {Path(path) for each in entries.values() for entry in each for path in entry.about["paths"]}
-    present = {name for each in entries.values() for entry in each for name in entry.about["columns"]}
+    entries = [
+        [_entry(name, wanted, options, encoder, quiet, notices) for name in names]
+        for wanted, names in ((split, options.dataset), ("validation", options.val_dataset))
+    ]
+    paths = {Path(path) for each in entries for entry in each for path in entry.about["paths"]}
+    present = {name for each in entries for entry in each for name in entry.about["columns"]}
     if absent := sorted(columns.sources - present):
         raise Refused(f"--columns names `{absent[0]}`, which no row has. Did you mean `{nearest(absent[0], present)}`?")
-    found, held = (_within_max_length(each, options, lenient, notices) for each in entries.values())
+    found, held = (_within_max_length(each, options, lenient, notices) for each in entries)
     train, validation = found.kept, held.kept
     if options.split_dataset_ratio:
         origins = np.cumsum(train.column("whole") > 0) - 1  # the pieces of a split text stay together

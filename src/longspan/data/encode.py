@@ -90,11 +90,15 @@ class Encoder:
         if self._tokenizer is None or not self._tokenizer.chat_template:
             return None
         try:
-            ids, labels, *_ = self._conversation(self._tokenizer, Conversation(pair("a", "b"), [1]), set())
+            text, [(start, stop)] = self._template.render(Conversation(pair("a", "b"), [1]), set())
         except (BadRow, Refused):
             return None
-        special = [token for token in ids[labels != IGNORE].tolist() if token in self._tokenizer.added_tokens_decoder]
-        return special[-1] if special else None
+        ends = (
+            token
+            for token, x in self._tokenizer.added_tokens_decoder.items()
+            if x.content.strip() and text[start:stop].endswith(x.content)
+        )
+        return next(ends, None)
 
     def identity(self) -> str:
         """Changes whenever the same example could give other rows."""

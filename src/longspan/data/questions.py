@@ -1,6 +1,6 @@
 """A data set as prompts to reply to. It reads all that training does, and rows that have no reply yet."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from longspan.data.encode import Encoder
@@ -25,14 +25,20 @@ class Question(NamedTuple):
     place: str
 
 
+def asked_sources(options: SftOptions) -> tuple[list[str], str]:
+    """What to measure or answer, and the split to take where there are several."""
+    return (options.val_dataset, "validation") if options.val_dataset else (options.dataset, "train")
+
+
 class Questions:
     """All rows are checked at once, so that none is refused after hours, and are read again one at a time."""
 
-    def __init__(self, names: Sequence[str], options: SftOptions, encoder: Encoder, limit: int | None) -> None:
+    def __init__(self, options: SftOptions, encoder: Encoder, limit: int | None) -> None:
         self._options, self._encoder, self._limit = options, encoder, limit
         self.notices: list[str] = []
+        names, split = asked_sources(options)
         self._sources = [
-            Records(name, find_files(name, "validation", options, self.notices), options, lambda _: None)
+            Records(name, find_files(name, split, options, self.notices), options, lambda _: None)
             for name in map(parse_name, names)
         ]
         self._skipped: list[str] = []

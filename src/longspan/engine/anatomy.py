@@ -49,6 +49,10 @@ def text_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
     return {*decoder_of(model).parameters(), *model.get_output_embeddings().parameters()}
 
 
+def has_stacked_experts(model: PreTrainedModel) -> bool:
+    return any("experts" in name and x.ndim == 3 for name, x in model.named_parameters())
+
+
 def kinds_of_layers(model: PreTrainedModel) -> dict[int, int]:
     """The first layer of each kind, and how many there are of that kind."""
     firsts: dict[object, int] = {}

@@ -25,10 +25,10 @@ from longspan.errors import Refused
 _ROPE = "apply_rotary_pos_emb"
 
 
-def check_liger(device: torch.device) -> None:
+def check_liger(device_type: str) -> None:
     if not find_spec("liger_kernel"):
         raise Refused("use_liger_kernel needs its package. Run `pip install liger-kernel`, or leave it out.")
-    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+    if device_type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
         raise Refused("Liger's kernels need a GPU, and this model is on the CPU. Leave out use_liger_kernel.")
 
 

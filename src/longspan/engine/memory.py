@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from longspan.attention.blockwise import Page, Span, attend, attend_to_past, in_chunks, merge, with_sinks
+from longspan.attention.blockwise import Page, Span, attend, attend_to_past, in_chunks, merge, merged, with_sinks
 from longspan.attention.kernel import Kernel
 from longspan.attention.select import Heads
 from longspan.engine.attention import kernel_for
@@ -101,9 +101,8 @@ class Memory:
 
     def _merged(self, run: Run, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
         """The results over all ranks' keys for this rank's queries, from those over its keys for all queries."""
-        both, size = torch.cat([out, lse.unsqueeze(-1)], -1), self._ranks.size
+        both, size = torch.cat([out.to(lse.dtype), lse.unsqueeze(-1)], -1), self._ranks.size
         parts = both.chunk(size) if run.sharing.size > 1 else [both] * size
         incoming = self._ranks.all_to_all([[x] for x in parts], [[x.shape] for x in parts], both)
         stacked = torch.stack([x for (x,) in incoming])
-        outs, lses = stacked[..., :-1], stacked[..., -1:]
-        return (outs * lses.softmax(0)).sum(0), lses.logsumexp(0).squeeze(-1)
+        return merged(stacked[..., :-1], stacked[..., -1])

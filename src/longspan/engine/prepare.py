@@ -88,7 +88,8 @@ def prepare(
     offload_folder(offload_dir)
     check_attn_impl(attn_impl)
     if use_liger_kernel:
-        check_liger(lm.device)
+        mesh = getattr(next(lm.parameters()), "device_mesh", None)  # shards may wait on the host
+        check_liger(mesh.device_type if mesh else lm.device.type)
     ranks = Ranks(group)
     grid, _ = choose_grid(sequence_parallel_mode, ranks.size, sizes_of(lm.config).heads)
     size = None if tile_size == "auto" else tile_size

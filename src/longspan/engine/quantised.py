@@ -63,19 +63,22 @@ class PackedLinear(nn.Linear):
 
 
 class Sharded4bit(nn.Linear):
-    """A 4-bit layer whose packed bytes are an ordinary parameter in the model's dtype, which FSDP2 can shard."""
+    """A 4-bit layer whose packed bytes are an ordinary parameter, which FSDP2 can shard.
+
+    They must not pose as floats: on a GPU it copies those through fp32, which changes any bytes that spell a NaN.
+    """
 
     quant_state: Any  # bitsandbytes' scales, whole on every rank
 
     @classmethod
     def like(cls, linear: Any) -> "Sharded4bit":
         new, weight = cls(linear.in_features, linear.out_features, device="meta"), linear.weight
-        new.weight = nn.Parameter(weight.new_empty(weight.numel() // 2 // weight.element_size(), device="meta"), False)
+        new.weight = nn.Parameter(torch.empty(weight.numel() // 2, dtype=torch.uint8, device="meta"), False)
         new.bias = linear.bias
         return new
 
     def forward(self, x: Tensor) -> Tensor:
         from bitsandbytes.functional import dequantize_4bit
 
-        packed = self.weight.data.view(torch.uint8).unsqueeze(1)
+        packed = self.weight.data.unsqueeze(1)
         return dequantised_linear(x, lambda dtype: dequantize_4bit(packed, self.quant_state).to(dtype), self.bias)

@@ -7,12 +7,15 @@ On several ranks each runs it on the whole tile and keeps its own slice: exact, 
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.integrations import hub_kernels
 
 from longspan.attention.blockwise import Span
+from longspan.engine.swap import swapped
 from longspan.errors import Refused
 from longspan.parallel.exchange import own_slice, whole_tile
 from longspan.parallel.grid import Grid
@@ -24,6 +27,11 @@ State = dict[str, Tensor]
 def mixer_of(layer: nn.Module) -> nn.Module | None:
     """Every known one begins with a convolution over time."""
     return next((x for x in layer.children() if any(isinstance(part, nn.Conv1d) for part in x.modules())), None)
+
+
+def without_gpu_packages() -> AbstractContextManager[None]:
+    """For a trace or a trial, which run on the CPU. transformers 5.17 would call flash-linear-attention even there."""
+    return swapped(hub_kernels, "is_torchdynamo_exporting", lambda: True)
 
 
 def mix(

@@ -21,7 +21,7 @@ from longspan.engine.copier import Copier, Wait
 from longspan.engine.meter import Meter
 from longspan.engine.parked import Arrivals
 from longspan.engine.progress import Progress
-from longspan.engine.recurrence import mixer_of
+from longspan.engine.recurrence import mixer_of, without_gpu_packages
 from longspan.engine.replay import Autocast
 from longspan.engine.settings import Settings, loss_chunk_size
 from longspan.engine.stages import run_stages
@@ -174,7 +174,7 @@ def tracing(subject: Subject, depths: Container[int]) -> Iterator[tuple[PreTrain
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
         twin = fake_twin(subject.model, mode, depths, subject.packed, subject.device_type != "cpu")
-        with mode:
+        with mode, without_gpu_packages():
             trained = [x for x in twin.parameters() if x.requires_grad]
             for parameter in trained:
                 parameter.grad_dtype = sum_dtype(parameter.dtype)

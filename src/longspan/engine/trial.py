@@ -12,6 +12,7 @@ from longspan.engine.agreement import TOLERANCE, Distance, Result, distance
 from longspan.engine.copier import Copier
 from longspan.engine.engine import Engine
 from longspan.engine.reader import Reader
+from longspan.engine.recurrence import without_gpu_packages
 from longspan.engine.settings import Settings, Wishes
 from longspan.engine.shrink import VOCABULARY, shrunk, small_model
 from longspan.engine.stream import IGNORE
@@ -112,6 +113,7 @@ def _undisturbed() -> Iterator[None]:
             torch.enable_grad(),
             torch.autocast("cpu", enabled=False),
             torch.random.fork_rng([]),
+            without_gpu_packages(),
             warnings.catch_warnings(action="ignore"),
         ):
             yield

@@ -40,19 +40,35 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
             folder = check_new_folder(name) if world.leads else Path()
             first = find_trained("eval", own.adapters, asked)
             models = {first.name: first} | (_other(own.compare, first, asked) if own.compare else {})
-            tasks = {label: {x: TASKS[x](each, sources, own) for x in names} for label, each in models.items()}
-        for notice in notices + first.notices + [x for task in tasks[first.name].values() for x in task.notices]:
+            if limit := min(filter(None, (each.limit for each in models.values())), default=None):
+                models = {label: each.within(limit) for label, each in models.items()}  # so both get the same rows
+            tasks = {label: {x: TASKS[x](each, own) for x in names} for label, each in models.items()}
+        notices += [x for each in models.values() for x in each.notices]
+        for notice in dict.fromkeys(
+            notices + [x for each in tasks.values() for task in each.values() for x in task.notices]
+        ):
             terminal.note(notice)
-        found = [{"model": label} | _measure(models[label], tasks[label], world, terminal) for label in models]
-    result = found[0] | ({"compared": found[1]} | _agreement(*found) if own.compare else {})
-    if world.leads:
-        show_tables(Terminal(), result)
-        folder.mkdir(parents=True, exist_ok=True)
-        for path in filter(None, [str(folder / "eval.json"), own.json_file]):
-            write_result(path, [json.dumps(result, indent=2) + "\n"])
-        draw_plots(result, folder)
-        terminal.say(f"Done. Results and plots: {folder}", "bold")
+        result: dict[str, Any] = {}
+        try:
+            for label, each in models.items():
+                found = {"model": label} | _measure(each, tasks[label], world, terminal)
+                result |= {"compared": found} | _agreement(result, found) if result else found
+        finally:  # the first model's results outlive a failure of the second
+            if result and world.leads:
+                _publish(result, folder, own.json_file, terminal)
     return result
+
+
+def _publish(result: dict[str, Any], folder: Path, json_file: str | None, terminal: Terminal) -> None:
+    show_tables(Terminal(), result)
+    if (tokens := result.get("compared", result).get("tokens")) != result.get("tokens"):
+        terminal.note(f"The losses are means over {result['tokens']:,} and {tokens:,} tokens, so they do not compare.")
+    folder.mkdir(parents=True, exist_ok=True)
+    write_result(str(folder / "eval.json"), [text := json.dumps(result, indent=2) + "\n"])
+    draw_plots(result, folder)
+    if json_file:
+        write_result(json_file, [text])
+    terminal.say(f"Results and plots: {folder}", "bold")
 
 
 def _other(name: str, first: Trained, asked: SftOptions) -> dict[str, Trained]:

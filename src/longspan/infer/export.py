@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from longspan.engine.anatomy import text_config
 from longspan.engine.quantised import bits_of, dequantised
@@ -19,6 +20,7 @@ from longspan.infer.trained import Trained, find_trained
 from longspan.models.stored import copy_processors, save_whole
 from longspan.options.resolve import check_command_values
 from longspan.options.schema import ExportOptions
+from longspan.stopping import terminated_as_interrupted
 from longspan.terminal import Terminal
 from longspan.train.manifest import sync
 
@@ -34,11 +36,15 @@ def export(**given: Any) -> Path:
         if asked.quant_bits:
             raise Refused("`export` writes unquantised weights. Leave out --quant_bits: a checkpoint has its own.")
         folder = check_new_folder(asked.output_dir or f"{trained.checkpoint}-merged")
+        if folder.is_mount():
+            raise Refused(f"{folder} is a mount point, which cannot be replaced in one step. Name a folder inside it.")
         for notice in notices + trained.notices:
             terminal.note(notice)
         if trained.blueprint.options.system:
             terminal.note("The run had a --system prompt, which the folder cannot hold. Send it with each request.")
-        _write(_merged(trained), trained, folder)
+        model = _merged(trained)
+        with terminated_as_interrupted():
+            _write(model, trained, folder)
     terminal.say(f"Done. Model: {folder}", "bold")
     return folder
 
@@ -46,9 +52,18 @@ def export(**given: Any) -> Path:
 def _merged(trained: Trained) -> PreTrainedModel:
     """Each update is added in fp32 and rounded once, into the very weights that it was trained against."""
     model = trained.load_base()
-    _dequantise(model, trained.blueprint.placement.dtype)
-    if not trained.adapter:
-        return model
+    names = _dequantise(model, trained.blueprint.placement.dtype)
+    if trained.adapter:
+        model = _with_adapter(model, trained)
+    for name in (x for x in names if isinstance(trained.blueprint.skeleton.get_submodule(x), Conv1D)):
+        weight = model.get_parameter(f"{name}.weight")  # GPT-2's own layers hold it transposed
+        weight.data = weight.data.t().contiguous()
+    if not all(x.isfinite().all() for x in model.parameters()):
+        raise Failed("The merged weights are not finite. Use an earlier checkpoint, or --torch_dtype float32.")
+    return model
+
+
+def _with_adapter(model: PreTrainedModel, trained: Trained) -> PreTrainedModel:
     head, table = model.get_output_embeddings(), model.get_input_embeddings()
     if was_tied := head.weight is table.weight:  # an update to one of them must not reach the other
         head.weight = nn.Parameter(head.weight.detach().clone())
@@ -60,19 +75,20 @@ def _merged(trained: Trained) -> PreTrainedModel:
     if is_tied := was_tied and torch.equal(head.weight, table.weight):
         head.weight = table.weight
     model.config.tie_word_embeddings = text_config(model).tie_word_embeddings = is_tied
-    if not all(x.isfinite().all() for x in model.parameters()):
-        raise Failed("The merged weights are not finite. Use an earlier checkpoint, or --torch_dtype float32.")
     return model
 
 
-def _dequantise(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    for name, module in [(name, module) for name, module in model.named_modules() if bits_of(module)]:
+def _dequantise(model: PreTrainedModel, dtype: torch.dtype) -> list[str]:
+    """Returns the names of the layers that were quantised."""
+    quantised = {name: module for name, module in model.named_modules() if bits_of(module)}
+    for name, module in quantised.items():
         plain = nn.Linear(module.in_features, module.out_features, device="meta")
         plain.weight, plain.bias = nn.Parameter(dequantised(module, dtype)), module.bias
         model.set_submodule(name, plain)
     for name in ("hf_quantizer", "is_quantized", "quantization_method", "is_loaded_in_4bit", "is_loaded_in_8bit"):
         vars(model).pop(name, None)
     vars(model.config).pop("quantization_config", None)
+    return list(quantised)
 
 
 def _write(model: PreTrainedModel, trained: Trained, folder: Path) -> None:

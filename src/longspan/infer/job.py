@@ -39,7 +39,7 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
         options = trained.blueprint.options
         with paths_checked():
             path = _new_file(own.result_path) if sources and world.leads else None
-            questions = Questions(sources, options, trained.encoder, trained.limit) if sources else None
+            questions = Questions(options, trained.encoder, trained.limit) if sources else None
             document = read_text(own.file, options.dataset_encoding) if own.file else None
         if not questions:
             if not trained.encoder.tokenizer.chat_template and own.prompt is not None:
@@ -142,6 +142,8 @@ def _first_message(document: str | None, question: str) -> Message:
 def _encode(trained: Trained, messages: list[Message], may_continue: bool) -> list[int]:
     is_plain = may_continue and not trained.encoder.tokenizer.chat_template
     try:
+        if any("\ud800" <= x <= "\udfff" for x in messages[-1]["content"]):
+            raise BadRow("has bytes that are not UTF-8. Set the terminal to UTF-8, or put the text in a --file")
         ids = trained.encoder.prompt(messages[0]["content"] if is_plain else Conversation(messages, []))
         check_length(len(ids), trained.limit)
     except BadRow as error:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from longspan.data.messages import Conversation
+from longspan.data.row import BadRow
 from longspan.errors import Refused
 from longspan.infer.trained import Trained
 
@@ -65,4 +66,7 @@ class Haystack:
         if not self._encoder.tokenizer.chat_template:
             return self._encoder.prompt(f"{document}\n\nThe {key} code is")
         content = f"{document}\n\nWhat is the {key} code?"
-        return self._encoder.prompt(Conversation([{"role": "user", "content": content}], []))
+        try:
+            return self._encoder.prompt(Conversation([{"role": "user", "content": content}], []))
+        except BadRow as error:
+            raise Refused(f"A needle's prompt {error}.") from None

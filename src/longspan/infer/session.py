@@ -22,10 +22,12 @@ def session(trained: Trained) -> Iterator[None]:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        remedies = "--engine tiled" if options.engine == "stock" else "a lower --device_memory, a lower --tile_size"
-        raise Failed(
-            f"Out of memory on {device}. Try in turn: {remedies}, --offload_weights true, --quant_bits 4."
-        ) from error
+        if options.engine == "stock":
+            raise Failed(
+                f"The stock engine ran out of memory on {device}. Give it shorter rows, or do without it."
+            ) from error
+        remedies = "a lower --device_memory, a lower --tile_size, --offload_weights true, --quant_bits 4"
+        raise Failed(f"Out of memory on {device}. Try in turn: {remedies}.") from error
 
 
 @contextmanager

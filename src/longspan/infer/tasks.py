@@ -11,7 +11,7 @@ from torch import Tensor
 from longspan.data.batches import collate
 from longspan.data.dataset import load_data
 from longspan.data.formats.read import read_text
-from longspan.data.questions import Questions
+from longspan.data.questions import Questions, asked_sources
 from longspan.engine.prepare import engine_of
 from longspan.engine.stream import IGNORE
 from longspan.errors import Failed, Refused
@@ -37,9 +37,10 @@ class Task(Protocol):
 class Loss:
     """Of the tokens that training would count, through the training engine, which needs no cache."""
 
-    def __init__(self, trained: Trained, sources: list[str], _: EvalOptions) -> None:
-        changes = {"dataset": sources, "val_dataset": [], "max_length": trained.limit}
-        data = load_data(trained.blueprint.options.model_copy(update=changes), trained.encoder, quiet=True)
+    def __init__(self, trained: Trained, _: EvalOptions) -> None:
+        sources, split = asked_sources(options := trained.blueprint.options)
+        options = options.model_copy(update={"dataset": sources, "val_dataset": []})
+        data = load_data(options, trained.encoder, quiet=True, split=split)
         self._rows, self.notices, self.size = data.documents, data.notices, int(data.documents.lengths.sum())
 
     def run(self, loaded: Loaded, report: Report) -> dict[str, Any]:
@@ -67,8 +68,8 @@ class Loss:
 
 
 class Answers:
-    def __init__(self, trained: Trained, sources: list[str], options: EvalOptions) -> None:
-        self._questions = Questions(sources, trained.blueprint.options, trained.encoder, trained.limit)
+    def __init__(self, trained: Trained, options: EvalOptions) -> None:
+        self._questions = Questions(trained.blueprint.options, trained.encoder, trained.limit)
         self._sampling = Sampling(options.max_new_tokens or _NEW_TOKENS)
         self.size, self.notices = len(self._questions), self._questions.notices
 
@@ -89,7 +90,7 @@ class Answers:
 
 
 class Needles:
-    def __init__(self, trained: Trained, _: list[str], options: EvalOptions) -> None:
+    def __init__(self, trained: Trained, options: EvalOptions) -> None:
         self._options, self._sampling = options, Sampling(options.max_new_tokens or _NEW_TOKENS // 2)
         most = trained.limit and trained.limit - self._sampling.max_new_tokens
         top = min(filter(None, [most, _LONGEST_NEEDLE]))
@@ -124,7 +125,7 @@ class Needles:
         return {"accuracy": accuracy, "lengths": self._lengths, "depths": self._depths, "grid": grid, "replies": rows}
 
 
-TASKS: dict[str, Callable[[Trained, list[str], EvalOptions], Task]] = {
+TASKS: dict[str, Callable[[Trained, EvalOptions], Task]] = {
     "loss": Loss,
     "answers": Answers,
     "needle": Needles,

@@ -21,8 +21,8 @@ from longspan.models.quantise import ready_for_training, require_bitsandbytes
 from longspan.models.rope import dynamic_reach
 from longspan.models.source import has_tokenizer
 from longspan.models.stored import fingerprint
-from longspan.options.resolve import check_values, complete
-from longspan.options.schema import USED, SftOptions
+from longspan.options.resolve import check_values, complete, unused_by
+from longspan.options.schema import SftOptions
 from longspan.train.checkpoint import STATE, checkpoints_in
 from longspan.train.manifest import FORMAT_VERSION, find_damaged_weights
 
@@ -38,13 +38,21 @@ class Trained:
     checkpoint: Path | None
     adapter: Path | None  # the checkpoint, if that is what it holds
     encoder: Encoder
-    limit: int | None  # of a prompt and its reply together
     notices: list[str]
     base_is_named: bool  # by the user, who then knows better than the checkpoint
 
     @property
     def name(self) -> str:
         return str(self.adapter or self.blueprint.source.name)
+
+    @property
+    def limit(self) -> int | None:
+        """Of a prompt and its reply together."""
+        return self.blueprint.options.max_length
+
+    def within(self, limit: int) -> "Trained":
+        blueprint, encoder = _limited(self.blueprint, limit)
+        return replace(self, blueprint=blueprint, encoder=encoder)
 
     def load_base(self, quiet: bool = False) -> PreTrainedModel:
         source, options = self.blueprint.source, self.blueprint.options
@@ -68,7 +76,9 @@ class Trained:
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", "Found missing adapter keys")  # PEFT would leave them at zero
-                return PeftModel.from_pretrained(model, str(self.adapter), autocast_adapter_dtype=in_fp32).eval()
+                # Through the host, or every rank would read it onto GPU 0.
+                arguments = {"autocast_adapter_dtype": in_fp32, "torch_device": "cpu"}
+                return PeftModel.from_pretrained(model, str(self.adapter), **arguments).eval()
         except (OSError, SafetensorError, ValueError, TypeError, KeyError, RuntimeError, UserWarning) as error:
             raise Refused(
                 f"The adapter in {self.adapter} does not load into {self.blueprint.source.name}: "
@@ -83,26 +93,32 @@ def find_trained(command: str, adapters: str | None, asked: SftOptions, device_t
         adapters = given.pop("model")
     if not (adapters or asked.model):
         raise Refused("No model was named. Add --adapters with a checkpoint, or --model with a hub id or a folder.")
-    idle = sorted(given.keys() - {*USED[command], "dataset", "ddp_timeout", "tp_size", "dataset_cache_dir"})
-    notices = [f"`{command}` does not use --{', --'.join(idle)}."] * bool(idle)
-    given = {name: value for name, value in given.items() if name not in idle}
+    unused, notices = unused_by(command, asked)
+    given = {name: value for name, value in given.items() if name not in unused}
     with paths_checked():
         checkpoint = _checked(Path(adapters).expanduser().absolute()) if adapters else None
         adapter = checkpoint if checkpoint and (checkpoint / "adapter_config.json").exists() else None
         saved = _saved_options(checkpoint, bool(adapter), given, command) if checkpoint else {}
-        if checkpoint and not adapter:
-            given.pop("model", None)  # the checkpoint holds every weight
-        options = complete(check_values(saved | given | {"tp_size": 1})[0], needs_data=False)
-        blueprint = draw_up(options, choose_placement(options.torch_dtype, device_type=device_type))
+        if checkpoint and not adapter and given.pop("model", None):
+            notices.append(f"--model has no effect: {checkpoint} holds every weight.")
+        options = complete(check_values(saved | given)[0], needs_data=False)
+        blueprint = draw_up(options, choose_placement(options.torch_dtype, device_type=device_type), trains=False)
         require_bitsandbytes(blueprint.options)
         source = blueprint.source
         if adapter and has_tokenizer(adapter):
             tokenizer = AutoTokenizer.from_pretrained(adapter, trust_remote_code=options.trust_remote_code)
             blueprint = replace(blueprint, source=(source := replace(source, tokenizer=tokenizer)))
-        encoder = Encoder(source.tokenizer, source.text.vocab_size, blueprint.options, datetime.now())
-    limit = options.max_model_len or dynamic_reach(source.text) or blueprint.options.max_model_len
-    limit = min(filter(None, [limit, options.max_length]), default=None)
-    return Trained(blueprint, checkpoint, adapter, encoder, limit, notices + blueprint.notices, "model" in given)
+        limit = options.max_model_len or dynamic_reach(source.text) or blueprint.options.max_model_len
+        limit = min(filter(None, [limit, options.max_length]), default=None)
+        blueprint, encoder = _limited(blueprint, limit)
+    return Trained(blueprint, checkpoint, adapter, encoder, notices + blueprint.notices, "model" in given)
+
+
+def _limited(blueprint: Blueprint, limit: int | None) -> tuple[Blueprint, Encoder]:
+    source, options = blueprint.source, blueprint.options.model_copy(update={"max_length": limit})
+    return replace(blueprint, options=options), Encoder(
+        source.tokenizer, source.text.vocab_size, options, datetime.now()
+    )
 
 
 def _checked(folder: Path) -> Path:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
-from longspan.engine.anatomy import sizes_of
+from longspan.engine.anatomy import has_stacked_experts, sizes_of
 from longspan.engine.disk import is_in_memory, offload_folder
 from longspan.errors import Refused
 from longspan.models.build import rehearse
@@ -27,13 +27,16 @@ class Blueprint:
     notices: list[str]
 
 
-def draw_up(options: SftOptions, placement: Placement) -> Blueprint:
+def draw_up(options: SftOptions, placement: Placement, trains: bool = True) -> Blueprint:
+    """Unless it `trains`, the skeleton is frozen and has no adapters."""
     source = find_model(options)
     context = extend_context(source.config, options)
-    if options.packing and (most := steady_length(source.text)) and (options.max_length or context.limit or 0) > most:
+    batch = max(options.per_device_train_batch_size, options.per_device_eval_batch_size)
+    most, joins = steady_length(source.text), options.packing or batch > 1
+    if joins and most and (options.max_length or context.limit or 0) > most:
         raise Refused(
-            f"Beyond {most} tokens this model's RoPE follows the length, so the longest row of a pack would change the "
-            f"others' positions. Leave out --packing, or set --max_length {most}."
+            f"Beyond {most} tokens this model's RoPE follows the length, so the longest row of a pack or a batch would "
+            f"change the others' positions. Leave out --packing and use batches of 1, or set --max_length {most}."
         )
     folder = offload_folder(options.offload_dir)
     options = options.model_copy(
@@ -49,13 +52,17 @@ def draw_up(options: SftOptions, placement: Placement) -> Blueprint:
             "offload_dir": options.offload_dir and str(folder),
         }
     )
-    skeleton = rehearse(source, options, placement)
+    skeleton = rehearse(source, options, placement, trains)
     grid = None
     if options.sequence_parallel_size > 1:
         heads = sizes_of(source.config).heads
         grid = choose_grid(options.sequence_parallel_mode, options.sequence_parallel_size, heads, options.tp_size)
 
     notices = []
+    if options.quant_bits and has_stacked_experts(skeleton):
+        notices.append(
+            "bitsandbytes cannot quantise stacked experts, which are most of this model. They stay as they are."
+        )
     if placement.device.type == "cpu":
         idle = {
             "--offload cpu": options.offload == "cpu",

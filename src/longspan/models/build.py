@@ -12,17 +12,18 @@ from peft import PeftModel
 from safetensors import SafetensorError
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from longspan.engine.anatomy import stack_of, text_config, text_parameters
 from longspan.engine.balance import routers_of
 from longspan.engine.liger import check_liger
 from longspan.engine.prepare import prepare
 from longspan.engine.settings import Wishes
-from longspan.engine.support import check_config, check_model
+from longspan.engine.support import check_config, check_model, quantisation
 from longspan.engine.swap import swapped_item
 from longspan.engine.trial import check_exact
 from longspan.errors import Refused, first_line
-from longspan.models.divide import check_division, divide, hollow_model, loads_in_shares
+from longspan.models.divide import check_division, divide, hollow_model, loads_in_shares, untie_if_stored_apart
 from longspan.models.lora import add_lora
 from longspan.models.placement import Placement
 from longspan.models.quantise import loading_arguments, ready_for_training
@@ -57,7 +58,7 @@ def build_share(
     name, stored, division = weights or source.name, None, Division(layout)
     if loads_in_shares(options):
         model = hollow_model(name, source, **_arguments(options, placement))
-        stored = StoredWeights(name, model)
+        untie_if_stored_apart(model, stored := StoredWeights(name, model))
     else:
         model = load_weights(name, source, options, placement, quiet)
     ready_for_training(model)
@@ -84,26 +85,20 @@ def wishes_of(options: SftOptions) -> Wishes:
     return Wishes(**{name: value for name, value in asked.items() if value != "auto"})
 
 
-def rehearse(source: Source, options: SftOptions, placement: Placement) -> PreTrainedModel:
+def rehearse(source: Source, options: SftOptions, placement: Placement, trains: bool = True) -> PreTrainedModel:
     """Build the model without weights, so that what cannot work is refused before they load."""
     if options.engine == "tiled":
         check_config(source.config)
         if options.use_liger_kernel:
-            check_liger(placement.device)
+            check_liger(placement.device.type)
         if options.offload_weights and options.quant_bits == 8:
             raise Refused("--offload_weights cannot move 8-bit weights. Use --quant_bits 4, or leave it out.")
     check_division(source.config, options)
-    config = copy.deepcopy(source.config)
-    vars(config).pop("quantization_config", None)
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-        try:
-            model = source.auto_class.from_config(config, **_arguments(options, placement))
-        except (ImportError, ValueError) as error:
-            raise Refused(
-                f"Cannot build {source.name} as a causal language model: {first_line(error)}. "
-                "Check --model and --attn_impl."
-            ) from error
-        _adapt(model, options)
+        model = _weightless(source, options, placement)
+        if options.quant_bits and options.shard == "full" and any(isinstance(x, Conv1D) for x in model.modules()):
+            raise Refused("--shard full cannot quantise this model's transposed matrices. Use --shard optimizer.")
+        _adapt(model, options) if trains else model.requires_grad_(False)
         if options.engine == "tiled":
             check_model(model)
             check_exact(model)
@@ -114,6 +109,19 @@ def rehearse(source: Source, options: SftOptions, placement: Placement) -> PreTr
             if any(isinstance(part, nn.Linear) for part in saved.modules()):
                 raise Refused("--modules_to_save names a quantised matrix, which cannot train. Adapt it instead.")
     return model
+
+
+def _weightless(source: Source, options: SftOptions, placement: Placement) -> PreTrainedModel:
+    config = copy.deepcopy(source.config)
+    vars(config).pop("quantization_config", None)
+    try:
+        with torch.device("meta"):
+            return source.auto_class.from_config(config, **_arguments(options, placement))
+    except (ImportError, ValueError) as error:
+        raise Refused(
+            f"Cannot build {source.name} as a causal language model: {first_line(error)}. "
+            "Check --model and --attn_impl."
+        ) from error
 
 
 def _adapt(model: PreTrainedModel, options: SftOptions) -> nn.Module:
@@ -140,6 +148,8 @@ def load_weights(
     name: str, source: Source, options: SftOptions, placement: Placement, quiet: bool = False
 ) -> PreTrainedModel:
     parks = options.offload_weights and options.engine == "tiled" and options.tuner_type != "full"
+    quantises = options.quant_bits and not quantisation(source.config)
+    quantising = loading_arguments(_weightless(source, options, placement), options) if quantises else {}
     try:
         with nullcontext() if sys.stderr.isatty() and not quiet else without_progress_bars():
             model, report = source.auto_class.from_pretrained(
@@ -149,7 +159,7 @@ def load_weights(
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # reported below, with the names
                 **_arguments(options, placement),
-                **loading_arguments(source.config, options),
+                **quantising,
             )
     except (OSError, SafetensorError) as error:
         raise unreadable(name, error) from error

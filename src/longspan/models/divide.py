@@ -42,6 +42,11 @@ def check_division(config: PreTrainedConfig, options: SftOptions) -> None:
         (options.optim == "adamw_8bit", "8-bit optimizer state, whose blocks would follow the layout", "--optim adamw"),
         (splits and options.quant_bits, "quantised weights", f"{as_sequence} --shard full"),
         (splits and options.use_dora, "DoRA, whose norms span the ranks", f"{as_sequence} --shard full"),
+        (
+            shards_all and options.quant_bits and torch.__version__ < "2.12",
+            "quantised weights before torch 2.12",
+            "a newer torch, or --shard optimizer",
+        ),
         (shards_all and options.quant_bits == 8, "8-bit weights", "--quant_bits 4, or --shard optimizer"),
         (shards_all and options.quant_bits and options.use_dora, "DoRA on quantised weights", "--shard optimizer"),
         (
@@ -74,6 +79,16 @@ def hollow_model(name: str, source: Source, **arguments: Any) -> PreTrainedModel
     with suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(name)
     return model
+
+
+def untie_if_stored_apart(model: PreTrainedModel, stored: StoredWeights) -> None:
+    """As transformers does when a configuration ties two matrices that differ in the files."""
+    for target, origin in list(model.all_tied_weights_keys.items()):
+        if target in stored and origin in stored and not torch.equal(stored.read(target), stored.read(origin)):
+            owner, _, name = target.rpartition(".")
+            setattr(model.get_submodule(owner), name, nn.Parameter(model.get_parameter(origin).detach()))
+            del model.all_tied_weights_keys[target]
+            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 
 
 def divide(
@@ -174,7 +189,7 @@ def _quantise(
             compress_statistics=options.bnb_4bit_use_double_quant,
             quant_type=options.bnb_4bit_quant_type,
         )
-    return packed.flatten().view(dtype)
+    return packed.flatten().view(torch.uint8)
 
 
 def _load_buffers(model: PreTrainedModel, stored: StoredWeights, device: torch.device) -> None:

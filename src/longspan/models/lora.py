@@ -5,7 +5,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from longspan.engine.anatomy import text_parameters
+from longspan.engine.anatomy import has_stacked_experts, text_parameters
 from longspan.errors import Refused, first_line
 from longspan.options.schema import TuningOptions
 from longspan.text import nearest
@@ -25,7 +25,9 @@ def add_lora(model: PreTrainedModel, options: TuningOptions) -> PeftModel:
             for name, module in model.named_modules()
             if isinstance(module, nn.Linear | Conv1D) and module is not head and module.weight in text
         )
-        targets += sorted({name.rpartition(".")[2] for name in linear})
+        # PEFT would take a bare gate_proj, up_proj or down_proj for the stacked experts' too.
+        parts = 2 if has_stacked_experts(model) else 1
+        targets += sorted({".".join(name.split(".")[-parts:]) for name in linear})
     # A vision tower's modules have the same last names.
     others = {name.rpartition(".")[0] for name, x in model.named_parameters() if x not in text}
     excluded = sorted(name for name in others if any(f".{name}".endswith(f".{target}") for target in targets))

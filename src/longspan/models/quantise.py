@@ -39,16 +39,19 @@ def require_bitsandbytes(options: SftOptions) -> None:
         raise Refused(f"{what} bitsandbytes. Run `pip install bitsandbytes`, or install the extra longspan[qlora].")
 
 
-def loading_arguments(config: PreTrainedConfig, options: SftOptions) -> dict[str, Any]:
-    """For `from_pretrained`, which quantises a tensor at a time. The head and the embeddings stay as they are."""
-    if not options.quant_bits or quantisation(config):
-        return {}
+def loading_arguments(model: PreTrainedModel, options: SftOptions) -> dict[str, Any]:
+    """For `from_pretrained`, which quantises a tensor at a time. `model` is weightless, and shows what to leave as it
+    is: all outside the decoder layers, such as the head or a vision tower.
+    """
+    inner = set(layers_of(model).modules())
+    kept = [name for name, x in model.named_modules() if isinstance(x, nn.Linear) and x not in inner]
     wanted = BitsAndBytesConfig(
         load_in_4bit=options.quant_bits == 4,
         load_in_8bit=options.quant_bits == 8,
         bnb_4bit_quant_type=options.bnb_4bit_quant_type,
         bnb_4bit_use_double_quant=options.bnb_4bit_use_double_quant,
         bnb_4bit_compute_dtype=options.torch_dtype,
+        llm_int8_skip_modules=kept,
     )
     return {"quantization_config": wanted}
 

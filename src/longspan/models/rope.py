@@ -42,17 +42,25 @@ def extend_context(config: PreTrainedConfig, options: SftOptions) -> Context:
         rope["factor"] = (options.max_model_len or options.max_length or own) / own
         if rope["factor"] <= 1:
             raise Refused(f"--rope_scaling needs a --max_model_len or --max_length above the model's {own}.")
+    if type(rope.get("original_max_position_embeddings", own)) is not int:
+        raise Refused("--rope_scaling needs a whole number as original_max_position_embeddings.")
+    if type(rope["factor"]) not in (int, float) or not rope["factor"] >= 1:
+        raise Refused(f"--rope_scaling has the factor {rope['factor']!r}. Give a number of 1 or more.")
+    reach = round(rope["factor"] * rope.get("original_max_position_embeddings", own))
+    if (options.max_model_len or 0) > max(reach, own):
+        raise Refused(
+            f"--max_model_len {options.max_model_len} is over the {reach} that a factor of {rope['factor']:g} reaches. "
+            "Lower it, or give another --rope_scaling."
+        )
     if rope["rope_type"] == "yarn":
         rope.setdefault("original_max_position_embeddings", own)
     kept = {key: present[key] for key in present if key.startswith(("rope_theta", "partial_rotary", "mrope"))}
     present.clear()
     present.update(kept | rope)
+    limit = options.max_model_len or reach
+    if rope["rope_type"] != "dynamic":  # which starts to scale at max_position_embeddings
+        config.max_position_embeddings = limit
     try:
-        limit = options.max_model_len or round(
-            float(rope["factor"]) * rope.get("original_max_position_embeddings", own)
-        )
-        if rope["rope_type"] != "dynamic":  # which starts to scale at max_position_embeddings
-            config.max_position_embeddings = limit
         config.validate_rope()
     except (KeyError, TypeError, ValueError) as error:
         raise Refused(f"--rope_scaling is not valid: {first_line(error)}. See transformers' RoPE guide.") from error

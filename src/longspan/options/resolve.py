@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from longspan.errors import Refused
 from longspan.options.kinds import forms
-from longspan.options.schema import Group, LengthOptions, SftOptions
+from longspan.options.schema import USED, Group, LengthOptions, SftOptions
 from longspan.options.swift import ALIASES, IGNORED, translate
 from longspan.text import nearest
 
@@ -51,10 +52,19 @@ def check_command_values(given: dict[str, Any], kind: type[Own]) -> tuple[Own, S
     """For a command that takes the options in `kind` besides those of `sft`."""
     names = {field.alias or name for name, field in kind.model_fields.items()}
     own = {name: value for name, value in given.items() if name in names and value is not None}
+    for name in own.keys() & {"json", "dump"}:  # now, and not when the work is done
+        if not (folder := Path(str(own[name])).expanduser().parent).is_dir():
+            raise Refused(f"--{name} cannot be written: there is no folder {folder}. Create it, or name another file.")
     try:
         return kind(**own), *check_values({name: value for name, value in given.items() if name not in names}, names)
     except ValidationError as error:
         raise Refused(_explain(error, own)) from None
+
+
+def unused_by(command: str, options: SftOptions) -> tuple[set[str], list[str]]:
+    """The options of `sft` that were set and that `command` has no use for, and a notice if there are any."""
+    unused = options.model_fields_set - {*USED[command], "ddp_timeout"}
+    return unused, [f"`{command}` does not use --{', --'.join(sorted(unused))}."] * bool(unused)
 
 
 def complete(

@@ -362,20 +362,17 @@ _LOADING = (
     "bnb_4bit_use_double_quant",
     "chat_template",
 )
-_READING = ("val_dataset", "columns", "system", "max_length", "strict", "dataset_encoding", "seed")
-_RUNNING = (
-    *(x for x in LengthOptions.model_fields if x not in ("keep_attention", "stream_kv", "use_liger_kernel")),
-    "sequence_parallel_size",
-)
+_READING = ("dataset", "val_dataset", "columns", "system", "max_length", "strict", "dataset_encoding", "seed")
+_TRAINING_ONLY = ("keep_attention", "stream_kv", "use_liger_kernel")
+_RUNNING = (*(x for x in LengthOptions.model_fields if x not in _TRAINING_ONLY), "sequence_parallel_size")
 USED: dict[str, tuple[str, ...]] = {
     "verify": (
-        *ModelOptions.model_fields,
-        *TuningOptions.model_fields,
-        *LengthOptions.model_fields,
-        *RanksOptions.model_fields,
+        *(x for group in (ModelOptions, TuningOptions, RanksOptions) for x in group.model_fields),
+        *(x for x in LengthOptions.model_fields if not x.endswith("_memory")),
+        *("max_length", "seed", "router_aux_loss_coef"),
     ),
     "data": (*ModelOptions.model_fields, *DataOptions.model_fields),
     "infer": (*_LOADING, *_READING, *_RUNNING),
-    "eval": (*_LOADING, *_READING, *_RUNNING, "truncation_strategy", "loss_scale", "output_dir"),
+    "eval": (*_LOADING, *_READING, *_RUNNING, "truncation_strategy", "loss_scale", "dataset_cache_dir", "output_dir"),
     "export": (*_LOADING, "output_dir", "engine"),
 }

@@ -15,8 +15,8 @@ from longspan.files import write_result
 from longspan.models.blueprint import Blueprint, draw_up
 from longspan.models.placement import choose_placement
 from longspan.models.quantise import require_bitsandbytes
-from longspan.options.resolve import check_command_values, complete
-from longspan.options.schema import VerifyOptions
+from longspan.options.resolve import check_command_values, complete, unused_by
+from longspan.options.schema import SftOptions, VerifyOptions
 from longspan.parallel.world import World
 from longspan.terminal import Terminal
 from longspan.text import counted
@@ -61,6 +61,8 @@ def _set_up(given: dict[str, Any], world: World, terminal: Terminal) -> tuple[Ve
     if options.engine == "stock" or options.resume_from_checkpoint:
         flag = "--engine stock" if options.engine == "stock" else "--resume_from_checkpoint"
         raise Refused(f"`verify` compares the tiled engine with the stock model, on --model. Leave out {flag}.")
+    unused, more = unused_by("verify", options)
+    options, notices = SftOptions(**options.model_dump(exclude_unset=True, exclude=unused)), notices + more
     options = complete(options, world.seat.ranks // options.ranks_per_row, needs_data=False)
     with paths_checked():
         blueprint = draw_up(options, choose_placement(options.torch_dtype, world.seat.ranks))

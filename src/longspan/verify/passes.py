@@ -34,7 +34,7 @@ def stock_results(blueprint: Blueprint, ids: Tensor) -> tuple[Result, Result | N
         with ExitStack() as stack:  # transformers' own checkpointing works only with dropout on
             for layer in layers_of(lm):
                 stack.enter_context(swapped(layer, "forward", partial(checkpoint, layer.forward, use_reentrant=False)))
-            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+            loss = model(input_ids=ids, labels=ids, use_cache=False, **_balancing(blueprint)).loss
             (loss * _scale(blueprint)).backward()
         return _unscaled(Result.take(loss.item(), model), blueprint)
 
@@ -53,7 +53,8 @@ def tiled_result(blueprint: Blueprint, ids: Tensor, world: World) -> Result:
     grid = blueprint.grid.grid if blueprint.grid else Grid()
     engine_of(model).spread = Spread(layout.sequence, grid, sums=False, tensor=layout.tensor)
     trained = _set_going(model, division)
-    loss = model(input_ids=ids, labels=ids, num_items_in_batch=(ids.numel() - 1) * layout.data_size).loss
+    shares = {"num_items_in_batch": (ids.numel() - 1) * layout.data_size, "balance_weight": 1 / layout.data_size}
+    loss = model(input_ids=ids, labels=ids, **shares, **_balancing(blueprint)).loss
     (loss * _scale(blueprint)).backward()
 
     parts = {name: local(x) for name, x in trained.items()}
@@ -77,6 +78,10 @@ def _set_going(model: nn.Module, division: Division) -> dict[str, nn.Parameter]:
             whole = torch.randn(cut.shape if cut else parameter.shape, generator=generator, device="cpu") / 500
             local(parameter).copy_(whole[division.box(name)] if cut else whole)
     return trained
+
+
+def _balancing(blueprint: Blueprint) -> dict[str, bool]:
+    return {"output_router_logits": True} if blueprint.options.router_aux_loss_coef else {}
 
 
 def _scale(blueprint: Blueprint) -> float:
