@@ -29,7 +29,7 @@ class TiledEmbedding:
     def __init__(self, walk: Walk, tokens: Tensor, last_position: int) -> None:
         """`tokens` is the flattened batch: ids, or embeddings that may need a gradient themselves."""
         self.walk, self.tokens, self.last_position = walk, tokens, last_position
-        self.inputs = trainable(walk.outer_parameters())
+        self.inputs = trainable(walk.outer_parameters)
         if takes_gradient := tokens.requires_grad and torch.is_grad_enabled():
             self.inputs.append(tokens)
         self.sums = GradientSums(self.inputs)

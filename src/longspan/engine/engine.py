@@ -25,7 +25,7 @@ from longspan.engine.store import Store
 from longspan.engine.stream import IGNORE, Stream, cut_tiles, make_stream, targets_of
 from longspan.engine.support import check_model
 from longspan.engine.trace import Subject
-from longspan.engine.units import Units
+from longspan.engine.units import comes_and_goes
 from longspan.engine.walk import Walk
 from longspan.errors import Refused
 
@@ -114,7 +114,7 @@ class Engine:
             self.attn_impl,
             accumulates=accumulates,
             tensor=self.spread.tensor.size,
-            is_divided=self.spread.tensor.size > 1 or Units(model, list(layers_of(model))).are_sharded,
+            is_divided=self.spread.tensor.size > 1 or comes_and_goes(layers_of(model)[0]),
         )
 
     def parked_layers(self, model: PreTrainedModel, copies: copier.Copier) -> Sequence[nn.Module]:

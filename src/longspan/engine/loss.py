@@ -19,7 +19,7 @@ class TiledLoss:
 
     def __init__(self, walk: Walk, link: Tensor | None, divisor: Tensor) -> None:
         self.walk, self.link, self.divisor = walk, link, divisor
-        self.parameters = trainable(walk.outer_parameters())
+        self.parameters = trainable(walk.outer_parameters)
         self.sums = GradientSums(self.parameters)
         self.trains = link is not None or bool(self.parameters)
         dtype = walk.autocast.dtype if walk.autocast.enabled else walk.dtype

@@ -133,7 +133,7 @@ def _choices(
     subject: Subject, tokens: int, wishes: Wishes, room: Room, footprint_at: Callable[[int], Footprint]
 ) -> Iterator[list[Choice]]:
     """All that the wishes allow, fastest first. Those in one list differ only in keeping attention's results."""
-    sizes = [wishes.tile_size] if wishes.tile_size else tile_sizes(subject.device_type)
+    sizes = [wishes.tile_size] if wishes.tile_size else tile_sizes(subject.model, subject.device_type)
     streams = [False, True][: 1 + (wishes.offload != "none")] if wishes.stream_kv is None else [wishes.stream_kv]
     keeps = [True, False] if wishes.keep_attention is None else [wishes.keep_attention]
     for size, stream in itertools.product(sizes, streams):

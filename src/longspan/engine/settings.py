@@ -43,9 +43,14 @@ class Settings:
         return max(1, PAGE // tile) * tile if self.stream_kv else None
 
 
-def tile_sizes(device_type: str) -> list[int]:
-    """What auto tries, in turn. The first gives a CPU its full matmul speed, and hides a GPU's kernel launches."""
-    return [(1024 if device_type == "cpu" else 4096) >> halvings for halvings in range(4)]
+def tile_sizes(model: PreTrainedModel, device_type: str) -> list[int]:
+    """What auto tries, in turn. The first gives a CPU its full matmul speed, and hides a GPU's kernel launches.
+
+    Those take the host as long for a narrow layer as for a wide one, so a narrow one gets more tokens.
+    """
+    width = text_config(model).hidden_size
+    first = 1024 if device_type == "cpu" else 4096 if width > 3072 else 8192 if width > 1536 else 16384
+    return [first >> halvings for halvings in range(4)]
 
 
 def loss_chunk_size(model: PreTrainedModel, device_type: str) -> int:

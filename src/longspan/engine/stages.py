@@ -22,7 +22,7 @@ def run_stages(walk: Walk, tokens: Tensor, last_position: int, divisor: Tensor) 
         return results[0]
 
     with walk.running():
-        return walk.units.ends(walk.outer_parameters(), stages), results[1]
+        return walk.units.ends(walk.outer_parameters, stages), results[1]
 
 
 def _layer(walk: Walk, depth: int, link: Tensor | None) -> Tensor | None:

@@ -32,6 +32,11 @@ def is_sharded(parameter: Tensor) -> bool:
     return hasattr(parameter, "device_mesh") or hasattr(parameter, "ds_id")
 
 
+def comes_and_goes(layer: nn.Module) -> bool:
+    """Whether its weights are gathered for each pass, even if they are whole just now."""
+    return hasattr(layer, "unshard") or any(map(is_sharded, layer.parameters()))
+
+
 class Units:
     """Of one call of the model. With no sharded weights it does nothing."""
 

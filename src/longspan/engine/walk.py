@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from longspan.engine.anatomy import layers_of, text_config, text_parameters
+from longspan.engine.anatomy import layers_of, stack_of, text_config, text_parameters
 from longspan.engine.attention import LayerAttention
 from longspan.engine.balance import Balance
 from longspan.engine.bridge import Request
@@ -20,6 +21,7 @@ from longspan.engine.replay import Autocast
 from longspan.engine.settings import PAGE, Settings
 from longspan.engine.store import Store
 from longspan.engine.stream import Tile
+from longspan.engine.swap import swapped_item
 from longspan.engine.units import Units
 from longspan.parallel.exchange import Exchange
 from longspan.parallel.grid import Grid
@@ -65,10 +67,13 @@ class Walk:
         self.keys: dict[int, tuple[int, int | None]] = {}  # by layer: K/V elements of a token, and tokens kept
         self._exchanges: dict[tuple[int, int], Exchange] = {}
 
+    @cached_property
     def outer_parameters(self) -> list[nn.Parameter]:
         """Those of the model's two ends: embeddings, final norm, head, and adapters on them."""
-        outer = text_parameters(self.model) - set(layers_of(self.model).parameters())
-        return [parameter for parameter in self.model.parameters() if parameter in outer]
+        owner, name, _ = stack_of(self.model)
+        with swapped_item(owner._modules, name, nn.ModuleList()):  # the layers are most of what there is to search
+            outer = text_parameters(self.model)
+            return [parameter for parameter in self.model.parameters() if parameter in outer]
 
     def attention_for(self, depth: int, request: Request) -> LayerAttention:
         """Layers differ in their heads and their reach, which only their first request tells."""

@@ -79,7 +79,7 @@ def _settings(model: PreTrainedModel, options: SftOptions, room: Room, ranks: in
         visiting = 5 * (ranks - 1) * tile * sizes.heads * sizes.head * 4  # the other ranks' queries, and their results
         return tile * rough_footprint(Subject(model, device_type), tile).graph / 4 + visiting
 
-    tiles = tile_sizes(device_type) if options.tile_size == "auto" else [options.tile_size]
+    tiles = tile_sizes(model, device_type) if options.tile_size == "auto" else [options.tile_size]
     tile = next((each for each in tiles if working(each) <= room.device / 2), tiles[-1])
     left = max(0, room.device - working(tile) - (config.num_hidden_layers + 5) * page)  # open pages, and moving ones
     on_device = {"none": math.inf, "disk": 0, "cpu": 0 if room.host else left}.get(options.offload, left)
