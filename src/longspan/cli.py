@@ -22,6 +22,7 @@ _FUNCTIONS = {
     "infer": "longspan.infer.command:infer",
     "eval": "longspan.infer.command:evaluate",
     "export": "longspan.infer.export:export",
+    "web-ui": "longspan.ui.command:web_ui",
 }
 _VERDICTS = {"plan": "fits", "verify": "matches"}  # the part of the result that the exit status tells
 

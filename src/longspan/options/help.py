@@ -16,7 +16,8 @@ usage: longspan COMMAND [CONFIG.yaml] [--flag VALUE ...]
   data   Show the rows that it would train on: their layout, their lengths, and what is learnt.
   infer  Ask a model about a long document, chat with it, or answer a data set.
   eval   Measure loss by position, answers, and retrieval of a hidden fact.
-  export Merge an adapter into its model, as a folder that transformers loads."""
+  export Merge an adapter into its model, as a folder that transformers loads.
+  web-ui Set up, check, start and watch a run in the browser."""
 _USAGE = {
     "sft": "usage: longspan sft [CONFIG.yaml] --model MODEL --dataset FILE [FILE ...] [--flag VALUE ...]",
     "plan": "usage: longspan plan [CONFIG.yaml] --model MODEL --max_length N [--flag VALUE ...]\n\n"
@@ -27,6 +28,7 @@ _USAGE = {
     "infer": "usage: longspan infer (--adapters CHECKPOINT | --model MODEL) [--file FILE] [--prompt TEXT] [--flag ...]",
     "eval": "usage: longspan eval (--adapters CHECKPOINT | --model MODEL) [--val_dataset FILE] [--flag VALUE ...]",
     "export": "usage: longspan export --adapters CHECKPOINT --merge_lora true [--output_dir FOLDER]",
+    "web-ui": "usage: longspan web-ui [CONFIG.yaml] [--flag VALUE ...]",
 }
 _FLAGS = "Flags are ms-swift's; --flag-name works as well as --flag_name. They override the YAML file."
 _INDENT = 36

@@ -344,6 +344,15 @@ class ExportOptions(TrainedOptions):
     merge_lora: bool = option(True, "Merge the adapter into the weights.")
 
 
+class WebUiOptions(Group):
+    """All that `web-ui` takes."""
+
+    server_name: PathText = option("127.0.0.1", "The address to listen on. Any but a loopback one needs --login.")
+    server_port: Annotated[int, Field(ge=0, lt=2**16)] = option(7860, "The port. 0 takes any free one.")
+    login: str | None = option(None, "USER:PASSWORD that the browser must give. A YAML file keeps it out of `ps`.")
+    ui_dir: PathText = option("~/.longspan/web-ui", "Where the list of runs, their logs and uploads are kept.")
+
+
 COMMANDS: dict[str, type[Group]] = {
     "sft": Group,
     "plan": PlanOptions,
@@ -352,6 +361,7 @@ COMMANDS: dict[str, type[Group]] = {
     "infer": InferOptions,
     "eval": EvalOptions,
     "export": ExportOptions,
+    "web-ui": WebUiOptions,
 }
 
 # The options of `sft` that a command uses, if not all. It accepts the others, so that one YAML file serves all.
@@ -375,4 +385,5 @@ USED: dict[str, tuple[str, ...]] = {
     "infer": (*_LOADING, *_READING, *_RUNNING),
     "eval": (*_LOADING, *_READING, *_RUNNING, "truncation_strategy", "loss_scale", "dataset_cache_dir", "output_dir"),
     "export": (*_LOADING, "output_dir", "engine"),
+    "web-ui": (),
 }

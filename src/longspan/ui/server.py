@@ -1,0 +1,43 @@
+"""Gradio behind the guard, on a socket that is already listening."""
+
+import os
+import signal
+import socket
+import tempfile
+from contextlib import closing, suppress
+from pathlib import Path
+
+import gradio as gr
+import uvicorn
+from fastapi import FastAPI
+
+from longspan.stopping import handlers_kept
+from longspan.ui.commands import Commands
+from longspan.ui.guard import Guard
+from longspan.ui.page import STYLE, THEME, build_page
+
+
+def serve(listener: socket.socket, home: Path, login: str | None) -> None:
+    with tempfile.TemporaryDirectory(prefix="longspan-ui-") as scratch, closing(Commands()) as commands:
+        # Gradio has no argument for this. Left alone, it keeps uploads for good in a folder that all users can read.
+        os.environ["GRADIO_TEMP_DIR"] = scratch
+        app = gr.mount_gradio_app(
+            FastAPI(openapi_url=None),
+            build_page(home, commands),
+            path="",
+            theme=THEME,
+            css_paths=STYLE,
+            footer_links=[],
+            run_history=False,
+            ssr_mode=False,
+            mcp_server=False,
+            pwa=False,
+        )
+        # An open page never closes its connection, so a shutdown does not wait for that.
+        config = uvicorn.Config(Guard(app, login), log_level="warning", ws="none", timeout_graceful_shutdown=1)
+        name, port = listener.getsockname()[:2]
+        address = f"[{name}]" if ":" in name else name
+        with handlers_kept(), suppress(KeyboardInterrupt):
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            print(f"Open http://{address}:{port} in a browser. Ctrl-C ends this server; runs go on.", flush=True)
+            uvicorn.Server(config).run([listener])

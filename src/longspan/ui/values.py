@@ -1,0 +1,100 @@
+"""Between the form's fields, the options of `sft`, its command line and its YAML file."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from longspan.errors import Refused
+from longspan.options.kinds import FIELDS, forms, takes_several
+from longspan.options.read import read_config
+from longspan.options.resolve import check_values
+from longspan.options.schema import SftOptions
+
+Shown = str | bool  # what a field holds
+
+SHARE_ROWS = "share_rows"  # the checkbox for sequence parallelism, which is not an option
+SIZE = "sequence_parallel_size"
+VERBATIM = ("system",)  # spaces around these are part of the value
+
+
+def is_switch(name: str) -> bool:
+    return FIELDS[name].annotation is bool
+
+
+def choices(name: str) -> list[str]:
+    """The values that an option lists. It may also take others, such as a number."""
+    return [] if takes_several(name) else [form for form in forms(name) if not form.isupper()]
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, list):
+        return "\n".join(value)
+    return (
+        "" if value is None else json.dumps(value, ensure_ascii=False) if isinstance(value, dict | bool) else str(value)
+    )
+
+
+def to_fields(options: dict[str, Any]) -> dict[str, Shown]:
+    """Every field. An option that is not given leaves its box empty, or its switch or list at the default."""
+    fields: dict[str, Shown] = {}
+    for name, field in SftOptions.model_fields.items():
+        value = options.get(name, field.default if choices(name) else None)
+        fields[name] = bool(value) if is_switch(name) else as_text(value)
+    shares = options.get(SIZE, 1) > 1
+    return fields | {SHARE_ROWS: shares, SIZE: fields[SIZE] if shares else "2"}
+
+
+def from_fields(fields: dict[str, Shown | None]) -> dict[str, Any]:
+    """The options that the form sets, checked as the command line checks them."""
+    untouched, given = to_fields({}), dict[str, Any]()
+    for name in SftOptions.model_fields:
+        value = fields[name]
+        if isinstance(value, str) and name not in VERBATIM:
+            value = value.strip()
+        if value not in (None, "", untouched[name]):
+            several = isinstance(value, str) and takes_several(name)
+            given[name] = [line.strip() for line in str(value).split("\n") if line.strip()] if several else value
+    given[SIZE] = fields[SIZE] or 1 if fields[SHARE_ROWS] else None
+    options, _ = _checked(given)
+    if options.get(SIZE) == 1:
+        raise Refused("Sequence parallelism needs 2 devices or more. Raise the number, or switch it off.")
+    return options
+
+
+def to_flags(options: dict[str, Any]) -> list[str]:
+    """No value can pass for a flag."""
+    words = []
+    for name, value in options.items():
+        values = value if isinstance(value, list) else [as_text(value)]
+        if not any(each.startswith("--") for each in values):
+            words += [f"--{name}", *values]
+        elif len(values) == 1:
+            words.append(f"--{name}={values[0]}")
+        else:
+            raise Refused(f"A value of --{name} begins with --, like a flag. If it is a file, put ./ before it.")
+    return words
+
+
+def command_line(words: Sequence[str]) -> str:
+    """For people to read and paste. It is never run."""
+    return shlex.join(["longspan", *words])
+
+
+def to_yaml(options: dict[str, Any]) -> str:
+    return yaml.safe_dump(options, sort_keys=False, allow_unicode=True)
+
+
+def from_yaml(path: Path) -> tuple[dict[str, Any], list[str]]:
+    """The options, and notices about what the form will not keep."""
+    options, notices = _checked(read_config(path))
+    empty = (name for name, value in options.items() if value in ("", []) and value != FIELDS[name].default)
+    return options, notices + [f"--{name} is empty in the file. Here that means its default." for name in empty]
+
+
+def _checked(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    options, notices = check_values(given)
+    return options.model_dump(mode="json", exclude_unset=True), notices

@@ -1,0 +1,194 @@
+# Whatever is missing here is shown in English.
+
+page: # by the English text
+  Fine-tune language models on very long text: 用超长文本微调语言模型
+  Train: 训练
+  Runs: 任务
+  Try: 试用
+
+  Model: 模型
+  Training data: 训练数据
+  "train.jsonl (several: one to a line)": train.jsonl（多个时每行一个）
+  Upload data files: 上传数据文件
+  Tuning type: 微调方式
+  Longest row (max_length): 最大长度（max_length）
+  Output folder: 输出目录
+  Advanced settings: 高级设置
+  Tuning: 微调
+  Data: 数据
+  Steps: 训练步数
+  Optimizer: 优化器
+  Memory and speed: 显存与速度
+  Parallel strategy: 并行策略
+  Output: 输出
+  One to a line: 每行一个
+  Enable sequence parallelism (Ulysses): 启用序列并行（Ulysses）
+  Several devices share each row, so that longer rows fit.: 多个设备分担同一条样本，从而容纳更长的样本。
+  Number of devices: 设备数量
+  Check: 检查
+  Start training: 开始训练
+  The same on the command line: 等效命令
+  Save as YAML: 保存为 YAML
+  Load YAML: 加载 YAML
+  Loaded {name}.: 已加载 {name}。
+  Name a model and data. Check then shows what would be learnt, and whether it fits.: 填好模型和数据后点击“检查”，可以看到模型将学习的内容，以及显存是否够用。
+  The form has changed since this check.: 表单在这次检查之后已被修改。
+
+  Reading the data…: 正在读取数据…
+  Working out the memory…: 正在估算显存…
+  Rows by length in tokens: 样本长度分布（token 数）
+  "Rows over max_length ({limit:,}), in red: {rows:,}.": 超过 max_length（{limit:,}）的样本有 {rows:,} 条，以红色标出。
+  Under Advanced settings > Data, truncation_strategy says what becomes of them.: 处理方式由“高级设置 > 数据”中的 truncation_strategy 决定。
+  No row is over max_length ({limit}).: 没有样本超过 max_length（{limit}）。
+  "A sample row: the model learns the marked part": 样本示例：模型学习高亮的部分
+  "It fits. So would rows of {longest:,} tokens.": 显存够用。{longest:,} 个 token 的样本也放得下。
+  It does not fit.: 显存不足。
+  Memory on each device: 每个设备的显存（CPU 上为内存）
+  This run: 本次训练
+  Stock model: 原生模型
+  "The line is what the device ({kind}) has: {size} GiB.": 竖线是设备（{kind}）的容量：{size} GiB。
+  "seq_len {length:,} → shard_len {shard:,} per device": seq_len {length:,} → 每个设备 shard_len {shard:,}
+  (the longest row, and what a layer sees at once): （最长的样本，以及每层一次处理的长度）
+  The whole plan: 完整的估算结果
+
+  Stop and save: 停止并保存
+  Stop now, without saving: 立即停止，不保存
+  Resume: 继续训练
+  Copy settings to the form: 把设置复制到表单
+  Log: 日志
+  No runs yet. Start one in the Train tab.: 还没有任务。请在“训练”页开始一个。
+  running: 运行中
+  stopping: 正在停止
+  stopped: 已停止
+  finished: 已完成
+  failed: 失败
+  "Running. You can close this page: the run goes on.": 运行中。关闭本页面不会影响训练。
+  "Starting: loading the model and the data…": 正在启动：加载模型和数据…
+  Stopping after this step, with a checkpoint…: 将在这一步结束后保存检查点并停止…
+  Stopped. Resume goes on from {name}.: 已停止。点击“继续训练”可从 {name} 继续。
+  Stopped before the first checkpoint.: 已停止，尚未保存任何检查点。
+  Finished. Ask it a question in the Try tab.: 已完成。可以在“试用”页向它提问。
+  Failed.: 失败。
+  Step: 步数
+  "Output folder: {path}": 输出目录：{path}
+  Loss: 损失
+  Loss (validation in orange): 损失（橙色为验证集）
+  Peak memory (GiB): 峰值显存（GiB）
+  Step time (s): 每步耗时（秒）
+  Tokens/s: 每秒 token 数
+
+  Checkpoint: 检查点
+  One of your runs' checkpoints, or the path of any other.: 选择任务保存的检查点，或输入其他检查点的路径。
+  Ask: 提问
+  Document (optional): 文档（可选）
+  A text file, put before the question.: 文本文件，内容会放在问题之前。
+  A path on the server, or upload a file: 服务器上的路径，或上传文件
+  Upload a document: 上传文档
+  Question: 问题
+  Most tokens in the reply: 回答的最大 token 数
+  "Temperature (0: no randomness)": 温度（0 表示不随机）
+  Cancel: 取消
+  Reply: 回答
+  Needle test: 大海捞针测试
+  Hides a fact in a long text and asks for it, at each length and depth.: 把一条信息藏在长文本中再向模型提问，逐一测试每种长度和深度。
+  Lengths in tokens: 长度（token 数）
+  "Depths (0: the start, 1: the end)": 深度（0 为开头，1 为结尾）
+  Text to hide it in (optional): 背景文本（可选）
+  A text file like those that you work with.: 与实际使用场景相近的文本文件。
+  Run the test: 开始测试
+  Export: 导出
+  Merges the adapter into the model, for transformers, vLLM and others to load.: 把适配器合并进模型，供 transformers、vLLM 等加载。
+  Export to: 导出到
+  A new or empty folder on the server.: 服务器上的新目录或空目录。
+  Saved in {path}: 已保存到 {path}
+  Working…: 处理中…
+  Done.: 完成。
+  Cancelled.: 已取消。
+
+options: # the help of each, by its name
+  model: 因果语言模型的 Hub ID 或本地目录。必填。
+  torch_dtype: 权重和激活的数据类型。auto：GPU 上为 bfloat16，CPU 上为 float32。
+  attn_impl: 注意力算子。auto 和 sdpa：使用第一个通过自检的融合算子。
+  rope_scaling: 把位置编码扩展到 max_model_len，或直接给出 RoPE 参数。
+  max_model_len: rope_scaling 扩展到的长度。默认为 max_length。
+  trust_remote_code: 允许运行模型或分词器自带的 Python 代码。
+  use_hf: true：Hugging Face。false：ModelScope。auto：依次尝试两者。
+
+  tuner_type: 训练适配器、在 4 位权重上训练适配器，或训练全部权重。
+  lora_rank: LoRA 矩阵的秩。
+  lora_alpha: 适配器的缩放系数为 lora_alpha / lora_rank。
+  lora_dropout: 适配器输入的 dropout 比例。
+  target_modules: 添加适配器的模块。all-linear：除输出头以外的所有线性层。
+  modules_to_save: 除适配器外还要完整训练的模块，如 lm_head。
+  use_rslora: 改用 lora_alpha / sqrt(lora_rank) 缩放。
+  use_dora: 为每个适配器额外训练幅度（DoRA）。
+  quant_method: 量化方法：bitsandbytes。
+  quant_bits: 量化各层的冻结权重。qlora 即 4 位。
+  bnb_4bit_quant_type: 4 位数值格式。
+  bnb_4bit_use_double_quant: 对 4 位权重的缩放系数再做量化。
+  use_galore: 全参数微调时，只为各层矩阵的低秩投影保留优化器状态。
+  galore_rank: 上述投影的秩。
+  galore_update_proj_gap: 每隔多少步重新选择投影。
+  galore_scale: 投影后更新量的系数。
+  use_liger_kernel: 使用 Liger 的融合算子。
+  router_aux_loss_coef: 混合专家（MoE）模型中路由负载均衡损失的系数。0 表示关闭。
+
+  dataset: 文件、目录、通配符或 Hub ID，格式为 NAME[:SUBSET][#N]。#N 表示取 N 条。必填。
+  val_dataset: 用于计算验证损失的数据，格式与训练数据相同。
+  split_dataset_ratio: 改为从训练数据中划出作验证集的比例。
+  columns: '指定各列的用途：{"body": "context", "notes": "_"}。用途相同的列会被拼接；_ 表示丢弃。'
+  system: 对话没有系统提示词时使用的系统提示词。
+  chat_template: 代替模型自带对话模板的 Jinja 文件，或 plain。
+  max_length: 每条样本最多的 token 数。默认为模型的上限。
+  truncation_strategy: 样本超过 max_length 时：报错、丢弃、截去提示词的相应部分，或切分纯文本。
+  packing: 把多条样本拼接到 max_length，样本之间互不可见。
+  loss_scale: 训练所有回答、最后一轮回答，或全部文本。
+  dataset_shuffle: 每个 epoch 重新打乱样本。
+  strict: 遇到损坏的样本时报错。关闭后则跳过并计数。
+  dataset_encoding: 非 Unicode 文件的编码，如 gb18030 或 cp1252。
+  dataset_num_proc: 分词线程数。默认每个核心一个，最多 8 个。
+  dataset_cache_dir: 分词结果的缓存目录。默认为 ~/.cache/longspan。
+
+  num_train_epochs: 遍历数据的轮数。
+  max_steps: 优化器的总步数，优先于 num_train_epochs。
+  per_device_train_batch_size: 每次前向计算的样本数。
+  per_device_eval_batch_size: 验证时每次前向计算的样本数。
+  gradient_accumulation_steps: 梯度累积次数。默认凑满每步 16 条样本。
+  seed: 初始化、数据顺序和 dropout 的随机种子。
+
+  optim: 优化器。adamw_8bit 以 8 位保存状态。sgd 不带动量。
+  learning_rate: 峰值学习率。默认为 1e-4，全参数微调为 1e-5。
+  lr_scheduler_type: 学习率调度方式，与 transformers 相同。
+  warmup_ratio: 学习率预热所占的步数比例。
+  weight_decay: 矩阵的权重衰减。偏置和归一化层不衰减。
+  adam_beta1: AdamW 一阶矩的衰减系数。
+  adam_beta2: AdamW 二阶矩的衰减系数。
+  max_grad_norm: 把梯度裁剪到此范数。0 表示关闭。
+
+  engine: tiled：分块计算。stock：使用梯度检查点的原生模型，用于对比。
+  tile_size: 每个进程上每层一次处理的 token 数，按整个批次计。
+  offload: 激活的存放位置。auto 从设备开始。除 none 外，存满后会转到下一级。
+  offload_weights: 把各层的冻结权重放在主机内存，并提前一层取回。
+  offload_dir: 本地高速磁盘上的目录。默认为临时目录。
+  keep_attention: 保留注意力的结果：更快，但存储量加倍。
+  stream_kv: 同时卸载单层的 key 和 value。auto：需要时启用。
+  device_memory: 每个设备按多少显存规划，如 24GiB。默认为当前空闲量。
+  host_memory: 每台机器按多少主机内存规划。
+
+  sequence_parallel_size: 分担同一条样本的设备数。任何数量都适用于任何模型。
+  sequence_parallel_mode: 注意力前后交换的内容：用 token 换注意力头、收集全部 key 和 value，或两者的最佳组合。
+  tp_size: 张量并行的设备数，切分每层的注意力头和 MLP。必须整除 K/V 头数。
+  shard: 在各进程间切分优化器状态和梯度（ZeRO-2），或连同权重一起切分（ZeRO-3）。
+  offload_optimizer: 把优化器状态及各分片放在主机内存，并在那里更新。
+  ddp_timeout: 某个进程停滞超过这么多秒后，任务即结束。
+
+  output_dir: 训练结果的保存位置。默认为 output/<模型名>。
+  add_version: 写入新的 v0-<时间> 子目录。
+  logging_steps: 每隔多少步记录一次日志，首末两步总会记录。
+  save_steps: 每隔多少步保存一次检查点，最后一步总会保存。
+  eval_steps: 每隔多少步验证一次，最后一步总会验证。默认为 save_steps。
+  eval_on_start: 在第一步之前也验证一次。
+  save_total_limit: 保留的检查点数量。最新的和最好的总会保留。
+  save_only_model: 不保存优化器状态。这样的检查点无法继续训练。
+  resume_from_checkpoint: 检查点目录，或 auto：output_dir 下最新的检查点。
+  report_to: 除 logging.jsonl 外，指标还写到哪里。
