@@ -24,7 +24,9 @@ class Server:
         """The second time, on the same port."""
         command = [sys.executable, "-m", "longspan", "web-ui", "--server_port", str(self.port), "--ui_dir", "ui"]
         self.process = subprocess.Popen(command, cwd=self.folder, stdout=subprocess.PIPE, start_new_session=True)
-        self.url, self.port = re.search(r"(http://127\.0\.0\.1:(\d+))", self.process.stdout.readline().decode()).groups()
+        self.url, self.port = re.search(
+            r"(http://127\.0\.0\.1:(\d+))", self.process.stdout.readline().decode()
+        ).groups()
 
     def end(self):
         self.process.terminate()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from markupsafe import Markup, escape
+from markupsafe import Markup
 
 from longspan.ui.charts import Bar, bars
 from longspan.ui.commands import Commands, Output
@@ -37,6 +37,8 @@ def check(commands: Commands, options: dict[str, Any]) -> Iterator[Markup]:
     yield notice("busy", say("Working out the memory…")) + data
     output, result = _ask(commands, ["plan", *flags])
     plan = describe_plan(result, output.stdout) if result else notice("error", output.error)
+    if not result:  # `data` warns of what `plan` refuses, in the same words
+        notes = [note for note in notes if output.error.removeprefix("longspan: ") not in note]
     warnings = (notice("warning", note) for note in dict.fromkeys(notes + _NOTE.findall(output.stdout)))
     yield plan + data + Markup().join(warnings)
 
@@ -56,7 +58,8 @@ def describe_data(result: Result, printed: str) -> Markup:
         verdict = paragraph(say("No row is over max_length ({limit}).", limit=f"{limit:,}" if limit else "∞"))
     report = heading(say("Rows by length in tokens")) + bars(rows) + verdict
     if sample := _SAMPLE.search(printed):
-        marked = Markup(re.sub("⟦.*?⟧", r"<mark>\g<0></mark>", escape(sample[1])))
+        parts = enumerate(re.split("(⟦.*?⟧)", sample[1]))
+        marked = Markup().join(Markup("<mark>{}</mark>").format(part) if at % 2 else part for at, part in parts)
         report += heading(say("A sample row: the model learns the marked part")) + verbatim(marked)
     return report
 

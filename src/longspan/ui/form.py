@@ -5,8 +5,8 @@ from typing import Any
 import gradio as gr
 from gradio.components import Component
 
-from longspan.options.kinds import FIELDS, forms, takes_several
-from longspan.options.schema import GROUPS
+from longspan.options.kinds import forms, takes_several
+from longspan.options.schema import GROUPS, SftOptions
 from longspan.ui.language import option_help
 from longspan.ui.values import SHARE_ROWS, SIZE, VERBATIM, as_text, choices, from_fields, is_switch, to_fields
 
@@ -19,15 +19,16 @@ class Form:
     def __init__(self) -> None:
         self.fields: dict[str, Component] = {}
         self._untouched = to_fields({})
-        self._add("model", label="Model", placeholder="Qwen/Qwen2.5-7B-Instruct")
-        self._add("dataset", label="Training data", placeholder="train.jsonl (several: one to a line)")
-        self.upload = gr.UploadButton("Upload data files", file_count="multiple", size="md")
+        self._add("model", label="Model", placeholder="e.g. Qwen/Qwen2.5-7B-Instruct")
+        self._add("dataset", label="Training data", placeholder="e.g. train.jsonl (several: one to a line)")
+        self.upload = gr.UploadButton("Upload data files", file_count="multiple", size="sm")
         with gr.Row():
             self._add("tuner_type", label="Tuning type")
-            self._add("max_length", label="Longest row (max_length)", placeholder="32768")
+            self._add("max_length", label="Longest row (max_length)", placeholder="e.g. 32768")
         self._add("output_dir", label="Output folder")
+        self._add_advanced()
 
-    def draw_advanced(self) -> None:
+    def _add_advanced(self) -> None:
         with gr.Accordion("Advanced settings", open=False):
             for title, group in GROUPS.items():
                 with gr.Accordion(_TITLES.get(title, title), open=False):
@@ -59,7 +60,7 @@ class Form:
     def _add(self, name: str, **changes: Any) -> None:
         """Numbers are typed as text, so the schema alone says which are allowed."""
         common = {"value": self._untouched[name], "label": name, "info": option_help(name), "elem_id": name}
-        default = FIELDS[name].default
+        default = SftOptions.model_fields[name].default
         if is_switch(name):
             self.fields[name] = gr.Checkbox(**common | changes)
         elif listed := choices(name):

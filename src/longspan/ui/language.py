@@ -1,7 +1,5 @@
 """English and Chinese. The code is written in English, and zh.yaml has the Chinese for each text."""
 
-import html
-import re
 from functools import cache
 from pathlib import Path
 
@@ -9,7 +7,7 @@ import gradio as gr
 import yaml
 from markupsafe import Markup
 
-from longspan.options.kinds import FIELDS
+from longspan.options.schema import SftOptions
 
 _LANGUAGES = [("English", "en"), ("中文", "zh")]
 _RECALL = "() => localStorage.longspanLanguage ?? (navigator.language.startsWith('zh') ? 'zh' : 'en')"
@@ -20,7 +18,7 @@ _APPLY = "language => { document.body.dataset.language = localStorage.longspanLa
 def chinese() -> dict[str, str]:
     """By the English text. An option's help is filed under its name, so that the English can be reworded."""
     book = yaml.safe_load(Path(__file__).with_name("zh.yaml").read_text("utf-8"))
-    helps = {option_help(name): _literal(text) for name, text in book["options"].items() if name in FIELDS}
+    helps = {option_help(name): text for name, text in book["options"].items() if name in SftOptions.model_fields}
     return book["page"] | helps
 
 
@@ -29,7 +27,7 @@ def translate(text: str, language: str) -> str:
 
 
 def option_help(name: str) -> str:
-    return _literal(str(FIELDS[name].description))
+    return str(SftOptions.model_fields[name].description)
 
 
 def say(text: str, **values: object) -> Markup:
@@ -61,8 +59,3 @@ def wording(page: gr.Blocks) -> dict[gr.blocks.Block, dict[str, str]]:
         if texts := {key: text for key in keys if (text := getattr(block, key, None))}:
             found[block] = texts
     return found
-
-
-def _literal(text: str) -> str:
-    """Gradio reads a field's help as Markdown."""
-    return re.sub(r"[_*~\[\]]", lambda match: f"&#{ord(match[0])};", html.escape(text, quote=False))

@@ -18,7 +18,10 @@ from longspan.ui.train_tab import TrainTab
 from longspan.ui.try_tab import TryTab
 
 STYLE = Path(__file__).with_name("style.css")
-THEME = gr.themes.Default(primary_hue="blue", font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
+# The browser's own fonts: the default theme's come from Google.
+THEME = gr.themes.Default(
+    primary_hue="blue", font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]
+).set(block_title_text_color="*neutral_800", block_info_text_color="*neutral_500")
 
 
 def build_page(home: Path, commands: Commands) -> gr.Blocks:
@@ -48,6 +51,10 @@ def build_page(home: Path, commands: Commands) -> gr.Blocks:
             run = runs.named(name)
             return {tabs: gr.Tabs(selected="train")} | (train.form.fill(run.options) if run else {})
 
+        def show_live_run() -> Any:
+            return gr.Tabs(selected="runs") if any(run.is_alive() for run in runs.all()) else gr.skip()
+
+        page.load(show_live_run, outputs=tabs, show_progress="hidden")
         train.start_button.click(
             start, fields | {language}, {tabs, watch.chosen, train.message}, show_progress="hidden"
         )

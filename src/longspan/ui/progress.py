@@ -11,7 +11,13 @@ Record = dict[str, float | None]
 _OUTPUT = re.compile(r"^output {6}(.+)$", re.MULTILINE)
 _MOVED = re.compile(r"^note: Another run has taken that output folder\. Writing to (.+)\.$", re.MULTILINE)
 _TOTAL = re.compile(r"^steps {7}([0-9]+) of ", re.MULTILINE)
-_STEP = re.compile(r"^(?:step |Stopped after step |resuming +after step |(?=[0-9.]+/))([0-9]+(?:\.[0-9]+)?)", re.M)
+_STEP = re.compile(
+    r"""^(?: step\ (?=[0-9]+/[0-9]+\ )  # a logged step
+           | (?=[0-9]+\.[0-9]+/[0-9]+\ steps\ )  # within a long step
+           | Stopped\ after\ step\ | resuming\ +after\ step\ )
+        ([0-9]+(?:\.[0-9]+)?)""",
+    re.MULTILINE | re.VERBOSE,
+)
 
 
 class Progress(NamedTuple):

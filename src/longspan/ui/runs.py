@@ -99,7 +99,8 @@ class Run:
                 raise Refused("This run is still going.") from None
             for name in ("stop", "status"):
                 (self.folder / name).unlink(missing_ok=True)
-            log.write(f"$ {command_line(words)}\n".encode())
+            # On one line, or a line of a system prompt could be read as the run's own.
+            log.write(f"$ {command_line(words)}".replace("\n", "\\n").encode(errors="replace") + b"\n")
             record = record | {"log_start": log.tell()}
             # Its own session, and a file rather than a pipe: nothing that befalls the server or the tab reaches it.
             process = spawn(

@@ -9,7 +9,7 @@ from gradio.components import Component
 
 from longspan.ui.commands import last_lines
 from longspan.ui.language import say, translate
-from longspan.ui.markup import explained_in, paragraph
+from longspan.ui.markup import explained_in, paragraph, verbatim
 from longspan.ui.runs import Run, Runs
 from longspan.ui.status import describe_run
 
@@ -31,9 +31,9 @@ class RunsTab:
                     self._resume = gr.Button("Resume", variant="primary", size="md", interactive=False)
                     self.copy_button = gr.Button("Copy settings to the form", size="md", interactive=False)
                 self._message = gr.HTML()
-                self._status = gr.HTML(elem_id="status")
                 self._abandon = gr.Button("Stop now, without saving", size="sm", visible=False)
-                self._log = gr.Textbox(label="Log", lines=12, max_lines=12, interactive=False, elem_id="log")
+                self._status = gr.HTML(elem_id="status")
+                self._log = gr.HTML(elem_id="log")
         self._connect(page)
 
     def choose(self, run: Run | None, language: str) -> Any:
@@ -48,7 +48,11 @@ class RunsTab:
         manner: dict[str, Any] = {"show_progress": "hidden", "preprocess": False}
         triggers = [page.load, gr.Timer(_INTERVAL).tick, self.chosen.change]
         gr.on(triggers, self._show, inputs, outputs, trigger_mode="always_last", **manner)
-        actions = {self._stop: Run.stop, self._abandon: partial(Run.stop, at_once=True), self._resume: Run.resume}
+        actions: dict[gr.Button, Callable[[Run], None]] = {
+            self._stop: Run.stop,
+            self._abandon: partial(Run.stop, at_once=True),
+            self._resume: Run.resume,
+        }
         for button, action in actions.items():
             handler = explained_in(self._message)(partial(self._act, action))
             button.click(handler, inputs, outputs | {self._message}, **manner)
@@ -66,7 +70,7 @@ class RunsTab:
         return {
             self.chosen: self.choose(None if chosen else run, language),
             self._status: describe_run(run, state, log),
-            self._log: last_lines(log, _LOG_LINES),
+            self._log: verbatim(last_lines(log, _LOG_LINES)),
             self._stop: gr.update(interactive=state == "running"),
             self._abandon: gr.update(visible=state == "stopping"),
             self._resume: gr.update(interactive=state in ("stopped", "failed") and bool(run.checkpoints())),

@@ -32,7 +32,17 @@ class TrainTab:
         with gr.Row():
             with gr.Column():
                 self.form = Form()
-            with gr.Column():
+                self._command = gr.Textbox(
+                    "longspan sft",
+                    label="The same on the command line",
+                    interactive=False,
+                    buttons=["copy"],
+                    elem_id="command",
+                )
+                with gr.Row():
+                    self._save_button = gr.Button("Save as YAML", size="md")
+                    self._load_button = gr.UploadButton("Load YAML", size="md")
+            with gr.Column(elem_id="beside"):
                 with gr.Row():
                     self._check_button = gr.Button("Check")
                     self.start_button = gr.Button("Start training", variant="primary")
@@ -40,11 +50,6 @@ class TrainTab:
                 self._outdated = gr.HTML()
                 hint = say("Name a model and data. Check then shows what would be learnt, and whether it fits.")
                 self._report = gr.HTML(paragraph(hint), elem_id="report")
-        self.form.draw_advanced()
-        self._command = gr.Textbox(label="The same on the command line", interactive=False, buttons=["copy"])
-        with gr.Row():
-            self._save_button = gr.Button("Save as YAML", size="md")
-            self._load_button = gr.UploadButton("Load YAML", size="md")
         self._yaml = gr.Textbox(visible="hidden")
         self._checked = gr.State()  # the options that the report is about
         self._connect()

@@ -57,16 +57,17 @@ class TryTab:
         cancel.click(_cancelled, outputs=self._asking, cancels=event)
 
     def _draw_needle_test(self) -> None:
-        gr.HTML(paragraph(say("Hides a fact in a long text and asks for it, at each length and depth.")))
+        hint = paragraph(say("Hides a fact in a long text and asks for it, at each length and depth."))
+        several = {"info": "Put spaces between the numbers.", "max_lines": 1}
         with gr.Row():
             with gr.Column():
-                lengths = gr.Textbox("1024 4096 16384", label="Lengths in tokens", max_lines=1)
-                depths = gr.Textbox("0 0.25 0.5 0.75 1", label="Depths (0: the start, 1: the end)", max_lines=1)
+                lengths = gr.Textbox("1024 4096 16384", label="Lengths in tokens", **several)
+                depths = gr.Textbox("0 0.25 0.5 0.75 1", label="Depths (0: the start, 1: the end)", **several)
                 haystack = self._file("Text to hide it in (optional)", "A text file like those that you work with.")
                 with gr.Row():
                     start, cancel = gr.Button("Run the test", variant="primary"), gr.Button("Cancel")
             with gr.Column():
-                self._needle = gr.HTML(elem_id="needle")
+                self._needle = gr.HTML(hint, elem_id="needle")
         test = explained_in(self._needle)(self._test)
         event = start.click(test, [self._checkpoint, lengths, depths, haystack], {self._needle}, show_progress="hidden")
         cancel.click(_cancelled, outputs=self._needle, cancels=event)
@@ -81,7 +82,7 @@ class TryTab:
 
     def _file(self, label: str, info: str) -> gr.Textbox:
         path = gr.Textbox(label=label, info=info, placeholder="A path on the server, or upload a file", max_lines=1)
-        button = gr.UploadButton("Upload a document", size="md")
+        button = gr.UploadButton("Upload a document", size="sm")
         button.upload(lambda upload: keep_upload(self._home, upload), button, path)
         return path
 

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from longspan.errors import Refused
-from longspan.options.kinds import FIELDS, forms, takes_several
+from longspan.options.kinds import forms, takes_several
 from longspan.options.read import read_config
 from longspan.options.resolve import check_values
 from longspan.options.schema import SftOptions
@@ -22,7 +22,7 @@ VERBATIM = ("system",)  # spaces around these are part of the value
 
 
 def is_switch(name: str) -> bool:
-    return FIELDS[name].annotation is bool
+    return SftOptions.model_fields[name].annotation is bool
 
 
 def choices(name: str) -> list[str]:
@@ -33,9 +33,9 @@ def choices(name: str) -> list[str]:
 def as_text(value: Any) -> str:
     if isinstance(value, list):
         return "\n".join(value)
-    return (
-        "" if value is None else json.dumps(value, ensure_ascii=False) if isinstance(value, dict | bool) else str(value)
-    )
+    if isinstance(value, dict | bool):
+        return json.dumps(value, ensure_ascii=False)
+    return "" if value is None else str(value)
 
 
 def to_fields(options: dict[str, Any]) -> dict[str, Shown]:
@@ -58,7 +58,7 @@ def from_fields(fields: dict[str, Shown | None]) -> dict[str, Any]:
         if value not in (None, "", untouched[name]):
             several = isinstance(value, str) and takes_several(name)
             given[name] = [line.strip() for line in str(value).split("\n") if line.strip()] if several else value
-    given[SIZE] = fields[SIZE] or 1 if fields[SHARE_ROWS] else None
+    given[SIZE] = (fields[SIZE] or 1) if fields[SHARE_ROWS] else None
     options, _ = _checked(given)
     if options.get(SIZE) == 1:
         raise Refused("Sequence parallelism needs 2 devices or more. Raise the number, or switch it off.")
@@ -66,16 +66,16 @@ def from_fields(fields: dict[str, Shown | None]) -> dict[str, Any]:
 
 
 def to_flags(options: dict[str, Any]) -> list[str]:
-    """No value can pass for a flag."""
+    """No value can pass for a flag, nor for -h."""
     words = []
     for name, value in options.items():
         values = value if isinstance(value, list) else [as_text(value)]
-        if not any(each.startswith("--") for each in values):
+        if not any(each.startswith("-") for each in values):
             words += [f"--{name}", *values]
         elif len(values) == 1:
             words.append(f"--{name}={values[0]}")
         else:
-            raise Refused(f"A value of --{name} begins with --, like a flag. If it is a file, put ./ before it.")
+            raise Refused(f"A value of --{name} begins with -, like a flag. If it is a file, put ./ before it.")
     return words
 
 
@@ -91,7 +91,8 @@ def to_yaml(options: dict[str, Any]) -> str:
 def from_yaml(path: Path) -> tuple[dict[str, Any], list[str]]:
     """The options, and notices about what the form will not keep."""
     options, notices = _checked(read_config(path))
-    empty = (name for name, value in options.items() if value in ("", []) and value != FIELDS[name].default)
+    defaults = SftOptions()
+    empty = (name for name, value in options.items() if value in ("", []) and value != getattr(defaults, name))
     return options, notices + [f"--{name} is empty in the file. Here that means its default." for name in empty]
 
 

@@ -8,7 +8,9 @@ page: # by the English text
 
   Model: 模型
   Training data: 训练数据
-  "train.jsonl (several: one to a line)": train.jsonl（多个时每行一个）
+  e.g. Qwen/Qwen2.5-7B-Instruct: 例如 Qwen/Qwen2.5-7B-Instruct
+  e.g. 32768: 例如 32768
+  "e.g. train.jsonl (several: one to a line)": 例如 train.jsonl（多个时每行一个）
   Upload data files: 上传数据文件
   Tuning type: 微调方式
   Longest row (max_length): 最大长度（max_length）
@@ -55,7 +57,6 @@ page: # by the English text
   Stop now, without saving: 立即停止，不保存
   Resume: 继续训练
   Copy settings to the form: 把设置复制到表单
-  Log: 日志
   No runs yet. Start one in the Train tab.: 还没有任务。请在“训练”页开始一个。
   running: 运行中
   stopping: 正在停止
@@ -92,6 +93,7 @@ page: # by the English text
   Needle test: 大海捞针测试
   Hides a fact in a long text and asks for it, at each length and depth.: 把一条信息藏在长文本中再向模型提问，逐一测试每种长度和深度。
   Lengths in tokens: 长度（token 数）
+  Put spaces between the numbers.: 数字之间用空格分隔。
   "Depths (0: the start, 1: the end)": 深度（0 为开头，1 为结尾）
   Text to hide it in (optional): 背景文本（可选）
   A text file like those that you work with.: 与实际使用场景相近的文本文件。
@@ -130,6 +132,7 @@ options: # the help of each, by its name
   galore_rank: 上述投影的秩。
   galore_update_proj_gap: 每隔多少步重新选择投影。
   galore_scale: 投影后更新量的系数。
+  target_parameters: 添加适配器的参数，如 MoE 专家的权重。
   use_liger_kernel: 使用 Liger 的融合算子。
   router_aux_loss_coef: 混合专家（MoE）模型中路由负载均衡损失的系数。0 表示关闭。
 
