@@ -1,0 +1,79 @@
+"""Runs and other commands as the page keeps track of them, and how they are drawn."""
+
+import json
+
+import psutil
+import pytest
+
+from longspan.errors import Refused
+from longspan.ui.charts import curve
+from longspan.ui.check import describe_plan
+from longspan.ui.commands import Commands, last_lines, read_so_far
+from longspan.ui.progress import checkpoints_in, read_progress, read_records
+from longspan.ui.runs import Runs
+from tests.ui.helpers import end_runs, have_ended, until
+
+
+@pytest.fixture
+def runs(tmp_path):
+    yield (runs := Runs(tmp_path / "runs"))
+    end_runs(runs)
+
+
+def test_a_second_click_starts_nothing_and_an_early_stop_is_no_failure(runs, options):
+    run = runs.start(options := json.loads(json.dumps(options, default=str)))
+    with pytest.raises(Refused, match="these very settings"):
+        runs.start(options)
+    run.stop()
+    until(lambda: not run.is_alive())
+    assert [each.state() for each in runs.all()] == ["stopped"]
+    with pytest.raises(Refused, match="no checkpoint"):
+        run.resume()
+
+
+def test_a_command_ends_when_nobody_waits_for_it(model_folder):
+    before = set(psutil.Process().children())
+    outputs = Commands().stream(["plan", "--model", str(model_folder)])
+    assert next(outputs).status is None
+    (process,) = set(psutil.Process().children()) - before
+    outputs.close()
+    until(lambda: have_ended([process]))
+    assert process.wait() != 0
+
+
+@pytest.mark.parametrize(
+    ("lines", "steps"),
+    [
+        (["step 1: read the contract", "12/25 was a Friday"], 0),
+        (["step 5/40  loss 1.0"], 5),
+        (["step 5/40  loss 1.0", "6.25/40 steps  10 tokens/s"], 6.25),
+        (["step 5/40  loss 1.0", "Stopped after step 7. Continue"], 7),
+        (["step 15/40  loss 1.0", "resuming    after step 10, from x"], 10),
+    ],
+)
+def test_progress_is_read_from_the_log(lines, steps):
+    assert read_progress("\n".join(["steps       40 of up to 2 rows", *lines])) == (steps, 40)
+
+
+def test_files_are_read_while_they_are_written(tmp_path):
+    (tmp_path / "logging.jsonl").write_text('{"global_step": 1}\n{"global_st')
+    assert read_records(tmp_path) == [{"global_step": 1}]
+    (tmp_path / "log").write_bytes("10%\r90%\r\n回答".encode()[:-1])
+    assert last_lines(read_so_far(tmp_path / "log"), 5) == "90%\n回"
+    for name in ("checkpoint-9", "checkpoint-10", "checkpoint-best"):
+        (tmp_path / name).mkdir()
+    assert [path.name for path in checkpoints_in(tmp_path)] == ["checkpoint-10", "checkpoint-9"]
+
+
+def test_a_long_curve_is_thinned_and_keeps_its_spike():
+    drawn = curve("Loss", [(step, 9.0 if step == 54_321 else 1.0) for step in range(100_001)])
+    assert len(drawn) < 10_000
+    assert "237.3 12.0" in drawn  # 54% along, at the top
+
+
+def test_a_plan_that_does_not_fit_shows_its_remedy_and_red_bars():
+    result = {"fits": False, "device_gib": 30.0, "baseline_device_gib": 96.0, "max_length": 9, "settings": {}}
+    printed = "device       cuda, 24.0 GiB (set)\n\nIt does not fit: it needs 30 GiB. It would fit with: <this>."
+    drawn = describe_plan(result, printed)
+    assert 'role="alert">It does not fit: it needs 30 GiB. It would fit with: &lt;this&gt;.<' in drawn
+    assert drawn.count('class="over"') == drawn.count('class="limit" style="left:25.0%"') == 2
