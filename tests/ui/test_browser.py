@@ -27,20 +27,23 @@ def server(tmp_path_factory):
         yield server
 
 
-@pytest.fixture
-def page(server):
-    """The page, open. It must ask no other host for anything, and no script may open a dialog."""
+@pytest.fixture(scope="module")
+def browser():
     expect.set_options(timeout=PATIENCE * 1000)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=BROWSER, args=["--disable-gpu"])
-        page = browser.new_page(viewport={"width": 1280, "height": 1000}, locale="en-US")
+        yield playwright.chromium.launch(executable_path=BROWSER, args=["--disable-gpu"])
+
+
+@pytest.fixture
+def page(server, browser):
+    """The page, open. It must ask no other host for anything, and no script may open a dialog."""
+    with browser.new_page(viewport={"width": 1280, "height": 1000}, locale="en-US", reduced_motion="reduce") as page:
         page.set_default_timeout(PATIENCE * 1000)
         requests, dialogs = [], []
         page.on("request", lambda request: requests.append(request.url))
         page.on("dialog", lambda dialog: (dialogs.append(dialog.message), dialog.dismiss()))
         page.goto(server.url)
         yield page
-        browser.close()
     end_runs(server.runs)
     assert not [url for url in requests if not url.startswith((server.url, "data:", "blob:"))]
     assert not dialogs
@@ -149,6 +152,8 @@ def test_a_run_outlives_the_server_and_shows_as_failed_once_killed(page, server,
     expect(status.get_by_role("alert")).to_contain_text("The process was killed")
     expect(page.locator("#runs label").first).to_contain_text("tiny · failed")
     expect(page.get_by_role("button", name="Stop and save")).to_be_disabled()
+    click(page, "Copy settings to the form")
+    expect(field(page, "output_dir")).to_have_value(str(output))
 
 
 def test_bad_input_is_explained_in_the_commands_words(page, server, model_folder, tmp_path):
@@ -183,11 +188,6 @@ def test_markup_and_shell_syntax_stay_text(page, server, options, tmp_path):
     saved = json.loads((output / "args.json").read_text())
     assert (saved["system"], saved["seed"]) == (system, 42)
     assert server.no_shell_has_run()
-
-    page.reload()
-    click(page, "Runs", "tab")
-    click(page, "Copy settings to the form")
-    expect(field(page, "output_dir")).to_have_value(str(output))
 
 
 def test_the_form_keeps_its_content_through_yaml_and_a_change_of_language(page, tmp_path):
