@@ -30,7 +30,8 @@ class TryTab:
             allow_custom_value=True,
             elem_id="checkpoint",
         )
-        tab.select(self._list_checkpoints, self._checkpoint, self._checkpoint, show_progress="hidden")
+        choice = [self._checkpoint, gr.State()]  # and which was the newest when they were last listed
+        tab.select(self._list_checkpoints, choice, choice, show_progress="hidden")
         with gr.Tab("Ask"):
             self._draw_question()
         with gr.Tab("Needle test"):
@@ -86,9 +87,11 @@ class TryTab:
         button.upload(lambda upload: keep_upload(self._home, upload), button, path)
         return path
 
-    def _list_checkpoints(self, chosen: str | None) -> Any:
+    def _list_checkpoints(self, chosen: str | None, seen: str | None) -> tuple[Any, str | None]:
+        """A checkpoint that has been saved since the last visit is the one to try."""
         paths = list(dict.fromkeys(str(path) for run in self._runs.all() for path in run.checkpoints()))
-        return gr.update(choices=paths, value=chosen or next(iter(paths), None))
+        newest = next(iter(paths), None)
+        return gr.update(choices=paths, value=chosen if chosen and newest == seen else newest), newest
 
     def _ask(self, checkpoint: str, document: str, question: str, length: str, temperature: str) -> Iterator[Updates]:
         if not question.strip():

@@ -132,7 +132,7 @@ options: # the help of each, by its name
   galore_rank: 上述投影的秩。
   galore_update_proj_gap: 每隔多少步重新选择投影。
   galore_scale: 投影后更新量的系数。
-  target_parameters: 添加适配器的参数，如 MoE 专家的权重。
+  target_parameters: 添加适配器的堆叠专家参数，如 experts.gate_up_proj。需要把 lora_dropout 设为 0。
   use_liger_kernel: 使用 Liger 的融合算子。
   router_aux_loss_coef: 混合专家（MoE）模型中路由负载均衡损失的系数。0 表示关闭。
 
