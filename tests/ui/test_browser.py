@@ -12,6 +12,7 @@ import pytest
 import yaml
 from playwright.sync_api import expect, sync_playwright
 
+from longspan.cli import main
 from longspan.options.read import read_command_line
 from longspan.ui.progress import read_records
 from tests.helpers import chat, write_jsonl
@@ -83,7 +84,7 @@ def last_step(output):
     return max((record["global_step"] for record in read_records(output)), default=0)
 
 
-def test_check_train_on_two_ranks_reload_stop_resume_and_try(page, server, model_folder, tmp_path):
+def test_check_train_on_two_ranks_reload_stop_resume_and_try(page, server, model_folder, tmp_path, capfd):
     records = [chat("Clause. " * 3 * index + "How long?", "<script>alert(1)</script>; rm canary") for index in range(6)]
     fill(page, model=model_folder, max_length=180, output_dir=tmp_path / "out")
     upload(page, "Upload data files", write_jsonl(tmp_path / "mine.jsonl", records))
@@ -128,6 +129,34 @@ def test_check_train_on_two_ranks_reload_stop_resume_and_try(page, server, model
     expect(status).to_contain_text("Stopped. Resume goes on")
     assert f"after step {stopped_at}, from {output}/checkpoint-{stopped_at}" in run.log()
     assert [record["global_step"] for record in read_records(output)] == list(range(1, last_step(output) + 1))
+
+    checkpoint, document = output / f"checkpoint-{last_step(output)}", tmp_path / "contract.txt"
+    document.write_text("Clause. " * 40)
+    click(page, "Try", "tab")
+    expect(field(page, "checkpoint")).to_have_value(str(checkpoint))
+    upload(page, "Upload a document", document)
+    expect(page.get_by_label("Document (optional)")).to_have_value(re.compile("uploads/.*/contract.txt"))
+    page.get_by_label("Most tokens in the reply").fill("24")
+    fill(page, question=HOSTILE)
+    click(page, "Ask")
+    capfd.readouterr()
+    asked = ["--file", str(document), "--prompt", HOSTILE, "--max_new_tokens", "24", "--temperature", "0"]
+    assert main(["infer", "--adapters", str(checkpoint), *asked]) == 0
+    assert (reply := capfd.readouterr().out.strip())
+    expect(page.locator("#asking")).to_contain_text("Done.")
+    assert field(page, "reply").input_value().strip() == reply
+
+    click(page, "Export", "tab")
+    page.get_by_label("Export to").fill(str(tmp_path / "merged"))
+    click(page, "Export")
+    click(page, "Needle test", "tab")
+    page.get_by_label("Lengths in tokens").fill("300 400")
+    page.get_by_label("Depths").fill("0.5")
+    click(page, "Run the test")
+    assert page.get_by_alt_text("Heat map").evaluate("image => image.decode().then(() => image.naturalWidth)") > 100
+    click(page, "Export", "tab")
+    expect(page.locator("#exporting")).to_contain_text(f"Saved in {tmp_path / 'merged'}")
+    assert (tmp_path / "merged/model.safetensors").exists()
     assert server.no_shell_has_run()
 
 

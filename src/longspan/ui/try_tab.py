@@ -43,7 +43,7 @@ class TryTab:
         with gr.Row():
             with gr.Column():
                 document = self._file("Document (optional)", "A text file, put before the question.")
-                question = gr.Textbox(label="Question", lines=3)
+                question = gr.Textbox(label="Question", lines=3, elem_id="question")
                 with gr.Row():
                     length = gr.Textbox("512", label="Most tokens in the reply", max_lines=1)
                     temperature = gr.Textbox("0", label="Temperature (0: no randomness)", max_lines=1)
