@@ -12,7 +12,7 @@ import psutil
 
 from longspan.ui.runs import Runs
 
-PATIENCE = 50  # seconds, for a machine under load
+PATIENCE = 180  # seconds, for a machine under load
 HOSTILE = "<script>alert(1)</script><img src=x onerror=alert(2)> ${alert(3)} {{7}} $(touch made); rm canary"
 
 

@@ -84,10 +84,10 @@ def last_step(output):
     return max((record["global_step"] for record in read_records(output)), default=0)
 
 
-def test_check_train_on_two_ranks_reload_stop_resume_and_try(page, server, model_folder, tmp_path, capfd):
+def fill_and_check(page, model_folder, folder):
     records = [chat("Clause. " * 3 * index + "How long?", "<script>alert(1)</script>; rm canary") for index in range(6)]
-    fill(page, model=model_folder, max_length=180, output_dir=tmp_path / "out")
-    upload(page, "Upload data files", write_jsonl(tmp_path / "mine.jsonl", records))
+    fill(page, model=model_folder, max_length=180, output_dir=folder / "out")
+    upload(page, "Upload data files", write_jsonl(folder / "mine.jsonl", records))
     expect(field(page, "dataset")).to_have_value(re.compile("uploads/.*/mine.jsonl"))
     unfold(page, "Advanced settings", "Data", "Steps", "Parallel strategy", "Output")
     field(page, "truncation_strategy").click()
@@ -106,6 +106,54 @@ def test_check_train_on_two_ranks_reload_stop_resume_and_try(page, server, model
     fill(page, seed=7)
     expect(page.get_by_text("The form has changed since this check.")).to_be_visible()
 
+
+def restart_during_a_run(page, server, output):
+    os.killpg(server.process.pid, signal.SIGKILL)
+    server.process.communicate()
+    step = last_step(output)
+    until(lambda: last_step(output) > step + 1)
+    server.start()
+    step = last_step(output)
+    until(lambda: int(re.search(r"(\d+) / 100000", page.locator("#status").inner_text())[1]) > step)
+    expect(page.locator("#runs label").first).to_contain_text("tiny · running")
+
+
+def ask(page, checkpoint, folder, capfd):
+    (document := folder / "contract.txt").write_text("Clause. " * 40)
+    click(page, "Try", "tab")
+    expect(field(page, "checkpoint")).to_have_value(str(checkpoint))
+    upload(page, "Upload a document", document)
+    expect(page.get_by_label("Document (optional)")).to_have_value(re.compile("uploads/.*/contract.txt"))
+    page.get_by_label("Most tokens in the reply").fill("24")
+    fill(page, question=HOSTILE)
+    click(page, "Ask")
+    capfd.readouterr()
+    asked = ["--file", str(document), "--prompt", HOSTILE, "--max_new_tokens", "24", "--temperature", "0"]
+    assert main(["infer", "--adapters", str(checkpoint), *asked]) == 0
+    assert (reply := capfd.readouterr().out.strip())
+    expect(page.locator("#asking")).to_contain_text("Done.")
+    assert field(page, "reply").input_value().strip() == reply
+
+
+def export_and_find_needles(page, folder):
+    click(page, "Export", "tab")
+    page.get_by_label("Export to").fill(str(folder / "merged"))
+    click(page, "Export")
+    click(page, "Needle test", "tab")
+    page.get_by_label("Lengths in tokens").fill("300 400")
+    page.get_by_label("Depths").fill("0.5")
+    click(page, "Run the test")
+    assert page.get_by_alt_text("Heat map").evaluate("image => image.decode().then(() => image.naturalWidth)") > 100
+    click(page, "Export", "tab")
+    expect(page.locator("#exporting")).to_contain_text(f"Saved in {folder / 'merged'}")
+    assert (folder / "merged/model.safetensors").exists()
+
+
+def test_two_ranks_from_the_form_to_a_reply_through_a_reload_and_a_server_restart(
+    page, server, model_folder, tmp_path, capfd
+):
+    """One run for all of it, since each process takes seconds to import torch."""
+    fill_and_check(page, model_folder, tmp_path)
     click(page, "Start training")
     status = page.locator("#status")
     expect(status.locator("figure")).to_have_count(4)
@@ -124,65 +172,15 @@ def test_check_train_on_two_ranks_reload_stop_resume_and_try(page, server, model
 
     click(page, "Resume")
     until(lambda: last_step(output) > stopped_at)
-    expect(status).to_contain_text("Running.")
+    restart_during_a_run(page, server, output)
     click(page, "Stop and save")
     expect(status).to_contain_text("Stopped. Resume goes on")
     assert f"after step {stopped_at}, from {output}/checkpoint-{stopped_at}" in run.log()
     assert [record["global_step"] for record in read_records(output)] == list(range(1, last_step(output) + 1))
 
-    checkpoint, document = output / f"checkpoint-{last_step(output)}", tmp_path / "contract.txt"
-    document.write_text("Clause. " * 40)
-    click(page, "Try", "tab")
-    expect(field(page, "checkpoint")).to_have_value(str(checkpoint))
-    upload(page, "Upload a document", document)
-    expect(page.get_by_label("Document (optional)")).to_have_value(re.compile("uploads/.*/contract.txt"))
-    page.get_by_label("Most tokens in the reply").fill("24")
-    fill(page, question=HOSTILE)
-    click(page, "Ask")
-    capfd.readouterr()
-    asked = ["--file", str(document), "--prompt", HOSTILE, "--max_new_tokens", "24", "--temperature", "0"]
-    assert main(["infer", "--adapters", str(checkpoint), *asked]) == 0
-    assert (reply := capfd.readouterr().out.strip())
-    expect(page.locator("#asking")).to_contain_text("Done.")
-    assert field(page, "reply").input_value().strip() == reply
-
-    click(page, "Export", "tab")
-    page.get_by_label("Export to").fill(str(tmp_path / "merged"))
-    click(page, "Export")
-    click(page, "Needle test", "tab")
-    page.get_by_label("Lengths in tokens").fill("300 400")
-    page.get_by_label("Depths").fill("0.5")
-    click(page, "Run the test")
-    assert page.get_by_alt_text("Heat map").evaluate("image => image.decode().then(() => image.naturalWidth)") > 100
-    click(page, "Export", "tab")
-    expect(page.locator("#exporting")).to_contain_text(f"Saved in {tmp_path / 'merged'}")
-    assert (tmp_path / "merged/model.safetensors").exists()
+    ask(page, output / f"checkpoint-{last_step(output)}", tmp_path, capfd)
+    export_and_find_needles(page, tmp_path)
     assert server.no_shell_has_run()
-
-
-def test_a_run_outlives_the_server_and_shows_as_failed_once_killed(page, server, options, tmp_path):
-    load(page, options | {"max_steps": 100_000, "save_steps": 100_000}, tmp_path)
-    click(page, "Start training")
-    status, output = page.locator("#status"), options["output_dir"]
-    expect(status.locator("figure")).to_have_count(4)
-    run = server.runs.all()[0]
-
-    os.killpg(server.process.pid, signal.SIGKILL)
-    server.process.communicate()
-    step = last_step(output)
-    until(lambda: last_step(output) > step + 1)
-    server.start()
-
-    step = last_step(output)
-    until(lambda: int(re.search(r"(\d+) / 100000", status.inner_text())[1]) > step)  # the page that was left open
-    page.reload()
-    expect(page.locator("#runs label").first).to_contain_text("tiny · running")
-    processes_of(run)[0].kill()
-    expect(status.get_by_role("alert")).to_contain_text("The process was killed")
-    expect(page.locator("#runs label").first).to_contain_text("tiny · failed")
-    expect(page.get_by_role("button", name="Stop and save")).to_be_disabled()
-    click(page, "Copy settings to the form")
-    expect(field(page, "output_dir")).to_have_value(str(output))
 
 
 def test_bad_input_is_explained_in_the_commands_words(page, server, model_folder, tmp_path):
@@ -199,6 +197,12 @@ def test_bad_input_is_explained_in_the_commands_words(page, server, model_folder
     click(page, "Start training")
     for place in ("#status", "#report"):
         expect(page.locator(f"{place} .error")).to_contain_text(re.compile(f"longspan: .*{re.escape(str(missing))}"))
+    expect(page.locator("#runs label").first).to_contain_text("tiny · failed")
+    click(page, "Train", "tab")
+    fill(page, dataset="")
+    click(page, "Runs", "tab")
+    click(page, "Copy settings to the form")
+    expect(field(page, "dataset")).to_have_value(str(missing))
     assert server.no_shell_has_run()
 
 

@@ -11,7 +11,8 @@ from longspan.ui.check import describe_plan
 from longspan.ui.commands import Commands, last_lines, read_so_far
 from longspan.ui.progress import checkpoints_in, read_progress, read_records
 from longspan.ui.runs import Runs
-from tests.ui.helpers import end_runs, have_ended, until
+from longspan.ui.status import describe_run
+from tests.ui.helpers import end_runs, have_ended, processes_of, until
 
 
 @pytest.fixture
@@ -29,6 +30,16 @@ def test_a_second_click_starts_nothing_and_an_early_stop_is_no_failure(runs, opt
     assert [each.state() for each in runs.all()] == ["stopped"]
     with pytest.raises(Refused, match="no checkpoint"):
         run.resume()
+
+
+def test_a_killed_run_has_failed(runs, options):
+    run = runs.start(json.loads(json.dumps(options, default=str)))
+    assert run.state() == "running"
+    processes_of(run)[0].kill()
+    until(lambda: not run.is_alive())
+    (found,) = Runs(runs.folder).all()
+    assert 'role="alert"' in (drawn := describe_run(found, found.state(), found.log()))
+    assert "The process was killed" in drawn
 
 
 def test_a_command_ends_when_nobody_waits_for_it(model_folder):
