@@ -130,9 +130,9 @@ def ask(page, checkpoint, folder, capfd):
     capfd.readouterr()
     asked = ["--file", str(document), "--prompt", HOSTILE, "--max_new_tokens", "24", "--temperature", "0"]
     assert main(["infer", "--adapters", str(checkpoint), *asked]) == 0
-    assert (reply := capfd.readouterr().out.strip())
+    assert (reply := capfd.readouterr().out.rstrip("\n"))
     expect(page.locator("#asking")).to_contain_text("Done.")
-    assert field(page, "reply").input_value().strip() == reply
+    assert field(page, "reply").input_value().rstrip("\n") == reply
 
 
 def export_and_find_needles(page, folder):
