@@ -110,7 +110,7 @@ page: # by the English text
 options: # the help of each, by its name
   model: 因果语言模型的 Hub ID 或本地目录。必填。
   torch_dtype: 权重和激活的数据类型。auto：GPU 上为 bfloat16，CPU 上为 float32。
-  attn_impl: 注意力算子。auto 和 sdpa：使用第一个通过自检的融合算子。
+  attn_impl: 注意力算子。auto：通过自检的最快算子。sdpa：PyTorch 自带算子中第一个通过自检的。
   rope_scaling: 把位置编码扩展到 max_model_len，或直接给出 RoPE 参数。
   max_model_len: rope_scaling 扩展到的长度。默认为 max_length。
   trust_remote_code: 允许运行模型或分词器自带的 Python 代码。
@@ -133,7 +133,7 @@ options: # the help of each, by its name
   galore_update_proj_gap: 每隔多少步重新选择投影。
   galore_scale: 投影后更新量的系数。
   target_parameters: 添加适配器的堆叠专家参数，如 experts.gate_up_proj。需要把 lora_dropout 设为 0。
-  use_liger_kernel: 使用 Liger 的融合算子。
+  use_liger_kernel: 在分块内使用 Liger 的归一化、SwiGLU、RoPE 和损失算子。
   router_aux_loss_coef: 混合专家（MoE）模型中路由负载均衡损失的系数。0 表示关闭。
 
   dataset: 文件、目录、通配符或 Hub ID，格式为 NAME[:SUBSET][#N]。#N 表示取 N 条。必填。
