@@ -114,7 +114,8 @@ def restart_during_a_run(page, server, output):
     until(lambda: last_step(output) > step + 1)
     server.start()
     step = last_step(output)
-    until(lambda: int(re.search(r"(\d+) / 100000", page.locator("#status").inner_text())[1]) > step)
+    status = page.locator("#status")  # of the page that was left open, which may be blank for a moment
+    until(lambda: any(int(shown) > step for shown in re.findall(r"(\d+) / 100000", status.inner_text())))
     expect(page.locator("#runs label").first).to_contain_text("tiny · running")
 
 
