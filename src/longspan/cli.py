@@ -8,10 +8,10 @@ from importlib import import_module
 
 from longspan import __version__
 from longspan.errors import Failed, Refused, explain
+from longspan.options.commands import COMMANDS
 from longspan.options.help import command_help
 from longspan.options.read import read_command_line
 from longspan.options.resolve import check_command_values
-from longspan.options.schema import COMMANDS
 
 HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # spares a CPU run half its page faults; PyTorch reads it as it is imported
 _FUNCTIONS = {

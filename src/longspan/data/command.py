@@ -18,8 +18,9 @@ from longspan.errors import Refused, paths_checked
 from longspan.files import write_result
 from longspan.models.rope import extend_context
 from longspan.models.source import Source, find_model
+from longspan.options.commands import DataCommandOptions
 from longspan.options.resolve import check_command_values, complete
-from longspan.options.schema import DataCommandOptions, SftOptions
+from longspan.options.schema import SftOptions
 from longspan.text import counted, printable
 
 _BAR = 40  # characters

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from longspan.options.commands import EvalOptions, InferOptions
 from longspan.options.resolve import check_command_values
-from longspan.options.schema import EvalOptions, Group, InferOptions
+from longspan.options.schema import Group
 from longspan.parallel.start import Job, run_on_ranks
 
 

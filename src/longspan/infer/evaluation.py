@@ -15,8 +15,9 @@ from longspan.infer.results import draw_plots, show_tables
 from longspan.infer.session import progress_bar, session
 from longspan.infer.tasks import TASKS, Task
 from longspan.infer.trained import Trained, find_trained
+from longspan.options.commands import EvalOptions
 from longspan.options.resolve import check_command_values
-from longspan.options.schema import EvalOptions, SftOptions
+from longspan.options.schema import SftOptions
 from longspan.parallel.world import World
 from longspan.terminal import Terminal
 

@@ -18,8 +18,8 @@ from longspan.errors import Failed, Refused, first_line
 from longspan.files import check_new_folder
 from longspan.infer.trained import Trained, find_trained
 from longspan.models.stored import copy_processors, save_whole
+from longspan.options.commands import ExportOptions
 from longspan.options.resolve import check_command_values
-from longspan.options.schema import ExportOptions
 from longspan.stopping import terminated_as_interrupted
 from longspan.terminal import Terminal
 from longspan.train.manifest import sync

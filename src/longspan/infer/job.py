@@ -17,8 +17,8 @@ from longspan.infer.loaded import Loaded, load
 from longspan.infer.reply import Reply, Sampling, reply
 from longspan.infer.session import progress_bar, session
 from longspan.infer.trained import Trained, find_trained
+from longspan.options.commands import InferOptions
 from longspan.options.resolve import check_command_values
-from longspan.options.schema import InferOptions
 from longspan.parallel.world import World
 from longspan.terminal import Terminal
 from longspan.text import counted, printable

@@ -20,7 +20,7 @@ from longspan.infer.needle import Haystack
 from longspan.infer.reply import Reply, Sampling, reply
 from longspan.infer.scores import exact_match, f1
 from longspan.infer.trained import Trained
-from longspan.options.schema import EvalOptions
+from longspan.options.commands import EvalOptions
 
 Report = Callable[[int], None]
 

@@ -3,8 +3,9 @@
 import shutil
 import textwrap
 
+from longspan.options.commands import COMMANDS, USED
 from longspan.options.kinds import FIELDS, forms, takes_several
-from longspan.options.schema import COMMANDS, GROUPS, USED, Group
+from longspan.options.schema import GROUPS, Group
 from longspan.options.swift import ALIASES
 
 _OVERVIEW = """\

@@ -3,7 +3,8 @@
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from longspan.options.schema import COMMANDS, Group, SftOptions
+from longspan.options.commands import COMMANDS
+from longspan.options.schema import Group, SftOptions
 
 _GROUPS: list[type[Group]] = [SftOptions, *COMMANDS.values()]
 FIELDS = {field.alias or name: field for group in _GROUPS for name, field in group.model_fields.items()}

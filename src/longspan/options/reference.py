@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
+from longspan.options.commands import COMMANDS
 from longspan.options.help import describe_flag, flags_of
-from longspan.options.schema import COMMANDS, GROUPS, Group
+from longspan.options.schema import GROUPS, Group
 from longspan.options.swift import IGNORED
 
 _OPENING = """\
 # Options
 
-<!-- Written by `make docs` from options/schema.py. -->
+<!-- Written by `make docs` from the schema. -->
 
 The same names work as flags, in a YAML file and as keywords in Python. `--flag-name` works as well as `--flag_name`.
 N is a whole number, X any number, and `...` stands for several values. `sft` and `plan` take all the groups below.

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from longspan.errors import Refused
+from longspan.options.commands import USED
 from longspan.options.kinds import forms
-from longspan.options.schema import USED, Group, LengthOptions, SftOptions
+from longspan.options.schema import Group, LengthOptions, SftOptions
 from longspan.options.swift import ALIASES, IGNORED, translate
 from longspan.text import nearest
 

@@ -16,8 +16,9 @@ from longspan.errors import Refused, paths_checked
 from longspan.files import write_result
 from longspan.models.blueprint import Blueprint, draw_up
 from longspan.models.placement import choose_placement
+from longspan.options.commands import PlanOptions
 from longspan.options.resolve import check_command_values, complete
-from longspan.options.schema import PlanOptions, SftOptions
+from longspan.options.schema import SftOptions
 from longspan.parallel.machines import check_sequence_size, read_machines
 from longspan.plan.advice import remedies
 from longspan.plan.estimate import Estimate, Estimator

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from longspan.errors import Refused, first_line, paths_checked
+from longspan.options.commands import WebUiOptions
 from longspan.options.resolve import check_command_values
-from longspan.options.schema import WebUiOptions
 from longspan.text import some
 from longspan.ui.addresses import is_loopback
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from longspan.options.commands import VerifyOptions
 from longspan.options.resolve import check_command_values
-from longspan.options.schema import VerifyOptions
 from longspan.parallel.start import Job, run_on_ranks
 
 

@@ -15,8 +15,9 @@ from longspan.files import write_result
 from longspan.models.blueprint import Blueprint, draw_up
 from longspan.models.placement import choose_placement
 from longspan.models.quantise import require_bitsandbytes
+from longspan.options.commands import VerifyOptions
 from longspan.options.resolve import check_command_values, complete, unused_by
-from longspan.options.schema import SftOptions, VerifyOptions
+from longspan.options.schema import SftOptions
 from longspan.parallel.world import World
 from longspan.terminal import Terminal
 from longspan.text import counted

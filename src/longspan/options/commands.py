@@ -1,0 +1,136 @@
+"""The options that other commands have besides those of `sft`, and which of those each one uses."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from longspan.options.schema import (
+    DataOptions,
+    Group,
+    LengthOptions,
+    ModelOptions,
+    PathText,
+    RanksOptions,
+    TuningOptions,
+    option,
+)
+
+
+class ResultOptions(Group):
+    json_file: PathText | None = Field(None, alias="json", description="Also write the result to this file.")
+
+
+class PlanOptions(ResultOptions):
+    """What `plan` takes besides the options of `sft`."""
+
+    device: Literal["auto", "cpu", "cuda"] = option("auto", "Plan for this kind of device, even if it is not here.")
+    gpus: PositiveInt | None = option(
+        None, "Recommend a layout for this many GPUs. Ranks flags that you give are kept."
+    )
+
+
+class DataCommandOptions(ResultOptions):
+    """What `data` takes besides the options of `sft`."""
+
+    samples: NonNegativeInt = option(3, "Rows to show.")
+    dump: PathText | None = option(None, "Write the training rows' input_ids and labels to this file, as JSONL.")
+
+
+class VerifyOptions(ResultOptions):
+    """What `verify` takes besides the options of `sft`."""
+
+    length: PositiveInt | None = option(None, "Tokens in the row. Default: 512, or max_length if that is less.")
+
+
+class TrainedOptions(Group):
+    adapters: PathText | None = option(None, "A checkpoint, LoRA or full. It brings its model and settings along.")
+
+
+class ReplyOptions(TrainedOptions):
+    max_new_tokens: PositiveInt | None = option(None, "Most tokens in a reply. Default: 1024 for infer, 64 for eval.")
+
+
+class InferOptions(ReplyOptions):
+    """What `infer` takes besides the options of `sft`."""
+
+    prompt: str | None = option(None, "One question to answer. Without it or val_dataset, a chat begins.")
+    file: PathText | None = option(None, "A text file that the question or the chat is about.")
+    result_path: PathText | None = option(None, "A new JSONL file for the replies to val_dataset.")
+    temperature: NonNegativeFloat | None = option(None, "0 takes the likeliest token. Default: the model's setting.")
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = option(None, "Sample among tokens with this much probability.")
+    top_k: PositiveInt | None = option(None, "Sample among so many tokens.")
+    repetition_penalty: PositiveFloat | None = option(None, "Above 1, make tokens that have appeared less likely.")
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+class EvalOptions(ReplyOptions, ResultOptions):
+    """What `eval` takes besides the options of `sft`."""
+
+    tasks: Annotated[list[Literal["loss", "answers", "needle"]], BeforeValidator(_listed)] = option(
+        [], "What to measure. Default: loss with a data set, needle without one."
+    )
+    needle_lengths: Annotated[list[PositiveInt], BeforeValidator(_listed)] = option(
+        [], "Tokens in the prompts that hide a needle. Default: four lengths up to 8192, or the model's limit."
+    )
+    needle_depths: Annotated[
+        list[Annotated[float, Field(ge=0, le=1)]], BeforeValidator(_listed), Field(min_length=1)
+    ] = option([0, 0.25, 0.5, 0.75, 1], "Where it is hidden, from 0 (the start) to 1.")
+    needle_trials: PositiveInt = option(1, "Needles for each length and depth.")
+    haystack: PathText | None = option(None, "A text file to hide the needles in. Default: generated sentences.")
+    compare: PathText | None = option(
+        None, "Measure this too: a model, a checkpoint, base (without the adapter), or stock (the plain engine)."
+    )
+
+
+class ExportOptions(TrainedOptions):
+    """What `export` takes besides the options of `sft`."""
+
+    merge_lora: bool = option(True, "Merge the adapter into the weights.")
+
+
+class WebUiOptions(Group):
+    """All that `web-ui` takes."""
+
+    server_name: PathText = option("127.0.0.1", "The address to listen on. Any but a loopback one needs --login.")
+    server_port: Annotated[int, Field(ge=0, lt=2**16)] = option(7860, "The port. 0 takes any free one.")
+    login: str | None = option(None, "USER:PASSWORD that the browser must give. A YAML file keeps it out of `ps`.")
+    ui_dir: PathText = option("~/.longspan/web-ui", "Where the list of runs, their logs and uploads are kept.")
+
+
+COMMANDS: dict[str, type[Group]] = {
+    "sft": Group,
+    "plan": PlanOptions,
+    "verify": VerifyOptions,
+    "data": DataCommandOptions,
+    "infer": InferOptions,
+    "eval": EvalOptions,
+    "export": ExportOptions,
+    "web-ui": WebUiOptions,
+}
+
+# The options of `sft` that a command uses, if not all. It accepts the others, so that one YAML file serves all.
+_LOADING = (
+    *ModelOptions.model_fields,
+    "quant_bits",
+    "bnb_4bit_quant_type",
+    "bnb_4bit_use_double_quant",
+    "chat_template",
+)
+_READING = ("dataset", "val_dataset", "columns", "system", "max_length", "strict", "dataset_encoding", "seed")
+_TRAINING_ONLY = ("keep_attention", "stream_kv", "use_liger_kernel")
+_RUNNING = (*(x for x in LengthOptions.model_fields if x not in _TRAINING_ONLY), "sequence_parallel_size")
+USED: dict[str, tuple[str, ...]] = {
+    "verify": (
+        *(x for group in (ModelOptions, TuningOptions, RanksOptions) for x in group.model_fields),
+        *(x for x in LengthOptions.model_fields if not x.endswith("_memory")),
+        *("max_length", "seed", "router_aux_loss_coef"),
+    ),
+    "data": (*ModelOptions.model_fields, *DataOptions.model_fields),
+    "infer": (*_LOADING, *_READING, *_RUNNING),
+    "eval": (*_LOADING, *_READING, *_RUNNING, "truncation_strategy", "loss_scale", "dataset_cache_dir", "output_dir"),
+    "export": (*_LOADING, "output_dir", "engine"),
+    "web-ui": (),
+}
