@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,9 @@ def _with_adapter(model: PreTrainedModel, trained: Trained) -> PreTrainedModel:
     if was_tied := head.weight is table.weight:  # an update to one of them must not reach the other
         head.weight = nn.Parameter(head.weight.detach().clone())
     dtypes = {parameter: parameter.dtype for parameter in model.parameters()}
-    model = trained.adapt(model, in_fp32=True).merge_and_unload()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")  # which is decided below
+        model = trained.adapt(model, in_fp32=True).merge_and_unload()
     for parameter in model.parameters():  # modules_to_save may have come in fp32
         parameter.data = parameter.data.to(dtypes.get(parameter, trained.blueprint.placement.dtype))
     head, table = model.get_output_embeddings(), model.get_input_embeddings()
