@@ -179,7 +179,7 @@ def count_work(options):
         mock.patch.object(shards._Watched, "__call__", gathering),
         mock.patch.object(stored.StoredWeights, "read", reading),
         mock.patch.object(Optimizer, "sum_gradients", summing),
-        mock.patch.object(stored, "_FILE", 1000),
+        mock.patch.object(stored, "_MOST_FILE", 1000),
     ):
         checkpoint = longspan.sft(**options).checkpoint
     return gathers, sum(read), largest[0], checkpoint

@@ -44,17 +44,18 @@ def small_model(kind: type[PreTrainedModel], config: PreTrainedConfig, seed: int
             raise ValueError("it stays large")
     with torch.device("cpu"), torch.random.fork_rng([]):
         model = kind._from_config(copy.deepcopy(config), attn_implementation="eager", dtype=torch.float32)
+    # Each layer adds little to the hidden states, or a deep stack would blow rounding up into a difference.
     depth = getattr(config.get_text_config(), "num_hidden_layers", 1)
+    ends_in_norms = any("post_feedforward_layernorm" in name for name in model.state_dict())
+    added = r"post_(attention|feedforward)_layernorm\.weight$" if ends_in_norms else r"(o|out|down)_proj(\.weight)?$"
     with torch.no_grad():
         for name, x in model.named_parameters():
             noise = torch.randn(x.shape, generator=generator, device="cpu")
             if name.endswith(("A_log", "dt_bias")):  # a state that fades within a token would hide its loss
                 x.copy_(noise / 2 - 1)
-            elif x.ndim < 2:
-                x.add_(noise / 5)
-            else:  # each layer adds little, or a deep stack would blow rounding up into a difference
-                is_added = re.search(r"(o_proj|out_proj|down_proj)(\.weight)?$", name)
-                x.copy_(noise * x.shape[-1] ** -0.5 / (2 * depth if is_added else 1))
+            else:
+                x.copy_(noise * x.shape[-1] ** -0.5 if x.ndim > 1 else x + noise / 5)
+            x /= 2 * depth if re.search(added, name) else 1
     return model.train()
 
 

@@ -24,7 +24,7 @@ from longspan.terminal import without_progress_bars
 
 Box = tuple[slice, ...]
 
-_FILE = 2**31  # bytes that are gathered on the host before they are written
+_LEAST_FILE, _MOST_FILE = 2**26, 2**31
 
 
 def tensor_files(name: str) -> dict[str, str]:
@@ -137,8 +137,9 @@ class StoredWeights:
 class WeightWriter:
     """Writes a whole model as `save_pretrained` does, but is given its tensors a few at a time."""
 
-    def __init__(self, folder: Path, model: PreTrainedModel) -> None:
-        self._folder, self._model = folder, model
+    def __init__(self, folder: Path, model: PreTrainedModel, room: int) -> None:
+        """About `room` bytes are gathered on the host for each file."""
+        self._folder, self._model, self._room = folder, model, min(max(room, _LEAST_FILE), _MOST_FILE)
         self._waiting: dict[str, Tensor] = {}
         self._files: dict[str, str] = {}
         self._bytes = 0
@@ -149,7 +150,7 @@ class WeightWriter:
         self._waiting |= {
             key: x.to("cpu", memory_format=torch.contiguous_format, copy=True) for key, x in stored.items()
         }
-        if sum(x.nbytes for x in self._waiting.values()) > _FILE:
+        if sum(x.nbytes for x in self._waiting.values()) > self._room:
             self._write()
 
     def close(self) -> None:

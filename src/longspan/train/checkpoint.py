@@ -138,7 +138,8 @@ class Saver:
 
     def _write_gathered(self, model: Any, folder: Path) -> None:
         """A layer at a time, so that no rank ever holds the model."""
-        writer, dtype = WeightWriter(folder, model), getattr(torch, self.options.torch_dtype)
+        room = sum(x.nbytes for x in self.optimizer.masters.values()) // 2  # of what the gradients have left
+        writer, dtype = WeightWriter(folder, model, room), getattr(torch, self.options.torch_dtype)
         for _, names in itertools.groupby(self.optimizer.parts, lambda name: re.split(r"(?<=\d)\.", name)[0]):
             tensors = self._whole(names, dtype)
             if not self.writers.rank:

@@ -100,7 +100,9 @@ def _train(setup: Setup, world: World, terminal: Terminal) -> Path:
 
 
 def _is_frugal(setup: Setup) -> bool:
-    return bool(setup.options.offload == "disk" or (setup.tiling and setup.tiling.largest.disk))
+    """Rows of one tile on one rank store next to nothing, so their heap has few holes."""
+    choice = setup.tiling and setup.tiling.largest.choice
+    return not choice or choice.settings.recompute
 
 
 def _out_of_memory_advice(setup: Setup) -> str:

@@ -19,7 +19,7 @@ from longspan.parallel.division import Division
 from longspan.train.optimizer import WEIGHT_SHAPED
 
 _WHOLE = "optimizer.safetensors"
-_FILE = 2**28  # about the bytes in each of a rank's files, which are built in memory
+_FILE = 2**25  # the least bytes in each of a rank's files. They are built in memory, so a rank has up to 16
 
 
 def has_state(folder: Path) -> bool:
@@ -35,8 +35,9 @@ def write_state(folder: Path, tensors: dict[str, Tensor], division: Division) ->
 
     described = {key: _described(key, tensor.cpu(), division) for key, tensor in tensors.items()}
     ranks = division.layout.replicas.size * division.layout.tensor.size
-    ends = itertools.accumulate(x.numel() * x.element_size() // ranks for x in described.values())
-    files = {key: 1 + end // _FILE for key, end in zip(described, ends, strict=True)}
+    ends = list(itertools.accumulate(x.numel() * x.element_size() // ranks for x in described.values()))
+    size = max([_FILE, *(end // 16 + 1 for end in ends[-1:])])
+    files = {key: 1 + end // size for key, end in zip(described, ends, strict=True)}
     with _first_cause():
         dcp.save(described, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True))
 
