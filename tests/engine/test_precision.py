@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+from longspan.engine.loss import _argmax
 from tests.helpers import gradients, random_ids, reference, relative_error, tiled, tiny_model
 
 
@@ -55,3 +56,8 @@ def test_recomputation_runs_under_the_forwards_autocast(device):
     model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, __, out: seen.append(out.dtype))
     scaled_gradients(model, ids, 1.0, torch.bfloat16)
     assert seen == [torch.bfloat16] * 4
+
+
+def test_the_first_guess_is_argmax_also_where_logits_tie(device):
+    logits = torch.randint(50, (40, 384), generator=torch.Generator().manual_seed(0)).to(device, torch.bfloat16)
+    assert torch.equal(_argmax(logits), logits.argmax(-1))

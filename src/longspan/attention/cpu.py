@@ -10,6 +10,7 @@ aten = torch.ops.aten
 
 class CpuKernel(Kernel):
     name = "cpu-flash"
+    block_size = 4096  # as fast as larger ones, whose dK and dV take memory
 
     def accepts(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
         return q.is_cpu and k.shape[-1] == v.shape[-1]

@@ -1,5 +1,7 @@
 """The last stage: cross-entropy of the labelled tokens, a chunk at a time. Nothing is tokens x vocabulary."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -86,23 +88,34 @@ class TiledLoss:
         with torch.set_grad_enabled(weight is not None), self.walk.autocast():
             logits = run_back(self.walk.model, hidden)
         with torch.no_grad():
-            hits = (logits.argmax(-1) == targets).sum()
-            losses, gradient = (_liger_loss if self.walk.settings.liger else _loss)(logits, targets)
+            guesses = _argmax(logits)
+            losses, gradient = (
+                _liger_loss(logits, targets) if self.walk.settings.liger else _loss(logits, targets, guesses)
+            )
         if weight is not None and logits.requires_grad:
             logits.backward(gradient.mul_(weight), inputs=[x for x in (hidden, *self.sums.twins) if x.requires_grad])
-        return losses, hits
+        return losses, (guesses == targets).sum()
 
 
-def _loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _argmax(logits: Tensor) -> Tensor:
+    """By groups, because a CPU finds a largest value several times faster than its place."""
+    if (size := math.gcd(logits.shape[1], 128)) < 16:
+        return logits.argmax(-1)
+    groups = logits.unflatten(1, (-1, size))
+    best = groups.amax(-1).argmax(-1)
+    return best * size + groups.take_along_dim(best[:, None, None], 1).squeeze(1).argmax(-1)
+
+
+def _loss(logits: Tensor, targets: Tensor, guesses: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's loss, and the gradient of their sum, which takes the place of fp32 logits."""
-    wide, targets = sum_dtype(logits.dtype), targets.unsqueeze(1)
-    margins = logits.amax(-1, keepdim=True).to(wide) - logits.gather(1, targets)
+    wide, targets, guesses = sum_dtype(logits.dtype), targets.unsqueeze(1), guesses.unsqueeze(1)
+    margins = logits.gather(1, guesses).to(wide) - logits.gather(1, targets)
     if logits.dtype == wide:
         probabilities = torch.softmax(logits, -1, out=logits.detach())
     else:
         probabilities = logits.softmax(-1, dtype=wide)
     # The largest probability cannot underflow as the target's can, so the normaliser is read from it.
-    losses = margins - probabilities.amax(-1, keepdim=True).log()
+    losses = margins - probabilities.gather(1, guesses).log()
     return losses.squeeze(1), probabilities.scatter_add_(1, targets, torch.full_like(losses, -1))
 
 
