@@ -57,7 +57,7 @@ def loss_chunk_size(model: PreTrainedModel, device_type: str) -> int:
     """How many tokens' logits exist at once, if the tile has that many."""
     vocabulary = text_config(model).vocab_size
     if device_type == "cpu":
-        return max(128, 2**23 // vocabulary)
+        return max(128, 3 * 2**22 // vocabulary)
     # A trained head's dense gradient is added once per chunk, so its chunks are larger, but far from 2^31 logits.
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in model.get_output_embeddings().parameters())
     return max(1, min(2048 if trains else 1024, 2**29 // vocabulary))
