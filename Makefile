@@ -8,7 +8,7 @@ demo: .venv/.has-dev
 	$(BIN)/python examples/demo.py
 
 test: .venv/.has-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -rfEs $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -rfEs $(ARGS)
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .

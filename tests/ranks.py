@@ -17,6 +17,7 @@ _FORKS.set_forkserver_preload(
         "pytest",
         "longspan.train.job",
         "torch.distributed.checkpoint",
+        *["peft.tuners.lora.bnb"] * (not torch.cuda.device_count()),  # on a GPU it would start CUDA before the fork
         *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen2")),
     ]
 )

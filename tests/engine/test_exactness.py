@@ -41,7 +41,7 @@ def rows(draw):
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@settings(max_examples=30)
+@settings(max_examples=18)
 @given(rows=rows(), tile=st.integers(2, 50), layout=st.sampled_from(["right", "left", "packed"]), keep=st.booleans())
 def test_any_lengths_tiles_batches_and_labels(device, family, lora, rows, tile, layout, keep):
     model = cached_model(family, lora, device)

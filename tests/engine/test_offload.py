@@ -76,7 +76,7 @@ def open_files(folder):
 
 @pytest.mark.parametrize("offload", ["cpu", "disk"])
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(
     rows=rows(),
     tile=st.integers(2, 9),

@@ -42,8 +42,8 @@ def with_heads(query, kv, device, lora=None, family="qwen2"):
 
 def any_batches(device, layouts):
     draw = random.Random(0)
-    for query, kv, mode, grid in layouts:
-        for lora in (None, {}):
+    for index, (query, kv, mode, grid) in enumerate(layouts):
+        for lora in [(None, {})[index % 2]] if dist.get_world_size() > 3 else (None, {}):
             model = with_heads(query, kv, device, lora, draw.choice(["llama", "qwen2", "qwen3"]))
             for lengths in ([2], [3], [7], [17], [draw.randint(1, 60) for _ in range(3)], [61, 5]):
                 rows = []

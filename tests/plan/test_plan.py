@@ -74,7 +74,8 @@ def test_a_trace_leaves_the_model_as_it_was_and_the_rough_bound_is_above_it(vari
     assert_match(reference(model, [(ids, ids)]), want)
 
 
-def test_auto_gives_up_speed_step_by_step_as_room_shrinks():
+def test_auto_gives_up_speed_step_by_step_as_room_shrinks(monkeypatch):
+    monkeypatch.setattr("longspan.engine.planner.tile_sizes", lambda *_: [4096, 2048, 1024, 512])  # a wide model's
     planner, subject, tokens = Planner(), Subject(tiny_model(num_hidden_layers=8), "cuda"), 400_000
     whole = planner.choose(subject, tokens, Wishes(), Room(math.inf), exact=True).need
     bare = whole.device - whole.stored
@@ -197,7 +198,10 @@ def test_a_plan_with_data_is_for_its_longest_rows(options):
 )
 def test_layouts_that_are_recommended_or_given_as_examples_fit(tmp_path, capsys, flags, layout):
     model = Path(__file__).parents[2] / "benchmarks/shapes/qwen2.5-7b"
-    words = [str(model.parents[2] / x) if x.endswith(".yaml") else x for x in flags.split()]
+    words = flags.split()
+    if words[0].endswith(".yaml"):  # without its data
+        (tmp_path / "run.yaml").write_text((model.parents[2] / words[0]).read_text().replace("dataset: [", "# "))
+        words[0] = str(tmp_path / "run.yaml")
     assert main(["plan", *words, "--model", str(model), "--json", str(tmp_path / "plan.json")]) == 0
     result = json.loads((tmp_path / "plan.json").read_text())
     assert layout.items() <= result["settings"].items()

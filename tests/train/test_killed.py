@@ -16,12 +16,13 @@ import longspan
 from longspan import Refused
 from longspan.train.checkpoint import checkpoints_in
 from longspan.train.folder import open_folder
+from longspan.train.keeper import Keeper
 from longspan.train.loop import Loop
 from longspan.train.setup import set_up
 from tests.helpers import read_log, relative_error, tiny_model
 from tests.ranks import on_ranks, started
 
-KILLS, STEPS = 20, 12
+KILLS, STEPS = 20, 16
 SHARDED = {"shard": "full", "sequence_parallel_size": 2, "tp_size": 1}
 OTHERS = [
     (2, SHARDED),
@@ -31,9 +32,9 @@ OTHERS = [
 ]
 
 
-def train(options, victim=None, moment=None):
-    """A moment is the count of Python calls since training began. Returns that count at the end."""
-    calls, run = itertools.count(), Loop.run
+def train(options, victim=None, moment=None, spared=0):
+    """A moment is the count of Python calls since `spared` steps were saved. Returns the count of the last step."""
+    calls, run, save, saves = itertools.count(), Loop.run, Keeper.save, []
     is_victim = int(os.environ["RANK"]) == victim
 
     def count(*_):
@@ -41,10 +42,17 @@ def train(options, victim=None, moment=None):
             os.kill(os.getpid(), signal.SIGKILL)
 
     def counted(loop):
-        sys.settrace(count)
+        sys.settrace(None if spared else count)
         return run(loop)
 
-    with mock.patch.object(Loop, "run", counted):
+    def saving(*arguments):
+        checkpoint = save(*arguments)
+        saves.append(checkpoint)
+        if len(saves) == spared:
+            sys.settrace(count)
+        return checkpoint
+
+    with mock.patch.object(Loop, "run", counted), mock.patch.object(Keeper, "save", saving):
         longspan.sft(**options)
     return next(calls)
 
@@ -60,15 +68,15 @@ def test_a_killed_run_ends_with_the_unbroken_runs_weights(options, tmp_path, lay
     is_same, folder = len(layouts) == 1, options["output_dir"]
     options |= {"max_steps": STEPS, "save_steps": 1, "save_total_limit": 3, "resume_from_checkpoint": "auto"}
     options |= {"tile_size": 128, "learning_rate": 1e-3} | ({} if is_same else {"tuner_type": "full"})
-    calls = min(on_ranks(2, train, options | SHARDED | {"output_dir": tmp_path / "whole"})) // STEPS
+    calls = min(on_ranks(2, train, options | SHARDED | {"output_dir": tmp_path / "whole"}, None, None, STEPS - 1))
     chance, while_saving = random.Random(0), 0
     for kill, (ranks, layout) in zip(range(KILLS), itertools.cycle(layouts)):
         if checkpoints_in(folder):
             options.pop("gradient_accumulation_steps", None)
         elif layout["shard"] == "optimizer":  # two data groups; a first run has no checkpoint to take its step from
             layout = layout | {"gradient_accumulation_steps": 1}
-        victim, moment = chance.randrange(ranks), chance.randrange(int(1.6 * calls / (3 - ranks)))
-        with started(ranks, train, options | layout, victim, moment) as (processes, _):
+        victim, moment = chance.randrange(ranks), chance.randrange(int(0.9 * calls / (3 - ranks)))
+        with started(ranks, train, options | layout, victim, moment, kill % 3 == 0) as (processes, _):
             assert wait([processes[victim].sentinel], timeout=300)
             processes[victim].join()
             assert processes[victim].exitcode == -signal.SIGKILL
