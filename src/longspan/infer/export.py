@@ -31,7 +31,7 @@ def export(**given: Any) -> Path:
     own, asked, notices = check_command_values(given, ExportOptions)
     terminal = Terminal()
     with terminal.showing_warnings():
-        trained = find_trained("export", own.adapters, asked.model_copy(update={"engine": "stock"}), "cpu")
+        trained = find_trained("export", own.adapters, asked)
         if not trained.checkpoint or (trained.adapter and not own.merge_lora):
             raise Refused("There is nothing to export. Give a checkpoint as --adapters, with --merge_lora true.")
         if asked.quant_bits:

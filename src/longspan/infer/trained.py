@@ -86,7 +86,7 @@ class Trained:
             ) from error
 
 
-def find_trained(command: str, adapters: str | None, asked: SftOptions, device_type: str = "auto") -> Trained:
+def find_trained(command: str, adapters: str | None, asked: SftOptions) -> Trained:
     """What is set in `asked` overrides the checkpoint."""
     given = asked.model_dump(exclude_unset=True)
     if not adapters and asked.model and (Path(asked.model).expanduser() / "args.json").is_file():
@@ -101,7 +101,8 @@ def find_trained(command: str, adapters: str | None, asked: SftOptions, device_t
         saved = _saved_options(checkpoint, bool(adapter), given, command) if checkpoint else {}
         if checkpoint and not adapter and given.pop("model", None):
             notices.append(f"--model has no effect: {checkpoint} holds every weight.")
-        options = complete(check_values(saved | given)[0], needs_data=False)
+        engine, device_type = ({"engine": "stock"}, "cpu") if command == "export" else ({}, "auto")  # it runs no layer
+        options = complete(check_values(saved | given | engine)[0], needs_data=False)
         blueprint = draw_up(options, choose_placement(options.torch_dtype, device_type=device_type), trains=False)
         require_bitsandbytes(blueprint.options)
         source = blueprint.source
@@ -116,9 +117,8 @@ def find_trained(command: str, adapters: str | None, asked: SftOptions, device_t
 
 def _limited(blueprint: Blueprint, limit: int | None) -> tuple[Blueprint, Encoder]:
     source, options = blueprint.source, blueprint.options.model_copy(update={"max_length": limit})
-    return replace(blueprint, options=options), Encoder(
-        source.tokenizer, source.text.vocab_size, options, datetime.now()
-    )
+    encoder = Encoder(source.tokenizer, source.text.vocab_size, options, datetime.now())
+    return replace(blueprint, options=options), encoder
 
 
 def _checked(folder: Path) -> Path:

@@ -131,6 +131,6 @@ USED: dict[str, tuple[str, ...]] = {
     "data": (*ModelOptions.model_fields, *DataOptions.model_fields),
     "infer": (*_LOADING, *_READING, *_RUNNING),
     "eval": (*_LOADING, *_READING, *_RUNNING, "truncation_strategy", "loss_scale", "dataset_cache_dir", "output_dir"),
-    "export": (*_LOADING, "output_dir", "engine"),
+    "export": (*_LOADING, "output_dir"),
     "web-ui": (),
 }
