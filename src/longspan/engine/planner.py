@@ -67,7 +67,8 @@ class Planner:
             return choice
 
         def keeping(each: float) -> Choice:
-            graphs = text_config(subject.model).num_hidden_layers * own * each
+            # A tile's need is one layer's graph, or else the logits, so on average half a graph is counted already.
+            graphs = (text_config(subject.model).num_hidden_layers - 0.5) * own * each
             need = choice.need._replace(tile=choice.need.tile + graphs)
             return choice._replace(settings=replace(choice.settings, recompute=False), need=need)
 

@@ -46,8 +46,10 @@ def small_model(kind: type[PreTrainedModel], config: PreTrainedConfig, seed: int
         model = kind._from_config(copy.deepcopy(config), attn_implementation="eager", dtype=torch.float32)
     # Each layer adds little to the hidden states, or a deep stack would blow rounding up into a difference.
     depth = getattr(config.get_text_config(), "num_hidden_layers", 1)
-    ends_in_norms = any("post_feedforward_layernorm" in name for name in model.state_dict())
-    added = r"post_(attention|feedforward)_layernorm\.weight$" if ends_in_norms else r"(o|out|down)_proj(\.weight)?$"
+    ending_in_norms = tuple(
+        name.split("post_feedforward")[0] for name in model.state_dict() if "post_feedforward" in name
+    )
+    norms, matrices = r"post_(attention|feedforward)_layernorm\.weight$", r"(o|out|down)_proj(\.weight)?$"
     with torch.no_grad():
         for name, x in model.named_parameters():
             noise = torch.randn(x.shape, generator=generator, device="cpu")
@@ -55,7 +57,7 @@ def small_model(kind: type[PreTrainedModel], config: PreTrainedConfig, seed: int
                 x.copy_(noise / 2 - 1)
             else:
                 x.copy_(noise * x.shape[-1] ** -0.5 if x.ndim > 1 else x + noise / 5)
-            x /= 2 * depth if re.search(added, name) else 1
+            x /= 2 * depth if re.search(norms if name.startswith(ending_in_norms) else matrices, name) else 1
     return model.train()
 
 
