@@ -16,9 +16,10 @@ from typing import Any, NoReturn, cast
 import torch
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext, start_processes
 
+from longspan.addresses import is_loopback
 from longspan.errors import first_line, is_shown_elsewhere
 from longspan.parallel.board import GRACE, SAVING_GRACE, STARTED, STOP, Board, Failure
-from longspan.parallel.machines import Machines, check_gpus, is_loopback, loopback_variables
+from longspan.parallel.machines import Machines, check_gpus, loopback_variables
 from longspan.parallel.meeting import meeting
 from longspan.stopping import STOPPING, first_signal, handlers_kept, suspending
 from longspan.text import show_cursor

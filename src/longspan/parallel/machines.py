@@ -1,6 +1,5 @@
 """What the environment says about the job: how many machines, how many ranks on each, and where they meet."""
 
-import ipaddress
 import math
 import os
 import sys
@@ -102,14 +101,6 @@ def check_gpus(local_ranks: int) -> None:
             f"{local_ranks} ranks on this machine need a GPU each, and PyTorch sees {gpus}. "
             f"Set --sequence_parallel_size or NPROC_PER_NODE to {gpus} or less, or add machines with NNODES."
         )
-
-
-def is_loopback(address: str) -> bool:
-    """By its spelling: a machine's own name often resolves to a loopback address there, and to another elsewhere."""
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return address == "localhost"
 
 
 def loopback_variables() -> dict[str, str]:

@@ -8,9 +8,10 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from longspan.addresses import is_loopback
 from longspan.errors import Failed, Refused
 from longspan.parallel.board import GRACE, INTERRUPTED, Board, Failure
-from longspan.parallel.machines import Machines, is_loopback
+from longspan.parallel.machines import Machines
 
 
 @contextmanager

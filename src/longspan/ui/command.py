@@ -6,11 +6,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from longspan.addresses import is_loopback
 from longspan.errors import Refused, first_line, paths_checked
 from longspan.options.commands import WebUiOptions
 from longspan.options.resolve import check_command_values
 from longspan.text import some
-from longspan.ui.addresses import is_loopback
 
 
 def web_ui(**given: Any) -> None:

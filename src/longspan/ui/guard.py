@@ -9,7 +9,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from longspan.ui.addresses import is_loopback
+from longspan.addresses import is_loopback
 
 # All that the page uses. Gradio also has routes that hand out files, fetch URLs and call functions by name.
 _ROUTES = re.compile(

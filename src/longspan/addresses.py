@@ -4,7 +4,7 @@ import ipaddress
 
 
 def is_loopback(name: str) -> bool:
-    """By its spelling. What another name resolves to is up to whoever owns it."""
+    """By its spelling: what another name resolves to depends on where it is asked, and on whoever owns it."""
     try:
         return ipaddress.ip_address(name).is_loopback
     except ValueError:
