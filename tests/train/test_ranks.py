@@ -18,6 +18,7 @@ from longspan.cli import main
 from longspan.data.batches import deal
 from longspan.parallel.ranks import Ranks
 from longspan.train.checkpoint import Saver
+from longspan.train.logs import JsonLog
 from longspan.train.loop import Loop
 from longspan.train.manifest import find_damage, seal
 from longspan.train.setup import load_data, set_up
@@ -229,6 +230,16 @@ def test_waiting_for_a_rank_that_tokenises_saves_or_has_more_work_is_no_stall(op
     (line,) = read_log(result.output_dir)
     assert line["step_time"] > 7
     assert line["comm_share"] == pytest.approx(0.5, abs=0.1)  # one rank of two waited nearly all the time
+
+
+def with_slow_log(options):
+    with mock.patch.object(JsonLog, "logged", slowly(JsonLog.logged, 2)):
+        return longspan.sft(**options)
+
+
+def test_comm_share_stays_a_share_when_the_leader_begins_a_step_late(options):
+    result, _ = on_ranks(2, with_slow_log, options | {"sequence_parallel_size": 2, "max_steps": 2})
+    assert 0 < read_log(result.output_dir)[1]["comm_share"] < 1
 
 
 def overflowing(options):

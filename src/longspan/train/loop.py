@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
     tokens: int
     grad_norm: float
     seconds: float
-    waited: float  # seconds in collectives, the ranks' mean
+    comm_share: float  # of a rank's own time for the step, what it spent in collectives: the ranks' mean
     memory: float  # peak bytes of the largest rank
     stop: bool  # some rank was asked to
 
@@ -137,10 +137,12 @@ class Loop:
                 raise self._not_finite("gradient", rows)
             warnings.warn(f"Step {self.step + 1} overflowed float16; repeating it at a lower loss scale.", stacklevel=1)
         self.tokens += tokens
-        own = [activity.take_waited(), peak_memory(self.device), self.signalled() or activity.asked_to_stop]
-        waited, memory, stop = everyone.compare(own, self.device)
+        # Ranks do not begin a step together, so one's wait can be longer than another's whole step.
+        share = activity.take_waited() / (time.perf_counter() - start)
+        own = [share, peak_memory(self.device), self.signalled() or activity.asked_to_stop]
+        shares, memory, stop = everyone.compare(own, self.device)
         seconds = time.perf_counter() - start
-        return Outcome(loss, correct, labelled, tokens, norm, seconds, statistics.fmean(waited), max(memory), any(stop))
+        return Outcome(loss, correct, labelled, tokens, norm, seconds, statistics.fmean(shares), max(memory), any(stop))
 
     def _wait_for_device(self) -> None:
         """A collective that never ends must hold up this thread before it takes the lock that a rescue needs."""
@@ -201,7 +203,7 @@ class Loop:
 
     def _summarise(self, outcomes: list[Outcome]) -> Record:
         seconds, norm = sum(each.seconds for each in outcomes), outcomes[-1].grad_norm
-        waited = sum(each.waited for each in outcomes)
+        waited = sum(each.comm_share * each.seconds for each in outcomes)
         return {
             "loss": statistics.fmean([each.loss for each in outcomes if each.labelled] or [0.0]),
             "grad_norm": norm,
@@ -210,7 +212,7 @@ class Loop:
             "tokens_per_second": sum(each.tokens for each in outcomes) / seconds,
             "step_time": seconds / len(outcomes),
             "memory_allocated": outcomes[-1].memory / GIB,
-            **({"comm_share": min(1, waited / seconds)} if self.world.everyone.size > 1 else {}),
+            **({"comm_share": waited / seconds} if self.world.everyone.size > 1 else {}),
         }
 
     def _log(self, values: Record) -> None:
