@@ -31,7 +31,7 @@ benchmark: .venv/.has-bench
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
 benchmark-short: .venv/.has-bench
-	$(BIN)/python -m benchmarks.run --systems longspan-auto plain --lengths 512 --steps 30 $(ARGS)
+	$(BIN)/python -m benchmarks.run --systems longspan-auto plain --lengths 512 --steps 20 --rounds 5 $(ARGS)
 
 benchmark-answers: .venv/.has-bench
 	$(BIN)/python -m benchmarks.run --systems longspan-auto alst stock trl --lengths 16384 --labelled 0.05 $(ARGS)

@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import PackageNotFoundError, version
@@ -68,6 +69,7 @@ def make_parser(description: str, systems: Collection[str]) -> argparse.Argument
 
 def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     parser = make_parser(__doc__, SYSTEMS)
+    parser.add_argument("--rounds", type=int, default=1, help="run the systems in turn so often, and take the median")
     budget = ["longspan-2GiB"] * (parser.get_default("device") == "cpu")
     parser.set_defaults(systems=[*budget, "longspan", "alst", "stock", "trl"])
     return parser.parse_args(words)
@@ -89,7 +91,7 @@ def write_rows(path: Path, lengths: list[int], vocabulary: int, labelled: float 
     path.write_text("".join(json.dumps({"input_ids": x, "labels": [-100] * n + x[n:]}) + "\n" for x, n in masked))
 
 
-def jobs(arguments: argparse.Namespace) -> Iterator[tuple[Job, int]]:
+def jobs(arguments: argparse.Namespace, rounds: int = 1) -> Iterator[tuple[Job, int]]:
     """A job for each length and system, with that length. Its files last until the next one is asked for."""
     shape = Path(arguments.shape) if Path(arguments.shape).is_dir() else HERE / "shapes" / arguments.shape
     vocabulary = json.loads((shape / "config.json").read_text())["vocab_size"]
@@ -101,7 +103,7 @@ def jobs(arguments: argparse.Namespace) -> Iterator[tuple[Job, int]]:
             pool.submit(save_random_model, shape, arguments.dtype, arguments.device, model).result()
         for length in arguments.lengths:
             write_rows(rows, [WARM_UP_TOKENS] + [length] * arguments.steps, vocabulary, arguments.labelled)
-            for system in arguments.systems:
+            for system in arguments.systems * rounds:
                 yield Job(system, str(model), str(rows), scratch=f"{scratch}/{system}-{length}", **shared), length
 
 
@@ -135,6 +137,18 @@ def summarise(job: Job, length: int, results: list[dict[str, Any]]) -> Measureme
     return Measurement(job.system, length, seconds, peak_mib, ranks[0][0].loss, comm_share=comm_share)
 
 
+def medians(measurements: list[Measurement]) -> list[Measurement]:
+    """One for each system and length, with its rounds' median time and largest peak. A failure stands for them all."""
+    rounds = defaultdict(list)
+    for each in measurements:
+        rounds[each.system, each.length].append(each)
+    return [
+        next((x for x in same if x.failure), None)
+        or same[0]._replace(seconds=statistics.median(x.seconds for x in same), peak_mib=max(x.peak_mib for x in same))
+        for same in rounds.values()
+    ]
+
+
 def describe(arguments: argparse.Namespace, peers: Collection[str] = ("deepspeed", "trl")) -> dict[str, Any]:
     """All that is needed to read the figures: settings, hardware and versions."""
     described = {name: value for name, value in vars(arguments).items() if name != "output_dir"}
@@ -154,10 +168,10 @@ def describe(arguments: argparse.Namespace, peers: Collection[str] = ("deepspeed
 def main() -> int:
     arguments = parse_arguments()
     measurements = []
-    for job, length in jobs(arguments):
+    for job, length in jobs(arguments, arguments.rounds):
         measurements.append(measure(job, length))
         print(measurements[-1], flush=True)
-    setting = describe(arguments)
+    measurements, setting = medians(measurements), describe(arguments)
     print(write_report(measurements, setting, arguments.output_dir))
     found = problems(measurements, setting)
     for problem in found:

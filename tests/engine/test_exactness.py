@@ -224,7 +224,9 @@ def test_lora_dropout_matches_the_stock_model_under_the_same_masks(device, keep)
         return [(name, module) for name, module in each.named_modules() if isinstance(module, torch.nn.Dropout)]
 
     hooks = [
-        module.register_forward_hook(lambda _, __, out, name=name: masks.setdefault(name, []).append(out != 0))
+        module.register_forward_hook(
+            lambda _, __, out, name=name: masks.setdefault(name, []).append(out.flatten(0, -2) != 0)
+        )
         for name, module in dropouts(prepared)
     ]
     loss = prepared(input_ids=ids[None], labels=ids[None]).loss
@@ -235,7 +237,7 @@ def test_lora_dropout_matches_the_stock_model_under_the_same_masks(device, keep)
     assert torch.equal(state, torch.get_rng_state())
     assert not any(torch.equal(*tiles[:2]) for tiles in masks.values())
     for name, module in dropouts(model):
-        module.register_forward_hook(lambda _, args, __, name=name: args[0] * torch.cat(masks[name], 1) / 0.7)
+        module.register_forward_hook(lambda _, args, __, name=name: args[0] * torch.cat(masks[name]) / 0.7)
     assert_match((loss.item(), gradients(prepared)), reference(model, [(ids, ids)]))
 
 

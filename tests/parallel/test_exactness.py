@@ -176,7 +176,7 @@ def dropout(device):
     assert torch.equal(state, other_state)
     assert not any(torch.equal(first[name], second[name]) for name in masks)
     for name, module in dropouts(model):
-        mask = torch.cat([first[name], second[name]], 1).to(device)
+        mask = torch.cat([first[name], second[name]], -2).to(device)
         module.register_forward_hook(lambda _, args, __, mask=mask: args[0] * mask / 0.7)
     assert_match((loss.item(), gradients(prepared)), reference(model, [(ids, ids)]))
 

@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from longspan.attention.kernel import sum_dtype
 from longspan.engine.ends import run_back
@@ -87,13 +88,16 @@ class TiledLoss:
     def _chunk(self, hidden: Tensor, targets: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
         with torch.set_grad_enabled(weight is not None), self.walk.autocast():
             logits = run_back(self.walk.model, hidden)
+        # Taken before the logits are overwritten: after that, autograd would copy their gradient through their base.
+        edge = get_gradient_edge(logits) if logits.requires_grad else None
         with torch.no_grad():
             guesses = _argmax(logits)
             losses, gradient = (
                 _liger_loss(logits, targets) if self.walk.settings.liger else _loss(logits, targets, guesses)
             )
-        if weight is not None and logits.requires_grad:
-            logits.backward(gradient.mul_(weight), inputs=[x for x in (hidden, *self.sums.twins) if x.requires_grad])
+        if weight is not None and edge:
+            leaves = [x for x in (hidden, *self.sums.twins) if x.requires_grad]
+            torch.autograd.backward([edge], [gradient.mul_(weight)], inputs=leaves)
         return losses, (guesses == targets).sum()
 
 

@@ -1,5 +1,6 @@
 """The fastest settings that fit a call into the memory there is. `longspan plan` reports the same choice."""
 
+import functools
 import itertools
 import math
 import warnings
@@ -62,7 +63,10 @@ class Planner:
 
         Unless `exact` is asked for, a call that plainly fits is not traced, and its need is an upper bound.
         """
-        choice, own = self._fitting(subject, tokens, wishes, room, exact), -(-tokens // subject.grid.size)
+        own = -(-tokens // subject.grid.size)
+        bound = functools.cache(functools.partial(rough_footprint, subject))  # each walks through the whole model
+        choice = None if exact else _plainly_fitting(subject, tokens, wishes, room, lambda x: bound(min(x, own)))
+        choice = choice or self._fitting(subject, tokens, wishes, room, own if exact else _rounded_up(own))
         if not _may_keep_graphs(choice, subject, wishes, own):
             return choice
 
@@ -72,21 +76,15 @@ class Planner:
             need = choice.need._replace(tile=choice.need.tile + graphs)
             return choice._replace(settings=replace(choice.settings, recompute=False), need=need)
 
-        rough = keeping(rough_footprint(subject, own).graph)
+        rough = keeping(bound(own).graph)
         if rough.need.fits(room) and not exact:
             return rough
         each = self._traced(graph_size, subject, own if exact else _rounded_up(own))
         kept = keeping(each) if each else rough
         return kept if kept.need.fits(room) else choice
 
-    def _fitting(self, subject: Subject, tokens: int, wishes: Wishes, room: Room, exact: bool) -> Choice:
-        own = -(-tokens // subject.grid.size)
-        if not exact:
-            first = next(_choices(subject, tokens, wishes, room, lambda x: rough_footprint(subject, min(x, own))))[0]
-            spills = (first.need.host and wishes.offload != "cpu") or (first.need.disk and wishes.offload != "disk")
-            if first.need.fits(room) and not spills:
-                return first
-        most = own if exact else _rounded_up(own)
+    def _fitting(self, subject: Subject, tokens: int, wishes: Wishes, room: Room, most: int) -> Choice:
+        """By traces, of tiles of at `most` so many tokens."""
         tried = []
         for alike in _choices(subject, tokens, wishes, room, lambda x: self._footprint(subject, min(x, most))):
             tried += alike
@@ -114,6 +112,15 @@ class Planner:
                 warnings.warn(f"Cannot trace this model ({first_line(error)}); using a rough bound.", stacklevel=1)
                 self._traces[key] = None
         return self._traces[key]
+
+
+def _plainly_fitting(
+    subject: Subject, tokens: int, wishes: Wishes, room: Room, bound_at: Callable[[int], Footprint]
+) -> Choice | None:
+    """The fastest settings of all, if even their upper bound fits in the tier that was asked for."""
+    first = next(_choices(subject, tokens, wishes, room, bound_at))[0]
+    spills = (first.need.host and wishes.offload != "cpu") or (first.need.disk and wishes.offload != "disk")
+    return first if first.need.fits(room) and not spills else None
 
 
 def _rounded_up(tokens: int) -> int:

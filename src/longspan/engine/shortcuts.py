@@ -100,8 +100,8 @@ class _Gated(torch.autograd.Function):
 
 
 def _lora_forward(module: Any, name: str, x: Tensor) -> Tensor:
-    out = module.base_layer(x.flatten(0, -2))  # two-dimensional, because writing into a view costs a copy in backward
-    low = module.lora_A[name](module.lora_dropout[name](x)).flatten(0, -2)
+    rows = x.flatten(0, -2)  # autograd adds two gradients in place, and writes into a result, only if they are no views
+    out, low = module.base_layer(rows), module.lora_A[name](module.lora_dropout[name](rows))
     out.addmm_(low.to(out.dtype), module.lora_B[name].weight.t().to(out.dtype), alpha=module.scaling[name])
     return out.unflatten(0, x.shape[:-1])
 

@@ -1,5 +1,6 @@
 """What a run shows while it trains."""
 
+import math
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -13,6 +14,7 @@ from longspan.terminal import Terminal
 from longspan.train.events import Listener, Record
 
 _PLAIN_INTERVAL = 30  # seconds between progress lines where there is no terminal to draw a bar on
+_BAR_INTERVAL = 0.5
 
 
 class Bystander(Listener):
@@ -33,11 +35,12 @@ class Display(Listener):
             TextColumn("{task.description}", markup=False),
             console=terminal.console,
             transient=True,
-            refresh_per_second=2,
+            refresh_per_second=1 / _BAR_INTERVAL,
             disable=not terminal.console.is_interactive,
         )
         self._task = self._bar.add_task("", total=steps.total, completed=step)
         self._started = self._printed = time.monotonic()
+        self._shown = -math.inf
 
     def __enter__(self) -> "Display":
         if not self._bar.disable:
@@ -49,7 +52,10 @@ class Display(Listener):
             self._bar.stop()
 
     def progress(self, steps: float, tokens: float) -> None:
-        elapsed = max(time.monotonic() - self._started, 1e-9)
+        if time.monotonic() - self._shown < min(_BAR_INTERVAL, _PLAIN_INTERVAL):  # reading the peak takes host time
+            return
+        self._shown = time.monotonic()
+        elapsed = max(self._shown - self._started, 1e-9)
         left = timedelta(seconds=round(elapsed * (self._planned_tokens - tokens) / max(tokens, 1e-3)))
         self._bar.update(self._task, completed=steps)
         self._show(
