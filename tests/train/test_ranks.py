@@ -204,6 +204,20 @@ def test_when_a_rank_fails_the_others_end_say_why_once_and_save(options, tmp_pat
     assert relative_error(weights(rescued), weights(want.checkpoint)) < 1e-5
 
 
+def dies_at_once(options):
+    rank, die = int(os.environ["RANK"]), (lambda *_: FAULTS["is killed"]())
+    with mock.patch("longspan.train.job.set_up", set_up if rank else die), pytest.raises(Failed) as failure:
+        longspan.sft(**options)
+    return str(failure.value)
+
+
+def test_a_rank_that_dies_before_it_was_ever_seen_alive_is_named(options):
+    with started(2, dies_at_once, options) as (_, pipes):
+        error, message = pipes[1].recv()
+    assert not error
+    assert message.startswith("Rank 0 has died")
+
+
 def slowly(function, seconds):
     return lambda *arguments, **more: (time.sleep(seconds), function(*arguments, **more))[1]
 
@@ -213,6 +227,7 @@ def slow_but_well(options):
     rank, call = int(os.environ["RANK"]), Loop._call
 
     def plodding(loop, *arguments):
+        loop.world.everyone.gather(None)  # so that the leader's clock has started
         loop.model.get_decoder().layers[0].register_forward_pre_hook(lambda *_: time.sleep(0.4 * rank))
         return call(loop, *arguments)
 

@@ -87,15 +87,19 @@ class Watchdog:
         if self._launcher != os.getppid():
             return f"The launcher of rank {self._seat.rank} was killed."
         rank = self._seat.first_local + (self._seat.local_rank + 1) % self._seat.local_ranks
-        is_gone = self._sibling is not None
-        with suppress(psutil.Error):
-            if self._sibling is None and (pid := self._board.count(f"pid/{rank}")):
-                self._sibling = psutil.Process(pid)
-            is_gone = self._sibling is not None and self._sibling.status() == psutil.STATUS_ZOMBIE
+        is_gone = self._is_gone(rank)
         # Not at the first look: a launcher of ours also knows how it died.
         if self._sibling_gone.seconds(is_gone) > _TICK and is_gone:
             return f"Rank {rank} has died without an error of its own: it was killed, or it crashed."
         return None
+
+    def _is_gone(self, sibling: int) -> bool:
+        try:
+            if self._sibling is None and (pid := self._board.count(f"pid/{sibling}")):
+                self._sibling = psutil.Process(pid)
+            return self._sibling is not None and self._sibling.status() == psutil.STATUS_ZOMBIE
+        except psutil.Error as error:  # also if it died before the first look
+            return isinstance(error, psutil.NoSuchProcess)
 
     def _find_stall(self) -> str | None:
         """It asks the GPU nothing: such a call can hang behind the main thread's, and hold the interpreter's lock."""
