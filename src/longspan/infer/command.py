@@ -23,4 +23,4 @@ def evaluate(**given: Any) -> dict[str, Any]:
 
 def _run(function: str, given: dict[str, Any], kind: type[Group]) -> dict[str, Any]:
     _, options, _ = check_command_values(given, kind)
-    return run_on_ranks(Job(function, given, options.ddp_timeout), options.ranks_per_row)
+    return run_on_ranks(Job(function, given, options.ddp_timeout), options.sequence_parallel_size)
