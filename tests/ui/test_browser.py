@@ -108,16 +108,16 @@ def fill_and_check(page, model_folder, folder):
 
 
 def restart_during_a_run(page, server, output):
-    page.goto("about:blank")
+    """The page stays open."""
     os.killpg(server.process.pid, signal.SIGKILL)
     server.process.communicate()
     step = last_step(output)
     until(lambda: last_step(output) > step + 1)
     server.start()
     step = last_step(output)
-    page.goto(server.url)
     status = page.locator("#status")
     until(lambda: any(int(shown) > step for shown in re.findall(r"(\d+) / 100000", status.inner_text())))
+    page.reload()
     expect(page.locator("#runs label").first).to_contain_text("tiny · running")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import wraps
+from inspect import isgeneratorfunction
 from typing import Any, Literal
 
 import gradio as gr
@@ -33,17 +34,25 @@ def refusal(error: Exception) -> Markup:
     return notice("error", f"longspan: {error}")
 
 
-def explained_in(box: gr.HTML) -> Callable[[Callable[..., Iterator[Any]]], Callable[..., Iterator[Any]]]:
-    """Show a handler's refusal in `box`, one of its outputs, as the command line would word it."""
+def explained_in(box: gr.HTML) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Show a handler's refusal in `box`, one of its outputs, as the command line would word it.
 
-    def decorate(handler: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
-        @wraps(handler)
-        def explained(*inputs: Any) -> Iterator[Any]:
+    Only a handler that streams should be a generator: Gradio sends its last result twice, which can undo typing.
+    """
+
+    def decorate(handler: Callable[..., Any]) -> Callable[..., Any]:
+        def at_once(*inputs: Any) -> Any:
+            try:
+                return handler(*inputs)
+            except (Refused, Failed) as error:
+                return {box: refusal(error)}
+
+        def streaming(*inputs: Any) -> Iterator[Any]:
             try:
                 yield from handler(*inputs)
             except (Refused, Failed) as error:
                 yield {box: refusal(error)}
 
-        return explained
+        return wraps(handler)(streaming if isgeneratorfunction(handler) else at_once)
 
     return decorate

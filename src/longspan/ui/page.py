@@ -1,6 +1,5 @@
 """The page: three tabs, and what leads from one to another."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -40,12 +39,12 @@ def build_page(home: Path, commands: Commands) -> gr.Blocks:
         fields = set(train.form.fields.values())
 
         @explained_in(train.message)
-        def start(inputs: dict[Component, Any]) -> Iterator[dict[Any, Any]]:
+        def start(inputs: dict[Component, Any]) -> dict[Any, Any]:
             options = train.form.read(inputs)
             if "resume_from_checkpoint" not in options:  # a checkpoint names the model and the data by itself
                 complete(check_values(options)[0])
             chosen = watch.choose(runs.start(options), inputs[language])
-            yield {tabs: gr.Tabs(selected="runs"), watch.chosen: chosen, train.message: ""}
+            return {tabs: gr.Tabs(selected="runs"), watch.chosen: chosen, train.message: ""}
 
         def copy_settings(name: str) -> dict[Any, Any]:
             run = runs.named(name)

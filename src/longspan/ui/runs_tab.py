@@ -1,6 +1,6 @@
 """The Runs tab. It only looks at the runs' folders, so no run depends on its being open."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -46,8 +46,9 @@ class RunsTab:
         outputs = {self.chosen, self._status, self._log, self._stop, self._resume, self._abandon, self.copy_button}
         # Not preprocessed: after a restart, Gradio would refuse an open page's choice as one that it never offered.
         manner: dict[str, Any] = {"show_progress": "hidden", "preprocess": False}
-        triggers = [page.load, gr.Timer(_INTERVAL).tick, self.chosen.change]
-        gr.on(triggers, self._show, inputs, outputs, trigger_mode="always_last", **manner)
+        gr.on([page.load, self.chosen.change], self._show, inputs, outputs, trigger_mode="always_last", **manner)
+        # A request made while the server restarts can stay pending, so a tick must not wait for the one before.
+        gr.Timer(_INTERVAL).tick(self._show, inputs, outputs, trigger_mode="multiple", **manner)
         actions: dict[gr.Button, Callable[[Run], None]] = {
             self._stop: Run.stop,
             self._abandon: partial(Run.stop, at_once=True),
@@ -57,10 +58,10 @@ class RunsTab:
             handler = explained_in(self._message)(partial(self._act, action))
             button.click(handler, inputs, outputs | {self._message}, **manner)
 
-    def _act(self, action: Callable[[Run], None], name: str | None, language: str) -> Iterator[Updates]:
+    def _act(self, action: Callable[[Run], None], name: str | None, language: str) -> Updates:
         if run := self._runs.named(name):
             action(run)
-        yield self._show(name, language) | {self._message: ""}
+        return self._show(name, language) | {self._message: ""}
 
     def _show(self, name: str | None, language: str) -> Updates:
         chosen = self._runs.named(name)

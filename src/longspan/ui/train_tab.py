@@ -61,6 +61,7 @@ class TrainTab:
             fields,
             {self.message, self._report, self._outdated, self._checked},
             show_progress="hidden",
+            trigger_mode="always_last",  # a click during a check is for the form as it has become
         )
         following = (self._follow, fields | {self._checked}, [self._command, self._outdated])
         checked.then(*following, show_progress="hidden")
@@ -86,14 +87,14 @@ class TrainTab:
         is_outdated = inputs[self._checked] not in (None, options)
         return command, notice("warning", say("The form has changed since this check.")) if is_outdated else ""
 
-    def _add_data(self, uploads: list[str], listed: str) -> Iterator[Updates]:
+    def _add_data(self, uploads: list[str], listed: str) -> Updates:
         paths = [keep_upload(self._home, upload) for upload in uploads]
-        yield {self.form.fields["dataset"]: "\n".join([listed.strip(), *paths]).strip()}
+        return {self.form.fields["dataset"]: "\n".join([listed.strip(), *paths]).strip()}
 
-    def _load(self, upload: str) -> Iterator[Updates]:
+    def _load(self, upload: str) -> Updates:
         options, notes = from_yaml(Path(upload))
         loaded = notice("good", say("Loaded {name}.", name=Path(upload).name))
-        yield self.form.fill(options) | {self.message: loaded + Markup().join(notice("warning", x) for x in notes)}
+        return self.form.fill(options) | {self.message: loaded + Markup().join(notice("warning", x) for x in notes)}
 
     def _save(self, inputs: Updates) -> Iterator[Updates]:
         yield {self._yaml: "", self.message: ""}
