@@ -1,11 +1,14 @@
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from tests.helpers import DEVICES, byte_tokenizer, chat, tiny_model, write_jsonl
 
 settings.register_profile("repeatable", deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 settings.load_profile("repeatable")
+# Hypothesis also draws the constants of all imported source, so its cases would depend on which tests ran before.
+providers._get_local_constants = providers.Constants
 
 
 @pytest.fixture(autouse=True, scope="session")

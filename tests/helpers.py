@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import math
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -119,7 +120,7 @@ def assert_match(got, want):
     assert abs(loss - wanted_loss) <= 1e-4
     assert wanted
     assert found.keys() == wanted.keys()
-    floor = 1e-6 * flat(wanted).norm()
+    floor = 1e-6 * math.hypot(*(x.double().norm() for x in wanted.values()))
     for name, gradient in wanted.items():
         assert (found[name] - gradient).norm() <= 1e-4 * gradient.norm() + floor, name
 

@@ -1,6 +1,7 @@
 """Real ranks for tests: processes forked from a server that has done the slow imports once."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import socket
@@ -24,7 +25,9 @@ _FORKS.set_forkserver_preload(
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
+    """One that a server can take, and that the system gives to nobody else: a connection is left to linger on it."""
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
         return server.getsockname()[1]
 
 
@@ -79,6 +82,7 @@ def started(size, function, *args):
 def _main(variables, pipe, function, args):
     os.environ.update({name: str(value) for name, value in variables.items()})
     torch.set_num_threads(1)
+    gc.freeze()  # a collection would copy the pages that it shares with the server, and pass for a stall
     faulthandler.enable()
     try:
         pipe.send((None, function(*args)))

@@ -6,7 +6,6 @@ import gc
 import itertools
 import math
 import threading
-import time
 from pathlib import Path
 from unittest import mock
 
@@ -186,19 +185,26 @@ def test_host_memory_is_reused_within_a_call(host):
 
 
 def test_a_slow_disk_holds_up_the_writer_and_not_more_than_a_few_tensors(tmp_path, monkeypatch):
-    write, done = DiskTier._write, []
-    monkeypatch.setattr(DiskTier, "_write", lambda *x: (time.sleep(0.01), write(*x), done.append(1)))
+    write, done, checked = DiskTier._write, [], threading.Event()
+
+    def slow(*arguments):
+        checked.wait(0.01 if len(done) < 19 else 30)
+        write(*arguments)
+        done.append(1)
+
+    monkeypatch.setattr(DiskTier, "_write", slow)
     store = Store(Shelves(0, 0, tmp_path))
     for index in range(20):
         store.put(index, torch.full((2, 5), index).t())
         assert index + 1 - len(done) <= 3
     assert len(done) < 20
+    checked.set()
     assert [int(store.take(index)[4, 1]) for index in range(20)] == list(range(20))
 
 
 def test_the_file_has_no_name_and_goes_with_the_call(tmp_path):
     model, ids = tiled(tiny_model(), 4, offload="disk", offload_dir=tmp_path), random_ids(1, 30)
-    threads = threading.active_count()
+    threads = set(threading.enumerate())
     gc.disable()
     try:
         for finish in (lambda loss: loss.backward(), lambda loss: None):
@@ -206,7 +212,7 @@ def test_the_file_has_no_name_and_goes_with_the_call(tmp_path):
             assert (len(open_files(tmp_path)), list(tmp_path.iterdir())) == (1, [])  # so a kill leaves nothing either
             finish(loss)
             del loss
-            assert (open_files(tmp_path), threading.active_count()) == ([], threads)
+            assert (open_files(tmp_path), set(threading.enumerate()) - threads) == ([], set())
     finally:
         gc.enable()
 

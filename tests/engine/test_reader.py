@@ -124,6 +124,9 @@ def test_frequencies_that_follow_the_length(rope):
 
 def test_nothing_grows_with_the_prompt_and_a_window_forgets():
     reader, ids = reader_of(family_model("mistral"), 4), random_ids(200).tolist()
+    with reader.running():  # the kernel's self-check has sizes of its own
+        reader.read(ids[:4])
+    reader.forget()
     with reader.running(), Shapes() as shapes:
         reader.read(ids)
     assert max(size for shape in shapes.seen for size in shape if size != 97) <= 48  # the MLP's width
