@@ -244,6 +244,7 @@ def test_a_combination_that_cannot_work_is_refused_with_one_that_can(options):
         ({"shard": "full", "quant_bits": 8}, "8-bit weights. Use --quant_bits 4"),
         ({"shard": "optimizer", "optim": "adamw_8bit"}, "Use --optim adamw"),
         ({"shard": "full", "tuner_type": "full", "use_galore": True}, "whole matrices. Use --shard none"),
+        ({"shard": "optimizer", "offload_weights": True, "offload_optimizer": True}, "one of them"),
         ({"shard": "full", "offload_weights": True}, "--offload_optimizer true"),
         ({"deepspeed": "zero3", "engine": "stock"}, "--engine tiled"),
     ]

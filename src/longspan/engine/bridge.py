@@ -13,8 +13,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from transformers.masking_utils import causal_mask_function
 
 from longspan.attention.kernel import from_batched
-from longspan.engine.swap import swapped
 from longspan.errors import Refused
+from longspan.swap import swapped
 
 NAME = "longspan"
 _PASSED_THROUGH = {"position_ids", "cache_position", "input_ids"}  # tensors that reach attention and mean nothing to it

@@ -13,9 +13,9 @@ from longspan.engine.ends import Arguments, run_front, whole_row_frequencies
 from longspan.engine.graph import Gradients, GradientSums, node, trainable
 from longspan.engine.ports import Key, Pass, Ports
 from longspan.engine.replay import RandomState
-from longspan.engine.swap import swapped
 from longspan.engine.walk import Walk
 from longspan.errors import Refused
+from longspan.swap import swapped
 
 
 class Stored(NamedTuple):

@@ -13,8 +13,8 @@ from transformers import PreTrainedModel
 
 from longspan.engine.anatomy import decoder_of, stack_of, text_config
 from longspan.engine.bridge import Attend, tiled_attention
-from longspan.engine.swap import swapped
 from longspan.errors import Refused
+from longspan.swap import swapped
 
 
 class Arguments(NamedTuple):

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from longspan.attention.kernel import sum_dtype
-from longspan.engine.swap import swapped_item
 from longspan.parallel.ranks import Ranks
+from longspan.swap import swapped_item
 
 Gradients = Sequence[Tensor | None]
 

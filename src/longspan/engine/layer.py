@@ -17,9 +17,9 @@ from longspan.engine.ports import Pass, Ports, Shared
 from longspan.engine.recurrence import mix, mixer_of
 from longspan.engine.replay import RandomState
 from longspan.engine.shortcuts import ENDS_IN_A_SUM, shortcuts
-from longspan.engine.swap import swapped
 from longspan.engine.walk import Walk
 from longspan.errors import Refused
+from longspan.swap import swapped
 
 
 class _ReachedAttention(Exception):

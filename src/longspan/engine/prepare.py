@@ -24,11 +24,11 @@ from longspan.engine.parked import arriving_by_themselves, unpark
 from longspan.engine.settings import OFFLOADS, Wishes
 from longspan.engine.spread import Spread
 from longspan.engine.support import check_adapter, check_model
-from longspan.engine.swap import swapped
 from longspan.engine.trial import check_exact
 from longspan.errors import Refused
 from longspan.parallel.grid import choose_grid
 from longspan.parallel.ranks import Ranks
+from longspan.swap import swapped
 
 Model = TypeVar("Model", bound=nn.Module)
 

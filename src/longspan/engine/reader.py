@@ -21,9 +21,9 @@ from longspan.engine.recurrence import State, mix, mixer_of
 from longspan.engine.settings import Settings
 from longspan.engine.shortcuts import shortcuts
 from longspan.engine.store import Store
-from longspan.engine.swap import swapped
 from longspan.parallel.grid import Grid
 from longspan.parallel.ranks import Ranks
+from longspan.swap import swapped
 
 
 class _Mark(NamedTuple):

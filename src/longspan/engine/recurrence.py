@@ -7,7 +7,7 @@ On several ranks each runs it on the whole tile and keeps its own slice: exact, 
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from transformers.integrations import hub_kernels
 
 from longspan.attention.blockwise import Span
-from longspan.engine.swap import swapped
 from longspan.errors import Refused
 from longspan.parallel.exchange import own_slice, whole_tile
 from longspan.parallel.grid import Grid
 from longspan.parallel.ranks import Ranks
+from longspan.swap import swapped
 
 State = dict[str, Tensor]
 
@@ -30,7 +30,7 @@ def mixer_of(layer: nn.Module) -> nn.Module | None:
 
 
 def without_gpu_packages() -> AbstractContextManager[None]:
-    """For a trace or a trial, which run on the CPU. transformers 5.17 would call flash-linear-attention even there."""
+    """Mixers run their plain PyTorch code. transformers 5.17 would call flash-linear-attention even on a CPU."""
     return swapped(hub_kernels, "is_torchdynamo_exporting", lambda: True)
 
 
@@ -58,7 +58,8 @@ def mix(
         is_last = stop < documents[-1].stop or not continues
         if stop - start == 1 and is_last:  # one token would take the kernel for decoding, which has no backward pass
             part = part.expand(-1, 2, -1)
-        outputs.append(forward(part, **{name: carry})[0, : stop - start])
+        with without_gpu_packages() if part.shape[1] == 1 and torch.is_grad_enabled() else nullcontext():
+            outputs.append(forward(part, **{name: carry})[0, : stop - start])
     return own_slice(ranks, grid, torch.cat(outputs)).unsqueeze(0), carry.after
 
 

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from longspan.engine.liger import liger_forwards
 from longspan.engine.likeness import is_swiglu
 from longspan.engine.quantised import PackedLinear, bits_of, int8_forward
-from longspan.engine.swap import swapped
+from longspan.swap import swapped
 
 # Families whose layers only add the MLP's last product to other things. Others put a norm after it.
 ENDS_IN_A_SUM = {"llama", "qwen2", "qwen3", "mistral", "phi3", "granite", "cohere", "qwen3_5_text"}

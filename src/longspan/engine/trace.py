@@ -27,12 +27,12 @@ from longspan.engine.settings import Settings, loss_chunk_size
 from longspan.engine.stages import run_stages
 from longspan.engine.store import Shelves, Store
 from longspan.engine.stream import cut_tiles, make_stream
-from longspan.engine.swap import swapped
 from longspan.engine.tiers import Tier
 from longspan.engine.twin import fake_twin
 from longspan.engine.walk import Walk
 from longspan.parallel.grid import Grid
 from longspan.parallel.ranks import Ranks
+from longspan.swap import swapped
 
 _INDICES = 64  # bytes per token of ids, labels, masks and positions, which a trace takes as given
 

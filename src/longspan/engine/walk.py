@@ -21,11 +21,11 @@ from longspan.engine.replay import Autocast
 from longspan.engine.settings import PAGE, Settings
 from longspan.engine.store import Store
 from longspan.engine.stream import Tile
-from longspan.engine.swap import swapped_item
 from longspan.engine.units import Units
 from longspan.parallel.exchange import Exchange
 from longspan.parallel.grid import Grid
 from longspan.parallel.ranks import Ranks
+from longspan.swap import swapped_item
 
 
 @dataclass

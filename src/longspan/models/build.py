@@ -20,7 +20,6 @@ from longspan.engine.liger import check_liger
 from longspan.engine.prepare import prepare
 from longspan.engine.settings import Wishes
 from longspan.engine.support import check_config, check_model, quantisation
-from longspan.engine.swap import swapped_item
 from longspan.engine.trial import check_exact
 from longspan.errors import Refused, first_line
 from longspan.models.divide import check_division, divide, hollow_model, loads_in_shares, untie_if_stored_apart
@@ -32,6 +31,7 @@ from longspan.models.stored import StoredWeights, unfitting, unreadable
 from longspan.options.schema import SftOptions
 from longspan.parallel.division import Division
 from longspan.parallel.world import Layout
+from longspan.swap import swapped_item
 from longspan.terminal import without_progress_bars
 
 

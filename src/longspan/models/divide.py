@@ -54,6 +54,11 @@ def check_division(config: PreTrainedConfig, options: SftOptions) -> None:
             "--offload_weights",
             "--shard full --offload_optimizer true",
         ),
+        (
+            options.offload_optimizer and options.offload_weights,
+            "both --offload_weights and --offload_optimizer",
+            "one of them, or --shard full --offload_optimizer true",
+        ),
     ]
     for applies, what, remedy in rules if options.is_divided else ():
         if applies:

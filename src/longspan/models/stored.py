@@ -18,8 +18,8 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from longspan.engine.swap import swapped
 from longspan.errors import Refused, first_line
+from longspan.swap import swapped
 from longspan.terminal import without_progress_bars
 
 Box = tuple[slice, ...]

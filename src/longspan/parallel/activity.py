@@ -28,6 +28,7 @@ class Activity:
         self.rescue: Callable[[], None] = lambda: None  # saves what can be saved; must work from any thread
         self.failure: Failure | None = None
         self.asked_to_stop = False
+        self._is_timed = False  # until someone asks, or a GPU's events would pile up
         self._waited = 0.0
         self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
 
@@ -66,6 +67,7 @@ class Activity:
 
     def take_waited(self) -> float:
         """Seconds spent in collectives since the last call."""
+        self._is_timed = True
         waited, events, self._waited, self._events = self._waited, self._events, 0.0, []
         for began, ended in events:
             ended.synchronize()
@@ -73,6 +75,6 @@ class Activity:
         return waited
 
     def _mark(self) -> torch.cuda.Event | None:
-        if self.gpu is None:
+        if self.gpu is None or not self._is_timed:
             return None
         return torch.cuda.current_stream(self.gpu).record_event(torch.cuda.Event(enable_timing=True))

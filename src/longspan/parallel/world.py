@@ -4,7 +4,7 @@ import functools
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from longspan.parallel.board import STARTED, Board
 from longspan.parallel.machines import Seat, check_gpus, loopback_variables
 from longspan.parallel.ranks import Ranks
 from longspan.parallel.watchdog import Watchdog
+from longspan.swap import swapped_item
 
 _NO_TIMEOUT = timedelta(days=20)  # for collectives: the watchdog judges stalls
 
@@ -174,11 +175,9 @@ def _connect(seat: Seat, store: "dist.Store", gpu: torch.device | None) -> None:
 def _backend_variables(seat: Seat) -> Iterator[None]:
     """A job on one machine opens no port to the network, whoever launched it. NCCL leaves failures to the watchdog."""
     added = loopback_variables() if os.environ.get("LOCAL_WORLD_SIZE") == str(seat.ranks) else {}
-    added["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     added = {name: value for name, value in added.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
+    with ExitStack() as stack:
+        # Even if it is set: torchrun sets it to end a rank a minute after an error, which would cut a rescue short.
+        for name, value in (added | {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}).items():
+            stack.enter_context(swapped_item(os.environ, name, value))
         yield
-    finally:
-        for name in added:
-            del os.environ[name]

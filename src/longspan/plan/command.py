@@ -35,6 +35,9 @@ def plan(**given: Any) -> dict[str, Any]:
     Takes the options of `sft`, of which `dataset` may be left out, and `device` and `json`.
     """
     own, options, notices = check_command_values(given, PlanOptions)
+    if options.resume_from_checkpoint == "auto":  # so that a job script's flags can be planned as they are
+        options = options.model_copy(update={"resume_from_checkpoint": None})
+        notices.append("A plan does not read checkpoints: this one is for a fresh run.")
     if options.resume_from_checkpoint:
         raise Refused("A plan does not read checkpoints. Leave out --resume_from_checkpoint, and name --model.")
     if own.gpus and own.gpus > GPUS_EACH and own.gpus % GPUS_EACH:

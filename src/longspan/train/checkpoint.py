@@ -22,11 +22,11 @@ from transformers import PreTrainedTokenizerBase
 
 from longspan import __version__
 from longspan.engine.support import stock_class
-from longspan.engine.swap import swapped
 from longspan.errors import Failed, Refused, first_line
 from longspan.models.stored import WeightWriter, copy_processors, save_whole
 from longspan.options.schema import SftOptions
 from longspan.parallel.ranks import Ranks
+from longspan.swap import swapped
 from longspan.terminal import without_progress_bars
 from longspan.train.manifest import FORMAT_VERSION, MANIFEST, seal, sync, write_json
 from longspan.train.optimizer import Optimizer

@@ -3,13 +3,16 @@
 import gc
 import json
 import math
+from contextlib import nullcontext
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from longspan.devices import is_out_of_memory
 from longspan.engine.agreement import TOLERANCE, Distance, distance
+from longspan.engine.recurrence import without_gpu_packages
 from longspan.errors import Failed, Refused, paths_checked
 from longspan.files import write_result
 from longspan.models.blueprint import Blueprint, draw_up
@@ -36,9 +39,10 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
         generator = torch.Generator().manual_seed(options.seed)
         ids = torch.randint(blueprint.source.text.vocab_size, (1, length), generator=generator).to(device)
         try:
-            eager, sdpa = stock_results(blueprint, ids) if world.leads else (None, None)
-            gc.collect()
-            tiled = tiled_result(blueprint, ids, world)
+            with without_gpu_packages() if _avoids_tf32(blueprint) else nullcontext():
+                eager, sdpa = stock_results(blueprint, ids) if world.leads else (None, None)
+                gc.collect()
+                tiled = tiled_result(blueprint, ids, world)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -78,6 +82,8 @@ def _set_up(given: dict[str, Any], world: World, terminal: Terminal) -> tuple[Ve
     tile = tile if options.tile_size == "auto" else min(tile, options.tile_size)
     if (window := getattr(text, "sliding_window", None)) and window >= length:
         notices.append(f"The row ends within the model's window. Add --length {window + 512} to check that too.")
+    if _avoids_tf32(blueprint):
+        notices.append("flash-linear-attention rounds float32 to TF32, so any linear attention is checked without it.")
     for notice in notices + blueprint.notices:
         terminal.note(notice)
     tiles, placement = math.ceil(length / tile / ranks), blueprint.placement
@@ -86,6 +92,10 @@ def _set_up(given: dict[str, Any], world: World, terminal: Terminal) -> tuple[Ve
         f" in {counted(tiles, 'tile')} on {counted(world.seat.ranks, 'rank')}, without dropout."
     )
     return own, replace(blueprint, options=options.model_copy(update={"tile_size": tile})), length
+
+
+def _avoids_tf32(blueprint: Blueprint) -> bool:
+    return blueprint.placement.dtype == torch.float32 and bool(find_spec("fla"))
 
 
 def _judge(ours: Distance, sdpa: Distance | None, dtype: torch.dtype) -> dict[str, Any]:

@@ -13,12 +13,12 @@ from longspan.engine.agreement import Result
 from longspan.engine.anatomy import layers_of
 from longspan.engine.prepare import engine_of
 from longspan.engine.spread import Spread
-from longspan.engine.swap import swapped
 from longspan.models.blueprint import Blueprint
 from longspan.models.build import build_model, build_share
 from longspan.parallel.division import Division, local
 from longspan.parallel.grid import Grid
 from longspan.parallel.world import World
+from longspan.swap import swapped
 
 _FP16_SCALE = 1024.0
 
