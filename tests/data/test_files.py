@@ -8,11 +8,15 @@ import json
 import lzma
 import sys
 import zipfile
+from datetime import datetime
+from decimal import Decimal
 from importlib.util import find_spec
 
+import pyarrow
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 from longspan import Refused
 from longspan.data.sources import locate
@@ -285,3 +289,26 @@ def test_arrow_columns_of_mixed_types_and_a_cache_beside_them(load, tmp_path):
     datasets.load_from_disk(tmp_path / "saved").map(lambda row: {"question": "b"})
     for name in ("a.parquet", "saved"):
         assert [trained(row) for row in load(None, file=name).train] == [["90 days." + END], ["4" + END]]
+
+
+@pytest.mark.parametrize(
+    "names", [("training", "testing"), ("train", "evaluation"), ("trainset", "testset"), ("train", "test", "all")]
+)
+def test_only_the_training_file_of_a_divided_folder_is_trained_on(load, tmp_path, names):
+    (tmp_path / "set").mkdir()
+    for name in names:
+        write_jsonl(tmp_path / "set" / f"{name}.jsonl", [{"text": name}])
+    data = load(None, file="set")
+    assert texts(data.train) == [names[0]]
+    assert all(name in data.notices[0] for name in names[1:])
+
+
+def test_dates_and_decimals_in_parquet_are_text(load, tmp_path):
+    for value, text in ((datetime(2024, 1, 2), "2024-01-02"), (Decimal("4.50"), "4.50")):
+        parquet.write_table(pyarrow.table({"question": ["a"], "answer": [value]}), tmp_path / "a.parquet")
+        assert trained(load(None, file="a.parquet").train[0]) == [text + END]
+
+
+def test_a_tilde_that_names_no_user_is_a_missing_file(load):
+    with pytest.raises(Refused, match="does not exist"):
+        load(None, dataset="~no-such-user/rows.jsonl")

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from longspan import Refused
+from longspan.data.messages import read_conversation
 from tests.data.helpers import END, LEASE, decoded, trained, turns
 from tests.helpers import chat
 
@@ -28,6 +29,8 @@ USER, REPLY = chat(PROMPT, ANSWER)["messages"]
         {"context": LEASE, "question": ASKED, "answers": {"text": [ANSWER], "answer_start": [5]}},
         {"context": LEASE, "instruction": ASKED, "response": ANSWER},
         {"documents": [LEASE[:9], LEASE[9:]], "query": ASKED, "response": ANSWER},
+        {"documents": json.dumps([LEASE[:9], LEASE[9:]]), "question": ASKED, "response": ANSWER},
+        {"prompt": [USER], "answers": [ANSWER, "ninety days"]},
         {"query": PROMPT, "response": ANSWER, "history": []},
         {"prompt": PROMPT, "completion": ANSWER},
         {"prompt": [USER], "completion": [REPLY]},
@@ -130,6 +133,9 @@ def test_columns_that_cannot_be_meant_are_refused(load, columns, message):
         ({"question": ["a", "b"], "answer": ["c", "d"]}, "one row for each"),
         ({"question": "a", "answers": "{'text': array(['x'])}"}, "not a readable list"),
         ({"messages": '[{"role": "assistant", "content": "\\ud83d"}]'}, "not a list of objects"),
+        ({"input": "a", "output": {"text": "b", "label": "c"}}, "no text in `output`"),
+        ({"messages": [USER | {"context": "More."}, REPLY]}, "`context` in a message"),
+        ({"messages": [USER, REPLY | {"tool_calls": [{"name": "f", "kwargs": {"a": 1}}]}]}, "no `arguments`"),
         ({"text": "a", "Text": "b"}, "both `text` and `Text`"),
     ],
     ids=str,
@@ -147,3 +153,64 @@ def test_a_document_that_ends_with_its_answer_is_no_copy_of_the_row(load):
 def test_empty_rows_are_counted(load):
     data = load([{"text": ""}, {"text": "a"}, {"text": None}])
     assert (len(data.train), data.notices[0][:37]) == (1, "Rows that are empty, and left out: 2,")
+
+
+@pytest.mark.parametrize(
+    ("record", "columns", "note"),
+    [
+        ({"text": "", "question": "a", "answer": "b"}, None, "an empty `text`"),
+        ({"context": "\f\n", "question": "a", "answer": "b"}, None, "an empty `context`"),
+        ({"title": "a", "body": "", "answer": "b"}, {"query": "{title}: {body}"}, "an empty `body`"),
+        ({"title": "a", "body": "", "answer": "b"}, {"title": "context", "body": "context"}, "an empty `body`"),
+        (chat("", "b"), None, "an empty user message"),
+        ({"document": LEASE, "question": "", "answer": ""}, None, "no `answer`, and are trained on whole"),
+        ({"text": ["a", "b"]}, None, "joined into one text"),
+        ({"prompt": "a", "completion": json.dumps([REPLY])}, None, "looks like messages"),
+        ({"messages": [USER, REPLY | {"rating": 5}]}, None, "`rating` in a message"),
+        ({"input_ids": [1, 2, 3, 4], "labels": [-100, 3, 4, -100]}, None, "look shifted already"),
+        ({"input_ids": [1, 2], "labels": None}, None, "empty `labels`"),
+    ],
+    ids=str,
+)
+def test_a_row_that_may_not_be_meant_so_gets_a_note(load, record, columns, note):
+    (notice,) = load([record], columns=columns).notices
+    assert note in notice
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"instruction": "a", "input": "", "output": "b", "text": ""},
+        {"input_ids": [5, 5, 5], "labels": [-100, 5, 5]},
+        {"context": "a", "text": "", "question": "b", "answer": "c"},
+    ],
+    ids=str,
+)
+def test_a_usual_row_gets_none(load, record):
+    assert not load([record]).notices
+
+
+@pytest.mark.parametrize("mask", [{"masked": True}, {"training": False}, {"loss_mask": 0}])
+def test_other_tools_ways_to_mask_a_reply(load, mask):
+    (row,) = load(
+        [{"messages": [USER, REPLY | mask, USER, {"role": "assistant", "content": "b", "masked": False}]}]
+    ).train
+    assert trained(row) == ["b" + END]
+
+
+def test_a_renamed_list_of_answers_is_still_a_list(load):
+    (row,) = load([{"question": "a", "answers": "['b', 'c']"}], columns={"answers": "answer"}).train
+    assert trained(row) == ["b" + END]
+
+
+def test_text_that_begins_with_bos_gets_no_second_and_no_cut_takes_it(load):
+    (row,) = load([{"text": "<s>abcdef"}], max_length=5, truncation_strategy="left").train
+    assert decoded(row) == "<s>def" + END
+    assert decoded(load([{"text": "<s>a"}]).train[0]) == "<s>a" + END
+
+
+@pytest.mark.parametrize("key", ["arguments", "parameters", "args", "input"])
+def test_a_calls_arguments_under_their_usual_keys(key):
+    reply = {"role": "assistant", "tool_calls": [{"name": "f", "id": "1", key: {"city": "Paris"}}]}
+    (call,) = read_conversation([USER, reply], None, None).messages[1]["tool_calls"]
+    assert call["function"]["arguments"] == {"city": "Paris"}

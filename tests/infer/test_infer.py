@@ -180,3 +180,12 @@ def test_real_weights(tmp_path):
     found = infer(model=SMOLLM, prompt=prompt, tile_size=48, **GREEDY)["response"]
     with torch.no_grad():
         assert found == stock_reply(stock_model(SMOLLM), prompt, tokenizer=AutoTokenizer.from_pretrained(SMOLLM))
+
+
+def test_a_data_set_is_not_answered_without_its_documents_in_silence(model_folder, tmp_path, capsys):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"body": "", "question": "Why?"}])
+    options = {"model": model_folder, "val_dataset": rows, "result_path": tmp_path / "out.jsonl"} | GREEDY
+    with pytest.raises(Refused, match="Did you mean `body`"):
+        infer(**options, columns={"bodi": "context"})
+    infer(**options, columns={"body": "context"})
+    assert "an empty `body`, and are asked without it" in capsys.readouterr().err

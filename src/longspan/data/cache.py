@@ -23,6 +23,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from longspan.data.row import Row
 from longspan.engine.stream import IGNORE
 from longspan.errors import Refused, first_line
+from longspan.files import user_path
 
 # `whole` is the length before any cut. Of a row that was split, the first piece has it and the others 0.
 INDEX = np.dtype([("offset", "<i8"), *((name, "<i4") for name in ("length", "trained", "whole", "file", "number"))])
@@ -31,7 +32,7 @@ _KEPT_DAYS = 30  # since an entry was last used
 
 def cache_folder(named: str | None) -> Path:
     usual = os.environ.get("LONGSPAN_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "longspan")
-    return Path(named or usual).expanduser().absolute()
+    return user_path(named or usual).absolute()
 
 
 class Writer:

@@ -26,6 +26,8 @@ PLAIN = (
 )
 _MARKER = "\ue000reply\ue001"
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
+_USUAL_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", *REASONING}
+_CONTENT_KEYS = {"context", "contexts", "document", "documents", "attachments", "images", "tools"}
 _REMEDY = "Remove that, or pass a --chat_template that shows it"
 
 
@@ -52,7 +54,7 @@ class ChatTemplate:
     def adapted(self, conversation: Conversation) -> Conversation:
         """With reasoning under the key that this template reads, and arguments as text if it takes only that."""
         source = self.source(conversation.tools)
-        key = next((x for x in REASONING if re.search(rf"""\.{x}\b|["']{x}["']""", source)), None)
+        key = next((x for x in REASONING if _reads(source, x)), None)
         messages = [{key if key and name in REASONING else name: x[name] for name in x} for x in conversation.messages]
         if any("tool_calls" in message for message in messages):
             try:
@@ -71,7 +73,10 @@ class ChatTemplate:
         spans = {index: self._find_reply(conversation, index, text, notes) for index in conversation.replies}
         if conversation.tools and text == self._render(conversation._replace(tools=None), messages):
             raise BadRow(f"has `tools`, which the chat template leaves out. {_REMEDY}")
+        self._check_keys(conversation, notes)
         for index, message in enumerate(messages):
+            if message["role"] == "user" and not message["content"].strip():
+                notes.add("have an empty user message")
             if message["role"] != "assistant" and self._special.search(message["content"]):
                 notes.add("have a special token's text in a prompt: it becomes that token, and is not trained on")
             rendered = text[slice(*spans[index])] if index in spans else text
@@ -84,6 +89,13 @@ class ChatTemplate:
                 raise BadRow(f"has text in {what} that the chat template leaves out. {_REMEDY}")
             notes.add("have earlier replies of which the chat template leaves out a part, such as the reasoning")
         return text, list(spans.values())
+
+    def _check_keys(self, conversation: Conversation, notes: set[str]) -> None:
+        for key in sorted({key for message in conversation.messages for key in message} - _USUAL_KEYS):
+            if not _reads(self.source(conversation.tools), key):
+                if key in _CONTENT_KEYS:
+                    raise BadRow(f"has `{key}` in a message, which the chat template leaves out. Move it to `content`")
+                notes.add(f"have `{key}` in a message, which the chat template does not read")
 
     def prompt(self, conversation: Conversation) -> str:
         """The text that a reply would follow."""
@@ -185,8 +197,12 @@ class ChatTemplate:
             raise BadRow(f"was rejected by the chat template ({first_line(error)}). Mend the row") from error
 
 
+def _reads(template: str, key: str) -> bool:
+    return bool(re.search(rf"""\.{re.escape(key)}\b|["']{re.escape(key)}["']""", template))
+
+
 def _as_json(arguments: Any) -> str:
-    return json.dumps(arguments, ensure_ascii=False)
+    return json.dumps(arguments, ensure_ascii=False, default=str)
 
 
 def _with_arguments(message: Message, arguments: list[Any]) -> Message:

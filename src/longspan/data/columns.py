@@ -1,12 +1,13 @@
 """Column names in one spelling, and `--columns`, which renames, joins and drops."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from longspan.data.row import BadRow
-from longspan.data.values import as_text, is_empty
+from longspan.data.values import as_text, is_blank, is_empty
 from longspan.errors import Refused
+from longspan.text import nearest
 
 DROPPED = "_"
 _FIELD = re.compile(r"\{([^{}]+)\}")
@@ -29,8 +30,20 @@ class Columns:
         self.targets = {*self._renames.values(), *self._texts} - {DROPPED}
         if both := self._texts.keys() & set(self._renames.values()):
             raise Refused(f"--columns makes `{both.pop()}` twice, by a name and by a text. Keep one.")
+        if unknown := sorted(self.targets - known):
+            raise Refused(
+                f"--columns makes `{unknown[0]}`, which no layout reads. It goes from the file's name to the role, "
+                f'as in {{"{unknown[0]}": "{nearest(unknown[0], known)}"}}.'
+            )
 
-    def apply(self, original: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    def check_found(self, present: Collection[str]) -> None:
+        """`present` are the names that all rows have had between them."""
+        if absent := sorted(self.sources - set(present)):
+            raise Refused(
+                f"--columns names `{absent[0]}`, which no row has. Did you mean `{nearest(absent[0], present)}`?"
+            )
+
+    def apply(self, original: dict[str, Any], notes: set[str]) -> tuple[dict[str, Any], dict[str, str]]:
         """The record under plain names, and how the file spells each name that it has."""
         record: dict[str, Any] = {}
         spelled: dict[str, str] = {}
@@ -43,18 +56,25 @@ class Columns:
                 raise BadRow(f"has both `{spelled[name]}` and `{key}`, and one would be lost. Keep one")
 
         made: dict[str, Any] = {}
+        joined: list[str] = []
         for target in self.targets - self._texts.keys():
             if found := [name for name, new in self._renames.items() if new == target and name in record]:
                 filled = [name for name in found if not is_empty(record[name])] or found[:1]
                 texts = (as_text(record[name], f"`{spelled[name]}`") for name in filled)
                 made[target] = record[filled[0]] if len(filled) == 1 else "\n\n".join(texts)
+                joined += found if len(found) > 1 else []
         for target, text in self._texts.items():
             if any(plain_name(field) in record for field in _FIELD.findall(text)):
                 made[target] = _FIELD.sub(lambda field: _filling(record, field[1]), text)
+                joined += map(plain_name, _FIELD.findall(text))
+        notes.update(
+            f"have an empty `{spelled[x]}`, and are trained on without it" for x in joined if is_blank(record[x])
+        )
         kept = {name: value for name, value in record.items() if name not in self.sources}
         if taken := next((name for name in made if not is_empty(kept.get(name))), None):
             raise BadRow(f'has its own `{spelled[taken]}`, which --columns would replace. Add "{taken}": "{DROPPED}"')
-        return kept | made, spelled
+        renamed = {new: spelled[old] for old, new in self._renames.items() if old in record and old not in joined}
+        return kept | made, spelled | {new: old for new, old in renamed.items() if new in made}
 
 
 def _filling(record: dict[str, Any], field: str) -> str:

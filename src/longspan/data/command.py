@@ -2,7 +2,6 @@
 
 import json
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from longspan.data.row import Row
 from longspan.data.rows import Rows
 from longspan.data.show import describe_lengths, histogram, marked
 from longspan.errors import Refused, paths_checked
-from longspan.files import write_result
+from longspan.files import user_path, write_result
 from longspan.models.rope import extend_context
 from longspan.models.source import Source, find_model
 from longspan.options.commands import DataCommandOptions
@@ -33,7 +32,7 @@ def data(**given: Any) -> dict[str, Any]:
     """
     own, options, notices = check_command_values(given, DataCommandOptions)
     with paths_checked():
-        source = find_model(options := complete(options))
+        source = find_model(options := complete(options), needs_weights=False)
         limit = extend_context(source.config, options).limit
         options = options.model_copy(update={"max_length": options.max_length or limit})
         encoder = Encoder(source.tokenizer, source.config.get_text_config().vocab_size, options, datetime.now())
@@ -96,6 +95,6 @@ def _samples(rows: Rows, count: int) -> list[Row]:
 
 
 def _check_targets(names: list[str | None], found: Data) -> None:
-    for target in (Path(name).expanduser() for name in names if name):
+    for target in (user_path(name) for name in names if name):
         if target.exists() and any(target.samefile(path) for path in found.paths):
             raise Refused(f"{target} is one of the data files, and would be overwritten. Name another file.")

@@ -4,23 +4,25 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from rich.console import Console
 
+from longspan.bar import progress_bar
 from longspan.data.cache import Entry, cache_folder, cached
 from longspan.data.columns import Columns
 from longspan.data.encode import Encoder
 from longspan.data.layouts import KNOWN
-from longspan.data.progress import reading_bar
 from longspan.data.records import Records
 from longspan.data.rows import Packed, Rows, Stored
 from longspan.data.sources import find_files, parse_name
 from longspan.data.tokenise import Tokeniser
 from longspan.errors import Refused
 from longspan.options.schema import SftOptions
-from longspan.text import counted, nearest
+from longspan.text import counted
 
 
 class Tally(NamedTuple):
@@ -67,20 +69,12 @@ def load_data(
     """
     notices: list[str] = []
     columns = Columns(options.columns, KNOWN)
-    if unknown := columns.targets - KNOWN:
-        name = unknown.pop()
-        raise Refused(
-            f"--columns makes `{name}`, which no layout reads. It goes from the file's name to the role, "
-            f'as in {{"{name}": "{nearest(name, KNOWN)}"}}.'
-        )
     entries = [
         [_entry(name, wanted, options, encoder, quiet, notices) for name in names]
         for wanted, names in ((split, options.dataset), ("validation", options.val_dataset))
     ]
     paths = {Path(path) for each in entries for entry in each for path in entry.about["paths"]}
-    present = {name for each in entries for entry in each for name in entry.about["columns"]}
-    if absent := sorted(columns.sources - present):
-        raise Refused(f"--columns names `{absent[0]}`, which no row has. Did you mean `{nearest(absent[0], present)}`?")
+    columns.check_found({name for each in entries for entry in each for name in entry.about["columns"]})
     found, held = (_within_max_length(each, options, lenient, notices) for each in entries)
     train, validation = found.kept, held.kept
     if options.split_dataset_ratio:
@@ -121,11 +115,10 @@ def too_long(rows: Stored, options: SftOptions) -> str | None:
 def _entry(given: str, split: str, options: SftOptions, encoder: Encoder, quiet: bool, notices: list[str]) -> Entry:
     name = parse_name(given)
     files = find_files(name, split, options, notices)
-    with reading_bar(str(name), quiet) as report:
-        tokeniser = Tokeniser(Records(name, files, options, report), encoder)
-        entry = cached(
-            cache_folder(options.dataset_cache_dir), tokeniser.key(), tokeniser.build, lambda: report(None), notices
-        )
+    with progress_bar(Console(quiet=quiet), f"tokenising {name}") as bar:
+        tokeniser = Tokeniser(Records(name, files, options, bar.report), encoder)
+        waiting = partial(bar.report, 0, "in another process")
+        entry = cached(cache_folder(options.dataset_cache_dir), tokeniser.key(), tokeniser.build, waiting, notices)
     notices += entry.about["notices"]
     return entry
 

@@ -5,7 +5,6 @@ import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +18,7 @@ from longspan.data.row import BadRow
 from longspan.data.truncate import CUTTING, kept_tokens, pieces, runs
 from longspan.engine.stream import IGNORE
 from longspan.errors import Refused
+from longspan.files import user_path
 from longspan.options.schema import DataOptions
 
 Ids = NDArray[np.int32]
@@ -70,7 +70,7 @@ class Encoder:
             text = self._template.prompt(self._template.adapted(self._with_system(asked)))
             ids = tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
         else:
-            ids = self.tokenizer(asked, verbose=False)["input_ids"] if isinstance(asked, str) else asked
+            ids = _plain(self.tokenizer, asked)["input_ids"] if isinstance(asked, str) else asked
         if not ids:
             raise BadRow("has no tokens before its reply. Add a prompt")
         self._check(min(ids), max(ids))
@@ -154,7 +154,7 @@ class Encoder:
         return _Whole(ids, labels, stretches, is_plain=is_plain)
 
     def _text(self, tokenizer: PreTrainedTokenizerBase, text: str) -> _Whole:
-        encoded = tokenizer(text, return_attention_mask=False, verbose=False)
+        encoded = _plain(tokenizer, text)
         found, own = encoded["input_ids"], encoded.encodings and encoded.encodings[0]
         if not found:
             raise BadRow("has text that gives no tokens. Remove the row")
@@ -164,7 +164,11 @@ class Encoder:
         ids = np.array(found, np.int32)
 
         def stretches() -> list[range]:
-            return runs(np.array(own.special_tokens_mask) == 0) if own else [range(1, count)]
+            return (
+                runs((np.array(own.special_tokens_mask) == 0) & (ids[:count] != tokenizer.bos_token_id))
+                if own
+                else [range(1, count)]
+            )
 
         return _Whole(ids, ids, stretches, _boundaries(own) if own else lambda _: True, is_plain=True)
 
@@ -206,6 +210,12 @@ class Encoder:
         return found
 
 
+def _plain(tokenizer: PreTrainedTokenizerBase, text: str) -> Any:
+    """Text that a chat template has already rendered brings its own BOS."""
+    has_start = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+    return tokenizer(text, add_special_tokens=not has_start, return_attention_mask=False, verbose=False)
+
+
 def _touching(encoding: Any, span: Span) -> range:
     """The tokens with a character in `span`. By bisection: a long row's offsets would take gigabytes as a list."""
     tokens = range(len(encoding))
@@ -225,6 +235,6 @@ def _read_template(name: str) -> str:
     if name == "plain":
         return PLAIN
     try:
-        return Path(name).expanduser().read_text("utf-8-sig")
+        return user_path(name).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise Refused(f"Cannot read --chat_template {name}. Give the path of a Jinja file in UTF-8.") from error

@@ -4,10 +4,10 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from longspan.data.columns import DROPPED
+from longspan.data.columns import DROPPED, plain_name
 from longspan.data.messages import Conversation, pair, read_conversation, read_turns, role_of
 from longspan.data.row import BadRow
-from longspan.data.values import as_structure, as_text, is_empty
+from longspan.data.values import as_structure, as_text, is_blank, is_empty
 from longspan.engine.stream import IGNORE
 from longspan.text import some
 
@@ -34,6 +34,7 @@ _CONTENT = {*_TURNS, *_DOCUMENTS, *_QUESTIONS, *_ANSWERS, *_BESIDE, "input", "la
 _CONTENT |= {"chosen", "rejected", "rejected_response", "choices", "options", "images", "audios", "videos"}
 # Beside input_ids the text they came from is harmless, but these would change how the tokens are trained.
 _TOKEN_MASKS = {"position_ids", "completion_mask", "assistant_masks", "loss_mask", "loss_scale", "seq_lengths"}
+_LISTS = ("contexts", "documents", "passages")
 _FRAME = 300  # characters
 KNOWN = {*_CONTENT, "input_ids"}
 
@@ -50,7 +51,7 @@ def read_example(given: dict[str, Any], spelled: Mapping[str, str], notes: set[s
     record = _Record({k: v for k, v in given.items() if not is_empty(v) or (k, v) == ("labels", [])}, spelled)
     example: Example
     if "input_ids" in record.left:
-        example = _tokens(record)
+        example = _tokens(record, given, notes)
     elif key := record.one_of(_TURNS):
         example = _conversation(record, read_turns(record.take(key), key))
         said = {message["content"].strip() for message in example.messages}
@@ -59,7 +60,7 @@ def read_example(given: dict[str, Any], spelled: Mapping[str, str], notes: set[s
     elif record.one_of(_ANSWERS):
         example = _answered(record, given, notes)
     else:
-        example = _plain(record, given)
+        example = _plain(record, given, notes)
     if lost := sorted(record.left.keys() & (_TOKEN_MASKS if isinstance(example, Tokens) else _CONTENT)):
         remedy = "Mask tokens with -100 in `labels`" if isinstance(example, Tokens) else "Move its text there"
         raise BadRow(
@@ -82,10 +83,9 @@ def with_reply(given: dict[str, Any], reply: str) -> dict[str, Any]:
 
 def other_answers(given: dict[str, Any]) -> list[str]:
     """Those after the first that a question set counts as right."""
-    value = as_structure(given.get("answers") or given.get("answer"))
-    value = value.get("text") if isinstance(value, dict) else value
+    value = _unwrapped(as_structure(given.get("answers") or given.get("answer")))
     others = value[1:] if isinstance(value, list) and ("answers" in given or isinstance(given["answer"], list)) else []
-    return [as_text(x.get("text") if isinstance(x, dict) else x, "`answers`") for x in others]
+    return [as_text(_unwrapped(x), "`answers`") for x in others if not _is_turns([x])]
 
 
 class _Record:
@@ -98,6 +98,10 @@ class _Record:
 
     def name(self, key: str) -> str:
         return self._spelled.get(key, key)
+
+    def is_called(self, key: str, names: Collection[str]) -> bool:
+        """In the file, or by --columns."""
+        return key in names or plain_name(self.name(key)) in names
 
     def flag(self, mapping: Mapping[str, str]) -> str:
         return f"--columns '{json.dumps({self.name(key): new for key, new in mapping.items()}, ensure_ascii=False)}'"
@@ -114,8 +118,9 @@ class _Record:
 
     def text(self, key: str) -> str:
         value = self.take(key)
-        if isinstance(value, list) and all(isinstance(part, str) for part in value):
-            return "\n\n".join(value)
+        parts = as_structure(value) if self.is_called(key, _LISTS) else value
+        if isinstance(parts, list) and all(isinstance(part, str) for part in parts):
+            return "\n\n".join(parts)
         return as_text(value, f"`{self.name(key)}`")
 
     def one_of(self, keys: Collection[str]) -> str | None:
@@ -131,7 +136,7 @@ class _Record:
         return first or None
 
 
-def _tokens(record: _Record) -> Tokens:
+def _tokens(record: _Record, given: dict[str, Any], notes: set[str]) -> Tokens:
     names = [name for name in ("input_ids", "labels", "attention_mask") if name in record.left]
     columns = {name: as_structure(record.take(name)) for name in names}
     ids = columns["input_ids"]
@@ -144,10 +149,19 @@ def _tokens(record: _Record) -> Tokens:
         raise BadRow("has no input_ids. Remove the row")
     if not all(columns.get("attention_mask", ())):
         raise BadRow("is padded: its attention_mask has zeros. Remove the padding")
-    return Tokens(ids, columns.get("labels", ids))
+    labels = columns.get("labels", ids)
+    if "labels" in given and "labels" not in columns:
+        notes.add("have empty `labels`, and are trained on every token")
+    if _are_labels_of(labels, ids[1:]) and not _are_labels_of(labels, ids):
+        notes.add("have labels that look shifted already, and are shifted again (give each token's own id)")
+    return Tokens(ids, labels)
 
 
-def _plain(record: _Record, given: dict[str, Any]) -> str:
+def _are_labels_of(labels: list[int], ids: list[int]) -> bool:
+    return all(label in (IGNORE, token) for label, token in zip(labels, ids, strict=False))
+
+
+def _plain(record: _Record, given: dict[str, Any], notes: set[str]) -> str:
     asked = next((key for key in (*_QUESTIONS, "input") if key in record.left), None)
     expected = next((key for key in _ANSWERS if key in given), "output" if asked == "instruction" else "answer")
     # In a table of mixed layouts a row of plain text has an empty answer too, but then also an empty question.
@@ -157,6 +171,10 @@ def _plain(record: _Record, given: dict[str, Any]) -> str:
     if record.left.keys() & {"role", "from"} and record.left.keys() & {"content", "value"}:
         raise BadRow('is one message and not a conversation. Write each row as {"messages": [...]}')
     if not asked and (key := record.one_of(_PLAIN)):
+        if expected in given:
+            notes.add(f"have no `{record.name(expected)}`, and are trained on whole as plain text")
+        if isinstance(record.left[key], list) and len(record.left[key]) > 1:
+            notes.add(f"have a list as `{record.name(key)}`, which is joined into one text")
         return record.text(key)
     raise _unknown(record)
 
@@ -179,11 +197,16 @@ def _answered(record: _Record, given: dict[str, Any], notes: set[str]) -> Conver
     assert answer
     if asked and _is_turns(record.left[asked]):
         turns = read_turns(record.take(asked), asked)
-        reply = record.take(answer)
+        is_list = record.is_called(answer, ("answer", "answers")) and not _is_turns(record.left[answer])
+        reply = _first_answer(record, answer, notes) if is_list else record.left[answer]
         more = read_turns(reply, answer) if _is_turns(reply) else [{"role": "assistant", "content": reply}]
+        record.take(answer)
         return _conversation(record, turns + more, untrained=len(turns))
 
-    reply = _first_answer(record.left[answer], record.name(answer), notes)
+    reply = _first_answer(record, answer, notes)
+    for key in (key for key in (answer, "input") if isinstance(record.left.get(key), str)):
+        if _is_turns(record.left[key]):
+            notes.add(f"have `{record.name(key)}` that looks like messages, and is trained on as JSON text")
     if asked and isinstance(record.left[asked], list) and len(record.left[asked]) > 1:
         raise BadRow(f"has a list of several `{record.name(asked)}`. Write one row for each")
     if asked and _repeats(record.left.get("text"), [record.left[asked], record.left.get("input", ""), reply]):
@@ -194,12 +217,7 @@ def _answered(record: _Record, given: dict[str, Any], notes: set[str]) -> Conver
         raise BadRow(f"is ambiguous: `input` may be its document or its question. Join it with {record.flag(roles)}")
     if not (document or asked or "input" in record.left):
         raise _unknown(record)
-    for found, keys in ((document, _DOCUMENTS), (asked, _QUESTIONS)):
-        if not found and (blank := next((key for key in keys if key in given and key != "text"), None)):
-            notes.add(f"have an empty `{record.name(blank)}`, and are trained on without it")
-    if "input" in given and "input" not in record.left and "instruction" not in given:  # in Alpaca that is usual
-        notes.add(f"have an empty `{record.name('input')}`, and are trained on without it")
-
+    _note_blanks(record, given, notes)
     if asked == "instruction" and not document:  # Alpaca
         parts = [record.text(key) for key in ("instruction", "input") if key in record.left]
         prompt, question = "\n".join(parts), (len(parts[0].lstrip()) + 1 if len(parts[0]) < len(parts[-1]) else 0, 0)
@@ -212,6 +230,16 @@ def _answered(record: _Record, given: dict[str, Any], notes: set[str]) -> Conver
         raise BadRow("has a `history` that is not a list of [question, reply] pairs. Mend the row")
     turns = [turn for each in [*history, (prompt, reply)] for turn in pair(*each)]
     return _conversation(record, turns)._replace(question=question)
+
+
+def _note_blanks(record: _Record, given: dict[str, Any], notes: set[str]) -> None:
+    """Of a document and a question that the row has a place for."""
+    usual = ("input", "text") if "instruction" in given else ()  # in Alpaca
+    for keys in (_DOCUMENTS, _QUESTIONS, ("input",)):
+        places = [key for key in keys if key in given]
+        blanks = [key for key in places if key not in usual and is_blank(given[key])]
+        if blanks and all(is_blank(record.left.get(key)) for key in places):
+            notes.add(f"have an empty `{record.name(blanks[0])}`, and are trained on without it")
 
 
 def _conversation(record: _Record, turns: list[dict[str, Any]], untrained: int = 0) -> Conversation:
@@ -231,16 +259,24 @@ def _is_turns(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(x, dict) and "role" in x for x in value)
 
 
-def _first_answer(value: Any, name: str, notes: set[str]) -> str:
+def _first_answer(record: _Record, key: str, notes: set[str]) -> str:
     """Question sets list the answers that count as right."""
-    value = as_structure(value) if name.lower() == "answers" else value
-    if name.lower() == "answers" and isinstance(value, str) and value.startswith(("['", '["', "{'", '{"')):
-        raise BadRow(f"has `{name}` that is not a readable list. Write it as JSON")
-    value = value["text"] if isinstance(value, dict) and "text" in value else value  # SQuAD
-    if name.lower() in ("answer", "answers") and isinstance(value, list):
+    value, name = record.left[key], record.name(key)
+    if record.is_called(key, ["answers"]):
+        value = as_structure(value)
+        if isinstance(value, str) and value.startswith(("['", '["', "{'", '{"')):
+            raise BadRow(f"has `{name}` that is not a readable list. Write it as JSON")
+    if not record.is_called(key, ("answer", "answers")):
+        return as_text(value, f"`{name}`")
+    if isinstance(value := _unwrapped(value), list):
         if not value:
             raise BadRow(f"has no answer in `{name}`. Add the reply")
         if any(each != value[0] for each in value):
             notes.add(f"have several `{name}`, and are trained on the first")
-        value = value[0]["text"] if isinstance(value[0], dict) and "text" in value[0] else value[0]
+        value = _unwrapped(value[0])
     return as_text(value, f"`{name}`")
+
+
+def _unwrapped(answer: Any) -> Any:
+    """SQuAD and its like give an answer's text beside its place."""
+    return answer.get("text", answer) if isinstance(answer, dict) else answer

@@ -14,7 +14,8 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
 }
-_WEIGHTS = ("weight", "loss", "loss_scale", "train")
+_WEIGHTS = ("weight", "loss", "loss_scale", "loss_mask", "train", "training", "masked")
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
 _SPELLINGS = {"from": "role", "value": "content"}
 _WORDS = {"true": 1, "false": 0, "1": 1, "0": 0}
 
@@ -65,17 +66,13 @@ def read_conversation(turns: list[Message], system: Any, tools: Any, untrained: 
     for index, turn in enumerate(turns):
         what = f"message {index + 1}"
         message = _message(turn, what)
-        weights = [
-            _WORDS.get(str(value).lower(), value) for key in _WEIGHTS if (value := message.pop(key, None)) is not None
-        ]
-        if any(weight not in (0, 1) for weight in weights):
-            raise BadRow(f"has a weight other than 0 or 1 in {what}. A reply is either trained on or not")
+        is_trained = _take_weight(message, what) and index >= untrained
         if str(turn.get("role")).lower().endswith("_call") and messages and messages[-1]["role"] == "assistant":
-            if (len(messages) - 1 in replies[-1:]) != (all(weights) and index >= untrained):
+            if (len(messages) - 1 in replies[-1:]) != is_trained:
                 raise BadRow(f"has a call in {what} that is weighted unlike the rest of its turn. Weight them alike")
             messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])  # one turn, written as several
             continue
-        if message["role"] == "assistant" and all(weights) and index >= untrained:
+        if message["role"] == "assistant" and is_trained:
             replies.append(len(messages))
         messages.append(message)
     for index in replies:
@@ -84,6 +81,15 @@ def read_conversation(turns: list[Message], system: Any, tools: Any, untrained: 
     if not any(message["role"] == "assistant" for message in messages):
         raise BadRow("has no assistant message, so no labels to train on. Add the reply")
     return Conversation(messages, replies, tools or None)
+
+
+def _take_weight(message: Message, what: str) -> bool:
+    """Whether all the keys that can mask it leave it trained. They are removed."""
+    given = {key: value for key in _WEIGHTS if (value := message.pop(key, None)) is not None}
+    weights = {key: _WORDS.get(str(value).lower(), value) for key, value in given.items()}
+    if any(weight not in (0, 1) for weight in weights.values()):
+        raise BadRow(f"has a weight other than 0 or 1 in {what}. A reply is either trained on or not")
+    return not weights.pop("masked", 0) and all(weights.values())
 
 
 def _message(turn: Message, what: str) -> Message:
@@ -114,7 +120,10 @@ def _call(call: Any, what: str) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow(f"has `tool_calls` in {what} that are not a list of calls. Give each a function's `name`")
-    arguments = as_structure(function.get("arguments", function.get("parameters")) or {})
+    named = [key for key in _ARGUMENTS if key in function]
+    if not named and (others := [key for key in function if key not in ("name", "id", "type", "index")]):
+        raise BadRow(f"has a call in {what} with `{others[0]}` and no `arguments`. Put its arguments under that key")
+    arguments = as_structure(next(filter(None, map(function.get, named)), {}))
     if not isinstance(arguments, dict):
         raise BadRow(f"has a call's arguments in {what} that are not a JSON object. Mend them")
     outer = {key: value for key, value in call.items() if key in ("id", "type") or "function" in call}

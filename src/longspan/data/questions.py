@@ -43,9 +43,17 @@ class Questions:
         ]
         self._skipped: list[str] = []
         self._unused: set[str] = set()
+        self._columns: set[str] = set()
+        self._notes: dict[str, str] = {}  # with the first place of each
         self._count = sum(1 for _ in self)
         if not self._count:
             raise Refused(f"{', '.join(names)} has no usable rows. {(self._skipped or ['Check the file.'])[0]}")
+        self._sources[0].columns.check_found(self._columns)
+        self.notices += [
+            f"Rows that {x.replace('trained on', 'asked')}: first at {at}."
+            for x, at in self._notes.items()
+            if "empty" in x
+        ]
         self.notices += dict.fromkeys(note for source in self._sources for note in source.notes)
         self.notices += [f"Skipped {counted(len(self._skipped), 'row')}. The first: {x}" for x in self._skipped[:1]]
         self.notices += [f"Keys that are no part of a prompt: {', '.join(sorted(self._unused))}."] * bool(self._unused)
@@ -57,13 +65,14 @@ class Questions:
         self._skipped.clear()
         for source in self._sources:
             for file, record in source:
-                place = source.place(file, record.number)
+                place, notes = source.place(file, record.number), set[str]()
                 try:
-                    given, spelled = source.columns.apply(record.read())
+                    given, spelled = source.columns.apply(record.read(), notes)
+                    self._columns.update(spelled)
                     if given and all(map(is_empty, given.values())):
                         self._skipped.append(f"{place} is empty.")
                         continue
-                    example, _, unused = read_example(with_reply(given, _UNKNOWN), spelled, set())
+                    example, _, unused = read_example(with_reply(given, _UNKNOWN), spelled, notes)
                     question = self._question(example, other_answers(given), place)
                 except BadRow as error:
                     if self._options.strict:
@@ -71,6 +80,7 @@ class Questions:
                     self._skipped.append(f"{place} {error}.")
                 else:
                     self._unused |= unused
+                    self._notes |= {note: place for note in notes if note not in self._notes}
                     yield question
 
     def _question(self, example: Example, others: list[str], place: str) -> Question:

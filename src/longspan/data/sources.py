@@ -4,6 +4,7 @@ import glob
 import re
 import zipfile
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -11,11 +12,12 @@ from longspan.data.formats.files import COMPRESSED, File
 from longspan.data.formats.read import DOCUMENTS, SUFFIXES
 from longspan.data.hub import SPLITS, hub_files, is_described
 from longspan.errors import Refused, first_line
+from longspan.files import user_path
 from longspan.options.schema import SftOptions
 from longspan.text import counted, some
 
 _HUB_ID = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
-_SPLIT_WORD = re.compile(r"(?<![a-z])(train(?:ing)?|validation|valid|val|dev|eval|test)(?![a-z])")
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(chain(*SPLITS.values()))})(?:ing|uation|set|data)?(?![a-z])")
 _METADATA = ("state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 
 
@@ -38,7 +40,7 @@ def parse_name(name: str) -> Name:
     if divided := re.fullmatch(r"(.{2,}):([\w.-]+)", readings[-1].place, re.DOTALL):
         readings.append(Name(divided[1], divided[2], readings[-1].sample))
     for reading in readings:
-        if _matches(path := Path(reading.place).expanduser()):
+        if _matches(path := user_path(reading.place)):
             if reading.subset and not path.is_dir():
                 raise Refused(f"{path} is not a data set's folder, so it has no subset {reading.subset}. Leave it out.")
             here = glob.escape(str(Path.cwd())) if not path.exists() else Path.cwd()
@@ -131,13 +133,15 @@ def _data_among(files: Sequence[File], folder: str, split: str, notes: list[str]
     # A document's own name, or a folder of a code base, may say "test" and mean no split.
     paths = [PurePosixPath(file.name.removeprefix(folder).lower().lstrip("/")) for file in readable]
     words = [set(_SPLIT_WORD.findall(str(path.parent if are_documents else path))) for path in paths]
-    has_train = any(each & {"train", "training"} for each in words)
-    if split != "train" and has_train and all(each <= {"train", "training"} for each in words):
+    has_train = any("train" in each for each in words)
+    if split != "train" and has_train and all(each <= {"train"} for each in words):
         raise Refused(f"{folder} has no validation or test files. Name a file, or use --split_dataset_ratio.")
     if all(each == words[0] for each in words) or (are_documents and not has_train):
         return readable
     if split == "train":
-        chosen = [x for x, each in zip(readable, words, strict=True) if not each or each & {"train", "training"}]
+        # Beside both, a file such as all.jsonl may hold the test rows too.
+        is_divided = has_train and any(each - {"train"} for each in words)
+        chosen = [x for x, each in zip(readable, words, strict=True) if "train" in each or not (each or is_divided)]
     else:
         word = next((word for word in SPLITS[split] if any(word in each for each in words)), "")
         chosen = [x for x, each in zip(readable, words, strict=True) if word in each]

@@ -39,18 +39,13 @@ class _Outcome(NamedTuple):
 class Tokeniser:
     def __init__(self, records: Records, encoder: Encoder) -> None:
         self.records, self.encoder = records, encoder
-        self.name, self.files, self.options, self._columns = (
-            records.name,
-            records.files,
-            records.options,
-            records.columns,
-        )
+        self.name, self.files, self.options = records.name, records.files, records.options
 
     def key(self) -> str:
         """Of the files' content, the tokenizer, the template, the options, and the code that applies them."""
         options, digests = self.options, {}
         for path in {file.path for file in self.files} | set(Path(__file__).parent.rglob("*.py")):
-            with File(path, str(path)).unchanged() as stream:
+            with File(path, str(path)).raw() as stream:
                 digests[str(path)] = hashlib.file_digest(stream, "sha256").hexdigest()
         facts = [sorted(digests.items()), [file.name for file in self.files], self.encoder.identity()]
         facts += [[self.name.sample, self.name.sample and options.seed, options.strict, options.dataset_encoding]]
@@ -62,7 +57,9 @@ class Tokeniser:
         broken, first_broken, firsts = 0, "", dict[str, str]()
         for outcome in self._outcomes():
             place = self.records.place(outcome.file, outcome.number)
-            columns.update(x for x in outcome.columns if x in self._columns.sources or len(columns) < _MOST_NAMES)
+            columns.update(
+                x for x in outcome.columns if x in self.records.columns.sources or len(columns) < _MOST_NAMES
+            )
             if isinstance(outcome.encoded, BadRow):
                 if self.options.strict:
                     raise Refused(f"{place} {outcome.encoded}. To skip such rows, add --strict false.")
@@ -107,7 +104,7 @@ class Tokeniser:
         notes: set[str] = set()
         spelled: dict[str, str] = {}
         try:
-            given, spelled = self._columns.apply(found := record.read())
+            given, spelled = self.records.columns.apply(found := record.read(), notes)
             if found and all(map(is_empty, found.values())):
                 return _Outcome(file, record.number, Encoded([], 0), notes=["are empty, and left out"])
             example, layout, unused = read_example(given, spelled, notes)

@@ -1,8 +1,6 @@
 """The text or the list in a cell, however a format has stored it."""
 
 import ast
-import datetime
-import decimal
 import re
 import threading
 from contextlib import suppress
@@ -20,6 +18,10 @@ def is_empty(value: Any) -> bool:
     return value is None or value != value or (isinstance(value, str | list | dict) and not value)
 
 
+def is_blank(value: Any) -> bool:
+    return is_empty(value) or (isinstance(value, str) and value.isspace())
+
+
 def as_text(value: Any, what: str) -> str:
     if isinstance(value, str):
         return value
@@ -29,7 +31,7 @@ def as_text(value: Any, what: str) -> str:
         return value.text
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, int | float | decimal.Decimal | datetime.date):
+    if isinstance(value, int | float):
         return str(value)
     raise BadRow(f"has no text in {what}. Give a string")
 

@@ -8,11 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from longspan.bar import progress_bar
 from longspan.errors import Refused, paths_checked
-from longspan.files import check_new_folder, write_result
+from longspan.files import check_new_folder, user_path, write_result
 from longspan.infer.loaded import load
 from longspan.infer.results import draw_plots, show_tables
-from longspan.infer.session import progress_bar, session
+from longspan.infer.session import session
 from longspan.infer.tasks import TASKS, Task
 from longspan.infer.trained import Trained, find_trained
 from longspan.options.commands import EvalOptions
@@ -80,7 +81,7 @@ def _other(name: str, first: Trained, asked: SftOptions) -> dict[str, Trained]:
     if name == "stock":
         options = first.blueprint.options.model_copy(update={"engine": "stock"})
         return {"stock engine": replace(first, blueprint=replace(first.blueprint, options=options))}
-    is_folder = Path(name).expanduser().is_dir()
+    is_folder = user_path(name).is_dir()
     flags = asked.model_dump(exclude_unset=True, exclude=_FIRST_ONLY) | ({} if is_folder else {"model": name})
     other = find_trained("eval", name if is_folder else None, SftOptions.model_validate(flags))
     return {other.name + " (again)" * (other.name == first.name): other}
@@ -92,8 +93,9 @@ def _measure(trained: Trained, tasks: dict[str, Task], world: World, terminal: T
     with session(trained):
         loaded = load(trained, world)
         for name, task in tasks.items():
-            with progress_bar(terminal, name, task.size) as report:
-                found = task.run(loaded, report)
+            with progress_bar(terminal.console, name, task.size) as bar:
+                bar.report(0)
+                found = task.run(loaded, bar.report)
             result |= found if name == "loss" else {name: found}
     if replies := _replies(result):
         result["first_token_seconds"] = statistics.fmean(each["first_token_seconds"] for each in replies)

@@ -8,14 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from longspan.bar import progress_bar
 from longspan.data.formats.read import read_text
 from longspan.data.messages import Conversation, Message
 from longspan.data.questions import Questions, check_length
 from longspan.data.row import BadRow
 from longspan.errors import Failed, Refused, paths_checked
+from longspan.files import user_path
 from longspan.infer.loaded import Loaded, load
 from longspan.infer.reply import Reply, Sampling, reply
-from longspan.infer.session import progress_bar, session
+from longspan.infer.session import session
 from longspan.infer.trained import Trained, find_trained
 from longspan.options.commands import InferOptions
 from longspan.options.resolve import check_command_values
@@ -67,14 +69,15 @@ class _Talk:
     world: World
 
     def answer(self, ids: list[int]) -> Reply:
-        with progress_bar(self.terminal, f"reading {len(ids):,} tokens", len(ids)) as report:
+        with progress_bar(self.terminal.console, f"reading {len(ids):,} tokens", len(ids)) as bar:
+            bar.report(0)
 
             def write(text: str) -> None:
-                report(len(ids))
+                bar.report(len(ids))
                 if self.world.leads:
                     print(printable(text), end="", flush=True)
 
-            found = reply(self.loaded, ids, self.sampling, write, report)
+            found = reply(self.loaded, ids, self.sampling, write, bar.report)
             write("\n")
         cached = f" ({found.reused_tokens:,} from the cache)" * bool(found.reused_tokens)
         rate = f" at {found.tokens_per_second:.1f} tokens/s" if found.tokens_per_second else ""
@@ -111,7 +114,8 @@ class _Talk:
         """Only the leader has a `path`."""
         cut = 0
         self.terminal.say(f"Writing the replies to {counted(len(questions), 'row')} into {path}")
-        with progress_bar(self.terminal, "replying", len(questions)) as report:
+        with progress_bar(self.terminal.console, "replying", len(questions)) as bar:
+            bar.report(0)
             for done, question in enumerate(questions, 1):
                 found = reply(self.loaded, question.ids, self.sampling)
                 line = found._asdict() | {"labels": next(iter(question.answers), None), "source": question.place}
@@ -119,7 +123,7 @@ class _Talk:
                 if path:
                     _append(path, json.dumps(line, ensure_ascii=False) + "\n", done)
                 cut += found.finish_reason == "length"
-                report(done)
+                bar.report(done)
         if cut:
             self.terminal.note(f"{cut:,} of the replies were cut short: their finish_reason is length.")
         self.terminal.say(f"Done. Replies: {path}", "bold")
@@ -152,7 +156,7 @@ def _encode(trained: Trained, messages: list[Message], may_continue: bool) -> li
 
 
 def _new_file(name: str | None) -> Path:
-    path = Path(name or f"result/{time.strftime('%Y%m%d-%H%M%S')}.jsonl").expanduser().absolute()
+    path = user_path(name or f"result/{time.strftime('%Y%m%d-%H%M%S')}.jsonl").absolute()
     if path.is_dir() or (path.is_file() and path.stat().st_size):
         raise Refused(f"{path} already exists, and would be overwritten. Give another --result_path.")
     path.parent.mkdir(parents=True, exist_ok=True)

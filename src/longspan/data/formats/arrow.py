@@ -1,6 +1,8 @@
 """Parquet and Arrow files, a few rows at a time."""
 
 from collections.abc import Iterator
+from datetime import date, datetime, time
+from decimal import Decimal
 from functools import partial
 from typing import IO, Any
 
@@ -56,4 +58,6 @@ def _as_written(value: Any, kind: Any) -> Any:
         return {key: _as_written(each, kinds.get(key)) for key, each in value.items() if each is not None}
     if isinstance(value, list) and not (value and isinstance(value[0], int)):
         return [_as_written(each, getattr(kind, "value_type", None)) for each in value]
-    return value
+    if isinstance(value, datetime) and not value.tzinfo and value.time() == time():  # Arrow's reading of a bare date
+        return value.date().isoformat()
+    return str(value) if isinstance(value, date | time | Decimal) else value

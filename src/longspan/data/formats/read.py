@@ -3,15 +3,16 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from pathlib import Path
 
 from longspan.data.formats import files
 from longspan.data.formats.arrow import read_arrow
-from longspan.data.formats.files import File, Record, check_text
+from longspan.data.formats.encodings import check_text
+from longspan.data.formats.files import File, Record
 from longspan.data.formats.json_rows import parse_object, read_json
 from longspan.data.formats.tables import read_table
 from longspan.data.row import BadRow
 from longspan.errors import Refused
+from longspan.files import user_path
 
 JSON, TABLES, ARROW = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv", ".tab"), (".parquet", ".arrow", ".feather")
 DOCUMENTS = (".txt", ".md", ".markdown")
@@ -62,7 +63,7 @@ def _sniff(file: File, legacy: str | None, is_known: Callable[[str], bool]) -> s
 
 def read_text(name: str, legacy: str | None) -> str:
     """One file as one document, whatever its rows would be."""
-    file = File(Path(name).expanduser(), name)
+    file = File(user_path(name), name)
     if file.suffix in _FOREIGN.keys() - {".xml", ".yaml", ".yml"} or file.suffix in ARROW:
         raise Refused(f"{name} is not a text file. Save its text as .txt.")
     if not file.path.is_file():

@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any
 
 from longspan.data.formats import files
-from longspan.data.formats.files import File, Record, check_text
+from longspan.data.formats.encodings import check_text
+from longspan.data.formats.files import File, Record
 from longspan.data.row import BadRow
 from longspan.errors import Refused
 from longspan.text import counted
