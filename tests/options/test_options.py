@@ -60,6 +60,7 @@ def test_flags_override_the_yaml_file(tmp_path, encoding):
         "--lora_rank 4 --tuner_type full",
         "--tile_size 8 --engine stock",
         "--eval_steps 3",
+        "--stream true",
         "--galore_rank 4",
         "--quant_method bnb",
         "--bnb_4bit_quant_type fp4 --quant_bits 8",
@@ -74,10 +75,16 @@ def test_a_flag_without_effect_says_so(line):
     assert notice.startswith(f"{line.split()[0]} has no effect")
 
 
+def test_a_flag_that_says_what_happens_anyway_is_accepted():
+    assert parse("--save_strategy steps --infer_backend pt") == parse("")
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ("--lora_rnak 4", "Unknown flag --lora_rnak. Did you mean --lora_rank?"),
+        ("--save_strategy epoch", "Use --save_steps"),
+        ("--template qwen", "--chat_template FILE"),
         ("--lora_rank 0", "greater than 0"),
         ("--lora_rank", "needs a value"),
         ("--learning_rate nan", "finite"),

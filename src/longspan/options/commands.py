@@ -47,7 +47,9 @@ class TrainedOptions(Group):
 
 
 class ReplyOptions(TrainedOptions):
-    max_new_tokens: PositiveInt | None = option(None, "Most tokens in a reply. Default: 1024 for infer, 64 for eval.")
+    max_new_tokens: PositiveInt | None = option(
+        None, "Most tokens in a reply. Default: 1024 for infer; in eval 64 for answers and 32 for needles."
+    )
 
 
 class InferOptions(ReplyOptions):
@@ -55,7 +57,9 @@ class InferOptions(ReplyOptions):
 
     prompt: str | None = option(None, "One question to answer. Without it or val_dataset, a chat begins.")
     file: PathText | None = option(None, "A text file that the question or the chat is about.")
-    result_path: PathText | None = option(None, "A new JSONL file for the replies to val_dataset.")
+    result_path: PathText | None = option(
+        None, "A new JSONL file for the replies to val_dataset. Default: result/<time>.jsonl."
+    )
     temperature: NonNegativeFloat | None = option(None, "0 takes the likeliest token. Default: the model's setting.")
     top_p: Annotated[float, Field(gt=0, le=1)] | None = option(None, "Sample among tokens with this much probability.")
     top_k: PositiveInt | None = option(None, "Sample among so many tokens.")

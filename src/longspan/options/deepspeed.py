@@ -3,10 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from longspan.errors import Refused, first_line
+from longspan.files import user_path
 
 _SHARDS = {0: "none", 1: "optimizer", 2: "optimizer", 3: "full"}
 _OFFLOADS = ("offload_optimizer", "offload_param")
@@ -42,7 +42,7 @@ def from_deepspeed(value: Any) -> tuple[dict[str, Any], list[str]]:
 
 def _read(value: str) -> Any:
     try:
-        return json.loads(value if value.lstrip().startswith("{") else Path(value).expanduser().read_bytes())
+        return json.loads(value if value.lstrip().startswith("{") else user_path(value).read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise Refused(f"Cannot read --deepspeed {value}: {first_line(error)}. {_REMEDY}") from error
 

@@ -31,6 +31,10 @@ _USAGE = {
     "export": "usage: longspan export --adapters CHECKPOINT --merge_lora true [--output_dir FOLDER]",
     "web-ui": "usage: longspan web-ui [CONFIG.yaml] [--flag VALUE ...]",
 }
+_OUTPUTS = {
+    "eval": "A new or empty folder for the results. Default: eval/<time>.",
+    "export": "A new or empty folder for the model. Default: <checkpoint>-merged.",
+}
 _FLAGS = "Flags are ms-swift's; --flag-name works as well as --flag_name. They override the YAML file."
 _INDENT = 36
 
@@ -45,6 +49,7 @@ def command_help(command: str | None) -> str:
         lines += ["", f"{title}:"] * bool(names)
         for name in names:
             takes, text = describe_flag(name)
+            text = _OUTPUTS.get(command or "", text) if name == "output_dir" else text
             flag, wrapped = f"  --{name} {takes}", textwrap.wrap(text, width - _INDENT, break_on_hyphens=False)
             lines.append(flag.ljust(_INDENT) + wrapped.pop(0) if len(flag) < _INDENT - 1 else flag)
             lines += [" " * _INDENT + line for line in wrapped]

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from longspan.errors import Refused
+from longspan.files import user_path
 from longspan.options.kinds import FIELDS, forms, takes_several
 from longspan.options.swift import ALIASES
 
@@ -29,7 +30,7 @@ def read_config(path: Path) -> dict[str, Any]:
     import yaml
 
     try:
-        with path.expanduser().open("rb") as file:
+        with user_path(path).open("rb") as file:
             content = yaml.safe_load(file)
     except OSError as error:
         raise Refused(f"Cannot read the config {path}: {error.strerror}. Give a YAML file, or only flags.") from error

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from longspan.options.commands import COMMANDS
 from longspan.options.help import describe_flag, flags_of
 from longspan.options.schema import GROUPS, Group
-from longspan.options.swift import IGNORED
+from longspan.options.swift import FIXED, IGNORED
 
 _OPENING = """\
 # Options
@@ -25,7 +25,10 @@ def reference() -> str:
     for command, group in COMMANDS.items():
         lines += [f"\n### `{command}`\n", *_table(group)] * bool(group.model_fields)
     lines.append("\n## Accepted without effect\n\n| ms-swift's flag | Because |\n|---|---|")
-    return "\n".join([*lines, *(f"| `--{name}` | {why} |" for name, why in IGNORED.items())])
+    lines += [f"| `--{name}` | {why} |" for name, why in IGNORED.items()]
+    lines.append("\n## Refused, with a remedy\n\n| ms-swift's flag | Unless it is | Instead |\n|---|---|---|")
+    lines += [f"| `--{name}` | {' or '.join(accepted)} | {remedy}. |" for name, (accepted, remedy) in FIXED.items()]
+    return "\n".join(lines)
 
 
 def _table(group: type[Group]) -> Iterator[str]:

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from longspan.errors import Refused
+from longspan.files import user_path
 from longspan.options.commands import USED
 from longspan.options.kinds import forms
 from longspan.options.schema import Group, LengthOptions, SftOptions
@@ -54,7 +54,7 @@ def check_command_values(given: dict[str, Any], kind: type[Own]) -> tuple[Own, S
     names = {field.alias or name for name, field in kind.model_fields.items()}
     own = {name: value for name, value in given.items() if name in names and value is not None}
     for name in own.keys() & {"json", "dump"}:  # now, and not when the work is done
-        if not (folder := Path(str(own[name])).expanduser().parent).is_dir():
+        if not (folder := user_path(str(own[name])).parent).is_dir():
             raise Refused(f"--{name} cannot be written: there is no folder {folder}. Create it, or name another file.")
     try:
         return kind(**own), *check_values({name: value for name, value in given.items() if name not in names}, names)

@@ -88,7 +88,9 @@ class Group(BaseModel):
 
 class ModelOptions(Group):
     model: PathText = option("", "Hub id or folder of a causal language model. Required.")
-    torch_dtype: Dtype = option("auto", "Dtype of weights and activations. auto: bfloat16 on a GPU, float32 on a CPU.")
+    torch_dtype: Dtype = option(
+        "auto", "Dtype of weights and activations. auto: bfloat16 on a GPU (float16 on an old one), float32 on a CPU."
+    )
     attn_impl: AttnImpl = option(
         "auto",
         "Attention kernel. auto: the fastest that passes a self-check. sdpa: the first of PyTorch's own that does.",
@@ -156,7 +158,9 @@ class DataOptions(Group):
         None, "The encoding of files that are not Unicode, such as gb18030 or cp1252."
     )
     dataset_num_proc: PositiveInt | None = option(None, "Threads that tokenise. Default: one for each core, up to 8.")
-    dataset_cache_dir: PathText | None = option(None, "Where tokens are kept. Default: ~/.cache/longspan.")
+    dataset_cache_dir: PathText | None = option(
+        None, "Where tokens are kept. Default: $LONGSPAN_CACHE, or longspan in $XDG_CACHE_HOME or ~/.cache."
+    )
 
 
 class StepsOptions(Group):

@@ -13,8 +13,8 @@ ALIASES = {
 
 # Accepted with a notice: they change neither what is trained nor the result.
 IGNORED = {
-    "gradient_checkpointing": "every layer is always recomputed",
-    "gradient_checkpointing_kwargs": "every layer is always recomputed",
+    "gradient_checkpointing": "the engine decides what to recompute",
+    "gradient_checkpointing_kwargs": "the engine decides what to recompute",
     "padding_free": "the tiled engine never computes padding",
     "use_logits_to_keep": "the tiled engine computes logits for labelled tokens only",
     "dataloader_num_workers": "rows are tokenised before training",
@@ -29,6 +29,18 @@ IGNORED = {
     "ddp_find_unused_parameters": "unused parameters are always allowed",
     "bnb_4bit_compute_dtype": "it is --torch_dtype",
     "ddp_backend": "it is NCCL on GPUs and gloo on CPUs",
+    "stream": "a reply is always shown as it is written",
+}
+
+# Accepted only with the values that say what happens here anyway. Any other is refused, with the remedy.
+FIXED: dict[str, tuple[tuple[str, ...], str]] = {
+    "save_strategy": (("steps",), "Use --save_steps"),
+    "eval_strategy": (("steps",), "Use --eval_steps"),
+    "infer_backend": (("pt", "transformers"), "To serve a model with another engine, export it"),
+    "template": ((), "The model's own chat template is used. For another, give --chat_template FILE"),
+    "warmup_steps": ((), "Use --warmup_ratio"),
+    "bf16": ((), "Use --torch_dtype"),
+    "fp16": ((), "Use --torch_dtype"),
 }
 
 
@@ -40,6 +52,11 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         word = str(value).lower()
         if name in IGNORED:
             notices.append(f"--{name} has no effect here: {IGNORED[name]}.")
+            continue
+        if name in FIXED:
+            accepted, remedy = FIXED[name]
+            if word not in accepted:
+                raise Refused(f"--{name} {value} is not available here. {remedy}.")
             continue
         if name == "ulysses_seq_parallel":
             if word not in ("true", "false"):

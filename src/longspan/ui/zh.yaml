@@ -109,7 +109,7 @@ page: # by the English text
 
 options: # the help of each, by its name
   model: 因果语言模型的 Hub ID 或本地目录。必填。
-  torch_dtype: 权重和激活的数据类型。auto：GPU 上为 bfloat16，CPU 上为 float32。
+  torch_dtype: 权重和激活的数据类型。auto：GPU 上为 bfloat16（旧卡为 float16），CPU 上为 float32。
   attn_impl: 注意力算子。auto：通过自检的最快算子。sdpa：PyTorch 自带算子中第一个通过自检的。
   rope_scaling: 把位置编码扩展到 max_model_len，或直接给出 RoPE 参数。
   max_model_len: rope_scaling 扩展到的长度。默认为 max_length。
@@ -150,7 +150,7 @@ options: # the help of each, by its name
   strict: 遇到损坏的样本时报错。关闭后则跳过并计数。
   dataset_encoding: 非 Unicode 文件的编码，如 gb18030 或 cp1252。
   dataset_num_proc: 分词线程数。默认每个核心一个，最多 8 个。
-  dataset_cache_dir: 分词结果的缓存目录。默认为 ~/.cache/longspan。
+  dataset_cache_dir: 分词结果的缓存目录。默认为 $LONGSPAN_CACHE，否则为 $XDG_CACHE_HOME 或 ~/.cache 下的 longspan。
 
   num_train_epochs: 遍历数据的轮数。
   max_steps: 优化器的总步数，优先于 num_train_epochs。
