@@ -36,8 +36,8 @@ DEFAULTS = {
 }
 # Dense bf16 TFLOP/s from the makers' data sheets. The first name that the card's contains counts.
 PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250, "L40S": 362}
-TESTS = "tests/attention tests/engine/test_exactness.py tests/engine/test_families.py tests/engine/test_offload.py"
-TESTS += " tests/engine/test_reader.py tests/engine/test_waiting.py tests/engine/test_liger.py"
+_ENGINE = ("precision", "exactness", "families", "offload", "memory", "reader", "waiting", "liger")
+TESTS = ["tests/attention", *(f"tests/engine/test_{name}.py" for name in _ENGINE), "tests/train/test_quantised.py"]
 TEST_SECONDS = 240
 HEADS = "| Tokens | System | Step (s) | Tokens/s | Share of peak | Peak (GiB) | `plan` (GiB) | Loss |"
 
@@ -50,7 +50,7 @@ class Step(NamedTuple):
 
 def run_tests(device: str) -> tuple[bool, str]:
     chosen = "cuda or gpu or liger" if device == "cuda" else "cuda or gpu"
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "not hub", "-k", chosen, *TESTS.split()]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "not hub", "-k", chosen, *TESTS]
     try:
         done = subprocess.run(
             command, cwd=HERE.parent, capture_output=True, text=True, timeout=TEST_SECONDS, check=False

@@ -78,10 +78,9 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def unfragmented(device: torch.device, frugal: bool = True) -> Iterator[None]:
-    """On a CPU under glibc, give each large tensor its own mapping, which freeing it returns.
+    """On a CPU under glibc, a `frugal` run gives each large tensor its own mapping, which freeing it returns.
 
-    By default tensors of up to 32 MiB share a heap, where stored ones pin the holes that a tile's temporaries leave.
-    But each new mapping costs page faults, so only a `frugal` run takes one for tensors under 8 MiB.
+    Otherwise tensors of up to 32 MiB share the heap. Its holes stay resident, but reusing one costs no page faults.
     The setting is the whole process's, so it ends with the values that glibc reaches by itself.
     """
     if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
@@ -89,7 +88,7 @@ def unfragmented(device: torch.device, frugal: bool = True) -> Iterator[None]:
         return
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_TRIM_THRESHOLD, 2**26)
-    mallopt(_M_MMAP_THRESHOLD, 2**20 if frugal else 2**23)
+    mallopt(_M_MMAP_THRESHOLD, 2**20 if frugal else 2**25)
     try:
         yield
     finally:

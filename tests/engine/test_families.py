@@ -155,9 +155,9 @@ def test_a_window_holds_only_the_keys_within_its_reach():
 def test_each_mechanism_can_be_traced(family):
     subject = Subject(family_model(family, lora=True).get_base_model(), "cpu")
     each = footprint(subject, 16)
-    kept = trace(subject, Settings(16, True, shelves=Shelves()), 160).peak
+    kept = trace(subject, Settings(16, True, shelves=Shelves()), 64).peak
     layers = subject.model.config.get_text_config().num_hidden_layers
-    assert kept <= each.working + 160 * (
+    assert kept <= each.working + 64 * (
         each.resident + each.kv + each.kv_gradients + (layers + 1) * (each.hidden + each.attention)
     )
     assert stock_activations(subject, 1, 160) > each.working

@@ -3,17 +3,22 @@
 import copy
 from collections import Counter
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from longspan.engine import engine
+from longspan.engine import copier, engine
 from longspan.engine.layer import TiledLayer
+from longspan.engine.prepare import engine_of
+from longspan.engine.tiers import HostTier
 from tests.families import family_model
 from tests.helpers import assert_match, batch_of, random_ids, reference, step, tiled
+from tests.ranks import in_group
 
 # What reads a number, or has a result whose size depends on numbers.
 OPS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "unique_consecutive", "_coalesce"}
@@ -64,6 +69,25 @@ def waits_of_a_call(model, device):
 @pytest.mark.parametrize("tile", [8, 64])
 def test_no_tile_waits(device, family, lora, tile):
     assert not waits_of_a_call(tiled(family_model(family, lora, device), tile), device)
+
+
+def test_no_tile_waits_for_the_host_tier(device):
+    with mock.patch.object(copier.Copier, "has_host", True), mock.patch("longspan.engine.settings.PAGE", 16):
+        model = tiled(family_model("llama", True, device), 8, offload="cpu", stream_kv=True)
+        with mock.patch.object(HostTier, "read", autospec=True, side_effect=HostTier.read) as read:
+            assert not waits_of_a_call(model, device)
+    assert read.called
+
+
+def waits_on_a_rank(device):
+    """As `sft` runs it, which sums once a step."""
+    model = tiled(family_model("llama", True, device), 8, group=dist.group.WORLD)
+    engine_of(model).spread = replace(engine_of(model).spread, sums=False)
+    return waits_of_a_call(model, device)
+
+
+def test_no_tile_waits_across_ranks():
+    assert not any(in_group(2, waits_on_a_rank))
 
 
 def test_linear_attention_waits_once_a_tile_and_not_in_its_layers(device):

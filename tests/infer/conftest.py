@@ -14,7 +14,8 @@ def train(model_folder, tmp_path_factory):
             folder = tmp_path_factory.mktemp("trained")
             rows = write_jsonl(folder / "rows.jsonl", [chat("How long?", "Ten days."), chat("Who pays?", "Buyer.")])
             usual = {"model": model_folder, "dataset": rows, "max_steps": 3, "learning_rate": 0.02, "report_to": "none"}
-            made[repr(options)] = longspan.sft(output_dir=folder, torch_dtype="float32", **usual | options).checkpoint
+            usual |= {"output_dir": folder, "torch_dtype": "float32"}
+            made[repr(options)] = longspan.sft(**usual | options).checkpoint
         return made[repr(options)]
 
     return run

@@ -4,6 +4,7 @@ from unittest import mock
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoTokenizer, BitsAndBytesConfig
 
 from longspan import Failed, Refused
@@ -11,7 +12,7 @@ from longspan.cli import main
 from longspan.infer.command import evaluate
 from longspan.infer.export import export
 from tests.families import family_model
-from tests.helpers import CHATML, byte_tokenizer, random_ids, stock_model, write_jsonl
+from tests.helpers import CHATML, byte_tokenizer, random_ids, relative_error, stock_model, write_jsonl
 
 IDS = random_ids(1, 40)
 
@@ -65,6 +66,34 @@ def test_qlora_merges_into_the_weights_that_it_was_trained_against(model_folder,
     merged = stock_model(export(adapters=checkpoint, output_dir=tmp_path))
     assert_same(merged, PeftModel.from_pretrained(base, checkpoint).cpu(), unquantised)
     assert "quantization_config" not in json.loads((tmp_path / "config.json").read_text())
+
+
+def test_a_wider_export_quantises_the_base_as_its_run_did(train, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    checkpoint = train(tuner_type="qlora", torch_dtype="bfloat16", target_modules=["q_proj"])
+    own, wide = (
+        load_file(
+            export(adapters=checkpoint, output_dir=tmp_path / str(dtype), torch_dtype=dtype) / "model.safetensors"
+        )
+        for dtype in (None, "float32")
+    )
+    assert {x.dtype for x in wide.values()} == {torch.float32}
+    assert all(torch.equal(x.float(), wide[name]) != ("q_proj" in name) for name, x in own.items())
+
+
+def test_experts_adapted_with_a_balance_loss_train_as_stock_and_merge(train, tmp_path):
+    (base := family_model("qwen3_moe")).save_pretrained(tmp_path / "base")
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": IDS[0, :length].tolist()} for length in (40, 9)])
+    options = {"model": tmp_path / "base", "dataset": rows, "lora_dropout": 0, "optim": "sgd", "learning_rate": 0.1}
+    options |= {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"], "gradient_accumulation_steps": 2}
+    checkpoints = [
+        train(**options, engine=engine, router_aux_loss_coef=weight)
+        for engine, weight in (("tiled", 1.0), ("stock", 1.0), ("tiled", 0.0))
+    ]
+    tiled, stock, without = (load_file(x / "adapter_model.safetensors") for x in checkpoints)
+    assert relative_error(tiled, stock) < 1e-5 < 0.1 * relative_error(without, stock)
+    adapted = PeftModel.from_pretrained(stock_model(tmp_path / "base"), checkpoints[0]).cpu()
+    assert_same(stock_model(export(adapters=checkpoints[0], output_dir=tmp_path / "merged")), adapted, base)
 
 
 @pytest.mark.parametrize("tuner", ["lora", "full"])

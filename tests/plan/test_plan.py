@@ -180,6 +180,11 @@ def test_a_plan_that_does_not_fit_exits_1_and_bad_input_2(options, capsys):
     assert "--device auto|cpu|cuda" in capsys.readouterr().out
 
 
+def test_a_job_scripts_auto_resume_is_planned_as_a_fresh_run(options, capsys):
+    assert plan(**options, resume_from_checkpoint="auto")["fits"]
+    assert "for a fresh run" in capsys.readouterr().out
+
+
 def test_a_plan_with_data_is_for_its_longest_rows(options):
     result = plan(**options)
     assert result["max_length"] == 137
@@ -206,3 +211,14 @@ def test_layouts_that_are_recommended_or_given_as_examples_fit(tmp_path, capsys,
     result = json.loads((tmp_path / "plan.json").read_text())
     assert layout.items() <= result["settings"].items()
     assert ("NPROC_PER_NODE=8" in result["command"]) == ("--gpus" in flags)
+
+
+@pytest.mark.parametrize(
+    ("changes", "has_heap"), [({}, True), ({"offload": "none"}, False), ({"engine": "stock"}, False)]
+)
+def test_a_cpu_run_keeps_its_heap_exactly_when_its_plan_counts_one(options, changes, has_heap):
+    options |= {"device_memory": "64GiB", "max_steps": 1} | changes
+    assert ("heap" in plan(**options)["device_parts_gib"]) == has_heap
+    with mock.patch("longspan.train.job.unfragmented") as allocator:
+        longspan.sft(**options)
+    assert allocator.call_args.kwargs == {"frugal": not has_heap}

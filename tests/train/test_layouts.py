@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from peft import PeftModel
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 import longspan
 from longspan import Failed, Refused
@@ -20,10 +21,12 @@ from longspan.parallel import shards, tensor
 from longspan.train.loop import Loop
 from longspan.train.optimizer import Optimizer
 from longspan.train.setup import set_up
+from tests.families import family_model
 from tests.helpers import (
     assert_match,
     byte_tokenizer,
     chat,
+    random_ids,
     read_log,
     reference,
     relative_error,
@@ -157,6 +160,29 @@ def test_sharded_runs_end_with_the_weights_of_one_rank(options, tmp_path):
         assert relative_error(weights(checkpoint), weights(alone.checkpoint)) < limit
         losses = [[x["eval_loss"] for x in read_log(run, "eval_loss")] for run in (checkpoint.parent, alone.output_dir)]
         assert losses[0] == pytest.approx(losses[1], rel=10 * limit)
+
+
+def test_experts_mixers_and_towers_are_divided_as_the_stock_model_trains(options, tmp_path):
+    """The two-token row leaves some experts unused on its rank."""
+    write_jsonl(options["dataset"], [{"input_ids": random_ids(length).tolist()} for length in (2, 30)])
+    options |= {"tuner_type": "full", "optim": "sgd", "max_steps": 1, "learning_rate": 1.0}
+    sharded = {"shard": "full", "gradient_accumulation_steps": 1}
+    cases = [(family, sharded) for family in ("qwen3_moe", "deepseek_v3", "qwen3_5")] + [("gemma3", {"tp_size": 2})]
+    runs = []
+    for family, layout in cases:
+        family_model(family).save_pretrained(tmp_path / family)
+        runs.append(options | layout | {"model": tmp_path / family, "output_dir": tmp_path / f"{family}-run"})
+    half = runs[1] | {"torch_dtype": "bfloat16", "learning_rate": 1e-9, "output_dir": tmp_path / "half"}
+    *checkpoints, in_half = on_ranks(2, train_each, [*runs, half])[0]
+    for run, checkpoint in zip(runs, checkpoints, strict=True):
+        stock = options | {"model": run["model"], "engine": "stock", "output_dir": f"{run['output_dir']}-stock"}
+        before, wanted = weights(run["model"]), weights(longspan.sft(**stock).checkpoint)
+        updates = [{name: x - before[name] for name, x in each.items()} for each in (weights(checkpoint), wanted)]
+        assert relative_error(*updates) < 1e-4
+
+    loaded, saved = (AutoModelForCausalLM.from_pretrained(x, dtype=torch.bfloat16) for x in (half["model"], in_half))
+    assert any(x.dtype == torch.float32 for x in loaded.state_dict().values())
+    torch.testing.assert_close(saved.state_dict(), loaded.state_dict(), rtol=1e-6, atol=1e-7)
 
 
 def count_work(options):

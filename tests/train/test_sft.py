@@ -4,13 +4,14 @@ import json
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, get_scheduler
 
 import longspan
 from longspan import Failed, Refused
@@ -257,10 +258,15 @@ def test_a_model_that_no_hub_has(options, monkeypatch):
 
 def test_modelscope_is_asked_when_the_hub_is_not(options, monkeypatch):
     client = type(sys)("modelscope")
-    client.snapshot_download = {"someone/tiny": options["model"]}.__getitem__
+    client.snapshot_download = download = mock.Mock(return_value=options["model"])
     monkeypatch.setitem(sys.modules, "modelscope", client)
     monkeypatch.setattr("longspan.models.source.find_spec", lambda _: True)
-    assert set_up(options | {"model": "someone/tiny", "use_hf": False}).source.name == str(options["model"])
+    options |= {"model": "someone/tiny", "use_hf": False}
+    assert set_up(options).source.name == str(download.return_value)
+    download.assert_called_once_with("someone/tiny", ignore_patterns=None)
+    for command in ("plan", "data"):
+        assert main([command, *flags(options)[1:]]) == 0
+        assert "*.safetensors" in download.call_args.kwargs["ignore_patterns"]
 
 
 def with_weights(options, tmp_path, change):
@@ -313,3 +319,11 @@ def test_the_command_in_its_own_process_from_a_yaml_file(options, tmp_path):
     process = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert process.returncode == 0, process.stderr
     assert (options["output_dir"] / "checkpoint-2/adapter_model.safetensors").exists()
+
+
+def test_rows_beyond_the_models_limit_get_a_warning_or_with_learnt_positions_a_refusal(options, tmp_path):
+    assert "Consider --rope_scaling yarn" in " ".join(set_up(options | {"max_length": 1000}).notices)
+    GPT2Config(n_positions=16, n_layer=1).save_pretrained(tmp_path / "gpt2")
+    write_jsonl(options["dataset"], [{"input_ids": list(range(20))}])
+    with pytest.raises(Refused, match="cannot be extended: set --max_length 16"):
+        set_up(options | {"model": tmp_path / "gpt2", "max_length": 20})

@@ -16,7 +16,8 @@ from torch import Tensor
 from longspan.devices import GIB
 from longspan.engine.copier import Copier, Wait
 from longspan.engine.tiers import Tier
-from longspan.errors import Failed, Refused, first_line
+from longspan.errors import Failed, first_line
+from longspan.files import check_writable, nearest_existing, user_path
 
 _STAGE = 2**26  # bytes that pass through the host at a time, between a GPU and the file
 _REMEDY = "Free some space, name a larger disk as --offload_dir, or lower --max_length."
@@ -29,9 +30,8 @@ def offload_folder(named: str | os.PathLike[str] | None) -> Path:
     if named is None:
         usual, other = Path(tempfile.gettempdir()), Path("/var/tmp")
         return other if is_in_memory(usual) and os.access(other, os.W_OK) else usual
-    folder = Path(named).expanduser().absolute()
-    if not (existing := _existing(folder)).is_dir() or not os.access(existing, os.W_OK):
-        raise Refused(f"Cannot offload to {folder}: {existing} is not a writable folder. Give another offload_dir.")
+    folder = user_path(named).absolute()
+    check_writable(folder, "offload", "offload_dir")
     return folder
 
 
@@ -42,7 +42,7 @@ def is_in_memory(folder: Path) -> bool:
 
 
 def free_space(folder: Path) -> int:
-    return shutil.disk_usage(_existing(folder)).free
+    return shutil.disk_usage(nearest_existing(folder)).free
 
 
 def check_space(folder: Path, size: float) -> None:
@@ -122,7 +122,3 @@ class DiskTier(Tier[int]):
 
     def _failed(self, error: OSError) -> Failed:
         return Failed(f"Cannot offload to {self._folder}: {error.strerror or first_line(error)}. {_REMEDY}")
-
-
-def _existing(folder: Path) -> Path:
-    return next(path for path in (folder, *folder.parents) if os.path.lexists(path))

@@ -27,7 +27,7 @@ def check_config(config: PreTrainedConfig) -> None:
     if not getattr(text, "is_causal", True) or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
         raise cannot(f"this {family} model's bidirectional attention")
     if (method := quantisation(config).get("quant_method")) not in (None, "bitsandbytes"):
-        raise cannot(f"this {family} model's {method} weights (it runs bitsandbytes')")
+        raise cannot(f"this {family} model's {method} weights", "it needs a copy in bf16, or one by bitsandbytes")
 
 
 def stock_class(model: PreTrainedModel) -> type[PreTrainedModel]:

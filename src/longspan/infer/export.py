@@ -18,9 +18,10 @@ from longspan.engine.quantised import bits_of, dequantised
 from longspan.errors import Failed, Refused, first_line
 from longspan.files import check_new_folder
 from longspan.infer.trained import Trained, find_trained
-from longspan.models.stored import copy_processors, save_whole
+from longspan.models.stored import copy_processors, save_tokenizer, save_whole
 from longspan.options.commands import ExportOptions
 from longspan.options.resolve import check_command_values
+from longspan.options.schema import SftOptions
 from longspan.stopping import terminated_as_interrupted
 from longspan.terminal import Terminal
 from longspan.train.manifest import sync
@@ -43,19 +44,25 @@ def export(**given: Any) -> Path:
             terminal.note(notice)
         if trained.blueprint.options.system:
             terminal.note("The run had a --system prompt, which the folder cannot hold. Send it with each request.")
-        model = _merged(trained)
+        dtype = trained.blueprint.placement.dtype
+        if trained.blueprint.options.quant_bits and "torch_dtype" in asked.model_fields_set:
+            as_run = asked.model_dump(exclude_unset=True, exclude={"torch_dtype"})  # which quantising starts from
+            trained = find_trained("export", own.adapters, SftOptions.model_validate(as_run))
+        model = _merged(trained, dtype)
         with terminated_as_interrupted():
             _write(model, trained, folder)
     terminal.say(f"Done. Model: {folder}", "bold")
     return folder
 
 
-def _merged(trained: Trained) -> PreTrainedModel:
+def _merged(trained: Trained, dtype: torch.dtype) -> PreTrainedModel:
     """Each update is added in fp32 and rounded once, into the very weights that it was trained against."""
     model = trained.load_base()
-    names = _dequantise(model, trained.blueprint.placement.dtype)
+    names = _dequantise(model, loaded := trained.blueprint.placement.dtype)
+    for parameter in (x for x in model.parameters() if x.dtype == loaded):
+        parameter.data = parameter.data.to(dtype)
     if trained.adapter:
-        model = _with_adapter(model, trained)
+        model = _with_adapter(model, trained, dtype)
     for name in (x for x in names if isinstance(trained.blueprint.skeleton.get_submodule(x), Conv1D)):
         weight = model.get_parameter(f"{name}.weight")  # GPT-2's own layers hold it transposed
         weight.data = weight.data.t().contiguous()
@@ -64,7 +71,7 @@ def _merged(trained: Trained) -> PreTrainedModel:
     return model
 
 
-def _with_adapter(model: PreTrainedModel, trained: Trained) -> PreTrainedModel:
+def _with_adapter(model: PreTrainedModel, trained: Trained, dtype: torch.dtype) -> PreTrainedModel:
     head, table = model.get_output_embeddings(), model.get_input_embeddings()
     if was_tied := head.weight is table.weight:  # an update to one of them must not reach the other
         head.weight = nn.Parameter(head.weight.detach().clone())
@@ -73,7 +80,7 @@ def _with_adapter(model: PreTrainedModel, trained: Trained) -> PreTrainedModel:
         warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")  # which is decided below
         model = trained.adapt(model, in_fp32=True).merge_and_unload()
     for parameter in model.parameters():  # modules_to_save may have come in fp32
-        parameter.data = parameter.data.to(dtypes.get(parameter, trained.blueprint.placement.dtype))
+        parameter.data = parameter.data.to(dtypes.get(parameter, dtype))
     head, table = model.get_output_embeddings(), model.get_input_embeddings()
     if is_tied := was_tied and torch.equal(head.weight, table.weight):
         head.weight = table.weight
@@ -102,7 +109,7 @@ def _write(model: PreTrainedModel, trained: Trained, folder: Path) -> None:
         copy_processors(source.name, partial)
         if source.tokenizer is not None:
             source.tokenizer.model_max_length = trained.limit or source.tokenizer.model_max_length
-            source.tokenizer.save_pretrained(partial)
+            save_tokenizer(source.tokenizer, partial)
         for path in [*partial.rglob("*"), partial]:
             sync(path)
         if os.name != "posix" and folder.exists():

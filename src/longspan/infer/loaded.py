@@ -8,6 +8,7 @@ from typing import Any
 from peft import PeftModel
 from transformers import PreTrainedModel
 
+from longspan.devices import GIB
 from longspan.engine import copier
 from longspan.engine.anatomy import sizes_of, text_config
 from longspan.engine.disk import offload_folder
@@ -20,6 +21,7 @@ from longspan.engine.spread import Spread
 from longspan.engine.store import Shelves
 from longspan.engine.trace import Subject, rough_footprint
 from longspan.engine.trial import check_generation
+from longspan.errors import Refused
 from longspan.infer.trained import Trained
 from longspan.models.build import move_ends, wishes_of
 from longspan.models.rope import steady_length
@@ -55,7 +57,13 @@ def load(trained: Trained, world: World) -> Loaded:
         warnings.warn("The weights do not fit the device, so they wait on the host (--offload_weights).", stacklevel=1)
         options = options.model_copy(update={"offload_weights": True})
         trained = replace(trained, blueprint=replace(blueprint, options=options))
-        weights = weigh(blueprint.skeleton, blueprint.source.config, options, True, 1).weights
+        parked = weigh(blueprint.skeleton, blueprint.source.config, options, True, 1)
+        if parked.host > machine.host:
+            raise Refused(
+                f"The weights do not fit the device, and on the host each rank needs {parked.host / GIB:.1f} GiB for "
+                f"them and has {machine.host / GIB:.1f}. Use --quant_bits 4 or fewer ranks, or overstate --host_memory."
+            )
+        weights = parked.weights
     lm = trained.load_base(quiet=not world.leads)
     model = trained.adapt(lm.requires_grad_(False)).requires_grad_(False)
     move_ends(lm, device)

@@ -14,6 +14,7 @@ from transformers import AutoTokenizer, PreTrainedModel
 
 from longspan.data.encode import Encoder
 from longspan.errors import Refused, first_line, paths_checked
+from longspan.files import user_path
 from longspan.models.blueprint import Blueprint, draw_up
 from longspan.models.build import load_weights
 from longspan.models.placement import choose_placement
@@ -23,8 +24,9 @@ from longspan.models.source import has_tokenizer
 from longspan.models.stored import fingerprint
 from longspan.options.resolve import check_values, complete, unused_by
 from longspan.options.schema import SftOptions
-from longspan.train.checkpoint import STATE, checkpoints_in
+from longspan.train.checkpoint import STATE
 from longspan.train.manifest import FORMAT_VERSION, find_damaged_weights
+from longspan.train.names import checkpoints_in
 
 # Never trust_remote_code: a folder from someone else must not be able to switch it on.
 _OF_ADAPTERS = ("model", "use_hf", "rope_scaling", "quant_bits", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
@@ -89,14 +91,14 @@ class Trained:
 def find_trained(command: str, adapters: str | None, asked: SftOptions) -> Trained:
     """What is set in `asked` overrides the checkpoint."""
     given = asked.model_dump(exclude_unset=True)
-    if not adapters and asked.model and (Path(asked.model).expanduser() / "args.json").is_file():
+    if not adapters and asked.model and (user_path(asked.model) / "args.json").is_file():
         adapters = given.pop("model")
     if not (adapters or asked.model):
         raise Refused("No model was named. Add --adapters with a checkpoint, or --model with a hub id or a folder.")
     unused, notices = unused_by(command, asked)
     given = {name: value for name, value in given.items() if name not in unused}
     with paths_checked():
-        checkpoint = _checked(Path(adapters).expanduser().absolute()) if adapters else None
+        checkpoint = _checked(user_path(adapters).absolute()) if adapters else None
         adapter = checkpoint if checkpoint and (checkpoint / "adapter_config.json").exists() else None
         saved = _saved_options(checkpoint, bool(adapter), given, command) if checkpoint else {}
         if checkpoint and not adapter and given.pop("model", None):

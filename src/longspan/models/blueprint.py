@@ -1,13 +1,13 @@
 """All that follows from the options and a model's configuration, before any weights or data are read."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from transformers import PreTrainedModel
 
 from longspan.engine.anatomy import has_stacked_experts, sizes_of
 from longspan.engine.disk import is_in_memory, offload_folder
 from longspan.errors import Refused
+from longspan.files import user_path
 from longspan.models.build import rehearse
 from longspan.models.placement import Placement
 from longspan.models.quantise import settle_quantisation
@@ -27,9 +27,9 @@ class Blueprint:
     notices: list[str]
 
 
-def draw_up(options: SftOptions, placement: Placement, trains: bool = True) -> Blueprint:
+def draw_up(options: SftOptions, placement: Placement, trains: bool = True, needs_weights: bool = True) -> Blueprint:
     """Unless it `trains`, the skeleton is frozen and has no adapters."""
-    source = find_model(options)
+    source = find_model(options, needs_weights)
     context = extend_context(source.config, options)
     batch = max(options.per_device_train_batch_size, options.per_device_eval_batch_size)
     most, joins = steady_length(source.text), options.packing or batch > 1
@@ -77,4 +77,4 @@ def draw_up(options: SftOptions, placement: Placement, trains: bool = True) -> B
 
 
 def _absolute(path: str | None, builtin: str | None = None) -> str | None:
-    return path if path in (None, builtin) else str(Path(str(path)).expanduser().absolute())
+    return path if path in (None, builtin) else str(user_path(str(path)).absolute())

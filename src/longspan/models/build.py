@@ -22,7 +22,8 @@ from longspan.engine.settings import Wishes
 from longspan.engine.support import check_config, check_model, quantisation
 from longspan.engine.trial import check_exact
 from longspan.errors import Refused, first_line
-from longspan.models.divide import check_division, divide, hollow_model, loads_in_shares, untie_if_stored_apart
+from longspan.models.divide import divide, hollow_model, loads_in_shares, untie_if_stored_apart
+from longspan.models.divisible import check_division
 from longspan.models.lora import add_lora
 from longspan.models.placement import Placement
 from longspan.models.quantise import loading_arguments, ready_for_training

@@ -11,11 +11,11 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.core_model_loading import build_glob_alternation
 
 from longspan.engine.anatomy import layers_of
 from longspan.engine.quantised import Sharded4bit
 from longspan.engine.support import quantisation
-from longspan.errors import Refused
 from longspan.models.quantise import quantised_names
 from longspan.models.source import Source
 from longspan.models.stored import Box, StoredWeights
@@ -28,43 +28,6 @@ from longspan.parallel.world import Layout
 Read = Callable[[Box], Tensor]
 
 _ADDED_BY_PEFT = re.compile(r"^base_model\.model\.|\.(base_layer|original_module|modules_to_save\.default)(?=\.)")
-
-
-def check_division(config: PreTrainedConfig, options: SftOptions) -> None:
-    """Refuse what cannot be split or sharded, with what can."""
-    splits, shards_all = options.tp_size > 1, options.shard == "full"
-    flag = f"--tp_size {options.tp_size}" if splits else f"--shard {options.shard}"
-    as_sequence = f"--tp_size 1 --sequence_parallel_size {options.tp_size * options.sequence_parallel_size}"
-    without = f"{as_sequence} --shard none" if splits else "--shard none"
-    rules = [
-        (options.engine == "stock", "--engine stock", "--engine tiled"),
-        (options.use_galore, "--use_galore, which needs whole matrices", without),
-        (options.optim == "adamw_8bit", "8-bit optimizer state, whose blocks would follow the layout", "--optim adamw"),
-        (splits and options.quant_bits, "quantised weights", f"{as_sequence} --shard full"),
-        (splits and options.use_dora, "DoRA, whose norms span the ranks", f"{as_sequence} --shard full"),
-        (
-            shards_all and options.quant_bits and torch.__version__ < "2.12",
-            "quantised weights before torch 2.12",
-            "a newer torch, or --shard optimizer",
-        ),
-        (shards_all and options.quant_bits == 8, "8-bit weights", "--quant_bits 4, or --shard optimizer"),
-        (shards_all and options.quant_bits and options.use_dora, "DoRA on quantised weights", "--shard optimizer"),
-        (
-            (splits or shards_all) and options.offload_weights,
-            "--offload_weights",
-            "--shard full --offload_optimizer true",
-        ),
-        (
-            options.offload_optimizer and options.offload_weights,
-            "both --offload_weights and --offload_optimizer",
-            "one of them, or --shard full --offload_optimizer true",
-        ),
-    ]
-    for applies, what, remedy in rules if options.is_divided else ():
-        if applies:
-            raise Refused(f"{flag} cannot be combined with {what}. Use {remedy}.")
-    if splits:
-        tensor.check_tensor_size(config, options.tp_size, options.sequence_parallel_size)
 
 
 def loads_in_shares(options: SftOptions) -> bool:
@@ -80,10 +43,22 @@ def hollow_model(name: str, source: Source, **arguments: Any) -> PreTrainedModel
     with init_empty_weights(include_buffers=False):
         model = source.auto_class.from_config(config, **arguments)
     model.tie_weights()
-    _replace(model, {x: torch.ones((), dtype=x.dtype).expand(x.shape) for x in model.parameters()})
+    wide = _kept_in_fp32(model)
+    for buffer in (x for x in model.buffers() if x in wide):
+        buffer.data = buffer.float()
+    dtypes = {x: torch.float32 if x in wide else x.dtype for x in model.parameters()}
+    _replace(model, {x: torch.ones((), dtype=dtype).expand(x.shape) for x, dtype in dtypes.items()})
     with suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(name)
     return model
+
+
+def _kept_in_fp32(model: PreTrainedModel) -> set[Tensor]:
+    """What `from_pretrained` would not round to half precision, such as a router. `from_config` does not know of it."""
+    if not (patterns := list(model._get_dtype_plan(model.dtype))):
+        return set()
+    pattern = build_glob_alternation(patterns)[0]
+    return {x for name, x in model.state_dict(keep_vars=True).items() if pattern.search(name) and x.is_floating_point()}
 
 
 def untie_if_stored_apart(model: PreTrainedModel, stored: StoredWeights) -> None:
@@ -115,9 +90,13 @@ def divide(
     dimensions = tensor.split_dimensions(layers, model.config) if splits else {}
     in_blocks = {x for block in (tensor.blocks_of(layers, model.config) if splits else ()) for x in block.parameters()}
     divided = {name: x for name, x in adapted.named_parameters() if stored or x.requires_grad}
+
+    def is_sharded(x: Tensor) -> bool:
+        is_wide = x.is_floating_point() and x.dtype != dtype  # FSDP2 would round it as it gathers it
+        return shards and (x.requires_grad or options.shard == "full") and not is_wide
+
     cuts = {
-        name: Cut(x.shape, dimensions.get(x), shards and (x.requires_grad or options.shard == "full"), x in in_blocks)
-        for name, x in divided.items()
+        name: Cut(x.shape, dimensions.get(x), is_sharded(x), x in in_blocks, x.dtype) for name, x in divided.items()
     }
     division = Division(layout, cuts)
     readers = {name: _reader(adapted, model, name, stored, config, options, device) for name in divided}
@@ -125,7 +104,7 @@ def divide(
         _load_buffers(model, stored, device)
 
     # From here a parameter has this rank's shape. A trained one that is sharded is its own fp32 master.
-    is_master = {x: x.requires_grad and shards for x in divided.values()}
+    is_master = {x: x.requires_grad and is_sharded(x) for x in divided.values()}
     _replace(
         adapted,
         {x: torch.empty_like(x, dtype=torch.float32 if is_master[x] else None, device="meta") for x in is_master},

@@ -18,8 +18,10 @@ from transformers import (
 )
 
 from longspan.errors import Refused, first_line
+from longspan.files import user_path
 from longspan.options.schema import ModelOptions
 
+_WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
 
 
@@ -41,8 +43,9 @@ class Source:
         return AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
 
 
-def find_model(options: ModelOptions) -> Source:
-    folder = Path(options.model).expanduser()
+def find_model(options: ModelOptions, needs_weights: bool = True) -> Source:
+    """ModelScope downloads a whole folder at once, so it is told if the weights can be left out."""
+    folder = user_path(options.model)
     if folder.exists():
         return _read(str(_checked_folder(folder)), options)
     try:
@@ -65,7 +68,7 @@ def find_model(options: ModelOptions) -> Source:
     from modelscope import snapshot_download
 
     try:
-        downloaded = snapshot_download(options.model)
+        downloaded = snapshot_download(options.model, ignore_patterns=None if needs_weights else list(_WEIGHT_FILES))
     except Exception as error:  # its errors share no base class
         raise Refused(f"{tried}; ModelScope did not serve it ({first_line(error)}). {remedy}") from error
     return _read(str(downloaded), options)

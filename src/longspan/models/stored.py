@@ -13,10 +13,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from longspan.errors import Refused, first_line
 from longspan.swap import swapped
@@ -51,6 +51,15 @@ def save_whole(model: PreTrainedModel, folder: Path) -> None:
     model.generation_config.to_json_file(folder / "generation_config.json")
 
 
+def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    try:
+        tokenizer.save_pretrained(folder)
+    except Exception as error:
+        if type(error) is not Exception:
+            raise
+        raise OSError(first_line(error)) from error  # which is how `tokenizers` reports a full disk
+
+
 def copy_processors(name: str, folder: Path) -> None:
     """A model with a vision tower needs them beside its weights, though training on text never reads them."""
     if "vision_config" not in json.loads((folder / "config.json").read_text()):
@@ -79,6 +88,12 @@ def fingerprint(name: str) -> str | None:
         corner = stored[tuple(slice(0, 8) for _ in stored.get_shape())]
         digest.update(key.encode() + corner.float().numpy().tobytes())
     return digest.hexdigest() if files else None
+
+
+def written_config(name: str) -> dict[str, Any]:
+    """config.json as it is written: a parsed one gains keys from version to version of transformers."""
+    written = json.loads(Path(cached_file(name, CONFIG_NAME)).read_bytes())
+    return {key: value for key, value in written.items() if key not in ("transformers_version", "_name_or_path")}
 
 
 class StoredWeights:

@@ -20,6 +20,7 @@ class Cut(NamedTuple):
     dimension: int | None = None
     is_sharded: bool = False
     is_partial: bool = False  # not split, but inside a block: each tensor rank finds a part of its gradient
+    dtype: torch.dtype = torch.float32  # that it computes in, and that a whole model is saved in
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ _DIMENSIONS = {"colwise": 0, "rowwise": 1}  # of a linear layer's weight
 
 def tensor_sizes(config: Any) -> list[int]:
     """Those that the model can be split by."""
+    config = config.get_text_config(decoder=True)
     if config.model_type not in FAMILIES or getattr(config, "use_qk_norm", False):
         return [1]
     counts = config.num_attention_heads, config.num_key_value_heads, config.intermediate_size
@@ -30,6 +31,7 @@ def tensor_sizes(config: Any) -> list[int]:
 def check_tensor_size(config: Any, size: int, sequence_size: int) -> None:
     if size in (sizes := tensor_sizes(config)):
         return
+    config = config.get_text_config(decoder=True)
     best = max(each for each in sizes if size * sequence_size % each == 0 and each < size)
     cause = f"it splits {', '.join(FAMILIES)} models whose heads are independent"
     if len(sizes) > 1 or config.model_type in FAMILIES:
@@ -53,7 +55,7 @@ def split_dimensions(layers: nn.ModuleList, config: Any) -> dict[nn.Parameter, i
 
 def blocks_of(layers: nn.ModuleList, config: Any) -> list[nn.Module]:
     """A parameter in one of these that is not split gets only this rank's part of its gradient."""
-    names = dict.fromkeys(path.split(".")[2] for path in config.base_model_tp_plan if path.startswith("layers."))
+    names = dict.fromkeys(path.split(".")[2] for path in _plan_of(config) if path.startswith("layers."))
     return [layer.get_submodule(name) for layer in layers for name in names]
 
 
@@ -80,8 +82,12 @@ def connect(layers: nn.ModuleList, config: Any, ranks: Ranks) -> None:
                 vars(linear)["forward"] = partial(_without_bias, linear)
 
 
+def _plan_of(config: Any) -> dict[str, str]:
+    return config.get_text_config(decoder=True).base_model_tp_plan
+
+
 def _planned(layers: nn.ModuleList, config: Any) -> Iterator[tuple[nn.Module, int]]:
-    for path, style in config.base_model_tp_plan.items():
+    for path, style in _plan_of(config).items():
         for layer in layers if path.startswith("layers.") and style in _DIMENSIONS else ():
             yield layer.get_submodule(path.removeprefix("layers.*.")), _DIMENSIONS[style]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from longspan.errors import Refused
-from longspan.models.divide import check_division
+from longspan.models.divisible import check_division
 from longspan.plan.estimate import Estimator
 
 _RANKS = (2, 4, 8, 16, 64)

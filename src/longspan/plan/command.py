@@ -50,7 +50,7 @@ def plan(**given: Any) -> dict[str, Any]:
     options = complete(options, groups, needs_data=False)
     device = "cuda" if own.gpus and own.device == "auto" else own.device
     with paths_checked():
-        blueprint = draw_up(options, choose_placement(options.torch_dtype, device_type=device))
+        blueprint = draw_up(options, choose_placement(options.torch_dtype, device_type=device), needs_weights=False)
         if options.engine == "stock":  # which `sft` runs for any model, and a plan has to trace
             check_model(blueprint.skeleton)
             check_exact(blueprint.skeleton)
@@ -75,9 +75,8 @@ def plan(**given: Any) -> dict[str, Any]:
 def _ranks(options: SftOptions) -> tuple[int, int]:
     """Of the job that `sft` would start, and on each of its machines. A GPU machine is taken to have 8 at most."""
     machines = read_machines(options.ranks_per_row)
-    return machines.ranks, machines.ranks_each if os.environ.get("NPROC_PER_NODE") else min(
-        machines.ranks_each, GPUS_EACH
-    )
+    is_told = os.environ.get("NPROC_PER_NODE")
+    return machines.ranks, machines.ranks_each if is_told else min(machines.ranks_each, GPUS_EACH)
 
 
 def _lengths(blueprint: Blueprint, notices: list[str]) -> tuple[int, int]:

@@ -18,6 +18,8 @@ from longspan.plan.stock import stock_activations
 from longspan.plan.weights import Weights, weigh
 
 LONGEST = 2**24  # where the search for the longest row stops
+_HOLES = 96 * 2**20  # that tiles leave in a CPU's heap, measured on several shapes
+_HEAP_MARGIN = 1.25  # they vary, so the heap is used only where there is room for this many times the plan
 
 
 class Estimate(NamedTuple):
@@ -87,12 +89,19 @@ class Estimator:
         # The optimizer's step comes when the activations are gone.
         parts |= moving | {"update": max(weights.update - sum(moving.values()), 0), "process": machine.process}
         parts["file"] = weights.mapped
+        if self.wants_heap(choice) and _HEAP_MARGIN * (sum(parts.values()) + _HOLES) <= machine.usable:
+            parts["heap"] = _HOLES
         over = {
             "device": sum(parts.values()) > machine.usable + self._yielding + 1,
             "host": weights.host > machine.host,
             "disk": disk > machine.disk,
         }
         return Estimate(parts, host, disk, next((name for name in over if over[name]), None), choice)
+
+    def wants_heap(self, choice: Choice | None) -> bool:
+        """On a CPU the heap is faster than a mapping for each tensor, and larger. Only `--offload auto` trades so."""
+        is_free = not self.machine.host and self.blueprint.options.offload == "auto"
+        return is_free and choice is not None and choice.settings.keep_attention and not choice.need.disk
 
     def baseline(self, tokens: int) -> float:
         """The device's peak with the stock model on one rank."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from longspan.engine.anatomy import sizes_of
 from longspan.errors import Refused
-from longspan.models.divide import check_division
+from longspan.models.divisible import check_division
 from longspan.options.resolve import ROWS_PER_STEP, complete
 from longspan.options.schema import SftOptions
 from longspan.parallel.grid import choose_grid

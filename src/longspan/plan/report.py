@@ -18,6 +18,7 @@ _PARTS = {
     "store": "traced: what waits for the backward pass",
     "update": "what the optimizer's step needs beyond that",
     "file": "the unquantised weights, which the system drops when it needs the room",
+    "heap": "estimated: freed memory that is kept for reuse, which is faster",
     "process": "Python and its libraries, as in this process",
 }
 

@@ -23,12 +23,13 @@ from transformers import PreTrainedTokenizerBase
 from longspan import __version__
 from longspan.engine.support import stock_class
 from longspan.errors import Failed, Refused, first_line
-from longspan.models.stored import WeightWriter, copy_processors, save_whole
+from longspan.models.stored import WeightWriter, copy_processors, save_tokenizer, save_whole
 from longspan.options.schema import SftOptions
 from longspan.parallel.ranks import Ranks
 from longspan.swap import swapped
 from longspan.terminal import without_progress_bars
 from longspan.train.manifest import FORMAT_VERSION, MANIFEST, seal, sync, write_json
+from longspan.train.names import checkpoints_in, step_of
 from longspan.train.optimizer import Optimizer
 from longspan.train.state import has_state, read_state, write_state
 
@@ -48,6 +49,7 @@ class Checkpoint:
     arguments: dict[str, Any]
     rows_per_step: int  # over all data-parallel groups
     model_fingerprint: str | None = None  # of the frozen weights
+    model_config: dict[str, Any] | None = None  # the base model's config.json
 
     def restore(self, optimizer: Optimizer) -> None:
         optimizer.load_state(read_state(self.folder / _TRAINING, optimizer.division))
@@ -65,6 +67,7 @@ class Saver:
     rows_per_step: int
     model_fingerprint: str | None = None
     writers: Ranks = field(default_factory=Ranks)  # all of which call `save`; the first writes what is whole
+    model_config: dict[str, Any] | None = None
 
     def path(self, step: int) -> Path:
         return self.run / f"checkpoint-{step}"
@@ -117,11 +120,11 @@ class Saver:
         if not any(folder.glob("*.safetensors")):
             raise Failed(f"No weights were written for checkpoint-{step}. Use the versions in constraints.txt.")
         if self.tokenizer is not None:
-            self.tokenizer.save_pretrained(folder)
+            save_tokenizer(self.tokenizer, folder)
         write_arguments(folder, self.options)
         finite = eval_loss if eval_loss is not None and math.isfinite(eval_loss) else None
         run = {"data": self.data_fingerprint, "started": self.started.isoformat(), "rows_per_step": self.rows_per_step}
-        run |= {"model": self.model_fingerprint, "writers": self.writers.size}
+        run |= {"model": self.model_fingerprint, "writers": self.writers.size, "config": self.model_config}
         write_json(folder / STATE, {"global_step": step, "eval_loss": finite, **run})
 
     def _write_adapter(self, model: Any, folder: Path) -> None:
@@ -141,7 +144,7 @@ class Saver:
         room = sum(x.nbytes for x in self.optimizer.masters.values()) // 2  # of what the gradients have left
         writer, dtype = WeightWriter(folder, model, room), getattr(torch, self.options.torch_dtype)
         for _, names in itertools.groupby(self.optimizer.parts, lambda name: re.split(r"(?<=\d)\.", name)[0]):
-            tensors = self._whole(names, dtype)
+            tensors = self._whole(names)
             if not self.writers.rank:
                 writer.add(tensors)
         if not self.writers.rank:
@@ -152,10 +155,11 @@ class Saver:
             model.config.save_pretrained(folder)
             model.generation_config.to_json_file(folder / "generation_config.json")
 
-    def _whole(self, names: Iterable[str], dtype: torch.dtype) -> dict[str, torch.Tensor]:
-        """On the first rank's host. The others take part and keep nothing."""
-        optimizer = self.optimizer
-        wholes = ((x, optimizer.division.whole(x, optimizer.parts[x].to(dtype), optimizer.device)) for x in names)
+    def _whole(self, names: Iterable[str], dtype: torch.dtype | None = None) -> dict[str, torch.Tensor]:
+        """On the first rank's host, by default each in its own dtype. The others take part and keep nothing."""
+        optimizer, division = self.optimizer, self.optimizer.division
+        parts = ((name, optimizer.parts[name].to(dtype or division.cuts[name].dtype)) for name in names)
+        wholes = ((name, division.whole(name, part, optimizer.device)) for name, part in parts)
         return {name: whole.cpu() for name, whole in wholes if not self.writers.rank}
 
 
@@ -170,16 +174,6 @@ def set_aside(paths: Iterable[Path]) -> None:
         aside = Path(tempfile.mkdtemp(prefix="damaged-", dir=found[0].parent))
         for path in found:
             path.rename(aside / path.name)
-
-
-def checkpoints_in(run: Path) -> list[Path]:
-    """Newest first."""
-    found = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
-    return sorted(found, key=step_of, reverse=True)
-
-
-def step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.removeprefix("checkpoint-"))
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
@@ -200,6 +194,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         arguments,
         rows,
         state.get("model"),
+        state.get("config"),
     )
 
 

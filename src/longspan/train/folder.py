@@ -1,6 +1,5 @@
 """The folder that a run writes to. No run overwrites another."""
 
-import os
 import re
 import secrets
 import shutil
@@ -12,15 +11,16 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from longspan.errors import Refused
+from longspan.files import check_writable, user_path
 from longspan.options.schema import SftOptions
 from longspan.parallel.world import World
-from longspan.train.checkpoint import Checkpoint, checkpoints_in, set_aside, step_of, write_arguments
-from longspan.train.logs import LOG
+from longspan.train.checkpoint import Checkpoint, set_aside, write_arguments
 from longspan.train.manifest import MANIFEST, find_damage
+from longspan.train.names import LOG, checkpoints_in, step_of
 
 
 def output_root(options: SftOptions) -> Path:
-    return Path(options.output_dir or Path("output", Path(options.model).name)).expanduser().absolute()
+    return user_path(options.output_dir or Path("output", Path(options.model).name)).absolute()
 
 
 def versions_in(root: Path) -> dict[int, Path]:
@@ -51,9 +51,7 @@ def choose_folder(options: SftOptions, resumed: Checkpoint | None) -> Path:
         if (found or has_log) and not (restarts and is_ours):
             resuming = ": none of its checkpoints is whole" if restarts else ", or add --resume_from_checkpoint auto"
             raise Refused(f"{folder} already holds a run. Give another --output_dir{resuming}.")
-    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise Refused(f"Cannot write to {folder}: {existing} is not a writable folder. Give another --output_dir.")
+    check_writable(folder)
     return folder
 
 

@@ -9,7 +9,7 @@ from longspan.engine.prepare import engine_of
 from longspan.engine.spread import Spread, weight_samples
 from longspan.errors import Failed, Refused, paths_checked
 from longspan.models.build import build_share
-from longspan.models.stored import fingerprint
+from longspan.models.stored import fingerprint, written_config
 from longspan.parallel.ranks import Ranks
 from longspan.parallel.world import World
 from longspan.stopping import stop_requests
@@ -40,7 +40,8 @@ def run_job(given: dict[str, Any], world: World) -> str:
             terminal.say(f"Nothing is left to train: the run is finished. Checkpoint: {setup.resumed.folder}", "bold")
             return str(setup.resumed.folder)
         try:
-            with unfragmented(setup.placement.device, _is_frugal(setup)):
+            has_heap = setup.tiling is not None and "heap" in setup.tiling.largest.parts
+            with unfragmented(setup.placement.device, frugal=not has_heap):
                 checkpoint = _train(setup, world, terminal)
         except Exception as error:
             if is_out_of_memory(error):
@@ -66,8 +67,9 @@ def _train(setup: Setup, world: World, terminal: Terminal) -> Path:
     if len(set(world.everyone.gather(stored or weight_samples(model).cpu().numpy().tobytes()))) > 1:
         raise Refused("The ranks have loaded different weights. Give every machine the same --model.")
     optimizer = Optimizer(model, options, setup.steps.total, division, device)
+    config = written_config(setup.source.name)
     if resumed:
-        check_same_model(frozen, options, resumed)
+        check_same_model(frozen, config, options, resumed)
         resumed.restore(optimizer)
     trained, total = setup.parameters
     terminal.say(f"Training {trained:,} of {total:,} parameters ({options.tuner_type}).")
@@ -81,7 +83,7 @@ def _train(setup: Setup, world: World, terminal: Terminal) -> Path:
             check_shared(folder, world)
         step, steps, validation = resumed.step if resumed else 0, setup.steps, setup.data.validation
         run = setup.fingerprint, setup.started, steps.size, frozen, world.everyone if options.is_divided else Ranks()
-        saver = Saver(folder, model, setup.source.tokenizer, optimizer, options, *run)
+        saver = Saver(folder, model, setup.source.tokenizer, optimizer, options, *run, config)
         listeners: list[Listener] = [Bystander()]
         if world.leads:
             listeners = [JsonLog(folder, step)]
@@ -97,12 +99,6 @@ def _train(setup: Setup, world: World, terminal: Terminal) -> Path:
         terminal.say(f"Stopped after step {loop.step}. Continue with --resume_from_checkpoint {checkpoint}", "bold")
         raise KeyboardInterrupt
     return checkpoint
-
-
-def _is_frugal(setup: Setup) -> bool:
-    """Rows of one tile on one rank store next to nothing, so their heap has few holes."""
-    choice = setup.tiling and setup.tiling.largest.choice
-    return not choice or choice.settings.recompute
 
 
 def _out_of_memory_advice(setup: Setup) -> str:

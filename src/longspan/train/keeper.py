@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from longspan.parallel.world import World
-from longspan.train.checkpoint import Saver, checkpoints_in, step_of
+from longspan.train.checkpoint import Saver
 from longspan.train.events import Listener
 from longspan.train.manifest import find_damage
+from longspan.train.names import checkpoints_in, step_of
 
 
 class Keeper:

@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 
 from longspan.train.events import Listener, Record
-
-LOG = "logging.jsonl"
+from longspan.train.names import LOG
 
 
 class JsonLog(Listener):

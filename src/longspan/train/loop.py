@@ -20,7 +20,7 @@ from longspan.devices import GIB, peak_memory
 from longspan.engine.anatomy import text_config
 from longspan.engine.prepare import engine_of
 from longspan.engine.stream import IGNORE
-from longspan.errors import Failed
+from longspan.errors import Failed, first_line
 from longspan.options.schema import SftOptions
 from longspan.parallel.world import Layout, World
 from longspan.train.events import Listener, Record
@@ -82,8 +82,8 @@ class Loop:
             if last or stopping or self.step == 1 or self.step % options.logging_steps == 0:
                 self._log(self._summarise(unlogged))
                 unlogged.clear()
-            validates = self.validation and not stopping and (last or self.step % (options.eval_steps or math.inf) == 0)
-            eval_loss = self.validate() if validates else None
+            is_due = last or (not stopping and self.step % (options.eval_steps or math.inf) == 0)
+            eval_loss = self.validate() if self.validation and is_due else None
             if last or stopping:
                 return self.keeper.save(eval_loss)
             if self.step % options.save_steps == 0:
@@ -218,8 +218,14 @@ class Loop:
     def _log(self, values: Record) -> None:
         # JSON has no NaN, which a validation loss can be.
         finite = {name: value if value is not None and math.isfinite(value) else None for name, value in values.items()}
-        for listener in self.listeners:
-            listener.logged({"global_step": self.step, "epoch": self.steps.epoch(self.step), **finite})
+        try:
+            for listener in self.listeners:
+                listener.logged({"global_step": self.step, "epoch": self.steps.epoch(self.step), **finite})
+        except OSError as error:
+            raise Failed(
+                f"Could not write the log: {first_line(error)}. "
+                "Free some disk space, then add --resume_from_checkpoint auto."
+            ) from error
 
     def _not_finite(self, what: str, rows: Sequence[Row]) -> Failed:
         self.keeper.save_before_failing()

@@ -2,15 +2,20 @@
 
 import json
 import os
+import warnings
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from longspan.errors import Refused
+from longspan.files import user_path
 from longspan.options.schema import SftOptions, TuningOptions
 from longspan.parallel.world import World
-from longspan.train.checkpoint import STATE, Checkpoint, checkpoints_in, read_checkpoint, step_of
+from longspan.text import some
+from longspan.train.checkpoint import STATE, Checkpoint, read_checkpoint
 from longspan.train.folder import output_root, versions_in
 from longspan.train.manifest import find_damage
+from longspan.train.names import checkpoints_in, step_of
 
 # These decide what the saved tensors mean, and which rows the finished steps covered.
 _FIXED = (
@@ -40,7 +45,7 @@ def find_checkpoint(options: SftOptions, notices: list[str], world: World | None
         return next((damage for _, damage in found if damage), None)
 
     if options.resume_from_checkpoint != "auto":
-        folder = Path(options.resume_from_checkpoint).expanduser().absolute()
+        folder = user_path(options.resume_from_checkpoint).absolute()
         if damage := damage_of(folder):
             raise Refused(f"Cannot resume from {folder}: {damage}. Name a whole checkpoint-N folder, or use auto.")
         return read_checkpoint(folder)
@@ -62,7 +67,7 @@ def saved_layout(options: SftOptions) -> tuple[SftOptions, int]:
     sizes = ("sequence_parallel_size", "tp_size")
     named = str(options.resume_from_checkpoint)
     with suppress(OSError, ValueError):
-        for folder in checkpoints_in(_newest_run(options)) if named == "auto" else [Path(named).expanduser()]:
+        for folder in checkpoints_in(_newest_run(options)) if named == "auto" else [user_path(named)]:
             with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
                 saved = json.loads((folder / "args.json").read_text())
                 unset = [name for name in sizes if name not in options.model_fields_set]
@@ -117,7 +122,17 @@ def check_same_run(
         )
 
 
-def check_same_model(fingerprint: str | None, options: SftOptions, checkpoint: Checkpoint) -> None:
+def check_same_model(
+    fingerprint: str | None, config: dict[str, Any], options: SftOptions, checkpoint: Checkpoint
+) -> None:
+    """A changed config.json may be meant, as a remedy for attention dropout is, so it is only reported."""
+    before = checkpoint.model_config or config
+    if changed := sorted(key for key in before.keys() | config.keys() if before.get(key) != config.get(key)):
+        warnings.warn(
+            f"The config.json of {options.model} has changed since {checkpoint.folder.name}, in {some(changed)}. "
+            "The run goes on with the new one.",
+            stacklevel=1,
+        )
     if fingerprint and checkpoint.model_fingerprint not in (None, fingerprint):
         raise Refused(
             f"The weights of {options.model} differ from those that {checkpoint.folder} was trained on. "

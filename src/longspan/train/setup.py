@@ -125,7 +125,10 @@ def set_up(given: dict[str, Any], world: World | None = None) -> Setup:
 def _check_fit(estimator: Estimator, data: Data) -> Estimate:
     options = estimator.blueprint.options
     tokens = largest_batch(data.train, options.per_device_train_batch_size)
-    if (estimate := estimator.at(tokens, exact=False)).shortage and (estimate := estimator.at(tokens)).shortage:
+    estimate = estimator.at(tokens, exact=False)  # an upper bound, which may rule out what would fit
+    if estimate.shortage or (estimator.wants_heap(estimate.choice) and "heap" not in estimate.parts):
+        estimate = estimator.at(tokens)
+    if estimate.shortage:
         message = refusal(estimator, estimate, remedies(estimator, tokens), estimator.longest())
         raise Refused(f"{message} To try regardless, overstate --device_memory. `longspan plan` shows the parts.")
     with torch.no_grad():

@@ -3,11 +3,11 @@
 import os
 import socket
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from longspan.addresses import is_loopback
 from longspan.errors import Refused, first_line, paths_checked
+from longspan.files import user_path
 from longspan.options.commands import WebUiOptions
 from longspan.options.resolve import check_command_values
 from longspan.text import some
@@ -31,7 +31,7 @@ def web_ui(**given: Any) -> None:
         raise Refused("The web page needs Gradio. Install it with `pip install 'longspan[ui]'`.")
 
     with _listen(options.server_name, options.server_port) as listener:
-        home = Path(options.ui_dir).expanduser().absolute()
+        home = user_path(options.ui_dir).absolute()
         with paths_checked():
             home.mkdir(mode=0o700, parents=True, exist_ok=True)
         from longspan.ui.server import serve

@@ -1,4 +1,4 @@
-"""How far a run has come, read from what `sft` prints and writes. Importing `train` for it would import torch."""
+"""How far a run has come, read from what `sft` prints and writes."""
 
 import json
 import re
@@ -6,7 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-Record = dict[str, float | None]
+from longspan.train.events import Record
+from longspan.train.names import LOG
 
 _OUTPUT = re.compile(r"^output {6}(.+)$", re.MULTILINE)
 _MOVED = re.compile(r"^note: Another run has taken that output folder\. Writing to (.+)\.$", re.MULTILINE)
@@ -41,13 +42,7 @@ def read_progress(log: str) -> Progress | None:
 def read_records(output: Path) -> list[Record]:
     records = []
     with suppress(OSError):
-        for line in (output / "logging.jsonl").read_bytes().splitlines():
+        for line in (output / LOG).read_bytes().splitlines():
             with suppress(ValueError):  # being written, or cut short by a kill
                 records.append(json.loads(line))
     return records
-
-
-def checkpoints_in(output: Path) -> list[Path]:
-    """Newest first."""
-    steps = {path: path.name.removeprefix("checkpoint-") for path in output.glob("checkpoint-*")}
-    return sorted((path for path in steps if steps[path].isdecimal()), key=lambda path: -int(steps[path]))

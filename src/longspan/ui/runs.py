@@ -20,9 +20,10 @@ from typing import Any, Literal
 
 from longspan.errors import Refused
 from longspan.files import write_result
+from longspan.train.names import checkpoints_in
 from longspan.ui.commands import last_error, read_so_far, spawn
 from longspan.ui.folders import new_folder
-from longspan.ui.progress import checkpoints_in, output_folder
+from longspan.ui.progress import output_folder
 from longspan.ui.values import command_line, to_flags
 
 State = Literal["running", "stopping", "stopped", "finished", "failed"]

@@ -10,6 +10,7 @@ from gradio.components import Component
 from markupsafe import Markup
 
 from longspan.errors import Refused
+from longspan.files import user_path
 from longspan.ui.commands import Commands, Output, last_lines
 from longspan.ui.folders import keep_upload, new_folder
 from longspan.ui.language import say
@@ -117,7 +118,7 @@ class TryTab:
         words = _words("export", checkpoint, merge_lora=True, output_dir=folder)
         yield {self._exporting: notice("busy", say("Working…"))}
         output = self._commands.run(words)  # not streamed, so that it finishes even if the tab is closed
-        saved = say("Saved in {path}", path=Path(folder).expanduser().absolute())
+        saved = say("Saved in {path}", path=user_path(folder).absolute())
         yield {self._exporting: notice("error", output.error) if output.status else notice("good", saved)}
 
 
