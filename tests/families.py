@@ -16,7 +16,9 @@ MROPE = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0
 LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
 GEMMA_4 = {"num_hidden_layers": 5, "num_kv_shared_layers": 3, "global_head_dim": 16, "sliding_window": 5}
 GEMMA_4 |= {"layer_types": ["sliding_attention", "full_attention", *["sliding_attention"] * 2, "full_attention"]}
-GEMMA_4 |= {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 4, "final_logit_softcapping": 2.0}
+GEMMA_4 |= {"vocab_size_per_layer_input": VOCABULARY, "final_logit_softcapping": 2.0}
+# With narrow per-layer inputs, the stock model's own fp32 gradients are as far from fp64's as the tolerance allows.
+GEMMA_4 |= {"hidden_size_per_layer_input": 16}
 LATENT = {"q_lora_rank": 12, "kv_lora_rank": 10, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 6}
 LATENT |= {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4}
 GPT_2 = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "scale_attn_by_inverse_layer_idx": True}

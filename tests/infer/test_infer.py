@@ -58,11 +58,12 @@ def test_a_checkpoint_brings_its_rope_template_and_system_prompt(model_folder, t
     assert byte_tokenizer().convert_tokens_to_ids("<|im_start|>") in loaded.lm.generation_config.eos_token_id
 
 
-@pytest.mark.parametrize("options", [{"tuner_type": "full", "learning_rate": 1e-3}, {"tuner_type": "qlora"}])
-def test_both_engines_give_one_reply_from_any_checkpoint(train, options):
-    if "full" not in options.values():
+@pytest.mark.parametrize("tuner", ["full", "qlora"])
+def test_both_engines_give_one_reply_from_any_checkpoint(train, tuner):
+    if tuner == "qlora":
         pytest.importorskip("bitsandbytes")
-    tiled, stock = (infer(model=train(**options), prompt="How long?", engine=x, **GREEDY) for x in ("tiled", "stock"))
+    checkpoint = train(tuner_type=tuner, learning_rate=1e-3)  # larger steps teach the model to end its reply at once
+    tiled, stock = (infer(model=checkpoint, prompt="How long?", engine=x, **GREEDY) for x in ("tiled", "stock"))
     assert tiled["response"] == stock["response"] != ""
 
 
