@@ -120,7 +120,7 @@ def _plot(measurements: list[Measurement], setting: dict[str, Any], path: Path) 
     for system, (label, _) in SYSTEMS.items():
         points = [(m.length, m.peak_mib / 1024) for m in measurements if m.system == system and not m.failure]
         if points:
-            axes.plot(*zip(*points, strict=True), marker="o", label=label)
+            axes.plot(*zip(*points, strict=True), marker="o", label=label.replace("`", ""))
     memory = "resident" if setting["device"] == "cpu" else "allocated"
     axes.set(xlabel="Tokens per row", ylabel=f"Peak {memory} memory (GiB)", xticks=setting["lengths"], ylim=(0, None))
     axes.set_title(f"{Path(setting['shape']).name} shape, measured on {setting['hardware']}")
