@@ -12,7 +12,7 @@ from benchmarks.launch import run_ranks
 from benchmarks.rank_report import TARGET_LENGTH, make_table, missed_targets
 from benchmarks.rank_systems import BASELINE, SYSTEMS
 from benchmarks.report import Measurement, faults, write_results
-from benchmarks.run import HERE, WARM_UP_TOKENS, allocator, describe, jobs, make_parser, summarise
+from benchmarks.run import HERE, WARM_UP_TOKENS, allocator, describe, jobs, make_parser, medians, summarise
 from benchmarks.systems import Job
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
@@ -54,9 +54,10 @@ def measure(job: Job, length: int) -> Measurement:
 def main() -> int:
     arguments = parse_arguments()
     measurements = []
-    for job, length in jobs(arguments):
+    for job, length in jobs(arguments, arguments.rounds):
         measurements.append(measure(replace(job, ranks=1) if job.system == BASELINE else job, length))
         print(measurements[-1], flush=True)
+    measurements = medians(measurements)
     setting = describe(arguments, peers=("deepspeed", "axolotl-ringmaster")) | {"threads_per_rank": 1}
     table = make_table(measurements, arguments.ranks)
     write_results(measurements, setting, table, arguments.output_dir)

@@ -57,6 +57,7 @@ def make_parser(description: str, systems: Collection[str]) -> argparse.Argument
     parser.add_argument("--lengths", nargs="+", type=int, help="tokens per row")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="of the weights")
     parser.add_argument("--steps", type=int, help="timed steps per process, after one short warm-up step")
+    parser.add_argument("--rounds", type=int, default=1, help="run the systems in turn so often, and take the median")
     parser.add_argument("--labelled", type=float, default=1.0, help="the share of each row, at its end, with labels")
     parser.add_argument("--lora_rank", type=int, help="for every system")
     parser.add_argument("--tile_size", type=int, help="longspan's")
@@ -69,7 +70,6 @@ def make_parser(description: str, systems: Collection[str]) -> argparse.Argument
 
 def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     parser = make_parser(__doc__, SYSTEMS)
-    parser.add_argument("--rounds", type=int, default=1, help="run the systems in turn so often, and take the median")
     budget = ["longspan-2GiB"] * (parser.get_default("device") == "cpu")
     parser.set_defaults(systems=[*budget, "longspan", "alst", "stock", "trl"])
     return parser.parse_args(words)
@@ -103,8 +103,8 @@ def jobs(arguments: argparse.Namespace, rounds: int = 1) -> Iterator[tuple[Job, 
             pool.submit(save_random_model, shape, arguments.dtype, arguments.device, model).result()
         for length in arguments.lengths:
             write_rows(rows, [WARM_UP_TOKENS] + [length] * arguments.steps, vocabulary, arguments.labelled)
-            for system in arguments.systems * rounds:
-                yield Job(system, str(model), str(rows), scratch=f"{scratch}/{system}-{length}", **shared), length
+            for turn, system in enumerate(arguments.systems * rounds):
+                yield Job(system, str(model), str(rows), scratch=f"{scratch}/{turn}-{length}", **shared), length
 
 
 def allocator(job: Job) -> dict[str, str]:
@@ -142,11 +142,16 @@ def medians(measurements: list[Measurement]) -> list[Measurement]:
     rounds = defaultdict(list)
     for each in measurements:
         rounds[each.system, each.length].append(each)
-    return [
-        next((x for x in same if x.failure), None)
-        or same[0]._replace(seconds=statistics.median(x.seconds for x in same), peak_mib=max(x.peak_mib for x in same))
-        for same in rounds.values()
-    ]
+    return [next((x for x in same if x.failure), None) or _median(same) for same in rounds.values()]
+
+
+def _median(rounds: list[Measurement]) -> Measurement:
+    shares = [x.comm_share for x in rounds if x.comm_share is not None]
+    return rounds[0]._replace(
+        seconds=statistics.median(x.seconds for x in rounds),
+        peak_mib=max(x.peak_mib for x in rounds),
+        comm_share=statistics.median(shares) if shares else None,
+    )
 
 
 def describe(arguments: argparse.Namespace, peers: Collection[str] = ("deepspeed", "trl")) -> dict[str, Any]:
