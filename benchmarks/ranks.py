@@ -54,7 +54,7 @@ def measure(job: Job, length: int) -> Measurement:
 def main() -> int:
     arguments = parse_arguments()
     measurements = []
-    for job, length in jobs(arguments, arguments.rounds):
+    for job, length in jobs(arguments):
         measurements.append(measure(replace(job, ranks=1) if job.system == BASELINE else job, length))
         print(measurements[-1], flush=True)
     measurements = medians(measurements)

@@ -91,8 +91,8 @@ def write_rows(path: Path, lengths: list[int], vocabulary: int, labelled: float 
     path.write_text("".join(json.dumps({"input_ids": x, "labels": [-100] * n + x[n:]}) + "\n" for x, n in masked))
 
 
-def jobs(arguments: argparse.Namespace, rounds: int = 1) -> Iterator[tuple[Job, int]]:
-    """A job for each length and system, with that length. Its files last until the next one is asked for."""
+def jobs(arguments: argparse.Namespace) -> Iterator[tuple[Job, int]]:
+    """A job for each length, round and system, with that length. Its files last until the next one is asked for."""
     shape = Path(arguments.shape) if Path(arguments.shape).is_dir() else HERE / "shapes" / arguments.shape
     vocabulary = json.loads((shape / "config.json").read_text())["vocab_size"]
     shared = {name: value for name, value in vars(arguments).items() if name in Job.__dataclass_fields__}
@@ -103,7 +103,7 @@ def jobs(arguments: argparse.Namespace, rounds: int = 1) -> Iterator[tuple[Job, 
             pool.submit(save_random_model, shape, arguments.dtype, arguments.device, model).result()
         for length in arguments.lengths:
             write_rows(rows, [WARM_UP_TOKENS] + [length] * arguments.steps, vocabulary, arguments.labelled)
-            for turn, system in enumerate(arguments.systems * rounds):
+            for turn, system in enumerate(arguments.systems * arguments.rounds):
                 yield Job(system, str(model), str(rows), scratch=f"{scratch}/{turn}-{length}", **shared), length
 
 
@@ -173,7 +173,7 @@ def describe(arguments: argparse.Namespace, peers: Collection[str] = ("deepspeed
 def main() -> int:
     arguments = parse_arguments()
     measurements = []
-    for job, length in jobs(arguments, arguments.rounds):
+    for job, length in jobs(arguments):
         measurements.append(measure(job, length))
         print(measurements[-1], flush=True)
     measurements, setting = medians(measurements), describe(arguments)
