@@ -2,13 +2,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-install docs families gpu-check benchmark benchmark-short benchmark-answers benchmark-ranks
+.PHONY: demo test test-simulated-gpu lint test-install docs families gpu-check gpu-wheels benchmark benchmark-short benchmark-answers benchmark-ranks benchmark-counts
 
 demo: .venv/.has-dev
 	$(BIN)/python examples/demo.py
 
 test: .venv/.has-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -rfEs $(ARGS)
+
+test-simulated-gpu: .venv/.has-dev
+	OMP_NUM_THREADS=1 SIMULATED_GPUS=2 $(BIN)/python -m tests.simulated_gpu \
+		pytest -n 2 --dist worksteal -rfEs -m "cuda or simulated" $(ARGS)
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .
@@ -27,6 +31,15 @@ families: .venv/.has-dev
 gpu-check: .venv/.has-dev
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
+# For a GPU machine with no network: what gpu-check needs besides torch, transformers, PEFT and pytest.
+WHEELS_FOR ?= --python-version 3.12 --platform manylinux_2_24_x86_64 --platform manylinux2014_x86_64
+DOWNLOAD = $(PYTHON) -m pip download --quiet --constraint constraints.txt --only-binary :all: $(WHEELS_FOR) --dest wheels
+gpu-wheels:
+	rm -rf wheels
+	$(DOWNLOAD) pydantic
+	$(DOWNLOAD) --no-deps liger-kernel bitsandbytes
+	du -sh wheels
+
 benchmark: .venv/.has-bench
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
@@ -38,6 +51,9 @@ benchmark-answers: .venv/.has-bench
 
 benchmark-ranks: .venv/.has-bench
 	$(BIN)/python -m benchmarks.ranks $(ARGS)
+
+benchmark-counts: .venv/.has-dev
+	$(BIN)/python -m tests.simulated_gpu python -m benchmarks.counts $(ARGS)
 
 # data, infer, memory, scaling, shards
 benchmark-%: .venv/.has-dev

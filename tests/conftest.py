@@ -3,7 +3,10 @@ import torch
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
+from longspan.attention.select import choose_kernel
+from longspan.engine import liger_check
 from tests.helpers import DEVICES, byte_tokenizer, chat, tiny_model, write_jsonl
+from tests.simulated_gpu import is_simulated
 
 settings.register_profile("repeatable", deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 settings.load_profile("repeatable")
@@ -18,7 +21,35 @@ def token_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(params=DEVICES)
+def pytest_collection_modifyitems(config, items):
+    """Tests that need GPUs which are not here are left out. `make test-simulated-gpu` runs them."""
+
+    def can_run(item):
+        if item.get_closest_marker("simulated"):
+            return is_simulated()
+        marker = item.get_closest_marker("cuda")
+        return not marker or torch.cuda.device_count() >= max(marker.args, default=1)
+
+    config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
+    items[:] = filter(can_run, items)
+
+
+@pytest.fixture
+def card():
+    """The simulated card, as an H100 that no kernel has been checked on."""
+    from tests.simulated_gpu.card import card
+
+    def renew():
+        card.reset()
+        choose_kernel.cache_clear()
+        liger_check._find_fault.cache_clear()
+
+    renew()
+    yield card
+    renew()
+
+
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.cuda] if name == "cuda" else []) for name in DEVICES])
 def device(request):
     return torch.empty(0, device=request.param).device
 
