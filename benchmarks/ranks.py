@@ -12,8 +12,9 @@ from benchmarks.launch import run_ranks
 from benchmarks.rank_report import TARGET_LENGTH, make_table, missed_targets
 from benchmarks.rank_systems import BASELINE, SYSTEMS
 from benchmarks.report import Measurement, faults, write_results
-from benchmarks.run import HERE, WARM_UP_TOKENS, allocator, describe, jobs, make_parser, medians, summarise
+from benchmarks.run import HERE, WARM_UP_TOKENS, describe, jobs, make_parser, medians, summarise
 from benchmarks.systems import Job
+from longspan.cli import HUGE_PAGES
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
@@ -39,7 +40,8 @@ def measure(job: Job, length: int) -> Measurement:
     folder.mkdir(exist_ok=True)
     job.save(folder / "job.json")
     command = [sys.executable, "-m", "benchmarks.rank_systems", str(folder / "job.json")]
-    failed = run_ranks(command, job.ranks, ONE_THREAD | allocator(job), cwd=HERE.parent, logs=folder)
+    allocator = {HUGE_PAGES: "1"} if job.system.startswith("longspan") else {}  # as the command sets it
+    failed = run_ranks(command, job.ranks, ONE_THREAD | allocator, cwd=HERE.parent, logs=folder)
     # A rank that is ended while it writes leaves an empty file.
     results = [json.loads(text) for path in sorted(folder.glob("*.result")) if (text := path.read_text())]
     if not failed or any("failure" in result for result in results):
@@ -54,7 +56,7 @@ def measure(job: Job, length: int) -> Measurement:
 def main() -> int:
     arguments = parse_arguments()
     measurements = []
-    for job, length in jobs(arguments):
+    for job, length in jobs(arguments, WARM_UP_TOKENS):
         measurements.append(measure(replace(job, ranks=1) if job.system == BASELINE else job, length))
         print(measurements[-1], flush=True)
     measurements = medians(measurements)

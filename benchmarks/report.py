@@ -21,7 +21,8 @@ class Target(NamedTuple):
 
 TARGETS = [
     Target("longspan", "alst", 16384, 1, 1.15, 0.8),
-    Target("longspan-2GiB", "alst", 16384, 1, 1.35, 1),
+    Target("longspan-small", "alst", 16384, 1, 1.4, 1),
+    Target("longspan-8GiB", "alst", 16384, 1, 1.6),
     Target("longspan-auto", "plain", 512, 1, 1 / 1.05),
     *(Target("longspan-auto", peer, 16384, 0.05, 1) for peer in ("alst", "stock", "trl")),
 ]
@@ -36,6 +37,7 @@ class Measurement(NamedTuple):
     loss: float = 0.0
     failure: str | None = None
     comm_share: float | None = None
+    rounds: tuple[float, ...] = ()  # each one's seconds
 
 
 def problems(measurements: list[Measurement], setting: dict[str, Any]) -> list[str]:
@@ -104,6 +106,8 @@ def _table(measurements: list[Measurement]) -> str:
     ]
     for each in measurements:
         cells = [each.failure] if each.failure else [f"{each.seconds:.3g}", f"{each.peak_mib:,.0f}", f"{each.loss:.4f}"]
+        if len(each.rounds) > 1:
+            cells[0] += f" ({min(each.rounds):.3g} to {max(each.rounds):.3g})"
         ours = _ours(measurements, each.length)
         if ours and ours is not each and not each.failure:
             cells += [f"{each.seconds / ours.seconds:.2f}x", f"{ours.peak_mib / each.peak_mib:.2f}x"]

@@ -56,7 +56,7 @@ def make_parser(description: str, systems: Collection[str]) -> argparse.Argument
     parser.add_argument("--shape", help="a name under benchmarks/shapes, or a folder with a config.json")
     parser.add_argument("--lengths", nargs="+", type=int, help="tokens per row")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="of the weights")
-    parser.add_argument("--steps", type=int, help="timed steps per process, after one short warm-up step")
+    parser.add_argument("--steps", type=int, help="timed steps per process, after one warm-up step")
     parser.add_argument("--rounds", type=int, default=1, help="run the systems in turn so often, and take the median")
     parser.add_argument("--labelled", type=float, default=1.0, help="the share of each row, at its end, with labels")
     parser.add_argument("--lora_rank", type=int, help="for every system")
@@ -70,8 +70,8 @@ def make_parser(description: str, systems: Collection[str]) -> argparse.Argument
 
 def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     parser = make_parser(__doc__, SYSTEMS)
-    budget = ["longspan-2GiB"] * (parser.get_default("device") == "cpu")
-    parser.set_defaults(systems=[*budget, "longspan", "alst", "stock", "trl"])
+    ours = ["longspan-small", "longspan-8GiB"] if parser.get_default("device") == "cpu" else ["longspan-auto"]
+    parser.set_defaults(systems=[*ours, "alst", "stock", "trl"])
     return parser.parse_args(words)
 
 
@@ -91,8 +91,11 @@ def write_rows(path: Path, lengths: list[int], vocabulary: int, labelled: float 
     path.write_text("".join(json.dumps({"input_ids": x, "labels": [-100] * n + x[n:]}) + "\n" for x, n in masked))
 
 
-def jobs(arguments: argparse.Namespace) -> Iterator[tuple[Job, int]]:
-    """A job for each length, round and system, with that length. Its files last until the next one is asked for."""
+def jobs(arguments: argparse.Namespace, warm_up: int | None = None) -> Iterator[tuple[Job, int]]:
+    """A job for each length, round and system, with that length. Its files last until the next one is asked for.
+
+    The first row is as long as the others, unless `warm_up` gives its tokens.
+    """
     shape = Path(arguments.shape) if Path(arguments.shape).is_dir() else HERE / "shapes" / arguments.shape
     vocabulary = json.loads((shape / "config.json").read_text())["vocab_size"]
     shared = {name: value for name, value in vars(arguments).items() if name in Job.__dataclass_fields__}
@@ -102,21 +105,16 @@ def jobs(arguments: argparse.Namespace) -> Iterator[tuple[Job, int]]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             pool.submit(save_random_model, shape, arguments.dtype, arguments.device, model).result()
         for length in arguments.lengths:
-            write_rows(rows, [WARM_UP_TOKENS] + [length] * arguments.steps, vocabulary, arguments.labelled)
+            write_rows(rows, [warm_up or length] + [length] * arguments.steps, vocabulary, arguments.labelled)
             for turn, system in enumerate(arguments.systems * arguments.rounds):
                 yield Job(system, str(model), str(rows), scratch=f"{scratch}/{turn}-{length}", **shared), length
-
-
-def allocator(job: Job) -> dict[str, str]:
-    """What the `longspan` command sets for itself before it imports torch."""
-    return {HUGE_PAGES: "1"} if job.system.startswith("longspan") else {}
 
 
 def measure(job: Job, length: int) -> Measurement:
     path = Path(job.scratch).with_suffix(".json")
     job.save(path)
     command = [sys.executable, "-m", "benchmarks.systems", str(path)]
-    variables = os.environ | allocator(job)
+    variables = os.environ | {HUGE_PAGES: "1"}  # as the `longspan` command sets it before it imports torch
     process = subprocess.run(command, cwd=HERE.parent, env=variables, capture_output=True, text=True, check=False)
     if process.returncode:
         print(process.stderr[-2000:], file=sys.stderr)
@@ -150,6 +148,7 @@ def _median(rounds: list[Measurement]) -> Measurement:
     return rounds[0]._replace(
         seconds=statistics.median(x.seconds for x in rounds),
         peak_mib=max(x.peak_mib for x in rounds),
+        rounds=tuple(x.seconds for x in rounds),
         comm_share=statistics.median(shares) if shares else None,
     )
 

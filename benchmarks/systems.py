@@ -10,6 +10,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import pairwise
@@ -18,7 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from longspan.devices import is_out_of_memory, peak_memory
+from longspan.devices import is_out_of_memory, peak_memory, unfragmented
 
 LEARNING_RATE = 1e-5
 
@@ -27,7 +28,7 @@ LEARNING_RATE = 1e-5
 class Job:
     system: str
     model: str  # a folder
-    rows: str  # JSONL of input_ids; the first row is a short warm-up
+    rows: str  # JSONL of input_ids; the first row is a warm-up
     device: str
     dtype: str
     lora_rank: int
@@ -161,7 +162,9 @@ def trl(job: Job) -> list[Step]:
 SYSTEMS: dict[str, tuple[str, Callable[[Job], list[Step]]]] = {
     "longspan": ("longspan, tiles of fixed size", longspan_sft),
     "longspan-auto": ("longspan, defaults", longspan_auto),
+    "longspan-small": ("longspan, `--keep_layers 0`", partial(longspan_auto, keep_layers=0)),
     "longspan-2GiB": ("longspan, `--device_memory 2GiB`", partial(longspan_auto, device_memory="2GiB")),
+    "longspan-8GiB": ("longspan, `--device_memory 8GiB`", partial(longspan_auto, device_memory="8GiB")),
     "alst": ("DeepSpeed ALST", alst),
     "stock": ("transformers + PEFT", stock),
     "plain": ("transformers + PEFT, no checkpointing", partial(stock, checkpoints=False)),
@@ -172,7 +175,8 @@ SYSTEMS: dict[str, tuple[str, Callable[[Job], list[Step]]]] = {
 def _base_model(job: Job) -> torch.nn.Module:
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(job.model, dtype=job.dtype, attn_implementation="sdpa").to(job.device)
+    arguments = {"dtype": job.dtype, "attn_implementation": "sdpa", "use_kernels": False}
+    return AutoModelForCausalLM.from_pretrained(job.model, **arguments).to(job.device)
 
 
 def _lora(job: Job) -> Any:
@@ -238,7 +242,10 @@ def run_job(job: Job, system: Callable[[Job], list[Step]]) -> dict[str, Any]:
 
 def main(path: Path) -> None:
     job = Job(**json.loads(path.read_text()))
-    path.with_suffix(".result").write_text(json.dumps(run_job(job, SYSTEMS[job.system][1])))
+    # The peers get the allocator's settings that `sft` chooses for itself when it has the room.
+    with nullcontext() if job.system.startswith("longspan") else unfragmented(torch.device(job.device), frugal=False):
+        result = run_job(job, SYSTEMS[job.system][1])
+    path.with_suffix(".result").write_text(json.dumps(result))
 
 
 if __name__ == "__main__":

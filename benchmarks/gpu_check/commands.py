@@ -1,0 +1,67 @@
+"""The real commands on a tiny model: `sft` with its defaults, the same run resumed half way, and `infer`."""
+
+import io
+import json
+import sys
+import tempfile
+from contextlib import redirect_stdout
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from benchmarks.gpu_check import FAILED, INCOMPLETE, PASSED
+from benchmarks.gpu_check.model import SHAPES
+from longspan import cli
+from tests.helpers import byte_tokenizer, chat, read_log, write_jsonl
+
+STEPS, QUESTION, ANSWER = 12, "Clause. " * 150 + "Well?", "Yes."
+
+
+def command(*words: object) -> str:
+    """What it prints. Its errors go to stderr."""
+    with redirect_stdout(io.StringIO()) as printed:
+        status = cli.main([str(word) for word in words])
+    if status:
+        raise SystemExit(f"{printed.getvalue()}\n`longspan {words[0]}` exited with status {status}.")
+    return printed.getvalue()
+
+
+def check(folder: Path, tuner: str) -> bool:
+    whole, resumed = folder / tuner, folder / f"{tuner}-resumed"
+    flags = {"model": folder / "model", "dataset": folder / "rows.jsonl", "output_dir": whole, "tuner_type": tuner}
+    flags |= {"max_steps": STEPS, "save_steps": STEPS // 2, "logging_steps": 1, "gradient_accumulation_steps": 1}
+    flags |= {"modules_to_save": "lm_head", "learning_rate": 0.02, "tile_size": 1024, "add_version": False}
+    command("sft", *(f"--{name}={value}" for name, value in flags.items()))
+    half = whole / f"checkpoint-{STEPS // 2}"
+    command("sft", "--resume_from_checkpoint", half, "--output_dir", resumed, "--add_version", False)
+    asking = "--prompt", QUESTION, "--max_new_tokens", 8
+    reply = command("infer", "--adapters", resumed / f"checkpoint-{STEPS}", *asking).strip()
+
+    losses, again = ([line["loss"] for line in read_log(run)] for run in (whole, resumed))
+    # CUDA's attention adds in no fixed order, so a resumed run is close and not equal.
+    drift = max(abs(x - y) for x, y in zip(losses[STEPS // 2 :], again[-STEPS // 2 :], strict=True))
+    passes = losses[-1] < losses[0] / 4 and drift < 0.02 and reply == ANSWER
+    cells = f"{losses[0]:.3f} to {losses[-1]:.3f}", f"{drift:.1e}", json.dumps(reply), "yes" if passes else "NO"
+    print(f"| {tuner} | {' | '.join(cells)} |")
+    return passes
+
+
+def main() -> int:
+    tuners = ["lora", "qlora"] if find_spec("bitsandbytes") else ["lora"]
+    print(f"| Tuner | Loss | Resumed loss differs by | Reply (taught: {ANSWER}) | Passes |\n|---|--:|--:|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        torch.manual_seed(0)
+        AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(SHAPES / "tiny")).save_pretrained(folder / "model")
+        byte_tokenizer().save_pretrained(folder / "model")
+        write_jsonl(folder / "rows.jsonl", [chat(QUESTION, ANSWER)])
+        passes = [check(folder, tuner) for tuner in tuners]
+    if "qlora" not in tuners:
+        print("\nQLoRA did not run: bitsandbytes is missing.")
+    return FAILED if not all(passes) else PASSED if "qlora" in tuners else INCOMPLETE
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,99 @@
+"""Half-precision gradients of two layers, with the default kernels, against the stock model's in fp32."""
+
+import copy
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import longspan
+from benchmarks.gpu_check import FAILED, PASSED
+from benchmarks.gpu_check.machine import DEVICE, DTYPE, TILE
+from benchmarks.gpu_check.model import build, kernel_faults, random_row
+from longspan.attention.select import Heads, choose_kernel
+from longspan.engine.anatomy import sizes_of
+from longspan.engine.liger_check import choose_liger
+
+ROWS = {"round": [2 * TILE], "ragged": [2 * TILE + TILE * 7 // 8], "packed": [TILE // 5, TILE * 9 // 4, 3, TILE // 3]}
+SETTINGS = {"recomputed": {"keep_layers": 0}, "kept": {"keep_layers": 2}, "offloaded": {"offload": "cpu"}}
+# Against the stock model's own distance from fp32 in this dtype: of all gradients together, and of any one tensor.
+MOST, MOST_OF_ONE = 1.5, 2.0
+SCALE = 1024.0  # which keeps fp16 gradients in range
+
+Gradients = dict[str, Tensor]
+
+
+def stock_gradients(model: Any, rows: Sequence[Tensor]) -> Gradients:
+    count = sum(row.numel() - 1 for row in rows)
+    for row in rows:
+        (model(input_ids=row, labels=row, num_items_in_batch=count, use_cache=False).loss * SCALE).backward()
+    return _taken(model)
+
+
+def tiled_gradients(model: Any, rows: Sequence[Tensor], **settings: Any) -> Gradients:
+    ids = torch.cat(list(rows), 1)
+    positions = torch.cat([torch.arange(row.numel(), device=DEVICE) for row in rows]).unsqueeze(0)
+    longspan.prepare(model, tile_size=TILE, **settings)
+    (model(input_ids=ids, labels=ids.where(positions > 0, -100), position_ids=positions).loss * SCALE).backward()
+    return _taken(longspan.unprepare(model))
+
+
+def _taken(model: Any) -> Gradients:
+    found = {name: x.grad.double() for name, x in model.named_parameters() if x.requires_grad}
+    model.zero_grad()
+    return found
+
+
+def compare(model: Any, exact: Any, case: str) -> bool:
+    rows = [random_row(model, length) for length in ROWS[case]]
+    wanted = stock_gradients(exact, rows)
+    norm = torch.stack([x.norm() for x in wanted.values()]).norm()
+
+    def errors(found: Gradients) -> Tensor:
+        return torch.stack([(found[name] - x).norm() for name, x in wanted.items()]) / norm
+
+    theirs, passes = errors(stock_gradients(model, rows)), True
+    for name, settings in SETTINGS.items():
+        ours = errors(tiled_gradients(model, rows, **settings))
+        worst = (ours / theirs).max()
+        is_close = bool(ours.norm() <= MOST * theirs.norm() and worst <= MOST_OF_ONE)
+        cells = " + ".join(map(str, ROWS[case])), name, f"{ours.norm():.1e}", f"{theirs.norm():.1e}", f"{worst:.2f}"
+        print(f"| {case} | {' | '.join(cells)} | {'yes' if is_close else 'NO'} |")
+        passes &= is_close
+    return passes
+
+
+def main() -> int:
+    # With 7B's vocabulary the stock model's fp32 logits alone would fill a 24 GB card.
+    model = build(num_hidden_layers=2, layer_types=["full_attention"] * 2, vocab_size=4 * TILE)
+    exact = copy.deepcopy(model).float()
+    exact.set_attn_implementation(_ungrouped_sdpa())
+    exact.gradient_checkpointing_enable({"use_reentrant": False})
+    with kernel_faults() as faults:
+        kernel, reason = choose_kernel("auto", Heads(DEVICE, DTYPE, *sizes_of(model.config)[:3]))
+        liger = choose_liger(None, model.config, DEVICE, DTYPE)
+        print(f"Attention: {kernel.name} ({reason}). Liger: {'on' if liger.is_on else 'off'} ({liger.reason}).\n")
+        print(f"Errors in {DTYPE}, relative to the stock model's gradients in fp32.\n")
+        print("| Row | Tokens | Activations | longspan | Stock | Worst tensor, over stock's | Passes |")
+        print("|---|---|---|--:|--:|--:|---|")
+        passes = [compare(model, exact, case) for case in ROWS]
+    return PASSED if all(passes) and not faults else FAILED
+
+
+def _ungrouped_sdpa() -> str:
+    """In fp32 no fused CUDA kernel takes grouped heads, and transformers' SDPA would hold all scores."""
+    from transformers import AttentionInterface
+
+    def attend(_: Any, q: Tensor, k: Tensor, v: Tensor, *__: Any, scaling: float, **___: Any) -> tuple[Tensor, None]:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scaling)
+        return out.transpose(1, 2).contiguous(), None
+
+    AttentionInterface.register("ungrouped", attend)
+    return "ungrouped"
+
+
+if __name__ == "__main__":
+    sys.exit(main())
