@@ -173,7 +173,8 @@ def read_log(folder, key="loss"):
 
 
 def stock_model(folder, **arguments):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **arguments)
+    usual = {"dtype": torch.float32, "attn_implementation": "eager", "use_kernels": False}
+    return AutoModelForCausalLM.from_pretrained(folder, **usual | arguments)
 
 
 def rows_of(options):

@@ -21,6 +21,9 @@ _CGROUPS = {
     "memory": (Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes", ("total_rss", "total_shmem")),
 }
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_EXPANDABLE = "expandable_segments"
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING")
+_GPU_FULL = re.compile(r"(CUDA|Cuda|HIP).*out of memory|CU(BLAS|DNN|SOLVER)_STATUS_\w*ALLOC(ATION)?_FAILED")
 
 
 def free_memory(device: torch.device) -> int:
@@ -71,19 +74,42 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`tensor` on `device`. An ordinary copy from the host would wait for all work that is queued there."""
+    return tensor.to(device, non_blocking=tensor.is_cpu)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    on_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return on_host or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_host_full(error) or is_gpu_full(error)
+
+
+def is_host_full(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error))
+
+
+def is_gpu_full(error: BaseException) -> bool:
+    """Only PyTorch's allocator raises OutOfMemoryError. The driver and the libraries that allocate for themselves
+    report it in words.
+    """
+    is_reported = isinstance(error, RuntimeError) and bool(_GPU_FULL.search(str(error)))
+    return is_reported or isinstance(error, torch.OutOfMemoryError)
 
 
 @contextmanager
 def unfragmented(device: torch.device, frugal: bool = True) -> Iterator[None]:
-    """On a CPU under glibc, a `frugal` run gives each large tensor its own mapping, which freeing it returns.
+    """Set the device's allocator so that freed memory can be used again for a tensor of another size."""
+    with _expandable_segments(device) if device.type == "cuda" else _mapped_tensors(frugal):
+        yield
+
+
+@contextmanager
+def _mapped_tensors(frugal: bool) -> Iterator[None]:
+    """Under glibc, a `frugal` run gives each large tensor its own mapping, which freeing it returns.
 
     Otherwise tensors of up to 32 MiB share the heap. Its holes stay resident, but reusing one costs no page faults.
     The setting is the whole process's, so it ends with the values that glibc reaches by itself.
     """
-    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+    if platform.libc_ver()[0] != "glibc":
         yield
         return
     mallopt = ctypes.CDLL(None).mallopt
@@ -93,3 +119,33 @@ def unfragmented(device: torch.device, frugal: bool = True) -> Iterator[None]:
         yield
     finally:
         mallopt(_M_MMAP_THRESHOLD, 2**25)
+
+
+@contextmanager
+def _expandable_segments(device: torch.device) -> Iterator[None]:
+    """Without them, gigabytes that rows of other lengths have freed stay reserved in pieces that are too small.
+
+    They need the driver's virtual memory, which virtual GPUs lack and which under WSL2 fails only after a while.
+    """
+    is_supported = sys.platform == "linux" and "microsoft" not in platform.release().lower() and not torch.version.hip
+    if not is_supported or _is_allocator_configured():
+        yield
+        return
+    torch.cuda.empty_cache()
+    torch._C._accelerator_setAllocatorSettings(f"{_EXPANDABLE}:True")
+    try:
+        torch.zeros(2**22, device=device)
+        torch.cuda.synchronize(device)
+    except RuntimeError:
+        torch._C._accelerator_setAllocatorSettings(f"{_EXPANDABLE}:False")
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings(f"{_EXPANDABLE}:False")
+
+
+def _is_allocator_configured() -> bool:
+    # torch 2.11 does not tell what a program has set.
+    in_program = getattr(torch._C, "_accelerator_getAllocatorSettings", str)() not in ("", f"{_EXPANDABLE}:False")
+    in_environment = any(os.environ.get(name) for name in _ALLOCATOR_VARIABLES)
+    return in_program or in_environment or torch.cuda.get_allocator_backend() != "native"

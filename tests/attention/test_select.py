@@ -89,3 +89,17 @@ def test_auto_takes_the_fastest_that_is_right():
     with short, mock.patch.object(time, "perf_counter", lambda: clock[0]), pytest.warns(UserWarning, match="faulty"):
         kernel, reason = fastest_correct([Slow(), WrongForward(), CpuKernel()], HEADS)
     assert kernel.name == "cpu-flash" and "the fastest of slow" in reason
+
+
+@pytest.mark.parametrize("fault", ["differs", "failed"])
+def test_a_kernel_that_goes_wrong_only_on_the_timed_tile_is_passed_over(fault):
+    class WrongWhenLarge(CpuKernel):
+        name = "faulty"
+
+        def forward(self, q, *args):
+            out, lse = super().forward(q, *args)
+            assert len(q) != 200 or fault == "differs"
+            return out * (1.05 if len(q) == 200 else 1), lse
+
+    with mock.patch("longspan.attention.select._TIMED_TOKENS", 200), pytest.warns(UserWarning, match=f"{fault}.*200"):
+        assert fastest_correct([WrongWhenLarge(), CpuKernel()], HEADS).kernel.name == "cpu-flash"

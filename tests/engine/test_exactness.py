@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import longspan
 from tests.helpers import (
@@ -19,6 +19,7 @@ from tests.helpers import (
     random_ids,
     reference,
     step,
+    stock_model,
     tiled,
     tiny_model,
     with_lora,
@@ -73,8 +74,8 @@ def with_head_bias(model):
     return model
 
 
-def training_only(*parts):
-    model = tiny_model()
+def training_only(*parts, lora=None):
+    model = tiny_model(lora=lora)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(any(part in name for part in parts))
     return model
@@ -109,6 +110,7 @@ def with_rope(rope_type, **parameters):
     return tiny_model("llama", max_position_embeddings=8, rope_parameters=rope)
 
 
+LORA_PARTS = ("base_layer", "lora_A.default", "lora_B.default", "lora_dropout.default")
 ORIGINAL = {"original_max_position_embeddings": 7}
 VARIANTS = {
     "tied head": lambda: tiny_model("llama", tie_word_embeddings=True),
@@ -126,11 +128,12 @@ VARIANTS = {
     "DoRA": lambda: tiny_model(lora={"use_dora": True}),
     "rsLoRA with biases": lambda: tiny_model(lora={"use_rslora": True, "bias": "all"}),
     "LoRA with its own bias": lambda: tiny_model(lora={"lora_bias": True, "target_modules": ["q_proj", "v_proj"]}),
+    "LoRA with a frozen A": lambda: training_only("lora_B", lora={}),
     "two adapters": lambda: with_two_adapters(tiny_model(lora={})),
     "MLP biases": lambda: tiny_model("llama", mlp_bias=True),
     **{
         f"hook on {path}": lambda path=path: with_hook(tiny_model(lora={}), path)
-        for path in ("layers.0", "mlp", "down_proj", "down_proj.base_layer", "down_proj.lora_B.default")
+        for path in ("layers.0", "mlp", "down_proj", *(f"down_proj.{part}" for part in LORA_PARTS))
     },
     "input gradients on": lambda: with_input_gradients(tiny_model(lora={})),
     "checkpointing on": lambda: with_checkpointing(tiny_model(lora={})),
@@ -216,28 +219,27 @@ def test_evaluation_loss_and_correct_tokens(device):
 
 
 @pytest.mark.parametrize("keep", [True, False])
-def test_lora_dropout_matches_the_stock_model_under_the_same_masks(device, keep):
+def test_lora_dropout_matches_the_stock_model_under_the_same_masks(device, keep, monkeypatch):
     model, ids = tiny_model(lora={"lora_dropout": 0.3}, device=device), random_ids(17, device=device)
-    prepared, masks = tiled(model, 5, keep_attention=keep), {}
+    prepared, draw, masks = tiled(model, 5, keep_attention=keep), torch.native_dropout, []
 
-    def dropouts(each):
-        return [(name, module) for name, module in each.named_modules() if isinstance(module, torch.nn.Dropout)]
+    def recorded(*arguments):
+        dropped, mask = draw(*arguments)
+        masks.append(mask)
+        return dropped, mask
 
-    hooks = [
-        module.register_forward_hook(
-            lambda _, __, out, name=name: masks.setdefault(name, []).append(out.flatten(0, -2) != 0)
-        )
-        for name, module in dropouts(prepared)
-    ]
-    loss = prepared(input_ids=ids[None], labels=ids[None]).loss
-    for hook in hooks:
-        hook.remove()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "native_dropout", recorded)
+        loss = prepared(input_ids=ids[None], labels=ids[None]).loss
     state = torch.get_rng_state()
     loss.backward()
     assert torch.equal(state, torch.get_rng_state())
-    assert not any(torch.equal(*tiles[:2]) for tiles in masks.values())
-    for name, module in dropouts(model):
-        module.register_forward_hook(lambda _, args, __, name=name: args[0] * torch.cat(masks[name]) / 0.7)
+    assert len(masks) == 2 * 4 * 7 and not torch.equal(masks[0], masks[7])  # by layer, tile and adapter
+    dropouts = [module for module in model.modules() if isinstance(module, torch.nn.Dropout)]
+    for number, module in enumerate(dropouts):
+        layer, adapter = divmod(number, 7)
+        mask = torch.cat(masks[28 * layer : 28 * (layer + 1)][adapter::7])
+        module.register_forward_hook(lambda _, args, __, mask=mask: args[0] * mask / 0.7)
     assert_match((loss.item(), gradients(prepared)), reference(model, [(ids, ids)]))
 
 
@@ -267,7 +269,7 @@ def test_attention_dropout_matches_the_stock_model_under_the_same_masks(device, 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 def test_real_weights(device, lora):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32, attn_implementation="eager")
+    model = stock_model(SMOLLM)
     model = (with_lora(model, spread=0.01) if lora else model).to(device).train()
     text = " ".join(f"Clause {number}: the tenant pays {number * 37} on the third." for number in range(14))
     ids = torch.tensor(AutoTokenizer.from_pretrained(SMOLLM)(text).input_ids, device=device)

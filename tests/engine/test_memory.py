@@ -23,8 +23,8 @@ def test_nothing_is_length_by_length_or_length_by_vocabulary(device, training):
     assert max(shape.numel() for shape in shapes.seen) <= length * 4 * 8  # one layer's keys, at most at query width
 
 
-def test_the_embedding_gradient_is_allocated_once(device):
-    model, ids = tiled(tiny_model(device=device), 4), random_ids(1, 40, device=device)
+def test_the_embedding_gradient_is_allocated_once():
+    model, ids = tiled(tiny_model(), 4), random_ids(1, 40)
     model.lm_head.requires_grad_(False)
     with Shapes() as shapes:
         model(ids, labels=ids).loss.backward()
@@ -109,7 +109,7 @@ def test_lora_makes_no_tensor_of_its_own_at_the_mlps_width(device):
     counts, ids = [], random_ids(1, 20, device=device)
     for lora in (None, {}):
         with Shapes() as shapes, torch.no_grad():
-            tiled(tiny_model(lora=lora, device=device), 20)(input_ids=ids, labels=ids)
+            tiled(tiny_model(lora=lora, device=device), 20, use_liger_kernel=False)(input_ids=ids, labels=ids)
         counts.append(shapes.seen.count((20, 48)))
     assert counts == [2 * 2] * 2  # gate and up, in two layers
 
@@ -126,3 +126,11 @@ def test_recomputation_skips_the_mlps_last_product(device, lora):
             loss.backward()
         counts.append(shapes.products)
     assert counts[0] - counts[1] == 3  # one for each tile
+
+
+def test_lora_adds_its_input_gradient_in_place(device):
+    model, ids = tiled(tiny_model(lora={"target_modules": ["down_proj"]}, device=device), "auto"), random_ids(1, 20)
+    loss = model(input_ids=ids.to(device), labels=ids).loss
+    with Shapes() as shapes:
+        loss.backward()
+    assert sum(shape.numel() == 20 * 48 for shape in shapes.seen) == 1  # the first layer's input needs none

@@ -1,13 +1,16 @@
 """Tiled prefill and the paged cache, against stock `generate`."""
 
+import copy
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from longspan.attention import blockwise
 from longspan.engine import memory
 from longspan.engine.copier import copier_for
+from longspan.engine.parked import park
 from longspan.engine.reader import Reader
 from longspan.engine.settings import Settings
 from longspan.engine.store import Shelves
@@ -132,3 +135,29 @@ def test_nothing_grows_with_the_prompt_and_a_window_forgets():
     assert max(size for shape in shapes.seen for size in shape if size != 97) <= 48  # the MLP's width
     assert {shape.numel() for shape in shapes.seen if 97 in shape} == {97}
     assert len(reader._memory._store._entries) <= 2 * 3
+
+
+@pytest.mark.parametrize(("room", "calls"), [(1e9, 2), (10 * 1024, 15)], ids=["fits", "spills"])
+def test_a_new_token_meets_all_keys_on_the_device_in_one_call(device, room, calls):
+    model = family_model("llama", device=device)
+    reader = reader_of(model, 6, Shelves(room, 1e9))
+    ids = assert_as_stock(model, reader, random_ids(70).tolist())
+    with reader.running(), mock.patch.object(blockwise, "_one_token", side_effect=blockwise._one_token) as kernel:
+        reader.step(ids[-1])
+    assert kernel.call_count == calls  # of two layers, with ten pages each
+    for length in (60, 30, 5):  # back into the pages, and into the front
+        assert_as_stock(model, reader, [*ids[:length], *random_ids(25, seed=length).tolist()])
+        assert reader.reused >= length
+
+
+@pytest.mark.parametrize("layers", [1, 2, 3])
+def test_parked_weights_go_back_when_the_last_layer_is_left_early(device, layers):
+    model, copier = family_model("llama", device=device, num_hidden_layers=layers), copier_for(device)
+    parked = copy.deepcopy(model).eval()
+    park(layers := list(parked.requires_grad_(False).model.layers), copier)
+    homes = [x.data_ptr() for x in parked.parameters()]
+    reader = Reader(parked, Settings(5, False), copier, parked=layers)
+    assert_as_stock(model.eval(), reader, random_ids(23).tolist())
+    with reader.running():
+        reader.read(random_ids(23, seed=1).tolist())
+        assert [x.data_ptr() for x in parked.parameters()] == homes

@@ -108,3 +108,16 @@ def test_a_call_of_one_tile_recomputes_nothing_unless_it_is_asked_to_save_memory
         found = step(tiled(copy.deepcopy(model), "auto", **settings), input_ids=ids[None], labels=ids[None])
     assert_match(found, reference(model, [(ids, ids)]))
     assert run.call_count == runs
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("settings", [{}, {"keep_layers": 1}, {"offload": "cpu", "offload_weights": True}], ids=str)
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_moe"])
+def test_with_its_labels_on_the_host_a_whole_call_never_waits_not_even_for_a_copy(card, family, settings):
+    model = tiled(family_model(family, True, "cuda").bfloat16(), 8, **settings)
+    batch = batch_of([(ids := random_ids(length, seed=length), ids) for length in (25, 14)], "packed")
+    batch["input_ids"] = batch["input_ids"].cuda()
+    model(**batch).loss.backward()  # the kernels' self-checks wait, once
+    before = card.waits
+    model(**batch, num_items_in_batch=100).loss.backward()
+    assert card.waits == before

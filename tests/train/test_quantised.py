@@ -1,17 +1,23 @@
 """QLoRA, 8-bit AdamW and GaLore, run for real."""
 
+from contextlib import ExitStack
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from peft import PeftModel, prepare_model_for_kbit_training
 from safetensors.torch import load_file
 from transformers import BitsAndBytesConfig
 
 import longspan
 from longspan import Refused
+from longspan.engine.quantised import bits_of
 from longspan.engine.trace import Subject, footprint
 from longspan.models.quantise import packed_size
 from longspan.options.schema import SftOptions
+from longspan.swap import swapped
 from tests.engine.test_offload import with_a_host
 from tests.helpers import (
     assert_match,
@@ -65,10 +71,13 @@ def adapted(folder, kind, device, **lora):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("lora", [{}, {"target_modules": ["v_proj"]}, {"use_dora": True}], ids=str)
 def test_gradients_match_stock_peft_on_the_same_quantised_weights(device, wide_folder, kind, lora):
-    if kind == "int8" and device.type != "cpu":
-        pytest.skip("on a GPU the stock layer also rounds its input")
     model, ids = adapted(wide_folder, kind, device, **lora), random_ids(23, device=device)
-    want = reference(model, [(ids, ids)])
+    with ExitStack() as stack:
+        # On a GPU the stock 8-bit layer also rounds its input. The reference there is the product with its weights.
+        for linear in (x for x in model.modules() if bits_of(x) == 8 and device.type == "cuda"):
+            weight = linear.weight.data * (linear.weight.SCB[:, None] / 127)
+            stack.enter_context(swapped(linear, "forward", partial(F.linear, weight=weight, bias=linear.bias)))
+        want = reference(model, [(ids, ids)])
     assert want[0] != pytest.approx(reference(with_lora(stock_model(wide_folder)).to(device), [(ids, ids)])[0])
     assert_match(step(longspan.prepare(model, 5, "disk"), input_ids=ids[None], labels=ids[None]), want)
 

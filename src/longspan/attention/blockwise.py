@@ -8,7 +8,7 @@ import sys
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, auto
-from itertools import pairwise, product
+from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
 import torch
@@ -162,29 +162,41 @@ def _blocks(
 
     Every query sees at least one key of every block that it meets, so no LSE is ever that of an empty row.
     """
-    size = kernel.block_size
-    in_runs = kernel.takes_runs and (window <= size if window else len(spans) > 1)
+    rows = accumulate((span.stop - span.start for span in spans), initial=0)
+    first_rows, joined = dict(zip(spans, rows, strict=False)), _joined(spans, kernel, window)
     for number, page in enumerate(pages):
-        has_run, row = in_runs and not number, 0
-        if has_run:
-            yield from _runs(page, spans, window)
-        for span in spans if not (has_run and window) else ():
-            keys = range(page.start, span.start if has_run else page.start + len(page.k))
-            for top, bottom, left, right, shape in _cut(span, keys, size, window or sys.maxsize):
-                rows = slice(row + top - span.start, row + bottom - span.start)
-                yield page, rows, slice(left - page.start, right - page.start), shape
-            row += span.stop - span.start
+        in_runs = set() if number else set(joined)
+        if in_runs:
+            yield from _runs(page, joined, first_rows, window)
+        for span, row in first_rows.items():
+            if span in in_runs and window:
+                continue
+            keys = range(page.start, span.start if span in in_runs else page.start + len(page.k))
+            for top, bottom, left, right, shape in _cut(span, keys, kernel, window or sys.maxsize):
+                queries = slice(row + top - span.start, row + bottom - span.start)
+                yield page, queries, slice(left - page.start, right - page.start), shape
 
 
-def _cut(span: Span, keys: range, size: int, reach: int) -> Iterator[_Block]:
+def _joined(spans: Sequence[Span], kernel: Kernel, window: int | None) -> Sequence[Span]:
+    """The spans whose diagonals the kernel takes several at a time."""
+    if not kernel.takes_runs:
+        return []
+    if window:
+        return spans if window <= kernel.block_size else []
+    short = [span for span in spans if not kernel.wants_alone(span.stop - span.start)]
+    return short if len(short) > 1 else []
+
+
+def _cut(span: Span, keys: range, kernel: Kernel, reach: int) -> Iterator[_Block]:
     """The blocks in which a span meets `keys`, which end before it or hold all of it."""
     earliest = max(span.origin, keys.start)
-    for start in range(span.start, span.stop, min(size, reach)):
-        stop, last = min(start + min(size, reach), span.stop), min(start, keys.stop)
+    sizes = kernel.query_blocks(span.stop - span.start, min(kernel.block_size, reach))
+    for start, stop in pairwise(accumulate(sizes, initial=span.start)):
         if start < keys.stop:
             yield start, stop, start, stop, _Shape.DIAGONAL
-        for past in range(max(earliest, stop - reach), last, size):
-            yield start, stop, past, min(past + size, last), _Shape.FULL
+        past = range(max(earliest, stop - reach), min(start, keys.stop))
+        for left, right in pairwise(accumulate(kernel.key_blocks(len(past), stop - start), initial=past.start)):
+            yield start, stop, left, right, _Shape.FULL
         low, high = max(earliest, start + 1 - reach), min(stop - reach, keys.stop)
         if low < high:
             if start < low + reach - 1:
@@ -192,14 +204,14 @@ def _cut(span: Span, keys: range, size: int, reach: int) -> Iterator[_Block]:
             yield low + reach - 1, high + reach - 1, low, high, _Shape.EDGE
 
 
-def _runs(page: Page, spans: Sequence[Span], window: int | None) -> Iterator[tuple[Page, slice, slice, Runs]]:
+def _runs(
+    page: Page, spans: Sequence[Span], first_rows: dict[Span, int], window: int | None
+) -> Iterator[tuple[Page, slice, slice, Runs]]:
     """One call for the diagonals of documents that follow each other, with all of a window that is in this page."""
     breaks = [at for at, span in enumerate(spans) if not at or not spans[at - 1].stop == span.origin == span.start]
-    row = 0
     for group in (spans[slice(*edges)] for edges in pairwise([*breaks, len(spans)])):
-        (origin, start, _), stop = group[0], group[-1].stop
+        (origin, start, _), stop, row = group[0], group[-1].stop, first_rows[group[0]]
         first = max(origin, page.start, start + 1 - (window or 1))
         queries, keys = ((0, *(span.stop - base for span in group)) for base in (start, first))
         runs = Runs(queries, keys, window)
         yield page, slice(row, row + stop - start), slice(first - page.start, stop - page.start), runs
-        row += stop - start

@@ -16,6 +16,8 @@ from torch.nn.functional import pad
 
 from longspan.attention.kernel import Causal, Kernel, Runs, from_batched, sum_dtype, to_batched
 from longspan.attention.plain import PlainKernel
+from longspan.attention.round import RoundShapes as RoundShapes
+from longspan.devices import upload
 
 aten = torch.ops.aten
 
@@ -125,25 +127,6 @@ class CudnnKernel(Kernel):
         return from_batched(dq), from_batched(dk), from_batched(dv)
 
 
-class RoundShapes(Kernel):
-    """cuDNN for the few round shapes that make up most of a long row, and another kernel for all that vary."""
-
-    def __init__(self, cudnn: Kernel, other: Kernel) -> None:
-        self._cudnn, self._other = cudnn, other
-        self.name, self.takes_runs = f"{cudnn.name} + {other.name}", other.takes_runs
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: Causal, scale: float) -> tuple[Tensor, Tensor]:
-        return self._for(q, k, causal).forward(q, k, v, causal, scale)
-
-    def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: Causal, scale: float
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        return self._for(q, k, causal).backward(grad, q, k, v, out, lse, causal, scale)
-
-    def _for(self, q: Tensor, k: Tensor, causal: Causal) -> Kernel:
-        return self._other if len(q) % 1024 or len(k) % 1024 or isinstance(causal, Runs) else self._cudnn
-
-
 class EfficientKernel(Kernel):
     """The memory-efficient kernel: also fp32 and older cards. It has no grouped K/V before torch 2.14."""
 
@@ -177,15 +160,11 @@ def _flash_arguments(
     """The tensors; the edges, longest lengths, dropout and causality; and the window."""
     if not isinstance(causal, Runs):
         return [x.unsqueeze(0) for x in tensors], (None, None, queries, keys, 0.0, causal), {}
-    edges = [_on_device(each, tensors[0].device) for each in (causal.queries, causal.keys)]
+    device = tensors[0].device
+    edges = [upload(torch.tensor(x, dtype=torch.int32, device="cpu"), device) for x in (causal.queries, causal.keys)]
     longest = [max(stop - start for start, stop in pairwise(each)) for each in (causal.queries, causal.keys)]
     window = {"window_size_left": causal.window - 1, "window_size_right": 0} if causal.window else {}
     return tensors, (*edges, *longest, 0.0, True), window
-
-
-def _on_device(edges: tuple[int, ...], device: torch.device) -> Tensor:
-    """A blocking copy would wait for all work on the device."""
-    return torch.tensor(edges, dtype=torch.int32, device="cpu").to(device, non_blocking=True)
 
 
 def _params(q: Tensor, k: Tensor, v: Tensor) -> cuda.SDPAParams:

@@ -37,6 +37,18 @@ class Kernel(ABC):
         """Whether the kernel claims to run this device, dtype and head shape."""
         return True
 
+    def query_blocks(self, count: int, most: int) -> list[int]:
+        """The sizes, up to `most`, into which a document's `count` queries are cut."""
+        return _cut_into(count, most)
+
+    def key_blocks(self, count: int, queries: int) -> list[int]:
+        """The sizes into which `count` earlier keys are cut, for a block of `queries`."""
+        return _cut_into(count, self.block_size)
+
+    def wants_alone(self, queries: int) -> bool:
+        """Whether a packed document with so many queries gets calls of its own, and not a part of `Runs`."""
+        return False
+
     @abstractmethod
     def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: Causal, scale: float) -> tuple[Tensor, Tensor]:
         """The output and LSE over this block alone."""
@@ -46,6 +58,10 @@ class Kernel(ABC):
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: Causal, scale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         """This block's share of dQ, and its dK and dV, given the output and LSE over *all* blocks."""
+
+
+def _cut_into(count: int, size: int) -> list[int]:
+    return [min(size, count - start) for start in range(0, count, size)]
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -1,16 +1,18 @@
 """Choose a kernel, and trust it only after it has matched plain maths on this device."""
 
 import functools
-import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.util import find_spec
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from longspan.attention.blockwise import Page, Span, attend, attend_backward
+from longspan.attention.check import MARGIN, judge, sample
+from longspan.attention.check import Heads as Heads
 from longspan.attention.cpu import CpuKernel
 from longspan.attention.cuda import (
     CudnnKernel,
@@ -19,15 +21,15 @@ from longspan.attention.cuda import (
     Flash4Kernel,
     FlashKernel,
     NewerFlashKernel,
-    RoundShapes,
 )
 from longspan.attention.kernel import Kernel, sum_dtype
 from longspan.attention.plain import PlainKernel
+from longspan.attention.round import RoundShapes
 from longspan.errors import Refused, first_line
 
-_BUILT_IN = (FlashKernel, CudnnKernel, EfficientKernel, CpuKernel)
+_BUILT_IN = (FlashKernel, EfficientKernel, CpuKernel)  # that run any shape without a pause
 _PREFERRED: dict[str, tuple[type[Kernel], ...]] = {
-    "auto": (FlashKernel, Flash3Kernel, Flash4Kernel, *_BUILT_IN[1:]),
+    "auto": (FlashKernel, Flash3Kernel, Flash4Kernel),
     "sdpa": _BUILT_IN,
     "flash_attention_2": (FlashKernel,),
     "flash_attn": (FlashKernel,),
@@ -37,22 +39,9 @@ _PREFERRED: dict[str, tuple[type[Kernel], ...]] = {
     "eager": (PlainKernel,),
 }
 _TIMED_TOKENS = 4096  # a tile, which meets its diagonal and a past of twice its length
-_MARGIN = 0.95  # a later kernel must take less than this share of the time, so that noise does not choose
-# Relative error allowed in the self-check: several times what rounding gives, far below what a fault gives.
-_TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4, torch.float64: 1e-10}
 # Two documents; the first has a past that is longer than its queries. No length is a multiple of a kernel's block.
 _SPANS = (Span(0, 83, 150), Span(150, 150, 171))
 _CASES = ((_SPANS[:1], None), (_SPANS, None), (_SPANS, 19))  # with a window short enough that one key too many shows
-
-
-class Heads(NamedTuple):
-    """All that decides whether a kernel applies."""
-
-    device: torch.device
-    dtype: torch.dtype
-    query_heads: int
-    kv_heads: int
-    dim: int
 
 
 class Choice(NamedTuple):
@@ -74,32 +63,40 @@ def choose_kernel(attn_impl: str, heads: Heads) -> Choice:
     check_attn_impl(attn_impl)
     if attn_impl == "eager":
         return Choice(PlainKernel(), "set by attn_impl")
-    preferred = _PREFERRED[attn_impl]
-    if len(preferred) == 1 and not any(each.accepts(*_sample(heads)[1:]) for each in _made(preferred)):
+    preferred, probe = _PREFERRED[attn_impl], _small_sample(heads)[1:]
+    if len(preferred) == 1 and not any(each.accepts(*probe) for each in _made(preferred)):
         raise Refused(
             f"attn_impl {attn_impl} cannot run {heads.dtype} heads of size {heads.dim} on {heads.device}: "
             "it needs an NVIDIA GPU that it was made for, and bf16 or fp16. Use attn_impl auto."
         )
-    kinds = [kind for kind in dict.fromkeys(preferred + _BUILT_IN) if heads.device.type == "cuda" or kind is CpuKernel]
-    return (fastest_correct if attn_impl == "auto" else first_correct)(_made(kinds), heads)
+    if heads.device.type != "cuda":
+        return first_correct([CpuKernel()], heads)
+    others = _made(kind for kind in _BUILT_IN if kind not in preferred)
+    if attn_impl == "auto":
+        kernel, reason = fastest_correct(_made(preferred), heads, others)
+    else:
+        kernel, reason = first_correct(chain(_made(x for x in preferred if x is not CudnnKernel), others), heads)
+    if attn_impl in ("auto", "cudnn") and CudnnKernel().accepts(*probe):
+        races = attn_impl == "auto"
+        condition = "agrees with it and is faster" if races else "agrees with it"
+        reason = f"{kernel.name}: {reason}; cudnn takes each round shape on which it {condition}"
+        kernel = RoundShapes(CudnnKernel(), kernel, races)
+    return Choice(kernel, reason)
 
 
 def first_correct(kernels: Iterable[Kernel], heads: Heads) -> Choice:
     return next(_correct(kernels, heads), None) or _last_resort(heads)
 
 
-def fastest_correct(kernels: Iterable[Kernel], heads: Heads) -> Choice:
+def fastest_correct(kernels: Iterable[Kernel], heads: Heads, otherwise: Iterable[Kernel] = ()) -> Choice:
+    """If none of `kernels` is correct, the first of `otherwise` that is."""
     passed = list(_correct(kernels, heads))
-    if len(passed) < 2:
-        return passed[0] if passed else _last_resort(heads)
-    seconds = {each: _seconds(each.kernel, heads) for each in passed}
-
-    def fastest(choices: Iterable[Choice]) -> Choice:
-        return functools.reduce(lambda best, each: each if seconds[each] < _MARGIN * seconds[best] else best, choices)
-
-    kernel, reason = fastest(passed)
-    if isinstance(kernel, CudnnKernel):  # it pauses to build a plan for every new row length
-        kernel = RoundShapes(kernel, fastest(each for each in passed if each.kernel is not kernel).kernel)
+    if len(passed) == 1:
+        return passed[0]
+    seconds = _timed(passed, heads) if passed else {}
+    if not seconds:
+        return first_correct(otherwise, heads)
+    kernel, reason = functools.reduce(lambda best, x: x if seconds[x] < MARGIN * seconds[best] else best, seconds)
     times = ", ".join(f"{each.kernel.name} {1000 * taken:.1f} ms" for each, taken in seconds.items())
     return Choice(kernel, f"{reason}; the fastest of {times}")
 
@@ -120,27 +117,38 @@ def _made(kinds: Iterable[type[Kernel]]) -> Iterator[Kernel]:
 
 
 def _correct(kernels: Iterable[Kernel], heads: Heads) -> Iterator[Choice]:
-    sample = _sample(heads)
+    inputs = _small_sample(heads)
 
     def results(kernel: Kernel, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [x for spans, window in _CASES for x in _run(kernel, spans, window, *tensors)]
 
     # In fp64 on the host, because a GPU's fp32 matmul may be TF32.
-    expected = results(PlainKernel(), [x.cpu().double() for x in sample])
-    for kernel in (each for each in kernels if each.accepts(*sample[1:])):
-        try:
-            pairs = zip(results(kernel, sample), expected, strict=True)
-            error = torch.stack([(got.cpu() - want).norm() / want.norm() for got, want in pairs]).max().item()
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as fault:  # another package's kernel raises whatever its compiler does
-            problem = f"failed ({first_line(fault)})"
+    wanted = functools.cache(lambda: results(PlainKernel(), [x.cpu().double() for x in inputs]))
+    for kernel in (each for each in kernels if each.accepts(*inputs[1:])):
+        verdict = judge(functools.partial(results, kernel, inputs), wanted(), "plain maths", heads.dtype)
+        if verdict.problem:
+            _pass_over(kernel, verdict.problem)
         else:
-            if error <= _TOLERANCE[heads.dtype]:
-                yield Choice(kernel, f"fused; forward and backward matched plain maths to {error:.0e}")
-                continue
-            problem = f"differs from plain maths by {error:.1e}"
-        warnings.warn(f"The {kernel.name} attention kernel {problem}; trying the next one.", stacklevel=2)
+            yield Choice(kernel, f"fused; forward and backward matched plain maths to {verdict.error:.0e}")
+
+
+def _timed(choices: Sequence[Choice], heads: Heads) -> dict[Choice, float]:
+    """Seconds for a whole tile, of those that are correct at that size too."""
+    length, seconds = 3 * _TIMED_TOKENS, {}
+    spans, inputs = [Span(0, length - _TIMED_TOKENS, length)], sample(heads, length, length)
+    wanted = _run(PlainKernel(), spans, None, *inputs)
+    for choice in choices:
+        run = functools.partial(_run, choice.kernel, spans, None, *inputs)
+        verdict = judge(run, wanted, "plain maths", heads.dtype, timed=True)
+        if verdict.problem:
+            _pass_over(choice.kernel, f"{verdict.problem} on a tile of {_TIMED_TOKENS} tokens")
+        else:
+            seconds[choice] = verdict.seconds
+    return seconds
+
+
+def _pass_over(kernel: Kernel, problem: str) -> None:
+    warnings.warn(f"The {kernel.name} attention kernel {problem}; trying the next one.", stacklevel=1)
 
 
 def _last_resort(heads: Heads) -> Choice:
@@ -150,22 +158,8 @@ def _last_resort(heads: Heads) -> Choice:
     return Choice(PlainKernel(), "no fused kernel passed the self-check")
 
 
-def _seconds(kernel: Kernel, heads: Heads) -> float:
-    """The best of a few passes, the first of which may compile."""
-    length, times = 3 * _TIMED_TOKENS, []
-    sample = _sample(heads, length, heads.device)
-    for _ in range(3):
-        start = time.perf_counter()
-        _run(kernel, [Span(0, length - _TIMED_TOKENS, length)], None, *sample)[-1][0, 0, 0].item()
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
-def _sample(heads: Heads, length: int = _SPANS[-1].stop, drawn_on: torch.device | str = "cpu") -> list[Tensor]:
-    """An output gradient, queries, keys and values, drawn without touching the global random state."""
-    generator = torch.Generator(drawn_on).manual_seed(0)
-    shapes = [(length, count, heads.dim) for count in [heads.query_heads] * 2 + [heads.kv_heads] * 2]
-    return [torch.randn(shape, generator=generator, device=drawn_on).to(heads.device, heads.dtype) for shape in shapes]
+def _small_sample(heads: Heads) -> list[Tensor]:
+    return sample(heads, _SPANS[-1].stop, _SPANS[-1].stop)
 
 
 def _run(

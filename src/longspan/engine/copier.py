@@ -1,12 +1,18 @@
 """Copies between a device and the host that run beside the computation. The only file that names CUDA streams."""
 
+import warnings
 from collections.abc import Callable
+from itertools import takewhile
 
 import torch
 from torch import Tensor
 
+from longspan.devices import is_gpu_full
+
 # Orders all later computation after a copy. Until then neither of its tensors may be touched or let go.
 Wait = Callable[[], object]
+
+_PROBE = 2**26
 
 
 class Copier:
@@ -38,10 +44,13 @@ class StreamCopier(Copier):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._stream = torch.cuda.Stream(device)
+        self._can_pin = True
 
     def host_buffer(self, size: int) -> Tensor:
         """PyTorch keeps freed pinned buffers and hands them out again, so only a run's first steps pin memory."""
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        buffer = _pinned(size) if self._can_pin else None
+        self._can_pin = buffer is not None
+        return super().host_buffer(size) if buffer is None else buffer
 
     def copy(self, target: Tensor, source: Tensor) -> Wait:
         # Also before a read: its target may be memory that queued kernels have yet to finish with.
@@ -61,6 +70,30 @@ class StreamCopier(Copier):
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             target.copy_(source, non_blocking=True)
         return self._stream.record_event()
+
+
+def can_pin(size: int) -> bool:
+    """For a library that pins `size` bytes by itself, and would fail in the middle of a step."""
+    buffers = list(takewhile(torch.is_tensor, (_pinned(_PROBE) for _ in range(0, size, _PROBE))))
+    is_enough = len(buffers) * _PROBE >= size
+    buffers.clear()
+    torch._C._host_emptyCache()
+    return is_enough
+
+
+def _pinned(size: int) -> Tensor | None:
+    """The driver reports its limit, which under WSL2 can be below 1 GiB, as if the GPU were full."""
+    try:
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    except RuntimeError as error:
+        if not is_gpu_full(error) and "invalid argument" not in str(error):
+            raise
+    warnings.warn(
+        "This system allows no more pinned memory (WSL2 allows little). Offloading goes on in ordinary host memory, "
+        "whose copies hold up the computation.",
+        stacklevel=1,
+    )
+    return None
 
 
 def copier_for(device: torch.device) -> Copier:

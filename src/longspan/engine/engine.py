@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from longspan.attention.kernel import sum_dtype
-from longspan.devices import usable_memory
+from longspan.devices import upload, usable_memory
 from longspan.engine import copier
 from longspan.engine.anatomy import layers_of, text_config
 from longspan.engine.balance import Balance
 from longspan.engine.disk import check_space
+from longspan.engine.liger_check import choose_liger
 from longspan.engine.parked import Arrivals, park
 from longspan.engine.planner import Planner, Room
 from longspan.engine.progress import Progress
@@ -76,7 +77,7 @@ class Engine:
         if ((labelled < 0) | (labelled >= config.vocab_size)).any():
             raise Refused(f"labels must be {IGNORE} or token ids below {config.vocab_size}.")
         divisor = torch.as_tensor(len(labelled) if num_items_in_batch is None else num_items_in_batch).reshape(())
-        divisor = divisor.to(device, sum_dtype(model.dtype))
+        divisor = upload(divisor, device).to(sum_dtype(model.dtype))
         balances = (
             getattr(config, "output_router_logits", False) if output_router_logits is None else output_router_logits
         )
@@ -130,10 +131,12 @@ class Engine:
         choice = self.planner.choose(subject, len(stream), self.wishes, room)
         if self.spread.ranks.size * self.spread.tensor.size > 1:
             agreed = self.spread.agree(model, tokens, stream, divisor, self.wishes, choice.settings)
-            choice = self.planner.choose(subject, len(stream), agreed, room)
+            if agreed != replace(self.wishes, **_agreed_on(choice.settings)):
+                choice = self.planner.choose(subject, len(stream), agreed, room)
         if folder := choice.settings.shelves.folder:
             check_space(folder, choice.need.disk)
-        return replace(choice.settings, liger=self.wishes.use_liger_kernel)
+        liger = choose_liger(self.wishes.use_liger_kernel, model.config, model.device, model.dtype)
+        return replace(choice.settings, liger=liger.is_on)
 
     def _free_room(self, model: PreTrainedModel, copies: copier.Copier) -> Room:
         coming = sum(4 * x.numel() for x in model.parameters() if x.requires_grad and x.grad is None)
@@ -141,7 +144,12 @@ class Engine:
             coming += 2 * sum(x.nbytes for x in layers_of(model)[0].parameters())
         if copies.has_host:
             self._host_room = max(self._host_room, usable_memory(torch.device("cpu")))
-        return Room(usable_memory(model.device) - coming, self._host_room)
+        free = usable_memory(model.device) - coming
+        return Room(free, self._host_room, spare=free / 2)  # the caller may run other things before the backward pass
+
+
+def _agreed_on(settings: Settings) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in ("tile_size", "keep_attention", "keep_layers")}
 
 
 def _check_others(others: dict[str, Any], position_ids: Tensor | None, is_wrapped: bool) -> None:

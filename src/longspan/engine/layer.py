@@ -1,8 +1,11 @@
-"""One decoder layer, run tile by tile: forward without a graph, backward by recomputing one tile at a time."""
+"""One decoder layer, run tile by tile: forward without a graph, backward by recomputing one tile at a time.
+
+Where memory is spare, a tile keeps its graph instead.
+"""
 
 from collections import UserDict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -30,6 +33,7 @@ class _Graph(NamedTuple):
     hidden: Tensor
     output: Tensor
     ports: Ports
+    request: Request | None = None  # of a kept graph, which has the tile's keys and values
 
 
 class TiledLayer:
@@ -45,77 +49,87 @@ class TiledLayer:
         self.random_states: list[RandomState] = []
         self.carried: list[str] = []  # the names of the mixer's state
         self.mode = self._mode()
-        self.kept: tuple[GradientSums, _Graph] | None = None
+        self.kept: dict[int, _Graph] = {}  # by tile
+        self.sums: GradientSums | None = None  # whose twins the kept graphs lead to
         # After the last layer only labelled tokens matter. Of a tile without any it needs just the keys and values.
         is_last = depth == len(walk.layers) - 1 and not (self.mixer or walk.balance)
         self.is_idle = [is_last and not x.has_labels and walk.has_labels for x in walk.tiles]
 
     def forward(self) -> Tensor | None:
-        walk = self.walk
-        if self.trains and not walk.settings.recompute:
-            self._forward_with_graph()
-        else:
-            with torch.no_grad(), walk.arrivals.present(self.depth, then=self.depth + 1), self._shortcuts():
-                for index in self._reading(range(len(walk.tiles)), then=[("hidden", self.depth + 1, 0)]):
-                    self._forward(index)
-            self._discard()
+        walk, keeps = self.walk, list(map(self._keeps_graph, range(len(self.walk.tiles))))
+        self.sums = GradientSums(self.parameters) if any(keeps) else None
+        twins = self.sums.installed(self.module) if self.sums else nullcontext()
+        with walk.arrivals.present(self.depth, then=self.depth + 1), twins, self._shortcuts():
+            for index in self._reading(range(len(walk.tiles)), then=[("hidden", self.depth + 1, 0)]):
+                self.random_states.append(RandomState(walk.device))
+                with torch.set_grad_enabled(keeps[index]):
+                    if keeps[index]:
+                        self._forward_with_graph(index)
+                    else:
+                        self._forward(index)
+                walk.progress.layer_done(walk.tiles[index])
+        self._discard()
         return node(walk.new_link(), self.link, self.parameters, self.backward) if self.trains else None
 
     def backward(self, _: Tensor) -> Gradients:
-        walk, (kept, self.kept) = self.walk, (self.kept, None)
-        sums = kept[0] if kept else GradientSums(self.parameters)
+        walk, sums, self.sums = self.walk, self.sums or GradientSums(self.parameters), None
         with walk.running():
             if self._mode() != self.mode:
                 raise Refused(
                     "The model's mode or adapters changed between its forward and backward pass, which recomputes "
                     "each layer. Call backward() before train(), eval() or switching adapters."
                 )
-            if kept:
-                self._backpropagate(0, kept[1], sums.twins)
-            else:
-                self._recompute_and_backpropagate(sums)
+            self._backpropagate_tiles(sums)
             self._discard()
         if walk.units.are_sharded:  # every rank must reduce the same gradients, whichever experts it has used
             sums.fill()
         return sums.take(walk.summing)
 
+    def _keeps_graph(self, index: int) -> bool:
+        walk = self.walk
+        rest = 1 - walk.tiles[index].start / walk.tiles[-1].stop
+        is_wanted = self.trains and not self.is_idle[index]
+        return is_wanted and walk.settings.keeps_graph(len(walk.layers) - 1 - self.depth, rest)
+
     def _forward(self, index: int) -> None:
         store, ports = self.walk.store, Ports(self.walk.store, Pass.FORWARD)
         hidden = (store.peek if self.trains else store.take)(("hidden", self.depth, index))
-        self.random_states.append(RandomState(self.walk.device))
         if self.is_idle[index]:
             self._append(index, self._run_to_attention(index, hidden, ports))
         else:
             store.put(("hidden", self.depth + 1, index), self._run(index, hidden, ports, partial(self._attend, index)))
-        self.walk.progress.layer_done(self.walk.tiles[index])
 
-    def _forward_with_graph(self) -> None:
-        """For a call of one tile that has the room: nothing is computed twice."""
-        walk, sums, ports = self.walk, GradientSums(self.parameters), Ports(self.walk.store, Pass.FORWARD)
-        hidden = walk.store.take(("hidden", self.depth, 0)).requires_grad_(self.link is not None)
+    def _forward_with_graph(self, index: int) -> None:
+        walk, ports, requests = self.walk, Ports(self.walk.store, Pass.FORWARD), []
+        hidden = walk.store.take(("hidden", self.depth, index)).requires_grad_(self.link is not None)
 
         def attend(request: Request) -> Tensor:
-            call, attention = Call.draw(walk.tiles[0], request), self._attention(request)
+            requests.append(request)
+            call, attention = Call.draw(walk.tiles[index], request), self._attention(request)
             with torch.no_grad():
                 results = attention.forward(call, request.q, request.sinks, request.k, request.v)
             return attention.attach(call, request, *results)
 
-        with sums.installed(self.module), self._shortcuts():
-            output = self._run(0, hidden, ports, attend)
-        walk.store.put(("hidden", self.depth + 1, 0), output)
-        walk.progress.layer_done(walk.tiles[0])
-        self.kept = sums, _Graph(hidden, output, ports)
+        output = self._run(index, hidden, ports, attend)
+        walk.store.put(("hidden", self.depth + 1, index), output)
+        self.kept[index] = _Graph(hidden, output, ports, *requests)
 
-    def _recompute_and_backpropagate(self, sums: GradientSums) -> None:
+    def _backpropagate_tiles(self, sums: GradientSums) -> None:
         walk, built = self.walk, len(self.walk.tiles)
-        weights = walk.arrivals.present(self.depth, then=None if self.link is None else self.depth - 1)
-        with weights, sums.installed(self.module), self._shortcuts(graph_only=True):
+        with ExitStack() as stack:
+            stack.enter_context(walk.arrivals.present(self.depth, then=None if self.link is None else self.depth - 1))
+            if len(self.kept) < len(walk.tiles):
+                stack.enter_context(sums.installed(self.module))
+                stack.enter_context(self._shortcuts(graph_only=True))
             for index in walk.store.ahead(range(built)[::-1], self._backward_keys, [("hidden", self.depth - 1, 0)]):
                 if self.attention:
                     wanted = self.attention.pages.to_rebuild(walk.tiles, index, built)
                     self._rebuild_keys_and_values(wanted, index)
                     built -= len(wanted)
-                self._recompute(index, sums.twins)
+                if index in self.kept:
+                    self._backpropagate(index, self.kept.pop(index), sums.twins)
+                else:
+                    self._recompute(index, sums.twins)
 
     def _recompute(self, index: int, parameters: Sequence[Tensor]) -> None:
         walk, ports = self.walk, Ports(self.walk.store, Pass.BACKWARD)
@@ -130,7 +144,7 @@ class TiledLayer:
         self._backpropagate(index, _Graph(hidden, output, ports), parameters)
 
     def _backpropagate(self, index: int, graph: _Graph, parameters: Sequence[Tensor]) -> None:
-        walk, (hidden, output, ports) = self.walk, graph
+        walk, (hidden, output, ports, _) = self.walk, graph
         ports.backward(
             [] if self.is_idle[index] else [(output, walk.take_gradient(index, output))], [hidden, *parameters]
         )
@@ -142,6 +156,9 @@ class TiledLayer:
         """Run each tile as far as attention, which costs little beside storing every layer's K/V."""
         store = self.walk.store
         for index in self._reading(indices):
+            if index in self.kept and (request := self.kept[index].request):
+                self._append(index, request)
+                continue
             with self.random_states[index].replayed():
                 hidden = store.peek(("hidden", self.depth, index))
                 store.prefetch([("hidden", self.depth, next_tile)])  # again, if that was it
@@ -167,6 +184,9 @@ class TiledLayer:
             stack.enter_context(walk.autocast())
             stack.enter_context(tiled_attention(walk.config, counted))
             stack.enter_context(swapped(self.module, "gradient_checkpointing", False))
+            if walk.config._experts_implementation == "auto":
+                # Without gradients a GPU would get batched_mm for a short tile, which copies an expert for each token.
+                stack.enter_context(swapped(walk.config, "_experts_implementation_internal", "grouped_mm"))
             stack.enter_context(self._carrying(index, ports))
             if walk.balance and ports.kind is not Pass.AGAIN:
                 stack.enter_context(walk.balance.watching(self.module, walk.tiles[index], ports))

@@ -1,10 +1,22 @@
-"""Whether a model's part is Llama's in all but name. Most families copy its norm and its MLP to the letter."""
+"""Whether a model's part is one that the engine knows, and so may run in another way.
+
+Most families copy Llama's norm and MLP to the letter.
+"""
 
 import functools
 import inspect
 from typing import Any
 
+from torch import nn
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any((module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks))
+
+
+def is_untouched(module: nn.Module) -> bool:
+    return not has_hooks(module) and "forward" not in vars(module)
 
 
 def is_rms_norm(module: Any) -> bool:

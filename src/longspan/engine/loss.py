@@ -9,7 +9,7 @@ from torch.autograd.graph import get_gradient_edge
 from longspan.attention.kernel import sum_dtype
 from longspan.engine.ends import run_back
 from longspan.engine.graph import Gradients, GradientSums, node, trainable
-from longspan.engine.liger import cross_entropy
+from longspan.engine.liger import weighted_cross_entropy
 from longspan.engine.replay import RandomState
 from longspan.engine.walk import Walk
 
@@ -90,14 +90,18 @@ class TiledLoss:
             logits = run_back(self.walk.model, hidden)
         # Taken before the logits are overwritten: after that, autograd would copy their gradient through their base.
         edge = get_gradient_edge(logits) if logits.requires_grad else None
+        weight = weight if edge else None
         with torch.no_grad():
-            guesses = _argmax(logits)
-            losses, gradient = (
-                _liger_loss(logits, targets) if self.walk.settings.liger else _loss(logits, targets, guesses)
-            )
+            if self.walk.settings.liger:
+                gradient = logits.detach().contiguous()
+                losses, guesses = weighted_cross_entropy(gradient, targets, weight)
+            else:
+                guesses = _argmax(logits)
+                losses, gradient = _loss(logits, targets, guesses)
+                gradient = gradient if weight is None else gradient.mul_(weight)
         if weight is not None and edge:
             leaves = [x for x in (hidden, *self.sums.twins) if x.requires_grad]
-            torch.autograd.backward([edge], [gradient.mul_(weight)], inputs=leaves)
+            torch.autograd.backward([edge], [gradient], inputs=leaves)
         return losses, (guesses == targets).sum()
 
 
@@ -121,9 +125,3 @@ def _loss(logits: Tensor, targets: Tensor, guesses: Tensor) -> tuple[Tensor, Ten
     # The largest probability cannot underflow as the target's can, so the normaliser is read from it.
     losses = margins - probabilities.gather(1, guesses).log()
     return losses.squeeze(1), probabilities.scatter_add_(1, targets, torch.full_like(losses, -1))
-
-
-def _liger_loss(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """In fp32, because the kernel rounds its losses to the dtype of the logits."""
-    gradient = logits.detach().float().requires_grad_(logits.requires_grad)
-    return cross_entropy(gradient, targets), gradient.detach()

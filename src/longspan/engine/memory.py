@@ -51,7 +51,7 @@ class Memory:
 
     def attend(self, run: Run, request: Request) -> Tensor:
         (cache, reach), q, scale = self._layer(request), request.q.contiguous(), request.scale
-        # cuDNN builds a plan for each number of keys, which would be one for every token.
+        # PyTorch's own kernel divides a single token's keys among the GPU's multiprocessors.
         is_one, asked = run.stop - run.start == 1, self._attn_impl
         asked = "sdpa" if is_one and asked != "eager" else asked
         kernel = kernel_for(request, asked, Heads(q.device, q.dtype, q.shape[1], *request.k.shape[1:]))
@@ -91,7 +91,8 @@ class Memory:
         if request.module not in self._layers:
             reach = request.window or request.chunk
             size = min(CACHE_PAGE, max(reach, 256)) if reach else CACHE_PAGE
-            self._layers[request.module] = Cache(self._store, len(self._layers), size, request.k), reach
+            cache = Cache(self._store, len(self._layers), size, request.k, forgets=bool(reach))
+            self._layers[request.module] = cache, reach
         return self._layers[request.module]
 
     def _append(self, run: Run, request: Request, k: Tensor, v: Tensor) -> None:

@@ -83,5 +83,6 @@ def arriving_by_themselves(layers: Sequence[nn.Module], copier: Copier) -> Itera
                 inside.enter_context(arrivals.present(depth, depth + 1))
 
             hooks.enter_context(layer.register_forward_pre_hook(enter))
-            hooks.enter_context(layer.register_forward_hook(lambda *_: inside.close()))
+            # Also when the layer is left early, or the next one would take its copy for the parked weights.
+            hooks.enter_context(layer.register_forward_hook(lambda *_: inside.close(), always_call=True))
         yield

@@ -10,14 +10,16 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from longspan.engine.anatomy import sizes_of, text_config
+from longspan.engine.anatomy import layers_of, sizes_of, text_config
 from longspan.engine.disk import offload_folder
-from longspan.engine.settings import PAGE, Settings, Wishes, tile_sizes
+from longspan.engine.settings import PAGE, Settings, Wishes, larger_tile_sizes, tile_sizes
 from longspan.engine.store import Shelves
 from longspan.engine.trace import Footprint, Subject, footprint, graph_size, rough_footprint
 from longspan.errors import first_line
 
 Found = TypeVar("Found")
+
+_RETREATS = 0.8, 0.95  # of what a call that ran out of memory was planned to need
 
 
 class Room(NamedTuple):
@@ -26,6 +28,7 @@ class Room(NamedTuple):
     device: float
     host: float = 0
     disk: float = math.inf
+    spare: float = 0  # how much of the device a call may fill for the sake of speed alone
 
 
 class Need(NamedTuple):
@@ -37,10 +40,11 @@ class Need(NamedTuple):
     stored: float  # on the device
     host: float
     disk: float
+    graphs: float = 0  # of the layers that are not recomputed
 
     @property
     def device(self) -> float:
-        return self.tile + self.kv + self.positions + self.stored
+        return self.tile + self.kv + self.positions + self.stored + self.graphs
 
     def fits(self, room: Room) -> bool:
         return self.device <= room.device + 1 and self.disk <= room.disk
@@ -65,23 +69,55 @@ class Planner:
         """
         own = -(-tokens // subject.grid.size)
         bound = functools.cache(functools.partial(rough_footprint, subject))  # each walks through the whole model
-        choice = None if exact else _plainly_fitting(subject, tokens, wishes, room, lambda x: bound(min(x, own)))
-        choice = choice or self._fitting(subject, tokens, wishes, room, own if exact else _rounded_up(own))
-        if not _may_keep_graphs(choice, subject, wishes, own):
+        most, layers = own if exact else _rounded_up(own), text_config(subject.model).num_hidden_layers
+        asked = wishes.keep_layers if torch.is_grad_enabled() else 0
+
+        def graphs(tile_size: int) -> float:
+            """Bytes that one layer keeps."""
+            size = min(tile_size, most)
+            return own * (self._traced(graph_size, subject, size) or rough_footprint(subject, size).graph)
+
+        if asked:
+            kept = min(asked, layers)
+            each = graphs(wishes.tile_size or tile_sizes(subject.model, subject.device_type)[0])
+            left = room._replace(device=room.device - kept * each)
+            return _keeping(self._fitting(subject, tokens, wishes, left, most), kept, each)
+
+        plain = None if exact else _plainly_fitting(subject, tokens, wishes, room, lambda x: bound(min(x, own)))
+        choice = plain or self._fitting(subject, tokens, wishes, room, most)
+        spare, is_one_tile = _spare(choice, subject, wishes, room, own), own <= choice.settings.tile_size
+        if not spare or (is_one_tile and asked == 0):
             return choice
+        if plain and is_one_tile and (whole := _keeping(plain, layers, own * bound(own).graph)).need.device <= spare:
+            return whole
+        choice = self._with_larger_tiles(choice, subject, tokens, wishes, spare, most)
+        if asked == 0:
+            return choice
+        each = graphs(choice.settings.tile_size)
+        kept = min(max(spare - choice.need.device, 0) / each, layers)
+        return _keeping(choice, math.floor(kept) if own <= choice.settings.tile_size else kept, each)
 
-        def keeping(each: float) -> Choice:
-            # A tile's need is one layer's graph, or else the logits, so on average half a graph is counted already.
-            graphs = (text_config(subject.model).num_hidden_layers - 0.5) * own * each
-            need = choice.need._replace(tile=choice.need.tile + graphs)
-            return choice._replace(settings=replace(choice.settings, recompute=False), need=need)
+    def more_frugal(self, subject: Subject, tokens: int, wishes: Wishes, room: Room) -> tuple[Room, Choice] | None:
+        """After a call has run out of memory: a smaller room, and what is chosen in it. None if nothing needs less."""
+        failed = self.choose(subject, tokens, wishes, room, exact=True).need.device
+        for share in _RETREATS:
+            smaller = room._replace(device=share * failed, spare=min(room.spare, share * failed))
+            if (choice := self.choose(subject, tokens, wishes, smaller, exact=True)).need.device < 0.99 * failed:
+                return smaller, choice
+        return None
 
-        rough = keeping(bound(own).graph)
-        if rough.need.fits(room) and not exact:
-            return rough
-        each = self._traced(graph_size, subject, own if exact else _rounded_up(own))
-        kept = keeping(each) if each else rough
-        return kept if kept.need.fits(room) else choice
+    def _with_larger_tiles(
+        self, choice: Choice, subject: Subject, tokens: int, wishes: Wishes, spare: float, most: int
+    ) -> Choice:
+        """The largest that fit in `spare` bytes. They come before graphs, which take more and save less."""
+        first = choice.settings.tile_size
+        larger = [] if wishes.tile_size else larger_tile_sizes(first, subject.device_type)
+        for size in [*(x for x in larger if x < 2 * -(-tokens // subject.grid.size)), first]:
+            settings, each = replace(choice.settings, tile_size=size), self._footprint(subject, min(size, most))
+            found = _choice(subject, tokens, wishes, Room(math.inf), settings, each)
+            if found.need.device <= spare:
+                break
+        return found
 
     def _fitting(self, subject: Subject, tokens: int, wishes: Wishes, room: Room, most: int) -> Choice:
         """By traces, of tiles of at `most` so many tokens."""
@@ -108,7 +144,7 @@ class Planner:
         if key not in self._traces:
             try:
                 self._traces[key] = measure(subject, tile_size)
-            except (RuntimeError, TypeError, AttributeError) as error:  # an adapter that reads its numbers
+            except (RuntimeError, TypeError, AttributeError, LookupError) as error:  # an adapter that reads its numbers
                 warnings.warn(f"Cannot trace this model ({first_line(error)}); using a rough bound.", stacklevel=1)
                 self._traces[key] = None
         return self._traces[key]
@@ -128,13 +164,22 @@ def _rounded_up(tokens: int) -> int:
     return 1 << (tokens - 1).bit_length()
 
 
-def _may_keep_graphs(choice: Choice, subject: Subject, wishes: Wishes, own: int) -> bool:
-    """A call of one tile need not recompute. Its graphs would also keep weights that are meant to come and go."""
+def _spare(choice: Choice, subject: Subject, wishes: Wishes, room: Room, own: int) -> float:
+    """Bytes that the call may take for speed alone. Nothing, if it is short of memory or was asked to save some."""
     is_asked = wishes.offload in ("cpu", "disk") or wishes.keep_attention is False or wishes.offload_weights
-    is_tight = choice.need.host or choice.need.disk or choice.settings.stream_kv
-    is_shared = subject.is_divided or subject.grid.size > 1  # ranks would have to agree on it
-    is_ruled_out = is_asked or is_tight or is_shared or own > choice.settings.tile_size
-    return torch.is_grad_enabled() and not is_ruled_out
+    is_tight = choice.need.host or choice.need.disk or choice.settings.stream_kv or not choice.settings.keep_attention
+    # A graph would hold on to weights that DeepSpeed's ZeRO-3 has gathered. FSDP2 frees their memory in place.
+    if is_asked or is_tight or any(hasattr(x, "ds_id") for x in layers_of(subject.model)[0].parameters()):
+        return 0
+    if own <= choice.settings.tile_size and not subject.is_divided and subject.grid.size == 1:
+        return room.device  # a short row, which the stock model would not recompute either
+    return 0 if wishes.tile_size else min(room.spare, room.device)
+
+
+def _keeping(choice: Choice, layers: float, each: float) -> Choice:
+    """With the graphs of so many `layers`, of `each` bytes."""
+    need = choice.need._replace(graphs=layers * each if layers else 0)
+    return choice._replace(settings=replace(choice.settings, keep_layers=layers), need=need)
 
 
 def _choices(

@@ -19,6 +19,7 @@ from longspan.engine import bridge, copier
 from longspan.engine.anatomy import decoder_of, layers_of, sizes_of
 from longspan.engine.disk import offload_folder
 from longspan.engine.engine import Engine
+from longspan.engine.hub_kernels import remove_hub_kernels
 from longspan.engine.liger import check_liger
 from longspan.engine.parked import arriving_by_themselves, unpark
 from longspan.engine.settings import OFFLOADS, Wishes
@@ -45,7 +46,8 @@ def prepare(
     stream_kv: bool | None = None,
     offload_weights: bool = False,
     offload_dir: str | os.PathLike[str] | None = None,
-    use_liger_kernel: bool = False,
+    use_liger_kernel: bool | Literal["auto"] | None = "auto",
+    keep_layers: float | None = None,
 ) -> Model:
     """Make a transformers or PEFT causal language model compute its loss tile by tile. Works in place.
 
@@ -65,7 +67,10 @@ def prepare(
         stream_kv: Keep one layer's keys and values with the activations too. None does when they would not fit.
         offload_weights: Keep the layers' frozen weights on the host, where they may already be.
         offload_dir: A folder for the "disk" tier. Default: the system's temporary folder.
-        use_liger_kernel: Use Liger's norm, SwiGLU, RoPE and loss kernels inside the tiles.
+        use_liger_kernel: Use Liger's norm, SwiGLU, RoPE and loss kernels inside the tiles. "auto" does on a GPU, if
+            Liger is installed and passes a check.
+        keep_layers: How many layers, or what part of one, keep their activations for the backward pass and are not
+            recomputed. None keeps as many as there is spare memory for, unless `tile_size` is given.
 
     Raises:
         Refused: The engine cannot run this model exactly, or a setting is not valid.
@@ -73,6 +78,7 @@ def prepare(
     lm = _causal_lm(model)
     for adapter in model.peft_config.values() if isinstance(model, PeftModel) else ():
         check_adapter(adapter)
+    remove_hub_kernels(lm)
     check_model(lm, offload_weights)
     check_exact(lm)
     if any("inv_freq" in name and x.element_size() < 4 for name, x in decoder_of(lm).named_buffers()):
@@ -87,7 +93,12 @@ def prepare(
         raise Refused("stream_kv needs a place off the device for keys and values. Set offload to auto, cpu or disk.")
     offload_folder(offload_dir)
     check_attn_impl(attn_impl)
-    if use_liger_kernel:
+    if keep_layers is not None and not (type(keep_layers) in (int, float) and keep_layers >= 0):
+        raise Refused(f"keep_layers must be a number from 0 up, or None, not {keep_layers!r}.")
+    if use_liger_kernel not in ("auto", None, True, False):
+        raise Refused(f"use_liger_kernel cannot be {use_liger_kernel!r}. Use 'auto', True or False.")
+    liger = None if use_liger_kernel in ("auto", None) else bool(use_liger_kernel)
+    if liger:
         mesh = getattr(next(lm.parameters()), "device_mesh", None)  # shards may wait on the host
         check_liger(mesh.device_type if mesh else lm.device.type)
     ranks = Ranks(group)
@@ -104,7 +115,7 @@ def prepare(
         )
     _detach(lm, stay_parked=offload_weights)
     guard = _Guard()
-    wishes = Wishes(size, offload, keep_attention, stream_kv, offload_weights, offload_dir, use_liger_kernel)
+    wishes = Wishes(size, offload, keep_attention, stream_kv, offload_weights, offload_dir, liger, keep_layers)
     engine = Engine(wishes, attn_impl, Spread(ranks, grid))
     engine.parked_layers(lm, copier.copier_for(lm.device))
     lm._longspan = _Attachment(engine, guard, decoder_of(lm).register_forward_pre_hook(guard))

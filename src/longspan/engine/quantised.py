@@ -36,6 +36,13 @@ def dequantised(module: Any, dtype: torch.dtype) -> Tensor:
     return module.weight.data.to(dtype).mul_(scales[:, None] / 127)
 
 
+def matrix_of(linear: Any, dtype: torch.dtype) -> Tensor:
+    """The matrix of a linear layer of any kind."""
+    if isinstance(linear, PackedLinear | Sharded4bit):
+        return linear.matrix(dtype)
+    return dequantised(linear, dtype) if bits_of(linear) else linear.weight.to(dtype)
+
+
 def dequantised_linear(x: Tensor, weight: Callable[[torch.dtype], Tensor], bias: Tensor | None) -> Tensor:
     """`weight` makes the frozen matrix in a dtype. It is made again for the backward pass, and never kept."""
     product = _Dequantised.apply(x.flatten(0, -2), weight)
@@ -58,8 +65,10 @@ class PackedLinear(nn.Linear):
     """Stands for a quantised layer in a trace: it allocates what one does, and holds no numbers."""
 
     def forward(self, x: Tensor) -> Tensor:
-        shape, device = (self.out_features, self.in_features), x.device
-        return dequantised_linear(x, lambda dtype: torch.empty(shape, dtype=dtype, device=device), self.bias)
+        return dequantised_linear(x, self.matrix, self.bias)
+
+    def matrix(self, dtype: torch.dtype) -> Tensor:
+        return self.weight.new_empty(self.out_features, self.in_features, dtype=dtype)
 
 
 class Sharded4bit(nn.Linear):
@@ -78,7 +87,9 @@ class Sharded4bit(nn.Linear):
         return new
 
     def forward(self, x: Tensor) -> Tensor:
+        return dequantised_linear(x, self.matrix, self.bias)
+
+    def matrix(self, dtype: torch.dtype) -> Tensor:
         from bitsandbytes.functional import dequantize_4bit
 
-        packed = self.weight.data.unsqueeze(1)
-        return dequantised_linear(x, lambda dtype: dequantize_4bit(packed, self.quant_state).to(dtype), self.bias)
+        return dequantize_4bit(self.weight.data.unsqueeze(1), self.quant_state).to(dtype)

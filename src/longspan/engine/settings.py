@@ -24,7 +24,8 @@ class Wishes:
     stream_kv: bool | None = None
     offload_weights: bool = False
     offload_dir: str | os.PathLike[str] | None = None
-    use_liger_kernel: bool = False
+    use_liger_kernel: bool | None = None
+    keep_layers: float | None = None
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,13 @@ class Settings:
     stream_kv: bool = False
     shelves: Shelves = field(default_factory=Shelves)
     attn_impl: str | Kernel = "auto"
-    recompute: bool = True  # False keeps every layer's graph, for a call of one tile
+    recompute: bool = True  # False keeps every graph, whatever `keep_layers` is
     liger: bool = False
+    keep_layers: float = 0  # the last layers keep their graphs; of the one before them, the last tiles
+
+    def keeps_graph(self, later_layers: int, rest: float) -> bool:
+        """For a tile that has the `rest` of the stream, as a share, from its first token on."""
+        return not self.recompute or later_layers + rest <= self.keep_layers
 
     def page_size(self, ranks: int) -> int | None:
         """A whole number of tiles, or None for one page."""
@@ -51,6 +57,11 @@ def tile_sizes(model: PreTrainedModel, device_type: str) -> list[int]:
     width = text_config(model).hidden_size
     first = 1024 if device_type == "cpu" else 4096 if width > 3072 else 8192 if width > 1536 else 16384
     return [first >> halvings for halvings in range(4)]
+
+
+def larger_tile_sizes(first: int, device_type: str) -> list[int]:
+    """What auto tries where memory is spare, largest first. On a CPU they would only leave its caches."""
+    return [size for size in (4 * first, 2 * first) if size <= Kernel.block_size and device_type != "cpu"]
 
 
 def loss_chunk_size(model: PreTrainedModel, device_type: str) -> int:

@@ -62,8 +62,8 @@ class Spread:
             ),
         }
         sums = torch.stack([x.sum().float() for sample in close.values() for x in (sample, sample.abs())]).tolist()
-        sizes, keeps, *found = self.ranks.compare(
-            [own.tile_size, own.keep_attention, *exact.values(), *sums], model.device
+        sizes, keeps, layers, *found = self.ranks.compare(
+            [own.tile_size, own.keep_attention, own.keep_layers, *exact.values(), *sums], model.device
         )
         different = [len(set(values)) > 1 for values in found[: len(exact)]]
         totals, magnitudes = found[len(exact) :: 2], found[len(exact) + 1 :: 2]
@@ -71,5 +71,5 @@ class Spread:
         for what, differs in zip([*exact, *close], different, strict=True):
             if differs:
                 raise Refused(f"The ranks of the group have different {what}.")
-        sizes, keeps = self.tensor.compare([min(sizes), all(keeps)], model.device)
-        return replace(wishes, tile_size=int(min(sizes)), keep_attention=all(keeps))
+        sizes, keeps, layers = self.tensor.compare([min(sizes), all(keeps), min(layers)], model.device)
+        return replace(wishes, tile_size=int(min(sizes)), keep_attention=all(keeps), keep_layers=min(layers))

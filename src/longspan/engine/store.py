@@ -68,8 +68,7 @@ class Store:
         """`tensor` must not be written to afterwards."""
         assert key not in self._entries, f"{key} is already stored"
         tensor = tensor.detach()
-        if tensor.nbytes <= self._room:
-            self._room -= tensor.nbytes
+        if self.reserve(tensor.nbytes):
             self._entries[key] = tensor
             return
         tier = self._tier_for(tensor.nbytes + (0 if often else self._shelves.spare))
@@ -79,6 +78,16 @@ class Store:
         if len(self._leaving) > _LEAVING:
             self._leaving[0].wait()
             self._leaving.popleft()
+
+    def reserve(self, size: int) -> bool:
+        """Take `size` bytes of the store's room on the device, if it has them."""
+        if size > self._room:
+            return False
+        self._room -= size
+        return True
+
+    def release(self, size: int) -> None:
+        self._room += size
 
     def prefetch(self, keys: Iterable[Hashable]) -> None:
         """Begin to bring these entries back, if they exist and are away."""
@@ -115,7 +124,7 @@ class Store:
     def drop(self, key: Hashable) -> None:
         entry = self._entries.pop(key)
         if not isinstance(entry, _Away):
-            self._room += entry.nbytes
+            self.release(entry.nbytes)
             return
         if entry.arriving:
             entry.arriving.wait()

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from longspan.attention.blockwise import Span, spans_between
+from longspan.devices import upload
 from longspan.errors import Refused
 from longspan.parallel.grid import Grid
 
@@ -88,8 +89,10 @@ def cut_tiles(stream: Stream, size: int, device: torch.device, grid: Grid, rank:
         labelled = (targets != IGNORE).nonzero().flatten()
         pieces = filter(None, grid.pieces(rank // grid.ulysses, stop - start))
         spans = [span for x in pieces for span in spans_between(stream.origins, start + x.start, start + x.stop)]
-        places, positions, labelled, targets = (x.to(device) for x in (places, positions, labelled, targets[labelled]))
-        real = (numbers < length).nonzero().flatten().to(device) if stop > length else None
+        places, positions, labelled, targets = (
+            upload(x, device) for x in (places, positions, labelled, targets[labelled])
+        )
+        real = upload((numbers < length).nonzero().flatten(), device) if stop > length else None
         whole = spans_between(stream.origins, start, stop), stop not in origins, bool((columns[2] != IGNORE).any())
         tiles.append(Tile(start, stop, spans, places, positions, labelled, targets, real, *whole))
     return tiles

@@ -8,6 +8,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from longspan.engine.anatomy import layers_of
 from longspan.engine.ends import follows_length
+from longspan.engine.hub_kernels import check_no_hub_kernels
 from longspan.engine.quantised import bits_of
 from longspan.engine.units import is_sharded
 from longspan.errors import Refused
@@ -54,6 +55,7 @@ def quantisation(config: PreTrainedConfig) -> dict[str, Any]:
 def check_model(model: PreTrainedModel, offload_weights: bool = False) -> None:
     """Runs before every call, because adapters and wrappers can be added after `prepare`."""
     check_config(model.config)
+    check_no_hub_kernels(model)
     if model.config.model_type in FAMILIES and not is_tested(model) and not model.is_remote_code():
         raise cannot(f"{type(model).__name__}, whose forward is not that of transformers' causal language model,")
     try:

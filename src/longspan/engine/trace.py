@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -77,7 +78,7 @@ def footprint(subject: Subject, tile_size: int) -> Footprint:
 
 
 def graph_size(subject: Subject, tile_size: int) -> float:
-    """Bytes for each token and layer that a call of one tile holds when it recomputes nothing."""
+    """Bytes for each token that the largest kind of layer holds when it keeps its graph."""
     settings = Settings(tile_size, keep_attention=True, recompute=False)
     return trace(subject, settings, tile_size * subject.grid.size, depth=2).footprint.graph
 
@@ -126,7 +127,9 @@ def trace(
 
     with tracing(subject, depths) as (twin, meter):
         settings = replace(settings, attn_impl=kernel)
-        chunk, progress = loss_chunk_size(twin, subject.device_type), Progress(config, tiles, True, None)
+        lives: list[int] = []  # after each tile of each stage
+        chunk = loss_chunk_size(twin, subject.device_type)
+        progress = Progress(config, tiles, True, lambda _: lives.append(meter.live))
         arrivals = Arrivals((), Copier(cpu))
         divisor = torch.ones((), dtype=sum_dtype(twin.dtype))
         change(twin, meter)
@@ -135,7 +138,7 @@ def trace(
         )
         with swapped(twin, "forward", lambda: run_stages(walk, ids.flatten(), tokens - 1, divisor)[0]):
             loss = twin()
-        held = meter.live
+        after_layers = lives[len(tiles) - 1 :: len(tiles)][: len(depths)]
         tables = {id(x): x.nbytes for x in tree_leaves(walk.arguments) if isinstance(x, Tensor)}
         if loss.requires_grad:
             loss.backward()
@@ -163,7 +166,7 @@ def trace(
             sent=ranks.sent / own / len(depths),
             layer_flops=meter.layer_flops / own / len(depths),
             head_flops=meter.head_flops / own,
-            graph=held / own / len(depths),
+            graph=max(after - before for before, after in pairwise([0, *after_layers])) / own,
         ),
     )
 

@@ -32,6 +32,7 @@ def fake_twin(
     configs = {id(model.config): config, id(text_config(model)): config.get_text_config(decoder=True)}
     inner = set(layers_of(model).modules())
     skipped = {layer for depth, layer in enumerate(layers_of(model)) if depth not in depths}
+    of_adapters = {x for module in inner for x in getattr(module, "lora_dropout", {}).values()}  # `lora.py` runs them
     fakes: dict[int, Tensor] = {}
 
     def fake(x: Tensor | None) -> Tensor | None:
@@ -47,7 +48,7 @@ def fake_twin(
         is_frozen = type(module) is nn.Linear and not module.weight.requires_grad
         if bits_of(module) or (packed and is_frozen and module in inner):
             return PackedLinear
-        return _GpuDropout if on_gpu and type(module) is nn.Dropout else type(module)
+        return _GpuDropout if on_gpu and type(module) is nn.Dropout and module not in of_adapters else type(module)
 
     def twin(module: Any) -> Any:
         new: Any = object.__new__(kind_of(module))

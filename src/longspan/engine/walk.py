@@ -99,7 +99,8 @@ class Walk:
     def running(self) -> Iterator[None]:
         """For each stage. A traceback keeps the walk alive, and whoever catches an error needs the memory back."""
         try:
-            with self.units.hidden():
+            # Triton launches on the current device, whichever its tensors are on.
+            with self.units.hidden(), torch.cuda.device(self.device if self.device.type == "cuda" else -1):
                 yield
         except BaseException:
             self.store.clear()

@@ -51,6 +51,7 @@ def load(trained: Trained, world: World) -> Loaded:
     options, device = blueprint.options, blueprint.placement.device
     if options.engine == "tiled":
         check_generation(blueprint.skeleton)
+    ranks.connect(device, pairwise=True)
     machine = survey(options, device, world.seat.local_ranks)
     weights = weigh(blueprint.skeleton, blueprint.source.config, options, bool(machine.host), 1).weights
     if machine.host and weights > 0.9 * machine.usable and options.engine == "tiled" and options.quant_bits != 8:

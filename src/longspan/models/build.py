@@ -24,6 +24,7 @@ from longspan.engine.trial import check_exact
 from longspan.errors import Refused, first_line
 from longspan.models.divide import divide, hollow_model, loads_in_shares, untie_if_stored_apart
 from longspan.models.divisible import check_division
+from longspan.models.hub_code import check_stock_kernels, import_bitsandbytes
 from longspan.models.lora import add_lora
 from longspan.models.placement import Placement
 from longspan.models.quantise import loading_arguments, ready_for_training
@@ -90,10 +91,13 @@ def rehearse(source: Source, options: SftOptions, placement: Placement, trains: 
     """Build the model without weights, so that what cannot work is refused before they load."""
     if options.engine == "tiled":
         check_config(source.config)
-        if options.use_liger_kernel:
+        if options.use_liger_kernel is True:
             check_liger(placement.device.type)
         if options.offload_weights and options.quant_bits == 8:
             raise Refused("--offload_weights cannot move 8-bit weights. Use --quant_bits 4, or leave it out.")
+    else:
+        check_stock_kernels(source.config, options, placement.device.type)
+    import_bitsandbytes(options)
     check_division(source.config, options)
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
         model = _weightless(source, options, placement)
@@ -158,6 +162,7 @@ def load_weights(
                 config=copy.deepcopy(source.config),
                 device_map={"": "cpu" if parks else placement.device},
                 output_loading_info=True,
+                use_kernels=False,  # on a GPU it would download kernels from the hub, and swap them in
                 ignore_mismatched_sizes=True,  # reported below, with the names
                 **_arguments(options, placement),
                 **quantising,

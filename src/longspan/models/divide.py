@@ -14,6 +14,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import build_glob_alternation
 
 from longspan.engine.anatomy import layers_of
+from longspan.engine.copier import can_pin
 from longspan.engine.quantised import Sharded4bit
 from longspan.engine.support import quantisation
 from longspan.models.quantise import quantised_names
@@ -115,6 +116,9 @@ def divide(
     whole = [x for name, x in adapted.named_parameters() if name in cuts and not cuts[name].is_sharded]
     _replace(adapted, {x: torch.empty_like(x, device=device) for x in whole})
     if shards:
+        # FSDP2 pins each shard and each gradient, and PyTorch rounds them up to as much as twice their size.
+        sharded = sum(x.nbytes * (1 + x.requires_grad) for x in adapted.parameters() if x.is_meta)
+        pins = options.offload_optimizer and device.type == "cuda" and can_pin(2 * sharded // layout.replicas.size)
         shard(
             adapted,
             list(layers),
@@ -124,6 +128,7 @@ def divide(
             dtype,
             options.shard == "full",
             options.offload_optimizer,
+            pins,
         )
     for name, parameter in adapted.named_parameters():
         if name in readers:

@@ -19,6 +19,7 @@ from transformers import (
 
 from longspan.errors import Refused, first_line
 from longspan.files import user_path
+from longspan.models.hub_code import forget_named_kernels
 from longspan.options.schema import ModelOptions
 
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
@@ -102,6 +103,7 @@ def _read(name: str, options: ModelOptions) -> Source:
         if "trust_remote_code" in str(error):
             remedy = "If you trust its code, add --trust_remote_code true."
         raise Refused(f"Cannot read the configuration or tokenizer of {name}: {first_line(error)}. {remedy}") from error
+    forget_named_kernels(config)
     if tokenizer is not None and len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         tokenizer = None
     return Source(name, config, tokenizer)

@@ -124,7 +124,7 @@ _LOADING = (
     "chat_template",
 )
 _READING = ("dataset", "val_dataset", "columns", "system", "max_length", "strict", "dataset_encoding", "seed")
-_TRAINING_ONLY = ("keep_attention", "stream_kv", "use_liger_kernel")
+_TRAINING_ONLY = ("keep_attention", "stream_kv", "keep_layers", "use_liger_kernel")
 _RUNNING = (*(x for x in LengthOptions.model_fields if x not in _TRAINING_ONLY), "sequence_parallel_size")
 USED: dict[str, tuple[str, ...]] = {
     "verify": (

@@ -204,7 +204,12 @@ class LengthOptions(Group):
     offload_dir: PathText | None = option(None, "A folder on a fast local disk. Default: the temporary folder.")
     keep_attention: Literal["auto"] | bool = option("auto", "Keep attention's results: faster, and twice the store.")
     stream_kv: Literal["auto"] | bool = option("auto", "Offload one layer's keys and values too. auto: if need be.")
-    use_liger_kernel: bool = option(False, "Use Liger's norm, SwiGLU, RoPE and loss kernels inside the tiles.")
+    keep_layers: Literal["auto"] | NonNegativeFloat = option(
+        "auto", "Layers that keep their activations and are not recomputed. auto: as many as spare memory holds."
+    )
+    use_liger_kernel: Literal["auto"] | bool = option(
+        "auto", "Liger's norm, SwiGLU, RoPE and loss kernels. auto: on a GPU, if they are installed and pass a check."
+    )
     device_memory: Size | None = option(
         None, "Memory to plan for on each device, such as 24GiB. Default: what is free."
     )

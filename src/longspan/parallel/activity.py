@@ -48,7 +48,10 @@ class Activity:
 
     @contextmanager
     def collective(self) -> Iterator[None]:
-        """NCCL's calls return at once and make the GPU's stream wait, so there the stream is timed."""
+        """NCCL's calls return at once and make the GPU's stream wait, so there the stream is timed.
+
+        FSDP2 has streams of its own, which wait beside the computation and do not count.
+        """
         self.beat()
         began = self._mark()
         self.is_waiting, start = True, time.perf_counter()
@@ -62,7 +65,7 @@ class Activity:
             self.is_waiting = False
         if began and (ended := self._mark()):
             self._events.append((began, ended))
-        else:
+        elif self.gpu is None:
             self._waited += time.perf_counter() - start
 
     def take_waited(self) -> float:
@@ -77,4 +80,7 @@ class Activity:
     def _mark(self) -> torch.cuda.Event | None:
         if self.gpu is None or not self._is_timed:
             return None
-        return torch.cuda.current_stream(self.gpu).record_event(torch.cuda.Event(enable_timing=True))
+        stream = torch.cuda.current_stream(self.gpu)
+        if stream != torch.cuda.default_stream(self.gpu):
+            return None
+        return stream.record_event(torch.cuda.Event(enable_timing=True))

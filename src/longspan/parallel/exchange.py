@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from longspan.attention.kernel import sum_dtype
+from longspan.devices import upload
 from longspan.parallel.grid import Grid, shares
 from longspan.parallel.ranks import Ranks
 
@@ -28,7 +29,8 @@ class Exchange:
         self.team, self._seat = divmod(ranks.rank, grid.ulysses)
         # By seat in a team.
         self._heads = shares(query_heads, grid.ulysses)
-        self._kv = [torch.tensor(_kv_heads_of(heads, query_heads // kv_heads), device=device) for heads in self._heads]
+        needed = [_kv_heads_of(heads, query_heads // kv_heads) for heads in self._heads]
+        self._kv = [upload(torch.tensor(heads, device="cpu"), device) for heads in needed]
 
     @property
     def heads(self) -> slice:
@@ -91,6 +93,12 @@ class Exchange:
         copies = torch.cat(list(parts), 1)
         total = copies.new_zeros(len(copies), self._kv_heads, copies.shape[2], dtype=sum_dtype(copies.dtype))
         return total.index_add_(1, torch.cat(self._kv * self.grid.gather), copies.to(total.dtype)).to(copies.dtype)
+
+
+def heads_on_rank(grid: Grid, rank: int, query_heads: int, kv_heads: int) -> tuple[int, int]:
+    """How many query heads and K/V heads a rank attends with."""
+    own = shares(query_heads, grid.ulysses)[rank % grid.ulysses]
+    return own.stop - own.start, len(_kv_heads_of(own, query_heads // kv_heads))
 
 
 def whole_tile(ranks: Ranks, grid: Grid, own: Tensor) -> Tensor:

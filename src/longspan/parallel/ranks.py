@@ -16,6 +16,7 @@ Shape = Sequence[int]
 Value = TypeVar("Value")
 
 _BUCKET = 2**23  # small gradients travel together, up to this many elements
+_PROBE = 2**18  # elements for each rank, enough for NCCL to use all its channels
 
 
 class Ranks:
@@ -63,6 +64,13 @@ class Ranks:
     def _swap(self, received: Tensor, sent: Tensor, received_counts: list[int], sent_counts: list[int]) -> None:
         with self.around():
             dist.all_to_all_single(received, sent, received_counts, sent_counts, self.group)
+
+    def connect(self, device: torch.device, pairwise: bool = False) -> None:
+        """Have NCCL allocate now what it would at the first sum, and if `pairwise` at the first all-to-all."""
+        if self.size > 1 and device.type == "cuda":
+            probe = self.sum(torch.zeros(self.size * _PROBE, device=device))
+            if pairwise:
+                self._swap(torch.empty_like(probe), probe, [_PROBE] * self.size, [_PROBE] * self.size)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum over the ranks, in place. `tensor` must be contiguous."""

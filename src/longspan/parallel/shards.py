@@ -21,6 +21,7 @@ def shard(
     dtype: torch.dtype,
     full: bool,
     offload: bool,
+    pin: bool = True,
 ) -> None:
     """Shard the parameters that are on the meta device, and give them memory, which the caller fills.
 
@@ -30,7 +31,7 @@ def shard(
     settings: dict[str, Any] = {
         "mesh": mesh,
         "mp_policy": MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
-        "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy(),
+        "offload_policy": CPUOffloadPolicy(pin_memory=pin and device.type == "cuda") if offload else OffloadPolicy(),
         "ignored_params": {x for x in model.parameters() if not x.is_meta},
     }
     units = [fully_shard(x, reshard_after_forward=full and x is not model, **settings) for x in (*layers, model)]

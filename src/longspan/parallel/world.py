@@ -61,6 +61,7 @@ class World:
     def lay_out(self, sequence_size: int, device: torch.device, tensor_size: int = 1, shards: bool = False) -> Layout:
         """Data x sequence x tensor on one mesh. The ranks that talk most are neighbours, and so share a machine."""
         row_size = sequence_size * tensor_size
+        self.everyone.connect(device)
         data_size = self.seat.ranks // row_size
         if row_size == 1 and not shards:
             return Layout(data_rank=self.seat.rank, data_size=data_size, replicas=self.everyone)
@@ -75,6 +76,9 @@ class World:
             Ranks(group, self.activity.collective)
             for group in (mesh.get_group("sequence"), mesh.get_group("tensor"), replicas)
         )
+        sequence.connect(device, pairwise=True)
+        tensor.connect(device)
+        replicas.connect(device)
         return Layout(sequence, mesh.get_local_rank("data"), data_size, tensor, replicas)
 
     @contextmanager

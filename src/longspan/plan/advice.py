@@ -50,7 +50,7 @@ def _steps(estimator: Estimator) -> Iterator[dict[str, Any]]:
             yield {name: value}
     if options.offload in ("none", "disk"):
         yield {"offload": "auto"}
-    for name in ("keep_attention", "stream_kv"):
+    for name in ("keep_attention", "stream_kv", "keep_layers"):
         if getattr(options, name) != "auto":
             yield {name: "auto"}
     if options.shard != "full" and estimator.data_groups * options.sequence_parallel_size > 1:

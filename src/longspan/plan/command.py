@@ -116,6 +116,7 @@ def _result(estimator: Estimator, estimate: Estimate, length: int, tokens: int) 
             "tile_size": settings.tile_size,
             "offload": "disk" if need.disk else "cpu" if need.host else "none",
             "keep_attention": settings.keep_attention,
+            "keep_layers": settings.keep_layers,
             "stream_kv": settings.stream_kv,
             "offload_weights": bool(estimator.weights.parked),
         }

@@ -20,6 +20,7 @@ from longspan.plan.weights import Weights, weigh
 LONGEST = 2**24  # where the search for the longest row stops
 _HOLES = 96 * 2**20  # that tiles leave in a CPU's heap, measured on several shapes
 _HEAP_MARGIN = 1.25  # they vary, so the heap is used only where there is room for this many times the plan
+_SPARE = 0.8  # of a call's room. Speed alone is no reason to come close to running out
 
 
 class Estimate(NamedTuple):
@@ -69,9 +70,11 @@ class Estimator:
         """What is left for a call of the engine."""
         machine, weights = self.machine, self.weights
         host = machine.host and max(machine.host - weights.host, 1)
-        return Room(
-            machine.usable + self._yielding - machine.process - weights.device - weights.mapped, host, machine.disk
-        )
+        taken = machine.process + weights.device + weights.mapped
+        spare = _SPARE * (machine.usable - taken)
+        if not machine.host:  # the heap saves more time than graphs of its size would
+            spare = min(spare, machine.usable / _HEAP_MARGIN - _HOLES - taken - 1)
+        return Room(machine.usable + self._yielding - taken, host, machine.disk, max(spare, 0))
 
     def at(self, tokens: int, exact: bool = True) -> Estimate:
         """For a call of the model with so many tokens. Without `exact`, one that plainly fits is overestimated."""
@@ -85,6 +88,7 @@ class Estimator:
             choice = self.planner.choose(self.subject, tokens, wishes_of(options), self.room, exact)
             need = choice.need
             moving = {"tile": need.tile, "K/V": need.kv, "positions": need.positions, "store": need.stored}
+            moving["graphs"] = need.graphs
             host, disk = host + need.host, need.disk
         # The optimizer's step comes when the activations are gone.
         parts |= moving | {"update": max(weights.update - sum(moving.values()), 0), "process": machine.process}

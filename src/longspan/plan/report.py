@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from longspan.devices import GIB
+from longspan.engine.planner import Choice
 from longspan.plan.estimate import LONGEST, Estimate, Estimator
 
 _PARTS = {
@@ -16,6 +17,7 @@ _PARTS = {
     "K/V": "traced: one layer's keys and values, and their gradients",
     "positions": "traced: rotary tables and indices",
     "store": "traced: what waits for the backward pass",
+    "graphs": "traced: activations that are kept to save time (--keep_layers)",
     "update": "what the optimizer's step needs beyond that",
     "file": "the unquantised weights, which the system drops when it needs the room",
     "heap": "estimated: freed memory that is kept for reuse, which is faster",
@@ -24,11 +26,17 @@ _PARTS = {
 
 
 def describe_store(estimate: Estimate) -> str:
-    """Where activations wait, and what else the planner chose."""
     assert estimate.choice
-    settings, need = estimate.choice.settings, estimate.choice.need
+    return describe_choice(estimate.choice)
+
+
+def describe_choice(choice: Choice) -> str:
+    """Where activations wait, and what else the planner chose."""
+    settings, need = choice.settings, choice.need
     places = {"the device": need.stored, "the host": need.host, "the disk": need.disk}
     words = [f"activations wait on {' and '.join(place for place, size in places.items() if size)}"]
+    if settings.keep_layers:
+        words.append(f"{settings.keep_layers:.3g} layers are not recomputed")
     words.append(f"attention's results are {'kept' if settings.keep_attention else 'computed again'}")
     return "; ".join(words + ["K/V are streamed"] * settings.stream_kv)
 

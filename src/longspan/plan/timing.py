@@ -11,6 +11,7 @@ from longspan.plan.estimate import Estimator
 
 _ASSUMED_FLOPS = 150e12  # about what an A100 or an RTX 4090 sustains
 _EFFICIENCY = 0.65  # of a whole step, against a large matrix product
+_RECOMPUTED = 0.25  # about this share of a layer's matrix products
 _HOST, _DISK, _LINK = 20e9, 1e9, 50e9  # bytes a second
 
 
@@ -28,6 +29,7 @@ def time_call(estimator: Estimator, choice: Choice, tokens: int) -> Timing:
     heads, _, head, _ = sizes_of(config)
     attention = passes * 4 * _keys_seen(config, length) * heads * head / options.tp_size
     flops = own * (layers * (each.layer_flops + attention) + each.head_flops)
+    flops -= own * settings.keep_layers * _RECOMPUTED * each.layer_flops
 
     # For each layer: the input goes out and comes back three times, attention's results and the gradient once each.
     moved = own * layers * (6 * each.hidden + 2 * settings.keep_attention * each.attention)

@@ -56,7 +56,7 @@ def run_job(given: dict[str, Any], world: World) -> str:
 def _train(setup: Setup, world: World, terminal: Terminal) -> Path:
     options, resumed, device = setup.options, setup.resumed, setup.placement.device
     weights = str(resumed.folder) if resumed and options.tuner_type == "full" else None
-    layout = world.lay_out(options.sequence_parallel_size, device, options.tp_size, options.shard != "none")
+    layout = setup.layout
     model, division = build_share(setup.source, options, setup.placement, layout, weights, quiet=not world.leads)
     if setup.tiling:
         engine, estimator = engine_of(model), setup.tiling.estimator

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from longspan.data.batches import Steps, collate, deal, split
 from longspan.data.row import Row
 from longspan.data.rows import Rows
-from longspan.devices import GIB, peak_memory
+from longspan.devices import GIB, peak_memory, upload
 from longspan.engine.anatomy import text_config
 from longspan.engine.prepare import engine_of
 from longspan.engine.stream import IGNORE
@@ -26,6 +26,7 @@ from longspan.parallel.world import Layout, World
 from longspan.train.events import Listener, Record
 from longspan.train.keeper import Keeper
 from longspan.train.optimizer import Optimizer
+from longspan.train.retry import retried
 
 _VALIDATION_BATCHES = 32  # for each data-parallel group, that are read and dealt out at once
 _IDLE_ROW = Row(np.zeros(1, np.int32), np.full(1, IGNORE, np.int32), "")
@@ -61,6 +62,7 @@ class Loop:
     world: World
     layout: Layout
     tokens: int = 0
+    _call_tokens: int = 0  # of the present call
 
     @property
     def step(self) -> int:
@@ -156,39 +158,63 @@ class Loop:
 
         This rank takes its group's rows, and of those its slices. Its gradients are of that part alone.
         """
-        hands = deal(rows, self.layout.data_size)
-        mine = hands[self.layout.data_rank]
-        everyones = sum(map(len, rows)) / max(1, sum(map(len, mine)))  # tokens done, for each that this group does
-        total, correct, done, tokens = 0.0, 0, 0, 0
+        hands = [split(hand, batch_size) for hand in deal(rows, self.layout.data_size)]
+        batches = [batch for batch in hands[self.layout.data_rank] if _is_trained(batch)]
+        own_tokens = sum(len(row) for batch in batches for row in batch)
+        everyones = sum(map(len, rows)) / max(1, own_tokens)  # tokens done, for each that this group does
+        if self.options.shard != "none":  # all groups gather the weights together, so all make as many calls
+            calls = max(sum(map(_is_trained, hand)) for hand in hands)
+            batches += [[_IDLE_ROW]] * (calls - len(batches))
+
+        def run() -> tuple[float, int]:
+            return self._calls(batches, labelled, lambda done: report(min(done, own_tokens) * everyones))
+
+        # Ranks that share rows or weights are inside a collective when one of them runs out, and cannot be called back.
+        if self.options.engine == "tiled" and self.options.ranks_per_row == 1 and self.options.shard == "none":
+            own = retried(run, self.model, lambda: self._call_tokens)
+        else:
+            own = run()
+        report(sum(map(len, rows)))
+        totals, corrects = self.world.everyone.compare([0, 0] if self.layout.tensor.rank else own, self.device)
+        return sum(totals), int(sum(corrects))
+
+    def _calls(
+        self, batches: Sequence[Sequence[Row]], labelled: int, report: Callable[[float], None]
+    ) -> tuple[float, int]:
+        total, correct, done = 0.0, 0, 0
 
         def advance(share: float) -> None:
             self.world.activity.beat()
-            report((done + share * tokens) * everyones)
+            report(done + share * self._call_tokens)
 
         if self.options.engine == "tiled":
             engine_of(self.model).on_progress = advance
-        for batch in split(mine, batch_size):
-            tokens = sum(map(len, batch))
-            if any(row.trained for row in batch):
-                loss, hits = self._call(batch, labelled)
-                if loss.requires_grad:
-                    self.optimizer.backward(loss)
-                total, correct = total + loss.item(), correct + int(hits)
+        for number, batch in enumerate(batches, 1):
+            self._call_tokens = sum(map(len, batch))
+            loss, hits = self._call(batch, labelled)
+            if loss.requires_grad:
+                self.optimizer.backward(loss)
+            total, correct = total + loss.item(), correct + int(hits)
             advance(1)
-            done += tokens
-        if self.options.shard != "none":  # all groups gather the weights together, so all make as many calls
-            calls = [sum(any(row.trained for row in batch) for batch in split(hand, batch_size)) for hand in hands]
-            tokens = 0
-            for _ in range(max(calls) - calls[self.layout.data_rank]):
-                loss, _ = self._call([_IDLE_ROW], labelled)
-                if loss.requires_grad:
-                    self.optimizer.backward(loss)
-        own = [0, 0] if self.layout.tensor.rank else [total, correct]
-        totals, corrects = self.world.everyone.compare(own, self.device)
-        return sum(totals), int(sum(corrects))
+            done += self._call_tokens
+            if loss.requires_grad and number < len(batches) and self._has_overflowed():
+                break  # the step will be repeated, so its other rows would be wasted
+        return total, correct
+
+    def _has_overflowed(self) -> bool:
+        """In fp16, on any of the ranks that make the same calls as this one."""
+        if not self.optimizer.can_retry:
+            return False
+        found = self.optimizer.has_overflowed()
+        groups = [self.layout.sequence, self.layout.tensor] if self.options.shard == "none" else [self.world.everyone]
+        for ranks in groups:
+            found = any(ranks.compare([found], self.device)[0])
+        return found
 
     def _call(self, rows: Sequence[Row], labelled: int) -> tuple[Tensor, Tensor]:
-        batch: dict[str, Any] = collate(rows, self.device)
+        # The engine reads all but the ids on the host.
+        batch: dict[str, Any] = collate(rows, torch.device("cpu") if self.options.engine == "tiled" else self.device)
+        batch["input_ids"] = upload(batch["input_ids"], self.device)
         share = sum(row.trained for row in rows) / labelled
         balances = bool(self.options.router_aux_loss_coef) and self.model.training
         if balances or getattr(text_config(self.model), "output_router_logits", False):
@@ -233,3 +259,7 @@ class Loop:
             f"The {what} of step {self.step + 1} is not finite, so training stopped before the update. "
             f"Lower --learning_rate, avoid float16, or check its rows: {'; '.join(row.place for row in rows)}."
         )
+
+
+def _is_trained(batch: Sequence[Row]) -> bool:
+    return any(row.trained for row in batch)

@@ -87,6 +87,11 @@ class Optimizer:
         with torch.autograd.set_multithreading_enabled(False):
             (loss * self._scale.factor).backward()
 
+    def has_overflowed(self) -> bool:
+        """Whether any of this rank's gradients so far is not finite."""
+        gradients = [local(x.grad) for x in self._parameters.values() if x.grad is not None]
+        return not nn.utils.get_total_norm([x for x in gradients if x.numel()]).isfinite()
+
     def sum_gradients(self) -> None:
         """Once a step, over all ranks. Each rank's loss is already its share of the mean."""
         for name, parameter in self._parameters.items():

@@ -1,6 +1,6 @@
 """All that a run decides and checks before its weights load. Cheap checks come first, and nothing is written."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,16 +14,19 @@ from longspan.data.dataset import Data, load_data
 from longspan.data.encode import Encoder
 from longspan.data.sources import locate
 from longspan.engine.anatomy import sizes_of
+from longspan.engine.liger_check import LigerChoice, choose_liger
 from longspan.errors import Refused
 from longspan.models.blueprint import Blueprint, draw_up
+from longspan.models.build import wishes_of
 from longspan.models.placement import Placement, choose_placement
 from longspan.models.quantise import require_bitsandbytes
 from longspan.models.source import Source
 from longspan.options.resolve import ROWS_PER_STEP, check_values, complete
 from longspan.options.schema import SftOptions
-from longspan.parallel.grid import GridChoice
+from longspan.parallel.exchange import heads_on_rank
+from longspan.parallel.grid import Grid, GridChoice
 from longspan.parallel.machines import check_sequence_size
-from longspan.parallel.world import World
+from longspan.parallel.world import Layout, World
 from longspan.plan.advice import remedies
 from longspan.plan.estimate import Estimate, Estimator
 from longspan.plan.machine import survey
@@ -43,6 +46,7 @@ class Tiling(NamedTuple):
     kernel: Choice
     estimator: Estimator
     largest: Estimate  # of the largest batch; an upper bound if that plainly fits
+    liger: LigerChoice = LigerChoice(False, "")
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class Setup:
     steps: Steps
     started: datetime  # when the run first began: the date that its chat template sees
     parameters: tuple[int, int]  # trained, and all
+    layout: Layout = field(default_factory=Layout)
 
 
 def set_up(given: dict[str, Any], world: World | None = None) -> Setup:
@@ -83,7 +88,8 @@ def set_up(given: dict[str, Any], world: World | None = None) -> Setup:
     source, placement = blueprint.source, blueprint.placement
     options = blueprint.options.model_copy(update={**files, "output_dir": str(folder)})
     require_bitsandbytes(options)
-    kernel = _choose_kernel(blueprint) if options.engine == "tiled" else None
+    layout = world.lay_out(options.sequence_parallel_size, placement.device, options.tp_size, options.shard != "none")
+    kernels = _choose_kernels(blueprint, layout) if options.engine == "tiled" else None
 
     encoder = Encoder(source.tokenizer, source.text.vocab_size, options, started)
     data = load_data(options, encoder, quiet=not world.leads)
@@ -101,9 +107,10 @@ def set_up(given: dict[str, Any], world: World | None = None) -> Setup:
         )
     notices += blueprint.notices + data.notices
     tiling = None
-    if kernel:
+    if kernels:
+        # By now NCCL and the kernels have taken what they need outside PyTorch's allocator.
         estimator = Estimator(blueprint, survey(options, placement.device, world.seat.local_ranks), data_groups)
-        tiling = Tiling(kernel, estimator, _check_fit(estimator, data))
+        tiling = Tiling(kernels[0], estimator, _check_fit(estimator, data), kernels[1])
     counts = blueprint.skeleton.num_parameters(only_trainable=True), blueprint.skeleton.num_parameters()
     return Setup(
         options,
@@ -119,6 +126,7 @@ def set_up(given: dict[str, Any], world: World | None = None) -> Setup:
         steps,
         started,
         counts,
+        layout,
     )
 
 
@@ -159,12 +167,17 @@ def _check_same_job(
                 )
 
 
-def _choose_kernel(blueprint: Blueprint) -> Choice:
-    config, (device, _, dtype, _) = blueprint.source.config, blueprint.placement
-    heads = Heads(device, dtype, *sizes_of(config)[:3])
+def _choose_kernels(blueprint: Blueprint, layout: Layout) -> tuple[Choice, LigerChoice]:
+    """Attention's, for the heads that this rank attends with, and Liger's."""
+    options, config, (device, _, dtype, _) = blueprint.options, blueprint.source.config, blueprint.placement
+    liger = choose_liger(wishes_of(options).use_liger_kernel, config, device, dtype)
     if getattr(blueprint.source.text, "attn_logit_softcapping", None):
-        return Choice(PlainKernel(), "no fused kernel has this model's soft-cap")
-    return choose_kernel(blueprint.options.attn_impl, heads)
+        return Choice(PlainKernel(), "no fused kernel has this model's soft-cap"), liger
+    sizes, grid = sizes_of(config), blueprint.grid.grid if blueprint.grid else Grid()
+    counts = heads_on_rank(
+        grid, layout.sequence.rank, sizes.heads // options.tp_size, sizes.kv_heads // options.tp_size
+    )
+    return choose_kernel(options.attn_impl, Heads(device, dtype, *counts, sizes.head)), liger
 
 
 def _check_positions(source: Source, longest: int, options: SftOptions, notices: list[str]) -> None:

@@ -29,11 +29,13 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
     if setup.grid:
         rows["exchange"] = f"{setup.grid.grid} ({setup.grid.reason})"
     if setup.tiling:
-        kernel, estimator, largest = setup.tiling
+        kernel, estimator, largest, liger = setup.tiling
         assert largest.choice
         longest, tile = int(data.train.lengths.max()), largest.choice.settings.tile_size
         reason = "auto: the fastest that fits the longest row" if options.tile_size == "auto" else "set by tile_size"
         rows["kernel"] = f"{kernel.kernel.name} ({kernel.reason})"
+        if placement.device.type == "cuda" or liger.is_on:
+            rows["liger"] = f"{'on' if liger.is_on else 'off'} ({liger.reason})"
         rows["tile size"] = f"{tile} ({reason})"
         rows["memory"] = f"{estimator.machine.capacity / GIB:.1f} GiB ({estimator.machine.notes['device']}); "
         rows["memory"] += f"for the longest row {describe_store(largest)}"

@@ -133,7 +133,8 @@ options: # the help of each, by its name
   galore_update_proj_gap: 每隔多少步重新选择投影。
   galore_scale: 投影后更新量的系数。
   target_parameters: 添加适配器的堆叠专家参数，如 experts.gate_up_proj。需要把 lora_dropout 设为 0。
-  use_liger_kernel: 在分块内使用 Liger 的归一化、SwiGLU、RoPE 和损失算子。
+  keep_layers: 保留激活值、不做重算的层数。auto：富余内存能容纳多少就保留多少。
+  use_liger_kernel: 使用 Liger 的归一化、SwiGLU、RoPE 和损失算子。auto：在 GPU 上，已安装且通过自检时使用。
   router_aux_loss_coef: 混合专家（MoE）模型中路由负载均衡损失的系数。0 表示关闭。
 
   dataset: 文件、目录、通配符或 Hub ID，格式为 NAME[:SUBSET][#N]。#N 表示取 N 条。必填。

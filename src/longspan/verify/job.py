@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from longspan.devices import is_out_of_memory
+from longspan.devices import is_out_of_memory, unfragmented
 from longspan.engine.agreement import TOLERANCE, Distance, distance
 from longspan.engine.recurrence import without_gpu_packages
 from longspan.errors import Failed, Refused, paths_checked
@@ -39,7 +39,7 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
         generator = torch.Generator().manual_seed(options.seed)
         ids = torch.randint(blueprint.source.text.vocab_size, (1, length), generator=generator).to(device)
         try:
-            with without_gpu_packages() if _avoids_tf32(blueprint) else nullcontext():
+            with unfragmented(device), without_gpu_packages() if _avoids_tf32(blueprint) else nullcontext():
                 eager, sdpa = stock_results(blueprint, ids) if world.leads else (None, None)
                 gc.collect()
                 tiled = tiled_result(blueprint, ids, world)

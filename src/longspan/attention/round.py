@@ -1,0 +1,110 @@
+"""cuDNN for the round blocks that make up most of a long row, and another kernel for the rest.
+
+cuDNN is the fastest kernel on some cards, but builds a plan for each new shape, in about a second. So it only gets
+blocks whose queries are a multiple of 1,024 and whose keys are a power of two: 96 shapes at most, for any data.
+"""
+
+import warnings
+from functools import partial
+
+from torch import Tensor
+from torch.nn.functional import pad
+
+from longspan.attention.check import MARGIN, Heads, judge, sample, seconds_of
+from longspan.attention.kernel import Causal, Kernel, Runs
+
+UNIT = 1024
+
+
+class RoundShapes(Kernel):
+    """Each shape is compared with the other kernel when it is first needed, so no plan is built for a check alone.
+
+    If they `race`, cuDNN keeps only the shapes on which it is also faster.
+    """
+
+    def __init__(self, cudnn: Kernel, other: Kernel, race: bool = False) -> None:
+        self._cudnn, self._other, self._race = cudnn, other, race
+        self.name = f"{cudnn.name} + {other.name}"
+        self.takes_runs, self.block_size = other.takes_runs, other.block_size
+        self._chosen: dict[tuple[object, ...], bool] = {}  # whether cuDNN runs it, by pass and shape
+        self._given_up: set[str] = set()  # the passes for which no new shape is tried
+
+    def query_blocks(self, count: int, most: int) -> list[int]:
+        *whole, last = super().query_blocks(count, most)
+        if self._is_unused or last < UNIT or padded_size(last):
+            return [*whole, last]
+        return [*whole, last - last % UNIT, last % UNIT]
+
+    def key_blocks(self, count: int, queries: int) -> list[int]:
+        sizes = []
+        while count >= UNIT and padded_size(queries) and not self._is_unused:
+            sizes.append(min(self.block_size, 1 << (count.bit_length() - 1)))
+            count -= sizes[-1]
+        return sizes + super().key_blocks(count, queries)
+
+    def wants_alone(self, queries: int) -> bool:
+        return queries >= 2 * UNIT and not self._is_unused
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: Causal, scale: float) -> tuple[Tensor, Tensor]:
+        if not (size := self._round_size("forward", q, k, causal, scale)):
+            return self._other.forward(q, k, v, causal, scale)
+        keys = size if causal else len(k)
+        out, lse = self._cudnn.forward(_padded(q, size), _padded(k, keys), _padded(v, keys), causal, scale)
+        return out[: len(q)], lse[: len(q)]
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: Causal, scale: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if not (size := self._round_size("backward", q, k, causal, scale)):
+            return self._other.backward(grad, q, k, v, out, lse, causal, scale)
+        keys = size if causal else len(k)
+        grad, queries, out, lse = (_padded(x, size) for x in (grad, q, out, lse))
+        dq, dk, dv = self._cudnn.backward(grad, queries, _padded(k, keys), _padded(v, keys), out, lse, causal, scale)
+        return dq[: len(q)], dk[: len(k)], dv[: len(k)]
+
+    @property
+    def _is_unused(self) -> bool:
+        return len(self._given_up) == 2
+
+    def _round_size(self, direction: str, q: Tensor, k: Tensor, causal: Causal, scale: float) -> int | None:
+        """The number of queries that cuDNN takes this block with, if it takes it."""
+        size = padded_size(len(q))
+        if not size or isinstance(causal, Runs) or not (causal or (len(k) >= UNIT and len(k).bit_count() == 1)):
+            return None
+        heads, keys = Heads(q.device, q.dtype, q.shape[1], *k.shape[1:]), size if causal else len(k)
+        shape = direction, heads, size, keys, causal
+        if shape not in self._chosen and direction not in self._given_up:
+            self._chosen[shape] = self._try(*shape, scale)
+        return size if self._chosen.get(shape) else None
+
+    def _try(self, direction: str, heads: Heads, queries: int, keys: int, causal: bool, scale: float) -> bool:
+        grad, q, k, v = sample(heads, queries, keys)
+        tensors = [q, k, v] if direction == "forward" else [grad, q, k, v, *self._other.forward(q, k, v, causal, scale)]
+        cudnn, other = (partial(getattr(x, direction), *tensors, causal, scale) for x in (self._cudnn, self._other))
+        verdict = judge(cudnn, other(), f"the {self._other.name} kernel", heads.dtype, timed=self._race)
+        if verdict.problem:
+            warnings.warn(
+                f"The {self._cudnn.name} attention kernel {verdict.problem} on {queries} queries and {keys} keys; "
+                f"going on with {self._other.name} alone.",
+                stacklevel=1,
+            )
+            self._given_up, self._chosen = {"forward", "backward"}, {}
+            return False
+        if self._race and verdict.seconds >= MARGIN * seconds_of(other, heads.device):
+            if min(queries, keys) >= 4 * UNIT:  # a smaller block says more about the launch than about the kernel
+                self._given_up.add(direction)
+            return False
+        return True
+
+
+def padded_size(queries: int) -> int | None:
+    """The round number that a block's queries are filled up to, if that costs less than another call for the rest."""
+    rest, missing = queries % UNIT, -queries % UNIT
+    if not rest or (rest >= UNIT // 8 and missing <= queries // 4):
+        return queries + missing
+    return None
+
+
+def _padded(x: Tensor, rows: int) -> Tensor:
+    """Added queries have no gradient, and only they see added keys. A plan is also for one set of strides."""
+    return x.contiguous() if len(x) == rows else pad(x, (0, 0) * (x.ndim - 1) + (0, rows - len(x))).contiguous()

@@ -1,0 +1,45 @@
+"""A plan can be wrong, and another program can take memory. A pass that runs out is repeated with less."""
+
+import gc
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from longspan.devices import GIB, is_gpu_full, is_host_full
+from longspan.engine.prepare import engine_of
+from longspan.engine.replay import RandomState
+from longspan.plan.report import describe_choice
+
+Result = TypeVar("Result")
+
+
+def retried(run: Callable[[], Result], model: Any, tokens: Callable[[], int]) -> Result:
+    """The result of `run`, which makes all calls of one step. `tokens` gives the size of the call that failed.
+
+    The engine keeps its smaller room for the rest of the run.
+    """
+    engine, lm = engine_of(model), getattr(model, "get_base_model", lambda: model)()
+    random_state = RandomState(lm.device)
+    is_device_full = is_gpu_full if lm.device.type == "cuda" else is_host_full
+    while True:
+        try:
+            return run()
+        except Exception as error:
+            if not (is_device_full(error) and engine.room):
+                raise
+            if not (found := engine.planner.more_frugal(engine.subject(lm), tokens(), engine.wishes, engine.room)):
+                raise
+        # Outside the handler, because its traceback holds the failed call's tensors.
+        engine.room, choice = found
+        model.zero_grad()
+        gc.collect()
+        torch.cuda.empty_cache()
+        random_state.restore()
+        warnings.warn(
+            f"A batch of {tokens():,} tokens ran out of memory. Repeating the step within "
+            f"{engine.room.device / GIB:.3g} GiB besides the weights: tiles of {choice.settings.tile_size}; "
+            f"{describe_choice(choice)}.",
+            stacklevel=1,
+        )

@@ -1,0 +1,84 @@
+"""`gpu-check`, rehearsed: it passes, and it can fail."""
+
+import sys
+import warnings
+from unittest import mock
+
+import pytest
+
+from benchmarks.gpu_check import FAILED, INCOMPLETE, PASSED, __main__, gradients, speed, tests
+from longspan.attention.blockwise import Span
+from longspan.attention.cuda import CudnnKernel, FlashKernel
+from longspan.attention.round import RoundShapes
+from longspan.engine import stream
+
+pytestmark = pytest.mark.simulated
+
+
+@pytest.fixture(autouse=True)
+def one_case(card, monkeypatch):
+    monkeypatch.setattr(gradients, "ROWS", {"ragged": [1900]})
+    monkeypatch.setattr(gradients, "SETTINGS", {"recomputed": {}})
+
+
+def test_it_passes_and_says_that_it_was_no_gpu(tmp_path):
+    report = tmp_path / "report.md"
+    status = __main__.main(["--report", str(report), "--minutes", "60", "--parts", *__main__.PARTS[:-1]])
+    text = report.read_text()
+    assert status == 0, text
+    assert text.startswith("# Rehearsal on a simulated h100: nothing here ran on a GPU")
+    for row in ("| round |", "| ragged |", "| packed |", "cudnn + flash", "Liger: on", "| qlora |", "stock with Liger"):
+        assert row in text
+
+
+def test_it_fails_without_attention_to_earlier_tiles(capsys):
+    spans = stream.spans_between
+    with mock.patch.object(stream, "spans_between", lambda *x: [Span(y.start, *y[1:]) for y in spans(*x)]):
+        assert gradients.main() == FAILED
+    assert "| NO |" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("kind", "part"), [(FlashKernel, 2), (CudnnKernel, 0), (RoundShapes, 1)])
+def test_it_fails_when_a_backward_kernel_is_off_by_5_percent(capsys, kind, part):
+    """The self-check passes over the first two. Only the comparison with the stock model can see the third.
+
+    `part` is that of dQ, dK or dV.
+    """
+    backward = kind.backward
+
+    def faulty(*arguments):
+        return [x * (1.05 if index == part else 1) for index, x in enumerate(backward(*arguments))]
+
+    with mock.patch.object(kind, "backward", faulty), warnings.catch_warnings(action="always"):
+        assert gradients.main() == FAILED
+    assert ("| NO |" if kind is RoundShapes else "Fault: The") in capsys.readouterr().out
+
+
+def test_a_length_at_which_the_stock_model_runs_out_is_not_compared(monkeypatch, capsys):
+    take_step = speed.take_step
+    monkeypatch.setattr(sys, "argv", ["speed", "--lengths", "64"])
+    monkeypatch.setattr(speed, "make_stock", lambda _: monkeypatch.setattr(speed, "take_step", lambda *_: None) or True)
+    assert speed.main() == PASSED and speed.take_step is not take_step
+    assert "64: not compared, because stock ran out of memory" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("body", "verdict"), [("pass", PASSED), ("pytest.skip('no card')", INCOMPLETE), ("assert 0", FAILED)]
+)
+def test_a_skipped_test_is_not_a_pass(tmp_path, capfd, body, verdict):
+    name = tmp_path / f"test_{verdict}.py"
+    name.write_text(f"import pytest\ndef test_one(): pass\ndef test_two(): {body}\n")
+    assert tests.main([str(name), "--rootdir", str(tmp_path), "-p", "no:xdist"]) == verdict
+    assert ("no card" in capfd.readouterr().out) == (verdict == INCOMPLETE)
+
+
+def test_a_time_out_keeps_what_was_printed():
+    def say(line):
+        lines.append(line)
+        timer.call_args.args[1]()  # the time is up
+
+    lines = []
+    with mock.patch("threading.Timer") as timer:
+        verdict = __main__.run_part(["sh", "-c", "echo cause >&2; echo first; kill -STOP $$"], {}, 60, say)
+    assert verdict == "incomplete: stopped after 60 s"
+    assert lines[0] == "first" and "cause" in lines[1]
