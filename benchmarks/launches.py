@@ -1,5 +1,6 @@
 """Kernel launches and host waits of Qwen2.5-7B's shape, counted on the simulated GPU with the arithmetic left out."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,7 +20,7 @@ from longspan.attention.select import Heads, choose_kernel
 from longspan.engine import attention
 from longspan.engine.anatomy import sizes_of
 from longspan.engine.liger_check import choose_liger
-from tests.simulated_gpu.card import card
+from tests.simulated_gpu.card import card, library
 
 SHAPE, TILE, MOST_LAUNCHES = Path(__file__).parent / "shapes/qwen2.5-7b", 4096, 170
 DEVICE = torch.device("cuda", 0)
@@ -67,6 +68,8 @@ def _unwritten(x: torch.Tensor, device: torch.device | str) -> torch.Tensor:
 def counted() -> Iterator[Counter[str]]:
     waits = card.waits
     with ExitStack() as stack:
+        library.set_poison(False)  # memory that is never written takes no room
+        stack.callback(library.set_poison, True)
         mode = stack.enter_context(Counting())
         stack.enter_context(mock.patch("triton.runtime.jit.JITFunction.run", mode.launch))
         for name in ("attend", "attend_backward"):
@@ -78,6 +81,7 @@ def counted() -> Iterator[Counter[str]]:
 
 
 def build(layers: int, dropout: float) -> Any:
+    gc.collect()  # the last model
     config = AutoConfig.from_pretrained(SHAPE, num_hidden_layers=layers, layer_types=["full_attention"] * layers)
     with counted(), DEVICE:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

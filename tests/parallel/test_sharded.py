@@ -2,6 +2,7 @@
 
 import copy
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -86,5 +87,6 @@ def under_deepspeed(device):
             assert stage == 2 or model.get_decoder().layers[0].mlp.up_proj.weight.numel() == 0
 
 
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")
 def test_deepspeed_zero_2_and_3_give_the_stock_gradients():
     in_group(2, under_deepspeed)

@@ -130,6 +130,7 @@ def weights(checkpoint):
     return {name: x for path in checkpoint.glob("*.safetensors") for name, x in load_file(path).items()}
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="FSDP2 shards 4-bit weights from torch 2.12 on")
 def test_sharded_runs_end_with_the_weights_of_one_rank(options, tmp_path):
     """Which also shows that adapters start alike, and that 4-bit weights are the same numbers."""
     pytest.importorskip("bitsandbytes")

@@ -53,6 +53,7 @@ class _Lora(torch.autograd.Function):
         rows, kind = x.flatten(0, -2), x.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
         dropped, mask = torch.native_dropout(rows, rate, True) if rate else (rows, None)
+        ctx.parameters = a, b
         dropped, a, b = dropped.to(dtype), a.to(dtype), b.to(dtype)
         low = dropped @ a.t()
         ctx.save_for_backward(dropped, mask, low, a, b)
@@ -77,4 +78,12 @@ class _Lora(torch.autograd.Function):
                     rows.addmm_(low_grad, a)
                 else:
                     rows.addcmul_(low_grad @ a, mask, value=1 / (1 - ctx.rate))
-        return x_grad, a_grad, b_grad, None, None, None, None
+        return x_grad, *map(_added_to, ctx.parameters, (a_grad, b_grad)), None, None, None, None
+
+
+def _added_to(parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
+    """What is left for autograd to add to a stage's fp32 sum. It would take one more launch, to cast it first."""
+    if gradient is None or parameter.grad is None:
+        return gradient
+    parameter.grad.add_(gradient)
+    return None

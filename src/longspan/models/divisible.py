@@ -20,12 +20,12 @@ def check_division(config: PreTrainedConfig, options: SftOptions) -> None:
         (options.optim == "adamw_8bit", "8-bit optimizer state, whose blocks would follow the layout", "--optim adamw"),
         (splits and options.quant_bits, "quantised weights", f"{as_sequence} --shard full"),
         (splits and options.use_dora, "DoRA, whose norms span the ranks", f"{as_sequence} --shard full"),
+        (shards_all and options.quant_bits == 8, "8-bit weights", "--quant_bits 4, or --shard optimizer"),
         (
             shards_all and options.quant_bits and torch.__version__ < "2.12",
             "quantised weights before torch 2.12",
             "a newer torch, or --shard optimizer",
         ),
-        (shards_all and options.quant_bits == 8, "8-bit weights", "--quant_bits 4, or --shard optimizer"),
         (shards_all and options.quant_bits and options.use_dora, "DoRA on quantised weights", "--shard optimizer"),
         (
             (splits or shards_all) and options.offload_weights,
