@@ -8,7 +8,7 @@ demo: .venv/.has-dev
 	$(BIN)/python examples/demo.py
 
 test: .venv/.has-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -rfEs $(ARGS)
+	OMP_NUM_THREADS=1 TORCH_COMPILE_DISABLE=1 $(BIN)/pytest -n 2 --dist worksteal -rfEs $(ARGS)
 
 test-simulated-gpu: .venv/.has-dev
 	OMP_NUM_THREADS=1 SIMULATED_GPUS=2 $(BIN)/python -m tests.simulated_gpu \

@@ -89,8 +89,8 @@ def kernel_faults() -> Iterator[list[str]]:
     """longspan passes over a faulty kernel with a warning, and trains on. Here that is a finding."""
     faults: list[str] = []
 
-    def show(message: Warning | str, *_: object, **__: object) -> None:
-        if "kernel" in str(message):
+    def show(message: Warning | str, _: object, filename: str, *__: object) -> None:
+        if "kernel" in str(message) and Path(filename).is_relative_to(Path(longspan.__file__).parent):
             faults.append(str(message))
             print(f"\nFault: {message}\n")
 

@@ -106,18 +106,19 @@ def unfragmented(device: torch.device, frugal: bool = True) -> Iterator[None]:
 def _mapped_tensors(frugal: bool) -> Iterator[None]:
     """Under glibc, a `frugal` run gives each large tensor its own mapping, which freeing it returns.
 
-    Otherwise tensors of up to 32 MiB share the heap. Its holes stay resident, but reusing one costs no page faults.
+    Otherwise tensors of up to 32 MiB share the heap, which never shrinks. Reusing it costs no page faults.
     The setting is the whole process's, so it ends with the values that glibc reaches by itself.
     """
     if platform.libc_ver()[0] != "glibc":
         yield
         return
     mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_M_TRIM_THRESHOLD, 2**26)
+    mallopt(_M_TRIM_THRESHOLD, 2**26 if frugal else -1)
     mallopt(_M_MMAP_THRESHOLD, 2**20 if frugal else 2**25)
     try:
         yield
     finally:
+        mallopt(_M_TRIM_THRESHOLD, 2**26)
         mallopt(_M_MMAP_THRESHOLD, 2**25)
 
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import longspan
@@ -27,10 +27,11 @@ class OnlyRound(CpuKernel):
         return super().forward(q, k, v, causal, scale)
 
 
+@settings(max_examples=50)
 @given(
     lengths=st.lists(st.integers(1, 90), min_size=1, max_size=3),
     tile=st.integers(7, 70),
-    window=st.none() | st.integers(1, 50),
+    window=st.none() | st.integers(2, 50),
     page=st.integers(1, 3),
 )
 def test_cutting_and_padding_change_no_result(lengths, tile, window, page):

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses.fake_tensor import is_fake
 
 from longspan import Refused
 from longspan.engine.layer import TiledLayer
@@ -52,7 +53,8 @@ def test_a_kept_tile_runs_once_and_dropout_draws_the_same_masks(kept, recomputed
         torch.manual_seed(0)
         with mock.patch.object(TiledLayer, "_run", autospec=True, side_effect=TiledLayer._run) as run:
             results.append(step(tiled(model, 8, keep_layers=each), input_ids=ids, labels=ids))
-    assert run.call_count == 8 + 2 * recomputed  # as far as its keys and values, and whole
+    runs = sum(not is_fake(call.args[2]) for call in run.call_args_list)  # the others are a trace's
+    assert runs == 8 + 2 * recomputed  # as far as its keys and values, and whole
     assert_match(*results)
 
 

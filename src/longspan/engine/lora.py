@@ -70,7 +70,7 @@ class _Lora(torch.autograd.Function):
             # With beta 0 the first argument gives only the shape, and the scale costs no launch.
             low_grad = torch.addmm(low, grad, b, beta=0, alpha=ctx.scale)
             a_grad = low_grad.t() @ dropped if wants_a else None
-            b_grad = torch.addmm(b, grad.t(), low, beta=0, alpha=ctx.scale) if wants_b else None
+            b_grad = torch.addmm(b.t(), low.t(), grad, beta=0, alpha=ctx.scale).t() if wants_b else None
             x_grad = grad.new_empty(ctx.shape) if wants_x else None  # no view, so that autograd adds to it in place
             if x_grad is not None:
                 rows = torch.mm(grad, matrix_of(ctx.base, grad.dtype), out=x_grad.flatten(0, -2))

@@ -67,8 +67,8 @@ def larger_tile_sizes(first: int, device_type: str) -> list[int]:
 def loss_chunk_size(model: PreTrainedModel, device_type: str) -> int:
     """How many tokens' logits exist at once, if the tile has that many."""
     vocabulary = text_config(model).vocab_size
-    if device_type == "cpu":
-        return max(128, 3 * 2**22 // vocabulary)
+    if device_type == "cpu":  # logits of over 32 MiB would be mapped anew for each chunk, whatever the heap has free
+        return max(128, 7 * 2**20 // vocabulary // 128 * 128)
     # A trained head's dense gradient is added once per chunk, so its chunks are larger, but far from 2^31 logits.
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in model.get_output_embeddings().parameters())
     return max(1, min(2048 if trains else 1024, 2**29 // vocabulary))

@@ -36,7 +36,7 @@ def _fits(estimator: Estimator, tokens: int, changes: dict[str, Any]) -> bool:
         tokens = -(-tokens // estimator.blueprint.options.per_device_train_batch_size)
     try:
         check_division(estimator.blueprint.source.config, estimator.blueprint.options.model_copy(update=changes))
-        return not estimator.with_options(**changes).at(tokens, exact=False).shortage
+        return estimator.with_options(**changes).fits(tokens)
     except Refused:
         return False
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from longspan.devices import GIB
 from longspan.engine.anatomy import layers_of, sizes_of
 from longspan.engine.planner import Choice, Planner, Room
+from longspan.engine.settings import Wishes
 from longspan.engine.trace import Subject
 from longspan.models.blueprint import Blueprint
 from longspan.models.build import wishes_of
@@ -78,6 +79,15 @@ class Estimator:
 
     def at(self, tokens: int, exact: bool = True) -> Estimate:
         """For a call of the model with so many tokens. Without `exact`, one that plainly fits is overestimated."""
+        return self._estimate(tokens, exact, wishes_of(self.blueprint.options), self.room)
+
+    def fits(self, tokens: int) -> bool:
+        """With the fewest traces: short rows share theirs, and none is made to spend spare memory."""
+        wishes = wishes_of(self.blueprint.options)
+        wishes = replace(wishes, keep_layers=wishes.keep_layers or 0)
+        return not self._estimate(tokens, False, wishes, self.room._replace(spare=0)).shortage
+
+    def _estimate(self, tokens: int, exact: bool, wishes: Wishes, room: Room) -> Estimate:
         options, machine, weights = self.blueprint.options, self.machine, self.weights
         parts = {"weights": weights.weights, "gradients": weights.gradients, "optimizer": weights.optimizer}
         parts["gathered"] = weights.gathered
@@ -85,7 +95,7 @@ class Estimator:
         if options.engine == "stock":
             moving = {"activations": self._stock(tokens)}
         else:
-            choice = self.planner.choose(self.subject, tokens, wishes_of(options), self.room, exact)
+            choice = self.planner.choose(self.subject, tokens, wishes, room, exact)
             need = choice.need
             moving = {"tile": need.tile, "K/V": need.kv, "positions": need.positions, "store": need.stored}
             moving["graphs"] = need.graphs
@@ -120,16 +130,12 @@ class Estimator:
         """The longest row that fits, in a batch of such rows, to within 1%; 0 if none does."""
         batch = self.blueprint.options.per_device_train_batch_size
 
-        def fits(length: int) -> bool:
-            # Inexact for short rows, whose traces are then shared.
-            return not self.at(batch * length, exact=False).shortage
-
         low, high = 0, LONGEST
-        if fits(high):
+        if self.fits(batch * high):
             return high
         while high - low > max(16, low // 100):
             middle = (low + high) // 2
-            low, high = (middle, high) if fits(middle) else (low, middle)
+            low, high = (middle, high) if self.fits(batch * middle) else (low, middle)
         return low
 
     def with_options(self, **changes: object) -> "Estimator":
