@@ -116,3 +116,11 @@ def test_a_balance_loss_reaches_kept_and_recomputed_routers():
     model, ids = family_model("qwen3_moe", router_aux_loss_coef=0.5), random_ids(1, 20)
     batch = {"input_ids": ids, "labels": ids, "output_router_logits": True}
     assert_match(step(tiled(model, 6, keep_layers=1.4), **batch), step(model, **batch))
+
+
+def test_a_kept_layer_is_planned_with_the_offloaded_weights_that_its_graph_holds():
+    planner, subject = Planner(), Subject(tiny_model(lora={}).get_base_model(), "cuda")
+    wishes = [Wishes(16, keep_layers=1, offload_weights=offloads) for offloads in (False, True)]
+    without, with_weights = (planner.choose(subject, 64, x, Room(math.inf, math.inf)).need.graphs for x in wishes)
+    frozen = (x.nbytes for x in subject.model.model.layers[1].parameters() if not x.requires_grad)
+    assert with_weights - without == sum(frozen)

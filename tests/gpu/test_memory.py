@@ -10,6 +10,7 @@ import longspan
 from longspan import Failed
 from longspan.devices import is_out_of_memory, unfragmented
 from longspan.engine.copier import can_pin
+from longspan.engine.prepare import engine_of
 from longspan.train.loop import Loop
 from longspan.train.scale import LossScale
 from tests.gpu.test_commands import losses
@@ -57,6 +58,20 @@ def test_a_step_that_runs_out_is_repeated_with_less_and_trains_the_same(long_row
     assert "A batch of 700 tokens ran out of memory. Repeating the step within" in capsys.readouterr().out
 
 
+def test_a_passing_shortage_on_a_short_row_does_not_starve_the_long_ones(long_rows, card):
+    call, rooms = Loop._call, []
+
+    def failing_once(loop, *arguments):
+        rooms.append(engine_of(loop.model).room.device)
+        if len(rooms) == 1:
+            raise RuntimeError("CUDA error: out of memory")
+        return call(loop, *arguments)
+
+    with mock.patch.object(Loop, "_call", failing_once):
+        losses(long_rows, gradient_accumulation_steps=1)
+    assert rooms[1] < rooms[0] / 1000 and rooms[2] == pytest.approx(0.8 * rooms[0])
+
+
 def test_when_nothing_more_frugal_is_left_the_run_ends_with_advice(long_rows, card, monkeypatch):
     limited_to(card, 0.02, long_rows, monkeypatch)
     with pytest.raises(Failed, match="Out of memory on cuda:0"):
@@ -95,6 +110,8 @@ def test_a_probe_tells_whether_so_much_can_be_pinned_and_keeps_none(card):
     assert can_pin(2**27) and can_pin(2**27)
     with pytest.warns(UserWarning, match="pinned"):
         assert not can_pin(2**27 + 1)
+    with mock.patch("longspan.engine.copier.free_memory", lambda _: 2**28):
+        assert can_pin(2**40)  # it asks for half of the host's memory at most
 
 
 @pytest.fixture

@@ -179,4 +179,5 @@ def _packed(lse: Tensor) -> Tensor:
 
 
 def _ungrouped(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-    return [x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v)]
+    group = q.shape[1] // k.shape[1]
+    return [k, v] if group == 1 else [x.repeat_interleave(group, dim=1) for x in (k, v)]

@@ -7,7 +7,7 @@ from itertools import takewhile
 import torch
 from torch import Tensor
 
-from longspan.devices import is_gpu_full
+from longspan.devices import free_memory, is_gpu_full
 
 # Orders all later computation after a copy. Until then neither of its tensors may be touched or let go.
 Wait = Callable[[], object]
@@ -74,6 +74,9 @@ class StreamCopier(Copier):
 
 def can_pin(size: int) -> bool:
     """For a library that pins `size` bytes by itself, and would fail in the middle of a step."""
+    size = int(
+        min(size, free_memory(torch.device("cpu")) / 2)
+    )  # beyond its memory the system kills, and does not refuse
     buffers = list(takewhile(torch.is_tensor, (_pinned(_PROBE) for _ in range(0, size, _PROBE))))
     is_enough = len(buffers) * _PROBE >= size
     buffers.clear()

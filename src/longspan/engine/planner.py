@@ -80,6 +80,7 @@ class Planner:
         if asked:
             kept = min(asked, layers)
             each = graphs(wishes.tile_size or tile_sizes(subject.model, subject.device_type)[0])
+            each += _weights_held(subject, wishes)
             left = room._replace(device=room.device - kept * each)
             return _keeping(self._fitting(subject, tokens, wishes, left, most), kept, each)
 
@@ -168,12 +169,18 @@ def _spare(choice: Choice, subject: Subject, wishes: Wishes, room: Room, own: in
     """Bytes that the call may take for speed alone. Nothing, if it is short of memory or was asked to save some."""
     is_asked = wishes.offload in ("cpu", "disk") or wishes.keep_attention is False or wishes.offload_weights
     is_tight = choice.need.host or choice.need.disk or choice.settings.stream_kv or not choice.settings.keep_attention
-    # A graph would hold on to weights that DeepSpeed's ZeRO-3 has gathered. FSDP2 frees their memory in place.
-    if is_asked or is_tight or any(hasattr(x, "ds_id") for x in layers_of(subject.model)[0].parameters()):
+    if is_asked or is_tight or _weights_held(subject, wishes):
         return 0
     if own <= choice.settings.tile_size and not subject.is_divided and subject.grid.size == 1:
         return room.device  # a short row, which the stock model would not recompute either
     return 0 if wishes.tile_size else min(room.spare, room.device)
+
+
+def _weights_held(subject: Subject, wishes: Wishes) -> int:
+    """Bytes of offloaded or ZeRO-3 weights that a layer's graph may keep on the device. FSDP2 frees its own."""
+    parameters = layers_of(subject.model)[-1].parameters()
+    moving = (x for x in parameters if hasattr(x, "ds_id") or (wishes.offload_weights and not x.requires_grad))
+    return sum(getattr(x, "ds_numel", x.numel()) * x.element_size() for x in moving)
 
 
 def _keeping(choice: Choice, layers: float, each: float) -> Choice:

@@ -14,18 +14,21 @@ from longspan.plan.report import describe_choice
 
 Result = TypeVar("Result")
 
+_KEPT = 0.8
+
 
 def retried(run: Callable[[], Result], model: Any, tokens: Callable[[], int]) -> Result:
     """The result of `run`, which makes all calls of one step. `tokens` gives the size of the call that failed.
 
-    The engine keeps its smaller room for the rest of the run.
+    Later steps keep the smaller room, but lose a fifth at most: a short row's need says nothing of a long one's.
     """
     engine, lm = engine_of(model), getattr(model, "get_base_model", lambda: model)()
-    random_state = RandomState(lm.device)
+    usual, random_state = engine.room, RandomState(lm.device)
     is_device_full = is_gpu_full if lm.device.type == "cuda" else is_host_full
     while True:
         try:
-            return run()
+            result = run()
+            break
         except Exception as error:
             if not (is_device_full(error) and engine.room):
                 raise
@@ -43,3 +46,7 @@ def retried(run: Callable[[], Result], model: Any, tokens: Callable[[], int]) ->
             f"{describe_choice(choice)}.",
             stacklevel=1,
         )
+    if usual and engine.room and engine.room is not usual:
+        device, spare = max(engine.room.device, _KEPT * usual.device), max(engine.room.spare, _KEPT * usual.spare)
+        engine.room = usual._replace(device=device, spare=spare)
+    return result
