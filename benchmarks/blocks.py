@@ -13,7 +13,7 @@ from longspan.attention.blockwise import Page, _blocks, _Shape
 from longspan.attention.cuda import CudnnKernel, FlashKernel
 from longspan.attention.kernel import Runs
 from longspan.attention.round import RoundShapes
-from longspan.engine.stream import cut_tiles, make_stream
+from longspan.engine.tiled.stream import cut_tiles, make_stream
 from longspan.parallel.grid import choose_grid
 
 HEADS, LEAST_SHARE = 28, 0.9

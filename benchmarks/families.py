@@ -23,9 +23,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import longspan
-from longspan.engine.agreement import Distance, Result, distance
-from longspan.engine.shrink import VOCABULARY, shrunk, small_model
-from longspan.engine.support import FAMILIES
+from longspan.engine.hf.support import FAMILIES
+from longspan.engine.selfcheck.grad_diff import Distance, Result, distance
+from longspan.engine.selfcheck.tiny_config import VOCABULARY, shrunk, small_model
 from longspan.errors import first_line
 
 DOC = Path(__file__).parents[1] / "docs" / "models.md"

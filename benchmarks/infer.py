@@ -26,8 +26,8 @@ def generate(folder: str, engine: str) -> tuple[float, float, float, str]:
     from longspan.infer.loaded import load
     from longspan.infer.reply import Sampling, reply
     from longspan.infer.trained import find_trained
+    from longspan.launch.world import World
     from longspan.options.schema import SftOptions
-    from longspan.parallel.world import World
 
     loaded = load(find_trained("infer", None, SftOptions(model=folder, engine=engine, tile_size=1024)), World())
     cpu, ids = torch.device("cpu"), random.Random(0).choices(range(1, loaded.lm.config.vocab_size), k=LENGTH)

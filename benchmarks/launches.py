@@ -17,9 +17,9 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 import longspan
 from longspan.attention.select import Heads, choose_kernel
-from longspan.engine import attention
-from longspan.engine.anatomy import sizes_of
-from longspan.engine.liger_check import choose_liger
+from longspan.engine.fused.liger_check import choose_liger
+from longspan.engine.hf.structure import sizes_of
+from longspan.engine.tiled import attention
 from tests.simulated_gpu.card import card, library
 
 SHAPE, TILE, MOST_LAUNCHES = Path(__file__).parent / "shapes/qwen2.5-7b", 4096, 170

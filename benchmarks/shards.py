@@ -36,16 +36,16 @@ def large(bench: Bench) -> Iterator[str]:
     from torch.distributed.fsdp._fully_shard import _fsdp_param
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    from longspan.engine.anatomy import layers_of
-    from longspan.engine.meter import Meter
-    from longspan.engine.trace import trace
+    from longspan.engine.hf.structure import layers_of
+    from longspan.engine.planner.meter import Meter
+    from longspan.engine.planner.trace import trace
+    from longspan.launch.machines import Seat
+    from longspan.launch.world import World
     from longspan.models.blueprint import draw_up
     from longspan.models.placement import choose_placement
     from longspan.options.resolve import check_values, complete
     from longspan.parallel import shards, tensor
-    from longspan.parallel.division import local
-    from longspan.parallel.machines import Seat
-    from longspan.parallel.world import World
+    from longspan.parallel.shard_spec import local
     from longspan.plan.estimate import Estimator
     from longspan.plan.machine import survey
 

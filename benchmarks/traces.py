@@ -18,7 +18,7 @@ MOST_GROWTH = 1024  # bytes a token between the last two
 
 def traces() -> Iterator[str]:
     # Not at the top: the other parts measure processes that are started from this one.
-    from longspan.engine.trace import trace
+    from longspan.engine.planner.trace import trace
     from longspan.models.blueprint import draw_up
     from longspan.models.placement import choose_placement
     from longspan.options.resolve import check_values, complete

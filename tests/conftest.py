@@ -4,7 +4,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 from longspan.attention.select import choose_kernel
-from longspan.engine import liger_check
+from longspan.engine.fused import liger_check
 from tests.helpers import DEVICES, byte_tokenizer, chat, tiny_model, write_jsonl
 from tests.simulated_gpu import is_simulated
 

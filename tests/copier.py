@@ -5,7 +5,7 @@ from collections import deque
 
 import torch
 
-from longspan.engine.copier import Copier
+from longspan.engine.offload.copy_stream import Copier
 
 
 class DelayedCopier(Copier):

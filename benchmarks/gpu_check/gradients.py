@@ -13,8 +13,8 @@ from benchmarks.gpu_check import FAILED, PASSED
 from benchmarks.gpu_check.machine import DEVICE, DTYPE, TILE
 from benchmarks.gpu_check.model import build, kernel_faults, random_row
 from longspan.attention.select import Heads, choose_kernel
-from longspan.engine.anatomy import sizes_of
-from longspan.engine.liger_check import choose_liger
+from longspan.engine.fused.liger_check import choose_liger
+from longspan.engine.hf.structure import sizes_of
 
 ROWS = {"round": [2 * TILE], "ragged": [2 * TILE + TILE * 7 // 8], "packed": [TILE // 5, TILE * 9 // 4, 3, TILE // 3]}
 SETTINGS = {"recomputed": {"keep_layers": 0}, "kept": {"keep_layers": 2}, "offloaded": {"offload": "cpu"}}

@@ -11,7 +11,7 @@ from benchmarks.gpu_check import FAILED, INCOMPLETE, PASSED
 from benchmarks.gpu_check.machine import DEVICE, IS_REAL, NAME
 from benchmarks.gpu_check.model import Step, idle_optimizer, kernel_faults, prepared_as_by_sft, take_step
 from longspan.devices import GIB, unfragmented
-from longspan.engine.anatomy import layers_of, sizes_of
+from longspan.engine.hf.structure import layers_of, sizes_of
 
 LENGTHS = [8192, 32768, 131072] if IS_REAL else [1024, 2048]
 # Dense bf16 TFLOP/s from the makers' data sheets. The first name that the card's contains counts.

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from longspan import Refused
-from longspan.data.sources import locate
+from longspan.data.reading.sources import locate
 from tests.data.helpers import END, LEASE, decoded, trained, turns
 from tests.helpers import write_jsonl
 
@@ -248,13 +248,13 @@ def test_a_hub_id_is_asked_of_one_hub_and_then_the_other(load, data_set, monkeyp
 
     monkeypatch.setattr(datasets, "load_dataset_builder", hub)
     assert texts(load(None, dataset="someone/set:leases").train)[0] == "leases train a"
-    monkeypatch.setattr("longspan.data.hub.find_spec", lambda name: name != "modelscope")
+    monkeypatch.setattr("longspan.data.reading.hub.find_spec", lambda name: name != "modelscope")
     with pytest.raises(Refused, match=r"404.*longspan\[modelscope\]"):
         load(None, dataset="someone/elsewhere")
     client = type(sys)("modelscope")
     client.dataset_snapshot_download = {"someone/elsewhere": data_set}.__getitem__
     monkeypatch.setitem(sys.modules, "modelscope", client)
-    monkeypatch.setattr("longspan.data.hub.find_spec", lambda _: True)
+    monkeypatch.setattr("longspan.data.reading.hub.find_spec", lambda _: True)
     assert texts(load(None, dataset="someone/elsewhere:manuals").train)[0] == "manuals train a"
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from longspan import Refused
-from longspan.data.messages import read_conversation
+from longspan.data.reading.messages import read_conversation
 from tests.data.helpers import END, LEASE, decoded, trained, turns
 from tests.helpers import chat
 

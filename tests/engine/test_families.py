@@ -10,15 +10,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import longspan
 from longspan import Refused
-from longspan.engine import recurrence
-from longspan.engine.pages import Window
+from longspan.engine.hf import recurrence
+from longspan.engine.hf.support import FAMILIES
+from longspan.engine.offload.store import Shelves
+from longspan.engine.planner.stock import stock_activations
+from longspan.engine.planner.trace import Subject, footprint, trace
+from longspan.engine.selfcheck.parity import check_generation
+from longspan.engine.selfcheck.tiny_config import shrunk, small_model
 from longspan.engine.settings import Settings
-from longspan.engine.shrink import shrunk, small_model
-from longspan.engine.store import Shelves
-from longspan.engine.support import FAMILIES
-from longspan.engine.trace import Subject, footprint, trace
-from longspan.engine.trial import check_generation
-from longspan.plan.stock import stock_activations
+from longspan.engine.tiled.kv_buffer import Window
 from tests.families import FEATURES, LONGROPE, family_model
 from tests.helpers import (
     VOCABULARY,
@@ -133,7 +133,7 @@ def test_each_mechanism_packed_on_two_ranks():
 @pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5_text", "mistral"])
 def test_what_passes_between_tiles_and_layers_can_wait_on_the_disk(family, tmp_path):
     model, rows = family_model(family), some_rows()
-    with mock.patch("longspan.engine.settings.PAGE", 8), mock.patch("longspan.engine.walk.PAGE", 8):
+    with mock.patch("longspan.engine.settings.PAGE", 8), mock.patch("longspan.engine.tiled.context.PAGE", 8):
         found = step(tiled(model, 4, offload="disk", stream_kv=True, offload_dir=tmp_path), **batch_of(rows, "packed"))
     assert_match(found, reference(model, rows))
 

@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import is_fake
 
 from longspan import Refused
-from longspan.engine.layer import TiledLayer
-from longspan.engine.meter import Meter
-from longspan.engine.planner import Planner, Room
+from longspan.engine.planner.choose import Planner, Room
+from longspan.engine.planner.meter import Meter
+from longspan.engine.planner.trace import Subject
 from longspan.engine.prepare import engine_of
 from longspan.engine.settings import Wishes
-from longspan.engine.trace import Subject
+from longspan.engine.tiled.layer import TiledLayer
 from tests.engine.test_exactness import VARIANTS
 from tests.families import family_model
 from tests.helpers import assert_match, batch_of, random_ids, reference, step, tiled, tiny_model
@@ -60,7 +60,7 @@ def test_a_kept_tile_runs_once_and_dropout_draws_the_same_masks(kept, recomputed
 
 def with_unequal_room(device):
     model, rows = family_model("qwen3_5_text", device=device), rows_on(device)
-    with mock.patch("longspan.engine.planner.tile_sizes", lambda *_: [4]):
+    with mock.patch("longspan.engine.planner.choose.tile_sizes", lambda *_: [4]):
         engine = engine_of(prepared := tiled(model, "auto", group=dist.group.WORLD))
         subject = engine.subject(prepared)
         need = engine.planner.choose(subject, 27, Wishes(), Room(math.inf, spare=math.inf)).need
@@ -76,7 +76,8 @@ def test_ranks_keep_what_the_one_with_least_room_can():
 
 
 def test_spare_memory_buys_larger_tiles_and_then_graphs(monkeypatch):
-    monkeypatch.setattr("longspan.engine.planner.tile_sizes", lambda *_: [4096, 2048])  # a wide model's
+    # A wide model's sizes.
+    monkeypatch.setattr("longspan.engine.planner.choose.tile_sizes", lambda *_: [4096, 2048])
     planner, subject = Planner(), Subject(tiny_model(num_hidden_layers=8), "cuda")
 
     def chosen(spare, **wishes):

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from longspan import Refused
-from longspan.engine import liger
-from longspan.engine.liger_check import choose_liger
+from longspan.engine.fused import liger
+from longspan.engine.fused.liger_check import choose_liger
 from tests.families import family_model
 from tests.helpers import assert_match, batch_of, random_ids, reference, step, tiled
 from tests.simulated_gpu import is_simulated

@@ -6,8 +6,8 @@ import weakref
 import pytest
 import torch
 
+from longspan.engine.offload.store import Store
 from longspan.engine.prepare import engine_of
-from longspan.engine.store import Store
 from tests.helpers import VOCABULARY, Shapes, assert_match, random_ids, reference, step, tiled, tiny_model
 
 

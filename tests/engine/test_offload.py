@@ -17,11 +17,11 @@ from hypothesis import strategies as st
 
 import longspan
 from longspan import Failed, Refused
-from longspan.engine.disk import DiskTier
-from longspan.engine.planner import Room
+from longspan.engine.offload.disk import DiskTier
+from longspan.engine.offload.store import Shelves, Store
+from longspan.engine.offload.tiers import HostTier
+from longspan.engine.planner.choose import Room
 from longspan.engine.prepare import engine_of
-from longspan.engine.store import Shelves, Store
-from longspan.engine.tiers import HostTier
 from tests.copier import DelayedCopier
 from tests.engine.test_exactness import VARIANTS, cached_model, rows
 from tests.helpers import Shapes, assert_match, batch_of, gradients, random_ids, reference, step, tiled, tiny_model
@@ -32,10 +32,12 @@ def with_a_host(device):
     """On a CPU a delayed copier stands for the GPU's. Pages hold a few tiles and slabs a few tensors."""
     patches = [
         mock.patch("longspan.engine.settings.PAGE", 7),
-        mock.patch("longspan.engine.tiers._SLABS", (2**10, 2**13)),
+        mock.patch("longspan.engine.offload.tiers._SLABS", (2**10, 2**13)),
     ]
-    patches += [mock.patch("longspan.engine.disk._STAGE", 200)]
-    return patches + [mock.patch("longspan.engine.copier.copier_for", DelayedCopier)] * (device.type == "cpu")
+    patches += [mock.patch("longspan.engine.offload.disk._STAGE", 200)]
+    return patches + [mock.patch("longspan.engine.offload.copy_stream.copier_for", DelayedCopier)] * (
+        device.type == "cpu"
+    )
 
 
 @pytest.fixture
@@ -151,7 +153,7 @@ def test_streamed_keys_and_values_are_never_whole(host):
 
 
 def test_the_next_tile_is_on_its_way_while_this_one_computes_and_few_are(monkeypatch):
-    monkeypatch.setattr("longspan.engine.copier.copier_for", DelayedCopier)
+    monkeypatch.setattr("longspan.engine.offload.copy_stream.copier_for", DelayedCopier)
     monkeypatch.setattr(DelayedCopier, "most_pending", 0)
     model, ids, late = tiled(tiny_model(), 4, offload="cpu", keep_attention=True), random_ids(1, 80), []
     peek = Store.peek
@@ -167,16 +169,16 @@ def test_the_next_tile_is_on_its_way_while_this_one_computes_and_few_are(monkeyp
 
 
 def test_the_delayed_copier_catches_a_missing_wait(monkeypatch):
-    monkeypatch.setattr("longspan.engine.copier.copier_for", DelayedCopier)
+    monkeypatch.setattr("longspan.engine.offload.copy_stream.copier_for", DelayedCopier)
     monkeypatch.setattr(HostTier, "read", lambda tier, place, data: (tier._copier.copy(data, place), int)[1])
-    monkeypatch.setattr("longspan.engine.store._LEAVING", math.inf)
+    monkeypatch.setattr("longspan.engine.offload.store._LEAVING", math.inf)
     monkeypatch.setattr(Store, "clear", lambda _: None)
     ids = random_ids(1, 12)
     assert tiled(tiny_model(), 4, offload="cpu")(ids, labels=ids).loss.isnan()
 
 
 def test_host_memory_is_reused_within_a_call(host):
-    store = Store(Shelves(0, math.inf), copier := longspan.engine.copier.copier_for(host))
+    store = Store(Shelves(0, math.inf), copier := longspan.engine.offload.copy_stream.copier_for(host))
     with mock.patch.object(copier, "host_buffer", wraps=copier.host_buffer) as pinned:
         for index in range(200):
             store.put(index, torch.full((50,), index, device=host))
@@ -239,7 +241,7 @@ def test_free_space_and_the_folder_are_checked_first(tmp_path, monkeypatch, writ
     (tmp_path / "file").touch()
     with pytest.raises(Refused, match="not a writable folder"):
         tiled(tiny_model(), 4, offload_dir=tmp_path / "file/below")
-    monkeypatch.setattr("longspan.engine.disk.free_space", lambda _: 1000)
+    monkeypatch.setattr("longspan.engine.offload.disk.free_space", lambda _: 1000)
     with pytest.raises(Failed, match="Offloading needs"):
         tiled(tiny_model(), 4, offload="disk")(random_ids(1, 30), labels=random_ids(1, 30))
     assert not written[DiskTier]

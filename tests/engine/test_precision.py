@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from longspan.engine.loss import _argmax
+from longspan.engine.tiled.loss import _argmax
 from tests.helpers import gradients, random_ids, reference, relative_error, tiled, tiny_model
 
 

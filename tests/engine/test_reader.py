@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 
 from longspan.attention import blockwise
-from longspan.engine import memory
-from longspan.engine.copier import copier_for
-from longspan.engine.parked import park
-from longspan.engine.reader import Reader
+from longspan.engine.generation import cached_attention
+from longspan.engine.generation.decoder import Reader
+from longspan.engine.offload.copy_stream import copier_for
+from longspan.engine.offload.store import Shelves
+from longspan.engine.offload.weights import park
 from longspan.engine.settings import Settings
-from longspan.engine.store import Shelves
 from longspan.models.rope import steady_length
 from longspan.parallel.ranks import Ranks
 from tests.copier import DelayedCopier
@@ -27,7 +27,7 @@ KINDS = ["llama", "gemma3_text", "qwen3_5_text"]  # dense, windows beside full a
 
 @pytest.fixture(autouse=True)
 def small_pages():
-    with mock.patch.object(memory, "CACHE_PAGE", 8):
+    with mock.patch.object(cached_attention, "CACHE_PAGE", 8):
         yield
 
 
@@ -95,7 +95,7 @@ def test_a_prompt_that_begins_like_the_last_is_not_read_again(family):
 
 def on_ranks(device):
     ranks = Ranks(dist.group.WORLD)
-    with mock.patch.object(memory, "CACHE_PAGE", 8):
+    with mock.patch.object(cached_attention, "CACHE_PAGE", 8):
         for family in [*KINDS, "gpt_oss", "gemma4_text", "llama4_text"]:
             model = family_model(family, device=device)
             follow_ups(model, reader_of(model, 2, ranks=ranks))

@@ -12,10 +12,11 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from longspan.engine import copier, engine
-from longspan.engine.layer import TiledLayer
+from longspan.engine import engine
+from longspan.engine.offload import copy_stream
+from longspan.engine.offload.tiers import HostTier
 from longspan.engine.prepare import engine_of
-from longspan.engine.tiers import HostTier
+from longspan.engine.tiled.layer import TiledLayer
 from tests.families import family_model
 from tests.helpers import assert_match, batch_of, random_ids, reference, step, tiled
 from tests.ranks import in_group
@@ -72,7 +73,7 @@ def test_no_tile_waits(device, family, lora, tile):
 
 
 def test_no_tile_waits_for_the_host_tier(device):
-    with mock.patch.object(copier.Copier, "has_host", True), mock.patch("longspan.engine.settings.PAGE", 16):
+    with mock.patch.object(copy_stream.Copier, "has_host", True), mock.patch("longspan.engine.settings.PAGE", 16):
         model = tiled(family_model("llama", True, device), 8, offload="cpu", stream_kv=True)
         with mock.patch.object(HostTier, "read", autospec=True, side_effect=HostTier.read) as read:
             assert not waits_of_a_call(model, device)

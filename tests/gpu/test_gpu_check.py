@@ -10,7 +10,7 @@ from benchmarks.gpu_check import FAILED, INCOMPLETE, PASSED, __main__, gradients
 from longspan.attention.blockwise import Span
 from longspan.attention.cuda import CudnnKernel, FlashKernel
 from longspan.attention.round import RoundShapes
-from longspan.engine import stream
+from longspan.engine.tiled import stream
 
 pytestmark = pytest.mark.simulated
 

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 
 import longspan
 from longspan import Refused
+from longspan.engine.planner.trace import footprint
 from longspan.engine.prepare import engine_of
-from longspan.engine.trace import footprint
 from longspan.models.hub_code import import_bitsandbytes
 from longspan.options.schema import SftOptions
 from tests.families import family_model

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from longspan import Refused
-from longspan.engine import liger_check
+from longspan.engine.fused import liger_check
 from tests.families import family_model
 from tests.helpers import Shapes, assert_match, random_ids, reference, step, tiled, tiny_model
 

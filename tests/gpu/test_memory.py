@@ -9,10 +9,10 @@ import torch
 import longspan
 from longspan import Failed
 from longspan.devices import is_out_of_memory, unfragmented
-from longspan.engine.copier import can_pin
+from longspan.engine.offload.copy_stream import can_pin
 from longspan.engine.prepare import engine_of
 from longspan.train.loop import Loop
-from longspan.train.scale import LossScale
+from longspan.train.optim.loss_scale import LossScale
 from tests.gpu.test_commands import losses
 from tests.helpers import write_jsonl
 
@@ -110,7 +110,7 @@ def test_a_probe_tells_whether_so_much_can_be_pinned_and_keeps_none(card):
     assert can_pin(2**27) and can_pin(2**27)
     with pytest.warns(UserWarning, match="pinned"):
         assert not can_pin(2**27 + 1)
-    with mock.patch("longspan.engine.copier.free_memory", lambda _: 2**28):
+    with mock.patch("longspan.engine.offload.copy_stream.free_memory", lambda _: 2**28):
         assert can_pin(2**40)  # it asks for half of the host's memory at most
 
 

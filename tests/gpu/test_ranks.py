@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import longspan
-from longspan.parallel.activity import Activity
+from longspan.launch.heartbeat import Activity
 from longspan.train import job
 from longspan.train.loop import Loop
 from tests.gpu.test_commands import losses

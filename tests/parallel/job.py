@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from longspan.parallel.launch import serve
-from longspan.parallel.machines import read_seat
-from longspan.parallel.world import join
+from longspan.launch.launcher import serve
+from longspan.launch.machines import read_seat
+from longspan.launch.world import join
 
 
 def work(job):

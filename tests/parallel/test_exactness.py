@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import longspan
 from longspan import Refused
+from longspan.engine.offload.store import Store
 from longspan.engine.prepare import engine_of
-from longspan.engine.store import Store
 from longspan.parallel.grid import Grid
 from tests.helpers import (
     SMOLLM,

@@ -16,17 +16,17 @@ import torch
 
 import longspan
 from longspan import Failed, Refused
+from longspan.launch.machines import Machines, Seat, read_seat
+from longspan.launch.rendezvous import meeting
 from longspan.parallel.grid import choose_grid
-from longspan.parallel.machines import Machines, Seat, read_seat
-from longspan.parallel.meeting import meeting
 from tests.helpers import flags, read_log
 from tests.ranks import free_port, has_gpus
 
 LAUNCHER = """
 import sys
 from longspan.errors import explain
-from longspan.parallel.launch import launch
-from longspan.parallel.machines import read_machines
+from longspan.launch.launcher import launch
+from longspan.launch.machines import read_machines
 job = {"folder": sys.argv[1], "timeout": int(sys.argv[2]), "heeds": sys.argv[3] == "True"}
 try:
     print(launch("tests.parallel.job", job, read_machines(2), job["timeout"], print))

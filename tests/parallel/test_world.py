@@ -2,8 +2,8 @@
 
 import os
 
-from longspan.parallel.machines import read_seat
-from longspan.parallel.world import join
+from longspan.launch.machines import read_seat
+from longspan.launch.world import join
 from tests.ranks import on_ranks
 
 

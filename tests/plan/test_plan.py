@@ -13,19 +13,19 @@ import torch
 import longspan
 from longspan import Failed, Refused
 from longspan.cli import main
-from longspan.engine.disk import DiskTier
-from longspan.engine.meter import Meter
-from longspan.engine.planner import Planner, Room
+from longspan.engine.offload.disk import DiskTier
+from longspan.engine.offload.store import Store
+from longspan.engine.planner.choose import Planner, Room
+from longspan.engine.planner.meter import Meter
+from longspan.engine.planner.trace import Subject, footprint, rough_footprint
 from longspan.engine.prepare import engine_of
 from longspan.engine.settings import Wishes
-from longspan.engine.store import Store
-from longspan.engine.trace import Subject, footprint, rough_footprint
 from longspan.options.read import read_command_line
 from longspan.options.resolve import check_values
 from longspan.parallel.grid import Grid
 from longspan.plan.command import plan
+from longspan.train.checkpoints.manifest import find_damage
 from longspan.train.loop import Loop
-from longspan.train.manifest import find_damage
 from tests.engine.test_exactness import VARIANTS
 from tests.helpers import assert_match, random_ids, read_log, reference, tiled, tiny_model, write_jsonl
 
@@ -49,7 +49,7 @@ def no_gpu(monkeypatch):
     ids=str,
 )
 def test_two_traced_tiles_predict_the_tensors_of_a_real_long_call(monkeypatch, lora, wishes):
-    for module in ("settings", "planner"):
+    for module in ("settings", "planner.choose"):
         monkeypatch.setattr(f"longspan.engine.{module}.PAGE", 128)
     monkeypatch.setattr("longspan.attention.kernel.Kernel.block_size", 128)
     model = tiled(tiny_model(lora=lora, num_hidden_layers=4, intermediate_size=400), 64, **wishes)
@@ -75,7 +75,9 @@ def test_a_trace_leaves_the_model_as_it_was_and_the_rough_bound_is_above_it(vari
 
 
 def test_auto_gives_up_speed_step_by_step_as_room_shrinks(monkeypatch):
-    monkeypatch.setattr("longspan.engine.planner.tile_sizes", lambda *_: [4096, 2048, 1024, 512])  # a wide model's
+    monkeypatch.setattr(
+        "longspan.engine.planner.choose.tile_sizes", lambda *_: [4096, 2048, 1024, 512]
+    )  # a wide model's
     planner, subject, tokens = Planner(), Subject(tiny_model(num_hidden_layers=8), "cuda"), 400_000
     whole = planner.choose(subject, tokens, Wishes(), Room(math.inf), exact=True).need
     bare = whole.device - whole.stored

@@ -11,7 +11,7 @@ import pytest
 
 import longspan
 from longspan import Failed, Refused
-from longspan.train.folder import open_folder
+from longspan.train.checkpoints.folder import open_folder
 from longspan.train.logs import JsonLog
 from longspan.train.loop import Loop
 from longspan.train.setup import set_up
@@ -128,7 +128,7 @@ def test_rotation_keeps_the_newest_and_the_best(options, monkeypatch, limit, bes
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(options, monkeypatch):
-    save_file = longspan.train.state.save_file
+    save_file = longspan.train.checkpoints.state.save_file
 
     def until_full(tensors, path):
         if saved_steps(options["output_dir"]):
@@ -137,7 +137,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(options, monkeypatch):
 
     options |= {"save_steps": 2, "save_total_limit": 1}
     with monkeypatch.context() as patch:
-        patch.setattr("longspan.train.state.save_file", until_full)
+        patch.setattr("longspan.train.checkpoints.state.save_file", until_full)
         with pytest.raises(Failed, match="No space left"):
             longspan.sft(**options)
     assert [path.name for path in options["output_dir"].iterdir() if path.is_dir()] == ["checkpoint-2"]

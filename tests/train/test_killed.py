@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 
 import longspan
 from longspan import Refused
-from longspan.train.folder import open_folder
-from longspan.train.keeper import Keeper
+from longspan.train.checkpoint_manager import Keeper
+from longspan.train.checkpoints.folder import open_folder
+from longspan.train.checkpoints.names import checkpoints_in
 from longspan.train.loop import Loop
-from longspan.train.names import checkpoints_in
 from longspan.train.setup import set_up
 from tests.helpers import read_log, relative_error, tiny_model
 from tests.ranks import on_ranks, started

@@ -19,7 +19,7 @@ from longspan.models import stored
 from longspan.options.resolve import check_values
 from longspan.parallel import shards, tensor
 from longspan.train.loop import Loop
-from longspan.train.optimizer import Optimizer
+from longspan.train.optim.optimizer import Optimizer
 from longspan.train.setup import set_up
 from tests.families import family_model
 from tests.helpers import (

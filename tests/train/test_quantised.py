@@ -13,8 +13,8 @@ from transformers import BitsAndBytesConfig
 
 import longspan
 from longspan import Refused
-from longspan.engine.quantised import bits_of
-from longspan.engine.trace import Subject, footprint
+from longspan.engine.hf.quantised import bits_of
+from longspan.engine.planner.trace import Subject, footprint
 from longspan.models.quantise import packed_size
 from longspan.options.schema import SftOptions
 from longspan.swap import swapped

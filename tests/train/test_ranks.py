@@ -17,10 +17,10 @@ from longspan import Failed, Refused
 from longspan.cli import main
 from longspan.data.batches import deal
 from longspan.parallel.ranks import Ranks
-from longspan.train.checkpoint import Saver
+from longspan.train.checkpoints.checkpoint import Saver
+from longspan.train.checkpoints.manifest import find_damage, seal
 from longspan.train.logs import JsonLog
 from longspan.train.loop import Loop
-from longspan.train.manifest import find_damage, seal
 from longspan.train.setup import load_data, set_up
 from tests.helpers import chat, flags, read_log, relative_error, write_jsonl
 from tests.ranks import on_ranks, started
@@ -279,7 +279,7 @@ def test_ranks_agree_on_what_is_not_finite(options, tmp_path):
 
 def dies_while_saving(options):
     if os.environ["RANK"] == "0":
-        mock.patch("longspan.train.checkpoint.seal", lambda *_: FAULTS["is killed"]()).start()
+        mock.patch("longspan.train.checkpoints.checkpoint.seal", lambda *_: FAULTS["is killed"]()).start()
     os._exit(main(flags(options)))
 
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import psutil
 
-from longspan.ui.runs import Runs
+from longspan.ui.jobs.runs import Runs
 
 PATIENCE = 180  # seconds, for a machine under load
 HOSTILE = "<script>alert(1)</script><img src=x onerror=alert(2)> ${alert(3)} {{7}} $(touch made); rm canary"

@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from longspan.cli import main
 from longspan.options.read import read_command_line
-from longspan.ui.progress import read_records
+from longspan.ui.jobs.progress import read_records
 from tests.helpers import chat, write_jsonl
 from tests.ui.helpers import HOSTILE, PATIENCE, Server, end_runs, have_ended, processes_of, until
 

@@ -12,7 +12,7 @@ from longspan.options.read import read_command_line
 from longspan.options.resolve import check_values
 from longspan.options.schema import SftOptions
 from longspan.ui import language
-from longspan.ui.commands import Commands
+from longspan.ui.jobs.commands import Commands
 from longspan.ui.page import build_page
 from longspan.ui.values import SHARE_ROWS, SIZE, from_fields, from_yaml, to_fields, to_flags, to_yaml
 from tests.ui.helpers import HOSTILE

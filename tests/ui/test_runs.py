@@ -6,12 +6,12 @@ import psutil
 import pytest
 
 from longspan.errors import Refused
-from longspan.train.names import checkpoints_in
+from longspan.train.checkpoints.names import checkpoints_in
 from longspan.ui.charts import curve
 from longspan.ui.check import describe_plan
-from longspan.ui.commands import Commands, last_lines, read_so_far
-from longspan.ui.progress import read_progress, read_records
-from longspan.ui.runs import Runs
+from longspan.ui.jobs.commands import Commands, last_lines, read_so_far
+from longspan.ui.jobs.progress import read_progress, read_records
+from longspan.ui.jobs.runs import Runs
 from longspan.ui.status import describe_run
 from tests.ui.helpers import end_runs, have_ended, processes_of, until
 

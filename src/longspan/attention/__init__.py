@@ -1,4 +1,7 @@
 """Causal attention computed block by block, on any device.
 
 Tensors here have no batch: queries, keys and values are [tokens, heads, dim], log-sum-exp (LSE) is [tokens, heads].
+
+Read `kernel.py` (one block), `plain.py` (the reference kernel) and `blockwise.py` (many blocks). `select.py` chooses
+among the fused kernels of `cpu.py`, `cuda.py` and `round.py`, with `check.py`.
 """

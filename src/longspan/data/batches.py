@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from longspan.data.row import Row
 from longspan.data.rows import Numbers, Rows
-from longspan.engine.stream import IGNORE
+from longspan.labels import IGNORE
 from longspan.options.schema import SftOptions
 
 

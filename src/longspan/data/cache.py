@@ -21,9 +21,9 @@ import numpy as np
 from filelock import BaseFileLock, FileLock, Timeout
 
 from longspan.data.row import Row
-from longspan.engine.stream import IGNORE
 from longspan.errors import Refused, first_line
 from longspan.files import user_path
+from longspan.labels import IGNORE
 
 # `whole` is the length before any cut. Of a row that was split, the first piece has it and the others 0.
 INDEX = np.dtype([("offset", "<i8"), *((name, "<i4") for name in ("length", "trained", "whole", "file", "number"))])

@@ -13,7 +13,7 @@ from typing import Any
 from jinja2 import TemplateError, TemplateSyntaxError
 from transformers import PreTrainedTokenizerBase
 
-from longspan.data.messages import REASONING, Conversation, Message
+from longspan.data.reading.messages import REASONING, Conversation, Message
 from longspan.data.row import BadRow
 from longspan.errors import Refused, first_line
 

@@ -13,12 +13,12 @@ from rich.console import Console
 
 from longspan.bar import progress_bar
 from longspan.data.cache import Entry, cache_folder, cached
-from longspan.data.columns import Columns
 from longspan.data.encode import Encoder
-from longspan.data.layouts import KNOWN
-from longspan.data.records import Records
+from longspan.data.reading.columns import Columns
+from longspan.data.reading.layouts import KNOWN
+from longspan.data.reading.records import Records
+from longspan.data.reading.sources import find_files, parse_name
 from longspan.data.rows import Packed, Rows, Stored
-from longspan.data.sources import find_files, parse_name
 from longspan.data.tokenise import Tokeniser
 from longspan.errors import Refused
 from longspan.options.schema import SftOptions

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from longspan.data.chat import PLAIN, ChatTemplate, Span
-from longspan.data.layouts import Example, Tokens
-from longspan.data.messages import Conversation, pair
+from longspan.data.reading.layouts import Example, Tokens
+from longspan.data.reading.messages import Conversation, pair
 from longspan.data.row import BadRow
 from longspan.data.truncate import CUTTING, kept_tokens, pieces, runs
-from longspan.engine.stream import IGNORE
 from longspan.errors import Refused
 from longspan.files import user_path
+from longspan.labels import IGNORE
 from longspan.options.schema import DataOptions
 
 Ids = NDArray[np.int32]

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from longspan.data.encode import Encoder
-from longspan.data.layouts import Example, Tokens, other_answers, read_example, with_reply
-from longspan.data.messages import Conversation, Message
-from longspan.data.records import Records
+from longspan.data.reading.layouts import Example, Tokens, other_answers, read_example, with_reply
+from longspan.data.reading.messages import Conversation, Message
+from longspan.data.reading.records import Records
+from longspan.data.reading.sources import find_files, parse_name
+from longspan.data.reading.values import is_empty
 from longspan.data.row import BadRow
-from longspan.data.sources import find_files, parse_name
-from longspan.data.values import is_empty
-from longspan.engine.stream import IGNORE
 from longspan.errors import Refused
+from longspan.labels import IGNORE
 from longspan.options.schema import SftOptions
 from longspan.text import counted
 

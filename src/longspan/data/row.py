@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from longspan.engine.stream import IGNORE
+from longspan.labels import IGNORE
 
 
 class BadRow(ValueError):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from longspan.data.cache import Entry
 from longspan.data.row import Row
-from longspan.engine.stream import IGNORE
+from longspan.labels import IGNORE
 from longspan.text import some
 
 Numbers = NDArray[np.int64]

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from longspan.data.row import Row
 from longspan.data.rows import Numbers, Rows
-from longspan.engine.stream import IGNORE
+from longspan.labels import IGNORE
 from longspan.text import counted, printable
 
 _EDGE_TOKENS = 24  # shown at each end of a long stretch

@@ -14,10 +14,10 @@ from longspan.data.cache import Writer
 from longspan.data.encode import Encoded, Encoder
 from longspan.data.formats.files import File, Record
 from longspan.data.formats.read import unit_of
-from longspan.data.layouts import read_example
-from longspan.data.records import Numbered, Records
+from longspan.data.reading.layouts import read_example
+from longspan.data.reading.records import Numbered, Records
+from longspan.data.reading.values import is_empty
 from longspan.data.row import BadRow
-from longspan.data.values import is_empty
 from longspan.errors import Refused
 from longspan.text import counted
 

@@ -1,1 +1,12 @@
-"""Run a causal language model layer by layer, then tile by tile, on its own unmodified code."""
+"""Run a causal language model layer by layer, then tile by tile, on its own unmodified code.
+
+Read `prepare.py` (the way in), `engine.py` (one call) and `settings.py`, and then `tiled/`, which is the algorithm. The
+other packages serve it, and can be read in any order:
+
+    hf/          all that knows transformers' insides
+    fused/       faster forms of LoRA, SwiGLU, norms, RoPE and the loss
+    offload/     activations and weights on the host or the disk
+    planner/     the fastest plan that fits the memory
+    generation/  prefill in tiles, and decoding
+    selfcheck/   an untested family against its own stock gradients
+"""

@@ -10,25 +10,26 @@ from transformers import PreTrainedModel
 
 from longspan.attention.kernel import sum_dtype
 from longspan.devices import upload, usable_memory
-from longspan.engine import copier
-from longspan.engine.anatomy import layers_of, text_config
-from longspan.engine.balance import Balance
-from longspan.engine.disk import check_space
-from longspan.engine.liger_check import choose_liger
-from longspan.engine.parked import Arrivals, park
-from longspan.engine.planner import Planner, Room
-from longspan.engine.progress import Progress
-from longspan.engine.replay import Autocast
+from longspan.engine.fused.liger_check import choose_liger
+from longspan.engine.hf.structure import layers_of, text_config
+from longspan.engine.hf.support import check_model
+from longspan.engine.offload import copy_stream
+from longspan.engine.offload.disk import check_space
+from longspan.engine.offload.store import Store
+from longspan.engine.offload.weights import Arrivals, park
+from longspan.engine.planner.choose import Planner, Room
+from longspan.engine.planner.trace import Subject
 from longspan.engine.settings import Settings, Wishes, loss_chunk_size
-from longspan.engine.spread import Spread
-from longspan.engine.stages import run_stages
-from longspan.engine.store import Store
-from longspan.engine.stream import IGNORE, Stream, cut_tiles, make_stream, targets_of
-from longspan.engine.support import check_model
-from longspan.engine.trace import Subject
-from longspan.engine.units import comes_and_goes
-from longspan.engine.walk import Walk
+from longspan.engine.tiled.context import Walk
+from longspan.engine.tiled.moe_aux_loss import Balance
+from longspan.engine.tiled.progress import Progress
+from longspan.engine.tiled.rank_sync import Spread
+from longspan.engine.tiled.replay import Autocast
+from longspan.engine.tiled.stages import run_stages
+from longspan.engine.tiled.stream import Stream, cut_tiles, make_stream, targets_of
 from longspan.errors import Refused
+from longspan.labels import IGNORE
+from longspan.parallel.fsdp_hooks import comes_and_goes
 
 # Arguments that change nothing about the loss. Collators pass the last ones beside position_ids, which say the same.
 _IDLE = {"use_cache", "return_dict", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
@@ -82,7 +83,7 @@ class Engine:
             getattr(config, "output_router_logits", False) if output_router_logits is None else output_router_logits
         )
 
-        copies = copier.copier_for(device)
+        copies = copy_stream.copier_for(device)
         layers = self.parked_layers(model, copies)
         settings = self._settings(model, copies, tokens, stream, divisor)
         tiles = cut_tiles(stream, settings.tile_size, device, grid, ranks.rank)
@@ -118,14 +119,14 @@ class Engine:
             is_divided=self.spread.tensor.size > 1 or comes_and_goes(layers_of(model)[0]),
         )
 
-    def parked_layers(self, model: PreTrainedModel, copies: copier.Copier) -> Sequence[nn.Module]:
+    def parked_layers(self, model: PreTrainedModel, copies: copy_stream.Copier) -> Sequence[nn.Module]:
         """The layers whose frozen weights are on the host, after seeing to it that they are."""
         layers = list(layers_of(model)) if self.wishes.offload_weights and copies.has_host else []
         park(layers, copies)
         return layers
 
     def _settings(
-        self, model: PreTrainedModel, copies: copier.Copier, tokens: Tensor, stream: Stream, divisor: Tensor
+        self, model: PreTrainedModel, copies: copy_stream.Copier, tokens: Tensor, stream: Stream, divisor: Tensor
     ) -> Settings:
         subject, room = self.subject(model), self.room or self._free_room(model, copies)
         choice = self.planner.choose(subject, len(stream), self.wishes, room)
@@ -138,7 +139,7 @@ class Engine:
         liger = choose_liger(self.wishes.use_liger_kernel, model.config, model.device, model.dtype)
         return replace(choice.settings, liger=liger.is_on)
 
-    def _free_room(self, model: PreTrainedModel, copies: copier.Copier) -> Room:
+    def _free_room(self, model: PreTrainedModel, copies: copy_stream.Copier) -> Room:
         coming = sum(4 * x.numel() for x in model.parameters() if x.requires_grad and x.grad is None)
         if self.wishes.offload_weights and copies.has_host:
             coming += 2 * sum(x.nbytes for x in layers_of(model)[0].parameters())

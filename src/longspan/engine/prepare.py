@@ -15,17 +15,18 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from longspan.attention.select import check_attn_impl
-from longspan.engine import bridge, copier
-from longspan.engine.anatomy import decoder_of, layers_of, sizes_of
-from longspan.engine.disk import offload_folder
 from longspan.engine.engine import Engine
-from longspan.engine.hub_kernels import remove_hub_kernels
-from longspan.engine.liger import check_liger
-from longspan.engine.parked import arriving_by_themselves, unpark
+from longspan.engine.fused.liger import check_liger
+from longspan.engine.hf import attention_interface
+from longspan.engine.hf.hub_kernels import remove_hub_kernels
+from longspan.engine.hf.structure import decoder_of, layers_of, sizes_of
+from longspan.engine.hf.support import check_adapter, check_model
+from longspan.engine.offload import copy_stream
+from longspan.engine.offload.disk import offload_folder
+from longspan.engine.offload.weights import arriving_by_themselves, unpark
+from longspan.engine.selfcheck.parity import check_exact
 from longspan.engine.settings import OFFLOADS, Wishes
-from longspan.engine.spread import Spread
-from longspan.engine.support import check_adapter, check_model
-from longspan.engine.trial import check_exact
+from longspan.engine.tiled.rank_sync import Spread
 from longspan.errors import Refused
 from longspan.parallel.grid import choose_grid
 from longspan.parallel.ranks import Ranks
@@ -117,7 +118,7 @@ def prepare(
     guard = _Guard()
     wishes = Wishes(size, offload, keep_attention, stream_kv, offload_weights, offload_dir, liger, keep_layers)
     engine = Engine(wishes, attn_impl, Spread(ranks, grid))
-    engine.parked_layers(lm, copier.copier_for(lm.device))
+    engine.parked_layers(lm, copy_stream.copier_for(lm.device))
     lm._longspan = _Attachment(engine, guard, decoder_of(lm).register_forward_pre_hook(guard))
     return model
 
@@ -142,7 +143,7 @@ class _Guard:
     lifted = False
 
     def __call__(self, backbone: PreTrainedModel, args: tuple[Any, ...]) -> None:
-        invited = self.lifted or backbone.config._attn_implementation == bridge.NAME
+        invited = self.lifted or backbone.config._attn_implementation == attention_interface.NAME
         if backbone.training and torch.is_grad_enabled() and not invited:
             raise Refused(
                 "The backbone of a prepared model was called directly for training, as TRL's trainers do, which "
@@ -194,7 +195,7 @@ def _dispatcher(kind: type[PreTrainedModel]) -> Callable[..., Any]:
                 warnings.warn(
                     "Without labels a prepared model runs untiled, in the stock model's memory.", stacklevel=1
                 )
-            copies = copier.copier_for(self.device)
+            copies = copy_stream.copier_for(self.device)
             weights = arriving_by_themselves(attachment.engine.parked_layers(self, copies), copies)
             with swapped(attachment.guard, "lifted", True), weights:
                 return kind.forward(self, *args, **kwargs)

@@ -7,8 +7,8 @@ import torch
 from transformers import PreTrainedModel
 
 from longspan.attention.kernel import Kernel
-from longspan.engine.anatomy import text_config
-from longspan.engine.store import Shelves
+from longspan.engine.hf.structure import text_config
+from longspan.engine.offload.store import Shelves
 
 OFFLOADS = ("auto", "none", "cpu", "disk")
 PAGE = 16384  # tokens of streamed K/V that arrive at once: as many as a kernel takes

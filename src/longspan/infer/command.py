@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from longspan.launch.start import Job, run_on_ranks
 from longspan.options.commands import EvalOptions, InferOptions
 from longspan.options.resolve import check_command_values
 from longspan.options.schema import Group
-from longspan.parallel.start import Job, run_on_ranks
 
 
 def infer(**given: Any) -> dict[str, Any]:

@@ -16,10 +16,10 @@ from longspan.infer.results import draw_plots, show_tables
 from longspan.infer.session import session
 from longspan.infer.tasks import TASKS, Task
 from longspan.infer.trained import Trained, find_trained
+from longspan.launch.world import World
 from longspan.options.commands import EvalOptions
 from longspan.options.resolve import check_command_values
 from longspan.options.schema import SftOptions
-from longspan.parallel.world import World
 from longspan.terminal import Terminal
 
 # Of the flags that were given, those that say what the first model is and not how to measure.

@@ -13,8 +13,8 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from longspan.engine.anatomy import text_config
-from longspan.engine.quantised import bits_of, dequantised
+from longspan.engine.hf.quantised import bits_of, dequantised
+from longspan.engine.hf.structure import text_config
 from longspan.errors import Failed, Refused, first_line
 from longspan.files import check_new_folder
 from longspan.infer.trained import Trained, find_trained
@@ -24,7 +24,7 @@ from longspan.options.resolve import check_command_values
 from longspan.options.schema import SftOptions
 from longspan.stopping import terminated_as_interrupted
 from longspan.terminal import Terminal
-from longspan.train.manifest import sync
+from longspan.train.checkpoints.manifest import sync
 
 
 def export(**given: Any) -> Path:

@@ -10,8 +10,8 @@ from typing import Any
 
 from longspan.bar import progress_bar
 from longspan.data.formats.read import read_text
-from longspan.data.messages import Conversation, Message
 from longspan.data.questions import Questions, check_length
+from longspan.data.reading.messages import Conversation, Message
 from longspan.data.row import BadRow
 from longspan.errors import Failed, Refused, paths_checked
 from longspan.files import user_path
@@ -19,9 +19,9 @@ from longspan.infer.loaded import Loaded, load
 from longspan.infer.reply import Reply, Sampling, reply
 from longspan.infer.session import session
 from longspan.infer.trained import Trained, find_trained
+from longspan.launch.world import World
 from longspan.options.commands import InferOptions
 from longspan.options.resolve import check_command_values
-from longspan.parallel.world import World
 from longspan.terminal import Terminal
 from longspan.text import counted, printable
 

@@ -9,26 +9,26 @@ from peft import PeftModel
 from transformers import PreTrainedModel
 
 from longspan.devices import GIB
-from longspan.engine import copier
-from longspan.engine.anatomy import sizes_of, text_config
-from longspan.engine.disk import offload_folder
-from longspan.engine.memory import CACHE_PAGE
-from longspan.engine.planner import Room
+from longspan.engine.generation.cached_attention import CACHE_PAGE
+from longspan.engine.generation.decoder import Reader
+from longspan.engine.hf.structure import sizes_of, text_config
+from longspan.engine.offload import copy_stream
+from longspan.engine.offload.disk import offload_folder
+from longspan.engine.offload.store import Shelves
+from longspan.engine.planner.choose import Room
+from longspan.engine.planner.trace import Subject, rough_footprint
 from longspan.engine.prepare import engine_of, prepare
-from longspan.engine.reader import Reader
+from longspan.engine.selfcheck.parity import check_generation
 from longspan.engine.settings import Settings, tile_sizes
-from longspan.engine.spread import Spread
-from longspan.engine.store import Shelves
-from longspan.engine.trace import Subject, rough_footprint
-from longspan.engine.trial import check_generation
+from longspan.engine.tiled.rank_sync import Spread
 from longspan.errors import Refused
 from longspan.infer.trained import Trained
+from longspan.launch.world import World
 from longspan.models.build import move_ends, wishes_of
 from longspan.models.rope import steady_length
 from longspan.options.schema import SftOptions
 from longspan.parallel.grid import choose_grid
 from longspan.parallel.ranks import Ranks
-from longspan.parallel.world import World
 from longspan.plan.machine import survey
 from longspan.plan.weights import weigh
 
@@ -74,7 +74,7 @@ def load(trained: Trained, world: World) -> Loaded:
     engine = engine_of(prepare(model, attn_impl=options.attn_impl, **vars(wishes_of(options))))
     engine.room = Room(machine.usable - machine.process - weights, machine.host, machine.disk)
     engine.spread = Spread(ranks, choose_grid("auto", ranks.size, sizes_of(lm.config).heads).grid)
-    copies, settings = copier.copier_for(device), _settings(lm, options, engine.room, ranks.size)
+    copies, settings = copy_stream.copier_for(device), _settings(lm, options, engine.room, ranks.size)
     reader = Reader(lm, settings, copies, ranks, engine.parked_layers(lm, copies), steady_length(text_config(lm)))
     return Loaded(trained, model, reader, ranks)
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from longspan.data.messages import Conversation
+from longspan.data.reading.messages import Conversation
 from longspan.data.row import BadRow
 from longspan.errors import Refused
 from longspan.infer.trained import Trained

@@ -13,13 +13,13 @@ from longspan.data.dataset import load_data
 from longspan.data.formats.read import read_text
 from longspan.data.questions import Questions, asked_sources
 from longspan.engine.prepare import engine_of
-from longspan.engine.stream import IGNORE
 from longspan.errors import Failed, Refused
 from longspan.infer.loaded import Loaded
 from longspan.infer.needle import Haystack
 from longspan.infer.reply import Reply, Sampling, reply
 from longspan.infer.scores import exact_match, f1
 from longspan.infer.trained import Trained
+from longspan.labels import IGNORE
 from longspan.options.commands import EvalOptions
 
 Report = Callable[[int], None]

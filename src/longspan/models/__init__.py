@@ -1,1 +1,6 @@
-"""Find, load and adapt a model."""
+"""From a model's name to a model that is ready to train.
+
+Read `source.py` (find it), `blueprint.py` (all that needs no weights, with `placement.py` and `rope.py`) and
+`build.py`, which loads it and applies `quantise.py`, `lora.py` and `divide.py`. `stored.py` reads and writes weights in
+parts, `divisible.py` and `hub_code.py` refuse what cannot work, and `galore.py` projects gradients.
+"""

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedModel
 
-from longspan.engine.anatomy import has_stacked_experts, sizes_of
-from longspan.engine.disk import is_in_memory, offload_folder
+from longspan.engine.hf.structure import has_stacked_experts, sizes_of
+from longspan.engine.offload.disk import is_in_memory, offload_folder
 from longspan.errors import Refused
 from longspan.files import user_path
 from longspan.models.build import rehearse

@@ -14,13 +14,13 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from longspan.engine.anatomy import stack_of, text_config, text_parameters
-from longspan.engine.balance import routers_of
-from longspan.engine.liger import check_liger
+from longspan.engine.fused.liger import check_liger
+from longspan.engine.hf.structure import stack_of, text_config, text_parameters
+from longspan.engine.hf.support import check_config, check_model, quantisation
 from longspan.engine.prepare import prepare
+from longspan.engine.selfcheck.parity import check_exact
 from longspan.engine.settings import Wishes
-from longspan.engine.support import check_config, check_model, quantisation
-from longspan.engine.trial import check_exact
+from longspan.engine.tiled.moe_aux_loss import routers_of
 from longspan.errors import Refused, first_line
 from longspan.models.divide import divide, hollow_model, loads_in_shares, untie_if_stored_apart
 from longspan.models.divisible import check_division
@@ -31,8 +31,8 @@ from longspan.models.quantise import loading_arguments, ready_for_training
 from longspan.models.source import Source
 from longspan.models.stored import StoredWeights, unfitting, unreadable
 from longspan.options.schema import SftOptions
-from longspan.parallel.division import Division
-from longspan.parallel.world import Layout
+from longspan.parallel.layout import Layout
+from longspan.parallel.shard_spec import Division
 from longspan.swap import swapped_item
 from longspan.terminal import without_progress_bars
 

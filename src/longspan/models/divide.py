@@ -13,18 +13,18 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import build_glob_alternation
 
-from longspan.engine.anatomy import layers_of
-from longspan.engine.copier import can_pin
-from longspan.engine.quantised import Sharded4bit
-from longspan.engine.support import quantisation
+from longspan.engine.hf.quantised import Sharded4bit
+from longspan.engine.hf.structure import layers_of
+from longspan.engine.hf.support import quantisation
+from longspan.engine.offload.copy_stream import can_pin
 from longspan.models.quantise import quantised_names
 from longspan.models.source import Source
 from longspan.models.stored import Box, StoredWeights
 from longspan.options.schema import SftOptions
 from longspan.parallel import tensor
-from longspan.parallel.division import Cut, Division, local
+from longspan.parallel.layout import Layout
+from longspan.parallel.shard_spec import Cut, Division, local
 from longspan.parallel.shards import keep_gradients_wide, shard
-from longspan.parallel.world import Layout
 
 Read = Callable[[Box], Tensor]
 

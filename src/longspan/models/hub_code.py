@@ -11,7 +11,7 @@ from importlib.util import find_spec
 import transformers
 from transformers import PreTrainedConfig
 
-from longspan.engine.support import quantisation
+from longspan.engine.hf.support import quantisation
 from longspan.errors import Refused
 from longspan.options.schema import SftOptions
 from longspan.swap import swapped, swapped_item

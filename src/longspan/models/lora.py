@@ -5,7 +5,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from longspan.engine.anatomy import has_stacked_experts, text_parameters
+from longspan.engine.hf.structure import has_stacked_experts, text_parameters
 from longspan.errors import Refused, first_line
 from longspan.options.schema import TuningOptions
 from longspan.text import nearest

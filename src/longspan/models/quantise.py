@@ -7,8 +7,8 @@ from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from longspan.engine.anatomy import layers_of
-from longspan.engine.support import quantisation
+from longspan.engine.hf.structure import layers_of
+from longspan.engine.hf.support import quantisation
 from longspan.errors import Refused
 from longspan.options.schema import SftOptions
 

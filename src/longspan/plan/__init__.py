@@ -1,1 +1,6 @@
-"""What a run will need, and whether it fits. The activations' part comes from the engine's own planner."""
+"""What a run will need, and whether it fits. The activations' part comes from the engine's own planner.
+
+Read `command.py` and then `estimate.py`, which adds `weights.py` to the planner's figures and compares the sum with
+`machine.py`. `advice.py` and `layouts.py` search for flags that fit, `timing.py` estimates time, and `report.py`
+prints.
+"""

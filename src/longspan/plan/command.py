@@ -10,16 +10,16 @@ from longspan.data.batches import largest_batch
 from longspan.data.dataset import load_data
 from longspan.data.encode import Encoder
 from longspan.devices import GIB
-from longspan.engine.support import check_model
-from longspan.engine.trial import check_exact
+from longspan.engine.hf.support import check_model
+from longspan.engine.selfcheck.parity import check_exact
 from longspan.errors import Refused, paths_checked
 from longspan.files import write_result
+from longspan.launch.machines import check_sequence_size, read_machines
 from longspan.models.blueprint import Blueprint, draw_up
 from longspan.models.placement import choose_placement
 from longspan.options.commands import PlanOptions
 from longspan.options.resolve import check_command_values, complete
 from longspan.options.schema import SftOptions
-from longspan.parallel.machines import check_sequence_size, read_machines
 from longspan.plan.advice import remedies
 from longspan.plan.estimate import Estimate, Estimator
 from longspan.plan.layouts import GPUS_EACH, recommend

@@ -6,16 +6,16 @@ from functools import cached_property
 from typing import NamedTuple
 
 from longspan.devices import GIB
-from longspan.engine.anatomy import layers_of, sizes_of
-from longspan.engine.planner import Choice, Planner, Room
+from longspan.engine.hf.structure import layers_of, sizes_of
+from longspan.engine.planner.choose import Choice, Planner, Room
+from longspan.engine.planner.stock import stock_activations
+from longspan.engine.planner.trace import Subject
 from longspan.engine.settings import Wishes
-from longspan.engine.trace import Subject
 from longspan.models.blueprint import Blueprint
 from longspan.models.build import wishes_of
 from longspan.parallel.grid import Grid, choose_grid
 from longspan.parallel.tensor import narrow
 from longspan.plan.machine import Machine
-from longspan.plan.stock import stock_activations
 from longspan.plan.weights import Weights, weigh
 
 LONGEST = 2**24  # where the search for the longest row stops

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
-from longspan.engine.anatomy import sizes_of
+from longspan.engine.hf.structure import sizes_of
 from longspan.errors import Refused
 from longspan.models.divisible import check_division
 from longspan.options.resolve import ROWS_PER_STEP, complete

@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from longspan.devices import GIB, USABLE, free_memory, local_ranks
-from longspan.engine.disk import free_space, offload_folder
+from longspan.engine.offload.disk import free_space, offload_folder
 from longspan.options.schema import SftOptions, to_bytes
 
 _CONTEXT = 0.75 * GIB  # of CUDA, with cuBLAS's and NCCL's buffers

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from longspan.devices import GIB
-from longspan.engine.planner import Choice
+from longspan.engine.planner.choose import Choice
 from longspan.plan.estimate import LONGEST, Estimate, Estimator
 
 _PARTS = {

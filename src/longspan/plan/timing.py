@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from longspan.engine.anatomy import sizes_of
-from longspan.engine.planner import Choice
+from longspan.engine.hf.structure import sizes_of
+from longspan.engine.planner.choose import Choice
 from longspan.plan.estimate import Estimator
 
 _ASSUMED_FLOPS = 150e12  # about what an A100 or an RTX 4090 sustains

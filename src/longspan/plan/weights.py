@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from longspan.engine.anatomy import layers_of
-from longspan.engine.support import quantisation
+from longspan.engine.hf.structure import layers_of
+from longspan.engine.hf.support import quantisation
 from longspan.models.galore import projected_names, projected_shape
 from longspan.models.quantise import packed_size, quantised_names, with_exact_state
 from longspan.options.schema import SftOptions

@@ -1,1 +1,6 @@
-"""`longspan sft`: the loop, and what it writes and shows."""
+"""`longspan sft`: the loop, and what it writes and shows.
+
+Read `run.py` (the way in), `job.py` (one rank's part), `setup.py` (all that is decided before weights load) and
+`loop.py`. The loop updates through `optim/`, saves through `checkpoint_manager.py` into `checkpoints/`, and after
+running out of memory goes through `retry.py`. `summary.py`, `display.py` and `logs.py` follow it, through `events.py`.
+"""

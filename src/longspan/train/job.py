@@ -6,23 +6,23 @@ from typing import Any
 
 from longspan.devices import GIB, is_out_of_memory, unfragmented
 from longspan.engine.prepare import engine_of
-from longspan.engine.spread import Spread, weight_samples
+from longspan.engine.tiled.rank_sync import Spread, weight_samples
 from longspan.errors import Failed, Refused, paths_checked
+from longspan.launch.world import World
 from longspan.models.build import build_share
 from longspan.models.stored import fingerprint, written_config
 from longspan.parallel.ranks import Ranks
-from longspan.parallel.world import World
 from longspan.stopping import stop_requests
 from longspan.terminal import Terminal
-from longspan.train.checkpoint import Saver
+from longspan.train.checkpoint_manager import Keeper
+from longspan.train.checkpoints.checkpoint import Saver
+from longspan.train.checkpoints.folder import check_shared, open_folder
+from longspan.train.checkpoints.resume import check_same_model
 from longspan.train.display import Bystander, Display
 from longspan.train.events import Listener
-from longspan.train.folder import check_shared, open_folder
-from longspan.train.keeper import Keeper
 from longspan.train.logs import JsonLog, TensorBoardLog
 from longspan.train.loop import Loop
-from longspan.train.optimizer import Optimizer
-from longspan.train.resume import check_same_model
+from longspan.train.optim.optimizer import Optimizer
 from longspan.train.setup import Setup, set_up
 from longspan.train.summary import summary
 

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
+from longspan.train.checkpoints.names import LOG
 from longspan.train.events import Listener, Record
-from longspan.train.names import LOG
 
 
 class JsonLog(Listener):

@@ -17,15 +17,16 @@ from longspan.data.batches import Steps, collate, deal, split
 from longspan.data.row import Row
 from longspan.data.rows import Rows
 from longspan.devices import GIB, peak_memory, upload
-from longspan.engine.anatomy import text_config
+from longspan.engine.hf.structure import text_config
 from longspan.engine.prepare import engine_of
-from longspan.engine.stream import IGNORE
 from longspan.errors import Failed, first_line
+from longspan.labels import IGNORE
+from longspan.launch.world import World
 from longspan.options.schema import SftOptions
-from longspan.parallel.world import Layout, World
+from longspan.parallel.layout import Layout
+from longspan.train.checkpoint_manager import Keeper
 from longspan.train.events import Listener, Record
-from longspan.train.keeper import Keeper
-from longspan.train.optimizer import Optimizer
+from longspan.train.optim.optimizer import Optimizer
 from longspan.train.retry import retried
 
 _VALIDATION_BATCHES = 32  # for each data-parallel group, that are read and dealt out at once

@@ -9,7 +9,7 @@ import torch
 
 from longspan.devices import GIB, is_gpu_full, is_host_full
 from longspan.engine.prepare import engine_of
-from longspan.engine.replay import RandomState
+from longspan.engine.tiled.replay import RandomState
 from longspan.plan.report import describe_choice
 
 Result = TypeVar("Result")

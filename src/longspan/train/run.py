@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from longspan.launch.machines import Machines, check_sequence_size, read_machines, read_seat
+from longspan.launch.start import Job
 from longspan.options.resolve import check_values
 from longspan.options.schema import SftOptions
-from longspan.parallel.machines import Machines, check_sequence_size, read_machines, read_seat
-from longspan.parallel.start import Job
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def sft(**options: Any) -> SftResult:
 def _machines(options: SftOptions) -> Machines:
     ranks = options.ranks_per_row
     if options.resume_from_checkpoint:
-        from longspan.train.resume import saved_layout
+        from longspan.train.checkpoints.resume import saved_layout
 
         options, ranks = saved_layout(options)
     machines = read_machines(ranks)

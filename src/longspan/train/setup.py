@@ -12,10 +12,12 @@ from longspan.attention.select import Choice, Heads, choose_kernel
 from longspan.data.batches import Steps, largest_batch
 from longspan.data.dataset import Data, load_data
 from longspan.data.encode import Encoder
-from longspan.data.sources import locate
-from longspan.engine.anatomy import sizes_of
-from longspan.engine.liger_check import LigerChoice, choose_liger
+from longspan.data.reading.sources import locate
+from longspan.engine.fused.liger_check import LigerChoice, choose_liger
+from longspan.engine.hf.structure import sizes_of
 from longspan.errors import Refused
+from longspan.launch.machines import check_sequence_size
+from longspan.launch.world import World
 from longspan.models.blueprint import Blueprint, draw_up
 from longspan.models.build import wishes_of
 from longspan.models.placement import Placement, choose_placement
@@ -25,16 +27,15 @@ from longspan.options.resolve import ROWS_PER_STEP, check_values, complete
 from longspan.options.schema import SftOptions
 from longspan.parallel.exchange import heads_on_rank
 from longspan.parallel.grid import Grid, GridChoice
-from longspan.parallel.machines import check_sequence_size
-from longspan.parallel.world import Layout, World
+from longspan.parallel.layout import Layout
 from longspan.plan.advice import remedies
 from longspan.plan.estimate import Estimate, Estimator
 from longspan.plan.machine import survey
 from longspan.plan.report import refusal
 from longspan.text import counted
-from longspan.train.checkpoint import Checkpoint
-from longspan.train.folder import choose_folder
-from longspan.train.resume import check_same_run, find_checkpoint, with_saved_options
+from longspan.train.checkpoints.checkpoint import Checkpoint
+from longspan.train.checkpoints.folder import choose_folder
+from longspan.train.checkpoints.resume import check_same_run, find_checkpoint, with_saved_options
 
 _LOCAL = {
     *("model", "dataset", "val_dataset", "chat_template", "resume_from_checkpoint"),

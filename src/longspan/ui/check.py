@@ -10,7 +10,7 @@ from typing import Any
 from markupsafe import Markup
 
 from longspan.ui.charts import Bar, bars
-from longspan.ui.commands import Commands, Output
+from longspan.ui.jobs.commands import Commands, Output
 from longspan.ui.language import say
 from longspan.ui.markup import heading, notice, paragraph, verbatim
 from longspan.ui.values import to_flags

@@ -8,10 +8,10 @@ from gradio.components import Component
 from markupsafe import Markup
 
 from longspan.options.resolve import check_values, complete
-from longspan.ui.commands import Commands
+from longspan.ui.jobs.commands import Commands
+from longspan.ui.jobs.runs import Runs
 from longspan.ui.language import connect, language_switch, say
 from longspan.ui.markup import explained_in
-from longspan.ui.runs import Runs
 from longspan.ui.runs_tab import RunsTab
 from longspan.ui.train_tab import TrainTab
 from longspan.ui.try_tab import TryTab

@@ -7,10 +7,10 @@ from typing import Any
 import gradio as gr
 from gradio.components import Component
 
-from longspan.ui.commands import last_lines
+from longspan.ui.jobs.commands import last_lines
+from longspan.ui.jobs.runs import Run, Runs
 from longspan.ui.language import say, translate
 from longspan.ui.markup import explained_in, paragraph, verbatim
-from longspan.ui.runs import Run, Runs
 from longspan.ui.status import describe_run
 
 Updates = dict[Component, Any]

@@ -12,8 +12,8 @@ import uvicorn
 from fastapi import FastAPI
 
 from longspan.stopping import handlers_kept
-from longspan.ui.commands import Commands
 from longspan.ui.guard import Guard
+from longspan.ui.jobs.commands import Commands
 from longspan.ui.page import STYLE, THEME, build_page
 
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from markupsafe import Markup
 
+from longspan.train.checkpoints.names import checkpoints_in
 from longspan.train.events import Record
-from longspan.train.names import checkpoints_in
 from longspan.ui.charts import Bar, Point, bars, curve
+from longspan.ui.jobs.progress import output_folder, read_progress, read_records
+from longspan.ui.jobs.runs import Run, State
 from longspan.ui.language import say
 from longspan.ui.markup import notice, paragraph
-from longspan.ui.progress import output_folder, read_progress, read_records
-from longspan.ui.runs import Run, State
 
 
 def describe_run(run: Run, state: State, log: str) -> Markup:

@@ -10,9 +10,9 @@ from markupsafe import Markup
 
 from longspan.errors import Refused
 from longspan.ui.check import check
-from longspan.ui.commands import Commands
-from longspan.ui.folders import keep_upload
 from longspan.ui.form import Form
+from longspan.ui.jobs.commands import Commands
+from longspan.ui.jobs.folders import keep_upload
 from longspan.ui.language import say
 from longspan.ui.markup import explained_in, notice, paragraph
 from longspan.ui.values import command_line, from_yaml, to_flags, to_yaml

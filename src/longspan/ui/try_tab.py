@@ -11,11 +11,11 @@ from markupsafe import Markup
 
 from longspan.errors import Refused
 from longspan.files import user_path
-from longspan.ui.commands import Commands, Output, last_lines
-from longspan.ui.folders import keep_upload, new_folder
+from longspan.ui.jobs.commands import Commands, Output, last_lines
+from longspan.ui.jobs.folders import keep_upload, new_folder
+from longspan.ui.jobs.runs import Runs
 from longspan.ui.language import say
 from longspan.ui.markup import explained_in, notice, paragraph, verbatim
-from longspan.ui.runs import Runs
 from longspan.ui.values import to_flags
 
 Updates = dict[Component, Any]

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from longspan.launch.start import Job, run_on_ranks
 from longspan.options.commands import VerifyOptions
 from longspan.options.resolve import check_command_values
-from longspan.parallel.start import Job, run_on_ranks
 
 
 def verify(**given: Any) -> dict[str, Any]:

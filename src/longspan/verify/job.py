@@ -11,17 +11,17 @@ from typing import Any
 import torch
 
 from longspan.devices import is_out_of_memory, unfragmented
-from longspan.engine.agreement import TOLERANCE, Distance, distance
-from longspan.engine.recurrence import without_gpu_packages
+from longspan.engine.hf.recurrence import without_gpu_packages
+from longspan.engine.selfcheck.grad_diff import TOLERANCE, Distance, distance
 from longspan.errors import Failed, Refused, paths_checked
 from longspan.files import write_result
+from longspan.launch.world import World
 from longspan.models.blueprint import Blueprint, draw_up
 from longspan.models.placement import choose_placement
 from longspan.models.quantise import require_bitsandbytes
 from longspan.options.commands import VerifyOptions
 from longspan.options.resolve import check_command_values, complete, unused_by
 from longspan.options.schema import SftOptions
-from longspan.parallel.world import World
 from longspan.terminal import Terminal
 from longspan.text import counted
 from longspan.verify.passes import stock_results, tiled_result

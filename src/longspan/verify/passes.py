@@ -9,15 +9,15 @@ from peft import PeftModel
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from longspan.engine.agreement import Result
-from longspan.engine.anatomy import layers_of
+from longspan.engine.hf.structure import layers_of
 from longspan.engine.prepare import engine_of
-from longspan.engine.spread import Spread
+from longspan.engine.selfcheck.grad_diff import Result
+from longspan.engine.tiled.rank_sync import Spread
+from longspan.launch.world import World
 from longspan.models.blueprint import Blueprint
 from longspan.models.build import build_model, build_share
-from longspan.parallel.division import Division, local
 from longspan.parallel.grid import Grid
-from longspan.parallel.world import World
+from longspan.parallel.shard_spec import Division, local
 from longspan.swap import swapped
 
 _FP16_SCALE = 1024.0

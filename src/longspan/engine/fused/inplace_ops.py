@@ -1,0 +1,97 @@
+"""Ways to do less work inside a layer for the same gradients. Each applies only to the exact modules it knows."""
+
+from collections.abc import Container, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from longspan.engine.fused.liger import liger_forwards, swiglu
+from longspan.engine.fused.llama_match import is_swiglu, is_untouched
+from longspan.engine.fused.lora import lora_forward, plain_adapter
+from longspan.engine.hf.quantised import bits_of, int8_forward
+from longspan.swap import swapped
+
+# Families whose layers only add the MLP's last product to other things. Others put a norm after it.
+ENDS_IN_A_SUM = {"llama", "qwen2", "qwen3", "mistral", "phi3", "granite", "cohere", "qwen3_5_text"}
+
+
+@contextmanager
+def shortcuts(
+    layer: Any, autocast: bool, dtype: torch.dtype, graph_only: bool = False, liger: bool = False
+) -> Iterator[None]:
+    """Run plain LoRA as one function. Gate the MLP in place, which spares five of its wide tensors.
+
+    With `graph_only` the caller wants the layer's graph and not its output. The MLP's last product is only ever added
+    to other things, so no gradient depends on it, and it is skipped. It comes out as NaN, so that a gradient which did
+    depend on it could not go unnoticed.
+    """
+    adapters = {module: name for module in layer.modules() if (name := plain_adapter(module, autocast, dtype))}
+    forwards: dict[Any, Any] = {module: partial(lora_forward, module, name) for module, name in adapters.items()}
+    last: Any = layer.mlp.down_proj if graph_only else None
+    if graph_only and all(map(is_untouched, (layer, layer.mlp, last))):
+        if last in adapters:
+            forwards[last] = partial(forwards[last], graph_only=True)
+        elif type(last) is nn.Linear:
+            forwards[last] = partial(_graph_only, last)
+    for mlp in filter(is_swiglu, layer.modules()):
+        are_fresh = all(_is_fresh(x, adapters) for x in (mlp.gate_proj, mlp.up_proj))
+        if are_fresh and "forward" not in vars(mlp) and is_untouched(mlp.act_fn):
+            forwards[mlp] = partial(_swiglu_forward, mlp, liger)
+    with ExitStack() as stack:
+        forwards |= liger_forwards(layer) if liger else {}
+        for module in layer.modules():
+            if bits_of(module) == 8:
+                forwards[module] = partial(int8_forward, module)
+            elif bits_of(module):  # on some CPUs it would repack its weights, for good, into a form without gradients
+                stack.enter_context(swapped(module, "support_avx512bf16_for_cpu", False))
+        for module, forward in forwards.items():
+            stack.enter_context(swapped(module, "forward", forward))
+        yield
+
+
+def _is_fresh(linear: nn.Module, adapters: Container[nn.Module]) -> bool:
+    """Whether nothing else can hold on to its output."""
+    return linear in adapters or (type(linear) is nn.Linear and is_untouched(linear))
+
+
+def _swiglu_forward(mlp: Any, liger: bool, x: Tensor) -> Tensor:
+    gate, up = mlp.gate_proj(x), mlp.up_proj(x)
+    if liger:
+        return mlp.down_proj(swiglu(gate, up))
+    has_graph = gate.requires_grad or up.requires_grad
+    return mlp.down_proj(_Gated.apply(gate, up) if has_graph else silu(gate, inplace=True).mul_(up))
+
+
+class _Gated(torch.autograd.Function):
+    """silu(gate) * up, by autograd's own formulas. The gradients are written over the inputs."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = (x.detach() for x in ctx.saved_tensors)
+        torch.ops.aten.silu_backward.grad_input(up.mul_(grad), gate, grad_input=up)
+        return up, silu(gate, inplace=True).mul_(grad)
+
+
+def _graph_only(linear: nn.Linear, x: Tensor) -> Tensor:
+    with _MatmulsSkipped():
+        return nn.Linear.forward(linear, x)
+
+
+class _MatmulsSkipped(TorchDispatchMode):
+    """Sits below autograd, which therefore records the usual backward."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            left, right = args[-2:]
+            return left.new_full((left.shape[0], right.shape[1]), torch.nan)
+        return func(*args, **kwargs or {})

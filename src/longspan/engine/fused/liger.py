@@ -1,0 +1,129 @@
+"""Liger's kernels for a layer's norms, SwiGLU and RoPE, and for the loss, on one model and for one stage at a time.
+
+Liger's own entry points patch transformers' classes, family by family. Here a part is replaced only if it is Llama's
+in all but name, and any other keeps its own code.
+"""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.models.llama import modeling_llama as llama
+
+from longspan.engine.fused.llama_match import has_hooks, is_rms_norm
+from longspan.engine.hf.support import FAMILIES
+from longspan.errors import Refused
+from longspan.labels import IGNORE
+
+_ROPE = "apply_rotary_pos_emb"
+
+
+def check_liger(device_type: str) -> None:
+    if not find_spec("liger_kernel"):
+        raise Refused("use_liger_kernel needs its package. Run `pip install liger-kernel`, or leave it out.")
+    if device_type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise Refused("Liger's kernels need a GPU, and this model is on the CPU. Leave out use_liger_kernel.")
+
+
+def liger_forwards(layer: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
+    """For its norms and its attention."""
+    found: dict[nn.Module, Callable[..., Any]] = {}
+    for module in (x for x in layer.modules() if "forward" not in vars(x)):
+        kind: Any = type(module)
+        if is_rms_norm(module):
+            found[module] = partial(rms_norm, module)
+        elif _may_rotate_in_place(module) and (forward := _with_rope(kind)):
+            found[module] = MethodType(forward, module)
+    return found
+
+
+def rms_norm(module: Any, x: Tensor) -> Tensor:
+    if x.dtype != module.weight.dtype:  # the stock result is then of the wider one, and Liger's is not
+        return type(module).forward(module, x)
+    # Not in place: a residual connection shares the gradient.
+    return _op("rms_norm").LigerRMSNormFunction.apply(x, module.weight, module.variance_epsilon, 0.0, "llama", False)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """The backward pass writes over both."""
+    return _op("swiglu").LigerSiLUMulFunction.apply(gate, up)
+
+
+def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """In place. It reads only the first half of each table."""
+    return _op("rope").LigerRopeFunction.apply(q, k, cos, sin)
+
+
+def weighted_cross_entropy(logits: Tensor, targets: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each token's loss in fp32, and its first guess. Given a `weight`, the gradient of the losses' sum times that
+    weight is written over the contiguous `logits`, rounded once.
+
+    The kernel is launched from here because Liger's own function waits for the device three times.
+    """
+    (tokens, vocabulary), op = logits.shape, _op("cross_entropy")
+    losses, guesses = logits.new_empty(tokens, dtype=torch.float32), torch.empty_like(targets)
+    by_class = None if weight is None else weight.float().expand(vocabulary).contiguous()
+    op.liger_cross_entropy_kernel[(tokens,)](
+        X_ptr=logits, X_stride=logits.stride(0), n_cols=vocabulary, Y_ptr=targets, Y_stride=targets.stride(0),
+        loss_ptr=losses, loss_stride=1, reduction="none", ignore_index=IGNORE, n_non_ignore=1,
+        HAS_GRADIENTS=weight is not None, HAS_WEIGHT=weight is not None, weight_ptr=by_class,
+        sum_non_ignore_weight=1.0, weight_sum=0.0,
+        RETURN_PREDICTED_TOKENS=True, predicted_tokens_ptr=guesses, predicted_tokens_stride=guesses.stride(0),
+        RETURN_TOKEN_ACCURACY=False, token_accuracy_ptr=None, token_accuracy_stride=0,
+        RETURN_Z_LOSS=False, z_loss_ptr=None, lse_square_scale=0.0, label_smoothing=0.0,
+        HAS_SOFTCAPPING=False, softcap=None,
+        BLOCK_SIZE=min(op.MAX_FUSED_SIZE, 1 << (vocabulary - 1).bit_length()), num_warps=16 if op.is_hip() else 32,
+    )  # fmt: skip
+    if weight is None:
+        return losses, guesses
+    torch.autograd.graph.increment_version(logits)  # so that a graph which has saved them raises an error
+    return losses / weight, guesses
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Each token's loss. If `logits` needs a gradient, their sum's is written over it."""
+    return weighted_cross_entropy(logits, targets, logits.new_ones(()) if logits.requires_grad else None)[0]
+
+
+def _op(name: str) -> Any:
+    return import_module(f"liger_kernel.ops.{name}")
+
+
+def _may_rotate_in_place(module: nn.Module) -> bool:
+    """Only the tested families are known to have tables of two equal halves, and no other use for what is turned."""
+    family, origin = getattr(getattr(module, "config", None), "model_type", None), type(module).__module__
+    is_tested = family in FAMILIES and origin.startswith("transformers.models.")
+    return is_tested and not any(has_hooks(part) for child in module.children() for part in child.modules())
+
+
+@functools.cache
+def _with_rope(kind: Any) -> Callable[..., Any] | None:
+    """The class's `forward`, among globals in which its rotary function is Liger's, if that does what Llama's does."""
+    forward = inspect.unwrap(kind.forward)
+    if not isinstance(forward, FunctionType) or _ROPE not in forward.__code__.co_names:
+        return None
+    own, probe = forward.__globals__[_ROPE], torch.arange(48.0, device="cpu").sin().view(3, 1, 1, 2, 8)
+    q, cos, sin = probe[0], probe[1, 0], probe[2, 0]
+    try:
+        if not all(map(torch.allclose, own(q, q, cos, sin), llama.apply_rotary_pos_emb(q, q, cos, sin))):
+            return None
+    except (TypeError, RuntimeError):  # it takes other arguments
+        return None
+
+    def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, **others: Any) -> tuple[Tensor, Tensor]:
+        if others or cos.shape[-1] != q.shape[-1]:
+            return own(q, k, cos, sin, **others)
+        return rotate(q, k, cos, sin)
+
+    names = forward.__globals__ | {_ROPE: rope}
+    changed = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)
+    changed.__kwdefaults__ = forward.__kwdefaults__
+    return changed

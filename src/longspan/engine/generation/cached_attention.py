@@ -1,0 +1,109 @@
+"""What attention remembers of the tokens that a model has read, and how new tokens attend to it.
+
+Ranks take turns at the tokens of a layer that sees everything, so each holds an equal share whatever the heads are.
+All queries visit every share, and the results are merged. A layer with a window holds little, and every rank keeps it.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from longspan.attention.blockwise import Page, Span, attend, attend_to_past, in_chunks, merge, merged, with_sinks
+from longspan.attention.kernel import Kernel
+from longspan.attention.select import Heads
+from longspan.engine.generation.kv_cache import Cache
+from longspan.engine.hf.attention_interface import Request
+from longspan.engine.offload.store import Store
+from longspan.engine.tiled.attention import kernel_for
+from longspan.parallel.exchange import whole_tile
+from longspan.parallel.grid import Grid
+from longspan.parallel.ranks import Ranks
+
+CACHE_PAGE = 8192  # tokens
+
+
+class Run(NamedTuple):
+    """The tokens of one pass through the model. `sharing` ranks take a slice each, in order."""
+
+    start: int
+    stop: int
+    sharing: Ranks
+
+    @property
+    def own(self) -> range:
+        size = (self.stop - self.start) // self.sharing.size
+        return range(self.start + self.sharing.rank * size, self.start + (self.sharing.rank + 1) * size)
+
+    def whole(self, own: Tensor) -> Tensor:
+        return whole_tile(self.sharing, Grid(self.sharing.size), own)
+
+
+class Memory:
+    def __init__(self, store: Store, ranks: Ranks, attn_impl: str | Kernel) -> None:
+        self._store, self._ranks, self._attn_impl = store, ranks, attn_impl
+        self._layers: dict[nn.Module, tuple[Cache, int | None]] = {}  # with how far back each sees
+
+    @property
+    def forgets(self) -> bool:
+        return any(reach for _, reach in self._layers.values())
+
+    def attend(self, run: Run, request: Request) -> Tensor:
+        (cache, reach), q, scale = self._layer(request), request.q.contiguous(), request.scale
+        # PyTorch's own kernel divides a single token's keys among the GPU's multiprocessors.
+        is_one, asked = run.stop - run.start == 1, self._attn_impl
+        asked = "sdpa" if is_one and asked != "eager" else asked
+        kernel = kernel_for(request, asked, Heads(q.device, q.dtype, q.shape[1], *request.k.shape[1:]))
+        spans = [Span(0, run.own.start, run.own.stop)]
+        spans = in_chunks(spans, request.chunk) if request.chunk else spans
+        first = max(spans[0].origin, run.own.start + 1 - request.window if request.window else 0)
+        is_dealt = self._ranks.size > 1 and not reach
+        if is_one:
+            self.keep(run, request)
+            out, lse = attend_to_past(kernel, q, cache.pages(first), scale)
+            out, lse = self._merged(run, out, lse) if is_dealt else (out, lse)
+        else:
+            k, v = run.whole(request.k), run.whole(request.v)
+            pages = itertools.chain([Page(run.start, k, v)], () if is_dealt else cache.pages(first))
+            out, lse = attend(kernel, q, pages, spans, scale, request.window)
+            if is_dealt and run.start:
+                past = self._merged(run, *attend_to_past(kernel, run.whole(q), cache.pages(), scale))
+                merge(out := out.to(lse.dtype), lse, *past)
+            self._append(run, request, k, v)
+        return (out if request.sinks is None else with_sinks(out, lse, request.sinks)[0]).to(q.dtype)
+
+    def keep(self, run: Run, request: Request) -> None:
+        """Remember the keys and values without attending."""
+        self._append(run, request, run.whole(request.k), run.whole(request.v))
+
+    def truncate(self, length: int) -> None:
+        for cache, reach in self._layers.values():
+            cache.truncate(length if reach else len(range(self._ranks.rank, length, self._ranks.size)))
+
+    def forget(self, before: int) -> None:
+        """Free what no token from `before` on can see."""
+        for cache, reach in self._layers.values():
+            if reach:
+                cache.forget(before - reach)
+
+    def _layer(self, request: Request) -> tuple[Cache, int | None]:
+        if request.module not in self._layers:
+            reach = request.window or request.chunk
+            size = min(CACHE_PAGE, max(reach, 256)) if reach else CACHE_PAGE
+            cache = Cache(self._store, len(self._layers), size, request.k, forgets=bool(reach))
+            self._layers[request.module] = cache, reach
+        return self._layers[request.module]
+
+    def _append(self, run: Run, request: Request, k: Tensor, v: Tensor) -> None:
+        (cache, reach), ranks = self._layer(request), self._ranks
+        own = slice(None) if reach else slice((ranks.rank - run.start) % ranks.size, None, ranks.size)
+        cache.append(k[own], v[own])
+
+    def _merged(self, run: Run, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+        """The results over all ranks' keys for this rank's queries, from those over its keys for all queries."""
+        both, size = torch.cat([out.to(lse.dtype), lse.unsqueeze(-1)], -1), self._ranks.size
+        parts = both.chunk(size) if run.sharing.size > 1 else [both] * size
+        incoming = self._ranks.all_to_all([[x] for x in parts], [[x.shape] for x in parts], both)
+        stacked = torch.stack([x for (x,) in incoming])
+        return merged(stacked[..., :-1], stacked[..., -1])

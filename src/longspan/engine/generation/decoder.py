@@ -1,0 +1,154 @@
+"""The engine for generation: a prompt goes through all layers a tile at a time, and only its last logits are formed."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from longspan.attention.blockwise import Span
+from longspan.engine.fused.inplace_ops import shortcuts
+from longspan.engine.generation.cached_attention import Memory, Run
+from longspan.engine.hf.attention_interface import Request
+from longspan.engine.hf.embed_and_head import run_back, run_stock, whole_row_frequencies
+from longspan.engine.hf.recurrence import State, mix, mixer_of
+from longspan.engine.hf.structure import decoder_of, layers_of
+from longspan.engine.offload.copy_stream import Copier
+from longspan.engine.offload.store import Store
+from longspan.engine.offload.weights import arriving_by_themselves
+from longspan.engine.settings import Settings
+from longspan.parallel.grid import Grid
+from longspan.parallel.ranks import Ranks
+from longspan.swap import swapped
+
+
+class _Mark(NamedTuple):
+    """A place to go back to. A recurrent state cannot be wound back, and a window forgets."""
+
+    length: int
+    states: dict[nn.Module, State]
+
+
+class _Enough(Exception):
+    """Ends a pass early."""
+
+
+class Reader:
+    """Remembers the tokens that it has read, so a prompt that begins like the last one costs only its new part.
+
+    All ranks make the same calls, inside `running`, and all get the logits.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        settings: Settings,
+        copier: Copier,
+        ranks: Ranks | None = None,
+        parked: Sequence[nn.Module] = (),
+        steady_length: int | None = None,
+    ) -> None:
+        """Beyond `steady_length` the model's rotary frequencies depend on the length."""
+        self._model, self._settings, self._copier, self._parked = model, settings, copier, parked
+        self._ranks, self._layers, self._steady = ranks or Ranks(), layers_of(model), steady_length
+        self._mixers = [mixer for mixer in map(mixer_of, self._layers) if mixer]
+        self._last_layer = set() if mixer_of(self._layers[-1]) else set(self._layers[-1].modules())
+        self._has_two_tables = any(getattr(x, "rope_type", "") == "longrope" for x in decoder_of(model).children())
+        self._run = Run(0, 0, Ranks())
+        self.reused = 0  # tokens of the last prompt that were not read again
+        self.forget()
+
+    def forget(self) -> None:
+        self._ids: list[int] = []
+        self._states: dict[nn.Module, State] = {}
+        self._marks: deque[_Mark] = deque(maxlen=3)
+        self._memory = Memory(Store(self._settings.shelves, self._copier), self._ranks, self._settings.attn_impl)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            for layer in self._layers:
+                stack.enter_context(shortcuts(layer, False, self._model.dtype))
+            for mixer in self._mixers:
+                stack.enter_context(swapped(mixer, "forward", partial(self._mix, mixer, mixer.forward)))
+            stack.enter_context(arriving_by_themselves(self._parked, self._copier))
+            try:
+                yield
+            except BaseException:  # some layers have seen tokens that others have not
+                self.forget()
+                raise
+
+    def read(self, ids: Sequence[int], on_progress: Callable[[int], None] = lambda _: None) -> Tensor:
+        """The logits for the token after `ids`. `on_progress` is told how many tokens are read."""
+        self._go_back(ids)
+        self.reused, ranks = len(self._ids), self._ranks
+        # The last tokens are not sliced, so that every rank has the logits.
+        sliced = len(ids) - 1 - (len(ids) - 1 - self.reused) % ranks.size if ranks.size > 1 else len(ids)
+        size = self._settings.tile_size * ranks.size
+        runs = [Run(start, min(start + size, sliced), ranks) for start in range(self.reused, sliced, size)]
+        runs += [Run(sliced, len(ids), Ranks())] * (sliced < len(ids))
+        last: deque[Tensor] = deque(maxlen=1)
+
+        def keep_last(_: nn.Module, __: Any, hidden: Tensor) -> None:
+            last.append(hidden[0, -1:].clone())
+            raise _Enough
+
+        with whole_row_frequencies(self._model, len(ids) - 1):
+            for run in runs:
+                self._marks.append(_Mark(run.start, dict(self._states)))
+                self._memory.forget(self._marks[0].length)
+                self._ids += ids[run.start : run.stop]
+                with suppress(_Enough), self._layers[-1].register_forward_hook(keep_last):
+                    self._pass(run, is_wanted=run is runs[-1])
+                on_progress(run.stop)
+            return run_back(self._model, last.pop())[0]
+
+    def step(self, token: int) -> Tensor:
+        """The logits after one more token."""
+        if self._has_two_tables and len(self._ids) == self._steady:  # every key so far was turned by the other table
+            return self.read([*self._ids, token])
+        self._ids.append(token)
+        return self._pass(Run(len(self._ids) - 1, len(self._ids), Ranks()), is_wanted=True)
+
+    def _go_back(self, ids: Sequence[int]) -> None:
+        """To the latest place that the new prompt shares with what was read. Its last token is always read."""
+        pairs = enumerate(zip(self._ids, ids[:-1], strict=False))
+        shared = next((at for at, (old, new) in pairs if old != new), min(len(self._ids), len(ids) - 1))
+        are_long = [self._steady is not None and len(each) > self._steady for each in (self._ids, ids)]
+        if any(are_long) and not (all(are_long) and self._has_two_tables):
+            shared = 0
+        places = [mark for mark in self._marks if mark.length <= shared]
+        if shared == len(self._ids) or (not self._mixers and (places or not self._memory.forgets)):
+            places.append(_Mark(shared, self._states))
+        if not places or not places[-1].length:
+            return self.forget()
+        length, self._states = places[-1].length, dict(places[-1].states)
+        while self._marks and self._marks[-1].length >= length:
+            self._marks.pop()
+        del self._ids[length:]
+        return self._memory.truncate(length)
+
+    def _pass(self, run: Run, is_wanted: bool) -> Tensor:
+        def attend(request: Request) -> Tensor:
+            if not is_wanted and request.module in self._last_layer:  # nothing after it is remembered
+                self._memory.keep(run, request)
+                raise _Enough
+            return self._memory.attend(run, request)
+
+        self._run, own, device = run, run.own, self._copier.device
+        tokens = torch.tensor(self._ids[own.start : own.stop], device=device)
+        positions = torch.arange(own.start, own.stop, device=device)
+        return run_stock(self._model, tokens, positions, attend)[0, -1]
+
+    def _mix(
+        self, mixer: nn.Module, forward: Callable[..., Tensor], hidden_states: Tensor, *_: Any, **__: Any
+    ) -> Tensor:
+        (start, stop, sharing), before = self._run, self._states.get(mixer, {})
+        documents, grid = [Span(0, start, stop)], Grid(sharing.size)
+        output, self._states[mixer] = mix(mixer, forward, documents, True, sharing, grid, before, hidden_states)
+        return output

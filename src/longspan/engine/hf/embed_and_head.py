@@ -1,0 +1,121 @@
+"""The two ends of a model, run by its own `forward` with stand-ins where its layers are.
+
+What comes before the first layer and after the last differs from family to family. This way none of it is copied.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from longspan.engine.hf.attention_interface import Attend, tiled_attention
+from longspan.engine.hf.structure import decoder_of, stack_of, text_config
+from longspan.errors import Refused
+from longspan.swap import swapped
+
+
+class Arguments(NamedTuple):
+    """What the model passes to a layer besides the hidden states."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def map(self, change: Callable[[int | str, Any], Any]) -> "Arguments":
+        """`change` is given each one's place or name, and its value."""
+        args = tuple(change(*each) for each in enumerate(self.args))
+        return Arguments(args, {name: change(name, value) for name, value in self.kwargs.items()})
+
+
+class _ReachedLastLayer(Exception):
+    pass
+
+
+class _StandIn:
+    """Has the layer's attributes, and fires none of its hooks."""
+
+    def __init__(self, layer: nn.Module, call: Callable[..., Tensor]) -> None:
+        self._layer, self._call = layer, call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self._call(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+
+def run_front(model: PreTrainedModel, tokens: Tensor, positions: Tensor) -> tuple[Tensor, list[Arguments]]:
+    """The first layer's input, [1, tokens, hidden], and every layer's arguments, for token ids or embeddings."""
+    inputs: list[Tensor] = []
+    calls: list[Arguments] = []
+    count = text_config(model).num_hidden_layers
+
+    def record(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        inputs.append(hidden_states)
+        calls.append(Arguments(args, kwargs))
+        if len(calls) == count:
+            raise _ReachedLastLayer
+        return hidden_states
+
+    with suppress(_ReachedLastLayer), _standing_in(model, record):
+        run_stock(model, tokens, positions)
+    if len(calls) < count:
+        raise Refused(f"{type(model).__name__} does not call its layers in turn.")
+    return inputs[0], calls
+
+
+def run_back(model: PreTrainedModel, hidden: Tensor) -> Tensor:
+    """The logits, [tokens, vocabulary], for the last layer's output, [tokens, hidden]. The front gets one token."""
+    zero = hidden.new_zeros(1, dtype=torch.long)
+    with _standing_in(model, lambda *_, **__: hidden.unsqueeze(0)):
+        return run_stock(model, zero, zero).flatten(0, -2)
+
+
+def run_stock(model: PreTrainedModel, tokens: Tensor, positions: Tensor, attend: Attend | None = None) -> Tensor:
+    """The logits from the class's own `forward`, with the engine's attention."""
+    config = text_config(model)
+    with tiled_attention(config, attend), swapped(config, "output_router_logits", False):
+        output = type(model).forward(
+            model,
+            **{"inputs_embeds" if tokens.is_floating_point() else "input_ids": tokens.unsqueeze(0)},
+            position_ids=positions.unsqueeze(0),
+            # With a mask, transformers does not search the positions for packed documents.
+            attention_mask=torch.ones_like(positions, dtype=torch.bool).unsqueeze(0),
+            use_cache=False,
+            return_dict=True,
+        )
+    return output.logits
+
+
+def follows_length(rope_type: Any) -> bool:
+    """Whether the frequencies depend on the largest position. There may be a type for each kind of layer."""
+    return any(
+        x in ("dynamic", "longrope") for x in (rope_type.values() if isinstance(rope_type, dict) else [rope_type])
+    )
+
+
+@contextmanager
+def whole_row_frequencies(model: PreTrainedModel, last_position: int) -> Iterator[None]:
+    """Show the rotary module the batch's last position in every call: dynamic and longrope scaling depend on it."""
+
+    def whole(forward: Callable[..., Any]) -> Callable[..., Any]:
+        def run(x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+            # Dynamic scaling keeps the frequencies of an earlier, longer row until it sees a short one.
+            forward(x, torch.zeros_like(position_ids[..., :1]), *args, **kwargs)
+            tables = forward(x, nn.functional.pad(position_ids, (0, 1), value=last_position), *args, **kwargs)
+            return tuple(table[..., :-1, :] for table in tables)
+
+        return run
+
+    with ExitStack() as stack:
+        for rotary in decoder_of(model).children():
+            if follows_length(getattr(rotary, "rope_type", None)):
+                stack.enter_context(swapped(rotary, "forward", whole(rotary.forward)))
+        yield
+
+
+def _standing_in(model: PreTrainedModel, call: Callable[..., Tensor]) -> Any:
+    owner, name, layers = stack_of(model)
+    return swapped(owner, name, [_StandIn(layer, call) for layer in layers])

@@ -1,0 +1,115 @@
+"""What the engine refuses by name, and which families need no trial."""
+
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from longspan.engine.hf.embed_and_head import follows_length
+from longspan.engine.hf.hub_kernels import check_no_hub_kernels
+from longspan.engine.hf.quantised import bits_of
+from longspan.engine.hf.structure import layers_of
+from longspan.errors import Refused
+from longspan.parallel.fsdp_hooks import is_sharded
+
+# Families whose gradients the tests compare with the stock model's, with each of their features turned up.
+FAMILIES = (
+    *("llama", "qwen2", "qwen3", "mistral", "phi3", "olmo2", "glm4", "gpt2", "granite", "cohere"),
+    *("gemma2", "gemma3_text", "gemma3", "gemma4_text", "gpt_oss", "deepseek_v3"),
+    *("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5"),
+)
+_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
+
+def check_config(config: PreTrainedConfig) -> None:
+    """What can be told before any weights load."""
+    family, text = config.model_type, config.get_text_config(decoder=True)
+    if not getattr(text, "is_causal", True) or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
+        raise cannot(f"this {family} model's bidirectional attention")
+    if (method := quantisation(config).get("quant_method")) not in (None, "bitsandbytes"):
+        raise cannot(f"this {family} model's {method} weights", "it needs a copy in bf16, or one by bitsandbytes")
+
+
+def stock_class(model: PreTrainedModel) -> type[PreTrainedModel]:
+    """The class whose `forward` it has. FSDP2 gives a model a subclass."""
+    return next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
+
+
+def is_tested(model: PreTrainedModel) -> bool:
+    kind = stock_class(model)
+    is_stock = kind.__module__.startswith("transformers.models.")
+    return model.config.model_type in FAMILIES and is_stock and kind.__name__.endswith(_HEADS)
+
+
+def quantisation(config: PreTrainedConfig) -> dict[str, Any]:
+    """How the weights that go with `config` are quantised. Empty if they are not."""
+    found = getattr(config, "quantization_config", None) or {}
+    found = dict(found if isinstance(found, dict) else found.to_dict())
+    method = found.get(
+        "quant_method", "bitsandbytes" if found.get("load_in_4bit") or found.get("load_in_8bit") else "quantised"
+    )
+    return found and found | {"quant_method": getattr(method, "value", method)}
+
+
+def check_model(model: PreTrainedModel, offload_weights: bool = False) -> None:
+    """Runs before every call, because adapters and wrappers can be added after `prepare`."""
+    check_config(model.config)
+    check_no_hub_kernels(model)
+    if model.config.model_type in FAMILIES and not is_tested(model) and not model.is_remote_code():
+        raise cannot(f"{type(model).__name__}, whose forward is not that of transformers' causal language model,")
+    try:
+        layers = layers_of(model)
+    except Refused as error:
+        raise cannot(f"this {model.config.model_type} model", str(error)) from None
+    if any(follows_length(getattr(module, "rope_type", None)) for module in layers[0].modules()):
+        raise cannot("rotary positions that each layer scales by the row's length")
+    if getattr(model, "_loss_function", ForCausalLMLoss) is not ForCausalLMLoss:
+        raise cannot("a custom loss_function")
+    if getattr(model.get_input_embeddings(), "neftune_noise_alpha", None):
+        raise cannot("NEFTune, whose noise depends on a row's length,")
+    for adapter in getattr(model, "peft_config", {}).values():
+        check_adapter(adapter)
+    _check_quantised(model, offload_weights)
+    _check_placement(model, offload_weights)
+
+
+def check_adapter(adapter: object) -> None:
+    kind = getattr(getattr(adapter, "peft_type", None), "value", "unknown")
+    if kind != "LORA":
+        raise cannot(f"{kind} adapters (it runs LoRA)")
+    if getattr(adapter, "alora_invocation_tokens", None):
+        raise cannot("activated LoRA, which depends on a token's place in its row,")
+
+
+def _check_quantised(model: PreTrainedModel, offload_weights: bool) -> None:
+    modules: list[Any] = [module for module in model.modules() if bits_of(module)]
+    if any(bits_of(module) == 8 for module in model.get_output_embeddings().modules()):
+        raise cannot("an 8-bit head")
+    for module in modules:
+        if module.weight.requires_grad:
+            raise cannot("8-bit layers whose own weights train")
+        if getattr(getattr(module.weight, "quant_state", None), "packing_format_for_cpu", False):
+            raise Refused("bitsandbytes has repacked this model's weights for inference on a CPU. Load it again.")
+        if offload_weights and bits_of(module) == 8:
+            raise Refused("offload_weights cannot move 8-bit weights. Use 4 bits, or leave it out.")
+
+
+def _check_placement(model: PreTrainedModel, offload_weights: bool) -> None:
+    devices: set[torch.device] = set()
+    movable = set(layers_of(model).parameters() if offload_weights else ())
+    for parameter in model.parameters():
+        if is_sharded(parameter):
+            if parameter in movable and not parameter.requires_grad:
+                raise Refused("offload_weights cannot move sharded weights. Use FSDP2's own offload_policy.")
+        elif parameter not in movable:
+            devices.add(parameter.device)
+    if len(devices) > 1:
+        raise cannot(f"a model that is spread over {', '.join(sorted(map(str, devices)))}")
+
+
+def cannot(what: str, why: str | None = None) -> Refused:
+    return Refused(
+        f"The tiled engine cannot yet run {what} exactly{f': {why}' if why else ''}. "
+        "Do without it: `--engine stock` on the command line, or no `longspan.prepare` in Python."
+    )

@@ -1,0 +1,95 @@
+"""A model's twin for tracing: its own modules and code, with fake tensors that have shapes and no memory."""
+
+import copy
+import inspect
+from collections import OrderedDict
+from collections.abc import Container
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from transformers import PreTrainedModel
+
+from longspan.engine.hf.quantised import PackedLinear, bits_of
+from longspan.engine.hf.structure import layers_of, text_config
+from longspan.parallel.fsdp_hooks import is_sharded
+
+# Other values of these make a model read numbers, which fake tensors lack. They make no difference to its memory.
+_NUMBERLESS = {"rope_type": "default", "attention_dropout": 0.0}
+
+
+def fake_twin(
+    model: PreTrainedModel, mode: FakeTensorMode, depths: Container[int], packed: bool, on_gpu: bool
+) -> PreTrainedModel:
+    """On the CPU, in training mode and without the caller's hooks. Layers that are not at `depths` are empty.
+
+    `model` may be real or on the meta device. With `packed`, its layers' frozen matrices count as quantised.
+    """
+    config = copy.deepcopy(model.config)
+    config.quantization_config = None
+    configs = {id(model.config): config, id(text_config(model)): config.get_text_config(decoder=True)}
+    inner = set(layers_of(model).modules())
+    skipped = {layer for depth, layer in enumerate(layers_of(model)) if depth not in depths}
+    of_adapters = {x for module in inner for x in getattr(module, "lora_dropout", {}).values()}  # `lora.py` runs them
+    fakes: dict[int, Tensor] = {}
+
+    def fake(x: Tensor | None) -> Tensor | None:
+        if x is not None and id(x) not in fakes:
+            with mode:
+                made = torch.empty(
+                    getattr(x, "ds_shape", x.shape), dtype=model.dtype if is_sharded(x) else x.dtype, device="cpu"
+                )
+                fakes[id(x)] = nn.Parameter(made, x.requires_grad) if isinstance(x, nn.Parameter) else made
+        return None if x is None else fakes[id(x)]
+
+    def kind_of(module: Any) -> type:
+        is_frozen = type(module) is nn.Linear and not module.weight.requires_grad
+        if bits_of(module) or (packed and is_frozen and module in inner):
+            return PackedLinear
+        return _GpuDropout if on_gpu and type(module) is nn.Dropout and module not in of_adapters else type(module)
+
+    def twin(module: Any) -> Any:
+        new: Any = object.__new__(kind_of(module))
+        for name, value in vars(module).items():
+            if isinstance(value, dict) and "hooks" in name:
+                vars(new)[name] = OrderedDict()
+            elif name not in ("forward", "_longspan"):
+                vars(new)[name] = configs.get(id(value), value)
+        for name in _NUMBERLESS.keys() & vars(module):
+            old = vars(module)[name]
+            vars(new)[name] = dict.fromkeys(old, _NUMBERLESS[name]) if isinstance(old, dict) else _NUMBERLESS[name]
+        if module in skipped:
+            vars(new).update(_parameters={}, _buffers={}, _modules={})
+            return new
+        are_experts = getattr(getattr(module, "down_proj", None), "ndim", 0) == 3
+        if are_experts and len(inspect.signature(type(module).forward).parameters) > 2:  # it is told the routes
+            vars(new)["forward"] = partial(_one_expert, new)
+        vars(new)["_parameters"] = {name: fake(x) for name, x in module._parameters.items()}
+        if bits_of(module):  # DoRA reads the matrix
+            shape = module.out_features, module.in_features
+            with mode:
+                new._parameters["weight"] = nn.Parameter(torch.empty(shape, dtype=model.dtype, device="cpu"), False)
+        vars(new)["_buffers"] = {name: fake(x) for name, x in module._buffers.items()}
+        vars(new)["_modules"] = {name: x if x is None else twin(x) for name, x in module._modules.items()}
+        return new
+
+    return twin(model).train()
+
+
+def _one_expert(experts: Any, hidden_states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    """Routing reads numbers. Sending all choices to one expert takes the same memory and arithmetic."""
+    gated = hasattr(experts, "gate_up_proj")
+    up, down = (x[0] for x in (experts.gate_up_proj if gated else experts.up_proj, experts.down_proj))
+    up, down = (up, down) if getattr(experts, "is_transposed", False) else (up.t(), down.t())
+    wide = hidden_states.repeat(chosen.shape[-1], 1) @ up
+    narrow = nn.functional.silu(wide[:, : len(down)]) * wide[:, -len(down) :]
+    return ((narrow @ down).view(*weights.shape, -1) * weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+
+
+class _GpuDropout(nn.Dropout):
+    """Its mask has a byte for each element. On a CPU the mask has the input's dtype."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.native_dropout(x, self.p, True)[0] if self.p else x

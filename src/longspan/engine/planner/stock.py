@@ -1,0 +1,41 @@
+"""What the stock model needs with ordinary checkpointing and fused attention, by the same kind of trace."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface
+
+from longspan.engine.hf.structure import kinds_of_layers, layers_of, text_config
+from longspan.engine.planner.trace import Subject, tracing
+
+_NAME = "longspan_unmasked"
+
+
+def stock_activations(subject: Subject, rows: int, length: int) -> float:
+    """Peak bytes besides weights, gradients and the optimizer. A layer of each kind is traced; others keep an input."""
+    config = text_config(subject.model)
+    depths = {*kinds_of_layers(subject.model), *range(min(2, config.num_hidden_layers))}
+    AttentionInterface.register(_NAME, _attention)
+    with tracing(subject, depths) as (twin, meter):
+        vars(text_config(twin)).update(_attn_implementation_internal=_NAME, output_router_logits=False)
+        for depth, layer in enumerate(layers_of(twin)):
+            vars(layer)["forward"] = (
+                _checkpointed(layer.forward) if depth in depths else lambda hidden, *_, **__: hidden
+            )
+        ids = torch.zeros(rows, length, dtype=torch.long, device="cpu")
+        twin(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+    inputs = rows * length * config.hidden_size * subject.model.dtype.itemsize
+    return meter.peak + (config.num_hidden_layers - len(depths)) * inputs
+
+
+def _checkpointed(layer: Any) -> Any:
+    return lambda *args, **kwargs: checkpoint(layer, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+
+
+def _attention(_: nn.Module, q: Tensor, k: Tensor, v: Tensor, *__: Any, **___: Any) -> tuple[Tensor, None]:
+    """SDPA as it runs on a row without padding. Under a trace transformers would build a mask that no real run has."""
+    values = v if v.shape[-1] == k.shape[-1] else nn.functional.pad(v, (0, k.shape[-1] - v.shape[-1]))
+    out = nn.functional.scaled_dot_product_attention(q, k, values, is_causal=True, enable_gqa=True)
+    return out[..., : v.shape[-1]].transpose(1, 2).contiguous(), None

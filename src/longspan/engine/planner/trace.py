@@ -1,0 +1,244 @@
+"""What a call of the engine needs, found by running the engine itself on a model's fake twin."""
+
+import math
+import sys
+from collections import Counter
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
+
+from longspan.attention.kernel import Causal, Kernel, sum_dtype
+from longspan.attention.plain import PlainKernel
+from longspan.engine.hf.recurrence import mixer_of, without_gpu_packages
+from longspan.engine.hf.structure import kinds_of_layers, layers_of, sizes_of, text_config
+from longspan.engine.offload.copy_stream import Copier, Wait
+from longspan.engine.offload.store import Shelves, Store
+from longspan.engine.offload.tiers import Tier
+from longspan.engine.offload.weights import Arrivals
+from longspan.engine.planner.fake_model import fake_twin
+from longspan.engine.planner.meter import Meter
+from longspan.engine.settings import Settings, loss_chunk_size
+from longspan.engine.tiled.context import Walk
+from longspan.engine.tiled.progress import Progress
+from longspan.engine.tiled.replay import Autocast
+from longspan.engine.tiled.stages import run_stages
+from longspan.engine.tiled.stream import cut_tiles, make_stream
+from longspan.parallel.grid import Grid
+from longspan.parallel.ranks import Ranks
+from longspan.swap import swapped
+
+_INDICES = 64  # bytes per token of ids, labels, masks and positions, which a trace takes as given
+
+
+class Subject(NamedTuple):
+    """What is traced."""
+
+    model: PreTrainedModel  # real, or on the meta device
+    device_type: str  # that it is meant for
+    grid: Grid = Grid()
+    attn_impl: str = "auto"
+    packed: bool = False  # its frozen matrices are yet to be quantised
+    accumulates: bool = True  # its parameters already have gradients, as in all calls of a step but the first
+    tensor: int = 1  # ranks that its layers have been split among
+    is_divided: bool = False  # its weights are split or sharded
+
+
+class Footprint(NamedTuple):
+    """Of one rank at one tile size. Bytes and FLOPs are per token of the rank's slices, unless it says otherwise."""
+
+    working: float  # bytes that do not grow with length
+    resident: float  # always on the device: rotary tables and indices
+    hidden: float  # stored for each layer
+    attention: float  # the same, when attention's results are kept
+    kv: float  # per token of the whole stream
+    kv_gradients: float  # the same
+    sent: float = 0  # to other ranks, for each layer
+    layer_flops: float = 0  # of matrix products, forward and backward
+    head_flops: float = 0
+    graph: float = 0  # for each layer, when its graph is kept
+
+
+class Trace(NamedTuple):
+    peak: float  # bytes on the device, besides weights and their gradients
+    footprint: Footprint
+
+
+def footprint(subject: Subject, tile_size: int) -> Footprint:
+    """From two tiles through a layer of each kind, with nothing stored on the device. No more of either change it."""
+    settings = Settings(tile_size, keep_attention=True, shelves=Shelves(0))
+    return trace(subject, settings, 2 * tile_size * subject.grid.size, depth=2).footprint
+
+
+def graph_size(subject: Subject, tile_size: int) -> float:
+    """Bytes for each token that the largest kind of layer holds when it keeps its graph."""
+    settings = Settings(tile_size, keep_attention=True, recompute=False)
+    return trace(subject, settings, tile_size * subject.grid.size, depth=2).footprint.graph
+
+
+def rough_footprint(subject: Subject, tile_size: int) -> Footprint:
+    """An upper bound by arithmetic. It spares a call that plainly fits the second that a trace takes."""
+    model, config, sizes = subject.model, text_config(subject.model), sizes_of(subject.model.config)
+    width, heads, dim = model.dtype.itemsize, sizes.heads, sizes.head
+    graph = tile_size * (20 * sizes.mlp + 60 * max(config.hidden_size, heads * dim)) * 4
+    if any(map(mixer_of, layers_of(model))):
+        graph *= 2 * subject.grid.size
+    layer = graph + 4 * heads * min(tile_size * subject.grid.size, PlainKernel.block_size) ** 2 * 4
+    loss = min(tile_size, loss_chunk_size(model, subject.device_type)) * config.vocab_size * 16
+    trained = sum(x.numel() for x in model.parameters() if x.requires_grad)
+    matrices = 4 * (2 * trained + 2 * max(x.numel() for x in layers_of(model).parameters()))
+    kv = 2 * heads * dim
+    resident, attention = 2 * _INDICES + 4 * dim * 4, heads * (dim * width + 4)
+    hidden = (config.hidden_size + getattr(config, "hidden_size_per_layer_input", 0) * 2) * width
+    return Footprint(
+        layer + loss + matrices, resident, hidden, attention, kv * width, kv * 4, graph=graph / tile_size / 2
+    )
+
+
+def trace(
+    subject: Subject,
+    settings: Settings,
+    tokens: int,
+    depth: int | None = None,
+    change: Callable[[PreTrainedModel, Meter], None] = lambda *_: None,
+) -> Trace:
+    """A forward and backward pass of one labelled row. What the settings store off the device goes nowhere.
+
+    `change` is given the twin and the meter first, and what it allocates counts.
+    """
+    model, grid, cpu = subject.model, subject.grid, torch.device("cpu")
+    config, kinds = text_config(model), kinds_of_layers(model)
+    depths = sorted({*kinds, *range(min(depth or sys.maxsize, config.num_hidden_layers))})
+    ids = torch.zeros(1, tokens, dtype=torch.long, device=cpu)
+    tiles = cut_tiles(make_stream(ids, None, None), settings.tile_size, cpu, grid, 0)
+    is_plain = subject.attn_impl == "eager" or getattr(config, "attention_dropout", 0) > 0
+    kernel: Kernel = PlainKernel() if is_plain else _Fused(subject.device_type != "cpu")
+    ranks, store = _Peers(grid.size), _Sink(settings.shelves)
+    autocast = Autocast(cpu)
+    if torch.is_autocast_enabled(subject.device_type):
+        autocast.enabled, autocast.dtype = True, torch.get_autocast_dtype(subject.device_type)
+
+    with tracing(subject, depths) as (twin, meter):
+        settings = replace(settings, attn_impl=kernel)
+        lives: list[int] = []  # after each tile of each stage
+        chunk = loss_chunk_size(twin, subject.device_type)
+        progress = Progress(config, tiles, True, lambda _: lives.append(meter.live))
+        arrivals = Arrivals((), Copier(cpu))
+        divisor = torch.ones((), dtype=sum_dtype(twin.dtype))
+        change(twin, meter)
+        walk = Walk(
+            twin, cpu, settings, chunk, tiles, store, arrivals, ranks, grid, Ranks(), autocast, progress, None, depths
+        )
+        with swapped(twin, "forward", lambda: run_stages(walk, ids.flatten(), tokens - 1, divisor)[0]):
+            loss = twin()
+        after_layers = lives[len(tiles) - 1 :: len(tiles)][: len(depths)]
+        tables = {id(x): x.nbytes for x in tree_leaves(walk.arguments) if isinstance(x, Tensor)}
+        if loss.requires_grad:
+            loss.backward()
+
+    own = sum(len(tile.places) for tile in tiles)
+
+    def mean(*names: str) -> float:
+        """Stored for a token and layer, over all layers of the model."""
+        total = sum(count * store.sizes[name, depths.index(first)] for first, count in kinds.items() for name in names)
+        return total / own / config.num_hidden_layers
+
+    width, wide = (autocast.dtype if autocast.enabled else walk.dtype).itemsize, sum_dtype(walk.dtype).itemsize
+    kv = max((elements for elements, reach in walk.keys.values() if not reach), default=0)
+    windows = max((elements * (reach or 0) for elements, reach in walk.keys.values()), default=0)
+    shared = sum(size for (name, _), size in store.sizes.items() if name == "shared") / own / config.num_hidden_layers
+    return Trace(
+        meter.peak + own * _INDICES,
+        Footprint(
+            working=meter.peak + windows * (width + wide),
+            resident=sum(tables.values()) / own + _INDICES,
+            hidden=mean("hidden", "state", "argument") + 3 * shared,
+            attention=mean("out", "lse"),
+            kv=kv * width,
+            kv_gradients=kv * wide,
+            sent=ranks.sent / own / len(depths),
+            layer_flops=meter.layer_flops / own / len(depths),
+            head_flops=meter.head_flops / own,
+            graph=max(after - before for before, after in pairwise([0, *after_layers])) / own,
+        ),
+    )
+
+
+@contextmanager
+def tracing(subject: Subject, depths: Container[int]) -> Iterator[tuple[PreTrainedModel, Meter]]:
+    """A twin, and a meter for what runs in the block. Afterwards its peak leaves out the parameters' gradients."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        twin = fake_twin(subject.model, mode, depths, subject.packed, subject.device_type != "cpu")
+        with mode, without_gpu_packages():
+            trained = [x for x in twin.parameters() if x.requires_grad]
+            for parameter in trained:
+                parameter.grad_dtype = sum_dtype(parameter.dtype)
+                if subject.accumulates:
+                    parameter.grad = torch.empty_like(parameter, dtype=parameter.grad_dtype)
+            with Meter(text_config(twin).vocab_size) as meter:
+                yield twin, meter
+            meter.peak -= 0 if subject.accumulates else sum(x.grad.nbytes for x in trained if x.grad is not None)
+
+
+class _Fused(Kernel):
+    """Allocates what a fused kernel does. A trace would not see the workspace inside the real one."""
+
+    name = "traced"
+
+    def __init__(self, on_gpu: bool) -> None:
+        self._on_gpu = on_gpu
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: Causal, scale: float) -> tuple[Tensor, Tensor]:
+        return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=sum_dtype(q.dtype))
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: Causal, scale: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        # FlashAttention sums dQ in fp32, and forms dK and dV at the width of the queries.
+        _workspace = q.new_empty((2 * len(q) + 2 * len(k)) * self._on_gpu, *q.shape[1:])
+        return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+class _Nowhere(Tier[None]):
+    def _new_place(self, size: int) -> None:
+        return None
+
+    def write(self, place: None, data: Tensor) -> Wait:
+        return lambda: None
+
+    read = write
+
+
+class _Sink(Store):
+    """Adds up what is stored, by kind and layer."""
+
+    def __init__(self, shelves: Shelves) -> None:
+        super().__init__(shelves)
+        self.sizes: Counter[tuple[str, Any]] = Counter()
+        self._nowhere = _Nowhere(math.inf)
+
+    def put(self, key: Any, tensor: Tensor, often: bool = False) -> None:
+        self.sizes[key[:2]] += tensor.nbytes
+        super().put(key, tensor, often)
+
+    def _tier_for(self, size: float) -> Tier[Any]:
+        return self._nowhere
+
+
+class _Peers(Ranks):
+    """Rank 0 of a group that is not there."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size, self.sent = size, 0
+
+    def _swap(self, received: Tensor, sent: Tensor, received_counts: list[int], sent_counts: list[int]) -> None:
+        self.sent += sum(sent_counts[1:]) * sent.itemsize

@@ -1,0 +1,121 @@
+"""A family that the tests do not cover must first match its own stock gradients, on a small copy."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from longspan.engine.engine import Engine
+from longspan.engine.generation.decoder import Reader
+from longspan.engine.hf.recurrence import without_gpu_packages
+from longspan.engine.hf.support import cannot, is_tested, stock_class
+from longspan.engine.offload.copy_stream import Copier
+from longspan.engine.selfcheck.grad_diff import TOLERANCE, Distance, Result, distance
+from longspan.engine.selfcheck.tiny_config import VOCABULARY, shrunk, small_model
+from longspan.engine.settings import Settings, Wishes
+from longspan.errors import first_line
+from longspan.labels import IGNORE
+
+_LENGTHS, _TILE = (23, 14), 10  # the second row begins inside a tile
+_verdicts: dict[tuple[type, str], str | None] = {}
+
+
+class NotSmall(Exception):
+    """No small copy can be built that the stock code trains."""
+
+
+def check_exact(model: PreTrainedModel) -> None:
+    """`model` may be on the meta device. The verdict is remembered."""
+    if is_tested(model):
+        return
+    key = kind, _ = stock_class(model), _identity(model.config)
+    if key not in _verdicts:
+        try:
+            _verdicts[key] = find_fault(kind, shrunk(model.config))
+        except Exception as error:  # a configuration can refuse its small sizes in any way
+            _verdicts[key] = f"no small copy could be built to check it ({first_line(error)})"
+    if _verdicts[key]:
+        raise cannot(f"this {model.config.model_type} model", _verdicts[key])
+
+
+def check_generation(model: PreTrainedModel) -> None:
+    """The same for the logits of a prompt in tiles and of single tokens after it, which may take other paths."""
+    if is_tested(model):
+        return
+    try:
+        with _undisturbed():
+            small, ids = small_model(stock_class(model), shrunk(model.config)).eval(), list(range(2, 2 + _LENGTHS[0]))
+            wanted = small(input_ids=torch.tensor([ids]), use_cache=False).logits[0, -3:].detach()
+            reader = Reader(small, Settings(_TILE, False), Copier(small.device))
+            with reader.running():
+                found = torch.stack([reader.read(ids[:-2]), *map(reader.step, ids[-2:])])
+    except Exception as error:  # whatever the model's own code makes of the engine's stand-ins
+        raise cannot(f"this {model.config.model_type} model's generation", first_line(error)) from error
+    if not (found - wanted).norm() <= TOLERANCE * wanted.norm():
+        raise cannot(f"this {model.config.model_type} model's generation", "a small copy's logits differ in tiles")
+
+
+def _identity(config: PreTrainedConfig) -> str:
+    return repr({name: value for name, value in config.to_dict().items() if name not in ("dtype", "_name_or_path")})
+
+
+def find_fault(kind: type[PreTrainedModel], config: PreTrainedConfig) -> str | None:
+    """Why the engine is not exact for a small `config`, if it is not.
+
+    A difference gets a second draw of weights: rounding can send a token to another expert, and a fault shows again.
+    """
+    for seed in (0, 1):
+        try:
+            with _undisturbed():
+                found = _compare(kind, config, seed)
+        except NotSmall:
+            raise
+        except Exception as error:  # whatever the model's own code makes of the engine's stand-ins
+            return f"it does not run in tiles ({first_line(error)})"
+        if found.is_rounding:
+            return None
+    return f"in tiles a small copy's gradients differ from its stock ones by {found.worst:.0e}, most in {found.where}"
+
+
+def _compare(kind: type[PreTrainedModel], config: PreTrainedConfig, seed: int) -> Distance:
+    """Two rows, packed and in tiles, against each alone. Then the balance loss, where the model asks for one."""
+    rows = torch.randint(2, VOCABULARY - 1, (1, sum(_LENGTHS)), generator=torch.Generator().manual_seed(seed))
+    rows, balances = rows.split(_LENGTHS, 1), getattr(config.get_text_config(), "output_router_logits", False)
+    rows = rows[:1] if balances else rows  # that loss is of the whole call
+    try:
+        model, total = small_model(kind, config, seed), 0.0
+        for ids in rows:
+            loss = model(input_ids=ids, labels=ids, use_cache=False).loss * (ids.shape[1] - 1)
+            (loss := loss / sum(x.shape[1] - 1 for x in rows)).backward()
+            total += loss.item()
+    except Exception as error:
+        raise NotSmall(first_line(error)) from error
+    wanted = Result.take(total, model)
+    ids, positions = torch.cat(rows, 1), torch.cat([torch.arange(x.shape[1]) for x in rows]).unsqueeze(0)
+    engine = Engine(Wishes(_TILE, "none", keep_attention=True, stream_kv=False))
+    loss = engine.loss(model, ids.where(positions > 0, IGNORE), input_ids=ids, position_ids=positions).loss
+    loss.backward()
+    return distance(Result.take(loss.item(), model), wanted)
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """By the caller's modes, and without a word or a draw from the caller's generator."""
+    silenced = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with (
+            torch.device("cpu"),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast("cpu", enabled=False),
+            torch.random.fork_rng([]),
+            without_gpu_packages(),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            yield
+    finally:
+        logging.disable(silenced)

@@ -1,0 +1,127 @@
+"""One layer's keys and values, and their gradients, in pages. The page of the present tile is on the device.
+
+Usually one page holds the whole stream. When K/V are streamed, the earlier pages wait in the store and pass through.
+A layer with a short window keeps a page for each tile, and only those within its reach.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from longspan.attention.blockwise import Page
+from longspan.attention.kernel import sum_dtype
+from longspan.engine.offload.store import Store
+from longspan.engine.tiled.stream import Tile
+
+_VALUES, _GRADIENTS = ("k", "v"), ("dk", "dv")
+
+
+class Pages:
+    """Tiles are appended first to last, and backpropagated last to first. No tile crosses the end of a page."""
+
+    def __init__(self, length: int, size: int | None, store: Store) -> None:
+        self._length, self._size, self._store = length, size or length, store
+        self._start = 0  # of the page that is here
+        self._here: dict[str, Tensor] = {}
+
+    @property
+    def head_shape(self) -> torch.Size:
+        return self._here["k"].shape[1:]
+
+    def append(self, tile: Tile, k: Tensor, v: Tensor) -> None:
+        if tile.start % self._size == 0:
+            for name in list(self._here):
+                self._store.put((name, self._start), self._here.pop(name), often=True)
+            self._start, tokens = tile.start, min(self._size, self._length - tile.start)
+            self._here = {"k": k.new_empty(tokens, *k.shape[1:]), "v": v.new_empty(tokens, *v.shape[1:])}
+        self._here["k"][self._rows(tile)] = k
+        self._here["v"][self._rows(tile)] = v
+
+    def to_rebuild(self, tiles: Sequence[Tile], index: int, built: int) -> range:
+        """The tiles to append before tile `index` is backpropagated, when those from `built` on have been."""
+        return range(built)
+
+    def seen_by(self, tile: Tile, earliest: int, gradients: bool = False) -> Iterator[Page]:
+        """The tile's own page, then the earlier ones back to that of the `earliest` key, latest first."""
+        store, names = self._store, _VALUES + _GRADIENTS * gradients
+        self._turn_to(tile, gradients)
+        starts = range(self._start, earliest // self._size * self._size - 1, -self._size)
+        for start in store.ahead(starts, lambda start: [(name, start) for name in names]):
+            if start == self._start:
+                yield Page(start, **self._here)
+                continue
+            page = {name: store.peek((name, start)) for name in _VALUES}
+            page = _with_gradients(page | self._take(start, _GRADIENTS)) if gradients else page
+            yield Page(start, **page)
+            for name in _GRADIENTS * gradients:
+                store.put((name, start), page.pop(name), often=True)
+
+    def gradients(self, tile: Tile) -> list[Tensor]:
+        """The tile's dK and dV, which are complete once it and all later tiles have added to them."""
+        self._turn_to(tile, gradients=True)
+        return [self._here[name][self._rows(tile)].to(self._here["k"].dtype, copy=True) for name in _GRADIENTS]
+
+    def discard(self) -> None:
+        """At the end of a pass. The backward pass builds them again, and never needs them if only the MLP trains."""
+        for key in itertools.product(_VALUES + _GRADIENTS, range(0, self._start, self._size)):
+            if key in self._store:
+                self._store.drop(key)
+        self._start, self._here = 0, {}
+
+    def _turn_to(self, tile: Tile, gradients: bool) -> None:
+        while tile.start < self._start:
+            self._start -= self._size
+            self._here.clear()
+            self._here = self._take(self._start, _VALUES + _GRADIENTS)
+        if gradients:
+            self._here = _with_gradients(self._here)
+
+    def _rows(self, tile: Tile) -> slice:
+        return slice(tile.start - self._start, tile.stop - self._start)
+
+    def _take(self, start: int, names: tuple[str, ...]) -> dict[str, Tensor]:
+        return {name: self._store.take((name, start)) for name in names if (name, start) in self._store}
+
+
+class Window:
+    """The same for a layer that sees no further back than `reach`. Its backward pass appends tiles last to first."""
+
+    def __init__(self, reach: int) -> None:
+        self._reach = reach
+        self._pages: dict[int, dict[str, Tensor]] = {}
+
+    @property
+    def head_shape(self) -> torch.Size:
+        return next(iter(self._pages.values()))["k"].shape[1:]
+
+    def append(self, tile: Tile, k: Tensor, v: Tensor) -> None:
+        self._pages = {
+            start: x for start, x in self._pages.items() if start + len(x["k"]) > tile.start + 1 - self._reach
+        }
+        self._pages[tile.start] = {"k": k.contiguous(), "v": v.contiguous()}
+
+    def to_rebuild(self, tiles: Sequence[Tile], index: int, built: int) -> range:
+        earliest = max(0, tiles[index].start + 1 - self._reach) // tiles[0].stop
+        return range(earliest, built)[::-1]
+
+    def seen_by(self, tile: Tile, earliest: int, gradients: bool = False) -> Iterator[Page]:
+        for start in sorted(self._pages, reverse=True):
+            if earliest < start + len(self._pages[start]["k"]) and start <= tile.start:
+                if gradients:
+                    self._pages[start] = _with_gradients(self._pages[start])
+                yield Page(start, **self._pages[start])
+
+    def gradients(self, tile: Tile) -> list[Tensor]:
+        page = _with_gradients(self._pages.pop(tile.start))
+        return [page[name].to(page["k"].dtype) for name in _GRADIENTS]
+
+    def discard(self) -> None:
+        self._pages.clear()
+
+
+def _with_gradients(page: dict[str, Tensor]) -> dict[str, Tensor]:
+    if "dk" in page:
+        return page
+    return page | {f"d{name}": torch.zeros_like(x, dtype=sum_dtype(x.dtype)) for name, x in page.items()}

@@ -1,0 +1,41 @@
+"""How far one call of the model has come, weighted by arithmetic: late tiles attend to more keys than early ones."""
+
+from collections.abc import Callable, Sequence
+
+from transformers import PreTrainedConfig
+
+from longspan.engine.hf.structure import sizes_of
+from longspan.engine.tiled.stream import Tile
+
+_BACKWARD_COST = 2.3  # of a layer, in forward passes
+
+
+class Progress:
+    def __init__(
+        self, config: PreTrainedConfig, tiles: Sequence[Tile], backward: bool, report: Callable[[float], None] | None
+    ) -> None:
+        self._config, self._linear = config, 3 * (config.hidden_size + sizes_of(config).mlp)
+        self._report = report
+        self._done = 0.0
+        passes = config.num_hidden_layers * (1 + _BACKWARD_COST * backward)
+        self._total = sum(passes * self._layer_cost(tile) + self._loss_cost(tile) for tile in tiles)
+
+    def layer_done(self, tile: Tile, backward: bool = False) -> None:
+        self._advance(self._layer_cost(tile) * (_BACKWARD_COST if backward else 1))
+
+    def loss_done(self, tile: Tile) -> None:
+        self._advance(self._loss_cost(tile))
+
+    def _advance(self, cost: float) -> None:
+        self._done += cost
+        if self._report:
+            self._report(min(self._done / self._total, 1.0))
+
+    # Costs are multiply-adds over the hidden size.
+
+    def _layer_cost(self, tile: Tile) -> float:
+        team = sum((stop - start) * (self._linear + start + stop - 2 * origin) for origin, start, stop in tile.spans)
+        return team * len(tile.places) / sum(stop - start for _, start, stop in tile.spans)
+
+    def _loss_cost(self, tile: Tile) -> float:
+        return 2 * len(tile.labelled) * self._config.vocab_size

@@ -1,0 +1,75 @@
+"""How the calls of a prepared model are spread over ranks, and the check that the ranks are making the same call."""
+
+import zlib
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from longspan.engine.settings import Settings, Wishes
+from longspan.engine.tiled.stream import Stream
+from longspan.errors import Refused
+from longspan.parallel.fsdp_hooks import is_sharded
+from longspan.parallel.grid import Grid
+from longspan.parallel.ranks import Ranks
+
+
+def weight_samples(model: nn.Module) -> Tensor:
+    """One number from each parameter, which is enough to tell another seed or checkpoint."""
+    samples = [x.data[(-1,) * x.ndim].float() for x in model.parameters() if x.numel() and not is_sharded(x)]
+    samples = samples or [torch.zeros((), device=next(model.parameters()).device)]
+    places = dict.fromkeys(x.device for x in samples)  # some may be parked on the host
+    return torch.cat([torch.stack([x for x in samples if x.device == place]).to(samples[0].device) for place in places])
+
+
+@dataclass(frozen=True)
+class Spread:
+    ranks: Ranks = field(default_factory=Ranks)
+    grid: Grid = field(default_factory=Grid)
+    # False leaves each rank its part of the loss and gradients, for a caller who sums them once for many calls.
+    sums: bool = True
+    tensor: Ranks = field(default_factory=Ranks)  # that split each layer, and see the same tokens
+
+    @property
+    def summing(self) -> Ranks:
+        """The ranks over which a call sums its results."""
+        return self.ranks if self.sums else Ranks()
+
+    def agree(
+        self, model: PreTrainedModel, tokens: Tensor, stream: Stream, divisor: Tensor, wishes: Wishes, own: Settings
+    ) -> Wishes:
+        """`wishes` with the least of the ranks' `own` choices where all must do alike.
+
+        Ranks with other rows or weights would give a wrong result, or wait for ever.
+        """
+        trains = [parameter.requires_grad and torch.is_grad_enabled() for parameter in model.parameters()]
+        ids = tokens.new_empty(0, dtype=torch.long) if tokens.is_floating_point() else tokens.cpu()[stream.places]
+        batch = [ids.long(), stream.positions.long(), stream.targets, torch.tensor(stream.origins)]
+        exact = {
+            "batches. Every rank of the group passes the same whole batch, so sample by data-parallel rank": (
+                zlib.crc32(torch.cat([x.cpu() for x in batch]).numpy().tobytes())
+            ),
+            "num_items_in_batch. Count the labels of the whole batch on each": divisor.item(),
+            "settings or trainable parameters. Prepare and call the model in the same way on each": (
+                zlib.crc32(repr((wishes.tile_size, self.grid, model.dtype, trains)).encode())
+            ),
+        }
+        close = {
+            "weights. Load or seed each alike before adding adapters, or wrap the model in DDP": weight_samples(model),
+            "inputs_embeds. Every rank of the group passes the same whole batch": (
+                tokens.detach()[:, -1].float() if tokens.is_floating_point() else divisor.new_zeros(1)
+            ),
+        }
+        sums = torch.stack([x.sum().float() for sample in close.values() for x in (sample, sample.abs())]).tolist()
+        sizes, keeps, layers, *found = self.ranks.compare(
+            [own.tile_size, own.keep_attention, own.keep_layers, *exact.values(), *sums], model.device
+        )
+        different = [len(set(values)) > 1 for values in found[: len(exact)]]
+        totals, magnitudes = found[len(exact) :: 2], found[len(exact) + 1 :: 2]
+        different += [max(x) - min(x) > 1e-4 * max(scale) for x, scale in zip(totals, magnitudes, strict=True)]
+        for what, differs in zip([*exact, *close], different, strict=True):
+            if differs:
+                raise Refused(f"The ranks of the group have different {what}.")
+        sizes, keeps, layers = self.tensor.compare([min(sizes), all(keeps), min(layers)], model.device)
+        return replace(wishes, tile_size=int(min(sizes)), keep_attention=all(keeps), keep_layers=min(layers))

@@ -1,0 +1,104 @@
+"""How the launchers of a job find each other. The first hosts the store that they and the ranks meet at."""
+
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from longspan.addresses import is_loopback
+from longspan.errors import Failed, Refused
+from longspan.launch.machines import Machines
+from longspan.launch.status_store import GRACE, INTERRUPTED, Board, Failure
+
+
+@contextmanager
+def meeting(machines: Machines, timeout: int, announce: Callable[[str], None]) -> Iterator[tuple[Board, int]]:
+    """The board and its port, once every machine has come."""
+    place = f"{machines.address}:{machines.port}"
+    if machines.nodes > 1:
+        reach = " No other machine can reach that address." if is_loopback(machines.address) else ""
+        announce(f"Waiting up to {timeout} seconds for all {machines.nodes} machines at {place}.{reach}")
+    late = (
+        f"Not all {machines.nodes} machines reached {place} in {timeout} seconds. "
+        "Check NNODES, NODE_RANK, MASTER_ADDR and MASTER_PORT on each, or raise --ddp_timeout."
+    )
+    if machines.node and not _wait(lambda: _is_listening(machines), timeout):
+        raise Failed(late)
+    store = _connect(machines, timeout) if machines.node else _host(machines, timeout)
+    board = Board(store, timeout)
+    try:
+        _sign_in(board, machines)
+        if not _wait(lambda: bool(board.failure()) or board.count("came") == machines.nodes, timeout):
+            board.report(Failure(1, late))
+        if failure := board.failure():
+            raise failure.error()
+        yield board, store.port
+    except KeyboardInterrupt:
+        board.report(INTERRUPTED)
+        raise
+    finally:
+        board.count("left", 1)
+        if machines.node == 0:  # the others have yet to read how the job ended
+            _wait(lambda: board.count("left") >= board.count("came"), GRACE)
+
+
+def _host(machines: Machines, timeout: int) -> "dist.TCPStore":
+    """Left to itself, the store listens on every interface whatever address it is given."""
+    host = machines.address if is_loopback(machines.address) else ""
+    both = not host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+    try:
+        server = socket.create_server((host, machines.port), family=family, dualstack_ipv6=both)
+    except OSError as error:
+        raise Refused(
+            f"Cannot listen on port {machines.port}: {error.strerror}. Set another MASTER_PORT on every machine."
+        ) from error
+    return dist.TCPStore(
+        host or "localhost",
+        server.getsockname()[1],
+        is_master=True,
+        timeout=timedelta(seconds=timeout),
+        wait_for_workers=False,
+        master_listen_fd=server.detach(),
+    )
+
+
+def _connect(machines: Machines, timeout: int) -> "dist.TCPStore":
+    try:
+        return dist.TCPStore(machines.address, machines.port, timeout=timedelta(seconds=timeout))
+    except RuntimeError as error:
+        raise Failed(
+            f"What listens at {machines.address}:{machines.port} is not this job. Check MASTER_ADDR and MASTER_PORT."
+        ) from error
+
+
+def _is_listening(machines: Machines) -> bool:
+    """The store's own retries fill the terminal, and Ctrl-C does not reach them."""
+    try:
+        socket.create_connection((machines.address, machines.port), timeout=2).close()
+    except OSError:
+        return False
+    return True
+
+
+def _sign_in(board: Board, machines: Machines) -> None:
+    if board.count(f"machine/{machines.node}", 1) > 1:
+        if board.count("came") == machines.nodes:  # a job that is under way is not ended by a stray command
+            board.count("came", 1)
+            raise Refused(f"A job at that address already has NODE_RANK {machines.node}. Set another MASTER_PORT.")
+        board.report(Failure(2, f"Two machines have NODE_RANK {machines.node}. Give each its own, from 0."))
+    if not board.is_first("shape", f"{machines.nodes} x {machines.ranks_each}"):
+        board.report(Failure(2, "The machines differ in NNODES or in their number of ranks. Start each alike."))
+    board.count("came", 1)
+
+
+def _wait(is_done: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not is_done():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True

@@ -1,0 +1,53 @@
+"""Run a command's job in this process, or start the ranks that will. As a module, it is what those ranks run."""
+
+import json
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from pydantic_core import to_json
+
+from longspan.launch.machines import Machines, Seat, check_sequence_size, read_machines, read_seat
+from longspan.launch.world import alone, join
+from longspan.text import printable
+
+
+class Job(NamedTuple):
+    """`function` is "module:name", takes `given` and a `World`, and returns what JSON can carry.
+
+    It is named and not imported: transformers takes seconds and memory, which a launcher need not pay and a watchdog
+    should cover.
+    """
+
+    function: str
+    given: dict[str, Any]
+    timeout: int
+
+    def run_as(self, seat: Seat, quiet: bool = False) -> Any:
+        module, _, name = self.function.partition(":")
+        with join(seat, self.timeout, quiet) if seat.ranks > 1 else alone() as world:
+            return getattr(import_module(module), name)(self.given, world)
+
+    def start(self, machines: Machines) -> Any:
+        if machines.ranks == 1:
+            return self.run_as(Seat())
+        from longspan.launch.launcher import launch
+
+        return launch(__name__, json.loads(to_json(self, fallback=str)), machines, self.timeout, _announce)
+
+
+def run_on_ranks(job: Job, sequence_size: int, tensor_size: int = 1) -> Any:
+    """Join the ranks that a launcher has started, or start as many as the sizes or the environment ask for."""
+    seat = read_seat()
+    machines = None if seat else read_machines(sequence_size * tensor_size)
+    check_sequence_size(sequence_size, (machines or seat or Seat()).ranks, tensor_size)
+    return job.start(machines) if machines else job.run_as(seat or Seat())
+
+
+def _announce(text: str) -> None:
+    print(f"note: {printable(text)}", flush=True)
+
+
+if __name__ == "__main__":
+    from longspan.launch.launcher import serve
+
+    serve(lambda job: Job(*job).run_as(read_seat() or Seat(), quiet=True))

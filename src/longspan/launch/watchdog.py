@@ -1,0 +1,158 @@
+"""A thread in every rank that notices when the job cannot go on, and ends the rank even if its main thread is stuck.
+
+A stall is told from progress, not from how long a collective takes: ranks may rightly wait an hour for one with a
+longer row, or for one that is tokenising or saving.
+"""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+
+import psutil
+
+from longspan.errors import Failed, Refused, explain
+from longspan.launch.heartbeat import Activity, LostContact
+from longspan.launch.machines import Seat
+from longspan.launch.status_store import INTERRUPTED, SAVING_GRACE, STOP, Board, Failure
+from longspan.text import show_cursor
+
+_TICK = 0.5  # seconds between looks
+_COURTESY = 4  # seconds to wait for someone who knows more, or for the main thread to leave by itself
+
+
+class _Stillness:
+    """For how long a value has not changed. It counts looks, so a job that is suspended as a whole is not at fault."""
+
+    def __init__(self) -> None:
+        self._value: object = None
+        self._looks = 0
+
+    def seconds(self, value: object) -> float:
+        self._value, self._looks = value, (self._looks + 1 if value == self._value else 0)
+        return self._looks * _TICK
+
+
+class Watchdog:
+    def __init__(self, seat: Seat, activity: Activity, board: Board, quiet: bool) -> None:
+        """`board` is for this object alone. With `quiet` the launcher shows a failure."""
+        self._seat, self._activity, self._board, self._quiet = seat, activity, board, quiet
+        self._main = threading.get_ident()
+        self._launcher = os.getppid() if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else None
+        self._own, self._neighbours, self._everyones = _Stillness(), _Stillness(), _Stillness()
+        self._beats = 0
+        self._sibling: psutil.Process | None = None
+        self._sibling_gone = _Stillness()
+        board.count(f"pid/{seat.rank}", os.getpid())
+        self._reported = False
+        self._dismissed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="longspan-watchdog", daemon=True)
+        self._thread.start()
+
+    def dismiss(self) -> None:
+        self._dismissed.set()
+        self._thread.join()
+
+    def conclude(self, error: BaseException) -> Failure:
+        """After an error of the main thread: the job's first failure, once it is shown and the work is saved."""
+        self.dismiss()
+        deadline = time.monotonic() + _COURTESY * isinstance(error, LostContact)
+        while not (known := self._activity.failure or self._board.failure()) and time.monotonic() < deadline:
+            if death := self._find_death():
+                self._report(Failure(1, death))
+            time.sleep(_TICK)
+        failure = known or self._report(_describe(error, self._seat))
+        self._wind_up(failure)
+        return failure
+
+    def _watch(self) -> None:
+        while not self._dismissed.wait(_TICK):
+            self._activity.asked_to_stop = bool(self._board.count(STOP))
+            failure = self._board.failure()
+            if not failure and (fault := self._find_death() or self._find_stall()):
+                failure = self._report(Failure(1, fault))
+            if failure:
+                self._activity.failure = failure
+                if not self._dismissed.wait(_COURTESY):
+                    self._wind_up(failure)
+                    show_cursor()
+                    os._exit(failure.status)
+
+    def _find_death(self) -> str | None:
+        """Of the launcher, or of the next rank on this machine, which NCCL does not notice."""
+        if self._launcher is None:
+            return None
+        if self._launcher != os.getppid():
+            return f"The launcher of rank {self._seat.rank} was killed."
+        rank = self._seat.first_local + (self._seat.local_rank + 1) % self._seat.local_ranks
+        is_gone = self._is_gone(rank)
+        # Not at the first look: a launcher of ours also knows how it died.
+        if self._sibling_gone.seconds(is_gone) > _TICK and is_gone:
+            return f"Rank {rank} has died without an error of its own: it was killed, or it crashed."
+        return None
+
+    def _is_gone(self, sibling: int) -> bool:
+        try:
+            if self._sibling is None and (pid := self._board.count(f"pid/{sibling}")):
+                self._sibling = psutil.Process(pid)
+            return self._sibling is not None and self._sibling.status() == psutil.STATUS_ZOMBIE
+        except psutil.Error as error:  # also if it died before the first look
+            return isinstance(error, psutil.NoSuchProcess)
+
+    def _find_stall(self) -> str | None:
+        """It asks the GPU nothing: such a call can hang behind the main thread's, and hold the interpreter's lock."""
+        activity, board, (rank, ranks, *_) = self._activity, self._board, self._seat
+        pulse, neighbour = board.count(f"pulse/{rank}", 1), (rank + 1) % ranks
+        new, self._beats = (beats := activity.beats) - self._beats, beats
+        board.count(f"beats/{rank}", new)
+        advanced = new > 0 or (activity.is_unhurried and not activity.is_waiting)
+        limit, remedy = activity.timeout, "If it is only slow, raise --ddp_timeout."
+        # With NCCL a rank waits for its mates outside any collective. The one at fault has come least far.
+        is_still = self._own.seconds(pulse if advanced or activity.is_waiting else 0) > limit
+        all_still = self._everyones.seconds(board.count("progress", advanced))
+        is_still &= not activity.is_coupled or all_still > limit
+        if is_still and all(board.count(f"beats/{mate}") >= beats for mate in activity.mates):
+            return f"Rank {rank} has stalled for {limit} seconds. {remedy} It is here:\n{self._stack()}"
+        if self._neighbours.seconds(board.count(f"pulse/{neighbour}")) > limit:
+            return f"Rank {neighbour} has not answered for {limit} seconds: it is frozen, dead or cut off. {remedy}"
+        if all_still > limit + _COURTESY:
+            return (
+                f"All ranks have waited for each other for {limit} seconds. Check the links between them "
+                f"(NCCL_DEBUG=INFO shows more). Rank {rank} is here:\n{self._stack()}"
+            )
+        return None
+
+    def _stack(self) -> str:
+        return "".join(traceback.format_stack(sys._current_frames().get(self._main), limit=12)).rstrip()
+
+    def _report(self, failure: Failure) -> Failure:
+        failure = failure._replace(machine=self._seat.first_local)
+        self._reported = self._board.report(failure)
+        return self._board.failure() or failure
+
+    def _wind_up(self, failure: Failure) -> None:
+        """Show the failure, once on each machine, and then save. Neither may keep the process for ever."""
+        limit = threading.Timer(SAVING_GRACE, os._exit, [failure.status])
+        limit.daemon = True
+        limit.start()
+        from_elsewhere = failure.machine != self._seat.first_local and self._seat.local_rank == 0
+        with suppress(OSError):
+            if not self._quiet and (self._reported or from_elsewhere):
+                explain(failure.error())
+        if failure.status != INTERRUPTED.status:
+            self._activity.rescue()
+        limit.cancel()
+
+
+def _describe(error: BaseException, seat: Seat) -> Failure:
+    if isinstance(error, KeyboardInterrupt):
+        return INTERRUPTED
+    if isinstance(error, Refused):  # on one machine every rank finds the same
+        return Failure(2, f"Rank {seat.rank}: {error}" if seat.first_local else str(error))
+    if isinstance(error, Failed):
+        return Failure(1, f"Rank {seat.rank}: {error}")
+    if isinstance(error, LostContact):
+        return Failure(1, f"Rank {seat.rank} cannot work with the others: {error}")
+    return Failure(1, f"Rank {seat.rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")

@@ -1,0 +1,55 @@
+"""Who saves a checkpoint: the leader as planned, and after a failure any rank that still can."""
+
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from longspan.launch.world import World
+from longspan.train.checkpoints.checkpoint import Saver
+from longspan.train.checkpoints.manifest import find_damage
+from longspan.train.checkpoints.names import checkpoints_in, step_of
+from longspan.train.events import Listener
+
+
+class Keeper:
+    """Where every rank holds all weights and optimizer state, saving needs no other rank. Otherwise it needs all."""
+
+    def __init__(self, saver: Saver, world: World, listeners: Sequence[Listener], step: int) -> None:
+        self._saver, self._world, self._listeners = saver, world, listeners
+        self._is_divided = saver.options.is_divided
+        self.step = self._saved_step = step  # steps finished
+        # Held while the weights and `step` change or are written. A watchdog rescues from its own thread.
+        self.lock = threading.Lock()
+        if not self._is_divided:
+            world.activity.rescue = lambda: world.take_turns_at(self._rescue)
+
+    def save(self, eval_loss: float | None, rotate: bool = True) -> Path:
+        """All ranks call it, and go on when the checkpoint is whole."""
+        if self._world.leads or self._is_divided:
+            with self.lock:
+                self._saved_step = self.step  # a save that fails is not tried again here
+                self._write(eval_loss, rotate and self._world.leads)
+        self._world.everyone.gather(None)
+        self._saved_step = self.step
+        return self._saver.path(self.step)
+
+    def save_before_failing(self) -> None:
+        """For a fault that all ranks have seen at the same place, which is the only kind that shards can outlive."""
+        if self._is_divided and self.step > self._saved_step:
+            self.save(None, rotate=False)
+
+    def _rescue(self) -> None:
+        """The finished steps are good, whatever ended the next one. Nothing older is deleted for this checkpoint."""
+        with self.lock:
+            if self.step > self._saved_step and self._saver.optimizer.is_whole:
+                by_others = (path for path in checkpoints_in(self._saver.run) if step_of(path) >= self.step)
+                if all(map(find_damage, by_others)):
+                    self._write(None, rotate=False)
+
+    def _write(self, eval_loss: float | None, rotate: bool) -> None:
+        with self._world.saving():
+            checkpoint = self._saver.save(self.step, eval_loss)
+            if rotate:
+                self._saver.rotate(checkpoint)
+        for listener in self._listeners if self._world.leads or not self._is_divided else ():
+            listener.saved(checkpoint)

@@ -1,0 +1,205 @@
+"""Checkpoints. One is written under a temporary name and renamed, so a folder called checkpoint-N was once whole."""
+
+import itertools
+import json
+import math
+import re
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from safetensors import SafetensorError
+from torch import nn
+from transformers import PreTrainedTokenizerBase
+
+from longspan import __version__
+from longspan.engine.hf.support import stock_class
+from longspan.errors import Failed, Refused, first_line
+from longspan.models.stored import WeightWriter, copy_processors, save_tokenizer, save_whole
+from longspan.options.schema import SftOptions
+from longspan.parallel.ranks import Ranks
+from longspan.swap import swapped
+from longspan.terminal import without_progress_bars
+from longspan.train.checkpoints.manifest import FORMAT_VERSION, MANIFEST, seal, sync, write_json
+from longspan.train.checkpoints.names import checkpoints_in, step_of
+from longspan.train.checkpoints.state import has_state, read_state, write_state
+from longspan.train.optim.optimizer import Optimizer
+
+# A subfolder, because some servers take every safetensors file beside a model for its weights.
+_TRAINING = "training"
+STATE = f"{_TRAINING}/state.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One that has been read and found whole."""
+
+    folder: Path
+    step: int
+    data_fingerprint: str
+    started: datetime
+    arguments: dict[str, Any]
+    rows_per_step: int  # over all data-parallel groups
+    model_fingerprint: str | None = None  # of the frozen weights
+    model_config: dict[str, Any] | None = None  # the base model's config.json
+
+    def restore(self, optimizer: Optimizer) -> None:
+        optimizer.load_state(read_state(self.folder / _TRAINING, optimizer.division))
+
+
+@dataclass(frozen=True)
+class Saver:
+    run: Path
+    model: nn.Module
+    tokenizer: PreTrainedTokenizerBase | None
+    optimizer: Optimizer
+    options: SftOptions
+    data_fingerprint: str
+    started: datetime
+    rows_per_step: int
+    model_fingerprint: str | None = None
+    writers: Ranks = field(default_factory=Ranks)  # all of which call `save`; the first writes what is whole
+    model_config: dict[str, Any] | None = None
+
+    def path(self, step: int) -> Path:
+        return self.run / f"checkpoint-{step}"
+
+    def save(self, step: int, eval_loss: float | None) -> Path:
+        final, leads = self.path(step), not self.writers.rank
+        partial = self.writers.gather(self.run / f".partial-{step}-{secrets.token_hex(4)}")[0]
+        try:
+            (partial / _TRAINING).mkdir(parents=True, exist_ok=True)
+            self._write(partial, step, eval_loss)
+            self.writers.gather(None)
+            seal(partial, self.writers)
+            if leads:
+                set_aside([final])  # a damaged one, which resuming passed over
+                partial.rename(final)
+                sync(self.run)
+        except (OSError, SafetensorError) as error:
+            raise Failed(
+                f"Could not write {final}: {first_line(error)}. Earlier checkpoints are intact. "
+                "Free some disk space, then add --resume_from_checkpoint auto."
+            ) from error
+        finally:
+            if leads:
+                shutil.rmtree(partial, ignore_errors=True)
+        return final
+
+    def rotate(self, newest: Path) -> None:
+        """Keep the newest, the one with the lowest validation loss, and the latest others up to `save_total_limit`."""
+        if not self.options.save_total_limit:
+            return
+        ours = (path for path in checkpoints_in(self.run) if (path / MANIFEST).exists())
+        older = [path for path in ours if step_of(path) < step_of(newest)]
+        losses = {path: loss for path in [newest, *older] if (loss := _eval_loss(path)) is not None}
+        kept = {newest, *sorted(losses, key=losses.__getitem__)[:1]}
+        others = [path for path in older if path not in kept]
+        for path in others[max(0, self.options.save_total_limit - len(kept)) :]:
+            with suppress(OSError):  # renamed first, so that a kill leaves no half of a checkpoint under its name
+                shutil.rmtree(path.rename(path.with_name(f".partial-{path.name}")))
+
+    def _write(self, folder: Path, step: int, eval_loss: float | None) -> None:
+        is_adapter = isinstance(self.model, PeftModel)
+        # Left to itself, transformers saves on rank 0 alone, and writes nothing elsewhere without a word.
+        with without_progress_bars(), swapped(self.model, "should_save_on_this_rank", bool):
+            (self._write_adapter if is_adapter else self._write_model)(self.model, folder)
+        if not self.options.save_only_model:
+            tensors = self.optimizer.state(with_masters=is_adapter or self.options.torch_dtype != "float32")
+            write_state(folder / _TRAINING, tensors, self.optimizer.division)
+        if self.writers.rank:
+            return
+        if not any(folder.glob("*.safetensors")):
+            raise Failed(f"No weights were written for checkpoint-{step}. Use the versions in constraints.txt.")
+        if self.tokenizer is not None:
+            save_tokenizer(self.tokenizer, folder)
+        write_arguments(folder, self.options)
+        finite = eval_loss if eval_loss is not None and math.isfinite(eval_loss) else None
+        run = {"data": self.data_fingerprint, "started": self.started.isoformat(), "rows_per_step": self.rows_per_step}
+        run |= {"model": self.model_fingerprint, "writers": self.writers.size, "config": self.model_config}
+        write_json(folder / STATE, {"global_step": step, "eval_loss": finite, **run})
+
+    def _write_adapter(self, model: Any, folder: Path) -> None:
+        """It is small, so it is saved from its fp32 masters."""
+        masters = self._whole(self.optimizer.masters, torch.float32)
+        if not self.writers.rank:
+            frozen = {} if self.options.is_divided else model.state_dict()
+            model.save_pretrained(folder, state_dict=frozen | masters)
+
+    def _write_model(self, model: Any, folder: Path) -> None:
+        (self._write_gathered if self.options.is_divided else save_whole)(model, folder)
+        if not self.writers.rank:
+            copy_processors(self.options.model, folder)
+
+    def _write_gathered(self, model: Any, folder: Path) -> None:
+        """A layer at a time, so that no rank ever holds the model."""
+        room = sum(x.nbytes for x in self.optimizer.masters.values()) // 2  # of what the gradients have left
+        writer, dtype = WeightWriter(folder, model, room), getattr(torch, self.options.torch_dtype)
+        for _, names in itertools.groupby(self.optimizer.parts, lambda name: re.split(r"(?<=\d)\.", name)[0]):
+            tensors = self._whole(names)
+            if not self.writers.rank:
+                writer.add(tensors)
+        if not self.writers.rank:
+            saved = model.state_dict().keys()
+            writer.add({name: buffer for name, buffer in model.named_buffers() if name in saved})
+            writer.close()
+            model.config.architectures, model.config.dtype = [stock_class(model).__name__], dtype
+            model.config.save_pretrained(folder)
+            model.generation_config.to_json_file(folder / "generation_config.json")
+
+    def _whole(self, names: Iterable[str], dtype: torch.dtype | None = None) -> dict[str, torch.Tensor]:
+        """On the first rank's host, by default each in its own dtype. The others take part and keep nothing."""
+        optimizer, division = self.optimizer, self.optimizer.division
+        parts = ((name, optimizer.parts[name].to(dtype or division.cuts[name].dtype)) for name in names)
+        wholes = ((name, division.whole(name, part, optimizer.device)) for name, part in parts)
+        return {name: whole.cpu() for name, whole in wholes if not self.writers.rank}
+
+
+def write_arguments(folder: Path, options: SftOptions) -> None:
+    versions = {"format_version": FORMAT_VERSION, "longspan_version": __version__}
+    write_json(folder / "args.json", versions | options.model_dump(mode="json"))
+
+
+def set_aside(paths: Iterable[Path]) -> None:
+    """Move those that exist, all of one run, into a new subfolder of it."""
+    if found := [path for path in paths if path.exists()]:
+        aside = Path(tempfile.mkdtemp(prefix="damaged-", dir=found[0].parent))
+        for path in found:
+            path.rename(aside / path.name)
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    """`folder` must be free of damage."""
+    arguments = json.loads((folder / "args.json").read_text())
+    writer = arguments.pop("longspan_version")
+    if arguments.pop("format_version") > FORMAT_VERSION:
+        raise Refused(f"{folder} was written by longspan {writer} in a newer format. Upgrade longspan.")
+    if not has_state(folder / _TRAINING):
+        raise Refused(f"{folder} was saved with --save_only_model and has no optimizer state. Start a new run.")
+    state = json.loads((folder / STATE).read_text())
+    rows = state.get("rows_per_step") or SftOptions(**arguments).rows_per_step  # without it, the run had one rank
+    return Checkpoint(
+        folder,
+        state["global_step"],
+        state["data"],
+        datetime.fromisoformat(state["started"]),
+        arguments,
+        rows,
+        state.get("model"),
+        state.get("config"),
+    )
+
+
+def _eval_loss(checkpoint: Path) -> float | None:
+    try:
+        return json.loads((checkpoint / STATE).read_text())["eval_loss"]
+    except (OSError, ValueError, KeyError):
+        return None

@@ -1,0 +1,140 @@
+"""Find the checkpoint to resume from, and make sure that the run it continues is the same one."""
+
+import json
+import os
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from longspan.errors import Refused
+from longspan.files import user_path
+from longspan.launch.world import World
+from longspan.options.schema import SftOptions, TuningOptions
+from longspan.text import some
+from longspan.train.checkpoints.checkpoint import STATE, Checkpoint, read_checkpoint
+from longspan.train.checkpoints.folder import output_root, versions_in
+from longspan.train.checkpoints.manifest import find_damage
+from longspan.train.checkpoints.names import checkpoints_in, step_of
+
+# These decide what the saved tensors mean, and which rows the finished steps covered.
+_FIXED = (
+    *TuningOptions.model_fields,
+    *("torch_dtype", "rope_scaling", "optim", "seed", "dataset_shuffle"),
+)
+
+
+def find_checkpoint(options: SftOptions, notices: list[str], world: World | None = None) -> Checkpoint | None:
+    """All ranks call it. Those of each machine share the reading of its copy."""
+    world = world or World()
+    if len(set(world.everyone.gather(options.resume_from_checkpoint is None))) > 1:
+        raise Refused("The ranks differ in the step to resume from. Give every machine the same flags.")
+    if options.resume_from_checkpoint is None:
+        return None
+
+    def damage_of(folder: Path) -> str | None:
+        seat = world.seat
+        own = find_damage(folder, seat.local_rank, seat.local_ranks) if folder.is_dir() else "there is no such folder"
+        found = world.everyone.gather((seat.first_local, own))
+        damaged = {machine for machine, damage in found if damage}
+        if damaged and (sound := {machine for machine, _ in found} - damaged):
+            raise Refused(
+                f"The ranks differ in the step to resume from: {folder.name} is whole on the machine of rank "
+                f"{min(sound)}, and not on that of rank {min(damaged)}. Give every machine the same checkpoints."
+            )
+        return next((damage for _, damage in found if damage), None)
+
+    if options.resume_from_checkpoint != "auto":
+        folder = user_path(options.resume_from_checkpoint).absolute()
+        if damage := damage_of(folder):
+            raise Refused(f"Cannot resume from {folder}: {damage}. Name a whole checkpoint-N folder, or use auto.")
+        return read_checkpoint(folder)
+    run = _newest_run(options)
+    names = {name for seen in world.everyone.gather([x.name for x in checkpoints_in(run)]) for name in seen}
+    for folder in sorted((run / name for name in names), key=step_of, reverse=True):
+        if not (damage := damage_of(folder)):
+            return read_checkpoint(folder)
+        notices.append(f"Passed over {folder}: {damage}.")
+    notices.append(f"No whole checkpoint in {run}: starting afresh.")
+    return None
+
+
+def saved_layout(options: SftOptions) -> tuple[SftOptions, int]:
+    """`options` with the checkpoint's sizes where none are given, and the ranks to start.
+
+    It reads no whole checkpoint. The ranks find what is wrong with one.
+    """
+    sizes = ("sequence_parallel_size", "tp_size")
+    named = str(options.resume_from_checkpoint)
+    with suppress(OSError, ValueError):
+        for folder in checkpoints_in(_newest_run(options)) if named == "auto" else [user_path(named)]:
+            with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
+                saved = json.loads((folder / "args.json").read_text())
+                unset = [name for name in sizes if name not in options.model_fields_set]
+                found = options.model_copy(update={name: max(1, int(saved.get(name, 1))) for name in unset})
+                # A sharded model may not fit on fewer ranks.
+                is_as_saved = options.model_fields_set.isdisjoint({*sizes, "shard"}) and not os.environ.get("NNODES")
+                writers = int(json.loads((folder / STATE).read_text()).get("writers", 1)) if is_as_saved else 1
+                return found, max(found.ranks_per_row, writers)
+    return options, options.ranks_per_row
+
+
+def _newest_run(options: SftOptions) -> Path:
+    """An older one is another experiment."""
+    root = output_root(options)
+    versions = versions_in(root) if options.add_version else {}
+    return versions[max(versions)] if versions else root
+
+
+def with_saved_options(options: SftOptions, checkpoint: Checkpoint) -> SftOptions:
+    """The checkpoint's options under those that were given. Its place and its split of a step are worked out anew."""
+    anew = ("output_dir", "add_version", "gradient_accumulation_steps")
+    saved = {name: value for name, value in checkpoint.arguments.items() if name not in anew}
+    if "num_train_epochs" in options.model_fields_set:
+        del saved["max_steps"]
+    return SftOptions(**saved | options.model_dump(exclude_unset=True))
+
+
+def check_same_run(
+    options: SftOptions, rows_per_step: int, data_fingerprint: str, checkpoint: Checkpoint, notices: list[str]
+) -> None:
+    """`options` are fully resolved, as the checkpoint's are."""
+    saved = SftOptions(**checkpoint.arguments)
+    for name in _FIXED:
+        if getattr(options, name) != getattr(saved, name):
+            raise Refused(
+                f"--{name} is {getattr(options, name)}, but {checkpoint.folder} was trained with "
+                f"{getattr(saved, name)}. Leave it out, or start a new run."
+            )
+    if rows_per_step != checkpoint.rows_per_step:
+        raise Refused(
+            f"A step would have {rows_per_step} rows, but {checkpoint.folder} was trained with "
+            f"{checkpoint.rows_per_step}. Leave out --gradient_accumulation_steps."
+        )
+    if data_fingerprint != checkpoint.data_fingerprint:
+        raise Refused(
+            f"The training rows differ from those that {checkpoint.folder} was trained on: a file, the template or a "
+            "data flag has changed. Restore it, or start a new run."
+        )
+    if options.model != saved.model:
+        notices.append(
+            f"{checkpoint.folder.name} was trained from {saved.model}. {options.model} must be the same model."
+        )
+
+
+def check_same_model(
+    fingerprint: str | None, config: dict[str, Any], options: SftOptions, checkpoint: Checkpoint
+) -> None:
+    """A changed config.json may be meant, as a remedy for attention dropout is, so it is only reported."""
+    before = checkpoint.model_config or config
+    if changed := sorted(key for key in before.keys() | config.keys() if before.get(key) != config.get(key)):
+        warnings.warn(
+            f"The config.json of {options.model} has changed since {checkpoint.folder.name}, in {some(changed)}. "
+            "The run goes on with the new one.",
+            stacklevel=1,
+        )
+    if fingerprint and checkpoint.model_fingerprint not in (None, fingerprint):
+        raise Refused(
+            f"The weights of {options.model} differ from those that {checkpoint.folder} was trained on. "
+            "Give that model as --model, or start a new run."
+        )

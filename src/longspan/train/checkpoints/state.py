@@ -1,0 +1,80 @@
+"""The optimizer's tensors on disk: one safetensors file, or one share for each rank as a distributed checkpoint.
+
+PyTorch's distributed checkpoints are written in their safetensors form, because the default one has a pickled index.
+Either form is read on any layout.
+"""
+
+import itertools
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from longspan.errors import Refused
+from longspan.parallel.shard_spec import Division
+from longspan.train.optim.optimizer import WEIGHT_SHAPED
+
+_WHOLE = "optimizer.safetensors"
+_FILE = 2**25  # the least bytes in each of a rank's files. They are built in memory, so a rank has up to 16
+
+
+def has_state(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors"))
+
+
+def write_state(folder: Path, tensors: dict[str, Tensor], division: Division) -> None:
+    """If the model is divided, all ranks call it."""
+    if not division.cuts:
+        save_file(tensors, folder / _WHOLE)
+        return
+    import torch.distributed.checkpoint as dcp
+
+    described = {key: _described(key, tensor.cpu(), division) for key, tensor in tensors.items()}
+    ranks = division.layout.replicas.size * division.layout.tensor.size
+    ends = list(itertools.accumulate(x.numel() * x.element_size() // ranks for x in described.values()))
+    size = max([_FILE, *(end // 16 + 1 for end in ends[-1:])])
+    files = {key: 1 + end // size for key, end in zip(described, ends, strict=True)}
+    with _first_cause():
+        dcp.save(described, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True))
+
+
+def read_state(folder: Path, division: Division) -> dict[str, Tensor]:
+    """This rank's part of each tensor, on the host."""
+    if not division.cuts and (folder / _WHOLE).exists():
+        return load_file(folder / _WHOLE)
+    import torch.distributed.checkpoint as dcp
+
+    reader, parts = dcp.HuggingFaceStorageReader(str(folder)), {}
+    for key, saved in reader.read_metadata().state_dict_metadata.items():
+        assert isinstance(saved, dcp.TensorStorageMetadata)
+        kind, _, name = key.partition("/")
+        shape = list(saved.size)
+        if division.cuts and kind in WEIGHT_SHAPED:
+            if name not in division.cuts or division.cuts[name].shape != saved.size:
+                raise Refused(
+                    f"The checkpoint's {name} does not fit this model. Resume with the model it was trained on."
+                )
+            shape = [each.stop - each.start for each in division.box(name)]
+        parts[key] = torch.empty(shape, dtype=saved.properties.dtype, device="cpu")
+    with _first_cause(), warnings.catch_warnings(action="ignore"):  # that it reads without collectives, as asked
+        dcp.load({key: _described(key, x, division) for key, x in parts.items()}, storage_reader=reader, no_dist=True)
+    return parts
+
+
+def _described(key: str, part: Tensor, division: Division) -> Tensor:
+    kind, _, name = key.partition("/")
+    return division.described(name, part) if division.cuts and kind in WEIGHT_SHAPED else part
+
+
+@contextmanager
+def _first_cause() -> Iterator[None]:
+    from torch.distributed.checkpoint import CheckpointException
+
+    try:
+        yield
+    except CheckpointException as error:  # which is no Exception, and wraps each rank's
+        raise next(iter(error.failures.values()))[0] from None

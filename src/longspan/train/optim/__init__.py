@@ -1,0 +1,1 @@
+"""The update: `optimizer.py`, and `loss_scale.py` for fp16."""

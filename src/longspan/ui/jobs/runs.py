@@ -1,0 +1,146 @@
+"""The runs that the page has started. All that is known of one is in its folder, so a new server knows as much.
+
+run.json   the options, the working directory, and the latest process with the place where its log begins
+log.txt    all that it has printed
+lock       held by its process. The system lets go however that ends, so a dead run cannot pass for a live one
+stop       it has been asked to stop
+status     its exit status, unless it was killed
+"""
+
+import fcntl
+import json
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from longspan.errors import Refused
+from longspan.files import write_result
+from longspan.train.checkpoints.names import checkpoints_in
+from longspan.ui.jobs.commands import last_error, read_so_far, spawn
+from longspan.ui.jobs.folders import new_folder
+from longspan.ui.jobs.progress import output_folder
+from longspan.ui.values import command_line, to_flags
+
+State = Literal["running", "stopping", "stopped", "finished", "failed"]
+
+_KILLED = "The process was killed: by the system for lack of memory, by a user, or by a restart of the machine."
+# Looking at a run's lock takes it for a moment, which another thread must not mistake for a process.
+_turn = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self._record()["options"]
+
+    @property
+    def title(self) -> str:
+        record = self._record()
+        return f"{record['started']}  {Path(record['options'].get('model', '')).name}"
+
+    def state(self) -> State:
+        with _turn:
+            was_asked = (self.folder / "stop").exists()
+            if self.is_alive():
+                return "stopping" if was_asked else "running"
+            status = self._status()
+        if status == "130" or (was_asked and not status):  # before training begins, a signal simply kills it
+            return "stopped"
+        return "finished" if status == "0" else "failed"
+
+    def is_alive(self) -> bool:
+        with _turn, (self.folder / "lock").open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+            return False
+
+    def error(self) -> str:
+        """Why it has failed."""
+        said = last_error(read_so_far(self.folder / "log.txt", self._record()["log_start"]))
+        return said if self._status() or said.startswith("longspan: ") else f"{_KILLED}\n\n{said}".strip()
+
+    def log(self) -> str:
+        return read_so_far(self.folder / "log.txt")
+
+    def checkpoints(self) -> list[Path]:
+        output = output_folder(self.log())
+        return checkpoints_in(output) if output else []
+
+    def stop(self, at_once: bool = False) -> None:
+        """`sft` saves after its first signal and gives up at its second, so asking twice sends only one."""
+        with _turn:
+            if self.state() == ("stopping" if at_once else "running"):
+                (self.folder / "stop").touch()
+                with suppress(ProcessLookupError):
+                    os.kill(self._record()["pid"], signal.SIGTERM)
+
+    def resume(self) -> None:
+        if not (checkpoints := self.checkpoints()):
+            raise Refused("This run has no checkpoint to resume from. Start it again from the Train tab.")
+        # `auto` passes over a checkpoint that is damaged.
+        place = {"output_dir": str(checkpoints[0].parent), "add_version": False, "resume_from_checkpoint": "auto"}
+        self.launch(self._record(), self.options | place)
+
+    def launch(self, record: dict[str, Any], options: dict[str, Any]) -> None:
+        words = ["sft", *to_flags(options)]
+        with _turn, (self.folder / "lock").open("a") as lock, (self.folder / "log.txt").open("ab", 0) as log:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise Refused("This run is still going.") from None
+            for name in ("stop", "status"):
+                (self.folder / name).unlink(missing_ok=True)
+            # On one line, or a line of a system prompt could be read as the run's own.
+            log.write(f"$ {command_line(words)}".replace("\n", "\\n").encode(errors="replace") + b"\n")
+            record = record | {"log_start": log.tell()}
+            # Its own session, and a file rather than a pipe: nothing that befalls the server or the tab reaches it.
+            process = spawn(
+                "longspan.ui.jobs.recorded",
+                [str(self.folder / "status"), *words],
+                cwd=record["directory"],
+                stdout=log,
+                stderr=log,
+                pass_fds=[lock.fileno()],
+                start_new_session=True,
+            )
+            threading.Thread(target=process.wait, daemon=True).start()
+            write_result(str(self.folder / "run.json"), [json.dumps(record | {"pid": process.pid}, indent=2)])
+
+    def _record(self) -> dict[str, Any]:
+        return json.loads((self.folder / "run.json").read_text())
+
+    def _status(self) -> str:
+        path = self.folder / "status"
+        return path.read_text() if path.exists() else ""
+
+
+@dataclass(frozen=True)
+class Runs:
+    folder: Path
+
+    def all(self) -> list[Run]:
+        """Newest first. A power cut can leave an empty record, which must not hide the others."""
+        records = sorted(self.folder.glob("*/run.json"), reverse=True)
+        return [Run(record.parent) for record in records if record.stat().st_size]
+
+    def named(self, name: str | None) -> Run | None:
+        return next((run for run in self.all() if run.folder.name == name), None)
+
+    def start(self, options: dict[str, Any]) -> Run:
+        with _turn:
+            if any(run.options == options and run.is_alive() for run in self.all()):
+                raise Refused("A run with these very settings is going. See the Runs tab.")
+            run = Run(new_folder(self.folder))
+            started = time.strftime("%Y-%m-%d %H:%M:%S")
+            run.launch({"options": options, "directory": str(Path.cwd()), "started": started}, options)
+        return run
