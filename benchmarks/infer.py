@@ -34,7 +34,7 @@ def generate(folder: str, engine: str) -> tuple[float, float, float, str]:
     sum(x.sum() for x in loaded.lm.parameters())  # so that all of the mapped file is resident
     reply(loaded, [0] * 8, Sampling(2))
     before = psutil.Process().memory_info().rss
-    with unfragmented(cpu if loaded.reader else torch.device("meta")):
+    with unfragmented(cpu if loaded.decoder else torch.device("meta")):
         found = reply(loaded, ids, Sampling(NEW_TOKENS))
     return found.first_token_seconds, found.tokens_per_second, (peak_memory(cpu) - before) / 2**20, found.response
 

@@ -39,9 +39,9 @@ def large(bench: Bench) -> Iterator[str]:
     from longspan.engine.hf.structure import layers_of
     from longspan.engine.planner.meter import Meter
     from longspan.engine.planner.trace import trace
-    from longspan.launch.machines import Seat
+    from longspan.launch.machines import RankInfo
     from longspan.launch.world import World
-    from longspan.models.blueprint import draw_up
+    from longspan.models.blueprint import make_blueprint
     from longspan.models.placement import choose_placement
     from longspan.options.resolve import check_values, complete
     from longspan.parallel import shards, tensor
@@ -50,32 +50,32 @@ def large(bench: Bench) -> Iterator[str]:
     from longspan.plan.machine import survey
 
     options, cpu = complete(check_values(LARGE)[0], needs_data=False), torch.device("cpu")
-    blueprint = draw_up(options, choose_placement("bfloat16", device_type="cuda"))
+    blueprint = make_blueprint(options, choose_placement("bfloat16", device_type="cuda"))
     estimator = Estimator(blueprint, survey(blueprint.options, blueprint.placement.device, 8))
     dist.init_process_group("fake", rank=0, world_size=64, store=FakeStore())
-    layout = World(Seat(0, 64)).lay_out(8, cpu, 8, shards=True)
+    layout = World(RankInfo(0, 64)).lay_out(8, cpu, 8, shards=True)
     mesh = layout.weight_mesh("cpu")["replicas"]
     state = []
 
-    def divide(twin: torch.nn.Module, meter: Meter) -> None:
+    def divide(fake: torch.nn.Module, meter: Meter) -> None:
         def resize(x: torch.Tensor, size: int) -> None:
             x.untyped_storage().resize_(size)
             meter.recount(x.untyped_storage())
 
         # FSDP2 frees and regains a layer's gathered weights by resizing them.
         _fsdp_param.alloc_storage, _fsdp_param.free_storage = lambda x: resize(x, x.nbytes), lambda x: resize(x, 0)
-        for module in twin.modules():
+        for module in fake.modules():
             for name, x in list(module.named_parameters(recurse=False)):
                 setattr(module, name, torch.nn.Parameter(torch.empty(x.shape, device="meta")))
-        tensor.connect(layers_of(twin), twin.config, layout.tensor)
-        shards.shard(twin, list(layers_of(twin)), layout.replicas, mesh, cpu, torch.bfloat16, full=True, offload=False)
-        shards.keep_gradients_wide(twin)
-        for x in twin.parameters():  # as in any call of a step but the first: gradients, and AdamW's two averages
+        tensor.connect(layers_of(fake), fake.config, layout.tensor)
+        shards.shard(fake, list(layers_of(fake)), layout.replicas, mesh, cpu, torch.bfloat16, full=True, offload=False)
+        shards.keep_gradients_wide(fake)
+        for x in fake.parameters():  # as in any call of a step but the first: gradients, and AdamW's two averages
             x.grad = torch.zeros_like(x)
             state.extend(torch.empty_like(local(x)) for _ in range(2))
 
     planned = estimator.at(options.max_length)
-    peak = trace(estimator.subject, planned.choice.settings, options.max_length, change=divide).peak
+    peak = trace(estimator.spec, planned.choice.plan, options.max_length, change=divide).peak
     yield "| Traced (GiB) | `plan` (GiB) | Host (GiB) | Longest row |\n|--:|--:|--:|--:|"
     roomless = estimator.with_options(offload="none").longest()
     longest = f"{roomless:,} on the GPUs alone; {Estimator(blueprint, estimator.machine._replace(disk=0)).longest():,}"

@@ -19,7 +19,7 @@ MOST_GROWTH = 1024  # bytes a token between the last two
 def traces() -> Iterator[str]:
     # Not at the top: the other parts measure processes that are started from this one.
     from longspan.engine.planner.trace import trace
-    from longspan.models.blueprint import draw_up
+    from longspan.models.blueprint import make_blueprint
     from longspan.models.placement import choose_placement
     from longspan.options.resolve import check_values, complete
     from longspan.plan.estimate import Estimator
@@ -31,10 +31,10 @@ def traces() -> Iterator[str]:
     peaks, roomy = [], Machine(False, 80 * GIB, 80 * GIB, 0, float("inf"), 0, {})
     for tuner, tokens, streamed, depth, most in CASES:
         options = complete(check_values(OPTIONS | {"tuner_type": tuner, "stream_kv": streamed})[0], needs_data=False)
-        estimator = Estimator(draw_up(options, choose_placement("bfloat16", device_type="cuda")), roomy)
+        estimator = Estimator(make_blueprint(options, choose_placement("bfloat16", device_type="cuda")), roomy)
         planned = estimator.at(tokens)
         assert planned.choice
-        peaks.append(estimator.weights.device + trace(estimator.subject, planned.choice.settings, tokens, depth).peak)
+        peaks.append(estimator.weights.device + trace(estimator.spec, planned.choice.plan, tokens, depth).peak)
         sizes = " | ".join(f"{size / GIB:,.1f}" for size in (peaks[-1], planned.device, planned.host))
         seconds, stock = time_call(estimator, planned.choice, tokens).seconds, estimator.baseline(tokens) / GIB
         place = "streamed" if streamed else "on the device"

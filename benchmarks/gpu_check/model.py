@@ -16,7 +16,7 @@ import longspan
 from benchmarks.gpu_check.machine import DEVICE, DTYPE, LORA_RANK, SHAPE
 from longspan.devices import is_out_of_memory, peak_memory
 from longspan.engine.prepare import engine_of
-from longspan.models.blueprint import draw_up
+from longspan.models.blueprint import make_blueprint
 from longspan.models.placement import choose_placement
 from longspan.options.resolve import check_values, complete
 from longspan.plan.estimate import Estimator
@@ -52,10 +52,12 @@ def random_row(model: Any, length: int) -> torch.Tensor:
 
 def prepared_as_by_sft(**flags: Any) -> tuple[Any, Estimator]:
     flags |= {"model": SHAPES / SHAPE, "lora_rank": LORA_RANK, "lora_dropout": 0, "gradient_accumulation_steps": 1}
-    blueprint = draw_up(complete(check_values(flags)[0], needs_data=False), choose_placement(str(DTYPE).split(".")[1]))
+    blueprint = make_blueprint(
+        complete(check_values(flags)[0], needs_data=False), choose_placement(str(DTYPE).split(".")[1])
+    )
     estimator = Estimator(blueprint, survey(blueprint.options, DEVICE, 1))  # while the device's memory is free
     engine = engine_of(model := longspan.prepare(build()))
-    engine.room, engine.planner = estimator.room, estimator.planner
+    engine.budget, engine.planner = estimator.budget, estimator.planner
     return model, estimator
 
 

@@ -12,13 +12,13 @@ import longspan
 from longspan import Refused
 from longspan.engine.hf import recurrence
 from longspan.engine.hf.support import FAMILIES
-from longspan.engine.offload.store import Shelves
+from longspan.engine.offload.store import TierLimits
 from longspan.engine.planner.stock import stock_activations
-from longspan.engine.planner.trace import Subject, footprint, trace
+from longspan.engine.planner.trace import TraceSpec, footprint, trace
 from longspan.engine.selfcheck.parity import check_generation
 from longspan.engine.selfcheck.tiny_config import shrunk, small_model
-from longspan.engine.settings import Settings
-from longspan.engine.tiled.kv_buffer import Window
+from longspan.engine.settings import CallPlan
+from longspan.engine.tiled.kv_buffer import WindowKVBuffer
 from tests.families import FEATURES, LONGROPE, family_model
 from tests.helpers import (
     VOCABULARY,
@@ -139,28 +139,28 @@ def test_what_passes_between_tiles_and_layers_can_wait_on_the_disk(family, tmp_p
 
 
 def test_a_window_holds_only_the_keys_within_its_reach():
-    held, seen_by = [], Window.seen_by
+    held, seen_by = [], WindowKVBuffer.seen_by
 
     def counting(self, *arguments, **keywords):
         held.append(sum(len(page["k"]) for page in self._pages.values()))
         return seen_by(self, *arguments, **keywords)
 
     ids = random_ids(1, 200)
-    with mock.patch.object(Window, "seen_by", counting):
+    with mock.patch.object(WindowKVBuffer, "seen_by", counting):
         step(tiled(family_model("mistral"), 4), input_ids=ids, labels=ids)
     assert max(held) == 16  # a tile, and the three that a window of 11 reaches into
 
 
 @pytest.mark.parametrize("family", ["llama4_text", "gpt_oss", "gemma4_text", "qwen3_next"])
 def test_each_mechanism_can_be_traced(family):
-    subject = Subject(family_model(family, lora=True).get_base_model(), "cpu")
-    each = footprint(subject, 16)
-    kept = trace(subject, Settings(16, True, shelves=Shelves()), 64).peak
-    layers = subject.model.config.get_text_config().num_hidden_layers
+    spec = TraceSpec(family_model(family, lora=True).get_base_model(), "cpu")
+    each = footprint(spec, 16)
+    kept = trace(spec, CallPlan(16, True, limits=TierLimits()), 64).peak
+    layers = spec.model.config.get_text_config().num_hidden_layers
     assert kept <= each.working + 64 * (
         each.resident + each.kv + each.kv_gradients + (layers + 1) * (each.hidden + each.attention)
     )
-    assert stock_activations(subject, 1, 160) > each.working
+    assert stock_activations(spec, 1, 160) > each.working
 
 
 @pytest.mark.parametrize("length", [12, 40])

@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import is_fake
 
 from longspan import Refused
-from longspan.engine.planner.choose import Planner, Room
+from longspan.engine.planner.choose import MemoryBudget, Planner
 from longspan.engine.planner.meter import Meter
-from longspan.engine.planner.trace import Subject
+from longspan.engine.planner.trace import TraceSpec
 from longspan.engine.prepare import engine_of
-from longspan.engine.settings import Wishes
+from longspan.engine.settings import EngineConfig
 from longspan.engine.tiled.layer import TiledLayer
 from tests.engine.test_exactness import VARIANTS
 from tests.families import family_model
@@ -62,9 +62,9 @@ def with_unequal_room(device):
     model, rows = family_model("qwen3_5_text", device=device), rows_on(device)
     with mock.patch("longspan.engine.planner.choose.tile_sizes", lambda *_: [4]):
         engine = engine_of(prepared := tiled(model, "auto", group=dist.group.WORLD))
-        subject = engine.subject(prepared)
-        need = engine.planner.choose(subject, 27, Wishes(), Room(math.inf, spare=math.inf)).need
-        engine.room = Room(math.inf, spare=need.device - dist.get_rank() * need.graphs / 2)
+        spec = engine.spec(prepared)
+        need = engine.planner.choose(spec, 27, EngineConfig(), MemoryBudget(math.inf, spare=math.inf)).memory
+        engine.budget = MemoryBudget(math.inf, spare=need.device - dist.get_rank() * need.graphs / 2)
         with mock.patch.object(TiledLayer, "_recompute", autospec=True, side_effect=TiledLayer._recompute) as again:
             assert_match(step(prepared, **batch_of(rows, "packed")), reference(model, rows))
     return again.call_count
@@ -78,10 +78,12 @@ def test_ranks_keep_what_the_one_with_least_room_can():
 def test_spare_memory_buys_larger_tiles_and_then_graphs(monkeypatch):
     # A wide model's sizes.
     monkeypatch.setattr("longspan.engine.planner.choose.tile_sizes", lambda *_: [4096, 2048])
-    planner, subject = Planner(), Subject(tiny_model(num_hidden_layers=8), "cuda")
+    planner, spec = Planner(), TraceSpec(tiny_model(num_hidden_layers=8), "cuda")
 
     def chosen(spare, **wishes):
-        settings, need, _ = planner.choose(subject, 100_000, Wishes(**wishes), Room(math.inf, math.inf, spare=spare))
+        settings, need, _ = planner.choose(
+            spec, 100_000, EngineConfig(**wishes), MemoryBudget(math.inf, math.inf, spare=spare)
+        )
         return settings.tile_size, round(settings.keep_layers, 1), need
 
     least, (*most, whole) = chosen(1)[2], chosen(math.inf)
@@ -103,7 +105,9 @@ def test_the_plan_bounds_what_kept_graphs_take(kept):
     model(input_ids=ids[:, :9], labels=ids[:, :9]).loss.backward()  # gradients exist, and the kernel has been checked
     with Meter(0) as meter:
         model(input_ids=ids, labels=ids).loss.backward()
-    need = engine.planner.choose(engine.subject(model.get_base_model()), 512, engine.wishes, Room(math.inf), True).need
+    need = engine.planner.choose(
+        engine.spec(model.get_base_model()), 512, engine.config, MemoryBudget(math.inf), True
+    ).memory
     assert meter.peak <= need.device <= 1.3 * meter.peak
 
 
@@ -120,8 +124,10 @@ def test_a_balance_loss_reaches_kept_and_recomputed_routers():
 
 
 def test_a_kept_layer_is_planned_with_the_offloaded_weights_that_its_graph_holds():
-    planner, subject = Planner(), Subject(tiny_model(lora={}).get_base_model(), "cuda")
-    wishes = [Wishes(16, keep_layers=1, offload_weights=offloads) for offloads in (False, True)]
-    without, with_weights = (planner.choose(subject, 64, x, Room(math.inf, math.inf)).need.graphs for x in wishes)
-    frozen = (x.nbytes for x in subject.model.model.layers[1].parameters() if not x.requires_grad)
+    planner, spec = Planner(), TraceSpec(tiny_model(lora={}).get_base_model(), "cuda")
+    wishes = [EngineConfig(16, keep_layers=1, offload_weights=offloads) for offloads in (False, True)]
+    without, with_weights = (
+        planner.choose(spec, 64, x, MemoryBudget(math.inf, math.inf)).memory.graphs for x in wishes
+    )
+    frozen = (x.nbytes for x in spec.model.model.layers[1].parameters() if not x.requires_grad)
     assert with_weights - without == sum(frozen)

@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 import longspan
 from longspan import Failed, Refused
 from longspan.engine.offload.disk import DiskTier
-from longspan.engine.offload.store import Shelves, Store
+from longspan.engine.offload.store import Store, TierLimits
 from longspan.engine.offload.tiers import HostTier
-from longspan.engine.planner.choose import Room
+from longspan.engine.planner.choose import MemoryBudget
 from longspan.engine.prepare import engine_of
 from tests.copier import DelayedCopier
 from tests.engine.test_exactness import VARIANTS, cached_model, rows
@@ -116,10 +116,10 @@ def test_tiers_spill_in_order(host, written):
     model, ids = tiny_model(device=host), random_ids(64, device=host)
     prepared, want, seen = tiled(model, 8, keep_attention=True, stream_kv=False), reference(model, [(ids, ids)]), []
     engine = engine_of(prepared)
-    need = engine.planner.choose(engine.subject(prepared), 64, engine.wishes, Room(math.inf), exact=True).need
+    need = engine.planner.choose(engine.spec(prepared), 64, engine.config, MemoryBudget(math.inf), exact=True).memory
     for device_share, host_share in ((1.1, 9), (0.5, 9), (0.5, 0.25), (0, 0.25)):
         written.update({HostTier: 0, DiskTier: 0})
-        engine.room = Room(need.device - (1 - device_share) * need.stored, host_share * need.stored)
+        engine.budget = MemoryBudget(need.device - (1 - device_share) * need.stored, host_share * need.stored)
         with torch.no_grad():
             assert prepared(input_ids=ids[None], labels=ids[None]).loss.item() == pytest.approx(want[0], abs=1e-4)
         written.update({HostTier: 0, DiskTier: 0})
@@ -178,7 +178,7 @@ def test_the_delayed_copier_catches_a_missing_wait(monkeypatch):
 
 
 def test_host_memory_is_reused_within_a_call(host):
-    store = Store(Shelves(0, math.inf), copier := longspan.engine.offload.copy_stream.copier_for(host))
+    store = Store(TierLimits(0, math.inf), copier := longspan.engine.offload.copy_stream.copier_for(host))
     with mock.patch.object(copier, "host_buffer", wraps=copier.host_buffer) as pinned:
         for index in range(200):
             store.put(index, torch.full((50,), index, device=host))
@@ -195,7 +195,7 @@ def test_a_slow_disk_holds_up_the_writer_and_not_more_than_a_few_tensors(tmp_pat
         done.append(1)
 
     monkeypatch.setattr(DiskTier, "_write", slow)
-    store = Store(Shelves(0, 0, tmp_path))
+    store = Store(TierLimits(0, 0, tmp_path))
     for index in range(20):
         store.put(index, torch.full((2, 5), index).t())
         assert index + 1 - len(done) <= 3

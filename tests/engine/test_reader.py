@@ -9,11 +9,11 @@ import torch.distributed as dist
 
 from longspan.attention import blockwise
 from longspan.engine.generation import cached_attention
-from longspan.engine.generation.decoder import Reader
+from longspan.engine.generation.decoder import Decoder
 from longspan.engine.offload.copy_stream import copier_for
-from longspan.engine.offload.store import Shelves
-from longspan.engine.offload.weights import park
-from longspan.engine.settings import Settings
+from longspan.engine.offload.store import TierLimits
+from longspan.engine.offload.weights import offload_layers
+from longspan.engine.settings import CallPlan
 from longspan.models.rope import steady_length
 from longspan.parallel.ranks import Ranks
 from tests.copier import DelayedCopier
@@ -31,12 +31,12 @@ def small_pages():
         yield
 
 
-def reader_of(model, tile, shelves=Shelves(), copier=None, ranks=None):  # noqa: B008
-    settings, steady = Settings(tile, False, shelves=shelves), steady_length(model.config.get_text_config())
-    return Reader(model.eval(), settings, copier or copier_for(model.device), ranks, steady_length=steady)
+def decoder_for(model, tile, limits=TierLimits(), copier=None, ranks=None):  # noqa: B008
+    settings, steady = CallPlan(tile, False, limits=limits), steady_length(model.config.get_text_config())
+    return Decoder(model.eval(), settings, copier or copier_for(model.device), ranks, steady_length=steady)
 
 
-def assert_as_stock(model, reader, ids, count=6):
+def assert_as_stock(model, decoder, ids, count=6):
     """Returns the prompt with the reply."""
     prompt = torch.tensor([ids], device=model.device)
     stock = model.generate(
@@ -48,9 +48,9 @@ def assert_as_stock(model, reader, ids, count=6):
         return_dict_in_generate=True,
     )
     tokens = []
-    with reader.running():
+    with decoder.running():
         for wanted in stock.logits:
-            logits = reader.step(tokens[-1]) if tokens else reader.read(ids)
+            logits = decoder.step(tokens[-1]) if tokens else decoder.read(ids)
             assert (logits - wanted[0]).norm() <= 1e-4 * wanted.norm()
             tokens.append(int(logits.argmax()))
     assert ids + tokens == stock.sequences[0].tolist()
@@ -62,35 +62,37 @@ def test_every_family_replies_as_stock(device, family):
     # The stock cache keeps everything for a window of 1.
     model = family_model(family, device=device, **{"sliding_window": 2} if family == "qwen3" else {})
     for tile in (1, 5, 64) if family in KINDS else (7,):
-        assert_as_stock(model, reader_of(model, tile), random_ids(43).tolist())
+        assert_as_stock(model, decoder_for(model, tile), random_ids(43).tolist())
 
 
 @pytest.mark.parametrize("family", KINDS)
 @pytest.mark.parametrize("tier", ["host", "disk", "all"])
 def test_the_cache_can_wait_in_every_tier(device, family, tier, tmp_path):
     model = family_model(family, device=device)
-    shelves = {"host": Shelves(0, 1e9), "disk": Shelves(0, 0, tmp_path), "all": Shelves(2100, 2100, tmp_path)}[tier]
-    reader = reader_of(model, 6, shelves, DelayedCopier(device) if device.type == "cpu" else None)
-    ids = assert_as_stock(model, reader, random_ids(70).tolist(), 12)
-    store = reader._memory._store
+    limits = {"host": TierLimits(0, 1e9), "disk": TierLimits(0, 0, tmp_path), "all": TierLimits(2100, 2100, tmp_path)}[
+        tier
+    ]
+    decoder = decoder_for(model, 6, limits, DelayedCopier(device) if device.type == "cpu" else None)
+    ids = assert_as_stock(model, decoder, random_ids(70).tolist(), 12)
+    store = decoder._attention._store
     assert any(not torch.is_tensor(entry) for entry in store._entries.values())
     assert bool(store._disk) == (tier != "host")
-    assert_as_stock(model, reader, [*ids[:67], 1, 2, 3])
-    assert reader.reused > 60
+    assert_as_stock(model, decoder, [*ids[:67], 1, 2, 3])
+    assert decoder.reused > 60
 
 
-def follow_ups(model, reader):
-    ids = assert_as_stock(model, reader, random_ids(61).tolist())
+def follow_ups(model, decoder):
+    ids = assert_as_stock(model, decoder, random_ids(61).tolist())
     for prompt, least in (([*ids, 5, 6, 7, 8, 9], 66), ([*ids[:69], 3], 66), (ids[:67], 56), ([*ids[:20], 4], 0)):
-        assert_as_stock(model, reader, prompt)
-        assert reader.reused >= least
-    assert_as_stock(model, reader, [7])
+        assert_as_stock(model, decoder, prompt)
+        assert decoder.reused >= least
+    assert_as_stock(model, decoder, [7])
 
 
 @pytest.mark.parametrize("family", [*KINDS, "llama4_text"])
 def test_a_prompt_that_begins_like_the_last_is_not_read_again(family):
     model = family_model(family)
-    follow_ups(model, reader_of(model, 4))
+    follow_ups(model, decoder_for(model, 4))
 
 
 def on_ranks(device):
@@ -98,10 +100,10 @@ def on_ranks(device):
     with mock.patch.object(cached_attention, "CACHE_PAGE", 8):
         for family in [*KINDS, "gpt_oss", "gemma4_text", "llama4_text"]:
             model = family_model(family, device=device)
-            follow_ups(model, reader_of(model, 2, ranks=ranks))
-        reader = reader_of(model := family_model("llama", device=device), 16, Shelves(0, 0), ranks=ranks)
-        assert_as_stock(model, reader, random_ids(55).tolist())
-    return {cache.length for cache, _ in reader._memory._layers.values()}
+            follow_ups(model, decoder_for(model, 2, ranks=ranks))
+        decoder = decoder_for(model := family_model("llama", device=device), 16, TierLimits(0, 0), ranks=ranks)
+        assert_as_stock(model, decoder, random_ids(55).tolist())
+    return {cache.length for cache, _ in decoder._attention._layers.values()}
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -114,50 +116,50 @@ def test_frequencies_that_follow_the_length(rope):
     is_long = rope is LONGROPE
     limit = {"original_max_position_embeddings" if is_long else "max_position_embeddings": 16}
     model = family_model("phi3" if is_long else "llama", rope_parameters=dict(rope), sliding_window=None, **limit)
-    reader, ids = reader_of(model, 5), random_ids(50).tolist()
+    decoder, ids = decoder_for(model, 5), random_ids(50).tolist()
     for length in (8, 30, 50):
-        assert_as_stock(model, reader, ids[:length])
-    assert reader.reused == (30 if is_long else 0)
+        assert_as_stock(model, decoder, ids[:length])
+    assert decoder.reused == (30 if is_long else 0)
     if is_long:  # past the threshold the whole prompt takes the other table
-        with reader.running():
-            reader.read(ids[:16])
-            found = reader.step(ids[16])
+        with decoder.running():
+            decoder.read(ids[:16])
+            found = decoder.step(ids[16])
         torch.testing.assert_close(found, model(torch.tensor([ids[:17]])).logits[0, -1], atol=1e-4, rtol=1e-4)
 
 
 def test_nothing_grows_with_the_prompt_and_a_window_forgets():
-    reader, ids = reader_of(family_model("mistral"), 4), random_ids(200).tolist()
-    with reader.running():  # the kernel's self-check has sizes of its own
-        reader.read(ids[:4])
-    reader.forget()
-    with reader.running(), Shapes() as shapes:
-        reader.read(ids)
+    decoder, ids = decoder_for(family_model("mistral"), 4), random_ids(200).tolist()
+    with decoder.running():  # the kernel's self-check has sizes of its own
+        decoder.read(ids[:4])
+    decoder.forget()
+    with decoder.running(), Shapes() as shapes:
+        decoder.read(ids)
     assert max(size for shape in shapes.seen for size in shape if size != 97) <= 48  # the MLP's width
     assert {shape.numel() for shape in shapes.seen if 97 in shape} == {97}
-    assert len(reader._memory._store._entries) <= 2 * 3
+    assert len(decoder._attention._store._entries) <= 2 * 3
 
 
 @pytest.mark.parametrize(("room", "calls"), [(1e9, 2), (10 * 1024, 15)], ids=["fits", "spills"])
 def test_a_new_token_meets_all_keys_on_the_device_in_one_call(device, room, calls):
     model = family_model("llama", device=device)
-    reader = reader_of(model, 6, Shelves(room, 1e9))
-    ids = assert_as_stock(model, reader, random_ids(70).tolist())
-    with reader.running(), mock.patch.object(blockwise, "_one_token", side_effect=blockwise._one_token) as kernel:
-        reader.step(ids[-1])
+    decoder = decoder_for(model, 6, TierLimits(room, 1e9))
+    ids = assert_as_stock(model, decoder, random_ids(70).tolist())
+    with decoder.running(), mock.patch.object(blockwise, "_one_token", side_effect=blockwise._one_token) as kernel:
+        decoder.step(ids[-1])
     assert kernel.call_count == calls  # of two layers, with ten pages each
     for length in (60, 30, 5):  # back into the pages, and into the front
-        assert_as_stock(model, reader, [*ids[:length], *random_ids(25, seed=length).tolist()])
-        assert reader.reused >= length
+        assert_as_stock(model, decoder, [*ids[:length], *random_ids(25, seed=length).tolist()])
+        assert decoder.reused >= length
 
 
 @pytest.mark.parametrize("layers", [1, 2, 3])
 def test_parked_weights_go_back_when_the_last_layer_is_left_early(device, layers):
     model, copier = family_model("llama", device=device, num_hidden_layers=layers), copier_for(device)
-    parked = copy.deepcopy(model).eval()
-    park(layers := list(parked.requires_grad_(False).model.layers), copier)
-    homes = [x.data_ptr() for x in parked.parameters()]
-    reader = Reader(parked, Settings(5, False), copier, parked=layers)
-    assert_as_stock(model.eval(), reader, random_ids(23).tolist())
-    with reader.running():
-        reader.read(random_ids(23, seed=1).tolist())
-        assert [x.data_ptr() for x in parked.parameters()] == homes
+    offloaded = copy.deepcopy(model).eval()
+    offload_layers(layers := list(offloaded.requires_grad_(False).model.layers), copier)
+    homes = [x.data_ptr() for x in offloaded.parameters()]
+    decoder = Decoder(offloaded, CallPlan(5, False), copier, offloaded=layers)
+    assert_as_stock(model.eval(), decoder, random_ids(23).tolist())
+    with decoder.running():
+        decoder.read(random_ids(23, seed=1).tolist())
+        assert [x.data_ptr() for x in offloaded.parameters()] == homes

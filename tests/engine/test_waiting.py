@@ -83,7 +83,7 @@ def test_no_tile_waits_for_the_host_tier(device):
 def waits_on_a_rank(device):
     """As `sft` runs it, which sums once a step."""
     model = tiled(family_model("llama", True, device), 8, group=dist.group.WORLD)
-    engine_of(model).spread = replace(engine_of(model).spread, sums=False)
+    engine_of(model).parallelism = replace(engine_of(model).parallelism, sums=False)
     return waits_of_a_call(model, device)
 
 

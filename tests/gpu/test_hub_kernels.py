@@ -52,7 +52,7 @@ def test_prepare_takes_them_out_for_good(model_folder):
         with pytest.warns(UserWarning, match="own code back"):
             longspan.prepare(model, tile_size=5)
         assert_match(step(model.eval().train(), input_ids=ids[None], labels=ids[None]), wanted)
-        assert footprint(engine_of(model).subject(model), 8).working > 0
+        assert footprint(engine_of(model).spec(model), 8).working > 0
 
         model.use_kernels = True
         with pytest.raises(Refused, match="switched on after"):

@@ -62,7 +62,7 @@ def test_a_passing_shortage_on_a_short_row_does_not_starve_the_long_ones(long_ro
     call, rooms = Loop._call, []
 
     def failing_once(loop, *arguments):
-        rooms.append(engine_of(loop.model).room.device)
+        rooms.append(engine_of(loop.model).budget.device)
         if len(rooms) == 1:
             raise RuntimeError("CUDA error: out of memory")
         return call(loop, *arguments)

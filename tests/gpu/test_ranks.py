@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import longspan
-from longspan.launch.heartbeat import Activity
+from longspan.launch.heartbeat import Heartbeat
 from longspan.train import job
 from longspan.train.loop import Loop
 from tests.gpu.test_commands import losses
@@ -92,10 +92,10 @@ def test_ranks_that_make_the_same_calls_give_up_an_overflowed_step_together(opti
 @pytest.mark.simulated
 def test_only_the_compute_streams_collectives_count_and_only_once_someone_asks(card):
     def waited(stream):
-        with torch.cuda.stream(stream), activity.collective():
+        with torch.cuda.stream(stream), heartbeat.collective():
             card.milliseconds += 250
-        return activity.take_waited()
+        return heartbeat.take_waited()
 
-    activity = Activity()
-    activity.gpu = torch.device("cuda", 0)
+    heartbeat = Heartbeat()
+    heartbeat.gpu = torch.device("cuda", 0)
     assert [waited(x) for x in (None, None, torch.cuda.Stream())] == [0, 0.25, 0]

@@ -7,23 +7,23 @@ from pathlib import Path
 import torch
 
 from longspan.launch.launcher import serve
-from longspan.launch.machines import read_seat
+from longspan.launch.machines import read_rank_info
 from longspan.launch.world import join
 
 
 def work(job):
-    with join(read_seat(), job["timeout"], quiet=True) as world, world.training(job["timeout"]):
-        rank, folder = world.seat.rank, Path(job["folder"])
-        device = world.activity.gpu or torch.device("cpu")
+    with join(read_rank_info(), job["timeout"], quiet=True) as world, world.training(job["timeout"]):
+        rank, folder = world.rank_info.rank, Path(job["folder"])
+        device = world.heartbeat.gpu or torch.device("cpu")
         world.everyone.gather(None)
         (folder / f"writing-{rank}").write_text(f"{os.getpid()} {torch.get_num_threads()}")
         (folder / f"writing-{rank}").rename(folder / f"rank-{rank}")
-        while not any(world.everyone.compare([world.activity.asked_to_stop and job["heeds"]], device)[0]):
+        while not any(world.everyone.compare([world.heartbeat.asked_to_stop and job["heeds"]], device)[0]):
             time.sleep(0.05)
             if (folder / f"raise-{rank}").exists():
                 raise ZeroDivisionError("planted")
             if (folder / "deadlock").exists():
-                with world.activity.collective():
+                with world.heartbeat.collective():
                     torch.distributed.recv(torch.zeros(1, device=device), 1 - rank)
         return "stopped in order"
 

@@ -52,7 +52,7 @@ def any_batches(device, layouts):
                     rows.append((ids, ids.where(torch.arange(length, device=device) >= prompt, -100)))
                 tile = draw.choice([1, 3, 4, 64] if lengths[0] < 9 else [3, 4, 64])
                 prepared = spread(model, tile, mode, keep_attention=draw.random() < 0.5)
-                assert engine_of(prepared).spread.grid == grid
+                assert engine_of(prepared).parallelism.grid == grid
                 batch = batch_of(rows, draw.choice(["left", "right", "packed"]))
                 assert_match(step(prepared, **batch), reference(model, rows))
 

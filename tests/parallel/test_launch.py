@@ -16,8 +16,8 @@ import torch
 
 import longspan
 from longspan import Failed, Refused
-from longspan.launch.machines import Machines, Seat, read_seat
-from longspan.launch.rendezvous import meeting
+from longspan.launch.machines import Machines, RankInfo, read_rank_info
+from longspan.launch.rendezvous import rendezvous
 from longspan.parallel.grid import choose_grid
 from tests.helpers import flags, read_log
 from tests.ranks import free_port, has_gpus
@@ -248,9 +248,9 @@ def test_more_ranks_than_gpus_is_refused_with_both_numbers(options, monkeypatch)
 def test_a_cluster_may_count_machines_in_world_size(monkeypatch):
     for name, value in {"WORLD_SIZE": "2", "RANK": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}.items():
         monkeypatch.setenv(name, value)
-    assert read_seat() == Seat(1, 2, 0, 1)
+    assert read_rank_info() == RankInfo(1, 2, 0, 1)
     monkeypatch.setenv("NPROC_PER_NODE", "8")
-    assert read_seat() is None
+    assert read_rank_info() is None
 
 
 def test_auto_keeps_ulysses_on_one_machine(monkeypatch):
@@ -260,7 +260,7 @@ def test_auto_keeps_ulysses_on_one_machine(monkeypatch):
 
 
 def meet(machines, timeout=LONGEST):
-    with meeting(machines, timeout, lambda _: None):
+    with rendezvous(machines, timeout, lambda _: None):
         pass
 
 

@@ -2,14 +2,14 @@
 
 import os
 
-from longspan.launch.machines import read_seat
+from longspan.launch.machines import read_rank_info
 from longspan.launch.world import join
 from tests.ranks import on_ranks
 
 
 def teardown_settings():
     os.environ[name := "TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"  # as torchrun leaves it
-    with join(read_seat(), 60):
+    with join(read_rank_info(), 60):
         inside = os.environ[name]
     return inside, os.environ[name]
 

@@ -15,11 +15,11 @@ from longspan import Failed, Refused
 from longspan.cli import main
 from longspan.engine.offload.disk import DiskTier
 from longspan.engine.offload.store import Store
-from longspan.engine.planner.choose import Planner, Room
+from longspan.engine.planner.choose import MemoryBudget, Planner
 from longspan.engine.planner.meter import Meter
-from longspan.engine.planner.trace import Subject, footprint, rough_footprint
+from longspan.engine.planner.trace import TraceSpec, footprint, rough_footprint
 from longspan.engine.prepare import engine_of
-from longspan.engine.settings import Wishes
+from longspan.engine.settings import EngineConfig
 from longspan.options.read import read_command_line
 from longspan.options.resolve import check_values
 from longspan.parallel.grid import Grid
@@ -57,8 +57,8 @@ def test_two_traced_tiles_predict_the_tensors_of_a_real_long_call(monkeypatch, l
     model(input_ids=ids[:, :9], labels=ids[:, :9]).loss.backward()  # gradients exist, and the kernel has been checked
     with Meter(0) as meter:
         model(input_ids=ids, labels=ids).loss.backward()
-    subject = engine.subject(model if lora is None else model.get_base_model())
-    need = engine.planner.choose(subject, 1000, engine.wishes, Room(math.inf), exact=True).need
+    spec = engine.spec(model if lora is None else model.get_base_model())
+    need = engine.planner.choose(spec, 1000, engine.config, MemoryBudget(math.inf), exact=True).memory
     assert meter.peak <= need.device <= 1.2 * meter.peak
 
 
@@ -66,9 +66,9 @@ def test_two_traced_tiles_predict_the_tensors_of_a_real_long_call(monkeypatch, l
 def test_a_trace_leaves_the_model_as_it_was_and_the_rough_bound_is_above_it(variant):
     model, ids = VARIANTS[variant](), random_ids(9)
     want, state = reference(model, [(ids, ids)]), torch.get_rng_state()
-    subject = Subject(getattr(model, "get_base_model", lambda: model)(), "cpu", Grid(2, 2))
+    spec = TraceSpec(getattr(model, "get_base_model", lambda: model)(), "cpu", Grid(2, 2))
     with torch.inference_mode():
-        traced, rough = footprint(subject, 16), rough_footprint(subject, 16)
+        traced, rough = footprint(spec, 16), rough_footprint(spec, 16)
     assert all(x <= y for x, y in zip(traced[:6], rough[:6], strict=True))
     assert torch.equal(state, torch.get_rng_state())
     assert_match(reference(model, [(ids, ids)]), want)
@@ -78,13 +78,13 @@ def test_auto_gives_up_speed_step_by_step_as_room_shrinks(monkeypatch):
     monkeypatch.setattr(
         "longspan.engine.planner.choose.tile_sizes", lambda *_: [4096, 2048, 1024, 512]
     )  # a wide model's
-    planner, subject, tokens = Planner(), Subject(tiny_model(num_hidden_layers=8), "cuda"), 400_000
-    whole = planner.choose(subject, tokens, Wishes(), Room(math.inf), exact=True).need
+    planner, spec, tokens = Planner(), TraceSpec(tiny_model(num_hidden_layers=8), "cuda"), 400_000
+    whole = planner.choose(spec, tokens, EngineConfig(), MemoryBudget(math.inf), exact=True).memory
     bare = whole.device - whole.stored
 
     def chosen(device, host):
-        settings, need, _ = planner.choose(subject, tokens, Wishes(), room := Room(device, host))
-        assert need.fits(room)
+        settings, need, _ = planner.choose(spec, tokens, EngineConfig(), budget := MemoryBudget(device, host))
+        assert need.fits(budget)
         return settings.tile_size, settings.keep_attention, settings.stream_kv, need.host > 0, need.disk > 0
 
     assert chosen(whole.device + 1, math.inf) == (4096, True, False, False, False)
@@ -92,7 +92,7 @@ def test_auto_gives_up_speed_step_by_step_as_room_shrinks(monkeypatch):
     assert chosen(bare, 0.7 * whole.stored) == (4096, False, False, True, False)
     assert chosen(bare, 0.1 * whole.stored) == (4096, True, False, True, True)
     assert chosen(bare * 0.9, math.inf) == (4096, True, True, True, False)
-    streamed = planner.choose(subject, tokens, Wishes(stream_kv=True), Room(0, math.inf)).need
+    streamed = planner.choose(spec, tokens, EngineConfig(stream_kv=True), MemoryBudget(0, math.inf)).memory
     least = whole.positions + streamed.kv + whole.tile * 0.7
     assert chosen(least, math.inf)[:3] == (2048, True, True)
 
@@ -107,9 +107,9 @@ def test_sft_chooses_for_each_step(options, monkeypatch):
     parts = plan(**options, keep_attention=False)["device_parts_gib"]
     budget = f"{(sum(parts.values()) - parts['store'] / 2) / 0.92:.9f}GiB"
 
-    def recorded(store, shelves, *more):
-        folders.extend([shelves.folder is not None] * (type(store) is Store))
-        init(store, shelves, *more)
+    def recorded(store, limits, *more):
+        folders.extend([limits.folder is not None] * (type(store) is Store))
+        init(store, limits, *more)
 
     monkeypatch.setattr(Store, "__init__", recorded)
     got = read_log(longspan.sft(**options, device_memory=budget).output_dir)

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import longspan
 from longspan import Refused
-from longspan.train.checkpoint_manager import Keeper
+from longspan.train.checkpoint_manager import CheckpointManager
 from longspan.train.checkpoints.folder import open_folder
 from longspan.train.checkpoints.names import checkpoints_in
 from longspan.train.loop import Loop
@@ -34,7 +34,7 @@ OTHERS = [
 
 def train(options, victim=None, moment=None, spared=0):
     """A moment is the count of Python calls since `spared` steps were saved. Returns the count of the last step."""
-    calls, run, save, saves = itertools.count(), Loop.run, Keeper.save, []
+    calls, run, save, saves = itertools.count(), Loop.run, CheckpointManager.save, []
     is_victim = int(os.environ["RANK"]) == victim
 
     def count(*_):
@@ -52,7 +52,7 @@ def train(options, victim=None, moment=None, spared=0):
             sys.settrace(count)
         return checkpoint
 
-    with mock.patch.object(Loop, "run", counted), mock.patch.object(Keeper, "save", saving):
+    with mock.patch.object(Loop, "run", counted), mock.patch.object(CheckpointManager, "save", saving):
         longspan.sft(**options)
     return next(calls)
 

@@ -60,7 +60,7 @@ def with_gradients(runs):
 
     def recording(self, number):
         for name, master in self.masters.items():
-            found[name] = self.division.whole(name, master.grad, self.device).cpu().clone()
+            found[name] = self.shard_spec.whole(name, master.grad, self.device).cpu().clone()
         return step(self, number)
 
     for run in runs:

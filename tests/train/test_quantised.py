@@ -14,7 +14,7 @@ from transformers import BitsAndBytesConfig
 import longspan
 from longspan import Refused
 from longspan.engine.hf.quantised import bits_of
-from longspan.engine.planner.trace import Subject, footprint
+from longspan.engine.planner.trace import TraceSpec, footprint
 from longspan.models.quantise import packed_size
 from longspan.options.schema import SftOptions
 from longspan.swap import swapped
@@ -92,7 +92,7 @@ def test_the_usual_recipe_under_autocast_and_a_trace_with_dora(device, wide_fold
         got = step(longspan.prepare(model, 5), input_ids=ids, labels=ids)[1]
     assert relative_error(got, exact) < 1.5 * relative_error(stock, exact)
     dora = adapted(wide_folder, "nf4", device, use_dora=True).get_base_model()
-    assert footprint(Subject(dora, device.type), 8).working > 0
+    assert footprint(TraceSpec(dora, device.type), 8).working > 0
 
 
 @needs_bitsandbytes

@@ -164,9 +164,11 @@ def test_what_a_run_shows_and_writes(options, capsys):
     assert log[0].keys() >= {"grad_norm", "learning_rate", "token_acc", "step_time", "memory_allocated"}
     assert log[0]["tokens_per_second"] * log[0]["step_time"] == pytest.approx(2 * 239)
     assert [(line["global_step"], "loss" in line) for line in read_log(folder, "eval_loss")] == [(2, False), (4, False)]
-    board = EventAccumulator(str(folder / "runs")).Reload()
-    assert [event.value for event in board.Scalars("train/loss")] == pytest.approx([line["loss"] for line in log])
-    assert [event.step for event in board.Scalars("eval/loss")] == [2, 4]
+    status_store = EventAccumulator(str(folder / "runs")).Reload()
+    assert [event.value for event in status_store.Scalars("train/loss")] == pytest.approx(
+        [line["loss"] for line in log]
+    )
+    assert [event.step for event in status_store.Scalars("eval/loss")] == [2, 4]
 
     arguments = json.loads((folder / "args.json").read_text())
     assert arguments.keys() > SftOptions.model_fields.keys()

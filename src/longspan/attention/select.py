@@ -44,7 +44,7 @@ _SPANS = (Span(0, 83, 150), Span(150, 150, 171))
 _CASES = ((_SPANS[:1], None), (_SPANS, None), (_SPANS, 19))  # with a window short enough that one key too many shows
 
 
-class Choice(NamedTuple):
+class KernelChoice(NamedTuple):
     kernel: Kernel
     reason: str
 
@@ -58,11 +58,11 @@ def check_attn_impl(attn_impl: str) -> None:
 
 
 @functools.cache
-def choose_kernel(attn_impl: str, heads: Heads) -> Choice:
+def choose_kernel(attn_impl: str, heads: Heads) -> KernelChoice:
     """The first kernel that passes the self-check, or for `auto` the fastest. Each failure gets a warning."""
     check_attn_impl(attn_impl)
     if attn_impl == "eager":
-        return Choice(PlainKernel(), "set by attn_impl")
+        return KernelChoice(PlainKernel(), "set by attn_impl")
     preferred, probe = _PREFERRED[attn_impl], _small_sample(heads)[1:]
     if len(preferred) == 1 and not any(each.accepts(*probe) for each in _made(preferred)):
         raise Refused(
@@ -81,14 +81,14 @@ def choose_kernel(attn_impl: str, heads: Heads) -> Choice:
         condition = "agrees with it and is faster" if races else "agrees with it"
         reason = f"{kernel.name}: {reason}; cudnn takes each round shape on which it {condition}"
         kernel = RoundShapes(CudnnKernel(), kernel, races)
-    return Choice(kernel, reason)
+    return KernelChoice(kernel, reason)
 
 
-def first_correct(kernels: Iterable[Kernel], heads: Heads) -> Choice:
+def first_correct(kernels: Iterable[Kernel], heads: Heads) -> KernelChoice:
     return next(_correct(kernels, heads), None) or _last_resort(heads)
 
 
-def fastest_correct(kernels: Iterable[Kernel], heads: Heads, otherwise: Iterable[Kernel] = ()) -> Choice:
+def fastest_correct(kernels: Iterable[Kernel], heads: Heads, otherwise: Iterable[Kernel] = ()) -> KernelChoice:
     """If none of `kernels` is correct, the first of `otherwise` that is."""
     passed = list(_correct(kernels, heads))
     if len(passed) == 1:
@@ -98,7 +98,7 @@ def fastest_correct(kernels: Iterable[Kernel], heads: Heads, otherwise: Iterable
         return first_correct(otherwise, heads)
     kernel, reason = functools.reduce(lambda best, x: x if seconds[x] < MARGIN * seconds[best] else best, seconds)
     times = ", ".join(f"{each.kernel.name} {1000 * taken:.1f} ms" for each, taken in seconds.items())
-    return Choice(kernel, f"{reason}; the fastest of {times}")
+    return KernelChoice(kernel, f"{reason}; the fastest of {times}")
 
 
 def _is_installed(kind: type[NewerFlashKernel]) -> bool:
@@ -116,7 +116,7 @@ def _made(kinds: Iterable[type[Kernel]]) -> Iterator[Kernel]:
             warnings.warn(f"The {kind.name} attention kernel does not load ({first_line(fault)}).", stacklevel=1)
 
 
-def _correct(kernels: Iterable[Kernel], heads: Heads) -> Iterator[Choice]:
+def _correct(kernels: Iterable[Kernel], heads: Heads) -> Iterator[KernelChoice]:
     inputs = _small_sample(heads)
 
     def results(kernel: Kernel, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -129,10 +129,10 @@ def _correct(kernels: Iterable[Kernel], heads: Heads) -> Iterator[Choice]:
         if verdict.problem:
             _pass_over(kernel, verdict.problem)
         else:
-            yield Choice(kernel, f"fused; forward and backward matched plain maths to {verdict.error:.0e}")
+            yield KernelChoice(kernel, f"fused; forward and backward matched plain maths to {verdict.error:.0e}")
 
 
-def _timed(choices: Sequence[Choice], heads: Heads) -> dict[Choice, float]:
+def _timed(choices: Sequence[KernelChoice], heads: Heads) -> dict[KernelChoice, float]:
     """Seconds for a whole tile, of those that are correct at that size too."""
     length, seconds = 3 * _TIMED_TOKENS, {}
     spans, inputs = [Span(0, length - _TIMED_TOKENS, length)], sample(heads, length, length)
@@ -151,11 +151,11 @@ def _pass_over(kernel: Kernel, problem: str) -> None:
     warnings.warn(f"The {kernel.name} attention kernel {problem}; trying the next one.", stacklevel=1)
 
 
-def _last_resort(heads: Heads) -> Choice:
+def _last_resort(heads: Heads) -> KernelChoice:
     warnings.warn(
         f"No fused attention kernel runs here ({heads.device}, {heads.dtype}); plain maths is slow.", stacklevel=2
     )
-    return Choice(PlainKernel(), "no fused kernel passed the self-check")
+    return KernelChoice(PlainKernel(), "no fused kernel passed the self-check")
 
 
 def _small_sample(heads: Heads) -> list[Tensor]:

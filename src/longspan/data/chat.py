@@ -17,7 +17,7 @@ from longspan.data.reading.messages import REASONING, Conversation, Message
 from longspan.data.row import BadRow
 from longspan.errors import Refused, first_line
 
-Span = tuple[int, int]
+CharRange = tuple[int, int]
 
 # `--chat_template plain`, for a base model: it adds no token that the model has not learnt.
 PLAIN = (
@@ -66,7 +66,7 @@ class ChatTemplate:
                 messages = list(map(_with_arguments, messages, texts))
         return conversation._replace(messages=messages)
 
-    def render(self, conversation: Conversation, notes: set[str]) -> tuple[str, list[Span]]:
+    def render(self, conversation: Conversation, notes: set[str]) -> tuple[str, list[CharRange]]:
         """The text, and the characters of each reply with its end-of-turn token."""
         messages = conversation.messages
         text = self._render(conversation, messages)
@@ -102,7 +102,7 @@ class ChatTemplate:
         self.render(conversation._replace(replies=[]), set())  # refuses what the template would drop
         return self._render(conversation, conversation.messages, add_generation_prompt=True)
 
-    def find_content(self, conversation: Conversation, index: int, text: str) -> Span | None:
+    def find_content(self, conversation: Conversation, index: int, text: str) -> CharRange | None:
         """The characters of a message's own text, without any of the template's."""
         with suppress(BadRow):
             before, marker, after = self._marked(
@@ -121,7 +121,7 @@ class ChatTemplate:
         messages = [*conversation.messages[:index], message | {"content": _MARKER}, *conversation.messages[index + 1 :]]
         return self._render(conversation, messages) != text
 
-    def _find_reply(self, conversation: Conversation, index: int, text: str, notes: set[str]) -> Span:
+    def _find_reply(self, conversation: Conversation, index: int, text: str, notes: set[str]) -> CharRange:
         if "tool_calls" in conversation.messages[index] and (span := self._find_call(conversation, index, text)):
             return span
         before, marker, after = self._marked(conversation, index, {"role": "assistant", "content": _MARKER})
@@ -136,7 +136,7 @@ class ChatTemplate:
         notes.add("have a reply that the chat template ends with no special token, so the model may not learn to stop")
         return start, stop
 
-    def _find_call(self, conversation: Conversation, index: int, text: str) -> Span | None:
+    def _find_call(self, conversation: Conversation, index: int, text: str) -> CharRange | None:
         """Templates render a call unlike a reply, and its results by it, so the marker goes into its arguments."""
         message = conversation.messages[index]
         *earlier, last = (call["function"]["arguments"] for call in message["tool_calls"])

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from longspan.data.chat import PLAIN, ChatTemplate, Span
+from longspan.data.chat import PLAIN, CharRange, ChatTemplate
 from longspan.data.reading.layouts import Example, Tokens
 from longspan.data.reading.messages import Conversation, pair
 from longspan.data.row import BadRow
@@ -216,7 +216,7 @@ def _plain(tokenizer: PreTrainedTokenizerBase, text: str) -> Any:
     return tokenizer(text, add_special_tokens=not has_start, return_attention_mask=False, verbose=False)
 
 
-def _touching(encoding: Any, span: Span) -> range:
+def _touching(encoding: Any, span: CharRange) -> range:
     """The tokens with a character in `span`. By bisection: a long row's offsets would take gigabytes as a list."""
     tokens = range(len(encoding))
     first = bisect_right(tokens, span[0], key=lambda token: encoding.token_to_chars(token)[1])

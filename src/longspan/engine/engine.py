@@ -16,26 +16,26 @@ from longspan.engine.hf.support import check_model
 from longspan.engine.offload import copy_stream
 from longspan.engine.offload.disk import check_space
 from longspan.engine.offload.store import Store
-from longspan.engine.offload.weights import Arrivals, park
-from longspan.engine.planner.choose import Planner, Room
-from longspan.engine.planner.trace import Subject
-from longspan.engine.settings import Settings, Wishes, loss_chunk_size
-from longspan.engine.tiled.context import Walk
-from longspan.engine.tiled.moe_aux_loss import Balance
-from longspan.engine.tiled.progress import Progress
-from longspan.engine.tiled.rank_sync import Spread
+from longspan.engine.offload.weights import WeightPrefetcher, offload_layers
+from longspan.engine.planner.choose import MemoryBudget, Planner
+from longspan.engine.planner.trace import TraceSpec
+from longspan.engine.settings import CallPlan, EngineConfig, loss_chunk_size
+from longspan.engine.tiled.context import CallContext
+from longspan.engine.tiled.moe_aux_loss import MoeAuxLoss
+from longspan.engine.tiled.progress import ProgressTracker
+from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.engine.tiled.replay import Autocast
 from longspan.engine.tiled.stages import run_stages
 from longspan.engine.tiled.stream import Stream, cut_tiles, make_stream, targets_of
 from longspan.errors import Refused
 from longspan.labels import IGNORE
-from longspan.parallel.fsdp_hooks import comes_and_goes
+from longspan.parallel.fsdp_hooks import is_fsdp_managed
 
 # Arguments that change nothing about the loss. Collators pass the last ones beside position_ids, which say the same.
 _IDLE = {"use_cache", "return_dict", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
 
 
-class Outcome(NamedTuple):
+class CallResult(NamedTuple):
     loss: Tensor
     correct: Tensor  # labelled tokens that were the model's first guess
     balance: Tensor | None  # the experts' balance loss, which `loss` includes times its coefficient
@@ -45,14 +45,14 @@ class Outcome(NamedTuple):
 class Engine:
     """What a prepared model has been asked for. It holds no state of any call."""
 
-    wishes: Wishes = field(default_factory=Wishes)
+    config: EngineConfig = field(default_factory=EngineConfig)
     attn_impl: str = "auto"
-    spread: Spread = field(default_factory=Spread)
-    room: Room | None = None  # None: what is free at each call
+    parallelism: Parallelism = field(default_factory=Parallelism)
+    budget: MemoryBudget | None = None  # None: what is free at each call
     planner: Planner = field(default_factory=Planner)
     on_progress: Callable[[float], None] | None = None  # given the share of a forward and backward pass that is done
     on_losses: Callable[[Tensor, Tensor], None] | None = None  # given positions on this rank, and each one's loss
-    _host_room: float = 0  # the most that was ever free: pinned buffers that wait for reuse count as taken
+    _host_budget: float = 0  # the most that was ever free: pinned buffers that wait for reuse count as taken
 
     def loss(
         self,
@@ -67,10 +67,10 @@ class Engine:
         output_router_logits: bool | None = None,
         balance_weight: float = 1.0,
         **others: Any,
-    ) -> Outcome:
-        check_model(model, self.wishes.offload_weights)
+    ) -> CallResult:
+        check_model(model, self.config.offload_weights)
         _check_others(others, position_ids, text_config(model) is not model.config)
-        config, device, ranks, grid = text_config(model), model.device, self.spread.ranks, self.spread.grid
+        config, device, ranks, grid = text_config(model), model.device, self.parallelism.ranks, self.parallelism.grid
         targets = targets_of(labels) if shift_labels is None else shift_labels
         tokens = _flat_tokens(input_ids, inputs_embeds, targets, device)
         stream = make_stream(targets, attention_mask, position_ids)
@@ -84,73 +84,75 @@ class Engine:
         )
 
         copies = copy_stream.copier_for(device)
-        layers = self.parked_layers(model, copies)
-        settings = self._settings(model, copies, tokens, stream, divisor)
-        tiles = cut_tiles(stream, settings.tile_size, device, grid, ranks.rank)
-        walk = Walk(
+        layers = self.offloaded_layers(model, copies)
+        plan = self._plan(model, copies, tokens, stream, divisor)
+        tiles = cut_tiles(stream, plan.tile_size, device, grid, ranks.rank)
+        context = CallContext(
             model,
             device,
-            settings,
+            plan,
             loss_chunk_size(model, device.type),
             tiles,
-            Store(settings.shelves, copies),
-            Arrivals(layers, copies),
+            Store(plan.limits, copies),
+            WeightPrefetcher(layers, copies),
             ranks,
             grid,
-            self.spread.summing,
+            self.parallelism.summing,
             Autocast(device),
-            Progress(config, tiles, torch.is_grad_enabled(), self.on_progress),
-            Balance(model, ranks, balance_weight) if balances else None,
+            ProgressTracker(config, tiles, torch.is_grad_enabled(), self.on_progress),
+            MoeAuxLoss(model, ranks, balance_weight) if balances else None,
             on_losses=self.on_losses,
         )
-        with ranks.drawing_apart(device):
-            loss, correct = run_stages(walk, tokens, stream.last_position, divisor)
-        return Outcome(loss, correct, walk.balance.value if walk.balance else None)
+        with ranks.per_rank_rng(device):
+            loss, correct = run_stages(context, tokens, stream.last_position, divisor)
+        return CallResult(loss, correct, context.aux_loss.value if context.aux_loss else None)
 
-    def subject(self, model: PreTrainedModel) -> Subject:
+    def spec(self, model: PreTrainedModel) -> TraceSpec:
         accumulates = any(x.grad is not None for x in model.parameters())
-        return Subject(
+        return TraceSpec(
             model,
             model.device.type,
-            self.spread.grid,
+            self.parallelism.grid,
             self.attn_impl,
             accumulates=accumulates,
-            tensor=self.spread.tensor.size,
-            is_divided=self.spread.tensor.size > 1 or comes_and_goes(layers_of(model)[0]),
+            tensor=self.parallelism.tensor.size,
+            is_divided=self.parallelism.tensor.size > 1 or is_fsdp_managed(layers_of(model)[0]),
         )
 
-    def parked_layers(self, model: PreTrainedModel, copies: copy_stream.Copier) -> Sequence[nn.Module]:
+    def offloaded_layers(self, model: PreTrainedModel, copies: copy_stream.Copier) -> Sequence[nn.Module]:
         """The layers whose frozen weights are on the host, after seeing to it that they are."""
-        layers = list(layers_of(model)) if self.wishes.offload_weights and copies.has_host else []
-        park(layers, copies)
+        layers = list(layers_of(model)) if self.config.offload_weights and copies.has_host else []
+        offload_layers(layers, copies)
         return layers
 
-    def _settings(
+    def _plan(
         self, model: PreTrainedModel, copies: copy_stream.Copier, tokens: Tensor, stream: Stream, divisor: Tensor
-    ) -> Settings:
-        subject, room = self.subject(model), self.room or self._free_room(model, copies)
-        choice = self.planner.choose(subject, len(stream), self.wishes, room)
-        if self.spread.ranks.size * self.spread.tensor.size > 1:
-            agreed = self.spread.agree(model, tokens, stream, divisor, self.wishes, choice.settings)
-            if agreed != replace(self.wishes, **_agreed_on(choice.settings)):
-                choice = self.planner.choose(subject, len(stream), agreed, room)
-        if folder := choice.settings.shelves.folder:
-            check_space(folder, choice.need.disk)
-        liger = choose_liger(self.wishes.use_liger_kernel, model.config, model.device, model.dtype)
-        return replace(choice.settings, liger=liger.is_on)
+    ) -> CallPlan:
+        spec, budget = self.spec(model), self.budget or self._free_budget(model, copies)
+        choice = self.planner.choose(spec, len(stream), self.config, budget)
+        if self.parallelism.ranks.size * self.parallelism.tensor.size > 1:
+            agreed = self.parallelism.agree(model, tokens, stream, divisor, self.config, choice.plan)
+            if agreed != replace(self.config, **_agreed_on(choice.plan)):
+                choice = self.planner.choose(spec, len(stream), agreed, budget)
+        if folder := choice.plan.limits.folder:
+            check_space(folder, choice.memory.disk)
+        liger = choose_liger(self.config.use_liger_kernel, model.config, model.device, model.dtype)
+        return replace(choice.plan, liger=liger.is_on)
 
-    def _free_room(self, model: PreTrainedModel, copies: copy_stream.Copier) -> Room:
+    def _free_budget(self, model: PreTrainedModel, copies: copy_stream.Copier) -> MemoryBudget:
         coming = sum(4 * x.numel() for x in model.parameters() if x.requires_grad and x.grad is None)
-        if self.wishes.offload_weights and copies.has_host:
+        if self.config.offload_weights and copies.has_host:
             coming += 2 * sum(x.nbytes for x in layers_of(model)[0].parameters())
         if copies.has_host:
-            self._host_room = max(self._host_room, usable_memory(torch.device("cpu")))
+            self._host_budget = max(self._host_budget, usable_memory(torch.device("cpu")))
         free = usable_memory(model.device) - coming
-        return Room(free, self._host_room, spare=free / 2)  # the caller may run other things before the backward pass
+        return MemoryBudget(
+            free, self._host_budget, spare=free / 2
+        )  # the caller may run other things before the backward pass
 
 
-def _agreed_on(settings: Settings) -> dict[str, Any]:
-    return {name: getattr(settings, name) for name in ("tile_size", "keep_attention", "keep_layers")}
+def _agreed_on(plan: CallPlan) -> dict[str, Any]:
+    return {name: getattr(plan, name) for name in ("tile_size", "keep_attention", "keep_layers")}
 
 
 def _check_others(others: dict[str, Any], position_ids: Tensor | None, is_wrapped: bool) -> None:

@@ -23,10 +23,10 @@ from longspan.engine.hf.structure import decoder_of, layers_of, sizes_of
 from longspan.engine.hf.support import check_adapter, check_model
 from longspan.engine.offload import copy_stream
 from longspan.engine.offload.disk import offload_folder
-from longspan.engine.offload.weights import arriving_by_themselves, unpark
+from longspan.engine.offload.weights import onload_layers, prefetching_hooks
 from longspan.engine.selfcheck.parity import check_exact
-from longspan.engine.settings import OFFLOADS, Wishes
-from longspan.engine.tiled.rank_sync import Spread
+from longspan.engine.settings import OFFLOADS, EngineConfig
+from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.errors import Refused
 from longspan.parallel.grid import choose_grid
 from longspan.parallel.ranks import Ranks
@@ -114,11 +114,11 @@ def prepare(
             "Something has replaced this model's forward (a trainer, a device map, a kernel patch), and the engine "
             "would skip it. Call longspan.prepare on a freshly loaded model, before those."
         )
-    _detach(lm, stay_parked=offload_weights)
+    _detach(lm, stay_offloaded=offload_weights)
     guard = _Guard()
-    wishes = Wishes(size, offload, keep_attention, stream_kv, offload_weights, offload_dir, liger, keep_layers)
-    engine = Engine(wishes, attn_impl, Spread(ranks, grid))
-    engine.parked_layers(lm, copy_stream.copier_for(lm.device))
+    config = EngineConfig(size, offload, keep_attention, stream_kv, offload_weights, offload_dir, liger, keep_layers)
+    engine = Engine(config, attn_impl, Parallelism(ranks, grid))
+    engine.offloaded_layers(lm, copy_stream.copier_for(lm.device))
     lm._longspan = _Attachment(engine, guard, decoder_of(lm).register_forward_pre_hook(guard))
     return model
 
@@ -161,11 +161,11 @@ class _Attachment:
     hook: torch.utils.hooks.RemovableHandle
 
 
-def _detach(lm: PreTrainedModel, stay_parked: bool = False) -> None:
+def _detach(lm: PreTrainedModel, stay_offloaded: bool = False) -> None:
     if attachment := vars(lm).pop("_longspan", None):
         attachment.hook.remove()
-        if attachment.engine.wishes.offload_weights and not stay_parked:
-            unpark(list(layers_of(lm)), lm.device)
+        if attachment.engine.config.offload_weights and not stay_offloaded:
+            onload_layers(list(layers_of(lm)), lm.device)
 
 
 def _causal_lm(model: nn.Module) -> PreTrainedModel:
@@ -190,13 +190,13 @@ def _dispatcher(kind: type[PreTrainedModel]) -> Callable[..., Any]:
         named = dict(zip(positional, args, strict=False), **kwargs)
         if named.get("labels") is None:
             if self.training and torch.is_grad_enabled():
-                if attachment.engine.wishes.offload_weights:
+                if attachment.engine.config.offload_weights:
                     raise Refused("With offload_weights a model trains only through the engine. Pass labels.")
                 warnings.warn(
                     "Without labels a prepared model runs untiled, in the stock model's memory.", stacklevel=1
                 )
             copies = copy_stream.copier_for(self.device)
-            weights = arriving_by_themselves(attachment.engine.parked_layers(self, copies), copies)
+            weights = prefetching_hooks(attachment.engine.offloaded_layers(self, copies), copies)
             with swapped(attachment.guard, "lifted", True), weights:
                 return kind.forward(self, *args, **kwargs)
         loss, correct, balance = attachment.engine.loss(self, **named)

@@ -8,14 +8,14 @@ from transformers import PreTrainedModel
 
 from longspan.attention.kernel import Kernel
 from longspan.engine.hf.structure import text_config
-from longspan.engine.offload.store import Shelves
+from longspan.engine.offload.store import TierLimits
 
 OFFLOADS = ("auto", "none", "cpu", "disk")
 PAGE = 16384  # tokens of streamed K/V that arrive at once: as many as a kernel takes
 
 
 @dataclass(frozen=True)
-class Wishes:
+class EngineConfig:
     """None stands for auto. `offload` names the store's first tier; all but "none" spill into the next ones."""
 
     tile_size: int | None = None
@@ -29,11 +29,11 @@ class Wishes:
 
 
 @dataclass(frozen=True)
-class Settings:
+class CallPlan:
     tile_size: int
     keep_attention: bool  # keep attention's outputs for the backward pass, rather than compute them again
     stream_kv: bool = False
-    shelves: Shelves = field(default_factory=Shelves)
+    limits: TierLimits = field(default_factory=TierLimits)
     attn_impl: str | Kernel = "auto"
     recompute: bool = True  # False keeps every graph, whatever `keep_layers` is
     liger: bool = False

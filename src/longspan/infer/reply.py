@@ -42,17 +42,17 @@ def reply(
     on_progress: Callable[[int], None] = lambda _: None,
 ) -> Reply:
     """`ids` must leave room for one token. `on_progress` is told how many of them are read."""
-    model, reader, trained = loaded.lm, loaded.reader, loaded.trained
+    model, decoder, trained = loaded.lm, loaded.decoder, loaded.trained
     tokenizer, config = trained.blueprint.source.tokenizer, model.generation_config
     most = min(sampling.max_new_tokens, (trained.limit or len(ids) + sampling.max_new_tokens) - len(ids))
     stream = _Stream(tokenizer, on_text)
     stops = [StopStringCriteria(tokenizer, config.stop_strings)] if config.stop_strings else []
     arguments = _arguments(sampling, config) | {"max_new_tokens": most, "max_length": None, "stop_strings": None}
-    if reader:
+    if decoder:
         loop = partial(_decode, loaded, stream, on_progress)
         arguments |= {"use_cache": False, "cache_implementation": None, "custom_generate": loop}
     prompt = torch.tensor([ids], device=trained.blueprint.placement.device)
-    with reader.running() if reader else nullcontext():
+    with decoder.running() if decoder else nullcontext():
         whole = model.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
@@ -66,7 +66,7 @@ def reply(
         trained.encoder.decode(new[:-1] if is_ended else new),
         "stop" if is_ended or len(new) < most else "length",
         len(ids),
-        reader.reused if reader else 0,
+        decoder.reused if decoder else 0,
         len(new),
         first - started,
         (len(new) - 1) / (last - first) if last > first else None,
@@ -93,8 +93,8 @@ def _decode(
     generation_config: Any,
     **__: Any,
 ) -> Tensor:
-    assert loaded.reader
-    logits = loaded.reader.read(input_ids[0].tolist(), on_progress)
+    assert loaded.decoder
+    logits = loaded.decoder.read(input_ids[0].tolist(), on_progress)
     while True:
         scores = logits_processor(input_ids, logits.float().unsqueeze(0))
         token = scores.softmax(-1).multinomial(1) if generation_config.do_sample else scores.argmax(-1, keepdim=True)
@@ -104,7 +104,7 @@ def _decode(
         if stopping_criteria(input_ids, scores).all():
             stream.end()
             return input_ids
-        logits = loaded.reader.step(int(token))
+        logits = loaded.decoder.step(int(token))
 
 
 class _Stream(TextStreamer):

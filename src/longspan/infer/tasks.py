@@ -54,9 +54,9 @@ class Loss:
         for row in self._rows:
             if row.trained:
                 batch = collate([row], device)
-                (_tiled_losses if loaded.reader else _stock_losses)(loaded, batch, add)
+                (_tiled_losses if loaded.decoder else _stock_losses)(loaded, batch, add)
             report(done := done + len(row))
-        losses, counts = (loaded.ranks.sum(sums) if loaded.reader else sums).tolist()
+        losses, counts = (loaded.ranks.sum(sums) if loaded.decoder else sums).tolist()
         if not math.isfinite(loss := sum(losses) / sum(counts)):
             raise Failed("The loss is not finite. Avoid --torch_dtype float16, or use an earlier checkpoint.")
         bins = [
@@ -134,8 +134,8 @@ TASKS: dict[str, Callable[[Trained, EvalOptions], Task]] = {
 
 def _fresh_reply(loaded: Loaded, ids: list[int], sampling: Sampling) -> Reply:
     """With an empty cache, so that the time to the first token is that of the whole prompt."""
-    if loaded.reader:
-        loaded.reader.forget()
+    if loaded.decoder:
+        loaded.decoder.forget()
     return reply(loaded, ids, sampling)
 
 

@@ -15,7 +15,7 @@ from transformers import AutoTokenizer, PreTrainedModel
 from longspan.data.encode import Encoder
 from longspan.errors import Refused, first_line, paths_checked
 from longspan.files import user_path
-from longspan.models.blueprint import Blueprint, draw_up
+from longspan.models.blueprint import Blueprint, make_blueprint
 from longspan.models.build import load_weights
 from longspan.models.placement import choose_placement
 from longspan.models.quantise import ready_for_training, require_bitsandbytes
@@ -105,7 +105,9 @@ def find_trained(command: str, adapters: str | None, asked: SftOptions) -> Train
             notices.append(f"--model has no effect: {checkpoint} holds every weight.")
         engine, device_type = ({"engine": "stock"}, "cpu") if command == "export" else ({}, "auto")  # it runs no layer
         options = complete(check_values(saved | given | engine)[0], needs_data=False)
-        blueprint = draw_up(options, choose_placement(options.torch_dtype, device_type=device_type), trains=False)
+        blueprint = make_blueprint(
+            options, choose_placement(options.torch_dtype, device_type=device_type), trains=False
+        )
         require_bitsandbytes(blueprint.options)
         source = blueprint.source
         if adapter and has_tokenizer(adapter):

@@ -14,7 +14,7 @@ class LostContact(RuntimeError):
     """A collective failed, which nearly always means that another rank has."""
 
 
-class Activity:
+class Heartbeat:
     """The main thread writes it and the watchdog's thread reads it, except for `failure` and `asked_to_stop`."""
 
     def __init__(self, timeout: int = 0) -> None:

@@ -19,8 +19,8 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Subproce
 from longspan.addresses import is_loopback
 from longspan.errors import first_line, is_shown_elsewhere
 from longspan.launch.machines import Machines, check_gpus, loopback_variables
-from longspan.launch.rendezvous import meeting
-from longspan.launch.status_store import GRACE, SAVING_GRACE, STARTED, STOP, Board, Failure
+from longspan.launch.rendezvous import rendezvous
+from longspan.launch.status_store import GRACE, SAVING_GRACE, STARTED, STOP, Failure, StatusStore
 from longspan.stopping import STOPPING, first_signal, handlers_kept, suspending
 from longspan.text import show_cursor
 
@@ -31,7 +31,7 @@ def launch(module: str, job: Any, machines: Machines, timeout: int, announce: Ca
     `job` and the result travel as JSON. Ranks are new interpreters, so the caller needs no `__main__` guard.
     """
     check_gpus(machines.ranks_each)
-    with meeting(machines, timeout, announce) as (board, port), tempfile.TemporaryDirectory() as scratch:
+    with rendezvous(machines, timeout, announce) as (status_store, port), tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "job.json").write_text(json.dumps(job))
         local = range(machines.ranks_each)
         arguments = dict.fromkeys(local, ("-P", "-m", module, scratch, str(os.getpid())))
@@ -43,7 +43,7 @@ def launch(module: str, job: Any, machines: Machines, timeout: int, announce: Ca
         processes = {int(variables[index]["RANK"]): handler.proc for index, handler in handlers.items()}
         try:
             with first_signal() as signalled, suspending(process.pid for process in processes.values()):
-                failure = _supervise(processes, board, signalled, announce)
+                failure = _supervise(processes, status_store, signalled, announce)
         finally:
             for handler in handlers.values():
                 if handler.proc.poll() is None:
@@ -95,7 +95,10 @@ def _variables(machines: Machines, local_rank: int, port: int) -> dict[str, str]
 
 
 def _supervise(
-    processes: Mapping[int, Popen[bytes]], board: Board, signalled: Callable[[], bool], announce: Callable[[str], None]
+    processes: Mapping[int, Popen[bytes]],
+    status_store: StatusStore,
+    signalled: Callable[[], bool],
+    announce: Callable[[str], None],
 ) -> Failure | None:
     """Wait until the ranks have ended, or have had their time."""
     failure, failed_at, saved_at, asked = None, 0.0, 0.0, False
@@ -103,18 +106,20 @@ def _supervise(
         statuses = {rank: process.poll() for rank, process in processes.items()}
         if all(status == 0 for status in statuses.values()):
             return None
-        if signalled() and not board.count(STARTED):
+        if signalled() and not status_store.count(STARTED):
             raise KeyboardInterrupt
         if signalled() and not asked:
-            asked = bool(board.count(STOP, 1))  # not by signal: a scheduler's own would then be each rank's second
+            asked = bool(
+                status_store.count(STOP, 1)
+            )  # not by signal: a scheduler's own would then be each rank's second
             announce(STOPPING)
         if not failure:
             for rank, status in statuses.items():
                 if status:
-                    board.report(Failure(1, _death(rank, status)))
-            failure, failed_at = board.failure(), time.monotonic()
+                    status_store.report(Failure(1, _death(rank, status)))
+            failure, failed_at = status_store.failure(), time.monotonic()
         if failure:
-            if board.someone_saves():
+            if status_store.someone_saves():
                 if not saved_at:
                     announce(f"{first_line(failure.error()).rstrip(':')}. Saving the finished steps first.")
                 saved_at = time.monotonic()

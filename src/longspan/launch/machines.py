@@ -23,7 +23,7 @@ class Machines(NamedTuple):
         return self.nodes * self.ranks_each
 
 
-class Seat(NamedTuple):
+class RankInfo(NamedTuple):
     """One rank's place in a job that a launcher has started."""
 
     rank: int = 0
@@ -37,14 +37,14 @@ class Seat(NamedTuple):
         return self.rank - self.local_rank
 
 
-def read_seat() -> Seat | None:
+def read_rank_info() -> RankInfo | None:
     """None if no launcher started this process. Some clusters set WORLD_SIZE and RANK to count machines instead."""
     asks_to_launch = os.environ.get("NPROC_PER_NODE") or os.environ.get("NNODES")
     if not os.environ.get("LOCAL_RANK") and (asks_to_launch or _number("WORLD_SIZE", 1, least=1) == 1):
         return None
     ranks = _number("WORLD_SIZE", 1, least=1)
     if ranks == 1:  # containers set LOCAL_RANK with no launcher
-        return None if asks_to_launch or not os.environ.get("MASTER_PORT") else Seat()
+        return None if asks_to_launch or not os.environ.get("MASTER_PORT") else RankInfo()
     for name in ("RANK", "MASTER_ADDR", "MASTER_PORT"):
         if not os.environ.get(name):
             raise Refused(
@@ -52,7 +52,7 @@ def read_seat() -> Seat | None:
                 "or unset WORLD_SIZE to train on one device."
             )
     local_rank = _number("LOCAL_RANK", 0)
-    return Seat(_number("RANK", 0), ranks, local_rank, _number("LOCAL_WORLD_SIZE", local_rank + 1, least=1))
+    return RankInfo(_number("RANK", 0), ranks, local_rank, _number("LOCAL_WORLD_SIZE", local_rank + 1, least=1))
 
 
 def read_machines(default_ranks: int) -> Machines:

@@ -11,12 +11,12 @@ import torch.distributed as dist
 from longspan.addresses import is_loopback
 from longspan.errors import Failed, Refused
 from longspan.launch.machines import Machines
-from longspan.launch.status_store import GRACE, INTERRUPTED, Board, Failure
+from longspan.launch.status_store import GRACE, INTERRUPTED, Failure, StatusStore
 
 
 @contextmanager
-def meeting(machines: Machines, timeout: int, announce: Callable[[str], None]) -> Iterator[tuple[Board, int]]:
-    """The board and its port, once every machine has come."""
+def rendezvous(machines: Machines, timeout: int, announce: Callable[[str], None]) -> Iterator[tuple[StatusStore, int]]:
+    """The status store and its port, once every machine has come."""
     place = f"{machines.address}:{machines.port}"
     if machines.nodes > 1:
         reach = " No other machine can reach that address." if is_loopback(machines.address) else ""
@@ -28,21 +28,21 @@ def meeting(machines: Machines, timeout: int, announce: Callable[[str], None]) -
     if machines.node and not _wait(lambda: _is_listening(machines), timeout):
         raise Failed(late)
     store = _connect(machines, timeout) if machines.node else _host(machines, timeout)
-    board = Board(store, timeout)
+    status_store = StatusStore(store, timeout)
     try:
-        _sign_in(board, machines)
-        if not _wait(lambda: bool(board.failure()) or board.count("came") == machines.nodes, timeout):
-            board.report(Failure(1, late))
-        if failure := board.failure():
+        _sign_in(status_store, machines)
+        if not _wait(lambda: bool(status_store.failure()) or status_store.count("came") == machines.nodes, timeout):
+            status_store.report(Failure(1, late))
+        if failure := status_store.failure():
             raise failure.error()
-        yield board, store.port
+        yield status_store, store.port
     except KeyboardInterrupt:
-        board.report(INTERRUPTED)
+        status_store.report(INTERRUPTED)
         raise
     finally:
-        board.count("left", 1)
+        status_store.count("left", 1)
         if machines.node == 0:  # the others have yet to read how the job ended
-            _wait(lambda: board.count("left") >= board.count("came"), GRACE)
+            _wait(lambda: status_store.count("left") >= status_store.count("came"), GRACE)
 
 
 def _host(machines: Machines, timeout: int) -> "dist.TCPStore":
@@ -84,15 +84,15 @@ def _is_listening(machines: Machines) -> bool:
     return True
 
 
-def _sign_in(board: Board, machines: Machines) -> None:
-    if board.count(f"machine/{machines.node}", 1) > 1:
-        if board.count("came") == machines.nodes:  # a job that is under way is not ended by a stray command
-            board.count("came", 1)
+def _sign_in(status_store: StatusStore, machines: Machines) -> None:
+    if status_store.count(f"machine/{machines.node}", 1) > 1:
+        if status_store.count("came") == machines.nodes:  # a job that is under way is not ended by a stray command
+            status_store.count("came", 1)
             raise Refused(f"A job at that address already has NODE_RANK {machines.node}. Set another MASTER_PORT.")
-        board.report(Failure(2, f"Two machines have NODE_RANK {machines.node}. Give each its own, from 0."))
-    if not board.is_first("shape", f"{machines.nodes} x {machines.ranks_each}"):
-        board.report(Failure(2, "The machines differ in NNODES or in their number of ranks. Start each alike."))
-    board.count("came", 1)
+        status_store.report(Failure(2, f"Two machines have NODE_RANK {machines.node}. Give each its own, from 0."))
+    if not status_store.is_first("shape", f"{machines.nodes} x {machines.ranks_each}"):
+        status_store.report(Failure(2, "The machines differ in NNODES or in their number of ranks. Start each alike."))
+    status_store.count("came", 1)
 
 
 def _wait(is_done: Callable[[], bool], seconds: float) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
-from longspan.launch.machines import Machines, Seat, check_sequence_size, read_machines, read_seat
+from longspan.launch.machines import Machines, RankInfo, check_sequence_size, read_machines, read_rank_info
 from longspan.launch.world import alone, join
 from longspan.text import printable
 
@@ -22,14 +22,14 @@ class Job(NamedTuple):
     given: dict[str, Any]
     timeout: int
 
-    def run_as(self, seat: Seat, quiet: bool = False) -> Any:
+    def run_as(self, rank_info: RankInfo, quiet: bool = False) -> Any:
         module, _, name = self.function.partition(":")
-        with join(seat, self.timeout, quiet) if seat.ranks > 1 else alone() as world:
+        with join(rank_info, self.timeout, quiet) if rank_info.ranks > 1 else alone() as world:
             return getattr(import_module(module), name)(self.given, world)
 
     def start(self, machines: Machines) -> Any:
         if machines.ranks == 1:
-            return self.run_as(Seat())
+            return self.run_as(RankInfo())
         from longspan.launch.launcher import launch
 
         return launch(__name__, json.loads(to_json(self, fallback=str)), machines, self.timeout, _announce)
@@ -37,10 +37,10 @@ class Job(NamedTuple):
 
 def run_on_ranks(job: Job, sequence_size: int, tensor_size: int = 1) -> Any:
     """Join the ranks that a launcher has started, or start as many as the sizes or the environment ask for."""
-    seat = read_seat()
-    machines = None if seat else read_machines(sequence_size * tensor_size)
-    check_sequence_size(sequence_size, (machines or seat or Seat()).ranks, tensor_size)
-    return job.start(machines) if machines else job.run_as(seat or Seat())
+    rank_info = read_rank_info()
+    machines = None if rank_info else read_machines(sequence_size * tensor_size)
+    check_sequence_size(sequence_size, (machines or rank_info or RankInfo()).ranks, tensor_size)
+    return job.start(machines) if machines else job.run_as(rank_info or RankInfo())
 
 
 def _announce(text: str) -> None:
@@ -50,4 +50,4 @@ def _announce(text: str) -> None:
 if __name__ == "__main__":
     from longspan.launch.launcher import serve
 
-    serve(lambda job: Job(*job).run_as(read_seat() or Seat(), quiet=True))
+    serve(lambda job: Job(*job).run_as(read_rank_info() or RankInfo(), quiet=True))

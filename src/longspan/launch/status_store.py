@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from longspan.errors import Failed, Refused
 
-# Counts on the board.
+# Names of counts.
 STOP = "stop"  # someone asks the job to save and stop
 STARTED = "started"  # ranks that have work to lose
 
@@ -38,7 +38,7 @@ INTERRUPTED = Failure(130)
 _CUT_OFF = Failure(1, "Lost contact with the launcher on machine 0. See its output, and check the network.")
 
 
-class Board:
+class StatusStore:
     """Once the store is out of reach, or has not answered for `timeout` seconds, that is the failure."""
 
     def __init__(self, store: "dist.Store", timeout: int, job: int = 1) -> None:

@@ -14,9 +14,9 @@ from contextlib import suppress
 import psutil
 
 from longspan.errors import Failed, Refused, explain
-from longspan.launch.heartbeat import Activity, LostContact
-from longspan.launch.machines import Seat
-from longspan.launch.status_store import INTERRUPTED, SAVING_GRACE, STOP, Board, Failure
+from longspan.launch.heartbeat import Heartbeat, LostContact
+from longspan.launch.machines import RankInfo
+from longspan.launch.status_store import INTERRUPTED, SAVING_GRACE, STOP, Failure, StatusStore
 from longspan.text import show_cursor
 
 _TICK = 0.5  # seconds between looks
@@ -36,16 +36,16 @@ class _Stillness:
 
 
 class Watchdog:
-    def __init__(self, seat: Seat, activity: Activity, board: Board, quiet: bool) -> None:
-        """`board` is for this object alone. With `quiet` the launcher shows a failure."""
-        self._seat, self._activity, self._board, self._quiet = seat, activity, board, quiet
+    def __init__(self, rank_info: RankInfo, heartbeat: Heartbeat, status_store: StatusStore, quiet: bool) -> None:
+        """`status_store` is for this object alone. With `quiet` the launcher shows a failure."""
+        self._rank_info, self._heartbeat, self._status_store, self._quiet = rank_info, heartbeat, status_store, quiet
         self._main = threading.get_ident()
         self._launcher = os.getppid() if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else None
         self._own, self._neighbours, self._everyones = _Stillness(), _Stillness(), _Stillness()
         self._beats = 0
         self._sibling: psutil.Process | None = None
         self._sibling_gone = _Stillness()
-        board.count(f"pid/{seat.rank}", os.getpid())
+        status_store.count(f"pid/{rank_info.rank}", os.getpid())
         self._reported = False
         self._dismissed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="longspan-watchdog", daemon=True)
@@ -59,22 +59,22 @@ class Watchdog:
         """After an error of the main thread: the job's first failure, once it is shown and the work is saved."""
         self.dismiss()
         deadline = time.monotonic() + _COURTESY * isinstance(error, LostContact)
-        while not (known := self._activity.failure or self._board.failure()) and time.monotonic() < deadline:
+        while not (known := self._heartbeat.failure or self._status_store.failure()) and time.monotonic() < deadline:
             if death := self._find_death():
                 self._report(Failure(1, death))
             time.sleep(_TICK)
-        failure = known or self._report(_describe(error, self._seat))
+        failure = known or self._report(_describe(error, self._rank_info))
         self._wind_up(failure)
         return failure
 
     def _watch(self) -> None:
         while not self._dismissed.wait(_TICK):
-            self._activity.asked_to_stop = bool(self._board.count(STOP))
-            failure = self._board.failure()
+            self._heartbeat.asked_to_stop = bool(self._status_store.count(STOP))
+            failure = self._status_store.failure()
             if not failure and (fault := self._find_death() or self._find_stall()):
                 failure = self._report(Failure(1, fault))
             if failure:
-                self._activity.failure = failure
+                self._heartbeat.failure = failure
                 if not self._dismissed.wait(_COURTESY):
                     self._wind_up(failure)
                     show_cursor()
@@ -85,8 +85,8 @@ class Watchdog:
         if self._launcher is None:
             return None
         if self._launcher != os.getppid():
-            return f"The launcher of rank {self._seat.rank} was killed."
-        rank = self._seat.first_local + (self._seat.local_rank + 1) % self._seat.local_ranks
+            return f"The launcher of rank {self._rank_info.rank} was killed."
+        rank = self._rank_info.first_local + (self._rank_info.local_rank + 1) % self._rank_info.local_ranks
         is_gone = self._is_gone(rank)
         # Not at the first look: a launcher of ours also knows how it died.
         if self._sibling_gone.seconds(is_gone) > _TICK and is_gone:
@@ -95,7 +95,7 @@ class Watchdog:
 
     def _is_gone(self, sibling: int) -> bool:
         try:
-            if self._sibling is None and (pid := self._board.count(f"pid/{sibling}")):
+            if self._sibling is None and (pid := self._status_store.count(f"pid/{sibling}")):
                 self._sibling = psutil.Process(pid)
             return self._sibling is not None and self._sibling.status() == psutil.STATUS_ZOMBIE
         except psutil.Error as error:  # also if it died before the first look
@@ -103,19 +103,19 @@ class Watchdog:
 
     def _find_stall(self) -> str | None:
         """It asks the GPU nothing: such a call can hang behind the main thread's, and hold the interpreter's lock."""
-        activity, board, (rank, ranks, *_) = self._activity, self._board, self._seat
-        pulse, neighbour = board.count(f"pulse/{rank}", 1), (rank + 1) % ranks
-        new, self._beats = (beats := activity.beats) - self._beats, beats
-        board.count(f"beats/{rank}", new)
-        advanced = new > 0 or (activity.is_unhurried and not activity.is_waiting)
-        limit, remedy = activity.timeout, "If it is only slow, raise --ddp_timeout."
+        heartbeat, status_store, (rank, ranks, *_) = self._heartbeat, self._status_store, self._rank_info
+        pulse, neighbour = status_store.count(f"pulse/{rank}", 1), (rank + 1) % ranks
+        new, self._beats = (beats := heartbeat.beats) - self._beats, beats
+        status_store.count(f"beats/{rank}", new)
+        advanced = new > 0 or (heartbeat.is_unhurried and not heartbeat.is_waiting)
+        limit, remedy = heartbeat.timeout, "If it is only slow, raise --ddp_timeout."
         # With NCCL a rank waits for its mates outside any collective. The one at fault has come least far.
-        is_still = self._own.seconds(pulse if advanced or activity.is_waiting else 0) > limit
-        all_still = self._everyones.seconds(board.count("progress", advanced))
-        is_still &= not activity.is_coupled or all_still > limit
-        if is_still and all(board.count(f"beats/{mate}") >= beats for mate in activity.mates):
+        is_still = self._own.seconds(pulse if advanced or heartbeat.is_waiting else 0) > limit
+        all_still = self._everyones.seconds(status_store.count("progress", advanced))
+        is_still &= not heartbeat.is_coupled or all_still > limit
+        if is_still and all(status_store.count(f"beats/{mate}") >= beats for mate in heartbeat.mates):
             return f"Rank {rank} has stalled for {limit} seconds. {remedy} It is here:\n{self._stack()}"
-        if self._neighbours.seconds(board.count(f"pulse/{neighbour}")) > limit:
+        if self._neighbours.seconds(status_store.count(f"pulse/{neighbour}")) > limit:
             return f"Rank {neighbour} has not answered for {limit} seconds: it is frozen, dead or cut off. {remedy}"
         if all_still > limit + _COURTESY:
             return (
@@ -128,31 +128,31 @@ class Watchdog:
         return "".join(traceback.format_stack(sys._current_frames().get(self._main), limit=12)).rstrip()
 
     def _report(self, failure: Failure) -> Failure:
-        failure = failure._replace(machine=self._seat.first_local)
-        self._reported = self._board.report(failure)
-        return self._board.failure() or failure
+        failure = failure._replace(machine=self._rank_info.first_local)
+        self._reported = self._status_store.report(failure)
+        return self._status_store.failure() or failure
 
     def _wind_up(self, failure: Failure) -> None:
         """Show the failure, once on each machine, and then save. Neither may keep the process for ever."""
         limit = threading.Timer(SAVING_GRACE, os._exit, [failure.status])
         limit.daemon = True
         limit.start()
-        from_elsewhere = failure.machine != self._seat.first_local and self._seat.local_rank == 0
+        from_elsewhere = failure.machine != self._rank_info.first_local and self._rank_info.local_rank == 0
         with suppress(OSError):
             if not self._quiet and (self._reported or from_elsewhere):
                 explain(failure.error())
         if failure.status != INTERRUPTED.status:
-            self._activity.rescue()
+            self._heartbeat.rescue()
         limit.cancel()
 
 
-def _describe(error: BaseException, seat: Seat) -> Failure:
+def _describe(error: BaseException, rank_info: RankInfo) -> Failure:
     if isinstance(error, KeyboardInterrupt):
         return INTERRUPTED
     if isinstance(error, Refused):  # on one machine every rank finds the same
-        return Failure(2, f"Rank {seat.rank}: {error}" if seat.first_local else str(error))
+        return Failure(2, f"Rank {rank_info.rank}: {error}" if rank_info.first_local else str(error))
     if isinstance(error, Failed):
-        return Failure(1, f"Rank {seat.rank}: {error}")
+        return Failure(1, f"Rank {rank_info.rank}: {error}")
     if isinstance(error, LostContact):
-        return Failure(1, f"Rank {seat.rank} cannot work with the others: {error}")
-    return Failure(1, f"Rank {seat.rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
+        return Failure(1, f"Rank {rank_info.rank} cannot work with the others: {error}")
+    return Failure(1, f"Rank {rank_info.rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")

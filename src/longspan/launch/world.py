@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from longspan.errors import Failed, first_line, shown_elsewhere
-from longspan.launch.heartbeat import Activity
-from longspan.launch.machines import Seat, check_gpus, loopback_variables
-from longspan.launch.status_store import STARTED, Board
+from longspan.launch.heartbeat import Heartbeat
+from longspan.launch.machines import RankInfo, check_gpus, loopback_variables
+from longspan.launch.status_store import STARTED, StatusStore
 from longspan.launch.watchdog import Watchdog
 from longspan.parallel.layout import Layout
 from longspan.parallel.ranks import Ranks
@@ -27,32 +27,32 @@ _NO_TIMEOUT = timedelta(days=20)  # for collectives: the watchdog judges stalls
 class World:
     """By default, one process alone."""
 
-    seat: Seat = field(default_factory=Seat)
+    rank_info: RankInfo = field(default_factory=RankInfo)
     everyone: Ranks = field(default_factory=Ranks)
-    activity: Activity = field(default_factory=Activity)
-    board: Board | None = None
+    heartbeat: Heartbeat = field(default_factory=Heartbeat)
+    status_store: StatusStore | None = None
 
     @property
     def leads(self) -> bool:
         """Whether this is the rank that prints and writes."""
-        return self.seat.rank == 0
+        return self.rank_info.rank == 0
 
     def lay_out(self, sequence_size: int, device: torch.device, tensor_size: int = 1, shards: bool = False) -> Layout:
         """Data x sequence x tensor on one mesh. The ranks that talk most are neighbours, and so share a machine."""
         row_size = sequence_size * tensor_size
         self.everyone.connect(device)
-        data_size = self.seat.ranks // row_size
+        data_size = self.rank_info.ranks // row_size
         if row_size == 1 and not shards:
-            return Layout(data_rank=self.seat.rank, data_size=data_size, replicas=self.everyone)
-        table = torch.arange(self.seat.ranks, device="cpu").view(data_size, sequence_size, tensor_size)
-        self.activity.mates = table[self.seat.rank // row_size].flatten().tolist()
-        self.activity.is_coupled = shards and data_size > 1
+            return Layout(data_rank=self.rank_info.rank, data_size=data_size, replicas=self.everyone)
+        table = torch.arange(self.rank_info.ranks, device="cpu").view(data_size, sequence_size, tensor_size)
+        self.heartbeat.mates = table[self.rank_info.rank // row_size].flatten().tolist()
+        self.heartbeat.is_coupled = shards and data_size > 1
         members = [table.movedim(axis, -1).flatten(0, 1) for axis in range(3)] + [table.flatten(0, 1).T]
-        with self.activity.collective():  # not init_device_mesh, whose groups have the default timeout
+        with self.heartbeat.collective():  # not init_device_mesh, whose groups have the default timeout
             *groups, replicas = (dist.new_subgroups_by_enumeration(x.tolist(), _NO_TIMEOUT)[0] for x in members)
         mesh = DeviceMesh.from_group(groups, device.type, table, mesh_dim_names=("data", "sequence", "tensor"))
         sequence, tensor, replicas = (
-            Ranks(group, self.activity.collective)
+            Ranks(group, self.heartbeat.collective)
             for group in (mesh.get_group("sequence"), mesh.get_group("tensor"), replicas)
         )
         sequence.connect(device, pairwise=True)
@@ -64,14 +64,14 @@ class World:
     def training(self, timeout: int) -> Iterator[None]:
         """From here a rank that does nothing for `timeout` seconds has stalled, and a request to stop is heeded."""
         self._count(STARTED, 1)
-        self.activity.timeout = timeout
-        with self.activity.unhurried(False):
+        self.heartbeat.timeout = timeout
+        with self.heartbeat.unhurried(False):
             yield
 
     @contextmanager
     def saving(self) -> Iterator[None]:
         """Takes as long as it takes. If the job fails meanwhile, launchers wait longer for it."""
-        with self.board.saving() if self.board else nullcontext(), self.activity.unhurried():
+        with self.status_store.saving() if self.status_store else nullcontext(), self.heartbeat.unhurried():
             yield
 
     def take_turns_at(self, rescue: Callable[[], None]) -> None:
@@ -79,23 +79,23 @@ class World:
 
         The others stay until both are done, because torchrun and NCCL end a job soon after any rank has left.
         """
-        own = 0 if self.seat.first_local else self._count("rescuers", 1) or int(self.leads)
-        gpu = self.activity.gpu  # its usual stream may be stuck behind a collective
+        own = 0 if self.rank_info.first_local else self._count("rescuers", 1) or int(self.leads)
+        gpu = self.heartbeat.gpu  # its usual stream may be stuck behind a collective
         for turn in (1, 2):
             self._wait_for_savers()
             if turn == own:
                 with suppress(Exception), torch.cuda.stream(torch.cuda.Stream(gpu)) if gpu else nullcontext():
                     rescue()
-            elif self.board:
+            elif self.status_store:
                 time.sleep(1)
         self._wait_for_savers()
 
     def _wait_for_savers(self) -> None:
-        while self.board and self.board.someone_saves():
+        while self.status_store and self.status_store.someone_saves():
             time.sleep(0.2)
 
     def _count(self, name: str, add: int) -> int:
-        return self.board.count(name, add) if self.board else 0
+        return self.status_store.count(name, add) if self.status_store else 0
 
 
 @contextmanager
@@ -104,44 +104,50 @@ def alone() -> Iterator[World]:
     try:
         yield world
     except (Exception, SystemExit):  # rich exits when its pipe is closed
-        world.activity.rescue()
+        world.heartbeat.rescue()
         raise
 
 
 @contextmanager
-def join(seat: Seat, timeout: int, quiet: bool = False) -> Iterator[World]:
+def join(rank_info: RankInfo, timeout: int, quiet: bool = False) -> Iterator[World]:
     """Meet the other ranks, on NCCL or gloo. Whatever ends one rank's block early ends them all, with that error.
 
     A rank that is stuck then exits without leaving the block. The error is printed once on each machine.
     `quiet` is for a rank of our own launcher, which prints it instead, and whose ranks exit without clean-up.
     """
     try:
-        store, _, _ = next(dist.rendezvous("env://", seat.rank, seat.ranks, timeout=timedelta(seconds=timeout)))
+        store, _, _ = next(
+            dist.rendezvous("env://", rank_info.rank, rank_info.ranks, timeout=timedelta(seconds=timeout))
+        )
     except RuntimeError as error:
-        raise Failed(f"Rank {seat.rank} cannot reach the others: {first_line(error)}. Check MASTER_ADDR.") from error
-    job = store.add(f"longspan/jobs/{seat.rank}", 1)
-    activity, board = Activity(timeout), Board(store.clone(), timeout, job)
-    watchdog = Watchdog(seat, activity, Board(store.clone(), timeout, job), quiet)
+        raise Failed(
+            f"Rank {rank_info.rank} cannot reach the others: {first_line(error)}. Check MASTER_ADDR."
+        ) from error
+    job = store.add(f"longspan/jobs/{rank_info.rank}", 1)
+    heartbeat, status_store = Heartbeat(timeout), StatusStore(store.clone(), timeout, job)
+    watchdog = Watchdog(rank_info, heartbeat, StatusStore(store.clone(), timeout, job), quiet)
     is_ours = not dist.is_initialized()
     try:
-        check_gpus(seat.local_ranks)
+        check_gpus(rank_info.local_ranks)
         if torch.cuda.is_available():
-            activity.gpu = torch.device("cuda", seat.local_rank)
-            torch.cuda.set_device(activity.gpu)
-        with _backend_variables(seat):
+            heartbeat.gpu = torch.device("cuda", rank_info.local_rank)
+            torch.cuda.set_device(heartbeat.gpu)
+        with _backend_variables(rank_info):
             if is_ours:
-                with activity.collective():
-                    _connect(seat, Board(store, timeout, job).store, activity.gpu)
-            world = World(seat, Ranks(dist.group.WORLD, activity.collective), activity, board)
+                with heartbeat.collective():
+                    _connect(rank_info, StatusStore(store, timeout, job).store, heartbeat.gpu)
+            world = World(rank_info, Ranks(dist.group.WORLD, heartbeat.collective), heartbeat, status_store)
             yield world
-        board.count("finished", 1)
-        while 0 < board.count("finished") < seat.ranks:  # no rank leaves while another may need what it sent
-            activity.beat()
+        status_store.count("finished", 1)
+        while (
+            0 < status_store.count("finished") < rank_info.ranks
+        ):  # no rank leaves while another may need what it sent
+            heartbeat.beat()
             time.sleep(0.02)
     except BaseException as error:
         failure = watchdog.conclude(error)
         # NCCL would wait here for collectives that can never end.
-        if is_ours and dist.is_initialized() and not activity.gpu:
+        if is_ours and dist.is_initialized() and not heartbeat.gpu:
             dist.destroy_process_group()
         raise shown_elsewhere(failure.error()) from error
     watchdog.dismiss()
@@ -149,15 +155,15 @@ def join(seat: Seat, timeout: int, quiet: bool = False) -> Iterator[World]:
         dist.destroy_process_group()
 
 
-def _connect(seat: Seat, store: "dist.Store", gpu: torch.device | None) -> None:
+def _connect(rank_info: RankInfo, store: "dist.Store", gpu: torch.device | None) -> None:
     backend = "nccl" if gpu else "gloo"
-    dist.init_process_group(backend, None, _NO_TIMEOUT, seat.ranks, seat.rank, store, device_id=gpu)
+    dist.init_process_group(backend, None, _NO_TIMEOUT, rank_info.ranks, rank_info.rank, store, device_id=gpu)
 
 
 @contextmanager
-def _backend_variables(seat: Seat) -> Iterator[None]:
+def _backend_variables(rank_info: RankInfo) -> Iterator[None]:
     """A job on one machine opens no port to the network, whoever launched it. NCCL leaves failures to the watchdog."""
-    added = loopback_variables() if os.environ.get("LOCAL_WORLD_SIZE") == str(seat.ranks) else {}
+    added = loopback_variables() if os.environ.get("LOCAL_WORLD_SIZE") == str(rank_info.ranks) else {}
     added = {name: value for name, value in added.items() if name not in os.environ}
     with ExitStack() as stack:
         # Even if it is set: torchrun sets it to end a rank a minute after an error, which would cut a rescue short.

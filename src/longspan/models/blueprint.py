@@ -8,7 +8,7 @@ from longspan.engine.hf.structure import has_stacked_experts, sizes_of
 from longspan.engine.offload.disk import is_in_memory, offload_folder
 from longspan.errors import Refused
 from longspan.files import user_path
-from longspan.models.build import rehearse
+from longspan.models.build import build_on_meta
 from longspan.models.placement import Placement
 from longspan.models.quantise import settle_quantisation
 from longspan.models.rope import extend_context, steady_length
@@ -27,7 +27,9 @@ class Blueprint:
     notices: list[str]
 
 
-def draw_up(options: SftOptions, placement: Placement, trains: bool = True, needs_weights: bool = True) -> Blueprint:
+def make_blueprint(
+    options: SftOptions, placement: Placement, trains: bool = True, needs_weights: bool = True
+) -> Blueprint:
     """Unless it `trains`, the skeleton is frozen and has no adapters."""
     source = find_model(options, needs_weights)
     context = extend_context(source.config, options)
@@ -52,7 +54,7 @@ def draw_up(options: SftOptions, placement: Placement, trains: bool = True, need
             "offload_dir": options.offload_dir and str(folder),
         }
     )
-    skeleton = rehearse(source, options, placement, trains)
+    skeleton = build_on_meta(source, options, placement, trains)
     grid = None
     if options.sequence_parallel_size > 1:
         heads = sizes_of(source.config).heads

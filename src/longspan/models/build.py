@@ -19,7 +19,7 @@ from longspan.engine.hf.structure import stack_of, text_config, text_parameters
 from longspan.engine.hf.support import check_config, check_model, quantisation
 from longspan.engine.prepare import prepare
 from longspan.engine.selfcheck.parity import check_exact
-from longspan.engine.settings import Wishes
+from longspan.engine.settings import EngineConfig
 from longspan.engine.tiled.moe_aux_loss import routers_of
 from longspan.errors import Refused, first_line
 from longspan.models.divide import divide, hollow_model, loads_in_shares, untie_if_stored_apart
@@ -32,7 +32,7 @@ from longspan.models.source import Source
 from longspan.models.stored import StoredWeights, unfitting, unreadable
 from longspan.options.schema import SftOptions
 from longspan.parallel.layout import Layout
-from longspan.parallel.shard_spec import Division
+from longspan.parallel.shard_spec import ShardSpec
 from longspan.swap import swapped_item
 from longspan.terminal import without_progress_bars
 
@@ -51,13 +51,13 @@ def build_share(
     layout: Layout,
     weights: str | None = None,
     quiet: bool = False,
-) -> tuple[PreTrainedModel | PeftModel, Division]:
+) -> tuple[PreTrainedModel | PeftModel, ShardSpec]:
     """Load and quantise, adapt, divide, tile. `weights` is a folder to read the weights from in place of the source.
 
     Adapters start before the division, so that every layout starts alike. The engine comes last, so that it checks the
     model as it will train.
     """
-    name, stored, division = weights or source.name, None, Division(layout)
+    name, stored, shard_spec = weights or source.name, None, ShardSpec(layout)
     if loads_in_shares(options):
         model = hollow_model(name, source, **_arguments(options, placement))
         untie_if_stored_apart(model, stored := StoredWeights(name, model))
@@ -69,10 +69,10 @@ def build_share(
     if not stored:
         move_ends(model, placement.device)
     if options.is_divided:
-        division = divide(adapted, model, source.config, stored, options, layout, placement.device)
+        shard_spec = divide(adapted, model, source.config, stored, options, layout, placement.device)
     if options.engine == "tiled":
-        prepare(adapted, attn_impl=options.attn_impl, **vars(wishes_of(options)))
-    return adapted.train(), division
+        prepare(adapted, attn_impl=options.attn_impl, **vars(engine_config(options)))
+    return adapted.train(), shard_spec
 
 
 def move_ends(model: PreTrainedModel, device: torch.device) -> None:
@@ -82,12 +82,12 @@ def move_ends(model: PreTrainedModel, device: torch.device) -> None:
             nn.Module.to(model, device)
 
 
-def wishes_of(options: SftOptions) -> Wishes:
-    asked = {field.name: getattr(options, field.name) for field in dataclasses.fields(Wishes)}
-    return Wishes(**{name: value for name, value in asked.items() if value != "auto"})
+def engine_config(options: SftOptions) -> EngineConfig:
+    asked = {field.name: getattr(options, field.name) for field in dataclasses.fields(EngineConfig)}
+    return EngineConfig(**{name: value for name, value in asked.items() if value != "auto"})
 
 
-def rehearse(source: Source, options: SftOptions, placement: Placement, trains: bool = True) -> PreTrainedModel:
+def build_on_meta(source: Source, options: SftOptions, placement: Placement, trains: bool = True) -> PreTrainedModel:
     """Build the model without weights, so that what cannot work is refused before they load."""
     if options.engine == "tiled":
         check_config(source.config)
@@ -152,7 +152,7 @@ def _arguments(options: SftOptions, placement: Placement) -> dict[str, object]:
 def load_weights(
     name: str, source: Source, options: SftOptions, placement: Placement, quiet: bool = False
 ) -> PreTrainedModel:
-    parks = options.offload_weights and options.engine == "tiled" and options.tuner_type != "full"
+    offloads = options.offload_weights and options.engine == "tiled" and options.tuner_type != "full"
     quantises = options.quant_bits and not quantisation(source.config)
     quantising = loading_arguments(_weightless(source, options, placement), options) if quantises else {}
     try:
@@ -160,7 +160,7 @@ def load_weights(
             model, report = source.auto_class.from_pretrained(
                 name,
                 config=copy.deepcopy(source.config),
-                device_map={"": "cpu" if parks else placement.device},
+                device_map={"": "cpu" if offloads else placement.device},
                 output_loading_info=True,
                 use_kernels=False,  # on a GPU it would download kernels from the hub, and swap them in
                 ignore_mismatched_sizes=True,  # reported below, with the names

@@ -23,7 +23,7 @@ from longspan.models.stored import Box, StoredWeights
 from longspan.options.schema import SftOptions
 from longspan.parallel import tensor
 from longspan.parallel.layout import Layout
-from longspan.parallel.shard_spec import Cut, Division, local
+from longspan.parallel.shard_spec import Partition, ShardSpec, local
 from longspan.parallel.shards import keep_gradients_wide, shard
 
 Read = Callable[[Box], Tensor]
@@ -80,7 +80,7 @@ def divide(
     options: SftOptions,
     layout: Layout,
     device: torch.device,
-) -> Division:
+) -> ShardSpec:
     """`model` is what `adapted` wraps, and `config` its checkpoint's. With `stored` it is hollow."""
     layers, dtype, shards = layers_of(model), model.dtype, options.shard != "none"
     quantised = quantised_names(model, config, options) if stored else []
@@ -96,10 +96,11 @@ def divide(
         is_wide = x.is_floating_point() and x.dtype != dtype  # FSDP2 would round it as it gathers it
         return shards and (x.requires_grad or options.shard == "full") and not is_wide
 
-    cuts = {
-        name: Cut(x.shape, dimensions.get(x), is_sharded(x), x in in_blocks, x.dtype) for name, x in divided.items()
+    partitions = {
+        name: Partition(x.shape, dimensions.get(x), is_sharded(x), x in in_blocks, x.dtype)
+        for name, x in divided.items()
     }
-    division = Division(layout, cuts)
+    shard_spec = ShardSpec(layout, partitions)
     readers = {name: _reader(adapted, model, name, stored, config, options, device) for name in divided}
     if stored:
         _load_buffers(model, stored, device)
@@ -113,7 +114,7 @@ def divide(
     if splits:
         tensor.narrow(layers, model.config, layout.tensor.size)
         tensor.connect(layers, model.config, layout.tensor)
-    whole = [x for name, x in adapted.named_parameters() if name in cuts and not cuts[name].is_sharded]
+    whole = [x for name, x in adapted.named_parameters() if name in partitions and not partitions[name].is_sharded]
     _replace(adapted, {x: torch.empty_like(x, device=device) for x in whole})
     if shards:
         # FSDP2 pins each shard and each gradient, and PyTorch rounds them up to as much as twice their size.
@@ -132,11 +133,11 @@ def divide(
         )
     for name, parameter in adapted.named_parameters():
         if name in readers:
-            part = readers.pop(name)(division.box(name))
+            part = readers.pop(name)(shard_spec.box(name))
             local(parameter).copy_(part.to(divided.pop(name).dtype))  # rounded as on one rank
     if shards and dtype != torch.float32:
         keep_gradients_wide(adapted)
-    return division
+    return shard_spec
 
 
 def _reader(

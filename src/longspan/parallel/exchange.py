@@ -26,8 +26,8 @@ class Exchange:
 
     def __init__(self, ranks: Ranks, grid: Grid, query_heads: int, kv_heads: int, device: torch.device) -> None:
         self.ranks, self.grid, self._kv_heads = ranks, grid, kv_heads
-        self.team, self._seat = divmod(ranks.rank, grid.ulysses)
-        # By seat in a team.
+        self.team, self._member = divmod(ranks.rank, grid.ulysses)
+        # By member of a team.
         self._heads = shares(query_heads, grid.ulysses)
         needed = [_kv_heads_of(heads, query_heads // kv_heads) for heads in self._heads]
         self._kv = [upload(torch.tensor(heads, device="cpu"), device) for heads in needed]
@@ -35,21 +35,22 @@ class Exchange:
     @property
     def heads(self) -> slice:
         """The query heads that this rank attends with."""
-        return self._heads[self._seat]
+        return self._heads[self._member]
 
     @property
     def most_kv_heads(self) -> int:
         """That any rank attends with."""
         return max(map(len, self._kv))
 
-    def spread(self, queries: Sequence[Tensor], keys: Sequence[Tensor] = ()) -> list[Tensor]:
+    def scatter_heads(self, queries: Sequence[Tensor], keys: Sequence[Tensor] = ()) -> list[Tensor]:
         """From slices to attention: the queries, then the keys."""
         staying, queries = self._sort(queries)
         if self.ranks.size == 1 or not (queries or keys):
             return [*staying, *keys]
         keys_for = [[x.index_select(1, heads) for x in keys] for heads in self._kv]
         outgoing = [
-            keys_for[seat] + [x[:, self._heads[seat]] for x in queries if is_mate] for seat, is_mate in self._peers()
+            keys_for[member] + [x[:, self._heads[member]] for x in queries if is_mate]
+            for member, is_mate in self._peers()
         ]
         mine = [x.shape for x in outgoing[self.ranks.rank]]
         shapes = [mine if is_mate else mine[: len(keys)] for _, is_mate in self._peers()]
@@ -57,7 +58,7 @@ class Exchange:
         key_parts, query_parts = self._by_tensor(incoming, len(keys))
         return [*staying, *map(torch.cat, query_parts), *(self.grid.undeal(torch.cat(parts)) for parts in key_parts)]
 
-    def collect(self, queries: Sequence[Tensor], keys: Sequence[Tensor] = ()) -> list[Tensor]:
+    def gather_heads(self, queries: Sequence[Tensor], keys: Sequence[Tensor] = ()) -> list[Tensor]:
         """From attention to slices. A key's copies are summed, as its gradients must be."""
         staying, queries = self._sort(queries)
         if self.ranks.size == 1 or not (queries or keys):
@@ -65,9 +66,9 @@ class Exchange:
         key_slices = [self.grid.deal(x).chunk(self.grid.size) for x in keys]
         query_slices = [x.chunk(self.grid.ulysses) for x in queries]
         outgoing, shapes = [], []
-        for rank, (seat, is_mate) in enumerate(self._peers()):
-            outgoing.append([x[rank] for x in key_slices] + [x[seat] for x in query_slices if is_mate])
-            heads = [len(self._kv[seat])] * len(keys) + [self._heads[seat].stop - self._heads[seat].start] * len(
+        for rank, (member, is_mate) in enumerate(self._peers()):
+            outgoing.append([x[rank] for x in key_slices] + [x[member] for x in query_slices if is_mate])
+            heads = [len(self._kv[member])] * len(keys) + [self._heads[member].stop - self._heads[member].start] * len(
                 queries
             )
             shapes.append([(len(x), count, x.shape[2]) for x, count in zip(outgoing[-1], heads, strict=False)])
@@ -80,8 +81,8 @@ class Exchange:
         return (queries, ()) if self.grid.ulysses == 1 else ((), queries)
 
     def _peers(self) -> list[tuple[int, bool]]:
-        """Each rank's seat, and whether it is in this rank's team."""
-        return [(seat, team == self.team) for team in range(self.grid.gather) for seat in range(self.grid.ulysses)]
+        """Each rank's place in its team, and whether it is in this rank's team."""
+        return [(member, team == self.team) for team in range(self.grid.gather) for member in range(self.grid.ulysses)]
 
     def _by_tensor(self, incoming: list[list[Tensor]], keys: int) -> tuple[list[list[Tensor]], list[list[Tensor]]]:
         """What came, as each key tensor's parts from all ranks and each query tensor's parts from the team."""

@@ -32,12 +32,12 @@ def is_sharded(parameter: Tensor) -> bool:
     return hasattr(parameter, "device_mesh") or hasattr(parameter, "ds_id")
 
 
-def comes_and_goes(layer: nn.Module) -> bool:
+def is_fsdp_managed(layer: nn.Module) -> bool:
     """Whether its weights are gathered for each pass, even if they are whole just now."""
     return hasattr(layer, "unshard") or any(map(is_sharded, layer.parameters()))
 
 
-class Units:
+class ShardingHooks:
     """Of one call of the model. With no sharded weights it does nothing."""
 
     def __init__(self, model: nn.Module, layers: Sequence[nn.Module]) -> None:

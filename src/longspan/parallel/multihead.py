@@ -169,7 +169,7 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
         ]
         parts = _AllToAll.apply(ranks, shapes, *(x[:, :, share] for share in heads for x in (q, k, v)))
         queries, keys, values = (torch.cat(parts[first::3]) for first in range(3))
-        with ranks.drawing_apart(q.device) if self.training and self.dropout else nullcontext():
+        with ranks.per_rank_rng(q.device) if self.training and self.dropout else nullcontext():
             results = [x.to(q.dtype) for x in self._attend(queries, keys, values, mine, masks, need_weights)]
         shapes = [[(len(q), batch, share.stop - share.start, x.shape[3]) for x in results] for share in heads]
         slices = zip(*(x.split(lengths) for x in results), strict=True)

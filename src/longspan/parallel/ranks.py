@@ -124,7 +124,7 @@ class Ranks:
         return sums
 
     @contextmanager
-    def drawing_apart(self, device: torch.device) -> Iterator[None]:
+    def per_rank_rng(self, device: torch.device) -> Iterator[None]:
         """Give each rank random numbers of its own, so that equally seeded ranks do not share dropout masks.
 
         Afterwards such ranks are in step again, however many numbers each drew.

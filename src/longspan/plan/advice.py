@@ -25,7 +25,7 @@ def remedies(estimator: Estimator, tokens: int) -> list[str]:
             break
     options = estimator.blueprint.options
     # Ranks divide the activations, and not the weights.
-    if options.engine == "tiled" and estimator.machine.host and estimator.room.device > 0:
+    if options.engine == "tiled" and estimator.machine.host and estimator.budget.device > 0:
         sizes = ({"sequence_parallel_size": x} for x in _RANKS if x > options.sequence_parallel_size)
         found += [changes] if (changes := next((x for x in sizes if _fits(estimator, tokens, x)), {})) else []
     return [" ".join(f"--{name} {str(value).lower()}" for name, value in changes.items()) for changes in found]

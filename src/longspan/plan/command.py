@@ -15,7 +15,7 @@ from longspan.engine.selfcheck.parity import check_exact
 from longspan.errors import Refused, paths_checked
 from longspan.files import write_result
 from longspan.launch.machines import check_sequence_size, read_machines
-from longspan.models.blueprint import Blueprint, draw_up
+from longspan.models.blueprint import Blueprint, make_blueprint
 from longspan.models.placement import choose_placement
 from longspan.options.commands import PlanOptions
 from longspan.options.resolve import check_command_values, complete
@@ -50,7 +50,9 @@ def plan(**given: Any) -> dict[str, Any]:
     options = complete(options, groups, needs_data=False)
     device = "cuda" if own.gpus and own.device == "auto" else own.device
     with paths_checked():
-        blueprint = draw_up(options, choose_placement(options.torch_dtype, device_type=device), needs_weights=False)
+        blueprint = make_blueprint(
+            options, choose_placement(options.torch_dtype, device_type=device), needs_weights=False
+        )
         if options.engine == "stock":  # which `sft` runs for any model, and a plan has to trace
             check_model(blueprint.skeleton)
             check_exact(blueprint.skeleton)
@@ -111,14 +113,14 @@ def _result(estimator: Estimator, estimate: Estimate, length: int, tokens: int) 
         "remedies": [] if fits else remedies(estimator, tokens),
     }
     if choice:
-        need, settings, timing = choice.need, choice.settings, time_call(estimator, choice, tokens)
+        memory, chosen, timing = choice.memory, choice.plan, time_call(estimator, choice, tokens)
         result["settings"] |= {
-            "tile_size": settings.tile_size,
-            "offload": "disk" if need.disk else "cpu" if need.host else "none",
-            "keep_attention": settings.keep_attention,
-            "keep_layers": settings.keep_layers,
-            "stream_kv": settings.stream_kv,
-            "offload_weights": bool(estimator.weights.parked),
+            "tile_size": chosen.tile_size,
+            "offload": "disk" if memory.disk else "cpu" if memory.host else "none",
+            "keep_attention": chosen.keep_attention,
+            "keep_layers": chosen.keep_layers,
+            "stream_kv": chosen.stream_kv,
+            "offload_weights": bool(estimator.weights.frozen_on_host),
         }
         calls = options.gradient_accumulation_steps or 1
         result |= {"call_seconds": timing.seconds, "step_seconds": calls * timing.seconds}

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from longspan.devices import GIB
 from longspan.engine.hf.structure import layers_of, sizes_of
-from longspan.engine.planner.choose import Choice, Planner, Room
+from longspan.engine.planner.choose import MemoryBudget, PlanChoice, Planner
 from longspan.engine.planner.stock import stock_activations
-from longspan.engine.planner.trace import Subject
-from longspan.engine.settings import Wishes
+from longspan.engine.planner.trace import TraceSpec
+from longspan.engine.settings import EngineConfig
 from longspan.models.blueprint import Blueprint
-from longspan.models.build import wishes_of
+from longspan.models.build import engine_config
 from longspan.parallel.grid import Grid, choose_grid
 from longspan.parallel.tensor import narrow
 from longspan.plan.machine import Machine
@@ -21,7 +21,7 @@ from longspan.plan.weights import Weights, weigh
 LONGEST = 2**24  # where the search for the longest row stops
 _HOLES = 96 * 2**20  # that tiles leave in a CPU's heap, measured on several shapes
 _HEAP_MARGIN = 1.25  # they vary, so the heap is used only where there is room for this many times the plan
-_SPARE = 0.8  # of a call's room. Speed alone is no reason to come close to running out
+_SPARE = 0.8  # of a call's budget. Speed alone is no reason to come close to running out
 
 
 class Estimate(NamedTuple):
@@ -31,7 +31,7 @@ class Estimate(NamedTuple):
     host: float
     disk: float
     shortage: str | None  # what there is too little of
-    choice: Choice | None  # None for the stock engine
+    choice: PlanChoice | None  # None for the stock engine
 
     @property
     def device(self) -> float:
@@ -46,7 +46,7 @@ class Estimator:
     planner: Planner = field(default_factory=Planner)
 
     @cached_property
-    def subject(self) -> Subject:
+    def spec(self) -> TraceSpec:
         blueprint, options = self.blueprint, self.blueprint.options
         grid, kind = blueprint.grid.grid if blueprint.grid else Grid(), blueprint.placement.device.type
         # Rows are dealt out by length, so among several groups one may get more than its number.
@@ -56,7 +56,7 @@ class Estimator:
         if options.tp_size > 1:
             narrow(layers_of(model := copy.deepcopy(model)), model.config, options.tp_size)
         is_packed = bool(options.quant_bits)
-        return Subject(
+        return TraceSpec(
             model, kind, grid, options.attn_impl, is_packed, accumulates, options.tp_size, options.is_divided
         )
 
@@ -64,10 +64,10 @@ class Estimator:
     def weights(self) -> Weights:
         options = self.blueprint.options
         replicas = self.data_groups * options.sequence_parallel_size
-        return weigh(self.subject.model, self.blueprint.source.config, options, bool(self.machine.host), replicas)
+        return weigh(self.spec.model, self.blueprint.source.config, options, bool(self.machine.host), replicas)
 
     @cached_property
-    def room(self) -> Room:
+    def budget(self) -> MemoryBudget:
         """What is left for a call of the engine."""
         machine, weights = self.machine, self.weights
         host = machine.host and max(machine.host - weights.host, 1)
@@ -75,19 +75,19 @@ class Estimator:
         spare = _SPARE * (machine.usable - taken)
         if not machine.host:  # the heap saves more time than graphs of its size would
             spare = min(spare, machine.usable / _HEAP_MARGIN - _HOLES - taken - 1)
-        return Room(machine.usable + self._yielding - taken, host, machine.disk, max(spare, 0))
+        return MemoryBudget(machine.usable + self._yielding - taken, host, machine.disk, max(spare, 0))
 
     def at(self, tokens: int, exact: bool = True) -> Estimate:
         """For a call of the model with so many tokens. Without `exact`, one that plainly fits is overestimated."""
-        return self._estimate(tokens, exact, wishes_of(self.blueprint.options), self.room)
+        return self._estimate(tokens, exact, engine_config(self.blueprint.options), self.budget)
 
     def fits(self, tokens: int) -> bool:
         """With the fewest traces: short rows share theirs, and none is made to spend spare memory."""
-        wishes = wishes_of(self.blueprint.options)
-        wishes = replace(wishes, keep_layers=wishes.keep_layers or 0)
-        return not self._estimate(tokens, False, wishes, self.room._replace(spare=0)).shortage
+        config = engine_config(self.blueprint.options)
+        config = replace(config, keep_layers=config.keep_layers or 0)
+        return not self._estimate(tokens, False, config, self.budget._replace(spare=0)).shortage
 
-    def _estimate(self, tokens: int, exact: bool, wishes: Wishes, room: Room) -> Estimate:
+    def _estimate(self, tokens: int, exact: bool, config: EngineConfig, budget: MemoryBudget) -> Estimate:
         options, machine, weights = self.blueprint.options, self.machine, self.weights
         parts = {"weights": weights.weights, "gradients": weights.gradients, "optimizer": weights.optimizer}
         parts["gathered"] = weights.gathered
@@ -95,11 +95,11 @@ class Estimator:
         if options.engine == "stock":
             moving = {"activations": self._stock(tokens)}
         else:
-            choice = self.planner.choose(self.subject, tokens, wishes, room, exact)
-            need = choice.need
-            moving = {"tile": need.tile, "K/V": need.kv, "positions": need.positions, "store": need.stored}
-            moving["graphs"] = need.graphs
-            host, disk = host + need.host, need.disk
+            choice = self.planner.choose(self.spec, tokens, config, budget, exact)
+            memory = choice.memory
+            moving = {"tile": memory.tile, "K/V": memory.kv, "positions": memory.positions, "store": memory.stored}
+            moving["graphs"] = memory.graphs
+            host, disk = host + memory.host, memory.disk
         # The optimizer's step comes when the activations are gone.
         parts |= moving | {"update": max(weights.update - sum(moving.values()), 0), "process": machine.process}
         parts["file"] = weights.mapped
@@ -112,10 +112,10 @@ class Estimator:
         }
         return Estimate(parts, host, disk, next((name for name in over if over[name]), None), choice)
 
-    def wants_heap(self, choice: Choice | None) -> bool:
+    def wants_heap(self, choice: PlanChoice | None) -> bool:
         """On a CPU the heap is faster than a mapping for each tensor, and larger. Only `--offload auto` trades so."""
         is_free = not self.machine.host and self.blueprint.options.offload == "auto"
-        return is_free and choice is not None and choice.settings.keep_attention and not choice.need.disk
+        return is_free and choice is not None and choice.plan.keep_attention and not choice.memory.disk
 
     def baseline(self, tokens: int) -> float:
         """The device's peak with the stock model on one rank."""
@@ -166,4 +166,4 @@ class Estimator:
 
     def _stock(self, tokens: int) -> float:
         rows = self.blueprint.options.per_device_train_batch_size
-        return stock_activations(self.subject, rows, -(-tokens // rows))
+        return stock_activations(self.spec, rows, -(-tokens // rows))

@@ -26,8 +26,8 @@ def recommend(estimator: Estimator, asked: SftOptions, gpus: int, tokens: int) -
             other = _on(estimator, asked, flags, gpus)
         except Refused:
             continue
-        if other.room.device <= 0:  # no need to trace: the weights alone are too much
-            tried.append(((2, -other.room.device), other, flags))
+        if other.budget.device <= 0:  # no need to trace: the weights alone are too much
+            tried.append(((2, -other.budget.device), other, flags))
             continue
         estimate = other.at(tokens, exact=False)
         if not (estimate.shortage or estimate.disk):

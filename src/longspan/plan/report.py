@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from longspan.devices import GIB
-from longspan.engine.planner.choose import Choice
+from longspan.engine.planner.choose import PlanChoice
 from longspan.plan.estimate import LONGEST, Estimate, Estimator
 
 _PARTS = {
@@ -30,15 +30,15 @@ def describe_store(estimate: Estimate) -> str:
     return describe_choice(estimate.choice)
 
 
-def describe_choice(choice: Choice) -> str:
+def describe_choice(choice: PlanChoice) -> str:
     """Where activations wait, and what else the planner chose."""
-    settings, need = choice.settings, choice.need
-    places = {"the device": need.stored, "the host": need.host, "the disk": need.disk}
+    plan, memory = choice.plan, choice.memory
+    places = {"the device": memory.stored, "the host": memory.host, "the disk": memory.disk}
     words = [f"activations wait on {' and '.join(place for place, size in places.items() if size)}"]
-    if settings.keep_layers:
-        words.append(f"{settings.keep_layers:.3g} layers are not recomputed")
-    words.append(f"attention's results are {'kept' if settings.keep_attention else 'computed again'}")
-    return "; ".join(words + ["K/V are streamed"] * settings.stream_kv)
+    if plan.keep_layers:
+        words.append(f"{plan.keep_layers:.3g} layers are not recomputed")
+    words.append(f"attention's results are {'kept' if plan.keep_attention else 'computed again'}")
+    return "; ".join(words + ["K/V are streamed"] * plan.stream_kv)
 
 
 def render(estimator: Estimator, estimate: Estimate, result: dict[str, Any], notices: list[str]) -> str:
@@ -58,7 +58,7 @@ def render(estimator: Estimator, estimate: Estimate, result: dict[str, Any], not
     if blueprint.grid:
         facts["exchange"] = str(blueprint.grid.grid)
     if estimate.choice:
-        facts["settings"] = f"tiles of {estimate.choice.settings.tile_size}; {describe_store(estimate)}"
+        facts["settings"] = f"tiles of {estimate.choice.plan.tile_size}; {describe_store(estimate)}"
 
     table = [(name, size, _PARTS[name]) for name, size in estimate.parts.items() if size]
     table.append(("device", estimate.device, f"of {machine.usable / GIB:.2f} usable"))

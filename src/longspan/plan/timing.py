@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from longspan.engine.hf.structure import sizes_of
-from longspan.engine.planner.choose import Choice
+from longspan.engine.planner.choose import PlanChoice
 from longspan.plan.estimate import Estimator
 
 _ASSUMED_FLOPS = 150e12  # about what an A100 or an RTX 4090 sustains
@@ -21,24 +21,26 @@ class Timing(NamedTuple):
     assumptions: str
 
 
-def time_call(estimator: Estimator, choice: Choice, tokens: int) -> Timing:
+def time_call(estimator: Estimator, choice: PlanChoice, tokens: int) -> Timing:
     options, config, each = estimator.blueprint.options, estimator.blueprint.source.text, choice.footprint
-    ranks, layers, settings = options.sequence_parallel_size, config.num_hidden_layers, choice.settings
+    ranks, layers, plan = options.sequence_parallel_size, config.num_hidden_layers, choice.plan
     own, length = tokens / ranks, tokens / options.per_device_train_batch_size
-    passes = 3.5 if settings.keep_attention else 4.5
+    passes = 3.5 if plan.keep_attention else 4.5
     heads, _, head, _ = sizes_of(config)
     attention = passes * 4 * _keys_seen(config, length) * heads * head / options.tp_size
     flops = own * (layers * (each.layer_flops + attention) + each.head_flops)
-    flops -= own * settings.keep_layers * _RECOMPUTED * each.layer_flops
+    flops -= own * plan.keep_layers * _RECOMPUTED * each.layer_flops
 
     # For each layer: the input goes out and comes back three times, attention's results and the gradient once each.
-    moved = own * layers * (6 * each.hidden + 2 * settings.keep_attention * each.attention)
-    if settings.stream_kv:
-        pairs = tokens / (settings.tile_size * ranks) * length / 2  # of a tile and an earlier token
-        moved += layers * pairs * ((3 - settings.keep_attention) * each.kv + 2 * each.kv_gradients)
-    need = choice.need
-    stored = (need.stored + need.host + need.disk) or 1
-    copying = (moved * need.host / stored + 2 * estimator.weights.parked) / _HOST + moved * need.disk / stored / _DISK
+    moved = own * layers * (6 * each.hidden + 2 * plan.keep_attention * each.attention)
+    if plan.stream_kv:
+        pairs = tokens / (plan.tile_size * ranks) * length / 2  # of a tile and an earlier token
+        moved += layers * pairs * ((3 - plan.keep_attention) * each.kv + 2 * each.kv_gradients)
+    memory = choice.memory
+    stored = (memory.stored + memory.host + memory.disk) or 1
+    copying = (
+        moved * memory.host / stored + 2 * estimator.weights.frozen_on_host
+    ) / _HOST + moved * memory.disk / stored / _DISK
 
     # A layer's two blocks are each summed three times, and a sum sends twice the other ranks' share.
     sent = own * layers * (each.sent + 12 * each.hidden * (1 - 1 / options.tp_size)) + estimator.weights.moved
@@ -48,8 +50,8 @@ def time_call(estimator: Estimator, choice: Choice, tokens: int) -> Timing:
         rate /= 1 if estimator.machine.host else options.ranks_per_row  # ranks on a CPU share its cores
     rates = [f"{rate / 1e12:.3g} TFLOP/s ({source})", "every token labelled"]
     for used, text in (
-        (need.host or estimator.weights.parked, f"{_HOST / 1e9:.0f} GB/s to the host, overlapped"),
-        (need.disk, f"{_DISK / 1e9:.0f} GB/s to the disk, overlapped"),
+        (memory.host or estimator.weights.frozen_on_host, f"{_HOST / 1e9:.0f} GB/s to the host, overlapped"),
+        (memory.disk, f"{_DISK / 1e9:.0f} GB/s to the disk, overlapped"),
         (sent, f"{_LINK / 1e9:.0f} GB/s between ranks"),
     ):
         rates += [text] if used else []

@@ -20,7 +20,7 @@ class Weights(NamedTuple):
     weights: float  # on the device
     gradients: float
     optimizer: float  # with the fp32 masters
-    parked: float  # on the host
+    frozen_on_host: float  # on the host
     update: float  # for a moment, in the optimizer's step
     mapped: float  # on a CPU, the file's pages that were read to be quantised
 
@@ -34,7 +34,7 @@ class Weights(NamedTuple):
 
     @property
     def host(self) -> float:
-        return self.parked + self.offloaded
+        return self.frozen_on_host + self.offloaded
 
 
 def weigh(
@@ -51,11 +51,11 @@ def weigh(
     )
     for module in map(model.get_submodule, quantised_names(model, config, options)):
         sizes[module.weight] = module.weight.numel() * (options.quant_bits or 0) / 8
-        scales += packed_size(module, options) - sizes[module.weight]  # which are never parked or sharded
+        scales += packed_size(module, options) - sizes[module.weight]  # which are never offloaded or sharded
         mapped += module.weight.nbytes * stays_mapped
     frozen = [sum(sizes[x] for x in layer.parameters() if not x.requires_grad) for layer in layers]
-    parked = sum(frozen) if options.offload_weights and has_host and options.engine == "tiled" else 0
-    visiting = 2 * max(frozen) if parked else 0
+    frozen_on_host = sum(frozen) if options.offload_weights and has_host and options.engine == "tiled" else 0
+    visiting = 2 * max(frozen) if frozen_on_host else 0
 
     projected = projected_names(model) if options.use_galore else set()
     exact = with_exact_state(model)
@@ -75,7 +75,9 @@ def weigh(
         optimizer += count * (0 if options.optim == "sgd" else 2 * (1 + 4 / 256) if is_8bit else 8)
         if is_8bit and not has_host:  # a CPU takes the step on fp32 copies of the state
             update = max(update, 5 * 4 * count)
-    whole = Weights(sum(sizes.values()) + scales - parked + visiting, gradients, optimizer, parked, update, mapped)
+    whole = Weights(
+        sum(sizes.values()) + scales - frozen_on_host + visiting, gradients, optimizer, frozen_on_host, update, mapped
+    )
     offloads = options.offload_optimizer and has_host
     if options.shard != "none":
         return _sharded(whole, sizes, layers, options, replicas, offloads)

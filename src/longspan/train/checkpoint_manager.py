@@ -11,7 +11,7 @@ from longspan.train.checkpoints.names import checkpoints_in, step_of
 from longspan.train.events import Listener
 
 
-class Keeper:
+class CheckpointManager:
     """Where every rank holds all weights and optimizer state, saving needs no other rank. Otherwise it needs all."""
 
     def __init__(self, saver: Saver, world: World, listeners: Sequence[Listener], step: int) -> None:
@@ -21,7 +21,7 @@ class Keeper:
         # Held while the weights and `step` change or are written. A watchdog rescues from its own thread.
         self.lock = threading.Lock()
         if not self._is_divided:
-            world.activity.rescue = lambda: world.take_turns_at(self._rescue)
+            world.heartbeat.rescue = lambda: world.take_turns_at(self._rescue)
 
     def save(self, eval_loss: float | None, rotate: bool = True) -> Path:
         """All ranks call it, and go on when the checkpoint is whole."""

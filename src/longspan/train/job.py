@@ -6,7 +6,7 @@ from typing import Any
 
 from longspan.devices import GIB, is_out_of_memory, unfragmented
 from longspan.engine.prepare import engine_of
-from longspan.engine.tiled.rank_sync import Spread, weight_samples
+from longspan.engine.tiled.rank_sync import Parallelism, weight_samples
 from longspan.errors import Failed, Refused, paths_checked
 from longspan.launch.world import World
 from longspan.models.build import build_share
@@ -14,7 +14,7 @@ from longspan.models.stored import fingerprint, written_config
 from longspan.parallel.ranks import Ranks
 from longspan.stopping import stop_requests
 from longspan.terminal import Terminal
-from longspan.train.checkpoint_manager import Keeper
+from longspan.train.checkpoint_manager import CheckpointManager
 from longspan.train.checkpoints.checkpoint import Saver
 from longspan.train.checkpoints.folder import check_shared, open_folder
 from longspan.train.checkpoints.resume import check_same_model
@@ -33,7 +33,7 @@ def run_job(given: dict[str, Any], world: World) -> str:
     with terminal.showing_warnings():
         with paths_checked():
             setup = set_up(given, world)
-        terminal.console.print(summary(setup, world.seat.ranks), soft_wrap=True)
+        terminal.console.print(summary(setup, world.rank_info.ranks), soft_wrap=True)
         for notice in setup.notices:
             terminal.note(notice)
         if setup.resumed and setup.resumed.step >= setup.steps.total:
@@ -57,16 +57,16 @@ def _train(setup: Setup, world: World, terminal: Terminal) -> Path:
     options, resumed, device = setup.options, setup.resumed, setup.placement.device
     weights = str(resumed.folder) if resumed and options.tuner_type == "full" else None
     layout = setup.layout
-    model, division = build_share(setup.source, options, setup.placement, layout, weights, quiet=not world.leads)
+    model, shard_spec = build_share(setup.source, options, setup.placement, layout, weights, quiet=not world.leads)
     if setup.tiling:
         engine, estimator = engine_of(model), setup.tiling.estimator
-        engine.room, engine.planner = estimator.room, estimator.planner
-        engine.spread = Spread(layout.sequence, estimator.subject.grid, sums=False, tensor=layout.tensor)
+        engine.budget, engine.planner = estimator.budget, estimator.planner
+        engine.parallelism = Parallelism(layout.sequence, estimator.spec.grid, sums=False, tensor=layout.tensor)
     stored = fingerprint(weights or setup.source.name)
     frozen = None if options.tuner_type == "full" else stored
     if len(set(world.everyone.gather(stored or weight_samples(model).cpu().numpy().tobytes()))) > 1:
         raise Refused("The ranks have loaded different weights. Give every machine the same --model.")
-    optimizer = Optimizer(model, options, setup.steps.total, division, device)
+    optimizer = Optimizer(model, options, setup.steps.total, shard_spec, device)
     config = written_config(setup.source.name)
     if resumed:
         check_same_model(frozen, config, options, resumed)
@@ -92,8 +92,10 @@ def _train(setup: Setup, world: World, terminal: Terminal) -> Path:
             listeners.append(stack.enter_context(Display(terminal, device, steps, step)))
         signalled = stack.enter_context(stop_requests(terminal.note))
         stack.enter_context(world.training(options.ddp_timeout))
-        keeper = Keeper(saver, world, listeners, step)
-        loop = Loop(model, device, optimizer, steps, validation, options, listeners, keeper, signalled, world, layout)
+        checkpoints = CheckpointManager(saver, world, listeners, step)
+        loop = Loop(
+            model, device, optimizer, steps, validation, options, listeners, checkpoints, signalled, world, layout
+        )
         checkpoint = loop.run()
     if loop.step < setup.steps.total:
         terminal.say(f"Stopped after step {loop.step}. Continue with --resume_from_checkpoint {checkpoint}", "bold")
@@ -111,7 +113,7 @@ def _out_of_memory_advice(setup: Setup) -> str:
     if options.per_device_eval_batch_size > 1:
         remedies.append("set --per_device_eval_batch_size 1")
     if setup.tiling and (choice := setup.tiling.largest.choice):
-        capacity, tile = setup.tiling.estimator.machine.capacity, choice.settings.tile_size
+        capacity, tile = setup.tiling.estimator.machine.capacity, choice.plan.tile_size
         remedies += ["use --offload auto"] * (options.offload == "none")
         remedies.append(f"plan for less with --device_memory {0.85 * capacity / GIB:.1f}GiB")
         remedies += [f"lower --tile_size from {tile} to {tile // 2}"] * (tile > 1)

@@ -24,7 +24,7 @@ from longspan.labels import IGNORE
 from longspan.launch.world import World
 from longspan.options.schema import SftOptions
 from longspan.parallel.layout import Layout
-from longspan.train.checkpoint_manager import Keeper
+from longspan.train.checkpoint_manager import CheckpointManager
 from longspan.train.events import Listener, Record
 from longspan.train.optim.optimizer import Optimizer
 from longspan.train.retry import retried
@@ -33,7 +33,7 @@ _VALIDATION_BATCHES = 32  # for each data-parallel group, that are read and deal
 _IDLE_ROW = Row(np.zeros(1, np.int32), np.full(1, IGNORE, np.int32), "")
 
 
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
     """Of one step, over all ranks. Without labels it has no loss."""
 
     loss: float
@@ -58,7 +58,7 @@ class Loop:
     validation: Rows
     options: SftOptions
     listeners: Sequence[Listener]
-    keeper: Keeper
+    checkpoints: CheckpointManager
     signalled: Callable[[], bool]
     world: World
     layout: Layout
@@ -68,14 +68,14 @@ class Loop:
     @property
     def step(self) -> int:
         """Steps finished."""
-        return self.keeper.step
+        return self.checkpoints.step
 
     def run(self) -> Path:
         """Train to the last step, or until asked to stop. Returns the checkpoint saved there."""
         if self.options.engine == "stock":  # which reports no progress of its own
             for layers in (x for x in self.model.modules() if isinstance(x, nn.ModuleList)):
                 for layer in layers:
-                    layer.register_forward_pre_hook(lambda *_: self.world.activity.beat())
+                    layer.register_forward_pre_hook(lambda *_: self.world.heartbeat.beat())
         options, unlogged = self.options, []
         if options.eval_on_start and self.validation and self.step == 0:
             self.validate()
@@ -88,9 +88,9 @@ class Loop:
             is_due = last or (not stopping and self.step % (options.eval_steps or math.inf) == 0)
             eval_loss = self.validate() if self.validation and is_due else None
             if last or stopping:
-                return self.keeper.save(eval_loss)
+                return self.checkpoints.save(eval_loss)
             if self.step % options.save_steps == 0:
-                self.keeper.save(eval_loss)
+                self.checkpoints.save(eval_loss)
 
     def validate(self) -> float:
         start = time.perf_counter()
@@ -113,9 +113,9 @@ class Loop:
         self._log({"eval_loss": loss, "eval_token_acc": accuracy, "eval_runtime": time.perf_counter() - start})
         return loss
 
-    def _train_step(self) -> Outcome:
-        start, activity, everyone = time.perf_counter(), self.world.activity, self.world.everyone
-        activity.take_waited()  # what came before is no part of this step
+    def _train_step(self) -> StepResult:
+        start, heartbeat, everyone = time.perf_counter(), self.world.heartbeat, self.world.everyone
+        heartbeat.take_waited()  # what came before is no part of this step
         rows = self.steps.rows(self.step)
         tokens, labelled = sum(map(len, rows)), sum(row.trained for row in rows)
 
@@ -131,21 +131,26 @@ class Loop:
                 raise self._not_finite("loss", rows)
             self.optimizer.sum_gradients()
             self._wait_for_device()
-            with self.keeper.lock, activity.unhurried(self.options.use_galore):  # its decompositions can take minutes
+            with (
+                self.checkpoints.lock,
+                heartbeat.unhurried(self.options.use_galore),
+            ):  # its decompositions can take minutes
                 norm = self.optimizer.step(self.step) if labelled else 0.0
                 if math.isfinite(norm):
-                    self.keeper.step += 1
+                    self.checkpoints.step += 1
                     break
             if not self.optimizer.can_retry:
                 raise self._not_finite("gradient", rows)
             warnings.warn(f"Step {self.step + 1} overflowed float16; repeating it at a lower loss scale.", stacklevel=1)
         self.tokens += tokens
         # Ranks do not begin a step together, so one's wait can be longer than another's whole step.
-        share = activity.take_waited() / (time.perf_counter() - start)
-        own = [share, peak_memory(self.device), self.signalled() or activity.asked_to_stop]
+        share = heartbeat.take_waited() / (time.perf_counter() - start)
+        own = [share, peak_memory(self.device), self.signalled() or heartbeat.asked_to_stop]
         shares, memory, stop = everyone.compare(own, self.device)
         seconds = time.perf_counter() - start
-        return Outcome(loss, correct, labelled, tokens, norm, seconds, statistics.fmean(shares), max(memory), any(stop))
+        return StepResult(
+            loss, correct, labelled, tokens, norm, seconds, statistics.fmean(shares), max(memory), any(stop)
+        )
 
     def _wait_for_device(self) -> None:
         """A collective that never ends must hold up this thread before it takes the lock that a rescue needs."""
@@ -185,7 +190,7 @@ class Loop:
         total, correct, done = 0.0, 0, 0
 
         def advance(share: float) -> None:
-            self.world.activity.beat()
+            self.world.heartbeat.beat()
             report(done + share * self._call_tokens)
 
         if self.options.engine == "tiled":
@@ -228,17 +233,17 @@ class Loop:
         hits = (output.logits.argmax(-1)[:, :-1] == batch["labels"][:, 1:]).sum()
         return output.loss * share, hits
 
-    def _summarise(self, outcomes: list[Outcome]) -> Record:
-        seconds, norm = sum(each.seconds for each in outcomes), outcomes[-1].grad_norm
-        waited = sum(each.comm_share * each.seconds for each in outcomes)
+    def _summarise(self, results: list[StepResult]) -> Record:
+        seconds, norm = sum(each.seconds for each in results), results[-1].grad_norm
+        waited = sum(each.comm_share * each.seconds for each in results)
         return {
-            "loss": statistics.fmean([each.loss for each in outcomes if each.labelled] or [0.0]),
+            "loss": statistics.fmean([each.loss for each in results if each.labelled] or [0.0]),
             "grad_norm": norm,
             "learning_rate": self.optimizer.learning_rate(self.step - 1),
-            "token_acc": sum(each.correct for each in outcomes) / max(1, sum(each.labelled for each in outcomes)),
-            "tokens_per_second": sum(each.tokens for each in outcomes) / seconds,
-            "step_time": seconds / len(outcomes),
-            "memory_allocated": outcomes[-1].memory / GIB,
+            "token_acc": sum(each.correct for each in results) / max(1, sum(each.labelled for each in results)),
+            "tokens_per_second": sum(each.tokens for each in results) / seconds,
+            "step_time": seconds / len(results),
+            "memory_allocated": results[-1].memory / GIB,
             **({"comm_share": waited / seconds} if self.world.everyone.size > 1 else {}),
         }
 
@@ -255,7 +260,7 @@ class Loop:
             ) from error
 
     def _not_finite(self, what: str, rows: Sequence[Row]) -> Failed:
-        self.keeper.save_before_failing()
+        self.checkpoints.save_before_failing()
         return Failed(
             f"The {what} of step {self.step + 1} is not finite, so training stopped before the update. "
             f"Lower --learning_rate, avoid float16, or check its rows: {'; '.join(row.place for row in rows)}."

@@ -20,33 +20,33 @@ _KEPT = 0.8
 def retried(run: Callable[[], Result], model: Any, tokens: Callable[[], int]) -> Result:
     """The result of `run`, which makes all calls of one step. `tokens` gives the size of the call that failed.
 
-    Later steps keep the smaller room, but lose a fifth at most: a short row's need says nothing of a long one's.
+    Later steps keep the smaller budget, but lose a fifth at most: a short row's need says nothing of a long one's.
     """
     engine, lm = engine_of(model), getattr(model, "get_base_model", lambda: model)()
-    usual, random_state = engine.room, RandomState(lm.device)
+    usual, random_state = engine.budget, RandomState(lm.device)
     is_device_full = is_gpu_full if lm.device.type == "cuda" else is_host_full
     while True:
         try:
             result = run()
             break
         except Exception as error:
-            if not (is_device_full(error) and engine.room):
+            if not (is_device_full(error) and engine.budget):
                 raise
-            if not (found := engine.planner.more_frugal(engine.subject(lm), tokens(), engine.wishes, engine.room)):
+            if not (found := engine.planner.more_frugal(engine.spec(lm), tokens(), engine.config, engine.budget)):
                 raise
         # Outside the handler, because its traceback holds the failed call's tensors.
-        engine.room, choice = found
+        engine.budget, choice = found
         model.zero_grad()
         gc.collect()
         torch.cuda.empty_cache()
         random_state.restore()
         warnings.warn(
             f"A batch of {tokens():,} tokens ran out of memory. Repeating the step within "
-            f"{engine.room.device / GIB:.3g} GiB besides the weights: tiles of {choice.settings.tile_size}; "
+            f"{engine.budget.device / GIB:.3g} GiB besides the weights: tiles of {choice.plan.tile_size}; "
             f"{describe_choice(choice)}.",
             stacklevel=1,
         )
-    if usual and engine.room and engine.room is not usual:
-        device, spare = max(engine.room.device, _KEPT * usual.device), max(engine.room.spare, _KEPT * usual.spare)
-        engine.room = usual._replace(device=device, spare=spare)
+    if usual and engine.budget and engine.budget is not usual:
+        device, spare = max(engine.budget.device, _KEPT * usual.device), max(engine.budget.spare, _KEPT * usual.spare)
+        engine.budget = usual._replace(device=device, spare=spare)
     return result

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from longspan.launch.machines import Machines, check_sequence_size, read_machines, read_seat
+from longspan.launch.machines import Machines, check_sequence_size, read_machines, read_rank_info
 from longspan.launch.start import Job
 from longspan.options.resolve import check_values
 from longspan.options.schema import SftOptions
@@ -28,7 +28,7 @@ def sft(**options: Any) -> SftResult:
     """
     checked, _ = check_values(options)
     job = Job("longspan.train.job:run_job", options, checked.ddp_timeout)
-    checkpoint = Path(job.run_as(seat) if (seat := read_seat()) else job.start(_machines(checked)))
+    checkpoint = Path(job.run_as(rank_info) if (rank_info := read_rank_info()) else job.start(_machines(checked)))
     return SftResult(checkpoint.parent, checkpoint)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from longspan.attention.plain import PlainKernel
-from longspan.attention.select import Choice, Heads, choose_kernel
+from longspan.attention.select import Heads, KernelChoice, choose_kernel
 from longspan.data.batches import Steps, largest_batch
 from longspan.data.dataset import Data, load_data
 from longspan.data.encode import Encoder
@@ -18,8 +18,8 @@ from longspan.engine.hf.structure import sizes_of
 from longspan.errors import Refused
 from longspan.launch.machines import check_sequence_size
 from longspan.launch.world import World
-from longspan.models.blueprint import Blueprint, draw_up
-from longspan.models.build import wishes_of
+from longspan.models.blueprint import Blueprint, make_blueprint
+from longspan.models.build import engine_config
 from longspan.models.placement import Placement, choose_placement
 from longspan.models.quantise import require_bitsandbytes
 from longspan.models.source import Source
@@ -44,7 +44,7 @@ _LOCAL = {
 
 
 class Tiling(NamedTuple):
-    kernel: Choice
+    kernel: KernelChoice
     estimator: Estimator
     largest: Estimate  # of the largest batch; an upper bound if that plainly fits
     liger: LigerChoice = LigerChoice(False, "")
@@ -74,9 +74,9 @@ def set_up(given: dict[str, Any], world: World | None = None) -> Setup:
     asked, notices = check_values(given)
     resumed = find_checkpoint(asked, notices, world)
     options = with_saved_options(asked, resumed) if resumed else asked
-    check_sequence_size(options.sequence_parallel_size, world.seat.ranks, options.tp_size)
-    data_groups = world.seat.ranks // options.ranks_per_row
-    if asked.shard != "none" and world.seat.ranks == options.tp_size:
+    check_sequence_size(options.sequence_parallel_size, world.rank_info.ranks, options.tp_size)
+    data_groups = world.rank_info.ranks // options.ranks_per_row
+    if asked.shard != "none" and world.rank_info.ranks == options.tp_size:
         notices.append("--shard has no effect without more ranks to share with. Set NPROC_PER_NODE.")
     options = complete(options, data_groups, resumed.rows_per_step if resumed else ROWS_PER_STEP)
     keeps_step = asked.gradient_accumulation_steps is None
@@ -85,7 +85,7 @@ def set_up(given: dict[str, Any], world: World | None = None) -> Setup:
     folder, started = world.everyone.gather((folder, resumed.started if resumed else datetime.now()))[0]
     files = {name: [locate(file) for file in getattr(options, name)] for name in ("dataset", "val_dataset")}
 
-    blueprint = draw_up(options, choose_placement(options.torch_dtype, world.seat.ranks))
+    blueprint = make_blueprint(options, choose_placement(options.torch_dtype, world.rank_info.ranks))
     source, placement = blueprint.source, blueprint.placement
     options = blueprint.options.model_copy(update={**files, "output_dir": str(folder)})
     require_bitsandbytes(options)
@@ -110,7 +110,7 @@ def set_up(given: dict[str, Any], world: World | None = None) -> Setup:
     tiling = None
     if kernels:
         # By now NCCL and the kernels have taken what they need outside PyTorch's allocator.
-        estimator = Estimator(blueprint, survey(options, placement.device, world.seat.local_ranks), data_groups)
+        estimator = Estimator(blueprint, survey(options, placement.device, world.rank_info.local_ranks), data_groups)
         tiling = Tiling(kernels[0], estimator, _check_fit(estimator, data), kernels[1])
     counts = blueprint.skeleton.num_parameters(only_trainable=True), blueprint.skeleton.num_parameters()
     return Setup(
@@ -168,12 +168,12 @@ def _check_same_job(
                 )
 
 
-def _choose_kernels(blueprint: Blueprint, layout: Layout) -> tuple[Choice, LigerChoice]:
+def _choose_kernels(blueprint: Blueprint, layout: Layout) -> tuple[KernelChoice, LigerChoice]:
     """Attention's, for the heads that this rank attends with, and Liger's."""
     options, config, (device, _, dtype, _) = blueprint.options, blueprint.source.config, blueprint.placement
-    liger = choose_liger(wishes_of(options).use_liger_kernel, config, device, dtype)
+    liger = choose_liger(engine_config(options).use_liger_kernel, config, device, dtype)
     if getattr(blueprint.source.text, "attn_logit_softcapping", None):
-        return Choice(PlainKernel(), "no fused kernel has this model's soft-cap"), liger
+        return KernelChoice(PlainKernel(), "no fused kernel has this model's soft-cap"), liger
     sizes, grid = sizes_of(config), blueprint.grid.grid if blueprint.grid else Grid()
     counts = heads_on_rank(
         grid, layout.sequence.rank, sizes.heads // options.tp_size, sizes.kv_heads // options.tp_size

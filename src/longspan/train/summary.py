@@ -31,7 +31,7 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
     if setup.tiling:
         kernel, estimator, largest, liger = setup.tiling
         assert largest.choice
-        longest, tile = int(data.train.lengths.max()), largest.choice.settings.tile_size
+        longest, tile = int(data.train.lengths.max()), largest.choice.plan.tile_size
         reason = "auto: the fastest that fits the longest row" if options.tile_size == "auto" else "set by tile_size"
         rows["kernel"] = f"{kernel.kernel.name} ({kernel.reason})"
         if placement.device.type == "cuda" or liger.is_on:

@@ -16,7 +16,7 @@ from longspan.engine.selfcheck.grad_diff import TOLERANCE, Distance, distance
 from longspan.errors import Failed, Refused, paths_checked
 from longspan.files import write_result
 from longspan.launch.world import World
-from longspan.models.blueprint import Blueprint, draw_up
+from longspan.models.blueprint import Blueprint, make_blueprint
 from longspan.models.placement import choose_placement
 from longspan.models.quantise import require_bitsandbytes
 from longspan.options.commands import VerifyOptions
@@ -68,9 +68,9 @@ def _set_up(given: dict[str, Any], world: World, terminal: Terminal) -> tuple[Ve
         raise Refused(f"`verify` compares the tiled engine with the stock model, on --model. Leave out {flag}.")
     unused, more = unused_by("verify", options)
     options, notices = SftOptions(**options.model_dump(exclude_unset=True, exclude=unused)), notices + more
-    options = complete(options, world.seat.ranks // options.ranks_per_row, needs_data=False)
+    options = complete(options, world.rank_info.ranks // options.ranks_per_row, needs_data=False)
     with paths_checked():
-        blueprint = draw_up(options, choose_placement(options.torch_dtype, world.seat.ranks))
+        blueprint = make_blueprint(options, choose_placement(options.torch_dtype, world.rank_info.ranks))
     options, text, ranks = blueprint.options, blueprint.source.text, options.sequence_parallel_size
     require_bitsandbytes(options)
     length = own.length or min(_LENGTH, options.max_length or _LENGTH)
@@ -89,7 +89,7 @@ def _set_up(given: dict[str, Any], world: World, terminal: Terminal) -> tuple[Ve
     tiles, placement = math.ceil(length / tile / ranks), blueprint.placement
     terminal.say(
         f"{options.model}, {options.tuner_type}, {placement.dtype_name} on {placement.device}: {length:,} random tokens"
-        f" in {counted(tiles, 'tile')} on {counted(world.seat.ranks, 'rank')}, without dropout."
+        f" in {counted(tiles, 'tile')} on {counted(world.rank_info.ranks, 'rank')}, without dropout."
     )
     return own, replace(blueprint, options=options.model_copy(update={"tile_size": tile})), length
 

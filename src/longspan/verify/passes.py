@@ -11,32 +11,32 @@ from torch.utils.checkpoint import checkpoint
 
 from longspan.engine.hf.structure import layers_of
 from longspan.engine.prepare import engine_of
-from longspan.engine.selfcheck.grad_diff import Result
-from longspan.engine.tiled.rank_sync import Spread
+from longspan.engine.selfcheck.grad_diff import LossAndGradients
+from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.launch.world import World
 from longspan.models.blueprint import Blueprint
 from longspan.models.build import build_model, build_share
 from longspan.parallel.grid import Grid
-from longspan.parallel.shard_spec import Division, local
+from longspan.parallel.shard_spec import ShardSpec, local
 from longspan.swap import swapped
 
 _FP16_SCALE = 1024.0
 
 
-def stock_results(blueprint: Blueprint, ids: Tensor) -> tuple[Result, Result | None]:
+def stock_results(blueprint: Blueprint, ids: Tensor) -> tuple[LossAndGradients, LossAndGradients | None]:
     """With eager attention, and with SDPA if the model has it."""
     plain = {"engine": "stock", "attn_impl": "eager", "tp_size": 1, "shard": "none", "use_liger_kernel": False}
     model = build_model(blueprint.source, blueprint.options.model_copy(update=plain), blueprint.placement)
     lm = model.get_base_model() if isinstance(model, PeftModel) else model
-    _set_going(model, Division())
+    _set_going(model, ShardSpec())
 
-    def run() -> Result:
+    def run() -> LossAndGradients:
         with ExitStack() as stack:  # transformers' own checkpointing works only with dropout on
             for layer in layers_of(lm):
                 stack.enter_context(swapped(layer, "forward", partial(checkpoint, layer.forward, use_reentrant=False)))
             loss = model(input_ids=ids, labels=ids, use_cache=False, **_balancing(blueprint)).loss
             (loss * _scale(blueprint)).backward()
-        return _unscaled(Result.take(loss.item(), model), blueprint)
+        return _unscaled(LossAndGradients.take(loss.item(), model), blueprint)
 
     eager = run()
     if not lm._supports_sdpa:
@@ -45,14 +45,14 @@ def stock_results(blueprint: Blueprint, ids: Tensor) -> tuple[Result, Result | N
     return eager, run()
 
 
-def tiled_result(blueprint: Blueprint, ids: Tensor, world: World) -> Result:
+def tiled_result(blueprint: Blueprint, ids: Tensor, world: World) -> LossAndGradients:
     """As a step of `sft` finds them, with the row once in each data-parallel group. Only the leader gets gradients."""
     options, device = blueprint.options, blueprint.placement.device
     layout = world.lay_out(options.sequence_parallel_size, device, options.tp_size, options.shard != "none")
-    model, division = build_share(blueprint.source, options, blueprint.placement, layout, quiet=not world.leads)
+    model, shard_spec = build_share(blueprint.source, options, blueprint.placement, layout, quiet=not world.leads)
     grid = blueprint.grid.grid if blueprint.grid else Grid()
-    engine_of(model).spread = Spread(layout.sequence, grid, sums=False, tensor=layout.tensor)
-    trained = _set_going(model, division)
+    engine_of(model).parallelism = Parallelism(layout.sequence, grid, sums=False, tensor=layout.tensor)
+    trained = _set_going(model, shard_spec)
     shares = {"num_items_in_batch": (ids.numel() - 1) * layout.data_size, "balance_weight": 1 / layout.data_size}
     loss = model(input_ids=ids, labels=ids, **shares, **_balancing(blueprint)).loss
     (loss * _scale(blueprint)).backward()
@@ -61,22 +61,27 @@ def tiled_result(blueprint: Blueprint, ids: Tensor, world: World) -> Result:
     for name, part in parts.items():
         part.grad_dtype, gradient = torch.float32, trained[name].grad
         part.grad = None if gradient is None else local(gradient)
-    division.sum_gradients(parts, device)
-    wholes = ((name, division.whole(name, x.grad, device)) for name, x in parts.items() if x.grad is not None)
+    shard_spec.sum_gradients(parts, device)
+    wholes = ((name, shard_spec.whole(name, x.grad, device)) for name, x in parts.items() if x.grad is not None)
     gradients = {name: whole.cpu() for name, whole in wholes if world.leads}
     (losses,) = world.everyone.compare([0 if layout.tensor.rank else loss.item()], device)
-    return _unscaled(Result(sum(losses), gradients), blueprint)
+    return _unscaled(LossAndGradients(sum(losses), gradients), blueprint)
 
 
-def _set_going(model: nn.Module, division: Division) -> dict[str, nn.Parameter]:
+def _set_going(model: nn.Module, shard_spec: ShardSpec) -> dict[str, nn.Parameter]:
     """Switch dropout off, and move each LoRA B from zero, where it would hide A's gradient. Returns what trains."""
     trained = {name: x for name, x in model.eval().named_parameters() if x.requires_grad}
     for name, parameter in trained.items():
         parameter.grad_dtype = torch.float32
         if ".lora_B." in name or ".lora_embedding_A." in name:
-            cut, generator = division.cuts.get(name), torch.Generator().manual_seed(zlib.crc32(name.encode()))
-            whole = torch.randn(cut.shape if cut else parameter.shape, generator=generator, device="cpu") / 500
-            local(parameter).copy_(whole[division.box(name)] if cut else whole)
+            partition, generator = (
+                shard_spec.partitions.get(name),
+                torch.Generator().manual_seed(zlib.crc32(name.encode())),
+            )
+            whole = (
+                torch.randn(partition.shape if partition else parameter.shape, generator=generator, device="cpu") / 500
+            )
+            local(parameter).copy_(whole[shard_spec.box(name)] if partition else whole)
     return trained
 
 
@@ -88,7 +93,7 @@ def _scale(blueprint: Blueprint) -> float:
     return _FP16_SCALE if blueprint.placement.dtype == torch.float16 else 1.0
 
 
-def _unscaled(result: Result, blueprint: Blueprint) -> Result:
+def _unscaled(result: LossAndGradients, blueprint: Blueprint) -> LossAndGradients:
     for gradient in result.gradients.values():
         gradient /= _scale(blueprint)
     return result

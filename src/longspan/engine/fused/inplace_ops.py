@@ -1,4 +1,4 @@
-"""Ways to do less work inside a layer for the same gradients. Each applies only to the exact modules it knows."""
+"""Less work and memory inside a layer, for the same gradients. Each applies only to the exact modules it knows."""
 
 from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,7 +21,7 @@ ENDS_IN_A_SUM = {"llama", "qwen2", "qwen3", "mistral", "phi3", "granite", "coher
 
 
 @contextmanager
-def shortcuts(
+def fused_forwards(
     layer: Any, autocast: bool, dtype: torch.dtype, graph_only: bool = False, liger: bool = False
 ) -> Iterator[None]:
     """Run plain LoRA as one function. Gate the MLP in place, which spares five of its wide tensors.

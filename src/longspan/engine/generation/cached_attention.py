@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from longspan.attention.blockwise import Page, Span, attend, attend_to_past, in_chunks, merge, merged, with_sinks
 from longspan.attention.kernel import Kernel
 from longspan.attention.select import Heads
-from longspan.engine.generation.kv_cache import Cache
-from longspan.engine.hf.attention_interface import Request
+from longspan.engine.generation.kv_cache import KVCache
+from longspan.engine.hf.attention_interface import AttentionRequest
 from longspan.engine.offload.store import Store
 from longspan.engine.tiled.attention import kernel_for
 from longspan.parallel.exchange import whole_tile
@@ -24,7 +24,7 @@ from longspan.parallel.ranks import Ranks
 CACHE_PAGE = 8192  # tokens
 
 
-class Run(NamedTuple):
+class TokenRun(NamedTuple):
     """The tokens of one pass through the model. `sharing` ranks take a slice each, in order."""
 
     start: int
@@ -40,16 +40,16 @@ class Run(NamedTuple):
         return whole_tile(self.sharing, Grid(self.sharing.size), own)
 
 
-class Memory:
+class CachedAttention:
     def __init__(self, store: Store, ranks: Ranks, attn_impl: str | Kernel) -> None:
         self._store, self._ranks, self._attn_impl = store, ranks, attn_impl
-        self._layers: dict[nn.Module, tuple[Cache, int | None]] = {}  # with how far back each sees
+        self._layers: dict[nn.Module, tuple[KVCache, int | None]] = {}  # with how far back each sees
 
     @property
     def forgets(self) -> bool:
         return any(reach for _, reach in self._layers.values())
 
-    def attend(self, run: Run, request: Request) -> Tensor:
+    def attend(self, run: TokenRun, request: AttentionRequest) -> Tensor:
         (cache, reach), q, scale = self._layer(request), request.q.contiguous(), request.scale
         # PyTorch's own kernel divides a single token's keys among the GPU's multiprocessors.
         is_one, asked = run.stop - run.start == 1, self._attn_impl
@@ -73,7 +73,7 @@ class Memory:
             self._append(run, request, k, v)
         return (out if request.sinks is None else with_sinks(out, lse, request.sinks)[0]).to(q.dtype)
 
-    def keep(self, run: Run, request: Request) -> None:
+    def keep(self, run: TokenRun, request: AttentionRequest) -> None:
         """Remember the keys and values without attending."""
         self._append(run, request, run.whole(request.k), run.whole(request.v))
 
@@ -87,20 +87,20 @@ class Memory:
             if reach:
                 cache.forget(before - reach)
 
-    def _layer(self, request: Request) -> tuple[Cache, int | None]:
+    def _layer(self, request: AttentionRequest) -> tuple[KVCache, int | None]:
         if request.module not in self._layers:
             reach = request.window or request.chunk
             size = min(CACHE_PAGE, max(reach, 256)) if reach else CACHE_PAGE
-            cache = Cache(self._store, len(self._layers), size, request.k, forgets=bool(reach))
+            cache = KVCache(self._store, len(self._layers), size, request.k, forgets=bool(reach))
             self._layers[request.module] = cache, reach
         return self._layers[request.module]
 
-    def _append(self, run: Run, request: Request, k: Tensor, v: Tensor) -> None:
+    def _append(self, run: TokenRun, request: AttentionRequest, k: Tensor, v: Tensor) -> None:
         (cache, reach), ranks = self._layer(request), self._ranks
         own = slice(None) if reach else slice((ranks.rank - run.start) % ranks.size, None, ranks.size)
         cache.append(k[own], v[own])
 
-    def _merged(self, run: Run, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+    def _merged(self, run: TokenRun, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
         """The results over all ranks' keys for this rank's queries, from those over its keys for all queries."""
         both, size = torch.cat([out.to(lse.dtype), lse.unsqueeze(-1)], -1), self._ranks.size
         parts = both.chunk(size) if run.sharing.size > 1 else [both] * size

@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from longspan.attention.blockwise import Span
-from longspan.engine.fused.inplace_ops import shortcuts
-from longspan.engine.generation.cached_attention import Memory, Run
-from longspan.engine.hf.attention_interface import Request
-from longspan.engine.hf.embed_and_head import run_back, run_stock, whole_row_frequencies
+from longspan.engine.fused.inplace_ops import fused_forwards
+from longspan.engine.generation.cached_attention import CachedAttention, TokenRun
+from longspan.engine.hf.attention_interface import AttentionRequest
+from longspan.engine.hf.embed_and_head import run_head, run_stock, whole_row_frequencies
 from longspan.engine.hf.recurrence import State, mix, mixer_of
 from longspan.engine.hf.structure import decoder_of, layers_of
 from longspan.engine.offload.copy_stream import Copier
 from longspan.engine.offload.store import Store
-from longspan.engine.offload.weights import arriving_by_themselves
-from longspan.engine.settings import Settings
+from longspan.engine.offload.weights import prefetching_hooks
+from longspan.engine.settings import CallPlan
 from longspan.parallel.grid import Grid
 from longspan.parallel.ranks import Ranks
 from longspan.swap import swapped
@@ -37,7 +37,7 @@ class _Enough(Exception):
     """Ends a pass early."""
 
 
-class Reader:
+class Decoder:
     """Remembers the tokens that it has read, so a prompt that begins like the last one costs only its new part.
 
     All ranks make the same calls, inside `running`, and all get the logits.
@@ -46,19 +46,19 @@ class Reader:
     def __init__(
         self,
         model: PreTrainedModel,
-        settings: Settings,
+        plan: CallPlan,
         copier: Copier,
         ranks: Ranks | None = None,
-        parked: Sequence[nn.Module] = (),
+        offloaded: Sequence[nn.Module] = (),
         steady_length: int | None = None,
     ) -> None:
         """Beyond `steady_length` the model's rotary frequencies depend on the length."""
-        self._model, self._settings, self._copier, self._parked = model, settings, copier, parked
+        self._model, self._plan, self._copier, self._offloaded = model, plan, copier, offloaded
         self._ranks, self._layers, self._steady = ranks or Ranks(), layers_of(model), steady_length
         self._mixers = [mixer for mixer in map(mixer_of, self._layers) if mixer]
         self._last_layer = set() if mixer_of(self._layers[-1]) else set(self._layers[-1].modules())
         self._has_two_tables = any(getattr(x, "rope_type", "") == "longrope" for x in decoder_of(model).children())
-        self._run = Run(0, 0, Ranks())
+        self._run = TokenRun(0, 0, Ranks())
         self.reused = 0  # tokens of the last prompt that were not read again
         self.forget()
 
@@ -66,17 +66,17 @@ class Reader:
         self._ids: list[int] = []
         self._states: dict[nn.Module, State] = {}
         self._marks: deque[_Mark] = deque(maxlen=3)
-        self._memory = Memory(Store(self._settings.shelves, self._copier), self._ranks, self._settings.attn_impl)
+        self._attention = CachedAttention(Store(self._plan.limits, self._copier), self._ranks, self._plan.attn_impl)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             for layer in self._layers:
-                stack.enter_context(shortcuts(layer, False, self._model.dtype))
+                stack.enter_context(fused_forwards(layer, False, self._model.dtype))
             for mixer in self._mixers:
                 stack.enter_context(swapped(mixer, "forward", partial(self._mix, mixer, mixer.forward)))
-            stack.enter_context(arriving_by_themselves(self._parked, self._copier))
+            stack.enter_context(prefetching_hooks(self._offloaded, self._copier))
             try:
                 yield
             except BaseException:  # some layers have seen tokens that others have not
@@ -89,9 +89,9 @@ class Reader:
         self.reused, ranks = len(self._ids), self._ranks
         # The last tokens are not sliced, so that every rank has the logits.
         sliced = len(ids) - 1 - (len(ids) - 1 - self.reused) % ranks.size if ranks.size > 1 else len(ids)
-        size = self._settings.tile_size * ranks.size
-        runs = [Run(start, min(start + size, sliced), ranks) for start in range(self.reused, sliced, size)]
-        runs += [Run(sliced, len(ids), Ranks())] * (sliced < len(ids))
+        size = self._plan.tile_size * ranks.size
+        runs = [TokenRun(start, min(start + size, sliced), ranks) for start in range(self.reused, sliced, size)]
+        runs += [TokenRun(sliced, len(ids), Ranks())] * (sliced < len(ids))
         last: deque[Tensor] = deque(maxlen=1)
 
         def keep_last(_: nn.Module, __: Any, hidden: Tensor) -> None:
@@ -101,19 +101,19 @@ class Reader:
         with whole_row_frequencies(self._model, len(ids) - 1):
             for run in runs:
                 self._marks.append(_Mark(run.start, dict(self._states)))
-                self._memory.forget(self._marks[0].length)
+                self._attention.forget(self._marks[0].length)
                 self._ids += ids[run.start : run.stop]
                 with suppress(_Enough), self._layers[-1].register_forward_hook(keep_last):
                     self._pass(run, is_wanted=run is runs[-1])
                 on_progress(run.stop)
-            return run_back(self._model, last.pop())[0]
+            return run_head(self._model, last.pop())[0]
 
     def step(self, token: int) -> Tensor:
         """The logits after one more token."""
         if self._has_two_tables and len(self._ids) == self._steady:  # every key so far was turned by the other table
             return self.read([*self._ids, token])
         self._ids.append(token)
-        return self._pass(Run(len(self._ids) - 1, len(self._ids), Ranks()), is_wanted=True)
+        return self._pass(TokenRun(len(self._ids) - 1, len(self._ids), Ranks()), is_wanted=True)
 
     def _go_back(self, ids: Sequence[int]) -> None:
         """To the latest place that the new prompt shares with what was read. Its last token is always read."""
@@ -123,7 +123,7 @@ class Reader:
         if any(are_long) and not (all(are_long) and self._has_two_tables):
             shared = 0
         places = [mark for mark in self._marks if mark.length <= shared]
-        if shared == len(self._ids) or (not self._mixers and (places or not self._memory.forgets)):
+        if shared == len(self._ids) or (not self._mixers and (places or not self._attention.forgets)):
             places.append(_Mark(shared, self._states))
         if not places or not places[-1].length:
             return self.forget()
@@ -131,14 +131,14 @@ class Reader:
         while self._marks and self._marks[-1].length >= length:
             self._marks.pop()
         del self._ids[length:]
-        return self._memory.truncate(length)
+        return self._attention.truncate(length)
 
-    def _pass(self, run: Run, is_wanted: bool) -> Tensor:
-        def attend(request: Request) -> Tensor:
+    def _pass(self, run: TokenRun, is_wanted: bool) -> Tensor:
+        def attend(request: AttentionRequest) -> Tensor:
             if not is_wanted and request.module in self._last_layer:  # nothing after it is remembered
-                self._memory.keep(run, request)
+                self._attention.keep(run, request)
                 raise _Enough
-            return self._memory.attend(run, request)
+            return self._attention.attend(run, request)
 
         self._run, own, device = run, run.own, self._copier.device
         tokens = torch.tensor(self._ids[own.start : own.stop], device=device)

@@ -8,7 +8,7 @@ from longspan.attention.blockwise import Page
 from longspan.engine.offload.store import Store
 
 
-class Cache:
+class KVCache:
     """The **front** is one tensor on the device, so that a new token meets all of it in one call of the kernel.
 
     It grows by `size` tokens while the store has room there. Later tokens are in pages of that size: the last on the

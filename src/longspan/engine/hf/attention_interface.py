@@ -20,7 +20,7 @@ NAME = "longspan"
 _PASSED_THROUGH = {"position_ids", "cache_position", "input_ids"}  # tensors that reach attention and mean nothing to it
 
 
-class Request(NamedTuple):
+class AttentionRequest(NamedTuple):
     """What a layer asks of attention. `q`, `k` and `v` are [tokens, heads, dim], all of one dim."""
 
     module: nn.Module
@@ -35,7 +35,7 @@ class Request(NamedTuple):
     sinks: Tensor | None = None  # [heads]: a score that takes its share of the softmax and has no value
 
 
-Attend = Callable[[Request], Tensor]
+Attend = Callable[[AttentionRequest], Tensor]
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,6 @@ def _attention(
         for x in (query, key, value)
     )
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    request = Request(module, q, k, v, scale, dropout, mask.window, mask.chunk, softcap, s_aux)
+    request = AttentionRequest(module, q, k, v, scale, dropout, mask.window, mask.chunk, softcap, s_aux)
     out = vars(mask.config)["_longspan_attend"](request)
     return (out if value.shape[-1] == width else out[..., : value.shape[-1]].contiguous()).unsqueeze(0), None

@@ -46,7 +46,7 @@ class _StandIn:
         return getattr(self._layer, name)
 
 
-def run_front(model: PreTrainedModel, tokens: Tensor, positions: Tensor) -> tuple[Tensor, list[Arguments]]:
+def run_embedding(model: PreTrainedModel, tokens: Tensor, positions: Tensor) -> tuple[Tensor, list[Arguments]]:
     """The first layer's input, [1, tokens, hidden], and every layer's arguments, for token ids or embeddings."""
     inputs: list[Tensor] = []
     calls: list[Arguments] = []
@@ -66,7 +66,7 @@ def run_front(model: PreTrainedModel, tokens: Tensor, positions: Tensor) -> tupl
     return inputs[0], calls
 
 
-def run_back(model: PreTrainedModel, hidden: Tensor) -> Tensor:
+def run_head(model: PreTrainedModel, hidden: Tensor) -> Tensor:
     """The logits, [tokens, vocabulary], for the last layer's output, [tokens, hidden]. The front gets one token."""
     zero = hidden.new_zeros(1, dtype=torch.long)
     with _standing_in(model, lambda *_, **__: hidden.unsqueeze(0)):

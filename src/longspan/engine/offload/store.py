@@ -22,7 +22,7 @@ Step = TypeVar("Step")
 _LEAVING = 3  # tensors that may be on their way out: what one tile of one layer stores
 
 
-class Shelves(NamedTuple):
+class TierLimits(NamedTuple):
     """Bytes that the store may keep on the device and on the host. The rest goes to a file in `folder`."""
 
     device: float = math.inf
@@ -51,12 +51,12 @@ class Store:
     A store belongs to one call of the model and dies with that call's graph.
     """
 
-    def __init__(self, shelves: Shelves | None = None, copier: Copier | None = None) -> None:
+    def __init__(self, limits: TierLimits | None = None, copier: Copier | None = None) -> None:
         self._entries: dict[Hashable, Tensor | _Away] = {}
         self._leaving: deque[_Moving] = deque()
-        self._shelves, self._copier = shelves or Shelves(), copier or Copier(torch.device("cpu"))
-        self._room = self._shelves.device
-        self._host, self._disk = HostTier(self._shelves.host, self._copier), list[DiskTier]()
+        self._limits, self._copier = limits or TierLimits(), copier or Copier(torch.device("cpu"))
+        self._room = self._limits.device
+        self._host, self._disk = HostTier(self._limits.host, self._copier), list[DiskTier]()
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._entries
@@ -71,7 +71,7 @@ class Store:
         if self.reserve(tensor.nbytes):
             self._entries[key] = tensor
             return
-        tier = self._tier_for(tensor.nbytes + (0 if often else self._shelves.spare))
+        tier = self._tier_for(tensor.nbytes + (0 if often else self._limits.spare))
         place, data = tier.claim(tensor.nbytes), as_bytes(tensor)
         self._entries[key] = _Away(tier, place, tensor.shape, tensor.dtype)
         self._leaving.append(_Moving(data, tier.write(place, data)))
@@ -146,5 +146,5 @@ class Store:
         if size <= self._host.room:
             return self._host
         if not self._disk:
-            self._disk.append(DiskTier(offload_folder(self._shelves.folder), self._copier))
+            self._disk.append(DiskTier(offload_folder(self._limits.folder), self._copier))
         return self._disk[0]

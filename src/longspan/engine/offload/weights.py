@@ -11,35 +11,35 @@ from longspan.engine.offload.copy_stream import Copier, Wait
 from longspan.engine.offload.tiers import HostTier, as_bytes
 
 
-def park(layers: Sequence[nn.Module], copier: Copier) -> None:
+def offload_layers(layers: Sequence[nn.Module], copier: Copier) -> None:
     """Move the layers' frozen parameters to the host and all else in them to the device, a layer at a time.
 
     Parameters keep their identity and value. Ones that a caller has since moved, replaced or unfrozen are seen to.
     """
     host = HostTier(math.inf, copier)
     for layer in layers:
-        if all(_is_parked(x) != x.requires_grad for x in layer.parameters()):
+        if all(_is_offloaded(x) != x.requires_grad for x in layer.parameters()):
             continue
-        unpark([layer], copier.device)
+        onload_layers([layer], copier.device)
         for parameter in (x for x in layer.parameters() if not x.requires_grad):
             place = host.claim(parameter.nbytes).view(parameter.dtype).view(parameter.shape)
             parameter.data = place.copy_(parameter.data)
             vars(parameter)["parked_at"] = place.data_ptr()
 
 
-def unpark(layers: Sequence[nn.Module], device: torch.device) -> None:
+def onload_layers(layers: Sequence[nn.Module], device: torch.device) -> None:
     for layer in layers:
         layer.to(device)
         for parameter in layer.parameters():
             vars(parameter).pop("parked_at", None)
 
 
-def _is_parked(parameter: nn.Parameter) -> bool:
+def _is_offloaded(parameter: nn.Parameter) -> bool:
     return "parked_at" in vars(parameter) and vars(parameter)["parked_at"] == parameter.data_ptr()
 
 
-class Arrivals:
-    """Brings layers' parked weights to the device during one call of the model."""
+class WeightPrefetcher:
+    """Brings layers' offloaded weights to the device during one call of the model."""
 
     def __init__(self, layers: Sequence[nn.Module], copier: Copier) -> None:
         self._coming: dict[int, list[tuple[nn.Parameter, Tensor, Wait]]] = {}
@@ -54,7 +54,7 @@ class Arrivals:
         for each in (depth,) if then is None else (depth, then):
             if 0 <= each < len(self._layers) and each not in self._coming:
                 sent = self._coming[each] = []  # one by one, so that after an error `clear` can wait for them
-                sent.extend(self._send(x) for x in self._layers[each].parameters() if _is_parked(x))
+                sent.extend(self._send(x) for x in self._layers[each].parameters() if _is_offloaded(x))
         with ExitStack() as stack:
             for parameter, copy, wait in self._coming.pop(depth, ()):
                 wait()
@@ -73,16 +73,16 @@ class Arrivals:
 
 
 @contextmanager
-def arriving_by_themselves(layers: Sequence[nn.Module], copier: Copier) -> Iterator[None]:
+def prefetching_hooks(layers: Sequence[nn.Module], copier: Copier) -> Iterator[None]:
     """For the stock forward, as in `generate`: each layer fetches its weights when it is called."""
-    arrivals = Arrivals(layers, copier)
+    prefetcher = WeightPrefetcher(layers, copier)
     with ExitStack() as hooks, ExitStack() as inside:
         for depth, layer in enumerate(layers):
 
             def enter(*_: object, depth: int = depth) -> None:
-                inside.enter_context(arrivals.present(depth, depth + 1))
+                inside.enter_context(prefetcher.present(depth, depth + 1))
 
             hooks.enter_context(layer.register_forward_pre_hook(enter))
-            # Also when the layer is left early, or the next one would take its copy for the parked weights.
+            # Also when the layer is left early, or the next one would take its copy for the offloaded weights.
             hooks.enter_context(layer.register_forward_hook(lambda *_: inside.close(), always_call=True))
         yield

@@ -1,4 +1,4 @@
-"""A model's twin for tracing: its own modules and code, with fake tensors that have shapes and no memory."""
+"""A copy of a model for tracing: its own modules and code, with fake tensors that have shapes and no memory."""
 
 import copy
 import inspect
@@ -20,7 +20,7 @@ from longspan.parallel.fsdp_hooks import is_sharded
 _NUMBERLESS = {"rope_type": "default", "attention_dropout": 0.0}
 
 
-def fake_twin(
+def make_fake_model(
     model: PreTrainedModel, mode: FakeTensorMode, depths: Container[int], packed: bool, on_gpu: bool
 ) -> PreTrainedModel:
     """On the CPU, in training mode and without the caller's hooks. Layers that are not at `depths` are empty.
@@ -50,7 +50,7 @@ def fake_twin(
             return PackedLinear
         return _GpuDropout if on_gpu and type(module) is nn.Dropout and module not in of_adapters else type(module)
 
-    def twin(module: Any) -> Any:
+    def fake_module(module: Any) -> Any:
         new: Any = object.__new__(kind_of(module))
         for name, value in vars(module).items():
             if isinstance(value, dict) and "hooks" in name:
@@ -72,10 +72,10 @@ def fake_twin(
             with mode:
                 new._parameters["weight"] = nn.Parameter(torch.empty(shape, dtype=model.dtype, device="cpu"), False)
         vars(new)["_buffers"] = {name: fake(x) for name, x in module._buffers.items()}
-        vars(new)["_modules"] = {name: x if x is None else twin(x) for name, x in module._modules.items()}
+        vars(new)["_modules"] = {name: x if x is None else fake_module(x) for name, x in module._modules.items()}
         return new
 
-    return twin(model).train()
+    return fake_module(model).train()
 
 
 def _one_expert(experts: Any, hidden_states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:

@@ -8,25 +8,25 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from longspan.engine.hf.structure import kinds_of_layers, layers_of, text_config
-from longspan.engine.planner.trace import Subject, tracing
+from longspan.engine.planner.trace import TraceSpec, tracing
 
 _NAME = "longspan_unmasked"
 
 
-def stock_activations(subject: Subject, rows: int, length: int) -> float:
+def stock_activations(spec: TraceSpec, rows: int, length: int) -> float:
     """Peak bytes besides weights, gradients and the optimizer. A layer of each kind is traced; others keep an input."""
-    config = text_config(subject.model)
-    depths = {*kinds_of_layers(subject.model), *range(min(2, config.num_hidden_layers))}
+    config = text_config(spec.model)
+    depths = {*kinds_of_layers(spec.model), *range(min(2, config.num_hidden_layers))}
     AttentionInterface.register(_NAME, _attention)
-    with tracing(subject, depths) as (twin, meter):
-        vars(text_config(twin)).update(_attn_implementation_internal=_NAME, output_router_logits=False)
-        for depth, layer in enumerate(layers_of(twin)):
+    with tracing(spec, depths) as (fake, meter):
+        vars(text_config(fake)).update(_attn_implementation_internal=_NAME, output_router_logits=False)
+        for depth, layer in enumerate(layers_of(fake)):
             vars(layer)["forward"] = (
                 _checkpointed(layer.forward) if depth in depths else lambda hidden, *_, **__: hidden
             )
         ids = torch.zeros(rows, length, dtype=torch.long, device="cpu")
-        twin(input_ids=ids, labels=ids, use_cache=False).loss.backward()
-    inputs = rows * length * config.hidden_size * subject.model.dtype.itemsize
+        fake(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+    inputs = rows * length * config.hidden_size * spec.model.dtype.itemsize
     return meter.peak + (config.num_hidden_layers - len(depths)) * inputs
 
 

@@ -1,4 +1,4 @@
-"""What a call of the engine needs, found by running the engine itself on a model's fake twin."""
+"""What a call of the engine needs, found by running the engine itself on a fake copy of the model."""
 
 import math
 import sys
@@ -20,14 +20,14 @@ from longspan.attention.plain import PlainKernel
 from longspan.engine.hf.recurrence import mixer_of, without_gpu_packages
 from longspan.engine.hf.structure import kinds_of_layers, layers_of, sizes_of, text_config
 from longspan.engine.offload.copy_stream import Copier, Wait
-from longspan.engine.offload.store import Shelves, Store
+from longspan.engine.offload.store import Store, TierLimits
 from longspan.engine.offload.tiers import Tier
-from longspan.engine.offload.weights import Arrivals
-from longspan.engine.planner.fake_model import fake_twin
+from longspan.engine.offload.weights import WeightPrefetcher
+from longspan.engine.planner.fake_model import make_fake_model
 from longspan.engine.planner.meter import Meter
-from longspan.engine.settings import Settings, loss_chunk_size
-from longspan.engine.tiled.context import Walk
-from longspan.engine.tiled.progress import Progress
+from longspan.engine.settings import CallPlan, loss_chunk_size
+from longspan.engine.tiled.context import CallContext
+from longspan.engine.tiled.progress import ProgressTracker
 from longspan.engine.tiled.replay import Autocast
 from longspan.engine.tiled.stages import run_stages
 from longspan.engine.tiled.stream import cut_tiles, make_stream
@@ -38,7 +38,7 @@ from longspan.swap import swapped
 _INDICES = 64  # bytes per token of ids, labels, masks and positions, which a trace takes as given
 
 
-class Subject(NamedTuple):
+class TraceSpec(NamedTuple):
     """What is traced."""
 
     model: PreTrainedModel  # real, or on the meta device
@@ -71,27 +71,27 @@ class Trace(NamedTuple):
     footprint: Footprint
 
 
-def footprint(subject: Subject, tile_size: int) -> Footprint:
+def footprint(spec: TraceSpec, tile_size: int) -> Footprint:
     """From two tiles through a layer of each kind, with nothing stored on the device. No more of either change it."""
-    settings = Settings(tile_size, keep_attention=True, shelves=Shelves(0))
-    return trace(subject, settings, 2 * tile_size * subject.grid.size, depth=2).footprint
+    plan = CallPlan(tile_size, keep_attention=True, limits=TierLimits(0))
+    return trace(spec, plan, 2 * tile_size * spec.grid.size, depth=2).footprint
 
 
-def graph_size(subject: Subject, tile_size: int) -> float:
+def graph_size(spec: TraceSpec, tile_size: int) -> float:
     """Bytes for each token that the largest kind of layer holds when it keeps its graph."""
-    settings = Settings(tile_size, keep_attention=True, recompute=False)
-    return trace(subject, settings, tile_size * subject.grid.size, depth=2).footprint.graph
+    plan = CallPlan(tile_size, keep_attention=True, recompute=False)
+    return trace(spec, plan, tile_size * spec.grid.size, depth=2).footprint.graph
 
 
-def rough_footprint(subject: Subject, tile_size: int) -> Footprint:
+def rough_footprint(spec: TraceSpec, tile_size: int) -> Footprint:
     """An upper bound by arithmetic. It spares a call that plainly fits the second that a trace takes."""
-    model, config, sizes = subject.model, text_config(subject.model), sizes_of(subject.model.config)
+    model, config, sizes = spec.model, text_config(spec.model), sizes_of(spec.model.config)
     width, heads, dim = model.dtype.itemsize, sizes.heads, sizes.head
     graph = tile_size * (20 * sizes.mlp + 60 * max(config.hidden_size, heads * dim)) * 4
     if any(map(mixer_of, layers_of(model))):
-        graph *= 2 * subject.grid.size
-    layer = graph + 4 * heads * min(tile_size * subject.grid.size, PlainKernel.block_size) ** 2 * 4
-    loss = min(tile_size, loss_chunk_size(model, subject.device_type)) * config.vocab_size * 16
+        graph *= 2 * spec.grid.size
+    layer = graph + 4 * heads * min(tile_size * spec.grid.size, PlainKernel.block_size) ** 2 * 4
+    loss = min(tile_size, loss_chunk_size(model, spec.device_type)) * config.vocab_size * 16
     trained = sum(x.numel() for x in model.parameters() if x.requires_grad)
     matrices = 4 * (2 * trained + 2 * max(x.numel() for x in layers_of(model).parameters()))
     kv = 2 * heads * dim
@@ -103,43 +103,43 @@ def rough_footprint(subject: Subject, tile_size: int) -> Footprint:
 
 
 def trace(
-    subject: Subject,
-    settings: Settings,
+    spec: TraceSpec,
+    plan: CallPlan,
     tokens: int,
     depth: int | None = None,
     change: Callable[[PreTrainedModel, Meter], None] = lambda *_: None,
 ) -> Trace:
     """A forward and backward pass of one labelled row. What the settings store off the device goes nowhere.
 
-    `change` is given the twin and the meter first, and what it allocates counts.
+    `change` is given the fake model and the meter first, and what it allocates counts.
     """
-    model, grid, cpu = subject.model, subject.grid, torch.device("cpu")
+    model, grid, cpu = spec.model, spec.grid, torch.device("cpu")
     config, kinds = text_config(model), kinds_of_layers(model)
     depths = sorted({*kinds, *range(min(depth or sys.maxsize, config.num_hidden_layers))})
     ids = torch.zeros(1, tokens, dtype=torch.long, device=cpu)
-    tiles = cut_tiles(make_stream(ids, None, None), settings.tile_size, cpu, grid, 0)
-    is_plain = subject.attn_impl == "eager" or getattr(config, "attention_dropout", 0) > 0
-    kernel: Kernel = PlainKernel() if is_plain else _Fused(subject.device_type != "cpu")
-    ranks, store = _Peers(grid.size), _Sink(settings.shelves)
+    tiles = cut_tiles(make_stream(ids, None, None), plan.tile_size, cpu, grid, 0)
+    is_plain = spec.attn_impl == "eager" or getattr(config, "attention_dropout", 0) > 0
+    kernel: Kernel = PlainKernel() if is_plain else _Fused(spec.device_type != "cpu")
+    ranks, store = _Peers(grid.size), _Sink(plan.limits)
     autocast = Autocast(cpu)
-    if torch.is_autocast_enabled(subject.device_type):
-        autocast.enabled, autocast.dtype = True, torch.get_autocast_dtype(subject.device_type)
+    if torch.is_autocast_enabled(spec.device_type):
+        autocast.enabled, autocast.dtype = True, torch.get_autocast_dtype(spec.device_type)
 
-    with tracing(subject, depths) as (twin, meter):
-        settings = replace(settings, attn_impl=kernel)
+    with tracing(spec, depths) as (fake, meter):
+        plan = replace(plan, attn_impl=kernel)
         lives: list[int] = []  # after each tile of each stage
-        chunk = loss_chunk_size(twin, subject.device_type)
-        progress = Progress(config, tiles, True, lambda _: lives.append(meter.live))
-        arrivals = Arrivals((), Copier(cpu))
-        divisor = torch.ones((), dtype=sum_dtype(twin.dtype))
-        change(twin, meter)
-        walk = Walk(
-            twin, cpu, settings, chunk, tiles, store, arrivals, ranks, grid, Ranks(), autocast, progress, None, depths
+        chunk = loss_chunk_size(fake, spec.device_type)
+        progress = ProgressTracker(config, tiles, True, lambda _: lives.append(meter.live))
+        prefetcher = WeightPrefetcher((), Copier(cpu))
+        divisor = torch.ones((), dtype=sum_dtype(fake.dtype))
+        change(fake, meter)
+        context = CallContext(
+            fake, cpu, plan, chunk, tiles, store, prefetcher, ranks, grid, Ranks(), autocast, progress, None, depths
         )
-        with swapped(twin, "forward", lambda: run_stages(walk, ids.flatten(), tokens - 1, divisor)[0]):
-            loss = twin()
+        with swapped(fake, "forward", lambda: run_stages(context, ids.flatten(), tokens - 1, divisor)[0]):
+            loss = fake()
         after_layers = lives[len(tiles) - 1 :: len(tiles)][: len(depths)]
-        tables = {id(x): x.nbytes for x in tree_leaves(walk.arguments) if isinstance(x, Tensor)}
+        tables = {id(x): x.nbytes for x in tree_leaves(context.arguments) if isinstance(x, Tensor)}
         if loss.requires_grad:
             loss.backward()
 
@@ -150,9 +150,9 @@ def trace(
         total = sum(count * store.sizes[name, depths.index(first)] for first, count in kinds.items() for name in names)
         return total / own / config.num_hidden_layers
 
-    width, wide = (autocast.dtype if autocast.enabled else walk.dtype).itemsize, sum_dtype(walk.dtype).itemsize
-    kv = max((elements for elements, reach in walk.keys.values() if not reach), default=0)
-    windows = max((elements * (reach or 0) for elements, reach in walk.keys.values()), default=0)
+    width, wide = (autocast.dtype if autocast.enabled else context.dtype).itemsize, sum_dtype(context.dtype).itemsize
+    kv = max((elements for elements, reach in context.keys.values() if not reach), default=0)
+    windows = max((elements * (reach or 0) for elements, reach in context.keys.values()), default=0)
     shared = sum(size for (name, _), size in store.sizes.items() if name == "shared") / own / config.num_hidden_layers
     return Trace(
         meter.peak + own * _INDICES,
@@ -172,20 +172,20 @@ def trace(
 
 
 @contextmanager
-def tracing(subject: Subject, depths: Container[int]) -> Iterator[tuple[PreTrainedModel, Meter]]:
-    """A twin, and a meter for what runs in the block. Afterwards its peak leaves out the parameters' gradients."""
+def tracing(spec: TraceSpec, depths: Container[int]) -> Iterator[tuple[PreTrainedModel, Meter]]:
+    """A fake model, and a meter for what runs in the block. Afterwards its peak leaves out the parameters' gradients."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        twin = fake_twin(subject.model, mode, depths, subject.packed, subject.device_type != "cpu")
+        fake = make_fake_model(spec.model, mode, depths, spec.packed, spec.device_type != "cpu")
         with mode, without_gpu_packages():
-            trained = [x for x in twin.parameters() if x.requires_grad]
+            trained = [x for x in fake.parameters() if x.requires_grad]
             for parameter in trained:
                 parameter.grad_dtype = sum_dtype(parameter.dtype)
-                if subject.accumulates:
+                if spec.accumulates:
                     parameter.grad = torch.empty_like(parameter, dtype=parameter.grad_dtype)
-            with Meter(text_config(twin).vocab_size) as meter:
-                yield twin, meter
-            meter.peak -= 0 if subject.accumulates else sum(x.grad.nbytes for x in trained if x.grad is not None)
+            with Meter(text_config(fake).vocab_size) as meter:
+                yield fake, meter
+            meter.peak -= 0 if spec.accumulates else sum(x.grad.nbytes for x in trained if x.grad is not None)
 
 
 class _Fused(Kernel):
@@ -220,8 +220,8 @@ class _Nowhere(Tier[None]):
 class _Sink(Store):
     """Adds up what is stored, by kind and layer."""
 
-    def __init__(self, shelves: Shelves) -> None:
-        super().__init__(shelves)
+    def __init__(self, limits: TierLimits) -> None:
+        super().__init__(limits)
         self.sizes: Counter[tuple[str, Any]] = Counter()
         self._nowhere = _Nowhere(math.inf)
 

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 TOLERANCE = 1e-4  # in fp32; about a hundred times what rounding gives
 
 
-class Result(NamedTuple):
+class LossAndGradients(NamedTuple):
     loss: float
     gradients: Mapping[str, Tensor]
 
     @classmethod
-    def take(cls, loss: float, model: nn.Module) -> "Result":
+    def take(cls, loss: float, model: nn.Module) -> "LossAndGradients":
         """The gradients move out of the model, to the host."""
         found = {name: x.grad.cpu() for name, x in model.named_parameters() if x.grad is not None}
         model.zero_grad()
@@ -33,7 +33,7 @@ class Distance(NamedTuple):
         return self.loss <= TOLERANCE and self.worst <= TOLERANCE
 
 
-def distance(got: Result, want: Result) -> Distance:
+def distance(got: LossAndGradients, want: LossAndGradients) -> Distance:
     """A gradient that is absent counts as zero, and one that is not finite as infinitely far."""
     zero, names = torch.zeros(()), sorted({*got.gradients, *want.gradients})
     wanted = [want.gradients.get(name, zero) for name in names]

@@ -9,13 +9,13 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from longspan.engine.engine import Engine
-from longspan.engine.generation.decoder import Reader
+from longspan.engine.generation.decoder import Decoder
 from longspan.engine.hf.recurrence import without_gpu_packages
 from longspan.engine.hf.support import cannot, is_tested, stock_class
 from longspan.engine.offload.copy_stream import Copier
-from longspan.engine.selfcheck.grad_diff import TOLERANCE, Distance, Result, distance
+from longspan.engine.selfcheck.grad_diff import TOLERANCE, Distance, LossAndGradients, distance
 from longspan.engine.selfcheck.tiny_config import VOCABULARY, shrunk, small_model
-from longspan.engine.settings import Settings, Wishes
+from longspan.engine.settings import CallPlan, EngineConfig
 from longspan.errors import first_line
 from longspan.labels import IGNORE
 
@@ -49,9 +49,9 @@ def check_generation(model: PreTrainedModel) -> None:
         with _undisturbed():
             small, ids = small_model(stock_class(model), shrunk(model.config)).eval(), list(range(2, 2 + _LENGTHS[0]))
             wanted = small(input_ids=torch.tensor([ids]), use_cache=False).logits[0, -3:].detach()
-            reader = Reader(small, Settings(_TILE, False), Copier(small.device))
-            with reader.running():
-                found = torch.stack([reader.read(ids[:-2]), *map(reader.step, ids[-2:])])
+            decoder = Decoder(small, CallPlan(_TILE, False), Copier(small.device))
+            with decoder.running():
+                found = torch.stack([decoder.read(ids[:-2]), *map(decoder.step, ids[-2:])])
     except Exception as error:  # whatever the model's own code makes of the engine's stand-ins
         raise cannot(f"this {model.config.model_type} model's generation", first_line(error)) from error
     if not (found - wanted).norm() <= TOLERANCE * wanted.norm():
@@ -93,12 +93,12 @@ def _compare(kind: type[PreTrainedModel], config: PreTrainedConfig, seed: int) -
             total += loss.item()
     except Exception as error:
         raise NotSmall(first_line(error)) from error
-    wanted = Result.take(total, model)
+    wanted = LossAndGradients.take(total, model)
     ids, positions = torch.cat(rows, 1), torch.cat([torch.arange(x.shape[1]) for x in rows]).unsqueeze(0)
-    engine = Engine(Wishes(_TILE, "none", keep_attention=True, stream_kv=False))
+    engine = Engine(EngineConfig(_TILE, "none", keep_attention=True, stream_kv=False))
     loss = engine.loss(model, ids.where(positions > 0, IGNORE), input_ids=ids, position_ids=positions).loss
     loss.backward()
-    return distance(Result.take(loss.item(), model), wanted)
+    return distance(LossAndGradients.take(loss.item(), model), wanted)
 
 
 @contextmanager

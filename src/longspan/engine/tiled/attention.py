@@ -10,13 +10,13 @@ from longspan.attention.blockwise import Span, attend, attend_backward, in_chunk
 from longspan.attention.kernel import Kernel
 from longspan.attention.plain import PlainKernel
 from longspan.attention.select import Heads, choose_kernel
-from longspan.engine.hf.attention_interface import Request
-from longspan.engine.tiled.kv_buffer import Pages, Window
+from longspan.engine.hf.attention_interface import AttentionRequest
+from longspan.engine.tiled.kv_buffer import KVBuffer, WindowKVBuffer
 from longspan.engine.tiled.stream import Tile
 from longspan.parallel.exchange import Exchange
 
 
-class Call(NamedTuple):
+class AttentionCall(NamedTuple):
     """One call of attention by a layer, apart from its queries, keys and values."""
 
     tile: Tile
@@ -28,19 +28,21 @@ class Call(NamedTuple):
     seed: int  # of the dropout masks
 
     @classmethod
-    def draw(cls, tile: Tile, request: Request) -> "Call":
+    def draw(cls, tile: Tile, request: AttentionRequest) -> "AttentionCall":
         """The seed comes from the host's generator, which a recomputation replays."""
         seed = int(torch.randint(2**62, (), device="cpu")) if request.dropout else 0
         spans = in_chunks(tile.spans, request.chunk) if request.chunk else tile.spans
         return cls(tile, spans, request.scale, request.window, request.softcap, request.dropout, seed)
 
 
-def kernel_for(call: Call | Request, attn_impl: str | Kernel, heads: Heads) -> Kernel:
+def kernel_for(call: AttentionCall | AttentionRequest, attn_impl: str | Kernel, heads: Heads) -> Kernel:
     if call.dropout or call.softcap:
         what = "attention_dropout, which you can set to 0," if call.dropout else "A soft-cap on attention's scores"
         warnings.warn(f"{what} runs on the plain kernel, which is slow.", stacklevel=1)
         generator = (
-            torch.Generator(heads.device).manual_seed(call.seed) if isinstance(call, Call) and call.dropout else None
+            torch.Generator(heads.device).manual_seed(call.seed)
+            if isinstance(call, AttentionCall) and call.dropout
+            else None
         )
         return PlainKernel(call.dropout, generator, call.softcap)
     return attn_impl if isinstance(attn_impl, Kernel) else choose_kernel(attn_impl, heads).kernel
@@ -52,58 +54,58 @@ class LayerAttention:
     Between the exchanges they have this rank's heads, and so do the pages. The LSE never travels, and keeps that form.
     """
 
-    def __init__(self, pages: Pages | Window, attn_impl: str | Kernel, exchange: Exchange) -> None:
+    def __init__(self, pages: KVBuffer | WindowKVBuffer, attn_impl: str | Kernel, exchange: Exchange) -> None:
         self.pages, self._attn_impl, self._exchange = pages, attn_impl, exchange
 
     def append(self, tile: Tile, k: Tensor, v: Tensor) -> None:
-        self.pages.append(tile, *self._exchange.spread([], [k.detach(), v.detach()]))
+        self.pages.append(tile, *self._exchange.scatter_heads([], [k.detach(), v.detach()]))
 
-    def forward(self, call: Call, q: Tensor, sinks: Tensor | None, *new: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, call: AttentionCall, q: Tensor, sinks: Tensor | None, *new: Tensor) -> tuple[Tensor, Tensor]:
         """The output and LSE. `new` is the tile's K and V, unless they have been appended."""
-        q, *arrived = self._exchange.spread([q.detach()], [x.detach() for x in new])
+        q, *arrived = self._exchange.scatter_heads([q.detach()], [x.detach() for x in new])
         if arrived:
             self.pages.append(call.tile, *arrived)
         pages = self.pages.seen_by(call.tile, _earliest(call))
         out, lse = attend(self._kernel(call, q), q, pages, call.spans, call.scale, call.window)
         if sinks is not None:
             out, lse = with_sinks(out, lse, sinks.detach()[self._exchange.heads])
-        return self._exchange.collect([out])[0], lse
+        return self._exchange.gather_heads([out])[0], lse
 
-    def attach(self, call: Call, request: Request, out: Tensor, lse: Tensor) -> Tensor:
+    def attach(self, call: AttentionCall, request: AttentionRequest, out: Tensor, lse: Tensor) -> Tensor:
         """`out`, as a function of the tile's recomputed queries, keys, values and sinks."""
         return _Attached.apply(self, call, request.q, request.k, request.v, request.sinks, out, lse)
 
     def backward(
-        self, call: Call, grad: Tensor, q: Tensor, sinks: Tensor | None, out: Tensor, lse: Tensor
+        self, call: AttentionCall, grad: Tensor, q: Tensor, sinks: Tensor | None, out: Tensor, lse: Tensor
     ) -> list[Tensor | None]:
         """dQ, dK and dV of the tile, and this rank's part of the sinks' gradient.
 
         Later tiles have already added their part, so its dK and dV are complete.
         """
-        grad, q, out = self._exchange.spread([grad, q, out])
+        grad, q, out = self._exchange.scatter_heads([grad, q, out])
         pages = self.pages.seen_by(call.tile, _earliest(call), gradients=True)
         dq = attend_backward(self._kernel(call, q), grad, q, pages, out, lse, call.spans, call.scale, call.window)
         if sinks is not None:
             own, sinks = sinks[self._exchange.heads], torch.zeros_like(sinks, dtype=lse.dtype)
             sinks[self._exchange.heads] = sink_gradient(grad, out, lse, own)
-        return [*self._exchange.collect([dq], self.pages.gradients(call.tile)), sinks]
+        return [*self._exchange.gather_heads([dq], self.pages.gradients(call.tile)), sinks]
 
     def key_gradients(self, tile: Tile) -> list[Tensor]:
         """dK and dV of a tile whose own queries reach no loss."""
-        return self._exchange.collect([], self.pages.gradients(tile))
+        return self._exchange.gather_heads([], self.pages.gradients(tile))
 
-    def _kernel(self, call: Call, q: Tensor) -> Kernel:
+    def _kernel(self, call: AttentionCall, q: Tensor) -> Kernel:
         return kernel_for(call, self._attn_impl, Heads(q.device, q.dtype, q.shape[1], *self.pages.head_shape))
 
 
-def _earliest(call: Call) -> int:
+def _earliest(call: AttentionCall) -> int:
     """The first key that any of its queries sees."""
     return min(max(span.origin, span.start + 1 - (call.window or span.start + 1)) for span in call.spans)
 
 
 class _Attached(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, attention: LayerAttention, call: Call, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, attention: LayerAttention, call: AttentionCall, *tensors: Tensor) -> Tensor:
         q, _, _, sinks, out, lse = tensors
         ctx.attention, ctx.call = attention, call
         ctx.save_for_backward(q, sinks, out, lse)

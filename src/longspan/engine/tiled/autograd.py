@@ -51,36 +51,36 @@ class _Node(torch.autograd.Function):
 
 
 class GradientSums:
-    """Twins of some tensors, which share their data and add up gradients in fp32, tile after tile.
+    """Detached aliases of some tensors, which share their data and add up gradients in fp32, tile after tile.
 
     Backpropagating to the parameters themselves would fire their hooks for every tile and sum in their dtype.
     """
 
     def __init__(self, originals: Sequence[Tensor]) -> None:
-        self.twins = [nn.Parameter(original.detach()) for original in originals]
-        self._twin_of = {id(original): twin for original, twin in zip(originals, self.twins, strict=True)}
-        for twin in self.twins:
-            twin.grad_dtype = sum_dtype(twin.dtype)
+        self.aliases = [nn.Parameter(original.detach()) for original in originals]
+        self._alias_of = {id(original): alias for original, alias in zip(originals, self.aliases, strict=True)}
+        for alias in self.aliases:
+            alias.grad_dtype = sum_dtype(alias.dtype)
 
     @contextmanager
     def installed(self, root: nn.Module) -> Iterator[None]:
-        """Let `root` compute with the twins."""
+        """Let `root` compute with the aliases."""
         with ExitStack() as stack:
-            for module in root.modules() if self.twins else ():
+            for module in root.modules() if self.aliases else ():
                 for name, parameter in list(module._parameters.items()):
-                    if (twin := self._twin_of.get(id(parameter))) is not None:
-                        stack.enter_context(swapped_item(module._parameters, name, twin))
+                    if (alias := self._alias_of.get(id(parameter))) is not None:
+                        stack.enter_context(swapped_item(module._parameters, name, alias))
             yield
 
     def fill(self, but: Container[int] = ()) -> None:
         """Give zeros to those that have no gradient, `but` for the originals with these ids."""
-        for original, twin in self._twin_of.items():
-            if twin.grad is None and original not in but:
-                twin.grad = torch.zeros_like(twin, dtype=twin.grad_dtype)
+        for original, alias in self._alias_of.items():
+            if alias.grad is None and original not in but:
+                alias.grad = torch.zeros_like(alias, dtype=alias.grad_dtype)
 
     def take(self, ranks: Ranks) -> list[Tensor | None]:
         """The sums over tiles and ranks; None for an unused tensor. Autograd adopts an unshared one without a copy."""
-        sums = [twin.grad for twin in self.twins]
-        for twin in self.twins:
-            twin.grad = None
-        return ranks.sum_gradients(sums, self.twins)
+        sums = [alias.grad for alias in self.aliases]
+        for alias in self.aliases:
+            alias.grad = None
+        return ranks.sum_gradients(sums, self.aliases)

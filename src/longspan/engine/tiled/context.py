@@ -9,49 +9,49 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from longspan.engine.hf.attention_interface import Request
+from longspan.engine.hf.attention_interface import AttentionRequest
 from longspan.engine.hf.embed_and_head import Arguments
 from longspan.engine.hf.structure import layers_of, stack_of, text_config, text_parameters
 from longspan.engine.offload.store import Store
-from longspan.engine.offload.weights import Arrivals
-from longspan.engine.settings import PAGE, Settings
+from longspan.engine.offload.weights import WeightPrefetcher
+from longspan.engine.settings import PAGE, CallPlan
 from longspan.engine.tiled.attention import LayerAttention
-from longspan.engine.tiled.kv_buffer import Pages, Window
-from longspan.engine.tiled.moe_aux_loss import Balance
-from longspan.engine.tiled.progress import Progress
+from longspan.engine.tiled.kv_buffer import KVBuffer, WindowKVBuffer
+from longspan.engine.tiled.moe_aux_loss import MoeAuxLoss
+from longspan.engine.tiled.progress import ProgressTracker
 from longspan.engine.tiled.replay import Autocast
 from longspan.engine.tiled.stream import Tile
 from longspan.parallel.exchange import Exchange
-from longspan.parallel.fsdp_hooks import Units
+from longspan.parallel.fsdp_hooks import ShardingHooks
 from longspan.parallel.grid import Grid
 from longspan.parallel.ranks import Ranks
 from longspan.swap import swapped_item
 
 
 @dataclass
-class Walk:
+class CallContext:
     """The store's keys are:
 
     ("hidden", layer, tile)                      that layer's input; one past the last layer, the loss's input
     ("out" or "lse", layer, tile)                attention's results, when the settings keep them
     ("gradient", tile)                           of the hidden states, at the layer that backward has reached
     ("k", "v", "dk" or "dv", first token)        a page of the present layer's, when they are streamed
-    ("state", "shared" or "argument", ...)       see `ports.py`; with "gradient" in front, their gradients
+    ("state", "shared" or "argument", ...)       see `side.py`; with "gradient" in front, their gradients
     """
 
     model: PreTrainedModel
     device: torch.device
-    settings: Settings
+    plan: CallPlan
     loss_chunk: int  # tokens whose logits exist at once
     tiles: list[Tile]
     store: Store
-    arrivals: Arrivals
+    prefetcher: WeightPrefetcher
     ranks: Ranks  # that share each tile
     grid: Grid
     summing: Ranks  # over which the loss and the gradients are summed
     autocast: Autocast
-    progress: Progress
-    balance: Balance | None = None
+    progress: ProgressTracker
+    aux_loss: MoeAuxLoss | None = None
     depths: list[int] = field(default_factory=list)  # of the layers to run: all, but for a trace
     on_losses: Callable[[Tensor, Tensor], None] | None = None
 
@@ -60,7 +60,7 @@ class Walk:
         self.depths = self.depths or list(range(len(every)))
         self.layers = [every[depth] for depth in self.depths]
         self.config, self.dtype = text_config(self.model), self.model.dtype
-        self.units = Units(self.model, list(every))
+        self.sharding = ShardingHooks(self.model, list(every))
         self.has_labels = any(tile.has_labels for tile in self.tiles)
         self.arguments: list[list[Arguments]] = []  # by tile, then by layer
         self.owed: dict[int, Tensor] = {}  # by tile, a factor that its stored gradient still lacks
@@ -75,7 +75,7 @@ class Walk:
             outer = text_parameters(self.model)
             return [parameter for parameter in self.model.parameters() if parameter in outer]
 
-    def attention_for(self, depth: int, request: Request) -> LayerAttention:
+    def attention_for(self, depth: int, request: AttentionRequest) -> LayerAttention:
         """Layers differ in their heads and their reach, which only their first request tells."""
         heads, length = (request.q.shape[1], request.k.shape[1]), self.tiles[-1].stop
         if heads not in self._exchanges:
@@ -83,8 +83,8 @@ class Walk:
         exchange, reach = self._exchanges[heads], request.window or request.chunk
         reach = reach if reach and reach <= PAGE else None
         self.keys[depth] = 2 * exchange.most_kv_heads * request.k.shape[2], reach
-        pages = Window(reach) if reach else Pages(length, self.settings.page_size(self.grid.size), self.store)
-        return LayerAttention(pages, self.settings.attn_impl, exchange)
+        pages = WindowKVBuffer(reach) if reach else KVBuffer(length, self.plan.page_size(self.grid.size), self.store)
+        return LayerAttention(pages, self.plan.attn_impl, exchange)
 
     def take_gradient(self, index: int, of: Tensor) -> Tensor:
         if ("gradient", index) not in self.store:  # the tile has no labels
@@ -97,12 +97,12 @@ class Walk:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """For each stage. A traceback keeps the walk alive, and whoever catches an error needs the memory back."""
+        """For each stage. A traceback keeps the call alive, and whoever catches an error needs the memory back."""
         try:
             # Triton launches on the current device, whichever its tensors are on.
-            with self.units.hidden(), torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+            with self.sharding.hidden(), torch.cuda.device(self.device if self.device.type == "cuda" else -1):
                 yield
         except BaseException:
             self.store.clear()
-            self.arrivals.clear()
+            self.prefetcher.clear()
             raise

@@ -18,7 +18,7 @@ from longspan.engine.tiled.stream import Tile
 _VALUES, _GRADIENTS = ("k", "v"), ("dk", "dv")
 
 
-class Pages:
+class KVBuffer:
     """Tiles are appended first to last, and backpropagated last to first. No tile crosses the end of a page."""
 
     def __init__(self, length: int, size: int | None, store: Store) -> None:
@@ -85,7 +85,7 @@ class Pages:
         return {name: self._store.take((name, start)) for name in names if (name, start) in self._store}
 
 
-class Window:
+class WindowKVBuffer:
     """The same for a layer that sees no further back than `reach`. Its backward pass appends tiles last to first."""
 
     def __init__(self, reach: int) -> None:

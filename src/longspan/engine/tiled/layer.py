@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from longspan.engine.fused.inplace_ops import ENDS_IN_A_SUM, shortcuts
-from longspan.engine.hf.attention_interface import Attend, Request, tiled_attention
+from longspan.engine.fused.inplace_ops import ENDS_IN_A_SUM, fused_forwards
+from longspan.engine.hf.attention_interface import Attend, AttentionRequest, tiled_attention
 from longspan.engine.hf.recurrence import mix, mixer_of
-from longspan.engine.tiled.attention import Call, LayerAttention
+from longspan.engine.tiled.attention import AttentionCall, LayerAttention
 from longspan.engine.tiled.autograd import Gradients, GradientSums, node, trainable
-from longspan.engine.tiled.context import Walk
-from longspan.engine.tiled.embedding import Stored
+from longspan.engine.tiled.context import CallContext
+from longspan.engine.tiled.embedding import StoredArgument
 from longspan.engine.tiled.replay import RandomState
-from longspan.engine.tiled.side_tensors import Pass, Ports, Shared
+from longspan.engine.tiled.side_tensors import Pass, SharedKV, SideTensors
 from longspan.errors import Refused
 from longspan.swap import swapped
 
@@ -32,48 +32,48 @@ class _ReachedAttention(Exception):
 class _Graph(NamedTuple):
     hidden: Tensor
     output: Tensor
-    ports: Ports
-    request: Request | None = None  # of a kept graph, which has the tile's keys and values
+    side: SideTensors
+    request: AttentionRequest | None = None  # of a kept graph, which has the tile's keys and values
 
 
 class TiledLayer:
-    def __init__(self, walk: Walk, depth: int, link: Tensor | None) -> None:
+    def __init__(self, context: CallContext, depth: int, link: Tensor | None) -> None:
         """`link` is the previous stage's, or None if nothing before this layer trains."""
-        self.walk, self.depth, self.link = walk, depth, link
-        self.module = walk.layers[depth]
+        self.context, self.depth, self.link = context, depth, link
+        self.module = context.layers[depth]
         self.mixer = mixer_of(self.module)
         self.parameters = trainable(self.module.parameters())
         self.trains = link is not None or bool(self.parameters)
-        self.keeps_attention = self.trains and walk.settings.keep_attention
+        self.keeps_attention = self.trains and context.plan.keep_attention
         self.attention: LayerAttention | None = None  # until the layer has asked for it
         self.random_states: list[RandomState] = []
         self.carried: list[str] = []  # the names of the mixer's state
         self.mode = self._mode()
         self.kept: dict[int, _Graph] = {}  # by tile
-        self.sums: GradientSums | None = None  # whose twins the kept graphs lead to
+        self.sums: GradientSums | None = None  # whose aliases the kept graphs lead to
         # After the last layer only labelled tokens matter. Of a tile without any it needs just the keys and values.
-        is_last = depth == len(walk.layers) - 1 and not (self.mixer or walk.balance)
-        self.is_idle = [is_last and not x.has_labels and walk.has_labels for x in walk.tiles]
+        is_last = depth == len(context.layers) - 1 and not (self.mixer or context.aux_loss)
+        self.is_idle = [is_last and not x.has_labels and context.has_labels for x in context.tiles]
 
     def forward(self) -> Tensor | None:
-        walk, keeps = self.walk, list(map(self._keeps_graph, range(len(self.walk.tiles))))
+        context, keeps = self.context, list(map(self._keeps_graph, range(len(self.context.tiles))))
         self.sums = GradientSums(self.parameters) if any(keeps) else None
-        twins = self.sums.installed(self.module) if self.sums else nullcontext()
-        with walk.arrivals.present(self.depth, then=self.depth + 1), twins, self._shortcuts():
-            for index in self._reading(range(len(walk.tiles)), then=[("hidden", self.depth + 1, 0)]):
-                self.random_states.append(RandomState(walk.device))
+        aliases = self.sums.installed(self.module) if self.sums else nullcontext()
+        with context.prefetcher.present(self.depth, then=self.depth + 1), aliases, self._fused():
+            for index in self._reading(range(len(context.tiles)), then=[("hidden", self.depth + 1, 0)]):
+                self.random_states.append(RandomState(context.device))
                 with torch.set_grad_enabled(keeps[index]):
                     if keeps[index]:
                         self._forward_with_graph(index)
                     else:
                         self._forward(index)
-                walk.progress.layer_done(walk.tiles[index])
+                context.progress.layer_done(context.tiles[index])
         self._discard()
-        return node(walk.new_link(), self.link, self.parameters, self.backward) if self.trains else None
+        return node(context.new_link(), self.link, self.parameters, self.backward) if self.trains else None
 
     def backward(self, _: Tensor) -> Gradients:
-        walk, sums, self.sums = self.walk, self.sums or GradientSums(self.parameters), None
-        with walk.running():
+        context, sums, self.sums = self.context, self.sums or GradientSums(self.parameters), None
+        with context.running():
             if self._mode() != self.mode:
                 raise Refused(
                     "The model's mode or adapters changed between its forward and backward pass, which recomputes "
@@ -81,80 +81,82 @@ class TiledLayer:
                 )
             self._backpropagate_tiles(sums)
             self._discard()
-        if walk.units.are_sharded:  # every rank must reduce the same gradients, whichever experts it has used
+        if context.sharding.are_sharded:  # every rank must reduce the same gradients, whichever experts it has used
             sums.fill()
-        return sums.take(walk.summing)
+        return sums.take(context.summing)
 
     def _keeps_graph(self, index: int) -> bool:
-        walk = self.walk
-        rest = 1 - walk.tiles[index].start / walk.tiles[-1].stop
+        context = self.context
+        rest = 1 - context.tiles[index].start / context.tiles[-1].stop
         is_wanted = self.trains and not self.is_idle[index]
-        return is_wanted and walk.settings.keeps_graph(len(walk.layers) - 1 - self.depth, rest)
+        return is_wanted and context.plan.keeps_graph(len(context.layers) - 1 - self.depth, rest)
 
     def _forward(self, index: int) -> None:
-        store, ports = self.walk.store, Ports(self.walk.store, Pass.FORWARD)
+        store, side = self.context.store, SideTensors(self.context.store, Pass.FORWARD)
         hidden = (store.peek if self.trains else store.take)(("hidden", self.depth, index))
         if self.is_idle[index]:
-            self._append(index, self._run_to_attention(index, hidden, ports))
+            self._append(index, self._run_to_attention(index, hidden, side))
         else:
-            store.put(("hidden", self.depth + 1, index), self._run(index, hidden, ports, partial(self._attend, index)))
+            store.put(("hidden", self.depth + 1, index), self._run(index, hidden, side, partial(self._attend, index)))
 
     def _forward_with_graph(self, index: int) -> None:
-        walk, ports, requests = self.walk, Ports(self.walk.store, Pass.FORWARD), []
-        hidden = walk.store.take(("hidden", self.depth, index)).requires_grad_(self.link is not None)
+        context, side, requests = self.context, SideTensors(self.context.store, Pass.FORWARD), []
+        hidden = context.store.take(("hidden", self.depth, index)).requires_grad_(self.link is not None)
 
-        def attend(request: Request) -> Tensor:
+        def attend(request: AttentionRequest) -> Tensor:
             requests.append(request)
-            call, attention = Call.draw(walk.tiles[index], request), self._attention(request)
+            call, attention = AttentionCall.draw(context.tiles[index], request), self._attention(request)
             with torch.no_grad():
                 results = attention.forward(call, request.q, request.sinks, request.k, request.v)
             return attention.attach(call, request, *results)
 
-        output = self._run(index, hidden, ports, attend)
-        walk.store.put(("hidden", self.depth + 1, index), output)
-        self.kept[index] = _Graph(hidden, output, ports, *requests)
+        output = self._run(index, hidden, side, attend)
+        context.store.put(("hidden", self.depth + 1, index), output)
+        self.kept[index] = _Graph(hidden, output, side, *requests)
 
     def _backpropagate_tiles(self, sums: GradientSums) -> None:
-        walk, built = self.walk, len(self.walk.tiles)
+        context, built = self.context, len(self.context.tiles)
         with ExitStack() as stack:
-            stack.enter_context(walk.arrivals.present(self.depth, then=None if self.link is None else self.depth - 1))
-            if len(self.kept) < len(walk.tiles):
+            stack.enter_context(
+                context.prefetcher.present(self.depth, then=None if self.link is None else self.depth - 1)
+            )
+            if len(self.kept) < len(context.tiles):
                 stack.enter_context(sums.installed(self.module))
-                stack.enter_context(self._shortcuts(graph_only=True))
-            for index in walk.store.ahead(range(built)[::-1], self._backward_keys, [("hidden", self.depth - 1, 0)]):
+                stack.enter_context(self._fused(graph_only=True))
+            for index in context.store.ahead(range(built)[::-1], self._backward_keys, [("hidden", self.depth - 1, 0)]):
                 if self.attention:
-                    wanted = self.attention.pages.to_rebuild(walk.tiles, index, built)
+                    wanted = self.attention.pages.to_rebuild(context.tiles, index, built)
                     self._rebuild_keys_and_values(wanted, index)
                     built -= len(wanted)
                 if index in self.kept:
-                    self._backpropagate(index, self.kept.pop(index), sums.twins)
+                    self._backpropagate(index, self.kept.pop(index), sums.aliases)
                 else:
-                    self._recompute(index, sums.twins)
+                    self._recompute(index, sums.aliases)
 
     def _recompute(self, index: int, parameters: Sequence[Tensor]) -> None:
-        walk, ports = self.walk, Ports(self.walk.store, Pass.BACKWARD)
-        hidden = walk.store.take(("hidden", self.depth, index)).requires_grad_(self.link is not None)
+        context, side = self.context, SideTensors(self.context.store, Pass.BACKWARD)
+        hidden = context.store.take(("hidden", self.depth, index)).requires_grad_(self.link is not None)
         with torch.enable_grad(), self.random_states[index].replayed():
             if not self.is_idle[index]:
-                output = self._run(index, hidden, ports, partial(self._attend_again, index))
+                output = self._run(index, hidden, side, partial(self._attend_again, index))
             else:
-                request, output = self._run_to_attention(index, hidden, ports), hidden.detach()
-                gradients = self._attention(request).key_gradients(walk.tiles[index])
-                ports.roots += zip((request.k, request.v), gradients, strict=True)
-        self._backpropagate(index, _Graph(hidden, output, ports), parameters)
+                request, output = self._run_to_attention(index, hidden, side), hidden.detach()
+                gradients = self._attention(request).key_gradients(context.tiles[index])
+                side.roots += zip((request.k, request.v), gradients, strict=True)
+        self._backpropagate(index, _Graph(hidden, output, side), parameters)
 
     def _backpropagate(self, index: int, graph: _Graph, parameters: Sequence[Tensor]) -> None:
-        walk, (hidden, output, ports, _) = self.walk, graph
-        ports.backward(
-            [] if self.is_idle[index] else [(output, walk.take_gradient(index, output))], [hidden, *parameters]
+        context, (hidden, output, side, _) = self.context, graph
+        side.backward(
+            [] if self.is_idle[index] else [(output, context.take_gradient(index, output))], [hidden, *parameters]
         )
         if hidden.grad is not None:
-            walk.store.put(("gradient", index), hidden.grad)
-        walk.progress.layer_done(walk.tiles[index], backward=True)
+            context.store.put(("gradient", index), hidden.grad)
+        context.progress.layer_done(context.tiles[index], backward=True)
 
     def _rebuild_keys_and_values(self, indices: Sequence[int], next_tile: int) -> None:
         """Run each tile as far as attention, which costs little beside storing every layer's K/V."""
-        store = self.walk.store
+        store = self.context.store
         for index in self._reading(indices):
             if index in self.kept and (request := self.kept[index].request):
                 self._append(index, request)
@@ -162,34 +164,34 @@ class TiledLayer:
             with self.random_states[index].replayed():
                 hidden = store.peek(("hidden", self.depth, index))
                 store.prefetch([("hidden", self.depth, next_tile)])  # again, if that was it
-                self._append(index, self._run_to_attention(index, hidden, Ports(store, Pass.AGAIN)))
+                self._append(index, self._run_to_attention(index, hidden, SideTensors(store, Pass.AGAIN)))
 
-    def _run(self, index: int, hidden: Tensor, ports: Ports, attend: Attend) -> Tensor:
+    def _run(self, index: int, hidden: Tensor, side: SideTensors, attend: Attend) -> Tensor:
         """The stock layer on one tile. Checkpointing, which Trainer may have switched on, would only repeat it."""
-        walk, calls = self.walk, 0
+        context, calls = self.context, 0
 
-        def counted(request: Request) -> Tensor:
+        def counted(request: AttentionRequest) -> Tensor:
             nonlocal calls
             if (calls := calls + 1) > 1:
                 raise self._not_once("more than once")
             return attend(request)
 
         def argument(_: int | str, value: Any) -> Any:
-            if isinstance(value, Stored):
-                return ports.read(*value)
-            return Shared(ports, index) if isinstance(value, UserDict) else value
+            if isinstance(value, StoredArgument):
+                return side.read(*value)
+            return SharedKV(side, index) if isinstance(value, UserDict) else value
 
-        args, kwargs = walk.arguments[index][self.depth].map(argument)
+        args, kwargs = context.arguments[index][self.depth].map(argument)
         with ExitStack() as stack:
-            stack.enter_context(walk.autocast())
-            stack.enter_context(tiled_attention(walk.config, counted))
+            stack.enter_context(context.autocast())
+            stack.enter_context(tiled_attention(context.config, counted))
             stack.enter_context(swapped(self.module, "gradient_checkpointing", False))
-            if walk.config._experts_implementation == "auto":
+            if context.config._experts_implementation == "auto":
                 # Without gradients a GPU would get batched_mm for a short tile, which copies an expert for each token.
-                stack.enter_context(swapped(walk.config, "_experts_implementation_internal", "grouped_mm"))
-            stack.enter_context(self._carrying(index, ports))
-            if walk.balance and ports.kind is not Pass.AGAIN:
-                stack.enter_context(walk.balance.watching(self.module, walk.tiles[index], ports))
+                stack.enter_context(swapped(context.config, "_experts_implementation_internal", "grouped_mm"))
+            stack.enter_context(self._carrying(index, side))
+            if context.aux_loss and side.kind is not Pass.AGAIN:
+                stack.enter_context(context.aux_loss.watching(self.module, context.tiles[index], side))
             output = self.module(hidden, *args, **kwargs)
         if not (calls or self.mixer):
             raise self._not_once("not at all")
@@ -197,66 +199,66 @@ class TiledLayer:
             raise Refused(f"{type(self.module).__name__} returns more than its hidden states.")
         return output
 
-    def _run_to_attention(self, index: int, hidden: Tensor, ports: Ports) -> Request:
+    def _run_to_attention(self, index: int, hidden: Tensor, side: SideTensors) -> AttentionRequest:
         requests = []
 
-        def stop(request: Request) -> Tensor:
+        def stop(request: AttentionRequest) -> Tensor:
             requests.append(request)
             raise _ReachedAttention
 
         with suppress(_ReachedAttention):
-            self._run(index, hidden, ports, stop)
+            self._run(index, hidden, side, stop)
         return requests.pop()
 
     @contextmanager
-    def _carrying(self, index: int, ports: Ports) -> Iterator[None]:
+    def _carrying(self, index: int, side: SideTensors) -> Iterator[None]:
         """Give the mixer the state that the tile before has left, and keep the state that this one leaves."""
         if not (mixer := self.mixer):
             yield
             return
-        walk, tile, forward = self.walk, self.walk.tiles[index], mixer.forward
+        context, tile, forward = self.context, self.context.tiles[index], mixer.forward
 
         def run(hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
-            names = self.carried if index and walk.tiles[index - 1].continues else ()
-            before = {name: ports.read(("state", self.depth, index, name)) for name in names}
+            names = self.carried if index and context.tiles[index - 1].continues else ()
+            before = {name: side.read(("state", self.depth, index, name)) for name in names}
             output, after = mix(
-                mixer, forward, tile.documents, tile.continues, walk.ranks, walk.grid, before, hidden_states
+                mixer, forward, tile.documents, tile.continues, context.ranks, context.grid, before, hidden_states
             )
             self.carried = list(after)
             for name in after if tile.continues else ():
-                ports.write(("state", self.depth, index + 1, name), after[name])
+                side.write(("state", self.depth, index + 1, name), after[name])
             return output
 
         with swapped(mixer, "forward", run):
             yield
 
-    def _attention(self, request: Request) -> LayerAttention:
-        self.attention = self.attention or self.walk.attention_for(self.depth, request)
+    def _attention(self, request: AttentionRequest) -> LayerAttention:
+        self.attention = self.attention or self.context.attention_for(self.depth, request)
         return self.attention
 
-    def _append(self, index: int, request: Request) -> None:
-        self._attention(request).append(self.walk.tiles[index], request.k, request.v)
+    def _append(self, index: int, request: AttentionRequest) -> None:
+        self._attention(request).append(self.context.tiles[index], request.k, request.v)
 
-    def _attend(self, index: int, request: Request) -> Tensor:
-        call = Call.draw(self.walk.tiles[index], request)
+    def _attend(self, index: int, request: AttentionRequest) -> Tensor:
+        call = AttentionCall.draw(self.context.tiles[index], request)
         out, lse = self._attention(request).forward(call, request.q, request.sinks, request.k, request.v)
         if self.keeps_attention:
-            self.walk.store.put(("out", self.depth, index), out)
-            self.walk.store.put(("lse", self.depth, index), lse)
+            self.context.store.put(("out", self.depth, index), out)
+            self.context.store.put(("lse", self.depth, index), lse)
         return out
 
-    def _attend_again(self, index: int, request: Request) -> Tensor:
-        call, attention = Call.draw(self.walk.tiles[index], request), self._attention(request)
+    def _attend_again(self, index: int, request: AttentionRequest) -> Tensor:
+        call, attention = AttentionCall.draw(self.context.tiles[index], request), self._attention(request)
         if self.keeps_attention:
-            out, lse = (self.walk.store.take((name, self.depth, index)) for name in ("out", "lse"))
+            out, lse = (self.context.store.take((name, self.depth, index)) for name in ("out", "lse"))
         else:
             out, lse = attention.forward(call, request.q, request.sinks)
         return attention.attach(call, request, out, lse)
 
-    def _shortcuts(self, graph_only: bool = False) -> Any:
-        walk = self.walk
-        skips = graph_only and walk.config.model_type in ENDS_IN_A_SUM
-        return shortcuts(self.module, walk.autocast.enabled, walk.dtype, skips, walk.settings.liger)
+    def _fused(self, graph_only: bool = False) -> Any:
+        context = self.context
+        skips = graph_only and context.config.model_type in ENDS_IN_A_SUM
+        return fused_forwards(self.module, context.autocast.enabled, context.dtype, skips, context.plan.liger)
 
     def _discard(self) -> None:
         if self.attention:
@@ -264,7 +266,7 @@ class TiledLayer:
 
     def _reading(self, indices: Sequence[int], then: Iterable[Hashable] = ()) -> Iterator[int]:
         """The tiles' numbers, with their inputs fetched ahead."""
-        return self.walk.store.ahead(indices, lambda index: [("hidden", self.depth, index)], then)
+        return self.context.store.ahead(indices, lambda index: [("hidden", self.depth, index)], then)
 
     def _backward_keys(self, index: int) -> list[Hashable]:
         return [*((name, self.depth, index) for name in ("hidden", "out", "lse")), ("gradient", index)]

@@ -8,9 +8,9 @@ from torch.autograd.graph import get_gradient_edge
 
 from longspan.attention.kernel import sum_dtype
 from longspan.engine.fused.liger import weighted_cross_entropy
-from longspan.engine.hf.embed_and_head import run_back
+from longspan.engine.hf.embed_and_head import run_head
 from longspan.engine.tiled.autograd import Gradients, GradientSums, node, trainable
-from longspan.engine.tiled.context import Walk
+from longspan.engine.tiled.context import CallContext
 from longspan.engine.tiled.replay import RandomState
 
 
@@ -20,48 +20,48 @@ class TiledLoss:
     Not so in fp16, where they stay in range only under the caller's loss scale: there the logits are computed twice.
     """
 
-    def __init__(self, walk: Walk, link: Tensor | None, divisor: Tensor) -> None:
-        self.walk, self.link, self.divisor = walk, link, divisor
-        self.parameters = trainable(walk.outer_parameters)
+    def __init__(self, context: CallContext, link: Tensor | None, divisor: Tensor) -> None:
+        self.context, self.link, self.divisor = context, link, divisor
+        self.parameters = trainable(context.outer_parameters)
         self.sums = GradientSums(self.parameters)
         self.trains = link is not None or bool(self.parameters)
-        dtype = walk.autocast.dtype if walk.autocast.enabled else walk.dtype
+        dtype = context.autocast.dtype if context.autocast.enabled else context.dtype
         self.recomputes = self.trains and dtype == torch.float16
-        self.random_state = RandomState(walk.device)
+        self.random_state = RandomState(context.device)
 
     def forward(self) -> tuple[Tensor, Tensor]:
         """The loss, and how many labelled tokens were the model's first guess."""
         weight = 1 / self.divisor if self.trains and not self.recomputes else None
-        total, correct = map(self.walk.summing.sum, self._sweep(weight, final=not self.recomputes))
+        total, correct = map(self.context.summing.sum, self._sweep(weight, final=not self.recomputes))
         loss = total / self.divisor
-        if balance := self.walk.balance:  # all ranks know all of it, so those that are summed later share it
-            loss += balance.coefficient * balance.finish() * self.walk.summing.size / self.walk.ranks.size
+        if aux_loss := self.context.aux_loss:  # all ranks know all of it, so those that are summed later share it
+            loss += aux_loss.coefficient * aux_loss.finish() * self.context.summing.size / self.context.ranks.size
         return node(loss, self.link, self.parameters, self.backward) if self.trains else loss, correct
 
     def backward(self, scale: Tensor) -> Gradients:
-        ranks = self.walk.summing
-        if self.walk.balance:
-            self.walk.balance.scale = scale
-        with self.walk.running():
+        ranks = self.context.summing
+        if self.context.aux_loss:
+            self.context.aux_loss.scale = scale
+        with self.context.running():
             if self.recomputes:
                 with self.random_state.replayed():
                     self._sweep(scale / self.divisor, final=True)
             # Without labels the head never ran, but like the layers it gets a gradient: zero.
-            if not self.walk.has_labels or self.walk.units.are_sharded:
-                self.sums.fill(but=set(map(id, self.walk.model.get_input_embeddings().parameters())))
+            if not self.context.has_labels or self.context.sharding.are_sharded:
+                self.sums.fill(but=set(map(id, self.context.model.get_input_embeddings().parameters())))
             if self.recomputes:
                 return self.sums.take(ranks)
-            self.walk.owed = {index: scale for index, tile in enumerate(self.walk.tiles) if len(tile.labelled)}
+            self.context.owed = {index: scale for index, tile in enumerate(self.context.tiles) if len(tile.labelled)}
             return [None if total is None else total.mul_(scale) for total in self.sums.take(ranks)]
 
     def _sweep(self, weight: Tensor | None, final: bool) -> tuple[Tensor, Tensor]:
         """Sum the tokens' losses and, given a `weight`, find the gradients of that sum times the weight."""
-        walk, store = self.walk, self.walk.store
-        size, depth = walk.loss_chunk, len(walk.layers)
+        context, store = self.context, self.context.store
+        size, depth = context.loss_chunk, len(context.layers)
         losses, hits = [torch.zeros_like(self.divisor)], [torch.zeros_like(self.divisor, dtype=torch.long)]
-        with torch.no_grad(), self.sums.installed(walk.model):
-            for index in store.ahead(range(len(walk.tiles)), lambda index: [("hidden", depth, index)]):
-                tile = walk.tiles[index]
+        with torch.no_grad(), self.sums.installed(context.model):
+            for index in store.ahead(range(len(context.tiles)), lambda index: [("hidden", depth, index)]):
+                tile = context.tiles[index]
                 if not len(tile.labelled):
                     if ("hidden", depth, index) in store:
                         store.drop(("hidden", depth, index))
@@ -72,8 +72,8 @@ class TiledLoss:
                     rows, targets = tile.labelled[start : start + size], tile.targets[start : start + size]
                     chunk = hidden[0, rows].requires_grad_(gradient is not None)
                     loss, hit = self._chunk(chunk, targets, weight)
-                    if final and walk.on_losses:
-                        walk.on_losses(tile.positions[rows], loss)
+                    if final and context.on_losses:
+                        context.on_losses(tile.positions[rows], loss)
                     losses.append(loss.sum())
                     hits.append(hit)
                     if gradient is not None:
@@ -82,17 +82,17 @@ class TiledLoss:
                 if gradient is not None:
                     store.put(("gradient", index), gradient)
                 if final:
-                    walk.progress.loss_done(tile)
+                    context.progress.loss_done(tile)
         return torch.stack(losses).sum(), torch.stack(hits).sum()
 
     def _chunk(self, hidden: Tensor, targets: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
-        with torch.set_grad_enabled(weight is not None), self.walk.autocast():
-            logits = run_back(self.walk.model, hidden)
+        with torch.set_grad_enabled(weight is not None), self.context.autocast():
+            logits = run_head(self.context.model, hidden)
         # Taken before the logits are overwritten: after that, autograd would copy their gradient through their base.
         edge = get_gradient_edge(logits) if logits.requires_grad else None
         weight = weight if edge else None
         with torch.no_grad():
-            if self.walk.settings.liger:
+            if self.context.plan.liger:
                 gradient = logits.detach().contiguous()
                 losses, guesses = weighted_cross_entropy(gradient, targets, weight)
             else:
@@ -100,7 +100,7 @@ class TiledLoss:
                 losses, gradient = _loss(logits, targets, guesses)
                 gradient = gradient if weight is None else gradient.mul_(weight)
         if weight is not None and edge:
-            leaves = [x for x in (hidden, *self.sums.twins) if x.requires_grad]
+            leaves = [x for x in (hidden, *self.sums.aliases) if x.requires_grad]
             torch.autograd.backward([edge], [gradient], inputs=leaves)
         return losses, (guesses == targets).sum()
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from longspan.engine.hf.structure import decoder_of, layers_of, text_config
-from longspan.engine.tiled.side_tensors import Pass, Ports
+from longspan.engine.tiled.side_tensors import Pass, SideTensors
 from longspan.engine.tiled.stream import Tile
 from longspan.errors import Refused
 from longspan.parallel.ranks import Ranks
@@ -34,7 +34,7 @@ def routers_of(model: PreTrainedModel) -> tuple[type[nn.Module], int]:
     return kind, found.index
 
 
-class Balance:
+class MoeAuxLoss:
     def __init__(self, model: PreTrainedModel, ranks: Ranks, weight: float) -> None:
         """`ranks` share the call's tokens. `weight` multiplies the model's own coefficient."""
         config = text_config(model)
@@ -46,15 +46,15 @@ class Balance:
         self.value: Any = None
 
     @contextmanager
-    def watching(self, layer: nn.Module, tile: Tile, ports: Ports) -> Iterator[None]:
+    def watching(self, layer: nn.Module, tile: Tile, side: SideTensors) -> Iterator[None]:
         def hook(_: nn.Module, __: Any, output: Any) -> None:
             logits = output[self._index] if isinstance(output, tuple) else output
             probabilities = logits.flatten(0, -2).softmax(-1)
             probabilities = probabilities if tile.real is None else probabilities[tile.real]
-            if ports.kind is Pass.FORWARD:
+            if side.kind is Pass.FORWARD:
                 self._add(probabilities.detach())
             if torch.is_grad_enabled():
-                ports.late_roots.append((probabilities.float().sum(0), self._gradient))
+                side.late_roots.append((probabilities.float().sum(0), self._gradient))
 
         with ExitStack() as hooks:
             for router in (x for x in layer.modules() if isinstance(x, self._kind)):

@@ -10,7 +10,7 @@ from longspan.engine.tiled.stream import Tile
 _BACKWARD_COST = 2.3  # of a layer, in forward passes
 
 
-class Progress:
+class ProgressTracker:
     def __init__(
         self, config: PreTrainedConfig, tiles: Sequence[Tile], backward: bool, report: Callable[[float], None] | None
     ) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from longspan.engine.settings import Settings, Wishes
+from longspan.engine.settings import CallPlan, EngineConfig
 from longspan.engine.tiled.stream import Stream
 from longspan.errors import Refused
 from longspan.parallel.fsdp_hooks import is_sharded
@@ -19,12 +19,12 @@ def weight_samples(model: nn.Module) -> Tensor:
     """One number from each parameter, which is enough to tell another seed or checkpoint."""
     samples = [x.data[(-1,) * x.ndim].float() for x in model.parameters() if x.numel() and not is_sharded(x)]
     samples = samples or [torch.zeros((), device=next(model.parameters()).device)]
-    places = dict.fromkeys(x.device for x in samples)  # some may be parked on the host
+    places = dict.fromkeys(x.device for x in samples)  # some may be offloaded to the host
     return torch.cat([torch.stack([x for x in samples if x.device == place]).to(samples[0].device) for place in places])
 
 
 @dataclass(frozen=True)
-class Spread:
+class Parallelism:
     ranks: Ranks = field(default_factory=Ranks)
     grid: Grid = field(default_factory=Grid)
     # False leaves each rank its part of the loss and gradients, for a caller who sums them once for many calls.
@@ -37,9 +37,15 @@ class Spread:
         return self.ranks if self.sums else Ranks()
 
     def agree(
-        self, model: PreTrainedModel, tokens: Tensor, stream: Stream, divisor: Tensor, wishes: Wishes, own: Settings
-    ) -> Wishes:
-        """`wishes` with the least of the ranks' `own` choices where all must do alike.
+        self,
+        model: PreTrainedModel,
+        tokens: Tensor,
+        stream: Stream,
+        divisor: Tensor,
+        config: EngineConfig,
+        own: CallPlan,
+    ) -> EngineConfig:
+        """`config` with the least of the ranks' `own` choices where all must do alike.
 
         Ranks with other rows or weights would give a wrong result, or wait for ever.
         """
@@ -52,7 +58,7 @@ class Spread:
             ),
             "num_items_in_batch. Count the labels of the whole batch on each": divisor.item(),
             "settings or trainable parameters. Prepare and call the model in the same way on each": (
-                zlib.crc32(repr((wishes.tile_size, self.grid, model.dtype, trains)).encode())
+                zlib.crc32(repr((config.tile_size, self.grid, model.dtype, trains)).encode())
             ),
         }
         close = {
@@ -72,4 +78,4 @@ class Spread:
             if differs:
                 raise Refused(f"The ranks of the group have different {what}.")
         sizes, keeps, layers = self.tensor.compare([min(sizes), all(keeps), min(layers)], model.device)
-        return replace(wishes, tile_size=int(min(sizes)), keep_attention=all(keeps), keep_layers=min(layers))
+        return replace(config, tile_size=int(min(sizes)), keep_attention=all(keeps), keep_layers=min(layers))

@@ -23,7 +23,7 @@ class Pass(Enum):
     BACKWARD = auto()  # with a graph
 
 
-class Ports:
+class SideTensors:
     def __init__(self, store: Store, kind: Pass) -> None:
         self._store, self.kind = store, kind
         self._read: dict[Key, Tensor] = {}
@@ -60,16 +60,16 @@ class Ports:
                 store.put(("gradient", *key), total)
 
 
-class Shared(UserDict[str, tuple[Tensor, ...]]):
+class SharedKV(UserDict[str, tuple[Tensor, ...]]):
     """Stands for the mapping through which a model's layers share one tile's keys and values."""
 
-    def __init__(self, ports: Ports, tile: int) -> None:
+    def __init__(self, side: SideTensors, tile: int) -> None:
         super().__init__()
-        self._ports, self._tile = ports, tile
+        self._side, self._tile = side, tile
 
     def __setitem__(self, name: str, tensors: tuple[Tensor, ...]) -> None:
         for part, tensor in zip("kv", tensors, strict=True):
-            self._ports.write(("shared", name, self._tile, part), tensor)
+            self._side.write(("shared", name, self._tile, part), tensor)
 
     def __missing__(self, name: str) -> tuple[Tensor, ...]:
-        return tuple(self._ports.read(("shared", name, self._tile, part)) for part in "kv")
+        return tuple(self._side.read(("shared", name, self._tile, part)) for part in "kv")

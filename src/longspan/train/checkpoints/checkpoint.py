@@ -52,7 +52,7 @@ class Checkpoint:
     model_config: dict[str, Any] | None = None  # the base model's config.json
 
     def restore(self, optimizer: Optimizer) -> None:
-        optimizer.load_state(read_state(self.folder / _TRAINING, optimizer.division))
+        optimizer.load_state(read_state(self.folder / _TRAINING, optimizer.shard_spec))
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Saver:
             (self._write_adapter if is_adapter else self._write_model)(self.model, folder)
         if not self.options.save_only_model:
             tensors = self.optimizer.state(with_masters=is_adapter or self.options.torch_dtype != "float32")
-            write_state(folder / _TRAINING, tensors, self.optimizer.division)
+            write_state(folder / _TRAINING, tensors, self.optimizer.shard_spec)
         if self.writers.rank:
             return
         if not any(folder.glob("*.safetensors")):
@@ -157,9 +157,9 @@ class Saver:
 
     def _whole(self, names: Iterable[str], dtype: torch.dtype | None = None) -> dict[str, torch.Tensor]:
         """On the first rank's host, by default each in its own dtype. The others take part and keep nothing."""
-        optimizer, division = self.optimizer, self.optimizer.division
-        parts = ((name, optimizer.parts[name].to(dtype or division.cuts[name].dtype)) for name in names)
-        wholes = ((name, division.whole(name, part, optimizer.device)) for name, part in parts)
+        optimizer, shard_spec = self.optimizer, self.optimizer.shard_spec
+        parts = ((name, optimizer.parts[name].to(dtype or shard_spec.partitions[name].dtype)) for name in names)
+        wholes = ((name, shard_spec.whole(name, part, optimizer.device)) for name, part in parts)
         return {name: whole.cpu() for name, whole in wholes if not self.writers.rank}
 
 

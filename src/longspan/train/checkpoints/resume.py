@@ -33,9 +33,13 @@ def find_checkpoint(options: SftOptions, notices: list[str], world: World | None
         return None
 
     def damage_of(folder: Path) -> str | None:
-        seat = world.seat
-        own = find_damage(folder, seat.local_rank, seat.local_ranks) if folder.is_dir() else "there is no such folder"
-        found = world.everyone.gather((seat.first_local, own))
+        rank_info = world.rank_info
+        own = (
+            find_damage(folder, rank_info.local_rank, rank_info.local_ranks)
+            if folder.is_dir()
+            else "there is no such folder"
+        )
+        found = world.everyone.gather((rank_info.first_local, own))
         damaged = {machine for machine, damage in found if damage}
         if damaged and (sound := {machine for machine, _ in found} - damaged):
             raise Refused(

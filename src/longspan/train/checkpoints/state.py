@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from longspan.errors import Refused
-from longspan.parallel.shard_spec import Division
+from longspan.parallel.shard_spec import ShardSpec
 from longspan.train.optim.optimizer import WEIGHT_SHAPED
 
 _WHOLE = "optimizer.safetensors"
@@ -26,15 +26,15 @@ def has_state(folder: Path) -> bool:
     return any(folder.glob("*.safetensors"))
 
 
-def write_state(folder: Path, tensors: dict[str, Tensor], division: Division) -> None:
+def write_state(folder: Path, tensors: dict[str, Tensor], shard_spec: ShardSpec) -> None:
     """If the model is divided, all ranks call it."""
-    if not division.cuts:
+    if not shard_spec.partitions:
         save_file(tensors, folder / _WHOLE)
         return
     import torch.distributed.checkpoint as dcp
 
-    described = {key: _described(key, tensor.cpu(), division) for key, tensor in tensors.items()}
-    ranks = division.layout.replicas.size * division.layout.tensor.size
+    described = {key: _described(key, tensor.cpu(), shard_spec) for key, tensor in tensors.items()}
+    ranks = shard_spec.layout.replicas.size * shard_spec.layout.tensor.size
     ends = list(itertools.accumulate(x.numel() * x.element_size() // ranks for x in described.values()))
     size = max([_FILE, *(end // 16 + 1 for end in ends[-1:])])
     files = {key: 1 + end // size for key, end in zip(described, ends, strict=True)}
@@ -42,9 +42,9 @@ def write_state(folder: Path, tensors: dict[str, Tensor], division: Division) ->
         dcp.save(described, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True))
 
 
-def read_state(folder: Path, division: Division) -> dict[str, Tensor]:
+def read_state(folder: Path, shard_spec: ShardSpec) -> dict[str, Tensor]:
     """This rank's part of each tensor, on the host."""
-    if not division.cuts and (folder / _WHOLE).exists():
+    if not shard_spec.partitions and (folder / _WHOLE).exists():
         return load_file(folder / _WHOLE)
     import torch.distributed.checkpoint as dcp
 
@@ -53,21 +53,21 @@ def read_state(folder: Path, division: Division) -> dict[str, Tensor]:
         assert isinstance(saved, dcp.TensorStorageMetadata)
         kind, _, name = key.partition("/")
         shape = list(saved.size)
-        if division.cuts and kind in WEIGHT_SHAPED:
-            if name not in division.cuts or division.cuts[name].shape != saved.size:
+        if shard_spec.partitions and kind in WEIGHT_SHAPED:
+            if name not in shard_spec.partitions or shard_spec.partitions[name].shape != saved.size:
                 raise Refused(
                     f"The checkpoint's {name} does not fit this model. Resume with the model it was trained on."
                 )
-            shape = [each.stop - each.start for each in division.box(name)]
+            shape = [each.stop - each.start for each in shard_spec.box(name)]
         parts[key] = torch.empty(shape, dtype=saved.properties.dtype, device="cpu")
     with _first_cause(), warnings.catch_warnings(action="ignore"):  # that it reads without collectives, as asked
-        dcp.load({key: _described(key, x, division) for key, x in parts.items()}, storage_reader=reader, no_dist=True)
+        dcp.load({key: _described(key, x, shard_spec) for key, x in parts.items()}, storage_reader=reader, no_dist=True)
     return parts
 
 
-def _described(key: str, part: Tensor, division: Division) -> Tensor:
+def _described(key: str, part: Tensor, shard_spec: ShardSpec) -> Tensor:
     kind, _, name = key.partition("/")
-    return division.described(name, part) if division.cuts and kind in WEIGHT_SHAPED else part
+    return shard_spec.described(name, part) if shard_spec.partitions and kind in WEIGHT_SHAPED else part
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from longspan.errors import Refused
 from longspan.models.galore import Projection, projected_names
 from longspan.models.quantise import with_exact_state
 from longspan.options.schema import SftOptions
-from longspan.parallel.shard_spec import Division, local
+from longspan.parallel.shard_spec import ShardSpec, local
 from longspan.train.optim.loss_scale import LossScale
 
 WEIGHT_SHAPED = ("master", "exp_avg", "exp_avg_sq", "state1", "state2")
@@ -28,18 +28,18 @@ class Optimizer:
         model: nn.Module,
         options: SftOptions,
         total_steps: int,
-        division: Division | None = None,
+        shard_spec: ShardSpec | None = None,
         device: torch.device | None = None,
     ) -> None:
         self._parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         first = next(iter(self._parameters.values()))
-        self.division, self.device = division or Division(), device or first.device
+        self.shard_spec, self.device = shard_spec or ShardSpec(), device or first.device
         home = "cpu" if options.offload_optimizer else self.device
         # For an fp32 parameter in that place the master is the same memory.
         self.masters = {name: local(parameter).to(home, torch.float32) for name, parameter in self._parameters.items()}
         for parameter in self._parameters.values():
             parameter.grad_dtype = torch.float32
-        divided = ((name, x) for name, x in model.named_parameters() if name in self.division.cuts)
+        divided = ((name, x) for name, x in model.named_parameters() if name in self.shard_spec.partitions)
         self.parts = {name: local(x) for name, x in divided} | self.masters  # with the frozen ones, for saving
         self._scale = LossScale.start(torch.float16 in (first.dtype, getattr(torch, options.torch_dtype, None)))
         self._max_norm = options.max_grad_norm
@@ -97,14 +97,14 @@ class Optimizer:
         for name, parameter in self._parameters.items():
             if parameter.grad is not None:
                 self.masters[name].grad, parameter.grad = local(parameter.grad).to(self.masters[name].device), None
-        self.division.sum_gradients(self.masters, self.device)
+        self.shard_spec.sum_gradients(self.masters, self.device)
 
     def step(self, step: int) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, no weight has changed."""
         for master in self.masters.values() if self._scale.is_on else ():
             if master.grad is not None:
                 master.grad /= self._scale.factor
-        norm = self.division.norm(self.masters, self.device)
+        norm = self.shard_spec.norm(self.masters, self.device)
         if is_finite := bool(norm.isfinite()):
             if self._max_norm:
                 nn.utils.clip_grads_with_norm_(self.masters.values(), self._max_norm, norm)
