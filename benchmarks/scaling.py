@@ -46,7 +46,8 @@ def steady(bench: Bench) -> Iterator[str]:
         while process.poll() is None:
             with process.oneshot():
                 step = len(log.read_text().splitlines()) if log.exists() else 0
-                seen += [(step, process.memory_info().rss, process.num_fds())] * (0 < step < STEPS)
+                if 0 < step < STEPS:
+                    seen.append((step, process.memory_info().rss, process.num_fds()))
             time.sleep(0.1)
     times = [json.loads(line)["step_time"] for line in log.read_text().splitlines()]
     yield "| Steps | Mean step (s) | Most resident (MiB) | Most open files |\n|---|--:|--:|--:|"

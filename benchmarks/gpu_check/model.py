@@ -15,7 +15,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import longspan
 from benchmarks.gpu_check.machine import DEVICE, DTYPE, LORA_RANK, SHAPE
 from longspan.devices import is_out_of_memory, peak_memory
-from longspan.engine.prepare import engine_of
 from longspan.models.blueprint import make_blueprint
 from longspan.models.placement import choose_placement
 from longspan.options.resolve import check_values, complete
@@ -56,8 +55,8 @@ def prepared_as_by_sft(**flags: Any) -> tuple[Any, Estimator]:
         complete(check_values(flags)[0], needs_data=False), choose_placement(str(DTYPE).split(".")[1])
     )
     estimator = Estimator(blueprint, survey(blueprint.options, DEVICE, 1))  # while the device's memory is free
-    engine = engine_of(model := longspan.prepare(build()))
-    engine.budget, engine.planner = estimator.budget, estimator.planner
+    model = build()
+    blueprint.runner.attach(model, budget=estimator.budget, planner=estimator.planner)
     return model, estimator
 
 

@@ -1,8 +1,18 @@
-"""Fine-tune Hugging Face language models on very long text, with exact gradients."""
+"""Fine-tune Hugging Face language models on very long text, with exact gradients.
 
+`engine/` is the algorithm, on top of `attention/` and `parallel/`. To follow a command, read `cli.py`, `options/` and
+then its package: `train/`, `plan/`, `data/`, `infer/`, `verify/` or `ui/`. They build a model with `models/`, run it
+through `runners/`, and start ranks with `launch/`. `deprecated/` keeps the names of earlier releases.
+
+Shared by all: `errors.py`, `text.py`, `terminal.py`, `bar.py`, `files.py`, `devices.py`, `stopping.py`, `addresses.py`,
+`labels.py` and `swap.py`.
+"""
+
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from longspan.deprecated.aliases import MovedModuleFinder
 from longspan.errors import Failed, Refused
 
 if TYPE_CHECKING:
@@ -14,6 +24,8 @@ __all__ = ["Failed", "Refused", "prepare", "sft", "unprepare"]
 
 # Importing torch takes seconds, which `longspan --help` must not pay.
 _LAZY = {"prepare": "longspan.engine.prepare", "unprepare": "longspan.engine.prepare", "sft": "longspan.train.run"}
+
+sys.meta_path.append(MovedModuleFinder())
 
 
 def __getattr__(name: str) -> Any:

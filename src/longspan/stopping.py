@@ -65,11 +65,14 @@ def suspending(pids: Iterable[int]) -> Iterator[None]:
 @contextmanager
 def handlers_kept() -> Iterator[None]:
     """Put back every signal handler that the block changes."""
+    if not _may_handle():
+        yield
+        return
     usual = {number: signal.getsignal(number) for number in signal.valid_signals()}
     try:
         yield
     finally:
-        for number, handler in usual.items() if _may_handle() else ():
+        for number, handler in usual.items():
             if signal.getsignal(number) != handler:
                 signal.signal(number, handler or signal.SIG_DFL)
 
@@ -77,8 +80,9 @@ def handlers_kept() -> Iterator[None]:
 @contextmanager
 def _handled(handler: Callable[[int, object], None]) -> Iterator[None]:
     with handlers_kept():
-        for number in (signal.SIGINT, signal.SIGTERM) if _may_handle() else ():
-            signal.signal(number, handler)
+        if _may_handle():
+            signal.signal(signal.SIGINT, handler)
+            signal.signal(signal.SIGTERM, handler)
         yield
 
 

@@ -1,6 +1,7 @@
 """Layers and tiles that keep their graphs, against the stock model, and how many of them the planner keeps."""
 
 import math
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -12,7 +13,7 @@ from longspan import Refused
 from longspan.engine.planner.choose import MemoryBudget, Planner
 from longspan.engine.planner.meter import Meter
 from longspan.engine.planner.trace import TraceSpec
-from longspan.engine.prepare import engine_of
+from longspan.engine.prepare import attach, engine_of
 from longspan.engine.settings import EngineConfig
 from longspan.engine.tiled.layer import TiledLayer
 from tests.engine.test_exactness import VARIANTS
@@ -64,7 +65,8 @@ def with_unequal_room(device):
         engine = engine_of(prepared := tiled(model, "auto", group=dist.group.WORLD))
         spec = engine.spec(prepared)
         need = engine.planner.choose(spec, 27, EngineConfig(), MemoryBudget(math.inf, spare=math.inf)).memory
-        engine.budget = MemoryBudget(math.inf, spare=need.device - dist.get_rank() * need.graphs / 2)
+        budget = MemoryBudget(math.inf, spare=need.device - dist.get_rank() * need.graphs / 2)
+        attach(prepared, replace(engine, budget=budget))
         with mock.patch.object(TiledLayer, "_recompute", autospec=True, side_effect=TiledLayer._recompute) as again:
             assert_match(step(prepared, **batch_of(rows, "packed")), reference(model, rows))
     return again.call_count

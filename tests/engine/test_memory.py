@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from longspan.engine.offload.store import Store
-from longspan.engine.prepare import engine_of
+from longspan.engine.tiled.context import Callbacks
 from tests.helpers import VOCABULARY, Shapes, assert_match, random_ids, reference, step, tiled, tiny_model
 
 
@@ -98,8 +98,7 @@ def test_attention_results_are_dropped_when_memory_is_short(device, stored, monk
 
 def test_progress_rises_to_one_tile_by_tile(device):
     model, ids, shares = tiled(tiny_model(device=device), 8), random_ids(1, 32, device=device), []
-    engine_of(model).on_progress = shares.append
-    model(ids, labels=ids).loss.backward()
+    model(ids, labels=ids, callbacks=Callbacks(on_progress=shares.append)).loss.backward()
     assert shares == sorted(set(shares))
     assert len(shares) == 4 * (2 + 1 + 2)
     assert shares[-1] == pytest.approx(1)

@@ -6,6 +6,7 @@ import gc
 import itertools
 import math
 import threading
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -18,10 +19,11 @@ from hypothesis import strategies as st
 import longspan
 from longspan import Failed, Refused
 from longspan.engine.offload.disk import DiskTier
-from longspan.engine.offload.store import Store, TierLimits
+from longspan.engine.offload.limits import TierLimits
+from longspan.engine.offload.store import Store
 from longspan.engine.offload.tiers import HostTier
 from longspan.engine.planner.choose import MemoryBudget
-from longspan.engine.prepare import engine_of
+from longspan.engine.prepare import attach, engine_of
 from tests.copier import DelayedCopier
 from tests.engine.test_exactness import VARIANTS, cached_model, rows
 from tests.helpers import Shapes, assert_match, batch_of, gradients, random_ids, reference, step, tiled, tiny_model
@@ -119,7 +121,8 @@ def test_tiers_spill_in_order(host, written):
     need = engine.planner.choose(engine.spec(prepared), 64, engine.config, MemoryBudget(math.inf), exact=True).memory
     for device_share, host_share in ((1.1, 9), (0.5, 9), (0.5, 0.25), (0, 0.25)):
         written.update({HostTier: 0, DiskTier: 0})
-        engine.budget = MemoryBudget(need.device - (1 - device_share) * need.stored, host_share * need.stored)
+        budget = MemoryBudget(need.device - (1 - device_share) * need.stored, host_share * need.stored)
+        attach(prepared, replace(engine, budget=budget))
         with torch.no_grad():
             assert prepared(input_ids=ids[None], labels=ids[None]).loss.item() == pytest.approx(want[0], abs=1e-4)
         written.update({HostTier: 0, DiskTier: 0})

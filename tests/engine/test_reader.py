@@ -10,11 +10,11 @@ import torch.distributed as dist
 from longspan.attention import blockwise
 from longspan.engine.generation import cached_attention
 from longspan.engine.generation.decoder import Decoder
+from longspan.engine.hf.embed_and_head import steady_length
 from longspan.engine.offload.copy_stream import copier_for
-from longspan.engine.offload.store import TierLimits
+from longspan.engine.offload.limits import TierLimits
 from longspan.engine.offload.weights import offload_layers
 from longspan.engine.settings import CallPlan
-from longspan.models.rope import steady_length
 from longspan.parallel.ranks import Ranks
 from tests.copier import DelayedCopier
 from tests.families import FEATURES, LONGROPE, family_model

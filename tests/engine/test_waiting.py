@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from longspan.engine import engine
 from longspan.engine.offload import copy_stream
 from longspan.engine.offload.tiers import HostTier
-from longspan.engine.prepare import engine_of
+from longspan.engine.prepare import attach, engine_of
 from longspan.engine.tiled.layer import TiledLayer
 from tests.families import family_model
 from tests.helpers import assert_match, batch_of, random_ids, reference, step, tiled
@@ -83,7 +83,8 @@ def test_no_tile_waits_for_the_host_tier(device):
 def waits_on_a_rank(device):
     """As `sft` runs it, which sums once a step."""
     model = tiled(family_model("llama", True, device), 8, group=dist.group.WORLD)
-    engine_of(model).parallelism = replace(engine_of(model).parallelism, sums=False)
+    engine = engine_of(model)
+    attach(model, replace(engine, parallelism=replace(engine.parallelism, sums=False)))
     return waits_of_a_call(model, device)
 
 

@@ -12,6 +12,7 @@ from longspan.infer import tasks
 from longspan.infer.command import evaluate
 from longspan.infer.reply import Reply
 from longspan.infer.scores import exact_match, f1
+from longspan.runners.stock import StockRunner
 from tests.helpers import byte_tokenizer, chat, random_ids, stock_model, write_jsonl
 from tests.ranks import on_ranks
 
@@ -110,8 +111,8 @@ def test_a_folder_gives_its_validation_split_and_a_failed_comparison_loses_nothi
     (tmp_path / "rows").mkdir()
     for name, length in (("train", 50), ("validation", 20)):
         write_jsonl(tmp_path / "rows" / f"{name}.jsonl", [{"input_ids": random_ids(length).tolist()}])
-    failing = mock.patch.object(tasks, "_stock_losses", side_effect=MemoryError)
-    with failing, pytest.raises(Failed, match="stock engine ran out of memory"):
+    failing = mock.patch.object(StockRunner, "token_losses", side_effect=MemoryError)
+    with failing, pytest.raises(Failed, match=r"Out of memory on .* do without the stock engine"):
         evaluate(
             model=model_folder,
             val_dataset=tmp_path / "rows",

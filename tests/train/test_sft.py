@@ -302,16 +302,18 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_rows(options, tmp
 
 
 def test_out_of_memory_names_the_setting_to_change(options, capsys, monkeypatch):
-    monkeypatch.setattr("longspan.engine.tiled.loss.run_back", lambda _, hidden: hidden.new_empty(2**58))
+    monkeypatch.setattr("longspan.engine.tiled.loss.run_head", lambda _, hidden: hidden.new_empty(2**58))
     assert main(flags(options)) == 1
     assert "lower --tile_size from 32 to 16" in capsys.readouterr().err.splitlines()[-1]
 
 
 def test_the_stock_engine_trains_a_family_that_tiles_refuse(options, tmp_path):
-    tiny_model("gemma2", vocab_size=260).save_pretrained(tmp_path / "gemma")
-    byte_tokenizer().save_pretrained(tmp_path / "gemma")
-    options |= {"model": tmp_path / "gemma", "engine": "stock", "gradient_accumulation_steps": 5}
-    log = read_log(longspan.sft(**options).output_dir)
+    tiny_model("bloom", vocab_size=260).save_pretrained(tmp_path / "bloom")
+    byte_tokenizer().save_pretrained(tmp_path / "bloom")
+    options |= {"model": tmp_path / "bloom", "gradient_accumulation_steps": 5}
+    with pytest.raises(Refused, match=r"cannot yet run this bloom model.*--engine stock"):
+        longspan.sft(**options)
+    log = read_log(longspan.sft(**options, engine="stock").output_dir)
     assert log[-1]["loss"] < log[0]["loss"]
 
 

@@ -1,4 +1,4 @@
-"""Attention in plain maths: the reference for the fused kernels, and the fallback where none applies."""
+"""The reference kernel, in plain PyTorch. Fused kernels are checked against it, and it runs where none applies."""
 
 import torch
 from torch import Tensor

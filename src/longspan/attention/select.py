@@ -1,4 +1,4 @@
-"""Choose a kernel, and trust it only after it has matched plain maths on this device."""
+"""Choose a kernel, and trust it only after it has matched the reference kernel on this device."""
 
 import functools
 import warnings
@@ -25,6 +25,7 @@ from longspan.attention.cuda import (
 from longspan.attention.kernel import Kernel, sum_dtype
 from longspan.attention.plain import PlainKernel
 from longspan.attention.round import RoundShapes
+from longspan.deprecated.aliases import keep_old_names
 from longspan.errors import Refused, first_line
 
 _BUILT_IN = (FlashKernel, EfficientKernel, CpuKernel)  # that run any shape without a pause
@@ -125,11 +126,13 @@ def _correct(kernels: Iterable[Kernel], heads: Heads) -> Iterator[KernelChoice]:
     # In fp64 on the host, because a GPU's fp32 matmul may be TF32.
     wanted = functools.cache(lambda: results(PlainKernel(), [x.cpu().double() for x in inputs]))
     for kernel in (each for each in kernels if each.accepts(*inputs[1:])):
-        verdict = judge(functools.partial(results, kernel, inputs), wanted(), "plain maths", heads.dtype)
+        verdict = judge(functools.partial(results, kernel, inputs), wanted(), "the reference kernel", heads.dtype)
         if verdict.problem:
             _pass_over(kernel, verdict.problem)
         else:
-            yield KernelChoice(kernel, f"fused; forward and backward matched plain maths to {verdict.error:.0e}")
+            yield KernelChoice(
+                kernel, f"fused; forward and backward matched the reference kernel to {verdict.error:.0e}"
+            )
 
 
 def _timed(choices: Sequence[KernelChoice], heads: Heads) -> dict[KernelChoice, float]:
@@ -139,7 +142,7 @@ def _timed(choices: Sequence[KernelChoice], heads: Heads) -> dict[KernelChoice, 
     wanted = _run(PlainKernel(), spans, None, *inputs)
     for choice in choices:
         run = functools.partial(_run, choice.kernel, spans, None, *inputs)
-        verdict = judge(run, wanted, "plain maths", heads.dtype, timed=True)
+        verdict = judge(run, wanted, "the reference kernel", heads.dtype, timed=True)
         if verdict.problem:
             _pass_over(choice.kernel, f"{verdict.problem} on a tile of {_TIMED_TOKENS} tokens")
         else:
@@ -153,7 +156,8 @@ def _pass_over(kernel: Kernel, problem: str) -> None:
 
 def _last_resort(heads: Heads) -> KernelChoice:
     warnings.warn(
-        f"No fused attention kernel runs here ({heads.device}, {heads.dtype}); plain maths is slow.", stacklevel=2
+        f"No fused attention kernel runs here ({heads.device}, {heads.dtype}); the reference kernel is slow.",
+        stacklevel=2,
     )
     return KernelChoice(PlainKernel(), "no fused kernel passed the self-check")
 
@@ -171,3 +175,6 @@ def _run(
     pages = [Page(0, k, v, dk, dv)]
     out, lse = attend(kernel, q, pages, spans, scale, window)
     return [out, lse, attend_backward(kernel, grad, q, pages, out, lse, spans, scale, window), dk, dv]
+
+
+keep_old_names(__name__)

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from longspan.data.row import Row
 from longspan.data.rows import Numbers, Rows
 from longspan.labels import IGNORE
-from longspan.options.schema import SftOptions
+from longspan.options.schema import SamplerOptions
 
 
 class Steps:
@@ -21,7 +21,7 @@ class Steps:
     An epoch's last step may be short; no row is dropped.
     """
 
-    def __init__(self, rows: Rows, options: SftOptions, size: int | None = None) -> None:
+    def __init__(self, rows: Rows, options: SamplerOptions, size: int | None = None) -> None:
         """`size` is the rows in a step, over all data-parallel groups."""
         self._rows, self._options = rows, options
         self.size = size or options.rows_per_step

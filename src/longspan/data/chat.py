@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 
 from longspan.data.reading.messages import REASONING, Conversation, Message
 from longspan.data.row import BadRow
+from longspan.deprecated.aliases import keep_old_names
 from longspan.errors import Refused, first_line
 
 CharRange = tuple[int, int]
@@ -233,3 +234,6 @@ def _called(message: Message) -> list[str]:
 def _shown(part: str, text: str) -> bool:
     """Whether `part` reached `text`. Templates may trim it, respace it or escape it, which leaves its words alone."""
     return part.strip() in text or all(word in text for word in re.findall(r"\w+", part[:2000] + " " + part[-2000:]))
+
+
+keep_old_names(__name__)

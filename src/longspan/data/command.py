@@ -19,7 +19,7 @@ from longspan.models.rope import extend_context
 from longspan.models.source import Source, find_model
 from longspan.options.commands import DataCommandOptions
 from longspan.options.resolve import check_command_values, complete
-from longspan.options.schema import SftOptions
+from longspan.options.schema import WorkloadOptions
 from longspan.text import counted, printable
 
 _BAR = 40  # characters
@@ -34,7 +34,7 @@ def data(**given: Any) -> dict[str, Any]:
     with paths_checked():
         source = find_model(options := complete(options), needs_weights=False)
         limit = extend_context(source.config, options).limit
-        options = options.model_copy(update={"max_length": options.max_length or limit})
+        options = options.updated(max_length=options.max_length or limit)
         encoder = Encoder(source.tokenizer, source.config.get_text_config().vocab_size, options, datetime.now())
         found = load_data(options, encoder, lenient=not own.dump)
         _check_targets([own.dump, own.json_file], found)
@@ -60,7 +60,7 @@ def data(**given: Any) -> dict[str, Any]:
     return result
 
 
-def _report(result: dict[str, Any], found: Data, source: Source, options: SftOptions, samples: int) -> Text:
+def _report(result: dict[str, Any], found: Data, source: Source, options: WorkloadOptions, samples: int) -> Text:
     text = Text()
 
     def line(name: str, value: str) -> None:

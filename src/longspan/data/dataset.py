@@ -21,7 +21,7 @@ from longspan.data.reading.sources import find_files, parse_name
 from longspan.data.rows import Packed, Rows, Stored
 from longspan.data.tokenise import Tokeniser
 from longspan.errors import Refused
-from longspan.options.schema import SftOptions
+from longspan.options.schema import DatasetOptions
 from longspan.text import counted
 
 
@@ -61,7 +61,7 @@ class Data:
 
 
 def load_data(
-    options: SftOptions, encoder: Encoder, quiet: bool = False, lenient: bool = False, split: str = "train"
+    options: DatasetOptions, encoder: Encoder, quiet: bool = False, lenient: bool = False, split: str = "train"
 ) -> Data:
     """With `lenient`, rows over `max_length` that nothing deals with are kept, with a notice.
 
@@ -98,7 +98,7 @@ def load_data(
     return Data(packs, others, notices, train, found, paths)
 
 
-def too_long(rows: Stored, options: SftOptions) -> str | None:
+def too_long(rows: Stored, options: DatasetOptions) -> str | None:
     """Why rows that are over `max_length` cannot be trained on as the options stand."""
     over = np.flatnonzero(rows.lengths > (options.max_length or np.inf))
     if not len(over) or (options.truncation_strategy == "delete" and len(over) < len(rows)):
@@ -112,7 +112,7 @@ def too_long(rows: Stored, options: SftOptions) -> str | None:
     )
 
 
-def _entry(given: str, split: str, options: SftOptions, encoder: Encoder, quiet: bool, notices: list[str]) -> Entry:
+def _entry(given: str, split: str, options: DatasetOptions, encoder: Encoder, quiet: bool, notices: list[str]) -> Entry:
     name = parse_name(given)
     files = find_files(name, split, options, notices)
     with progress_bar(Console(quiet=quiet), f"tokenising {name}") as bar:
@@ -123,7 +123,7 @@ def _entry(given: str, split: str, options: SftOptions, encoder: Encoder, quiet:
     return entry
 
 
-def _within_max_length(entries: Sequence[Entry], options: SftOptions, lenient: bool, notices: list[str]) -> Part:
+def _within_max_length(entries: Sequence[Entry], options: DatasetOptions, lenient: bool, notices: list[str]) -> Part:
     read = Stored(entries)
     if (problem := too_long(read, options)) and not lenient:
         raise Refused(problem)

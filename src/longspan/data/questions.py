@@ -12,7 +12,7 @@ from longspan.data.reading.values import is_empty
 from longspan.data.row import BadRow
 from longspan.errors import Refused
 from longspan.labels import IGNORE
-from longspan.options.schema import SftOptions
+from longspan.options.schema import DatasetOptions
 from longspan.text import counted
 
 _UNKNOWN = "\ue000unknown\ue001"
@@ -25,7 +25,7 @@ class Question(NamedTuple):
     place: str
 
 
-def asked_sources(options: SftOptions) -> tuple[list[str], str]:
+def asked_sources(options: DatasetOptions) -> tuple[list[str], str]:
     """What to measure or answer, and the split to take where there are several."""
     return (options.val_dataset, "validation") if options.val_dataset else (options.dataset, "train")
 
@@ -33,7 +33,7 @@ def asked_sources(options: SftOptions) -> tuple[list[str], str]:
 class Questions:
     """All rows are checked at once, so that none is refused after hours, and are read again one at a time."""
 
-    def __init__(self, options: SftOptions, encoder: Encoder, limit: int | None) -> None:
+    def __init__(self, options: DatasetOptions, encoder: Encoder, limit: int | None) -> None:
         self._options, self._encoder, self._limit = options, encoder, limit
         self.notices: list[str] = []
         names, split = asked_sources(options)

@@ -1,6 +1,6 @@
 """Run a causal language model layer by layer, then tile by tile, on its own unmodified code.
 
-Read `prepare.py` (the way in), `engine.py` (one call) and `plan.py`, and then `tiled/`, which is the algorithm. The
+Read `prepare.py` (the way in), `engine.py` (one call) and `settings.py`, and then `tiled/`, which is the algorithm. The
 other packages serve it, and can be read in any order:
 
     hf/          all that knows transformers' insides

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from longspan.attention.kernel import sum_dtype
-from longspan.devices import upload, usable_memory
+from longspan.deprecated.aliases import keep_old_names, warn_deprecated
+from longspan.devices import upload
 from longspan.engine.fused.liger_check import choose_liger
 from longspan.engine.hf.structure import layers_of, text_config
 from longspan.engine.hf.support import check_model
@@ -20,7 +21,7 @@ from longspan.engine.offload.weights import WeightPrefetcher, offload_layers
 from longspan.engine.planner.choose import MemoryBudget, Planner
 from longspan.engine.planner.trace import TraceSpec
 from longspan.engine.settings import CallPlan, EngineConfig, loss_chunk_size
-from longspan.engine.tiled.context import CallContext
+from longspan.engine.tiled.context import Callbacks, CallContext, Handoff
 from longspan.engine.tiled.moe_aux_loss import MoeAuxLoss
 from longspan.engine.tiled.progress import ProgressTracker
 from longspan.engine.tiled.rank_sync import Parallelism
@@ -43,16 +44,16 @@ class CallResult(NamedTuple):
 
 @dataclass
 class Engine:
-    """What a prepared model has been asked for. It holds no state of any call."""
+    """How a prepared model runs its calls. It holds no state of any call, and is not changed once it is built."""
 
     config: EngineConfig = field(default_factory=EngineConfig)
     attn_impl: str = "auto"
     parallelism: Parallelism = field(default_factory=Parallelism)
     budget: MemoryBudget | None = None  # None: what is free at each call
     planner: Planner = field(default_factory=Planner)
-    on_progress: Callable[[float], None] | None = None  # given the share of a forward and backward pass that is done
-    on_losses: Callable[[Tensor, Tensor], None] | None = None  # given positions on this rank, and each one's loss
-    _host_budget: float = 0  # the most that was ever free: pinned buffers that wait for reuse count as taken
+    # Deprecated: a call takes `callbacks`.
+    on_progress: Callable[[float], None] | None = None
+    on_losses: Callable[[Tensor, Tensor], None] | None = None
 
     def loss(
         self,
@@ -66,46 +67,47 @@ class Engine:
         num_items_in_batch: Tensor | int | None = None,
         output_router_logits: bool | None = None,
         balance_weight: float = 1.0,
+        callbacks: Callbacks | None = None,
         **others: Any,
     ) -> CallResult:
+        """Takes the stock arguments. `balance_weight` multiplies the coefficient of the experts' balance loss."""
         check_model(model, self.config.offload_weights)
-        _check_others(others, position_ids, text_config(model) is not model.config)
-        config, device, ranks, grid = text_config(model), model.device, self.parallelism.ranks, self.parallelism.grid
+        config, device, ranks = text_config(model), model.device, self.parallelism.ranks
+        _check_others(others, position_ids, is_wrapped=config is not model.config)
+        callbacks = callbacks or self._deprecated_callbacks()
+        if output_router_logits is None:
+            output_router_logits = getattr(config, "output_router_logits", False)
+
         targets = targets_of(labels) if shift_labels is None else shift_labels
         tokens = _flat_tokens(input_ids, inputs_embeds, targets, device)
         stream = make_stream(targets, attention_mask, position_ids)
-        labelled = stream.targets[stream.targets != IGNORE]
-        if ((labelled < 0) | (labelled >= config.vocab_size)).any():
-            raise Refused(f"labels must be {IGNORE} or token ids below {config.vocab_size}.")
-        divisor = torch.as_tensor(len(labelled) if num_items_in_batch is None else num_items_in_batch).reshape(())
+        labelled = _count_labels(stream, config.vocab_size)
+        divisor = torch.as_tensor(labelled if num_items_in_batch is None else num_items_in_batch).reshape(())
         divisor = upload(divisor, device).to(sum_dtype(model.dtype))
-        balances = (
-            getattr(config, "output_router_logits", False) if output_router_logits is None else output_router_logits
-        )
 
-        copies = copy_stream.copier_for(device)
-        layers = self.offloaded_layers(model, copies)
-        plan = self._plan(model, copies, tokens, stream, divisor)
-        tiles = cut_tiles(stream, plan.tile_size, device, grid, ranks.rank)
+        copier = copy_stream.copier_for(device)
+        offloaded = self.offloaded_layers(model, copier)
+        plan = self._plan(model, copier, tokens, stream, divisor)
         context = CallContext(
-            model,
-            device,
-            plan,
-            loss_chunk_size(model, device.type),
-            tiles,
-            Store(plan.limits, copies),
-            WeightPrefetcher(layers, copies),
-            ranks,
-            grid,
-            self.parallelism.summing,
-            Autocast(device),
-            ProgressTracker(config, tiles, torch.is_grad_enabled(), self.on_progress),
-            MoeAuxLoss(model, ranks, balance_weight) if balances else None,
-            on_losses=self.on_losses,
+            model=model,
+            device=device,
+            depths=range(config.num_hidden_layers),
+            tiles=cut_tiles(stream, plan.tile_size, device, self.parallelism.grid, ranks.rank),
+            plan=plan,
+            loss_chunk=loss_chunk_size(model, device.type),
+            parallelism=self.parallelism,
+            autocast=Autocast(device),
+            callbacks=callbacks,
+        )
+        handoff = Handoff(
+            store=Store(plan.limits, copier),
+            prefetcher=WeightPrefetcher(offloaded, copier),
+            progress=ProgressTracker(config, context.tiles, torch.is_grad_enabled(), callbacks.on_progress),
+            aux_loss=MoeAuxLoss(model, ranks, balance_weight) if output_router_logits else None,
         )
         with ranks.per_rank_rng(device):
-            loss, correct = run_stages(context, tokens, stream.last_position, divisor)
-        return CallResult(loss, correct, context.aux_loss.value if context.aux_loss else None)
+            loss, correct = run_stages(context, handoff, tokens, stream.last_position, divisor)
+        return CallResult(loss, correct, handoff.aux_loss.value if handoff.aux_loss else None)
 
     def spec(self, model: PreTrainedModel) -> TraceSpec:
         accumulates = any(x.grad is not None for x in model.parameters())
@@ -126,9 +128,10 @@ class Engine:
         return layers
 
     def _plan(
-        self, model: PreTrainedModel, copies: copy_stream.Copier, tokens: Tensor, stream: Stream, divisor: Tensor
+        self, model: PreTrainedModel, copier: copy_stream.Copier, tokens: Tensor, stream: Stream, divisor: Tensor
     ) -> CallPlan:
-        spec, budget = self.spec(model), self.budget or self._free_budget(model, copies)
+        spec = self.spec(model)
+        budget = self.budget or self.planner.free_budget(model, self.config, copier.has_host)
         choice = self.planner.choose(spec, len(stream), self.config, budget)
         if self.parallelism.ranks.size * self.parallelism.tensor.size > 1:
             agreed = self.parallelism.agree(model, tokens, stream, divisor, self.config, choice.plan)
@@ -139,16 +142,17 @@ class Engine:
         liger = choose_liger(self.config.use_liger_kernel, model.config, model.device, model.dtype)
         return replace(choice.plan, liger=liger.is_on)
 
-    def _free_budget(self, model: PreTrainedModel, copies: copy_stream.Copier) -> MemoryBudget:
-        coming = sum(4 * x.numel() for x in model.parameters() if x.requires_grad and x.grad is None)
-        if self.config.offload_weights and copies.has_host:
-            coming += 2 * sum(x.nbytes for x in layers_of(model)[0].parameters())
-        if copies.has_host:
-            self._host_budget = max(self._host_budget, usable_memory(torch.device("cpu")))
-        free = usable_memory(model.device) - coming
-        return MemoryBudget(
-            free, self._host_budget, spare=free / 2
-        )  # the caller may run other things before the backward pass
+    def _deprecated_callbacks(self) -> Callbacks:
+        if self.on_progress or self.on_losses:
+            warn_deprecated("A callback on the engine", "model(..., callbacks=Callbacks(...))")
+        return Callbacks(self.on_progress, self.on_losses)
+
+
+def _count_labels(stream: Stream, vocabulary: int) -> int:
+    labels = stream.targets[stream.targets != IGNORE]
+    if ((labels < 0) | (labels >= vocabulary)).any():
+        raise Refused(f"labels must be {IGNORE} or token ids below {vocabulary}.")
+    return len(labels)
 
 
 def _agreed_on(plan: CallPlan) -> dict[str, Any]:
@@ -157,9 +161,11 @@ def _agreed_on(plan: CallPlan) -> dict[str, Any]:
 
 def _check_others(others: dict[str, Any], position_ids: Tensor | None, is_wrapped: bool) -> None:
     for name, value in others.items():
-        unset = value is None or (isinstance(value, int) and not value)
-        unset |= name in ("token_type_ids", "mm_token_type_ids") and is_wrapped and not (unset or value.any())
-        if not unset and name not in _IDLE:
+        is_unset = value is None or (isinstance(value, int) and not value)
+        if name in _IDLE or is_unset:
+            continue
+        is_all_text = name in ("token_type_ids", "mm_token_type_ids") and is_wrapped and not value.any()
+        if not is_all_text:
             raise Refused(
                 f"A prepared model cannot take `{name}` together with labels: it returns the loss alone. "
                 "Leave it out, or call the model without labels."
@@ -183,3 +189,6 @@ def _flat_tokens(ids: Tensor | None, embeds: Tensor | None, targets: Tensor, dev
             "For several GPUs start one process each; nn.DataParallel cannot run a prepared model."
         )
     return tokens.flatten(0, 1)
+
+
+keep_old_names(__name__)

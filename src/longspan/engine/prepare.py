@@ -57,15 +57,15 @@ def prepare(
 
     Args:
         tile_size: Tokens that a layer sees at once on each rank, the whole batch counted. "auto" chooses for each call.
-        offload: Where activations wait for the backward pass: "none" (on the device), "cpu" or "disk". "auto" begins on
-            the device. All but "none" go on to the next place when one is full.
+        offload: Where activations are offloaded until the backward pass: "none", "cpu" or "disk". "auto" keeps them on
+            the device while they fit. All but "none" spill to the next tier when one is full.
         group: The ranks that share each call's tokens. Every one of them passes the same whole batch, and gets the
             whole loss and the summed gradients.
         attn_impl: "auto", "flash_attention_2" (or 3, or 4), "cudnn", "sdpa" or "eager".
-        keep_attention: Keep attention's results for the backward pass (faster) or compute them again (about half
-            the memory per token). None keeps them when there is room.
+        keep_attention: Keep attention's outputs for the backward pass (faster) or recompute them (about half the
+            memory per token). None keeps them when they fit.
         sequence_parallel_mode: What the group exchanges around attention: "ulysses", "gather", or "auto" for a mix.
-        stream_kv: Keep one layer's keys and values with the activations too. None does when they would not fit.
+        stream_kv: Offload one layer's keys and values too. None does when they would not fit.
         offload_weights: Keep the layers' frozen weights on the host, where they may already be.
         offload_dir: A folder for the "disk" tier. Default: the system's temporary folder.
         use_liger_kernel: Use Liger's norm, SwiGLU, RoPE and loss kernels inside the tiles. "auto" does on a GPU, if
@@ -76,18 +76,7 @@ def prepare(
     Raises:
         Refused: The engine cannot run this model exactly, or a setting is not valid.
     """
-    lm = _causal_lm(model)
-    for adapter in model.peft_config.values() if isinstance(model, PeftModel) else ():
-        check_adapter(adapter)
-    remove_hub_kernels(lm)
-    check_model(lm, offload_weights)
-    check_exact(lm)
-    if any("inv_freq" in name and x.element_size() < 4 for name, x in decoder_of(lm).named_buffers()):
-        warnings.warn(
-            "The rotary frequencies were cast to half precision with the model, so distant positions are wrong. "
-            "Load it with dtype= instead of calling .to() or .half().",
-            stacklevel=2,
-        )
+    heads = sizes_of(_checked_lm(model, offload_weights).config).heads
     if offload not in OFFLOADS:
         raise Refused(f"offload cannot be {offload!r}. Use one of: {', '.join(OFFLOADS)}.")
     if stream_kv and offload == "none":
@@ -98,29 +87,28 @@ def prepare(
         raise Refused(f"keep_layers must be a number from 0 up, or None, not {keep_layers!r}.")
     if use_liger_kernel not in ("auto", None, True, False):
         raise Refused(f"use_liger_kernel cannot be {use_liger_kernel!r}. Use 'auto', True or False.")
-    liger = None if use_liger_kernel in ("auto", None) else bool(use_liger_kernel)
-    if liger:
-        mesh = getattr(next(lm.parameters()), "device_mesh", None)  # shards may wait on the host
-        check_liger(mesh.device_type if mesh else lm.device.type)
-    ranks = Ranks(group)
-    grid, _ = choose_grid(sequence_parallel_mode, ranks.size, sizes_of(lm.config).heads)
     size = None if tile_size == "auto" else tile_size
     if size is not None and (type(size) is not int or size < 1):
         raise Refused(f"tile_size must be a positive whole number or 'auto', not {tile_size!r}.")
-    if "forward" not in vars(lm) or getattr(lm.forward, "__func__", None) is type(lm).forward:
-        lm.forward = MethodType(_dispatcher(type(lm)), lm)
-    elif not hasattr(inspect.unwrap(lm.forward), "longspan_dispatcher"):  # accelerate wraps ours for autocast
-        raise Refused(
-            "Something has replaced this model's forward (a trainer, a device map, a kernel patch), and the engine "
-            "would skip it. Call longspan.prepare on a freshly loaded model, before those."
-        )
-    _detach(lm, stay_offloaded=offload_weights)
-    guard = _Guard()
-    config = EngineConfig(size, offload, keep_attention, stream_kv, offload_weights, offload_dir, liger, keep_layers)
-    engine = Engine(config, attn_impl, Parallelism(ranks, grid))
-    engine.offloaded_layers(lm, copy_stream.copier_for(lm.device))
-    lm._longspan = _Attachment(engine, guard, decoder_of(lm).register_forward_pre_hook(guard))
+    config = EngineConfig(
+        tile_size=size,
+        offload=offload,
+        keep_attention=keep_attention,
+        stream_kv=stream_kv,
+        offload_weights=offload_weights,
+        offload_dir=offload_dir,
+        use_liger_kernel=None if use_liger_kernel in ("auto", None) else bool(use_liger_kernel),
+        keep_layers=keep_layers,
+    )
+    ranks = Ranks(group)
+    grid = choose_grid(sequence_parallel_mode, ranks.size, heads).grid
+    _attach(_causal_lm(model), Engine(config, attn_impl, Parallelism(ranks, grid)))
     return model
+
+
+def attach(model: nn.Module, engine: Engine) -> None:
+    """`prepare` for a caller who builds the engine. It takes the place of any that the model has."""
+    _attach(_checked_lm(model, engine.config.offload_weights), engine)
 
 
 def unprepare(model: Model) -> Model:
@@ -159,6 +147,40 @@ class _Attachment:
     engine: Engine
     guard: _Guard
     hook: torch.utils.hooks.RemovableHandle
+
+
+def _checked_lm(model: nn.Module, offload_weights: bool) -> PreTrainedModel:
+    lm = _causal_lm(model)
+    if isinstance(model, PeftModel):
+        for adapter in model.peft_config.values():
+            check_adapter(adapter)
+    remove_hub_kernels(lm)
+    check_model(lm, offload_weights)
+    check_exact(lm)
+    if any("inv_freq" in name and x.element_size() < 4 for name, x in decoder_of(lm).named_buffers()):
+        warnings.warn(
+            "The rotary frequencies were cast to half precision with the model, so distant positions are wrong. "
+            "Load it with dtype= instead of calling .to() or .half().",
+            stacklevel=3,
+        )
+    return lm
+
+
+def _attach(lm: PreTrainedModel, engine: Engine) -> None:
+    if engine.config.use_liger_kernel:
+        mesh = getattr(next(lm.parameters()), "device_mesh", None)  # shards may be offloaded to the host
+        check_liger(mesh.device_type if mesh else lm.device.type)
+    if "forward" not in vars(lm) or getattr(lm.forward, "__func__", None) is type(lm).forward:
+        lm.forward = MethodType(_dispatcher(type(lm)), lm)
+    elif not hasattr(inspect.unwrap(lm.forward), "longspan_dispatcher"):  # accelerate wraps ours for autocast
+        raise Refused(
+            "Something has replaced this model's forward (a trainer, a device map, a kernel patch), and the engine "
+            "would skip it. Call longspan.prepare on a freshly loaded model, before those."
+        )
+    _detach(lm, stay_offloaded=engine.config.offload_weights)
+    engine.offloaded_layers(lm, copy_stream.copier_for(lm.device))
+    guard = _Guard()
+    lm._longspan = _Attachment(engine, guard, decoder_of(lm).register_forward_pre_hook(guard))
 
 
 def _detach(lm: PreTrainedModel, stay_offloaded: bool = False) -> None:

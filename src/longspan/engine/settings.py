@@ -1,4 +1,4 @@
-"""What a caller asks of the engine, and the settings that one call runs with."""
+"""What a caller asks of the engine, and the plan that one call runs with."""
 
 import os
 from dataclasses import dataclass, field
@@ -7,8 +7,9 @@ import torch
 from transformers import PreTrainedModel
 
 from longspan.attention.kernel import Kernel
+from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.hf.structure import text_config
-from longspan.engine.offload.store import TierLimits
+from longspan.engine.offload.limits import TierLimits
 
 OFFLOADS = ("auto", "none", "cpu", "disk")
 PAGE = 16384  # tokens of streamed K/V that arrive at once: as many as a kernel takes
@@ -72,3 +73,6 @@ def loss_chunk_size(model: PreTrainedModel, device_type: str) -> int:
     # A trained head's dense gradient is added once per chunk, so its chunks are larger, but far from 2^31 logits.
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in model.get_output_embeddings().parameters())
     return max(1, min(2048 if trains else 1024, 2**29 // vocabulary))
+
+
+keep_old_names(__name__)

@@ -29,7 +29,12 @@ _FIRST_ONLY = {"model", "rope_scaling", "max_model_len", "quant_bits", "chat_tem
 def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
     own, asked, notices = check_command_values(given, EvalOptions)
     sources = asked.val_dataset or asked.dataset
-    default = ["loss", *["answers"] * bool(own.compare)] if sources else ["needle"]
+    if not sources:
+        default = ["needle"]
+    elif own.compare:
+        default = ["loss", "answers"]
+    else:
+        default = ["loss"]
     names = list(dict.fromkeys(own.tasks or default))
     if not sources and names != ["needle"]:
         raise Refused("The tasks loss and answers need data. Add --val_dataset, or use --tasks needle.")
@@ -79,12 +84,11 @@ def _other(name: str, first: Trained, asked: SftOptions) -> dict[str, Trained]:
             raise Refused("--compare base needs an adapter to leave out. Name the other model instead.")
         return {"base model": replace(first, adapter=None)}
     if name == "stock":
-        options = first.blueprint.options.model_copy(update={"engine": "stock"})
-        return {"stock engine": replace(first, blueprint=replace(first.blueprint, options=options))}
+        return {"stock engine": replace(first, blueprint=first.blueprint.with_options(engine="stock"))}
     is_folder = user_path(name).is_dir()
     flags = asked.model_dump(exclude_unset=True, exclude=_FIRST_ONLY) | ({} if is_folder else {"model": name})
     other = find_trained("eval", name if is_folder else None, SftOptions.model_validate(flags))
-    return {other.name + " (again)" * (other.name == first.name): other}
+    return {f"{other.name} (again)" if other.name == first.name else other.name: other}
 
 
 def _measure(trained: Trained, tasks: dict[str, Task], world: World, terminal: Terminal) -> dict[str, Any]:

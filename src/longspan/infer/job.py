@@ -79,7 +79,7 @@ class _Talk:
 
             found = reply(self.loaded, ids, self.sampling, write, bar.report)
             write("\n")
-        cached = f" ({found.reused_tokens:,} from the cache)" * bool(found.reused_tokens)
+        cached = f" ({found.reused_tokens:,} from the cache)" if found.reused_tokens else ""
         rate = f" at {found.tokens_per_second:.1f} tokens/s" if found.tokens_per_second else ""
         self.terminal.say(
             f"{counted(len(ids), 'token')} read{cached}; first token after {found.first_token_seconds:.2f} s; "
@@ -94,9 +94,8 @@ class _Talk:
     def chat(self, document: str | None) -> dict[str, Any]:
         messages: list[Message] = []
         last: dict[str, Any] = {}
-        self.terminal.say(
-            "Type a message. /clear starts over" + ", with the same file" * bool(document) + "; /exit ends."
-        )
+        same_file = ", with the same file" if document else ""
+        self.terminal.say(f"Type a message. /clear starts over{same_file}; /exit ends.")
         while (line := self._next_line()) not in (None, "/exit"):
             if line == "/clear":
                 messages = []

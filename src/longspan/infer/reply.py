@@ -98,7 +98,8 @@ def _decode(
     while True:
         scores = logits_processor(input_ids, logits.float().unsqueeze(0))
         token = scores.softmax(-1).multinomial(1) if generation_config.do_sample else scores.argmax(-1, keepdim=True)
-        token = loaded.ranks.sum(token * (loaded.ranks.rank == 0))  # rounding must not part the ranks
+        # All take the first rank's token, so that rounding cannot part them.
+        token = loaded.ranks.sum(token if loaded.ranks.rank == 0 else torch.zeros_like(token))
         input_ids = torch.cat([input_ids, token], 1)
         stream.put(token := token[0].cpu())
         if stopping_criteria(input_ids, scores).all():

@@ -5,24 +5,18 @@ from contextlib import contextmanager
 
 import torch
 
-from longspan.devices import is_out_of_memory, unfragmented
-from longspan.errors import Failed
+from longspan.devices import unfragmented
 from longspan.infer.trained import Trained
+from longspan.plan.out_of_memory import explaining_out_of_memory, smaller_weights
 
 
 @contextmanager
 def session(trained: Trained) -> Iterator[None]:
-    options, device = trained.blueprint.options, trained.blueprint.placement.device
-    torch.manual_seed(options.seed)
-    try:
-        with unfragmented(device):
-            yield
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        if options.engine == "stock":
-            raise Failed(
-                f"The stock engine ran out of memory on {device}. Give it shorter rows, or do without it."
-            ) from error
-        remedies = "a lower --device_memory, a lower --tile_size, --offload_weights true, --quant_bits 4"
-        raise Failed(f"Out of memory on {device}. Try in turn: {remedies}.") from error
+    blueprint, device = trained.blueprint, trained.blueprint.placement.device
+    torch.manual_seed(blueprint.options.seed)
+    remedies = blueprint.runner.memory_remedies(device, capacity=None, tile_size=None)
+    if device.type == "cuda" and blueprint.runner.can_offload_weights and not blueprint.options.offload_weights:
+        remedies.append("use --offload_weights true")
+    remedies += smaller_weights(blueprint.options)
+    with explaining_out_of_memory(device, remedies), unfragmented(device):
+        yield

@@ -12,14 +12,12 @@ from longspan.data.batches import collate
 from longspan.data.dataset import load_data
 from longspan.data.formats.read import read_text
 from longspan.data.questions import Questions, asked_sources
-from longspan.engine.prepare import engine_of
 from longspan.errors import Failed, Refused
 from longspan.infer.loaded import Loaded
 from longspan.infer.needle import Haystack
 from longspan.infer.reply import Reply, Sampling, reply
 from longspan.infer.scores import exact_match, f1
 from longspan.infer.trained import Trained
-from longspan.labels import IGNORE
 from longspan.options.commands import EvalOptions
 
 Report = Callable[[int], None]
@@ -39,7 +37,7 @@ class Loss:
 
     def __init__(self, trained: Trained, _: EvalOptions) -> None:
         sources, split = asked_sources(options := trained.blueprint.options)
-        options = options.model_copy(update={"dataset": sources, "val_dataset": []})
+        options = options.updated(dataset=sources, val_dataset=[])
         data = load_data(options, trained.encoder, quiet=True, split=split)
         self._rows, self.notices, self.size = data.documents, data.notices, int(data.documents.lengths.sum())
 
@@ -53,8 +51,7 @@ class Loss:
 
         for row in self._rows:
             if row.trained:
-                batch = collate([row], device)
-                (_tiled_losses if loaded.decoder else _stock_losses)(loaded, batch, add)
+                loaded.trained.blueprint.runner.token_losses(loaded.model, collate([row], device), add)
             report(done := done + len(row))
         losses, counts = (loaded.ranks.sum(sums) if loaded.decoder else sums).tolist()
         if not math.isfinite(loss := sum(losses) / sum(counts)):
@@ -137,19 +134,3 @@ def _fresh_reply(loaded: Loaded, ids: list[int], sampling: Sampling) -> Reply:
     if loaded.decoder:
         loaded.decoder.forget()
     return reply(loaded, ids, sampling)
-
-
-@torch.no_grad()
-def _tiled_losses(loaded: Loaded, batch: dict[str, Tensor], add: Callable[[Tensor, Tensor], None]) -> None:
-    engine_of(loaded.model).on_losses = add
-    loaded.model(**batch)
-
-
-@torch.no_grad()
-def _stock_losses(loaded: Loaded, batch: dict[str, Tensor], add: Callable[[Tensor, Tensor], None]) -> None:
-    logits, targets = loaded.model(input_ids=batch["input_ids"], use_cache=False).logits[0], batch["labels"][0, 1:]
-    for positions in (targets != IGNORE).nonzero().flatten().split(1024):
-        add(
-            positions,
-            torch.nn.functional.cross_entropy(logits[positions].float(), targets[positions], reduction="none"),
-        )

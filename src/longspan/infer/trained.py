@@ -120,9 +120,8 @@ def find_trained(command: str, adapters: str | None, asked: SftOptions) -> Train
 
 
 def _limited(blueprint: Blueprint, limit: int | None) -> tuple[Blueprint, Encoder]:
-    source, options = blueprint.source, blueprint.options.model_copy(update={"max_length": limit})
-    encoder = Encoder(source.tokenizer, source.text.vocab_size, options, datetime.now())
-    return replace(blueprint, options=options), encoder
+    blueprint, source = blueprint.with_options(max_length=limit), blueprint.source
+    return blueprint, Encoder(source.tokenizer, source.text.vocab_size, blueprint.options, datetime.now())
 
 
 def _checked(folder: Path) -> Path:

@@ -13,6 +13,7 @@ from contextlib import suppress
 
 import psutil
 
+from longspan.deprecated.aliases import keep_old_names
 from longspan.errors import Failed, Refused, explain
 from longspan.launch.heartbeat import Heartbeat, LostContact
 from longspan.launch.machines import RankInfo
@@ -58,7 +59,7 @@ class Watchdog:
     def conclude(self, error: BaseException) -> Failure:
         """After an error of the main thread: the job's first failure, once it is shown and the work is saved."""
         self.dismiss()
-        deadline = time.monotonic() + _COURTESY * isinstance(error, LostContact)
+        deadline = time.monotonic() + (_COURTESY if isinstance(error, LostContact) else 0)
         while not (known := self._heartbeat.failure or self._status_store.failure()) and time.monotonic() < deadline:
             if death := self._find_death():
                 self._report(Failure(1, death))
@@ -156,3 +157,6 @@ def _describe(error: BaseException, rank_info: RankInfo) -> Failure:
     if isinstance(error, LostContact):
         return Failure(1, f"Rank {rank_info.rank} cannot work with the others: {error}")
     return Failure(1, f"Rank {rank_info.rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
+
+
+keep_old_names(__name__)

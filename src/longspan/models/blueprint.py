@@ -1,9 +1,11 @@
 """All that follows from the options and a model's configuration, before any weights or data are read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from transformers import PreTrainedModel
 
+from longspan.deprecated.aliases import keep_old_names
+from longspan.engine.hf.embed_and_head import steady_length
 from longspan.engine.hf.structure import has_stacked_experts, sizes_of
 from longspan.engine.offload.disk import is_in_memory, offload_folder
 from longspan.errors import Refused
@@ -11,24 +13,34 @@ from longspan.files import user_path
 from longspan.models.build import build_on_meta
 from longspan.models.placement import Placement
 from longspan.models.quantise import settle_quantisation
-from longspan.models.rope import extend_context, steady_length
+from longspan.models.rope import extend_context
 from longspan.models.source import Source, find_model
-from longspan.options.schema import SftOptions
+from longspan.options.schema import WorkloadOptions
 from longspan.parallel.grid import GridChoice, choose_grid
+from longspan.runners.base import Runner
+from longspan.runners.choose import choose_runner
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    options: SftOptions  # with what the model decides filled in
+    options: WorkloadOptions  # with what the model decides filled in
     source: Source
     placement: Placement
     skeleton: PreTrainedModel  # adapted, on the meta device and not quantised
     grid: GridChoice | None  # None without sequence parallelism
     notices: list[str]
 
+    @property
+    def runner(self) -> Runner:
+        return choose_runner(self.options)
+
+    def with_options(self, **changes: object) -> "Blueprint":
+        """For changes that leave the model's structure and the grid as they are."""
+        return replace(self, options=self.options.updated(**changes))
+
 
 def make_blueprint(
-    options: SftOptions, placement: Placement, trains: bool = True, needs_weights: bool = True
+    options: WorkloadOptions, placement: Placement, trains: bool = True, needs_weights: bool = True
 ) -> Blueprint:
     """Unless it `trains`, the skeleton is frozen and has no adapters."""
     source = find_model(options, needs_weights)
@@ -41,18 +53,16 @@ def make_blueprint(
             f"change the others' positions. Leave out --packing and use batches of 1, or set --max_length {most}."
         )
     folder = offload_folder(options.offload_dir)
-    options = options.model_copy(
-        update={
-            **settle_quantisation(source.config, options),
-            "model": source.name,
-            "torch_dtype": placement.dtype_name,
-            "rope_scaling": context.rope,
-            "max_model_len": context.limit,
-            "max_length": options.max_length or context.limit,
-            "chat_template": _absolute(options.chat_template, builtin="plain"),
-            "dataset_cache_dir": _absolute(options.dataset_cache_dir),
-            "offload_dir": options.offload_dir and str(folder),
-        }
+    options = options.updated(
+        **settle_quantisation(source.config, options),
+        model=source.name,
+        torch_dtype=placement.dtype_name,
+        rope_scaling=context.rope,
+        max_model_len=context.limit,
+        max_length=options.max_length or context.limit,
+        chat_template=_absolute(options.chat_template, builtin="plain"),
+        dataset_cache_dir=_absolute(options.dataset_cache_dir),
+        offload_dir=options.offload_dir and str(folder),
     )
     skeleton = build_on_meta(source, options, placement, trains)
     grid = None
@@ -80,3 +90,6 @@ def make_blueprint(
 
 def _absolute(path: str | None, builtin: str | None = None) -> str | None:
     return path if path in (None, builtin) else str(user_path(str(path)).absolute())
+
+
+keep_old_names(__name__)

@@ -20,7 +20,7 @@ from longspan.engine.offload.copy_stream import can_pin
 from longspan.models.quantise import quantised_names
 from longspan.models.source import Source
 from longspan.models.stored import Box, StoredWeights
-from longspan.options.schema import SftOptions
+from longspan.options.schema import BuildOptions
 from longspan.parallel import tensor
 from longspan.parallel.layout import Layout
 from longspan.parallel.shard_spec import Partition, ShardSpec, local
@@ -31,7 +31,7 @@ Read = Callable[[Box], Tensor]
 _ADDED_BY_PEFT = re.compile(r"^base_model\.model\.|\.(base_layer|original_module|modules_to_save\.default)(?=\.)")
 
 
-def loads_in_shares(options: SftOptions) -> bool:
+def loads_in_shares(options: BuildOptions) -> bool:
     """Otherwise the frozen weights are whole on every rank, and transformers loads them."""
     return options.tp_size > 1 or options.shard == "full" or (options.is_divided and options.tuner_type == "full")
 
@@ -77,7 +77,7 @@ def divide(
     model: PreTrainedModel,
     config: PreTrainedConfig,
     stored: StoredWeights | None,
-    options: SftOptions,
+    options: BuildOptions,
     layout: Layout,
     device: torch.device,
 ) -> ShardSpec:
@@ -89,7 +89,8 @@ def divide(
         model.set_submodule(name, Sharded4bit.like(linear))
     splits = layout.tensor.size > 1
     dimensions = tensor.split_dimensions(layers, model.config) if splits else {}
-    in_blocks = {x for block in (tensor.blocks_of(layers, model.config) if splits else ()) for x in block.parameters()}
+    blocks = tensor.blocks_of(layers, model.config) if splits else []
+    in_blocks = {x for block in blocks for x in block.parameters()}
     divided = {name: x for name, x in adapted.named_parameters() if stored or x.requires_grad}
 
     def is_sharded(x: Tensor) -> bool:
@@ -146,7 +147,7 @@ def _reader(
     name: str,
     stored: StoredWeights | None,
     config: PreTrainedConfig,
-    options: SftOptions,
+    options: BuildOptions,
     device: torch.device,
 ) -> Read:
     parameter, key = adapted.get_parameter(name), _ADDED_BY_PEFT.sub("", name)
@@ -165,7 +166,7 @@ def _reader(
 
 
 def _quantise(
-    linear: Sharded4bit, key: str, stored: StoredWeights, is_packed: bool, options: SftOptions, device: torch.device
+    linear: Sharded4bit, key: str, stored: StoredWeights, is_packed: bool, options: BuildOptions, device: torch.device
 ) -> Tensor:
     """The whole matrix, because the scales of its blocks are quantised together."""
     from bitsandbytes import functional

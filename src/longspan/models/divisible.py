@@ -4,12 +4,14 @@ import torch
 from transformers import PreTrainedConfig
 
 from longspan.errors import Refused
-from longspan.options.schema import SftOptions
+from longspan.options.schema import BuildOptions
 from longspan.parallel import tensor
 
 
-def check_division(config: PreTrainedConfig, options: SftOptions) -> None:
+def check_division(config: PreTrainedConfig, options: BuildOptions) -> None:
     """Refuse what cannot be split or sharded, with what can."""
+    if not options.is_divided:
+        return
     splits, shards_all = options.tp_size > 1, options.shard == "full"
     flag = f"--tp_size {options.tp_size}" if splits else f"--shard {options.shard}"
     as_sequence = f"--tp_size 1 --sequence_parallel_size {options.tp_size * options.sequence_parallel_size}"
@@ -38,7 +40,7 @@ def check_division(config: PreTrainedConfig, options: SftOptions) -> None:
             "one of them, or --shard full --offload_optimizer true",
         ),
     ]
-    for applies, what, remedy in rules if options.is_divided else ():
+    for applies, what, remedy in rules:
         if applies:
             raise Refused(f"{flag} cannot be combined with {what}. Use {remedy}.")
     if splits:

@@ -1,6 +1,7 @@
 """The ways in which loading a model would download and run kernels from the hub, and what keeps each from doing so.
 
-The main one is `from_pretrained`'s own, which `load_weights` switches off.
+The main one is `from_pretrained`'s own, which `load_weights` switches off. `runners/stock.py` has those of the stock
+model.
 """
 
 import logging
@@ -8,18 +9,13 @@ import sys
 from importlib import import_module
 from importlib.util import find_spec
 
-import transformers
 from transformers import PreTrainedConfig
 
-from longspan.engine.hf.support import quantisation
-from longspan.errors import Refused
-from longspan.options.schema import SftOptions
+from longspan.options.schema import BuildOptions
 from longspan.swap import swapped, swapped_item
 
 _OWN_ATTENTION = (None, "eager", "sdpa", "flex_attention")
 _OWN_EXPERTS = (None, "auto", "eager", "grouped_mm", "batched_mm")
-# Quantisations and model types whose stock code fetches its CUDA kernels.
-_FETCHING = ("mxfp4", "nvfp4", "fp8", "fbgemm_fp8", "eetq", "rwkv")
 
 
 def forget_named_kernels(config: PreTrainedConfig) -> None:
@@ -33,26 +29,7 @@ def forget_named_kernels(config: PreTrainedConfig) -> None:
             forget_named_kernels(part)
 
 
-def check_stock_kernels(config: PreTrainedConfig, options: SftOptions, device_type: str) -> None:
-    """For `--engine stock`. The tiled engine has its own attention, and refuses those models anyway."""
-    if options.trust_remote_code:
-        return
-    allow = "To let transformers download and run it, add --trust_remote_code true."
-    if options.attn_impl.startswith("flash_attention_"):
-        kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-        compatible = getattr(kind, "_compatible_flash_implementations", None) or [options.attn_impl]
-        is_installed = getattr(transformers.utils, f"is_flash_attn_{options.attn_impl[-1]}_available")()
-        if not is_installed or options.attn_impl not in compatible:
-            raise Refused(
-                f"With --engine stock, --attn_impl {options.attn_impl} would be a kernel from the hub here. "
-                f"Use --attn_impl sdpa, or install its package. {allow}"
-            )
-    for name in (config.model_type, quantisation(config).get("quant_method")):
-        if device_type == "cuda" and name in _FETCHING:
-            raise Refused(f"On a GPU transformers runs {name} models with a kernel from the hub. {allow}")
-
-
-def import_bitsandbytes(options: SftOptions) -> None:
+def import_bitsandbytes(options: BuildOptions) -> None:
     """Before PEFT does. On a CPU with AVX-512 BF16, importing bitsandbytes 0.50 fetches a kernel that we never use."""
     is_needed = options.tuner_type != "full" or options.optim == "adamw_8bit"
     if is_needed and "bitsandbytes" not in sys.modules and find_spec("bitsandbytes"):

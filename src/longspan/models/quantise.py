@@ -10,10 +10,10 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from longspan.engine.hf.structure import layers_of
 from longspan.engine.hf.support import quantisation
 from longspan.errors import Refused
-from longspan.options.schema import SftOptions
+from longspan.options.schema import BuildOptions
 
 
-def settle_quantisation(config: PreTrainedConfig, options: SftOptions) -> dict[str, Any]:
+def settle_quantisation(config: PreTrainedConfig, options: BuildOptions) -> dict[str, Any]:
     """The options that follow from a checkpoint which is already quantised, and so cannot be quantised otherwise."""
     saved = quantisation(config)
     if saved.get("quant_method") != "bitsandbytes":
@@ -33,13 +33,13 @@ def settle_quantisation(config: PreTrainedConfig, options: SftOptions) -> dict[s
     return found
 
 
-def require_bitsandbytes(options: SftOptions) -> None:
+def require_bitsandbytes(options: BuildOptions) -> None:
     if (options.quant_bits or options.optim == "adamw_8bit") and not find_spec("bitsandbytes"):
         what = "Quantised weights need" if options.quant_bits else "--optim adamw_8bit needs"
         raise Refused(f"{what} bitsandbytes. Run `pip install bitsandbytes`, or install the extra longspan[qlora].")
 
 
-def loading_arguments(model: PreTrainedModel, options: SftOptions) -> dict[str, Any]:
+def loading_arguments(model: PreTrainedModel, options: BuildOptions) -> dict[str, Any]:
     """For `from_pretrained`, which quantises a tensor at a time. `model` is weightless, and shows what to leave as it
     is: all outside the decoder layers, such as the head or a vision tower.
     """
@@ -63,7 +63,7 @@ def ready_for_training(model: Any) -> None:
             module.support_avx512bf16_for_cpu = False  # validation would repack it into a form without gradients
 
 
-def packed_size(linear: nn.Linear, options: SftOptions) -> float:
+def packed_size(linear: nn.Linear, options: BuildOptions) -> float:
     """Bytes of its matrix once quantised: the numbers, and a scale for each row or each block of 64."""
     count = linear.in_features * linear.out_features
     if options.quant_bits == 8:
@@ -77,7 +77,7 @@ def with_exact_state(model: nn.Module) -> set[str]:
     return {name for name, parameter in model.named_parameters() if id(parameter) in tables}
 
 
-def quantised_names(model: PreTrainedModel, config: PreTrainedConfig, options: SftOptions) -> list[str]:
+def quantised_names(model: PreTrainedModel, config: PreTrainedConfig, options: BuildOptions) -> list[str]:
     """The linear layers of an unquantised `model` that the run quantises. `config` is the checkpoint's own."""
     inner, skipped = set(layers_of(model).modules()), quantisation(config).get("llm_int8_skip_modules")
     return [

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from longspan.deprecated.aliases import keep_old_names
+from longspan.engine.hf.embed_and_head import far_reaching_rope
 from longspan.errors import Refused, first_line
-from longspan.options.schema import SftOptions
+from longspan.options.schema import WorkloadOptions
 
 
 class Context(NamedTuple):
@@ -14,7 +16,7 @@ class Context(NamedTuple):
     rope: dict[str, Any] | None  # its new RoPE parameters
 
 
-def extend_context(config: PreTrainedConfig, options: SftOptions) -> Context:
+def extend_context(config: PreTrainedConfig, options: WorkloadOptions) -> Context:
     """Apply `rope_scaling` and `max_model_len` to `config`, in place."""
     config = config.get_text_config(decoder=True)
     own = getattr(config, "max_position_embeddings", None)
@@ -25,7 +27,7 @@ def extend_context(config: PreTrainedConfig, options: SftOptions) -> Context:
             )
         return Context(options.max_model_len or own, None)
 
-    present = _far_reaching(config)
+    present = far_reaching_rope(config)
     if not own or "rope_theta" not in present:
         raise Refused(f"This {config.model_type} model has no rotary positions to scale. Leave out --rope_scaling.")
     if isinstance(options.rope_scaling, str) and present.get("rope_type", "default") != "default":
@@ -67,21 +69,10 @@ def extend_context(config: PreTrainedConfig, options: SftOptions) -> Context:
     return Context(limit, dict(present))
 
 
-def steady_length(config: PreTrainedConfig) -> int | None:
-    """The longest row up to which the rotary frequencies stay the same, if there is such a limit."""
-    rope = _far_reaching(config)
-    if rope.get("rope_type") == "longrope":
-        return rope["original_max_position_embeddings"]
-    return config.max_position_embeddings if rope.get("rope_type") == "dynamic" else None
-
-
 def dynamic_reach(config: PreTrainedConfig) -> int | None:
     """The length that dynamic scaling is made for. Unlike the others, it leaves the model's own limit in the config."""
-    rope = _far_reaching(config)
+    rope = far_reaching_rope(config)
     return round(rope["factor"] * config.max_position_embeddings) if rope.get("rope_type") == "dynamic" else None
 
 
-def _far_reaching(config: PreTrainedConfig) -> dict[str, Any]:
-    """The RoPE parameters of the layers that see the whole row. Those with a window need no scaling."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    return rope.get("full_attention", rope)
+keep_old_names(__name__)

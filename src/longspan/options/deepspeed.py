@@ -33,7 +33,9 @@ def from_deepspeed(value: Any) -> tuple[dict[str, Any], list[str]]:
             raise Refused("The optimizer can be offloaded to the host, and not to NVMe. Set its device to cpu.")
         ignored = list(_unused(config))
     options = {"shard": _SHARDS[stage]} | ({"offload_optimizer": True} if offloads else {})
-    flags = f"--shard {_SHARDS[stage]}{' --offload_optimizer true' * offloads}"
+    flags = f"--shard {_SHARDS[stage]}"
+    if offloads:
+        flags += " --offload_optimizer true"
     notices = [f"--deepspeed means {flags} here: PyTorch's FSDP2 does the work, not DeepSpeed."]
     if ignored:
         notices.append(f"These DeepSpeed keys are ignored, and longspan's flags apply instead: {', '.join(ignored)}.")

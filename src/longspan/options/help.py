@@ -45,8 +45,11 @@ def command_help(command: str | None) -> str:
     lines = [_USAGE[command] if command else f"{_OVERVIEW}\n\n{_USAGE['sft']}", "", _FLAGS]
     own = {"This command": COMMANDS[command]} if command else {}
     for title, group in (own | GROUPS).items():
-        names = [name for name in flags_of(group) if title not in GROUPS or name in USED.get(command or "", [name])]
-        lines += ["", f"{title}:"] * bool(names)
+        names = flags_of(group)
+        if title in GROUPS and command in USED:
+            names = [name for name in names if name in USED[command]]
+        if names:
+            lines += ["", f"{title}:"]
         for name in names:
             takes, text = describe_flag(name)
             text = _OUTPUTS.get(command or "", text) if name == "output_dir" else text
@@ -68,6 +71,9 @@ def describe_flag(name: str) -> tuple[str, str]:
         default = " ".join(map(str, field.default)) if isinstance(field.default, list) else str(field.default).lower()
         text += f" Default: {default}."
     text += "".join(f" Also --{alias}." for alias, target in ALIASES.items() if target == name)
-    text += " Also --deepspeed zero2, zero3, their _offload forms, or a JSON file." * (name == "shard")
-    text += " Also --ulysses_seq_parallel true or false." * (name == "engine")
-    return "|".join(forms(name)) + " ..." * takes_several(name), text
+    if name == "shard":
+        text += " Also --deepspeed zero2, zero3, their _offload forms, or a JSON file."
+    if name == "engine":
+        text += " Also --ulysses_seq_parallel true or false."
+    takes = "|".join(forms(name))
+    return f"{takes} ..." if takes_several(name) else takes, text

@@ -23,7 +23,8 @@ def reference() -> str:
         lines += [f"\n## {title}\n", *_table(group)]
     lines.append("\n## Flags of other commands")
     for command, group in COMMANDS.items():
-        lines += [f"\n### `{command}`\n", *_table(group)] * bool(group.model_fields)
+        if group.model_fields:
+            lines += [f"\n### `{command}`\n", *_table(group)]
     lines.append("\n## Accepted without effect\n\n| ms-swift's flag | Because |\n|---|---|")
     lines += [f"| `--{name}` | {why} |" for name, why in IGNORED.items()]
     lines.append("\n## Refused, with a remedy\n\n| ms-swift's flag | Unless it is | Instead |\n|---|---|---|")

@@ -10,14 +10,16 @@ from longspan.errors import Refused
 from longspan.files import user_path
 from longspan.options.commands import USED
 from longspan.options.kinds import forms
-from longspan.options.schema import Group, LengthOptions, SftOptions
+from longspan.options.schema import Group, LengthOptions, SftOptions, TrainOptions, WorkloadOptions
 from longspan.options.swift import ALIASES, IGNORED, translate
 from longspan.text import nearest
 
 Own = TypeVar("Own", bound=Group)
+Training = TypeVar("Training", bound=TrainOptions)
+Workload = TypeVar("Workload", bound=WorkloadOptions)
 
 ROWS_PER_STEP = 16
-_LORA_ONLY: tuple[str, ...] = (
+_LORA_ONLY = (
     "lora_rank",
     "lora_alpha",
     "lora_dropout",
@@ -25,22 +27,29 @@ _LORA_ONLY: tuple[str, ...] = (
     "modules_to_save",
     "use_rslora",
     "use_dora",
+    "target_parameters",
 )
-_LORA_ONLY += ("target_parameters",)
 _TILED_ONLY = tuple(LengthOptions.model_fields.keys() - {"engine"})
 _GALORE_ONLY = ("galore_rank", "galore_update_proj_gap", "galore_scale")
 _4BIT_ONLY = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
 
 
 def check_values(given: dict[str, Any], others: Iterable[str] = ()) -> tuple[SftOptions, list[str]]:
+    """`check_training_values` for `sft`, whose options all other commands accept too."""
+    return check_training_values(given, SftOptions, others)
+
+
+def check_training_values(
+    given: dict[str, Any], kind: type[Training], others: Iterable[str] = ()
+) -> tuple[Training, list[str]]:
     """Options in which only what was given counts as set, and notices about flags without effect."""
     values, notices = translate(given)
-    for name in values.keys() - SftOptions.model_fields.keys():
-        known = [*SftOptions.model_fields, *ALIASES, *IGNORED, "deepspeed", *others]
+    for name in values.keys() - kind.model_fields.keys():
+        known = [*kind.model_fields, *ALIASES, *IGNORED, "deepspeed", *others]
         raise Refused(f"Unknown flag --{name}. Did you mean --{nearest(name, known)}? See `longspan sft --help`.")
     values = {name: value for name, value in values.items() if value is not None}
     try:
-        options = SftOptions(**values)
+        options = kind(**values)
     except ValidationError as error:
         raise Refused(_explain(error, values)) from None
     for name, value in values.items():
@@ -62,15 +71,15 @@ def check_command_values(given: dict[str, Any], kind: type[Own]) -> tuple[Own, S
         raise Refused(_explain(error, own)) from None
 
 
-def unused_by(command: str, options: SftOptions) -> tuple[set[str], list[str]]:
+def unused_by(command: str, options: Group) -> tuple[set[str], list[str]]:
     """The options of `sft` that were set and that `command` has no use for, and a notice if there are any."""
     unused = options.model_fields_set - {*USED[command], "ddp_timeout"}
-    return unused, [f"`{command}` does not use --{', --'.join(sorted(unused))}."] * bool(unused)
+    return unused, [f"`{command}` does not use --{', --'.join(sorted(unused))}."] if unused else []
 
 
 def complete(
-    options: SftOptions, data_groups: int = 1, rows_per_step: int = ROWS_PER_STEP, needs_data: bool = True
-) -> SftOptions:
+    options: Workload, data_groups: int = 1, rows_per_step: int = ROWS_PER_STEP, needs_data: bool = True
+) -> Workload:
     """Check the options against each other, and fill in the defaults that follow from other options."""
     if not options.model:
         raise Refused("No model was named. Add --model with a hub id or a folder.")
@@ -97,13 +106,12 @@ def complete(
         "quant_bits": 4 if options.tuner_type == "qlora" else None,
         "learning_rate": 1e-5 if options.tuner_type == "full" else 1e-4,
         "gradient_accumulation_steps": math.ceil(rows_per_step / options.per_device_train_batch_size / data_groups),
-        "eval_steps": options.save_steps,
     }
+    if isinstance(options, TrainOptions):
+        defaults["eval_steps"] = options.save_steps
     if data_groups * options.sequence_parallel_size == 1:  # there is nobody to share with
-        options = options.model_copy(update={"shard": "none"})
-    return options.model_copy(
-        update={name: value for name, value in defaults.items() if getattr(options, name) is None}
-    )
+        options = options.updated(shard="none")
+    return options.updated(**{name: value for name, value in defaults.items() if getattr(options, name) is None})
 
 
 def _explain(error: ValidationError, values: dict[str, Any]) -> str:
@@ -117,12 +125,12 @@ def _explain(error: ValidationError, values: dict[str, Any]) -> str:
     return f"--{name} cannot be {values[name]!r}. {remedy}."
 
 
-def _idle(options: SftOptions) -> list[tuple[str, str]]:
+def _idle(options: TrainOptions) -> list[tuple[str, str]]:
     """Options that were set but that another one switches off."""
     validates = options.val_dataset or options.split_dataset_ratio or options.resume_from_checkpoint
     resumes = options.resume_from_checkpoint
     alone = options.sequence_parallel_size == 1 and not resumes
-    is_4bit = (options.quant_bits or 4 * (options.tuner_type == "qlora")) == 4
+    is_4bit = options.quant_bits == 4 or (options.quant_bits is None and options.tuner_type == "qlora")
     rules = [
         (options.tuner_type == "full", _LORA_ONLY, "with --tuner_type full"),
         (options.engine == "stock", _TILED_ONLY, "with --engine stock"),

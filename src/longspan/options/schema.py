@@ -1,9 +1,12 @@
-"""The options of `sft`. The command line, YAML files, `longspan.sft()` and the help all come from these classes."""
+"""The options, in groups. The command line, YAML files, `longspan.sft()` and the help all come from these classes.
+
+A component takes the smallest class that has what it reads, and a command is composed of those, at the end of the file.
+"""
 
 import json
 import os
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -16,8 +19,11 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     TypeAdapter,
+    ValidationError,
 )
 from pydantic_core import PydanticCustomError
+
+from longspan.errors import Refused
 
 
 def _path_as_text(value: Any) -> Any:
@@ -85,8 +91,25 @@ def option(default: Any, description: str) -> Any:
 class Group(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
+    @property
+    def given(self) -> dict[str, Any]:
+        """The options that were set, and did not just take their default."""
+        return {name: getattr(self, name) for name in self.model_fields_set}
 
-class ModelOptions(Group):
+    def updated(self, **changes: Any) -> Self:
+        """A copy with these values, which are validated as a user's are: many come from a model's files."""
+        values = self.given | changes
+        try:
+            return self.model_validate(values, by_name=True)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = str(problem["loc"][0])
+            if name not in type(self).model_fields:
+                raise
+            raise Refused(f"--{name} would be {values[name]!r}. {problem['msg']}: set it yourself.") from None
+
+
+class WeightsOptions(Group):
     model: PathText = option("", "Hub id or folder of a causal language model. Required.")
     torch_dtype: Dtype = option(
         "auto", "Dtype of weights and activations. auto: bfloat16 on a GPU (float16 on an old one), float32 on a CPU."
@@ -98,7 +121,14 @@ class ModelOptions(Group):
     rope_scaling: RopeScaling | None = option(None, "Stretch positions to max_model_len, or give RoPE parameters.")
     max_model_len: PositiveInt | None = option(None, "The length that rope_scaling stretches to. Default: max_length.")
     trust_remote_code: bool = option(False, "Run Python code that comes with the model or its tokenizer.")
+
+
+class HubOptions(Group):
     use_hf: Literal["auto"] | bool = option("auto", "true: Hugging Face hub. false: ModelScope. auto: both, in turn.")
+
+
+class ModelOptions(HubOptions, WeightsOptions):
+    """Pydantic lists the last base's fields first."""
 
 
 class TuningOptions(Group):
@@ -163,18 +193,25 @@ class DataOptions(Group):
     )
 
 
-class StepsOptions(Group):
+class BatchOptions(Group):
     num_train_epochs: PositiveFloat = option(3.0, "Passes over the data.")
     max_steps: PositiveInt | None = option(None, "Optimizer steps to take, whatever num_train_epochs says.")
     per_device_train_batch_size: PositiveInt = option(1, "Rows in one call of the model.")
     per_device_eval_batch_size: PositiveInt = option(1, "The same, for validation.")
     gradient_accumulation_steps: PositiveInt | None = option(None, "Calls per step. Default: enough for 16 rows.")
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = option(42, "Seed of initialisation, data order and dropout.")
 
     @property
     def rows_per_step(self) -> int:
         """Of one data-parallel group."""
         return self.per_device_train_batch_size * (self.gradient_accumulation_steps or 1)
+
+
+class SeedOptions(Group):
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = option(42, "Seed of initialisation, data order and dropout.")
+
+
+class StepsOptions(SeedOptions, BatchOptions):
+    """How many steps, of how many rows, in what order."""
 
 
 class OptimizerOptions(Group):
@@ -198,11 +235,13 @@ class LengthOptions(Group):
         "auto", "Tokens a layer sees at once on each rank, the whole batch counted."
     )
     offload: Literal["auto", "none", "cpu", "disk"] = option(
-        "auto", "Where activations wait. auto begins on the device. All but none go on to the next place when full."
+        "auto", "Where activations are offloaded. auto: only what does not fit. A full host spills to the disk."
     )
     offload_weights: bool = option(False, "Keep the layers' frozen weights on the host, and fetch them a layer ahead.")
     offload_dir: PathText | None = option(None, "A folder on a fast local disk. Default: the temporary folder.")
-    keep_attention: Literal["auto"] | bool = option("auto", "Keep attention's results: faster, and twice the store.")
+    keep_attention: Literal["auto"] | bool = option(
+        "auto", "Keep attention's outputs, or recompute them in half the memory."
+    )
     stream_kv: Literal["auto"] | bool = option("auto", "Offload one layer's keys and values too. auto: if need be.")
     keep_layers: Literal["auto"] | NonNegativeFloat = option(
         "auto", "Layers that keep their activations and are not recomputed. auto: as many as spare memory holds."
@@ -259,6 +298,7 @@ class OutputOptions(Group):
     )
 
 
+# As the help, the manual and the web page list them.
 GROUPS: dict[str, type[Group]] = {
     "Model": ModelOptions,
     "Tuning": TuningOptions,
@@ -271,7 +311,25 @@ GROUPS: dict[str, type[Group]] = {
 }
 
 
-class SftOptions(
-    OutputOptions, RanksOptions, LengthOptions, OptimizerOptions, StepsOptions, DataOptions, TuningOptions, ModelOptions
-):
-    """All groups together. Pydantic lists the last base's fields first."""
+class DatasetOptions(SeedOptions, DataOptions, HubOptions):
+    """For reading and tokenising rows."""
+
+
+class SamplerOptions(StepsOptions, DataOptions):
+    """For dealing rows into steps."""
+
+
+class BuildOptions(RanksOptions, LengthOptions, OptimizerOptions, SeedOptions, TuningOptions, ModelOptions):
+    """For building a model and its optimizer, and running its layers."""
+
+
+class WorkloadOptions(BuildOptions, SamplerOptions, DatasetOptions):
+    """A model and its rows: all that decides what is computed, and in how much memory."""
+
+
+class TrainOptions(OutputOptions, WorkloadOptions):
+    """What every command that trains takes. Such a command's class adds the groups of its own objective."""
+
+
+class SftOptions(TrainOptions):
+    """`sft` has none to add."""

@@ -10,13 +10,14 @@ an all-gather and a reduce-scatter. Both ride in one all-to-all, so a mix costs 
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from longspan.attention.kernel import sum_dtype
+from longspan.deprecated.aliases import keep_old_names
 from longspan.devices import upload
+from longspan.parallel.all_to_all import all_gather
 from longspan.parallel.grid import Grid, shares
 from longspan.parallel.ranks import Ranks
 
@@ -54,7 +55,7 @@ class Exchange:
         ]
         mine = [x.shape for x in outgoing[self.ranks.rank]]
         shapes = [mine if is_mate else mine[: len(keys)] for _, is_mate in self._peers()]
-        incoming = self.ranks.all_to_all(outgoing, shapes, (*queries, *keys)[0])
+        incoming = self.ranks.all_to_all(outgoing, shapes, like=queries[0] if queries else keys[0])
         key_parts, query_parts = self._by_tensor(incoming, len(keys))
         return [*staying, *map(torch.cat, query_parts), *(self.grid.undeal(torch.cat(parts)) for parts in key_parts)]
 
@@ -68,11 +69,10 @@ class Exchange:
         outgoing, shapes = [], []
         for rank, (member, is_mate) in enumerate(self._peers()):
             outgoing.append([x[rank] for x in key_slices] + [x[member] for x in query_slices if is_mate])
-            heads = [len(self._kv[member])] * len(keys) + [self._heads[member].stop - self._heads[member].start] * len(
-                queries
-            )
+            own = self._heads[member]
+            heads = [len(self._kv[member])] * len(keys) + [own.stop - own.start] * len(queries)
             shapes.append([(len(x), count, x.shape[2]) for x, count in zip(outgoing[-1], heads, strict=False)])
-        incoming = self.ranks.all_to_all(outgoing, shapes, (*queries, *keys)[0])
+        incoming = self.ranks.all_to_all(outgoing, shapes, like=queries[0] if queries else keys[0])
         key_parts, query_parts = self._by_tensor(incoming, len(keys))
         return [*staying, *(torch.cat(parts, 1) for parts in query_parts), *map(self._summed, key_parts)]
 
@@ -104,24 +104,13 @@ def heads_on_rank(grid: Grid, rank: int, query_heads: int, kv_heads: int) -> tup
 
 def whole_tile(ranks: Ranks, grid: Grid, own: Tensor) -> Tensor:
     """All ranks' slices in the tile's order. Each rank's gradient for a token goes back to its owner."""
-    return own if ranks.size == 1 else grid.undeal(_Gathered.apply(own, ranks))
+    if ranks.size == 1:
+        return own
+    return grid.undeal(torch.cat(all_gather(ranks, own, [own.shape] * ranks.size)))
 
 
 def own_slice(ranks: Ranks, grid: Grid, whole: Tensor) -> Tensor:
     return grid.deal(whole).chunk(grid.size)[ranks.rank]
-
-
-class _Gathered(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, own: Tensor, ranks: Ranks) -> Tensor:
-        ctx.ranks = ranks
-        return torch.cat([x for (x,) in ranks.all_to_all([[own]] * ranks.size, [[own.shape]] * ranks.size, own)])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        parts = grad.chunk(ctx.ranks.size)
-        incoming = ctx.ranks.all_to_all([[x] for x in parts], [[x.shape] for x in parts], grad)
-        return torch.stack([x for (x,) in incoming]).sum(0), None
 
 
 def _kv_heads_of(heads: slice, group: int) -> list[int]:
@@ -129,3 +118,6 @@ def _kv_heads_of(heads: slice, group: int) -> list[int]:
     served = Counter(head // group for head in range(heads.start, heads.stop))
     unit = math.gcd(*served.values())
     return [kv_head for kv_head, count in served.items() for _ in range(count // unit)]
+
+
+keep_old_names(__name__)

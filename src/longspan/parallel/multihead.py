@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from longspan.errors import Refused
+from longspan.parallel.all_to_all import all_gather, all_to_all
 from longspan.parallel.grid import shares
 from longspan.parallel.ranks import Ranks
 
@@ -145,8 +145,7 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
             )
         padding = _additive(padding, q.dtype)
         if not is_whole:
-            shapes = [[(batches[0], length)] for length in key_lengths]
-            padding = torch.cat(_AllToAll.apply(self._ranks, shapes, *[padding] * self._ranks.size), 1)
+            padding = torch.cat(all_gather(self._ranks, padding, [(batches[0], keys) for keys in key_lengths]), 1)
         return lengths, key_lengths, padding
 
     def _attend_across_ranks(
@@ -167,14 +166,12 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
         shapes = [
             [(length, *row), (keys, *row), (keys, *row)] for length, keys in zip(lengths, key_lengths, strict=True)
         ]
-        parts = _AllToAll.apply(ranks, shapes, *(x[:, :, share] for share in heads for x in (q, k, v)))
-        queries, keys, values = (torch.cat(parts[first::3]) for first in range(3))
+        incoming = all_to_all(ranks, [[x[:, :, share] for x in (q, k, v)] for share in heads], shapes)
+        queries, keys, values = (torch.cat(parts) for parts in zip(*incoming, strict=True))
         with ranks.per_rank_rng(q.device) if self.training and self.dropout else nullcontext():
             results = [x.to(q.dtype) for x in self._attend(queries, keys, values, mine, masks, need_weights)]
         shapes = [[(len(q), batch, share.stop - share.start, x.shape[3]) for x in results] for share in heads]
-        slices = zip(*(x.split(lengths) for x in results), strict=True)
-        parts = _AllToAll.apply(ranks, shapes, *(x for each in slices for x in each))
-        return _grouped(parts, len(results))
+        return all_to_all(ranks, list(zip(*(x.split(lengths) for x in results), strict=True)), shapes)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, heads: slice, masks: _Masks, need_weights: bool) -> list[Tensor]:
         """One shard's output and, if needed, its weights, each [queries, batch, heads, dim or keys]."""
@@ -195,7 +192,8 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
             mask = functional.pad(mask, (0, k.shape[2] - given))
         dropout = self.dropout if self.training else 0.0
         if need_weights or not (q.numel() and k.numel()):  # fused kernels crash on a shard without heads
-            results = _with_weights(q, k, v, mask, dropout)[: 1 + need_weights]
+            out, weights = _with_weights(q, k, v, mask, dropout)
+            results = [out, weights] if need_weights else [out]
         else:
             results = [functional.scaled_dot_product_attention(q, k, v, mask, dropout, masks.causal)]
         return [x.permute(2, 0, 1, 3) for x in results]
@@ -239,22 +237,3 @@ def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     if not mask.is_floating_point():
         raise Refused(f"A mask must be bool, with True for hidden, or floating point, not {mask.dtype}.")
     return mask.to(dtype)
-
-
-def _grouped(tensors: Sequence[Tensor], size: int) -> list[list[Tensor]]:
-    return [list(tensors[start : start + size]) for start in range(0, len(tensors), size)]
-
-
-class _AllToAll(torch.autograd.Function):
-    """`Ranks.all_to_all` of equally many tensors for each rank, listed rank by rank. Gradients go the way back."""
-
-    @staticmethod
-    def forward(ctx: Any, ranks: Ranks, shapes: list[list[Sequence[int]]], *tensors: Tensor) -> tuple[Tensor, ...]:
-        outgoing = _grouped(tensors, len(tensors) // ranks.size)
-        ctx.ranks, ctx.shapes = ranks, [[x.shape for x in each] for each in outgoing]
-        return tuple(x for each in ranks.all_to_all(outgoing, shapes, tensors[0]) for x in each)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_AllToAll.apply(ctx.ranks, ctx.shapes, *grads)

@@ -47,7 +47,7 @@ def split_dimensions(layers: nn.ModuleList, config: Any) -> dict[nn.Parameter, i
     found = {}
     for planned, dimension in _planned(layers, config):
         for name, parameter in planned.named_parameters():
-            faces_away = ("lora_A", "lora_B")[dimension] in name
+            faces_away = ("lora_A" if dimension == 0 else "lora_B") in name
             if not faces_away and dimension < parameter.ndim:
                 found[parameter] = dimension
     return found
@@ -76,10 +76,12 @@ def connect(layers: nn.ModuleList, config: Any, ranks: Ranks) -> None:
     for block in blocks_of(layers, config):
         block.register_forward_pre_hook(partial(_enter, ranks), with_kwargs=True)
         block.register_forward_hook(partial(_leave, ranks))
-    for planned, dimension in _planned(layers, config) if ranks.rank else ():
-        for linear in planned.modules() if dimension == 1 else ():
-            if isinstance(linear, nn.Linear) and linear.bias is not None:
-                vars(linear)["forward"] = partial(_without_bias, linear)
+    if ranks.rank == 0:
+        return
+    rowwise = (planned for planned, dimension in _planned(layers, config) if dimension == 1)
+    for linear in (x for planned in rowwise for x in planned.modules()):
+        if isinstance(linear, nn.Linear) and linear.bias is not None:
+            vars(linear)["forward"] = partial(_without_bias, linear)
 
 
 def _plan_of(config: Any) -> dict[str, str]:
@@ -88,8 +90,9 @@ def _plan_of(config: Any) -> dict[str, str]:
 
 def _planned(layers: nn.ModuleList, config: Any) -> Iterator[tuple[nn.Module, int]]:
     for path, style in _plan_of(config).items():
-        for layer in layers if path.startswith("layers.") and style in _DIMENSIONS else ():
-            yield layer.get_submodule(path.removeprefix("layers.*.")), _DIMENSIONS[style]
+        if path.startswith("layers.") and style in _DIMENSIONS:
+            for layer in layers:
+                yield layer.get_submodule(path.removeprefix("layers.*.")), _DIMENSIONS[style]
 
 
 def _without_bias(linear: nn.Linear, x: Tensor) -> Tensor:

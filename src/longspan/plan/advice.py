@@ -14,28 +14,36 @@ def remedies(estimator: Estimator, tokens: int) -> list[str]:
     """Flags that the estimator has found to fit: each remedy alone, or failing that the fewest of them together."""
     steps = list(_steps(estimator))
     found = [changes for changes in steps if _fits(estimator, tokens, changes)]
+    if not found and (together := _fewest_together(estimator, tokens, steps)):
+        found.append(together)
+    # Ranks divide the activations, and not the weights.
+    if estimator.blueprint.runner.has_planner and estimator.machine.host and estimator.budget.device > 0:
+        more = ({"sequence_parallel_size": x} for x in _RANKS if x > estimator.blueprint.options.sequence_parallel_size)
+        if fewest := next((changes for changes in more if _fits(estimator, tokens, changes)), None):
+            found.append(fewest)
+    return [" ".join(f"--{name} {str(value).lower()}" for name, value in changes.items()) for changes in found]
+
+
+def _fewest_together(estimator: Estimator, tokens: int, steps: list[dict[str, Any]]) -> dict[str, Any] | None:
     together: dict[str, Any] = {}
-    for changes in steps if not found else ():
+    for changes in steps:
         together |= changes
         if _fits(estimator, tokens, together):
-            for each in steps:  # drop what the last one has made needless
-                without = {name: value for name, value in together.items() if name not in each}
-                together = without if _fits(estimator, tokens, without) else together
-            found = [together]
             break
-    options = estimator.blueprint.options
-    # Ranks divide the activations, and not the weights.
-    if options.engine == "tiled" and estimator.machine.host and estimator.budget.device > 0:
-        sizes = ({"sequence_parallel_size": x} for x in _RANKS if x > options.sequence_parallel_size)
-        found += [changes] if (changes := next((x for x in sizes if _fits(estimator, tokens, x)), {})) else []
-    return [" ".join(f"--{name} {str(value).lower()}" for name, value in changes.items()) for changes in found]
+    else:
+        return None
+    for each in steps:  # drop what the last one has made needless
+        without = {name: value for name, value in together.items() if name not in each}
+        if _fits(estimator, tokens, without):
+            together = without
+    return together
 
 
 def _fits(estimator: Estimator, tokens: int, changes: dict[str, Any]) -> bool:
     if "per_device_train_batch_size" in changes:
         tokens = -(-tokens // estimator.blueprint.options.per_device_train_batch_size)
     try:
-        check_division(estimator.blueprint.source.config, estimator.blueprint.options.model_copy(update=changes))
+        check_division(estimator.blueprint.source.config, estimator.blueprint.options.updated(**changes))
         return estimator.with_options(**changes).fits(tokens)
     except Refused:
         return False

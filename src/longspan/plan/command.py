@@ -19,7 +19,7 @@ from longspan.models.blueprint import Blueprint, make_blueprint
 from longspan.models.placement import choose_placement
 from longspan.options.commands import PlanOptions
 from longspan.options.resolve import check_command_values, complete
-from longspan.options.schema import SftOptions
+from longspan.options.schema import WorkloadOptions
 from longspan.plan.advice import remedies
 from longspan.plan.estimate import Estimate, Estimator
 from longspan.plan.layouts import GPUS_EACH, recommend
@@ -36,7 +36,7 @@ def plan(**given: Any) -> dict[str, Any]:
     """
     own, options, notices = check_command_values(given, PlanOptions)
     if options.resume_from_checkpoint == "auto":  # so that a job script's flags can be planned as they are
-        options = options.model_copy(update={"resume_from_checkpoint": None})
+        options = options.updated(resume_from_checkpoint=None)
         notices.append("A plan does not read checkpoints: this one is for a fresh run.")
     if options.resume_from_checkpoint:
         raise Refused("A plan does not read checkpoints. Leave out --resume_from_checkpoint, and name --model.")
@@ -53,9 +53,9 @@ def plan(**given: Any) -> dict[str, Any]:
         blueprint = make_blueprint(
             options, choose_placement(options.torch_dtype, device_type=device), needs_weights=False
         )
-        if options.engine == "stock":  # which `sft` runs for any model, and a plan has to trace
-            check_model(blueprint.skeleton)
-            check_exact(blueprint.skeleton)
+        # `sft --engine stock` runs any model, but a plan has to trace it.
+        check_model(blueprint.skeleton)
+        check_exact(blueprint.skeleton)
         length, tokens = _lengths(blueprint, notices)
 
     estimator = Estimator(blueprint, survey(blueprint.options, blueprint.placement.device, ranks_each), groups)
@@ -66,7 +66,9 @@ def plan(**given: Any) -> dict[str, Any]:
     flags = {name: value for name, value in given.items() if name not in ("device", "json", "gpus")}
     result["command"] = _command(flags)
     if own.gpus:
-        machines = f"NNODES={own.gpus // ranks_each} " * (own.gpus > ranks_each) + f"NPROC_PER_NODE={ranks_each}"
+        machines = f"NPROC_PER_NODE={ranks_each}"
+        if own.gpus > ranks_each:
+            machines = f"NNODES={own.gpus // ranks_each} {machines}"
         result |= {"layout": layout, "command": f"{machines} {_command(flags | layout)}"}
     print(printable(render(estimator, estimate, result, notices + blueprint.notices)))
     if own.json_file:
@@ -74,7 +76,7 @@ def plan(**given: Any) -> dict[str, Any]:
     return result
 
 
-def _ranks(options: SftOptions) -> tuple[int, int]:
+def _ranks(options: WorkloadOptions) -> tuple[int, int]:
     """Of the job that `sft` would start, and on each of its machines. A GPU machine is taken to have 8 at most."""
     machines = read_machines(options.ranks_per_row)
     is_told = os.environ.get("NPROC_PER_NODE")
@@ -105,7 +107,7 @@ def _result(estimator: Estimator, estimate: Estimate, length: int, tokens: int) 
         "disk_gib": estimate.disk / GIB,
         "device_parts_gib": {name: size / GIB for name, size in estimate.parts.items() if size},
         "baseline_device_gib": estimator.baseline(tokens) / GIB,
-        "max_length_that_fits": max(estimator.longest(), length * fits),
+        "max_length_that_fits": max(estimator.longest(), length if fits else 0),
         "settings": {
             name: getattr(options, name)
             for name in ("engine", "torch_dtype", "sequence_parallel_size", "tp_size", "shard")

@@ -1,22 +1,21 @@
-"""A run's peaks for a given length, under the settings that its engine will choose."""
+"""A run's peaks for a given length, under the plan that its engine will choose."""
 
 import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from longspan.deprecated.aliases import keep_old_names
 from longspan.devices import GIB
 from longspan.engine.hf.structure import layers_of, sizes_of
 from longspan.engine.planner.choose import MemoryBudget, PlanChoice, Planner
-from longspan.engine.planner.stock import stock_activations
 from longspan.engine.planner.trace import TraceSpec
-from longspan.engine.settings import EngineConfig
 from longspan.models.blueprint import Blueprint
-from longspan.models.build import engine_config
 from longspan.parallel.grid import Grid, choose_grid
 from longspan.parallel.tensor import narrow
 from longspan.plan.machine import Machine
 from longspan.plan.weights import Weights, weigh
+from longspan.runners.base import Runner
 
 LONGEST = 2**24  # where the search for the longest row stops
 _HOLES = 96 * 2**20  # that tiles leave in a CPU's heap, measured on several shapes
@@ -79,27 +78,27 @@ class Estimator:
 
     def at(self, tokens: int, exact: bool = True) -> Estimate:
         """For a call of the model with so many tokens. Without `exact`, one that plainly fits is overestimated."""
-        return self._estimate(tokens, exact, engine_config(self.blueprint.options), self.budget)
+        return self._estimate(tokens, exact, self.blueprint.runner, self.budget)
 
     def fits(self, tokens: int) -> bool:
         """With the fewest traces: short rows share theirs, and none is made to spend spare memory."""
-        config = engine_config(self.blueprint.options)
-        config = replace(config, keep_layers=config.keep_layers or 0)
-        return not self._estimate(tokens, False, config, self.budget._replace(spare=0)).shortage
+        return not self._estimate(tokens, False, self._frugal_runner, self.budget._replace(spare=0)).shortage
 
-    def _estimate(self, tokens: int, exact: bool, config: EngineConfig, budget: MemoryBudget) -> Estimate:
+    @cached_property
+    def _frugal_runner(self) -> Runner:
+        if self.blueprint.options.keep_layers == "auto":
+            return self.blueprint.with_options(keep_layers=0).runner
+        return self.blueprint.runner
+
+    def _estimate(self, tokens: int, exact: bool, runner: Runner, budget: MemoryBudget) -> Estimate:
         options, machine, weights = self.blueprint.options, self.machine, self.weights
         parts = {"weights": weights.weights, "gradients": weights.gradients, "optimizer": weights.optimizer}
         parts["gathered"] = weights.gathered
-        choice, host, disk = None, weights.host, 0.0
-        if options.engine == "stock":
-            moving = {"activations": self._stock(tokens)}
-        else:
-            choice = self.planner.choose(self.spec, tokens, config, budget, exact)
-            memory = choice.memory
-            moving = {"tile": memory.tile, "K/V": memory.kv, "positions": memory.positions, "store": memory.stored}
-            moving["graphs"] = memory.graphs
-            host, disk = host + memory.host, memory.disk
+        rows = options.per_device_train_batch_size
+        moving, choice = runner.activations(self.spec, rows, tokens, self.planner, budget, exact)
+        host, disk = weights.host, 0.0
+        if choice:
+            host, disk = host + choice.memory.host, choice.memory.disk
         # The optimizer's step comes when the activations are gone.
         parts |= moving | {"update": max(weights.update - sum(moving.values()), 0), "process": machine.process}
         parts["file"] = weights.mapped
@@ -119,12 +118,8 @@ class Estimator:
 
     def baseline(self, tokens: int) -> float:
         """The device's peak with the stock model on one rank."""
-        plain = {"engine": "stock", "tp_size": 1, "shard": "none", "offload_optimizer": False}
-        stock = replace(
-            self, blueprint=replace(self.blueprint, options=self.blueprint.options.model_copy(update=plain))
-        )
-        weights = stock.weights
-        return self.machine.process + weights.device + weights.mapped + max(stock._stock(tokens), weights.update)
+        plain = self.blueprint.with_options(engine="stock", tp_size=1, shard="none", offload_optimizer=False)
+        return replace(self, blueprint=plain).at(tokens).device
 
     def longest(self) -> int:
         """The longest row that fits, in a batch of such rows, to within 1%; 0 if none does."""
@@ -140,7 +135,7 @@ class Estimator:
 
     def with_options(self, **changes: object) -> "Estimator":
         """For other options that leave the model's structure as it is."""
-        options, grid = self.blueprint.options.model_copy(update=changes), self.blueprint.grid
+        options, grid = self.blueprint.options.updated(**changes), self.blueprint.grid
         machine = self.machine
         if options.ranks_per_row != (before := self.blueprint.options.ranks_per_row):
             share = before / options.ranks_per_row  # more ranks on as many machines, whose host and disk they share
@@ -164,6 +159,5 @@ class Estimator:
         """The system drops a file's pages when memory is short, but they count against a budget of resident size."""
         return 0 if self.blueprint.options.device_memory else self.weights.mapped
 
-    def _stock(self, tokens: int) -> float:
-        rows = self.blueprint.options.per_device_train_batch_size
-        return stock_activations(self.spec, rows, -(-tokens // rows))
+
+keep_old_names(__name__)

@@ -8,7 +8,7 @@ from longspan.engine.hf.structure import sizes_of
 from longspan.errors import Refused
 from longspan.models.divisible import check_division
 from longspan.options.resolve import ROWS_PER_STEP, complete
-from longspan.options.schema import SftOptions
+from longspan.options.schema import WorkloadOptions
 from longspan.parallel.grid import choose_grid
 from longspan.parallel.tensor import tensor_sizes
 from longspan.plan.estimate import Estimator
@@ -18,7 +18,7 @@ GPUS_EACH = 8  # taken to be in one machine
 Flags = dict[str, Any]
 
 
-def recommend(estimator: Estimator, asked: SftOptions, gpus: int, tokens: int) -> tuple[Estimator, Flags]:
+def recommend(estimator: Estimator, asked: WorkloadOptions, gpus: int, tokens: int) -> tuple[Estimator, Flags]:
     """The first layout that fits without the disk; else the first that fits; else the one that comes nearest."""
     tried = []
     for flags in _layouts(estimator, asked, gpus):
@@ -37,7 +37,7 @@ def recommend(estimator: Estimator, asked: SftOptions, gpus: int, tokens: int) -
     return other, flags
 
 
-def _layouts(estimator: Estimator, asked: SftOptions, gpus: int) -> list[Flags]:
+def _layouts(estimator: Estimator, asked: WorkloadOptions, gpus: int) -> list[Flags]:
     """Those that send least come first: data ranks talk once a step, sequence ranks in attention, tensor ranks most.
 
     A step has 16 rows unless the user has set it, so no more groups than that are formed.
@@ -55,11 +55,9 @@ def _layouts(estimator: Estimator, asked: SftOptions, gpus: int) -> list[Flags]:
     return sorted(layouts, key=lambda x: gpus // (x["tp_size"] * x["sequence_parallel_size"]) > most)
 
 
-def _on(estimator: Estimator, asked: SftOptions, flags: Flags, gpus: int) -> Estimator:
+def _on(estimator: Estimator, asked: WorkloadOptions, flags: Flags, gpus: int) -> Estimator:
     blueprint = estimator.blueprint
-    options = blueprint.options.model_copy(
-        update=flags | {"gradient_accumulation_steps": asked.gradient_accumulation_steps}
-    )
+    options = blueprint.options.updated(**flags, gradient_accumulation_steps=asked.gradient_accumulation_steps)
     groups = gpus // options.ranks_per_row
     options = complete(options, groups, needs_data=False)
     check_division(blueprint.source.config, options)

@@ -8,7 +8,7 @@ import torch
 
 from longspan.devices import GIB, USABLE, free_memory, local_ranks
 from longspan.engine.offload.disk import free_space, offload_folder
-from longspan.options.schema import SftOptions, to_bytes
+from longspan.options.schema import LengthOptions, to_bytes
 
 _CONTEXT = 0.75 * GIB  # of CUDA, with cuBLAS's and NCCL's buffers
 _ASSUMED_GPU = 80 * GIB
@@ -27,7 +27,7 @@ class Machine(NamedTuple):
     notes: dict[str, str]  # where the device's, the host's and the disk's figures come from
 
 
-def survey(options: SftOptions, device: torch.device, ranks: int) -> Machine:
+def survey(options: LengthOptions, device: torch.device, ranks: int) -> Machine:
     """`ranks` share the machine. It is called before weights load, so what is free now is free for the run."""
     is_here = device.type == "cpu" or torch.cuda.is_available()
     given_device, given_host = (x and to_bytes(x) for x in (options.device_memory, options.host_memory))

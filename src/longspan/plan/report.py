@@ -16,13 +16,14 @@ _PARTS = {
     "tile": "traced: one tile's activations or logits, and copies under way",
     "K/V": "traced: one layer's keys and values, and their gradients",
     "positions": "traced: rotary tables and indices",
-    "store": "traced: what waits for the backward pass",
-    "graphs": "traced: activations that are kept to save time (--keep_layers)",
+    "store": "traced: saved for the backward pass, and not offloaded",
+    "graphs": "traced: activations of layers that are not recomputed (--keep_layers)",
     "update": "what the optimizer's step needs beyond that",
     "file": "the unquantised weights, which the system drops when it needs the room",
     "heap": "estimated: freed memory that is kept for reuse, which is faster",
     "process": "Python and its libraries, as in this process",
 }
+_LABELS = {"store": "activations", "graphs": "kept layers"}  # for people, where the key in the JSON is the code's word
 
 
 def describe_store(estimate: Estimate) -> str:
@@ -31,14 +32,21 @@ def describe_store(estimate: Estimate) -> str:
 
 
 def describe_choice(choice: PlanChoice) -> str:
-    """Where activations wait, and what else the planner chose."""
+    """What is offloaded and what is recomputed."""
     plan, memory = choice.plan, choice.memory
-    places = {"the device": memory.stored, "the host": memory.host, "the disk": memory.disk}
-    words = [f"activations wait on {' and '.join(place for place, size in places.items() if size)}"]
+    tiers = " and ".join(tier for tier, size in (("the host", memory.host), ("the disk", memory.disk)) if size)
+    if not tiers:
+        words = ["no activations are offloaded"]
+    elif memory.stored:
+        words = [f"some activations are offloaded to {tiers}"]
+    else:
+        words = [f"activations are offloaded to {tiers}"]
     if plan.keep_layers:
         words.append(f"{plan.keep_layers:.3g} layers are not recomputed")
-    words.append(f"attention's results are {'kept' if plan.keep_attention else 'computed again'}")
-    return "; ".join(words + ["K/V are streamed"] * plan.stream_kv)
+    words.append("attention's outputs are kept" if plan.keep_attention else "attention is recomputed")
+    if plan.stream_kv:
+        words.append("K/V are streamed")
+    return "; ".join(words)
 
 
 def render(estimator: Estimator, estimate: Estimate, result: dict[str, Any], notices: list[str]) -> str:
@@ -53,14 +61,16 @@ def render(estimator: Estimator, estimate: Estimate, result: dict[str, Any], not
     if (ranks := estimator.data_groups * options.ranks_per_row) > 1:
         facts["ranks"] = (
             f"{ranks} = data {estimator.data_groups} x sequence {options.sequence_parallel_size} x tensor "
-            f"{options.tp_size}; --shard {options.shard}{'; recommended' * ('layout' in result)}"
+            f"{options.tp_size}; --shard {options.shard}"
         )
+        if "layout" in result:
+            facts["ranks"] += "; recommended"
     if blueprint.grid:
         facts["exchange"] = str(blueprint.grid.grid)
     if estimate.choice:
         facts["settings"] = f"tiles of {estimate.choice.plan.tile_size}; {describe_store(estimate)}"
 
-    table = [(name, size, _PARTS[name]) for name, size in estimate.parts.items() if size]
+    table = [(_LABELS.get(name, name), size, _PARTS[name]) for name, size in estimate.parts.items() if size]
     table.append(("device", estimate.device, f"of {machine.usable / GIB:.2f} usable"))
     table.append(("stock model", result["baseline_device_gib"] * GIB, "traced: on one device, with checkpointing"))
     for name, size, there in (("host", estimate.host, machine.host), ("disk", estimate.disk, machine.disk)):
@@ -80,7 +90,9 @@ def render(estimator: Estimator, estimate: Estimate, result: dict[str, Any], not
         )
         outlook[""] = f"estimated, with {result['time_assumes']}"
     longest = result["max_length_that_fits"]
-    outlook["longest row"] = f"{longest:,} tokens{' or more' * (longest >= LONGEST)}" if longest else "none fits"
+    outlook["longest row"] = f"{longest:,} tokens" if longest else "none fits"
+    if longest >= LONGEST:
+        outlook["longest row"] += " or more"
 
     lines = [f"{name:<13}{text}" for name, text in facts.items()]
     lines += [
@@ -100,11 +112,14 @@ def render(estimator: Estimator, estimate: Estimate, result: dict[str, Any], not
 
 
 def refusal(estimator: Estimator, estimate: Estimate, remedies: list[str], longest: int) -> str:
-    ways = remedies + [f"--max_length {longest} --truncation_strategy delete"] * (longest > 0)
-    full = estimator.blueprint.options.tuner_type == "full"
+    ways = list(remedies)
+    if longest:
+        ways.append(f"--max_length {longest} --truncation_strategy delete")
     tried = f"It would fit with: {'; or '.join(ways)}." if ways else "Use a smaller model or a larger device."
-    tried += " Or name a larger disk as --offload_dir." * (estimate.shortage == "disk")
-    tried += " --tuner_type lora needs far less." * full
+    if estimate.shortage == "disk":
+        tried += " Or name a larger disk as --offload_dir."
+    if estimator.blueprint.options.tuner_type == "full":
+        tried += " --tuner_type lora needs far less."
     return f"It does not fit: it needs {estimator.describe_shortage(estimate)}. {tried}"
 
 

@@ -32,10 +32,11 @@ def time_call(estimator: Estimator, choice: PlanChoice, tokens: int) -> Timing:
     flops -= own * plan.keep_layers * _RECOMPUTED * each.layer_flops
 
     # For each layer: the input goes out and comes back three times, attention's results and the gradient once each.
-    moved = own * layers * (6 * each.hidden + 2 * plan.keep_attention * each.attention)
+    moved = own * layers * (6 * each.hidden + (2 * each.attention if plan.keep_attention else 0))
     if plan.stream_kv:
         pairs = tokens / (plan.tile_size * ranks) * length / 2  # of a tile and an earlier token
-        moved += layers * pairs * ((3 - plan.keep_attention) * each.kv + 2 * each.kv_gradients)
+        reads = 2 if plan.keep_attention else 3
+        moved += layers * pairs * (reads * each.kv + 2 * each.kv_gradients)
     memory = choice.memory
     stored = (memory.stored + memory.host + memory.disk) or 1
     copying = (
@@ -54,7 +55,8 @@ def time_call(estimator: Estimator, choice: PlanChoice, tokens: int) -> Timing:
         (memory.disk, f"{_DISK / 1e9:.0f} GB/s to the disk, overlapped"),
         (sent, f"{_LINK / 1e9:.0f} GB/s between ranks"),
     ):
-        rates += [text] if used else []
+        if used:
+            rates.append(text)
     return Timing(max(flops / rate, copying) + sent / _LINK, sent, ", ".join(rates))
 
 

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.hf.structure import layers_of
 from longspan.engine.hf.support import quantisation
 from longspan.models.galore import projected_names, projected_shape
 from longspan.models.quantise import packed_size, quantised_names, with_exact_state
-from longspan.options.schema import SftOptions
+from longspan.options.schema import BuildOptions
+from longspan.runners.choose import choose_runner
 
 _LEAST_8BIT = 4096  # bitsandbytes keeps the state of a smaller tensor in fp32
 
@@ -38,7 +40,7 @@ class Weights(NamedTuple):
 
 
 def weigh(
-    model: PreTrainedModel, config: PreTrainedConfig, options: SftOptions, has_host: bool, replicas: int = 1
+    model: PreTrainedModel, config: PreTrainedConfig, options: BuildOptions, has_host: bool, replicas: int = 1
 ) -> Weights:
     """`model` is adapted, split as on one tensor rank, and not quantised. `config` is the checkpoint's own."""
     layers = layers_of(model)
@@ -52,9 +54,11 @@ def weigh(
     for module in map(model.get_submodule, quantised_names(model, config, options)):
         sizes[module.weight] = module.weight.numel() * (options.quant_bits or 0) / 8
         scales += packed_size(module, options) - sizes[module.weight]  # which are never offloaded or sharded
-        mapped += module.weight.nbytes * stays_mapped
+        if stays_mapped:
+            mapped += module.weight.nbytes
     frozen = [sum(sizes[x] for x in layer.parameters() if not x.requires_grad) for layer in layers]
-    frozen_on_host = sum(frozen) if options.offload_weights and has_host and options.engine == "tiled" else 0
+    offloads_weights = options.offload_weights and has_host and choose_runner(options).can_offload_weights
+    frozen_on_host = sum(frozen) if offloads_weights else 0
     visiting = 2 * max(frozen) if frozen_on_host else 0
 
     projected = projected_names(model) if options.use_galore else set()
@@ -65,7 +69,8 @@ def weigh(
             continue
         count = parameter.numel()
         gradients += 4 * count
-        optimizer += 4 * count * (parameter.element_size() < 4)
+        if parameter.element_size() < 4:  # its master
+            optimizer += 4 * count
         if name in projected:
             rows, rank = projected_shape(parameter, options.galore_rank)
             update = max(update, 4 * 5 * min(parameter.shape) ** 2)  # a square matrix, its eigenvectors and workspace
@@ -91,7 +96,7 @@ def _sharded(
     whole: Weights,
     sizes: dict[Tensor, float],
     layers: nn.ModuleList,
-    options: SftOptions,
+    options: BuildOptions,
     replicas: int,
     offloads: bool,
 ) -> Weights:
@@ -102,7 +107,7 @@ def _sharded(
     ends, *each = [sum(sizes[x] for x in unit if x.requires_grad or is_full) for unit in units]
     ends_gradients, *gradients = [sum(4 * x.numel() for x in unit if x.requires_grad) for unit in units]
     frozen = sum(size for x, size in sizes.items() if is_full and not x.requires_grad)
-    state = whole.gradients * (options.optim != "sgd") * 2
+    state = 0 if options.optim == "sgd" else 2 * whole.gradients
     shards = [size / replicas for size in (frozen + whole.gradients, whole.gradients, state)]
     # The layer that computes and the next, whose buffer is copied out; or all layers. Gradients are copied into the
     # buffer that is reduced: a layer's while the last one's is still under way, and those of the ends at the very end.
@@ -110,12 +115,16 @@ def _sharded(
     during = present + 2 * max(gradients) + ends_gradients / 2
     gathered = ends + max(during, ends, ends_gradients * (1.5 + 1 / replicas))
     weights, own_gradients, optimizer = (0, 0, 0) if offloads else shards
-    moved = ((1 + is_full) * sum(each) + ends + whole.gradients) * (1 - 1 / replicas)
+    gathers = 2 if is_full else 1
+    moved = (gathers * sum(each) + ends + whole.gradients) * (1 - 1 / replicas)
     return whole._replace(
         weights=whole.weights - ends - sum(each) + weights,
         gradients=own_gradients,
         optimizer=optimizer,
         gathered=gathered,
-        offloaded=sum(shards) * offloads,
+        offloaded=sum(shards) if offloads else 0,
         moved=moved,
     )
+
+
+keep_old_names(__name__)

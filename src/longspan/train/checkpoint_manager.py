@@ -51,5 +51,6 @@ class CheckpointManager:
             checkpoint = self._saver.save(self.step, eval_loss)
             if rotate:
                 self._saver.rotate(checkpoint)
-        for listener in self._listeners if self._world.leads or not self._is_divided else ():
-            listener.saved(checkpoint)
+        if self._world.leads or not self._is_divided:
+            for listener in self._listeners:
+                listener.saved(checkpoint)

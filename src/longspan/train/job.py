@@ -4,14 +4,15 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from longspan.devices import GIB, is_out_of_memory, unfragmented
-from longspan.engine.prepare import engine_of
+from longspan.devices import unfragmented
 from longspan.engine.tiled.rank_sync import Parallelism, weight_samples
-from longspan.errors import Failed, Refused, paths_checked
+from longspan.errors import Refused, paths_checked
 from longspan.launch.world import World
 from longspan.models.build import build_share
 from longspan.models.stored import fingerprint, written_config
 from longspan.parallel.ranks import Ranks
+from longspan.plan.out_of_memory import explaining_out_of_memory, smaller_weights
+from longspan.runners.choose import choose_runner
 from longspan.stopping import stop_requests
 from longspan.terminal import Terminal
 from longspan.train.checkpoint_manager import CheckpointManager
@@ -39,14 +40,10 @@ def run_job(given: dict[str, Any], world: World) -> str:
         if setup.resumed and setup.resumed.step >= setup.steps.total:
             terminal.say(f"Nothing is left to train: the run is finished. Checkpoint: {setup.resumed.folder}", "bold")
             return str(setup.resumed.folder)
-        try:
-            has_heap = setup.tiling is not None and "heap" in setup.tiling.largest.parts
-            with unfragmented(setup.placement.device, frugal=not has_heap):
-                checkpoint = _train(setup, world, terminal)
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise Failed(_out_of_memory_advice(setup)) from error
-            raise
+        device = setup.placement.device
+        has_heap = setup.tiling is not None and "heap" in setup.tiling.largest.parts
+        with explaining_out_of_memory(device, _memory_remedies(setup)), unfragmented(device, frugal=not has_heap):
+            checkpoint = _train(setup, world, terminal)
     if setup.options.rope_scaling and setup.options.tuner_type != "full":
         terminal.note("Load the base model with the same RoPE parameters: they are rope_scaling in args.json.")
     terminal.say(f"Done. Checkpoint: {checkpoint}", "bold")
@@ -57,11 +54,17 @@ def _train(setup: Setup, world: World, terminal: Terminal) -> Path:
     options, resumed, device = setup.options, setup.resumed, setup.placement.device
     weights = str(resumed.folder) if resumed and options.tuner_type == "full" else None
     layout = setup.layout
-    model, shard_spec = build_share(setup.source, options, setup.placement, layout, weights, quiet=not world.leads)
-    if setup.tiling:
-        engine, estimator = engine_of(model), setup.tiling.estimator
-        engine.budget, engine.planner = estimator.budget, estimator.planner
-        engine.parallelism = Parallelism(layout.sequence, estimator.spec.grid, sums=False, tensor=layout.tensor)
+    model, shard_spec = build_share(
+        setup.source,
+        options,
+        setup.placement,
+        layout,
+        weights,
+        quiet=not world.leads,
+        parallelism=Parallelism.for_training(layout, setup.grid),
+        budget=setup.tiling.estimator.budget if setup.tiling else None,
+        planner=setup.tiling.estimator.planner if setup.tiling else None,
+    )
     stored = fingerprint(weights or setup.source.name)
     frozen = None if options.tuner_type == "full" else stored
     if len(set(world.everyone.gather(stored or weight_samples(model).cpu().numpy().tobytes()))) > 1:
@@ -78,12 +81,23 @@ def _train(setup: Setup, world: World, terminal: Terminal) -> Path:
         own = stack.enter_context(open_folder(setup.folder, options, resumed)) if world.leads else setup.folder
         if (folder := world.everyone.gather(own)[0]) != setup.folder:
             terminal.note(f"Another run has taken that output folder. Writing to {folder}.")
-            options = options.model_copy(update={"output_dir": str(folder)})
+            options = options.updated(output_dir=str(folder))
         if options.is_divided:
             check_shared(folder, world)
         step, steps, validation = resumed.step if resumed else 0, setup.steps, setup.data.validation
-        run = setup.fingerprint, setup.started, steps.size, frozen, world.everyone if options.is_divided else Ranks()
-        saver = Saver(folder, model, setup.source.tokenizer, optimizer, options, *run, config)
+        saver = Saver(
+            run=folder,
+            model=model,
+            tokenizer=setup.source.tokenizer,
+            optimizer=optimizer,
+            options=options,
+            data_fingerprint=setup.fingerprint,
+            started=setup.started,
+            rows_per_step=steps.size,
+            model_fingerprint=frozen,
+            writers=world.everyone if options.is_divided else Ranks(),
+            model_config=config,
+        )
         listeners: list[Listener] = [Bystander()]
         if world.leads:
             listeners = [JsonLog(folder, step)]
@@ -103,29 +117,19 @@ def _train(setup: Setup, world: World, terminal: Terminal) -> Path:
     return checkpoint
 
 
-def _out_of_memory_advice(setup: Setup) -> str:
-    options = setup.options
+def _memory_remedies(setup: Setup) -> list[str]:
+    options, device = setup.options, setup.placement.device
     remedies = []
-    if options.engine == "stock":
-        remedies.append("use --engine tiled")
     if options.per_device_train_batch_size > 1:
         remedies.append("set --per_device_train_batch_size 1 and raise --gradient_accumulation_steps")
     if options.per_device_eval_batch_size > 1:
         remedies.append("set --per_device_eval_batch_size 1")
+    capacity = tile_size = None
     if setup.tiling and (choice := setup.tiling.largest.choice):
-        capacity, tile = setup.tiling.estimator.machine.capacity, choice.plan.tile_size
-        remedies += ["use --offload auto"] * (options.offload == "none")
-        remedies.append(f"plan for less with --device_memory {0.85 * capacity / GIB:.1f}GiB")
-        remedies += [f"lower --tile_size from {tile} to {tile // 2}"] * (tile > 1)
-    if setup.tiling and setup.placement.device.type == "cuda":
-        remedies.append("share each row among more GPUs with --sequence_parallel_size")
-    if setup.placement.device.type == "cuda" and options.engine == "tiled" and options.shard != "full":
+        capacity, tile_size = setup.tiling.estimator.machine.capacity, choice.plan.tile_size
+    remedies += choose_runner(options).memory_remedies(device, capacity, tile_size)
+    if setup.tiling and device.type == "cuda" and options.shard != "full":
         remedies.append("on several GPUs use --shard full")
-    if options.tuner_type == "full":
-        remedies.append("use --tuner_type lora")
-    elif not options.quant_bits:
-        remedies.append("use --tuner_type qlora")
-    if options.torch_dtype == "float32":
-        remedies.append("use --torch_dtype bfloat16")
+    remedies += smaller_weights(options)
     remedies.append("drop the longest rows with a lower --max_length and --truncation_strategy delete")
-    return f"Out of memory on {setup.placement.device}. Try in turn: {'; '.join(remedies)}."
+    return remedies

@@ -6,8 +6,9 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,14 +17,16 @@ from torch import Tensor, nn
 from longspan.data.batches import Steps, collate, deal, split
 from longspan.data.row import Row
 from longspan.data.rows import Rows
-from longspan.devices import GIB, peak_memory, upload
+from longspan.deprecated.aliases import keep_old_names
+from longspan.devices import GIB, peak_memory
 from longspan.engine.hf.structure import text_config
-from longspan.engine.prepare import engine_of
 from longspan.errors import Failed, first_line
 from longspan.labels import IGNORE
 from longspan.launch.world import World
-from longspan.options.schema import SftOptions
+from longspan.options.schema import TrainOptions
 from longspan.parallel.layout import Layout
+from longspan.runners.base import Batch, Runner
+from longspan.runners.choose import choose_runner
 from longspan.train.checkpoint_manager import CheckpointManager
 from longspan.train.events import Listener, Record
 from longspan.train.optim.optimizer import Optimizer
@@ -56,7 +59,7 @@ class Loop:
     optimizer: Optimizer
     steps: Steps
     validation: Rows
-    options: SftOptions
+    options: TrainOptions
     listeners: Sequence[Listener]
     checkpoints: CheckpointManager
     signalled: Callable[[], bool]
@@ -70,12 +73,13 @@ class Loop:
         """Steps finished."""
         return self.checkpoints.step
 
+    @cached_property
+    def _runner(self) -> Runner:
+        return choose_runner(self.options)
+
     def run(self) -> Path:
         """Train to the last step, or until asked to stop. Returns the checkpoint saved there."""
-        if self.options.engine == "stock":  # which reports no progress of its own
-            for layers in (x for x in self.model.modules() if isinstance(x, nn.ModuleList)):
-                for layer in layers:
-                    layer.register_forward_pre_hook(lambda *_: self.world.heartbeat.beat())
+        self._runner.watch_layers(self.model, self.world.heartbeat.beat)
         options, unlogged = self.options, []
         if options.eval_on_start and self.validation and self.step == 0:
             self.validate()
@@ -176,7 +180,7 @@ class Loop:
             return self._calls(batches, labelled, lambda done: report(min(done, own_tokens) * everyones))
 
         # Ranks that share rows or weights are inside a collective when one of them runs out, and cannot be called back.
-        if self.options.engine == "tiled" and self.options.ranks_per_row == 1 and self.options.shard == "none":
+        if self._runner.has_planner and self.options.ranks_per_row == 1 and self.options.shard == "none":
             own = retried(run, self.model, lambda: self._call_tokens)
         else:
             own = run()
@@ -193,11 +197,9 @@ class Loop:
             self.world.heartbeat.beat()
             report(done + share * self._call_tokens)
 
-        if self.options.engine == "tiled":
-            engine_of(self.model).on_progress = advance
         for number, batch in enumerate(batches, 1):
             self._call_tokens = sum(map(len, batch))
-            loss, hits = self._call(batch, labelled)
+            loss, hits = self._call(batch, labelled, advance)
             if loss.requires_grad:
                 self.optimizer.backward(loss)
             total, correct = total + loss.item(), correct + int(hits)
@@ -217,21 +219,13 @@ class Loop:
             found = any(ranks.compare([found], self.device)[0])
         return found
 
-    def _call(self, rows: Sequence[Row], labelled: int) -> tuple[Tensor, Tensor]:
-        # The engine reads all but the ids on the host.
-        batch: dict[str, Any] = collate(rows, torch.device("cpu") if self.options.engine == "tiled" else self.device)
-        batch["input_ids"] = upload(batch["input_ids"], self.device)
-        share = sum(row.trained for row in rows) / labelled
+    def _call(self, rows: Sequence[Row], labelled: int, on_progress: Callable[[float], None]) -> tuple[Tensor, Tensor]:
+        batch: Batch = collate(rows, torch.device("cpu"))
         balances = bool(self.options.router_aux_loss_coef) and self.model.training
         if balances or getattr(text_config(self.model), "output_router_logits", False):
             batch["output_router_logits"] = balances
-        if self.options.engine == "tiled":  # a call's balance loss counts by its share of the step's labels
-            output = self.model(**batch, num_items_in_batch=labelled, balance_weight=share)
-            return output.loss, output.correct_tokens
-        # Not every stock model heeds num_items_in_batch.
-        output = self.model(**batch, use_cache=False)
-        hits = (output.logits.argmax(-1)[:, :-1] == batch["labels"][:, 1:]).sum()
-        return output.loss * share, hits
+        share = sum(row.trained for row in rows) / labelled
+        return self._runner.loss(self.model, batch, self.device, labelled, share, on_progress)
 
     def _summarise(self, results: list[StepResult]) -> Record:
         seconds, norm = sum(each.seconds for each in results), results[-1].grad_norm
@@ -269,3 +263,6 @@ class Loop:
 
 def _is_trained(batch: Sequence[Row]) -> bool:
     return any(row.trained for row in batch)
+
+
+keep_old_names(__name__)

@@ -3,12 +3,13 @@
 import gc
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 
 from longspan.devices import GIB, is_gpu_full, is_host_full
-from longspan.engine.prepare import engine_of
+from longspan.engine.prepare import attach, engine_of
 from longspan.engine.tiled.replay import RandomState
 from longspan.plan.report import describe_choice
 
@@ -22,8 +23,9 @@ def retried(run: Callable[[], Result], model: Any, tokens: Callable[[], int]) ->
 
     Later steps keep the smaller budget, but lose a fifth at most: a short row's need says nothing of a long one's.
     """
-    engine, lm = engine_of(model), getattr(model, "get_base_model", lambda: model)()
-    usual, random_state = engine.budget, RandomState(lm.device)
+    lm = getattr(model, "get_base_model", lambda: model)()
+    usual = engine = engine_of(model)
+    random_state = RandomState(lm.device)
     is_device_full = is_gpu_full if lm.device.type == "cuda" else is_host_full
     while True:
         try:
@@ -35,18 +37,21 @@ def retried(run: Callable[[], Result], model: Any, tokens: Callable[[], int]) ->
             if not (found := engine.planner.more_frugal(engine.spec(lm), tokens(), engine.config, engine.budget)):
                 raise
         # Outside the handler, because its traceback holds the failed call's tensors.
-        engine.budget, choice = found
+        budget, choice = found
         model.zero_grad()
         gc.collect()
         torch.cuda.empty_cache()
+        engine = replace(engine, budget=budget)
+        attach(model, engine)
         random_state.restore()
         warnings.warn(
             f"A batch of {tokens():,} tokens ran out of memory. Repeating the step within "
-            f"{engine.budget.device / GIB:.3g} GiB besides the weights: tiles of {choice.plan.tile_size}; "
+            f"{budget.device / GIB:.3g} GiB besides the weights: tiles of {choice.plan.tile_size}; "
             f"{describe_choice(choice)}.",
             stacklevel=1,
         )
-    if usual and engine.budget and engine.budget is not usual:
-        device, spare = max(engine.budget.device, _KEPT * usual.device), max(engine.budget.spare, _KEPT * usual.spare)
-        engine.budget = usual._replace(device=device, spare=spare)
+    if engine is not usual and engine.budget and usual.budget:
+        device = max(engine.budget.device, _KEPT * usual.budget.device)
+        spare = max(engine.budget.spare, _KEPT * usual.budget.spare)
+        attach(model, replace(usual, budget=usual.budget._replace(device=device, spare=spare)))
     return result

@@ -7,7 +7,7 @@ from typing import Any
 from longspan.launch.machines import Machines, check_sequence_size, read_machines, read_rank_info
 from longspan.launch.start import Job
 from longspan.options.resolve import check_values
-from longspan.options.schema import SftOptions
+from longspan.options.schema import TrainOptions
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def sft(**options: Any) -> SftResult:
     return SftResult(checkpoint.parent, checkpoint)
 
 
-def _machines(options: SftOptions) -> Machines:
+def _machines(options: TrainOptions) -> Machines:
     ranks = options.ranks_per_row
     if options.resume_from_checkpoint:
         from longspan.train.checkpoints.resume import saved_layout

@@ -19,12 +19,11 @@ from longspan.errors import Refused
 from longspan.launch.machines import check_sequence_size
 from longspan.launch.world import World
 from longspan.models.blueprint import Blueprint, make_blueprint
-from longspan.models.build import engine_config
 from longspan.models.placement import Placement, choose_placement
 from longspan.models.quantise import require_bitsandbytes
 from longspan.models.source import Source
-from longspan.options.resolve import ROWS_PER_STEP, check_values, complete
-from longspan.options.schema import SftOptions
+from longspan.options.resolve import ROWS_PER_STEP, check_training_values, complete
+from longspan.options.schema import SftOptions, TrainOptions
 from longspan.parallel.exchange import heads_on_rank
 from longspan.parallel.grid import Grid, GridChoice
 from longspan.parallel.layout import Layout
@@ -32,6 +31,7 @@ from longspan.plan.advice import remedies
 from longspan.plan.estimate import Estimate, Estimator
 from longspan.plan.machine import survey
 from longspan.plan.report import refusal
+from longspan.runners.tiled import engine_config
 from longspan.text import counted
 from longspan.train.checkpoints.checkpoint import Checkpoint
 from longspan.train.checkpoints.folder import choose_folder
@@ -52,7 +52,7 @@ class Tiling(NamedTuple):
 
 @dataclass(frozen=True)
 class Setup:
-    options: SftOptions  # with absolute paths, and all resolved but what the engine chooses for each call
+    options: TrainOptions  # with absolute paths, and all resolved but what the engine chooses for each call
     notices: list[str]
     folder: Path
     resumed: Checkpoint | None
@@ -68,10 +68,10 @@ class Setup:
     layout: Layout = field(default_factory=Layout)
 
 
-def set_up(given: dict[str, Any], world: World | None = None) -> Setup:
+def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOptions] = SftOptions) -> Setup:
     """Every rank reads the files for itself. Only the leader looks at the output folder."""
     world = world or World()
-    asked, notices = check_values(given)
+    asked, notices = check_training_values(given, kind)
     resumed = find_checkpoint(asked, notices, world)
     options = with_saved_options(asked, resumed) if resumed else asked
     check_sequence_size(options.sequence_parallel_size, world.rank_info.ranks, options.tp_size)
@@ -87,10 +87,10 @@ def set_up(given: dict[str, Any], world: World | None = None) -> Setup:
 
     blueprint = make_blueprint(options, choose_placement(options.torch_dtype, world.rank_info.ranks))
     source, placement = blueprint.source, blueprint.placement
-    options = blueprint.options.model_copy(update={**files, "output_dir": str(folder)})
+    options = options.updated(**blueprint.options.given | files | {"output_dir": str(folder)})
     require_bitsandbytes(options)
     layout = world.lay_out(options.sequence_parallel_size, placement.device, options.tp_size, options.shard != "none")
-    kernels = _choose_kernels(blueprint, layout) if options.engine == "tiled" else None
+    kernels = _choose_kernels(blueprint, layout) if blueprint.runner.has_planner else None
 
     encoder = Encoder(source.tokenizer, source.text.vocab_size, options, started)
     data = load_data(options, encoder, quiet=not world.leads)
@@ -114,20 +114,20 @@ def set_up(given: dict[str, Any], world: World | None = None) -> Setup:
         tiling = Tiling(kernels[0], estimator, _check_fit(estimator, data), kernels[1])
     counts = blueprint.skeleton.num_parameters(only_trainable=True), blueprint.skeleton.num_parameters()
     return Setup(
-        options,
-        notices,
-        folder,
-        resumed,
-        source,
-        placement,
-        tiling,
-        blueprint.grid,
-        data,
-        fingerprint,
-        steps,
-        started,
-        counts,
-        layout,
+        options=options,
+        notices=notices,
+        folder=folder,
+        resumed=resumed,
+        source=source,
+        placement=placement,
+        tiling=tiling,
+        grid=blueprint.grid,
+        data=data,
+        fingerprint=fingerprint,
+        steps=steps,
+        started=started,
+        parameters=counts,
+        layout=layout,
     )
 
 
@@ -151,7 +151,7 @@ def _check_fit(estimator: Estimator, data: Data) -> Estimate:
 
 
 def _check_same_job(
-    world: World, options: SftOptions, data: Data, fingerprint: str, resumed: Checkpoint | None
+    world: World, options: TrainOptions, data: Data, fingerprint: str, resumed: Checkpoint | None
 ) -> None:
     """Each machine has its own command line and its own files, whose paths may differ."""
     own = {f"--{name}": value for name, value in options.model_dump(exclude=_LOCAL).items()}
@@ -181,7 +181,7 @@ def _choose_kernels(blueprint: Blueprint, layout: Layout) -> tuple[KernelChoice,
     return choose_kernel(options.attn_impl, Heads(device, dtype, *counts, sizes.head)), liger
 
 
-def _check_positions(source: Source, longest: int, options: SftOptions, notices: list[str]) -> None:
+def _check_positions(source: Source, longest: int, options: TrainOptions, notices: list[str]) -> None:
     limit, asked = options.max_model_len, options.max_length or 0
     if not limit or max(longest, asked) <= limit:
         return

@@ -22,7 +22,9 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
         sequence = options.sequence_parallel_size
         backend = "NCCL" if placement.device.type == "cuda" else "gloo"
         rows["ranks"] = f"{ranks} = data {ranks // options.ranks_per_row} x sequence {sequence}"
-        rows["ranks"] += f"{f' x tensor {options.tp_size}' * (options.tp_size > 1)} ({backend})"
+        if options.tp_size > 1:
+            rows["ranks"] += f" x tensor {options.tp_size}"
+        rows["ranks"] += f" ({backend})"
     if options.shard != "none":
         what = "weights, gradients and optimizer" if options.shard == "full" else "gradients and optimizer"
         rows["shard"] = f"{what} over {ranks // options.tp_size} ranks (FSDP2)"

@@ -4,16 +4,16 @@ import gc
 import json
 import math
 from contextlib import nullcontext
-from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from longspan.devices import is_out_of_memory, unfragmented
-from longspan.engine.hf.recurrence import without_gpu_packages
+from longspan.devices import unfragmented
+from longspan.engine.hf.recurrence import mixer_of, without_gpu_packages
+from longspan.engine.hf.structure import layers_of
 from longspan.engine.selfcheck.grad_diff import TOLERANCE, Distance, distance
-from longspan.errors import Failed, Refused, paths_checked
+from longspan.errors import Refused, paths_checked
 from longspan.files import write_result
 from longspan.launch.world import World
 from longspan.models.blueprint import Blueprint, make_blueprint
@@ -21,7 +21,8 @@ from longspan.models.placement import choose_placement
 from longspan.models.quantise import require_bitsandbytes
 from longspan.options.commands import VerifyOptions
 from longspan.options.resolve import check_command_values, complete, unused_by
-from longspan.options.schema import SftOptions
+from longspan.options.schema import WorkloadOptions
+from longspan.plan.out_of_memory import explaining_out_of_memory, smaller_weights
 from longspan.terminal import Terminal
 from longspan.text import counted
 from longspan.verify.passes import stock_results, tiled_result
@@ -38,23 +39,21 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
         options, device = blueprint.options, blueprint.placement.device
         generator = torch.Generator().manual_seed(options.seed)
         ids = torch.randint(blueprint.source.text.vocab_size, (1, length), generator=generator).to(device)
-        try:
-            with unfragmented(device), without_gpu_packages() if _avoids_tf32(blueprint) else nullcontext():
-                eager, sdpa = stock_results(blueprint, ids) if world.leads else (None, None)
-                gc.collect()
-                tiled = tiled_result(blueprint, ids, world)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            raise Failed(
-                f"Out of memory on {device}: the stock model runs whole on one device. "
-                "Lower --length, use LoRA, or verify a smaller model of the same family."
-            ) from error
+        remedies = [
+            "lower --length, because the stock model runs whole on one device",
+            *smaller_weights(options),
+            "verify a smaller model of the same family",
+        ]
+        plain_mixers = without_gpu_packages() if device.type == "cpu" else nullcontext()
+        with explaining_out_of_memory(device, remedies), unfragmented(device), plain_mixers:
+            eager, sdpa = stock_results(blueprint, ids) if world.leads else (None, None)
+            gc.collect()
+            tiled = tiled_result(blueprint, ids, world)
 
     result: dict[str, Any] = {}
     if eager:
         ours, theirs = distance(tiled, eager), sdpa and distance(sdpa, eager)
-        result = _judge(ours, theirs, blueprint.placement.dtype) | {"loss": eager.loss, "length": length}
+        result = _judge(ours, theirs, _precision(blueprint)) | {"loss": eager.loss, "length": length}
         _report(terminal, result, {"longspan": ours, "stock SDPA": theirs}, blueprint)
         if own.json_file:
             write_result(own.json_file, [json.dumps(result, indent=2) + "\n"])
@@ -62,12 +61,13 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
 
 
 def _set_up(given: dict[str, Any], world: World, terminal: Terminal) -> tuple[VerifyOptions, Blueprint, int]:
-    own, options, notices = check_command_values(given, VerifyOptions)
-    if options.engine == "stock" or options.resume_from_checkpoint:
-        flag = "--engine stock" if options.engine == "stock" else "--resume_from_checkpoint"
+    own, asked, notices = check_command_values(given, VerifyOptions)
+    if asked.engine == "stock" or asked.resume_from_checkpoint:
+        flag = "--engine stock" if asked.engine == "stock" else "--resume_from_checkpoint"
         raise Refused(f"`verify` compares the tiled engine with the stock model, on --model. Leave out {flag}.")
-    unused, more = unused_by("verify", options)
-    options, notices = SftOptions(**options.model_dump(exclude_unset=True, exclude=unused)), notices + more
+    unused, more = unused_by("verify", asked)
+    notices += more
+    options = WorkloadOptions(**asked.model_dump(exclude_unset=True, exclude=unused))
     options = complete(options, world.rank_info.ranks // options.ranks_per_row, needs_data=False)
     with paths_checked():
         blueprint = make_blueprint(options, choose_placement(options.torch_dtype, world.rank_info.ranks))
@@ -82,8 +82,11 @@ def _set_up(given: dict[str, Any], world: World, terminal: Terminal) -> tuple[Ve
     tile = tile if options.tile_size == "auto" else min(tile, options.tile_size)
     if (window := getattr(text, "sliding_window", None)) and window >= length:
         notices.append(f"The row ends within the model's window. Add --length {window + 512} to check that too.")
-    if _avoids_tf32(blueprint):
-        notices.append("flash-linear-attention rounds float32 to TF32, so any linear attention is checked without it.")
+    if _precision(blueprint) != blueprint.placement.dtype:
+        notices.append(
+            "flash-linear-attention rounds float32 to TF32, so this check allows for float16's rounding. "
+            "For the strict one, run it on a CPU: set CUDA_VISIBLE_DEVICES to nothing."
+        )
     for notice in notices + blueprint.notices:
         terminal.note(notice)
     tiles, placement = math.ceil(length / tile / ranks), blueprint.placement
@@ -91,11 +94,14 @@ def _set_up(given: dict[str, Any], world: World, terminal: Terminal) -> tuple[Ve
         f"{options.model}, {options.tuner_type}, {placement.dtype_name} on {placement.device}: {length:,} random tokens"
         f" in {counted(tiles, 'tile')} on {counted(world.rank_info.ranks, 'rank')}, without dropout."
     )
-    return own, replace(blueprint, options=options.model_copy(update={"tile_size": tile})), length
+    return own, blueprint.with_options(tile_size=tile), length
 
 
-def _avoids_tf32(blueprint: Blueprint) -> bool:
-    return blueprint.placement.dtype == torch.float32 and bool(find_spec("fla"))
+def _precision(blueprint: Blueprint) -> torch.dtype:
+    """The dtype whose rounding the results have. TF32 has float16's 10 bits."""
+    device, _, dtype, _ = blueprint.placement
+    has_tf32 = dtype == torch.float32 and device.type == "cuda" and find_spec("fla")
+    return torch.float16 if has_tf32 and any(map(mixer_of, layers_of(blueprint.skeleton))) else dtype
 
 
 def _judge(ours: Distance, sdpa: Distance | None, dtype: torch.dtype) -> dict[str, Any]:
@@ -119,8 +125,9 @@ def _report(
     if result["matches"]:
         terminal.say(f"Match: within {result['tolerance']:.0e}, which allows for rounding.", "bold green")
         return
-    is_half = blueprint.placement.dtype in _BOUNDS
-    remedy = "--torch_dtype float32 to rule out rounding, and " * is_half + "--attn_impl eager to rule out the kernel"
+    remedy = "--attn_impl eager to rule out the kernel"
+    if blueprint.placement.dtype in _BOUNDS:
+        remedy = f"--torch_dtype float32 to rule out rounding, and {remedy}"
     terminal.say(
         f"Mismatch: beyond {result['tolerance']:.0e}, most in {result['worst_tensor']}. "
         f"Do not train with these settings. Try {remedy}.",

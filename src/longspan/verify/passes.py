@@ -10,13 +10,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from longspan.engine.hf.structure import layers_of
-from longspan.engine.prepare import engine_of
 from longspan.engine.selfcheck.grad_diff import LossAndGradients
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.launch.world import World
 from longspan.models.blueprint import Blueprint
 from longspan.models.build import build_model, build_share
-from longspan.parallel.grid import Grid
 from longspan.parallel.shard_spec import ShardSpec, local
 from longspan.swap import swapped
 
@@ -25,8 +23,8 @@ _FP16_SCALE = 1024.0
 
 def stock_results(blueprint: Blueprint, ids: Tensor) -> tuple[LossAndGradients, LossAndGradients | None]:
     """With eager attention, and with SDPA if the model has it."""
-    plain = {"engine": "stock", "attn_impl": "eager", "tp_size": 1, "shard": "none", "use_liger_kernel": False}
-    model = build_model(blueprint.source, blueprint.options.model_copy(update=plain), blueprint.placement)
+    plain = blueprint.options.updated(engine="stock", attn_impl="eager", tp_size=1, shard="none")
+    model = build_model(blueprint.source, plain, blueprint.placement)
     lm = model.get_base_model() if isinstance(model, PeftModel) else model
     _set_going(model, ShardSpec())
 
@@ -49,9 +47,10 @@ def tiled_result(blueprint: Blueprint, ids: Tensor, world: World) -> LossAndGrad
     """As a step of `sft` finds them, with the row once in each data-parallel group. Only the leader gets gradients."""
     options, device = blueprint.options, blueprint.placement.device
     layout = world.lay_out(options.sequence_parallel_size, device, options.tp_size, options.shard != "none")
-    model, shard_spec = build_share(blueprint.source, options, blueprint.placement, layout, quiet=not world.leads)
-    grid = blueprint.grid.grid if blueprint.grid else Grid()
-    engine_of(model).parallelism = Parallelism(layout.sequence, grid, sums=False, tensor=layout.tensor)
+    parallelism, quiet = Parallelism.for_training(layout, blueprint.grid), not world.leads
+    model, shard_spec = build_share(
+        blueprint.source, options, blueprint.placement, layout, quiet=quiet, parallelism=parallelism
+    )
     trained = _set_going(model, shard_spec)
     shares = {"num_items_in_batch": (ids.numel() - 1) * layout.data_size, "balance_weight": 1 / layout.data_size}
     loss = model(input_ids=ids, labels=ids, **shares, **_balancing(blueprint)).loss

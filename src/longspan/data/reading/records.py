@@ -10,7 +10,7 @@ from longspan.data.reading.columns import Columns, plain_name
 from longspan.data.reading.layouts import KNOWN
 from longspan.data.reading.sources import Name
 from longspan.errors import Refused
-from longspan.options.schema import SftOptions
+from longspan.options.schema import DatasetOptions
 from longspan.text import counted
 
 Numbered = tuple[int, Record]  # with the number of its file
@@ -22,7 +22,7 @@ _REPORT_ROWS, _REPORT_SIZE = 64, 2**16  # progress is told after so many records
 class Records:
     name: Name
     files: Sequence[File]
-    options: SftOptions
+    options: DatasetOptions
     report: Callable[[float], None]  # given the share that is read
     notes: list[str] = field(default_factory=list)
 

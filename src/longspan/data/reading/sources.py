@@ -13,7 +13,7 @@ from longspan.data.formats.read import DOCUMENTS, SUFFIXES
 from longspan.data.reading.hub import SPLITS, hub_files, is_described
 from longspan.errors import Refused, first_line
 from longspan.files import user_path
-from longspan.options.schema import SftOptions
+from longspan.options.schema import HubOptions
 from longspan.text import counted, some
 
 _HUB_ID = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
@@ -56,7 +56,7 @@ def locate(name: str) -> str:
     return str(parse_name(name))
 
 
-def find_files(name: Name, split: str, options: SftOptions, notes: list[str]) -> list[File]:
+def find_files(name: Name, split: str, options: HubOptions, notes: list[str]) -> list[File]:
     """`split` is "train" or "validation". It chooses among a data set's parts, never among files that were named."""
     path = Path(name.place)
     if not path.is_absolute() or (path.is_dir() and (name.subset or is_described(path))):

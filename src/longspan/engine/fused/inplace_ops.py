@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from longspan.engine.fused.liger import liger_forwards, swiglu
 from longspan.engine.fused.llama_match import is_swiglu, is_untouched
 from longspan.engine.fused.lora import lora_forward, plain_adapter
-from longspan.engine.hf.quantised import bits_of, int8_forward
 from longspan.swap import swapped
 
 # Families whose layers only add the MLP's last product to other things. Others put a norm after it.
@@ -42,13 +41,9 @@ def fused_forwards(
         are_fresh = all(_is_fresh(x, adapters) for x in (mlp.gate_proj, mlp.up_proj))
         if are_fresh and "forward" not in vars(mlp) and is_untouched(mlp.act_fn):
             forwards[mlp] = partial(_swiglu_forward, mlp, liger)
+    if liger:
+        forwards |= liger_forwards(layer)
     with ExitStack() as stack:
-        forwards |= liger_forwards(layer) if liger else {}
-        for module in layer.modules():
-            if bits_of(module) == 8:
-                forwards[module] = partial(int8_forward, module)
-            elif bits_of(module):  # on some CPUs it would repack its weights, for good, into a form without gradients
-                stack.enter_context(swapped(module, "support_avx512bf16_for_cpu", False))
         for module, forward in forwards.items():
             stack.enter_context(swapped(module, "forward", forward))
         yield

@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from longspan.attention.blockwise import Span
+from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.fused.inplace_ops import fused_forwards
 from longspan.engine.generation.cached_attention import CachedAttention, TokenRun
 from longspan.engine.hf.attention_interface import AttentionRequest
 from longspan.engine.hf.embed_and_head import run_head, run_stock, whole_row_frequencies
+from longspan.engine.hf.quantised import exact_quantised_layers
 from longspan.engine.hf.recurrence import State, mix, mixer_of
 from longspan.engine.hf.structure import decoder_of, layers_of
 from longspan.engine.offload.copy_stream import Copier
@@ -74,6 +76,7 @@ class Decoder:
             stack.enter_context(torch.no_grad())
             for layer in self._layers:
                 stack.enter_context(fused_forwards(layer, False, self._model.dtype))
+                stack.enter_context(exact_quantised_layers(layer))
             for mixer in self._mixers:
                 stack.enter_context(swapped(mixer, "forward", partial(self._mix, mixer, mixer.forward)))
             stack.enter_context(prefetching_hooks(self._offloaded, self._copier))
@@ -91,7 +94,8 @@ class Decoder:
         sliced = len(ids) - 1 - (len(ids) - 1 - self.reused) % ranks.size if ranks.size > 1 else len(ids)
         size = self._plan.tile_size * ranks.size
         runs = [TokenRun(start, min(start + size, sliced), ranks) for start in range(self.reused, sliced, size)]
-        runs += [TokenRun(sliced, len(ids), Ranks())] * (sliced < len(ids))
+        if sliced < len(ids):
+            runs.append(TokenRun(sliced, len(ids), Ranks()))
         last: deque[Tensor] = deque(maxlen=1)
 
         def keep_last(_: nn.Module, __: Any, hidden: Tensor) -> None:
@@ -152,3 +156,6 @@ class Decoder:
         documents, grid = [Span(0, start, stop)], Grid(sharing.size)
         output, self._states[mixer] = mix(mixer, forward, documents, True, sharing, grid, before, hidden_states)
         return output
+
+
+keep_old_names(__name__)

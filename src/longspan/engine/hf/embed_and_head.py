@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from longspan.engine.hf.attention_interface import Attend, tiled_attention
 from longspan.engine.hf.structure import decoder_of, stack_of, text_config
@@ -94,6 +94,20 @@ def follows_length(rope_type: Any) -> bool:
     return any(
         x in ("dynamic", "longrope") for x in (rope_type.values() if isinstance(rope_type, dict) else [rope_type])
     )
+
+
+def steady_length(config: PreTrainedConfig) -> int | None:
+    """The longest row up to which the rotary frequencies stay the same, if there is such a limit."""
+    rope = far_reaching_rope(config)
+    if rope.get("rope_type") == "longrope":
+        return rope["original_max_position_embeddings"]
+    return config.max_position_embeddings if rope.get("rope_type") == "dynamic" else None
+
+
+def far_reaching_rope(config: PreTrainedConfig) -> dict[str, Any]:
+    """The RoPE parameters of the layers that see the whole row. Those with a window need no scaling."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope.get("full_attention", rope)
 
 
 @contextmanager

@@ -24,7 +24,7 @@ def remove_hub_kernels(model: PreTrainedModel) -> None:
     model.reset_kernels()
     if is_swapped:
         warnings.warn(
-            f"prepare has put the model's own code back in place of kernels from the hub. {_REMEDY}", stacklevel=3
+            f"prepare has put the model's own code back in place of kernels from the hub. {_REMEDY}", stacklevel=4
         )
 
 

@@ -1,11 +1,14 @@
 """bitsandbytes' linear layers under the engine. They are known by name, since the package is optional."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from longspan.swap import swapped
 
 _BITS = {"Linear4bit": 4, "LinearNF4": 4, "LinearFP4": 4, "Linear8bitLt": 8}
 
@@ -15,6 +18,21 @@ def bits_of(module: nn.Module) -> int | None:
     if kind is Sharded4bit:
         return 4
     return _BITS.get(kind.__name__) if kind.__module__.startswith("bitsandbytes.") else None
+
+
+@contextmanager
+def exact_quantised_layers(layer: nn.Module) -> Iterator[None]:
+    """Without this, tiles would change an 8-bit layer's results, and a 4-bit one could lose its gradients.
+
+    Enter it after `fused_forwards`, which leaves alone any module whose `forward` has been replaced.
+    """
+    with ExitStack() as stack:
+        for module in layer.modules():
+            if bits_of(module) == 8:
+                stack.enter_context(swapped(module, "forward", partial(int8_forward, module)))
+            elif bits_of(module):  # on some CPUs it would repack its weights, for good, into a form without gradients
+                stack.enter_context(swapped(module, "support_avx512bf16_for_cpu", False))
+        yield
 
 
 def int8_forward(module: Any, x: Tensor) -> Tensor:

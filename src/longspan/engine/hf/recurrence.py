@@ -8,6 +8,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -30,7 +31,9 @@ def mixer_of(layer: nn.Module) -> nn.Module | None:
 
 
 def without_gpu_packages() -> AbstractContextManager[None]:
-    """Mixers run their plain PyTorch code. transformers 5.17 would call flash-linear-attention even on a CPU."""
+    """For a model on the CPU. transformers 5.17 would call flash-linear-attention there, unless it is exporting."""
+    if hasattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES"):  # later versions look at the device
+        return nullcontext()
     return swapped(hub_kernels, "is_torchdynamo_exporting", lambda: True)
 
 
@@ -51,16 +54,23 @@ def mix(
     names = inspect.signature(type(mixer).forward).parameters.keys() & {"cache", "cache_params", "past_key_values"}
     if len(names) != 1:
         raise Refused(f"{type(mixer).__name__} takes no cache, so its state cannot be carried from tile to tile.")
-    (name,), whole, outputs = names, whole_tile(ranks, grid, hidden[0]).unsqueeze(0), []
-    first = documents[0].start
+    (name,) = names
+    whole, first, outputs = whole_tile(ranks, grid, hidden[0]).unsqueeze(0), documents[0].start, []
     for origin, start, stop in documents:
         part, carry = whole[:, start - first : stop - first], _Carry(state if start > origin else {})
         is_last = stop < documents[-1].stop or not continues
-        if stop - start == 1 and is_last:  # one token would take the kernel for decoding, which has no backward pass
+        # One token after a state would take the kernel for decoding, whose GPU form has no backward pass.
+        if stop - start == 1 and is_last:
             part = part.expand(-1, 2, -1)
-        with without_gpu_packages() if part.shape[1] == 1 and torch.is_grad_enabled() else nullcontext():
-            outputs.append(forward(part, **{name: carry})[0, : stop - start])
+        elif stop - start == 1 and start > origin and torch.is_grad_enabled():
+            _check_no_gpu_package(part.device)
+        outputs.append(forward(part, **{name: carry})[0, : stop - start])
     return own_slice(ranks, grid, torch.cat(outputs)).unsqueeze(0), carry.after
+
+
+def _check_no_gpu_package(device: torch.device) -> None:
+    if device.type != "cpu" and any(map(find_spec, ("fla", "mamba_ssm"))):
+        raise Refused("This model's GPU kernels cannot train on tiles of one token. Use a tile_size of 2 or more.")
 
 
 class _Carry:

@@ -1,34 +1,25 @@
 """The store holds tensors between the forward and the backward pass: on the device, else the host, else the disk."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.offload.copy_stream import Copier, Wait
 from longspan.engine.offload.disk import DiskTier, offload_folder
+from longspan.engine.offload.limits import TierLimits
 from longspan.engine.offload.tiers import HostTier, Tier, as_bytes
 from longspan.errors import Failed
 
 Step = TypeVar("Step")
 
 _LEAVING = 3  # tensors that may be on their way out: what one tile of one layer stores
-
-
-class TierLimits(NamedTuple):
-    """Bytes that the store may keep on the device and on the host. The rest goes to a file in `folder`."""
-
-    device: float = math.inf
-    host: float = 0
-    folder: Path | None = None
-    spare: float = 0  # the part of `host` that is kept for entries which are read often
 
 
 class _Moving(NamedTuple):
@@ -148,3 +139,6 @@ class Store:
         if not self._disk:
             self._disk.append(DiskTier(offload_folder(self._limits.folder), self._copier))
         return self._disk[0]
+
+
+keep_old_names(__name__)

@@ -1,4 +1,4 @@
-"""The fastest settings that fit a call into the memory there is. `longspan plan` reports the same choice."""
+"""The fastest plan that fits a call into the memory there is. `longspan plan` reports the same choice."""
 
 import functools
 import itertools
@@ -9,10 +9,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from transformers import PreTrainedModel
 
+from longspan.deprecated.aliases import keep_old_names
+from longspan.devices import usable_memory
 from longspan.engine.hf.structure import layers_of, sizes_of, text_config
 from longspan.engine.offload.disk import offload_folder
-from longspan.engine.offload.store import TierLimits
+from longspan.engine.offload.limits import TierLimits, tier_limits
 from longspan.engine.planner.trace import Footprint, TraceSpec, footprint, graph_size, rough_footprint
 from longspan.engine.settings import PAGE, CallPlan, EngineConfig, larger_tile_sizes, tile_sizes
 from longspan.errors import first_line
@@ -61,11 +64,23 @@ class Planner:
 
     def __init__(self) -> None:
         self._traces: dict[object, Any] = {}
+        self._host_free: float = 0  # the most that ever was: pinned buffers that wait for reuse count as taken
+
+    def free_budget(self, model: PreTrainedModel, config: EngineConfig, has_host: bool) -> MemoryBudget:
+        """What is free now, less the gradients and the offloaded weights that are about to arrive."""
+        coming = sum(4 * x.numel() for x in model.parameters() if x.requires_grad and x.grad is None)
+        if config.offload_weights and has_host:
+            coming += 2 * sum(x.nbytes for x in layers_of(model)[0].parameters())
+        if has_host:
+            self._host_free = max(self._host_free, usable_memory(torch.device("cpu")))
+        free = usable_memory(model.device) - coming
+        # Only half is spare, because the caller may run other things before the backward pass.
+        return MemoryBudget(free, self._host_free, spare=free / 2)
 
     def choose(
         self, spec: TraceSpec, tokens: int, config: EngineConfig, budget: MemoryBudget, exact: bool = False
     ) -> PlanChoice:
-        """For a call with `tokens` over all ranks. If nothing fits, the settings that come nearest.
+        """For a call with `tokens` over all ranks. If nothing fits, the plan that comes nearest.
 
         Unless `exact` is asked for, a call that plainly fits is not traced, and its need is an upper bound.
         """
@@ -103,7 +118,7 @@ class Planner:
     def more_frugal(
         self, spec: TraceSpec, tokens: int, config: EngineConfig, budget: MemoryBudget
     ) -> tuple[MemoryBudget, PlanChoice] | None:
-        """After a call has run out of memory: a smaller budget, and what is chosen in it. None if nothing needs less."""
+        """After a call has run out of memory: a smaller budget, and its plan. None if nothing needs less."""
         failed = self.choose(spec, tokens, config, budget, exact=True).memory.device
         for share in _RETREATS:
             smaller = budget._replace(device=share * failed, spare=min(budget.spare, share * failed))
@@ -160,7 +175,7 @@ class Planner:
 def _plainly_fitting(
     spec: TraceSpec, tokens: int, config: EngineConfig, budget: MemoryBudget, bound_at: Callable[[int], Footprint]
 ) -> PlanChoice | None:
-    """The fastest settings of all, if even their upper bound fits in the tier that was asked for."""
+    """The fastest plan of all, if even its upper bound fits in the tier that was asked for."""
     first = next(_choices(spec, tokens, config, budget, bound_at))[0]
     spills = (first.memory.host and config.offload != "cpu") or (first.memory.disk and config.offload != "disk")
     return first if first.memory.fits(budget) and not spills else None
@@ -200,7 +215,12 @@ def _choices(
 ) -> Iterator[list[PlanChoice]]:
     """All that `config` allows, fastest first. Those in one list differ only in keeping attention's results."""
     sizes = [config.tile_size] if config.tile_size else tile_sizes(spec.model, spec.device_type)
-    streams = [False, True][: 1 + (config.offload != "none")] if config.stream_kv is None else [config.stream_kv]
+    if config.stream_kv is not None:
+        streams = [config.stream_kv]
+    elif config.offload == "none":
+        streams = [False]
+    else:
+        streams = [False, True]
     keeps = [True, False] if config.keep_attention is None else [config.keep_attention]
     for size, stream in itertools.product(sizes, streams):
         each = footprint_at(size)
@@ -211,9 +231,12 @@ def _choice(
     spec: TraceSpec, tokens: int, config: EngineConfig, budget: MemoryBudget, tried: CallPlan, each: Footprint
 ) -> PlanChoice:
     own, layers = -(-tokens // spec.grid.size), text_config(spec.model).num_hidden_layers
-    trains = torch.is_grad_enabled()
-    stored = own * (each.hidden + trains * layers * (each.hidden + tried.keep_attention * each.attention))
-    kv, page = each.kv + trains * each.kv_gradients, min(tokens, tried.page_size(spec.grid.size) or tokens)
+    stored, kv = own * each.hidden, each.kv
+    if torch.is_grad_enabled():
+        for_each_layer = each.hidden + each.attention if tried.keep_attention else each.hidden
+        stored = own * (each.hidden + layers * for_each_layer)
+        kv += each.kv_gradients
+    page = min(tokens, tried.page_size(spec.grid.size) or tokens)
     streamed = (tokens - page) * kv
     # The tile's own page, and of streamed ones the one in use, the next, and the last on its way out.
     # The kernel also makes a block's dK and dV before they are added up, on a GPU at the width of the queries.
@@ -222,9 +245,7 @@ def _choice(
     kv_here = min(tokens, 4 * page) * kv + min(tokens, PAGE) * each.kv * wider
     fixed = each.working + kv_here + own * each.resident
 
-    on_device = {"none": math.inf, "disk": 0, "cpu": 0 if budget.host else None}.get(config.offload)
-    on_device = max(budget.device - fixed, 0) if on_device is None else on_device
-    on_host = 0 if config.offload == "disk" else budget.host
+    on_device, on_host, *_ = tier_limits(config.offload, budget.device - fixed, budget.host)
     here = min(stored + streamed, on_device)
     host = min(stored + streamed - here, on_host)
     memory = MemoryEstimate(each.working, kv_here, own * each.resident, here, host, stored + streamed - here - host)
@@ -235,3 +256,6 @@ def _choice(
     elif memory.host:
         limits = TierLimits(on_device, math.inf)
     return PlanChoice(replace(tried, limits=limits, attn_impl=spec.attn_impl), memory, each)
+
+
+keep_old_names(__name__)

@@ -31,8 +31,10 @@ class Meter(TorchDispatchMode):
         if func in _PRODUCTS:
             sizes = *args[-2].shape, args[-1].shape[1]
             flops = 2 * sizes[0] * sizes[1] * sizes[2]
-            self.head_flops += flops * (self._vocabulary in sizes)
-            self.layer_flops += flops * (self._vocabulary not in sizes)
+            if self._vocabulary in sizes:
+                self.head_flops += flops
+            else:
+                self.layer_flops += flops
         if not (is_idle or func.is_view) and (made := _storages(result)):
             given = {id(storage) for storage in _storages((args, kwargs))}
             for storage in made:

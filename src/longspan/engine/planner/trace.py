@@ -17,17 +17,20 @@ from transformers import PreTrainedModel
 
 from longspan.attention.kernel import Causal, Kernel, sum_dtype
 from longspan.attention.plain import PlainKernel
+from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.hf.recurrence import mixer_of, without_gpu_packages
 from longspan.engine.hf.structure import kinds_of_layers, layers_of, sizes_of, text_config
 from longspan.engine.offload.copy_stream import Copier, Wait
-from longspan.engine.offload.store import Store, TierLimits
+from longspan.engine.offload.limits import TierLimits
+from longspan.engine.offload.store import Store
 from longspan.engine.offload.tiers import Tier
 from longspan.engine.offload.weights import WeightPrefetcher
 from longspan.engine.planner.fake_model import make_fake_model
 from longspan.engine.planner.meter import Meter
 from longspan.engine.settings import CallPlan, loss_chunk_size
-from longspan.engine.tiled.context import CallContext
+from longspan.engine.tiled.context import CallContext, Handoff
 from longspan.engine.tiled.progress import ProgressTracker
+from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.engine.tiled.replay import Autocast
 from longspan.engine.tiled.stages import run_stages
 from longspan.engine.tiled.stream import cut_tiles, make_stream
@@ -109,7 +112,7 @@ def trace(
     depth: int | None = None,
     change: Callable[[PreTrainedModel, Meter], None] = lambda *_: None,
 ) -> Trace:
-    """A forward and backward pass of one labelled row. What the settings store off the device goes nowhere.
+    """A forward and backward pass of one labelled row. What the plan stores off the device goes nowhere.
 
     `change` is given the fake model and the meter first, and what it allocates counts.
     """
@@ -126,20 +129,28 @@ def trace(
         autocast.enabled, autocast.dtype = True, torch.get_autocast_dtype(spec.device_type)
 
     with tracing(spec, depths) as (fake, meter):
-        plan = replace(plan, attn_impl=kernel)
         lives: list[int] = []  # after each tile of each stage
-        chunk = loss_chunk_size(fake, spec.device_type)
-        progress = ProgressTracker(config, tiles, True, lambda _: lives.append(meter.live))
-        prefetcher = WeightPrefetcher((), Copier(cpu))
+        context = CallContext(
+            model=fake,
+            device=cpu,
+            depths=depths,
+            tiles=tiles,
+            plan=replace(plan, attn_impl=kernel),
+            loss_chunk=loss_chunk_size(fake, spec.device_type),
+            parallelism=Parallelism(ranks, grid, sums=False),
+            autocast=autocast,
+        )
+        handoff = Handoff(
+            store=store,
+            prefetcher=WeightPrefetcher((), Copier(cpu)),
+            progress=ProgressTracker(config, tiles, True, lambda _: lives.append(meter.live)),
+        )
         divisor = torch.ones((), dtype=sum_dtype(fake.dtype))
         change(fake, meter)
-        context = CallContext(
-            fake, cpu, plan, chunk, tiles, store, prefetcher, ranks, grid, Ranks(), autocast, progress, None, depths
-        )
-        with swapped(fake, "forward", lambda: run_stages(context, ids.flatten(), tokens - 1, divisor)[0]):
+        with swapped(fake, "forward", lambda: run_stages(context, handoff, ids.flatten(), tokens - 1, divisor)[0]):
             loss = fake()
         after_layers = lives[len(tiles) - 1 :: len(tiles)][: len(depths)]
-        tables = {id(x): x.nbytes for x in tree_leaves(context.arguments) if isinstance(x, Tensor)}
+        tables = {id(x): x.nbytes for x in tree_leaves(handoff.arguments) if isinstance(x, Tensor)}
         if loss.requires_grad:
             loss.backward()
 
@@ -151,8 +162,8 @@ def trace(
         return total / own / config.num_hidden_layers
 
     width, wide = (autocast.dtype if autocast.enabled else context.dtype).itemsize, sum_dtype(context.dtype).itemsize
-    kv = max((elements for elements, reach in context.keys.values() if not reach), default=0)
-    windows = max((elements * (reach or 0) for elements, reach in context.keys.values()), default=0)
+    kv = max((elements for elements, reach in handoff.kv_extents.values() if not reach), default=0)
+    windows = max((elements * (reach or 0) for elements, reach in handoff.kv_extents.values()), default=0)
     shared = sum(size for (name, _), size in store.sizes.items() if name == "shared") / own / config.num_hidden_layers
     return Trace(
         meter.peak + own * _INDICES,
@@ -173,7 +184,7 @@ def trace(
 
 @contextmanager
 def tracing(spec: TraceSpec, depths: Container[int]) -> Iterator[tuple[PreTrainedModel, Meter]]:
-    """A fake model, and a meter for what runs in the block. Afterwards its peak leaves out the parameters' gradients."""
+    """A fake model, and a meter for what runs in the block, whose final peak leaves out the parameters' gradients."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
         fake = make_fake_model(spec.model, mode, depths, spec.packed, spec.device_type != "cpu")
@@ -185,7 +196,8 @@ def tracing(spec: TraceSpec, depths: Container[int]) -> Iterator[tuple[PreTraine
                     parameter.grad = torch.empty_like(parameter, dtype=parameter.grad_dtype)
             with Meter(text_config(fake).vocab_size) as meter:
                 yield fake, meter
-            meter.peak -= 0 if spec.accumulates else sum(x.grad.nbytes for x in trained if x.grad is not None)
+            if not spec.accumulates:
+                meter.peak -= sum(x.grad.nbytes for x in trained if x.grad is not None)
 
 
 class _Fused(Kernel):
@@ -203,7 +215,7 @@ class _Fused(Kernel):
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: Causal, scale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         # FlashAttention sums dQ in fp32, and forms dK and dV at the width of the queries.
-        _workspace = q.new_empty((2 * len(q) + 2 * len(k)) * self._on_gpu, *q.shape[1:])
+        _workspace = q.new_empty(2 * len(q) + 2 * len(k) if self._on_gpu else 0, *q.shape[1:])
         return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
@@ -242,3 +254,6 @@ class _Peers(Ranks):
 
     def _swap(self, received: Tensor, sent: Tensor, received_counts: list[int], sent_counts: list[int]) -> None:
         self.sent += sum(sent_counts[1:]) * sent.itemsize
+
+
+keep_old_names(__name__)

@@ -38,7 +38,7 @@ class AttentionCall(NamedTuple):
 def kernel_for(call: AttentionCall | AttentionRequest, attn_impl: str | Kernel, heads: Heads) -> Kernel:
     if call.dropout or call.softcap:
         what = "attention_dropout, which you can set to 0," if call.dropout else "A soft-cap on attention's scores"
-        warnings.warn(f"{what} runs on the plain kernel, which is slow.", stacklevel=1)
+        warnings.warn(f"{what} runs on the reference kernel, which is slow.", stacklevel=1)
         generator = (
             torch.Generator(heads.device).manual_seed(call.seed)
             if isinstance(call, AttentionCall) and call.dropout

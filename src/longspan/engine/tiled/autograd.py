@@ -65,8 +65,11 @@ class GradientSums:
     @contextmanager
     def installed(self, root: nn.Module) -> Iterator[None]:
         """Let `root` compute with the aliases."""
+        if not self.aliases:
+            yield
+            return
         with ExitStack() as stack:
-            for module in root.modules() if self.aliases else ():
+            for module in root.modules():
                 for name, parameter in list(module._parameters.items()):
                     if (alias := self._alias_of.get(id(parameter))) is not None:
                         stack.enter_context(swapped_item(module._parameters, name, alias))

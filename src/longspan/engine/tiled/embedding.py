@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from longspan.engine.hf.embed_and_head import Arguments, run_embedding, whole_row_frequencies
 from longspan.engine.tiled.autograd import Gradients, GradientSums, node, trainable
-from longspan.engine.tiled.context import CallContext
+from longspan.engine.tiled.context import CallContext, Handoff, running_stage
 from longspan.engine.tiled.replay import RandomState
 from longspan.engine.tiled.side_tensors import Key, Pass, SideTensors
 from longspan.errors import Refused
@@ -19,18 +19,20 @@ from longspan.swap import swapped
 
 
 class StoredArgument(NamedTuple):
-    """Stands for a layer's argument that waits in the store."""
+    """Stands for a layer's argument that is in the store."""
 
     key: Key
     needs_gradient: bool
 
 
 class TiledEmbedding:
-    def __init__(self, context: CallContext, tokens: Tensor, last_position: int) -> None:
+    def __init__(self, context: CallContext, handoff: Handoff, tokens: Tensor, last_position: int) -> None:
         """`tokens` is the flattened batch: ids, or embeddings that may need a gradient themselves."""
-        self.context, self.tokens, self.last_position = context, tokens, last_position
+        self.context, self.handoff = context, handoff
+        self.tokens, self.last_position = tokens, last_position
         self.inputs = trainable(context.outer_parameters)
-        if takes_gradient := tokens.requires_grad and torch.is_grad_enabled():
+        takes_gradient = tokens.requires_grad and torch.is_grad_enabled()
+        if takes_gradient:
             self.inputs.append(tokens)
         self.sums = GradientSums(self.inputs)
         if takes_gradient:
@@ -39,67 +41,69 @@ class TiledEmbedding:
 
     def forward(self) -> Tensor | None:
         """Store each tile's hidden states and record its layers' arguments. Returns a link if anything here trains."""
-        context, trains = self.context, False
+        context, store = self.context, self.handoff.store
+        trains = False
         with self._running():
             for index in range(len(context.tiles)):
                 self.random_states.append(RandomState(context.device))
-                hidden, arguments = self._run(index, SideTensors(context.store, Pass.FORWARD))
-                context.store.put(("hidden", 0, index), hidden)
-                context.arguments.append(arguments)
-                stored = (
-                    x
-                    for each in arguments
-                    for x in (*each.args, *each.kwargs.values())
-                    if isinstance(x, StoredArgument)
-                )
-                trains |= hidden.requires_grad or any(x.needs_gradient for x in stored)
-        return node(context.new_link(), None, self.inputs, self.backward) if trains and self.inputs else None
+                hidden, arguments = self._run(index, SideTensors(store, Pass.FORWARD))
+                store.put(("hidden", 0, index), hidden)
+                self.handoff.arguments.append(arguments)
+                trains |= hidden.requires_grad or any(map(_needs_gradient, arguments))
+        if not (trains and self.inputs):
+            return None
+        return node(context.new_link(), None, self.inputs, self.backward)
 
     def backward(self, _: Tensor) -> Gradients:
-        context = self.context
-        with context.running(), torch.enable_grad(), self._running() as tables:
+        context, handoff = self.context, self.handoff
+        with running_stage(context, handoff), torch.enable_grad(), self._running() as tables:
             for table in tables:
                 table.grad = torch.zeros_like(table, dtype=table.grad_dtype)
-            for index in context.store.ahead(range(len(context.tiles)), lambda index: [("gradient", index)]):
+            for index in handoff.store.ahead(range(len(context.tiles)), lambda index: [("gradient", index)]):
+                side = SideTensors(handoff.store, Pass.BACKWARD)
                 with self.random_states[index].replayed():
-                    hidden = self._run(index, side := SideTensors(context.store, Pass.BACKWARD))[0]
-                side.backward([(hidden, context.take_gradient(index, hidden))], self.sums.aliases)
-        return self.sums.take(context.summing)
+                    hidden = self._run(index, side)[0]
+                side.backward([(hidden, handoff.take_gradient(index, hidden))], self.sums.aliases)
+        return self.sums.take(context.parallelism.summing)
 
     @contextmanager
     def _running(self) -> Iterator[list[Tensor]]:
         """Gives the aliases that get a few rows of gradient from a tile, and not a dense vocabulary x hidden."""
-        model, tables = self.context.model, [self.tokens] * self.tokens.requires_grad
+        model = self.context.model
+        tables = [self.tokens] if self.tokens.requires_grad else []
         with ExitStack() as stack:
             stack.enter_context(self.sums.installed(model))
             stack.enter_context(whole_row_frequencies(model, self.last_position))
-            for module in model.modules() if not self.tokens.is_floating_point() else ():
-                if isinstance(module, nn.Embedding) and any(module.weight is alias for alias in self.sums.aliases):
-                    stack.enter_context(swapped(module, "sparse", True))
-                    tables.append(module.weight)
+            if not self.tokens.is_floating_point():
+                for module in model.modules():
+                    if isinstance(module, nn.Embedding) and any(module.weight is x for x in self.sums.aliases):
+                        stack.enter_context(swapped(module, "sparse", True))
+                        tables.append(module.weight)
             yield tables
 
     def _run(self, index: int, side: SideTensors) -> tuple[Tensor, list[Arguments]]:
-        context, tile, tokens = self.context, self.context.tiles[index], self.tokens
-        rows = (
-            nn.functional.embedding(tile.places, tokens, sparse=True)
-            if tokens.is_floating_point()
-            else tokens[tile.places]
-        )
+        context, tile = self.context, self.context.tiles[index]
+        if self.tokens.is_floating_point():
+            rows = nn.functional.embedding(tile.places, self.tokens, sparse=True)
+        else:
+            rows = self.tokens[tile.places]
         with context.autocast():
             hidden, calls = run_embedding(context.model, rows, tile.positions)
         common = {id(x) for x in tree_leaves(calls[0])} & {id(x) for x in tree_leaves(calls[-1])}
 
         def keep(depth: int, name: int | str, value: Any) -> Any:
-            if (
-                isinstance(value, Tensor)
-                and value.is_floating_point()
-                and (value.requires_grad or id(value) not in common)
-            ):
-                side.write(key := ("argument", depth, index, name), value)
+            is_activation = isinstance(value, Tensor) and value.is_floating_point()
+            if is_activation and (value.requires_grad or id(value) not in common):
+                key = "argument", depth, index, name
+                side.write(key, value)
                 return StoredArgument(key, value.requires_grad)
             if isinstance(value, tuple) and any(getattr(x, "requires_grad", False) for x in value):
                 raise Refused(f"The layers of {type(context.model).__name__} are passed trainable tables.")
             return value
 
         return hidden, [calls[each].map(partial(keep, depth)) for depth, each in enumerate(context.depths)]
+
+
+def _needs_gradient(arguments: Arguments) -> bool:
+    values = (*arguments.args, *arguments.kwargs.values())
+    return any(isinstance(x, StoredArgument) and x.needs_gradient for x in values)

@@ -45,7 +45,8 @@ class KVBuffer:
 
     def seen_by(self, tile: Tile, earliest: int, gradients: bool = False) -> Iterator[Page]:
         """The tile's own page, then the earlier ones back to that of the `earliest` key, latest first."""
-        store, names = self._store, _VALUES + _GRADIENTS * gradients
+        store = self._store
+        names = _VALUES + _GRADIENTS if gradients else _VALUES
         self._turn_to(tile, gradients)
         starts = range(self._start, earliest // self._size * self._size - 1, -self._size)
         for start in store.ahead(starts, lambda start: [(name, start) for name in names]):
@@ -53,10 +54,12 @@ class KVBuffer:
                 yield Page(start, **self._here)
                 continue
             page = {name: store.peek((name, start)) for name in _VALUES}
-            page = _with_gradients(page | self._take(start, _GRADIENTS)) if gradients else page
+            if gradients:
+                page = _with_gradients(page | self._take(start, _GRADIENTS))
             yield Page(start, **page)
-            for name in _GRADIENTS * gradients:
-                store.put((name, start), page.pop(name), often=True)
+            if gradients:
+                for name in _GRADIENTS:
+                    store.put((name, start), page.pop(name), often=True)
 
     def gradients(self, tile: Tile) -> list[Tensor]:
         """The tile's dK and dV, which are complete once it and all later tiles have added to them."""

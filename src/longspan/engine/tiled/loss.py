@@ -10,7 +10,7 @@ from longspan.attention.kernel import sum_dtype
 from longspan.engine.fused.liger import weighted_cross_entropy
 from longspan.engine.hf.embed_and_head import run_head
 from longspan.engine.tiled.autograd import Gradients, GradientSums, node, trainable
-from longspan.engine.tiled.context import CallContext
+from longspan.engine.tiled.context import CallContext, Handoff, running_stage
 from longspan.engine.tiled.replay import RandomState
 
 
@@ -20,8 +20,9 @@ class TiledLoss:
     Not so in fp16, where they stay in range only under the caller's loss scale: there the logits are computed twice.
     """
 
-    def __init__(self, context: CallContext, link: Tensor | None, divisor: Tensor) -> None:
-        self.context, self.link, self.divisor = context, link, divisor
+    def __init__(self, context: CallContext, handoff: Handoff, link: Tensor | None, divisor: Tensor) -> None:
+        self.context, self.handoff = context, handoff
+        self.link, self.divisor = link, divisor
         self.parameters = trainable(context.outer_parameters)
         self.sums = GradientSums(self.parameters)
         self.trains = link is not None or bool(self.parameters)
@@ -31,49 +32,52 @@ class TiledLoss:
 
     def forward(self) -> tuple[Tensor, Tensor]:
         """The loss, and how many labelled tokens were the model's first guess."""
+        parallelism, aux_loss = self.context.parallelism, self.handoff.aux_loss
         weight = 1 / self.divisor if self.trains and not self.recomputes else None
-        total, correct = map(self.context.summing.sum, self._sweep(weight, final=not self.recomputes))
+        total, correct = map(parallelism.summing.sum, self._sweep(weight, final=not self.recomputes))
         loss = total / self.divisor
-        if aux_loss := self.context.aux_loss:  # all ranks know all of it, so those that are summed later share it
-            loss += aux_loss.coefficient * aux_loss.finish() * self.context.summing.size / self.context.ranks.size
-        return node(loss, self.link, self.parameters, self.backward) if self.trains else loss, correct
+        if aux_loss:  # all ranks know all of it, so those that are summed later share it
+            loss += aux_loss.coefficient * aux_loss.finish() * parallelism.summing.size / parallelism.ranks.size
+        if self.trains:
+            loss = node(loss, self.link, self.parameters, self.backward)
+        return loss, correct
 
     def backward(self, scale: Tensor) -> Gradients:
-        ranks = self.context.summing
-        if self.context.aux_loss:
-            self.context.aux_loss.scale = scale
-        with self.context.running():
+        context, handoff, ranks = self.context, self.handoff, self.context.parallelism.summing
+        if handoff.aux_loss:
+            handoff.aux_loss.scale = scale
+        with running_stage(context, handoff):
             if self.recomputes:
                 with self.random_state.replayed():
                     self._sweep(scale / self.divisor, final=True)
             # Without labels the head never ran, but like the layers it gets a gradient: zero.
-            if not self.context.has_labels or self.context.sharding.are_sharded:
-                self.sums.fill(but=set(map(id, self.context.model.get_input_embeddings().parameters())))
+            if not context.has_labels or context.sharding.are_sharded:
+                self.sums.fill(but=set(map(id, context.model.get_input_embeddings().parameters())))
             if self.recomputes:
                 return self.sums.take(ranks)
-            self.context.owed = {index: scale for index, tile in enumerate(self.context.tiles) if len(tile.labelled)}
+            handoff.pending_scales = {index: scale for index, tile in enumerate(context.tiles) if len(tile.labelled)}
             return [None if total is None else total.mul_(scale) for total in self.sums.take(ranks)]
 
     def _sweep(self, weight: Tensor | None, final: bool) -> tuple[Tensor, Tensor]:
         """Sum the tokens' losses and, given a `weight`, find the gradients of that sum times the weight."""
-        context, store = self.context, self.context.store
+        context, store, on_losses = self.context, self.handoff.store, self.context.callbacks.on_losses
         size, depth = context.loss_chunk, len(context.layers)
         losses, hits = [torch.zeros_like(self.divisor)], [torch.zeros_like(self.divisor, dtype=torch.long)]
         with torch.no_grad(), self.sums.installed(context.model):
             for index in store.ahead(range(len(context.tiles)), lambda index: [("hidden", depth, index)]):
-                tile = context.tiles[index]
+                tile, key = context.tiles[index], ("hidden", depth, index)
                 if not len(tile.labelled):
-                    if ("hidden", depth, index) in store:
-                        store.drop(("hidden", depth, index))
+                    if key in store:
+                        store.drop(key)
                     continue
-                hidden = (store.take if final else store.peek)(("hidden", depth, index))
+                hidden = store.take(key) if final else store.peek(key)
                 gradient = torch.zeros_like(hidden) if weight is not None and self.link is not None else None
                 for start in range(0, len(tile.labelled), size):
                     rows, targets = tile.labelled[start : start + size], tile.targets[start : start + size]
                     chunk = hidden[0, rows].requires_grad_(gradient is not None)
                     loss, hit = self._chunk(chunk, targets, weight)
-                    if final and context.on_losses:
-                        context.on_losses(tile.positions[rows], loss)
+                    if final and on_losses:
+                        on_losses(tile.positions[rows], loss)
                     losses.append(loss.sum())
                     hits.append(hit)
                     if gradient is not None:
@@ -82,7 +86,7 @@ class TiledLoss:
                 if gradient is not None:
                     store.put(("gradient", index), gradient)
                 if final:
-                    context.progress.loss_done(tile)
+                    self.handoff.progress.loss_done(tile)
         return torch.stack(losses).sum(), torch.stack(hits).sum()
 
     def _chunk(self, hidden: Tensor, targets: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:

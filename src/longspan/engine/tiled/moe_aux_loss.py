@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.hf.structure import decoder_of, layers_of, text_config
 from longspan.engine.tiled.side_tensors import Pass, SideTensors
 from longspan.engine.tiled.stream import Tile
@@ -75,3 +76,6 @@ class MoeAuxLoss:
     def _add(self, probabilities: Tensor) -> None:
         chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(self._top).indices, 1)
         self._sums = self._sums + torch.stack([x.sum(0, dtype=torch.float64) for x in (chosen, probabilities)])
+
+
+keep_old_names(__name__)

@@ -17,7 +17,7 @@ class ProgressTracker:
         self._config, self._linear = config, 3 * (config.hidden_size + sizes_of(config).mlp)
         self._report = report
         self._done = 0.0
-        passes = config.num_hidden_layers * (1 + _BACKWARD_COST * backward)
+        passes = config.num_hidden_layers * (1 + _BACKWARD_COST if backward else 1)
         self._total = sum(passes * self._layer_cost(tile) + self._loss_cost(tile) for tile in tiles)
 
     def layer_done(self, tile: Tile, backward: bool = False) -> None:

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.settings import CallPlan, EngineConfig
 from longspan.engine.tiled.stream import Stream
 from longspan.errors import Refused
 from longspan.parallel.fsdp_hooks import is_sharded
-from longspan.parallel.grid import Grid
+from longspan.parallel.grid import Grid, GridChoice
+from longspan.parallel.layout import Layout
 from longspan.parallel.ranks import Ranks
 
 
@@ -30,6 +32,11 @@ class Parallelism:
     # False leaves each rank its part of the loss and gradients, for a caller who sums them once for many calls.
     sums: bool = True
     tensor: Ranks = field(default_factory=Ranks)  # that split each layer, and see the same tokens
+
+    @classmethod
+    def for_training(cls, layout: Layout, grid: GridChoice | None) -> "Parallelism":
+        """A step sums the gradients once, over sequence and data ranks together."""
+        return cls(layout.sequence, grid.grid if grid else Grid(), sums=False, tensor=layout.tensor)
 
     @property
     def summing(self) -> Ranks:
@@ -79,3 +86,6 @@ class Parallelism:
                 raise Refused(f"The ranks of the group have different {what}.")
         sizes, keeps, layers = self.tensor.compare([min(sizes), all(keeps), min(layers)], model.device)
         return replace(config, tile_size=int(min(sizes)), keep_attention=all(keeps), keep_layers=min(layers))
+
+
+keep_old_names(__name__)

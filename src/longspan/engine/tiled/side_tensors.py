@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from longspan.attention.kernel import sum_dtype
+from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.offload.store import Store
 
 Key = tuple[Hashable, ...]
@@ -73,3 +74,6 @@ class SharedKV(UserDict[str, tuple[Tensor, ...]]):
 
     def __missing__(self, name: str) -> tuple[Tensor, ...]:
         return tuple(self._side.read(("shared", name, self._tile, part)) for part in "kv")
+
+
+keep_old_names(__name__)

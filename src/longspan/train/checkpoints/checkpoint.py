@@ -24,7 +24,7 @@ from longspan import __version__
 from longspan.engine.hf.support import stock_class
 from longspan.errors import Failed, Refused, first_line
 from longspan.models.stored import WeightWriter, copy_processors, save_tokenizer, save_whole
-from longspan.options.schema import SftOptions
+from longspan.options.schema import TrainOptions
 from longspan.parallel.ranks import Ranks
 from longspan.swap import swapped
 from longspan.terminal import without_progress_bars
@@ -61,7 +61,7 @@ class Saver:
     model: nn.Module
     tokenizer: PreTrainedTokenizerBase | None
     optimizer: Optimizer
-    options: SftOptions
+    options: TrainOptions
     data_fingerprint: str
     started: datetime
     rows_per_step: int
@@ -111,7 +111,10 @@ class Saver:
         is_adapter = isinstance(self.model, PeftModel)
         # Left to itself, transformers saves on rank 0 alone, and writes nothing elsewhere without a word.
         with without_progress_bars(), swapped(self.model, "should_save_on_this_rank", bool):
-            (self._write_adapter if is_adapter else self._write_model)(self.model, folder)
+            if is_adapter:
+                self._write_adapter(self.model, folder)
+            else:
+                self._write_model(self.model, folder)
         if not self.options.save_only_model:
             tensors = self.optimizer.state(with_masters=is_adapter or self.options.torch_dtype != "float32")
             write_state(folder / _TRAINING, tensors, self.optimizer.shard_spec)
@@ -135,7 +138,10 @@ class Saver:
             model.save_pretrained(folder, state_dict=frozen | masters)
 
     def _write_model(self, model: Any, folder: Path) -> None:
-        (self._write_gathered if self.options.is_divided else save_whole)(model, folder)
+        if self.options.is_divided:
+            self._write_gathered(model, folder)
+        else:
+            save_whole(model, folder)
         if not self.writers.rank:
             copy_processors(self.options.model, folder)
 
@@ -163,7 +169,7 @@ class Saver:
         return {name: whole.cpu() for name, whole in wholes if not self.writers.rank}
 
 
-def write_arguments(folder: Path, options: SftOptions) -> None:
+def write_arguments(folder: Path, options: TrainOptions) -> None:
     versions = {"format_version": FORMAT_VERSION, "longspan_version": __version__}
     write_json(folder / "args.json", versions | options.model_dump(mode="json"))
 
@@ -185,7 +191,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     if not has_state(folder / _TRAINING):
         raise Refused(f"{folder} was saved with --save_only_model and has no optimizer state. Start a new run.")
     state = json.loads((folder / STATE).read_text())
-    rows = state.get("rows_per_step") or SftOptions(**arguments).rows_per_step  # without it, the run had one rank
+    rows = state.get("rows_per_step") or TrainOptions(**arguments).rows_per_step  # without it, the run had one rank
     return Checkpoint(
         folder,
         state["global_step"],

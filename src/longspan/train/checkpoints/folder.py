@@ -13,13 +13,13 @@ from filelock import FileLock, Timeout
 from longspan.errors import Refused
 from longspan.files import check_writable, user_path
 from longspan.launch.world import World
-from longspan.options.schema import SftOptions
+from longspan.options.schema import TrainOptions
 from longspan.train.checkpoints.checkpoint import Checkpoint, set_aside, write_arguments
 from longspan.train.checkpoints.manifest import MANIFEST, find_damage
 from longspan.train.checkpoints.names import LOG, checkpoints_in, step_of
 
 
-def output_root(options: SftOptions) -> Path:
+def output_root(options: TrainOptions) -> Path:
     return user_path(options.output_dir or Path("output", Path(options.model).name)).absolute()
 
 
@@ -29,7 +29,7 @@ def versions_in(root: Path) -> dict[int, Path]:
     return {int(match[1]): path for match, path in matches if match}
 
 
-def choose_folder(options: SftOptions, resumed: Checkpoint | None) -> Path:
+def choose_folder(options: TrainOptions, resumed: Checkpoint | None) -> Path:
     """Creates nothing, so a run that is refused later leaves nothing behind."""
     root = output_root(options)
     if resumed and (options.output_dir is None or root in resumed.folder.parents[:2]):
@@ -56,7 +56,7 @@ def choose_folder(options: SftOptions, resumed: Checkpoint | None) -> Path:
 
 
 @contextmanager
-def open_folder(folder: Path, options: SftOptions, resumed: Checkpoint | None) -> Iterator[Path]:
+def open_folder(folder: Path, options: TrainOptions, resumed: Checkpoint | None) -> Iterator[Path]:
     """Create and lock the folder. If it is a new version that a run beside this one has taken, take the next."""
     is_new_version = options.add_version and not (resumed and resumed.folder.parent == folder)
     with ExitStack() as stack:
@@ -66,7 +66,7 @@ def open_folder(folder: Path, options: SftOptions, resumed: Checkpoint | None) -
                 stack.enter_context(_locked(folder))
                 if not resumed and (damaged := checkpoints_in(folder)):
                     set_aside([*damaged, folder / LOG])
-                write_arguments(folder, options.model_copy(update={"output_dir": str(folder)}))
+                write_arguments(folder, options.updated(output_dir=str(folder)))
                 break
             except OSError as error:
                 if not (is_new_version and folder.exists() and isinstance(error, FileExistsError)):

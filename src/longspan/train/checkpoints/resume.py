@@ -10,7 +10,7 @@ from typing import Any
 from longspan.errors import Refused
 from longspan.files import user_path
 from longspan.launch.world import World
-from longspan.options.schema import SftOptions, TuningOptions
+from longspan.options.schema import TrainOptions, TuningOptions
 from longspan.text import some
 from longspan.train.checkpoints.checkpoint import STATE, Checkpoint, read_checkpoint
 from longspan.train.checkpoints.folder import output_root, versions_in
@@ -24,7 +24,7 @@ _FIXED = (
 )
 
 
-def find_checkpoint(options: SftOptions, notices: list[str], world: World | None = None) -> Checkpoint | None:
+def find_checkpoint(options: TrainOptions, notices: list[str], world: World | None = None) -> Checkpoint | None:
     """All ranks call it. Those of each machine share the reading of its copy."""
     world = world or World()
     if len(set(world.everyone.gather(options.resume_from_checkpoint is None))) > 1:
@@ -63,7 +63,7 @@ def find_checkpoint(options: SftOptions, notices: list[str], world: World | None
     return None
 
 
-def saved_layout(options: SftOptions) -> tuple[SftOptions, int]:
+def saved_layout(options: TrainOptions) -> tuple[TrainOptions, int]:
     """`options` with the checkpoint's sizes where none are given, and the ranks to start.
 
     It reads no whole checkpoint. The ranks find what is wrong with one.
@@ -75,7 +75,7 @@ def saved_layout(options: SftOptions) -> tuple[SftOptions, int]:
             with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
                 saved = json.loads((folder / "args.json").read_text())
                 unset = [name for name in sizes if name not in options.model_fields_set]
-                found = options.model_copy(update={name: max(1, int(saved.get(name, 1))) for name in unset})
+                found = options.updated(**{name: max(1, int(saved.get(name, 1))) for name in unset})
                 # A sharded model may not fit on fewer ranks.
                 is_as_saved = options.model_fields_set.isdisjoint({*sizes, "shard"}) and not os.environ.get("NNODES")
                 writers = int(json.loads((folder / STATE).read_text()).get("writers", 1)) if is_as_saved else 1
@@ -83,27 +83,27 @@ def saved_layout(options: SftOptions) -> tuple[SftOptions, int]:
     return options, options.ranks_per_row
 
 
-def _newest_run(options: SftOptions) -> Path:
+def _newest_run(options: TrainOptions) -> Path:
     """An older one is another experiment."""
     root = output_root(options)
     versions = versions_in(root) if options.add_version else {}
     return versions[max(versions)] if versions else root
 
 
-def with_saved_options(options: SftOptions, checkpoint: Checkpoint) -> SftOptions:
+def with_saved_options(options: TrainOptions, checkpoint: Checkpoint) -> TrainOptions:
     """The checkpoint's options under those that were given. Its place and its split of a step are worked out anew."""
     anew = ("output_dir", "add_version", "gradient_accumulation_steps")
     saved = {name: value for name, value in checkpoint.arguments.items() if name not in anew}
     if "num_train_epochs" in options.model_fields_set:
         del saved["max_steps"]
-    return SftOptions(**saved | options.model_dump(exclude_unset=True))
+    return type(options)(**saved | options.given)
 
 
 def check_same_run(
-    options: SftOptions, rows_per_step: int, data_fingerprint: str, checkpoint: Checkpoint, notices: list[str]
+    options: TrainOptions, rows_per_step: int, data_fingerprint: str, checkpoint: Checkpoint, notices: list[str]
 ) -> None:
     """`options` are fully resolved, as the checkpoint's are."""
-    saved = SftOptions(**checkpoint.arguments)
+    saved = type(options)(**checkpoint.arguments)
     for name in _FIXED:
         if getattr(options, name) != getattr(saved, name):
             raise Refused(
@@ -127,7 +127,7 @@ def check_same_run(
 
 
 def check_same_model(
-    fingerprint: str | None, config: dict[str, Any], options: SftOptions, checkpoint: Checkpoint
+    fingerprint: str | None, config: dict[str, Any], options: TrainOptions, checkpoint: Checkpoint
 ) -> None:
     """A changed config.json may be meant, as a remedy for attention dropout is, so it is only reported."""
     before = checkpoint.model_config or config

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 from transformers import get_scheduler
 
+from longspan.deprecated.aliases import keep_old_names
 from longspan.errors import Refused
 from longspan.models.galore import Projection, projected_names
 from longspan.models.quantise import with_exact_state
-from longspan.options.schema import SftOptions
+from longspan.options.schema import BuildOptions
 from longspan.parallel.shard_spec import ShardSpec, local
 from longspan.train.optim.loss_scale import LossScale
 
@@ -26,7 +27,7 @@ class Optimizer:
     def __init__(
         self,
         model: nn.Module,
-        options: SftOptions,
+        options: BuildOptions,
         total_steps: int,
         shard_spec: ShardSpec | None = None,
         device: torch.device | None = None,
@@ -101,8 +102,8 @@ class Optimizer:
 
     def step(self, step: int) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, no weight has changed."""
-        for master in self.masters.values() if self._scale.is_on else ():
-            if master.grad is not None:
+        for master in self.masters.values():
+            if self._scale.is_on and master.grad is not None:
                 master.grad /= self._scale.factor
         norm = self.shard_spec.norm(self.masters, self.device)
         if is_finite := bool(norm.isfinite()):
@@ -163,3 +164,6 @@ class Optimizer:
         for name, parameter in self._parameters.items():
             if (part := local(parameter)).data_ptr() != self.masters[name].data_ptr():
                 part.copy_(self.masters[name])
+
+
+keep_old_names(__name__)

@@ -1,0 +1,30 @@
+"""The tile size for a prompt, and where the K/V cache goes. By arithmetic: nothing is kept for a backward pass."""
+
+from transformers import PreTrainedModel
+
+from longspan.engine.generation.cached_attention import CACHE_PAGE
+from longspan.engine.hf.structure import sizes_of, text_config
+from longspan.engine.offload.disk import offload_folder
+from longspan.engine.offload.limits import tier_limits
+from longspan.engine.planner.choose import MemoryBudget
+from longspan.engine.planner.trace import TraceSpec, rough_footprint
+from longspan.engine.settings import CallPlan, EngineConfig, tile_sizes
+
+
+def plan_generation(
+    model: PreTrainedModel, config: EngineConfig, attn_impl: str, budget: MemoryBudget, ranks: int
+) -> CallPlan:
+    """The largest tile that takes half the budget at most. The cache's pages get the rest, and then the next tier."""
+    sizes, device_type = sizes_of(model.config), model.device.type
+
+    def working(tile: int) -> float:
+        visiting = 5 * (ranks - 1) * tile * sizes.heads * sizes.head * 4  # the other ranks' queries, and their results
+        return tile * rough_footprint(TraceSpec(model, device_type), tile).graph / 4 + visiting
+
+    tiles = [config.tile_size] if config.tile_size else tile_sizes(model, device_type)
+    tile = next((each for each in tiles if working(each) <= budget.device / 2), tiles[-1])
+    page = CACHE_PAGE * 2 * sizes.kv_heads * sizes.head * model.dtype.itemsize
+    pages_in_use = text_config(model).num_hidden_layers + 5  # each layer's open one, and those that are being copied
+    limits = tier_limits(config.offload, budget.device - working(tile) - pages_in_use * page, budget.host)
+    limits = limits._replace(folder=offload_folder(config.offload_dir))
+    return CallPlan(tile, keep_attention=False, limits=limits, attn_impl=attn_impl)

@@ -1,0 +1,129 @@
+"""`--engine tiled`: longspan's engine."""
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from longspan.devices import GIB, upload
+from longspan.engine.engine import Engine
+from longspan.engine.fused.liger import check_liger
+from longspan.engine.generation.decoder import Decoder
+from longspan.engine.hf.embed_and_head import steady_length
+from longspan.engine.hf.structure import text_config
+from longspan.engine.hf.support import check_config, check_model
+from longspan.engine.offload import copy_stream
+from longspan.engine.planner.choose import MemoryBudget, Planner
+from longspan.engine.planner.generation import plan_generation
+from longspan.engine.planner.trace import TraceSpec
+from longspan.engine.prepare import attach, engine_of
+from longspan.engine.selfcheck.parity import check_exact, check_generation
+from longspan.engine.settings import EngineConfig
+from longspan.engine.tiled.context import Callbacks
+from longspan.engine.tiled.rank_sync import Parallelism
+from longspan.errors import Refused
+from longspan.options.schema import LengthOptions
+from longspan.runners.base import Activations, Batch, Runner
+
+
+def engine_config(options: LengthOptions) -> EngineConfig:
+    asked = {field.name: getattr(options, field.name) for field in dataclasses.fields(EngineConfig)}
+    return EngineConfig(**{name: value for name, value in asked.items() if value != "auto"})
+
+
+class TiledRunner(Runner):
+    has_planner = True
+
+    @property
+    def can_offload_weights(self) -> bool:
+        return self.options.quant_bits != 8
+
+    def check_config(self, config: PreTrainedConfig, device_type: str) -> None:
+        check_config(config)
+        if self.options.use_liger_kernel is True:
+            check_liger(device_type)
+        if self.options.offload_weights and not self.can_offload_weights:
+            raise Refused("--offload_weights cannot move 8-bit weights. Use --quant_bits 4, or leave it out.")
+
+    def loading_arguments(self) -> dict[str, object]:
+        return {}
+
+    def before_adapters(self, model: PreTrainedModel) -> None:
+        """Nothing: the engine recomputes by itself."""
+
+    def check_model(self, model: PreTrainedModel) -> None:
+        check_model(model)
+        check_exact(model)
+
+    def attach(
+        self,
+        model: nn.Module,
+        parallelism: Parallelism | None = None,
+        budget: MemoryBudget | None = None,
+        planner: Planner | None = None,
+    ) -> None:
+        config, attn_impl = engine_config(self.options), self.options.attn_impl
+        attach(model, Engine(config, attn_impl, parallelism or Parallelism(), budget, planner or Planner()))
+
+    def activations(
+        self, spec: TraceSpec, rows: int, tokens: int, planner: Planner, budget: MemoryBudget, exact: bool
+    ) -> Activations:
+        choice = planner.choose(spec, tokens, engine_config(self.options), budget, exact)
+        memory = choice.memory
+        parts = {
+            "tile": memory.tile,
+            "K/V": memory.kv,
+            "positions": memory.positions,
+            "store": memory.stored,
+            "graphs": memory.graphs,
+        }
+        return Activations(parts, choice)
+
+    def memory_remedies(self, device: torch.device, capacity: float | None, tile_size: int | None) -> list[str]:
+        remedies = []
+        if self.options.offload == "none":
+            remedies.append("use --offload auto")
+        if capacity:
+            remedies.append(f"plan for less with --device_memory {0.85 * capacity / GIB:.1f}GiB")
+        else:
+            remedies.append("plan for less with a lower --device_memory")
+        if not tile_size:
+            remedies.append("lower --tile_size")
+        elif tile_size > 1:
+            remedies.append(f"lower --tile_size from {tile_size} to {tile_size // 2}")
+        if device.type == "cuda":
+            remedies.append("share each row among more GPUs with --sequence_parallel_size")
+        return remedies
+
+    def watch_layers(self, model: nn.Module, on_layer: Callable[[], None]) -> None:
+        """Nothing: `loss` reports every tile."""
+
+    def loss(
+        self,
+        model: nn.Module,
+        batch: Batch,
+        device: torch.device,
+        labelled: int,
+        share: float,
+        on_progress: Callable[[float], None],
+    ) -> tuple[Tensor, Tensor]:
+        batch = batch | {"input_ids": upload(batch["input_ids"], device)}  # the engine reads all else on the host
+        output = model(**batch, num_items_in_batch=labelled, balance_weight=share, callbacks=Callbacks(on_progress))
+        return output.loss, output.correct_tokens
+
+    def check_generation(self, model: PreTrainedModel) -> None:
+        check_generation(model)
+
+    def decoder(self, model: PreTrainedModel) -> Decoder:
+        engine, copier = engine_of(model), copy_stream.copier_for(model.device)
+        assert engine.budget
+        ranks = engine.parallelism.ranks
+        plan = plan_generation(model, engine.config, engine.attn_impl, engine.budget, ranks.size)
+        offloaded = engine.offloaded_layers(model, copier)
+        return Decoder(model, plan, copier, ranks, offloaded, steady_length(text_config(model)))
+
+    @torch.no_grad()
+    def token_losses(self, model: nn.Module, batch: Batch, on_losses: Callable[[Tensor, Tensor], None]) -> None:
+        model(**batch, callbacks=Callbacks(on_losses=on_losses))
