@@ -1,15 +1,15 @@
-"""Bars and curves as plain HTML and SVG, which need no script and redraw without flicker."""
+"""Bars as plain HTML and curves as SVG, which need no script and redraw without flicker."""
 
-import math
+import io
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from markupsafe import Markup
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 Point = tuple[float, float]
-
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 388, 12, 150  # of the plot, in a picture of 400 x 172
-_MOST_POINTS = 600
 
 
 class Bar(NamedTuple):
@@ -30,37 +30,29 @@ def bars(rows: Sequence[Bar], limit: float | None = None) -> Markup:
 
 def curve(title: str, main: Sequence[Point], second: Sequence[Point] = (), from_zero: bool = True) -> Markup:
     """Values by step. `main` must have a point."""
-    steps, values = zip(*main, *second, strict=True)
-    first, last = min(steps), max(steps)
-    low, high = 0 if from_zero else min(values), max(values)
-
-    def x_of(step: float) -> float:
-        return _LEFT + (_RIGHT - _LEFT) * (step - first) / (last - first or 1)
-
-    def y_of(value: float) -> float:
-        return _BOTTOM - (_BOTTOM - _TOP) * (value - low) / (high - low or 1)
-
-    parts = []
-    for value in {low, (low + high) / 2, high}:
-        grid = Markup('<path class="grid" d="M{0} {2:.1f}H{1}"/><text x="{0}" dx="-6" y="{2:.1f}" dy="4">{3}</text>')
-        parts.append(grid.format(_LEFT, _RIGHT, y_of(value), _number(value)))
-    for step in {first, (first + last) // 2, last}:
-        parts.append(Markup('<text x="{:.1f}" dx="6" y="168">{:,.0f}</text>').format(x_of(step), step))
-    for name, points in (("main", main), ("second", second)):
-        if places := [f"{x_of(step):.1f} {y_of(value):.1f}" for step, value in _thinned(points)]:
-            line = Markup('<path class="{0}" d="M{1}"/><path class="{0} dot" d="M{2}h0"/>')
-            parts.append(line.format(name, "L".join(places), places[-1]))
-    figure = Markup('<figure><figcaption>{} <b>{}</b></figcaption><svg viewBox="0 0 400 172">{}</svg></figure>')
-    return figure.format(title, _number(main[-1][1]), Markup().join(sorted(parts)))
+    value = main[-1][1]
+    latest = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    plot = _plot(tuple(main), tuple(second), from_zero)
+    return Markup("<figure><figcaption>{} <b>{}</b></figcaption>{}</figure>").format(title, latest, plot)
 
 
-def _thinned(points: Sequence[Point]) -> list[Point]:
-    """Both ends, and the lowest and highest of each stretch, so that no spike is lost."""
-    size = math.ceil(2 * len(points) / _MOST_POINTS) or 1
-    stretches = (points[start : start + size] for start in range(0, len(points), size))
-    extremes = (pick(stretch, key=lambda point: point[1]) for stretch in stretches for pick in (min, max))
-    return sorted({*points[:1], *extremes, *points[-1:]})
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+@lru_cache(16)  # the page asks every few seconds, and a step takes longer
+def _plot(main: tuple[Point, ...], second: tuple[Point, ...], from_zero: bool) -> Markup:
+    """Only numbers go in, so the SVG is safe as it is. Its greys suit a light page and a dark one."""
+    figure = Figure(figsize=(5, 2.15))
+    axes = figure.add_axes((0.14, 0.12, 0.82, 0.8), frame_on=False)
+    for points, colour in ((main, "#3b82f6"), (second, "#f59e0b")):
+        if points:
+            axes.plot(*zip(*points, strict=True), color=colour, marker="o", markersize=4, markevery=[-1], clip_on=False)
+    if from_zero:
+        axes.set_ylim(bottom=0)
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
+    axes.yaxis.set_major_locator(MaxNLocator(3))
+    axes.tick_params(length=0, labelcolor="#808080")
+    axes.grid(axis="y", color="#80808040")
+    picture = io.StringIO()
+    figure.savefig(
+        picture, format="svg", transparent=True, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    )
+    svg = picture.getvalue()
+    return Markup(svg[svg.index("<svg") :])

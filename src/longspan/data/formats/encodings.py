@@ -1,68 +1,43 @@
-"""Which encoding a file's text has, and what to say when it is not UTF-8."""
+"""Which encoding a file's text has. A legacy one is never guessed: a wrong guess garbles text without an error."""
 
 import codecs
 import itertools
-from collections.abc import Iterator
-from contextlib import suppress
+import json
 from typing import IO
 
 from longspan.data.row import BadRow
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-# Each with the characters that most of its text falls in, once ASCII is taken out.
-_LEGACY = {
-    "shift_jis": ("\u3040", "\u30ff", 0.2),
-    "gb18030": ("\u3000", "\u9fff", 0.6),
-    "big5": ("\u3000", "\u9fff", 0.6),
-    "euc_kr": ("\uac00", "\ud7af", 0.6),
-    "cp1252": ("\u00a0", "\u20ac", 0.9),
-    "cp1251": ("\u0400", "\u04ff", 0.9),
-}
-
 
 def encoding_of(stream: IO[bytes], legacy: str | None) -> str:
     """`legacy` is what the user has named for text that is not Unicode."""
-    start = stream.read(4096)
-    if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
+    start = stream.read(16)
+    if (marked := json.detect_encoding(start)) in ("utf-8-sig", "utf-16", "utf-32"):
         return marked
-    for name, zeros, others in (("utf-16-le", start[1::2], start[::2]), ("utf-16-be", start[::2], start[1::2])):
-        if start and zeros[:8].count(0) > 3 and not others[:8].count(0):  # it begins in ASCII, with no mark
+    # With no byte-order mark `json` goes by the first character, which it takes for ASCII. A table's need not be.
+    for name in ("utf-16-le", "utf-16-be"):
+        if sum("\0" < character < "\u0100" for character in start.decode(name, "ignore")) > 3:
             return name
-    if legacy and not start.startswith(codecs.BOM_UTF8):
-        # UTF-8 with a few damaged bytes is still UTF-8: as a legacy encoding all of it would be garbled.
-        decoder, good, bad = codecs.getincrementaldecoder("utf-8")("replace"), 0, 0
-        for text in map(decoder.decode, itertools.chain([start], iter(lambda: stream.read(2**20), b""), [b"\n"])):
-            bad += text.count("\ufffd")
-            good += len(text) - len(text.encode("ascii", "ignore")) - text.count("\ufffd")
-        if bad > good / 2:
-            return legacy
-    return "utf-8-sig"
+    return legacy if legacy and not _is_mostly_utf_8(start, stream) else "utf-8-sig"
 
 
 def check_text(text: str) -> str:
-    """Never a guess at the encoding: a wrong one garbles the text without an error."""
     try:
         text.encode()
-    except UnicodeEncodeError as error:
-        names = " or ".join(_likely_encodings(text, error.start)) or "a legacy encoding"
+    except UnicodeEncodeError:
         raise BadRow(
-            f"is not UTF-8 text; it may be {names}. Name it with --dataset_encoding, or save it as UTF-8"
+            "is not UTF-8 text. Name its encoding with --dataset_encoding, such as gb18030 or cp1252, "
+            "or save it as UTF-8"
         ) from None
     if "\0" in text:
         raise BadRow("is not UTF-8 text: it has NUL bytes. Save the file as UTF-8")
     return text
 
 
-def _likely_encodings(text: str, start: int) -> Iterator[str]:
-    sample = text[max(0, start - 2000) : start + 2000].encode(errors="surrogateescape")
-    sample = sample[next((at for at, byte in enumerate(sample) if byte < 64), 0) :] if start > 2000 else sample
-    for name, (low, high, share) in _LEGACY.items():
-        with suppress(UnicodeError):
-            foreign = [x for x in codecs.getincrementaldecoder(name)().decode(sample) if not x.isascii()]
-            if sum(low <= x <= high for x in foreign) >= share * len(foreign) > 0:
-                yield {"gb18030": "gb18030 (GBK)"}.get(name, name)
+def _is_mostly_utf_8(start: bytes, rest: IO[bytes]) -> bool:
+    """UTF-8 with a few damaged bytes is still UTF-8: as a legacy encoding all of it would be garbled."""
+    chunks = itertools.chain([start], iter(lambda: rest.read(2**20), b""))
+    foreign = damaged = 0
+    for text in codecs.iterdecode(chunks, "utf-8", "replace"):
+        foreign += len(text) - len(text.encode("ascii", "ignore"))
+        damaged += text.count("\ufffd")
+    return 3 * damaged <= foreign

@@ -88,6 +88,7 @@ def too_long(place: str) -> Refused:
 
 
 def _decompressed(stream: Any) -> Any:
+    """pyarrow, fsspec and the standard library choose a codec by name or by ending, and none by the first bytes."""
     start = stream.peek(10)[:10]
     if start.startswith(b"\x1f\x8b"):
         return gzip.open(stream)

@@ -94,7 +94,10 @@ def _is_lines(start: str, suffix: str) -> bool:
 
 
 def _values(file: File, text: IO[str]) -> Iterator[tuple[int, str]]:
-    """The line and the source of each member of the outer arrays, and of each value outside one."""
+    """The line and the source of each member of the outer arrays, and of each value outside one.
+
+    `json` parses; this only feeds it. Streaming parsers give no line numbers, and refuse the NaN that pandas writes.
+    """
     decoder, buffer, at, number = json.JSONDecoder(), "", 0, 1
     in_array = ended = False
     while True:
@@ -137,7 +140,8 @@ def _wrapper(number: int, source: str, file: File, notes: list[str]) -> list[Any
     if len(lists) != 1 or lists[0].lower() not in _WRAPPERS:
         return []
     others = ", ".join(key for key in outer if key != lists[0])
-    notes.append(f"The rows of {file.name} are those under `{lists[0]}`{others and f', without {others}'}.")
+    without = f", without {others}" if others else ""
+    notes.append(f"The rows of {file.name} are those under `{lists[0]}`{without}.")
     return outer[lists[0]]
 
 

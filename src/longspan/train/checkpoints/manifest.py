@@ -30,31 +30,22 @@ def seal(folder: Path, ranks: Ranks) -> None:
 
 def find_damage(folder: Path, part: int = 0, parts: int = 1) -> str | None:
     """How the folder differs from its manifest, if it does. Only that part of the files is read."""
-    try:
-        files = json.loads((folder / MANIFEST).read_text())["files"]
-        present = {path.relative_to(folder).as_posix() for path in folder.glob("training/*.safetensors")}
-        if not {"args.json", "training/state.json", *present} <= files.keys():
-            return f"its {MANIFEST} does not list all its files"
-        own = list(files.items())[part::parts]
-        changed = next((name for name, facts in own if _facts(folder / name) != facts), None)
-    except FileNotFoundError as error:
-        return f"{Path(error.filename).name} is missing"
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return f"its {MANIFEST} cannot be read"
-    return changed and f"{changed} has changed since it was saved"
+    if isinstance(files := _listed_files(folder), str):
+        return files
+    present = {path.relative_to(folder).as_posix() for path in folder.glob("training/*.safetensors")}
+    if not {"args.json", "training/state.json", *present} <= files.keys():
+        return f"its {MANIFEST} does not list all its files"
+    return _find_change(folder, dict(list(files.items())[part::parts]))
 
 
 def find_damaged_weights(folder: Path) -> str | None:
     """The same for what using the model needs. The folder may have no manifest, or have lost its training state."""
-    try:
-        files = json.loads((folder / MANIFEST).read_text())["files"] if (folder / MANIFEST).exists() else {}
-        weights = (name for name in files if name.endswith(".safetensors") and "/" not in name)
-        changed = next((name for name in weights if _facts(folder / name) != files[name]), None)
-    except FileNotFoundError as error:
-        return f"{Path(error.filename).name} is missing"
-    except (OSError, ValueError, KeyError, TypeError):
-        return f"its {MANIFEST} cannot be read"
-    return changed and f"{changed} has changed since it was saved"
+    if not (folder / MANIFEST).exists():
+        return None
+    if isinstance(files := _listed_files(folder), str):
+        return files
+    weights = {name: facts for name, facts in files.items() if name.endswith(".safetensors") and "/" not in name}
+    return _find_change(folder, weights)
 
 
 def sync(path: Path) -> None:
@@ -68,6 +59,28 @@ def sync(path: Path) -> None:
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _listed_files(folder: Path) -> dict[str, Any] | str:
+    """Or else what is wrong with the manifest."""
+    try:
+        return dict(json.loads((folder / MANIFEST).read_text())["files"])
+    except FileNotFoundError:
+        return f"{MANIFEST} is missing"
+    except (OSError, ValueError, KeyError, TypeError):
+        return f"its {MANIFEST} cannot be read"
+
+
+def _find_change(folder: Path, files: dict[str, Any]) -> str | None:
+    for name, facts in files.items():
+        try:
+            if _facts(folder / name) != facts:
+                return f"{name} has changed since it was saved"
+        except FileNotFoundError:
+            return f"{Path(name).name} is missing"
+        except (OSError, ValueError):
+            return f"{name} cannot be read"
+    return None
 
 
 def _facts(path: Path) -> dict[str, Any]:
