@@ -1,6 +1,7 @@
 """`longspan data`: what `sft` would train on, with the model's tokenizer and without its weights."""
 
 import json
+import math
 from datetime import datetime
 from typing import Any
 
@@ -42,6 +43,7 @@ def data(**given: Any) -> dict[str, Any]:
     notices += found.notices
     lengths = found.found.read.column("whole")
     over = lengths[lengths > (options.max_length or np.inf)]
+    samples = _samples(found.documents, own.samples)
     result = found.found.tally._asdict() | {
         "max_length": options.max_length,
         "rows_over_max_length": len(over),
@@ -49,9 +51,10 @@ def data(**given: Any) -> dict[str, Any]:
         "tokens_trained": int(found.train.trained.sum()),
         "longest": int(lengths.max()),
         "histogram": histogram(lengths[lengths > 0], options.max_length),
+        "samples": [{"place": row.place, "text": marked(row, source.tokenizer).plain} for row in samples],
         "notices": notices,
     }
-    Console(highlight=False).print(_report(result, found, source, options, own.samples), soft_wrap=True)
+    Console(highlight=False).print(_report(result, found, source, options, samples), soft_wrap=True)
     if own.dump:
         rows = ({"input_ids": row.ids.tolist(), "labels": row.labels.tolist()} for row in found.documents)
         write_result(own.dump, (json.dumps(row) + "\n" for row in rows))
@@ -60,7 +63,7 @@ def data(**given: Any) -> dict[str, Any]:
     return result
 
 
-def _report(result: dict[str, Any], found: Data, source: Source, options: WorkloadOptions, samples: int) -> Text:
+def _report(result: dict[str, Any], found: Data, source: Source, options: WorkloadOptions, samples: list[Row]) -> Text:
     text = Text()
 
     def line(name: str, value: str) -> None:
@@ -77,10 +80,13 @@ def _report(result: dict[str, Any], found: Data, source: Source, options: Worklo
     most = max(each["rows"] for each in result["histogram"])
     for each in (each for each in result["histogram"] if each["rows"]):
         is_over = each["from"] > (options.max_length or np.inf)
-        bar = "█" * -(-_BAR * each["rows"] // most)
+        bar = "█" * math.ceil(_BAR * each["rows"] / most)
         text.append(f"{each['from']:>10,} to {each['to']:<10,} {each['rows']:>9,} ")
-        text.append(f"{bar}{'  over max_length' * is_over}\n", "red" if is_over else "cyan")
-    for row in _samples(found.documents, samples):
+        if is_over:
+            text.append(f"{bar}  over max_length\n", "red")
+        else:
+            text.append(f"{bar}\n", "cyan")
+    for row in samples:
         text.append(f"\n{printable(row.place)}", "bold").append(f": {len(row):,} tokens, trained on what is in ⟦ ⟧\n")
         text.append(marked(row, source.tokenizer)).append("\n")
     for notice in result["notices"]:

@@ -127,7 +127,8 @@ def _within_max_length(entries: Sequence[Entry], options: DatasetOptions, lenien
     read = Stored(entries)
     if (problem := too_long(read, options)) and not lenient:
         raise Refused(problem)
-    notices += [f"`sft` would refuse this data. {problem}"] * bool(problem)
+    if problem:
+        notices.append(f"`sft` would refuse this data. {problem}")
     whole, lengths, limit = read.column("whole"), read.lengths, options.max_length or np.inf
     deleted, shortened = (lengths > limit) & (not problem), whole > lengths
     is_split = options.truncation_strategy == "split"
@@ -137,8 +138,8 @@ def _within_max_length(entries: Sequence[Entry], options: DatasetOptions, lenien
         rows_skipped=sum(entry.about["skipped"] for entry in entries),
         rows_read=int(np.count_nonzero(whole)),
         rows_kept=len(kept),
-        rows_cut=int(shortened.sum()) * (not is_split),
-        rows_split=int(shortened.sum()) * is_split,
+        rows_cut=0 if is_split else int(shortened.sum()),
+        rows_split=int(shortened.sum()) if is_split else 0,
         rows_deleted=int(deleted.sum()),
         tokens_read=int(whole.sum()),
         tokens_kept=int(kept.lengths.sum()),
@@ -148,8 +149,9 @@ def _within_max_length(entries: Sequence[Entry], options: DatasetOptions, lenien
     if (changed := deleted | shortened).any():
         verb = "Deleted" if tally.rows_deleted else "Split" if is_split else f"Cut the {options.truncation_strategy} of"
         rows = f"{changed.sum():,} of {counted(tally.rows_read, 'row')} over max_length {limit}"
+        tokens = counted(tally.tokens_cut + tally.tokens_deleted, "token")
         notices.append(
-            f"{verb} {rows} ({counted(tally.tokens_cut + tally.tokens_deleted, 'token')}{' lost' * is_split}), "
+            f"{verb} {rows} ({tokens}{' lost' if is_split else ''}), "
             f"first at {read[int(changed.argmax())].place}. Kept {counted(len(kept), 'row')} "
             f"and {tally.tokens_kept:,} of {counted(tally.tokens_read, 'token')}."
         )

@@ -204,8 +204,11 @@ class Encoder:
             if span := self._template.find_content(conversation, index, text):
                 head, tail = conversation.question if index == prompts[-1] else (0, 0)
                 content = text[slice(*span)]
-                start = span[0] + (head and head + len(content) - len(content.lstrip()))
-                stop = span[1] - (tail and tail + len(content) - len(content.rstrip()))
+                start, stop = span
+                if head:
+                    start += head + len(content) - len(content.lstrip())
+                if tail:
+                    stop -= tail + len(content) - len(content.rstrip())
                 found.append(range(_touching(encoding, (0, start)).stop, _touching(encoding, (stop, len(text))).start))
         return found
 

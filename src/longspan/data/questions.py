@@ -55,8 +55,10 @@ class Questions:
             if "empty" in x
         ]
         self.notices += dict.fromkeys(note for source in self._sources for note in source.notes)
-        self.notices += [f"Skipped {counted(len(self._skipped), 'row')}. The first: {x}" for x in self._skipped[:1]]
-        self.notices += [f"Keys that are no part of a prompt: {', '.join(sorted(self._unused))}."] * bool(self._unused)
+        if self._skipped:
+            self.notices.append(f"Skipped {counted(len(self._skipped), 'row')}. The first: {self._skipped[0]}")
+        if self._unused:
+            self.notices.append(f"Keys that are no part of a prompt: {', '.join(sorted(self._unused))}.")
 
     def __len__(self) -> int:
         return self._count

@@ -73,8 +73,11 @@ class Tokeniser:
             firsts |= {note: place for note in outcome.notes if note not in firsts}
         if not layouts:
             raise Refused(f"{self.name} has no usable rows. {first_broken or 'Check that it is the right file.'}")
-        notices = [f"Skipped {counted(broken, 'broken row')}. The first: {first_broken}"] * bool(broken)
-        notices += [f"Keys of {self.name} that are not trained on: {', '.join(sorted(unused))}."] * bool(unused)
+        notices = []
+        if broken:
+            notices.append(f"Skipped {counted(broken, 'broken row')}. The first: {first_broken}")
+        if unused:
+            notices.append(f"Keys of {self.name} that are not trained on: {', '.join(sorted(unused))}.")
         notices += [f"Rows that {note}: {count:,}, first at {firsts[note]}." for note, count in notes.items()]
         return {
             "files": [[file.name, unit_of(file)] for file in self.files],

@@ -92,7 +92,7 @@ def _keep_old_members(kind: type) -> None:
     members = {*vars(kind), *inspect.get_annotations(kind)}
     for name, value in list(vars(kind).items()):
         if name == "__new__":  # a named tuple's
-            setattr(kind, name, staticmethod(_taking_old_keywords(value.__func__)))
+            setattr(kind, name, staticmethod(_taking_old_keywords(kind.__new__)))
         elif isinstance(value, FunctionType) and (name == "__init__" or not name.startswith("_")):
             setattr(kind, name, _taking_old_keywords(value))
         if name == "__init__":

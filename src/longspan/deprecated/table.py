@@ -119,6 +119,10 @@ RENAMED = {
     "parallel.meeting": {"meeting": "rendezvous"},
     "train.keeper": {"Keeper": "CheckpointManager"},
     "train.loop": {"Outcome": "StepResult"},
+    "ui.progress": {
+        "output_folder": "ui.jobs.old_logs.output_folder",
+        "read_progress": "ui.jobs.old_logs.read_progress",
+    },
 }
 
 # Arguments, fields and methods: today's word, and the one that it has replaced.

@@ -67,8 +67,9 @@ class Trained:
                 raise Refused(f"{problem} Give the right model as --model, or this one to use it regardless.")
             warnings.warn(problem, stacklevel=1)
         given = model.generation_config.eos_token_id
-        stops = [*(given if isinstance(given, list) else [given]), getattr(source.tokenizer, "eos_token_id", None)]
-        stops = [token for token in dict.fromkeys([*stops, self.encoder.end_of_turn()]) if token is not None]
+        stops = list(given) if isinstance(given, list) else [given]
+        stops += [getattr(source.tokenizer, "eos_token_id", None), self.encoder.end_of_turn()]
+        stops = [token for token in dict.fromkeys(stops) if token is not None]
         model.generation_config.eos_token_id = stops or None
         return model
 
@@ -139,7 +140,9 @@ def _saved_options(checkpoint: Path, is_adapter: bool, given: dict[str, Any], co
     arguments = _read_json(checkpoint / "args.json")
     if arguments.get("format_version", 0) > FORMAT_VERSION:
         raise Refused(f"{checkpoint} was written by longspan in a newer format. Upgrade longspan.")
-    names = ["system", *(_OF_ADAPTERS if is_adapter else ())]
+    names = ["system"]
+    if is_adapter:
+        names += _OF_ADAPTERS
     if is_adapter and arguments.get("rope_scaling") and "rope_scaling" not in given:
         names.append("max_model_len")
     if arguments.get("quant_bits") or command == "export":  # weights are rounded to it before they are quantised

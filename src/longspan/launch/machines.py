@@ -55,6 +55,12 @@ def read_rank_info() -> RankInfo | None:
     return RankInfo(_number("RANK", 0), ranks, local_rank, _number("LOCAL_WORLD_SIZE", local_rank + 1, least=1))
 
 
+def is_first_process() -> bool:
+    """Whether this is rank 0, or the command that will start it."""
+    rank_info = read_rank_info()
+    return rank_info.rank == 0 if rank_info else _number("NODE_RANK", 0) == 0
+
+
 def read_machines(default_ranks: int) -> Machines:
     count, index = _number("NNODES", 1, least=1), _number("NODE_RANK", 0)
     ranks_each = _number("NPROC_PER_NODE", default_ranks, least=1)

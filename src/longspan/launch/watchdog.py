@@ -20,7 +20,7 @@ from longspan.launch.machines import RankInfo
 from longspan.launch.status_store import INTERRUPTED, SAVING_GRACE, STOP, Failure, StatusStore
 from longspan.text import show_cursor
 
-_TICK = 0.5  # seconds between looks
+TICK = 0.5  # seconds between looks
 _COURTESY = 4  # seconds to wait for someone who knows more, or for the main thread to leave by itself
 
 
@@ -33,7 +33,7 @@ class _Stillness:
 
     def seconds(self, value: object) -> float:
         self._value, self._looks = value, (self._looks + 1 if value == self._value else 0)
-        return self._looks * _TICK
+        return self._looks * TICK
 
 
 class Watchdog:
@@ -63,13 +63,13 @@ class Watchdog:
         while not (known := self._heartbeat.failure or self._status_store.failure()) and time.monotonic() < deadline:
             if death := self._find_death():
                 self._report(Failure(1, death))
-            time.sleep(_TICK)
+            time.sleep(TICK)
         failure = known or self._report(_describe(error, self._rank_info))
         self._wind_up(failure)
         return failure
 
     def _watch(self) -> None:
-        while not self._dismissed.wait(_TICK):
+        while not self._dismissed.wait(TICK):
             self._heartbeat.asked_to_stop = bool(self._status_store.count(STOP))
             failure = self._status_store.failure()
             if not failure and (fault := self._find_death() or self._find_stall()):
@@ -90,7 +90,7 @@ class Watchdog:
         rank = self._rank_info.first_local + (self._rank_info.local_rank + 1) % self._rank_info.local_ranks
         is_gone = self._is_gone(rank)
         # Not at the first look: a launcher of ours also knows how it died.
-        if self._sibling_gone.seconds(is_gone) > _TICK and is_gone:
+        if self._sibling_gone.seconds(is_gone) > TICK and is_gone:
             return f"Rank {rank} has died without an error of its own: it was killed, or it crashed."
         return None
 

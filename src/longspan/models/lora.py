@@ -57,7 +57,8 @@ def add_lora(model: PreTrainedModel, options: TuningOptions) -> PeftModel:
 
 def _check_names(model: PreTrainedModel, flag: str, names: list[str]) -> None:
     """PEFT passes over a misspelt name as long as another one matches."""
-    paths = [path for path, _ in (model.named_parameters() if flag == "target_parameters" else model.named_modules())]
+    named = model.named_parameters() if flag == "target_parameters" else model.named_modules()
+    paths = [path for path, _ in named]
     for name in names:
         if not any(f".{path}".endswith(f".{name}") for path in paths):
             suggestion = nearest(name, {path.rpartition(".")[2] for path in paths})

@@ -1,4 +1,4 @@
-"""The options that other commands have besides those of `sft`, and which of those each one uses."""
+"""The options that each command has to itself, and which of the shared ones in `schema.py` it uses."""
 
 from typing import Annotated, Any, Literal
 
@@ -14,6 +14,12 @@ from longspan.options.schema import (
     TuningOptions,
     option,
 )
+
+
+class EventOptions(Group):
+    """What a command that trains takes besides the options that its checkpoints record."""
+
+    events_file: PathText | None = option(None, "Append the run's events to this file as JSON lines, for a program.")
 
 
 class ResultOptions(Group):
@@ -105,7 +111,7 @@ class WebUiOptions(Group):
 
 
 COMMANDS: dict[str, type[Group]] = {
-    "sft": Group,
+    "sft": EventOptions,
     "plan": PlanOptions,
     "verify": VerifyOptions,
     "data": DataCommandOptions,

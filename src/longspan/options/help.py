@@ -43,7 +43,7 @@ def command_help(command: str | None) -> str:
     """Without a command, the list of commands and then the help of `sft`."""
     width = min(max(shutil.get_terminal_size((120, 24)).columns, 72), 120)
     lines = [_USAGE[command] if command else f"{_OVERVIEW}\n\n{_USAGE['sft']}", "", _FLAGS]
-    own = {"This command": COMMANDS[command]} if command else {}
+    own = {"This command": COMMANDS[command or "sft"]}
     for title, group in (own | GROUPS).items():
         names = flags_of(group)
         if title in GROUPS and command in USED:

@@ -14,14 +14,14 @@ _OPENING = """\
 
 The same names work as flags, in a YAML file and as keywords in Python. `--flag-name` works as well as `--flag_name`.
 N is a whole number, X any number, and `...` stands for several values. `sft` and `plan` take all the groups below.
-Other commands take [their own flags](#flags-of-other-commands) and some of these: see `longspan COMMAND --help`."""
+Others take some of these. Each command also has [its own](#flags-of-one-command): see `longspan COMMAND --help`."""
 
 
 def reference() -> str:
     lines = [_OPENING]
     for title, group in GROUPS.items():
         lines += [f"\n## {title}\n", *_table(group)]
-    lines.append("\n## Flags of other commands")
+    lines.append("\n## Flags of one command")
     for command, group in COMMANDS.items():
         if group.model_fields:
             lines += [f"\n### `{command}`\n", *_table(group)]

@@ -1,5 +1,6 @@
 """Which part of each parameter a rank holds, and what follows for its gradient and its checkpoint."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -45,7 +46,7 @@ class ShardSpec:
             (0 if partition.is_sharded else None, self.layout.replicas),
         ):
             if dimension is not None:
-                size = -(-len(ranges[dimension]) // ranks.size)
+                size = math.ceil(len(ranges[dimension]) / ranks.size)
                 ranges[dimension] = ranges[dimension][ranks.rank * size : (ranks.rank + 1) * size]
         return tuple(slice(each.start, each.stop) for each in ranges)
 

@@ -1,5 +1,6 @@
 """What would make a run fit."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,7 +42,7 @@ def _fewest_together(estimator: Estimator, tokens: int, steps: list[dict[str, An
 
 def _fits(estimator: Estimator, tokens: int, changes: dict[str, Any]) -> bool:
     if "per_device_train_batch_size" in changes:
-        tokens = -(-tokens // estimator.blueprint.options.per_device_train_batch_size)
+        tokens = math.ceil(tokens / estimator.blueprint.options.per_device_train_batch_size)
     try:
         check_division(estimator.blueprint.source.config, estimator.blueprint.options.updated(**changes))
         return estimator.with_options(**changes).fits(tokens)

@@ -24,7 +24,7 @@ from longspan.plan.advice import remedies
 from longspan.plan.estimate import Estimate, Estimator
 from longspan.plan.layouts import GPUS_EACH, recommend
 from longspan.plan.machine import survey
-from longspan.plan.report import render
+from longspan.plan.report import render, verdict
 from longspan.plan.timing import time_call
 from longspan.text import printable
 
@@ -70,7 +70,8 @@ def plan(**given: Any) -> dict[str, Any]:
         if own.gpus > ranks_each:
             machines = f"NNODES={own.gpus // ranks_each} {machines}"
         result |= {"layout": layout, "command": f"{machines} {_command(flags | layout)}"}
-    print(printable(render(estimator, estimate, result, notices + blueprint.notices)))
+    result |= {"notices": notices + blueprint.notices, "verdict": verdict(estimator, estimate, result)}
+    print(printable(render(estimator, estimate, result, result["notices"])))
     if own.json_file:
         write_result(own.json_file, [json.dumps(result, indent=2) + "\n"])
     return result
@@ -102,6 +103,8 @@ def _result(estimator: Estimator, estimate: Estimate, length: int, tokens: int) 
     result: dict[str, Any] = {
         "fits": fits,
         "max_length": length,
+        "device": estimator.blueprint.placement.device.type,
+        "device_capacity_gib": estimator.machine.capacity / GIB,
         "device_gib": estimate.device / GIB,
         "host_gib": (estimate.device if on_cpu else estimate.host) / GIB,
         "disk_gib": estimate.disk / GIB,

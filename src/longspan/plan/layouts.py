@@ -1,6 +1,7 @@
 """The layout to use on a given number of GPUs."""
 
 import itertools
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -51,7 +52,7 @@ def _layouts(estimator: Estimator, asked: WorkloadOptions, gpus: int) -> list[Fl
     choices |= {name: [getattr(asked, name)] for name in choices.keys() & asked.model_fields_set}
     layouts = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
     layouts = [x for x in layouts if gpus % (x["tp_size"] * x["sequence_parallel_size"]) == 0]
-    most = gpus if asked.gradient_accumulation_steps else -(-ROWS_PER_STEP // asked.per_device_train_batch_size)
+    most = gpus if asked.gradient_accumulation_steps else math.ceil(ROWS_PER_STEP / asked.per_device_train_batch_size)
     return sorted(layouts, key=lambda x: gpus // (x["tp_size"] * x["sequence_parallel_size"]) > most)
 
 

@@ -103,12 +103,13 @@ def render(estimator: Estimator, estimate: Estimate, result: dict[str, Any], not
     ]
     lines += [f"{name:<13}{text}" for name, text in outlook.items()]
     lines += [f"note: {notice}" for notice in notices]
-    verdict = (
-        f"It fits. Run:\n  {result['command']}"
-        if result["fits"]
-        else refusal(estimator, estimate, result["remedies"], longest)
-    )
-    return "\n".join([*lines, "", verdict])
+    return "\n".join([*lines, "", verdict(estimator, estimate, result)])
+
+
+def verdict(estimator: Estimator, estimate: Estimate, result: dict[str, Any]) -> str:
+    if result["fits"]:
+        return f"It fits. Run:\n  {result['command']}"
+    return refusal(estimator, estimate, result["remedies"], result["max_length_that_fits"])
 
 
 def refusal(estimator: Estimator, estimate: Estimate, remedies: list[str], longest: int) -> str:

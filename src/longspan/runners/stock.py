@@ -1,5 +1,6 @@
 """`--engine stock`: the plain model with transformers' own checkpointing, on one rank for each row."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -56,7 +57,7 @@ class StockRunner(Runner):
     def activations(
         self, spec: TraceSpec, rows: int, tokens: int, planner: Planner, budget: MemoryBudget, exact: bool
     ) -> Activations:
-        return Activations({"activations": stock_activations(spec, rows, -(-tokens // rows))}, None)
+        return Activations({"activations": stock_activations(spec, rows, math.ceil(tokens / rows))}, None)
 
     def memory_remedies(self, device: torch.device, capacity: float | None, tile_size: int | None) -> list[str]:
         return ["do without the stock engine, which holds a whole row's activations (use --engine tiled)"]

@@ -20,6 +20,7 @@ from longspan.train.checkpoints.checkpoint import Saver
 from longspan.train.checkpoints.folder import check_shared, open_folder
 from longspan.train.checkpoints.resume import check_same_model
 from longspan.train.display import Bystander, Display
+from longspan.train.event_log import EventLog
 from longspan.train.events import Listener
 from longspan.train.logs import JsonLog, TensorBoardLog
 from longspan.train.loop import Loop
@@ -31,9 +32,11 @@ from longspan.train.summary import summary
 def run_job(given: dict[str, Any], world: World) -> str:
     """Returns the last checkpoint."""
     terminal = Terminal(quiet=not world.leads)
+    events = EventLog(given.get("events_file") if world.leads else None)
     with terminal.showing_warnings():
         with paths_checked():
-            setup = set_up(given, world)
+            setup = set_up({name: value for name, value in given.items() if name != "events_file"}, world)
+        events.planned(setup.folder, setup.resumed.step if setup.resumed else 0, setup.steps.total)
         terminal.console.print(summary(setup, world.rank_info.ranks), soft_wrap=True)
         for notice in setup.notices:
             terminal.note(notice)
@@ -43,14 +46,14 @@ def run_job(given: dict[str, Any], world: World) -> str:
         device = setup.placement.device
         has_heap = setup.tiling is not None and "heap" in setup.tiling.largest.parts
         with explaining_out_of_memory(device, _memory_remedies(setup)), unfragmented(device, frugal=not has_heap):
-            checkpoint = _train(setup, world, terminal)
+            checkpoint = _train(setup, world, terminal, events)
     if setup.options.rope_scaling and setup.options.tuner_type != "full":
         terminal.note("Load the base model with the same RoPE parameters: they are rope_scaling in args.json.")
     terminal.say(f"Done. Checkpoint: {checkpoint}", "bold")
     return str(checkpoint)
 
 
-def _train(setup: Setup, world: World, terminal: Terminal) -> Path:
+def _train(setup: Setup, world: World, terminal: Terminal, events: EventLog) -> Path:
     options, resumed, device = setup.options, setup.resumed, setup.placement.device
     weights = str(resumed.folder) if resumed and options.tuner_type == "full" else None
     layout = setup.layout
@@ -79,12 +82,13 @@ def _train(setup: Setup, world: World, terminal: Terminal) -> Path:
 
     with ExitStack() as stack:
         own = stack.enter_context(open_folder(setup.folder, options, resumed)) if world.leads else setup.folder
+        step, steps, validation = resumed.step if resumed else 0, setup.steps, setup.data.validation
         if (folder := world.everyone.gather(own)[0]) != setup.folder:
             terminal.note(f"Another run has taken that output folder. Writing to {folder}.")
+            events.planned(folder, step, steps.total)
             options = options.updated(output_dir=str(folder))
         if options.is_divided:
             check_shared(folder, world)
-        step, steps, validation = resumed.step if resumed else 0, setup.steps, setup.data.validation
         saver = Saver(
             run=folder,
             model=model,
@@ -100,7 +104,7 @@ def _train(setup: Setup, world: World, terminal: Terminal) -> Path:
         )
         listeners: list[Listener] = [Bystander()]
         if world.leads:
-            listeners = [JsonLog(folder, step)]
+            listeners = [JsonLog(folder, step), events]
             if "tensorboard" in options.report_to:
                 listeners.append(stack.enter_context(closing(TensorBoardLog(folder, step))))
             listeners.append(stack.enter_context(Display(terminal, device, steps, step)))

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from longspan.launch.machines import Machines, check_sequence_size, read_machines, read_rank_info
+from longspan.launch.machines import Machines, check_sequence_size, is_first_process, read_machines, read_rank_info
 from longspan.launch.start import Job
-from longspan.options.resolve import check_values
+from longspan.options.commands import EventOptions
+from longspan.options.resolve import check_command_values
 from longspan.options.schema import TrainOptions
+from longspan.train.event_log import EventLog
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,13 @@ def sft(**options: Any) -> SftResult:
         Failed: Training began and could not go on.
         KeyboardInterrupt: The run was stopped by a signal, after saving a checkpoint if it was given the time.
     """
-    checked, _ = check_values(options)
+    own, checked, _ = check_command_values(options, EventOptions)
     job = Job("longspan.train.job:run_job", options, checked.ddp_timeout)
-    checkpoint = Path(job.run_as(rank_info) if (rank_info := read_rank_info()) else job.start(_machines(checked)))
+    events = EventLog(own.events_file if is_first_process() else None)
+    with events.recording():
+        rank_info = read_rank_info()
+        checkpoint = Path(job.run_as(rank_info) if rank_info else job.start(_machines(checked)))
+    events.write("finished", checkpoint=str(checkpoint))
     return SftResult(checkpoint.parent, checkpoint)
 
 

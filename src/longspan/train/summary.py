@@ -1,5 +1,7 @@
 """What a run says about itself before its weights load."""
 
+import math
+
 from rich.text import Text
 
 from longspan.data.show import describe_lengths, marked
@@ -41,7 +43,7 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
         rows["tile size"] = f"{tile} ({reason})"
         rows["memory"] = f"{estimator.machine.capacity / GIB:.1f} GiB ({estimator.machine.notes['device']}); "
         rows["memory"] += f"for the longest row {describe_store(largest)}"
-        shard = min(tile, -(-longest // options.sequence_parallel_size))
+        shard = min(tile, math.ceil(longest / options.sequence_parallel_size))
         rows["length"] = f"seq_len={longest} → shard_len={shard} (the longest row, and what a layer sees at once)"
     else:
         rows["engine"] = "stock (the plain model with checkpointing)"

@@ -65,7 +65,7 @@ class Form:
             self.fields[name] = gr.Checkbox(**common | changes)
         elif listed := choices(name):
             is_open = listed != forms(name)
-            unset = [("-", "")] * (default is None)
+            unset = [("-", "")] if default is None else []
             self.fields[name] = gr.Dropdown(
                 [*unset, *listed], allow_custom_value=is_open, filterable=is_open, **common | changes
             )

@@ -67,11 +67,11 @@ class RunsTab:
         chosen = self._runs.named(name)
         if not (run := chosen or next(iter(self._runs.all()), None)):
             return {self._status: paragraph(say("No runs yet. Start one in the Train tab."))}
-        state, log = run.state(), run.log()
+        state = run.state()
         return {
             self.chosen: self.choose(None if chosen else run, language),
-            self._status: describe_run(run, state, log),
-            self._log: verbatim(last_lines(log, _LOG_LINES)),
+            self._status: describe_run(run, state),
+            self._log: verbatim(last_lines(run.log(), _LOG_LINES)),
             self._stop: gr.update(interactive=state == "running"),
             self._abandon: gr.update(visible=state == "stopping"),
             self._resume: gr.update(interactive=state in ("stopped", "failed") and bool(run.checkpoints())),

@@ -8,14 +8,16 @@ from markupsafe import Markup
 from longspan.train.checkpoints.names import checkpoints_in
 from longspan.train.events import Record
 from longspan.ui.charts import Bar, Point, bars, curve
-from longspan.ui.jobs.progress import output_folder, read_progress, read_records
+from longspan.ui.jobs.progress import output_of, progress_of, read_records
 from longspan.ui.jobs.runs import Run, State
 from longspan.ui.language import say
 from longspan.ui.markup import notice, paragraph
 
 
-def describe_run(run: Run, state: State, log: str) -> Markup:
-    output, progress = output_folder(log), read_progress(log)
+def describe_run(run: Run, state: State, log: str = "") -> Markup:
+    """`log` is not needed, and is accepted because released programs pass it."""
+    events = run.events()
+    output, progress = output_of(events), progress_of(events)
     checkpoints = checkpoints_in(output) if output else []
     match state:
         case "running" if progress:

@@ -44,7 +44,6 @@ page: # by the English text
   No row is over max_length ({limit}).: 没有样本超过 max_length（{limit}）。
   "A sample row: the model learns the marked part": 样本示例：模型学习高亮的部分
   "It fits. So would rows of {longest:,} tokens.": 显存够用。{longest:,} 个 token 的样本也放得下。
-  It does not fit.: 显存不足。
   Memory on each device: 每个设备的显存（CPU 上为内存）
   This run: 本次训练
   Stock model: 原生模型
@@ -52,6 +51,7 @@ page: # by the English text
   "seq_len {length:,} → shard_len {shard:,} per device": seq_len {length:,} → 每个设备 shard_len {shard:,}
   (the longest row, and what a layer sees at once): （最长的样本，以及每层一次处理的长度）
   The whole plan: 完整的估算结果
+  The whole report: 完整的数据报告
 
   Stop and save: 停止并保存
   Stop now, without saving: 立即停止，不保存
@@ -171,10 +171,10 @@ options: # the help of each, by its name
 
   engine: tiled：分块计算。stock：使用梯度检查点的原生模型，用于对比。
   tile_size: 每个进程上每层一次处理的 token 数，按整个批次计。
-  offload: 激活的存放位置。auto 从设备开始。除 none 外，存满后会转到下一级。
+  offload: 激活值卸载到哪里。auto：只卸载放不下的部分。主机内存满后转到磁盘。
   offload_weights: 把各层的冻结权重放在主机内存，并提前一层取回。
   offload_dir: 本地高速磁盘上的目录。默认为临时目录。
-  keep_attention: 保留注意力的结果：更快，但存储量加倍。
+  keep_attention: 保留注意力的输出；或者重算，只用一半的内存。
   stream_kv: 同时卸载单层的 key 和 value。auto：需要时启用。
   device_memory: 每个设备按多少显存规划，如 24GiB。默认为当前空闲量。
   host_memory: 每台机器按多少主机内存规划。

@@ -103,7 +103,9 @@ def _message(turn: Message, what: str) -> Message:
         message["tool_calls"] = message.pop("function_call")
     if "tool_calls" in message:
         calls = as_structure(message["tool_calls"])
-        message["tool_calls"] = [_call(call, what) for call in (calls if isinstance(calls, list) else [calls])]
+        if not isinstance(calls, list):
+            calls = [calls]
+        message["tool_calls"] = [_call(call, what) for call in calls]
 
     content = message.get("content", "" if "tool_calls" in message else None)
     if isinstance(content, list):

@@ -44,7 +44,7 @@ def as_structure(value: Any) -> Any:
         return parse(value)
     if len(value) < _LONGEST_LITERAL:
         # NumPy prints a list without commas, and Python would join its strings into one.
-        source = _STRING.sub(lambda string: string[1] + "," * bool(string[2]), value.strip())
+        source = _STRING.sub(lambda string: string[1] + ("," if string[2] else ""), value.strip())
         with _PARSING, suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             check_value(literal := ast.literal_eval(source))
             return literal if isinstance(literal, list | dict) else value

@@ -1,7 +1,8 @@
 """What attention remembers of the tokens that a model has read, and how new tokens attend to it.
 
-Ranks take turns at the tokens of a layer that sees everything, so each holds an equal share whatever the heads are.
-All queries visit every share, and the results are merged. A layer with a window holds little, and every rank keeps it.
+On N ranks, each keeps the K/V of every Nth token, so the cache divides evenly whatever the number of heads. Each
+attends with all queries to its own keys, and the results are merged. A layer with a window holds little: every rank
+keeps it whole.
 """
 
 import itertools

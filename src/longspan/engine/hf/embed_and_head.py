@@ -91,9 +91,8 @@ def run_stock(model: PreTrainedModel, tokens: Tensor, positions: Tensor, attend:
 
 def follows_length(rope_type: Any) -> bool:
     """Whether the frequencies depend on the largest position. There may be a type for each kind of layer."""
-    return any(
-        x in ("dynamic", "longrope") for x in (rope_type.values() if isinstance(rope_type, dict) else [rope_type])
-    )
+    kinds = rope_type.values() if isinstance(rope_type, dict) else [rope_type]
+    return any(kind in ("dynamic", "longrope") for kind in kinds)
 
 
 def steady_length(config: PreTrainedConfig) -> int | None:

@@ -80,8 +80,11 @@ def sizes_of(config: PreTrainedConfig) -> Sizes:
     given = vars(config)
 
     def most(*names: str) -> int:
-        found = [given.get(config.attribute_map.get(name, name)) for name in names]
-        return max((x for each in found for x in (each if isinstance(each, list) else [each]) if x), default=0)
+        sizes = []
+        for name in names:
+            value = given.get(config.attribute_map.get(name, name))
+            sizes += value if isinstance(value, list) else [value]  # some have one for each layer
+        return max(filter(None, sizes), default=0)
 
     heads = most("num_attention_heads") or 1
     head = most("head_dim", "global_head_dim", "qk_head_dim") or config.hidden_size // heads

@@ -1,4 +1,4 @@
-"""What the engine refuses by name, and which families need no trial."""
+"""What the engine refuses by name, and which families need no self-check."""
 
 from typing import Any
 

@@ -89,7 +89,8 @@ class DiskTier(Tier[int]):
                 if self._fault is None:  # after a write has failed, a read could return something else
                     with torch.inference_mode():
                         self._file.seek(place)
-                        for part in [data] if self._stage is None else data.split(len(self._stage)):
+                        parts = [data] if self._stage is None else data.split(len(self._stage))
+                        for part in parts:
                             move(part, copy)
             except OSError as error:
                 self._fault = error.with_traceback(None)

@@ -51,8 +51,8 @@ class WeightPrefetcher:
     @contextmanager
     def present(self, depth: int, then: int | None = None) -> Iterator[None]:
         """Let layer `depth` compute, while layer `then` is on its way."""
-        for each in (depth,) if then is None else (depth, then):
-            if 0 <= each < len(self._layers) and each not in self._coming:
+        for each in (depth, then):
+            if each is not None and 0 <= each < len(self._layers) and each not in self._coming:
                 sent = self._coming[each] = []  # one by one, so that after an error `clear` can wait for them
                 sent.extend(self._send(x) for x in self._layers[each].parameters() if _is_offloaded(x))
         with ExitStack() as stack:

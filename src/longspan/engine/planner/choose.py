@@ -84,7 +84,7 @@ class Planner:
 
         Unless `exact` is asked for, a call that plainly fits is not traced, and its need is an upper bound.
         """
-        own = -(-tokens // spec.grid.size)
+        own = math.ceil(tokens / spec.grid.size)
         bound = functools.cache(functools.partial(rough_footprint, spec))  # each walks through the whole model
         most, layers = own if exact else _rounded_up(own), text_config(spec.model).num_hidden_layers
         asked = config.keep_layers if torch.is_grad_enabled() else 0
@@ -132,7 +132,7 @@ class Planner:
         """The largest that fit in `spare` bytes. They come before graphs, which take more and save less."""
         first = choice.plan.tile_size
         larger = [] if config.tile_size else larger_tile_sizes(first, spec.device_type)
-        for size in [*(x for x in larger if x < 2 * -(-tokens // spec.grid.size)), first]:
+        for size in [*(x for x in larger if x < 2 * math.ceil(tokens / spec.grid.size)), first]:
             plan, each = replace(choice.plan, tile_size=size), self._footprint(spec, min(size, most))
             found = _choice(spec, tokens, config, MemoryBudget(math.inf), plan, each)
             if found.memory.device <= spare:
@@ -230,7 +230,7 @@ def _choices(
 def _choice(
     spec: TraceSpec, tokens: int, config: EngineConfig, budget: MemoryBudget, tried: CallPlan, each: Footprint
 ) -> PlanChoice:
-    own, layers = -(-tokens // spec.grid.size), text_config(spec.model).num_hidden_layers
+    own, layers = math.ceil(tokens / spec.grid.size), text_config(spec.model).num_hidden_layers
     stored, kv = own * each.hidden, each.kv
     if torch.is_grad_enabled():
         for_each_layer = each.hidden + each.attention if tried.keep_attention else each.hidden

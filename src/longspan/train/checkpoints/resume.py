@@ -71,7 +71,8 @@ def saved_layout(options: TrainOptions) -> tuple[TrainOptions, int]:
     sizes = ("sequence_parallel_size", "tp_size")
     named = str(options.resume_from_checkpoint)
     with suppress(OSError, ValueError):
-        for folder in checkpoints_in(_newest_run(options)) if named == "auto" else [user_path(named)]:
+        folders = checkpoints_in(_newest_run(options)) if named == "auto" else [user_path(named)]
+        for folder in folders:
             with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
                 saved = json.loads((folder / "args.json").read_text())
                 unset = [name for name in sizes if name not in options.model_fields_set]

@@ -1,24 +1,15 @@
-"""How far a run has come, read from what `sft` prints and writes."""
+"""How far a run has come, read from its events and its logging.jsonl."""
 
 import json
-import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from longspan.train.checkpoints.names import LOG
 from longspan.train.events import Record
 
-_OUTPUT = re.compile(r"^output {6}(.+)$", re.MULTILINE)
-_MOVED = re.compile(r"^note: Another run has taken that output folder\. Writing to (.+)\.$", re.MULTILINE)
-_TOTAL = re.compile(r"^steps {7}([0-9]+) of ", re.MULTILINE)
-_STEP = re.compile(
-    r"""^(?: step\ (?=[0-9]+/[0-9]+\ )  # a logged step
-           | (?=[0-9]+\.[0-9]+/[0-9]+\ steps\ )  # within a long step
-           | Stopped\ after\ step\ | resuming\ +after\ step\ )
-        ([0-9]+(?:\.[0-9]+)?)""",
-    re.MULTILINE | re.VERBOSE,
-)
+Event = dict[str, Any]
 
 
 class Progress(NamedTuple):
@@ -26,23 +17,30 @@ class Progress(NamedTuple):
     total: int
 
 
-def output_folder(log: str) -> Path | None:
-    found = _MOVED.search(log) or _OUTPUT.search(log)
-    return Path(found[1]) if found else None
+def latest(events: Sequence[Event], key: str) -> Any:
+    """The newest value that any event gives for `key`, or None."""
+    return next((event[key] for event in reversed(events) if key in event), None)
 
 
-def read_progress(log: str) -> Progress | None:
+def progress_of(events: Sequence[Event]) -> Progress | None:
     """None until the run has read its data."""
-    if not (totals := _TOTAL.findall(log)):
-        return None
-    steps = _STEP.findall(log)
-    return Progress(float(steps[-1]) if steps else 0, int(totals[-1]))
+    total = latest(events, "total_steps")
+    return Progress(latest(events, "step"), total) if total else None
+
+
+def output_of(events: Sequence[Event]) -> Path | None:
+    folder = latest(events, "output_dir")
+    return Path(folder) if folder else None
 
 
 def read_records(output: Path) -> list[Record]:
-    records = []
+    return read_json_lines(output / LOG)
+
+
+def read_json_lines(path: Path) -> list[Any]:
+    values = []
     with suppress(OSError):
-        for line in (output / LOG).read_bytes().splitlines():
+        for line in path.read_bytes().splitlines():
             with suppress(ValueError):  # being written, or cut short by a kill
-                records.append(json.loads(line))
-    return records
+                values.append(json.loads(line))
+    return values

@@ -1,10 +1,11 @@
 """The runs that the page has started. All that is known of one is in its folder, so a new server knows as much.
 
-run.json   the options, the working directory, and the latest process with the place where its log begins
-log.txt    all that it has printed
-lock       held by its process. The system lets go however that ends, so a dead run cannot pass for a live one
-stop       it has been asked to stop
-status     its exit status, unless it was killed
+run.json       the options, the working directory, and the latest process with the place where its log begins
+events.jsonl   the --events_file of that process
+log.txt        all that the run has printed
+lock           held by its process. The system lets go however that ends, so a dead run cannot pass for a live one
+stop           it has been asked to stop
+status         its exit status, unless it was killed
 """
 
 import fcntl
@@ -20,14 +21,17 @@ from typing import Any, Literal
 
 from longspan.errors import Refused
 from longspan.files import write_result
+from longspan.text import printable
 from longspan.train.checkpoints.names import checkpoints_in
 from longspan.ui.jobs.commands import last_error, read_so_far, spawn
 from longspan.ui.jobs.folders import new_folder
-from longspan.ui.jobs.progress import output_folder
+from longspan.ui.jobs.old_logs import events_in
+from longspan.ui.jobs.progress import Event, latest, output_of, read_json_lines
 from longspan.ui.values import command_line, to_flags
 
 State = Literal["running", "stopping", "stopped", "finished", "failed"]
 
+_EVENTS = "events.jsonl"
 _KILLED = "The process was killed: by the system for lack of memory, by a user, or by a restart of the machine."
 # Looking at a run's lock takes it for a moment, which another thread must not mistake for a process.
 _turn = threading.RLock()
@@ -66,14 +70,20 @@ class Run:
 
     def error(self) -> str:
         """Why it has failed."""
+        if message := latest(self.events(), "message"):
+            return f"longspan: {printable(message)}"
         said = last_error(read_so_far(self.folder / "log.txt", self._record()["log_start"]))
         return said if self._status() or said.startswith("longspan: ") else f"{_KILLED}\n\n{said}".strip()
 
     def log(self) -> str:
         return read_so_far(self.folder / "log.txt")
 
+    def events(self) -> list[Event]:
+        path = self.folder / _EVENTS
+        return read_json_lines(path) if path.exists() else events_in(self.log())
+
     def checkpoints(self) -> list[Path]:
-        output = output_folder(self.log())
+        output = output_of(self.events())
         return checkpoints_in(output) if output else []
 
     def stop(self, at_once: bool = False) -> None:
@@ -100,13 +110,14 @@ class Run:
                 raise Refused("This run is still going.") from None
             for name in ("stop", "status"):
                 (self.folder / name).unlink(missing_ok=True)
-            # On one line, or a line of a system prompt could be read as the run's own.
+            self._restart_events()
+            # On one line, or a line of a system prompt could pass for the run's own.
             log.write(f"$ {command_line(words)}".replace("\n", "\\n").encode(errors="replace") + b"\n")
             record = record | {"log_start": log.tell()}
             # Its own session, and a file rather than a pipe: nothing that befalls the server or the tab reaches it.
             process = spawn(
                 "longspan.ui.jobs.recorded",
-                [str(self.folder / "status"), *words],
+                [str(self.folder / "status"), *words, f"--events_file={(self.folder / _EVENTS).absolute()}"],
                 cwd=record["directory"],
                 stdout=log,
                 stderr=log,
@@ -115,6 +126,13 @@ class Run:
             )
             threading.Thread(target=process.wait, daemon=True).start()
             write_result(str(self.folder / "run.json"), [json.dumps(record | {"pid": process.pid}, indent=2)])
+
+    def _restart_events(self) -> None:
+        """A new process may fail before it names its folder, so where the last one stood is kept."""
+        events = self.events()
+        place = {key: latest(events, key) for key in ("output_dir", "step", "total_steps")}
+        kept = [{"event": "planned", **place}] if place["output_dir"] else []
+        write_result(str(self.folder / _EVENTS), [json.dumps(event) + "\n" for event in kept])
 
     def _record(self) -> dict[str, Any]:
         return json.loads((self.folder / "run.json").read_text())

@@ -1,0 +1,36 @@
+"""A run that the first release's page started has no events. They are read from what it printed."""
+
+import re
+from pathlib import Path
+
+from longspan.ui.jobs.progress import Event, Progress
+
+_OUTPUT = re.compile(r"^output {6}(.+)$", re.MULTILINE)
+_MOVED = re.compile(r"^note: Another run has taken that output folder\. Writing to (.+)\.$", re.MULTILINE)
+_TOTAL = re.compile(r"^steps {7}([0-9]+) of ", re.MULTILINE)
+_STEP = re.compile(
+    r"""^(?: step\ (?=[0-9]+/[0-9]+\ )  # a logged step
+           | (?=[0-9]+\.[0-9]+/[0-9]+\ steps\ )  # within a long step
+           | Stopped\ after\ step\ | resuming\ +after\ step\ )
+        ([0-9]+(?:\.[0-9]+)?)""",
+    re.MULTILINE | re.VERBOSE,
+)
+
+
+def events_in(log: str) -> list[Event]:
+    output, progress = output_folder(log), read_progress(log)
+    if not output or not progress:
+        return []
+    return [{"event": "planned", "output_dir": str(output), "step": progress.steps, "total_steps": progress.total}]
+
+
+def output_folder(log: str) -> Path | None:
+    found = _MOVED.search(log) or _OUTPUT.search(log)
+    return Path(found[1]) if found else None
+
+
+def read_progress(log: str) -> Progress | None:
+    if not (totals := _TOTAL.findall(log)):
+        return None
+    steps = _STEP.findall(log)
+    return Progress(float(steps[-1]) if steps else 0, int(totals[-1]))
