@@ -1,14 +1,18 @@
 # Every target sets up .venv by itself, with the versions in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 TORCH_COMPILE_DISABLE=1 $(BIN)/pytest -n 2 --dist worksteal -rfEs
 
-.PHONY: demo test test-simulated-gpu lint test-install docs families gpu-check gpu-wheels benchmark benchmark-short benchmark-answers benchmark-ranks benchmark-counts
+.PHONY: demo test test-fast test-simulated-gpu lint test-install docs families gpu-check gpu-wheels benchmark benchmark-short benchmark-answers benchmark-ranks benchmark-counts
 
 demo: .venv/.has-dev
 	$(BIN)/python examples/demo.py
 
 test: .venv/.has-dev
-	OMP_NUM_THREADS=1 TORCH_COMPILE_DISABLE=1 $(BIN)/pytest -n 2 --dist worksteal -rfEs $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-fast: .venv/.has-dev
+	$(PYTEST) -m "not (ranks or faults or browser or hub or slow)" $(ARGS)
 
 test-simulated-gpu: .venv/.has-dev
 	OMP_NUM_THREADS=1 SIMULATED_GPUS=2 $(BIN)/python -m tests.simulated_gpu \

@@ -126,7 +126,7 @@ def plans(bench: Bench) -> Iterator[str]:
         planned, peak = bench.plan(shape, length, more)["device_gib"] * 2**30, bench.sft(shape, length, more).peak
         errors.append(planned / peak - 1)
         sizes = f"{planned / 2**20:,.0f} | {peak / 2**20:,.0f}"
-        yield f"| {shape} | {length:,} | {more and f'`{more}`'} | {sizes} | {errors[-1]:+.0%} |"
+        yield f"| {shape} | {length:,} | {f'`{more}`' if more else ''} | {sizes} | {errors[-1]:+.0%} |"
     if max(map(abs, errors)) > MOST_PLAN_ERROR:
         yield f"Missed target: every plan within {MOST_PLAN_ERROR:.0%}"
 

@@ -21,6 +21,18 @@ def token_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def ranks_only_where_marked(request, monkeypatch):
+    """So that `make test-fast` stays fast."""
+
+    def refuse(*_):
+        pytest.fail("This test starts ranks. Mark it with `ranks` or `faults`.")
+
+    if not any(map(request.node.get_closest_marker, ("ranks", "faults"))):
+        monkeypatch.setattr("tests.ranks.started", refuse)
+        monkeypatch.setattr("longspan.launch.launcher.start_processes", refuse)
+
+
 def pytest_collection_modifyitems(config, items):
     """Tests that need GPUs which are not here are left out. `make test-simulated-gpu` runs them."""
 

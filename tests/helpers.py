@@ -18,7 +18,7 @@ from longspan.train.setup import set_up
 
 VOCABULARY = 97
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 
 def tiny_config(family="qwen2", **changes):

@@ -12,16 +12,12 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+_PRELOADED = ["pytest", "longspan.train.job", "torch.distributed.checkpoint"]
+_PRELOADED += [f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen2")]
+if not torch.cuda.device_count():  # on a GPU it would start CUDA before the fork
+    _PRELOADED.append("peft.tuners.lora.bnb")
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    [
-        "pytest",
-        "longspan.train.job",
-        "torch.distributed.checkpoint",
-        *["peft.tuners.lora.bnb"] * (not torch.cuda.device_count()),  # on a GPU it would start CUDA before the fork
-        *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen2")),
-    ]
-)
+_FORKS.set_forkserver_preload(_PRELOADED)
 
 
 def free_port():

@@ -5,9 +5,8 @@ from rich.console import Console
 from longspan.bar import progress_bar
 
 
-def test_without_a_terminal_it_prints_lines_until_it_is_done(monkeypatch):
-    monkeypatch.setattr("longspan.bar._PLAIN_INTERVAL", -1)
-    with progress_bar(Console(file=(out := io.StringIO())), "[red]a\x1b", 4) as bar:
+def test_without_a_terminal_it_prints_lines_until_it_is_done():
+    with progress_bar(Console(file=(out := io.StringIO())), "[red]a\x1b", 4, interval=-1) as bar:
         bar.report(0, "waiting")
         bar.report(1)
         bar.report(4)

@@ -128,6 +128,7 @@ def heads_checked(_, options):
 
 
 @pytest.mark.simulated
+@pytest.mark.ranks
 def test_a_rank_checks_the_heads_that_it_attends_with(options):
     write_jsonl(options["dataset"], [{"input_ids": [5, 6] * 256}])
     options |= {"torch_dtype": "bfloat16", "max_steps": 1, "tile_size": 256}

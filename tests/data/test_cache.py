@@ -19,7 +19,12 @@ from tests.helpers import CHATML, byte_tokenizer, chat, flags, write_jsonl
 def builds(monkeypatch, tmp_path):
     calls, build = [], Tokeniser.build
     monkeypatch.setenv("LONGSPAN_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(Tokeniser, "build", lambda *arguments: (calls.append(1), build(*arguments))[1])
+
+    def counted(*arguments):
+        calls.append(1)
+        return build(*arguments)
+
+    monkeypatch.setattr(Tokeniser, "build", counted)
     return calls
 
 
@@ -64,6 +69,7 @@ def test_entries_unused_for_a_month_go(load, builds, tmp_path):
     assert not old.exists()
 
 
+@pytest.mark.slow
 def test_threads_keep_the_order_and_rows_are_not_held_in_memory(load, builds):
     peaks = []
     for count in (300, 3000):

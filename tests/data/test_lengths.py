@@ -57,6 +57,7 @@ TEXT = st.text("ab 租é😀\n", min_size=1, max_size=60).filter(str.strip)
     limit=st.integers(45, 120),
     strategy=st.sampled_from(["delete", "left", "right", "middle", "split"]),
 )
+@pytest.mark.slow
 def test_tokens_in_are_tokens_kept_and_tokens_reported(load, texts, limit, strategy):
     records = [{"text": x} if plain or strategy == "split" else chat(x, "Yes.") for x, plain in [("a", True), *texts]]
     whole, data = load(records).train, load(records, max_length=limit, truncation_strategy=strategy)
@@ -89,6 +90,7 @@ def train(options):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.ranks
 def test_packed_training_matches_the_stock_model_on_each_row_alone(options, ranks):
     records = [chat("Clause. " * x, f"{x} days.") for x in (1, 9, 4)] + [{"text": "Plain. " * x} for x in (1, 7, 3)]
     write_jsonl(options["dataset"], [*records, {"input_ids": [5]}])

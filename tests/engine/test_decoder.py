@@ -61,13 +61,15 @@ def assert_as_stock(model, decoder, ids, count=6):
 def test_every_family_replies_as_stock(device, family):
     # The stock cache keeps everything for a window of 1.
     model = family_model(family, device=device, **{"sliding_window": 2} if family == "qwen3" else {})
-    for tile in (1, 5, 64) if family in KINDS else (7,):
+    tiles = (1, 5, 64) if family in KINDS else (7,)
+    for tile in tiles:
         assert_as_stock(model, decoder_for(model, tile), random_ids(43).tolist())
 
 
 @pytest.mark.parametrize("family", KINDS)
 @pytest.mark.parametrize("tier", ["host", "disk", "all"])
-def test_the_cache_can_wait_in_every_tier(device, family, tier, tmp_path):
+@pytest.mark.slow
+def test_the_cache_can_be_offloaded_to_every_tier(device, family, tier, tmp_path):
     model = family_model(family, device=device)
     limits = {"host": TierLimits(0, 1e9), "disk": TierLimits(0, 0, tmp_path), "all": TierLimits(2100, 2100, tmp_path)}[
         tier
@@ -107,6 +109,7 @@ def on_ranks(device):
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.ranks
 def test_ranks_share_the_prompt_and_the_cache(ranks):
     assert in_group(ranks, on_ranks) == [{60 // ranks}] * ranks
 

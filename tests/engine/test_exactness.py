@@ -44,6 +44,7 @@ def rows(draw):
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @settings(max_examples=18)
 @given(rows=rows(), tile=st.integers(2, 50), layout=st.sampled_from(["right", "left", "packed"]), keep=st.booleans())
+@pytest.mark.slow
 def test_any_lengths_tiles_batches_and_labels(device, family, lora, rows, tile, layout, keep):
     model = cached_model(family, lora, device)
     rows = [(ids.to(device), labels.to(device)) for ids, labels in rows]

@@ -126,12 +126,13 @@ def on_two_ranks(device):
     balanced(model, tiled(model, 4, group=dist.group.WORLD), device)
 
 
+@pytest.mark.ranks
 def test_each_mechanism_packed_on_two_ranks():
     in_group(2, on_two_ranks)
 
 
 @pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5_text", "mistral"])
-def test_what_passes_between_tiles_and_layers_can_wait_on_the_disk(family, tmp_path):
+def test_what_passes_between_tiles_and_layers_can_be_offloaded_to_the_disk(family, tmp_path):
     model, rows = family_model(family), some_rows()
     with mock.patch("longspan.engine.settings.PAGE", 8), mock.patch("longspan.engine.tiled.layer.PAGE", 8):
         found = step(tiled(model, 4, offload="disk", stream_kv=True, offload_dir=tmp_path), **batch_of(rows, "packed"))
@@ -152,6 +153,7 @@ def test_a_window_holds_only_the_keys_within_its_reach():
 
 
 @pytest.mark.parametrize("family", ["llama4_text", "gpt_oss", "gemma4_text", "qwen3_next"])
+@pytest.mark.slow
 def test_each_mechanism_can_be_traced(family):
     spec = TraceSpec(family_model(family, lora=True).get_base_model(), "cpu")
     each = footprint(spec, 16)
@@ -196,7 +198,7 @@ def full_size(family, **changes):
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, num_hidden_layers=4, **changes))
 
 
-def test_another_family_runs_after_a_trial_that_leaves_no_trace():
+def test_another_family_runs_after_a_self_check_that_leaves_no_trace():
     state = torch.get_rng_state()
     with torch.no_grad():
         longspan.prepare(full_size("starcoder2"))
@@ -214,7 +216,7 @@ def test_another_family_runs_after_a_trial_that_leaves_no_trace():
 @pytest.mark.parametrize(
     ("family", "reason"), [("llama4_text", "gradients differ"), ("bloom", "does not run in tiles"), ("mamba", "mamba")]
 )
-def test_a_family_that_fails_its_trial_is_refused(family, reason):
+def test_a_family_that_fails_its_self_check_is_refused(family, reason):
     """Llama 4's temperature begins at 8,192 tokens, and counts them from the start of each call."""
     with pytest.raises(Refused, match=reason):
         longspan.prepare(full_size(family))

@@ -16,6 +16,7 @@ from longspan.engine.planner.trace import TraceSpec
 from longspan.engine.prepare import attach, engine_of
 from longspan.engine.settings import EngineConfig
 from longspan.engine.tiled.layer import TiledLayer
+from longspan.engine.tiled.stock_layer import StockLayer
 from tests.engine.test_exactness import VARIANTS
 from tests.families import family_model
 from tests.helpers import assert_match, batch_of, random_ids, reference, step, tiled, tiny_model
@@ -33,6 +34,7 @@ def rows_on(device):
 
 
 @pytest.mark.parametrize("family", MECHANISMS)
+@pytest.mark.slow
 def test_any_share_of_the_graphs_gives_the_stock_gradients(device, family):
     model, rows = family_model(family, lora=family == "mistral", device=device), rows_on(device)
     wanted = reference(model, rows)
@@ -41,6 +43,7 @@ def test_any_share_of_the_graphs_gives_the_stock_gradients(device, family):
 
 
 @pytest.mark.parametrize("variant", ["only the first MLP", "DoRA", "hook on mlp", "modules_to_save"])
+@pytest.mark.slow
 def test_with_other_trained_parts_and_everything_offloaded(device, variant):
     model, rows = VARIANTS[variant]().to(device), rows_on(device)
     prepared = tiled(model, 6, keep_layers=1.5, offload="cpu", stream_kv=True, offload_weights=True)
@@ -48,11 +51,12 @@ def test_with_other_trained_parts_and_everything_offloaded(device, variant):
 
 
 @pytest.mark.parametrize(("kept", "recomputed"), [(0, 8), (0.5, 6), (1, 4), (1.3, 3), (2, 0)])
+@pytest.mark.slow
 def test_a_kept_tile_runs_once_and_dropout_draws_the_same_masks(kept, recomputed):
     model, ids, results = tiny_model(lora={"lora_dropout": 0.2}), random_ids(1, 32), []
     for each in (0, kept):
         torch.manual_seed(0)
-        with mock.patch.object(TiledLayer, "_run", autospec=True, side_effect=TiledLayer._run) as run:
+        with mock.patch.object(StockLayer, "run", autospec=True, side_effect=StockLayer.run) as run:
             results.append(step(tiled(model, 8, keep_layers=each), input_ids=ids, labels=ids))
     runs = sum(not is_fake(call.args[2]) for call in run.call_args_list)  # the others are a trace's
     assert runs == 8 + 2 * recomputed  # as far as its keys and values, and whole
@@ -72,11 +76,13 @@ def with_unequal_room(device):
     return again.call_count
 
 
+@pytest.mark.ranks
 def test_ranks_keep_what_the_one_with_least_room_can():
     first, second = in_group(2, with_unequal_room)
     assert 0 < first == second < 3 * 4
 
 
+@pytest.mark.slow
 def test_spare_memory_buys_larger_tiles_and_then_graphs(monkeypatch):
     # A wide model's sizes.
     monkeypatch.setattr("longspan.engine.planner.choose.tile_sizes", lambda *_: [4096, 2048])
@@ -99,6 +105,7 @@ def test_spare_memory_buys_larger_tiles_and_then_graphs(monkeypatch):
 
 
 @pytest.mark.parametrize("kept", [1.5, 4])
+@pytest.mark.slow
 def test_the_plan_bounds_what_kept_graphs_take(kept):
     model = tiled(
         tiny_model(lora={"lora_dropout": 0.1}, num_hidden_layers=4, intermediate_size=400), 64, keep_layers=kept

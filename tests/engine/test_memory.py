@@ -37,7 +37,8 @@ def stored(monkeypatch):
     storages, put = [], Store.put
 
     def watched(store, key, tensor, often=False):
-        storages.extend([weakref.ref(tensor.untyped_storage())] * (type(store) is Store))  # not a trace's
+        if type(store) is Store:  # not a trace's
+            storages.append(weakref.ref(tensor.untyped_storage()))
         put(store, key, tensor, often)
 
     monkeypatch.setattr(Store, "put", watched)

@@ -37,9 +37,9 @@ def with_a_host(device):
         mock.patch("longspan.engine.offload.tiers._SLABS", (2**10, 2**13)),
     ]
     patches += [mock.patch("longspan.engine.offload.disk._STAGE", 200)]
-    return patches + [mock.patch("longspan.engine.offload.copy_stream.copier_for", DelayedCopier)] * (
-        device.type == "cpu"
-    )
+    if device.type == "cpu":
+        patches.append(mock.patch("longspan.engine.offload.copy_stream.copier_for", DelayedCopier))
+    return patches
 
 
 @pytest.fixture
@@ -86,6 +86,7 @@ def open_files(folder):
     layout=st.sampled_from(["right", "packed"]),
     flags=st.tuples(*[st.booleans()] * 3),
 )
+@pytest.mark.slow
 def test_any_batch_in_every_tier(host, offload, lora, rows, tile, layout, flags):
     model, rows = cached_model("qwen2", lora, host), [(ids.to(host), labels.to(host)) for ids, labels in rows]
     wishes = dict(zip(["keep_attention", "stream_kv", "offload_weights"], flags, strict=True))
@@ -143,10 +144,12 @@ def across_ranks(device):
         assert_match(step(prepared, **batch_of(rows, "packed")), reference(model, rows))
 
 
+@pytest.mark.ranks
 def test_every_tier_across_ranks():
     in_group(4, across_ranks)
 
 
+@pytest.mark.slow
 def test_streamed_keys_and_values_are_never_whole(host):
     model, ids = tiled(tiny_model(device=host), 4, offload="cpu", stream_kv=True), random_ids(1, 120, device=host)
     model(ids, labels=ids)  # the kernel's self-check has tensors of its own
@@ -162,7 +165,8 @@ def test_the_next_tile_is_on_its_way_while_this_one_computes_and_few_are(monkeyp
     peek = Store.peek
 
     def watched(store, key):
-        late.extend([key] * (store._entries[key].arriving is None))
+        if store._entries[key].arriving is None:
+            late.append(key)
         return peek(store, key)
 
     monkeypatch.setattr(Store, "peek", watched)
@@ -172,8 +176,12 @@ def test_the_next_tile_is_on_its_way_while_this_one_computes_and_few_are(monkeyp
 
 
 def test_the_delayed_copier_catches_a_missing_wait(monkeypatch):
+    def read_with_nothing_to_wait_for(tier, place, data):
+        tier._copier.copy(data, place)
+        return lambda: None
+
     monkeypatch.setattr("longspan.engine.offload.copy_stream.copier_for", DelayedCopier)
-    monkeypatch.setattr(HostTier, "read", lambda tier, place, data: (tier._copier.copy(data, place), int)[1])
+    monkeypatch.setattr(HostTier, "read", read_with_nothing_to_wait_for)
     monkeypatch.setattr("longspan.engine.offload.store._LEAVING", math.inf)
     monkeypatch.setattr(Store, "clear", lambda _: None)
     ids = random_ids(1, 12)

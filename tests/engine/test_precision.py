@@ -21,13 +21,15 @@ def errors(model, ids, tile, dtype, scale=1.0, autocast=False):
     model = model.to(dtype).float()
     _, exact = reference(model, [(ids, ids)])
     stock = copy.deepcopy(model)
-    for parameter in () if autocast else stock.parameters():
-        parameter.data = parameter.data.to(dtype)
+    if not autocast:
+        for parameter in stock.parameters():
+            parameter.data = parameter.data.to(dtype)
     stock.set_attn_implementation("sdpa")
     both = tiled(stock, tile), stock
     return [relative_error(scaled_gradients(each, ids, scale, dtype if autocast else None), exact) for each in both]
 
 
+@pytest.mark.slow
 def test_bf16_error_does_not_grow_over_256_tiles(device):
     model = tiny_model("llama", initializer_range=0.02, max_position_embeddings=1024, device=device)
     ours, stock = errors(model, random_ids(1024, device=device) % 8, 4, torch.bfloat16)

@@ -100,6 +100,7 @@ def trainer_log(model, folder, **arguments):
 
 @pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
 @pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.slow
 def test_trainer_logs_the_same_losses_and_gradient_norms(tmp_path, lora, checkpointing):
     model = tiny_model(lora=lora)
     got = trainer_log(tiled(model, 8), tmp_path, gradient_checkpointing=checkpointing)

@@ -16,7 +16,7 @@ from longspan.engine import engine
 from longspan.engine.offload import copy_stream
 from longspan.engine.offload.tiers import HostTier
 from longspan.engine.prepare import attach, engine_of
-from longspan.engine.tiled.layer import TiledLayer
+from longspan.engine.tiled.stock_layer import StockLayer
 from tests.families import family_model
 from tests.helpers import assert_match, batch_of, random_ids, reference, step, tiled
 from tests.ranks import in_group
@@ -41,7 +41,8 @@ def waits():
 
     class Methods(TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
-            found.update([func.__name__] * (func.__name__ in METHODS))
+            if func.__name__ in METHODS:
+                found.update([func.__name__])
             return func(*args, **kwargs or {})
 
     with Ops(), Methods():
@@ -88,6 +89,7 @@ def waits_on_a_rank(device):
     return waits_of_a_call(model, device)
 
 
+@pytest.mark.ranks
 def test_no_tile_waits_across_ranks():
     assert not any(in_group(2, waits_on_a_rank))
 
@@ -106,7 +108,7 @@ def test_a_wait_would_be_seen(device):
 @pytest.mark.parametrize(("settings", "runs"), [({}, 2), ({"offload": "disk"}, 6), ({"keep_attention": False}, 6)])
 def test_a_call_of_one_tile_recomputes_nothing_unless_it_is_asked_to_save_memory(settings, runs):
     model, ids = family_model("llama", lora=True), random_ids(30)
-    with mock.patch.object(TiledLayer, "_run", autospec=True, side_effect=TiledLayer._run) as run:
+    with mock.patch.object(StockLayer, "run", autospec=True, side_effect=StockLayer.run) as run:
         found = step(tiled(copy.deepcopy(model), "auto", **settings), input_ids=ids[None], labels=ids[None])
     assert_match(found, reference(model, [(ids, ids)]))
     assert run.call_count == runs

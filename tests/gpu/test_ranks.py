@@ -51,6 +51,7 @@ def with_little_of_everything(options):
 
 
 @pytest.mark.simulated
+@pytest.mark.ranks
 def test_a_t4_pair_that_cannot_pin_plans_with_what_nccl_has_left(options):
     options |= {"lora_dropout": 0, "max_steps": 2, "learning_rate": 0.003}
     layout = {"sequence_parallel_size": 2, "shard": "full", "offload_optimizer": True}
@@ -81,6 +82,7 @@ def overflowing_on_rank_1(runs):
 
 
 @pytest.mark.simulated
+@pytest.mark.ranks
 def test_ranks_that_make_the_same_calls_give_up_an_overflowed_step_together(options):
     options |= {"max_steps": 1, "add_version": True, "gradient_accumulation_steps": 4}
     options["dataset"].write_text('{"input_ids": [3, 4, 5, 6, 7, 8, 9]}\n' * 80)

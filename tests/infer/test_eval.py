@@ -21,6 +21,7 @@ def call_eval(options):
     return evaluate(**options)
 
 
+@pytest.mark.ranks
 def test_loss_by_position_is_the_stock_models(model_folder, tmp_path):
     ids = [random_ids(64, seed=1), random_ids(30, seed=2)]
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": row.tolist()} for row in ids])
@@ -39,6 +40,7 @@ def test_loss_by_position_is_the_stock_models(model_folder, tmp_path):
     assert (tmp_path / "one" / "loss_by_position.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_comparing_engines_and_models(train, tmp_path, capsys):
     rows = write_jsonl(tmp_path / "rows.jsonl", [chat("How long?", "Ten days."), chat("Who pays?", "Buyer.")])
     options = {"adapters": train(), "val_dataset": rows, "max_new_tokens": 6, "torch_dtype": "float32", "tile_size": 8}

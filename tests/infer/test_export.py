@@ -98,6 +98,7 @@ def test_experts_adapted_with_a_balance_loss_train_as_stock_and_merge(train, tmp
 
 @pytest.mark.parametrize("tuner", ["lora", "full"])
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+@pytest.mark.slow
 def test_a_model_with_a_vision_tower_stays_one(train, tmp_path, family, tuner):
     (base := family_model(family)).save_pretrained(tmp_path / "base")
     (tmp_path / "base" / "preprocessor_config.json").write_text("{}")
@@ -128,6 +129,7 @@ def test_nothing_is_overwritten_or_left_half_written(train, tmp_path):
     ("family", "tuner"),
     [("qwen2_moe", "lora"), ("qwen3_next", "lora"), ("deepseek_v3", "lora"), ("gpt2", "qlora"), ("gemma3", "qlora")],
 )
+@pytest.mark.slow
 def test_other_families_go_from_training_to_a_merged_model(train, tmp_path, family, tuner):
     if tuner == "qlora":
         pytest.importorskip("bitsandbytes")

@@ -88,6 +88,7 @@ ROWS = [
 TURNS = [["Pay in ten days.\n\nWhen?"], ["Pay in ten days.\n\nWho?"], ["One?", "Yes.", "Two?"], ["Sum up.\nA text."]]
 
 
+@pytest.mark.ranks
 def test_a_data_set_on_one_rank_and_on_two(model_folder, tmp_path):
     others = [{"text": "Once upon"}, {"input_ids": [5, 6, 7, 8], "labels": [-100, -100, -100, 8]}]
     options = {"model": model_folder, "val_dataset": write_jsonl(tmp_path / "rows.jsonl", ROWS + others)} | GREEDY

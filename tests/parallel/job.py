@@ -12,10 +12,11 @@ from longspan.launch.world import join
 
 
 def work(job):
-    with join(read_rank_info(), job["timeout"], quiet=True) as world, world.training(job["timeout"]):
+    with join(read_rank_info(), 600, quiet=True) as world, world.training(600):
         rank, folder = world.rank_info.rank, Path(job["folder"])
         device = world.heartbeat.gpu or torch.device("cpu")
         world.everyone.gather(None)
+        world.heartbeat.timeout = job["timeout"]
         (folder / f"writing-{rank}").write_text(f"{os.getpid()} {torch.get_num_threads()}")
         (folder / f"writing-{rank}").rename(folder / f"rank-{rank}")
         while not any(world.everyone.compare([world.heartbeat.asked_to_stop and job["heeds"]], device)[0]):

@@ -43,7 +43,10 @@ def with_heads(query, kv, device, lora=None, family="qwen2"):
 def any_batches(device, layouts):
     draw = random.Random(0)
     for index, (query, kv, mode, grid) in enumerate(layouts):
-        for lora in [(None, {})[index % 2]] if dist.get_world_size() > 3 else (None, {}):
+        tunings = [None, {}]
+        if dist.get_world_size() > 3:  # there are many layouts, so they take turns
+            tunings = [tunings[index % 2]]
+        for lora in tunings:
             model = with_heads(query, kv, device, lora, draw.choice(["llama", "qwen2", "qwen3"]))
             for lengths in ([2], [3], [7], [17], [draw.randint(1, 60) for _ in range(3)], [61, 5]):
                 rows = []
@@ -67,6 +70,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("size", LAYOUTS)
+@pytest.mark.ranks
 def test_any_heads_lengths_tiles_and_batches(size):
     in_group(size, any_batches, LAYOUTS[size])
 
@@ -80,6 +84,7 @@ def one_label_everywhere(device):
             assert_match(step(prepared, input_ids=ids[None], labels=labels[None]), reference(model, [(ids, labels)]))
 
 
+@pytest.mark.ranks
 def test_one_label_at_every_position():
     in_group(4, one_label_everywhere)
 
@@ -111,6 +116,7 @@ def variants(device):
     assert output.correct_tokens == 22
 
 
+@pytest.mark.ranks
 def test_model_variants_embeddings_and_evaluation():
     in_group(2, variants)
 
@@ -128,6 +134,7 @@ def half_precision(device):
     assert relative_error(got, exact) < 1.5 * relative_error(stock, exact)
 
 
+@pytest.mark.ranks
 def test_half_precision_is_as_close_as_the_stock_models():
     in_group(4, half_precision)
 
@@ -151,6 +158,7 @@ def data_beside_sequence(device):
         assert len(fired) == len(trained)
 
 
+@pytest.mark.ranks
 def test_ddp_over_two_groups_of_two():
     in_group(4, data_beside_sequence)
 
@@ -181,6 +189,7 @@ def dropout(device):
     assert_match((loss.item(), gradients(prepared)), reference(model, [(ids, ids)]))
 
 
+@pytest.mark.ranks
 def test_equally_seeded_ranks_draw_their_own_dropout_and_stay_in_step():
     in_group(2, dropout)
 
@@ -202,13 +211,15 @@ def disagreements(device):
             prepared(**batch)
     with pytest.raises(Refused, match="2 ranks are more than the model's 1"):
         spread(with_heads(1, 1, device), 4, "ulysses")
+    groups = [dist.new_group([0]), dist.new_group([1])]
     with pytest.raises(Refused, match="belongs to"):
-        tiled(model, 4, group=[dist.new_group([1]), dist.new_group([0])][rank])
+        tiled(model, 4, group=groups[1 - rank])
     # Ranks may differ in free memory: then none keeps attention's results.
     got = step(spread(model, 4, keep_attention=rank == 0), input_ids=ids, labels=ids)
     assert_match(got, reference(model, [(ids[0], ids[0])]))
 
 
+@pytest.mark.ranks
 def test_ranks_that_make_different_calls_are_refused():
     in_group(2, disagreements)
 
@@ -232,6 +243,7 @@ def traffic(device):
     assert counts == {"ulysses": (2, 3), "gather": (1, 2), "auto": (2, 3)}  # for each layer and tile
 
 
+@pytest.mark.ranks
 def test_q_k_and_v_travel_together_and_slices_follow_the_rows_length():
     in_group(4, traffic)
 
@@ -258,5 +270,6 @@ def real_weights(device):
 
 
 @pytest.mark.hub
+@pytest.mark.ranks
 def test_real_weights_whose_nine_heads_two_ranks_do_not_divide():
     in_group(2, real_weights)

@@ -25,11 +25,13 @@ from tests.ranks import free_port, has_gpus
 LAUNCHER = """
 import sys
 from longspan.errors import explain
-from longspan.launch.launcher import launch
+from longspan.launch import launcher, rendezvous, status_store
 from longspan.launch.machines import read_machines
 job = {"folder": sys.argv[1], "timeout": int(sys.argv[2]), "heeds": sys.argv[3] == "True"}
+launcher.GRACE = 1  # these ranks have nothing to save
+rendezvous.StatusStore = lambda store, _: status_store.StatusStore(store, job["timeout"])
 try:
-    print(launch("tests.parallel.job", job, read_machines(2), job["timeout"], print))
+    print(launcher.launch("tests.parallel.job", job, read_machines(2), 600, print))
 except BaseException as error:
     explain(error)
     sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
@@ -88,7 +90,10 @@ def two_machines():
 
 @contextmanager
 def job(folder, timeout=LONGEST, heeds=True, machines=({},)):
-    """The launchers and their two ranks, once those are at work. No rank may outlive the block."""
+    """The launchers and their two ranks, once those are at work. No rank may outlive the block.
+
+    `timeout` is for a stall or a silent store. Starting may take as long as the machine needs.
+    """
     words = ["-uc", LAUNCHER, str(folder), str(timeout), str(heeds)]
     with commands(*((words, variables) for variables in machines)) as launchers:
         wait_for(lambda: len(list(folder.glob("rank-*"))) == 2 or any(x.poll() is not None for x in launchers))
@@ -108,6 +113,7 @@ def ending(launcher):
     return launcher.returncode, output, errors
 
 
+@pytest.mark.ranks
 def test_ranks_share_the_cores_listen_on_loopback_and_stop_in_order(tmp_path):
     with job(tmp_path) as (launcher, ranks):
         sockets = [x for process in (launcher, *ranks) for x in process.net_connections() if x.status == "LISTEN"]
@@ -123,6 +129,7 @@ def test_ranks_share_the_cores_listen_on_loopback_and_stop_in_order(tmp_path):
     assert output.endswith("stopped in order\n")
 
 
+@pytest.mark.faults
 def test_a_second_ctrl_c_ends_the_job_at_once(tmp_path):
     with job(tmp_path, heeds=False) as (launcher, _):
         launcher.send_signal(signal.SIGINT)
@@ -136,13 +143,14 @@ def test_a_second_ctrl_c_ends_the_job_at_once(tmp_path):
     [
         (lambda ranks, folder: (folder / "raise-1").touch(), "Rank 1 failed:\nTraceback"),
         (lambda ranks, folder: ranks[1].kill(), "Rank 1 was killed by signal 9"),
-        (lambda ranks, folder: ranks[0].suspend(), "Rank 0 has not answered for 5 seconds"),
+        (lambda ranks, folder: ranks[0].suspend(), "Rank 0 has not answered for 3 seconds"),
         (lambda ranks, folder: (folder / "deadlock").touch(), "All ranks have waited for each other"),
     ],
     ids=["raises", "is killed", "is frozen", "deadlock"],
 )
+@pytest.mark.faults
 def test_a_rank_that_fails_ends_the_job_with_its_error_alone(tmp_path, fault, message):
-    with job(tmp_path, timeout=5) as (launcher, ranks):
+    with job(tmp_path, timeout=3) as (launcher, ranks):
         fault(ranks, tmp_path)
         status, _, errors = ending(launcher)
     assert status == 1
@@ -150,12 +158,14 @@ def test_a_rank_that_fails_ends_the_job_with_its_error_alone(tmp_path, fault, me
     assert errors.count("Traceback") == ("Traceback" in message)
 
 
+@pytest.mark.faults
 def test_ranks_end_when_their_launcher_is_killed(tmp_path):
     with job(tmp_path) as (launcher, ranks):
         launcher.kill()
         wait_for(lambda: all(map(is_gone, ranks)), LONGEST)
 
 
+@pytest.mark.faults
 def test_a_failure_on_one_machine_is_shown_on_both(tmp_path):
     with job(tmp_path, machines=two_machines()) as (*launchers, _):
         (tmp_path / "raise-0").touch()
@@ -165,8 +175,9 @@ def test_a_failure_on_one_machine_is_shown_on_both(tmp_path):
             assert errors.endswith("ZeroDivisionError: planted\n")
 
 
+@pytest.mark.faults
 def test_a_machine_ends_when_the_first_one_stops_answering(tmp_path):
-    with job(tmp_path, timeout=5, machines=two_machines()) as (first, second, ranks):
+    with job(tmp_path, timeout=3, machines=two_machines()) as (first, second, ranks):
         for process in (first, ranks[0]):
             process.suspend()
         status, _, errors = ending(second)
@@ -186,6 +197,7 @@ def alone(options, tmp_path):
     return curve(longspan.sft(**options | {"output_dir": tmp_path / "alone", "engine": "stock"}).output_dir)
 
 
+@pytest.mark.ranks
 def test_one_flag_starts_the_ranks_and_resuming_starts_them_again(options, alone, capfd):
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)]
     capfd.readouterr()
@@ -200,6 +212,7 @@ def test_one_flag_starts_the_ranks_and_resuming_starts_them_again(options, alone
     assert "comm_share" in read_log(longer.output_dir)[4]
 
 
+@pytest.mark.ranks
 def test_two_launchers_as_two_machines_train_one_job(options, alone):
     words = ["-m", "longspan", *flags(options | {"sequence_parallel_size": 2})]
     with commands(*((words, variables) for variables in two_machines())) as launchers:
@@ -210,6 +223,7 @@ def test_two_launchers_as_two_machines_train_one_job(options, alone):
     assert "step" not in second[0]
 
 
+@pytest.mark.ranks
 def test_under_torchrun(options, alone):
     words = ["-c", TORCHRUN, "--nproc-per-node", "2", "-m", "longspan", *flags(options)]
     with commands(([*words, "--gradient_accumulation_steps", "1"], {})) as (torchrun,):
@@ -279,6 +293,7 @@ def test_machines_that_disagree_are_all_refused(launchers, message):
                 future.result()
 
 
+@pytest.mark.faults
 def test_a_machine_that_does_not_come_and_a_port_that_is_taken():
     for node in (0, 1):
         with pytest.raises(Failed, match="Not all 2 machines"):

@@ -32,6 +32,7 @@ def pair(*arguments, world_size=None, group=None, **keywords):
     + [(torch.bfloat16, *shape) for shape in ((1, 3), (2, 256), (1, 515))],
     ids=str,
 )
+@pytest.mark.slow
 def test_outputs_are_bit_equal_in_training_mode(dtype, batch, length):
     native, ours = pair(1024, 16, batch_first=True, dtype=dtype, world_size=4)
     x, memory = torch.randn(batch, length, 1024, dtype=dtype), torch.randn(batch, 260, 1024, dtype=dtype)
@@ -100,6 +101,7 @@ def assert_close(got, want):
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_every_argument_on_one_device(device):
     for made, inputs, which, called, draw in cases(device, 400):
         native, ours = pair(**made, world_size=draw.choice([1, 2, 4, 8]))
@@ -154,6 +156,7 @@ def every_argument(device):
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.ranks
 def test_every_argument_across_ranks(size):
     in_group(size, every_argument)
 

@@ -52,6 +52,7 @@ def under_fsdp(device):
         model(**batch)
 
 
+@pytest.mark.ranks
 def test_fsdp2_gives_the_stock_gradients():
     in_group(2, under_fsdp)
 
@@ -88,5 +89,6 @@ def under_deepspeed(device):
 
 
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")
+@pytest.mark.ranks
 def test_deepspeed_zero_2_and_3_give_the_stock_gradients():
     in_group(2, under_deepspeed)

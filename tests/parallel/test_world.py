@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 from longspan.launch.machines import read_rank_info
 from longspan.launch.world import join
 from tests.ranks import on_ranks
@@ -14,5 +16,6 @@ def teardown_settings():
     return inside, os.environ[name]
 
 
+@pytest.mark.ranks
 def test_nccl_leaves_failures_to_the_watchdog_for_the_length_of_the_job():
     assert on_ranks(2, teardown_settings) == [("0", "1")] * 2

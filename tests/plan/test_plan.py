@@ -48,6 +48,7 @@ def no_gpu(monkeypatch):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_two_traced_tiles_predict_the_tensors_of_a_real_long_call(monkeypatch, lora, wishes):
     for module in ("settings", "planner.choose"):
         monkeypatch.setattr(f"longspan.engine.{module}.PAGE", 128)
@@ -63,6 +64,7 @@ def test_two_traced_tiles_predict_the_tensors_of_a_real_long_call(monkeypatch, l
 
 
 @pytest.mark.parametrize("variant", ["DoRA", "modules_to_save", "hook on mlp", "dynamic RoPE", "only the head"])
+@pytest.mark.slow
 def test_a_trace_leaves_the_model_as_it_was_and_the_rough_bound_is_above_it(variant):
     model, ids = VARIANTS[variant](), random_ids(9)
     want, state = reference(model, [(ids, ids)]), torch.get_rng_state()
@@ -97,6 +99,7 @@ def test_auto_gives_up_speed_step_by_step_as_room_shrinks(monkeypatch):
     assert chosen(least, math.inf)[:3] == (2048, True, True)
 
 
+@pytest.mark.slow
 def test_sft_chooses_for_each_step(options, monkeypatch):
     """Only the long row goes to the disk, and the losses are those of a run with room for all."""
     write_jsonl(options["dataset"], [{"input_ids": [index % 250 for index in range(x)]} for x in (20, 500, 30)])
@@ -108,7 +111,8 @@ def test_sft_chooses_for_each_step(options, monkeypatch):
     budget = f"{(sum(parts.values()) - parts['store'] / 2) / 0.92:.9f}GiB"
 
     def recorded(store, limits, *more):
-        folders.extend([limits.folder is not None] * (type(store) is Store))
+        if type(store) is Store:
+            folders.append(limits.folder is not None)
         init(store, limits, *more)
 
     monkeypatch.setattr(Store, "__init__", recorded)
@@ -134,12 +138,14 @@ def test_a_full_disk_ends_the_run_with_its_checkpoints_intact(options, monkeypat
     assert [find_damage(options["output_dir"] / f"checkpoint-{step}") for step in (2, 3)] == [None, None]
 
 
+@pytest.mark.slow
 def test_too_small_a_disk_is_refused_at_once(options, monkeypatch):
     monkeypatch.setattr("longspan.plan.machine.free_space", lambda _: 1000)
     with pytest.raises(Refused, match="GiB of disk"):
         longspan.sft(**options, offload="disk")
 
 
+@pytest.mark.slow
 def test_a_million_tokens_from_a_config_alone(tmp_path, capsys):
     words = ["--model", str(QWEN), "--train_type", "qlora", "--lora_rank", "64", "--max_length", "1048576"]
     words += ["--device_memory", "24GiB", "--system", "it's $HOME", "--rope_scaling", "yarn"]
@@ -157,6 +163,7 @@ def test_a_million_tokens_from_a_config_alone(tmp_path, capsys):
     )
 
 
+@pytest.mark.slow
 def test_what_a_plan_says_would_fit_does(capsys):
     asked = SEVEN_B | {"max_length": 65536, "device_memory": "40GiB", "offload": "none", "tile_size": 4096}
     asked |= {"keep_attention": True}
@@ -171,6 +178,7 @@ def test_what_a_plan_says_would_fit_does(capsys):
     assert [plan(**asked | {"max_length": x})["fits"] for x in (longest, int(longest * 1.02))] == [True, False]
 
 
+@pytest.mark.slow
 def test_a_plan_that_does_not_fit_exits_1_and_bad_input_2(options, capsys):
     words = ["plan", "--model", str(options["model"])]
     assert main([*words, "--device_memory", "10MiB"]) == 1
@@ -187,6 +195,7 @@ def test_a_job_scripts_auto_resume_is_planned_as_a_fresh_run(options, capsys):
     assert "for a fresh run" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_plan_with_data_is_for_its_longest_rows(options):
     result = plan(**options)
     assert result["max_length"] == 137
@@ -203,6 +212,7 @@ def test_a_plan_with_data_is_for_its_longest_rows(options):
         ("examples/eight-gpus.yaml --gpus 8", {"sequence_parallel_size": 8, "shard": "full"}),
     ],
 )
+@pytest.mark.slow
 def test_layouts_that_are_recommended_or_given_as_examples_fit(tmp_path, capsys, flags, layout):
     model = Path(__file__).parents[2] / "benchmarks/shapes/qwen2.5-7b"
     words = flags.split()
@@ -218,6 +228,7 @@ def test_layouts_that_are_recommended_or_given_as_examples_fit(tmp_path, capsys,
 @pytest.mark.parametrize(
     ("changes", "has_heap"), [({}, True), ({"offload": "none"}, False), ({"engine": "stock"}, False)]
 )
+@pytest.mark.slow
 def test_a_cpu_run_keeps_its_heap_exactly_when_its_plan_counts_one(options, changes, has_heap):
     options |= {"device_memory": "64GiB", "max_steps": 1} | changes
     assert ("heap" in plan(**options)["device_parts_gib"]) == has_heap

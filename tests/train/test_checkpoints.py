@@ -47,6 +47,7 @@ def on_the_cpu(monkeypatch):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_stopped_run_resumes_with_no_other_flag_and_ends_bit_equal(options, tmp_path, monkeypatch, changes, number):
     options |= {"max_steps": 7} | changes
     whole = longspan.sft(**options | {"output_dir": tmp_path / "whole"})
@@ -145,6 +146,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(options, monkeypatch):
 
 
 @pytest.mark.parametrize(("method", "kept"), [("validate", [3, 5]), ("_train_step", [3, 4])])
+@pytest.mark.slow
 def test_running_out_of_memory_does_not_lose_the_finished_steps(options, tmp_path, monkeypatch, method, kept):
     options |= {"max_steps": 5, "save_steps": 3, "save_total_limit": 1, "val_dataset": options["dataset"]}
     whole, usual = longspan.sft(**options | {"output_dir": tmp_path / "whole"}), getattr(Loop, method)

@@ -64,6 +64,7 @@ def spoil(checkpoint, truncate):
 
 
 @pytest.mark.parametrize("layouts", [[(2, SHARDED)], OTHERS], ids=["same layout", "other layouts"])
+@pytest.mark.faults
 def test_a_killed_run_ends_with_the_unbroken_runs_weights(options, tmp_path, layouts):
     is_same, folder = len(layouts) == 1, options["output_dir"]
     options |= {"max_steps": STEPS, "save_steps": 1, "save_total_limit": 3, "resume_from_checkpoint": "auto"}

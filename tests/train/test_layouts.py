@@ -95,6 +95,7 @@ def check_against_stock(ranks, runs, tmp_path):
         (8, [{"sequence_parallel_size": 2, "tp_size": 2, "shard": shard} | DATA_2 for shard in ("none", "full")]),
     ],
 )
+@pytest.mark.ranks
 def test_gradients_match_one_stock_process(options, tmp_path, ranks, layouts):
     untied = saved_model(tmp_path / "untied", "llama", attention_bias=True, mlp_bias=True)
     tied = saved_model(tmp_path / "tied", "qwen3", tie_word_embeddings=True)
@@ -103,6 +104,7 @@ def test_gradients_match_one_stock_process(options, tmp_path, ranks, layouts):
     check_against_stock(ranks, [run | {"lora_rank": 3} for run in runs], tmp_path)
 
 
+@pytest.mark.ranks
 def test_every_listed_family_splits_and_adapters_of_every_kind_shard(options, tmp_path):
     runs = [
         {"model": saved_model(tmp_path / family, family), "tp_size": 2, "tuner_type": "full"}
@@ -131,6 +133,7 @@ def weights(checkpoint):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.12", reason="FSDP2 shards 4-bit weights from torch 2.12 on")
+@pytest.mark.ranks
 def test_sharded_runs_end_with_the_weights_of_one_rank(options, tmp_path):
     """Which also shows that adapters start alike, and that 4-bit weights are the same numbers."""
     pytest.importorskip("bitsandbytes")
@@ -163,6 +166,7 @@ def test_sharded_runs_end_with_the_weights_of_one_rank(options, tmp_path):
         assert losses[0] == pytest.approx(losses[1], rel=10 * limit)
 
 
+@pytest.mark.ranks
 def test_experts_mixers_and_towers_are_divided_as_the_stock_model_trains(options, tmp_path):
     """The two-token row leaves some experts unused on its rank."""
     write_jsonl(options["dataset"], [{"input_ids": random_ids(length).tolist()} for length in (2, 30)])
@@ -212,6 +216,7 @@ def count_work(options):
     return gathers, sum(read), largest[0], checkpoint
 
 
+@pytest.mark.ranks
 def test_a_rank_reads_its_share_and_gathers_a_layer_once_a_pass(options):
     write_jsonl(options["dataset"], [{"input_ids": list(range(200))}])
     options |= {"sequence_parallel_size": 2, "shard": "full", "tuner_type": "full", "torch_dtype": "bfloat16"}
@@ -236,6 +241,7 @@ def poisoned(options):
     return str(error.value)
 
 
+@pytest.mark.ranks
 def test_a_loss_that_is_not_finite_stops_all_shards_and_saves_the_step_before(options):
     for message in on_ranks(2, poisoned, options | {"shard": "full"} | DATA_2):
         assert "step 2 is not finite" in message and "train.jsonl" in message
@@ -249,6 +255,7 @@ def apart(options):
         longspan.sft(**options)
 
 
+@pytest.mark.ranks
 def test_shards_need_a_folder_that_all_machines_share(options):
     on_ranks(2, apart, options | {"shard": "full"})
 
@@ -259,6 +266,7 @@ def refusals(options, cases):
             longspan.sft(**options | changes)
 
 
+@pytest.mark.ranks
 def test_a_combination_that_cannot_work_is_refused_with_one_that_can(options):
     cases = [
         ({"tp_size": 4}, "divide the 2 K/V heads.*--tp_size 2 --sequence_parallel_size 2 --shard full"),

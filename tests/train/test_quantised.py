@@ -83,6 +83,7 @@ def test_gradients_match_stock_peft_on_the_same_quantised_weights(device, wide_f
 
 
 @needs_bitsandbytes
+@pytest.mark.slow
 def test_the_usual_recipe_under_autocast_and_a_trace_with_dora(device, wide_folder):
     ids = random_ids(1, 23, device=device)
     model = with_lora(prepare_model_for_kbit_training(quantised(wide_folder, "nf4", device))).train()
@@ -114,6 +115,7 @@ def quantised_across_ranks(device, folder):
 
 
 @needs_bitsandbytes
+@pytest.mark.ranks
 def test_with_sequence_parallelism_and_parked_weights(wide_folder):
     in_group(2, quantised_across_ranks, wide_folder)
 
@@ -133,6 +135,7 @@ def test_with_sequence_parallelism_and_parked_weights(wide_folder):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_stock_peft_loads_the_adapter_on_quantised_weights(options, wide_folder, tmp_path, monkeypatch, kind, changes):
     """Without changes the checkpoint is already quantised."""
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
@@ -208,7 +211,8 @@ def test_galore_follows_its_paper(options, wide_folder):
                 gradient = gradient @ each["basis"].t()
             each["m"], each["v"] = 0.9 * each["m"] + 0.1 * gradient, 0.95 * each["v"] + 0.05 * gradient**2
             direction = each["m"] / (1 - 0.9**number) / ((each["v"] / (1 - 0.95**number)).sqrt() + 1e-8)
-            weight *= 1 - 1e-3 * 0.1 * (weight.ndim > 1)
+            if weight.ndim > 1:
+                weight *= 1 - 1e-3 * 0.1
             weight -= 1e-3 * (0.5 * direction @ each["basis"] if is_projected else direction)
     start, got = load_file(wide_folder / "model.safetensors"), update(result.checkpoint, wide_folder)
     matrices = [name for name in start if "layers" in name and start[name].ndim == 2]
@@ -227,6 +231,7 @@ def test_galore_follows_its_paper(options, wide_folder):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_their_state_saves_and_resumes_bit_equal(options, wide_folder, tmp_path, monkeypatch, changes):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     options |= {"model": wide_folder, "tuner_type": "full", "save_steps": 2, "max_steps": 5, "learning_rate": 1e-3}

@@ -5,7 +5,9 @@ import os
 import shutil
 import signal
 import sys
-import time
+import threading
+from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -16,10 +18,11 @@ import longspan
 from longspan import Failed, Refused
 from longspan.cli import main
 from longspan.data.batches import deal
+from longspan.launch.heartbeat import Heartbeat
+from longspan.launch.watchdog import TICK, Watchdog
 from longspan.parallel.ranks import Ranks
 from longspan.train.checkpoints.checkpoint import Saver
 from longspan.train.checkpoints.manifest import find_damage, seal
-from longspan.train.logs import JsonLog
 from longspan.train.loop import Loop
 from longspan.train.setup import load_data, set_up
 from tests.helpers import chat, flags, read_log, relative_error, write_jsonl
@@ -60,6 +63,7 @@ def train_each(runs):
         (4, [(2, "auto", "full"), (2, "gather", "lora"), (4, "auto", "lora"), (1, "auto", "lora")]),
     ],
 )
+@pytest.mark.ranks
 def test_every_layout_trains_as_one_stock_process_does(options, tmp_path, ranks, layouts):
     """Seven rows in steps of four: a short last step, rows without labels, and groups without a row."""
     options |= {"val_dataset": options["dataset"], "eval_steps": 2, "per_device_eval_batch_size": 2}
@@ -95,7 +99,12 @@ def at_step(step, rank, action):
         if (loop.step + 1, dist.get_rank()) in pending:
             pending.clear()
             layer = loop.model.get_decoder().layers[1]
-            handle = layer.register_forward_pre_hook(lambda *_: (handle.remove(), action())[0])
+
+            def once(*_):
+                handle.remove()
+                action()
+
+            handle = layer.register_forward_pre_hook(once)
         return call(loop, *arguments)
 
     return mock.patch.object(Loop, "_call", hooked)
@@ -108,6 +117,7 @@ def stop_then_resume(options):
     return longspan.sft(resume_from_checkpoint=options["output_dir"] / "checkpoint-2", sequence_parallel_size=1)
 
 
+@pytest.mark.ranks
 def test_a_signal_to_one_rank_stops_all_and_the_run_resumes_on_another_layout(options, tmp_path):
     options |= {"optim": "adamw", "learning_rate": 1e-3, "gradient_accumulation_steps": 3}
     whole = longspan.sft(**options | {"output_dir": tmp_path / "whole"})
@@ -118,6 +128,7 @@ def test_a_signal_to_one_rank_stops_all_and_the_run_resumes_on_another_layout(op
     assert_same_run(*longer)
 
 
+@pytest.mark.ranks
 def test_a_checkpoint_from_before_ranks_resumes_on_them(options, tmp_path):
     whole = longspan.sft(**options | {"gradient_accumulation_steps": 3, "save_steps": 2})
     old = shutil.copytree(whole.output_dir / "checkpoint-2", tmp_path / "old/checkpoint-2")
@@ -147,6 +158,7 @@ def refusals(options, other_data, other_model):
             longspan.sft(**options | changes)
 
 
+@pytest.mark.ranks
 def test_every_rank_is_refused_what_one_finds(options, tmp_path):
     model = shutil.copytree(options["model"], tmp_path / "other")
     save_file({name: x * 2 for name, x in weights(model).items()}, model / "model.safetensors", {"format": "pt"})
@@ -161,7 +173,7 @@ def planted():
 FAULTS = {
     "raises": planted,
     "is killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
-    "sleeps": lambda: time.sleep(600),
+    "hangs": lambda: threading.Event().wait(),
     "is frozen": lambda: os.kill(os.getpid(), signal.SIGSTOP),
 }
 
@@ -169,7 +181,16 @@ FAULTS = {
 def command_with_fault(options, fault, culprit, folder):
     for number, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
-    with at_step(3, culprit, FAULTS[fault]):
+    train_step = Loop._train_step
+
+    def impatient_at_the_fault(loop):
+        """Until then the timeout is the default, so that a slow machine is not taken for a stalled one."""
+        if loop.step == 2 and fault in ("hangs", "is frozen"):
+            loop.world.everyone.gather(None)
+            loop.world.heartbeat.timeout = 3
+        return train_step(loop)
+
+    with at_step(3, culprit, FAULTS[fault]), mock.patch.object(Loop, "_train_step", impatient_at_the_fault):
         status = main(flags(options))
     sys.stdout.flush()
     os._exit(status)
@@ -181,13 +202,14 @@ def command_with_fault(options, fault, culprit, folder):
         ("raises", 1, 2, "Rank 1 failed:\nTraceback"),
         ("raises", 0, 1, "Rank 0 failed:\nTraceback"),
         ("is killed", 0, 2, "Rank 0 has died"),
-        ("sleeps", 1, 2, "Rank 1 has stalled for 3 seconds"),
+        ("hangs", 1, 2, "Rank 1 has stalled for 3 seconds"),
         ("is frozen", 1, 2, "Rank 1 has not answered for 3 seconds"),
     ],
 )
+@pytest.mark.faults
 def test_when_a_rank_fails_the_others_end_say_why_once_and_save(options, tmp_path, fault, culprit, size, message):
     options |= {"sequence_parallel_size": size, "tuner_type": "full", "lr_scheduler_type": "constant"}
-    options |= {"gradient_accumulation_steps": 2 * size, "ddp_timeout": 3}
+    options |= {"gradient_accumulation_steps": 2 * size}
     with started(2, command_with_fault, options, fault, culprit, tmp_path) as (processes, _):
         for rank, process in enumerate(processes):
             if rank != culprit or not fault.startswith("is "):
@@ -196,7 +218,7 @@ def test_when_a_rank_fails_the_others_end_say_why_once_and_save(options, tmp_pat
     errors, shown = (tmp_path / "err").read_text(), (tmp_path / "out").read_text()
     assert errors.startswith(f"longspan: {message}")
     assert errors.count("longspan: ") == shown.count("step 2/4") == shown.count("saved ") == 1
-    assert {"raises": "ZeroDivisionError: planted", "sleeps": "time.sleep(600)"}.get(fault, "") in errors
+    assert {"raises": "ZeroDivisionError: planted", "hangs": "threading.Event().wait()"}.get(fault, "") in errors
     rescued = options["output_dir"] / "checkpoint-2"
     assert not find_damage(rescued)
     options |= {"sequence_parallel_size": 1, "gradient_accumulation_steps": 4, "max_steps": 2}
@@ -211,6 +233,7 @@ def dies_at_once(options):
     return str(failure.value)
 
 
+@pytest.mark.faults
 def test_a_rank_that_dies_before_it_was_ever_seen_alive_is_named(options):
     with started(2, dies_at_once, options) as (_, pipes):
         error, message = pipes[1].recv()
@@ -218,43 +241,76 @@ def test_a_rank_that_dies_before_it_was_ever_seen_alive_is_named(options):
     assert message.startswith("Rank 0 has died")
 
 
-def slowly(function, seconds):
-    return lambda *arguments, **more: (time.sleep(seconds), function(*arguments, **more))[1]
-
-
 def slow_but_well(options):
-    """Each of three waits is longer than the timeout and its margin."""
-    rank, call = int(os.environ["RANK"]), Loop._call
+    """The test is the watchdog's clock. Returns the faults that it found while this rank took its time."""
+    watchdogs, found = [], {"tokenising": set(), "saving": set(), "computing": set()}
+
+    def pass_time(doing, seconds):
+        (watchdog,) = watchdogs
+        watchdog._heartbeat.timeout = 10
+        for _ in range(int(seconds / TICK)):
+            watchdog._status_store.count(f"pulse/{1 - dist.get_rank()}", 1)  # as the other rank's watchdog would
+            found[doing].add(watchdog._find_stall())
+
+    def slowly(function, doing):
+        def slow(*arguments, **more):
+            pass_time(doing, 15)
+            return function(*arguments, **more)
+
+        return slow
 
     def plodding(loop, *arguments):
-        loop.world.everyone.gather(None)  # so that the leader's clock has started
-        loop.model.get_decoder().layers[0].register_forward_pre_hook(lambda *_: time.sleep(0.4 * rank))
+        loop.model.get_decoder().layers[0].register_forward_pre_hook(lambda *_: pass_time("computing", 4))
         return call(loop, *arguments)
 
+    call = Loop._call
     with (
-        mock.patch("longspan.train.setup.load_data", slowly(load_data, 7 * rank)),
-        mock.patch.object(Saver, "save", slowly(Saver.save, 7)),
+        mock.patch.object(Watchdog, "_watch", lambda watchdog: watchdogs.append(watchdog)),
+        mock.patch("longspan.train.setup.load_data", slowly(load_data, "tokenising")),
+        mock.patch.object(Saver, "save", slowly(Saver.save, "saving")),
         mock.patch.object(Loop, "_call", plodding),
+    ):
+        longspan.sft(**options)
+    return found
+
+
+@pytest.mark.ranks
+def test_a_rank_that_tokenises_saves_or_works_slowly_has_not_stalled(options):
+    write_jsonl(options["dataset"], [{"input_ids": list(range(96))}] * 2)
+    leader, _ = on_ranks(2, slow_but_well, options | {"max_steps": 1})
+    assert leader == {"tokenising": {None}, "saving": {None}, "computing": {None}}
+
+
+def with_own_clock(options):
+    """The leader's time passes only in a layer. The other rank's passes only in collectives, and far faster."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a GPU's waits are timed by its stream
+    clock, leads = SimpleNamespace(now=0.0), os.environ["RANK"] == "0"
+    clock.perf_counter = lambda: clock.now
+    collective, call = Heartbeat.collective, Loop._call
+
+    @contextmanager
+    def waiting(heartbeat):
+        with collective(heartbeat):
+            yield
+            clock.now += 0 if leads else 100
+
+    def working(*arguments):
+        clock.now += 1 if leads else 0
+        return call(*arguments)
+
+    with (
+        mock.patch("longspan.train.loop.time", clock),
+        mock.patch("longspan.launch.heartbeat.time", clock),
+        mock.patch.object(Heartbeat, "collective", waiting),
+        mock.patch.object(Loop, "_call", working),
     ):
         return longspan.sft(**options)
 
 
-def test_waiting_for_a_rank_that_tokenises_saves_or_has_more_work_is_no_stall(options):
-    write_jsonl(options["dataset"], [{"input_ids": list(range(96))}] * 2)
-    result, _ = on_ranks(2, slow_but_well, options | {"ddp_timeout": 2, "max_steps": 1})
-    (line,) = read_log(result.output_dir)
-    assert line["step_time"] > 7
-    assert line["comm_share"] == pytest.approx(0.5, abs=0.1)  # one rank of two waited nearly all the time
-
-
-def with_slow_log(options):
-    with mock.patch.object(JsonLog, "logged", slowly(JsonLog.logged, 2)):
-        return longspan.sft(**options)
-
-
-def test_comm_share_stays_a_share_when_the_leader_begins_a_step_late(options):
-    result, _ = on_ranks(2, with_slow_log, options | {"sequence_parallel_size": 2, "max_steps": 2})
-    assert 0 < read_log(result.output_dir)[1]["comm_share"] < 1
+@pytest.mark.ranks
+def test_comm_share_is_the_mean_of_each_ranks_share_of_its_own_time(options):
+    result, _ = on_ranks(2, with_own_clock, options | {"sequence_parallel_size": 2, "max_steps": 2})
+    assert [line["comm_share"] for line in read_log(result.output_dir)] == [0.5, 0.5]
 
 
 def overflowing(options):
@@ -265,6 +321,7 @@ def overflowing(options):
     return [longspan.sft(**options, sequence_parallel_size=size) for size in (1, 2)]  # at first one rank has no row
 
 
+@pytest.mark.ranks
 def test_ranks_agree_on_what_is_not_finite(options, tmp_path):
     write_jsonl(options["dataset"], [{"input_ids": [3, 4]}])
     options |= {"model": shutil.copytree(options["model"], tmp_path / "model"), "max_steps": 2}
@@ -283,6 +340,7 @@ def dies_while_saving(options):
     os._exit(main(flags(options)))
 
 
+@pytest.mark.faults
 def test_another_rank_saves_when_the_leader_dies_at_it(options):
     with started(2, dies_while_saving, options) as (processes, _):
         processes[1].join(60)

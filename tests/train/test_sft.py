@@ -49,7 +49,7 @@ def test_full_tuning_follows_a_loop_written_with_the_stock_model(options, change
 
     model = stock_model(options["model"])
     start = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
-    groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in model.parameters()]
+    groups = [{"params": [p], "weight_decay": 0.1 if p.ndim > 1 else 0} for p in model.parameters()]
     sgd = options["optim"] == "sgd"
     optimizer = torch.optim.SGD(groups, 0.01) if sgd else torch.optim.AdamW(groups, 0.01, (0.9, 0.95))
     schedule = get_scheduler(options.get("lr_scheduler_type", "cosine"), optimizer, 0 if sgd else 2, 5)
@@ -81,6 +81,7 @@ def test_full_tuning_follows_a_loop_written_with_the_stock_model(options, change
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_stock_peft_loads_the_adapter_and_gets_the_logged_validation_loss(options, changes):
     options |= {"val_dataset": options["dataset"], "eval_on_start": True, "per_device_eval_batch_size": 3} | changes
     result, rows = longspan.sft(**options), rows_of(options)
@@ -92,6 +93,7 @@ def test_stock_peft_loads_the_adapter_and_gets_the_logged_validation_loss(option
     assert after < before - 0.1
 
 
+@pytest.mark.slow
 def test_bf16_full_tuning_keeps_updates_that_bf16_cannot_hold(options, tmp_path):
     """Each step moves a norm weight near 1 by 2e-4, a twentieth of the gap to the next bf16 number."""
     stock_model(options["model"]).bfloat16().save_pretrained(tmp_path / "rounded")
@@ -106,6 +108,7 @@ def test_bf16_full_tuning_keeps_updates_that_bf16_cannot_hold(options, tmp_path)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.slow
 def test_half_precision_lora_learns_and_is_saved_in_fp32(options, dtype):
     options |= {"torch_dtype": dtype, "max_steps": 12, "gradient_accumulation_steps": 5, "tile_size": 256}
     result = longspan.sft(**options)
@@ -317,6 +320,7 @@ def test_the_stock_engine_trains_a_family_that_tiles_refuse(options, tmp_path):
     assert log[-1]["loss"] < log[0]["loss"]
 
 
+@pytest.mark.slow
 def test_the_command_in_its_own_process_from_a_yaml_file(options, tmp_path):
     (tmp_path / "run.yaml").write_text("".join(f"{name}: {value}\n" for name, value in options.items()))
     command = [sys.executable, "-m", "longspan", "sft", "run.yaml", "--max_steps", "2"]

@@ -69,7 +69,8 @@ def have_ended(processes):
 
 def end_runs(runs):
     for run in runs.all():
-        with suppress(psutil.NoSuchProcess):
-            for process in processes_of(run) if run.is_alive() else []:
-                process.kill()
+        if run.is_alive():
+            with suppress(psutil.NoSuchProcess):
+                for process in processes_of(run):
+                    process.kill()
         until(lambda run=run: not run.is_alive())

@@ -19,7 +19,10 @@ from tests.helpers import chat, write_jsonl
 from tests.ui.helpers import HOSTILE, PATIENCE, Server, end_runs, have_ended, processes_of, until
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-pytestmark = pytest.mark.skipif(not BROWSER, reason="The web page's tests need a browser: apt-get install chromium")
+pytestmark = [
+    pytest.mark.browser,
+    pytest.mark.skipif(not BROWSER, reason="The web page's tests need a browser: apt-get install chromium"),
+]
 
 
 @pytest.fixture(scope="module")

@@ -1,17 +1,20 @@
 """Runs and other commands as the page keeps track of them, and how they are drawn."""
 
 import json
+import re
 
 import psutil
 import pytest
 
 from longspan.errors import Refused
 from longspan.train.checkpoints.names import checkpoints_in
+from longspan.train.event_log import EventLog
 from longspan.ui.charts import curve
 from longspan.ui.check import describe_plan
 from longspan.ui.jobs.commands import Commands, last_lines, read_so_far
-from longspan.ui.jobs.progress import read_progress, read_records
-from longspan.ui.jobs.runs import Runs
+from longspan.ui.jobs.old_logs import read_progress
+from longspan.ui.jobs.progress import progress_of, read_records
+from longspan.ui.jobs.runs import Run, Runs
 from longspan.ui.status import describe_run
 from tests.ui.helpers import end_runs, have_ended, processes_of, until
 
@@ -39,7 +42,7 @@ def test_a_killed_run_has_failed(runs, options):
     processes_of(run)[0].kill()
     until(lambda: not run.is_alive())
     (found,) = Runs(runs.folder).all()
-    assert 'role="alert"' in (drawn := describe_run(found, found.state(), found.log()))
+    assert 'role="alert"' in (drawn := describe_run(found, found.state()))
     assert "The process was killed" in drawn
 
 
@@ -63,7 +66,7 @@ def test_a_command_ends_when_nobody_waits_for_it(model_folder):
         (["step 15/40  loss 1.0", "resuming    after step 10, from x"], 10),
     ],
 )
-def test_progress_is_read_from_the_log(lines, steps):
+def test_progress_of_a_run_without_events_is_read_from_its_log(lines, steps):
     assert read_progress("\n".join(["steps       40 of up to 2 rows", *lines])) == (steps, 40)
 
 
@@ -77,15 +80,34 @@ def test_files_are_read_while_they_are_written(tmp_path):
     assert [path.name for path in checkpoints_in(tmp_path)] == ["checkpoint-10", "checkpoint-9"]
 
 
+def test_the_state_comes_from_events_whatever_the_run_prints(tmp_path):
+    run = Run(tmp_path)
+    (tmp_path / "log.txt").write_text("steps       99 of up to 2 rows\noutput      /elsewhere\nstep 98/99  loss 1")
+    events = EventLog(str(tmp_path / "events.jsonl"))
+    with events.recording():
+        assert progress_of(run.events()) is None
+        events.planned(tmp_path / "taken", 0, 40)
+        events.planned(tmp_path / "out", 0, 40)
+        events.logged({"global_step": 6})
+        events.progress(6.251, 100)
+    (tmp_path / "out/checkpoint-5").mkdir(parents=True)
+    assert progress_of(run.events()) == (6.25, 40)
+    assert run.checkpoints() == [tmp_path / "out/checkpoint-5"]
+
+
 def test_a_long_curve_is_thinned_and_keeps_its_spike():
     drawn = curve("Loss", [(step, 9.0 if step == 54_321 else 1.0) for step in range(100_001)])
-    assert len(drawn) < 10_000
-    assert "237.3 12.0" in drawn  # 54% along, at the top
+    assert len(drawn) < 30_000
+    line = re.search(r'<path d="([^"]*)"[^>]*stroke: #3b82f6; stroke-width: 1.5', drawn)[1]
+    points = [(float(x), float(y)) for x, y in re.findall(r"([0-9.]+) ([0-9.]+)", line)]
+    (left, level), (right, _), (spike, top) = points[0], points[-1], min(points, key=lambda point: point[1])
+    assert (spike - left) / (right - left) == pytest.approx(0.543, abs=0.002)
+    assert top < level / 5
 
 
 def test_a_plan_that_does_not_fit_shows_its_remedy_and_red_bars():
     result = {"fits": False, "device_gib": 30.0, "baseline_device_gib": 96.0, "max_length": 9, "settings": {}}
-    printed = "device       cuda, 24.0 GiB (set)\n\nIt does not fit: it needs 30 GiB. It would fit with: <this>."
-    drawn = describe_plan(result, printed)
+    verdict = "It does not fit: it needs 30 GiB. It would fit with: <this>."
+    drawn = describe_plan(result | {"device": "cuda", "device_capacity_gib": 24.0, "verdict": verdict}, "")
     assert 'role="alert">It does not fit: it needs 30 GiB. It would fit with: &lt;this&gt;.<' in drawn
     assert drawn.count('class="over"') == drawn.count('class="limit" style="left:25.0%"') == 2

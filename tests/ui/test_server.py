@@ -13,6 +13,8 @@ from longspan.cli import main
 from longspan.ui.guard import Guard
 from tests.ui.helpers import PATIENCE, Server, until
 
+pytestmark = pytest.mark.browser
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):

@@ -22,6 +22,7 @@ def test_a_sound_engine_matches(model_folder, tmp_path, capsys, flags):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("tuner", ["lora", "full"])
+@pytest.mark.slow
 def test_a_fault_in_the_kernel_that_leaves_the_loss_right_is_a_mismatch(model_folder, tmp_path, capsys, dtype, tuner):
     """The past's keys get no gradient. It shows in rows of more than 200 tokens, so the self-check passes."""
     call = blockwise._call
@@ -50,6 +51,7 @@ def layouts(folder):
     return [verify(model=folder, length=40, torch_dtype="float32", **case) for case in cases]
 
 
+@pytest.mark.ranks
 def test_it_runs_on_the_layout_that_is_asked_for(model_folder):
     first, second = on_ranks(2, layouts, model_folder)
     assert first == second and all(result["matches"] for result in first)
