@@ -1,5 +1,5 @@
 # longspan sft examples/one-24gb-card.yaml --dataset train.jsonl
-# The row's activations wait in host memory: `longspan plan` with the same words says how much.
+# The row's activations are offloaded to host memory: `longspan plan` with the same words says how much.
 model: Qwen/Qwen2.5-7B-Instruct
 dataset: [train.jsonl]
 tuner_type: qlora
