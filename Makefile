@@ -1,7 +1,8 @@
 # Every target sets up .venv by itself, with the versions in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := OMP_NUM_THREADS=1 TORCH_COMPILE_DISABLE=1 $(BIN)/pytest -n 2 --dist worksteal -rfEs
+# The tests start many processes, which should not each compile the source again.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 TORCH_COMPILE_DISABLE=1 $(BIN)/pytest --dist worksteal -rfEs
 
 .PHONY: demo test test-fast test-simulated-gpu lint test-install docs families gpu-check gpu-wheels benchmark benchmark-short benchmark-answers benchmark-ranks benchmark-counts
 
@@ -9,10 +10,10 @@ demo: .venv/.has-dev
 	$(BIN)/python examples/demo.py
 
 test: .venv/.has-dev
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -n 3 $(ARGS)
 
 test-fast: .venv/.has-dev
-	$(PYTEST) -m "not (ranks or faults or browser or hub or slow)" $(ARGS)
+	$(PYTEST) -n 2 -m "not (ranks or faults or browser or hub or slow)" $(ARGS)
 
 test-simulated-gpu: .venv/.has-dev
 	OMP_NUM_THREADS=1 SIMULATED_GPUS=2 $(BIN)/python -m tests.simulated_gpu \

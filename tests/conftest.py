@@ -43,7 +43,8 @@ def pytest_collection_modifyitems(config, items):
         return not marker or torch.cuda.device_count() >= max(marker.args, default=1)
 
     config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
-    items[:] = filter(can_run, items)
+    # The browser's tests are the longest, so they go first and no worker is left alone with them at the end.
+    items[:] = sorted(filter(can_run, items), key=lambda item: not item.get_closest_marker("browser"))
 
 
 @pytest.fixture

@@ -260,7 +260,7 @@ def slow_but_well(options):
         return slow
 
     def plodding(loop, *arguments):
-        loop.model.get_decoder().layers[0].register_forward_pre_hook(lambda *_: pass_time("computing", 4))
+        loop.model.get_decoder().layers[0].register_forward_pre_hook(lambda *_: pass_time("computing", 1))
         return call(loop, *arguments)
 
     call = Loop._call
@@ -335,6 +335,7 @@ def test_ranks_agree_on_what_is_not_finite(options, tmp_path):
 
 
 def dies_while_saving(options):
+    mock.patch("longspan.launch.status_store.GRACE", 1).start()  # for which a silent saver is waited for
     if os.environ["RANK"] == "0":
         mock.patch("longspan.train.checkpoints.checkpoint.seal", lambda *_: FAULTS["is killed"]()).start()
     os._exit(main(flags(options)))

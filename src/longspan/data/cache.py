@@ -5,13 +5,13 @@ index       an INDEX record for each row
 about.json  what reading found, and a checksum of the other two
 """
 
+import hashlib
 import json
 import os
 import shutil
 import tempfile
 import time
 import weakref
-import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -113,13 +113,9 @@ def _built(folder: Path, build: Callable[[Writer], dict[str, Any]]) -> Entry:
         raise
 
 
-def _checksum(folder: Path) -> int:
-    total = 0
-    for name in ("tokens", "index"):
-        with (folder / name).open("rb") as file:
-            while chunk := file.read(2**20):
-                total = zlib.crc32(chunk, total)
-    return total
+def _checksum(folder: Path) -> list[str]:
+    with (folder / "tokens").open("rb") as tokens, (folder / "index").open("rb") as index:
+        return [hashlib.file_digest(file, "sha256").hexdigest() for file in (tokens, index)]
 
 
 def _prune(folder: Path) -> None:
