@@ -18,6 +18,7 @@ from tests.train.test_layouts import check_against_stock, saved_model
 pytestmark = pytest.mark.cuda(2)
 
 
+@pytest.mark.ranks
 def test_every_layout_gives_the_stock_gradients(options, tmp_path):
     options |= {"model": saved_model(tmp_path / "model"), "torch_dtype": "float32", "lora_dropout": 0, "max_steps": 2}
     options |= {"gradient_accumulation_steps": 5, "tile_size": 48, "tuner_type": "lora", "max_grad_norm": 0.1}
@@ -30,6 +31,7 @@ def test_every_layout_gives_the_stock_gradients(options, tmp_path):
     check_against_stock(2, [options | layout for layout in layouts], tmp_path)
 
 
+@pytest.mark.ranks
 def test_the_launcher_runs_zero_3_in_bf16_as_one_rank_does(options, monkeypatch):
     options |= {"lora_dropout": 0, "max_steps": 3, "learning_rate": 0.003}
     wanted = losses(options)
