@@ -29,11 +29,11 @@ LAYERS = [
     "engine.planner",
     "engine.generation",
     "engine.tiled",
-    "engine.fused engine.settings",
+    "engine.fused engine.settings engine.arguments",
     "engine.hf engine.offload launch",
     "parallel",
     "attention",
-    "bar terminal stopping files",
+    "bar terminal stopping streams files",
     "errors devices addresses labels swap deprecated",
     "text engine",
 ]

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from longspan.attention.kernel import sum_dtype
 from longspan.deprecated.aliases import keep_old_names, warn_deprecated
 from longspan.devices import upload
+from longspan.engine.arguments import check_others, flat_tokens
 from longspan.engine.fused.liger_check import choose_liger
 from longspan.engine.hf.structure import layers_of, text_config
 from longspan.engine.hf.support import check_model
@@ -31,9 +32,6 @@ from longspan.engine.tiled.stream import Stream, cut_tiles, make_stream, targets
 from longspan.errors import Refused
 from longspan.labels import IGNORE
 from longspan.parallel.fsdp_hooks import is_fsdp_managed
-
-# Arguments that change nothing about the loss. Collators pass the last ones beside position_ids, which say the same.
-_IDLE = {"use_cache", "return_dict", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
 
 
 class CallResult(NamedTuple):
@@ -73,13 +71,13 @@ class Engine:
         """Takes the stock arguments. `balance_weight` multiplies the coefficient of the experts' balance loss."""
         check_model(model, self.config.offload_weights)
         config, device, ranks = text_config(model), model.device, self.parallelism.ranks
-        _check_others(others, position_ids, is_wrapped=config is not model.config)
+        check_others(model, others, position_ids)
         callbacks = callbacks or self._deprecated_callbacks()
         if output_router_logits is None:
             output_router_logits = getattr(config, "output_router_logits", False)
 
         targets = targets_of(labels) if shift_labels is None else shift_labels
-        tokens = _flat_tokens(input_ids, inputs_embeds, targets, device)
+        tokens = flat_tokens(input_ids, inputs_embeds, targets, device)
         stream = make_stream(targets, attention_mask, position_ids)
         labelled = _count_labels(stream, config.vocab_size)
         divisor = torch.as_tensor(labelled if num_items_in_batch is None else num_items_in_batch).reshape(())
@@ -98,6 +96,7 @@ class Engine:
             parallelism=self.parallelism,
             autocast=Autocast(device),
             callbacks=callbacks,
+            holed_length=stream.holed_length,
         )
         handoff = Handoff(
             store=Store(plan.limits, copier),
@@ -157,38 +156,6 @@ def _count_labels(stream: Stream, vocabulary: int) -> int:
 
 def _agreed_on(plan: CallPlan) -> dict[str, Any]:
     return {name: getattr(plan, name) for name in ("tile_size", "keep_attention", "keep_layers")}
-
-
-def _check_others(others: dict[str, Any], position_ids: Tensor | None, is_wrapped: bool) -> None:
-    for name, value in others.items():
-        is_unset = value is None or (isinstance(value, int) and not value)
-        if name in _IDLE or is_unset:
-            continue
-        is_all_text = name in ("token_type_ids", "mm_token_type_ids") and is_wrapped and not value.any()
-        if not is_all_text:
-            raise Refused(
-                f"A prepared model cannot take `{name}` together with labels: it returns the loss alone. "
-                "Leave it out, or call the model without labels."
-            )
-    if others.get("cu_seq_lens_q") is not None and position_ids is None:
-        raise Refused("Packed documents are told apart by position_ids. Pass them beside cu_seq_lens_q.")
-
-
-def _flat_tokens(ids: Tensor | None, embeds: Tensor | None, targets: Tensor, device: torch.device) -> Tensor:
-    tokens = embeds if ids is None else ids
-    if tokens is None or (ids is not None and embeds is not None):
-        raise Refused("Pass exactly one of input_ids and inputs_embeds.")
-    if tokens.shape[:2] != targets.shape or not targets.numel():
-        raise Refused(
-            f"Inputs and labels must both be [rows, length] and not empty, not {tuple(tokens.shape)} and "
-            f"{tuple(targets.shape)}."
-        )
-    if tokens.device != device:
-        raise Refused(
-            f"The inputs are on {tokens.device} and the model is on {device}. Move them there. "
-            "For several GPUs start one process each; nn.DataParallel cannot run a prepared model."
-        )
-    return tokens.flatten(0, 1)
 
 
 keep_old_names(__name__)

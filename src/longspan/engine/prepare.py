@@ -24,6 +24,7 @@ from longspan.engine.hf.support import check_adapter, check_model
 from longspan.engine.offload import copy_stream
 from longspan.engine.offload.disk import offload_folder
 from longspan.engine.offload.weights import onload_layers, prefetching_hooks
+from longspan.engine.selfcheck.padding import stock_positions
 from longspan.engine.selfcheck.parity import check_exact
 from longspan.engine.settings import OFFLOADS, EngineConfig
 from longspan.engine.tiled.rank_sync import Parallelism
@@ -221,6 +222,7 @@ def _dispatcher(kind: type[PreTrainedModel]) -> Callable[..., Any]:
             weights = prefetching_hooks(attachment.engine.offloaded_layers(self, copies), copies)
             with swapped(attachment.guard, "lifted", True), weights:
                 return kind.forward(self, *args, **kwargs)
+        named["position_ids"] = stock_positions(self, named.get("attention_mask"), named.get("position_ids"))
         loss, correct, balance = attachment.engine.loss(self, **named)
         output = CausalLMOutputWithPast(loss=loss)
         output.correct_tokens, output.aux_loss = correct, balance  # not fields: Trainer would take them for logits

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -50,6 +50,13 @@ class Mask:
         if not all(isinstance(x, slice) and not (x.start or x.stop or x.step) for x in index):
             raise Refused("its layers cut up the attention mask")
         return self
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise Refused(
+            "A layer computes attention by itself, so its tiles would not see each other. If it was copied, give it "
+            "the model's own config again. Otherwise run the model unprepared."
+        )
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from longspan.engine.hf.adapters import has_adapted_convolution, unknown_settings
 from longspan.engine.hf.embed_and_head import follows_length
 from longspan.engine.hf.hub_kernels import check_no_hub_kernels
 from longspan.engine.hf.quantised import bits_of
@@ -70,6 +71,8 @@ def check_model(model: PreTrainedModel, offload_weights: bool = False) -> None:
         raise cannot("NEFTune, whose noise depends on a row's length,")
     for adapter in getattr(model, "peft_config", {}).values():
         check_adapter(adapter)
+    if has_adapted_convolution(layers):
+        raise cannot("LoRA on a convolution", "the layer reads the convolution's weight, and never calls the adapter")
     _check_quantised(model, offload_weights)
     _check_placement(model, offload_weights)
 
@@ -80,6 +83,8 @@ def check_adapter(adapter: object) -> None:
         raise cannot(f"{kind} adapters (it runs LoRA)")
     if getattr(adapter, "alora_invocation_tokens", None):
         raise cannot("activated LoRA, which depends on a token's place in its row,")
+    if unknown := unknown_settings(adapter):
+        raise cannot(f"LoRA with `{unknown[0]}`")
 
 
 def _check_quantised(model: PreTrainedModel, offload_weights: bool) -> None:

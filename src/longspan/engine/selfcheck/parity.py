@@ -31,7 +31,7 @@ def check_exact(model: PreTrainedModel) -> None:
     """`model` may be on the meta device. The verdict is remembered."""
     if is_tested(model):
         return
-    key = kind, _ = stock_class(model), _identity(model.config)
+    key = kind, _ = stock_class(model), identity(model.config)
     if key not in _verdicts:
         try:
             _verdicts[key] = find_fault(kind, shrunk(model.config))
@@ -46,7 +46,7 @@ def check_generation(model: PreTrainedModel) -> None:
     if is_tested(model):
         return
     try:
-        with _undisturbed():
+        with undisturbed():
             small, ids = small_model(stock_class(model), shrunk(model.config)).eval(), list(range(2, 2 + _LENGTHS[0]))
             wanted = small(input_ids=torch.tensor([ids]), use_cache=False).logits[0, -3:].detach()
             decoder = Decoder(small, CallPlan(_TILE, False), Copier(small.device))
@@ -58,7 +58,7 @@ def check_generation(model: PreTrainedModel) -> None:
         raise cannot(f"this {model.config.model_type} model's generation", "a small copy's logits differ in tiles")
 
 
-def _identity(config: PreTrainedConfig) -> str:
+def identity(config: PreTrainedConfig) -> str:
     return repr({name: value for name, value in config.to_dict().items() if name not in ("dtype", "_name_or_path")})
 
 
@@ -69,7 +69,7 @@ def find_fault(kind: type[PreTrainedModel], config: PreTrainedConfig) -> str | N
     """
     for seed in (0, 1):
         try:
-            with _undisturbed():
+            with undisturbed():
                 found = _compare(kind, config, seed)
         except NotSmall:
             raise
@@ -102,7 +102,7 @@ def _compare(kind: type[PreTrainedModel], config: PreTrainedConfig, seed: int) -
 
 
 @contextmanager
-def _undisturbed() -> Iterator[None]:
+def undisturbed() -> Iterator[None]:
     """By the caller's modes, and without a word or a draw from the caller's generator."""
     silenced = logging.root.manager.disable
     logging.disable(logging.WARNING)

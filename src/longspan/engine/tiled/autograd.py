@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from longspan.attention.kernel import sum_dtype
+from longspan.errors import Refused
 from longspan.parallel.ranks import Ranks
 from longspan.swap import swapped_item
 
@@ -87,3 +88,27 @@ class GradientSums:
         for alias in self.aliases:
             alias.grad = None
         return ranks.sum_gradients(sums, self.aliases)
+
+
+def check_leaves(results: Iterable[Tensor], known: Iterable[Tensor]) -> None:
+    """Refuse results that depend on a trained tensor besides the `known`: a node returns only its inputs' gradients."""
+    allowed = {id(x) for x in known}
+    results = [x for x in results if x.requires_grad]
+    leaves = [x for x in results if x.grad_fn is None]
+    nodes = [x.grad_fn for x in results if x.grad_fn is not None]
+    seen = set(nodes)
+    while nodes:
+        present = nodes.pop()
+        if hasattr(present, "variable"):
+            leaves.append(present.variable)
+        for earlier, _ in present.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    for leaf in leaves:
+        if id(leaf) not in allowed:
+            raise Refused(
+                f"A hook or a patched forward uses a trained tensor of shape {tuple(leaf.shape)} from outside its own "
+                "module, whose gradient would be lost in tiles. Register it as a parameter of the hooked module, and "
+                "read it from there. Otherwise run the model unprepared."
+            )

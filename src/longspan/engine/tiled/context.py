@@ -45,6 +45,7 @@ class CallContext:
     parallelism: Parallelism
     autocast: Autocast
     callbacks: Callbacks = field(default_factory=Callbacks)
+    holed_length: int = 0  # see `Stream`
 
     @cached_property
     def config(self) -> PreTrainedConfig:
@@ -74,6 +75,12 @@ class CallContext:
     @cached_property
     def has_labels(self) -> bool:
         return any(tile.has_labels for tile in self.tiles)
+
+    @cached_property
+    def outer_modules(self) -> list[nn.Module]:
+        owner, name, _ = stack_of(self.model)
+        with swapped_item(owner._modules, name, nn.ModuleList()):
+            return [module for module in self.model.modules() if module is not self.model]
 
     def new_link(self) -> Tensor:
         """The scalar that chains one stage's autograd node to the next."""

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
 
 from longspan.engine.hf.embed_and_head import Arguments, run_embedding, whole_row_frequencies
 from longspan.engine.tiled.autograd import Gradients, GradientSums, node, trainable
 from longspan.engine.tiled.context import CallContext, Handoff, running_stage
-from longspan.engine.tiled.replay import RandomState
+from longspan.engine.tiled.replay import ModuleState, RandomState
 from longspan.engine.tiled.side_tensors import Key, Pass, SideTensors
 from longspan.errors import Refused
 from longspan.swap import swapped
@@ -38,6 +39,7 @@ class TiledEmbedding:
         if takes_gradient:
             self.tokens = self.sums.aliases[-1]
         self.random_states: list[RandomState] = []
+        self.state = ModuleState(context.outer_modules if self.inputs else (), context.sharding.are_sharded)
 
     def forward(self) -> Tensor | None:
         """Store each tile's hidden states and record its layers' arguments. Returns a link if anything here trains."""
@@ -46,7 +48,10 @@ class TiledEmbedding:
         with self._running():
             for index in range(len(context.tiles)):
                 self.random_states.append(RandomState(context.device))
-                hidden, arguments = self._run(index, SideTensors(store, Pass.FORWARD))
+                side = SideTensors(store, Pass.FORWARD)
+                with _made_leaves(context.model) as leaves:
+                    hidden, arguments = self._run(index, side)
+                side.check_leaves([hidden], [*self.sums.aliases, *leaves])
                 store.put(("hidden", 0, index), hidden)
                 self.handoff.arguments.append(arguments)
                 trains |= hidden.requires_grad or any(map(_needs_gradient, arguments))
@@ -56,14 +61,14 @@ class TiledEmbedding:
 
     def backward(self, _: Tensor) -> Gradients:
         context, handoff = self.context, self.handoff
-        with running_stage(context, handoff), torch.enable_grad(), self._running() as tables:
+        with running_stage(context, handoff), self.state.replayed(), torch.enable_grad(), self._running() as tables:
             for table in tables:
                 table.grad = torch.zeros_like(table, dtype=table.grad_dtype)
             for index in handoff.store.ahead(range(len(context.tiles)), lambda index: [("gradient", index)]):
                 side = SideTensors(handoff.store, Pass.BACKWARD)
-                with self.random_states[index].replayed():
+                with self.random_states[index].replayed(), _made_leaves(context.model) as leaves:
                     hidden = self._run(index, side)[0]
-                side.backward([(hidden, handoff.take_gradient(index, hidden))], self.sums.aliases)
+                side.backward([(hidden, handoff.take_gradient(index, hidden))], [*self.sums.aliases, *leaves])
         return self.sums.take(context.parallelism.summing)
 
     @contextmanager
@@ -102,6 +107,21 @@ class TiledEmbedding:
             return value
 
         return hidden, [calls[each].map(partial(keep, depth)) for depth, each in enumerate(context.depths)]
+
+
+@contextmanager
+def _made_leaves(model: PreTrainedModel) -> Iterator[list[Tensor]]:
+    """Gives the embedding's outputs that `enable_input_require_grads` makes leaves. Nobody wants their gradient."""
+    leaves: list[Tensor] = []
+
+    def note(_: nn.Module, __: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and output.requires_grad and output.is_leaf:
+            leaves.append(output)
+
+    with ExitStack() as hooks:
+        for module in model.get_input_embeddings().modules():
+            hooks.enter_context(module.register_forward_hook(note))
+        yield leaves
 
 
 def _needs_gradient(arguments: Arguments) -> bool:

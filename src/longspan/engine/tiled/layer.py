@@ -17,7 +17,7 @@ from longspan.engine.tiled.attention import AttentionCall, LayerAttention
 from longspan.engine.tiled.autograd import Gradients, GradientSums, node, trainable
 from longspan.engine.tiled.context import CallContext, Handoff, KVExtent, running_stage
 from longspan.engine.tiled.kv_buffer import KVBuffer, WindowKVBuffer
-from longspan.engine.tiled.replay import RandomState
+from longspan.engine.tiled.replay import ModuleState, RandomState
 from longspan.engine.tiled.side_tensors import Pass, SideTensors
 from longspan.engine.tiled.stock_layer import StockLayer
 from longspan.errors import Refused
@@ -43,7 +43,9 @@ class TiledLayer:
         self.keeps_attention = self.trains and context.plan.keep_attention
         self.attention: LayerAttention | None = None  # until the layer has asked for it
         self.random_states: list[RandomState] = []
-        self.mode = self.stock.mode()
+        self.state = ModuleState(self.module.modules() if self.trains else (), context.sharding.are_sharded)
+        if self.stock.mixer and context.holed_length:
+            raise _holes_refused("a recurrence, which")
         self.kept: dict[int, _Graph] = {}  # by tile
         self.sums: GradientSums | None = None  # whose aliases the kept graphs lead to
         # After the last layer only labelled tokens matter. Of a tile without any it needs just the keys and values.
@@ -63,7 +65,8 @@ class TiledLayer:
             stack.enter_context(self.stock.adapted())
             for index in self._reading(range(len(tiles)), then=[("hidden", self.depth + 1, 0)]):
                 self.random_states.append(RandomState(context.device))
-                with torch.set_grad_enabled(keeps[index]):
+                # Where nothing trains, autograd records nothing, unless a hook brings in a trained tensor.
+                with torch.set_grad_enabled(keeps[index] or (torch.is_grad_enabled() and not self.trains)):
                     if keeps[index]:
                         self._forward_with_graph(index)
                     else:
@@ -78,12 +81,16 @@ class TiledLayer:
         key, side = ("hidden", self.depth, index), SideTensors(self.store, Pass.FORWARD)
         hidden = self.store.peek(key) if self.trains else self.store.take(key)
         if self.is_idle[index]:
-            self._append(index, self.stock.run_to_attention(index, hidden, side))
+            request = self.stock.run_to_attention(index, hidden, side)
+            side.check_leaves([request.k, request.v])
+            self._append(index, request)
         else:
-            output = self.stock.run(index, hidden, side, partial(self._attend, index))
+            output = self.stock.run(index, hidden, side, partial(self._attend, index, side))
+            side.check_leaves([output])
             self.store.put(("hidden", self.depth + 1, index), output)
 
-    def _attend(self, index: int, request: AttentionRequest) -> Tensor:
+    def _attend(self, index: int, side: SideTensors, request: AttentionRequest) -> Tensor:
+        side.check_leaves([request.q, request.k, request.v])
         call = AttentionCall.draw(self.context.tiles[index], request)
         out, lse = self._attention(request).forward(call, request.q, request.sinks, request.k, request.v)
         if self.keeps_attention:
@@ -118,12 +125,7 @@ class TiledLayer:
     def backward(self, _: Tensor) -> Gradients:
         sums = self.sums or GradientSums(self.parameters)
         self.sums = None
-        with running_stage(self.context, self.handoff):
-            if self.stock.mode() != self.mode:
-                raise Refused(
-                    "The model's mode or adapters changed between its forward and backward pass, which recomputes "
-                    "each layer. Call backward() before train(), eval() or switching adapters."
-                )
+        with running_stage(self.context, self.handoff), self.state.replayed():
             self._backpropagate_tiles(sums)
             self._discard_keys_and_values()
         if self.context.sharding.are_sharded:  # every rank must reduce the same gradients, whichever experts it used
@@ -203,6 +205,8 @@ class TiledLayer:
         if heads not in exchanges:
             exchanges[heads] = Exchange(context.parallelism.ranks, grid, *heads, context.device)
         reach = request.window or request.chunk
+        if reach and reach < context.holed_length:
+            raise _holes_refused(f"attention that is limited to {reach} tokens, which")
         buffer: KVBuffer | WindowKVBuffer
         if reach and reach <= PAGE:
             buffer = WindowKVBuffer(reach)
@@ -223,3 +227,10 @@ class TiledLayer:
     def _reading(self, indices: Sequence[int], then: Iterable[Hashable] = ()) -> Iterator[int]:
         """The tiles' numbers, with their inputs fetched ahead."""
         return self.store.ahead(indices, lambda index: [("hidden", self.depth, index)], then)
+
+
+def _holes_refused(what: str) -> Refused:
+    return Refused(
+        f"attention_mask hides tokens between real ones. This model has {what} counts hidden tokens, and the tiled "
+        "engine drops them. Move each row's padding to its end or its start."
+    )

@@ -9,9 +9,9 @@ from torch.autograd.graph import get_gradient_edge
 from longspan.attention.kernel import sum_dtype
 from longspan.engine.fused.liger import weighted_cross_entropy
 from longspan.engine.hf.embed_and_head import run_head
-from longspan.engine.tiled.autograd import Gradients, GradientSums, node, trainable
+from longspan.engine.tiled.autograd import Gradients, GradientSums, check_leaves, node, trainable
 from longspan.engine.tiled.context import CallContext, Handoff, running_stage
-from longspan.engine.tiled.replay import RandomState
+from longspan.engine.tiled.replay import ModuleState, RandomState
 
 
 class TiledLoss:
@@ -29,15 +29,21 @@ class TiledLoss:
         dtype = context.autocast.dtype if context.autocast.enabled else context.dtype
         self.recomputes = self.trains and dtype == torch.float16
         self.random_state = RandomState(context.device)
+        self.state = ModuleState(context.outer_modules if self.recomputes else (), context.sharding.are_sharded)
 
     def forward(self) -> tuple[Tensor, Tensor]:
-        """The loss, and how many labelled tokens were the model's first guess."""
+        """The loss, and how many labelled tokens were the model's first guess.
+
+        With a balance loss the first is a pair, of the loss and the balance loss. A caller may use both.
+        """
         parallelism, aux_loss = self.context.parallelism, self.handoff.aux_loss
         weight = 1 / self.divisor if self.trains and not self.recomputes else None
         total, correct = map(parallelism.summing.sum, self._sweep(weight, final=not self.recomputes))
         loss = total / self.divisor
         if aux_loss:  # all ranks know all of it, so those that are summed later share it
-            loss += aux_loss.coefficient * aux_loss.finish() * parallelism.summing.size / parallelism.ranks.size
+            balance = aux_loss.finish()
+            loss += aux_loss.coefficient * balance * parallelism.summing.size / parallelism.ranks.size
+            loss = torch.stack([loss, balance.to(loss.dtype)])
         if self.trains:
             loss = node(loss, self.link, self.parameters, self.backward)
         return loss, correct
@@ -45,10 +51,11 @@ class TiledLoss:
     def backward(self, scale: Tensor) -> Gradients:
         context, handoff, ranks = self.context, self.handoff, self.context.parallelism.summing
         if handoff.aux_loss:
-            handoff.aux_loss.scale = scale
+            scale, own = scale
+            handoff.aux_loss.scale = handoff.aux_loss.coefficient * scale + own
         with running_stage(context, handoff):
             if self.recomputes:
-                with self.random_state.replayed():
+                with self.random_state.replayed(), self.state.replayed():
                     self._sweep(scale / self.divisor, final=True)
             # Without labels the head never ran, but like the layers it gets a gradient: zero.
             if not context.has_labels or context.sharding.are_sharded:
@@ -92,6 +99,7 @@ class TiledLoss:
     def _chunk(self, hidden: Tensor, targets: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
         with torch.set_grad_enabled(weight is not None), self.context.autocast():
             logits = run_head(self.context.model, hidden)
+        check_leaves([logits], [hidden, *self.sums.aliases])
         # Taken before the logits are overwritten: after that, autograd would copy their gradient through their base.
         edge = get_gradient_edge(logits) if logits.requires_grad else None
         weight = weight if edge else None

@@ -43,7 +43,7 @@ class MoeAuxLoss:
         self._top, self._ranks = config.num_experts_per_tok, ranks
         self.coefficient = weight * getattr(model, "router_aux_loss_coef", config.router_aux_loss_coef)
         self._sums: Any = 0  # [choices and probabilities, experts]
-        self.scale: Any = None  # the gradient of the loss, once the backward pass has begun
+        self.scale: Any = None  # the gradient of the balance loss, once the backward pass has begun
         self.value: Any = None
 
     @contextmanager
@@ -71,7 +71,7 @@ class MoeAuxLoss:
         return self.value
 
     def _gradient(self) -> Tensor:
-        return (self._weights * self.coefficient * self.scale).float()
+        return (self._weights * self.scale).float()
 
     def _add(self, probabilities: Tensor) -> None:
         chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(self._top).indices, 1)

@@ -1,9 +1,20 @@
-"""What a recomputation needs in order to repeat the forward pass exactly: random state and autocast."""
+"""What a recomputation needs in order to repeat the forward pass exactly: random state, autocast and the modules."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
+from peft.tuners.lora.layer import ParamWrapper
+from torch import nn
+
+from longspan.errors import Refused
+from longspan.swap import swapped
+
+_PLAIN = {bool, int, float, str}
+_TABLES = (
+    *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks", "_forward_hooks_with_kwargs"),
+    "scaling",  # PEFT's, by adapter
+)
 
 
 class RandomState:
@@ -41,3 +52,59 @@ class Autocast:
     def __call__(self) -> torch.autocast:
         # The cache would keep a low-precision copy of every layer's weights until the caller's autocast ends.
         return torch.autocast(self._device_type, self.dtype, self.enabled, cache_enabled=False)
+
+
+class ModuleState:
+    """Some modules as they were when this object was made. A caller may change them before the backward pass.
+
+    Hooks and plain settings, such as LoRA's scale, are put back for the recomputation. Weights cannot be, and PEFT's
+    switches go with which weights train, so a change to either is refused.
+    """
+
+    def __init__(self, modules: Iterable[nn.Module], are_sharded: bool) -> None:
+        self._modules, self._are_sharded = list(modules), are_sharded
+        self._settings = list(map(_settings, self._modules))
+        self._switches, self._weights = list(map(_switches, self._modules)), self._versions()
+
+    @contextmanager
+    def replayed(self) -> Iterator[None]:
+        if list(map(_switches, self._modules)) != self._switches:
+            raise Refused(
+                "The model's mode or adapters changed between its forward and backward pass, which recomputes "
+                "each layer. Call backward() before train(), eval(), or switching or merging adapters."
+            )
+        if self._versions() != self._weights:
+            raise Refused(
+                "A weight or buffer of the model changed between its forward and backward pass, which recomputes "
+                "each layer. Call backward() first."
+            )
+        with ExitStack() as stack:
+            for module, settings in zip(self._modules, self._settings, strict=True):
+                if (present := _settings(module)) != settings:
+                    for name in (name for name, value in settings.items() if present.get(name) != value):
+                        stack.enter_context(swapped(module, name, settings[name]))
+            yield
+
+    def _versions(self) -> list[tuple[int, int]]:
+        if self._are_sharded:  # gathering writes to them
+            return []
+        # Dynamic RoPE replaces its frequencies in every call, and the engine sets them again.
+        # LoRA on stacked experts registers their weights anew in every call.
+        stacked = {module.get_base_layer() for module in self._modules if isinstance(module, ParamWrapper)}
+        modules = (module for module in self._modules if "rope_type" not in vars(module) and module not in stacked)
+        tensors = (x for module in modules for x in (*module._parameters.values(), *module._buffers.values()))
+        return [(id(x), x._version) for x in tensors if x is not None and not x.is_inference()]
+
+
+def _switches(module: nn.Module) -> tuple[object, ...]:
+    found = vars(module)
+    merged = tuple(found.get("merged_adapters", ()))
+    return module.training, module.forward, found.get("_active_adapter"), found.get("_disable_adapters"), merged
+
+
+def _settings(module: nn.Module) -> dict[str, object]:
+    found = vars(module)
+    settings = {name: value for name, value in found.items() if type(value) in _PLAIN}
+    if "rope_type" in found:  # its lengths go with its frequencies
+        settings.clear()
+    return settings | {name: found[name].copy() for name in _TABLES if isinstance(found.get(name), dict)}

@@ -14,6 +14,7 @@ from torch import Tensor
 from longspan.attention.kernel import sum_dtype
 from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.offload.store import Store
+from longspan.engine.tiled.autograd import check_leaves
 
 Key = tuple[Hashable, ...]
 
@@ -43,6 +44,10 @@ class SideTensors:
         if self.kind is not Pass.AGAIN and torch.is_grad_enabled():
             self._written[key] = tensor
 
+    def check_leaves(self, results: Sequence[Tensor], inputs: Sequence[Tensor] = ()) -> None:
+        """Refuse `results`, and what was written, if they depend on a trained tensor that is no input."""
+        check_leaves([*results, *self._written.values()], [*inputs, *self._read.values()])
+
     def backward(self, roots: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor]) -> None:
         """Backpropagate `roots` and all that was written, whose readers are done by now."""
         store, roots = self._store, [*roots, *self.roots, *((x, gradient()) for x, gradient in self.late_roots)]
@@ -52,6 +57,7 @@ class SideTensors:
                 roots.append((tensor, store.take(("gradient", *key)).to(tensor.dtype)))
         roots = [(tensor, gradient) for tensor, gradient in roots if tensor.requires_grad]
         leaves = [x for x in (*inputs, *self._read.values()) if x.requires_grad]
+        check_leaves((x for x, _ in roots), leaves)
         if roots and leaves:  # not if the only trainable parameters are an inactive adapter's
             torch.autograd.backward([x for x, _ in roots], [x for _, x in roots], inputs=leaves)
         for key, leaf in self._read.items():

@@ -32,4 +32,6 @@ def run_stages(
 
     with running_stage(context, handoff):
         loss = context.sharding.ends(context.outer_parameters, run_all)
+    if handoff.aux_loss:
+        loss, handoff.aux_loss.value = loss[0], loss[1].float()
     return loss, correct[0]

@@ -88,11 +88,6 @@ class StockLayer:
             self.run(index, hidden, side, stop)
         return requests.pop()
 
-    def mode(self) -> list[object]:
-        """What a recomputation relies on and a caller can switch: dropout, and PEFT's choice of adapters."""
-        switches = ("training", "_active_adapter", "_disable_adapters")
-        return [vars(module).get(name) for module in self.module.modules() for name in switches]
-
     def _mix(
         self, forward: Callable[..., Tensor], index: int, side: SideTensors, hidden_states: Tensor, *_: Any, **__: Any
     ) -> Tensor:

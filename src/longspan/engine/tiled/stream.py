@@ -3,7 +3,7 @@
 Attention then needs no mask, only the places where documents begin.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ class Stream:
     targets: Tensor  # the token to predict, or IGNORE
     origins: list[int]  # where each document begins
     last_position: int  # the largest in the batch, padding included: dynamic RoPE depends on it
+    holed_length: int = 0  # of the longest row that has hidden tokens between real ones, with those counted
 
     def __len__(self) -> int:
         return len(self.places)
@@ -35,7 +36,7 @@ class Stream:
             return self
         places = torch.cat([self.places, self.places[:1].expand(count)])
         positions, targets = pad(self.positions, (0, count)), pad(self.targets, (0, count), value=IGNORE)
-        return Stream(places, positions, targets, [*self.origins, len(self)], self.last_position)
+        return replace(self, places=places, positions=positions, targets=targets, origins=[*self.origins, len(self)])
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def targets_of(labels: Tensor) -> Tensor:
 def make_stream(targets: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> Stream:
     """Read a [rows, length] batch as transformers does. Without a mask, a jump in positions begins a document."""
     targets = targets.cpu().long()
-    positions = torch.arange(targets.shape[1]) if position_ids is None else position_ids.cpu()
+    positions = torch.arange(targets.shape[1]) if position_ids is None else _checked_positions(position_ids, targets)
     positions = positions.expand_as(targets)
     if attention_mask is None:
         real = torch.ones_like(targets, dtype=torch.bool)
@@ -73,7 +74,13 @@ def make_stream(targets: Tensor, attention_mask: Tensor | None, position_ids: Te
         begins = real & (real.cumsum(1) == 1)
     places = real.flatten().nonzero().flatten()
     origins = begins[real].nonzero().flatten().tolist()
-    return Stream(places, positions[real], targets[real], origins, int(positions.max()))
+    return Stream(places, positions[real], targets[real], origins, int(positions.max()), holed_length(real))
+
+
+def holed_length(real: Tensor) -> int:
+    """From the first real token to the last, in the longest row that has hidden ones between them. 0 if none has."""
+    lengths = ((real.cumsum(1) > 0) & (real.flip(1).cumsum(1) > 0).flip(1)).sum(1)
+    return int(lengths.where(lengths > real.sum(1), 0).max())
 
 
 def cut_tiles(stream: Stream, size: int, device: torch.device, grid: Grid, rank: int) -> list[Tile]:
@@ -95,6 +102,16 @@ def cut_tiles(stream: Stream, size: int, device: torch.device, grid: Grid, rank:
         whole = spans_between(stream.origins, start, stop), stop not in origins, bool((columns[2] != IGNORE).any())
         tiles.append(Tile(start, stop, spans, places, positions, labelled, targets, real, *whole))
     return tiles
+
+
+def _checked_positions(position_ids: Tensor, targets: Tensor) -> Tensor:
+    rows, length = targets.shape
+    if not isinstance(position_ids, Tensor) or position_ids.shape not in ((rows, length), (1, length), (length,)):
+        raise Refused(
+            f"position_ids must be a tensor of the labels' shape, {(rows, length)}, or one row of it. "
+            "Text needs no separate positions for time, height and width."
+        )
+    return position_ids.cpu()
 
 
 def _checked_mask(attention_mask: Tensor, targets: Tensor) -> Tensor:
