@@ -4,8 +4,8 @@
 then its package: `train/`, `plan/`, `data/`, `infer/`, `verify/` or `ui/`. They build a model with `models/`, run it
 through `runners/`, and start ranks with `launch/`. `deprecated/` keeps the names of earlier releases.
 
-Shared by all: `errors.py`, `text.py`, `terminal.py`, `bar.py`, `files.py`, `devices.py`, `stopping.py`, `addresses.py`,
-`labels.py` and `swap.py`.
+Shared by all: `errors.py`, `text.py`, `terminal.py`, `bar.py`, `files.py`, `devices.py`, `stopping.py`, `streams.py`,
+`addresses.py`, `labels.py` and `swap.py`.
 """
 
 import sys

@@ -38,6 +38,16 @@ def usable_memory(device: torch.device) -> float:
     return USABLE * free_memory(device)
 
 
+def process_limit(name: str) -> int:
+    """What `ulimit` allows, such as RLIMIT_AS."""
+    if sys.platform == "win32":
+        return sys.maxsize
+    import resource
+
+    limit, _ = resource.getrlimit(getattr(resource, name))
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+
+
 def local_ranks() -> int:
     """The ranks that share this machine's memory and disks."""
     count = os.environ.get("LOCAL_WORLD_SIZE", "")

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from longspan.text import printable
 
@@ -35,7 +35,8 @@ def explain(error: BaseException) -> None:
     """Print one of those errors, or an interruption, as the command does."""
     if not is_shown_elsewhere(error):
         message = "interrupted." if isinstance(error, KeyboardInterrupt) else printable(str(error))
-        print(f"longspan: {message}", file=sys.stderr, flush=True)
+        with suppress(OSError):  # the exit status must still tell
+            print(f"longspan: {message}", file=sys.stderr, flush=True)
 
 
 def shown_elsewhere(error: BaseException) -> BaseException:

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM end a run at a step boundary, where it can be saved."""
+"""Ctrl-C, SIGTERM and SIGHUP end a run at a step boundary, where it can be saved."""
 
 import os
 import signal
@@ -11,7 +11,7 @@ STOPPING = "Stopping after this step, with a checkpoint. Press Ctrl-C again to s
 
 @contextmanager
 def stop_requests(announce: Callable[[str], None]) -> Iterator[Callable[[], bool]]:
-    """Gives a function that tells whether a signal has come. A second signal has its usual effect."""
+    """Gives a function that tells whether a signal has come. A second Ctrl-C or SIGTERM has its usual effect."""
     requested = False
 
     def request(*_: object) -> None:
@@ -21,9 +21,9 @@ def stop_requests(announce: Callable[[str], None]) -> Iterator[Callable[[], bool
         # From a thread: the interrupted code may be in the middle of printing.
         threading.Thread(target=announce, args=(STOPPING,)).start()
 
-    with ExitStack() as handling:
+    with _hangups() as has_hung_up, ExitStack() as handling:
         handling.enter_context(_handled(request))
-        yield lambda: requested
+        yield lambda: requested or has_hung_up()
 
 
 @contextmanager
@@ -36,8 +36,8 @@ def first_signal() -> Iterator[Callable[[], bool]]:
         if len(signals) > 1:
             raise KeyboardInterrupt
 
-    with _handled(note):
-        yield lambda: bool(signals)
+    with _hangups() as has_hung_up, _handled(note):
+        yield lambda: bool(signals) or has_hung_up()
 
 
 def terminated_as_interrupted() -> AbstractContextManager[None]:
@@ -75,6 +75,16 @@ def handlers_kept() -> Iterator[None]:
         for number, handler in usual.items():
             if signal.getsignal(number) != handler:
                 signal.signal(number, handler or signal.SIG_DFL)
+
+
+@contextmanager
+def _hangups() -> Iterator[Callable[[], bool]]:
+    """A closed terminal sends SIGHUP more than once, so it never counts as a second signal. `nohup` is respected."""
+    hangups: list[int] = []
+    with handlers_kept():
+        if _may_handle() and hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            signal.signal(signal.SIGHUP, lambda number, _: hangups.append(number))
+        yield lambda: bool(hangups)
 
 
 @contextmanager

@@ -18,6 +18,12 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def sized(size: float) -> str:
+    """Bytes, in the unit that suits them."""
+    unit, scale = next((x for x in (("GiB", 2**30), ("MiB", 2**20)) if size >= x[1]), ("KiB", 2**10))
+    return f"{size / scale:,.1f} {unit}"
+
+
 def some(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
@@ -29,4 +35,4 @@ def nearest(name: str, names: Iterable[str]) -> str:
 def show_cursor() -> None:
     """A progress bar hides it, and a process that is ended at once cannot bring it back."""
     with suppress(OSError, ValueError):
-        print("\x1b[?25h" if sys.stdout.isatty() else "", end="", flush=True)
+        print("\x1b[?25h" if sys.stdout and sys.stdout.isatty() else "", end="", flush=True)

@@ -6,9 +6,12 @@ import shutil
 import time
 import tracemalloc
 
+import psutil
 import pytest
 
+from longspan import Failed, Refused
 from longspan.cli import main
+from longspan.data.reading.records import Records
 from longspan.data.tokenise import Tokeniser
 from longspan.train.setup import set_up
 from tests.data.helpers import decoded
@@ -105,3 +108,47 @@ def test_the_data_command_shows_and_dumps_what_sft_trains_on(options, tmp_path, 
     assert dumped == [{"input_ids": row.ids.tolist(), "labels": row.labels.tolist()} for row in rows]
     assert main([*words, "--dump", str(options["dataset"])]) == 2
     assert "would be overwritten" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("is_undone", [False, True])
+def test_a_file_edited_while_it_is_read_is_refused_and_not_cached(load, builds, tmp_path, monkeypatch, is_undone):
+    path, read = tmp_path / "rows.jsonl", Records.__iter__
+
+    def edited(records):
+        write_jsonl(path, [{"text": "edited"}])
+        yield from read(records)
+        if is_undone:
+            write_jsonl(path, [{"text": "first"}])
+            os.utime(path, (0, 0))
+
+    with monkeypatch.context() as patch, pytest.raises(Refused, match="changed while it was being read"):
+        patch.setattr(Records, "__iter__", edited)
+        load([{"text": "first"}])
+    assert "first" in decoded(load([{"text": "first"}]).train[0])
+
+
+@pytest.mark.parametrize("damage", [lambda x: b"", lambda x: x[:-3], lambda x: bytes(len(x)), lambda x: b"\7" + x[1:]])
+def test_damage_to_an_entry_in_use_is_noticed(load, builds, tmp_path, damage):
+    rows = load([chat("a", "b")]).train
+    (tokens,) = (tmp_path / "cache").rglob("*/*/tokens")
+    want = decoded(rows[0])
+    tokens.write_bytes(damage(tokens.read_bytes()))
+    with pytest.raises(Failed, match=r"rows.jsonl line 1 were damaged"):
+        rows[0]
+    assert decoded(load(None).train[0]) == want
+
+
+@pytest.mark.parametrize("cache", ["cache", "0.txt"], ids=["cached", "without a cache"])
+def test_more_sources_than_a_process_may_have_files_open(load, tmp_path, monkeypatch, cache):
+    resource = pytest.importorskip("resource")
+    monkeypatch.setattr("longspan.data.dataset._MOST_OPEN", 5)
+    for number in range(60):
+        (tmp_path / f"{number}.txt").write_text(f"Text {number}.")
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 30, usual[1]))
+    try:
+        data = load(None, dataset=[tmp_path / f"{x}.txt" for x in range(60)], dataset_cache_dir=tmp_path / cache)
+        assert [decoded(row) for row in data.train] == [f"<s>Text {x}.<|im_end|>" for x in range(60)]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+    assert len(data.notices) == (cache != "cache")

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -97,6 +98,14 @@ def test_a_flag_that_says_what_happens_anyway_is_accepted():
         ("--device cuda", "Unknown flag --device"),
         ("--strict maybe", "takes true or false"),
         ("--rope_scaling {oops", "--rope_scaling cannot be"),
+        ('--rope_scaling {"rope_type":"yarn","facter":4}', "did you mean 'factor'"),
+        ('--rope_scaling {"type":"linear","beta_fast":4}', "linear scaling does not read"),
+        ('--columns {"a":"context","a":"question"}', "the key a once"),
+        pytest.param('--columns {"a":' + "[" * 10**5, "nested less deeply", id="deep JSON"),
+        ("--system caf\udce9", "a byte that is not"),
+        ("--lora_alpha 1e308", "less than"),
+        ("--num_train_epochs 1e308", "less than"),
+        ("--max_steps " + "9" * 23, "less than"),
         ("--ulysses_seq_parallel false --engine tiled", "both stock and tiled"),
     ],
 )
@@ -108,13 +117,56 @@ def test_bad_flags_exit_2_with_one_message(capsys, line, message):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "Cannot read"), ("a: [", "not valid YAML"), ("- a", "no options"), ("max_steps: yes", "cannot be true")],
+    [
+        (None, "Cannot read"),
+        ("a: [", "not valid YAML"),
+        ("- a", "no options"),
+        ("max_steps: yes", "cannot be true"),
+        ("max_steps: 1:30", "cannot be '1:30'"),
+        ("seed: !!int abc", "not valid YAML"),
+        ("columns: {a: context, a: question}", "a key twice"),
+        ("system: &a [*a]", "with its aliases written out"),
+        pytest.param("dataset: " + "[" * 3000, "nested too deeply", id="brackets"),
+    ],
 )
 def test_bad_yaml(tmp_path, content, message):
     if content:
         (tmp_path / "run.yaml").write_text(content)
     with pytest.raises(Refused, match=message):
         check_values(read_command_line([str(tmp_path / "run.yaml")]))
+
+
+def test_repeated_lists_add_up_and_other_repeats_get_a_notice(tmp_path):
+    path, notices = tmp_path / "run.yaml", []
+    path.write_text("dataset: a\nval_dataset: v\nseed: 1\ndataset: [b, c]\nseed: 2\n<<: {dataset: z, lora_rank: 3}\n")
+    words = "--target_modules q k --val_dataset w --target-modules=v --train_type full --tuner_type lora"
+    assert read_command_line([str(path), *words.split()], notices) == {
+        "dataset": ["a", "b", "c"],
+        "val_dataset": ["w"],
+        "target_modules": ["q", "k", "v"],
+        "tuner_type": "lora",
+        "seed": 2,
+        "lora_rank": 3,
+    }
+    assert [notice.split()[0] for notice in notices] == ["--seed", "--tuner_type"]
+    assert parse("--dataset e")[0].dataset == ["d", "e"]
+
+
+def test_yaml_values_mean_what_they_mean_on_the_command_line(tmp_path):
+    (path := tmp_path / "run.yaml").write_text(
+        "seed: 0123\noutput_dir: 2024-13-45\nsystem: 2024-01-02\nmax_length: 32_768"
+    )
+    options, _ = check_values(read_command_line([str(path)]))
+    assert (options.seed, options.output_dir, options.system) == (123, "2024-13-45", "2024-01-02")
+    assert options.max_length == 32768
+
+
+def test_help_into_a_pipe_that_nobody_reads_is_no_error():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([sys.executable, "-m", "longspan", "--help"], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_an_unknown_command_is_refused(capsys):

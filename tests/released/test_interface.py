@@ -22,7 +22,7 @@ from longspan.options.kinds import FIELDS, forms
 from tests.helpers import assert_match, gradients, random_ids, reference, step, tiled, tiny_model
 
 RELEASED = json.loads(Path(__file__).with_name("interface.json").read_text())
-ADDED_FLAGS = {"keep_layers", "events_file"}
+ADDED_FLAGS = {"keep_layers", "events_file", "save_minutes"}
 NEW_DEFAULTS = {"use_liger_kernel": "auto"}
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import longspan
 from longspan.cli import main
+from longspan.train.checkpoints.names import checkpoints_in
 from longspan.ui.jobs.progress import progress_of
 from longspan.ui.jobs.runs import Runs
 from longspan.ui.status import describe_run
@@ -112,3 +113,13 @@ def test_the_page_resumes_one_and_follows_its_events(runs, released):
     until(lambda: not run.is_alive())
     assert (run.state(), run.events()[-1]["event"], progress_of(run.events())) == ("finished", "finished", (4, 4))
     assert_ends_as(released / "lora", wanted)
+
+
+def test_a_released_runs_own_checkpoints_rotate_and_a_copy_beside_another_runs_does_not(released):
+    shutil.copytree(released / "lora/checkpoint-4", released / "full/checkpoint-3")
+    copied = shutil.copytree(released / "lora/checkpoint-4", released / "sharded/checkpoint-5")
+    more = moved(released) | {"max_steps": 6, "save_steps": 1, "save_total_limit": 1}
+    longspan.sft(resume_from_checkpoint=released / "full/checkpoint-4", **more)
+    assert [path.name for path in checkpoints_in(released / "full")] == ["checkpoint-6", "checkpoint-3"]
+    assert longspan.sft(resume_from_checkpoint=copied, **more).output_dir.parent == released / "sharded"
+    assert len(checkpoints_in(released / "sharded")) == 3

@@ -99,7 +99,7 @@ def test_auto_starts_afresh_beside_damaged_checkpoints_and_keeps_them(options, c
     longspan.sft(**options | {"resume_from_checkpoint": "auto", "max_steps": 2})
     assert "Passed over" in capsys.readouterr().out
     (aside,) = options["output_dir"].glob("damaged-*")
-    assert sorted(path.name for path in aside.iterdir()) == ["checkpoint-4", "logging.jsonl"]
+    assert sorted(path.name for path in aside.iterdir()) == ["args.json", "checkpoint-4", "logging.jsonl"]
     assert len(read_log(options["output_dir"])) == 2
 
 

@@ -36,8 +36,9 @@ class Steps:
     def _numbers(self, step: int) -> Numbers:
         epoch, index = divmod(step, self.per_epoch)
         if epoch != self._epoch and self._options.dataset_shuffle:
+            seed = [self._options.seed, epoch % 2**32]
             # NumPy promises that RandomState's stream never changes.
-            self._order = np.random.RandomState([self._options.seed, epoch]).permutation(len(self._rows))
+            self._order = np.random.RandomState(seed).permutation(len(self._rows))
             self._epoch = epoch
         return self._order[index * self.size : (index + 1) * self.size]
 
@@ -45,7 +46,7 @@ class Steps:
         """Tokens in the first `step` steps."""
         epoch, index = divmod(step, self.per_epoch)
         lengths = self._rows.lengths
-        return int(epoch * lengths.sum() + sum(lengths[self._numbers(x)].sum() for x in range(step - index, step)))
+        return epoch * int(lengths.sum()) + sum(int(lengths[self._numbers(x)].sum()) for x in range(step - index, step))
 
     def epoch(self, step: int) -> float:
         """Passes over the data after `step` steps."""

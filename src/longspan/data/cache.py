@@ -12,8 +12,9 @@ import shutil
 import tempfile
 import time
 import weakref
+import zlib
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,12 +22,14 @@ import numpy as np
 from filelock import BaseFileLock, FileLock, Timeout
 
 from longspan.data.row import Row
-from longspan.errors import Refused, first_line
+from longspan.errors import Failed, Refused, first_line
 from longspan.files import user_path
 from longspan.labels import IGNORE
 
 # `whole` is the length before any cut. Of a row that was split, the first piece has it and the others 0.
-INDEX = np.dtype([("offset", "<i8"), *((name, "<i4") for name in ("length", "trained", "whole", "file", "number"))])
+_COUNTS = ("length", "trained", "whole", "file", "number")
+INDEX = np.dtype([("offset", "<i8"), *((name, "<i4") for name in _COUNTS), ("crc", "<u4")])
+UNTOKENISED = -1  # the offset of a row that is far over max_length: it has an estimated length and no tokens
 _KEPT_DAYS = 30  # since an entry was last used
 
 
@@ -40,35 +43,60 @@ class Writer:
         self._tokens, self._index = tokens, index
 
     def add(self, ids: np.ndarray, labels: np.ndarray, whole: int, file: int, number: int) -> None:
-        record = self._tokens.tell(), len(ids), np.count_nonzero(labels[1:] != IGNORE), whole, file, number
+        content = ids.astype("<i4").tobytes() + labels.astype("<i4").tobytes()
+        trained = np.count_nonzero(labels[1:] != IGNORE)
+        record = self._tokens.tell(), len(ids), trained, whole, file, number, zlib.crc32(content)
         self._index.write(np.array([record], INDEX).tobytes())
-        self._tokens.write(ids.astype("<i4").tobytes() + labels.astype("<i4").tobytes())
+        self._tokens.write(content)
+
+    def add_untokenised(self, length: int, file: int, number: int) -> None:
+        self._index.write(np.array([(UNTOKENISED, length, 0, length, file, number, 0)], INDEX).tobytes())
 
 
 class Entry:
-    """Its file stays open, so a run outlives the cache being cleared. Rows are read, not mapped: nothing piles up."""
+    """Rows are read, not mapped, so nothing piles up. Each is checked as it is read: a run can last for weeks."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, stays_open: bool = True) -> None:
+        """An entry that `stays_open` outlives the cache being cleared, and takes one of the process's descriptors."""
         self.about: dict[str, Any] = json.loads((folder / "about.json").read_text())
         if self.about.pop("checksum") != _checksum(folder):
             raise ValueError(f"{folder} is damaged")
         self.index = np.fromfile(folder / "index", INDEX)
-        self._tokens = (folder / "tokens").open("rb")
-        weakref.finalize(self, self._tokens.close)
+        self._path = folder / "tokens"
+        self._tokens = self._path.open("rb", buffering=0) if stays_open else None
+        if self._tokens:
+            weakref.finalize(self, self._tokens.close)
 
     def place(self, row: int) -> str:
         (name, unit), number = self.about["files"][self.index["file"][row]], self.index["number"][row]
         return f"{name} {unit} {number}" if number else name
 
     def row(self, row: int) -> Row:
-        self._tokens.seek(int(self.index["offset"][row]))
-        both = np.frombuffer(bytearray(self._tokens.read(8 * int(self.index["length"][row]))), "<i4")
+        record = self.index[row]
+        both = np.zeros(2 * int(record["length"]), "<i4")
+        try:
+            with nullcontext(self._tokens) if self._tokens else self._path.open("rb") as tokens:
+                tokens.seek(int(record["offset"]))
+                is_whole = tokens.readinto(both.data) == both.nbytes and zlib.crc32(both.data) == record["crc"]
+        except OSError:
+            is_whole = False
+        if not is_whole:
+            raise Failed(
+                f"The cached tokens of {self.place(row)} were damaged or deleted while in use ({self._path}). "
+                "Run again, with --resume_from_checkpoint auto if it was training: they are then made anew."
+            )
         ids, labels = np.split(both, 2)
         return Row(ids, labels, self.place(row))
 
 
 def cached(
-    root: Path, key: str, build: Callable[[Writer], dict[str, Any]], waiting: Callable[[], None], notices: list[str]
+    root: Path,
+    key: str,
+    build: Callable[[Writer], dict[str, Any]],
+    waiting: Callable[[], None],
+    notices: list[str],
+    is_usable: Callable[[Entry], bool] = lambda _: True,
+    stays_open: bool = True,
 ) -> Entry:
     """The entry, built by whichever process comes first. `build` returns what goes into about.json."""
     try:
@@ -77,15 +105,25 @@ def cached(
         while not (held := _try(lock)):
             waiting()
     except (OSError, NotImplementedError) as error:
-        notices.append(f"Cannot keep tokens in {root} ({first_line(error)}). Name another --dataset_cache_dir.")
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            return _built(Path(scratch, key), build)
+        notice = f"Cannot keep tokens in {root} ({first_line(error)}). Name another --dataset_cache_dir."
+        if notice not in notices:
+            notices.append(notice)
+        return _built_in_scratch(build, stays_open)
     with held:
         with suppress(OSError, ValueError, KeyError):
             os.utime(folder / key)
-            return Entry(folder / key)
-        _prune(folder)
-        return _built(folder / key, build)
+            if is_usable(entry := Entry(folder / key, stays_open)):
+                return entry
+        return _built(folder / key, build, stays_open)
+
+
+def _built_in_scratch(build: Callable[[Writer], dict[str, Any]], stays_open: bool) -> Entry:
+    scratch = Path(tempfile.mkdtemp(prefix="longspan-tokens-"))
+    entry = _built(scratch, build, stays_open)
+    remove = weakref.finalize(entry, shutil.rmtree, scratch, ignore_errors=True)
+    if stays_open:  # now, so that a kill leaves nothing
+        remove()
+    return entry
 
 
 def _try(lock: BaseFileLock) -> AbstractContextManager[object] | None:
@@ -95,7 +133,7 @@ def _try(lock: BaseFileLock) -> AbstractContextManager[object] | None:
         return None
 
 
-def _built(folder: Path, build: Callable[[Writer], dict[str, Any]]) -> Entry:
+def _built(folder: Path, build: Callable[[Writer], dict[str, Any]], stays_open: bool) -> Entry:
     """about.json comes last, so an entry that a kill has cut short is never taken for whole."""
     try:
         shutil.rmtree(folder, ignore_errors=True)
@@ -103,7 +141,7 @@ def _built(folder: Path, build: Callable[[Writer], dict[str, Any]]) -> Entry:
         with (folder / "tokens").open("wb") as tokens, (folder / "index").open("wb") as index:
             about = build(Writer(tokens, index))
         (folder / "about.json").write_text(json.dumps(about | {"checksum": _checksum(folder)}))
-        return Entry(folder)
+        return Entry(folder, stays_open)
     except BaseException as error:
         shutil.rmtree(folder, ignore_errors=True)
         if isinstance(error, OSError):
@@ -118,8 +156,9 @@ def _checksum(folder: Path) -> list[str]:
         return [hashlib.file_digest(file, "sha256").hexdigest() for file in (tokens, index)]
 
 
-def _prune(folder: Path) -> None:
-    for lock in folder.glob("*.lock"):
+def prune(root: Path) -> None:
+    """Delete the entries that have not been used for a long time."""
+    for lock in root.glob("tokens/*.lock"):
         with suppress(OSError):
             entry = lock.with_suffix("")
             if (entry if entry.exists() else lock).stat().st_mtime < time.time() - _KEPT_DAYS * 86400:

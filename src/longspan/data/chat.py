@@ -13,12 +13,11 @@ from typing import Any
 from jinja2 import TemplateError, TemplateSyntaxError
 from transformers import PreTrainedTokenizerBase
 
+from longspan.data.chat_windows import CharRange, Window, cut_windows, whole_window
 from longspan.data.reading.messages import REASONING, Conversation, Message
 from longspan.data.row import BadRow
 from longspan.deprecated.aliases import keep_old_names
 from longspan.errors import Refused, first_line
-
-CharRange = tuple[int, int]
 
 # `--chat_template plain`, for a base model: it adds no token that the model has not learnt.
 PLAIN = (
@@ -69,27 +68,50 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation, notes: set[str]) -> tuple[str, list[CharRange]]:
         """The text, and the characters of each reply with its end-of-turn token."""
-        messages = conversation.messages
+        messages, replies = conversation.messages, set(conversation.replies)
         text = self._render(conversation, messages)
-        spans = {index: self._find_reply(conversation, index, text, notes) for index in conversation.replies}
         if conversation.tools and text == self._render(conversation._replace(tools=None), messages):
             raise BadRow(f"has `tools`, which the chat template leaves out. {_REMEDY}")
         self._check_keys(conversation, notes)
-        for index, message in enumerate(messages):
-            if message["role"] == "user" and not message["content"].strip():
-                notes.add("have an empty user message")
-            if message["role"] != "assistant" and self._special.search(message["content"]):
-                notes.add("have a special token's text in a prompt: it becomes that token, and is not trained on")
-            rendered = text[slice(*spans[index])] if index in spans else text
-            if all(_shown(part, rendered) for part in _parts(message)) and self._has_place(conversation, index, text):
-                continue
-            # Many templates drop the reasoning of earlier replies, as they will in use.
-            is_earlier_reply = message["role"] == "assistant" and index < len(messages) - 1
-            if not is_earlier_reply or not all(_shown(name, rendered) for name in _called(message)):
-                what = f"{message['role']} message {index + 1}"
-                raise BadRow(f"has text in {what} that the chat template leaves out. {_REMEDY}")
-            notes.add("have earlier replies of which the chat template leaves out a part, such as the reasoning")
-        return text, list(spans.values())
+        spans, whole = {}, whole_window(conversation, text)
+        for window in self._windows(conversation, text):
+            for index in window.own:
+                try:
+                    spans[index] = self._examine(window, index, index in replies, notes)
+                except BadRow:  # the whole text has the last word, and numbers the messages as the user does
+                    spans[index] = self._examine(whole, index, index in replies, notes)
+        return text, [span for index in conversation.replies if (span := spans[index])]
+
+    def _windows(self, conversation: Conversation, text: str) -> list[Window]:
+        return cut_windows(
+            conversation,
+            text,
+            render=lambda part: self._render(part, part.messages),
+            end_of_reply=lambda part, index, rendered: self._find_reply(part, index, rendered, set())[1],
+        )
+
+    def _examine(self, window: Window, number: int, is_trained: bool, notes: set[str]) -> CharRange | None:
+        """Check that a message reached the text. Returns its place in the whole text if it is a trained reply."""
+        conversation, text, index = window.conversation, window.text, window.own[number]
+        message, span, rendered = conversation.messages[index], None, text
+        if is_trained:
+            found = self._find_reply(conversation, index, text, notes)
+            span, rendered = window.in_whole(found), text[slice(*found)]
+            if not span:
+                raise BadRow("has a reply outside its window")
+        if message["role"] == "user" and not message["content"].strip():
+            notes.add("have an empty user message")
+        if message["role"] != "assistant" and self._special.search(message["content"]):
+            notes.add("have a special token's text in a prompt: it becomes that token, and is not trained on")
+        if all(_shown(part, rendered) for part in _parts(message)) and self._has_place(conversation, index, text):
+            return span
+        # Many templates drop the reasoning of earlier replies, as they will in use.
+        is_earlier_reply = message["role"] == "assistant" and index < len(conversation.messages) - 1
+        if not is_earlier_reply or not all(_shown(name, rendered) for name in _called(message)):
+            what = f"{message['role']} message {number + 1}"
+            raise BadRow(f"has text in {what} that the chat template leaves out. {_REMEDY}")
+        notes.add("have earlier replies of which the chat template leaves out a part, such as the reasoning")
+        return span
 
     def _check_keys(self, conversation: Conversation, notes: set[str]) -> None:
         for key in sorted({key for message in conversation.messages for key in message} - _USUAL_KEYS):
@@ -102,6 +124,17 @@ class ChatTemplate:
         """The text that a reply would follow."""
         self.render(conversation._replace(replies=[]), set())  # refuses what the template would drop
         return self._render(conversation, conversation.messages, add_generation_prompt=True)
+
+    def find_contents(self, conversation: Conversation, text: str) -> dict[int, CharRange]:
+        """`find_content` for every message that is no reply, where it finds one."""
+        spans = {}
+        for window in self._windows(conversation, text):
+            for number, index in window.own.items():
+                if conversation.messages[number]["role"] != "assistant":
+                    span = self.find_content(window.conversation, index, window.text)
+                    if span and (span := window.in_whole(span) or self.find_content(conversation, number, text)):
+                        spans[number] = span
+        return spans
 
     def find_content(self, conversation: Conversation, index: int, text: str) -> CharRange | None:
         """The characters of a message's own text, without any of the template's."""

@@ -71,7 +71,8 @@ def _report(result: dict[str, Any], found: Data, source: Source, options: Worklo
 
     for index, (layout, count) in enumerate(result["layouts"].most_common()):
         line("" if index else "layout", f"{layout}: {count:,}")
-    line("training", describe_lengths(found.documents))
+    if found.documents:
+        line("training", describe_lengths(found.documents))
     if found.validation:
         line("validation", describe_lengths(found.validation))
     rows, tokens = counted(result["rows_over_max_length"], "row"), counted(result["tokens_over_max_length"], "token")
@@ -96,6 +97,8 @@ def _report(result: dict[str, Any], found: Data, source: Source, options: Worklo
 
 def _samples(rows: Rows, count: int) -> list[Row]:
     """The first, the longest, and others from all over the data."""
+    if not rows:
+        return []
     spread = np.linspace(len(rows) - 1, 0, min(count, len(rows)), dtype=int).tolist()
     return [rows[at] for at in list(dict.fromkeys([0, int(rows.lengths.argmax()), *spread]))[:count]]
 

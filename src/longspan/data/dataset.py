@@ -12,8 +12,9 @@ import numpy as np
 from rich.console import Console
 
 from longspan.bar import progress_bar
-from longspan.data.cache import Entry, cache_folder, cached
+from longspan.data.cache import Entry, cache_folder, cached, prune
 from longspan.data.encode import Encoder
+from longspan.data.oversize import over_length_advice
 from longspan.data.reading.columns import Columns
 from longspan.data.reading.layouts import KNOWN
 from longspan.data.reading.records import Records
@@ -23,6 +24,8 @@ from longspan.data.tokenise import Tokeniser
 from longspan.errors import Refused
 from longspan.options.schema import DatasetOptions
 from longspan.text import counted
+
+_MOST_OPEN = 100  # sources whose tokens stay open. A process may have as few as 256 files open
 
 
 class Tally(NamedTuple):
@@ -63,21 +66,24 @@ class Data:
 def load_data(
     options: DatasetOptions, encoder: Encoder, quiet: bool = False, lenient: bool = False, split: str = "train"
 ) -> Data:
-    """With `lenient`, rows over `max_length` that nothing deals with are kept, with a notice.
+    """With `lenient`, rows over `max_length` that nothing deals with are kept if they were tokenised, with a notice.
 
     `split` is taken from those of `dataset` that have several.
     """
     notices: list[str] = []
     columns = Columns(options.columns, KNOWN)
+    stops_early = options.truncation_strategy == "error" and not lenient
+    loader = _Loader(options, encoder, Console(quiet=quiet), stops_early, notices)
     entries = [
-        [_entry(name, wanted, options, encoder, quiet, notices) for name in names]
+        [loader.entry(name, wanted) for name in names]
         for wanted, names in ((split, options.dataset), ("validation", options.val_dataset))
     ]
+    prune(cache_folder(options.dataset_cache_dir))
     paths = {Path(path) for each in entries for entry in each for path in entry.about["paths"]}
     columns.check_found({name for each in entries for entry in each for name in entry.about["columns"]})
     found, held = (_within_max_length(each, options, lenient, notices) for each in entries)
     train, validation = found.kept, held.kept
-    if options.split_dataset_ratio:
+    if options.split_dataset_ratio and train:
         origins = np.cumsum(train.column("whole") > 0) - 1  # the pieces of a split text stay together
         total = int(origins[-1]) + 1
         if (count := max(1, int(total * options.split_dataset_ratio))) == total:
@@ -86,7 +92,7 @@ def load_data(
         train, validation = train.where(~is_held), train.where(is_held)
     for kind, rows in (("training", train), ("validation", validation)):
         _check_labels(kind, rows, notices)
-    if not options.packing or too_long(train, options) or too_long(validation, options):
+    if not (options.packing and train) or too_long(train, options) or too_long(validation, options):
         return Data(train, validation, notices, train, found, paths)
     if not options.max_length:
         raise Refused("--packing needs to know how long a pack may be. Set --max_length.")
@@ -103,28 +109,44 @@ def too_long(rows: Stored, options: DatasetOptions) -> str | None:
     over = np.flatnonzero(rows.lengths > (options.max_length or np.inf))
     if not len(over) or (options.truncation_strategy == "delete" and len(over) < len(rows)):
         return None
-    longest = rows[int(rows.lengths.argmax())]
-    other = "" if len(over) == len(rows) else ", drop such rows with --truncation_strategy delete"
-    return (
-        f"Found {len(over):,} of {counted(len(rows), 'row')} over max_length {options.max_length}; the longest, "
-        f"{longest.place}, has {len(longest)} tokens. Set --max_length {len(longest)}{other}, "
-        "or shorten them with --truncation_strategy left, right, middle or split."
-    )
+    at = int(rows.lengths.argmax())
+    advice = over_length_advice(int(rows.lengths[at]), rows.untokenised[at], rows.place(at), len(over) < len(rows))
+    return f"Found {len(over):,} of {counted(len(rows), 'row')} over max_length {options.max_length}; {advice}"
 
 
-def _entry(given: str, split: str, options: DatasetOptions, encoder: Encoder, quiet: bool, notices: list[str]) -> Entry:
-    name = parse_name(given)
-    files = find_files(name, split, options, notices)
-    with progress_bar(Console(quiet=quiet), f"tokenising {name}") as bar:
-        tokeniser = Tokeniser(Records(name, files, options, bar.report), encoder)
-        waiting = partial(bar.report, 0, "in another process")
-        entry = cached(cache_folder(options.dataset_cache_dir), tokeniser.key(), tokeniser.build, waiting, notices)
-    notices += entry.about["notices"]
-    return entry
+@dataclass
+class _Loader:
+    """Of sources into the cache, and out of it."""
+
+    options: DatasetOptions
+    encoder: Encoder
+    console: Console
+    stops_early: bool
+    notices: list[str]
+    loaded: int = 0
+
+    def entry(self, given: str, split: str) -> Entry:
+        name, options = parse_name(given), self.options
+        files = find_files(name, split, options, self.notices)
+        with progress_bar(self.console, f"tokenising {name}") as bar:
+            tokeniser = Tokeniser(Records(name, files, options, bar.report), self.encoder, self.stops_early)
+            entry = cached(
+                cache_folder(options.dataset_cache_dir),
+                tokeniser.key(),
+                tokeniser.build,
+                waiting=partial(bar.report, 0, "in another process"),
+                notices=self.notices,
+                is_usable=tokeniser.can_use,
+                stays_open=self.loaded < _MOST_OPEN,
+            )
+        self.loaded += 1
+        self.notices += entry.about["notices"]
+        return entry
 
 
 def _within_max_length(entries: Sequence[Entry], options: DatasetOptions, lenient: bool, notices: list[str]) -> Part:
     read = Stored(entries)
+    untokenised = read.untokenised
     if (problem := too_long(read, options)) and not lenient:
         raise Refused(problem)
     if problem:
@@ -132,7 +154,12 @@ def _within_max_length(entries: Sequence[Entry], options: DatasetOptions, lenien
     whole, lengths, limit = read.column("whole"), read.lengths, options.max_length or np.inf
     deleted, shortened = (lengths > limit) & (not problem), whole > lengths
     is_split = options.truncation_strategy == "split"
-    kept = read.where(~deleted)
+    kept = read.where(~(deleted | untokenised))
+    if untokenised.any():
+        notices.append(
+            f"The lengths of {counted(int(untokenised.sum()), 'row')} far over max_length are estimated from their "
+            "beginnings. They were not tokenised."
+        )
     tally = Tally(
         layouts=sum((Counter(entry.about["layouts"]) for entry in entries), Counter()),
         rows_skipped=sum(entry.about["skipped"] for entry in entries),
@@ -152,7 +179,7 @@ def _within_max_length(entries: Sequence[Entry], options: DatasetOptions, lenien
         tokens = counted(tally.tokens_cut + tally.tokens_deleted, "token")
         notices.append(
             f"{verb} {rows} ({tokens}{' lost' if is_split else ''}), "
-            f"first at {read[int(changed.argmax())].place}. Kept {counted(len(kept), 'row')} "
+            f"first at {read.place(int(changed.argmax()))}. Kept {counted(len(kept), 'row')} "
             f"and {tally.tokens_kept:,} of {counted(tally.tokens_read, 'token')}."
         )
     return Part(read, kept, tally)

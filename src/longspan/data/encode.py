@@ -5,6 +5,7 @@ import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from longspan.data.chat import PLAIN, CharRange, ChatTemplate
+from longspan.data.oversize import FarOver, check_size
 from longspan.data.reading.layouts import Example, Tokens
 from longspan.data.reading.messages import Conversation, pair
 from longspan.data.row import BadRow
@@ -27,6 +29,7 @@ Ids = NDArray[np.int32]
 class Encoded(NamedTuple):
     rows: list[tuple[Ids, Ids]]  # ids and labels; several only if it was split
     length: int  # before any cut
+    is_estimate: bool = False  # it is far over max_length and will be refused or deleted, so it was not tokenised
 
 
 class _Whole(NamedTuple):
@@ -68,7 +71,7 @@ class Encoder:
         if isinstance(asked, Conversation):
             tokenizer = self.tokenizer
             text = self._template.prompt(self._template.adapted(self._with_system(asked)))
-            ids = tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+            ids = _tokenised(tokenizer, text, add_special_tokens=False)["input_ids"]
         else:
             ids = _plain(self.tokenizer, asked)["input_ids"] if isinstance(asked, str) else asked
         if not ids:
@@ -102,6 +105,10 @@ class Encoder:
 
     def identity(self) -> str:
         """Changes whenever the same example could give other rows."""
+        return self._identity
+
+    @cached_property
+    def _identity(self) -> str:
         options, tokenizer = self._options, self._tokenizer
         facts: list[Any] = [self._vocabulary, options.system, options.loss_scale]
         if options.truncation_strategy not in ("error", "delete"):
@@ -114,12 +121,15 @@ class Encoder:
         return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()
 
     def encode(self, example: Example, notes: set[str]) -> Encoded:
-        if isinstance(example, Tokens):
-            whole = self._tokens(example)
-        elif isinstance(example, str):
-            whole = self._text(self.tokenizer, example)
-        else:
-            whole = self._conversation(self.tokenizer, example, notes)
+        try:
+            if isinstance(example, Tokens):
+                whole = self._tokens(example)
+            elif isinstance(example, str):
+                whole = self._text(self.tokenizer, example)
+            else:
+                whole = self._conversation(self.tokenizer, example, notes)
+        except FarOver as far_over:
+            return Encoded([], far_over.estimate, is_estimate=True)
         (ids, labels, *_), limit, strategy = whole, self._options.max_length, self._options.truncation_strategy
         self._check(int(ids.min()), int(ids.max()))
         if not limit or len(ids) <= limit or strategy in ("error", "delete"):
@@ -133,6 +143,11 @@ class Encoder:
                 f"Set --max_length {len(ids)}, or use --truncation_strategy middle"
             )
         return Encoded([(ids[piece], labels[piece]) for piece in pieces(len(ids), limit)], len(ids))
+
+    @property
+    def _longest_used(self) -> int | None:
+        """A longer row is refused or deleted, so its tokens are not needed."""
+        return self._options.max_length if self._options.truncation_strategy in ("error", "delete") else None
 
     def _check(self, *tokens: int) -> None:
         for token in tokens:
@@ -154,7 +169,7 @@ class Encoder:
         return _Whole(ids, labels, stretches, is_plain=is_plain)
 
     def _text(self, tokenizer: PreTrainedTokenizerBase, text: str) -> _Whole:
-        encoded = _plain(tokenizer, text)
+        encoded = _plain(tokenizer, text, self._longest_used)
         found, own = encoded["input_ids"], encoded.encodings and encoded.encodings[0]
         if not found:
             raise BadRow("has text that gives no tokens. Remove the row")
@@ -178,7 +193,7 @@ class Encoder:
         conversation = self._template.adapted(conversation._replace(replies=replies))
         text, spans = self._template.render(conversation, notes)
         # The template writes BOS itself.
-        encoded = tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        encoded = _tokenised(tokenizer, text, add_special_tokens=False, limit=self._longest_used)
         if not encoded.encodings:
             raise Refused(
                 "The model's tokenizer gives no offsets, which finding replies needs. Add its tokenizer.json."
@@ -198,25 +213,30 @@ class Encoder:
 
     def _prompts(self, conversation: Conversation, text: str, encoding: Any) -> list[range]:
         """The tokens that lie wholly in a prompt's own text, and are not its question."""
-        prompts = [index for index, message in enumerate(conversation.messages) if message["role"] != "assistant"]
+        last = max((x for x, message in enumerate(conversation.messages) if message["role"] != "assistant"), default=0)
         found = []
-        for index in prompts:
-            if span := self._template.find_content(conversation, index, text):
-                head, tail = conversation.question if index == prompts[-1] else (0, 0)
-                content = text[slice(*span)]
-                start, stop = span
-                if head:
-                    start += head + len(content) - len(content.lstrip())
-                if tail:
-                    stop -= tail + len(content) - len(content.rstrip())
-                found.append(range(_touching(encoding, (0, start)).stop, _touching(encoding, (stop, len(text))).start))
+        for index, (start, stop) in self._template.find_contents(conversation, text).items():
+            head, tail = conversation.question if index == last else (0, 0)
+            content = text[start:stop]
+            if head:
+                start += head + len(content) - len(content.lstrip())
+            if tail:
+                stop -= tail + len(content) - len(content.rstrip())
+            found.append(range(_touching(encoding, (0, start)).stop, _touching(encoding, (stop, len(text))).start))
         return found
 
 
-def _plain(tokenizer: PreTrainedTokenizerBase, text: str) -> Any:
+def _plain(tokenizer: PreTrainedTokenizerBase, text: str, limit: int | None = None) -> Any:
     """Text that a chat template has already rendered brings its own BOS."""
     has_start = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
-    return tokenizer(text, add_special_tokens=not has_start, return_attention_mask=False, verbose=False)
+    return _tokenised(tokenizer, text, add_special_tokens=not has_start, limit=limit)
+
+
+def _tokenised(
+    tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool, limit: int | None = None
+) -> Any:
+    check_size(tokenizer, text, limit)
+    return tokenizer(text, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False)
 
 
 def _touching(encoding: Any, span: CharRange) -> range:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from longspan.data.cache import Entry
+from longspan.data.cache import UNTOKENISED, Entry
 from longspan.data.row import Row
 from longspan.labels import IGNORE
 from longspan.text import some
@@ -55,9 +55,22 @@ class Stored(Rows):
     def where(self, mask: NDArray[np.bool_]) -> "Stored":
         return Stored(self._entries, self._chosen[mask])
 
+    @property
+    def untokenised(self) -> NDArray[np.bool_]:
+        """The rows that have only a place and an estimated length."""
+        return self.column("offset") == UNTOKENISED
+
+    def place(self, at: int) -> str:
+        entry, row = self._locate(at)
+        return entry.place(row)
+
     def _read(self, at: int) -> Row:
+        entry, row = self._locate(at)
+        return entry.row(row)
+
+    def _locate(self, at: int) -> tuple[Entry, int]:
         entry = int(np.searchsorted(self._firsts, self._chosen[at], "right")) - 1
-        return self._entries[entry].row(self._chosen[at] - self._firsts[entry])
+        return self._entries[entry], int(self._chosen[at] - self._firsts[entry])
 
 
 class Packed(Rows):

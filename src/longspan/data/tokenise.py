@@ -2,18 +2,22 @@
 
 import hashlib
 import json
+import math
 import os
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from longspan.data.cache import Writer
+from longspan.data.cache import Entry, Writer
 from longspan.data.encode import Encoded, Encoder
 from longspan.data.formats.files import File, Record
 from longspan.data.formats.read import unit_of
+from longspan.data.oversize import NoRoom, over_length_advice
 from longspan.data.reading.layouts import read_example
 from longspan.data.reading.records import Numbered, Records
 from longspan.data.reading.values import is_empty
@@ -24,6 +28,12 @@ from longspan.text import counted
 _CHUNK_ROWS, _CHUNK_SIZE = 64, 2**16  # a thread's job is this many records, or characters
 _IN_FLIGHT = 2**24  # characters that all threads may hold, unless one record has more
 _MOST_NAMES = 50  # of columns, that are remembered for messages
+_MOST_TOKENS_OVER = 2**20  # in rows that will be refused: a few seconds' work
+
+
+class _Version(NamedTuple):
+    digest: str
+    modified: int  # which tells an edit that was undone again
 
 
 class _Outcome(NamedTuple):
@@ -37,34 +47,60 @@ class _Outcome(NamedTuple):
 
 
 class Tokeniser:
-    def __init__(self, records: Records, encoder: Encoder) -> None:
-        self.records, self.encoder = records, encoder
+    def __init__(self, records: Records, encoder: Encoder, stops_early: bool = False) -> None:
+        """With `stops_early`, a source that has much text over `max_length` is refused before it is read to its end."""
+        self.records, self.encoder, self._stops_early = records, encoder, stops_early
         self.name, self.files, self.options = records.name, records.files, records.options
 
     def key(self) -> str:
         """Of the files' content, the tokenizer, the template, the options, and the code that applies them."""
-        options, digests = self.options, {}
-        for path in {file.path for file in self.files} | set(Path(__file__).parent.rglob("*.py")):
-            with File(path, str(path)).raw() as stream:
-                digests[str(path)] = hashlib.file_digest(stream, "sha256").hexdigest()
-        facts = [sorted(digests.items()), [file.name for file in self.files], self.encoder.identity()]
-        facts += [[self.name.sample, self.name.sample and options.seed, options.strict, options.dataset_encoding]]
-        facts += [[list((options.columns or {}).items()), version("transformers"), version("tokenizers")]]
+        options = self.options
+        facts: list[Any] = [sorted((str(path), each.digest) for path, each in self._versions.items())]
+        facts += [[file.name for file in self.files], self.encoder.identity(), _code_identity()]
+        facts += [self.name.sample, self.name.sample and options.seed, options.strict, options.dataset_encoding]
+        facts += [list((options.columns or {}).items())]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
+    def can_use(self, entry: Entry) -> bool:
+        """Rows that were left untokenised for one `max_length` may fit a greater one."""
+        limit = entry.about["untokenised_over"]
+        return limit is None or (self.options.max_length or math.inf) <= limit
+
     def build(self, writer: Writer) -> dict[str, Any]:
+        versions = self._versions
+        try:
+            return self._build(writer)
+        except MemoryError:
+            raise Refused(f"Out of memory while reading {self.name}. Divide its longest rows.") from None
+        finally:  # also after a refusal, since a file that is being written ends in half a line
+            for path, before in versions.items():
+                if _version_of(path) != before:
+                    raise Refused(f"{path} changed while it was being read. Run again when it is complete.")
+
+    @cached_property
+    def _versions(self) -> dict[Path, _Version]:
+        """The files as they were when the key was made."""
+        return {path: _version_of(path) for path in {file.path for file in self.files}}
+
+    def _build(self, writer: Writer) -> dict[str, Any]:
         layouts, unused, notes, columns = Counter[str](), Counter[str](), Counter[str](), set[str]()
         broken, first_broken, firsts = 0, "", dict[str, str]()
-        for outcome in self._outcomes():
+        untokenised_over = None
+        for outcome in self._until_too_much_is_over(self._outcomes()):
             place = self.records.place(outcome.file, outcome.number)
             columns.update(
                 x for x in outcome.columns if x in self.records.columns.sources or len(columns) < _MOST_NAMES
             )
             if isinstance(outcome.encoded, BadRow):
+                if isinstance(outcome.encoded, NoRoom):
+                    raise Refused(f"{place} {outcome.encoded}.")
                 if self.options.strict:
                     raise Refused(f"{place} {outcome.encoded}. To skip such rows, add --strict false.")
                 broken, first_broken = broken + 1, first_broken or f"{place} {outcome.encoded}."
                 continue
+            if outcome.encoded.is_estimate:
+                writer.add_untokenised(outcome.encoded.length, outcome.file, outcome.number)
+                untokenised_over = self.options.max_length
             for index, (ids, labels) in enumerate(outcome.encoded.rows):
                 writer.add(ids, labels, 0 if index else outcome.encoded.length, outcome.file, outcome.number)
             layouts.update([outcome.layout] if outcome.layout else [])
@@ -85,10 +121,26 @@ class Tokeniser:
             "layouts": layouts,
             "columns": sorted(columns),
             "skipped": broken,
+            "untokenised_over": untokenised_over,
             "notices": notices + list(dict.fromkeys(self.records.notes)),
         }
 
-    def _outcomes(self) -> Iterator[_Outcome]:
+    def _until_too_much_is_over(self, outcomes: Generator[_Outcome, None, None]) -> Iterator[_Outcome]:
+        limit, tokens, longest = self.options.max_length, 0, (0, False, "")
+        with closing(outcomes):
+            for count, outcome in enumerate(outcomes, 1):
+                encoded = outcome.encoded
+                if self._stops_early and limit and isinstance(encoded, Encoded) and encoded.length > limit:
+                    place = self.records.place(outcome.file, outcome.number)
+                    longest = max(longest, (encoded.length, encoded.is_estimate, place))
+                    if (tokens := tokens + encoded.length) > _MOST_TOKENS_OVER:
+                        raise Refused(
+                            f"Stopped reading after {counted(count, 'row')}, for those over max_length {limit}; "
+                            f"{over_length_advice(*longest, can_delete=True)} `longspan data` shows all lengths."
+                        )
+                yield outcome
+
+    def _outcomes(self) -> Generator[_Outcome, None, None]:
         """In the files' order. Threads are enough: the tokenizer, where the time goes, works outside Python's lock."""
         threads = self.options.dataset_num_proc or min(8, os.cpu_count() or 1)
         pending: deque[tuple[Future[list[_Outcome]], int]] = deque()
@@ -113,7 +165,19 @@ class Tokeniser:
             example, layout, unused = read_example(given, spelled, notes)
             return _Outcome(file, record.number, self.encoder.encode(example, notes), layout, spelled, unused, notes)
         except BadRow as error:
-            return _Outcome(file, record.number, BadRow(str(error)), columns=spelled)
+            return _Outcome(file, record.number, type(error)(str(error)), columns=spelled)
+
+
+def _version_of(path: Path) -> _Version:
+    with File(path, str(path)).raw() as stream:
+        modified = os.fstat(stream.fileno()).st_mtime_ns
+        return _Version(hashlib.file_digest(stream, "sha256").hexdigest(), modified)
+
+
+@cache
+def _code_identity() -> list[str]:
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return [*(_version_of(path).digest for path in sources), version("transformers"), version("tokenizers")]
 
 
 def _chunks(records: Iterable[Numbered]) -> Iterator[tuple[list[Numbered], int]]:

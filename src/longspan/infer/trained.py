@@ -24,9 +24,8 @@ from longspan.models.source import has_tokenizer
 from longspan.models.stored import fingerprint
 from longspan.options.resolve import check_values, complete, unused_by
 from longspan.options.schema import SftOptions
-from longspan.train.checkpoints.checkpoint import STATE
 from longspan.train.checkpoints.manifest import FORMAT_VERSION, find_damaged_weights
-from longspan.train.checkpoints.names import checkpoints_in
+from longspan.train.checkpoints.names import STATE, checkpoints_in
 
 # Never trust_remote_code: a folder from someone else must not be able to switch it on.
 _OF_ADAPTERS = ("model", "use_hf", "rope_scaling", "quant_bits", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant")

@@ -8,7 +8,6 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from subprocess import Popen
 from typing import Any, NoReturn, cast
@@ -22,6 +21,7 @@ from longspan.launch.machines import Machines, check_gpus, loopback_variables
 from longspan.launch.rendezvous import rendezvous
 from longspan.launch.status_store import GRACE, SAVING_GRACE, STARTED, STOP, Failure, StatusStore
 from longspan.stopping import STOPPING, first_signal, handlers_kept, suspending
+from longspan.streams import drop_unwritten_output
 from longspan.text import show_cursor
 
 
@@ -69,8 +69,7 @@ def serve(work: Callable[[Any], Any]) -> NoReturn:
         if not is_shown_elsewhere(error):
             traceback.print_exc()
     finally:
-        with suppress(OSError):
-            sys.stdout.flush()
+        drop_unwritten_output()
         os._exit(status)
 
 

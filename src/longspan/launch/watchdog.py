@@ -9,7 +9,6 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
 
 import psutil
 
@@ -139,9 +138,8 @@ class Watchdog:
         limit.daemon = True
         limit.start()
         from_elsewhere = failure.machine != self._rank_info.first_local and self._rank_info.local_rank == 0
-        with suppress(OSError):
-            if not self._quiet and (self._reported or from_elsewhere):
-                explain(failure.error())
+        if not self._quiet and (self._reported or from_elsewhere):
+            explain(failure.error())
         if failure.status != INTERRUPTED.status:
             self._heartbeat.rescue()
         limit.cancel()

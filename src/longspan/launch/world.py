@@ -104,7 +104,7 @@ def alone() -> Iterator[World]:
     world = World()
     try:
         yield world
-    except (Exception, SystemExit):  # rich exits when its pipe is closed
+    except (Exception, SystemExit):
         world.heartbeat.rescue()
         raise
 

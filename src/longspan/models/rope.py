@@ -46,8 +46,8 @@ def extend_context(config: PreTrainedConfig, options: WorkloadOptions) -> Contex
             raise Refused(f"--rope_scaling needs a --max_model_len or --max_length above the model's {own}.")
     if type(rope.get("original_max_position_embeddings", own)) is not int:
         raise Refused("--rope_scaling needs a whole number as original_max_position_embeddings.")
-    if type(rope["factor"]) not in (int, float) or not rope["factor"] >= 1:
-        raise Refused(f"--rope_scaling has the factor {rope['factor']!r}. Give a number of 1 or more.")
+    if type(rope["factor"]) not in (int, float) or not 1 <= rope["factor"] <= 10**9:
+        raise Refused(f"--rope_scaling has the factor {rope['factor']!r}. Give a number of 1 or more, up to 1e9.")
     reach = round(rope["factor"] * rope.get("original_max_position_embeddings", own))
     if (options.max_model_len or 0) > max(reach, own):
         raise Refused(

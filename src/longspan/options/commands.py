@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from longspan.options.schema import (
     DataOptions,
@@ -11,6 +11,7 @@ from longspan.options.schema import (
     ModelOptions,
     PathText,
     RanksOptions,
+    Text,
     TuningOptions,
     option,
 )
@@ -58,18 +59,27 @@ class ReplyOptions(TrainedOptions):
     )
 
 
+def _zero_if_tiny(temperature: float) -> float:
+    """Dividing by it would overflow float32, and would otherwise choose the likeliest token too."""
+    return temperature if temperature > 1e-15 else 0.0
+
+
 class InferOptions(ReplyOptions):
     """What `infer` takes besides the options of `sft`."""
 
-    prompt: str | None = option(None, "One question to answer. Without it or val_dataset, a chat begins.")
+    prompt: Text | None = option(None, "One question to answer. Without it or val_dataset, a chat begins.")
     file: PathText | None = option(None, "A text file that the question or the chat is about.")
     result_path: PathText | None = option(
         None, "A new JSONL file for the replies to val_dataset. Default: result/<time>.jsonl."
     )
-    temperature: NonNegativeFloat | None = option(None, "0 takes the likeliest token. Default: the model's setting.")
+    temperature: Annotated[NonNegativeFloat, AfterValidator(_zero_if_tiny)] | None = option(
+        None, "0 takes the likeliest token. Default: the model's setting."
+    )
     top_p: Annotated[float, Field(gt=0, le=1)] | None = option(None, "Sample among tokens with this much probability.")
     top_k: PositiveInt | None = option(None, "Sample among so many tokens.")
-    repetition_penalty: PositiveFloat | None = option(None, "Above 1, make tokens that have appeared less likely.")
+    repetition_penalty: Annotated[float, Field(ge=1e-15)] | None = option(
+        None, "Above 1, make tokens that have appeared less likely."
+    )
 
 
 def _listed(value: Any) -> Any:
@@ -88,7 +98,7 @@ class EvalOptions(ReplyOptions, ResultOptions):
     needle_depths: Annotated[
         list[Annotated[float, Field(ge=0, le=1)]], BeforeValidator(_listed), Field(min_length=1)
     ] = option([0, 0.25, 0.5, 0.75, 1], "Where it is hidden, from 0 (the start) to 1.")
-    needle_trials: PositiveInt = option(1, "Needles for each length and depth.")
+    needle_trials: Annotated[int, Field(gt=0, le=10**6)] = option(1, "Needles for each length and depth.")
     haystack: PathText | None = option(None, "A text file to hide the needles in. Default: generated sentences.")
     compare: PathText | None = option(
         None, "Measure this too: a model, a checkpoint, base (without the adapter), or stock (the plain engine)."
@@ -106,7 +116,7 @@ class WebUiOptions(Group):
 
     server_name: PathText = option("127.0.0.1", "The address to listen on. Any but a loopback one needs --login.")
     server_port: Annotated[int, Field(ge=0, lt=2**16)] = option(7860, "The port. 0 takes any free one.")
-    login: str | None = option(None, "USER:PASSWORD that the browser must give. A YAML file keeps it out of `ps`.")
+    login: Text | None = option(None, "USER:PASSWORD that the browser must give. A YAML file keeps it out of `ps`.")
     ui_dir: PathText = option("~/.longspan/web-ui", "Where the list of runs, their logs and uploads are kept.")
 
 

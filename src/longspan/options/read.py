@@ -4,41 +4,50 @@ from pathlib import Path
 from typing import Any
 
 from longspan.errors import Refused
-from longspan.files import user_path
 from longspan.options.kinds import FIELDS, forms, takes_several
 from longspan.options.swift import ALIASES
 
 
-def read_command_line(words: list[str]) -> dict[str, Any]:
-    """Flags override the file, and a later flag overrides an earlier one."""
+def read_command_line(words: list[str], notices: list[str] | None = None) -> dict[str, Any]:
+    """Flags override the file. What is given twice in either place is joined by `_gathered`."""
     positional: list[str] = []
-    flags: dict[str, list[str]] = {}
+    flags: list[tuple[str, list[str]]] = []
     values = positional
     for word in words:
         if word.startswith("--") and not any(map(str.isspace, word.partition("=")[0])):
             name, equals, value = word[2:].partition("=")
-            values = flags[_normal(name)] = [value] if equals else []
+            values = [value] if equals else []
+            flags.append((_normal(name), values))
         else:
             values.append(word)
     if len(positional) > 1:
         raise Refused(f"Unexpected {positional[1]!r}. Only one YAML file may come before the flags.")
-    given = read_config(Path(positional[0])) if positional else {}
-    return given | {name: _value(name, values) for name, values in flags.items()}
+    given = read_config(Path(positional[0]), notices) if positional else {}
+    return given | _gathered([(name, _value(name, values)) for name, values in flags], notices)
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    import yaml
+def read_config(path: Path, notices: list[str] | None = None) -> dict[str, Any]:
+    from longspan.options.yaml_file import read_pairs
 
-    try:
-        with user_path(path).open("rb") as file:
-            content = yaml.safe_load(file)
-    except OSError as error:
-        raise Refused(f"Cannot read the config {path}: {error.strerror}. Give a YAML file, or only flags.") from error
-    except yaml.YAMLError as error:
-        raise Refused(f"{path} is not valid YAML: {' '.join(str(error).split())}. Mend that line.") from error
-    if not isinstance(content, dict):
-        raise Refused(f"{path} holds no options. Write one `name: value` to a line, such as `max_length: 32768`.")
-    return {_normal(str(name)): value for name, value in content.items()}
+    return _gathered([(_normal(name), value) for name, value in read_pairs(path)], notices)
+
+
+def _gathered(pairs: list[tuple[str, Any]], notices: list[str] | None) -> dict[str, Any]:
+    """The values of an option that takes several add up. Of any other the last counts, with a notice."""
+    given: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in given and takes_several(name):
+            value = _listed(given[name]) + _listed(value)
+        elif name in given and given[name] != value and notices is not None:
+            notices.append(f"--{name} is given more than once, and only the last value counts.")
+        given[name] = value
+    return given
+
+
+def _listed(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def _normal(name: str) -> str:

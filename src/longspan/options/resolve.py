@@ -1,6 +1,7 @@
 """From names and unchecked values to options, with one message for what is wrong."""
 
 import math
+import reprlib
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from longspan.errors import Refused
 from longspan.files import user_path
 from longspan.options.commands import USED
 from longspan.options.kinds import forms
+from longspan.options.rope_keys import check_rope_keys
 from longspan.options.schema import Group, LengthOptions, SftOptions, TrainOptions, WorkloadOptions
 from longspan.options.swift import ALIASES, IGNORED, translate
 from longspan.text import nearest
@@ -19,6 +21,8 @@ Training = TypeVar("Training", bound=TrainOptions)
 Workload = TypeVar("Workload", bound=WorkloadOptions)
 
 ROWS_PER_STEP = 16
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = 200
 _LORA_ONLY = (
     "lora_rank",
     "lora_alpha",
@@ -66,9 +70,13 @@ def check_command_values(given: dict[str, Any], kind: type[Own]) -> tuple[Own, S
         if not (folder := user_path(str(own[name])).parent).is_dir():
             raise Refused(f"--{name} cannot be written: there is no folder {folder}. Create it, or name another file.")
     try:
-        return kind(**own), *check_values({name: value for name, value in given.items() if name not in names}, names)
+        checked = kind(**own)
     except ValidationError as error:
         raise Refused(_explain(error, own)) from None
+    options, notices = check_values({name: value for name, value in given.items() if name not in names}, names)
+    if isinstance(options.rope_scaling, dict):
+        check_rope_keys(options.rope_scaling)
+    return checked, options, notices
 
 
 def unused_by(command: str, options: Group) -> tuple[set[str], list[str]]:
@@ -122,7 +130,7 @@ def _explain(error: ValidationError, values: dict[str, Any]) -> str:
     else:
         expected = dict.fromkeys(each["msg"] for each in error.errors() if each["loc"][0] == name)
         remedy = ", or ".join(expected).replace("Input should", "It should", 1).replace("Input should be ", "")
-    return f"--{name} cannot be {values[name]!r}. {remedy}."
+    return f"--{name} cannot be {_BRIEF.repr(values[name])}. {remedy}."
 
 
 def _idle(options: TrainOptions) -> list[tuple[str, str]]:

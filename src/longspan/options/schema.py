@@ -5,6 +5,7 @@ A component takes the smallest class that has what it reads, and a command is co
 
 import json
 import os
+from collections import Counter
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
@@ -16,7 +17,6 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeFloat,
-    PositiveFloat,
     PositiveInt,
     TypeAdapter,
     ValidationError,
@@ -35,7 +35,28 @@ def _as_list(value: Any) -> Any:
 
 
 def _from_json(value: Any) -> Any:
-    return json.loads(value) if isinstance(value, str) and value.lstrip().startswith("{") else value
+    if not (isinstance(value, str) and value.lstrip().startswith("{")):
+        return value
+    try:
+        return json.loads(value, object_pairs_hook=_once_each)
+    except RecursionError:
+        raise PydanticCustomError("depth", "Input should be nested less deeply") from None
+
+
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise PydanticCustomError("repeated", "Input should have the key {key} once", {"key": key})
+    return dict(pairs)
+
+
+def _checked_text(text: str) -> str:
+    """Python keeps a byte of the command line that it cannot decode as a lone surrogate, which no tokenizer takes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise PydanticCustomError("text", "Input should be text in UTF-8, and it has a byte that is not") from None
+    return text
 
 
 def _spelled(**spellings: object) -> BeforeValidator:
@@ -65,8 +86,12 @@ def _checked_encoding(name: str) -> str:
 
 
 Size = Annotated[str, BeforeValidator(str), AfterValidator(_checked_size)]
+Text = Annotated[str, AfterValidator(_checked_text)]
 PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 Several = Annotated[list[PathText], BeforeValidator(_as_list)]
+_LARGEST_FACTOR = 1e30  # PyTorch takes such a number as a float32
+Factor = Annotated[float, Field(gt=0, le=_LARGEST_FACTOR)]
+RankCount = Annotated[int, Field(gt=0, le=2**16)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Dtype = Annotated[
     Literal["auto", "bfloat16", "float16", "float32"],
@@ -136,7 +161,9 @@ class TuningOptions(Group):
         "lora", "Train an adapter, one on 4-bit weights, or every weight."
     )
     lora_rank: PositiveInt = option(8, "Rank of the LoRA matrices.")
-    lora_alpha: PositiveInt | PositiveFloat = option(32, "The adapter is scaled by lora_alpha / lora_rank.")
+    lora_alpha: Annotated[int, Field(gt=0, le=2**62)] | Factor = option(
+        32, "The adapter is scaled by lora_alpha / lora_rank."
+    )
     lora_dropout: Share = option(0.05, "Dropout on the adapter's input.")
     target_modules: Several = option(["all-linear"], "Modules to adapt. all-linear: every linear layer but the head.")
     target_parameters: Several = option(
@@ -158,7 +185,7 @@ class TuningOptions(Group):
     )
     galore_rank: PositiveInt = option(128, "Rank of those projections.")
     galore_update_proj_gap: PositiveInt = option(50, "Steps between choosing them anew.")
-    galore_scale: PositiveFloat = option(1.0, "Factor on the projected updates.")
+    galore_scale: Factor = option(1.0, "Factor on the projected updates.")
 
 
 class DataOptions(Group):
@@ -167,10 +194,10 @@ class DataOptions(Group):
     )
     val_dataset: Several = option([], "The same, for the validation loss.")
     split_dataset_ratio: Share = option(0.0, "Share of the training rows to hold out for validation instead.")
-    columns: Annotated[dict[str, str], BeforeValidator(_from_json)] | None = option(
+    columns: Annotated[dict[Text, Text], BeforeValidator(_from_json)] | None = option(
         None, 'Give columns their roles: {"body": "context", "notes": "_"}. Those with one role are joined; _ drops.'
     )
-    system: str | None = option(None, "System prompt for conversations that have none.")
+    system: Text | None = option(None, "System prompt for conversations that have none.")
     chat_template: PathText | None = option(
         None, "A Jinja file to use in place of the model's chat template, or plain."
     )
@@ -194,8 +221,10 @@ class DataOptions(Group):
 
 
 class BatchOptions(Group):
-    num_train_epochs: PositiveFloat = option(3.0, "Passes over the data.")
-    max_steps: PositiveInt | None = option(None, "Optimizer steps to take, whatever num_train_epochs says.")
+    num_train_epochs: Annotated[float, Field(gt=0, le=10**15)] = option(3.0, "Passes over the data.")
+    max_steps: Annotated[int, Field(gt=0, lt=2**63)] | None = option(
+        None, "Optimizer steps to take, whatever num_train_epochs says."
+    )
     per_device_train_batch_size: PositiveInt = option(1, "Rows in one call of the model.")
     per_device_eval_batch_size: PositiveInt = option(1, "The same, for validation.")
     gradient_accumulation_steps: PositiveInt | None = option(None, "Calls per step. Default: enough for 16 rows.")
@@ -219,7 +248,9 @@ class OptimizerOptions(Group):
         Literal["adamw", "adamw_8bit", "sgd"],
         _spelled(adamw_bnb_8bit="adamw_8bit", adamw_torch="adamw", adamw_torch_fused="adamw"),
     ] = option("adamw", "The optimizer. adamw_8bit keeps its state in 8 bits. sgd has no momentum.")
-    learning_rate: NonNegativeFloat | None = option(None, "Peak learning rate. Default: 1e-4, or 1e-5 for full tuning.")
+    learning_rate: Annotated[float, Field(ge=0, le=_LARGEST_FACTOR)] | None = option(
+        None, "Peak learning rate. Default: 1e-4, or 1e-5 for full tuning."
+    )
     lr_scheduler_type: Schedule = option("cosine", "The schedule, as in transformers.")
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = option(0.0, "Share of the steps over which the rate rises.")
     weight_decay: NonNegativeFloat = option(0.1, "Weight decay of matrices. Biases and norms have none.")
@@ -256,11 +287,11 @@ class LengthOptions(Group):
 
 
 class RanksOptions(Group):
-    sequence_parallel_size: PositiveInt = option(1, "Devices that share each row. Any number works with any model.")
+    sequence_parallel_size: RankCount = option(1, "Devices that share each row. Any number works with any model.")
     sequence_parallel_mode: Literal["auto", "ulysses", "gather"] = option(
         "auto", "What they exchange around attention: tokens for heads, all keys and values, or the best mix."
     )
-    tp_size: PositiveInt = option(1, "Devices that split each layer's heads and MLP. It must divide the K/V heads.")
+    tp_size: RankCount = option(1, "Devices that split each layer's heads and MLP. It must divide the K/V heads.")
     shard: Literal["none", "optimizer", "full"] = option(
         "none", "Divide the optimizer's state and the gradients among the ranks (ZeRO-2), or the weights too (ZeRO-3)."
     )
@@ -286,6 +317,9 @@ class OutputOptions(Group):
     add_version: bool = option(True, "Write into a new v0-<time> subfolder.")
     logging_steps: PositiveInt = option(5, "Log every so many steps, and the first and last.")
     save_steps: PositiveInt = option(500, "Save a checkpoint every so many steps, and after the last.")
+    save_minutes: NonNegativeFloat = option(
+        30.0, "Also save when so many minutes have passed. The next checkpoint replaces such a one. 0 is off."
+    )
     eval_steps: PositiveInt | None = option(
         None, "Validate every so many steps, and after the last. Default: save_steps."
     )

@@ -28,6 +28,8 @@ from longspan.plan.report import render, verdict
 from longspan.plan.timing import time_call
 from longspan.text import printable
 
+_MOST_TOKENS = 2**36  # in a call; beyond it the sizes of traced tensors overflow
+
 
 def plan(**given: Any) -> dict[str, Any]:
     """Print what `sft` would need with these options, and return what `--json` writes. `fits` may be False.
@@ -92,6 +94,8 @@ def _lengths(blueprint: Blueprint, notices: list[str]) -> tuple[int, int]:
         data = load_data(options, Encoder(source.tokenizer, source.text.vocab_size, options, datetime.now()))
         notices += data.notices
         length, tokens = int(data.train.lengths.max()), largest_batch(data.train, batch)
+    if tokens > _MOST_TOKENS:
+        raise Refused(f"A call of {tokens:,} tokens cannot be planned. Lower --max_length or the batch size.")
     if options.max_model_len and length > options.max_model_len:
         notices.append(f"The model is made for {options.max_model_len:,} tokens. Consider --rope_scaling yarn.")
     return length, tokens

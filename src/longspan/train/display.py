@@ -46,7 +46,8 @@ class Display(Listener):
             return
         self._shown = time.monotonic()
         elapsed = max(self._shown - self._started, 1e-9)
-        left = timedelta(seconds=round(elapsed * (self._planned_tokens - tokens) / max(tokens, 1e-3)))
+        seconds = elapsed * (self._planned_tokens - tokens) / max(tokens, 1e-3)
+        left = timedelta(seconds=round(min(seconds, timedelta.max.days * 86400)))
         self._bar.show(
             f"{steps:.2f}/{self._total} steps  {tokens / elapsed:,.0f} tokens/s  "
             f"{peak_memory(self._device) / GIB:.2f} GiB  {left} left",

@@ -14,10 +14,12 @@ from longspan.parallel.ranks import Ranks
 from longspan.plan.out_of_memory import explaining_out_of_memory, smaller_weights
 from longspan.runners.choose import choose_runner
 from longspan.stopping import stop_requests
+from longspan.streams import lossy_output
 from longspan.terminal import Terminal
 from longspan.train.checkpoint_manager import CheckpointManager
 from longspan.train.checkpoints.checkpoint import Saver
 from longspan.train.checkpoints.folder import check_shared, open_folder
+from longspan.train.checkpoints.owner import run_id
 from longspan.train.checkpoints.resume import check_same_model
 from longspan.train.display import Bystander, Display
 from longspan.train.event_log import EventLog
@@ -29,6 +31,7 @@ from longspan.train.setup import Setup, set_up
 from longspan.train.summary import summary
 
 
+@lossy_output()
 def run_job(given: dict[str, Any], world: World) -> str:
     """Returns the last checkpoint."""
     terminal = Terminal(quiet=not world.leads)
@@ -40,6 +43,7 @@ def run_job(given: dict[str, Any], world: World) -> str:
         terminal.console.print(summary(setup, world.rank_info.ranks), soft_wrap=True)
         for notice in setup.notices:
             terminal.note(notice)
+        _warn_of_restart(setup, world)
         if setup.resumed and setup.resumed.step >= setup.steps.total:
             terminal.say(f"Nothing is left to train: the run is finished. Checkpoint: {setup.resumed.folder}", "bold")
             return str(setup.resumed.folder)
@@ -49,8 +53,15 @@ def run_job(given: dict[str, Any], world: World) -> str:
             checkpoint = _train(setup, world, terminal, events)
     if setup.options.rope_scaling and setup.options.tuner_type != "full":
         terminal.note("Load the base model with the same RoPE parameters: they are rope_scaling in args.json.")
+    _warn_of_restart(setup, world)
     terminal.say(f"Done. Checkpoint: {checkpoint}", "bold")
     return str(checkpoint)
+
+
+def _warn_of_restart(setup: Setup, world: World) -> None:
+    """On standard error, which a scheduler keeps apart and a redirected run still shows."""
+    if setup.restart_warning:
+        Terminal(quiet=not world.leads, stderr=True).say(f"WARNING: {setup.restart_warning}", "bold red")
 
 
 def _train(setup: Setup, world: World, terminal: Terminal, events: EventLog) -> Path:
@@ -101,6 +112,7 @@ def _train(setup: Setup, world: World, terminal: Terminal, events: EventLog) -> 
             model_fingerprint=frozen,
             writers=world.everyone if options.is_divided else Ranks(),
             model_config=config,
+            run_id=world.everyone.gather(run_id(folder))[0],
         )
         listeners: list[Listener] = [Bystander()]
         if world.leads:
@@ -116,7 +128,10 @@ def _train(setup: Setup, world: World, terminal: Terminal, events: EventLog) -> 
         )
         checkpoint = loop.run()
     if loop.step < setup.steps.total:
-        terminal.say(f"Stopped after step {loop.step}. Continue with --resume_from_checkpoint {checkpoint}", "bold")
+        advice = f"Continue with --resume_from_checkpoint {checkpoint}"
+        if options.save_only_model:
+            advice = f"The weights are in {checkpoint}. With --save_only_model the run cannot be resumed."
+        terminal.say(f"Stopped after step {loop.step}. {advice}", "bold")
         raise KeyboardInterrupt
     return checkpoint
 

@@ -1,6 +1,7 @@
 """logging.jsonl and TensorBoard."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 from longspan.train.checkpoints.names import LOG
@@ -35,7 +36,8 @@ class TensorBoardLog(Listener):
         self._writer.flush()
 
     def close(self) -> None:
-        self._writer.close()
+        with suppress(OSError):  # `logged` has flushed every record, or has reported why it could not
+            self._writer.close()
 
 
 def _is_up_to(line: str, step: int) -> bool:

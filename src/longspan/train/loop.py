@@ -20,7 +20,7 @@ from longspan.data.rows import Rows
 from longspan.deprecated.aliases import keep_old_names
 from longspan.devices import GIB, peak_memory
 from longspan.engine.hf.structure import text_config
-from longspan.errors import Failed, first_line
+from longspan.errors import Failed
 from longspan.labels import IGNORE
 from longspan.launch.world import World
 from longspan.options.schema import TrainOptions
@@ -28,6 +28,7 @@ from longspan.parallel.layout import Layout
 from longspan.runners.base import Batch, Runner
 from longspan.runners.choose import choose_runner
 from longspan.train.checkpoint_manager import CheckpointManager
+from longspan.train.checkpoints.space import cannot_write
 from longspan.train.events import Listener, Record
 from longspan.train.optim.optimizer import Optimizer
 from longspan.train.retry import retried
@@ -48,6 +49,7 @@ class StepResult(NamedTuple):
     comm_share: float  # of a rank's own time for the step, what it spent in collectives: the ranks' mean
     memory: float  # peak bytes of the largest rank
     stop: bool  # some rank was asked to
+    is_overdue: bool = False  # a checkpoint, by some rank's clock
 
 
 @dataclass
@@ -86,6 +88,7 @@ class Loop:
         while True:
             unlogged.append(self._train_step())
             last, stopping = self.step == self.steps.total, unlogged[-1].stop
+            is_overdue = unlogged[-1].is_overdue
             if last or stopping or self.step == 1 or self.step % options.logging_steps == 0:
                 self._log(self._summarise(unlogged))
                 unlogged.clear()
@@ -95,6 +98,8 @@ class Loop:
                 return self.checkpoints.save(eval_loss)
             if self.step % options.save_steps == 0:
                 self.checkpoints.save(eval_loss)
+            elif is_overdue:
+                self.checkpoints.save(eval_loss, timed=True)
 
     def validate(self) -> float:
         start = time.perf_counter()
@@ -108,7 +113,9 @@ class Loop:
 
         self.model.eval()
         size = _VALIDATION_BATCHES * batch * self.layout.data_size
-        for part in (rows[first : first + size] for first in range(0, len(rows), size)):
+        for first in range(0, len(rows), size):
+            with self.checkpoints.saving_on_failure():
+                part = rows[first : first + size]
             with torch.no_grad():
                 more_loss, more_correct = self._pass(part, labelled, batch, report)
             before, loss, correct = before + sum(map(len, part)), loss + more_loss, correct + more_correct
@@ -120,7 +127,8 @@ class Loop:
     def _train_step(self) -> StepResult:
         start, heartbeat, everyone = time.perf_counter(), self.world.heartbeat, self.world.everyone
         heartbeat.take_waited()  # what came before is no part of this step
-        rows = self.steps.rows(self.step)
+        with self.checkpoints.saving_on_failure():
+            rows = self.steps.rows(self.step)
         tokens, labelled = sum(map(len, rows)), sum(row.trained for row in rows)
 
         def report(done: float) -> None:
@@ -149,11 +157,25 @@ class Loop:
         self.tokens += tokens
         # Ranks do not begin a step together, so one's wait can be longer than another's whole step.
         share = heartbeat.take_waited() / (time.perf_counter() - start)
-        own = [share, peak_memory(self.device), self.signalled() or heartbeat.asked_to_stop]
-        shares, memory, stop = everyone.compare(own, self.device)
-        seconds = time.perf_counter() - start
+        is_asked = self.signalled() or heartbeat.asked_to_stop
+        own = [share, peak_memory(self.device), is_asked, self.checkpoints.is_overdue, self.optimizer.is_whole]
+        shares, memory, stop, overdue, whole = everyone.compare(own, self.device)
+        if not all(whole):
+            raise Failed(
+                f"The update of step {self.step} left weights that are not finite, so they were not saved. "
+                "Lower --learning_rate or --weight_decay, or avoid float16."
+            )
         return StepResult(
-            loss, correct, labelled, tokens, norm, seconds, statistics.fmean(shares), max(memory), any(stop)
+            loss=loss,
+            correct=correct,
+            labelled=labelled,
+            tokens=tokens,
+            grad_norm=norm,
+            seconds=time.perf_counter() - start,
+            comm_share=statistics.fmean(shares),
+            memory=max(memory),
+            stop=any(stop),
+            is_overdue=any(overdue),
         )
 
     def _wait_for_device(self) -> None:
@@ -244,14 +266,12 @@ class Loop:
     def _log(self, values: Record) -> None:
         # JSON has no NaN, which a validation loss can be.
         finite = {name: value if value is not None and math.isfinite(value) else None for name, value in values.items()}
-        try:
-            for listener in self.listeners:
-                listener.logged({"global_step": self.step, "epoch": self.steps.epoch(self.step), **finite})
-        except OSError as error:
-            raise Failed(
-                f"Could not write the log: {first_line(error)}. "
-                "Free some disk space, then add --resume_from_checkpoint auto."
-            ) from error
+        with self.checkpoints.saving_on_failure():
+            try:
+                for listener in self.listeners:
+                    listener.logged({"global_step": self.step, "epoch": self.steps.epoch(self.step), **finite})
+            except OSError as error:
+                raise cannot_write("the log", self.checkpoints.folder, error) from error
 
     def _not_finite(self, what: str, rows: Sequence[Row]) -> Failed:
         self.checkpoints.save_before_failing()

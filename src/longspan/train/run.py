@@ -9,6 +9,7 @@ from longspan.launch.start import Job
 from longspan.options.commands import EventOptions
 from longspan.options.resolve import check_command_values
 from longspan.options.schema import TrainOptions
+from longspan.streams import lossy_output
 from longspan.train.event_log import EventLog
 
 
@@ -31,7 +32,7 @@ def sft(**options: Any) -> SftResult:
     own, checked, _ = check_command_values(options, EventOptions)
     job = Job("longspan.train.job:run_job", options, checked.ddp_timeout)
     events = EventLog(own.events_file if is_first_process() else None)
-    with events.recording():
+    with lossy_output(), events.recording():
         rank_info = read_rank_info()
         checkpoint = Path(job.run_as(rank_info) if rank_info else job.start(_machines(checked)))
     events.write("finished", checkpoint=str(checkpoint))

@@ -35,7 +35,8 @@ from longspan.runners.tiled import engine_config
 from longspan.text import counted
 from longspan.train.checkpoints.checkpoint import Checkpoint
 from longspan.train.checkpoints.folder import choose_folder
-from longspan.train.checkpoints.resume import check_same_run, find_checkpoint, with_saved_options
+from longspan.train.checkpoints.resume import check_same_run, find_checkpoint, restart_warning, with_saved_options
+from longspan.train.checkpoints.space import check_space
 
 _LOCAL = {
     *("model", "dataset", "val_dataset", "chat_template", "resume_from_checkpoint"),
@@ -66,6 +67,7 @@ class Setup:
     started: datetime  # when the run first began: the date that its chat template sees
     parameters: tuple[int, int]  # trained, and all
     layout: Layout = field(default_factory=Layout)
+    restart_warning: str | None = None
 
 
 def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOptions] = SftOptions) -> Setup:
@@ -113,6 +115,8 @@ def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOp
         estimator = Estimator(blueprint, survey(options, placement.device, world.rank_info.local_ranks), data_groups)
         tiling = Tiling(kernels[0], estimator, _check_fit(estimator, data), kernels[1])
     counts = blueprint.skeleton.num_parameters(only_trainable=True), blueprint.skeleton.num_parameters()
+    if world.leads and (steps_left := steps.total - (resumed.step if resumed else 0)) > 0:
+        notices += check_space(folder, options, counts, steps_left)
     return Setup(
         options=options,
         notices=notices,
@@ -128,6 +132,7 @@ def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOp
         started=started,
         parameters=counts,
         layout=layout,
+        restart_warning=restart_warning(asked, resumed),
     )
 
 

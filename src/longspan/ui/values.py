@@ -90,7 +90,9 @@ def to_yaml(options: dict[str, Any]) -> str:
 
 def from_yaml(path: Path) -> tuple[dict[str, Any], list[str]]:
     """The options, and notices about what the form will not keep."""
-    options, notices = _checked(read_config(path))
+    repeated: list[str] = []
+    options, notices = _checked(read_config(path, repeated))
+    notices += repeated
     defaults = SftOptions()
     empty = (name for name, value in options.items() if value in ("", []) and value != getattr(defaults, name))
     return options, notices + [f"--{name} is empty in the file. Here that means its default." for name in empty]

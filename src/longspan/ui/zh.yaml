@@ -190,6 +190,7 @@ options: # the help of each, by its name
   add_version: 写入新的 v0-<时间> 子目录。
   logging_steps: 每隔多少步记录一次日志，首末两步总会记录。
   save_steps: 每隔多少步保存一次检查点，最后一步总会保存。
+  save_minutes: 距上次保存超过多少分钟时也保存一次。这样的检查点会被下一个检查点取代。0 表示关闭。
   eval_steps: 每隔多少步验证一次，最后一步总会验证。默认为 save_steps。
   eval_on_start: 在第一步之前也验证一次。
   save_total_limit: 保留的检查点数量。最新的和最好的总会保留。

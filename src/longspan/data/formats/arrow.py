@@ -11,6 +11,7 @@ from longspan.data.formats.json_rows import check_depth, parse
 from longspan.errors import Refused, first_line
 
 _BATCH = 16
+_LONG_ROW = 2**12  # bytes on average as they are stored, where a value that many rows share counts once
 
 
 def read_arrow(file: File) -> Iterator[Record]:
@@ -37,7 +38,9 @@ def _batches(stream: IO[bytes]) -> Iterator[Any]:
     stream.seek(0)
     if start.startswith(b"PAR1"):
         table = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-        return table.iter_batches(_BATCH, use_threads=False)
+        groups = map(table.metadata.row_group, range(table.num_row_groups))
+        has_long_rows = any(group.total_byte_size > _LONG_ROW * group.num_rows for group in groups)
+        return table.iter_batches(1 if has_long_rows else _BATCH, use_threads=False)
     if start == b"ARROW1":
         whole = ipc.open_file(stream)
         return map(whole.get_batch, range(whole.num_record_batches))

@@ -1,6 +1,6 @@
 """A run's folder and its checkpoints.
 
 Start at `checkpoint.py`, which writes and reads one, with `state.py` for the optimizer and `manifest.py` for checksums.
-`folder.py` chooses and locks the run's folder, and `resume.py` finds the checkpoint to go on from. `names.py` has the
-names that other programs look for.
+`folder.py` chooses and locks the run's folder. `owner.py` tells which run wrote what, and `space.py` whether
+checkpoints fit. `resume.py` finds the checkpoint to go on from. `names.py` has the names that other programs look for.
 """

@@ -22,20 +22,18 @@ from transformers import PreTrainedTokenizerBase
 
 from longspan import __version__
 from longspan.engine.hf.support import stock_class
-from longspan.errors import Failed, Refused, first_line
+from longspan.errors import Failed, Refused
 from longspan.models.stored import WeightWriter, copy_processors, save_tokenizer, save_whole
 from longspan.options.schema import TrainOptions
 from longspan.parallel.ranks import Ranks
 from longspan.swap import swapped
 from longspan.terminal import without_progress_bars
-from longspan.train.checkpoints.manifest import FORMAT_VERSION, MANIFEST, seal, sync, write_json
-from longspan.train.checkpoints.names import checkpoints_in, step_of
+from longspan.train.checkpoints.manifest import FORMAT_VERSION, seal, sync, write_json
+from longspan.train.checkpoints.names import ARGUMENTS, STATE, TRAINING, checkpoints_in, step_of
+from longspan.train.checkpoints.owner import checkpoint_owner, new_run_id, read_object
+from longspan.train.checkpoints.space import cannot_write
 from longspan.train.checkpoints.state import has_state, read_state, write_state
 from longspan.train.optim.optimizer import Optimizer
-
-# A subfolder, because some servers take every safetensors file beside a model for its weights.
-_TRAINING = "training"
-STATE = f"{_TRAINING}/state.json"
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ class Checkpoint:
     model_config: dict[str, Any] | None = None  # the base model's config.json
 
     def restore(self, optimizer: Optimizer) -> None:
-        optimizer.load_state(read_state(self.folder / _TRAINING, optimizer.shard_spec))
+        optimizer.load_state(read_state(self.folder / TRAINING, optimizer.shard_spec))
 
 
 @dataclass(frozen=True)
@@ -68,16 +66,18 @@ class Saver:
     model_fingerprint: str | None = None
     writers: Ranks = field(default_factory=Ranks)  # all of which call `save`; the first writes what is whole
     model_config: dict[str, Any] | None = None
+    run_id: str = field(default_factory=new_run_id)
 
     def path(self, step: int) -> Path:
         return self.run / f"checkpoint-{step}"
 
-    def save(self, step: int, eval_loss: float | None) -> Path:
+    def save(self, step: int, eval_loss: float | None, timed: bool = False) -> Path:
+        """A `timed` checkpoint is kept only until the next one is whole."""
         final, leads = self.path(step), not self.writers.rank
         partial = self.writers.gather(self.run / f".partial-{step}-{secrets.token_hex(4)}")[0]
         try:
-            (partial / _TRAINING).mkdir(parents=True, exist_ok=True)
-            self._write(partial, step, eval_loss)
+            (partial / TRAINING).mkdir(parents=True, exist_ok=True)
+            self._write(partial, step, eval_loss, timed)
             self.writers.gather(None)
             seal(partial, self.writers)
             if leads:
@@ -85,29 +85,30 @@ class Saver:
                 partial.rename(final)
                 sync(self.run)
         except (OSError, SafetensorError) as error:
-            raise Failed(
-                f"Could not write {final}: {first_line(error)}. Earlier checkpoints are intact. "
-                "Free some disk space, then add --resume_from_checkpoint auto."
-            ) from error
+            raise cannot_write(str(final), self.run, error) from error
         finally:
             if leads:
                 shutil.rmtree(partial, ignore_errors=True)
         return final
 
     def rotate(self, newest: Path) -> None:
-        """Keep the newest, the one with the lowest validation loss, and the latest others up to `save_total_limit`."""
-        if not self.options.save_total_limit:
-            return
-        ours = (path for path in checkpoints_in(self.run) if (path / MANIFEST).exists())
-        older = [path for path in ours if step_of(path) < step_of(newest)]
-        losses = {path: loss for path in [newest, *older] if (loss := _eval_loss(path)) is not None}
-        kept = {newest, *sorted(losses, key=losses.__getitem__)[:1]}
-        others = [path for path in older if path not in kept]
-        for path in others[max(0, self.options.save_total_limit - len(kept)) :]:
+        """Delete this run's older checkpoints that were saved by time, and others beyond `save_total_limit`.
+
+        The limit spares the one with the lowest validation loss, and then the latest.
+        """
+        states = {path: read_object(path / STATE) for path in checkpoints_in(self.run)}
+        own = [path for path in states if checkpoint_owner(path) == self.run_id]
+        doomed = [path for path in own if states[path].get("timed") and step_of(path) < step_of(newest)]
+        counted = [path for path in own if not states[path].get("timed") and step_of(path) <= step_of(newest)]
+        if limit := self.options.save_total_limit:
+            losses = {path: loss for path in counted if (loss := states[path].get("eval_loss")) is not None}
+            kept = {*counted[:1], *sorted(losses, key=losses.__getitem__)[:1]}
+            doomed += [path for path in counted if path not in kept][max(0, limit - len(kept)) :]
+        for path in doomed:
             with suppress(OSError):  # renamed first, so that a kill leaves no half of a checkpoint under its name
                 shutil.rmtree(path.rename(path.with_name(f".partial-{path.name}")))
 
-    def _write(self, folder: Path, step: int, eval_loss: float | None) -> None:
+    def _write(self, folder: Path, step: int, eval_loss: float | None, timed: bool) -> None:
         is_adapter = isinstance(self.model, PeftModel)
         # Left to itself, transformers saves on rank 0 alone, and writes nothing elsewhere without a word.
         with without_progress_bars(), swapped(self.model, "should_save_on_this_rank", bool):
@@ -117,7 +118,7 @@ class Saver:
                 self._write_model(self.model, folder)
         if not self.options.save_only_model:
             tensors = self.optimizer.state(with_masters=is_adapter or self.options.torch_dtype != "float32")
-            write_state(folder / _TRAINING, tensors, self.optimizer.shard_spec)
+            write_state(folder / TRAINING, tensors, self.optimizer.shard_spec)
         if self.writers.rank:
             return
         if not any(folder.glob("*.safetensors")):
@@ -128,6 +129,7 @@ class Saver:
         finite = eval_loss if eval_loss is not None and math.isfinite(eval_loss) else None
         run = {"data": self.data_fingerprint, "started": self.started.isoformat(), "rows_per_step": self.rows_per_step}
         run |= {"model": self.model_fingerprint, "writers": self.writers.size, "config": self.model_config}
+        run |= {"run_id": self.run_id, "timed": timed}
         write_json(folder / STATE, {"global_step": step, "eval_loss": finite, **run})
 
     def _write_adapter(self, model: Any, folder: Path) -> None:
@@ -171,7 +173,7 @@ class Saver:
 
 def write_arguments(folder: Path, options: TrainOptions) -> None:
     versions = {"format_version": FORMAT_VERSION, "longspan_version": __version__}
-    write_json(folder / "args.json", versions | options.model_dump(mode="json"))
+    write_json(folder / ARGUMENTS, versions | options.model_dump(mode="json"))
 
 
 def set_aside(paths: Iterable[Path]) -> None:
@@ -184,11 +186,11 @@ def set_aside(paths: Iterable[Path]) -> None:
 
 def read_checkpoint(folder: Path) -> Checkpoint:
     """`folder` must be free of damage."""
-    arguments = json.loads((folder / "args.json").read_text())
+    arguments = json.loads((folder / ARGUMENTS).read_text())
     writer = arguments.pop("longspan_version")
     if arguments.pop("format_version") > FORMAT_VERSION:
         raise Refused(f"{folder} was written by longspan {writer} in a newer format. Upgrade longspan.")
-    if not has_state(folder / _TRAINING):
+    if not has_state(folder / TRAINING):
         raise Refused(f"{folder} was saved with --save_only_model and has no optimizer state. Start a new run.")
     state = json.loads((folder / STATE).read_text())
     rows = state.get("rows_per_step") or TrainOptions(**arguments).rows_per_step  # without it, the run had one rank
@@ -202,10 +204,3 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         state.get("model"),
         state.get("config"),
     )
-
-
-def _eval_loss(checkpoint: Path) -> float | None:
-    try:
-        return json.loads((checkpoint / STATE).read_text())["eval_loss"]
-    except (OSError, ValueError, KeyError):
-        return None

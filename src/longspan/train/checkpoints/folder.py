@@ -4,6 +4,7 @@ import re
 import secrets
 import shutil
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -16,7 +17,11 @@ from longspan.launch.world import World
 from longspan.options.schema import TrainOptions
 from longspan.train.checkpoints.checkpoint import Checkpoint, set_aside, write_arguments
 from longspan.train.checkpoints.manifest import MANIFEST, find_damage
-from longspan.train.checkpoints.names import LOG, checkpoints_in, step_of
+from longspan.train.checkpoints.names import ARGUMENTS, LOG, TRAINING, checkpoints_in, step_of
+from longspan.train.checkpoints.owner import RUN_FILE, checkpoint_owner, claim, continued_run, read_object
+
+# What a process leaves that is killed while it saves, deletes a checkpoint, or looks whether all ranks see the folder.
+_PARTIAL = re.compile(r"\.partial-([0-9]+-[0-9a-f]{8}|checkpoint-[0-9]+|[0-9a-f]{16})")
 
 
 def output_root(options: TrainOptions) -> Path:
@@ -34,24 +39,17 @@ def choose_folder(options: TrainOptions, resumed: Checkpoint | None) -> Path:
     root = output_root(options)
     if resumed and (options.output_dir is None or root in resumed.folder.parents[:2]):
         folder = resumed.folder.parent
-        later = (path for path in checkpoints_in(folder) if step_of(path) > resumed.step and not find_damage(path))
-        if newest := next(later, None):
-            raise Refused(
-                f"Resuming from {resumed.folder.name} would overwrite {newest}. "
-                "Resume from that one, or give a new --output_dir."
-            )
-    elif options.add_version:
-        folder = _next_version(root)
+        if options.add_version and not _is_free_to_resume(folder, resumed):
+            other, folder = folder, _next_version(root if options.output_dir else folder)
+            warnings.warn(f"{other} holds files of another run, so this one writes to {folder}.", stacklevel=1)
     else:
-        folder = root
-        found, has_log = checkpoints_in(folder), (folder / LOG).exists() and (folder / LOG).stat().st_size
-        # `auto` starts afresh beside a run of ours that has no whole checkpoint, and keeps what is left of it.
-        is_ours = all((path / MANIFEST).exists() or (path / "training").is_dir() for path in found)
-        restarts = options.resume_from_checkpoint == "auto"
-        if (found or has_log) and not (restarts and is_ours):
-            resuming = ": none of its checkpoints is whole" if restarts else ", or add --resume_from_checkpoint auto"
-            raise Refused(f"{folder} already holds a run. Give another --output_dir{resuming}.")
+        folder = _next_version(root) if options.add_version else root
+    _check_nothing_is_lost(folder, options, resumed)
     check_writable(folder)
+    if re.search("[\ud800-\udfff]", str(folder)):  # how Python holds a byte that it could not decode
+        raise Refused(
+            f"The path {folder} is not UTF-8, and no tokenizer can be saved there. Give another --output_dir."
+        )
     return folder
 
 
@@ -64,17 +62,73 @@ def open_folder(folder: Path, options: TrainOptions, resumed: Checkpoint | None)
             try:
                 folder.mkdir(parents=True, exist_ok=not is_new_version)
                 stack.enter_context(_locked(folder))
-                if not resumed and (damaged := checkpoints_in(folder)):
-                    set_aside([*damaged, folder / LOG])
+                _check_nothing_is_lost(folder, options, resumed)  # another run may have come and gone since
+                if not resumed and _holds_work(folder):
+                    set_aside([*checkpoints_in(folder), folder / LOG, folder / ARGUMENTS])
+                claim(folder, resumed.folder if resumed else None)
                 write_arguments(folder, options.updated(output_dir=str(folder)))
                 break
             except OSError as error:
                 if not (is_new_version and folder.exists() and isinstance(error, FileExistsError)):
                     raise Refused(f"Cannot write to {folder}: {error.strerror}. Give another --output_dir.") from error
                 folder = _next_version(folder.parent)
-        for left in folder.glob(".partial-*"):  # by a process that was killed while it saved
-            shutil.rmtree(left, ignore_errors=True)
+        for left in folder.glob(".partial-*"):
+            if _PARTIAL.fullmatch(left.name):
+                shutil.rmtree(left, ignore_errors=True)
         yield folder
+
+
+def _check_nothing_is_lost(folder: Path, options: TrainOptions, resumed: Checkpoint | None) -> None:
+    if resumed and resumed.folder.parent == folder:
+        if not _is_free_to_resume(folder, resumed):
+            raise Refused(
+                f"{folder} holds files that the run of {resumed.folder.name} did not write. Give another --output_dir."
+            )
+        for later in checkpoints_in(folder):
+            if step_of(later) > resumed.step and not _is_damaged(later):
+                raise Refused(
+                    f"Resuming from {resumed.folder.name} would overwrite {later}. "
+                    "Resume from that one, or give a new --output_dir."
+                )
+        return
+    is_ours = "longspan_version" in read_object(folder / ARGUMENTS)
+    if _has_content(folder / ARGUMENTS) and not is_ours:
+        raise Refused(f"{folder} holds an {ARGUMENTS} that longspan did not write. Give another --output_dir.")
+    if not _holds_work(folder):
+        return
+    if options.resume_from_checkpoint != "auto":
+        raise Refused(f"{folder} already holds a run. Give another --output_dir, or add --resume_from_checkpoint auto.")
+    # `auto` starts afresh beside a run of ours that has no whole checkpoint, and keeps what is left of it.
+    found = checkpoints_in(folder)
+    if whole := [path for path in found if not find_damage(path)]:
+        raise Refused(
+            f"Another run has written {whole[0]} while this one was starting. "
+            "Start again to resume from it, or give another --output_dir."
+        )
+    if not (is_ours or found) or not all(map(_is_damaged, found)):
+        raise Refused(f"{folder} already holds a run. Give another --output_dir: none of its checkpoints is whole.")
+
+
+def _is_free_to_resume(folder: Path, resumed: Checkpoint) -> bool:
+    """Whether it is the folder of the checkpoint's run, or holds nothing but copies of that run's checkpoints."""
+    if continued_run(folder, resumed.folder):
+        return True
+    owners = {checkpoint_owner(path) for path in checkpoints_in(folder)}
+    return len(owners) <= 1 and not any((folder / name).exists() for name in (RUN_FILE, ARGUMENTS, LOG))
+
+
+def _holds_work(folder: Path) -> bool:
+    return bool(checkpoints_in(folder)) or _has_content(folder / LOG)
+
+
+def _has_content(file: Path) -> bool:
+    return file.exists() and file.stat().st_size > 0
+
+
+def _is_damaged(checkpoint: Path) -> bool:
+    """Another program's checkpoint has no manifest either, and is not damaged."""
+    is_ours = (checkpoint / MANIFEST).exists() or (checkpoint / TRAINING).is_dir()
+    return is_ours and bool(find_damage(checkpoint))
 
 
 def check_shared(folder: Path, world: World) -> None:

@@ -4,6 +4,10 @@ import re
 from pathlib import Path
 
 LOG = "logging.jsonl"
+ARGUMENTS = "args.json"
+# A subfolder of a checkpoint, because some servers take every safetensors file beside a model for its weights.
+TRAINING = "training"
+STATE = f"{TRAINING}/state.json"
 
 
 def checkpoints_in(run: Path) -> list[Path]:

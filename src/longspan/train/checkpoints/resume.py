@@ -12,10 +12,10 @@ from longspan.files import user_path
 from longspan.launch.world import World
 from longspan.options.schema import TrainOptions, TuningOptions
 from longspan.text import some
-from longspan.train.checkpoints.checkpoint import STATE, Checkpoint, read_checkpoint
+from longspan.train.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from longspan.train.checkpoints.folder import output_root, versions_in
 from longspan.train.checkpoints.manifest import find_damage
-from longspan.train.checkpoints.names import checkpoints_in, step_of
+from longspan.train.checkpoints.names import STATE, checkpoints_in, step_of
 
 # These decide what the saved tensors mean, and which rows the finished steps covered.
 _FIXED = (
@@ -61,6 +61,18 @@ def find_checkpoint(options: TrainOptions, notices: list[str], world: World | No
         notices.append(f"Passed over {folder}: {damage}.")
     notices.append(f"No whole checkpoint in {run}: starting afresh.")
     return None
+
+
+def restart_warning(options: TrainOptions, resumed: Checkpoint | None) -> str | None:
+    """For when `auto` has found checkpoints, and none that is whole."""
+    if resumed or options.resume_from_checkpoint != "auto":
+        return None
+    if not (found := checkpoints_in(_newest_run(options))):
+        return None
+    return (
+        f"No checkpoint in {found[0].parent} is whole ({some([path.name for path in found])}), so this run starts "
+        "again from step 0. None of them is deleted."
+    )
 
 
 def saved_layout(options: TrainOptions) -> tuple[TrainOptions, int]:

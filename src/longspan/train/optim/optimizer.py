@@ -44,7 +44,7 @@ class Optimizer:
         self.parts = {name: local(x) for name, x in divided} | self.masters  # with the frozen ones, for saving
         self._scale = LossScale.start(torch.float16 in (first.dtype, getattr(torch, options.torch_dtype, None)))
         self._max_norm = options.max_grad_norm
-        self.is_whole = True  # False while some weights have had an update and others have not
+        self.is_whole = True  # False in the middle of an update, and after one that left a weight that is not finite
 
         self._options = options
         projected = sorted(projected_names(model)) if options.use_galore else []
@@ -118,7 +118,7 @@ class Optimizer:
             for projection in self._projections.values():
                 projection.apply(self._options.galore_scale, self.learning_rate(step) * self._options.weight_decay)
             self._round_into_model()
-            self.is_whole = True
+            self.is_whole = self._are_weights_finite()
         self._scale.update(is_finite)
         for tensor in (*self.masters.values(), *self._stepped.values()):
             tensor.grad = None
@@ -158,6 +158,13 @@ class Optimizer:
             else:
                 self._inner.state[target][kind] = value.to(target.device, copy=True)
         self._round_into_model()
+
+    @torch.no_grad()
+    def _are_weights_finite(self) -> bool:
+        """As the model holds them, since a finite master can overflow float16. The extremes need no temporary."""
+        parts = [local(parameter) for parameter in self._parameters.values()]
+        extremes = [extreme.float() for part in parts if part.numel() for extreme in part.aminmax()]
+        return not extremes or bool(torch.stack(extremes).isfinite().all())
 
     @torch.no_grad()
     def _round_into_model(self) -> None:

@@ -1,0 +1,63 @@
+"""A YAML file as names and values, with repeated names kept, and numbers as people write them."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from longspan.errors import Refused
+from longspan.files import user_path
+
+_TAG = "tag:yaml.org,2002:"
+_MOST_VALUES = 1_000_000  # with aliases written out: a few lines of them can stand for billions
+_OCTAL_OR_BASE_60 = re.compile(r"[-+]?0[0-9_]+|.*:.*")
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.1 reads 0123 as 83, 1:30 as 90 and 2024-01-02 as a date. Here they stay text, as on a command line."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        is_number = node.tag in (f"{_TAG}int", f"{_TAG}float")
+        if node.tag == f"{_TAG}timestamp" or (is_number and _OCTAL_OR_BASE_60.fullmatch(node.value)):
+            return node.value
+        return super().construct_object(node, deep)
+
+
+def read_pairs(path: Path) -> list[tuple[str, Any]]:
+    """The file's own entries in order, after those that a merge key (<<) brings and it does not override."""
+    try:
+        with user_path(path).open("rb") as file:
+            loader = _Loader(file)
+            root = loader.get_single_node()
+        if not isinstance(root, yaml.MappingNode):
+            raise Refused(f"{path} holds no options. Write one `name: value` to a line, such as `max_length: 32768`.")
+        _check_values(root, path)
+        own = [(key, value) for key, value in root.value if key.tag != f"{_TAG}merge"]
+        names = {key.value for key, _ in own if isinstance(key, yaml.ScalarNode)}
+        merged = [(str(name), value) for name, value in loader.construct_document(root).items() if name not in names]
+        return merged + [(key.value, loader.construct_document(value)) for key, value in own]
+    except Refused:
+        raise
+    except OSError as error:
+        raise Refused(f"Cannot read the config {path}: {error.strerror}. Give a YAML file, or only flags.") from error
+    except RecursionError:
+        raise Refused(f"{path} is nested too deeply. Check its brackets.") from None
+    except (yaml.YAMLError, ValueError, TypeError, KeyError) as error:  # the others come from a tag such as !!int
+        raise Refused(f"{path} is not valid YAML: {' '.join(str(error).split())}. Mend that line.") from error
+
+
+def _check_values(root: yaml.MappingNode, path: Path) -> None:
+    waiting, count = [value for _, value in root.value], 0
+    while waiting:
+        node, count = waiting.pop(), count + 1
+        if count + len(waiting) > _MOST_VALUES:
+            raise Refused(f"{path} has over {_MOST_VALUES:,} values with its aliases written out. Use fewer aliases.")
+        if isinstance(node, yaml.SequenceNode):
+            waiting += node.value
+        elif isinstance(node, yaml.MappingNode):
+            keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+            if len(set(keys)) < len(keys):
+                line = node.start_mark.line + 1
+                raise Refused(f"{path} has a key twice in the mapping at line {line}, and one would be lost. Keep one.")
+            waiting += [each for pair in node.value for each in pair]

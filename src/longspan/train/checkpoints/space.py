@@ -1,0 +1,60 @@
+"""Whether a run's checkpoints fit its disk, and what to say when one cannot be written."""
+
+import math
+import shutil
+from pathlib import Path
+
+import torch
+
+from longspan.devices import process_limit
+from longspan.errors import Failed, Refused, first_line
+from longspan.files import nearest_existing
+from longspan.options.schema import TrainOptions
+from longspan.text import sized
+
+_MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2, "sgd": 0}  # for each trained parameter
+_FULL = ("no space left", "quota exceeded", "not enough space")  # libraries in Rust give the system's words, no number
+
+
+def checkpoint_bytes(options: TrainOptions, trained: int, total: int) -> tuple[int, int]:
+    """Lower bounds on the weights and on the optimizer's state, for so many parameters. The dtype is resolved."""
+    is_full = options.tuner_type == "full"
+    weights = total * getattr(torch, options.torch_dtype).itemsize if is_full else 4 * trained
+    if options.save_only_model:
+        return weights, 0
+    masters = 0 if is_full and options.torch_dtype == "float32" else 4
+    moments = 0 if options.use_galore else _MOMENT_BYTES[options.optim]
+    return weights, trained * (masters + moments)
+
+
+def check_space(folder: Path, options: TrainOptions, parameters: tuple[int, int], steps: int) -> list[str]:
+    """Refuses if not even one checkpoint fits. Returns a notice if those of so many more `steps` do not."""
+    weights, state = checkpoint_bytes(options, *parameters)
+    smaller = "" if options.save_only_model else ", or leave out the optimizer's state with --save_only_model true"
+    largest_file = max(0 if options.is_divided else state, 0 if options.tuner_type == "full" else weights)
+    if largest_file > (limit := process_limit("RLIMIT_FSIZE")):
+        raise Refused(
+            f"A checkpoint has a file of {sized(largest_file)}, and this process may write none over {sized(limit)}. "
+            f"Raise `ulimit -f`{smaller}."
+        )
+    size, disk = weights + state, shutil.disk_usage(nearest_existing(folder))
+    if not disk.total:  # a file system that does not tell
+        return []
+    found = f"A checkpoint takes at least {sized(size)}, and the disk of {folder} has {sized(disk.free)} free."
+    if size > disk.free:
+        raise Refused(f"{found} Free some disk space or give another --output_dir{smaller}.")
+    # An old one goes only when a new one is whole.
+    held = min(math.ceil(steps / options.save_steps), (options.save_total_limit or math.inf) + 1)
+    if held * size > disk.free:
+        return [f"{found} The run will hold {held:,} at once: free more, or lower --save_total_limit."]
+    return []
+
+
+def cannot_write(what: str, run: Path, error: Exception) -> Failed:
+    if not run.exists():
+        remedy = f"The folder {run} was moved, renamed or deleted during the run. Resume from the newest checkpoint"
+    elif any(words in str(error).lower() for words in _FULL):
+        remedy = "Earlier checkpoints are intact. Free some disk space, then add --resume_from_checkpoint auto"
+    else:
+        remedy = f"Earlier checkpoints are intact. Check that {run} can be written, then resume from the newest"
+    return Failed(f"Could not write {what}: {first_line(error)}. {remedy}.")
