@@ -63,6 +63,14 @@ def test_a_kept_tile_runs_once_and_dropout_draws_the_same_masks(kept, recomputed
     assert_match(*results)
 
 
+def test_a_call_whose_graphs_plainly_fit_is_not_traced():
+    planner, spec, config = Planner(), TraceSpec(tiny_model(), "cpu"), EngineConfig(tile_size=8, keep_layers=1.5)
+    with mock.patch.object(Planner, "_traced", side_effect=AssertionError):
+        rough = planner.choose(spec, 30, config, MemoryBudget(math.inf))
+    assert rough.plan.keep_layers == 1.5
+    assert rough.memory.graphs >= planner.choose(spec, 30, config, MemoryBudget(math.inf), exact=True).memory.graphs
+
+
 def with_unequal_room(device):
     model, rows = family_model("qwen3_5_text", device=device), rows_on(device)
     with mock.patch("longspan.engine.planner.choose.tile_sizes", lambda *_: [4]):

@@ -94,14 +94,20 @@ class Planner:
             size = min(tile_size, most)
             return own * (self._traced(graph_size, spec, size) or rough_footprint(spec, size).graph)
 
+        def plainly_fitting(reserved: float) -> PlanChoice | None:
+            left = budget._replace(device=budget.device - reserved)
+            return None if exact else _plainly_fitting(spec, tokens, config, left, lambda x: bound(min(x, own)))
+
         if asked:
-            kept = min(asked, layers)
-            each = graphs(config.tile_size or tile_sizes(spec.model, spec.device_type)[0])
-            each += _weights_held(spec, config)
+            kept, held = min(asked, layers), _weights_held(spec, config)
+            each = own * bound(own).graph + held
+            if plain := plainly_fitting(kept * each):
+                return _keeping(plain, kept, each)
+            each = graphs(config.tile_size or tile_sizes(spec.model, spec.device_type)[0]) + held
             left = budget._replace(device=budget.device - kept * each)
             return _keeping(self._fitting(spec, tokens, config, left, most), kept, each)
 
-        plain = None if exact else _plainly_fitting(spec, tokens, config, budget, lambda x: bound(min(x, own)))
+        plain = plainly_fitting(0)
         choice = plain or self._fitting(spec, tokens, config, budget, most)
         spare, is_one_tile = _spare(choice, spec, config, budget, own), own <= choice.plan.tile_size
         if not spare or (is_one_tile and asked == 0):
