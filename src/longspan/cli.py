@@ -12,7 +12,7 @@ from longspan.options.commands import COMMANDS
 from longspan.options.help import command_help
 from longspan.options.read import read_command_line
 from longspan.options.resolve import check_command_values
-from longspan.streams import drop_unwritten_output, lossy_output
+from longspan.streams import drop_unwritten_output, fill_closed_descriptors, lossy_output
 from longspan.text import printable
 
 HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # spares a CPU run half its page faults; PyTorch reads it as it is imported
@@ -31,6 +31,7 @@ _VERDICTS = {"plan": "fits", "verify": "matches"}  # the part of the result that
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 done, 1 failed, 2 refused, 130 interrupted, 141 when a pipe's reader has left."""
+    fill_closed_descriptors()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a user's text may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     if sys.platform == "linux" and "torch" not in sys.modules:

@@ -30,11 +30,17 @@ class _Lossy:
 @contextmanager
 def lossy_output() -> Iterator[None]:
     """For a training run, whose results are files: it is worth more than what it prints."""
-    # A stream that was closed at start-up is None. Opening this file also keeps its descriptor from a checkpoint.
-    with Path(os.devnull).open("w") as nowhere:
+    with Path(os.devnull).open("w") as nowhere:  # for a stream that was closed at start-up, and is None
         out, err = (cast(TextIO, _Lossy(stream or nowhere)) for stream in (sys.stdout, sys.stderr))
         with redirect_stdout(out), redirect_stderr(err):
             yield
+
+
+def fill_closed_descriptors() -> None:
+    """At the start of a command. A file or a socket would otherwise become descriptor 1, where libraries print."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 def drop_unwritten_output() -> None:

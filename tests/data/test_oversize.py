@@ -77,3 +77,10 @@ def test_the_data_command_counts_such_a_row(options, capsys, others):
     write_jsonl(options["dataset"], [*others, {"text": HUGE}])
     assert main(["data", *flags(options)[1:], "--packing", "true"]) == 0
     assert "512: 1 row over it" in capsys.readouterr().out
+
+
+def test_a_huge_file_to_ask_about_is_refused_from_its_beginning(model_folder, tmp_path, tokenised, capsys):
+    (tmp_path / "huge.txt").write_text(HUGE)
+    assert main(["infer", "--model", str(model_folder), "--file", str(tmp_path / "huge.txt"), "--prompt", "Why?"]) == 2
+    assert "far over the limit of 512" in capsys.readouterr().err
+    assert sum(tokenised) < len(HUGE) / 20

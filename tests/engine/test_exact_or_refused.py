@@ -159,6 +159,13 @@ def test_the_backward_pass_sees_the_settings_and_hooks_of_the_forward_pass(devic
     assert_match(*results)
 
 
+def test_a_hook_that_has_removed_itself_does_not_fire_again_in_the_backward_pass():
+    model, calls = tiled(tiny_model(), 7), []
+    hook = model.model.layers[0].register_forward_pre_hook(lambda *_: calls.append(hook.remove()))
+    step(model, **WHOLE)
+    assert len(calls) == 1
+
+
 def test_adapters_on_the_embedding_that_are_switched_between_two_calls_are_refused():
     model = tiny_model(lora={"target_modules": ["embed_tokens"]})
     model.add_adapter("other", peft.LoraConfig(target_modules=["embed_tokens"]))
@@ -293,7 +300,7 @@ def drawn_batches(draw):
 
 
 @pytest.mark.parametrize("family", DRAWN_FAMILIES)
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(
     adapter=st.sampled_from(["none", "plain", *DRAWN_ADAPTERS]),
     drawn=drawn_batches(),

@@ -68,12 +68,19 @@ class Encoder:
 
     def prompt(self, asked: Conversation | str | list[int]) -> list[int]:
         """The tokens that a reply follows, as in training. Plain text and tokens are continued as they are."""
-        if isinstance(asked, Conversation):
-            tokenizer = self.tokenizer
-            text = self._template.prompt(self._template.adapted(self._with_system(asked)))
-            ids = _tokenised(tokenizer, text, add_special_tokens=False)["input_ids"]
-        else:
-            ids = _plain(self.tokenizer, asked)["input_ids"] if isinstance(asked, str) else asked
+        limit = self._options.max_length
+        try:
+            if isinstance(asked, Conversation):
+                tokenizer = self.tokenizer
+                text = self._template.prompt(self._template.adapted(self._with_system(asked)))
+                ids = _tokenised(tokenizer, text, add_special_tokens=False, limit=limit)["input_ids"]
+            else:
+                ids = _plain(self.tokenizer, asked, limit)["input_ids"] if isinstance(asked, str) else asked
+        except FarOver as far_over:
+            raise BadRow(
+                f"has about {far_over.estimate:,} tokens, far over the limit of {limit:,}. "
+                "Shorten it, or raise the limit: --max_length, or --rope_scaling yarn with --max_model_len"
+            ) from None
         if not ids:
             raise BadRow("has no tokens before its reply. Add a prompt")
         self._check(min(ids), max(ids))

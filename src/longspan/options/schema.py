@@ -55,7 +55,7 @@ def _checked_text(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise PydanticCustomError("text", "Input should be text in UTF-8, and it has a byte that is not") from None
+        raise PydanticCustomError("text", "Input should be text, and it has a byte that is not UTF-8") from None
     return text
 
 

@@ -36,8 +36,10 @@ class TensorBoardLog(Listener):
         self._writer.flush()
 
     def close(self) -> None:
-        with suppress(OSError):  # `logged` has flushed every record, or has reported why it could not
-            self._writer.close()
+        # `logged` has flushed every record. Without its folder, the writer's thread would print a traceback.
+        if Path(self._writer.get_logdir()).exists():
+            with suppress(OSError):
+                self._writer.close()
 
 
 def _is_up_to(line: str, step: int) -> bool:

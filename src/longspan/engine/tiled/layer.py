@@ -43,7 +43,7 @@ class TiledLayer:
         self.keeps_attention = self.trains and context.plan.keep_attention
         self.attention: LayerAttention | None = None  # until the layer has asked for it
         self.random_states: list[RandomState] = []
-        self.state = ModuleState(self.module.modules() if self.trains else (), context.sharding.are_sharded)
+        self.state: ModuleState  # as the forward pass leaves it
         if self.stock.mixer and context.holed_length:
             raise _holes_refused("a recurrence, which")
         self.kept: dict[int, _Graph] = {}  # by tile
@@ -75,6 +75,7 @@ class TiledLayer:
         self._discard_keys_and_values()
         if not self.trains:
             return None
+        self.state = ModuleState(self.module.modules(), context.sharding.are_sharded)
         return node(context.new_link(), self.link, self.parameters, self.backward)
 
     def _forward(self, index: int) -> None:

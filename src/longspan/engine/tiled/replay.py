@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 from peft.tuners.lora.layer import ParamWrapper
-from torch import nn
+from torch import Tensor, nn
 
 from longspan.errors import Refused
 from longspan.swap import swapped
@@ -93,7 +93,8 @@ class ModuleState:
         stacked = {module.get_base_layer() for module in self._modules if isinstance(module, ParamWrapper)}
         modules = (module for module in self._modules if "rope_type" not in vars(module) and module not in stacked)
         tensors = (x for module in modules for x in (*module._parameters.values(), *module._buffers.values()))
-        return [(id(x), x._version) for x in tensors if x is not None and not x.is_inference()]
+        # Not quantised weights, which DoRA wraps anew in every call.
+        return [(id(x), x._version) for x in tensors if type(x) in (nn.Parameter, Tensor) and not x.is_inference()]
 
 
 def _switches(module: nn.Module) -> tuple[object, ...]:
