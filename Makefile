@@ -4,19 +4,22 @@ BIN := .venv/bin
 # The tests start many processes, which should not each compile the source again.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 TORCH_COMPILE_DISABLE=1 $(BIN)/pytest --dist worksteal -rfEs
 
-.PHONY: demo test test-fast test-simulated-gpu lint test-install docs families gpu-check gpu-wheels benchmark benchmark-short benchmark-answers benchmark-ranks benchmark-counts
+.PHONY: demo test test-all test-fast test-simulated-gpu lint test-install docs families gpu-check gpu-wheels benchmark benchmark-short benchmark-answers benchmark-ranks benchmark-counts
 
 demo: .venv/.has-dev
 	$(BIN)/python examples/demo.py
 
 test: .venv/.has-dev
+	$(PYTEST) -n 3 -m "not exhaustive" $(ARGS)
+
+test-all: .venv/.has-dev
 	$(PYTEST) -n 3 $(ARGS)
 
 test-fast: .venv/.has-dev
-	$(PYTEST) -n 2 -m "not (ranks or faults or browser or hub or slow)" $(ARGS)
+	$(PYTEST) -n 2 -m "not (ranks or faults or browser or hub or slow or exhaustive)" $(ARGS)
 
 test-simulated-gpu: .venv/.has-dev
-	OMP_NUM_THREADS=1 SIMULATED_GPUS=2 $(BIN)/python -m tests.simulated_gpu \
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 SIMULATED_GPUS=2 $(BIN)/python -m tests.simulated_gpu \
 		pytest -n 2 --dist worksteal -rfEs -m "cuda or simulated" $(ARGS)
 
 lint: .venv/.has-dev

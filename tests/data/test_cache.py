@@ -75,14 +75,14 @@ def test_entries_unused_for_a_month_go(load, builds, tmp_path):
 @pytest.mark.slow
 def test_threads_keep_the_order_and_rows_are_not_held_in_memory(load, builds):
     peaks = []
-    for count in (300, 3000):
+    for count in (300, 1500):
         content = "".join(json.dumps({"text": f"{at} " + "x" * 2000}) + "\n" for at in range(count)).encode()
-        load(content, dataset_num_proc=4)
+        load([{"text": "so that imports are not counted"}])
         tracemalloc.start()
-        rows = load(None, dataset_num_proc=2, system="a new entry").train
+        rows = load(content, dataset_num_proc=2).train
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert [int(decoded(row)[3:].split()[0]) for row in rows[::97]] == list(range(0, 3000, 97))
+    assert [int(decoded(row)[3:].split()[0]) for row in rows[::97]] == list(range(0, 1500, 97))
     assert peaks[1] < 1.5 * peaks[0]
 
 

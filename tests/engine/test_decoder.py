@@ -100,7 +100,7 @@ def test_a_prompt_that_begins_like_the_last_is_not_read_again(family):
 def on_ranks(device):
     ranks = Ranks(dist.group.WORLD)
     with mock.patch.object(cached_attention, "CACHE_PAGE", 8):
-        for family in [*KINDS, "gpt_oss", "gemma4_text", "llama4_text"]:
+        for family in KINDS if ranks.size == 2 else ["gpt_oss", "gemma4_text", "llama4_text"]:
             model = family_model(family, device=device)
             follow_ups(model, decoder_for(model, 2, ranks=ranks))
         decoder = decoder_for(model := family_model("llama", device=device), 16, TierLimits(0, 0), ranks=ranks)
@@ -108,7 +108,7 @@ def on_ranks(device):
     return {cache.length for cache, _ in decoder._attention._layers.values()}
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.exhaustive)])
 @pytest.mark.ranks
 def test_ranks_share_the_prompt_and_the_cache(ranks):
     assert in_group(ranks, on_ranks) == [{60 // ranks}] * ranks

@@ -267,7 +267,7 @@ def test_attention_dropout_matches_the_stock_model_under_the_same_masks(device, 
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("lora", [pytest.param(False, marks=pytest.mark.exhaustive), True], ids=["full", "lora"])
 def test_real_weights(device, lora):
     torch.manual_seed(0)
     model = stock_model(SMOLLM)

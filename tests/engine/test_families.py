@@ -154,6 +154,7 @@ def test_a_window_holds_only_the_keys_within_its_reach():
 
 @pytest.mark.parametrize("family", ["llama4_text", "gpt_oss", "gemma4_text", "qwen3_next"])
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_each_mechanism_can_be_traced(family):
     spec = TraceSpec(family_model(family, lora=True).get_base_model(), "cpu")
     each = footprint(spec, 16)

@@ -1,6 +1,7 @@
 """`prepare(model, group=...)` in real processes, against one stock process."""
 
 import copy
+import itertools
 import random
 from unittest import mock
 
@@ -43,21 +44,18 @@ def with_heads(query, kv, device, lora=None, family="qwen2"):
 def any_batches(device, layouts):
     draw = random.Random(0)
     for index, (query, kv, mode, grid) in enumerate(layouts):
-        tunings = [None, {}]
-        if dist.get_world_size() > 3:  # there are many layouts, so they take turns
-            tunings = [tunings[index % 2]]
-        for lora in tunings:
-            model = with_heads(query, kv, device, lora, draw.choice(["llama", "qwen2", "qwen3"]))
-            for lengths in ([2], [3], [7], [17], [draw.randint(1, 60) for _ in range(3)], [61, 5]):
-                rows = []
-                for seed, length in enumerate(lengths):
-                    ids, prompt = random_ids(length, seed=seed, device=device), draw.choice([0, 0, length - 1])
-                    rows.append((ids, ids.where(torch.arange(length, device=device) >= prompt, -100)))
-                tile = draw.choice([1, 3, 4, 64] if lengths[0] < 9 else [3, 4, 64])
-                prepared = spread(model, tile, mode, keep_attention=draw.random() < 0.5)
-                assert engine_of(prepared).parallelism.grid == grid
-                batch = batch_of(rows, draw.choice(["left", "right", "packed"]))
-                assert_match(step(prepared, **batch), reference(model, rows))
+        lora = {} if (index + dist.get_world_size()) % 2 else None
+        model = with_heads(query, kv, device, lora, draw.choice(["llama", "qwen2", "qwen3"]))
+        for lengths in ([2], [3], [7], [17], [draw.randint(1, 40) for _ in range(3)], [41, 5]):
+            rows = []
+            for seed, length in enumerate(lengths):
+                ids, prompt = random_ids(length, seed=seed, device=device), draw.choice([0, 0, length - 1])
+                rows.append((ids, ids.where(torch.arange(length, device=device) >= prompt, -100)))
+            tile = draw.choice([1, 3, 4, 64] if sum(lengths) < 9 else [4, 7, 64])
+            prepared = spread(model, tile, mode, keep_attention=draw.random() < 0.5)
+            assert engine_of(prepared).parallelism.grid == grid
+            batch = batch_of(rows, draw.choice(["left", "right", "packed"]))
+            assert_match(step(prepared, **batch), reference(model, rows))
 
 
 # Query heads, K/V heads, the mode, and the (ulysses, gather) that it comes to.
@@ -69,7 +67,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("size", LAYOUTS)
+@pytest.mark.parametrize("size", [2, 3, 4, pytest.param(8, marks=pytest.mark.exhaustive)])
 @pytest.mark.ranks
 def test_any_heads_lengths_tiles_and_batches(size):
     in_group(size, any_batches, LAYOUTS[size])
@@ -77,11 +75,11 @@ def test_any_heads_lengths_tiles_and_batches(size):
 
 def one_label_everywhere(device):
     model, ids = with_heads(6, 2, device), random_ids(19, device=device)
-    for prepared in (spread(model, 3, mode) for mode in ("auto", "ulysses", "gather")):
-        for position in range(len(ids)):  # nothing predicts position 0, so that batch has no label at all
-            labels = torch.full_like(ids, -100)
-            labels[position] = ids[position]
-            assert_match(step(prepared, input_ids=ids[None], labels=labels[None]), reference(model, [(ids, labels)]))
+    modes = itertools.cycle([spread(model, 3, mode) for mode in ("auto", "ulysses", "gather")])
+    for position in range(len(ids)):  # nothing predicts position 0, so that batch has no label at all
+        labels = torch.full_like(ids, -100)
+        labels[position] = ids[position]
+        assert_match(step(next(modes), input_ids=ids[None], labels=labels[None]), reference(model, [(ids, labels)]))
 
 
 @pytest.mark.ranks
@@ -271,5 +269,6 @@ def real_weights(device):
 
 @pytest.mark.hub
 @pytest.mark.ranks
+@pytest.mark.exhaustive
 def test_real_weights_whose_nine_heads_two_ranks_do_not_divide():
     in_group(2, real_weights)

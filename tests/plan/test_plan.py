@@ -42,8 +42,8 @@ def no_gpu(monkeypatch):
     ("lora", "wishes"),
     [
         ({"lora_dropout": 0.1}, {"offload": "none", "keep_attention": True}),
-        (None, {"offload": "none", "keep_attention": False}),
-        ({}, {"offload": "disk"}),
+        pytest.param(None, {"offload": "none", "keep_attention": False}, marks=pytest.mark.exhaustive),
+        pytest.param({}, {"offload": "disk"}, marks=pytest.mark.exhaustive),
         (None, {"offload": "disk", "stream_kv": True}),
     ],
     ids=str,
@@ -164,6 +164,7 @@ def test_a_million_tokens_from_a_config_alone(tmp_path, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_what_a_plan_says_would_fit_does(capsys):
     asked = SEVEN_B | {"max_length": 65536, "device_memory": "40GiB", "offload": "none", "tile_size": 4096}
     asked |= {"keep_attention": True}
@@ -196,6 +197,7 @@ def test_a_job_scripts_auto_resume_is_planned_as_a_fresh_run(options, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_plan_with_data_is_for_its_longest_rows(options):
     result = plan(**options)
     assert result["max_length"] == 137
@@ -206,8 +208,14 @@ def test_a_plan_with_data_is_for_its_longest_rows(options):
 @pytest.mark.parametrize(
     ("flags", "layout"),
     [
-        ("--gpus 8 --max_length 8192", {"sequence_parallel_size": 1, "shard": "none"}),
-        ("--gpus 8 --max_length 8192 --tuner_type full", {"tp_size": 1, "shard": "optimizer"}),
+        pytest.param(
+            "--gpus 8 --max_length 8192", {"sequence_parallel_size": 1, "shard": "none"}, marks=pytest.mark.exhaustive
+        ),
+        pytest.param(
+            "--gpus 8 --max_length 8192 --tuner_type full",
+            {"tp_size": 1, "shard": "optimizer"},
+            marks=pytest.mark.exhaustive,
+        ),
         ("examples/one-24gb-card.yaml --device cuda --device_memory 24GB", {}),
         ("examples/eight-gpus.yaml --gpus 8", {"sequence_parallel_size": 8, "shard": "full"}),
     ],

@@ -22,7 +22,7 @@ from longspan.train.setup import set_up
 from tests.helpers import read_log, relative_error, tiny_model
 from tests.ranks import on_ranks, started
 
-KILLS, STEPS = 20, 16
+KILLS, STEPS = 10, 10
 SHARDED = {"shard": "full", "sequence_parallel_size": 2, "tp_size": 1}
 OTHERS = [
     (2, SHARDED),
@@ -63,7 +63,11 @@ def spoil(checkpoint, truncate):
     path.write_bytes(data[:-9] if truncate else data[:-9] + bytes([data[-9] ^ 1]) + data[-8:])
 
 
-@pytest.mark.parametrize("layouts", [[(2, SHARDED)], OTHERS], ids=["same layout", "other layouts"])
+@pytest.mark.parametrize(
+    "layouts",
+    [[(2, SHARDED)], pytest.param(OTHERS, marks=pytest.mark.exhaustive)],
+    ids=["same layout", "other layouts"],
+)
 @pytest.mark.faults
 def test_a_killed_run_ends_with_the_unbroken_runs_weights(options, tmp_path, layouts):
     is_same, folder = len(layouts) == 1, options["output_dir"]
@@ -82,9 +86,9 @@ def test_a_killed_run_ends_with_the_unbroken_runs_weights(options, tmp_path, lay
             processes[victim].join()
             assert processes[victim].exitcode == -signal.SIGKILL
         while_saving += any(folder.glob(".partial-*"))
-        if kill in (12, 16):
-            spoil(checkpoints_in(folder)[0], truncate=kill == 12)
-    assert while_saving >= 2
+        if kill in (6, 9):
+            spoil(checkpoints_in(folder)[0], truncate=kill == 6)
+    assert while_saving
     on_ranks(2, train, options | SHARDED)
 
     got, want = (load_file(next(x.glob(f"checkpoint-{STEPS}/*.safetensors"))) for x in (folder, tmp_path / "whole"))

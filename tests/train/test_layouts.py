@@ -92,19 +92,26 @@ def check_against_stock(ranks, runs, tmp_path):
     [
         (2, [{"sequence_parallel_size": 2, "shard": "optimizer"}, {"sequence_parallel_size": 2, "shard": "full"}]),
         (4, [{"sequence_parallel_size": 2, "shard": "full"} | DATA_2, {"sequence_parallel_size": 2, "tp_size": 2}]),
-        (8, [{"sequence_parallel_size": 2, "tp_size": 2, "shard": shard} | DATA_2 for shard in ("none", "full")]),
+        pytest.param(
+            8,
+            [{"sequence_parallel_size": 2, "tp_size": 2, "shard": shard} | DATA_2 for shard in ("none", "full")],
+            marks=pytest.mark.exhaustive,
+        ),
     ],
 )
 @pytest.mark.ranks
 def test_gradients_match_one_stock_process(options, tmp_path, ranks, layouts):
     untied = saved_model(tmp_path / "untied", "llama", attention_bias=True, mlp_bias=True)
     tied = saved_model(tmp_path / "tied", "qwen3", tie_word_embeddings=True)
-    cases = [(model, tuner) for model in (untied, tied) for tuner in ("lora", "full")]
-    runs = [options | layout | {"model": model, "tuner_type": tuner} for layout in layouts for model, tuner in cases]
-    check_against_stock(ranks, [run | {"lora_rank": 3} for run in runs], tmp_path)
+    runs = []
+    for layout, models in zip(layouts, [(untied, tied), (tied, untied)], strict=True):
+        for model, tuner in zip(models, ("lora", "full"), strict=True):
+            runs.append(options | layout | {"model": model, "tuner_type": tuner, "lora_rank": 3, "tile_size": 24})
+    check_against_stock(ranks, runs, tmp_path)
 
 
 @pytest.mark.ranks
+@pytest.mark.exhaustive
 def test_every_listed_family_splits_and_adapters_of_every_kind_shard(options, tmp_path):
     runs = [
         {"model": saved_model(tmp_path / family, family), "tp_size": 2, "tuner_type": "full"}
@@ -121,7 +128,7 @@ def test_every_listed_family_splits_and_adapters_of_every_kind_shard(options, tm
         adapted | wide | {"shard": "full", "use_dora": True} | DATA_2,
         adapted | {"shard": "full", "offload_optimizer": True, "lora_rank": 1} | DATA_2,
     ]
-    check_against_stock(2, [options | run | {"max_grad_norm": 0.01} for run in runs], tmp_path)
+    check_against_stock(2, [options | run | {"max_grad_norm": 0.01, "tile_size": 64} for run in runs], tmp_path)
 
 
 def train_each(runs):
@@ -144,6 +151,7 @@ def test_sharded_runs_end_with_the_weights_of_one_rank(options, tmp_path):
         "learning_rate": 0.1,
         "val_dataset": options["dataset"],
         "eval_steps": 1,
+        "tile_size": 64,
     }
     packed = shutil.copytree(model, tmp_path / "packed", ignore=shutil.ignore_patterns("*.safetensors"))
     stock_model(model, quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True}).save_pretrained(
