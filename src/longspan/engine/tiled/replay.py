@@ -94,7 +94,8 @@ class ModuleState:
         modules = (module for module in self._modules if "rope_type" not in vars(module) and module not in stacked)
         tensors = (x for module in modules for x in (*module._parameters.values(), *module._buffers.values()))
         # Not quantised weights, which DoRA wraps anew in every call.
-        return [(id(x), x._version) for x in tensors if type(x) in (nn.Parameter, Tensor) and not x.is_inference()]
+        plain = (x for x in tensors if x is not None and type(x) in (nn.Parameter, Tensor))
+        return [(id(x), x._version) for x in plain if not x.is_inference()]
 
 
 def _switches(module: nn.Module) -> tuple[object, ...]:
