@@ -20,7 +20,7 @@ test-fast: .venv/.has-dev
 
 test-simulated-gpu: .venv/.has-dev
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 SIMULATED_GPUS=2 $(BIN)/python -m tests.simulated_gpu \
-		pytest -n 2 --dist worksteal -rfEs -m "cuda or simulated" $(ARGS)
+		pytest -n 2 --dist worksteal -rfEs -m "(cuda or simulated) and not exhaustive" $(ARGS)
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .

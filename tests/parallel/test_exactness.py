@@ -67,7 +67,9 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("size", [2, 3, 4, pytest.param(8, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "size", [2, pytest.param(3, marks=pytest.mark.exhaustive), 4, pytest.param(8, marks=pytest.mark.exhaustive)]
+)
 @pytest.mark.ranks
 def test_any_heads_lengths_tiles_and_batches(size):
     in_group(size, any_batches, LAYOUTS[size])
@@ -115,6 +117,7 @@ def variants(device):
 
 
 @pytest.mark.ranks
+@pytest.mark.exhaustive
 def test_model_variants_embeddings_and_evaluation():
     in_group(2, variants)
 

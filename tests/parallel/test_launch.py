@@ -141,9 +141,17 @@ def test_a_second_ctrl_c_ends_the_job_at_once(tmp_path):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (lambda ranks, folder: (folder / "raise-1").touch(), "Rank 1 failed:\nTraceback"),
+        pytest.param(
+            lambda ranks, folder: (folder / "raise-1").touch(),
+            "Rank 1 failed:\nTraceback",
+            marks=pytest.mark.exhaustive,
+        ),
         (lambda ranks, folder: ranks[1].kill(), "Rank 1 was killed by signal 9"),
-        (lambda ranks, folder: ranks[0].suspend(), "Rank 0 has not answered for 3 seconds"),
+        pytest.param(
+            lambda ranks, folder: ranks[0].suspend(),
+            "Rank 0 has not answered for 3 seconds",
+            marks=pytest.mark.exhaustive,
+        ),
         (lambda ranks, folder: (folder / "deadlock").touch(), "All ranks have waited for each other"),
     ],
     ids=["raises", "is killed", "is frozen", "deadlock"],

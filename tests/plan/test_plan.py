@@ -217,7 +217,11 @@ def test_a_plan_with_data_is_for_its_longest_rows(options):
             marks=pytest.mark.exhaustive,
         ),
         ("examples/one-24gb-card.yaml --device cuda --device_memory 24GB", {}),
-        ("examples/eight-gpus.yaml --gpus 8", {"sequence_parallel_size": 8, "shard": "full"}),
+        pytest.param(
+            "examples/eight-gpus.yaml --gpus 8",
+            {"sequence_parallel_size": 8, "shard": "full"},
+            marks=pytest.mark.exhaustive,
+        ),
     ],
 )
 @pytest.mark.slow
@@ -237,6 +241,7 @@ def test_layouts_that_are_recommended_or_given_as_examples_fit(tmp_path, capsys,
     ("changes", "has_heap"), [({}, True), ({"offload": "none"}, False), ({"engine": "stock"}, False)]
 )
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_cpu_run_keeps_its_heap_exactly_when_its_plan_counts_one(options, changes, has_heap):
     options |= {"device_memory": "64GiB", "max_steps": 1} | changes
     assert ("heap" in plan(**options)["device_parts_gib"]) == has_heap

@@ -141,6 +141,7 @@ def weights(checkpoint):
 
 @pytest.mark.skipif(torch.__version__ < "2.12", reason="FSDP2 shards 4-bit weights from torch 2.12 on")
 @pytest.mark.ranks
+@pytest.mark.exhaustive
 def test_sharded_runs_end_with_the_weights_of_one_rank(options, tmp_path):
     """Which also shows that adapters start alike, and that 4-bit weights are the same numbers."""
     pytest.importorskip("bitsandbytes")

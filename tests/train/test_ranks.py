@@ -60,7 +60,11 @@ def train_each(runs):
     [
         (2, [(2, "auto", "lora"), (2, "gather", "full"), (1, "auto", "full")]),
         (3, [(3, "auto", "full"), (3, "ulysses", "lora")]),
-        (4, [(2, "auto", "full"), (2, "gather", "lora"), (4, "auto", "lora"), (1, "auto", "lora")]),
+        pytest.param(
+            4,
+            [(2, "auto", "full"), (2, "gather", "lora"), (4, "auto", "lora"), (1, "auto", "lora")],
+            marks=pytest.mark.exhaustive,
+        ),
     ],
 )
 @pytest.mark.ranks

@@ -155,6 +155,7 @@ def export_and_find_needles(page, folder):
     assert (folder / "merged/model.safetensors").exists()
 
 
+@pytest.mark.exhaustive
 def test_two_ranks_from_the_form_to_a_reply_through_a_reload_and_a_server_restart(
     page, server, model_folder, tmp_path, capfd
 ):
