@@ -21,6 +21,7 @@ LAYERS = [
     "train.checkpoints train.events",
     "train.optim plan",
     "data",
+    "data.templates",
     "data.reading models",
     "data.formats runners",
     "data.row options engine.prepare",
@@ -33,7 +34,7 @@ LAYERS = [
     "engine.hf engine.offload launch",
     "parallel",
     "attention",
-    "bar terminal stopping streams files",
+    "bar terminal stopping streams files hubs",
     "errors devices addresses labels swap deprecated",
     "text engine",
 ]

@@ -5,7 +5,7 @@ then its package: `train/`, `plan/`, `data/`, `infer/`, `verify/` or `ui/`. They
 through `runners/`, and start ranks with `launch/`. `deprecated/` keeps the names of earlier releases.
 
 Shared by all: `errors.py`, `text.py`, `terminal.py`, `bar.py`, `files.py`, `devices.py`, `stopping.py`, `streams.py`,
-`addresses.py`, `labels.py` and `swap.py`.
+`addresses.py`, `hubs.py`, `labels.py` and `swap.py`.
 """
 
 import sys
@@ -17,13 +17,18 @@ from longspan.errors import Failed, Refused
 
 if TYPE_CHECKING:
     from longspan.engine.prepare import prepare, unprepare
-    from longspan.train.run import sft
+    from longspan.train.run import pt, sft
 
 __version__ = "0.1.0"
-__all__ = ["Failed", "Refused", "prepare", "sft", "unprepare"]
+__all__ = ["Failed", "Refused", "prepare", "pt", "sft", "unprepare"]
 
 # Importing torch takes seconds, which `longspan --help` must not pay.
-_LAZY = {"prepare": "longspan.engine.prepare", "unprepare": "longspan.engine.prepare", "sft": "longspan.train.run"}
+_LAZY = {
+    "prepare": "longspan.engine.prepare",
+    "unprepare": "longspan.engine.prepare",
+    "sft": "longspan.train.run",
+    "pt": "longspan.train.run",
+}
 
 sys.meta_path.append(MovedModuleFinder())
 

@@ -18,6 +18,7 @@ from longspan.text import printable
 HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # spares a CPU run half its page faults; PyTorch reads it as it is imported
 _FUNCTIONS = {
     "sft": "longspan.train.run:sft",
+    "pt": "longspan.train.run:pt",
     "plan": "longspan.plan.command:plan",
     "verify": "longspan.verify.command:verify",
     "data": "longspan.data.command:data",

@@ -50,7 +50,7 @@ def test_windows_give_the_rows_and_notes_of_the_whole(load, monkeypatch, tmp_pat
     cut = {"max_length": len(load([record], tokenizer).train[0]) - 300, "truncation_strategy": "middle"}
     rendered.clear()
     got, work = load([record], tokenizer, **cut), sum(rendered)
-    monkeypatch.setattr("longspan.data.chat_windows.SHORT", 10**6)
+    monkeypatch.setattr("longspan.data.templates.windows.SHORT", 10**6)
     rendered.clear()
     want = load([record], tokenizer, dataset_cache_dir=tmp_path / "other", **cut)
     assert (got.fingerprint(), got.notices) == (want.fingerprint(), want.notices)

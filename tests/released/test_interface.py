@@ -22,7 +22,10 @@ from longspan.options.kinds import FIELDS, forms
 from tests.helpers import assert_match, gradients, random_ids, reference, step, tiled, tiny_model
 
 RELEASED = json.loads(Path(__file__).with_name("interface.json").read_text())
-ADDED_FLAGS = {"keep_layers", "events_file", "save_minutes"}
+ADDED_FLAGS = {
+    *("keep_layers", "events_file", "save_minutes", "model_revision", "interleave_prob", "stopping_strategy"),
+    *("join_files", "use_chat_template", "enable_thinking", "split_turns", "allow_changed_data"),
+}
 NEW_DEFAULTS = {"use_liger_kernel": "auto"}
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")

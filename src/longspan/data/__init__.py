@@ -1,7 +1,7 @@
 """From files to rows of tokens and labels, and from rows to the batches of each step.
 
 Start at `dataset.py`. It gets examples from `reading/`, which reads files through `formats/`. `tokenise.py` runs
-`encode.py` over them (with `chat.py`, `chat_windows.py`, `oversize.py` and `truncate.py`) into `cache.py`. `rows.py`
-reads each `row.py` back, and `batches.py` makes the steps. `questions.py` reads the same sources as prompts.
-`command.py` and `show.py` display rows.
+`encode.py` over them (with `templates/`, `tokens.py`, `oversize.py` and `truncate.py`) into `cache.py`. `rows.py`
+reads each `row.py` back, `mix.py` repeats and mixes them, and `batches.py` makes the steps. `questions.py` reads the
+same sources as prompts. `given.py` takes rows from Python. `command.py` and `show.py` display rows.
 """

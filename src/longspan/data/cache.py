@@ -21,13 +21,15 @@ from typing import IO, Any
 import numpy as np
 from filelock import BaseFileLock, FileLock, Timeout
 
+from longspan.data.reading.records import Origin, place_in
 from longspan.data.row import Row
 from longspan.errors import Failed, Refused, first_line
 from longspan.files import user_path
 from longspan.labels import IGNORE
 
 # `whole` is the length before any cut. Of a row that was split, the first piece has it and the others 0.
-_COUNTS = ("length", "trained", "whole", "file", "number")
+# The last four are its `Origin`.
+_COUNTS = ("length", "trained", "whole", "file", "number", "record", "question")
 INDEX = np.dtype([("offset", "<i8"), *((name, "<i4") for name in _COUNTS), ("crc", "<u4")])
 UNTOKENISED = -1  # the offset of a row that is far over max_length: it has an estimated length and no tokens
 _KEPT_DAYS = 30  # since an entry was last used
@@ -42,15 +44,24 @@ class Writer:
     def __init__(self, tokens: IO[bytes], index: IO[bytes]) -> None:
         self._tokens, self._index = tokens, index
 
-    def add(self, ids: np.ndarray, labels: np.ndarray, whole: int, file: int, number: int) -> None:
+    def add(
+        self,
+        ids: np.ndarray,
+        labels: np.ndarray,
+        whole: int,
+        file: int,
+        number: int,
+        record: int = 0,
+        question: int = 0,
+    ) -> None:
         content = ids.astype("<i4").tobytes() + labels.astype("<i4").tobytes()
         trained = np.count_nonzero(labels[1:] != IGNORE)
-        record = self._tokens.tell(), len(ids), trained, whole, file, number, zlib.crc32(content)
-        self._index.write(np.array([record], INDEX).tobytes())
+        entry = self._tokens.tell(), len(ids), trained, whole, file, number, record, question, zlib.crc32(content)
+        self._index.write(np.array([entry], INDEX).tobytes())
         self._tokens.write(content)
 
-    def add_untokenised(self, length: int, file: int, number: int) -> None:
-        self._index.write(np.array([(UNTOKENISED, length, 0, length, file, number, 0)], INDEX).tobytes())
+    def add_untokenised(self, length: int, origin: Origin) -> None:
+        self._index.write(np.array([(UNTOKENISED, length, 0, length, *origin, 0)], INDEX).tobytes())
 
 
 class Entry:
@@ -68,8 +79,9 @@ class Entry:
             weakref.finalize(self, self._tokens.close)
 
     def place(self, row: int) -> str:
-        (name, unit), number = self.about["files"][self.index["file"][row]], self.index["number"][row]
-        return f"{name} {unit} {number}" if number else name
+        record = self.index[row]
+        name, unit = self.about["files"][record["file"]]
+        return place_in(name, unit, record["number"], record["question"])
 
     def row(self, row: int) -> Row:
         record = self.index[row]

@@ -2,7 +2,6 @@
 
 import json
 import math
-from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from rich.text import Text
 
 from longspan.data.dataset import Data, load_data
 from longspan.data.encode import Encoder
+from longspan.data.given import with_rows_saved, with_system_text
 from longspan.data.row import Row
 from longspan.data.rows import Rows
 from longspan.data.show import describe_lengths, histogram, marked
@@ -21,6 +21,7 @@ from longspan.models.source import Source, find_model
 from longspan.options.commands import DataCommandOptions
 from longspan.options.resolve import check_command_values, complete
 from longspan.options.schema import WorkloadOptions
+from longspan.terminal import Terminal
 from longspan.text import counted, printable
 
 _BAR = 40  # characters
@@ -31,12 +32,12 @@ def data(**given: Any) -> dict[str, Any]:
 
     Takes the options of `sft`, and `samples`, `dump` and `json`.
     """
-    own, options, notices = check_command_values(given, DataCommandOptions)
-    with paths_checked():
-        source = find_model(options := complete(options), needs_weights=False)
+    own, options, notices = check_command_values(with_rows_saved(given), DataCommandOptions)
+    with paths_checked(), Terminal(stderr=True).showing_warnings():
+        source = find_model(options := complete(with_system_text(options)), needs_weights=False)
         limit = extend_context(source.config, options).limit
         options = options.updated(max_length=options.max_length or limit)
-        encoder = Encoder(source.tokenizer, source.config.get_text_config().vocab_size, options, datetime.now())
+        encoder = Encoder(source.tokenizer, source.text.vocab_size, options, stop_tokens=source.stop_tokens)
         found = load_data(options, encoder, lenient=not own.dump)
         _check_targets([own.dump, own.json_file], found)
 
@@ -49,6 +50,7 @@ def data(**given: Any) -> dict[str, Any]:
         "rows_over_max_length": len(over),
         "tokens_over_max_length": int((over - (options.max_length or 0)).sum()),
         "tokens_trained": int(found.train.trained.sum()),
+        "sources": _sources(found),
         "longest": int(lengths.max()),
         "histogram": histogram(lengths[lengths > 0], options.max_length),
         "samples": [{"place": row.place, "text": marked(row, source.tokenizer).plain} for row in samples],
@@ -73,8 +75,14 @@ def _report(result: dict[str, Any], found: Data, source: Source, options: Worklo
         line("" if index else "layout", f"{layout}: {count:,}")
     if found.documents:
         line("training", describe_lengths(found.documents))
+    for each in result["sources"] if len(result["sources"]) > 1 else ():
+        share = each["tokens"] / max(1, found.documents.lengths.sum())
+        sizes = f"{counted(each['rows'], 'row')}, {counted(each['tokens'], 'token')} ({share:.0%})"
+        line("", f"{each['name']}: {sizes}, {each['tokens_trained']:,} labelled")
     if found.validation:
         line("validation", describe_lengths(found.validation))
+    for name, rows_of_set in found.validation_sets.items():
+        line("", f"{name}: {describe_lengths(rows_of_set)}")
     rows, tokens = counted(result["rows_over_max_length"], "row"), counted(result["tokens_over_max_length"], "token")
     line("max_length", f"{options.max_length or 'none'}: {rows} over it, by {tokens} in all")
     text.append("\ntokens in a row, before any cut\n", "bold")
@@ -93,6 +101,16 @@ def _report(result: dict[str, Any], found: Data, source: Source, options: Worklo
     for notice in result["notices"]:
         text.append(f"\nnote: {printable(notice)}", "yellow")
     return text
+
+
+def _sources(found: Data) -> list[dict[str, Any]]:
+    """What each gives to an epoch."""
+    rows, count = found.documents, len(found.sources)
+    sums = (np.bincount(rows.sources, each, count).astype(int) for each in (None, rows.lengths, rows.trained))
+    return [
+        {"name": str(name), "rows": int(size), "tokens": int(tokens), "tokens_trained": int(trained)}
+        for name, size, tokens, trained in zip(found.sources, *sums, strict=True)
+    ]
 
 
 def _samples(rows: Rows, count: int) -> list[Row]:

@@ -1,9 +1,10 @@
 """The rows of a run, from all its sources. A row is kept, refused or counted: none is lost in silence."""
 
 import random
+import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -14,11 +15,12 @@ from rich.console import Console
 from longspan.bar import progress_bar
 from longspan.data.cache import Entry, cache_folder, cached, prune
 from longspan.data.encode import Encoder
+from longspan.data.mix import interleaved, repeated
 from longspan.data.oversize import over_length_advice
 from longspan.data.reading.columns import Columns
-from longspan.data.reading.layouts import KNOWN
+from longspan.data.reading.keys import KNOWN
 from longspan.data.reading.records import Records
-from longspan.data.reading.sources import find_files, parse_name
+from longspan.data.reading.sources import Name, find_files, parse_name
 from longspan.data.rows import Packed, Rows, Stored
 from longspan.data.tokenise import Tokeniser
 from longspan.errors import Refused
@@ -58,6 +60,9 @@ class Data:
     documents: Stored  # the training rows before packing, in the files' order
     found: Part  # of --dataset
     paths: set[Path]  # of all files that were read
+    sources: list[Name] = field(default_factory=list)  # of --dataset, as `documents.sources` numbers them
+    validation_sets: dict[str, Rows] = field(default_factory=dict)  # by a short name, if there are several
+    corrections: list[str] = field(default_factory=list)  # how the training rows differ from release 0.1.0's
 
     def fingerprint(self) -> str:
         return self.train.fingerprint()
@@ -74,34 +79,60 @@ def load_data(
     columns = Columns(options.columns, KNOWN)
     stops_early = options.truncation_strategy == "error" and not lenient
     loader = _Loader(options, encoder, Console(quiet=quiet), stops_early, notices)
-    entries = [
-        [loader.entry(name, wanted) for name in names]
-        for wanted, names in ((split, options.dataset), ("validation", options.val_dataset))
-    ]
+    names, held_names = ([parse_name(name) for name in each] for each in (options.dataset, options.val_dataset))
+    entries = [loader.entry(name, split) for name in names]
+    held_entries = [loader.entry(name, "validation") for name in held_names]
     prune(cache_folder(options.dataset_cache_dir))
-    paths = {Path(path) for each in entries for entry in each for path in entry.about["paths"]}
-    columns.check_found({name for each in entries for entry in each for name in entry.about["columns"]})
-    found, held = (_within_max_length(each, options, lenient, notices) for each in entries)
-    train, validation = found.kept, held.kept
+    paths = {Path(path) for entry in entries + held_entries for path in entry.about["paths"]}
+    columns.check_found({name for entry in entries + held_entries for name in entry.about["columns"]})
+    found = _within_max_length(entries, options, lenient, notices)
+    train = repeated(found.kept, names, [entry.about["records"] for entry in entries], options.seed, notices)
+    validation = _within_max_length(held_entries, options, lenient, notices).kept
     if options.split_dataset_ratio and train:
-        origins = np.cumsum(train.column("whole") > 0) - 1  # the pieces of a split text stay together
-        total = int(origins[-1]) + 1
-        if (count := max(1, int(total * options.split_dataset_ratio))) == total:
-            raise Refused("--split_dataset_ratio would leave no row to train on. Add rows, or leave it out.")
-        is_held = np.isin(origins, random.Random(options.seed).sample(range(total), count))
-        train, validation = train.where(~is_held), train.where(is_held)
+        (train, validation), held_names = _held_out(train, options), names
+    if options.interleave_prob and train:
+        train = interleaved(train, names, options, notices)
     for kind, rows in (("training", train), ("validation", validation)):
         _check_labels(kind, rows, notices)
+    corrections = [each for entry in entries for each in entry.about["corrections"]]
+    data = Data(train, validation, notices, train, found, paths, names, _sets(validation, held_names), corrections)
     if not (options.packing and train) or too_long(train, options) or too_long(validation, options):
-        return Data(train, validation, notices, train, found, paths)
-    if not options.max_length:
+        return data
+    return _packed(data, options.max_length)
+
+
+def _held_out(rows: Stored, options: DatasetOptions) -> tuple[Stored, Stored]:
+    """The rows of one record stay together: a document's questions, a text's pieces, and repeats."""
+    records = rows.records
+    total = int(records.max()) + 1
+    if (count := max(1, int(total * options.split_dataset_ratio))) == total:
+        raise Refused("--split_dataset_ratio would leave no row to train on. Add rows, or leave it out.")
+    is_held = np.isin(records, random.Random(options.seed).sample(range(total), count))
+    return rows.where(~is_held), rows.where(is_held).once_each()
+
+
+def _sets(validation: Stored, names: Sequence[Name]) -> dict[str, Rows]:
+    parts = (validation.where(validation.sources == source) for source in range(len(names)))
+    sets: dict[str, Rows] = {x: rows for x, rows in zip(short_names(names), parts, strict=True) if rows.trained.any()}
+    return sets if len(sets) > 1 else {}
+
+
+def short_names(names: Sequence[Name]) -> list[str]:
+    """For logs: the last part of each, with its number if another has the same."""
+    ends = [re.sub(r"\W+", "_", name.subset or Path(name.place).name.partition(".")[0]).strip("_") for name in names]
+    return [end if end and ends.count(end) == 1 else f"{end or 'set'}_{number}" for number, end in enumerate(ends, 1)]
+
+
+def _packed(data: Data, limit: int | None) -> Data:
+    if not limit:
         raise Refused("--packing needs to know how long a pack may be. Set --max_length.")
-    packs, others = Packed(train, options.max_length), Packed(validation, options.max_length)
-    notices.append(
-        f"Packed {counted(len(train), 'row')} into {counted(len(packs), 'pack')}, "
-        f"{packs.lengths.mean() / options.max_length:.0%} full. Batches and steps count packs."
+    packs = Packed(data.train, limit)
+    data.notices.append(
+        f"Packed {counted(len(data.train), 'row')} into {counted(len(packs), 'pack')}, "
+        f"{packs.lengths.mean() / limit:.0%} full. Batches and steps count packs."
     )
-    return Data(packs, others, notices, train, found, paths)
+    sets: dict[str, Rows] = {name: Packed(rows, limit) for name, rows in data.validation_sets.items()}
+    return replace(data, train=packs, validation=Packed(data.validation, limit), validation_sets=sets)
 
 
 def too_long(rows: Stored, options: DatasetOptions) -> str | None:
@@ -125,8 +156,8 @@ class _Loader:
     notices: list[str]
     loaded: int = 0
 
-    def entry(self, given: str, split: str) -> Entry:
-        name, options = parse_name(given), self.options
+    def entry(self, name: Name, split: str) -> Entry:
+        options = self.options
         files = find_files(name, split, options, self.notices)
         with progress_bar(self.console, f"tokenising {name}") as bar:
             tokeniser = Tokeniser(Records(name, files, options, bar.report), self.encoder, self.stops_early)
@@ -152,8 +183,8 @@ def _within_max_length(entries: Sequence[Entry], options: DatasetOptions, lenien
     if problem:
         notices.append(f"`sft` would refuse this data. {problem}")
     whole, lengths, limit = read.column("whole"), read.lengths, options.max_length or np.inf
-    deleted, shortened = (lengths > limit) & (not problem), whole > lengths
-    is_split = options.truncation_strategy == "split"
+    deleted, is_split = (lengths > limit) & (not problem), np.append(whole[1:] == 0, False)[: len(whole)] & (whole > 0)
+    is_cut = (whole > lengths) & ~is_split
     kept = read.where(~(deleted | untokenised))
     if untokenised.any():
         notices.append(
@@ -165,23 +196,27 @@ def _within_max_length(entries: Sequence[Entry], options: DatasetOptions, lenien
         rows_skipped=sum(entry.about["skipped"] for entry in entries),
         rows_read=int(np.count_nonzero(whole)),
         rows_kept=len(kept),
-        rows_cut=0 if is_split else int(shortened.sum()),
-        rows_split=int(shortened.sum()) if is_split else 0,
+        rows_cut=int(is_cut.sum()),
+        rows_split=int(is_split.sum()),
         rows_deleted=int(deleted.sum()),
         tokens_read=int(whole.sum()),
         tokens_kept=int(kept.lengths.sum()),
         tokens_cut=int(whole.sum() - lengths.sum()),
         tokens_deleted=int(lengths[deleted].sum()),
     )
-    if (changed := deleted | shortened).any():
-        verb = "Deleted" if tally.rows_deleted else "Split" if is_split else f"Cut the {options.truncation_strategy} of"
-        rows = f"{changed.sum():,} of {counted(tally.rows_read, 'row')} over max_length {limit}"
-        tokens = counted(tally.tokens_cut + tally.tokens_deleted, "token")
-        notices.append(
-            f"{verb} {rows} ({tokens}{' lost' if is_split else ''}), "
-            f"first at {read.place(int(changed.argmax()))}. Kept {counted(len(kept), 'row')} "
-            f"and {tally.tokens_kept:,} of {counted(tally.tokens_read, 'token')}."
-        )
+    side = "middle" if options.truncation_strategy == "split" else options.truncation_strategy
+    changes = [
+        (deleted, "Deleted", counted(tally.tokens_deleted, "token")),
+        (is_split, "Split", "0 tokens lost"),
+        (is_cut, f"Cut the {side} of", counted(tally.tokens_cut, "token")),
+    ]
+    for changed, verb, tokens in changes:
+        if changed.any():
+            notices.append(
+                f"{verb} {changed.sum():,} of {counted(tally.rows_read, 'row')} over max_length {limit} ({tokens}), "
+                f"first at {read.place(int(changed.argmax()))}. Kept {counted(len(kept), 'row')} "
+                f"and {tally.tokens_kept:,} of {counted(tally.tokens_read, 'token')}."
+            )
     return Part(read, kept, tally)
 
 

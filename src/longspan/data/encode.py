@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,11 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from longspan.data.chat import PLAIN, CharRange, ChatTemplate
 from longspan.data.oversize import FarOver, check_size
 from longspan.data.reading.layouts import Example, Tokens
-from longspan.data.reading.messages import Conversation, pair
-from longspan.data.row import BadRow
+from longspan.data.reading.messages import Conversation
+from longspan.data.row import BadRow, Correction
+from longspan.data.templates.chat import ChatTemplate, Rendered
+from longspan.data.templates.render import A_REPLY, PLAIN
+from longspan.data.templates.trained import trained_in
+from longspan.data.tokens import TextTokens
 from longspan.data.truncate import CUTTING, kept_tokens, pieces, runs
 from longspan.errors import Refused
 from longspan.files import user_path
@@ -49,13 +51,17 @@ class Encoder:
         vocabulary: int,
         options: DataOptions,
         now: datetime | None = None,
+        stop_tokens: Sequence[int] = (),
     ) -> None:
-        """A template from `options` is set on the tokenizer, so that checkpoints carry it."""
+        """A template from `options` is set on the tokenizer, so that checkpoints carry it.
+
+        `stop_tokens` are those that the model's generation_config.json names.
+        """
         self._tokenizer, self._vocabulary, self._options = tokenizer, vocabulary, options
+        self._now, self._stop_tokens = now or datetime.now(), stop_tokens
         if tokenizer is not None:
             if options.chat_template:
                 tokenizer.chat_template = _read_template(options.chat_template)
-            self._template = ChatTemplate(tokenizer, now or datetime.now())
             tokenizer("a")  # the first call switches off its saved padding and truncation, which threads must not do
 
     @property
@@ -65,6 +71,16 @@ class Encoder:
                 "The input is text, and the model has no tokenizer. Add its files, or give rows of input_ids."
             )
         return self._tokenizer
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        thinks, template = self._options.enable_thinking, None if self._options.use_chat_template else PLAIN
+        variables = {} if thinks is None else {"enable_thinking": thinks}
+        return ChatTemplate(self.tokenizer, self._now, self._stop_tokens, variables, template)
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self.tokenizer.chat_template) and self._options.use_chat_template
 
     def prompt(self, asked: Conversation | str | list[int]) -> list[int]:
         """The tokens that a reply follows, as in training. Plain text and tokens are continued as they are."""
@@ -95,20 +111,19 @@ class Encoder:
             else self._tokenizer.decode(ids, skip_special_tokens=True)
         )
 
+    def stop_tokens(self) -> list[int]:
+        """Those that training ends replies with, and the model does not name itself."""
+        return [] if self._tokenizer is None else list(self._template.stops.of_template.values())
+
     def end_of_turn(self) -> int | None:
-        """The special token that the template ends a reply with, which training teaches the model to write."""
+        """The token that training ends a reply with."""
         if self._tokenizer is None or not self._tokenizer.chat_template:
             return None
         try:
-            text, [(start, stop)] = self._template.render(Conversation(pair("a", "b"), [1]), set())
+            stop = self._template.stops.ending(A_REPLY, 1).stop
         except (BadRow, Refused):
             return None
-        ends = (
-            token
-            for token, x in self._tokenizer.added_tokens_decoder.items()
-            if x.content.strip() and text[start:stop].endswith(x.content)
-        )
-        return next(ends, None)
+        return self._tokenizer.convert_tokens_to_ids(stop) if stop else None
 
     def identity(self) -> str:
         """Changes whenever the same example could give other rows."""
@@ -117,7 +132,8 @@ class Encoder:
     @cached_property
     def _identity(self) -> str:
         options, tokenizer = self._options, self._tokenizer
-        facts: list[Any] = [self._vocabulary, options.system, options.loss_scale]
+        facts: list[Any] = [self._vocabulary, options.system, options.loss_scale, options.split_turns]
+        facts += [list(self._stop_tokens), options.enable_thinking, options.use_chat_template]
         if options.truncation_strategy not in ("error", "delete"):
             facts += [options.truncation_strategy, options.max_length]
         if tokenizer is not None:
@@ -128,28 +144,41 @@ class Encoder:
         return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()
 
     def encode(self, example: Example, notes: set[str]) -> Encoded:
-        try:
-            if isinstance(example, Tokens):
-                whole = self._tokens(example)
-            elif isinstance(example, str):
-                whole = self._text(self.tokenizer, example)
+        """All of `encode_each` as one."""
+        each = list(self.encode_each(example, notes))
+        rows = [row for encoded in each for row in encoded.rows]
+        return Encoded(rows, sum(x.length for x in each), any(x.is_estimate for x in each))
+
+    def encode_each(self, example: Example, notes: set[str]) -> Iterator[Encoded]:
+        """A conversation may give several."""
+        if isinstance(example, Conversation) and not self._options.use_chat_template and len(example.messages) == 1:
+            example = example.messages[0]["content"]  # how ms-swift writes plain text
+        parts: Iterable[Tokens | str | Rendered]
+        parts = self._rendered(example, notes) if isinstance(example, Conversation) else [example]
+        for part in parts:
+            try:
+                if isinstance(part, Tokens):
+                    whole = self._tokens(part)
+                elif isinstance(part, str):
+                    whole = self._text(self.tokenizer, part, notes)
+                else:
+                    whole = self._conversation(part, notes)
+            except FarOver as far_over:
+                yield Encoded([], far_over.estimate, is_estimate=True)
             else:
-                whole = self._conversation(self.tokenizer, example, notes)
-        except FarOver as far_over:
-            return Encoded([], far_over.estimate, is_estimate=True)
+                yield self._within_limit(whole)
+
+    def _within_limit(self, whole: _Whole) -> Encoded:
         (ids, labels, *_), limit, strategy = whole, self._options.max_length, self._options.truncation_strategy
         self._check(int(ids.min()), int(ids.max()))
         if not limit or len(ids) <= limit or strategy in ("error", "delete"):
             return Encoded([(ids, labels)], len(ids))
-        if strategy in CUTTING:
-            kept = kept_tokens(len(ids), limit, strategy, whole.stretches(), whole.is_boundary)
-            return Encoded([(ids[kept], labels[kept])], len(ids))
-        if not whole.is_plain:
-            raise BadRow(
-                f"has {len(ids)} tokens, and only plain text can be split. "
-                f"Set --max_length {len(ids)}, or use --truncation_strategy middle"
-            )
-        return Encoded([(ids[piece], labels[piece]) for piece in pieces(len(ids), limit)], len(ids))
+        if strategy == "split" and whole.is_plain:
+            return Encoded([(ids[piece], labels[piece]) for piece in pieces(len(ids), limit)], len(ids))
+        # A piece of a conversation would have a reply without its prompt, so `split` shortens the prompt.
+        side = strategy if strategy in CUTTING else "middle"
+        kept = kept_tokens(len(ids), limit, side, whole.stretches(), whole.is_boundary)
+        return Encoded([(ids[kept], labels[kept])], len(ids))
 
     @property
     def _longest_used(self) -> int | None:
@@ -175,14 +204,17 @@ class Encoder:
 
         return _Whole(ids, labels, stretches, is_plain=is_plain)
 
-    def _text(self, tokenizer: PreTrainedTokenizerBase, text: str) -> _Whole:
+    def _text(self, tokenizer: PreTrainedTokenizerBase, text: str, notes: set[str]) -> _Whole:
         encoded = _plain(tokenizer, text, self._longest_used)
         found, own = encoded["input_ids"], encoded.encodings and encoded.encodings[0]
         if not found:
             raise BadRow("has text that gives no tokens. Remove the row")
         count = len(found)
         if tokenizer.eos_token_id is not None and found[-1] != tokenizer.eos_token_id:
-            found.append(tokenizer.eos_token_id)
+            if text.rstrip().endswith(self._template.stops.texts):
+                notes.add(Correction("are text that ends in a stop token, and get no second one"))
+            else:
+                found.append(tokenizer.eos_token_id)
         ids = np.array(found, np.int32)
 
         def stretches() -> list[range]:
@@ -194,32 +226,39 @@ class Encoder:
 
         return _Whole(ids, ids, stretches, _boundaries(own) if own else lambda _: True, is_plain=True)
 
-    def _conversation(self, tokenizer: PreTrainedTokenizerBase, conversation: Conversation, notes: set[str]) -> _Whole:
-        replies = (conversation := self._with_system(conversation)).replies
-        replies = {"default": replies, "last_round": replies[-1:], "all": []}[self._options.loss_scale]
-        conversation = self._template.adapted(conversation._replace(replies=replies))
-        text, spans = self._template.render(conversation, notes)
-        # The template writes BOS itself.
-        encoded = _tokenised(tokenizer, text, add_special_tokens=False, limit=self._longest_used)
-        if not encoded.encodings:
-            raise Refused(
-                "The model's tokenizer gives no offsets, which finding replies needs. Add its tokenizer.json."
-            )
-        ids, own = np.array(encoded["input_ids"], np.int32), encoded.encodings[0]
-        labels = ids.copy() if self._options.loss_scale == "all" else np.full_like(ids, IGNORE)
-        for span in spans:
-            tokens = _touching(own, span)
-            labels[tokens.start : tokens.stop] = ids[tokens.start : tokens.stop]
-        return _Whole(ids, labels, lambda: self._prompts(conversation, text, own), _boundaries(own))
+    def _rendered(self, conversation: Conversation, notes: set[str]) -> Iterable[Rendered]:
+        options, template = self._options, self._template
+        conversation = template.adapted(self._with_system(conversation), notes)
+        if options.enable_thinking is not None and "thinking" not in template.source(conversation.tools):
+            notes.add("get no effect from --enable_thinking, which the chat template does not read")
+        if options.loss_scale.startswith("all"):
+            return [template.whole(conversation, notes)]
+        if options.loss_scale.startswith("last_round"):
+            conversation = conversation._replace(replies=conversation.replies[-1:])
+        return template.rows(conversation, notes, options.split_turns)
+
+    def _conversation(self, rendered: Rendered, notes: set[str]) -> _Whole:
+        trained = trained_in(rendered, self._template, self._options.loss_scale, notes)
+        # A reply whose beginning is masked is not generated from there.
+        starts = {start for start, _ in rendered.replies.values()} - {start for start, _ in trained.masked}
+        tokens = TextTokens(self.tokenizer, rendered.text, self._longest_used, sorted(starts))
+        if tokens.is_broken:
+            notes.add(Correction("have a token that would span the end of a prompt"))
+        labels = np.full_like(tokens.ids, IGNORE)
+        for span in map(tokens.touching, trained.ranges):
+            labels[span] = tokens.ids[span]
+        for span in map(tokens.within, trained.masked):
+            labels[span] = IGNORE
+        return _Whole(tokens.ids, labels, lambda: self._prompts(rendered, tokens), tokens.is_boundary)
 
     def _with_system(self, conversation: Conversation) -> Conversation:
         if not self._options.system or conversation.messages[0]["role"] == "system":
             return conversation
-        messages = [{"role": "system", "content": self._options.system}, *conversation.messages]
-        return conversation._replace(messages=messages, replies=[index + 1 for index in conversation.replies])
+        return conversation.after({"role": "system", "content": self._options.system})
 
-    def _prompts(self, conversation: Conversation, text: str, encoding: Any) -> list[range]:
+    def _prompts(self, rendered: Rendered, tokens: TextTokens) -> list[range]:
         """The tokens that lie wholly in a prompt's own text, and are not its question."""
+        conversation, text, unchanged = rendered.conversation, rendered.as_written, rendered.unchanged
         last = max((x for x, message in enumerate(conversation.messages) if message["role"] != "assistant"), default=0)
         found = []
         for index, (start, stop) in self._template.find_contents(conversation, text).items():
@@ -229,7 +268,8 @@ class Encoder:
                 start += head + len(content) - len(content.lstrip())
             if tail:
                 stop -= tail + len(content) - len(content.rstrip())
-            found.append(range(_touching(encoding, (0, start)).stop, _touching(encoding, (stop, len(text))).start))
+            inside = tokens.within((start, stop))
+            found.append(range(inside.start, inside.stop if stop <= unchanged else inside.start))
         return found
 
 
@@ -244,13 +284,6 @@ def _tokenised(
 ) -> Any:
     check_size(tokenizer, text, limit)
     return tokenizer(text, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False)
-
-
-def _touching(encoding: Any, span: CharRange) -> range:
-    """The tokens with a character in `span`. By bisection: a long row's offsets would take gigabytes as a list."""
-    tokens = range(len(encoding))
-    first = bisect_right(tokens, span[0], key=lambda token: encoding.token_to_chars(token)[1])
-    return range(first, bisect_left(tokens, span[1], key=lambda token: encoding.token_to_chars(token)[0]))
 
 
 def _boundaries(encoding: Any) -> Callable[[int], bool]:

@@ -1,15 +1,16 @@
 """A data set as prompts to reply to. It reads all that training does, and rows that have no reply yet."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from longspan.data.encode import Encoder
-from longspan.data.reading.layouts import Example, Tokens, other_answers, read_example, with_reply
+from longspan.data.reading.layouts import Example, Tokens, other_answers, with_reply
 from longspan.data.reading.messages import Conversation, Message
 from longspan.data.reading.records import Records
 from longspan.data.reading.sources import find_files, parse_name
-from longspan.data.reading.values import is_empty
 from longspan.data.row import BadRow
+from longspan.data.templates.thinking import parted
 from longspan.errors import Refused
 from longspan.labels import IGNORE
 from longspan.options.schema import DatasetOptions
@@ -33,8 +34,9 @@ def asked_sources(options: DatasetOptions) -> tuple[list[str], str]:
 class Questions:
     """All rows are checked at once, so that none is refused after hours, and are read again one at a time."""
 
-    def __init__(self, options: DatasetOptions, encoder: Encoder, limit: int | None) -> None:
-        self._options, self._encoder, self._limit = options, encoder, limit
+    def __init__(self, options: DatasetOptions, encoder: Encoder, limit: int | None, every_reply: bool = False) -> None:
+        """With `every_reply` a conversation is asked at each reply that training counts, and not only at its last."""
+        self._options, self._encoder, self._limit, self._every_reply = options, encoder, limit, every_reply
         self.notices: list[str] = []
         names, split = asked_sources(options)
         self._sources = [
@@ -66,42 +68,50 @@ class Questions:
     def __iter__(self) -> Iterator[Question]:
         self._skipped.clear()
         for source in self._sources:
-            for file, record in source:
-                place, notes = source.place(file, record.number), set[str]()
+            for (file, number, _, part), _, reading, named, notes in source.examples(
+                partial(with_reply, reply=_UNKNOWN)
+            ):
+                place = source.place(file, number, part)
+                self._columns.update(named.spelled)
+                if reading is None:
+                    self._skipped.append(f"{place} is empty or masked.")
+                    continue
                 try:
-                    given, spelled = source.columns.apply(record.read(), notes)
-                    self._columns.update(spelled)
-                    if given and all(map(is_empty, given.values())):
-                        self._skipped.append(f"{place} is empty.")
-                        continue
-                    example, _, unused = read_example(with_reply(given, _UNKNOWN), spelled, notes)
-                    question = self._question(example, other_answers(given), place)
+                    if isinstance(reading, BadRow):
+                        raise reading
+                    yield from self._questions(reading.example, other_answers(named.given), place)
                 except BadRow as error:
                     if self._options.strict:
                         raise Refused(f"{place} {error}. To skip such rows, add --strict false.") from None
                     self._skipped.append(f"{place} {error}.")
                 else:
-                    self._unused |= unused
+                    self._unused |= reading.unused
                     self._notes |= {note: place for note in notes if note not in self._notes}
-                    yield question
 
-    def _question(self, example: Example, others: list[str], place: str) -> Question:
-        """A conversation is asked up to its last reply, and tokens up to their last run of labels."""
-        messages: list[Message] = []
+    def _questions(self, example: Example, others: list[str], place: str) -> Iterator[Question]:
+        """Tokens are asked up to their last run of labels. `others` are further answers to the last question."""
         if isinstance(example, Conversation):
-            *messages, last = example.messages
-            if not messages:
-                raise BadRow("has nothing before its reply. Add a prompt")
-            ids, answer = self._encoder.prompt(Conversation(messages, [], example.tools)), last["content"]
+            last = len(example.messages) - 1
+            asked = [index for index in example.replies if index and example.messages[index]["content"].strip()]
+            for index in asked if self._every_reply and asked else [last]:
+                if not index:
+                    raise BadRow("has nothing before its reply. Add a prompt")
+                earlier, answer = example.messages[:index], parted(example.messages[index])[1]["content"]
+                ids = self._encoder.prompt(Conversation(earlier, [], example.tools, variables=example.variables))
+                own_place = f"{place} message {index + 1}" if self._every_reply and len(asked) > 1 else place
+                yield self._question(ids, [answer, *(others if index == last else [])], earlier, own_place)
         elif isinstance(example, Tokens):
             labels = example.labels
             starts = (at for at in range(len(labels) - 1, 0, -1) if labels[at] != IGNORE == labels[at - 1])
             cut = next((at for at in starts if at > 1), len(labels))
-            ids, answer = self._encoder.prompt(example.ids[:cut]), self._encoder.decode(labels[cut:])
+            ids = self._encoder.prompt(example.ids[:cut])
+            yield self._question(ids, [self._encoder.decode(labels[cut:])], [], place)
         else:
-            ids, answer = self._encoder.prompt(example), ""
+            yield self._question(self._encoder.prompt(example), [""], [], place)
+
+    def _question(self, ids: list[int], answers: list[str], messages: list[Message], place: str) -> Question:
         check_length(len(ids), self._limit)
-        return Question(ids, [answer, *others] if answer and answer != _UNKNOWN else [], messages, place)
+        return Question(ids, answers if answers[0] not in ("", _UNKNOWN) else [], messages, place)
 
 
 def check_length(tokens: int, limit: int | None) -> None:

@@ -52,8 +52,22 @@ class Stored(Rows):
     def column(self, name: str) -> Numbers:
         return np.concatenate([np.zeros(0, np.int64), *(entry.index[name] for entry in self._entries)])[self._chosen]
 
-    def where(self, mask: NDArray[np.bool_]) -> "Stored":
+    def where(self, mask: NDArray[np.bool_] | Numbers) -> "Stored":
+        """The rows that a mask keeps, or that numbers name, which may repeat."""
         return Stored(self._entries, self._chosen[mask])
+
+    def once_each(self) -> "Stored":
+        return Stored(self._entries, np.unique(self._chosen))
+
+    @property
+    def sources(self) -> Numbers:
+        """The number of each row's entry."""
+        return np.searchsorted(self._firsts, self._chosen, "right") - 1
+
+    @property
+    def records(self) -> Numbers:
+        """Numbers from 0, in the files' order, that are equal for the rows which one record has given."""
+        return np.unique(self.sources * 2**32 + self.column("record"), return_inverse=True)[1]
 
     @property
     def untokenised(self) -> NDArray[np.bool_]:

@@ -15,13 +15,11 @@ from typing import Any, NamedTuple
 
 from longspan.data.cache import Entry, Writer
 from longspan.data.encode import Encoded, Encoder
-from longspan.data.formats.files import File, Record
-from longspan.data.formats.read import unit_of
+from longspan.data.formats.files import File
 from longspan.data.oversize import NoRoom, over_length_advice
-from longspan.data.reading.layouts import read_example
-from longspan.data.reading.records import Numbered, Records
-from longspan.data.reading.values import is_empty
-from longspan.data.row import BadRow
+from longspan.data.reading.layouts import Reading
+from longspan.data.reading.records import Found, Origin, Records
+from longspan.data.row import BadRow, Correction
 from longspan.errors import Refused
 from longspan.text import counted
 
@@ -37,9 +35,8 @@ class _Version(NamedTuple):
 
 
 class _Outcome(NamedTuple):
-    file: int
-    number: int
-    encoded: Encoded | BadRow
+    origin: Origin
+    encoded: list[Encoded] | BadRow
     layout: str = ""
     columns: Iterable[str] = ()
     unused: Iterable[str] = ()
@@ -58,7 +55,7 @@ class Tokeniser:
         facts: list[Any] = [sorted((str(path), each.digest) for path, each in self._versions.items())]
         facts += [[file.name for file in self.files], self.encoder.identity(), _code_identity()]
         facts += [self.name.sample, self.name.sample and options.seed, options.strict, options.dataset_encoding]
-        facts += [list((options.columns or {}).items())]
+        facts += [list((options.columns or {}).items()), self.records.is_joined and self.name.place]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
     def can_use(self, entry: Entry) -> bool:
@@ -85,9 +82,9 @@ class Tokeniser:
     def _build(self, writer: Writer) -> dict[str, Any]:
         layouts, unused, notes, columns = Counter[str](), Counter[str](), Counter[str](), set[str]()
         broken, first_broken, firsts = 0, "", dict[str, str]()
-        untokenised_over = None
+        untokenised_over, records = None, 0
         for outcome in self._until_too_much_is_over(self._outcomes()):
-            place = self.records.place(outcome.file, outcome.number)
+            place, records = self._place(outcome), outcome.origin.record + 1
             columns.update(
                 x for x in outcome.columns if x in self.records.columns.sources or len(columns) < _MOST_NAMES
             )
@@ -98,25 +95,30 @@ class Tokeniser:
                     raise Refused(f"{place} {outcome.encoded}. To skip such rows, add --strict false.")
                 broken, first_broken = broken + 1, first_broken or f"{place} {outcome.encoded}."
                 continue
-            if outcome.encoded.is_estimate:
-                writer.add_untokenised(outcome.encoded.length, outcome.file, outcome.number)
-                untokenised_over = self.options.max_length
-            for index, (ids, labels) in enumerate(outcome.encoded.rows):
-                writer.add(ids, labels, 0 if index else outcome.encoded.length, outcome.file, outcome.number)
+            for encoded in outcome.encoded:
+                if encoded.is_estimate:
+                    writer.add_untokenised(encoded.length, outcome.origin)
+                    untokenised_over = self.options.max_length
+                for index, (ids, labels) in enumerate(encoded.rows):
+                    writer.add(ids, labels, 0 if index else encoded.length, *outcome.origin)
             layouts.update([outcome.layout] if outcome.layout else [])
             unused.update(key for key in outcome.unused if key in unused or len(unused) < _MOST_NAMES)
             notes.update(outcome.notes)
             firsts |= {note: place for note in outcome.notes if note not in firsts}
         if not layouts:
-            raise Refused(f"{self.name} has no usable rows. {first_broken or 'Check that it is the right file.'}")
+            why = first_broken or next((f"Its rows {x}." for x in notes if "left out" in x), "")
+            raise Refused(f"{self.name} has no usable rows. {why or 'Check that it is the right file.'}")
         notices = []
         if broken:
             notices.append(f"Skipped {counted(broken, 'broken row')}. The first: {first_broken}")
         if unused:
             notices.append(f"Keys of {self.name} that are not trained on: {', '.join(sorted(unused))}.")
-        notices += [f"Rows that {note}: {count:,}, first at {firsts[note]}." for note, count in notes.items()]
+        said = {note: f"Rows that {note}: {count:,}, first at {firsts[note]}." for note, count in sorted(notes.items())}
+        notices += [text for note, text in said.items() if not isinstance(note, Correction)]
         return {
-            "files": [[file.name, unit_of(file)] for file in self.files],
+            "files": self.records.units,
+            "records": records,
+            "corrections": [text for note, text in said.items() if isinstance(note, Correction)],
             "paths": sorted({str(file.path) for file in self.files}),
             "layouts": layouts,
             "columns": sorted(columns),
@@ -129,10 +131,9 @@ class Tokeniser:
         limit, tokens, longest = self.options.max_length, 0, (0, False, "")
         with closing(outcomes):
             for count, outcome in enumerate(outcomes, 1):
-                encoded = outcome.encoded
-                if self._stops_early and limit and isinstance(encoded, Encoded) and encoded.length > limit:
-                    place = self.records.place(outcome.file, outcome.number)
-                    longest = max(longest, (encoded.length, encoded.is_estimate, place))
+                rows = outcome.encoded if self._stops_early and isinstance(outcome.encoded, list) else []
+                for encoded in (encoded for encoded in rows if limit and encoded.length > limit):
+                    longest = max(longest, (encoded.length, encoded.is_estimate, self._place(outcome)))
                     if (tokens := tokens + encoded.length) > _MOST_TOKENS_OVER:
                         raise Refused(
                             f"Stopped reading after {counted(count, 'row')}, for those over max_length {limit}; "
@@ -146,26 +147,28 @@ class Tokeniser:
         pending: deque[tuple[Future[list[_Outcome]], int]] = deque()
         with ThreadPoolExecutor(threads, "longspan-tokens") as pool:
             try:
-                for chunk, size in _chunks(self.records):
+                for chunk, size in _chunks(self.records.examples()):
                     while pending and (len(pending) > 2 * threads or size + sum(x for _, x in pending) > _IN_FLIGHT):
                         yield from pending.popleft()[0].result()
-                    pending.append((pool.submit(lambda each: [self._outcome(*x) for x in each], chunk), size))
+                    pending.append((pool.submit(lambda each: list(map(self._outcome, each)), chunk), size))
                 while pending:
                     yield from pending.popleft()[0].result()
             finally:
                 pool.shutdown(cancel_futures=True)
 
-    def _outcome(self, file: int, record: Record) -> _Outcome:
-        notes: set[str] = set()
-        spelled: dict[str, str] = {}
+    def _outcome(self, found: Found) -> _Outcome:
+        origin, _, reading, (_, spelled), notes = found
+        if not isinstance(reading, Reading):
+            return _Outcome(origin, reading or [], columns=spelled, notes=notes)
         try:
-            given, spelled = self.records.columns.apply(found := record.read(), notes)
-            if found and all(map(is_empty, found.values())):
-                return _Outcome(file, record.number, Encoded([], 0), notes=["are empty, and left out"])
-            example, layout, unused = read_example(given, spelled, notes)
-            return _Outcome(file, record.number, self.encoder.encode(example, notes), layout, spelled, unused, notes)
-        except BadRow as error:
-            return _Outcome(file, record.number, type(error)(str(error)), columns=spelled)
+            encoded = list(self.encoder.encode_each(reading.example, notes))
+        except BadRow as error:  # without its traceback, which would keep the text in memory
+            return _Outcome(origin, type(error)(str(error)), columns=spelled)
+        return _Outcome(origin, encoded, reading.layout, spelled, reading.unused, notes)
+
+    def _place(self, outcome: _Outcome) -> str:
+        file, number, _, question = outcome.origin
+        return self.records.place(file, number, question)
 
 
 def _version_of(path: Path) -> _Version:
@@ -180,11 +183,11 @@ def _code_identity() -> list[str]:
     return [*(_version_of(path).digest for path in sources), version("transformers"), version("tokenizers")]
 
 
-def _chunks(records: Iterable[Numbered]) -> Iterator[tuple[list[Numbered], int]]:
+def _chunks(examples: Iterable[Found]) -> Iterator[tuple[list[Found], int]]:
     chunk, size = [], 0
-    for record in records:
-        chunk.append(record)
-        size += record[1].size
+    for found in examples:
+        chunk.append(found)
+        size += found.size
         if len(chunk) == _CHUNK_ROWS or size >= _CHUNK_SIZE:
             yield chunk, size
             chunk, size = [], 0

@@ -1,6 +1,7 @@
 """What has become of the released names. All paths are inside `longspan`."""
 
 MOVED_MODULES = {
+    "data.chat": "data.templates.chat",
     "data.columns": "data.reading.columns",
     "data.hub": "data.reading.hub",
     "data.layouts": "data.reading.layouts",
@@ -77,7 +78,7 @@ MOVED_MODULES = {
 RENAMED = {
     "attention.cuda": {"RoundShapes": "attention.round.RoundShapes"},
     "attention.select": {"Choice": "KernelChoice"},
-    "data.chat": {"Span": "CharRange"},
+    "data.chat": {"Span": "CharRange", "PLAIN": "data.templates.render.PLAIN"},
     "engine.agreement": {"Result": "LossAndGradients"},
     "engine.attention": {"Call": "AttentionCall"},
     "engine.balance": {"Balance": "MoeAuxLoss"},

@@ -106,7 +106,7 @@ def _write(model: PreTrainedModel, trained: Trained, folder: Path) -> None:
     try:
         partial.mkdir(parents=True)
         save_whole(model, partial)
-        copy_processors(source.name, partial)
+        copy_processors(source.name, partial, source.revision)
         if source.tokenizer is not None:
             source.tokenizer.model_max_length = trained.limit or source.tokenizer.model_max_length
             save_tokenizer(source.tokenizer, partial)

@@ -44,8 +44,8 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
             questions = Questions(options, trained.encoder, trained.limit) if sources else None
             document = read_text(own.file, options.dataset_encoding) if own.file else None
         if not questions:
-            if not trained.encoder.tokenizer.chat_template and own.prompt is not None:
-                notices.append("The model has no chat template, so it continues the text.")
+            if not trained.encoder.has_template and own.prompt is not None:
+                notices.append("The model has no chat template or was trained without it, so it continues the text.")
             _encode(trained, [_first_message(document, own.prompt or "?")], own.prompt is not None)  # before loading
         for notice in notices + trained.notices + (questions.notices if questions else []):
             terminal.note(notice)
@@ -143,7 +143,7 @@ def _first_message(document: str | None, question: str) -> Message:
 
 
 def _encode(trained: Trained, messages: list[Message], may_continue: bool) -> list[int]:
-    is_plain = may_continue and not trained.encoder.tokenizer.chat_template
+    is_plain = may_continue and not trained.encoder.has_template
     try:
         if any("\ud800" <= x <= "\udfff" for x in messages[-1]["content"]):
             raise BadRow("has bytes that are not UTF-8. Set the terminal to UTF-8, or put the text in a --file")

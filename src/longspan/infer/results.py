@@ -22,6 +22,9 @@ def show_tables(terminal: Terminal, result: dict[str, Any]) -> None:
     for name, (task, key, form) in _FIGURES.items():
         values = [(each.get(task, {}) if task else each).get(key) for each in models]
         rows += [[name, *map(form.format, values)]] if None not in values else []
+    for name in result["by_set"] if len(result.get("by_set", ())) > 1 else ():
+        losses = [each.get("by_set", {}).get(name, {}).get("loss") for each in models]
+        rows += [[f"loss on {name}", *map("{:.4f}".format, losses)]] if None not in losses else []
     if "agreement" in result:
         rows.append(["same reply", "", f"{result['agreement']:.1%}"])
     terminal.table(["", *labels], rows)

@@ -3,15 +3,17 @@
 import math
 import statistics
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from longspan.data.batches import collate
-from longspan.data.dataset import load_data
+from longspan.data.dataset import load_data, short_names
 from longspan.data.formats.read import read_text
 from longspan.data.questions import Questions, asked_sources
+from longspan.data.templates.thinking import THINK
 from longspan.errors import Failed, Refused
 from longspan.infer.loaded import Loaded
 from longspan.infer.needle import Haystack
@@ -40,20 +42,28 @@ class Loss:
         options = options.updated(dataset=sources, val_dataset=[])
         data = load_data(options, trained.encoder, quiet=True, split=split)
         self._rows, self.notices, self.size = data.documents, data.notices, int(data.documents.lengths.sum())
+        self._names = short_names(data.sources)
 
     def run(self, loaded: Loaded, report: Report) -> dict[str, Any]:
         longest, device = int(self._rows.lengths.max()), loaded.trained.blueprint.placement.device
         width, done = math.ceil(longest / _BINS), 0
-        sums = torch.zeros(2, _BINS, dtype=torch.float64, device=device)  # of losses, and of tokens
+        sums = torch.zeros(len(self._names), 2, _BINS, dtype=torch.float64, device=device)  # of losses, and of tokens
 
-        def add(positions: Tensor, losses: Tensor) -> None:
-            sums.index_add_(1, (positions + 1) // width, torch.stack([losses, torch.ones_like(losses)]).double())
+        def add(source: int, positions: Tensor, losses: Tensor) -> None:
+            both = torch.stack([losses, torch.ones_like(losses)]).double()
+            sums[source].index_add_(1, (positions + 1) // width, both)
 
-        for row in self._rows:
+        for row, source in zip(self._rows, self._rows.sources.tolist(), strict=True):
             if row.trained:
-                loaded.trained.blueprint.runner.token_losses(loaded.model, collate([row], device), add)
+                loaded.trained.blueprint.runner.token_losses(loaded.model, collate([row], device), partial(add, source))
             report(done := done + len(row))
-        losses, counts = (loaded.ranks.sum(sums) if loaded.decoder else sums).tolist()
+        sums = loaded.ranks.sum(sums) if loaded.decoder else sums
+        losses, counts = sums.sum(0).tolist()
+        sets = {
+            name: {"loss": total / count, "tokens": int(count)}
+            for name, (total, count) in zip(self._names, sums.sum(2).tolist(), strict=True)
+            if count
+        }
         if not math.isfinite(loss := sum(losses) / sum(counts)):
             raise Failed("The loss is not finite. Avoid --torch_dtype float16, or use an earlier checkpoint.")
         bins = [
@@ -61,24 +71,24 @@ class Loss:
             for at, (total, count) in enumerate(zip(losses, counts, strict=True))
             if count
         ]
-        return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": int(sum(counts)), "by_position": bins}
+        whole = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": int(sum(counts))}
+        return whole | {"by_position": bins, "by_set": sets}
 
 
 class Answers:
+    """Of every question. The cache keeps what one shares with the one before it, such as their document."""
+
     def __init__(self, trained: Trained, options: EvalOptions) -> None:
-        self._questions = Questions(trained.blueprint.options, trained.encoder, trained.limit)
+        self._questions = Questions(trained.blueprint.options, trained.encoder, trained.limit, every_reply=True)
         self._sampling = Sampling(options.max_new_tokens or _NEW_TOKENS)
         self.size, self.notices = len(self._questions), self._questions.notices
 
     def run(self, loaded: Loaded, report: Report) -> dict[str, Any]:
         rows: list[dict[str, Any]] = []
         for question in self._questions:
-            found, answers = _fresh_reply(loaded, question.ids, self._sampling), question.answers
-            scores = (
-                {"exact_match": exact_match(found.response, answers), "f1": f1(found.response, answers)}
-                if answers
-                else {}
-            )
+            found, answers = reply(loaded, question.ids, self._sampling), question.answers
+            said = found.response.rpartition(THINK.closing)[2]
+            scores = {"exact_match": exact_match(said, answers), "f1": f1(said, answers)} if answers else {}
             rows.append({"source": question.place, "answers": answers, **scores, **found._asdict()})
             report(len(rows))
         scored = [row for row in rows if row["answers"]]

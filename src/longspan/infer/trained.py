@@ -4,7 +4,6 @@ import json
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from safetensors import SafetensorError
 from transformers import AutoTokenizer, PreTrainedModel
 
 from longspan.data.encode import Encoder
+from longspan.data.given import with_system_text
 from longspan.errors import Refused, first_line, paths_checked
 from longspan.files import user_path
 from longspan.models.blueprint import Blueprint, make_blueprint
@@ -60,14 +60,14 @@ class Trained:
         model = load_weights(source.name, source, options, self.blueprint.placement, quiet)
         ready_for_training(model)
         saved = self.adapter and _read_json(self.adapter / STATE).get("model")
-        if saved and fingerprint(source.name) not in (None, saved):
+        if saved and fingerprint(source.name, source.revision) not in (None, saved):
             problem = f"The weights of {source.name} differ from those that {self.adapter} was trained on."
             if not self.base_is_named:
                 raise Refused(f"{problem} Give the right model as --model, or this one to use it regardless.")
             warnings.warn(problem, stacklevel=1)
         given = model.generation_config.eos_token_id
         stops = list(given) if isinstance(given, list) else [given]
-        stops += [getattr(source.tokenizer, "eos_token_id", None), self.encoder.end_of_turn()]
+        stops += [getattr(source.tokenizer, "eos_token_id", None), *self.encoder.stop_tokens()]
         stops = [token for token in dict.fromkeys(stops) if token is not None]
         model.generation_config.eos_token_id = stops or None
         return model
@@ -90,7 +90,7 @@ class Trained:
 
 def find_trained(command: str, adapters: str | None, asked: SftOptions) -> Trained:
     """What is set in `asked` overrides the checkpoint."""
-    given = asked.model_dump(exclude_unset=True)
+    given = with_system_text(asked).model_dump(exclude_unset=True)
     if not adapters and asked.model and (user_path(asked.model) / "args.json").is_file():
         adapters = given.pop("model")
     if not (adapters or asked.model):
@@ -121,7 +121,7 @@ def find_trained(command: str, adapters: str | None, asked: SftOptions) -> Train
 
 def _limited(blueprint: Blueprint, limit: int | None) -> tuple[Blueprint, Encoder]:
     blueprint, source = blueprint.with_options(max_length=limit), blueprint.source
-    return blueprint, Encoder(source.tokenizer, source.text.vocab_size, blueprint.options, datetime.now())
+    return blueprint, Encoder(source.tokenizer, source.text.vocab_size, blueprint.options, None, source.stop_tokens)
 
 
 def _checked(folder: Path) -> Path:
@@ -139,9 +139,11 @@ def _saved_options(checkpoint: Path, is_adapter: bool, given: dict[str, Any], co
     arguments = _read_json(checkpoint / "args.json")
     if arguments.get("format_version", 0) > FORMAT_VERSION:
         raise Refused(f"{checkpoint} was written by longspan in a newer format. Upgrade longspan.")
-    names = ["system"]
+    names = ["system", "use_chat_template", "enable_thinking"]
     if is_adapter:
         names += _OF_ADAPTERS
+    if is_adapter and given.get("model") in (None, arguments.get("model")):
+        names.append("model_revision")
     if is_adapter and arguments.get("rope_scaling") and "rope_scaling" not in given:
         names.append("max_model_len")
     if arguments.get("quant_bits") or command == "export":  # weights are rounded to it before they are quantised

@@ -43,7 +43,7 @@ def make_blueprint(
     options: WorkloadOptions, placement: Placement, trains: bool = True, needs_weights: bool = True
 ) -> Blueprint:
     """Unless it `trains`, the skeleton is frozen and has no adapters."""
-    source = find_model(options, needs_weights)
+    source, asked_name, asked_revision = find_model(options, needs_weights), options.model, options.model_revision
     context = extend_context(source.config, options)
     batch = max(options.per_device_train_batch_size, options.per_device_eval_batch_size)
     most, joins = steady_length(source.text), options.packing or batch > 1
@@ -56,6 +56,7 @@ def make_blueprint(
     options = options.updated(
         **settle_quantisation(source.config, options),
         model=source.name,
+        model_revision=source.revision,
         torch_dtype=placement.dtype_name,
         rope_scaling=context.rope,
         max_model_len=context.limit,
@@ -71,6 +72,8 @@ def make_blueprint(
         grid = choose_grid(options.sequence_parallel_mode, options.sequence_parallel_size, heads, options.tp_size)
 
     notices = []
+    if asked_revision and not source.revision and user_path(asked_name).exists():
+        notices.append("--model_revision has no effect on a folder.")
     if options.quant_bits and has_stacked_experts(skeleton):
         notices.append(
             "bitsandbytes cannot quantise stacked experts, which are most of this model. They stay as they are."

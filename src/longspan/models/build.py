@@ -63,7 +63,7 @@ def build_share(
     name, stored, shard_spec = weights or source.name, None, ShardSpec(layout)
     if loads_in_shares(options):
         model = hollow_model(name, source, **_arguments(options, placement))
-        untie_if_stored_apart(model, stored := StoredWeights(name, model))
+        untie_if_stored_apart(model, stored := StoredWeights(name, model, source.revision))
     else:
         model = load_weights(name, source, options, placement, quiet)
     ready_for_training(model)
@@ -134,7 +134,7 @@ def _adapt(model: PreTrainedModel, options: BuildOptions) -> nn.Module:
     for owner in (model, text_config(model)):
         if options.router_aux_loss_coef and hasattr(owner, "router_aux_loss_coef"):
             owner.router_aux_loss_coef = options.router_aux_loss_coef
-    return model if options.tuner_type == "full" else add_lora(model, options)
+    return model if options.tuner_type == "full" else add_lora(model, options, options.model_revision)
 
 
 def _arguments(options: BuildOptions, placement: Placement) -> dict[str, object]:
@@ -152,6 +152,7 @@ def load_weights(
         with nullcontext() if sys.stderr.isatty() and not quiet else without_progress_bars():
             model, report = source.auto_class.from_pretrained(
                 name,
+                revision=source.revision,
                 config=copy.deepcopy(source.config),
                 device_map={"": "cpu" if offloads else placement.device},
                 output_loading_info=True,

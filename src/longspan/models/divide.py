@@ -50,7 +50,7 @@ def hollow_model(name: str, source: Source, **arguments: Any) -> PreTrainedModel
     dtypes = {x: torch.float32 if x in wide else x.dtype for x in model.parameters()}
     _replace(model, {x: torch.ones((), dtype=dtype).expand(x.shape) for x, dtype in dtypes.items()})
     with suppress(OSError):
-        model.generation_config = GenerationConfig.from_pretrained(name)
+        model.generation_config = GenerationConfig.from_pretrained(name, revision=source.revision)
     return model
 
 

@@ -11,8 +11,8 @@ from longspan.options.schema import TuningOptions
 from longspan.text import nearest
 
 
-def add_lora(model: PreTrainedModel, options: TuningOptions) -> PeftModel:
-    """Adapters take the model's dtype. The optimizer holds them in fp32."""
+def add_lora(model: PreTrainedModel, options: TuningOptions, revision: str | None = None) -> PeftModel:
+    """Adapters take the model's dtype. The optimizer holds them in fp32. `revision` is recorded as their base's."""
     dtype = model.dtype
     targets = [name for name in options.target_modules if name != "all-linear"]
     _check_names(model, "target_modules", targets)
@@ -33,6 +33,7 @@ def add_lora(model: PreTrainedModel, options: TuningOptions) -> PeftModel:
     excluded = sorted(name for name in others if any(f".{name}".endswith(f".{target}") for target in targets))
     config = LoraConfig(
         task_type="CAUSAL_LM",
+        revision=revision,
         r=options.lora_rank,
         lora_alpha=options.lora_alpha,
         lora_dropout=options.lora_dropout,

@@ -1,10 +1,10 @@
 """Where a model comes from, and the parts of it that load in a moment: its configuration and tokenizer."""
 
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 from transformers import (
@@ -13,12 +13,15 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
+    GenerationConfig,
     PreTrainedConfig,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import CONFIG_NAME
 
 from longspan.errors import Refused, first_line
 from longspan.files import user_path
+from longspan.hubs import from_a_hub
 from longspan.models.hub_code import forget_named_kernels
 from longspan.options.schema import ModelOptions
 
@@ -31,6 +34,8 @@ class Source:
     name: str  # a hub id or an absolute folder, for `from_pretrained`
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase | None  # rows of input_ids need none
+    revision: str | None = None  # the commit on the Hugging Face hub, from which every file is read
+    stop_tokens: tuple[int, ...] = ()  # on which the model's own settings end generation
 
     @property
     def text(self) -> PreTrainedConfig:
@@ -46,33 +51,27 @@ class Source:
 
 def find_model(options: ModelOptions, needs_weights: bool = True) -> Source:
     """ModelScope downloads a whole folder at once, so it is told if the weights can be left out."""
-    folder = user_path(options.model)
+    name, folder = options.model, user_path(options.model)
     if folder.exists():
         return _read(str(_checked_folder(folder)), options)
     try:
-        validate_repo_id(options.model)
+        validate_repo_id(name)
     except HFValidationError:
         raise Refused(f"The model folder {folder} does not exist. Give a folder or a hub id as --model.") from None
-    tried = f"The model {options.model} is not a folder"
-    if options.use_hf is not False:
-        try:
-            PreTrainedConfig.get_config_dict(options.model)
-        except OSError as error:
-            tried += f", and the Hugging Face hub did not serve it ({first_line(error)})"
-        else:
-            return _read(options.model, options)
-    remedy = "Check the name, and run `hf auth login` for a gated model."
-    if options.use_hf is True:
-        raise Refused(f"{tried}. {remedy}")
-    if not find_spec("modelscope"):
-        raise Refused(f"{tried}. {remedy} To look on ModelScope, install the extra longspan[modelscope].")
-    from modelscope import snapshot_download
 
-    try:
-        downloaded = snapshot_download(options.model, ignore_patterns=None if needs_weights else list(_WEIGHT_FILES))
-    except Exception as error:  # its errors share no base class
-        raise Refused(f"{tried}; ModelScope did not serve it ({first_line(error)}). {remedy}") from error
-    return _read(str(downloaded), options)
+    def from_hugging_face() -> Source:
+        # The cache keeps a file in a folder that is named after its commit.
+        commit = Path(hf_hub_download(name, CONFIG_NAME, revision=options.model_revision)).parent.name
+        return _read(name, options, commit)
+
+    def from_modelscope(is_offline: bool) -> Source:
+        from modelscope import snapshot_download
+
+        left_out = None if needs_weights else list(_WEIGHT_FILES)
+        found = snapshot_download(name, options.model_revision, local_files_only=is_offline, ignore_patterns=left_out)
+        return _read(str(found), options)
+
+    return from_a_hub(f"The model {name}", options.use_hf, from_hugging_face, from_modelscope)
 
 
 def _checked_folder(folder: Path) -> Path:
@@ -90,14 +89,13 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / file).exists() for file in _TOKENIZER_FILES)
 
 
-def _read(name: str, options: ModelOptions) -> Source:
+def _read(name: str, options: ModelOptions, revision: str | None = None) -> Source:
     # For a folder without tokenizer files transformers makes up an empty tokenizer, which would encode nothing.
     is_there = not Path(name).is_dir() or has_tokenizer(Path(name))
+    arguments = {"trust_remote_code": options.trust_remote_code, "revision": revision}
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=options.trust_remote_code)
-        tokenizer = (
-            AutoTokenizer.from_pretrained(name, trust_remote_code=options.trust_remote_code) if is_there else None
-        )
+        config = AutoConfig.from_pretrained(name, **arguments)
+        tokenizer = AutoTokenizer.from_pretrained(name, **arguments) if is_there else None
     except Exception as error:  # a damaged file surfaces as whatever its parser raises
         remedy = "Download it again, or upgrade transformers if the model is new."
         if "trust_remote_code" in str(error):
@@ -106,4 +104,14 @@ def _read(name: str, options: ModelOptions) -> Source:
     forget_named_kernels(config)
     if tokenizer is not None and len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         tokenizer = None
-    return Source(name, config, tokenizer)
+    return Source(name, config, tokenizer, revision, _stop_tokens(name, revision, config))
+
+
+def _stop_tokens(name: str, revision: str | None, config: PreTrainedConfig) -> tuple[int, ...]:
+    """As `from_pretrained` finds them."""
+    try:
+        settings = GenerationConfig.from_pretrained(name, revision=revision)
+    except (OSError, ValueError):
+        settings = config.get_text_config(decoder=True)
+    stops = getattr(settings, "eos_token_id", None)
+    return tuple(token for token in (stops if isinstance(stops, list) else [stops]) if token is not None)

@@ -27,17 +27,18 @@ Box = tuple[slice, ...]
 _LEAST_FILE, _MOST_FILE = 2**26, 2**31
 
 
-def tensor_files(name: str) -> dict[str, str]:
+def tensor_files(name: str, revision: str | None = None) -> dict[str, str]:
     """The file of each tensor in a folder or on the hub. Empty if the weights are not in safetensors."""
 
     def find(file: str) -> str | None:
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+        return cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
 
     try:
         files = [find(SAFE_WEIGHTS_NAME)]
         if not files[0] and (index := find(SAFE_WEIGHTS_INDEX_NAME)):
             files = [
-                cached_file(name, x) for x in sorted(set(json.loads(Path(index).read_text())["weight_map"].values()))
+                cached_file(name, x, revision=revision)
+                for x in sorted(set(json.loads(Path(index).read_text())["weight_map"].values()))
             ]
         return {key: file for file in filter(None, files) for key in safe_open(file, "pt").keys()}  # noqa: SIM118
     except (OSError, SafetensorError, ValueError, KeyError) as error:
@@ -60,13 +61,13 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
         raise OSError(first_line(error)) from error  # which is how `tokenizers` reports a full disk
 
 
-def copy_processors(name: str, folder: Path) -> None:
+def copy_processors(name: str, folder: Path, revision: str | None = None) -> None:
     """A model with a vision tower needs them beside its weights, though training on text never reads them."""
     if "vision_config" not in json.loads((folder / "config.json").read_text()):
         return
     for file in ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"):
         with suppress(OSError):
-            shutil.copyfile(cached_file(name, file), folder / file)
+            shutil.copyfile(cached_file(name, file, revision=revision), folder / file)
 
 
 def unreadable(name: str, error: BaseException) -> Refused:
@@ -80,9 +81,9 @@ def unfitting(name: str, keys: list[str]) -> Refused:
     )
 
 
-def fingerprint(name: str) -> str | None:
+def fingerprint(name: str, revision: str | None = None) -> str | None:
     """A hash of a few numbers from every tensor, which tells one training of a model from another in a moment."""
-    digest, files = hashlib.sha256(), tensor_files(name)
+    digest, files = hashlib.sha256(), tensor_files(name, revision)
     for key, file in sorted(files.items()):
         stored = safe_open(file, "pt").get_slice(key)
         corner = stored[tuple(slice(0, 8) for _ in stored.get_shape())]
@@ -90,17 +91,17 @@ def fingerprint(name: str) -> str | None:
     return digest.hexdigest() if files else None
 
 
-def written_config(name: str) -> dict[str, Any]:
+def written_config(name: str, revision: str | None = None) -> dict[str, Any]:
     """config.json as it is written: a parsed one gains keys from version to version of transformers."""
-    written = json.loads(Path(cached_file(name, CONFIG_NAME)).read_bytes())
+    written = json.loads(Path(cached_file(name, CONFIG_NAME, revision=revision)).read_bytes())
     return {key: value for key, value in written.items() if key not in ("transformers_version", "_name_or_path")}
 
 
 class StoredWeights:
     """By the names that `model` has for them. A file is mapped for one read only, so its pages do not stay resident."""
 
-    def __init__(self, name: str, model: PreTrainedModel) -> None:
-        self._name, self._model, self._files = name, model, tensor_files(name)
+    def __init__(self, name: str, model: PreTrainedModel, revision: str | None = None) -> None:
+        self._name, self._model, self._files = name, model, tensor_files(name, revision)
         if not self._files:
             raise Refused(
                 f"{name} has no safetensors weights, so a rank cannot read only its share. "

@@ -1,6 +1,6 @@
 """The options that each command has to itself, and which of the shared ones in `schema.py` it uses."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
@@ -13,6 +13,7 @@ from longspan.options.schema import (
     RanksOptions,
     Text,
     TuningOptions,
+    as_several,
     option,
 )
 
@@ -82,21 +83,17 @@ class InferOptions(ReplyOptions):
     )
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
 class EvalOptions(ReplyOptions, ResultOptions):
     """What `eval` takes besides the options of `sft`."""
 
-    tasks: Annotated[list[Literal["loss", "answers", "needle"]], BeforeValidator(_listed)] = option(
+    tasks: Annotated[list[Literal["loss", "answers", "needle"]], BeforeValidator(as_several)] = option(
         [], "What to measure. Default: loss with a data set, needle without one."
     )
-    needle_lengths: Annotated[list[PositiveInt], BeforeValidator(_listed)] = option(
+    needle_lengths: Annotated[list[PositiveInt], BeforeValidator(as_several)] = option(
         [], "Tokens in the prompts that hide a needle. Default: four lengths up to 8192, or the model's limit."
     )
     needle_depths: Annotated[
-        list[Annotated[float, Field(ge=0, le=1)]], BeforeValidator(_listed), Field(min_length=1)
+        list[Annotated[float, Field(ge=0, le=1)]], BeforeValidator(as_several), Field(min_length=1)
     ] = option([0, 0.25, 0.5, 0.75, 1], "Where it is hidden, from 0 (the start) to 1.")
     needle_trials: Annotated[int, Field(gt=0, le=10**6)] = option(1, "Needles for each length and depth.")
     haystack: PathText | None = option(None, "A text file to hide the needles in. Default: generated sentences.")
@@ -122,6 +119,7 @@ class WebUiOptions(Group):
 
 COMMANDS: dict[str, type[Group]] = {
     "sft": EventOptions,
+    "pt": EventOptions,
     "plan": PlanOptions,
     "verify": VerifyOptions,
     "data": DataCommandOptions,
@@ -140,6 +138,7 @@ _LOADING = (
     "chat_template",
 )
 _READING = ("dataset", "val_dataset", "columns", "system", "max_length", "strict", "dataset_encoding", "seed")
+_PROMPTING = ("use_chat_template", "enable_thinking", "join_files")
 _TRAINING_ONLY = ("keep_attention", "stream_kv", "keep_layers", "use_liger_kernel")
 _RUNNING = (*(x for x in LengthOptions.model_fields if x not in _TRAINING_ONLY), "sequence_parallel_size")
 USED: dict[str, tuple[str, ...]] = {
@@ -149,8 +148,11 @@ USED: dict[str, tuple[str, ...]] = {
         *("max_length", "seed", "router_aux_loss_coef"),
     ),
     "data": (*ModelOptions.model_fields, *DataOptions.model_fields),
-    "infer": (*_LOADING, *_READING, *_RUNNING),
-    "eval": (*_LOADING, *_READING, *_RUNNING, "truncation_strategy", "loss_scale", "dataset_cache_dir", "output_dir"),
+    "infer": (*_LOADING, *_READING, *_PROMPTING, *_RUNNING),
+    "eval": (
+        *(*_LOADING, *_READING, *_PROMPTING, *_RUNNING),
+        *("truncation_strategy", "loss_scale", "split_turns", "dataset_cache_dir", "output_dir"),
+    ),
     "export": (*_LOADING, "output_dir"),
     "web-ui": (),
 }

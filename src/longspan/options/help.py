@@ -12,6 +12,7 @@ _OVERVIEW = """\
 usage: longspan COMMAND [CONFIG.yaml] [--flag VALUE ...]
 
   sft    Fine-tune a Hugging Face language model on long text, with exact gradients.
+  pt     The same on plain text: all of it is trained, and no chat template is used.
   plan   Say what that run would need and whether it fits, without loading weights.
   verify Compare the engine's loss and gradients with the stock model's, on your weights, device and layout.
   data   Show the rows that it would train on: their layout, their lengths, and what is learnt.
@@ -21,6 +22,8 @@ usage: longspan COMMAND [CONFIG.yaml] [--flag VALUE ...]
   web-ui Set up, check, start and watch a run in the browser."""
 _USAGE = {
     "sft": "usage: longspan sft [CONFIG.yaml] --model MODEL --dataset FILE [FILE ...] [--flag VALUE ...]",
+    "pt": "usage: longspan pt [CONFIG.yaml] --model MODEL --dataset FILE [FILE ...] [--flag VALUE ...]\n\n"
+    "It is sft with --use_chat_template false --loss_scale all.",
     "plan": "usage: longspan plan [CONFIG.yaml] --model MODEL --max_length N [--flag VALUE ...]\n\n"
     "The model may be a folder with only config.json. With --dataset, its longest rows are planned for.",
     "data": "usage: longspan data [CONFIG.yaml] --model MODEL --dataset FILE [FILE ...] [--flag VALUE ...]\n\n"

@@ -14,7 +14,7 @@ from longspan.options.kinds import forms
 from longspan.options.rope_keys import check_rope_keys
 from longspan.options.schema import Group, LengthOptions, SftOptions, TrainOptions, WorkloadOptions
 from longspan.options.swift import ALIASES, IGNORED, translate
-from longspan.text import nearest
+from longspan.text import counted, nearest
 
 Own = TypeVar("Own", bound=Group)
 Training = TypeVar("Training", bound=TrainOptions)
@@ -95,6 +95,11 @@ def complete(
         raise Refused("No data was named. Add --dataset with files, folders or hub ids.")
     if options.val_dataset and options.split_dataset_ratio:
         raise Refused("--val_dataset and --split_dataset_ratio both choose validation rows. Keep one.")
+    if options.dataset and options.interleave_prob and len(options.interleave_prob) != len(options.dataset):
+        counts = f"{counted(len(options.interleave_prob), 'weight')} for {counted(len(options.dataset), 'data set')}"
+        raise Refused(f"--interleave_prob has {counts}. Give one for each.")
+    if options.split_turns and options.loss_scale.startswith("all"):
+        raise Refused("--split_turns with --loss_scale all would train early turns once in every row. Keep one.")
     if options.tuner_type != "full" and not options.target_modules:
         raise Refused("--target_modules is empty, so LoRA would train nothing. Use all-linear or name modules.")
     if options.engine == "stock" and options.sequence_parallel_size > 1:
@@ -151,6 +156,9 @@ def _idle(options: TrainOptions) -> list[tuple[str, str]]:
             "without --quant_bits",
         ),
         (not (resumes or is_4bit), _4BIT_ONLY, "unless this run quantises to 4 bits"),
+        (not (resumes or options.interleave_prob), ("stopping_strategy",), "without --interleave_prob"),
+        (options.loss_scale.startswith("last_round"), ("split_turns",), "with --loss_scale last_round"),
+        (not resumes, ("allow_changed_data",), "without --resume_from_checkpoint"),
         (alone, ("sequence_parallel_mode",), "without --sequence_parallel_size"),
         (options.optim == "sgd", ("adam_beta1", "adam_beta2"), "with --optim sgd"),
         (

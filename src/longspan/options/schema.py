@@ -34,6 +34,10 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike) else value
 
 
+def as_several(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
 def _from_json(value: Any) -> Any:
     if not (isinstance(value, str) and value.lstrip().startswith("{")):
         return value
@@ -107,6 +111,15 @@ RopeScaling = Annotated[Literal["linear", "dynamic", "yarn"] | dict[str, Any], B
 Schedule = Literal[
     "cosine", "linear", "constant", "constant_with_warmup", "cosine_with_restarts", "polynomial", "inverse_sqrt"
 ]
+LossScale = Literal[
+    "default",
+    "last_round",
+    "all",
+    "ignore_empty_think",
+    "default+ignore_empty_think",
+    "last_round+ignore_empty_think",
+    "all+ignore_empty_think",
+]
 
 
 def option(default: Any, description: str) -> Any:
@@ -136,6 +149,9 @@ class Group(BaseModel):
 
 class WeightsOptions(Group):
     model: PathText = option("", "Hub id or folder of a causal language model. Required.")
+    model_revision: PathText | None = option(
+        None, "Its branch, tag or commit on the hub. Checkpoints record the commit."
+    )
     torch_dtype: Dtype = option(
         "auto", "Dtype of weights and activations. auto: bfloat16 on a GPU (float16 on an old one), float32 on a CPU."
     )
@@ -149,7 +165,10 @@ class WeightsOptions(Group):
 
 
 class HubOptions(Group):
-    use_hf: Literal["auto"] | bool = option("auto", "true: Hugging Face hub. false: ModelScope. auto: both, in turn.")
+    use_hf: Literal["auto"] | bool = option(
+        "auto",
+        "true: Hugging Face hub. false: ModelScope. auto: ModelScope if the other lacks the name or is out of reach.",
+    )
 
 
 class ModelOptions(HubOptions, WeightsOptions):
@@ -190,24 +209,35 @@ class TuningOptions(Group):
 
 class DataOptions(Group):
     dataset: Several = option(
-        [], "Files, folders, patterns or hub ids, as NAME[:SUBSET][#N]. #N takes N rows. Required."
+        [],
+        "Files, folders, patterns or hub ids, as NAME[:SUBSET][#N]. #N takes or repeats to N rows. Required.",
     )
+    interleave_prob: Annotated[list[Factor], BeforeValidator(as_several)] = option(
+        [], "A weight for each data set: its share of the rows. Default: all rows of each."
+    )
+    stopping_strategy: Literal["first_exhausted", "all_exhausted"] = option(
+        "first_exhausted", "With interleave_prob, an epoch ends when one data set is used up, or when all are."
+    )
+    join_files: bool = option(False, "Make each folder or pattern one document, each file under its path.")
     val_dataset: Several = option([], "The same, for the validation loss.")
     split_dataset_ratio: Share = option(0.0, "Share of the training rows to hold out for validation instead.")
     columns: Annotated[dict[Text, Text], BeforeValidator(_from_json)] | None = option(
         None, 'Give columns their roles: {"body": "context", "notes": "_"}. Those with one role are joined; _ drops.'
     )
-    system: Text | None = option(None, "System prompt for conversations that have none.")
+    system: Text | None = option(None, "System prompt for conversations that have none, or a .txt file that holds it.")
     chat_template: PathText | None = option(
         None, "A Jinja file to use in place of the model's chat template, or plain."
     )
+    use_chat_template: bool = option(True, "false: write conversations as plain text, as `pt` does.")
+    enable_thinking: bool | None = option(None, "The chat template's switch for reasoning. Default: its own.")
+    split_turns: bool = option(False, "A row for each reply, so that earlier replies are trained with their reasoning.")
     max_length: PositiveInt | None = option(None, "Most tokens in a row. Default: the model's limit.")
     truncation_strategy: Literal["error", "delete", "left", "right", "middle", "split"] = option(
         "error", "For a row over max_length: refuse it, drop it, drop that part of its prompt, or split plain text."
     )
     packing: bool = option(False, "Join rows into packs of max_length, within which they do not see each other.")
-    loss_scale: Literal["default", "last_round", "all"] = option(
-        "default", "Train on replies, the last one, or all text."
+    loss_scale: LossScale = option(
+        "default", "Train on replies, the last one, or all text. ignore_empty_think masks an empty think block."
     )
     dataset_shuffle: bool = option(True, "Shuffle the rows anew in each epoch.")
     strict: bool = option(True, "Refuse a broken row. false: skip it and count it.")
@@ -327,6 +357,7 @@ class OutputOptions(Group):
     save_total_limit: PositiveInt | None = option(None, "Checkpoints to keep. The newest and the best always stay.")
     save_only_model: bool = option(False, "Leave out the optimizer's state. Such a checkpoint cannot be resumed.")
     resume_from_checkpoint: PathText | None = option(None, "A checkpoint folder, or auto: the newest under output_dir.")
+    allow_changed_data: bool = option(False, "Resume although the training rows differ from the checkpoint's.")
     report_to: Annotated[list[Literal["tensorboard", "none"]], BeforeValidator(_as_list)] = option(
         ["tensorboard"], "Where scalars go besides logging.jsonl."
     )

@@ -3,12 +3,12 @@
 import json
 import os
 import shlex
-from datetime import datetime
 from typing import Any
 
 from longspan.data.batches import largest_batch
 from longspan.data.dataset import load_data
 from longspan.data.encode import Encoder
+from longspan.data.given import with_rows_saved, with_system_text
 from longspan.devices import GIB
 from longspan.engine.hf.support import check_model
 from longspan.engine.selfcheck.parity import check_exact
@@ -36,7 +36,7 @@ def plan(**given: Any) -> dict[str, Any]:
 
     Takes the options of `sft`, of which `dataset` may be left out, and `device` and `json`.
     """
-    own, options, notices = check_command_values(given, PlanOptions)
+    own, options, notices = check_command_values(with_rows_saved(given), PlanOptions)
     if options.resume_from_checkpoint == "auto":  # so that a job script's flags can be planned as they are
         options = options.updated(resume_from_checkpoint=None)
         notices.append("A plan does not read checkpoints: this one is for a fresh run.")
@@ -91,7 +91,9 @@ def _lengths(blueprint: Blueprint, notices: list[str]) -> tuple[int, int]:
     options, source, batch = blueprint.options, blueprint.source, blueprint.options.per_device_train_batch_size
     length, tokens = options.max_length or 0, batch * (options.max_length or 0)
     if options.dataset:
-        data = load_data(options, Encoder(source.tokenizer, source.text.vocab_size, options, datetime.now()))
+        options = with_system_text(options)
+        encoder = Encoder(source.tokenizer, source.text.vocab_size, options, stop_tokens=source.stop_tokens)
+        data = load_data(options, encoder)
         notices += data.notices
         length, tokens = int(data.train.lengths.max()), largest_batch(data.train, batch)
     if tokens > _MOST_TOKENS:

@@ -1,6 +1,7 @@
 """What a run shows while it trains."""
 
 import math
+import re
 import time
 from contextlib import ExitStack
 from datetime import timedelta
@@ -72,6 +73,7 @@ class Display(Listener):
         }
         values = {name: float("nan") if value is None else value for name, value in record.items()}
         parts = [form.format(values[name]) for name, form in formats.items() if name in values]
+        parts += [f"{name} {value:.4f}" for name, value in values.items() if re.fullmatch("eval_.+_loss", name)]
         self._bar.print("  ".join([f"step {record['global_step']}/{self._total}", *parts]))
 
     def saved(self, checkpoint: Path) -> None:

@@ -79,12 +79,12 @@ def _train(setup: Setup, world: World, terminal: Terminal, events: EventLog) -> 
         budget=setup.tiling.estimator.budget if setup.tiling else None,
         planner=setup.tiling.estimator.planner if setup.tiling else None,
     )
-    stored = fingerprint(weights or setup.source.name)
+    stored = fingerprint(weights or setup.source.name, setup.source.revision)
     frozen = None if options.tuner_type == "full" else stored
     if len(set(world.everyone.gather(stored or weight_samples(model).cpu().numpy().tobytes()))) > 1:
         raise Refused("The ranks have loaded different weights. Give every machine the same --model.")
     optimizer = Optimizer(model, options, setup.steps.total, shard_spec, device)
-    config = written_config(setup.source.name)
+    config = written_config(setup.source.name, setup.source.revision)
     if resumed:
         check_same_model(frozen, config, options, resumed)
         resumed.restore(optimizer)
@@ -124,7 +124,18 @@ def _train(setup: Setup, world: World, terminal: Terminal, events: EventLog) -> 
         stack.enter_context(world.training(options.ddp_timeout))
         checkpoints = CheckpointManager(saver, world, listeners, step)
         loop = Loop(
-            model, device, optimizer, steps, validation, options, listeners, checkpoints, signalled, world, layout
+            model,
+            device,
+            optimizer,
+            steps,
+            validation,
+            options,
+            listeners,
+            checkpoints,
+            signalled,
+            world,
+            layout,
+            validation_sets=setup.data.validation_sets,
         )
         checkpoint = loop.run()
     if loop.step < setup.steps.total:

@@ -4,8 +4,8 @@ import math
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -69,6 +69,7 @@ class Loop:
     layout: Layout
     tokens: int = 0
     _call_tokens: int = 0  # of the present call
+    validation_sets: Mapping[str, Rows] = field(default_factory=dict)  # into which `validation` falls, if several
 
     @property
     def step(self) -> int:
@@ -102,26 +103,31 @@ class Loop:
                 self.checkpoints.save(eval_loss, timed=True)
 
     def validate(self) -> float:
-        start = time.perf_counter()
-        rows, batch = self.validation, self.options.per_device_eval_batch_size
-        tokens, labelled = int(rows.lengths.sum()), int(rows.trained.sum())
-        before, loss, correct = 0, 0.0, 0
+        start, tokens, labelled = time.perf_counter(), int(self.validation.lengths.sum()), self.validation.trained.sum()
+        done, correct, losses = 0, 0, {}
 
-        def report(done: float) -> None:
+        def report(more: float) -> None:
             for listener in self.listeners:
-                listener.validating((before + done) / tokens)
+                listener.validating((done + more) / tokens)
 
         self.model.eval()
+        batch, sets = self.options.per_device_eval_batch_size, self.validation_sets or {"": self.validation}
         size = _VALIDATION_BATCHES * batch * self.layout.data_size
-        for first in range(0, len(rows), size):
-            with self.checkpoints.saving_on_failure():
-                part = rows[first : first + size]
-            with torch.no_grad():
-                more_loss, more_correct = self._pass(part, labelled, batch, report)
-            before, loss, correct = before + sum(map(len, part)), loss + more_loss, correct + more_correct
+        for name, rows in sets.items():
+            losses[name] = 0.0
+            for first in range(0, len(rows), size):
+                with self.checkpoints.saving_on_failure():
+                    part = rows[first : first + size]
+                with torch.no_grad():
+                    loss, hits = self._pass(part, int(labelled), batch, report)
+                done, correct, losses[name] = done + sum(map(len, part)), correct + hits, losses[name] + loss
         self.model.train()
-        accuracy = correct / labelled
-        self._log({"eval_loss": loss, "eval_token_acc": accuracy, "eval_runtime": time.perf_counter() - start})
+        loss = sum(losses.values())
+        each = {
+            f"eval_{x}_loss": float(losses[x] * labelled / y.trained.sum()) for x, y in self.validation_sets.items()
+        }
+        runtime = time.perf_counter() - start
+        self._log({"eval_loss": loss, **each, "eval_token_acc": float(correct / labelled), "eval_runtime": runtime})
         return loss
 
     def _train_step(self) -> StepResult:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from longspan.data.given import with_rows_saved
 from longspan.launch.machines import Machines, check_sequence_size, is_first_process, read_machines, read_rank_info
 from longspan.launch.start import Job
 from longspan.options.commands import EventOptions
@@ -22,6 +23,8 @@ class SftResult:
 def sft(**options: Any) -> SftResult:
     """Fine-tune a model. Takes the flags of `longspan sft` as keywords, and prints what that command prints.
 
+    `dataset` and `val_dataset` may also be a `datasets.Dataset` or a list of rows.
+
     It starts its own ranks if it needs several. Under torchrun it joins those that are there.
 
     Raises:
@@ -29,6 +32,7 @@ def sft(**options: Any) -> SftResult:
         Failed: Training began and could not go on.
         KeyboardInterrupt: The run was stopped by a signal, after saving a checkpoint if it was given the time.
     """
+    options = with_rows_saved(options)
     own, checked, _ = check_command_values(options, EventOptions)
     job = Job("longspan.train.job:run_job", options, checked.ddp_timeout)
     events = EventLog(own.events_file if is_first_process() else None)
@@ -37,6 +41,11 @@ def sft(**options: Any) -> SftResult:
         checkpoint = Path(job.run_as(rank_info) if rank_info else job.start(_machines(checked)))
     events.write("finished", checkpoint=str(checkpoint))
     return SftResult(checkpoint.parent, checkpoint)
+
+
+def pt(**options: Any) -> SftResult:
+    """`sft` on plain text: all of it is trained, and conversations are written without the chat template."""
+    return sft(**{"use_chat_template": False, "loss_scale": "all"} | options)
 
 
 def _machines(options: TrainOptions) -> Machines:

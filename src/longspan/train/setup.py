@@ -12,6 +12,7 @@ from longspan.attention.select import Heads, KernelChoice, choose_kernel
 from longspan.data.batches import Steps, largest_batch
 from longspan.data.dataset import Data, load_data
 from longspan.data.encode import Encoder
+from longspan.data.given import with_system_text
 from longspan.data.reading.sources import locate
 from longspan.engine.fused.liger_check import LigerChoice, choose_liger
 from longspan.engine.hf.structure import sizes_of
@@ -39,7 +40,7 @@ from longspan.train.checkpoints.resume import check_same_run, find_checkpoint, r
 from longspan.train.checkpoints.space import check_space
 
 _LOCAL = {
-    *("model", "dataset", "val_dataset", "chat_template", "resume_from_checkpoint"),
+    *("model", "model_revision", "dataset", "val_dataset", "chat_template", "resume_from_checkpoint"),
     *("offload_dir", "device_memory", "host_memory", "dataset_cache_dir", "dataset_num_proc"),
 }
 
@@ -74,6 +75,7 @@ def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOp
     """Every rank reads the files for itself. Only the leader looks at the output folder."""
     world = world or World()
     asked, notices = check_training_values(given, kind)
+    asked = with_system_text(asked)
     resumed = find_checkpoint(asked, notices, world)
     options = with_saved_options(asked, resumed) if resumed else asked
     check_sequence_size(options.sequence_parallel_size, world.rank_info.ranks, options.tp_size)
@@ -94,13 +96,13 @@ def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOp
     layout = world.lay_out(options.sequence_parallel_size, placement.device, options.tp_size, options.shard != "none")
     kernels = _choose_kernels(blueprint, layout) if blueprint.runner.has_planner else None
 
-    encoder = Encoder(source.tokenizer, source.text.vocab_size, options, started)
+    encoder = Encoder(source.tokenizer, source.text.vocab_size, options, started, source.stop_tokens)
     data = load_data(options, encoder, quiet=not world.leads)
     longest = int(max(data.documents.lengths.max(), 0 if options.packing else data.validation.lengths.max(initial=0)))
     _check_positions(source, longest, options, notices)
     fingerprint = data.fingerprint()
     if resumed:
-        check_same_run(options, rows_per_step, fingerprint, resumed, notices)
+        check_same_run(options, rows_per_step, fingerprint, resumed, notices, data.corrections)
     _check_same_job(world, options, data, fingerprint, resumed)
     steps = Steps(data.train, options, rows_per_step)
     if (busy := min(steps.size, len(data.train))) < data_groups:

@@ -32,7 +32,7 @@ def choices(name: str) -> list[str]:
 
 def as_text(value: Any) -> str:
     if isinstance(value, list):
-        return "\n".join(value)
+        return "\n".join(map(str, value))
     if isinstance(value, dict | bool):
         return json.dumps(value, ensure_ascii=False)
     return "" if value is None else str(value)
@@ -69,7 +69,7 @@ def to_flags(options: dict[str, Any]) -> list[str]:
     """No value can pass for a flag, nor for -h."""
     words = []
     for name, value in options.items():
-        values = value if isinstance(value, list) else [as_text(value)]
+        values = list(map(str, value)) if isinstance(value, list) else [as_text(value)]
         if not any(each.startswith("-") for each in values):
             words += [f"--{name}", *values]
         elif len(values) == 1:

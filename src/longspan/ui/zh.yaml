@@ -114,7 +114,8 @@ options: # the help of each, by its name
   rope_scaling: 把位置编码扩展到 max_model_len，或直接给出 RoPE 参数。
   max_model_len: rope_scaling 扩展到的长度。默认为 max_length。
   trust_remote_code: 允许运行模型或分词器自带的 Python 代码。
-  use_hf: true：Hugging Face。false：ModelScope。auto：依次尝试两者。
+  use_hf: true：Hugging Face。false：ModelScope。auto：仅当前者没有该名称或无法连接时改用 ModelScope。
+  model_revision: 模型在 Hub 上的分支、标签或提交。检查点会记录具体的提交。
 
   tuner_type: 训练适配器、在 4 位权重上训练适配器，或训练全部权重。
   lora_rank: LoRA 矩阵的秩。
@@ -137,16 +138,22 @@ options: # the help of each, by its name
   use_liger_kernel: 使用 Liger 的归一化、SwiGLU、RoPE 和损失算子。auto：在 GPU 上，已安装且通过自检时使用。
   router_aux_loss_coef: 混合专家（MoE）模型中路由负载均衡损失的系数。0 表示关闭。
 
-  dataset: 文件、目录、通配符或 Hub ID，格式为 NAME[:SUBSET][#N]。#N 表示取 N 条。必填。
+  dataset: 文件、目录、通配符或 Hub ID，格式为 NAME[:SUBSET][#N]。#N 表示取 N 条，不足时重复。必填。
+  interleave_prob: 每个数据集的权重，即其样本所占的比例。默认使用各数据集的全部样本。
+  stopping_strategy: 按权重混合时，任一数据集用完即结束一个 epoch，或全部用完才结束。
+  join_files: 把每个目录或通配符合并为一篇文档，每个文件的内容前写上其路径。
   val_dataset: 用于计算验证损失的数据，格式与训练数据相同。
   split_dataset_ratio: 改为从训练数据中划出作验证集的比例。
   columns: '指定各列的用途：{"body": "context", "notes": "_"}。用途相同的列会被拼接；_ 表示丢弃。'
-  system: 对话没有系统提示词时使用的系统提示词。
+  system: 对话没有系统提示词时使用的系统提示词，或包含它的 .txt 文件。
+  use_chat_template: 关闭后把对话写成纯文本，与 pt 命令相同。
+  enable_thinking: 对话模板的思考开关。默认由模板决定。
+  split_turns: 每个回答单独成为一条样本，使较早的回答也能连同思考过程一起训练。
   chat_template: 代替模型自带对话模板的 Jinja 文件，或 plain。
   max_length: 每条样本最多的 token 数。默认为模型的上限。
   truncation_strategy: 样本超过 max_length 时：报错、丢弃、截去提示词的相应部分，或切分纯文本。
   packing: 把多条样本拼接到 max_length，样本之间互不可见。
-  loss_scale: 训练所有回答、最后一轮回答，或全部文本。
+  loss_scale: 训练所有回答、最后一轮回答，或全部文本。ignore_empty_think 表示不训练空的思考块。
   dataset_shuffle: 每个 epoch 重新打乱样本。
   strict: 遇到损坏的样本时报错。关闭后则跳过并计数。
   dataset_encoding: 非 Unicode 文件的编码，如 gb18030 或 cp1252。
@@ -195,5 +202,6 @@ options: # the help of each, by its name
   eval_on_start: 在第一步之前也验证一次。
   save_total_limit: 保留的检查点数量。最新的和最好的总会保留。
   save_only_model: 不保存优化器状态。这样的检查点无法继续训练。
+  allow_changed_data: 即使训练样本与检查点记录的不同，也继续训练。
   resume_from_checkpoint: 检查点目录，或 auto：output_dir 下最新的检查点。
   report_to: 除 logging.jsonl 外，指标还写到哪里。

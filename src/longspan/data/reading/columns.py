@@ -33,7 +33,7 @@ class Columns:
         if unknown := sorted(self.targets - known):
             raise Refused(
                 f"--columns makes `{unknown[0]}`, which no layout reads. It goes from the file's name to the role, "
-                f'as in {{"{unknown[0]}": "{nearest(unknown[0], known)}"}}.'
+                "such as context, question, answer, text or messages."
             )
 
     def check_found(self, present: Collection[str]) -> None:

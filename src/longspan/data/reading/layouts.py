@@ -1,15 +1,22 @@
-"""Tell a record's layout from its keys, and turn it into tokens, plain text or a conversation."""
+"""Tell a record's layout from its keys, and turn it into tokens, plain text or a conversation. See `LAYOUTS`."""
 
-import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from longspan.data.reading.columns import DROPPED, plain_name
-from longspan.data.reading.messages import Conversation, pair, read_conversation, read_turns, role_of
+from longspan.data.reading import keys
+from longspan.data.reading.beside import conversation_of
+from longspan.data.reading.choices import take_choices
+from longspan.data.reading.columns import DROPPED
+from longspan.data.reading.fields import Fields
+from longspan.data.reading.keys import KNOWN
+from longspan.data.reading.marks import as_number, is_trained
+from longspan.data.reading.messages import Conversation, Message, are_turns, pair, read_turns, role_of
 from longspan.data.reading.values import as_structure, as_text, is_blank, is_empty
-from longspan.data.row import BadRow
+from longspan.data.row import BadRow, Correction
 from longspan.labels import IGNORE
-from longspan.text import some
+
+_FRAME = 300  # characters
+_TOKEN_LAYOUTS = ("position_ids", "seq_lengths")
 
 
 class Tokens(NamedTuple):
@@ -19,25 +26,6 @@ class Tokens(NamedTuple):
 
 Example = Tokens | str | Conversation
 
-_TURNS = ("messages", "conversations", "conversation")
-_PLAIN = ("text", "content", "document")
-_DOCUMENTS = (
-    *(*_PLAIN, "context", "contexts", "documents", "doc", "passage", "passages", "article", "contract", "report"),
-    *("story", "chapter", "dialogue", "transcript"),
-)
-_QUESTIONS = ("question", "query", "prompt", "instruction", "problem")
-_SUMMARIES = ("summary", "highlights", "abstract")
-_ANSWERS = ("answer", "answers", "response", "completion", "output", "reply", "target", "solution", *_SUMMARIES)
-_BESIDE = ("system", "system_prompt", "tools", "history")
-# Keys that plainly hold part of an example. Leaving one out would train on something else than was meant.
-_CONTENT = {*_TURNS, *_DOCUMENTS, *_QUESTIONS, *_ANSWERS, *_BESIDE, "input", "labels", "attention_mask"}
-_CONTENT |= {"chosen", "rejected", "rejected_response", "choices", "options", "images", "audios", "videos"}
-# Beside input_ids the text they came from is harmless, but these would change how the tokens are trained.
-_TOKEN_MASKS = {"position_ids", "completion_mask", "assistant_masks", "loss_mask", "loss_scale", "seq_lengths"}
-_LISTS = ("contexts", "documents", "passages")
-_FRAME = 300  # characters
-KNOWN = {*_CONTENT, "input_ids"}
-
 
 class Reading(NamedTuple):
     example: Example
@@ -45,103 +33,60 @@ class Reading(NamedTuple):
     unused: set[str]
 
 
+class LeftOut(BadRow):
+    """The record says itself that it is not to be trained on. The message is a note."""
+
+
 def read_example(given: dict[str, Any], spelled: Mapping[str, str], notes: set[str]) -> Reading:
     """`given` has plain names, and `spelled` the file's own. What a user should know is added to `notes`."""
-    # Tables give every row every key. Empty labels are not absent ones, though: those would train on every token.
-    record = _Record({k: v for k, v in given.items() if not is_empty(v) or (k, v) == ("labels", [])}, spelled)
-    example: Example
-    if "input_ids" in record.left:
-        example = _tokens(record, given, notes)
-    elif key := record.one_of(_TURNS):
-        example = _conversation(record, read_turns(record.take(key), key))
-        said = {message["content"].strip() for message in example.messages}
-        for copy in [key for key, value in record.left.items() if isinstance(value, str) and value.strip() in said]:
-            record.set_aside(copy)
-    elif record.one_of(_ANSWERS):
-        example = _answered(record, given, notes)
-    else:
-        example = _plain(record, given, notes)
-    if lost := sorted(record.left.keys() & (_TOKEN_MASKS if isinstance(example, Tokens) else _CONTENT)):
-        remedy = "Mask tokens with -100 in `labels`" if isinstance(example, Tokens) else "Move its text there"
-        raise BadRow(
-            f"has `{record.name(lost[0])}`, which a row of {' + '.join(record.taken)} would leave out. "
-            f"{remedy}, or drop it with {record.flag(dict.fromkeys(lost, DROPPED))}"
-        )
-    return Reading(example, " + ".join(record.taken), {*map(record.name, record.left), *record.copies})
+    fields = Fields(given, spelled, notes)
+    _obey_weight(fields)
+    read = next(layout.read for layout in LAYOUTS if layout.is_found(fields))
+    example = read(fields)
+    if isinstance(example, Conversation):
+        fields.check_left_over(sum(len(message["content"]) for message in example.messages))
+    elif isinstance(example, str):
+        fields.check_left_over(len(example))
+    return Reading(example, " + ".join(fields.taken), {*map(fields.name, fields.left), *fields.copies})
 
 
 def with_reply(given: dict[str, Any], reply: str) -> dict[str, Any]:
     """A record that ends with a question, with `reply` after it. Any other as it is."""
     present = {key: value for key, value in given.items() if not is_empty(value)}
-    if key := next((key for key in _TURNS if key in present), None):
+    if key := next((key for key in keys.TURNS if key in present), None):
         turns = read_turns(present[key], key)
         is_answered = turns and role_of(turns[-1]) == "assistant"
         return given if is_answered else given | {key: [*turns, {"role": "assistant", "content": reply}]}
-    is_asked = present.keys() & {*_QUESTIONS, "input"} or given.keys() & set(_ANSWERS)
-    return given | {"answer": reply} if is_asked and present.keys().isdisjoint((*_ANSWERS, "input_ids")) else given
+    is_asked = present.keys() & {*keys.QUESTIONS, "input"} or given.keys() & set(keys.ANSWERS)
+    return given | {"answer": reply} if is_asked and present.keys().isdisjoint((*keys.ANSWERS, "input_ids")) else given
 
 
 def other_answers(given: dict[str, Any]) -> list[str]:
     """Those after the first that a question set counts as right."""
     value = _unwrapped(as_structure(given.get("answers") or given.get("answer")))
     others = value[1:] if isinstance(value, list) and ("answers" in given or isinstance(given["answer"], list)) else []
-    return [as_text(_unwrapped(x), "`answers`") for x in others if not _is_turns([x])]
+    return [as_text(_unwrapped(x), "`answers`") for x in others if not are_turns([x])]
 
 
-class _Record:
-    """The keys that a layout has yet to use."""
-
-    def __init__(self, values: dict[str, Any], spelled: Mapping[str, str]) -> None:
-        self.left, self._spelled = values, spelled
-        self.taken: list[str] = []
-        self.copies: list[str] = []  # keys that only repeat others
-
-    def name(self, key: str) -> str:
-        return self._spelled.get(key, key)
-
-    def is_called(self, key: str, names: Collection[str]) -> bool:
-        """In the file, or by --columns."""
-        return key in names or plain_name(self.name(key)) in names
-
-    def flag(self, mapping: Mapping[str, str]) -> str:
-        return f"--columns '{json.dumps({self.name(key): new for key, new in mapping.items()}, ensure_ascii=False)}'"
-
-    def take(self, key: str | None) -> Any:
-        if key is None or key not in self.left:
-            return None
-        self.taken.append(key)
-        return self.left.pop(key)
-
-    def set_aside(self, key: str) -> None:
-        self.copies.append(self.name(key))
-        del self.left[key]
-
-    def text(self, key: str) -> str:
-        value = self.take(key)
-        parts = as_structure(value) if self.is_called(key, _LISTS) else value
-        if isinstance(parts, list) and all(isinstance(part, str) for part in parts):
-            return "\n\n".join(parts)
-        return as_text(value, f"`{self.name(key)}`")
-
-    def one_of(self, keys: Collection[str]) -> str | None:
-        first, *others = [key for key in self.left if key in keys] or [""]
-        if others:
-            joined = (
-                "" if first in _TURNS else f", or join them with {self.flag(dict.fromkeys([first, *others], first))}"
-            )
+def _obey_weight(fields: Fields) -> None:
+    for key in [key for key in keys.WEIGHTS if as_number(fields.left.get(key)) is not None]:
+        if as_number(weight := fields.left.pop(key)) not in (0, 1):
             raise BadRow(
-                f"is ambiguous: `{self.name(first)}` and `{self.name(others[0])}` have the same role. "
-                f"Choose with {self.flag(dict.fromkeys(others, DROPPED))}{joined}"
+                f"has {fields.shown(key)}, a weight other than 0 or 1. A row is either trained on or not. "
+                f"If it means something else, drop it with {fields.flag({key: DROPPED})}"
             )
-        return first or None
+        if not is_trained(key, weight, "the row"):
+            fields.notes.add(Correction("are masked as a whole"))
+            raise LeftOut(f"are masked by their `{fields.name(key)}`, and left out")
 
 
-def _tokens(record: _Record, given: dict[str, Any], notes: set[str]) -> Tokens:
-    names = [name for name in ("input_ids", "labels", "attention_mask") if name in record.left]
-    columns = {name: as_structure(record.take(name)) for name in names}
+def _tokens(fields: Fields) -> Tokens:
+    """Beside input_ids the text that they came from is harmless."""
+    names = [name for name in ("input_ids", "labels", "attention_mask", *keys.TOKEN_MASKS) if name in fields.left]
+    columns = {name: as_structure(fields.take(name)) for name in names}
     ids = columns["input_ids"]
     for name, column in columns.items():
-        if not isinstance(column, list) or set(map(type, column)) - {int}:
+        if not isinstance(column, list) or set(map(type, column)) - ({int, bool} if "mask" in name else {int}):
             raise BadRow(f"has `{name}` that is not a list of whole numbers. Mend the row")
         if len(column) != len(ids):
             raise BadRow(f"has {len(ids)} input_ids but {len(column)} {name}. Give one each, with {IGNORE} to mask")
@@ -149,11 +94,21 @@ def _tokens(record: _Record, given: dict[str, Any], notes: set[str]) -> Tokens:
         raise BadRow("has no input_ids. Remove the row")
     if not all(columns.get("attention_mask", ())):
         raise BadRow("is padded: its attention_mask has zeros. Remove the padding")
+    for key, value in fields.left.items():
+        if key in (*_TOKEN_LAYOUTS, *keys.WEIGHTS) or ("mask" in key and isinstance(as_structure(value), list)):
+            raise BadRow(
+                f"has `{fields.name(key)}`, which a row of {' + '.join(fields.taken)} would leave out. "
+                f"Mask tokens with {IGNORE} in `labels`, or drop it with {fields.flag({key: DROPPED})}"
+            )
     labels = columns.get("labels", ids)
-    if "labels" in given and "labels" not in columns:
-        notes.add("have empty `labels`, and are trained on every token")
+    if "labels" in fields.given and "labels" not in columns:
+        fields.notes.add("have empty `labels`, and are trained on every token")
     if _are_labels_of(labels, ids[1:]) and not _are_labels_of(labels, ids):
-        notes.add("have labels that look shifted already, and are shifted again (give each token's own id)")
+        fields.notes.add("have labels that look shifted already, and are shifted again (give each token's own id)")
+    for name in (name for name in keys.TOKEN_MASKS if name in columns):
+        if not set(columns[name]) <= {0, 1}:
+            raise BadRow(f"has a weight other than 0 or 1 in `{name}`. A token is either trained on or not")
+        labels = [label if keeps else IGNORE for label, keeps in zip(labels, columns[name], strict=True)]
     return Tokens(ids, labels)
 
 
@@ -161,90 +116,128 @@ def _are_labels_of(labels: list[int], ids: list[int]) -> bool:
     return all(label in (IGNORE, token) for label, token in zip(labels, ids, strict=False))
 
 
-def _plain(record: _Record, given: dict[str, Any], notes: set[str]) -> str:
-    asked = next((key for key in (*_QUESTIONS, "input") if key in record.left), None)
-    expected = next((key for key in _ANSWERS if key in given), "output" if asked == "instruction" else "answer")
-    # In a table of mixed layouts a row of plain text has an empty answer too, but then also an empty question.
-    is_unanswered = expected in given and not given.keys() & {*_QUESTIONS, "input", *_TURNS}
-    if (asked or is_unanswered) and (expected in given or record.left.keys() <= KNOWN):
-        raise BadRow(f"has no `{record.name(expected)}` to train on. Add the reply")
-    if record.left.keys() & {"role", "from"} and record.left.keys() & {"content", "value"}:
-        raise BadRow('is one message and not a conversation. Write each row as {"messages": [...]}')
-    if not asked and (key := record.one_of(_PLAIN)):
-        if expected in given:
-            notes.add(f"have no `{record.name(expected)}`, and are trained on whole as plain text")
-        if isinstance(record.left[key], list) and len(record.left[key]) > 1:
-            notes.add(f"have a list as `{record.name(key)}`, which is joined into one text")
-        return record.text(key)
-    raise _unknown(record)
+def _turns_key(fields: Fields) -> str | None:
+    """A usual name, or else the only list of messages in a record that has no other text to train on."""
+    if key := fields.one_of(keys.TURNS):
+        return key
+    if fields.has({*keys.ANSWERS, *keys.PAIRED, *keys.PLAIN}):
+        return None
+    found = [key for key, value in fields.left.items() if key not in keys.QUESTIONS and are_turns(value)]
+    return found[0] if len(found) == 1 else None
 
 
-def _unknown(record: _Record) -> BadRow:
-    """With a guess at the roles from the columns' lengths: the longest is the document, and the shortest the answer."""
-    values = {key: value for key, value in record.left.items() if isinstance(value, str)}
-    free = sorted(values.keys() - KNOWN or values, key=lambda key: (len(values[key]), key))
-    roles = {"context": (_DOCUMENTS, -1), "answer": (_ANSWERS, 0), "question": ((*_QUESTIONS, "input"), -1)}
-    guess = {free.pop(end): role for role, (keys, end) in roles.items() if free and not values.keys() & set(keys)}
-    guess = dict.fromkeys(values, "text") if len(values) == 1 else guess
-    return BadRow(
-        f"has no known layout (its keys with a value: {some(list(map(record.name, record.left)), 20) or 'none'}). "
-        f"Say which is the context, question, answer or text, as in {record.flag(guess or {'COLUMN': 'text'})}"
-    )
+def _messages(fields: Fields) -> Conversation:
+    key = _turns_key(fields)
+    conversation = conversation_of(fields, read_turns(fields.take(key), str(key)))
+    said = {text.strip() for message in conversation.messages for text in message.values() if isinstance(text, str)}
+    for copy in [key for key, value in fields.left.items() if isinstance(value, str) and value.strip() in said]:
+        fields.set_aside(copy)
+    return conversation
 
 
-def _answered(record: _Record, given: dict[str, Any], notes: set[str]) -> Conversation:
-    answer, asked = record.one_of(_ANSWERS), record.one_of(_QUESTIONS)
-    assert answer
-    if asked and _is_turns(record.left[asked]):
-        turns = read_turns(record.take(asked), asked)
-        is_list = record.is_called(answer, ("answer", "answers")) and not _is_turns(record.left[answer])
-        reply = _first_answer(record, answer, notes) if is_list else record.left[answer]
-        more = read_turns(reply, answer) if _is_turns(reply) else [{"role": "assistant", "content": reply}]
-        record.take(answer)
-        return _conversation(record, turns + more, untrained=len(turns))
+def _is_completion(fields: Fields) -> bool:
+    return fields.has(keys.ANSWERS) and any(are_turns(fields.left.get(key)) for key in keys.QUESTIONS)
 
-    reply = _first_answer(record, answer, notes)
-    for key in (key for key in (answer, "input") if isinstance(record.left.get(key), str)):
-        if _is_turns(record.left[key]):
-            notes.add(f"have `{record.name(key)}` that looks like messages, and is trained on as JSON text")
-    if asked and isinstance(record.left[asked], list) and len(record.left[asked]) > 1:
-        raise BadRow(f"has a list of several `{record.name(asked)}`. Write one row for each")
-    if asked and _repeats(record.left.get("text"), [record.left[asked], record.left.get("input", ""), reply]):
-        record.set_aside("text")
-    document = record.one_of(_DOCUMENTS)
-    if "input" in record.left and document and asked:
-        roles = {document: "context", "input": "context"}
-        raise BadRow(f"is ambiguous: `input` may be its document or its question. Join it with {record.flag(roles)}")
-    if not (document or asked or "input" in record.left):
-        raise _unknown(record)
-    _note_blanks(record, given, notes)
+
+def _completion(fields: Fields) -> Conversation:
+    answer, asked = str(fields.one_of(keys.ANSWERS)), str(fields.one_of(keys.QUESTIONS))
+    turns = read_turns(fields.take(asked), asked)
+    is_list = fields.is_called(answer, ("answer", "answers")) and not are_turns(fields.left[answer])
+    reply = _first_answer(fields, answer) if is_list else fields.left[answer]
+    more = read_turns(reply, answer) if are_turns(reply) else [{"role": "assistant", "content": reply}]
+    fields.take(answer)
+    return conversation_of(fields, turns + more, untrained=len(turns))
+
+
+def _answered(fields: Fields) -> Conversation:
+    answer, asked = str(fields.one_of(keys.ANSWERS)), fields.one_of(keys.QUESTIONS)
+    reply = _first_answer(fields, answer)
+    for key in (key for key in (answer, "input") if isinstance(fields.left.get(key), str)):
+        if are_turns(fields.left[key]):
+            fields.notes.add(f"have `{fields.name(key)}` that looks like messages, and is trained on as JSON text")
+    if asked and isinstance(fields.left[asked], list) and len(fields.left[asked]) > 1:
+        raise BadRow(f"has a list of several `{fields.name(asked)}` and one answer. Give a list of as many answers")
+    if asked and _repeats(fields.left.get("text"), [fields.left[asked], fields.left.get("input", ""), reply]):
+        fields.set_aside("text")
+    document = fields.one_of(keys.DOCUMENTS)
+    if "input" in fields.left and document and asked:
+        raise BadRow(
+            f"is ambiguous: {fields.shown('input')} may belong to its document or to its question. Join it with "
+            f"{fields.flag({document: 'context', 'input': 'context'})} or "
+            f"{fields.flag({asked: 'question', 'input': 'question'})}"
+        )
+    if not (document or asked or "input" in fields.left):
+        raise fields.unknown()
+    _note_blanks(fields)
     if asked == "instruction" and not document:  # Alpaca
-        parts = [record.text(key) for key in ("instruction", "input") if key in record.left]
-        prompt, question = "\n".join(parts), (len(parts[0].lstrip()) + 1 if len(parts[0]) < len(parts[-1]) else 0, 0)
+        parts = [fields.text(key) for key in ("instruction", "input") if key in fields.left]
+        prompt, head, tail = "\n".join(parts), len(parts[0].lstrip()) + 1 if len(parts[0]) < len(parts[-1]) else 0, 0
     else:
-        parts = [record.text(key) for key in (document, "input", asked) if key and key in record.left]
-        prompt, question = "\n\n".join(parts), (0, len(parts[-1].rstrip()) + 2 if len(parts) > 1 else 0)
-    record.take(answer)
-    history = as_structure(record.take("history")) or []
+        parts = [fields.text(key) for key in (document, "input", asked) if key and key in fields.left]
+        prompt, head, tail = "\n\n".join(parts), 0, len(parts[-1].rstrip()) + 2 if len(parts) > 1 else 0
+    options, reply = take_choices(fields, reply)
+    if options:
+        prompt, tail = f"{prompt.rstrip()}\n{options}", tail + 1 + len(options.rstrip())
+    # The parts of a reply may have marks of their own.
+    turns = [*_history(fields), *pair(prompt, value if _are_parts(value := fields.take(answer)) else reply)]
+    return conversation_of(fields, turns)._replace(question=(head, tail))
+
+
+def _history(fields: Fields) -> list[Message]:
+    history = as_structure(fields.take("history")) or []
     if not isinstance(history, list) or any(not isinstance(each, list | tuple) or len(each) != 2 for each in history):
         raise BadRow("has a `history` that is not a list of [question, reply] pairs. Mend the row")
-    turns = [turn for each in [*history, (prompt, reply)] for turn in pair(*each)]
-    return _conversation(record, turns)._replace(question=question)
+    return [turn for each in history for turn in pair(*each)]
 
 
-def _note_blanks(record: _Record, given: dict[str, Any], notes: set[str]) -> None:
+def _plain(fields: Fields) -> str:
+    given = fields.given
+    asked = next((key for key in (*keys.QUESTIONS, "input") if key in fields.left), None)
+    expected = next((key for key in keys.ANSWERS if key in given), "output" if asked == "instruction" else "answer")
+    if fields.has(keys.PAIRED):
+        raise BadRow(
+            f"has `{fields.name(min(fields.left.keys() & keys.PAIRED))}`, so it is preference data. To train on the preferred reply alone, give it "
+            """its role and drop the other: --columns '{"PREFERRED": "answer", "OTHER": "_"}'"""
+        )
+    # In a table of mixed layouts a row of plain text has an empty answer too, but then also an empty question.
+    is_unanswered = expected in given and not given.keys() & {*keys.QUESTIONS, "input", *keys.TURNS}
+    if (asked or is_unanswered) and (expected in given or fields.left.keys() <= KNOWN):
+        raise BadRow(f"has no `{fields.name(expected)}` to train on. Add the reply")
+    if fields.has({"role", "from"}) and fields.has({"content", "value"}):
+        raise BadRow('is one message and not a conversation. Write each row as {"messages": [...]}')
+    if not asked and (key := fields.one_of(keys.PLAIN)):
+        if expected in given:
+            fields.notes.add(f"have no `{fields.name(expected)}`, and are trained on whole as plain text")
+        if isinstance(fields.left[key], list) and len(fields.left[key]) > 1:
+            fields.notes.add(f"have a list as `{fields.name(key)}`, which is joined into one text")
+        return fields.text(key)
+    raise fields.unknown()
+
+
+class Layout(NamedTuple):
+    is_found: Callable[[Fields], bool]
+    read: Callable[[Fields], Example]  # takes the keys that it uses
+
+
+# The first that is found reads the record.
+LAYOUTS = [
+    Layout(lambda fields: "input_ids" in fields.left, _tokens),
+    Layout(lambda fields: _turns_key(fields) is not None, _messages),
+    Layout(_is_completion, _completion),
+    Layout(lambda fields: fields.has(keys.ANSWERS), _answered),
+    Layout(lambda _: True, _plain),
+]
+
+
+def _note_blanks(fields: Fields) -> None:
     """Of a document and a question that the row has a place for."""
+    given = fields.given
     usual = ("input", "text") if "instruction" in given else ()  # in Alpaca
-    for keys in (_DOCUMENTS, _QUESTIONS, ("input",)):
-        places = [key for key in keys if key in given]
+    for names in (keys.DOCUMENTS, keys.QUESTIONS, ("input",)):
+        places = [key for key in names if key in given]
         blanks = [key for key in places if key not in usual and is_blank(given[key])]
-        if blanks and all(is_blank(record.left.get(key)) for key in places):
-            notes.add(f"have an empty `{record.name(blanks[0])}`, and are trained on without it")
-
-
-def _conversation(record: _Record, turns: list[dict[str, Any]], untrained: int = 0) -> Conversation:
-    system = record.take(record.one_of(("system", "system_prompt")))
-    return read_conversation(turns, system, record.take("tools"), untrained)
+        if blanks and all(is_blank(fields.left.get(key)) for key in places):
+            fields.notes.add(f"have an empty `{fields.name(blanks[0])}`, and are trained on without it")
 
 
 def _repeats(text: Any, parts: list[Any]) -> bool:
@@ -254,29 +247,28 @@ def _repeats(text: Any, parts: list[Any]) -> bool:
     return text.rstrip().endswith(parts[-1].strip()) and all(part in text for part in parts[:-1])
 
 
-def _is_turns(value: Any) -> bool:
-    value = as_structure(value)
-    return isinstance(value, list) and bool(value) and all(isinstance(x, dict) and "role" in x for x in value)
+def _are_parts(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(part, dict) and "type" in part for part in value)
 
 
-def _first_answer(record: _Record, key: str, notes: set[str]) -> str:
+def _first_answer(fields: Fields, key: str) -> str:
     """Question sets list the answers that count as right."""
-    value, name = record.left[key], record.name(key)
-    if record.is_called(key, ["answers"]):
+    value, name = fields.left[key], fields.name(key)
+    if fields.is_called(key, ["answers"]):
         value = as_structure(value)
         if isinstance(value, str) and value.startswith(("['", '["', "{'", '{"')):
             raise BadRow(f"has `{name}` that is not a readable list. Write it as JSON")
-    if not record.is_called(key, ("answer", "answers")):
+    if not fields.is_called(key, ("answer", "answers")) or _are_parts(value):
         return as_text(value, f"`{name}`")
     if isinstance(value := _unwrapped(value), list):
         if not value:
             raise BadRow(f"has no answer in `{name}`. Add the reply")
         if any(each != value[0] for each in value):
-            notes.add(f"have several `{name}`, and are trained on the first")
+            fields.notes.add(f"have several `{name}`, and are trained on the first")
         value = _unwrapped(value[0])
     return as_text(value, f"`{name}`")
 
 
 def _unwrapped(answer: Any) -> Any:
     """SQuAD and its like give an answer's text beside its place."""
-    return answer.get("text", answer) if isinstance(answer, dict) else answer
+    return answer.get("text", answer.get("input_text", answer)) if isinstance(answer, dict) else answer

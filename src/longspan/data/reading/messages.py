@@ -1,23 +1,37 @@
 """A list of turns in any common form, as the messages that chat templates take."""
 
+import re
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from longspan.data.reading.values import as_structure, as_text, is_empty
-from longspan.data.row import BadRow
+from longspan.data.reading import keys
+from longspan.data.reading.marks import take_mark
+from longspan.data.reading.tools import read_calls, read_tools
+from longspan.data.reading.values import as_structure, as_text, is_empty, part_text
+from longspan.data.row import BadRow, Correction
 
 Message = dict[str, Any]
+CharRange = tuple[int, int]
 
-REASONING = ("reasoning_content", "thinking", "reasoning")
+REASONING = ("reasoning_content", "thinking", "reasoning")  # the keys that templates read
+THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)  # reasoning that is written before a reply
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
 }
-_WEIGHTS = ("weight", "loss", "loss_scale", "loss_mask", "train", "training", "masked")
-_ARGUMENTS = ("arguments", "parameters", "args", "input")
 _SPELLINGS = {"from": "role", "value": "content"}
-_WORDS = {"true": 1, "false": 0, "1": 1, "0": 0}
+_PAIRS = (("human", "assistant"), ("user", "assistant"), ("input", "output"), ("question", "answer"))
+
+
+class Mask(NamedTuple):
+    """What is not trained of a reply that is trained."""
+
+    content: str  # as it was read
+    ranges: tuple[CharRange, ...] = ()  # of it
+    reasoning: bool = False
 
 
 class Conversation(NamedTuple):
@@ -26,6 +40,33 @@ class Conversation(NamedTuple):
     tools: list[Any] | None = None
     # Of the last user message, the characters at each end that are the question and not the document.
     question: tuple[int, int] = (0, 0)
+    marks: Mapping[int, bool] = MappingProxyType({})  # the messages that say themselves whether they are trained
+    masks: Mapping[int, Mask] = MappingProxyType({})
+    variables: Mapping[str, Any] = MappingProxyType({})  # for the template
+
+    def after(self, first: Message) -> "Conversation":
+        """With one more message at its start."""
+        return self._replace(
+            messages=[first, *self.messages],
+            replies=[index + 1 for index in self.replies],
+            marks={index + 1: mark for index, mark in self.marks.items()},
+            masks={index + 1: mask for index, mask in self.masks.items()},
+        )
+
+
+class _Part(NamedTuple):
+    text: str
+    is_reasoning: bool
+    mark: bool | None
+
+
+class _Turn(NamedTuple):
+    """One or more of the file's messages."""
+
+    message: Message  # without its text
+    parts: list[_Part]
+    call_mark: bool | None
+    number: int
 
 
 def read_turns(given: Any, what: str) -> list[Message]:
@@ -36,12 +77,19 @@ def read_turns(given: Any, what: str) -> list[Message]:
     turns = []
     for original in given:
         turn = {str(key).lower(): value for key, value in original.items() if value is not None}
-        if turn.keys() == {"human", "assistant"}:  # ms-swift's form of ShareGPT
-            turns += pair(turn["human"], turn["assistant"])
+        if sides := next((each for each in _PAIRS if turn.keys() == set(each)), None):
+            turns += pair(turn[sides[0]], turn[sides[1]])
         else:
             renames = {old: new for old, new in _SPELLINGS.items() if new not in turn}
             turns.append({renames.get(key, key): value for key, value in turn.items()})
     return turns
+
+
+def are_turns(value: Any) -> bool:
+    value = as_structure(value)
+    if not (isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value)):
+        return False
+    return all("role" in turn or {"from", "value"} <= turn.keys() for turn in value)
 
 
 def pair(question: Any, reply: Any) -> list[Message]:
@@ -52,81 +100,129 @@ def role_of(turn: Message) -> str | None:
     return _ROLES.get(str(turn.get("role")).strip().lower())
 
 
-def read_conversation(turns: list[Message], system: Any, tools: Any, untrained: int = 0) -> Conversation:
+def reasoning_of(message: Message) -> str:
+    return next((message[key] for key in REASONING if isinstance(message.get(key), str)), "")
+
+
+def read_conversation(
+    turns: list[Message], system: Any, tools: Any, untrained: int = 0, notes: set[str] | None = None
+) -> Conversation:
     """The first `untrained` turns are context, whoever speaks in them."""
+    notes = set() if notes is None else notes
     if system is not None:
         if turns and str(turns[0].get("role")).lower() == "system":
             raise BadRow("has both a `system` key and a system message. Keep one")
         turns, untrained = [{"role": "system", "content": system}, *turns], untrained + 1
-    tools = [as_structure(x) for x in tools] if isinstance(tools := as_structure(tools), list) else tools
-    if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise BadRow("has `tools` that is not a list of objects. Give a list of JSON schemas")
-    messages: list[Message] = []
-    replies: list[int] = []
-    for index, turn in enumerate(turns):
-        what = f"message {index + 1}"
-        message = _message(turn, what)
-        is_trained = _take_weight(message, what) and index >= untrained
-        if str(turn.get("role")).lower().endswith("_call") and messages and messages[-1]["role"] == "assistant":
-            if (len(messages) - 1 in replies[-1:]) != is_trained:
-                raise BadRow(f"has a call in {what} that is weighted unlike the rest of its turn. Weight them alike")
-            messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])  # one turn, written as several
-            continue
-        if message["role"] == "assistant" and is_trained:
-            replies.append(len(messages))
+    messages, replies, marks, masks = [], [], {}, {}
+    for index, turn in enumerate(_joined(turns, untrained, notes)):
+        message, mark, mask = _finished(turn)
         messages.append(message)
-    for index in replies:
-        if not messages[index]["content"].strip() and "tool_calls" not in messages[index]:
-            raise BadRow(f"has an empty reply in message {index + 1}. Write the reply")
+        if mark is not None:
+            marks[index] = mark
+        if message["role"] != "assistant":
+            if mask:
+                raise BadRow(f"marks only a part of message {turn.number}, which is no reply. Mark all or none of it")
+            if mark:
+                notes.add("have a prompt that is marked to be trained on, and is")
+                notes.add(Correction("have a prompt that is marked to be trained on"))
+        elif mark is not False and turn.number > untrained:
+            if not message["content"].strip() and "tool_calls" not in message:
+                raise BadRow(f"has an empty reply in message {turn.number}. Write the reply")
+            replies.append(index)
+            if mask:
+                masks[index] = mask
+                notes.add(Correction("have a reply of which a part is masked"))
     if not any(message["role"] == "assistant" for message in messages):
         raise BadRow("has no assistant message, so no labels to train on. Add the reply")
-    return Conversation(messages, replies, tools or None)
+    return Conversation(messages, replies, read_tools(tools, notes), marks=marks, masks=masks)
 
 
-def _take_weight(message: Message, what: str) -> bool:
-    """Whether all the keys that can mask it leave it trained. They are removed."""
-    given = {key: value for key in _WEIGHTS if (value := message.pop(key, None)) is not None}
-    weights = {key: _WORDS.get(str(value).lower(), value) for key, value in given.items()}
-    if any(weight not in (0, 1) for weight in weights.values()):
-        raise BadRow(f"has a weight other than 0 or 1 in {what}. A reply is either trained on or not")
-    return not weights.pop("masked", 0) and all(weights.values())
+def _joined(given: list[Message], untrained: int, notes: set[str]) -> list[_Turn]:
+    """A reply may be written as several messages: to mark its parts apart, or for each call."""
+    turns: list[_Turn] = []
+    for number, each in enumerate(given, 1):
+        turn, is_call = _turn(each, number), str(each.get("role")).lower().endswith("_call")
+        if not (turns and _goes_on(turns[-1].message, turn.message, is_call)):
+            turns.append(turn)
+            continue
+        last = turns.pop()
+        parts = [part._replace(mark=False) for part in last.parts] if last.number <= untrained < number else last.parts
+        message = last.message | turn.message
+        if "tool_calls" in last.message:
+            if (last.call_mark is False) != (turn.call_mark is False):
+                raise _unlike(number)
+            message["tool_calls"] = last.message["tool_calls"] + turn.message["tool_calls"]
+        if not is_call:
+            notes.add("have a reply in several messages, which are joined")
+            notes.add(Correction("have a reply in several messages"))
+        turns.append(_Turn(message, parts + turn.parts, turn.call_mark, number))
+    return turns
 
 
-def _message(turn: Message, what: str) -> Message:
-    said = turn.get("role")
-    if (role := role_of(turn)) is None:
+def _goes_on(last: Message, message: Message, is_call: bool) -> bool:
+    if not last["role"] == message["role"] == "assistant":
+        return False
+    is_same_speaker = all(last[key] == message[key] for key in last.keys() & message.keys())
+    return is_call or ("tool_calls" not in last and is_same_speaker)
+
+
+def _turn(given: Message, number: int) -> _Turn:
+    what, said = f"message {number}", given.get("role")
+    if (role := role_of(given)) is None:
         raise BadRow(f"has the role {said!r} in {what}. Use system, developer, user, assistant or tool")
-    message = {key: value for key, value in turn.items() if key == "content" or not is_empty(value)} | {"role": role}
+    message = {key: value for key, value in given.items() if key == "content" or not is_empty(value)} | {"role": role}
+    mark = take_mark(message, what)
     if str(said).lower().endswith("_call"):
-        message["tool_calls"] = message.pop("content", None)
+        calls = message.pop("content", None)
+        if isinstance(calls, str) and (thought := THOUGHT.match(calls)):
+            calls, message[REASONING[0]] = calls[thought.end() :], thought[1].strip()
+        message["tool_calls"] = calls
     elif "function_call" in message:
         message["tool_calls"] = message.pop("function_call")
     if "tool_calls" in message:
-        calls = as_structure(message["tool_calls"])
-        if not isinstance(calls, list):
-            calls = [calls]
-        message["tool_calls"] = [_call(call, what) for call in calls]
+        message["tool_calls"] = read_calls(message["tool_calls"], what)
 
-    content = message.get("content", "" if "tool_calls" in message else None)
-    if isinstance(content, list):
-        thoughts = [part for part in content if isinstance(part, dict) and part.get("type") in REASONING]
-        content = [{"type": "text", "text": x} if isinstance(x, str) else x for x in content if x not in thoughts]
-        if thoughts:
-            message[REASONING[0]] = "".join(as_text(x.get(x["type"], x.get("text")), what) for x in thoughts)
-    message["content"] = as_text(content, what)
-    return message
+    thoughts = [message.pop(key) for key in keys.REASONING if key in message]
+    parts = [_Part(text, True, mark) for text in dict.fromkeys(as_text(each, what) for each in thoughts)]
+    content = message.pop("content", "" if "tool_calls" in message or parts else None)
+    parts += [_part(each, mark, what) for each in (content if isinstance(content, list) else [content])]
+    return _Turn(message, parts, mark, number)
 
 
-def _call(call: Any, what: str) -> dict[str, Any]:
-    """Arguments become an object, since templates write them as JSON and would escape JSON text a second time."""
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRow(f"has `tool_calls` in {what} that are not a list of calls. Give each a function's `name`")
-    named = [key for key in _ARGUMENTS if key in function]
-    if not named and (others := [key for key in function if key not in ("name", "id", "type", "index")]):
-        raise BadRow(f"has a call in {what} with `{others[0]}` and no `arguments`. Put its arguments under that key")
-    arguments = as_structure(next(filter(None, map(function.get, named)), {}))
-    if not isinstance(arguments, dict):
-        raise BadRow(f"has a call's arguments in {what} that are not a JSON object. Mend them")
-    outer = {key: value for key, value in call.items() if key in ("id", "type") or "function" in call}
-    return {"type": "function"} | outer | {"function": {"name": function["name"], "arguments": arguments}}
+def _part(given: Any, mark: bool | None, what: str) -> _Part:
+    """Its own mark outranks its message's."""
+    if not isinstance(given, dict):
+        return _Part(as_text(given, what), False, mark)
+    own = take_mark(dict(given), f"a part of {what}")
+    is_reasoning = given.get("type") in REASONING
+    text = as_text(given.get(given["type"], given.get("text")), what) if is_reasoning else part_text(given, what)
+    return _Part(text, is_reasoning, mark if own is None else own)
+
+
+def _finished(turn: _Turn) -> tuple[Message, bool | None, Mask | None]:
+    """The message, whether it says that any of it is trained, and what of it is then masked."""
+    content, reasoning, ranges = "", "", []
+    for part in turn.parts:
+        if part.is_reasoning:
+            reasoning += part.text
+        else:
+            if part.text and part.mark is False:
+                ranges.append((len(content), len(content) + len(part.text)))
+            content += part.text
+    message = turn.message | {"content": content} | ({REASONING[0]: reasoning} if reasoning else {})
+    parts = [part for part in turn.parts if part.text] or turn.parts
+    has_calls, is_reply = "tool_calls" in message, message["role"] == "assistant"
+    marks = {part.mark for part in parts} | ({turn.call_mark} if has_calls else set())
+    trained = {is_reply if mark is None else mark for mark in marks}
+    if len(trained) < 2:
+        return message, None if marks <= {None} else trained.pop(), None
+    if has_calls and turn.call_mark is False:
+        raise _unlike(turn.number)
+    thought_marks = {part.mark is False for part in parts if part.is_reasoning}
+    if len(thought_marks) > 1:
+        raise BadRow(f"masks only a part of the reasoning in message {turn.number}. Mask all or none of it")
+    return message, True, Mask(content, tuple(ranges), True in thought_marks)
+
+
+def _unlike(number: int) -> BadRow:
+    return BadRow(f"has a call in message {number} that is weighted unlike the rest of its turn. Weight them alike")

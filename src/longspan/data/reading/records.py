@@ -1,14 +1,21 @@
-"""The records of one source, in its files' order."""
+"""The records of one source in its files' order, and the examples in them."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from longspan.data.formats.files import File, Record
 from longspan.data.formats.read import read_records, unit_of
+from longspan.data.reading.code_base import is_joined, joined_record
 from longspan.data.reading.columns import Columns, plain_name
-from longspan.data.reading.layouts import KNOWN
+from longspan.data.reading.keys import KNOWN
+from longspan.data.reading.layouts import LeftOut, Reading, read_example
+from longspan.data.reading.nested import Named, each_question
 from longspan.data.reading.sources import Name
+from longspan.data.reading.values import is_empty
+from longspan.data.row import BadRow
 from longspan.errors import Refused
 from longspan.options.schema import DatasetOptions
 from longspan.text import counted
@@ -16,6 +23,23 @@ from longspan.text import counted
 Numbered = tuple[int, Record]  # with the number of its file
 
 _REPORT_ROWS, _REPORT_SIZE = 64, 2**16  # progress is told after so many records, or one of so many characters
+
+
+class Origin(NamedTuple):
+    file: int
+    number: int  # of its line or row in the file
+    record: int  # among those that are read, from 0
+    question: int = 0  # in a record that has several, from 1
+
+
+class Found(NamedTuple):
+    """One example, or why there is none."""
+
+    origin: Origin
+    size: int  # in characters, roughly
+    reading: Reading | BadRow | None  # None if it is left out, as a note says
+    named: Named
+    notes: set[str]
 
 
 @dataclass
@@ -28,23 +52,53 @@ class Records:
 
     def __post_init__(self) -> None:
         self.columns = Columns(self.options.columns, KNOWN)
+        self.is_joined = is_joined(self.name.place, self.options)
 
     def __iter__(self) -> Iterator[Numbered]:
+        """Each at most once, also if the name asks for more than there are."""
         if (count := self.name.sample) is None:
             return self._all()
-        if not 0 < count <= (total := sum(1 for _ in self._all())):
-            raise Refused(f"{self.name} asks for {count} rows, and the file has {total}. Change or drop the #{count}.")
-        chosen = set(random.Random(self.options.seed).sample(range(total), count))
+        if not count:
+            raise Refused(f"{self.name} asks for no rows. Change or drop the #0.")
+        total = sum(1 for _ in self._all())
+        chosen = set(random.Random(self.options.seed).sample(range(total), min(count, total)))
         return (record for index, record in enumerate(self._all()) if index in chosen)
 
-    def place(self, file: int, number: int) -> str:
-        found = self.files[file]
-        return f"{found.name} {unit_of(found)} {number}" if number else found.name
+    def examples(self, completed: Callable[[dict[str, Any]], dict[str, Any]] = lambda given: given) -> Iterator[Found]:
+        """`completed` may add to a record before its layout is told."""
+        for index, (file, record) in enumerate(self):
+            origin, notes, named = Origin(file, record.number, index), set[str](), Named({}, {})
+            try:
+                named = Named(*self.columns.apply(found := record.read(), notes))
+                if found and all(map(is_empty, found.values())):
+                    yield Found(origin, 0, None, named, {"are empty, and left out"})
+                    continue
+                questions = list(each_question(named, self.columns, notes))
+            except BadRow as error:
+                yield Found(origin, 0, _bare(error), named, notes)
+                continue
+            for number, each in enumerate(questions, 1):
+                own = set(notes)
+                reading = _reading(each, completed, own)
+                yield Found(
+                    origin._replace(question=number if len(questions) > 1 else 0), record.size, reading, each, own
+                )
+
+    def place(self, file: int, number: int, question: int = 0) -> str:
+        return place_in(*self.units[file], number, question)
+
+    @cached_property
+    def units(self) -> list[tuple[str, str]]:
+        """The name of each file, and what its records are counted in."""
+        return [(self.name.place, "")] if self.is_joined else [(file.name, unit_of(file)) for file in self.files]
 
     def _all(self) -> Iterator[Numbered]:
         def is_known(column: str) -> bool:
             return plain_name(column) in KNOWN or plain_name(column) in self.columns.sources
 
+        if self.is_joined:
+            yield 0, joined_record(self.name.place, self.files, self.options.dataset_encoding, self.notes)
+            return
         empty = []
         for index, file in enumerate(self.files):
             count = 0
@@ -55,3 +109,24 @@ class Records:
             empty += [] if count else [file.name]
         if empty:
             self.notes.append(f"No rows in {counted(len(empty), 'file')}, first {empty[0]}.")
+
+
+def place_in(name: str, unit: str, number: int, question: int) -> str:
+    return name + (f" {unit} {number}" if number else "") + (f" question {question}" if question else "")
+
+
+def _reading(
+    named: Named, completed: Callable[[dict[str, Any]], dict[str, Any]], notes: set[str]
+) -> Reading | BadRow | None:
+    try:
+        return read_example(completed(named.given), named.spelled, notes)
+    except LeftOut as why:
+        notes.add(str(why))
+        return None
+    except BadRow as error:
+        return _bare(error)
+
+
+def _bare(error: BadRow) -> BadRow:
+    """Without its traceback, which would keep the record in memory."""
+    return type(error)(str(error))

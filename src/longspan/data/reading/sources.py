@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from longspan.data.formats.files import COMPRESSED, File
 from longspan.data.formats.read import DOCUMENTS, SUFFIXES
+from longspan.data.reading.code_base import CODE, files_to_join, is_joined
 from longspan.data.reading.hub import SPLITS, hub_files, is_described
 from longspan.errors import Refused, first_line
 from longspan.files import user_path
@@ -18,6 +19,7 @@ from longspan.text import counted, some
 
 _HUB_ID = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(chain(*SPLITS.values()))})(?:ing|uation|set|data)?(?![a-z])")
+_ABOUT = ("readme", "license")
 _METADATA = ("state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 
 
@@ -59,6 +61,8 @@ def locate(name: str) -> str:
 def find_files(name: Name, split: str, options: HubOptions, notes: list[str]) -> list[File]:
     """`split` is "train" or "validation". It chooses among a data set's parts, never among files that were named."""
     path = Path(name.place)
+    if is_joined(name.place, options):
+        return files_to_join(name.place, _matches(path), notes)
     if not path.is_absolute() or (path.is_dir() and (name.subset or is_described(path))):
         found = hub_files(name.place, name.subset, split, options.use_hf, notes)
         return [file for each in found for file in _unpacked(each, split, notes)]
@@ -122,13 +126,23 @@ def _data_among(files: Sequence[File], folder: str, split: str, notes: list[str]
         files = leave_out(files, [x for x in files if not Path(x.name).match("cache-*.arrow")], "a cache")
     files = [file for file in files if Path(file.name).name not in _METADATA]
     readable = leave_out(files, [file for file in files if file.suffix in SUFFIXES], "not a data format")
+    are_documents = all(file.suffix in DOCUMENTS for file in readable)
+    about = {x for x in readable if Path(x.name).stem.lower() in _ABOUT and x.suffix in DOCUMENTS}
+    # A code base has documents and JSON files too. A data set's scripts are fewer than its files, or stand beside rows.
+    code = sum(file.suffix in CODE for file in files)
+    has_rows = any(
+        file.suffix not in (*DOCUMENTS, ".json") or _SPLIT_WORD.search(Path(file.name).stem) for file in readable
+    )
+    if code > len(readable) - len(about) and not has_rows:
+        raise Refused(
+            f"{folder} is a code base ({counted(code, 'source file')}). Make it one document with --join_files true, "
+            "or name files by a pattern: '**/*.py'."
+        )
     if not readable:
         raise Refused(
             f"{folder} holds no data files ({', '.join(SUFFIXES)}). Name other files by a pattern: '**/*.py'."
         )
-    are_documents = all(file.suffix in DOCUMENTS for file in readable)
     if not are_documents:
-        about = {x for x in readable if Path(x.name).stem.lower() in ("readme", "license") and x.suffix in DOCUMENTS}
         readable = leave_out(readable, [file for file in readable if file not in about], "about the data")
     # A document's own name, or a folder of a code base, may say "test" and mean no split.
     paths = [PurePosixPath(file.name.removeprefix(folder).lower().lstrip("/")) for file in readable]

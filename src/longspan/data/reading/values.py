@@ -2,6 +2,7 @@
 
 import ast
 import re
+import reprlib
 import threading
 from contextlib import suppress
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from longspan.data.formats.json_rows import Number, check_value, parse
 from longspan.data.row import BadRow
 
+_PREVIEW = 24  # characters
 _LONGEST_LITERAL = 2**24  # characters: Python's parser needs far more memory than JSON's
 _STRING = re.compile(r"""('(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")(\s+(?=['"]))?""", re.DOTALL)
 _PARSING = threading.Lock()  # that parser is not safe for threads in Python 3.11
@@ -25,8 +27,8 @@ def is_blank(value: Any) -> bool:
 def as_text(value: Any, what: str) -> str:
     if isinstance(value, str):
         return value
-    if isinstance(value, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in value):
-        return "".join(as_text(part.get("text"), what) for part in value)
+    if isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value):
+        return "".join(part_text(part, what) for part in value)
     if isinstance(value, Number):
         return value.text
     if isinstance(value, bool):
@@ -34,6 +36,18 @@ def as_text(value: Any, what: str) -> str:
     if isinstance(value, int | float):
         return str(value)
     raise BadRow(f"has no text in {what}. Give a string")
+
+
+def part_text(part: dict[str, Any], what: str) -> str:
+    if (kind := part.get("type", "text")) not in ("text", "input_text", "output_text"):
+        raise BadRow(f"has a part of type {kind!r} in {what}. Only text is trained on: remove it")
+    return as_text(next((part[key] for key in ("text", "value", "content") if key in part), None), what)
+
+
+def preview(value: Any) -> str:
+    """A few characters of a value, by which a user can tell a column."""
+    text = value[:_PREVIEW] if isinstance(value, str) else reprlib.repr(value)[:_PREVIEW]
+    return f'"{" ".join(text.split())}{"…" if len(text) == _PREVIEW else ""}"'
 
 
 def as_structure(value: Any) -> Any:

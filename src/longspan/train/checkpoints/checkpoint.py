@@ -145,7 +145,7 @@ class Saver:
         else:
             save_whole(model, folder)
         if not self.writers.rank:
-            copy_processors(self.options.model, folder)
+            copy_processors(self.options.model, folder, self.options.model_revision)
 
     def _write_gathered(self, model: Any, folder: Path) -> None:
         """A layer at a time, so that no rank ever holds the model."""

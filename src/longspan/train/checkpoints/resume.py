@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,7 @@ _FIXED = (
     *TuningOptions.model_fields,
     *("torch_dtype", "rope_scaling", "optim", "seed", "dataset_shuffle"),
 )
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 
 def find_checkpoint(options: TrainOptions, notices: list[str], world: World | None = None) -> Checkpoint | None:
@@ -105,17 +108,26 @@ def _newest_run(options: TrainOptions) -> Path:
 
 def with_saved_options(options: TrainOptions, checkpoint: Checkpoint) -> TrainOptions:
     """The checkpoint's options under those that were given. Its place and its split of a step are worked out anew."""
-    anew = ("output_dir", "add_version", "gradient_accumulation_steps")
-    saved = {name: value for name, value in checkpoint.arguments.items() if name not in anew}
+    anew = ("output_dir", "add_version", "gradient_accumulation_steps", "allow_changed_data")
+    saved, given = {name: value for name, value in checkpoint.arguments.items() if name not in anew}, options.given
+    if given.get("model") not in (None, saved["model"]):
+        saved.pop("model_revision", None)
+    elif saved.get("model_revision") and not _COMMIT.fullmatch(options.model_revision or ""):
+        given.pop("model_revision", None)  # the branch may have moved on since
     if "num_train_epochs" in options.model_fields_set:
         del saved["max_steps"]
-    return type(options)(**saved | options.given)
+    return type(options)(**saved | given)
 
 
 def check_same_run(
-    options: TrainOptions, rows_per_step: int, data_fingerprint: str, checkpoint: Checkpoint, notices: list[str]
+    options: TrainOptions,
+    rows_per_step: int,
+    data_fingerprint: str,
+    checkpoint: Checkpoint,
+    notices: list[str],
+    corrections: Sequence[str] = (),
 ) -> None:
-    """`options` are fully resolved, as the checkpoint's are."""
+    """`options` are fully resolved, as the checkpoint's are. `corrections` name rows that 0.1.0 read otherwise."""
     saved = type(options)(**checkpoint.arguments)
     for name in _FIXED:
         if getattr(options, name) != getattr(saved, name):
@@ -129,14 +141,32 @@ def check_same_run(
             f"{checkpoint.rows_per_step}. Leave out --gradient_accumulation_steps."
         )
     if data_fingerprint != checkpoint.data_fingerprint:
-        raise Refused(
-            f"The training rows differ from those that {checkpoint.folder} was trained on: a file, the template or a "
-            "data flag has changed. Restore it, or start a new run."
-        )
+        _changed_data(options, checkpoint, corrections, notices)
     if options.model != saved.model:
         notices.append(
             f"{checkpoint.folder.name} was trained from {saved.model}. {options.model} must be the same model."
         )
+
+
+def _changed_data(
+    options: TrainOptions, checkpoint: Checkpoint, corrections: Sequence[str], notices: list[str]
+) -> None:
+    problem = f"The training rows differ from those that {checkpoint.folder} was trained on"
+    way_on = "to go on from its weights and optimizer with the rows as they are now, add --allow_changed_data true."
+    if options.allow_changed_data:
+        notices.append(f"{problem}. The run goes on with the new ones, so it may see some twice or miss some.")
+        return
+    system = checkpoint.arguments.get("system")
+    if system != options.system and str(system).lower().endswith(".txt"):
+        corrections = [*corrections, f"--system {system} was taken for the prompt itself, and is now read as a file."]
+    if corrections and "split_turns" not in checkpoint.arguments:  # which came with these corrections
+        raise Refused(
+            f"{problem}, since the release that wrote it read some of them wrongly. {' '.join(corrections)} "
+            f"Start a new run, or, {way_on}"
+        )
+    raise Refused(
+        f"{problem}: a file, the template or a data flag has changed. Restore it, start a new run, or, {way_on}"
+    )
 
 
 def check_same_model(

@@ -9,10 +9,8 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from longspan.data.reading.messages import Conversation, Message
+from longspan.data.reading.messages import CharRange, Conversation, Message
 from longspan.data.row import BadRow
-
-CharRange = tuple[int, int]
 
 SHORT = 32  # messages, up to which a conversation is its own window
 _OWN = 8  # the fewest messages that a window has of its own

@@ -1,0 +1,64 @@
+"""Multiple-choice options, as the lines that follow their question."""
+
+import re
+from string import ascii_uppercase
+from typing import Any
+
+from longspan.data.reading import keys
+from longspan.data.reading.fields import Fields
+from longspan.data.reading.values import as_structure, as_text
+from longspan.data.row import BadRow, Correction
+
+_COLUMN = re.compile(r"(?:(?:choice|option|opt|op|answer|ending)_?)?([a-j])|(?:choice|option|opt|ending)_?([0-9]{1,2})")
+
+
+def take_choices(fields: Fields, answer: str) -> tuple[str, str]:
+    """The options under their letters, if there are any, and the answer with a letter in place of an index."""
+    if key := fields.one_of(keys.CHOICES):
+        options = _listed(as_structure(fields.take(key)), f"`{fields.name(key)}`")
+    elif options := _from_columns(fields):
+        fields.notes.add(Correction("have multiple-choice options"))
+    else:
+        return "", answer
+    lines = [text if _has_label(text, label) else f"{label}. {text}" for label, text in options.items()]
+    return "\n".join(lines), _lettered(answer, options, fields.notes)
+
+
+def _listed(value: Any, what: str) -> dict[str, str]:
+    if isinstance(value, dict) and isinstance(value.get("text"), list):
+        labels = value.get("label") or ascii_uppercase
+        value = [{"label": label, "text": text} for label, text in zip(labels, value["text"], strict=False)]
+    if isinstance(value, list) and all(isinstance(each, dict) and {"label", "text"} <= each.keys() for each in value):
+        value = {each["label"]: each["text"] for each in value}
+    if isinstance(value, list) and len(value) <= len(ascii_uppercase):
+        value = dict(zip(ascii_uppercase, value, strict=False))
+    if not isinstance(value, dict):
+        raise BadRow(f"has {what} that is not a list of up to 26 options. Give one, or join it to the question")
+    return {str(label): as_text(text, what) for label, text in value.items()}
+
+
+def _from_columns(fields: Fields) -> dict[str, str]:
+    """As in choice_A, option2 or plain A. Numbered columns keep their numbers."""
+    columns = {(found[1] or found[2]).upper(): key for key in fields.left if (found := _COLUMN.fullmatch(key))}
+    labels = sorted(columns, key=lambda label: (len(label), label))
+    if labels[:2] not in (["A", "B"], ["0", "1"], ["1", "2"]):
+        return {}
+    return {label: fields.text(columns[label]) for label in labels}
+
+
+def _has_label(text: str, label: str) -> bool:
+    return bool(re.match(rf"\s*\(?{re.escape(label)}[.):]\s", text))
+
+
+def _lettered(answer: str, options: dict[str, str], notes: set[str]) -> str:
+    if not re.fullmatch("[0-9]{1,3}", answer) or answer in options:
+        return answer
+    labels, index = list(options), int(answer)
+    if answer in options.values():
+        if index < len(labels) and options[labels[index]] != answer:
+            raise BadRow(f"has the answer {answer}, which may be an option or an option's index. Give its letter")
+        return answer
+    if index >= len(labels):
+        raise BadRow(f"has the answer {answer} for {len(labels)} options, which are counted from 0. Give its letter")
+    notes.add("have a number as their answer, which is counted from 0 and trained as that option's letter")
+    return labels[index]

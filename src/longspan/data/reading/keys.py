@@ -1,0 +1,44 @@
+"""What the keys of a record are called, by their role. To read another name, add it here and to docs/data.md."""
+
+TURNS = ("messages", "conversations", "conversation")
+PLAIN = ("text", "content", "document")
+DOCUMENTS = (
+    *(*PLAIN, "context", "contexts", "documents", "doc", "passage", "passages", "article", "contract", "report"),
+    *("story", "chapter", "dialogue", "transcript"),
+)
+DOCUMENT_LISTS = ("contexts", "documents", "passages")
+QUESTIONS = ("question", "query", "prompt", "instruction", "problem")
+SUMMARIES = ("summary", "highlights", "abstract")
+ANSWERS = (
+    *("answer", "answers", "response", "completion", "output", "reply", "target", "solution", *SUMMARIES),
+    *("answerkey", "answer_key", "correct_answer"),
+)
+REASONING = (
+    *("reasoning_content", "reasoning", "thinking", "think", "thought", "thoughts", "rationale", "cot", "complex_cot"),
+    *("cot_content", "chain_of_thought", "reasoning_trace"),
+)
+CHOICES = ("choices", "options", "answer_choices", "answer_options")
+SYSTEM = ("system", "system_prompt")
+TOOLS = ("tools", "functions", "available_tools")
+TEMPLATE_VARIABLES = ("enable_thinking", "reasoning_effort")  # and any inside `chat_template_kwargs`
+
+# A document's questions: as objects or pairs under one key, or as a list beside a list of answers.
+QUESTION_SETS = ("qas", "qa", "qa_pairs", "qa_list", "qna", "question_answer_pairs", "questions_and_answers")
+QUESTION_LISTS = ("questions", "queries", "prompts", "instructions", "problems")
+ANSWER_LISTS = ("answers", "responses", "completions", "outputs", "replies", "targets", "solutions")
+
+# Of a row, a turn or a part. All but the last say that it is trained.
+WEIGHTS = (
+    *("weight", "loss", "loss_scale", "loss_mask", "loss_weight", "sample_weight", "step_loss_mask", "train"),
+    *("training", "trainable", "train_on", "masked"),
+)
+TOKEN_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
+VERDICTS = ("label", "kto_tag", "kto_label", "desirable", "is_desirable", "preferred", "is_preferred", "thumbs_up")
+
+# These plainly hold part of an example. Leaving one out would train on something else than was meant.
+CONTENT = {
+    *(*TURNS, *DOCUMENTS, *QUESTIONS, *ANSWERS, *CHOICES, *SYSTEM, *TOOLS, *QUESTION_LISTS),
+    *("history", "input", "labels", "attention_mask", "images", "audios", "videos"),
+}
+PAIRED = {"chosen", "rejected", "rejected_response", "rejected_messages", "chosen_response"}
+KNOWN = {*CONTENT, *PAIRED, *REASONING, *QUESTION_SETS, *ANSWER_LISTS, "input_ids", "loss_mask"}

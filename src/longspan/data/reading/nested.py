@@ -1,0 +1,122 @@
+"""A document with its questions, as one record for each question."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from longspan.data.reading import keys
+from longspan.data.reading.columns import Columns
+from longspan.data.reading.values import as_structure, is_empty
+from longspan.data.row import BadRow, Correction
+
+_SHORT_NAMES = {"q": "question", "a": "answer"}
+_PLACEHOLDERS = ("none", "null", "n/a", "nan")  # where a table has a column for the answers of other rows
+_SPLIT_TOO = (*keys.REASONING, *keys.WEIGHTS, *keys.VERDICTS)  # if they have a value for each question
+
+
+class Named(NamedTuple):
+    given: dict[str, Any]  # under plain names
+    spelled: dict[str, str]  # how the file spells each
+
+
+def each_question(record: Named, columns: Columns, notes: set[str]) -> Iterator[Named]:
+    """A record that has no list of questions comes back as it is. Lists may be nested, as SQuAD's paragraphs are."""
+    present = {key: value for key, value in record.given.items() if not is_empty(value)}
+    found = None
+    if present.keys().isdisjoint((*keys.TURNS, "input_ids")):
+        found = _from_lists(present, record.spelled) or _from_objects(present, columns, notes)
+    if not found:
+        yield record
+        return
+    notes.add(Correction("have a list of questions"))
+    used, children = found
+    shared = {key: value for key, value in present.items() if key not in used}
+    for child in children:
+        if both := [key for key in shared if key in keys.KNOWN and not is_empty(child.given.get(key))]:
+            raise BadRow(f"has `{record.spelled.get(both[0], both[0])}` both in and beside its questions. Keep one")
+        own = {key: value for key, value in child.given.items() if key not in shared or not is_empty(value)}
+        yield from each_question(Named(shared | own, record.spelled | child.spelled), columns, notes)
+
+
+def _from_lists(present: dict[str, Any], spelled: dict[str, str]) -> tuple[list[str], list[Named]] | None:
+    """A list of questions beside a list of answers."""
+    lists = {
+        key: found
+        for key, value in present.items()
+        if key in (*keys.KNOWN, *_SPLIT_TOO) and isinstance(found := _rows_of(as_structure(value)), list) and found
+    }
+    asked = next((key for key in (*keys.QUESTION_LISTS, *keys.QUESTIONS) if _are_texts(lists.get(key))), None)
+    answered = next((key for key in (*keys.ANSWER_LISTS, *keys.ANSWERS) if key in lists), None)
+    if not asked:
+        return None
+    count = len(lists[asked])
+    if asked in keys.QUESTIONS and (count == 1 or not answered):
+        return None
+    if answered and len(lists[answered]) != count:
+        counts = f"{count} `{spelled.get(asked, asked)}` but {len(lists[answered])} `{spelled.get(answered, answered)}`"
+        raise BadRow(f"has {counts}. Give one answer for each question")
+    if not answered and _own_answers(present):
+        return None
+    roles = {asked: "question"} | ({answered: "answer"} if answered else {})
+    for key, values in lists.items():
+        is_for_each = key in _SPLIT_TOO or (key in keys.CHOICES and isinstance(values[0], list | dict))
+        if is_for_each and len(values) == count:
+            roles[key] = key
+    names = {role: spelled.get(key, key) for key, role in roles.items()}
+    return list(roles), [Named({role: lists[key][at] for key, role in roles.items()}, names) for at in range(count)]
+
+
+def _from_objects(present: dict[str, Any], columns: Columns, notes: set[str]) -> tuple[list[str], list[Named]] | None:
+    """A list of objects or pairs. Beside an answer of the record's own it is left for the layout to refuse."""
+    if _own_answers(present):
+        return None
+    for key, value in present.items():
+        is_usual = key in (*keys.QUESTION_SETS, *keys.QUESTION_LISTS)
+        if key in keys.KNOWN and not is_usual:
+            continue
+        items = _rows_of(as_structure(value))
+        if is_usual and isinstance(items, dict):
+            items = [items]
+        if not (isinstance(items, list) and items):
+            continue
+        items = [_object(item) for item in items] if is_usual else items
+        if all(isinstance(item, dict) for item in items) and (is_usual or _asks(items[0], columns)):
+            return [key, *(x for x in keys.ANSWERS if x in present)], [_child(x, columns, notes) for x in items]
+    return None
+
+
+def _own_answers(present: dict[str, Any]) -> bool:
+    answers = (present[key] for key in keys.ANSWERS if key in present)
+    return any(not (isinstance(answer, str) and answer.strip().lower() in _PLACEHOLDERS) for answer in answers)
+
+
+def _asks(item: dict[str, Any], columns: Columns) -> bool:
+    """Whether an object has a question, or a list of them."""
+    names = _child(item, columns, set()).given.keys()
+    return not names.isdisjoint((*keys.QUESTIONS, *keys.QUESTION_SETS, *keys.QUESTION_LISTS))
+
+
+def _child(item: dict[Any, Any], columns: Columns, notes: set[str]) -> Named:
+    given, spelled = columns.apply({str(key): value for key, value in item.items()}, notes)
+    names = _SHORT_NAMES if "b" not in given else {"q": "question"}  # beside B, A is an option
+    if "input" in given and given.keys().isdisjoint((*keys.QUESTIONS, "q")):
+        names = names | {"input": "question"}
+    renames = {old: new for old, new in names.items() if new not in given}
+    return Named(*({renames.get(key, key): value for key, value in each.items()} for each in (given, spelled)))
+
+
+def _object(item: Any) -> Any:
+    is_pair = isinstance(item, list | tuple) and len(item) == 2
+    return {"question": item[0], "answer": item[1]} if is_pair else as_structure(item)
+
+
+def _are_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, str) for each in value)
+
+
+def _rows_of(value: Any) -> Any:
+    """`datasets` stores a list of objects as an object of lists."""
+    if not (isinstance(value, dict) and all(isinstance(each, list) for each in value.values())):
+        return value
+    if len({len(each) for each in value.values()}) != 1:
+        return value
+    return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]

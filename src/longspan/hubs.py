@@ -1,0 +1,105 @@
+"""Which hub serves a name. On ModelScope the same name may have another owner, so it is never asked in silence."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from typing import Literal, TypeVar
+
+from huggingface_hub import constants
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    HfHubHTTPError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+
+from longspan.errors import Refused, first_line
+
+Fetched = TypeVar("Fetched")
+
+
+def from_a_hub(
+    what: str,
+    use_hf: Literal["auto"] | bool,
+    from_hugging_face: Callable[[], Fetched],
+    from_modelscope: Callable[[bool], Fetched],
+    tell: Callable[[str], None] = lambda note: warnings.warn(note, stacklevel=1),
+) -> Fetched:
+    """`what` is as in "The model a/b". `from_modelscope` is told whether to look in its cache alone."""
+    tried = f"{what} is not a local file or folder"
+    if use_hf is not False:
+        try:
+            return from_hugging_face()
+        except Refused:
+            raise
+        except Exception as error:  # those of its transport share no base class with its own
+            why = _why_absent(what, error)
+        tried += f", and {why}"
+    if use_hf is True:
+        raise Refused(f"{tried}. {_remedy()}")
+    if not find_spec("modelscope"):
+        raise Refused(f"{tried}. {_remedy()} To look on ModelScope, install the extra longspan[modelscope].")
+    try:
+        fetched = _cached_if_need_be(from_modelscope)
+    except Refused:
+        raise
+    except Exception as error:  # nor do these
+        raise Refused(f"{tried}; ModelScope did not serve it ({first_line(error)}). {_remedy()}") from error
+    if use_hf == "auto":
+        tell(f"{what} comes from ModelScope, where it may have another owner, because {why}. Choose with --use_hf.")
+    return fetched
+
+
+def _why_absent(what: str, error: BaseException) -> str:
+    """Refuses unless the hub lacks the name or cannot be reached: in any other case it may well have it."""
+    answer = next((each for each in _causes(error) if isinstance(each, HfHubHTTPError)), None)
+    if constants.HF_HUB_OFFLINE:
+        return "it is not in the Hugging Face cache (HF_HUB_OFFLINE is set)"
+    if isinstance(answer, GatedRepoError):
+        raise Refused(f"{what} is gated. Accept its terms on the Hugging Face hub, and run `hf auth login`.") from error
+    if isinstance(answer, RevisionNotFoundError):
+        raise Refused(f"{what} has no such revision on the Hugging Face hub. Check --model_revision.") from error
+    if isinstance(answer, EntryNotFoundError):
+        raise Refused(f"{what} lacks a file that is needed: {answer.response.url}. Check the name.") from error
+    if isinstance(answer, RepositoryNotFoundError):
+        return "the Hugging Face hub has no such name, or keeps it private"
+    if answer:
+        raise Refused(
+            f"{what} was not served: the Hugging Face hub answered {answer.response.status_code} "
+            f"({first_line(answer)}). Try again, or ask ModelScope with --use_hf false."
+        ) from error
+    if any(isinstance(each, ConnectionError | TimeoutError) or _is_of_transport(each) for each in _causes(error)):
+        return "the Hugging Face hub cannot be reached"
+    raise Refused(
+        f"{what} could not be fetched: {first_line(error)}. Check the cache's folder and its disk."
+    ) from error
+
+
+def _is_of_transport(error: BaseException) -> bool:
+    """By name, since huggingface_hub has changed its HTTP library between the versions that are supported."""
+    return any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def _cached_if_need_be(from_modelscope: Callable[[bool], Fetched]) -> Fetched:
+    if constants.HF_HUB_OFFLINE:
+        return from_modelscope(True)
+    try:
+        return from_modelscope(False)
+    except Exception as error:
+        try:
+            return from_modelscope(True)
+        except Exception:
+            raise error from None
+
+
+def _remedy() -> str:
+    if constants.HF_HUB_OFFLINE:
+        return "Run the same command once on a machine with a network that shares this cache."
+    return "Check the name, and run `hf auth login` if it is private."
