@@ -100,8 +100,6 @@ CALL = {"content": None, "tool_calls": [{"type": "function", "function": {"name"
 @pytest.mark.parametrize(
     "record",
     [
-        chat("a", "<think>Clause 3 says so.</think>Yes."),
-        with_turn(chat("a", "Yes."), 1, reasoning_content="Clause 3 says so."),
         with_turn(chat("a", "", "b", "Yes."), 1, **CALL),
         chat("a", "Yes.") | {"tools": [{"type": "function", "function": {"name": "look_up"}}]},
     ],
@@ -111,12 +109,19 @@ def test_what_a_template_would_drop_from_a_reply_is_refused(load, record):
         load([record], byte_tokenizer(CHATML.replace("m.content", "m.content.split('</think>')[-1]")))
 
 
+@pytest.mark.parametrize(
+    "record", [chat("a", "<think>Clause 3.</think>Yes."), with_turn(chat("a", "Yes."), 1, reasoning="Clause 3.")]
+)
+def test_reasoning_that_a_template_would_strip_is_trained(load, record):
+    (row,) = load([record], byte_tokenizer(CHATML.replace("m.content", "m.content.split('</think>')[-1]"))).train
+    assert trained(row) == [f"<think>\nClause 3.\n</think>\n\nYes.{END}"]
+
+
 def test_a_tool_call_is_trained_on(load):
-    template = CHATML.replace(
-        "{{ m.content }}", "{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name }}(){% endfor %}"
-    )
+    calls = "{% for c in m.tool_calls %}{{ c.function.name }}({{ c.function.arguments | tojson }}){% endfor %}"
+    template = CHATML.replace("{{ m.content }}", "{{ m.content }}" + calls)
     (row,) = load([with_turn(chat("a", ""), 1, **CALL)], byte_tokenizer(template)).train
-    assert trained(row) == [f"look_up(){END}"]
+    assert trained(row) == ["look_up({})" + END]
 
 
 @pytest.mark.hub
@@ -151,7 +156,7 @@ def test_files_as_other_programs_save_them(load, encoding):
         ({"messages": "a"}, "not a list"),
         (chat("a"), "no assistant message"),
         (chat("a", " "), "empty reply"),
-        (chat([{"type": "image"}], "b"), "no text in message 1"),
+        (chat([{"type": "image"}], "b"), "type 'image' in message 1"),
         (with_turn(chat("a", "b"), 0, role="narrator"), "'narrator'"),
         (with_turn(chat("a", "b"), 1, weight=0.5), "other than 0 or 1"),
         ({"input_ids": [1, 2], "labels": [1]}, "2 input_ids but 1 labels"),
@@ -160,7 +165,7 @@ def test_files_as_other_programs_save_them(load, encoding):
         ({"input_ids": [1, 2**40]}, "outside"),
         ({"input_ids": [1, 2], "labels": [-1, 2]}, "token -1"),
         ({"input_ids": [1, 2], "attention_mask": [1, 0]}, "padded"),
-        ({"input_ids": [1, 2], "completion_mask": [0, 1]}, "completion_mask"),
+        ({"input_ids": [1, 2], "completion_mask": [0, 2]}, "completion_mask"),
     ],
 )
 def test_a_broken_row_is_refused_with_its_line_or_skipped_and_counted(load, line, message):
@@ -207,8 +212,6 @@ def test_splitting_and_sampling(load):
     assert len(data.validation) == 3
     assert sorted(numbers([*data.train, *data.validation])) == list(range(10))
     assert len(set(numbers(load(NUMBERED, suffix="#4").train))) == 4
-    with pytest.raises(Refused, match="the file has 10"):
-        load(NUMBERED, suffix="#11")
 
 
 def test_each_epoch_has_every_row_once_in_a_new_order(load):

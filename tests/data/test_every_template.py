@@ -33,7 +33,10 @@ CONVERSATIONS = {
     "tools": {"messages": CALLING, "tools": TOOLS},
 }
 # One for each way in which a template has got this wrong.
-USUAL = "qwen2_5 qwen3 qwen3_5_think qwen3_5_nothink glm4moe glm5 gptoss gemma4 deepseek_r1_distill cohere2".split()
+USUAL = [
+    *("qwen2_5", "qwen3", "qwen3_5_think", "qwen3_5_nothink", "glm4moe", "glm5", "gptoss", "gemma4_v6"),
+    *("deepseek_r1_distill", "cohere2"),
+]
 
 
 def spellings(messages):
@@ -86,6 +89,7 @@ def check_trained(tokenizer, stops, record, split_turns, **variables):
             assert messages[index].get("reasoning_content", "") in reply
         last_turn = before[before.rindex(messages[index - 1]["content"]) :] + reply
         assert re.findall("</?think>", last_turn) in ([], ["</think>"], ["<think>", "</think>"])
+        assert not ("<think>" in reply and "<channel|>" in tokenizer.chat_template)  # which has tags of its own
 
 
 def outcome(name, kind):
@@ -114,7 +118,7 @@ def outcome(name, kind):
 @pytest.mark.parametrize("name", USUAL)
 def test_a_reply_is_trained_as_it_must_be_generated(name, kind):
     has_no_tools = name in ("cohere2", "deepseek_r1_distill")
-    thinks_if_asked = name in ("qwen3_5_nothink", "gemma4")
+    thinks_if_asked = name in ("qwen3_5_nothink", "gemma4_v6")
     wanted = {"tools": "refused" * has_no_tools, "reasoning": "trained with --enable_thinking true" * thinks_if_asked}
     assert outcome(name, kind) == (wanted.get(kind) or "trained")
 

@@ -6,7 +6,6 @@ import gzip
 import io
 import json
 import lzma
-import sys
 import zipfile
 from datetime import datetime
 from decimal import Decimal
@@ -238,28 +237,6 @@ def test_a_data_set_through_datasets(load, data_set):
 
 
 @needs_datasets
-def test_a_hub_id_is_asked_of_one_hub_and_then_the_other(load, data_set, monkeypatch):
-    import datasets
-
-    local = datasets.load_dataset_builder
-
-    def hub(name, subset):
-        if name == "someone/elsewhere":
-            raise FileNotFoundError("404")
-        return local(str(data_set), subset)
-
-    monkeypatch.setattr(datasets, "load_dataset_builder", hub)
-    assert texts(load(None, dataset="someone/set:leases").train)[0] == "leases train a"
-    monkeypatch.setattr("longspan.data.reading.hub.find_spec", lambda name: name != "modelscope")
-    with pytest.raises(Refused, match=r"404.*longspan\[modelscope\]"):
-        load(None, dataset="someone/elsewhere")
-    client = type(sys)("modelscope")
-    client.dataset_snapshot_download = {"someone/elsewhere": data_set}.__getitem__
-    monkeypatch.setitem(sys.modules, "modelscope", client)
-    monkeypatch.setattr("longspan.data.reading.hub.find_spec", lambda _: True)
-    assert texts(load(None, dataset="someone/elsewhere:manuals").train)[0] == "manuals train a"
-
-
 def test_linked_folders_are_read_and_splits_of_documents_kept_apart(load, tmp_path):
     for name in ("elsewhere/a.txt", "docs/test/b.txt"):
         (tmp_path / name).parent.mkdir(parents=True)

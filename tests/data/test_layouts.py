@@ -80,9 +80,6 @@ def test_what_is_left_unused_is_reported(load):
         {"context": LEASE, "article": "More.", "question": ASKED, "answer": ANSWER},
         {"context": LEASE, "input": "More.", "question": ASKED, "answer": ANSWER},
         {"context": LEASE, "question": ASKED, "answer": ANSWER, "solution": "See clause 3."},
-        {"Vertrag": LEASE, "Frage": ASKED, "Antwort": ANSWER},
-        {"body": LEASE, "question": ASKED, "gold": ANSWER},
-        {"body": LEASE, "summary": ANSWER},
         {"messages": [USER, REPLY], "context": "More."},
     ],
     ids=lambda record: "+".join(record),
@@ -93,6 +90,22 @@ def test_an_ambiguous_row_is_refused_with_columns_that_work(load, record):
     (row,) = load([record], columns=str(refusal.value).split("--columns '")[1].split("'")[0]).train
     assert LEASE in decoded(row)
     assert trained(row) == [ANSWER + END]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"Vertrag": LEASE, "Frage": ASKED, "Antwort": ANSWER},
+        {"body": LEASE, "question": ASKED, "gold": ANSWER},
+        {"body": LEASE, "summary": ANSWER},
+    ],
+    ids=lambda record: "+".join(record),
+)
+def test_unknown_columns_are_shown_and_no_role_is_guessed(load, record):
+    with pytest.raises(Refused, match=r"""line 1 has no known layout.*--columns '{"KEY": "ROLE"}'""") as refusal:
+        load([record])
+    for key, value in record.items():
+        assert f'`{key}` ("{value[:8]}' in str(refusal.value)
 
 
 @pytest.mark.parametrize(
@@ -126,11 +139,11 @@ def test_columns_that_cannot_be_meant_are_refused(load, columns, message):
     ("record", "message"),
     [
         ({"prompt": "a", "completion": "b", "rejected": "c"}, "`rejected`"),
-        ({"question": "a", "choices": ["x", "y"], "answer": 1}, "`choices`"),
+        ({"messages": [USER, REPLY], "choices": ["x", "y"]}, "`choices`"),
         ({"context": "a", "question": "b", "answer": None}, "no `answer`"),
         ({"context": "a", "question": "b", "answers": {"text": []}}, "no answer"),
         ({"role": "user", "content": "a"}, "one message"),
-        ({"question": ["a", "b"], "answer": ["c", "d"]}, "one row for each"),
+        ({"question": ["a", "b"], "answer": "c"}, "several `question` and one answer"),
         ({"question": "a", "answers": "{'text': array(['x'])}"}, "not a readable list"),
         ({"messages": '[{"role": "assistant", "content": "\\ud83d"}]'}, "not a list of objects"),
         ({"input": "a", "output": {"text": "b", "label": "c"}}, "no text in `output`"),

@@ -42,7 +42,7 @@ def test_several_long_prompts_are_cut_to_one_length(load):
     assert decoded(row) == turns("a" * 10, "1", "ask", "2", "b" * 10, "3")
 
 
-@pytest.mark.parametrize(("strategy", "message"), [("left", "never cut"), ("split", "only plain text")])
+@pytest.mark.parametrize(("strategy", "message"), [("left", "never cut"), ("split", "never cut")])
 def test_a_reply_is_never_cut(load, strategy, message):
     with pytest.raises(Refused, match=f"line 1 .*{message}"):
         load([chat("a" * 10, "b" * 50)], max_length=60, truncation_strategy=strategy)

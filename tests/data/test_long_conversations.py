@@ -1,7 +1,6 @@
 """A long conversation is examined in windows. It must give the rows that it gives as a whole, in linear work."""
 
 import random
-from importlib.util import find_spec
 
 import pytest
 from transformers import PreTrainedTokenizerBase
@@ -10,8 +9,6 @@ from longspan import Refused
 from tests.data.helpers import END, decoded, trained
 from tests.data.test_templates import CALL, CALLED, TEMPLATES, TOOL, published
 from tests.helpers import CHATML, byte_tokenizer, chat
-
-needs_trl = pytest.mark.skipif(not find_spec("trl"), reason="needs trl")
 
 
 def conversation(rounds, calls=0, reasoning=False):
@@ -40,14 +37,13 @@ def rendered(monkeypatch):
     return sizes
 
 
-@needs_trl
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_windows_give_the_rows_and_notes_of_the_whole(load, monkeypatch, tmp_path, rendered, name):
     tokenizer = published(name)
     record = conversation(9, 6, name in ("qwen3", "gptoss")) if name in CALLED else conversation(24)
     if name != "gemma":
         record["messages"].insert(0, {"role": "system", "content": "Be brief."})
-    cut = {"max_length": len(load([record], tokenizer).train[0]) - 300, "truncation_strategy": "middle"}
+    cut = {"max_length": int(load([record], tokenizer).train.lengths.max()) - 300, "truncation_strategy": "middle"}
     rendered.clear()
     got, work = load([record], tokenizer, **cut), sum(rendered)
     monkeypatch.setattr("longspan.data.templates.windows.SHORT", 10**6)
@@ -57,7 +53,7 @@ def test_windows_give_the_rows_and_notes_of_the_whole(load, monkeypatch, tmp_pat
     assert work < sum(rendered)  # so the windows were used
 
 
-@pytest.mark.parametrize("kind", ["chat", "document", "cut", pytest.param("agent", marks=needs_trl)])
+@pytest.mark.parametrize("kind", ["chat", "document", "cut", "agent"])
 def test_ten_times_the_turns_are_ten_times_the_rendering(load, rendered, kind):
     work = []
     for turns in (40, 400):

@@ -1,16 +1,13 @@
 """Masks under published chat templates, which the trl package carries."""
 
 import json
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
 from longspan import Refused
 from tests.data.helpers import decoded, trained
+from tests.data.published import published as with_stops
 from tests.helpers import byte_tokenizer, chat
-
-pytestmark = pytest.mark.skipif(not find_spec("trl"), reason="needs trl")
 
 QWEN, LLAMA = ["<|im_start|>", "<|im_end|>"], ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
 GEMMA, HARMONY = (
@@ -27,7 +24,7 @@ TEMPLATES = {
     "gemma": (GEMMA, "{}<end_of_turn>", "{}<end_of_turn>"),
     "gemma3": (GEMMA, "{}<end_of_turn>", "{}<end_of_turn>"),
     "mistral": (["</s>"], " {}</s>", " {}</s>"),
-    "gptoss": (HARMONY, FINAL + "{}<|end|>", FINAL + "{}<|return|>"),
+    "gptoss": (HARMONY, FINAL + "{}<|return|>", FINAL + "{}<|return|>"),
 }
 TOOL = {
     "name": "find",
@@ -44,12 +41,8 @@ CALLED = {
 
 
 def published(name):
-    folder = Path(find_spec("trl").submodule_search_locations[0], "chat_templates")
-    tokenizer = byte_tokenizer((folder / f"{name}.jinja").read_text())
-    tokenizer.add_special_tokens({"additional_special_tokens": TEMPLATES[name][0]})
-    tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
-    tokenizer.eos_token = TEMPLATES[name][0][-1]
-    return tokenizer
+    """Without the model's own stop tokens, which the template must then supply."""
+    return with_stops(name)[0]
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -60,9 +53,13 @@ def test_replies_and_their_end_are_trained_and_nothing_else(load, name):
     )
     if name != "gemma":  # which has no system role
         record["messages"].insert(0, {"role": "system", "content": "Be brief."})
-    (row,) = load([record], tokenizer).train
-    assert row.ids.tolist() == tokenizer.apply_chat_template(record["messages"], return_dict=False)
-    assert trained(row, tokenizer) == [earlier.format("90 days."), last.format("90 days. ✓")]
+    rows = load([record], tokenizer).train
+    assert len(rows) == (2 if name == "gptoss" else 1)  # its earlier replies end in a token that stops nothing
+    assert rows[-1].ids.tolist() == tokenizer.apply_chat_template(record["messages"], return_dict=False)
+    assert [x for row in rows for x in trained(row, tokenizer)] == [
+        earlier.format("90 days."),
+        last.format("90 days. ✓"),
+    ]
 
 
 @pytest.mark.parametrize("name", CALLED)
@@ -98,20 +95,19 @@ def test_tool_calls_are_trained_once_escaped_and_their_results_are_not(load, tmp
     assert trained(row, tokenizer) == [CALLED[name], TEMPLATES[name][2].format("90 days.")]
 
 
-@pytest.mark.parametrize(
-    ("name", "last"),
-    [
-        ("qwen3", "<think>\nSecond.\n</think>\n\nTwo.<|im_end|>"),
-        ("gptoss", f"<|channel|>analysis<|message|>Second.<|end|><|start|>assistant{FINAL}Two.<|return|>"),
-    ],
-)
 @pytest.mark.parametrize("key", ["reasoning_content", "thinking", "reasoning"])
-def test_reasoning_under_any_name_is_trained_where_the_template_shows_it(load, name, last, key):
-    tokenizer, record = published(name), chat("a", "One.", "b", "Two.")
+def test_reasoning_under_any_name_is_trained_where_the_template_shows_it(load, key):
+    record = chat("a", "One.", "b", "Two.")
     record["messages"][1][key], record["messages"][3][key] = "First.", "Second."
-    data = load([record], tokenizer)
-    assert trained(data.train[0], tokenizer) == [TEMPLATES[name][1].format("One."), last]
-    assert "such as the reasoning: 1" in data.notices[0]
+    data = load([record], tokenizer := published("qwen3"))
+    assert trained(data.train[0], tokenizer) == ["One.<|im_end|>", "<think>\nSecond.\n</think>\n\nTwo.<|im_end|>"]
+    assert "such as the reasoning (--split_turns true trains it): 1" in data.notices[0]
+    form = "<|channel|>analysis<|message|>{}<|end|><|start|>assistant" + FINAL + "{}<|return|>"
+    rows = load([record], tokenizer := published("gptoss")).train
+    assert [trained(row, tokenizer) for row in rows] == [
+        [form.format("First.", "One.")],
+        [form.format("Second.", "Two.")],
+    ]
 
 
 def test_a_base_model_can_take_the_plain_template(load):

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+import longspan
 from longspan import Failed, Refused
 from longspan.cli import main
 from longspan.infer import tasks
@@ -13,7 +14,7 @@ from longspan.infer.command import evaluate
 from longspan.infer.reply import Reply
 from longspan.infer.scores import exact_match, f1
 from longspan.runners.stock import StockRunner
-from tests.helpers import byte_tokenizer, chat, random_ids, stock_model, write_jsonl
+from tests.helpers import byte_tokenizer, chat, random_ids, read_log, stock_model, write_jsonl
 from tests.ranks import on_ranks
 
 
@@ -130,3 +131,28 @@ def test_two_models_get_the_same_rows(model_folder, train, tmp_path):
     options = {"val_dataset": rows, "tasks": "loss", "truncation_strategy": "delete", "output_dir": tmp_path / "out"}
     found = evaluate(adapters=train(rope_scaling="yarn", max_model_len=2048), compare=model_folder, **options)
     assert found["tokens"] == found["compared"]["tokens"] == 6
+
+
+def test_every_question_is_scored_and_its_document_is_read_once(model_folder, tmp_path):
+    document = "Clause. " * 30
+    records = [{"document": document, "questions": ["When?", "Who?"], "answers": ["x", "y"]}, chat("a", "b", "c", "d")]
+    options = {"model": model_folder, "tasks": "answers", "max_new_tokens": 3, "torch_dtype": "float32"}
+    found = evaluate(val_dataset=write_jsonl(tmp_path / "rows.jsonl", records), output_dir=tmp_path / "all", **options)
+    replies = found["answers"]["replies"]
+    assert [each["answers"] for each in replies] == [["x"], ["y"], ["b"], ["d"]]
+    assert replies[0]["cached_tokens"] == 0 and replies[1]["cached_tokens"] > len(document)
+    alone = write_jsonl(tmp_path / "alone.jsonl", [chat(f"{document}\n\nWho?", "y")])
+    (fresh,) = evaluate(val_dataset=alone, output_dir=tmp_path / "alone", **options)["answers"]["replies"]
+    assert fresh["response"] == replies[1]["response"]
+
+
+def test_each_validation_set_has_its_own_loss(options, tmp_path):
+    rows = {"deeds": random_ids(40, seed=1), "wills": random_ids(9, seed=2)}
+    sets = [write_jsonl(tmp_path / f"{name}.jsonl", [{"input_ids": ids.tolist()}]) for name, ids in rows.items()]
+    run = longspan.sft(**options | {"val_dataset": sets, "max_steps": 1, "tuner_type": "full"})
+    (logged,) = read_log(run.output_dir, "eval_loss")
+    found = evaluate(model=run.checkpoint, val_dataset=sets, tasks="loss", output_dir=tmp_path / "eval")
+    wanted = {name: stock_model(run.checkpoint)(ids[None], labels=ids[None]).loss.item() for name, ids in rows.items()}
+    for name, loss in wanted.items():
+        assert (logged[f"eval_{name}_loss"], found["by_set"][name]["loss"]) == pytest.approx((loss, loss), abs=1e-4)
+    assert logged["eval_loss"] == pytest.approx((39 * wanted["deeds"] + 8 * wanted["wills"]) / 47, abs=1e-4)

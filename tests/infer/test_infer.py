@@ -8,11 +8,13 @@ import torch
 from peft import PeftModel
 from transformers import AutoTokenizer
 
+import longspan
 from longspan import Refused
 from longspan.cli import main
 from longspan.infer import job
 from longspan.infer.command import infer
 from longspan.text import printable
+from tests.data.published import published
 from tests.helpers import SMOLLM, byte_tokenizer, chat, stock_model, tiny_model, write_jsonl
 from tests.ranks import on_ranks
 
@@ -191,3 +193,17 @@ def test_a_data_set_is_not_answered_without_its_documents_in_silence(model_folde
         infer(**options, columns={"bodi": "context"})
     infer(**options, columns={"body": "context"})
     assert "an empty `body`, and are asked without it" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_model_tuned_under_glms_template_stops_by_itself(tmp_path):
+    """That template writes nothing after a reply: its stop token opens the next turn."""
+    tokenizer, stops = published("glm4moe")
+    tiny_model("llama", vocab_size=len(tokenizer), initializer_range=0.05, eos_token_id=stops).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    rows = write_jsonl(tmp_path / "rows.jsonl", [chat("How long?", "Ten days.")])
+    options = {"tuner_type": "full", "max_steps": 60, "learning_rate": 0.02, "report_to": "none"}
+    checkpoint = longspan.sft(model=tmp_path, dataset=rows, output_dir=tmp_path / "run", **options).checkpoint
+    infer(model=checkpoint, val_dataset=rows, result_path=tmp_path / "out.jsonl", **GREEDY | {"max_new_tokens": 40})
+    (found,) = read_lines(tmp_path / "out.jsonl")
+    assert (found["response"].endswith("\nTen days."), found["finish_reason"]) == (True, "stop")

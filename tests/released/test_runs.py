@@ -16,7 +16,7 @@ from longspan.train.checkpoints.names import checkpoints_in
 from longspan.ui.jobs.progress import progress_of
 from longspan.ui.jobs.runs import Runs
 from longspan.ui.status import describe_run
-from tests.helpers import read_log, relative_error, rows_of, stock_model
+from tests.helpers import read_log, relative_error, rows_of, stock_model, write_jsonl
 from tests.ranks import on_ranks
 from tests.ui.helpers import end_runs, until
 
@@ -123,3 +123,16 @@ def test_a_released_runs_own_checkpoints_rotate_and_a_copy_beside_another_runs_d
     assert [path.name for path in checkpoints_in(released / "full")] == ["checkpoint-6", "checkpoint-3"]
     assert longspan.sft(resume_from_checkpoint=copied, **more).output_dir.parent == released / "sharded"
     assert len(checkpoints_in(released / "sharded")) == 3
+
+
+def test_where_a_corrected_reading_changes_its_rows_a_run_says_which_and_can_go_on(released):
+    """The release dropped `loss_mask`, so this file gave it the rows that the run was trained on."""
+    records = [json.loads(line) for line in (released / "train.jsonl").read_text().splitlines()]
+    records[2]["loss_mask"] = [0, 0]
+    write_jsonl(released / "train.jsonl", records)
+    interrupt(released / "lora")
+    options = moved(released) | {"resume_from_checkpoint": released / "lora/checkpoint-2"}
+    with pytest.raises(longspan.Refused, match=r"read some of them wrongly.*`loss_mask`.*line 3.*--allow_changed_data"):
+        longspan.sft(**options)
+    assert longspan.sft(**options, allow_changed_data=True).checkpoint == released / "lora/checkpoint-4"
+    assert longspan.sft(resume_from_checkpoint=released / "lora/checkpoint-4", max_steps=5).checkpoint.exists()

@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 import torch
@@ -249,29 +248,6 @@ def test_bad_input_is_refused_before_weights_load(options, tmp_path, monkeypatch
     with pytest.raises(Refused, match=message):
         longspan.sft(**options | changes)
     assert not options["output_dir"].exists()
-
-
-def test_a_model_that_no_hub_has(options, monkeypatch):
-    def absent(*_, **__):
-        raise OSError("404")
-
-    monkeypatch.setattr("transformers.PreTrainedConfig.get_config_dict", absent)
-    monkeypatch.setattr("longspan.models.source.find_spec", lambda _: None)
-    with pytest.raises(Refused, match=r"someone/absent is not a folder.*404.*longspan\[modelscope\]"):
-        longspan.sft(**options | {"model": "someone/absent"})
-
-
-def test_modelscope_is_asked_when_the_hub_is_not(options, monkeypatch):
-    client = type(sys)("modelscope")
-    client.snapshot_download = download = mock.Mock(return_value=options["model"])
-    monkeypatch.setitem(sys.modules, "modelscope", client)
-    monkeypatch.setattr("longspan.models.source.find_spec", lambda _: True)
-    options |= {"model": "someone/tiny", "use_hf": False}
-    assert set_up(options).source.name == str(download.return_value)
-    download.assert_called_once_with("someone/tiny", ignore_patterns=None)
-    for command in ("plan", "data"):
-        assert main([command, *flags(options)[1:]]) == 0
-        assert "*.safetensors" in download.call_args.kwargs["ignore_patterns"]
 
 
 def with_weights(options, tmp_path, change):

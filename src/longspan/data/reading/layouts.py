@@ -195,8 +195,9 @@ def _plain(fields: Fields) -> str:
     asked = next((key for key in (*keys.QUESTIONS, "input") if key in fields.left), None)
     expected = next((key for key in keys.ANSWERS if key in given), "output" if asked == "instruction" else "answer")
     if fields.has(keys.PAIRED):
+        paired = fields.name(min(fields.left.keys() & keys.PAIRED))
         raise BadRow(
-            f"has `{fields.name(min(fields.left.keys() & keys.PAIRED))}`, so it is preference data. To train on the preferred reply alone, give it "
+            f"has `{paired}`, so it is preference data. To train on the preferred reply alone, give it "
             """its role and drop the other: --columns '{"PREFERRED": "answer", "OTHER": "_"}'"""
         )
     # In a table of mixed layouts a row of plain text has an empty answer too, but then also an empty question.

@@ -20,7 +20,7 @@ from longspan.data.reading.messages import REASONING, CharRange, Conversation, M
 from longspan.data.row import BadRow, Correction
 from longspan.data.templates.render import MARKER, Renderer, with_marker
 from longspan.data.templates.stops import Stops, untold
-from longspan.data.templates.thinking import TAGS, THINK, Prompt, parted, placed, read_prompt, written_after
+from longspan.data.templates.thinking import TAGS, THINK, Prompt, Tags, parted, placed, read_prompt, written_after
 from longspan.data.templates.windows import Window, cut_windows, whole_window
 from longspan.deprecated.aliases import keep_old_names
 
@@ -157,10 +157,12 @@ class ChatTemplate:
             notes.add("have a stop token's text inside a reply, where generation would end")
         if not (reasoning_of(reply) or THINK.closing in content):
             return reply
-        moved = placed(reply, self._renderer.reasoning_key)
+        # Tags of the template's own are written around it later, if the template does not do so itself.
+        key = self._renderer.reasoning_key or (None if self._tags() is THINK else REASONING[0])
+        moved = placed(reply, key)
         if THINK.closing not in self.source() and moved["content"] != reply["content"]:
             notes.add(Correction("have reasoning in another form than the chat template takes"))
-            if not self._renderer.reasoning_key:
+            if not key:
                 notes.add("have reasoning, for which the chat template has no place: it is trained inside <think> tags")
         return moved
 
@@ -237,7 +239,9 @@ class ChatTemplate:
     def _rewritten(self, conversation: Conversation, prompt: Prompt) -> str:
         """Without any reasoning, which a template may show of another reply when it writes a prompt."""
         index, reasoning = len(conversation.messages) - 1, parted(conversation.messages[-1])[0]
-        bare = conversation._replace(messages=[parted(x)[1] if x["role"] == "assistant" else x for x in conversation.messages])
+        bare = conversation._replace(
+            messages=[parted(x)[1] if x["role"] == "assistant" else x for x in conversation.messages]
+        )
         text, head = self._renderer.text(bare), self._prompt_of(bare, index).head
         if not text.startswith(head):
             raise BadRow(
@@ -246,8 +250,10 @@ class ChatTemplate:
             )
         if not _is_shown(bare.messages[-1], rest := text[len(head) :]):
             raise _left_out(bare.messages[-1], index)
-        tags = next((tags for tags in TAGS if tags.closing in self.source(conversation.tools)), THINK)
-        return written_after(prompt, reasoning, rest, tags)
+        return written_after(prompt, reasoning, rest, self._tags(conversation.tools))
+
+    def _tags(self, tools: list[Any] | None = None) -> Tags:
+        return next((tags for tags in TAGS if tags.closing in self.source(tools)), THINK)
 
     def _prompt_of(self, conversation: Conversation, index: int) -> Prompt:
         """A conversation that opens with a reply has none, and the reply begins where its text does."""

@@ -1,0 +1,128 @@
+"""The Hugging Face hub and ModelScope on loopback, as far as their real clients ask them for files."""
+
+import hashlib
+import json
+import re
+import socket
+import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
+from urllib.parse import parse_qs, unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+_FILE = re.compile(r"/(?:datasets/)?(\w+/\w+)/resolve/([^/]+)/(.+)")
+_ABOUT = re.compile(r"/api/(?:datasets|models)/(\w+/\w+)(?:/(revision|tree)/([^/]+)(/.*)?)?")
+_MODELSCOPE = re.compile(r"/api/v1/(?:datasets|models)/(\w+/\w+)(.*)")
+
+
+class Hubs:
+    def __init__(self, patch):
+        self._patch = patch
+        self.commits = {}  # by name: the files of each commit and branch
+        self.modelscope = {}  # by name: the files
+        self.errors = {}  # by name: the status and the code that the Hugging Face hub answers with
+        self.asked = []
+
+    def push(self, name, files, branch="main"):
+        """Returns the commit."""
+        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        self.commits.setdefault(name, {}).update(dict.fromkeys((commit, branch), (commit, files)))
+        return commit
+
+    def go_offline(self):
+        self._patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        self.asked.clear()
+
+    def move_hugging_face(self, address):
+        self._patch.setattr(constants, "ENDPOINT", address)
+        self._patch.setattr("huggingface_hub.hf_api.api.endpoint", address)
+        self._patch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+
+    @property
+    def asked_modelscope(self):
+        return any(path.startswith("/api/v1/") for path in self.asked)
+
+    def answer(self, url):
+        """The status, the headers and the body."""
+        self.asked.append(path := unquote(url.path))
+        if found := _MODELSCOPE.fullmatch(path):
+            return self._from_modelscope(*found.groups(), parse_qs(url.query))
+        if found := _ABOUT.fullmatch(path):
+            return self._from_hugging_face(found[1], found[3] or "main", None, is_tree=found[2] == "tree")
+        found = _FILE.fullmatch(path)
+        return self._from_hugging_face(*found.groups()) if found else (404, {}, b"")
+
+    def _from_hugging_face(self, name, revision, file, is_tree=False):
+        if name in self.errors or name not in self.commits:
+            status, code = self.errors.get(name, (404, "RepoNotFound"))
+            return status, {"X-Error-Code": code}, b""
+        if revision not in self.commits[name]:
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+        commit, files = self.commits[name][revision]
+        if file is None:
+            about = {"id": name, "sha": commit, "siblings": [{"rfilename": path} for path in files]}
+            return 200, {}, json.dumps([] if is_tree else about).encode()
+        if file not in files:
+            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
+        return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[file]).hexdigest()}, files[file]
+
+    def _from_modelscope(self, name, rest, query):
+        if name not in self.modelscope:
+            return 404, {}, json.dumps({"Code": 404, "Message": "not found"}).encode()
+        files = self.modelscope[name]
+        if rest == "/repo":
+            return 200, {}, files[query["FilePath"][0]]
+        listed = [
+            {"Path": path, "Type": "blob", "Size": len(content), "Sha256": hashlib.sha256(content).hexdigest()}
+            for path, content in files.items()
+        ]
+        about = {"Files": listed, "RevisionMap": {"Branches": [{"Revision": "master"}], "Tags": []}}
+        return 200, {}, json.dumps({"Code": 200, "Data": about}).encode()
+
+
+@contextmanager
+def mock_hubs(cache):
+    """Both clients talk to it and keep their files in `cache`. Any other address fails the test."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, headers, body = hubs.answer(urlsplit(self.path))
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_POST = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    def loopback_only(host, *arguments, look_up=socket.getaddrinfo, **keywords):
+        if host != "127.0.0.1":
+            pytest.fail(f"A client looked for {host}.")
+        return look_up(host, *arguments, **keywords)
+
+    with pytest.MonkeyPatch.context() as patch, ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        hubs, address = Hubs(patch), f"http://127.0.0.1:{server.server_port}"
+        patch.setattr(socket, "getaddrinfo", loopback_only)
+        patch.setattr("huggingface_hub.utils._http.time", mock.Mock(wraps=time, sleep=lambda _: None))  # no backoff
+        patch.setattr(constants, "HF_HUB_CACHE", str(cache / "hub"))
+        patch.setattr(constants, "HF_HUB_OFFLINE", False)
+        patch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(cache / "assets"))
+        hubs.move_hugging_face(address)
+        for name, value in {"ENDPOINT": address, "CACHE": cache / "modelscope", "HOME": cache / "settings"}.items():
+            patch.setenv(f"MODELSCOPE_{name}", str(value))
+        patch.setattr("modelscope_hub.config._default_config", None)  # so that it reads those again
+        patch.setenv("NO_PROXY", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield hubs
+        finally:
+            server.shutdown()
