@@ -79,8 +79,11 @@ def test_sources_are_mixed_by_weight(load, tmp_path, strategy, wanted):
     found = counts(data.train)
     assert (sum(found[x] for x in range(3)), sum(found[x] for x in range(10, 30))) == wanted
     assert ("leaves out 19 of 20 rows" if strategy == "first_exhausted" else "repeats the 3 rows") in data.notices[0]
-    with pytest.raises(ValueError, match="interleave_prob"):
-        load(None, dataset=sources, interleave_prob=[1])
+
+
+def test_each_source_needs_a_weight(options):
+    with pytest.raises(Refused, match="--interleave_prob has 2 weights for 1 data set"):
+        longspan.sft(**options, interleave_prob=[1, 1])
 
 
 def test_data_shows_each_source(model_folder, tmp_path, capsys):
@@ -123,9 +126,8 @@ def test_other_objects_are_refused(rows, message):
         with_rows_saved({"dataset": rows})
 
 
-def test_pt_trains_every_token_and_uses_no_template(options):
+def test_pt_trains_every_token_and_uses_no_template(options, capsys):
     rows = write_jsonl(options["dataset"], [chat("Ask.", "Yes."), {"text": "Plain."}])
     assert main(["pt", *flags(options | {"dataset": rows, "max_steps": 1})[1:]]) == 0
-    (line,) = read_log(options["output_dir"])
-    assert line["tokens"] == len("Ask.\n\nYes." + "Plain.") + 4  # with two ends each
+    assert f"⟦<s>Ask.\\n\\nYes.{END}⟧" in capsys.readouterr().out
     assert json.loads((options["output_dir"] / "args.json").read_text())["loss_scale"] == "all"

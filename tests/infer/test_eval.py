@@ -140,7 +140,7 @@ def test_every_question_is_scored_and_its_document_is_read_once(model_folder, tm
     found = evaluate(val_dataset=write_jsonl(tmp_path / "rows.jsonl", records), output_dir=tmp_path / "all", **options)
     replies = found["answers"]["replies"]
     assert [each["answers"] for each in replies] == [["x"], ["y"], ["b"], ["d"]]
-    assert replies[0]["cached_tokens"] == 0 and replies[1]["cached_tokens"] > len(document)
+    assert replies[0]["reused_tokens"] == 0 and replies[1]["reused_tokens"] > len(document)
     alone = write_jsonl(tmp_path / "alone.jsonl", [chat(f"{document}\n\nWho?", "y")])
     (fresh,) = evaluate(val_dataset=alone, output_dir=tmp_path / "alone", **options)["answers"]["replies"]
     assert fresh["response"] == replies[1]["response"]

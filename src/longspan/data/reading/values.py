@@ -1,6 +1,7 @@
 """The text or the list in a cell, however a format has stored it."""
 
 import ast
+import json
 import re
 import reprlib
 import threading
@@ -46,6 +47,8 @@ def part_text(part: dict[str, Any], what: str) -> str:
 
 def preview(value: Any) -> str:
     """A few characters of a value, by which a user can tell a column."""
+    if isinstance(value, bool | int | float):
+        return json.dumps(value)[:_PREVIEW]
     text = value[:_PREVIEW] if isinstance(value, str) else reprlib.repr(value)[:_PREVIEW]
     return f'"{" ".join(text.split())}{"…" if len(text) == _PREVIEW else ""}"'
 

@@ -143,6 +143,7 @@ class ChatTemplate:
         # Earlier turns may be rewritten, but this one opens as its prompt ends.
         opening = before.rfind(head[-_OPENING:])
         start = _common_start(before, text) if opening < 0 else opening + len(head[-_OPENING:])
+        start = len(before) - len(before[start:].lstrip())
         if (stop := self._end_in(conversation, index, text)) is None:
             stop = len(text) - _common_end(text, after)
             stop = token.end() if (token := self._special.match(text, stop)) else stop
