@@ -41,7 +41,7 @@ def from_a_hub(
     if not find_spec("modelscope"):
         raise Refused(f"{tried}. {_remedy()} To look on ModelScope, install the extra longspan[modelscope].")
     try:
-        fetched = _cached_if_need_be(from_modelscope)
+        fetched = _cached_if_need_be(what, from_modelscope, tell)
     except Refused:
         raise
     except Exception as error:  # nor do these
@@ -87,16 +87,18 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _cached_if_need_be(from_modelscope: Callable[[bool], Fetched]) -> Fetched:
+def _cached_if_need_be(what: str, from_modelscope: Callable[[bool], Fetched], tell: Callable[[str], None]) -> Fetched:
     if constants.HF_HUB_OFFLINE:
         return from_modelscope(True)
     try:
         return from_modelscope(False)
     except Exception as error:
         try:
-            return from_modelscope(True)
+            cached = from_modelscope(True)
         except Exception:
             raise error from None
+        tell(f"{what} was not served by ModelScope ({first_line(error)}), so its cached version is read.")
+        return cached
 
 
 def _remedy() -> str:

@@ -80,6 +80,14 @@ def test_a_new_commit_is_read_and_a_passing_error_gives_the_cached_one(load, hub
     assert (texts(data.train), "its cached version is read" in data.notices[0]) == (["new"], True)
 
 
+def test_so_does_an_error_of_modelscope(load, hubs):
+    hubs.modelscope["one/set"] = {"train.jsonl": line("a")}
+    load(None, dataset="one/set", use_hf=False)
+    hubs.modelscope.clear()
+    data = load(None, dataset="one/set", use_hf=False)
+    assert (texts(data.train), "its cached version is read" in data.notices[0]) == (["a"], True)
+
+
 @pytest.mark.parametrize(
     ("error", "message"),
     [((403, "GatedRepo"), "is gated"), ((503, ""), "answered 503"), ((429, ""), "answered 429")],
