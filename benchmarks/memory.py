@@ -59,16 +59,19 @@ class Bench:
     def __init__(self, scratch: Path) -> None:
         self.scratch = scratch
 
-    def flags(self, shape: str, length: int, more: str) -> list[str]:
-        """For a short step, after which the optimizer has its state, and one of `length`."""
-        model, rows = self.scratch / shape, self.scratch / "rows.jsonl"
-        config = json.loads((HERE / "shapes/bench/config.json").read_text()) | SHAPES[shape]
-        if not model.exists():
+    def model(self, shape: str) -> Path:
+        if not (model := self.scratch / shape).exists():
             model.mkdir()
+            config = json.loads((HERE / "shapes/bench/config.json").read_text()) | SHAPES[shape]
             (model / "config.json").write_text(json.dumps(config))
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 pool.submit(save_random_model, model, "float32", "cpu", model).result()
-        write_rows(rows, [WARM_UP_TOKENS, length], config["vocab_size"])
+        return model
+
+    def flags(self, shape: str, length: int, more: str) -> list[str]:
+        """For a short step, after which the optimizer has its state, and one of `length`."""
+        model, rows = self.model(shape), self.scratch / "rows.jsonl"
+        write_rows(rows, [WARM_UP_TOKENS, length], json.loads((model / "config.json").read_text())["vocab_size"])
         return [
             "--model",
             str(model),

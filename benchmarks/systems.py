@@ -37,6 +37,7 @@ class Job:
     alst_loss_tile: int
     scratch: str
     ranks: int = 1
+    rows_per_step: int = 1  # of longspan
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self)))
@@ -68,7 +69,7 @@ def longspan_auto(job: Job, **options: Any) -> list[Step]:
         lora_dropout=0,
         learning_rate=LEARNING_RATE,
         num_train_epochs=1,
-        gradient_accumulation_steps=1,
+        gradient_accumulation_steps=job.rows_per_step,
         dataset_shuffle=False,
         logging_steps=1,
         output_dir=job.scratch,
@@ -165,6 +166,7 @@ SYSTEMS: dict[str, tuple[str, Callable[[Job], list[Step]]]] = {
     "longspan-small": ("longspan, `--keep_layers 0`", partial(longspan_auto, keep_layers=0)),
     "longspan-2GiB": ("longspan, `--device_memory 2GiB`", partial(longspan_auto, device_memory="2GiB")),
     "longspan-8GiB": ("longspan, `--device_memory 8GiB`", partial(longspan_auto, device_memory="8GiB")),
+    "longspan-apart": ("longspan, `--share_prefix false`", partial(longspan_auto, share_prefix=False)),
     "alst": ("DeepSpeed ALST", alst),
     "stock": ("transformers + PEFT", stock),
     "plain": ("transformers + PEFT, no checkpointing", partial(stock, checkpoints=False)),

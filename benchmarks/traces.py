@@ -2,6 +2,10 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from longspan.plan.estimate import Estimator
 
 GIB = 2**30
 OPTIONS = {"model": Path(__file__).parent / "shapes/qwen2.5-7b", "lora_rank": 64, "tile_size": 4096, "offload": "cpu"}
@@ -16,22 +20,29 @@ CASES = [
 MOST_GROWTH = 1024  # bytes a token between the last two
 
 
-def traces() -> Iterator[str]:
+def estimator_for(changes: dict[str, Any], capacity: int) -> "Estimator":
+    """For a GPU of `capacity` bytes, on a host with room for all that is offloaded."""
     # Not at the top: the other parts measure processes that are started from this one.
-    from longspan.engine.planner.trace import trace
     from longspan.models.blueprint import make_blueprint
     from longspan.models.placement import choose_placement
     from longspan.options.resolve import check_values, complete
     from longspan.plan.estimate import Estimator
     from longspan.plan.machine import Machine
+
+    options = complete(check_values(OPTIONS | changes)[0], needs_data=False)
+    machine = Machine(False, capacity, capacity, 0, float("inf"), 0, {})
+    return Estimator(make_blueprint(options, choose_placement("bfloat16", device_type="cuda")), machine)
+
+
+def traces() -> Iterator[str]:
+    from longspan.engine.planner.trace import trace
     from longspan.plan.timing import time_call
 
     yield "| Tuner | Tokens | K/V | Traced (GiB) | `plan` (GiB) | Host (GiB) | Row (s) | Stock model (GiB) |"
     yield "|---|--:|---|--:|--:|--:|--:|--:|"
-    peaks, roomy = [], Machine(False, 80 * GIB, 80 * GIB, 0, float("inf"), 0, {})
+    peaks = []
     for tuner, tokens, streamed, depth, most in CASES:
-        options = complete(check_values(OPTIONS | {"tuner_type": tuner, "stream_kv": streamed})[0], needs_data=False)
-        estimator = Estimator(make_blueprint(options, choose_placement("bfloat16", device_type="cuda")), roomy)
+        estimator = estimator_for({"tuner_type": tuner, "stream_kv": streamed}, 80 * GIB)
         planned = estimator.at(tokens)
         assert planned.choice
         peaks.append(estimator.weights.device + trace(estimator.spec, planned.choice.plan, tokens, depth).peak)

@@ -28,14 +28,14 @@ LAYERS = [
     "engine.selfcheck",
     "engine.engine",
     "engine.planner",
-    "engine.generation",
+    "engine.generation engine.shared_prefix",
     "engine.tiled",
     "engine.fused engine.settings engine.arguments",
     "engine.hf engine.offload launch",
     "parallel",
     "attention",
     "bar terminal stopping streams files hubs",
-    "errors devices addresses labels swap deprecated",
+    "errors devices addresses labels swap deprecated prefix_tree",
     "text engine",
 ]
 LEVELS = {entry: level for level, line in enumerate(LAYERS) for entry in line.split()}

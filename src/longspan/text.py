@@ -36,3 +36,7 @@ def show_cursor() -> None:
     """A progress bar hides it, and a process that is ended at once cannot bring it back."""
     with suppress(OSError, ValueError):
         print("\x1b[?25h" if sys.stdout and sys.stdout.isatty() else "", end="", flush=True)
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}" if share < 0.1 else f"{share:.0%}"

@@ -40,6 +40,7 @@ class Hubs:
     def move_hugging_face(self, address):
         self._patch.setattr(constants, "ENDPOINT", address)
         self._patch.setattr("huggingface_hub.hf_api.api.endpoint", address)
+        self._patch.setattr("transformers.utils.hub._hf_api", None, raising=False)  # it keeps the first address
         self._patch.setattr(
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
         )

@@ -25,6 +25,7 @@ RELEASED = json.loads(Path(__file__).with_name("interface.json").read_text())
 ADDED_FLAGS = {
     *("keep_layers", "events_file", "save_minutes", "model_revision", "interleave_prob", "stopping_strategy"),
     *("join_files", "use_chat_template", "enable_thinking", "split_turns", "allow_changed_data"),
+    *("share_prefix", "group_by_prefix"),
 }
 NEW_DEFAULTS = {"use_liger_kernel": "auto"}
 

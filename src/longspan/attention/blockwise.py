@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from longspan.attention.ancestors import NO_ANCESTORS, Ancestors, Rectangle, last_keys, rectangles
 from longspan.attention.kernel import Kernel, Runs, sum_dtype
 
 
@@ -43,17 +44,36 @@ def spans_between(origins: Sequence[int], start: int, stop: int) -> list[Span]:
     return [Span(origin, *edge) for origin, edge in zip(documents, edges, strict=True)]
 
 
-def in_chunks(spans: Sequence[Span], size: int) -> list[Span]:
-    """Each run of `size` tokens of a document as a document of its own."""
-    return [
-        Span(origin, max(origin, span.start), min(origin + size, span.stop))
-        for span in spans
-        for origin in range(span.start - (span.start - span.origin) % size, span.stop, size)
-    ]
+def in_chunks(spans: Sequence[Span], size: int, ancestors: Ancestors = NO_ANCESTORS) -> list[Span]:
+    """Each run of `size` tokens of a document as a document of its own. The `ancestors` count as its beginning."""
+    found = []
+    for span in spans:
+        depth = sum(map(len, ancestors.get(span.origin, ()))) + span.start - span.origin
+        for edge in range(span.start - depth % size, span.stop, size):
+            found.append(Span(max(edge, span.origin), max(edge, span.start), min(edge + size, span.stop)))
+    return found
+
+
+def ancestors_in_chunks(spans: Sequence[Span], size: int, ancestors: Ancestors) -> Ancestors:
+    """Those that are in the same chunk as their branch's first token."""
+    paths = {span.origin: ancestors[span.origin] for span in spans if span.origin in ancestors}
+    return {origin: last_keys(path, sum(map(len, path)) % size) for origin, path in paths.items()}
+
+
+def ancestors_seen(span: Span, ancestors: Ancestors, window: int | None) -> Sequence[range]:
+    """By the span's first query, which sees the furthest back."""
+    path = ancestors.get(span.origin, ())
+    return last_keys(path, window - 1 - (span.start - span.origin)) if window else path
 
 
 def attend(
-    kernel: Kernel, q: Tensor, pages: Iterable[Page], spans: Sequence[Span], scale: float, window: int | None = None
+    kernel: Kernel,
+    q: Tensor,
+    pages: Iterable[Page],
+    spans: Sequence[Span],
+    scale: float,
+    window: int | None = None,
+    ancestors: Ancestors = NO_ANCESTORS,
 ) -> tuple[Tensor, Tensor]:
     """The output and LSE of `q`, which holds the queries of `spans` one after another.
 
@@ -64,7 +84,7 @@ def attend(
     out, lse = q.new_empty(q.shape, dtype=wide), q.new_empty(q.shape[:2], dtype=wide)
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
         q = q.contiguous()
-        for page, rows, keys, shape in _blocks(pages, spans, kernel, window):
+        for page, rows, keys, shape in _blocks(pages, spans, kernel, window, ancestors):
             block_out, block_lse = _call(kernel.forward, shape, scale, q[rows], page.k[keys], page.v[keys])
             if shape is _Shape.DIAGONAL or isinstance(shape, Runs):
                 out[rows], lse[rows] = block_out, block_lse
@@ -102,12 +122,13 @@ def attend_backward(
     spans: Sequence[Span],
     scale: float,
     window: int | None = None,
+    ancestors: Ancestors = NO_ANCESTORS,
 ) -> Tensor:
     """Return dQ, and add these queries' part of the key and value gradients to the pages' `dk` and `dv`."""
     dq = q.new_zeros(q.shape, dtype=sum_dtype(q.dtype))
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
         grad, q, out = grad.contiguous(), q.contiguous(), out.contiguous()
-        for (_, k, v, dk, dv), rows, keys, shape in _blocks(pages, spans, kernel, window):
+        for (_, k, v, dk, dv), rows, keys, shape in _blocks(pages, spans, kernel, window, ancestors):
             assert dk is not None and dv is not None
             parts = _call(kernel.backward, shape, scale, grad[rows], q[rows], k[keys], v[keys], out[rows], lse[rows])
             for total, part in zip((dq[rows], dk[keys], dv[keys]), parts, strict=True):
@@ -156,7 +177,7 @@ def _call(
 
 
 def _blocks(
-    pages: Iterable[Page], spans: Sequence[Span], kernel: Kernel, window: int | None
+    pages: Iterable[Page], spans: Sequence[Span], kernel: Kernel, window: int | None, ancestors: Ancestors
 ) -> Iterator[tuple[Page, slice, slice, _Shape | Runs]]:
     """(page, query rows, its keys, their shape) for each kernel call. A run of queries meets its diagonal first.
 
@@ -164,6 +185,7 @@ def _blocks(
     """
     rows = accumulate((span.stop - span.start for span in spans), initial=0)
     first_rows, joined = dict(zip(spans, rows, strict=False)), _joined(spans, kernel, window)
+    together, apart = _sort_branches(first_rows, ancestors, window)
     for number, page in enumerate(pages):
         in_runs = set() if number else set(joined)
         if in_runs:
@@ -175,6 +197,51 @@ def _blocks(
             for top, bottom, left, right, shape in _cut(span, keys, kernel, window or sys.maxsize):
                 queries = slice(row + top - span.start, row + bottom - span.start)
                 yield page, queries, slice(left - page.start, right - page.start), shape
+        for rectangle in together:
+            yield from _whole(page, rectangle, kernel)
+        for span, row in apart.items():
+            yield from _within_window(page, span, row, ancestors[span.origin], kernel, window or sys.maxsize)
+
+
+def _sort_branches(
+    first_rows: dict[Span, int], ancestors: Ancestors, window: int | None
+) -> tuple[list[Rectangle], dict[Span, int]]:
+    """Branches that see all their ancestors meet them together. The others, which a window cuts off, each alone."""
+    paths, apart = [], {}
+    for span, row in first_rows.items():
+        if not (path := ancestors.get(span.origin)):
+            continue
+        if window and sum(map(len, path)) + span.stop - span.origin > window:
+            apart[span] = row
+        else:
+            paths.append((range(row, row + span.stop - span.start), path))
+    return list(rectangles(paths)), apart
+
+
+def _whole(page: Page, rectangle: Rectangle, kernel: Kernel) -> Iterator[tuple[Page, slice, slice, _Shape]]:
+    rows, keys = rectangle.rows, _in_page(rectangle.keys, page)
+    for top, bottom in pairwise(accumulate(kernel.query_blocks(len(rows), kernel.block_size), initial=rows.start)):
+        sizes = kernel.key_blocks(len(keys), bottom - top)
+        for left, right in pairwise(accumulate(sizes, initial=keys.start - page.start)):
+            yield page, slice(top, bottom), slice(left, right), _Shape.FULL
+
+
+def _within_window(
+    page: Page, span: Span, row: int, path: Sequence[range], kernel: Kernel, window: int
+) -> Iterator[tuple[Page, slice, slice, _Shape]]:
+    """Each piece of the path is cut as if the stream had nothing between it and the branch but the path's rest."""
+    end = span.origin
+    for piece in reversed(path):
+        shift, keys, end = end - piece.stop, _in_page(piece, page), end - len(piece)
+        if keys:
+            moved = range(keys.start + shift, keys.stop + shift)
+            for top, bottom, left, right, shape in _cut(span._replace(origin=moved.start), moved, kernel, window):
+                queries = slice(row + top - span.start, row + bottom - span.start)
+                yield page, queries, slice(left - shift - page.start, right - shift - page.start), shape
+
+
+def _in_page(keys: range, page: Page) -> range:
+    return range(max(keys.start, page.start), min(keys.stop, page.start + len(page.k)))
 
 
 def _joined(spans: Sequence[Span], kernel: Kernel, window: int | None) -> Sequence[Span]:

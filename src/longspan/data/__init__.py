@@ -2,6 +2,7 @@
 
 Start at `dataset.py`. It gets examples from `reading/`, which reads files through `formats/`. `tokenise.py` runs
 `encode.py` over them (with `templates/`, `tokens.py`, `oversize.py` and `truncate.py`) into `cache.py`. `rows.py`
-reads each `row.py` back, `mix.py` repeats and mixes them, and `batches.py` makes the steps. `questions.py` reads the
-same sources as prompts. `given.py` takes rows from Python. `command.py` and `show.py` display rows.
+reads each `row.py` back, `mix.py` repeats and mixes them, and `batches.py` makes the steps. `sharing/` finds the
+rows that begin alike. `questions.py` reads the same sources as prompts. `given.py` takes rows from Python.
+`command.py` and `show.py` display rows.
 """

@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from longspan.data.row import Row
-from longspan.data.rows import Numbers, Rows
+from longspan.data.rows import Numbers, Rows, best_fit
 from longspan.labels import IGNORE
 from longspan.options.schema import SamplerOptions
+
+_PART_ROWS, _PART_TOKENS = 1024, 2**25
 
 
 class Steps:
@@ -35,11 +37,13 @@ class Steps:
 
     def _numbers(self, step: int) -> Numbers:
         epoch, index = divmod(step, self.per_epoch)
-        if epoch != self._epoch and self._options.dataset_shuffle:
-            seed = [self._options.seed, epoch % 2**32]
+        if epoch != self._epoch:
             # NumPy promises that RandomState's stream never changes.
-            self._order = np.random.RandomState(seed).permutation(len(self._rows))
-            self._epoch = epoch
+            draw = np.random.RandomState([self._options.seed, epoch % 2**32])
+            shuffled = draw.permutation if self._options.dataset_shuffle else np.arange
+            self._order, self._epoch = shuffled(len(self._rows)), epoch
+            if self._options.group_by_prefix:
+                self._order = _in_groups(self._order, self._rows.groups, self.size, shuffled)
         return self._order[index * self.size : (index + 1) * self.size]
 
     def tokens(self, step: int) -> int:
@@ -52,6 +56,26 @@ class Steps:
         """Passes over the data after `step` steps."""
         epoch, index = divmod(step, self.per_epoch)
         return epoch + index * self.size / len(self._rows)
+
+
+def _in_groups(order: Numbers, groups: Numbers, size: int, shuffled: Callable[[int], Numbers]) -> Numbers:
+    """Steps are filled with whole groups where they can be. A group of over `size` rows is cut into steps first."""
+    ranks = shuffled(int(groups.max()) + 1)[groups[order]]
+    order, ranks = order[np.argsort(ranks, kind="stable")], np.sort(ranks)
+    begins = (np.arange(len(order)) - np.searchsorted(ranks, ranks)) % size == 0
+    pieces = begins.cumsum() - 1
+    steps = best_fit(np.bincount(pieces), size)[pieces]
+    # The steps that are not full go last, and their rows are cut anew.
+    order = order[np.lexsort((steps, np.bincount(steps)[steps] < size))]
+    whole = len(order) // size
+    return np.concatenate([order[: whole * size].reshape(whole, size)[shuffled(whole)].ravel(), order[whole * size :]])
+
+
+def in_parts(rows: Rows, least: int) -> list[Numbers]:
+    """For a pass in which order does not matter: parts that memory holds, with each group's rows together."""
+    size = max(least, min(_PART_ROWS, _PART_TOKENS // int(rows.lengths.max(initial=1))))
+    order = np.argsort(rows.groups, kind="stable")
+    return [order[start : start + size] for start in range(0, len(rows), size)]
 
 
 def largest_batch(rows: Rows, size: int) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,10 @@ from longspan.data.encode import Encoder
 from longspan.data.given import with_rows_saved, with_system_text
 from longspan.data.row import Row
 from longspan.data.rows import Rows
+from longspan.data.sharing.calls import SharingRules
+from longspan.data.sharing.saving import describe_saving, find_saving
 from longspan.data.show import describe_lengths, histogram, marked
+from longspan.engine.hf.embed_and_head import rope_class, steady_length
 from longspan.errors import Refused, paths_checked
 from longspan.files import user_path, write_result
 from longspan.models.rope import extend_context
@@ -56,6 +60,13 @@ def data(**given: Any) -> dict[str, Any]:
         "samples": [{"place": row.place, "text": marked(row, source.tokenizer).plain} for row in samples],
         "notices": notices,
     }
+    if found.train:
+        rules = SharingRules(
+            rope_class=partial(rope_class, source.text), keeps_batches=bool(options.router_aux_loss_coef)
+        )
+        saving = find_saving(found, options, options.rows_per_step, 1, rules)
+        said = describe_saving(saving, options, steady_length(source.text), int(found.documents.lengths.max()))
+        result |= saving.result(options) | {"sharing": said}
     Console(highlight=False).print(_report(result, found, source, options, samples), soft_wrap=True)
     if own.dump:
         rows = ({"input_ids": row.ids.tolist(), "labels": row.labels.tolist()} for row in found.documents)
@@ -83,6 +94,8 @@ def _report(result: dict[str, Any], found: Data, source: Source, options: Worklo
         line("validation", describe_lengths(found.validation))
     for name, rows_of_set in found.validation_sets.items():
         line("", f"{name}: {describe_lengths(rows_of_set)}")
+    if result.get("sharing"):
+        line("sharing", result["sharing"])
     rows, tokens = counted(result["rows_over_max_length"], "row"), counted(result["tokens_over_max_length"], "token")
     line("max_length", f"{options.max_length or 'none'}: {rows} over it, by {tokens} in all")
     text.append("\ntokens in a row, before any cut\n", "bold")

@@ -22,6 +22,7 @@ from longspan.data.reading.keys import KNOWN
 from longspan.data.reading.records import Records
 from longspan.data.reading.sources import Name, find_files, parse_name
 from longspan.data.rows import Packed, Rows, Stored
+from longspan.data.sharing.groups import connected
 from longspan.data.tokenise import Tokeniser
 from longspan.errors import Refused
 from longspan.options.schema import DatasetOptions
@@ -89,7 +90,7 @@ def load_data(
     train = repeated(found.kept, names, [entry.about["records"] for entry in entries], options.seed, notices)
     validation = _within_max_length(held_entries, options, lenient, notices).kept
     if options.split_dataset_ratio and train:
-        (train, validation), held_names = _held_out(train, options), names
+        (train, validation), held_names = _held_out(train, options, notices), names
     if options.interleave_prob and train:
         train = interleaved(train, names, options, notices)
     for kind, rows in (("training", train), ("validation", validation)):
@@ -98,16 +99,24 @@ def load_data(
     data = Data(train, validation, notices, train, found, paths, names, _sets(validation, held_names), corrections)
     if not (options.packing and train) or too_long(train, options) or too_long(validation, options):
         return data
-    return _packed(data, options.max_length)
+    return _packed(data, options.max_length, options.group_by_prefix)
 
 
-def _held_out(rows: Stored, options: DatasetOptions) -> tuple[Stored, Stored]:
+def _held_out(rows: Stored, options: DatasetOptions, notices: list[str]) -> tuple[Stored, Stored]:
     """The rows of one record stay together: a document's questions, a text's pieces, and repeats."""
-    records = rows.records
-    total = int(records.max()) + 1
+    units, beginnings = rows.records, rows.beginnings
+    if options.group_by_prefix:
+        units = connected(len(rows), np.tile(np.arange(len(rows)), 2), np.concatenate([units, -1 - beginnings]))
+    total = int(units.max()) + 1
     if (count := max(1, int(total * options.split_dataset_ratio))) == total:
         raise Refused("--split_dataset_ratio would leave no row to train on. Add rows, or leave it out.")
-    is_held = np.isin(records, random.Random(options.seed).sample(range(total), count))
+    is_held = np.isin(units, random.Random(options.seed).sample(range(total), count))
+    if (is_seen := is_held & np.isin(beginnings, beginnings[~is_held])).any():
+        notices.append(
+            f"The split puts one document on both sides: {is_seen.sum():,} of {is_held.sum():,} held-out rows begin "
+            f"as a training row does, first {rows.place(int(is_seen.argmax()))}. The validation loss may then be "
+            "too low. Add --group_by_prefix true to keep such rows on one side."
+        )
     return rows.where(~is_held), rows.where(is_held).once_each()
 
 
@@ -123,10 +132,10 @@ def short_names(names: Sequence[Name]) -> list[str]:
     return [end if end and ends.count(end) == 1 else f"{end or 'set'}_{number}" for number, end in enumerate(ends, 1)]
 
 
-def _packed(data: Data, limit: int | None) -> Data:
+def _packed(data: Data, limit: int | None, grouped: bool) -> Data:
     if not limit:
         raise Refused("--packing needs to know how long a pack may be. Set --max_length.")
-    packs = Packed(data.train, limit)
+    packs = Packed(data.train, limit, grouped)
     data.notices.append(
         f"Packed {counted(len(data.train), 'row')} into {counted(len(packs), 'pack')}, "
         f"{packs.lengths.mean() / limit:.0%} full. Batches and steps count packs."

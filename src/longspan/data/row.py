@@ -30,3 +30,12 @@ class Row:
     def trained(self) -> int:
         """How many tokens count in the loss. Nothing predicts the first."""
         return int((self.labels[1:] != IGNORE).sum())
+
+    def documents(self) -> list["Row"]:
+        """The rows of a pack, or else itself."""
+        if self.positions is None:
+            return [self]
+        edges = np.flatnonzero(self.positions == 0)[1:]
+        return [
+            Row(x, y, self.place) for x, y in zip(np.split(self.ids, edges), np.split(self.labels, edges), strict=True)
+        ]

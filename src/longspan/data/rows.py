@@ -4,6 +4,7 @@ import hashlib
 from abc import abstractmethod
 from bisect import bisect_left, insort
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from longspan.data.cache import UNTOKENISED, Entry
 from longspan.data.row import Row
+from longspan.data.sharing.groups import prefix_groups
 from longspan.labels import IGNORE
 from longspan.text import some
 
@@ -34,6 +36,11 @@ class Rows(Sequence[Row]):
     @abstractmethod
     def _read(self, at: int) -> Row: ...
 
+    @cached_property
+    def groups(self) -> Numbers:
+        """Numbers from 0 that are equal for the rows which `--group_by_prefix` puts in one step."""
+        return prefix_groups(self, self.lengths)
+
     def fingerprint(self) -> str:
         """Of the tokens, the labels and their order."""
         digest = hashlib.sha256()
@@ -54,7 +61,10 @@ class Stored(Rows):
 
     def where(self, mask: NDArray[np.bool_] | Numbers) -> "Stored":
         """The rows that a mask keeps, or that numbers name, which may repeat."""
-        return Stored(self._entries, self._chosen[mask])
+        rows = Stored(self._entries, self._chosen[mask])
+        if "beginnings" in vars(self):  # which take a pass over all rows to find
+            rows.beginnings = self.beginnings[mask]
+        return rows
 
     def once_each(self) -> "Stored":
         return Stored(self._entries, np.unique(self._chosen))
@@ -68,6 +78,19 @@ class Stored(Rows):
     def records(self) -> Numbers:
         """Numbers from 0, in the files' order, that are equal for the rows which one record has given."""
         return np.unique(self.sources * 2**32 + self.column("record"), return_inverse=True)[1]
+
+    @cached_property
+    def beginnings(self) -> Numbers:
+        """Numbers that are equal for rows with a long beginning in common."""
+        distinct = self.once_each()
+        return prefix_groups(distinct, distinct.lengths)[np.searchsorted(distinct._chosen, self._chosen)]
+
+    @cached_property
+    def groups(self) -> Numbers:
+        """A row's repeats are in other groups than itself, or one step would have them all."""
+        order, repeat = np.argsort(self._chosen, kind="stable"), np.zeros(len(self), np.int64)
+        repeat[order] = np.arange(len(self)) - np.searchsorted(self._chosen[order], self._chosen[order])
+        return np.unique(repeat * 2**32 + self.beginnings, return_inverse=True)[1]
 
     @property
     def untokenised(self) -> NDArray[np.bool_]:
@@ -90,26 +113,27 @@ class Stored(Rows):
 class Packed(Rows):
     """Rows put together into packs of up to `limit` tokens: the longest first, each into the fullest pack with room."""
 
-    def __init__(self, rows: Rows, limit: int) -> None:
-        packs, count = np.zeros(len(rows), np.int64), 0
-        with_room: dict[int, list[int]] = {}
-        rooms: list[int] = []  # the keys, sorted
-        for at in np.argsort(-rows.lengths, kind="stable"):
-            length = int(rows.lengths[at])
-            if (fitting := bisect_left(rooms, length)) < len(rooms):
-                packs[at] = with_room[room := rooms[fitting]].pop()
-                if not with_room[room]:
-                    del with_room[room], rooms[fitting]
-            else:
-                packs[at], room, count = count, limit, count + 1
-            if room - length not in with_room:
-                insort(rooms, room - length)
-            with_room.setdefault(room - length, []).append(int(packs[at]))
+    def __init__(self, rows: Rows, limit: int, grouped: bool = False) -> None:
+        """If `grouped`, a group's rows come one after another, where its longest would."""
+        order = np.argsort(-rows.lengths, kind="stable")
+        if grouped:
+            firsts = np.unique(rows.groups[order], return_index=True)[1]
+            order = order[np.argsort(firsts[rows.groups[order]], kind="stable")]
+        packs = np.zeros(len(rows), np.int64)
+        packs[order] = best_fit(rows.lengths[order], limit)
+        count = int(packs.max(initial=-1)) + 1
         self._rows, self._order = rows, np.argsort(packs, kind="stable")
         self._edges = np.searchsorted(packs[self._order], np.arange(count + 1))
         self.lengths, self.trained = (
             np.bincount(packs, x, count).astype(np.int64) for x in (rows.lengths, rows.trained)
         )
+
+    @cached_property
+    def groups(self) -> Numbers:
+        """A pack is in the group of its longest row."""
+        rows = np.split(self._order, self._edges[1:-1])
+        longest = [each[self._rows.lengths[each].argmax()] for each in rows]
+        return np.unique(self._rows.groups[longest], return_inverse=True)[1]
 
     def _read(self, at: int) -> Row:
         rows = [self._rows[x] for x in self._order[self._edges[at] : self._edges[at + 1]]]
@@ -118,3 +142,21 @@ class Packed(Rows):
         labels[positions == 0] = IGNORE  # or one document's last token would learn to predict the next one's first
         place = some([row.place for row in rows], 3)
         return Row(np.concatenate([row.ids for row in rows]), labels, place, positions)
+
+
+def best_fit(sizes: Numbers, limit: int) -> Numbers:
+    """The number of a bin for each size in turn: the fullest that has room, or else a new one."""
+    bins, count = np.zeros(len(sizes), np.int64), 0
+    with_room: dict[int, list[int]] = {}
+    rooms: list[int] = []  # the keys, sorted
+    for at, size in enumerate(map(int, sizes)):
+        if (fitting := bisect_left(rooms, size)) < len(rooms):
+            bins[at] = with_room[room := rooms[fitting]].pop()
+            if not with_room[room]:
+                del with_room[room], rooms[fitting]
+        else:
+            bins[at], room, count = count, limit, count + 1
+        if room - size not in with_room:
+            insort(rooms, room - size)
+        with_room.setdefault(room - size, []).append(int(bins[at]))
+    return bins

@@ -1,7 +1,7 @@
 """Run a causal language model layer by layer, then tile by tile, on its own unmodified code.
 
-Read `prepare.py` (the way in), `engine.py` (one call), `arguments.py` and `settings.py`, and then `tiled/`, which is
-the algorithm. The other packages serve it, and can be read in any order:
+Read `prepare.py` (the way in), `engine.py` (one call), `arguments.py`, `settings.py` and `shared_prefix.py`, and then
+`tiled/`, which is the algorithm. The other packages serve it, and can be read in any order:
 
     hf/          all that knows transformers' insides
     fused/       faster forms of LoRA, SwiGLU, norms, RoPE and the loss

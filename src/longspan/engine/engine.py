@@ -22,6 +22,7 @@ from longspan.engine.offload.weights import WeightPrefetcher, offload_layers
 from longspan.engine.planner.choose import MemoryBudget, Planner
 from longspan.engine.planner.trace import TraceSpec
 from longspan.engine.settings import CallPlan, EngineConfig, loss_chunk_size
+from longspan.engine.shared_prefix import with_prefixes_shared
 from longspan.engine.tiled.context import Callbacks, CallContext, Handoff
 from longspan.engine.tiled.moe_aux_loss import MoeAuxLoss
 from longspan.engine.tiled.progress import ProgressTracker
@@ -52,6 +53,7 @@ class Engine:
     # Deprecated: a call takes `callbacks`.
     on_progress: Callable[[float], None] | None = None
     on_losses: Callable[[Tensor, Tensor], None] | None = None
+    share_prefix: bool = True  # whether it looks for rows that begin alike
 
     def loss(
         self,
@@ -66,9 +68,13 @@ class Engine:
         output_router_logits: bool | None = None,
         balance_weight: float = 1.0,
         callbacks: Callbacks | None = None,
+        stream: Stream | None = None,
         **others: Any,
     ) -> CallResult:
-        """Takes the stock arguments. `balance_weight` multiplies the coefficient of the experts' balance loss."""
+        """Takes the stock arguments. `balance_weight` multiplies the coefficient of the experts' balance loss.
+
+        A caller that has made the `stream` of `input_ids` passes it, and the labels are then not read.
+        """
         check_model(model, self.config.offload_weights)
         config, device, ranks = text_config(model), model.device, self.parallelism.ranks
         check_others(model, others, position_ids)
@@ -78,7 +84,11 @@ class Engine:
 
         targets = targets_of(labels) if shift_labels is None else shift_labels
         tokens = flat_tokens(input_ids, inputs_embeds, targets, device)
-        stream = make_stream(targets, attention_mask, position_ids)
+        if stream is None:
+            stream = make_stream(targets, attention_mask, position_ids)
+            if self.share_prefix and not tokens.is_floating_point():
+                stream = with_prefixes_shared(stream, tokens)
+        del targets  # which may be many times as large as the stream
         labelled = _count_labels(stream, config.vocab_size)
         divisor = torch.as_tensor(labelled if num_items_in_batch is None else num_items_in_batch).reshape(())
         divisor = upload(divisor, device).to(sum_dtype(model.dtype))
@@ -102,8 +112,9 @@ class Engine:
             store=Store(plan.limits, copier),
             prefetcher=WeightPrefetcher(offloaded, copier),
             progress=ProgressTracker(config, context.tiles, torch.is_grad_enabled(), callbacks.on_progress),
-            aux_loss=MoeAuxLoss(model, ranks, balance_weight) if output_router_logits else None,
         )
+        if output_router_logits:
+            handoff.aux_loss = MoeAuxLoss(model, ranks, balance_weight, stream.batches, self.parallelism.grid)
         with ranks.per_rank_rng(device):
             loss, correct = run_stages(context, handoff, tokens, stream.last_position, divisor)
         return CallResult(loss, correct, handoff.aux_loss.value if handoff.aux_loss else None)
@@ -148,10 +159,10 @@ class Engine:
 
 
 def _count_labels(stream: Stream, vocabulary: int) -> int:
-    labels = stream.targets[stream.targets != IGNORE]
+    _, labels, counts = stream.all_targets().unbind(1)
     if ((labels < 0) | (labels >= vocabulary)).any():
         raise Refused(f"labels must be {IGNORE} or token ids below {vocabulary}.")
-    return len(labels)
+    return int(counts.sum())
 
 
 def _agreed_on(plan: CallPlan) -> dict[str, Any]:

@@ -50,6 +50,7 @@ def prepare(
     offload_dir: str | os.PathLike[str] | None = None,
     use_liger_kernel: bool | Literal["auto"] | None = "auto",
     keep_layers: float | None = None,
+    share_prefix: bool = True,
 ) -> Model:
     """Make a transformers or PEFT causal language model compute its loss tile by tile. Works in place.
 
@@ -73,6 +74,7 @@ def prepare(
             Liger is installed and passes a check.
         keep_layers: How many layers, or what part of one, keep their activations for the backward pass and are not
             recomputed. None keeps as many as there is spare memory for, unless `tile_size` is given.
+        share_prefix: Compute once what the rows of a batch, or its packed documents, begin with alike.
 
     Raises:
         Refused: The engine cannot run this model exactly, or a setting is not valid.
@@ -103,7 +105,7 @@ def prepare(
     )
     ranks = Ranks(group)
     grid = choose_grid(sequence_parallel_mode, ranks.size, heads).grid
-    _attach(_causal_lm(model), Engine(config, attn_impl, Parallelism(ranks, grid)))
+    _attach(causal_lm(model), Engine(config, attn_impl, Parallelism(ranks, grid), share_prefix=bool(share_prefix)))
     return model
 
 
@@ -114,7 +116,7 @@ def attach(model: nn.Module, engine: Engine) -> None:
 
 def unprepare(model: Model) -> Model:
     """Undo `prepare`, in place. A model that is not prepared is returned as it is."""
-    lm = _causal_lm(model)
+    lm = causal_lm(model)
     _detach(lm)
     # Under someone else's wrapper the dispatcher has to stay. Without an engine it only calls the stock forward.
     if hasattr(lm.forward, "longspan_dispatcher") and not hasattr(lm.forward, "__wrapped__"):
@@ -123,7 +125,7 @@ def unprepare(model: Model) -> Model:
 
 
 def engine_of(model: nn.Module) -> Engine:
-    return _causal_lm(model)._longspan.engine
+    return causal_lm(model)._longspan.engine
 
 
 class _Guard:
@@ -151,7 +153,7 @@ class _Attachment:
 
 
 def _checked_lm(model: nn.Module, offload_weights: bool) -> PreTrainedModel:
-    lm = _causal_lm(model)
+    lm = causal_lm(model)
     if isinstance(model, PeftModel):
         for adapter in model.peft_config.values():
             check_adapter(adapter)
@@ -191,7 +193,7 @@ def _detach(lm: PreTrainedModel, stay_offloaded: bool = False) -> None:
             onload_layers(list(layers_of(lm)), lm.device)
 
 
-def _causal_lm(model: nn.Module) -> PreTrainedModel:
+def causal_lm(model: nn.Module) -> PreTrainedModel:
     lm = model.get_base_model() if isinstance(model, PeftModel) else model
     if not isinstance(lm, PreTrainedModel):
         raise Refused(

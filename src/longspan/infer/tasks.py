@@ -2,18 +2,22 @@
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from longspan.data.batches import collate
+from longspan.data.batches import collate, in_parts
 from longspan.data.dataset import load_data, short_names
 from longspan.data.formats.read import read_text
 from longspan.data.questions import Questions, asked_sources
+from longspan.data.rows import Rows
+from longspan.data.sharing.calls import Call, SharingRules, plan_calls
+from longspan.data.sharing.saving import shares
 from longspan.data.templates.thinking import THINK
+from longspan.engine.hf.embed_and_head import rope_class
 from longspan.errors import Failed, Refused
 from longspan.infer.loaded import Loaded
 from longspan.infer.needle import Haystack
@@ -21,6 +25,7 @@ from longspan.infer.reply import Reply, Sampling, reply
 from longspan.infer.scores import exact_match, f1
 from longspan.infer.trained import Trained
 from longspan.options.commands import EvalOptions
+from longspan.runners.tiled import holds_tree, tree_batch
 
 Report = Callable[[int], None]
 
@@ -44,6 +49,7 @@ class Loss:
         self._rows, self.notices, self.size = data.documents, data.notices, int(data.documents.lengths.sum())
         self._names = short_names(data.sources)
 
+    @torch.no_grad()
     def run(self, loaded: Loaded, report: Report) -> dict[str, Any]:
         longest, device = int(self._rows.lengths.max()), loaded.trained.blueprint.placement.device
         width, done = math.ceil(longest / _BINS), 0
@@ -53,10 +59,16 @@ class Loss:
             both = torch.stack([losses, torch.ones_like(losses)]).double()
             sums[source].index_add_(1, (positions + 1) // width, both)
 
-        for row, source in zip(self._rows, self._rows.sources.tolist(), strict=True):
-            if row.trained:
-                loaded.trained.blueprint.runner.token_losses(loaded.model, collate([row], device), partial(add, source))
-            report(done := done + len(row))
+        blueprint, rules = loaded.trained.blueprint, None
+        if shares(blueprint.options):
+            fits = partial(holds_tree, loaded.model, loaded.ranks)
+            rules = SharingRules(fits, partial(rope_class, blueprint.source.text))
+        for source in range(len(self._names)):
+            for call in _calls(self._rows.where(self._rows.sources == source), rules):
+                batch = tree_batch(call.rows, call.batches, device) if call.batches else collate(call.rows, device)
+                blueprint.runner.token_losses(loaded.model, batch, partial(add, source))
+                report(done := done + call.tokens)
+        report(self.size)
         sums = loaded.ranks.sum(sums) if loaded.decoder else sums
         losses, counts = sums.sum(0).tolist()
         sets = {
@@ -137,6 +149,11 @@ TASKS: dict[str, Callable[[Trained, EvalOptions], Task]] = {
     "answers": Answers,
     "needle": Needles,
 }
+
+
+def _calls(rows: Rows, rules: SharingRules | None) -> Iterator[Call]:
+    for numbers in in_parts(rows, 1):
+        yield from plan_calls([rows[at] for at in numbers], 1, 1, rules)[0]
 
 
 def _fresh_reply(loaded: Loaded, ids: list[int], sampling: Sampling) -> Reply:

@@ -141,17 +141,18 @@ _READING = ("dataset", "val_dataset", "columns", "system", "max_length", "strict
 _PROMPTING = ("use_chat_template", "enable_thinking", "join_files")
 _TRAINING_ONLY = ("keep_attention", "stream_kv", "keep_layers", "use_liger_kernel")
 _RUNNING = (*(x for x in LengthOptions.model_fields if x not in _TRAINING_ONLY), "sequence_parallel_size")
+_STEP_SIZE = ("per_device_train_batch_size", "gradient_accumulation_steps")
 USED: dict[str, tuple[str, ...]] = {
     "verify": (
         *(x for group in (ModelOptions, TuningOptions, RanksOptions) for x in group.model_fields),
         *(x for x in LengthOptions.model_fields if not x.endswith("_memory")),
         *("max_length", "seed", "router_aux_loss_coef"),
     ),
-    "data": (*ModelOptions.model_fields, *DataOptions.model_fields),
+    "data": (*ModelOptions.model_fields, *DataOptions.model_fields, *_STEP_SIZE),
     "infer": (*_LOADING, *_READING, *_PROMPTING, *_RUNNING),
     "eval": (
         *(*_LOADING, *_READING, *_PROMPTING, *_RUNNING),
-        *("truncation_strategy", "loss_scale", "split_turns", "dataset_cache_dir", "output_dir"),
+        *("truncation_strategy", "loss_scale", "split_turns", "share_prefix", "dataset_cache_dir", "output_dir"),
     ),
     "export": (*_LOADING, "output_dir"),
     "web-ui": (),

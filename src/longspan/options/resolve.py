@@ -33,7 +33,7 @@ _LORA_ONLY = (
     "use_dora",
     "target_parameters",
 )
-_TILED_ONLY = tuple(LengthOptions.model_fields.keys() - {"engine"})
+_TILED_ONLY = (*(LengthOptions.model_fields.keys() - {"engine"}), "share_prefix")
 _GALORE_ONLY = ("galore_rank", "galore_update_proj_gap", "galore_scale")
 _4BIT_ONLY = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
 

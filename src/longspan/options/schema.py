@@ -236,6 +236,10 @@ class DataOptions(Group):
         "error", "For a row over max_length: refuse it, drop it, drop that part of its prompt, or split plain text."
     )
     packing: bool = option(False, "Join rows into packs of max_length, within which they do not see each other.")
+    share_prefix: bool = option(True, "Compute once what the rows of a step begin with alike. Gradients stay exact.")
+    group_by_prefix: bool = option(
+        False, "Put rows with a long common beginning in one step, and on one side of a validation split."
+    )
     loss_scale: LossScale = option(
         "default", "Train on replies, the last one, or all text. ignore_empty_think masks an empty think block."
     )

@@ -6,10 +6,12 @@ import shlex
 from typing import Any
 
 from longspan.data.batches import largest_batch
-from longspan.data.dataset import load_data
+from longspan.data.dataset import Data, load_data
 from longspan.data.encode import Encoder
 from longspan.data.given import with_rows_saved, with_system_text
+from longspan.data.sharing.saving import Saving, describe_saving, shares
 from longspan.devices import GIB
+from longspan.engine.hf.embed_and_head import steady_length
 from longspan.engine.hf.support import check_model
 from longspan.engine.selfcheck.parity import check_exact
 from longspan.errors import Refused, paths_checked
@@ -58,13 +60,13 @@ def plan(**given: Any) -> dict[str, Any]:
         # `sft --engine stock` runs any model, but a plan has to trace it.
         check_model(blueprint.skeleton)
         check_exact(blueprint.skeleton)
-        length, tokens = _lengths(blueprint, notices)
+        data = _data(blueprint, notices)
+        length, tokens = _lengths(blueprint, data, notices)
 
     estimator = Estimator(blueprint, survey(blueprint.options, blueprint.placement.device, ranks_each), groups)
     if own.gpus:
         estimator, layout = recommend(estimator, asked, own.gpus, tokens)
-    estimate = estimator.at(tokens)
-    result = _result(estimator, estimate, length, tokens)
+    estimate, result = _with_sharing(estimator, data, length, tokens)
     flags = {name: value for name, value in given.items() if name not in ("device", "json", "gpus")}
     result["command"] = _command(flags)
     if own.gpus:
@@ -86,21 +88,44 @@ def _ranks(options: WorkloadOptions) -> tuple[int, int]:
     return machines.ranks, machines.ranks_each if is_told else min(machines.ranks_each, GPUS_EACH)
 
 
-def _lengths(blueprint: Blueprint, notices: list[str]) -> tuple[int, int]:
-    """The longest row, and the most tokens in one call of the model."""
-    options, source, batch = blueprint.options, blueprint.source, blueprint.options.per_device_train_batch_size
+def _data(blueprint: Blueprint, notices: list[str]) -> Data | None:
+    if not blueprint.options.dataset:
+        return None
+    options, source = with_system_text(blueprint.options), blueprint.source
+    data = load_data(
+        options, Encoder(source.tokenizer, source.text.vocab_size, options, stop_tokens=source.stop_tokens)
+    )
+    notices += data.notices
+    return data
+
+
+def _lengths(blueprint: Blueprint, data: Data | None, notices: list[str]) -> tuple[int, int]:
+    """The longest row, and the most tokens in one batch."""
+    options, batch = blueprint.options, blueprint.options.per_device_train_batch_size
     length, tokens = options.max_length or 0, batch * (options.max_length or 0)
-    if options.dataset:
-        options = with_system_text(options)
-        encoder = Encoder(source.tokenizer, source.text.vocab_size, options, stop_tokens=source.stop_tokens)
-        data = load_data(options, encoder)
-        notices += data.notices
+    if data:
         length, tokens = int(data.train.lengths.max()), largest_batch(data.train, batch)
     if tokens > _MOST_TOKENS:
         raise Refused(f"A call of {tokens:,} tokens cannot be planned. Lower --max_length or the batch size.")
     if options.max_model_len and length > options.max_model_len:
         notices.append(f"The model is made for {options.max_model_len:,} tokens. Consider --rope_scaling yarn.")
     return length, tokens
+
+
+def _with_sharing(estimator: Estimator, data: Data | None, length: int, tokens: int) -> tuple[Estimate, dict[str, Any]]:
+    """Memory is that of the largest tree, and a step takes the share of its batches' time that is computed."""
+    options, config, said = estimator.blueprint.options, estimator.blueprint.source.text, None
+    saving = Saving(1.0, 1.0, 0)
+    if data:
+        saving = estimator.saving(data, options.rows_per_step * estimator.data_groups)
+        said = describe_saving(saving, options, steady_length(config), int(data.documents.lengths.max()))
+    largest = max(tokens, saving.largest_call if shares(options) else 0)
+    estimate = estimator.at(largest)
+    result = _result(estimator, estimate, length, tokens) | saving.result(options)
+    if "step_seconds" in result:
+        for name in ("step_seconds", "sent_gib"):
+            result[name] *= result["computed_share"]
+    return estimate, result | {"sharing": said, "largest_tree": largest if largest > tokens else None}
 
 
 def _result(estimator: Estimator, estimate: Estimate, length: int, tokens: int) -> dict[str, Any]:

@@ -2,11 +2,15 @@
 
 import copy
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
+from longspan.data.dataset import Data
+from longspan.data.sharing.calls import SharingRules
+from longspan.data.sharing.saving import Saving, find_saving
 from longspan.deprecated.aliases import keep_old_names
 from longspan.devices import GIB
+from longspan.engine.hf.embed_and_head import rope_class
 from longspan.engine.hf.structure import layers_of, sizes_of
 from longspan.engine.planner.choose import MemoryBudget, PlanChoice, Planner
 from longspan.engine.planner.trace import TraceSpec
@@ -16,6 +20,7 @@ from longspan.parallel.tensor import narrow
 from longspan.plan.machine import Machine
 from longspan.plan.weights import Weights, weigh
 from longspan.runners.base import Runner
+from longspan.runners.tiled import engine_config
 
 LONGEST = 2**24  # where the search for the longest row stops
 _HOLES = 96 * 2**20  # that tiles leave in a CPU's heap, measured on several shapes
@@ -83,6 +88,15 @@ class Estimator:
     def fits(self, tokens: int) -> bool:
         """With the fewest traces: short rows share theirs, and none is made to spend spare memory."""
         return not self._estimate(tokens, False, self._frugal_runner, self.budget._replace(spare=0)).shortage
+
+    def holds_tree(self, tokens: int, longest: int) -> bool:
+        return self.planner.holds_tree(self.spec, tokens, longest, engine_config(self.blueprint.options), self.budget)
+
+    def saving(self, data: Data, step_size: int) -> Saving:
+        """What sharing prefixes saves on this machine, where some trees may have to be split."""
+        options, config = self.blueprint.options, self.blueprint.source.text
+        rules = SharingRules(self.holds_tree, partial(rope_class, config), bool(options.router_aux_loss_coef))
+        return find_saving(data, options, step_size, self.data_groups, rules)
 
     @cached_property
     def _frugal_runner(self) -> Runner:

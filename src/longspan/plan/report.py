@@ -58,6 +58,10 @@ def render(estimator: Estimator, estimate: Estimate, result: dict[str, Any], not
         "device": f"{blueprint.placement.device.type}, {machine.capacity / GIB:.1f} GiB ({machine.notes['device']})",
         "rows": f"{result['max_length']:,} tokens, {options.per_device_train_batch_size} in a batch",
     }
+    if result.get("largest_tree"):
+        facts["rows"] += f"; planned for a tree of {result['largest_tree']:,}"
+    if result.get("sharing"):
+        facts["sharing"] = result["sharing"]
     if (ranks := estimator.data_groups * options.ranks_per_row) > 1:
         facts["ranks"] = (
             f"{ranks} = data {estimator.data_groups} x sequence {options.sequence_parallel_size} x tensor "

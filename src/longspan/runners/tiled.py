@@ -1,12 +1,13 @@
 """`--engine tiled`: longspan's engine."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from longspan.data.row import Row
 from longspan.devices import GIB, upload
 from longspan.engine.engine import Engine
 from longspan.engine.fused.liger import check_liger
@@ -18,19 +19,36 @@ from longspan.engine.offload import copy_stream
 from longspan.engine.planner.choose import MemoryBudget, Planner
 from longspan.engine.planner.generation import plan_generation
 from longspan.engine.planner.trace import TraceSpec
-from longspan.engine.prepare import attach, engine_of
+from longspan.engine.prepare import attach, causal_lm, engine_of
 from longspan.engine.selfcheck.parity import check_exact, check_generation
 from longspan.engine.settings import EngineConfig
+from longspan.engine.shared_prefix import tree_of_rows
 from longspan.engine.tiled.context import Callbacks
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.errors import Refused
 from longspan.options.schema import LengthOptions
+from longspan.parallel.ranks import Ranks
 from longspan.runners.base import Activations, Batch, Runner
 
 
 def engine_config(options: LengthOptions) -> EngineConfig:
     asked = {field.name: getattr(options, field.name) for field in dataclasses.fields(EngineConfig)}
     return EngineConfig(**{name: value for name, value in asked.items() if value != "auto"})
+
+
+def tree_batch(rows: Sequence[Row], batches: Sequence[int], device: torch.device) -> Batch:
+    """For `loss` and `token_losses`. `batches` has a number for each row, which is equal within one balance loss."""
+    ids, stream = tree_of_rows([row.ids for row in rows], [row.labels for row in rows], batches)
+    return {"input_ids": ids.unsqueeze(0).to(device), "labels": ids.unsqueeze(0), "stream": stream}
+
+
+def holds_tree(model: nn.Module, ranks: Ranks, tokens: int, longest: int, spare_only: bool = False) -> bool:
+    """Whether every one of `ranks` has room for it. `spare_only` leaves the margin that a CPU's heap needs."""
+    engine, lm = engine_of(model), causal_lm(model)
+    assert engine.budget
+    budget = engine.budget._replace(device=engine.budget.spare) if spare_only else engine.budget
+    own = engine.planner.holds_tree(engine.spec(lm), tokens, longest, engine.config, budget)
+    return all(ranks.compare([own], lm.device)[0])
 
 
 class TiledRunner(Runner):
@@ -65,7 +83,8 @@ class TiledRunner(Runner):
         planner: Planner | None = None,
     ) -> None:
         config, attn_impl = engine_config(self.options), self.options.attn_impl
-        attach(model, Engine(config, attn_impl, parallelism or Parallelism(), budget, planner or Planner()))
+        engine = Engine(config, attn_impl, parallelism or Parallelism(), budget, planner or Planner())
+        attach(model, dataclasses.replace(engine, share_prefix=False))  # the commands pass trees, from `tree_batch`
 
     def activations(
         self, spec: TraceSpec, rows: int, tokens: int, planner: Planner, budget: MemoryBudget, exact: bool

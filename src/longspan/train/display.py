@@ -13,6 +13,7 @@ from longspan.bar import Bar
 from longspan.data.batches import Steps
 from longspan.devices import GIB, peak_memory
 from longspan.terminal import Terminal
+from longspan.text import percent
 from longspan.train.events import Listener, Record
 
 _PLAIN_INTERVAL = 30  # seconds between progress lines where there is no terminal to draw a bar on
@@ -29,7 +30,11 @@ class Bystander(Listener):
 class Display(Listener):
     """A bar that moves with every tile, and a line for every logged step."""
 
-    def __init__(self, terminal: Terminal, device: torch.device, steps: Steps, step: int) -> None:
+    def __init__(
+        self, terminal: Terminal, device: torch.device, steps: Steps, step: int, computed_share: float = 1.0
+    ) -> None:
+        """`computed_share` is shown until one is logged."""
+        self._computed = _computed(computed_share)
         self._device, self._total = device, steps.total
         self._planned_tokens = steps.tokens(steps.total) - steps.tokens(step)
         self._visible = ExitStack()
@@ -50,7 +55,7 @@ class Display(Listener):
         seconds = elapsed * (self._planned_tokens - tokens) / max(tokens, 1e-3)
         left = timedelta(seconds=round(min(seconds, timedelta.max.days * 86400)))
         self._bar.show(
-            f"{steps:.2f}/{self._total} steps  {tokens / elapsed:,.0f} tokens/s  "
+            f"{steps:.2f}/{self._total} steps  {tokens / elapsed:,.0f} tokens/s{self._computed}  "
             f"{peak_memory(self._device) / GIB:.2f} GiB  {left} left",
             steps,
         )
@@ -71,6 +76,9 @@ class Display(Listener):
             "eval_loss": "eval_loss {:.4f}",
             "eval_token_acc": "eval_acc {:.3f}",
         }
+        if "computed_share" in record:
+            self._computed = _computed(record["computed_share"] or 1)
+            formats["tokens_per_second"] += self._computed
         values = {name: float("nan") if value is None else value for name, value in record.items()}
         parts = [form.format(values[name]) for name, form in formats.items() if name in values]
         parts += [f"{name} {value:.4f}" for name, value in values.items() if re.fullmatch("eval_.+_loss", name)]
@@ -78,3 +86,7 @@ class Display(Listener):
 
     def saved(self, checkpoint: Path) -> None:
         self._bar.print(f"saved {checkpoint}")
+
+
+def _computed(share: float) -> str:
+    return f" ({percent(share)} computed)" if share < 1 else ""

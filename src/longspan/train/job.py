@@ -1,10 +1,16 @@
 """One rank's part of a run: set up, build the model, train. The leader also prints and writes."""
 
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
+from longspan.data.sharing.calls import SharingRules
+from longspan.data.sharing.saving import shares
 from longspan.devices import unfragmented
+from longspan.engine.hf.embed_and_head import rope_class
 from longspan.engine.tiled.rank_sync import Parallelism, weight_samples
 from longspan.errors import Refused, paths_checked
 from longspan.launch.world import World
@@ -13,6 +19,7 @@ from longspan.models.stored import fingerprint, written_config
 from longspan.parallel.ranks import Ranks
 from longspan.plan.out_of_memory import explaining_out_of_memory, smaller_weights
 from longspan.runners.choose import choose_runner
+from longspan.runners.tiled import holds_tree
 from longspan.stopping import stop_requests
 from longspan.streams import lossy_output
 from longspan.terminal import Terminal
@@ -48,7 +55,7 @@ def run_job(given: dict[str, Any], world: World) -> str:
             terminal.say(f"Nothing is left to train: the run is finished. Checkpoint: {setup.resumed.folder}", "bold")
             return str(setup.resumed.folder)
         device = setup.placement.device
-        has_heap = setup.tiling is not None and "heap" in setup.tiling.largest.parts
+        has_heap = setup.tiling is not None and setup.tiling.has_heap
         with explaining_out_of_memory(device, _memory_remedies(setup)), unfragmented(device, frugal=not has_heap):
             checkpoint = _train(setup, world, terminal, events)
     if setup.options.rope_scaling and setup.options.tuner_type != "full":
@@ -119,7 +126,8 @@ def _train(setup: Setup, world: World, terminal: Terminal, events: EventLog) -> 
             listeners = [JsonLog(folder, step), events]
             if "tensorboard" in options.report_to:
                 listeners.append(stack.enter_context(closing(TensorBoardLog(folder, step))))
-            listeners.append(stack.enter_context(Display(terminal, device, steps, step)))
+            share = setup.saving.result(options)["computed_share"]
+            listeners.append(stack.enter_context(Display(terminal, device, steps, step, share)))
         signalled = stack.enter_context(stop_requests(terminal.note))
         stack.enter_context(world.training(options.ddp_timeout))
         checkpoints = CheckpointManager(saver, world, listeners, step)
@@ -136,6 +144,7 @@ def _train(setup: Setup, world: World, terminal: Terminal, events: EventLog) -> 
             world,
             layout,
             validation_sets=setup.data.validation_sets,
+            sharing=_sharing_rules(setup, model, world),
         )
         checkpoint = loop.run()
     if loop.step < setup.steps.total:
@@ -145,6 +154,13 @@ def _train(setup: Setup, world: World, terminal: Terminal, events: EventLog) -> 
         terminal.say(f"Stopped after step {loop.step}. {advice}", "bold")
         raise KeyboardInterrupt
     return checkpoint
+
+
+def _sharing_rules(setup: Setup, model: nn.Module, world: World) -> SharingRules | None:
+    if not (setup.tiling and shares(setup.options)):
+        return None
+    fits = partial(holds_tree, model, world.everyone, spare_only=setup.tiling.has_heap)
+    return SharingRules(fits, partial(rope_class, setup.source.text))
 
 
 def _memory_remedies(setup: Setup) -> list[str]:

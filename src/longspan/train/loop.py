@@ -5,7 +5,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from longspan.data.batches import Steps, collate, deal, split
+from longspan.data.batches import Steps, collate, in_parts
 from longspan.data.row import Row
 from longspan.data.rows import Rows
+from longspan.data.sharing.calls import Call, SharingRules, plan_calls
 from longspan.deprecated.aliases import keep_old_names
 from longspan.devices import GIB, peak_memory
 from longspan.engine.hf.structure import text_config
@@ -27,14 +28,15 @@ from longspan.options.schema import TrainOptions
 from longspan.parallel.layout import Layout
 from longspan.runners.base import Batch, Runner
 from longspan.runners.choose import choose_runner
+from longspan.runners.tiled import tree_batch
 from longspan.train.checkpoint_manager import CheckpointManager
 from longspan.train.checkpoints.space import cannot_write
 from longspan.train.events import Listener, Record
 from longspan.train.optim.optimizer import Optimizer
 from longspan.train.retry import retried
 
-_VALIDATION_BATCHES = 32  # for each data-parallel group, that are read and dealt out at once
-_IDLE_ROW = Row(np.zeros(1, np.int32), np.full(1, IGNORE, np.int32), "")
+_VALIDATION_BATCHES = 32  # for each data-parallel group, that are read and dealt out at once, at least
+_IDLE_CALL = Call([Row(np.zeros(1, np.int32), np.full(1, IGNORE, np.int32), "")], 1)
 
 
 class StepResult(NamedTuple):
@@ -50,6 +52,7 @@ class StepResult(NamedTuple):
     memory: float  # peak bytes of the largest rank
     stop: bool  # some rank was asked to
     is_overdue: bool = False  # a checkpoint, by some rank's clock
+    computed: int = 0  # tokens, of which those that rows share count once
 
 
 @dataclass
@@ -70,6 +73,7 @@ class Loop:
     tokens: int = 0
     _call_tokens: int = 0  # of the present call
     validation_sets: Mapping[str, Rows] = field(default_factory=dict)  # into which `validation` falls, if several
+    sharing: SharingRules | None = None  # None runs the rows apart
 
     @property
     def step(self) -> int:
@@ -115,11 +119,13 @@ class Loop:
         size = _VALIDATION_BATCHES * batch * self.layout.data_size
         for name, rows in sets.items():
             losses[name] = 0.0
-            for first in range(0, len(rows), size):
+            with self.checkpoints.saving_on_failure():
+                parts = in_parts(rows, size)
+            for numbers in parts:
                 with self.checkpoints.saving_on_failure():
-                    part = rows[first : first + size]
+                    part = [rows[at] for at in numbers]
                 with torch.no_grad():
-                    loss, hits = self._pass(part, int(labelled), batch, report)
+                    loss, hits, _ = self._pass(part, int(labelled), batch, report)
                 done, correct, losses[name] = done + sum(map(len, part)), correct + hits, losses[name] + loss
         self.model.train()
         loss = sum(losses.values())
@@ -144,7 +150,7 @@ class Loop:
         while True:
             # Dropout depends on the seed, the step and the layout alone, so a resumed run draws the same masks.
             torch.manual_seed(self.options.seed * 1_000_003 + self.step + 1 + self.layout.data_rank * 2_654_435_761)
-            loss, correct = self._pass(rows, labelled, self.options.per_device_train_batch_size, report)
+            loss, correct, computed = self._pass(rows, labelled, self.options.per_device_train_batch_size, report)
             if not math.isfinite(loss):
                 raise self._not_finite("loss", rows)
             self.optimizer.sum_gradients()
@@ -182,6 +188,7 @@ class Loop:
             memory=max(memory),
             stop=any(stop),
             is_overdue=any(overdue),
+            computed=computed,
         )
 
     def _wait_for_device(self) -> None:
@@ -191,21 +198,21 @@ class Loop:
 
     def _pass(
         self, rows: Sequence[Row], labelled: int, batch_size: int, report: Callable[[float], None]
-    ) -> tuple[float, int]:
-        """The summed loss of `rows` over `labelled`, backpropagated when training, and the correct tokens.
+    ) -> tuple[float, int, int]:
+        """The summed loss of `rows` over `labelled`, backpropagated when training; the correct and the computed tokens.
 
         This rank takes its group's rows, and of those its slices. Its gradients are of that part alone.
         """
-        hands = [split(hand, batch_size) for hand in deal(rows, self.layout.data_size)]
-        batches = [batch for batch in hands[self.layout.data_rank] if _is_trained(batch)]
-        own_tokens = sum(len(row) for batch in batches for row in batch)
-        everyones = sum(map(len, rows)) / max(1, own_tokens)  # tokens done, for each that this group does
+        rules = self.sharing and replace(self.sharing, keeps_batches=self._balances)
+        hands = plan_calls(rows, batch_size, self.layout.data_size, rules)
+        calls = list(hands[self.layout.data_rank])
+        own_tokens = sum(call.computed for call in calls)
+        everyones = sum(map(len, rows)) / max(1, own_tokens)  # tokens done, for each that this group computes
         if self.options.shard != "none":  # all groups gather the weights together, so all make as many calls
-            calls = max(sum(map(_is_trained, hand)) for hand in hands)
-            batches += [[_IDLE_ROW]] * (calls - len(batches))
+            calls += [_IDLE_CALL] * (max(map(len, hands)) - len(calls))
 
         def run() -> tuple[float, int]:
-            return self._calls(batches, labelled, lambda done: report(min(done, own_tokens) * everyones))
+            return self._calls(calls, labelled, lambda done: report(min(done, own_tokens) * everyones))
 
         # Ranks that share rows or weights are inside a collective when one of them runs out, and cannot be called back.
         if self._runner.has_planner and self.options.ranks_per_row == 1 and self.options.shard == "none":
@@ -214,26 +221,28 @@ class Loop:
             own = run()
         report(sum(map(len, rows)))
         totals, corrects = self.world.everyone.compare([0, 0] if self.layout.tensor.rank else own, self.device)
-        return sum(totals), int(sum(corrects))
+        return sum(totals), int(sum(corrects)), sum(call.computed for hand in hands for call in hand)
 
-    def _calls(
-        self, batches: Sequence[Sequence[Row]], labelled: int, report: Callable[[float], None]
-    ) -> tuple[float, int]:
+    @property
+    def _balances(self) -> bool:
+        return bool(self.options.router_aux_loss_coef) and self.model.training
+
+    def _calls(self, calls: Sequence[Call], labelled: int, report: Callable[[float], None]) -> tuple[float, int]:
         total, correct, done = 0.0, 0, 0
 
         def advance(share: float) -> None:
             self.world.heartbeat.beat()
             report(done + share * self._call_tokens)
 
-        for number, batch in enumerate(batches, 1):
-            self._call_tokens = sum(map(len, batch))
-            loss, hits = self._call(batch, labelled, advance)
+        for number, call in enumerate(calls, 1):
+            self._call_tokens = call.computed
+            loss, hits = self._call(call, labelled, advance)
             if loss.requires_grad:
                 self.optimizer.backward(loss)
             total, correct = total + loss.item(), correct + int(hits)
             advance(1)
             done += self._call_tokens
-            if loss.requires_grad and number < len(batches) and self._has_overflowed():
+            if loss.requires_grad and number < len(calls) and self._has_overflowed():
                 break  # the step will be repeated, so its other rows would be wasted
         return total, correct
 
@@ -247,11 +256,11 @@ class Loop:
             found = any(ranks.compare([found], self.device)[0])
         return found
 
-    def _call(self, rows: Sequence[Row], labelled: int, on_progress: Callable[[float], None]) -> tuple[Tensor, Tensor]:
-        batch: Batch = collate(rows, torch.device("cpu"))
-        balances = bool(self.options.router_aux_loss_coef) and self.model.training
-        if balances or getattr(text_config(self.model), "output_router_logits", False):
-            batch["output_router_logits"] = balances
+    def _call(self, call: Call, labelled: int, on_progress: Callable[[float], None]) -> tuple[Tensor, Tensor]:
+        rows, host = call.rows, torch.device("cpu")
+        batch: Batch = tree_batch(rows, call.batches, host) if call.batches else collate(rows, host)
+        if self._balances or getattr(text_config(self.model), "output_router_logits", False):
+            batch["output_router_logits"] = self._balances
         share = sum(row.trained for row in rows) / labelled
         return self._runner.loss(self.model, batch, self.device, labelled, share, on_progress)
 
@@ -264,6 +273,7 @@ class Loop:
             "learning_rate": self.optimizer.learning_rate(self.step - 1),
             "token_acc": sum(each.correct for each in results) / max(1, sum(each.labelled for each in results)),
             "tokens_per_second": sum(each.tokens for each in results) / seconds,
+            "computed_share": sum(each.computed for each in results) / sum(each.tokens for each in results),
             "step_time": seconds / len(results),
             "memory_allocated": results[-1].memory / GIB,
             **({"comm_share": waited / seconds} if self.world.everyone.size > 1 else {}),
@@ -285,10 +295,6 @@ class Loop:
             f"The {what} of step {self.step + 1} is not finite, so training stopped before the update. "
             f"Lower --learning_rate, avoid float16, or check its rows: {'; '.join(row.place for row in rows)}."
         )
-
-
-def _is_trained(batch: Sequence[Row]) -> bool:
-    return any(row.trained for row in batch)
 
 
 keep_old_names(__name__)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from longspan.devices import GIB, is_gpu_full, is_host_full
-from longspan.engine.prepare import attach, engine_of
+from longspan.engine.prepare import attach, causal_lm, engine_of
 from longspan.engine.tiled.replay import RandomState
 from longspan.plan.report import describe_choice
 
@@ -23,7 +23,7 @@ def retried(run: Callable[[], Result], model: Any, tokens: Callable[[], int]) ->
 
     Later steps keep the smaller budget, but lose a fifth at most: a short row's need says nothing of a long one's.
     """
-    lm = getattr(model, "get_base_model", lambda: model)()
+    lm = causal_lm(model)
     usual = engine = engine_of(model)
     random_state = RandomState(lm.device)
     is_device_full = is_gpu_full if lm.device.type == "cuda" else is_host_full

@@ -14,6 +14,8 @@ from longspan.data.dataset import Data, load_data
 from longspan.data.encode import Encoder
 from longspan.data.given import with_system_text
 from longspan.data.reading.sources import locate
+from longspan.data.sharing.calls import SharingRules
+from longspan.data.sharing.saving import Saving, find_saving, shares
 from longspan.engine.fused.liger_check import LigerChoice, choose_liger
 from longspan.engine.hf.structure import sizes_of
 from longspan.errors import Refused
@@ -51,6 +53,10 @@ class Tiling(NamedTuple):
     largest: Estimate  # of the largest batch; an upper bound if that plainly fits
     liger: LigerChoice = LigerChoice(False, "")
 
+    @property
+    def has_heap(self) -> bool:
+        return "heap" in self.largest.parts
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -69,6 +75,7 @@ class Setup:
     parameters: tuple[int, int]  # trained, and all
     layout: Layout = field(default_factory=Layout)
     restart_warning: str | None = None
+    saving: Saving = Saving(1.0, 1.0, 0)  # noqa: RUF009
 
 
 def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOptions] = SftOptions) -> Setup:
@@ -115,7 +122,11 @@ def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOp
     if kernels:
         # By now NCCL and the kernels have taken what they need outside PyTorch's allocator.
         estimator = Estimator(blueprint, survey(options, placement.device, world.rank_info.local_ranks), data_groups)
-        tiling = Tiling(kernels[0], estimator, _check_fit(estimator, data), kernels[1])
+        saving = estimator.saving(data, rows_per_step)
+        largest = _check_fit(estimator, data, saving.largest_call if shares(options) else 0)
+        tiling = Tiling(kernels[0], estimator, largest, kernels[1])
+    else:
+        saving = find_saving(data, options, rows_per_step, data_groups, SharingRules())
     counts = blueprint.skeleton.num_parameters(only_trainable=True), blueprint.skeleton.num_parameters()
     if world.leads and (steps_left := steps.total - (resumed.step if resumed else 0)) > 0:
         notices += check_space(folder, options, counts, steps_left)
@@ -135,12 +146,13 @@ def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOp
         parameters=counts,
         layout=layout,
         restart_warning=restart_warning(asked, resumed),
+        saving=saving,
     )
 
 
-def _check_fit(estimator: Estimator, data: Data) -> Estimate:
+def _check_fit(estimator: Estimator, data: Data, largest_tree: int) -> Estimate:
     options = estimator.blueprint.options
-    tokens = largest_batch(data.train, options.per_device_train_batch_size)
+    tokens = max(largest_batch(data.train, options.per_device_train_batch_size), largest_tree)
     estimate = estimator.at(tokens, exact=False)  # an upper bound, which may rule out what would fit
     if estimate.shortage or (estimator.wants_heap(estimate.choice) and "heap" not in estimate.parts):
         estimate = estimator.at(tokens)

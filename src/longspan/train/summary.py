@@ -4,8 +4,10 @@ import math
 
 from rich.text import Text
 
+from longspan.data.sharing.saving import describe_saving, shares
 from longspan.data.show import describe_lengths, marked
 from longspan.devices import GIB
+from longspan.engine.hf.embed_and_head import steady_length
 from longspan.plan.report import describe_store
 from longspan.text import counted, printable
 from longspan.train.setup import Setup
@@ -42,8 +44,10 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
             rows["liger"] = f"{'on' if liger.is_on else 'off'} ({liger.reason})"
         rows["tile size"] = f"{tile} ({reason})"
         rows["memory"] = f"{estimator.machine.capacity / GIB:.1f} GiB ({estimator.machine.notes['device']}); "
-        rows["memory"] += f"for the longest row {describe_store(largest)}"
-        shard = min(tile, math.ceil(longest / options.sequence_parallel_size))
+        tree = setup.saving.largest_call if shares(options) and setup.saving.share < 1 else 0
+        call = f"a tree of {tree:,} tokens" if tree > longest else "the longest row"
+        rows["memory"] += f"for {call} {describe_store(largest)}"
+        shard = min(tile, math.ceil(max(longest, tree) / options.sequence_parallel_size))
         rows["length"] = f"seq_len={longest} → shard_len={shard} (the longest row, and what a layer sees at once)"
     else:
         rows["engine"] = "stock (the plain model with checkpointing)"
@@ -53,6 +57,9 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
         rows["validation"] = describe_lengths(data.validation)
     size = counted(min(steps.size, len(data.train)), "row")
     rows["steps"] = f"{steps.total} of up to {size}; epochs: {steps.epoch(steps.total):.3g}"
+    steady = steady_length(setup.source.text)
+    if sharing := describe_saving(setup.saving, options, steady, int(data.documents.lengths.max())):
+        rows["sharing"] = sharing
     if setup.resumed:
         rows["resuming"] = f"after step {setup.resumed.step}, from {setup.resumed.folder}"
     rows["output"] = str(setup.folder)

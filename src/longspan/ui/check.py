@@ -10,6 +10,7 @@ from typing import Any
 
 from markupsafe import Markup
 
+from longspan.text import percent
 from longspan.ui.charts import Bar, bars
 from longspan.ui.jobs.commands import Commands, Output
 from longspan.ui.language import say
@@ -79,7 +80,24 @@ def describe_plan(result: Result, printed: str) -> Markup:
         shard = min(tile, math.ceil(length / settings["sequence_parallel_size"]))
         split = say("seq_len {length:,} → shard_len {shard:,} per device", length=length, shard=shard)
         report += Markup("<p><b>{}</b> {}</p>").format(split, say("(the longest row, and what a layer sees at once)"))
-    return report + _folded(say("The whole plan"), printed)
+    return report + _describe_saving(result) + _folded(say("The whole plan"), printed)
+
+
+def _describe_saving(result: Result) -> Markup:
+    share, grouped, report = result.get("computed_share", 1), result.get("computed_share_if_grouped", 1), Markup()
+    if share < 1:
+        said = say(
+            "Rows of a step begin alike, so only about {share} of their tokens are computed.", share=percent(share)
+        )
+        report += notice("good", said)
+    if grouped < share:
+        report += paragraph(
+            say(
+                "With group_by_prefix, under Advanced settings > Data, about {share} of the tokens would be computed.",
+                share=percent(grouped),
+            )
+        )
+    return report
 
 
 def _folded(title: str, printed: str) -> Markup:

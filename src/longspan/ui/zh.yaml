@@ -48,6 +48,8 @@ page: # by the English text
   This run: 本次训练
   Stock model: 原生模型
   "The line is what the device ({kind}) has: {size} GiB.": 竖线是设备（{kind}）的容量：{size} GiB。
+  "Rows of a step begin alike, so only about {share} of their tokens are computed.": 同一步中的样本开头相同，因此只需计算约 {share} 的 token。
+  "With group_by_prefix, under Advanced settings > Data, about {share} of the tokens would be computed.": 若在“高级设置 > 数据”中打开 group_by_prefix，则只需计算约 {share} 的 token。
   "seq_len {length:,} → shard_len {shard:,} per device": seq_len {length:,} → 每个设备 shard_len {shard:,}
   (the longest row, and what a layer sees at once): （最长的样本，以及每层一次处理的长度）
   The whole plan: 完整的估算结果
@@ -154,6 +156,8 @@ options: # the help of each, by its name
   truncation_strategy: 样本超过 max_length 时：报错、丢弃、截去提示词的相应部分，或切分纯文本。
   packing: 把多条样本拼接到 max_length，样本之间互不可见。
   loss_scale: 训练所有回答、最后一轮回答，或全部文本。ignore_empty_think 表示不训练空的思考块。
+  share_prefix: 同一步中各样本相同的开头只计算一次，梯度仍然精确。
+  group_by_prefix: 把开头有很长相同部分的样本放进同一步，并在划分验证集时放在同一侧。
   dataset_shuffle: 每个 epoch 重新打乱样本。
   strict: 遇到损坏的样本时报错。关闭后则跳过并计数。
   dataset_encoding: 非 Unicode 文件的编码，如 gb18030 或 cp1252。

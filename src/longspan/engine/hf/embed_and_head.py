@@ -103,6 +103,13 @@ def steady_length(config: PreTrainedConfig) -> int | None:
     return config.max_position_embeddings if rope.get("rope_type") == "dynamic" else None
 
 
+def rope_class(config: PreTrainedConfig, length: int) -> int:
+    """A number that is equal for the lengths of rows which get the same rotary frequencies."""
+    if length <= (steady_length(config) or length):
+        return 0
+    return 1 if far_reaching_rope(config)["rope_type"] == "longrope" else length
+
+
 def far_reaching_rope(config: PreTrainedConfig) -> dict[str, Any]:
     """The RoPE parameters of the layers that see the whole row. Those with a window need no scaling."""
     rope = getattr(config, "rope_parameters", None) or {}

@@ -8,7 +8,6 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -23,6 +22,8 @@ from longspan.parallel.ranks import Ranks
 from longspan.swap import swapped
 
 State = dict[str, Tensor]
+
+_WAITING = "waiting"  # in a state: the input of a token that the rest of it does not have yet
 
 
 def mixer_of(layer: nn.Module) -> nn.Module | None:
@@ -47,30 +48,39 @@ def mix(
     state: State,
     hidden: Tensor,
 ) -> tuple[Tensor, State]:
-    """The mixer's output for this rank's slice, and the state after the tile.
+    """The mixer's output for this rank's slice, and the state after the tile. For generation.
 
     `forward` is the mixer's own. `documents` are the tile's, and the last one `continues` in the next tile or not.
     """
+    whole, first, outputs = whole_tile(ranks, grid, hidden[0]).unsqueeze(0), documents[0].start, []
+    for origin, start, stop in documents:
+        step = _advance if continues else mix_run
+        output, state = step(mixer, forward, whole[:, start - first : stop - first], state if start > origin else {})
+        outputs.append(output)
+    return own_slice(ranks, grid, torch.cat(outputs)).unsqueeze(0), state
+
+
+def mix_run(mixer: nn.Module, forward: Callable[..., Tensor], run: Tensor, state: State) -> tuple[Tensor, State]:
+    """The output, [tokens, hidden], for `run`, [1, tokens, hidden], and the state after it. For training.
+
+    One token after a state would take the kernel for decoding, whose GPU form has no backward pass. So it is run
+    twice over for its output, and then waits in the state to be run again in front of the next tokens.
+    """
+    count, earlier = run.shape[1], {name: x for name, x in state.items() if name != _WAITING}
+    if _WAITING in state:
+        run = torch.cat([state[_WAITING], run], 1)
+    if run.shape[1] == 1:
+        return _advance(mixer, forward, run.expand(-1, 2, -1), earlier)[0][:1], earlier | {_WAITING: run.clone()}
+    output, after = _advance(mixer, forward, run, earlier)
+    return output[-count:], after
+
+
+def _advance(mixer: nn.Module, forward: Callable[..., Tensor], run: Tensor, state: State) -> tuple[Tensor, State]:
     names = inspect.signature(type(mixer).forward).parameters.keys() & {"cache", "cache_params", "past_key_values"}
     if len(names) != 1:
         raise Refused(f"{type(mixer).__name__} takes no cache, so its state cannot be carried from tile to tile.")
-    (name,) = names
-    whole, first, outputs = whole_tile(ranks, grid, hidden[0]).unsqueeze(0), documents[0].start, []
-    for origin, start, stop in documents:
-        part, carry = whole[:, start - first : stop - first], _Carry(state if start > origin else {})
-        is_last = stop < documents[-1].stop or not continues
-        # One token after a state would take the kernel for decoding, whose GPU form has no backward pass.
-        if stop - start == 1 and is_last:
-            part = part.expand(-1, 2, -1)
-        elif stop - start == 1 and start > origin and torch.is_grad_enabled():
-            _check_no_gpu_package(part.device)
-        outputs.append(forward(part, **{name: carry})[0, : stop - start])
-    return own_slice(ranks, grid, torch.cat(outputs)).unsqueeze(0), carry.after
-
-
-def _check_no_gpu_package(device: torch.device) -> None:
-    if device.type != "cpu" and any(map(find_spec, ("fla", "mamba_ssm"))):
-        raise Refused("This model's GPU kernels cannot train on tiles of one token. Use a tile_size of 2 or more.")
+    carry = _Carry(state)
+    return forward(run, **dict.fromkeys(names, carry))[0], carry.after
 
 
 class _Carry:

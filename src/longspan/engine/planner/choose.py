@@ -121,6 +121,17 @@ class Planner:
         kept = min(max(spare - choice.memory.device, 0) / each, layers)
         return _keeping(choice, math.floor(kept) if own <= choice.plan.tile_size else kept, each)
 
+    def holds_tree(
+        self, spec: TraceSpec, tokens: int, longest: int, config: EngineConfig, budget: MemoryBudget
+    ) -> bool:
+        """Whether rows of up to `longest` tokens should run as one tree of `tokens`, and not as two.
+
+        Only a tree that is mostly one row is worth the disk, which its halves would hardly need less of.
+        """
+        frugal = replace(config, keep_layers=config.keep_layers or 0)
+        memory = self.choose(spec, tokens, frugal, budget._replace(spare=0)).memory
+        return memory.fits(budget) and (not memory.disk or config.offload == "disk" or tokens <= 2 * longest)
+
     def more_frugal(
         self, spec: TraceSpec, tokens: int, config: EngineConfig, budget: MemoryBudget
     ) -> tuple[MemoryBudget, PlanChoice] | None:

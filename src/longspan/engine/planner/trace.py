@@ -33,7 +33,7 @@ from longspan.engine.tiled.progress import ProgressTracker
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.engine.tiled.replay import Autocast
 from longspan.engine.tiled.stages import run_stages
-from longspan.engine.tiled.stream import cut_tiles, make_stream
+from longspan.engine.tiled.stream import Stream, cut_tiles, make_stream
 from longspan.parallel.grid import Grid
 from longspan.parallel.ranks import Ranks
 from longspan.swap import swapped
@@ -72,6 +72,7 @@ class Footprint(NamedTuple):
 class Trace(NamedTuple):
     peak: float  # bytes on the device, besides weights and their gradients
     footprint: Footprint
+    flops: float = 0  # of the traced layers and the head, with a fused kernel's attention
 
 
 def footprint(spec: TraceSpec, tile_size: int) -> Footprint:
@@ -111,8 +112,9 @@ def trace(
     tokens: int,
     depth: int | None = None,
     change: Callable[[PreTrainedModel, Meter], None] = lambda *_: None,
+    stream: Stream | None = None,
 ) -> Trace:
-    """A forward and backward pass of one labelled row. What the plan stores off the device goes nowhere.
+    """A forward and backward pass of one labelled row, or of `stream`. What the plan offloads goes nowhere.
 
     `change` is given the fake model and the meter first, and what it allocates counts.
     """
@@ -120,7 +122,7 @@ def trace(
     config, kinds = text_config(model), kinds_of_layers(model)
     depths = sorted({*kinds, *range(min(depth or sys.maxsize, config.num_hidden_layers))})
     ids = torch.zeros(1, tokens, dtype=torch.long, device=cpu)
-    tiles = cut_tiles(make_stream(ids, None, None), plan.tile_size, cpu, grid, 0)
+    tiles = cut_tiles(stream or make_stream(ids, None, None), plan.tile_size, cpu, grid, 0)
     is_plain = spec.attn_impl == "eager" or getattr(config, "attention_dropout", 0) > 0
     kernel: Kernel = PlainKernel() if is_plain else _Fused(spec.device_type != "cpu")
     ranks, store = _Peers(grid.size), _Sink(plan.limits)
@@ -179,6 +181,7 @@ def trace(
             head_flops=meter.head_flops / own,
             graph=max(after - before for before, after in pairwise([0, *after_layers])) / own,
         ),
+        meter.layer_flops + meter.head_flops + (kernel.flops if isinstance(kernel, _Fused) else 0),
     )
 
 
@@ -206,14 +209,16 @@ class _Fused(Kernel):
     name = "traced"
 
     def __init__(self, on_gpu: bool) -> None:
-        self._on_gpu = on_gpu
+        self._on_gpu, self.flops = on_gpu, 0.0
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: Causal, scale: float) -> tuple[Tensor, Tensor]:
+        self.flops += (2 if causal else 4) * q.numel() * len(k)
         return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=sum_dtype(q.dtype))
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: Causal, scale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
+        self.flops += (5 if causal else 10) * q.numel() * len(k)
         # FlashAttention sums dQ in fp32, and forms dK and dV at the width of the queries.
         _workspace = q.new_empty(2 * len(q) + 2 * len(k) if self._on_gpu else 0, *q.shape[1:])
         return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)

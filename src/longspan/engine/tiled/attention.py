@@ -6,7 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from longspan.attention.blockwise import Span, attend, attend_backward, in_chunks, sink_gradient, with_sinks
+from longspan.attention.ancestors import NO_ANCESTORS, Ancestors
+from longspan.attention.blockwise import (
+    Span,
+    ancestors_in_chunks,
+    ancestors_seen,
+    attend,
+    attend_backward,
+    in_chunks,
+    sink_gradient,
+    with_sinks,
+)
 from longspan.attention.kernel import Kernel
 from longspan.attention.plain import PlainKernel
 from longspan.attention.select import Heads, choose_kernel
@@ -26,13 +36,16 @@ class AttentionCall(NamedTuple):
     softcap: float | None
     dropout: float
     seed: int  # of the dropout masks
+    ancestors: Ancestors = NO_ANCESTORS
 
     @classmethod
     def draw(cls, tile: Tile, request: AttentionRequest) -> "AttentionCall":
         """The seed comes from the host's generator, which a recomputation replays."""
         seed = int(torch.randint(2**62, (), device="cpu")) if request.dropout else 0
-        spans = in_chunks(tile.spans, request.chunk) if request.chunk else tile.spans
-        return cls(tile, spans, request.scale, request.window, request.softcap, request.dropout, seed)
+        spans, ancestors, size = tile.spans, tile.ancestors, request.chunk
+        if size:
+            spans, ancestors = in_chunks(spans, size, ancestors), ancestors_in_chunks(spans, size, ancestors)
+        return cls(tile, spans, request.scale, request.window, request.softcap, request.dropout, seed, ancestors)
 
 
 def kernel_for(call: AttentionCall | AttentionRequest, attn_impl: str | Kernel, heads: Heads) -> Kernel:
@@ -66,7 +79,7 @@ class LayerAttention:
         if arrived:
             self.pages.append(call.tile, *arrived)
         pages = self.pages.seen_by(call.tile, _earliest(call))
-        out, lse = attend(self._kernel(call, q), q, pages, call.spans, call.scale, call.window)
+        out, lse = attend(self._kernel(call, q), q, pages, call.spans, call.scale, call.window, call.ancestors)
         if sinks is not None:
             out, lse = with_sinks(out, lse, sinks.detach()[self._exchange.heads])
         return self._exchange.gather_heads([out])[0], lse
@@ -84,7 +97,8 @@ class LayerAttention:
         """
         grad, q, out = self._exchange.scatter_heads([grad, q, out])
         pages = self.pages.seen_by(call.tile, _earliest(call), gradients=True)
-        dq = attend_backward(self._kernel(call, q), grad, q, pages, out, lse, call.spans, call.scale, call.window)
+        kernel = self._kernel(call, q)
+        dq = attend_backward(kernel, grad, q, pages, out, lse, call.spans, call.scale, call.window, call.ancestors)
         if sinks is not None:
             own, sinks = sinks[self._exchange.heads], torch.zeros_like(sinks, dtype=lse.dtype)
             sinks[self._exchange.heads] = sink_gradient(grad, out, lse, own)
@@ -100,7 +114,8 @@ class LayerAttention:
 
 def _earliest(call: AttentionCall) -> int:
     """The first key that any of its queries sees."""
-    return min(max(span.origin, span.start + 1 - (call.window or span.start + 1)) for span in call.spans)
+    own = [max(span.origin, span.start + 1 - (call.window or span.start + 1)) for span in call.spans]
+    return min(own + [keys.start for span in call.spans for keys in ancestors_seen(span, call.ancestors, call.window)])
 
 
 class _Attached(torch.autograd.Function):

@@ -19,7 +19,7 @@ from longspan.engine.tiled.moe_aux_loss import MoeAuxLoss
 from longspan.engine.tiled.progress import ProgressTracker
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.engine.tiled.replay import Autocast
-from longspan.engine.tiled.stream import Tile
+from longspan.engine.tiled.stream import MixerRun, Tile, forks_in, mixer_runs
 from longspan.parallel.exchange import Exchange
 from longspan.parallel.fsdp_hooks import ShardingHooks
 from longspan.swap import swapped_item
@@ -75,6 +75,14 @@ class CallContext:
     @cached_property
     def has_labels(self) -> bool:
         return any(tile.has_labels for tile in self.tiles)
+
+    @cached_property
+    def forks(self) -> set[int]:
+        return forks_in(self.tiles)
+
+    @cached_property
+    def mixer_runs(self) -> list[list[MixerRun]]:
+        return mixer_runs(self.tiles)
 
     @cached_property
     def outer_modules(self) -> list[nn.Module]:

@@ -1,18 +1,20 @@
 """One layer's keys and values, and their gradients, in pages. The page of the present tile is on the device.
 
 Usually one page holds the whole stream. When K/V are streamed, the earlier pages wait in the store and pass through.
-A layer with a short window keeps a page for each tile, and only those within its reach.
+A layer with a short window keeps a page for each tile, and only those within the reach of a later one.
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from longspan.attention.blockwise import Page
+from longspan.attention.blockwise import Page, ancestors_seen
 from longspan.attention.kernel import sum_dtype
 from longspan.engine.offload.store import Store
+from longspan.engine.settings import PAGE
 from longspan.engine.tiled.stream import Tile
 
 _VALUES, _GRADIENTS = ("k", "v"), ("dk", "dv")
@@ -91,23 +93,37 @@ class KVBuffer:
 class WindowKVBuffer:
     """The same for a layer that sees no further back than `reach`. Its backward pass appends tiles last to first."""
 
-    def __init__(self, reach: int) -> None:
+    def __init__(self, reach: int, tiles: Sequence[Tile] = ()) -> None:
         self._reach = reach
         self._pages: dict[int, dict[str, Tensor]] = {}
+        # The pages before a fork stay until the last branch that sees them. Both are given by their first token.
+        self._last_reader = {
+            tiles[seen].start: tile.start for tile in tiles for seen in self._before_forks(tiles, tile)
+        }
+        self._tiles = tiles
+
+    @property
+    def is_small(self) -> bool:
+        """Whether it holds only a few pages at a time. If not, a `KVBuffer` is better, because it can be streamed."""
+        change = Counter(self._last_reader.keys())
+        change.subtract(self._last_reader.values())
+        held = itertools.accumulate(change[tile.start] * self._tiles[0].stop for tile in self._tiles)
+        return self._reach <= PAGE and max(held, default=0) <= 4 * PAGE
 
     @property
     def head_shape(self) -> torch.Size:
         return next(iter(self._pages.values()))["k"].shape[1:]
 
     def append(self, tile: Tile, k: Tensor, v: Tensor) -> None:
-        self._pages = {
-            start: x for start, x in self._pages.items() if start + len(x["k"]) > tile.start + 1 - self._reach
-        }
+        for start, page in list(self._pages.items()):
+            if start + len(page["k"]) <= tile.start + 1 - self._reach and self._last_reader.get(start, -1) < tile.start:
+                del self._pages[start]
         self._pages[tile.start] = {"k": k.contiguous(), "v": v.contiguous()}
 
-    def to_rebuild(self, tiles: Sequence[Tile], index: int, built: int) -> range:
+    def to_rebuild(self, tiles: Sequence[Tile], index: int, built: int) -> list[int]:
         earliest = max(0, tiles[index].start + 1 - self._reach) // tiles[0].stop
-        return range(earliest, built)[::-1]
+        seen = {*range(earliest, index + 1), *self._before_forks(tiles, tiles[index])}
+        return sorted((each for each in seen if tiles[each].start not in self._pages), reverse=True)
 
     def seen_by(self, tile: Tile, earliest: int, gradients: bool = False) -> Iterator[Page]:
         for start in sorted(self._pages, reverse=True):
@@ -122,6 +138,12 @@ class WindowKVBuffer:
 
     def discard(self) -> None:
         self._pages.clear()
+
+    def _before_forks(self, tiles: Sequence[Tile], tile: Tile) -> set[int]:
+        """The tiles that have the ancestors which this one sees."""
+        size = tiles[0].stop
+        seen = (keys for span in tile.documents for keys in ancestors_seen(span, tile.ancestors, self._reach))
+        return {index for keys in seen for index in range(keys[0] // size, keys[-1] // size + 1)}
 
 
 def _with_gradients(page: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from longspan.engine.hf.attention_interface import AttentionRequest
-from longspan.engine.settings import PAGE
 from longspan.engine.tiled.attention import AttentionCall, LayerAttention
 from longspan.engine.tiled.autograd import Gradients, GradientSums, node, trainable
 from longspan.engine.tiled.context import CallContext, Handoff, KVExtent, running_stage
@@ -208,10 +207,8 @@ class TiledLayer:
         reach = request.window or request.chunk
         if reach and reach < context.holed_length:
             raise _holes_refused(f"attention that is limited to {reach} tokens, which")
-        buffer: KVBuffer | WindowKVBuffer
-        if reach and reach <= PAGE:
-            buffer = WindowKVBuffer(reach)
-        else:
+        buffer: KVBuffer | WindowKVBuffer | None = WindowKVBuffer(reach, context.tiles) if reach else None
+        if not isinstance(buffer, WindowKVBuffer) or not buffer.is_small:
             reach = None
             buffer = KVBuffer(context.tiles[-1].stop, context.plan.page_size(grid.size), self.store)
         self.handoff.kv_extents[self.depth] = KVExtent(2 * exchanges[heads].most_kv_heads * request.k.shape[2], reach)

@@ -78,25 +78,32 @@ class TiledLoss:
                         store.drop(key)
                     continue
                 hidden = store.take(key) if final else store.peek(key)
-                gradient = torch.zeros_like(hidden) if weight is not None and self.link is not None else None
-                for start in range(0, len(tile.labelled), size):
-                    rows, targets = tile.labelled[start : start + size], tile.targets[start : start + size]
+                # A shared token may have many targets, whose gradients are summed.
+                dtype = hidden.dtype if tile.counts is None else sum_dtype(hidden.dtype)
+                gradient = (
+                    torch.zeros_like(hidden, dtype=dtype) if weight is not None and self.link is not None else None
+                )
+                for part in (slice(start, start + size) for start in range(0, len(tile.labelled), size)):
+                    rows, counts = tile.labelled[part], None if tile.counts is None else tile.counts[part]
                     chunk = hidden[0, rows].requires_grad_(gradient is not None)
-                    loss, hit = self._chunk(chunk, targets, weight)
+                    loss, hit = self._chunk(chunk, tile.targets[part], counts, weight)
                     if final and on_losses:
-                        on_losses(tile.positions[rows], loss)
-                    losses.append(loss.sum())
-                    hits.append(hit)
+                        on_losses(*(_for_each_row(x, counts) for x in (tile.positions[rows], loss)))
+                    losses.append((loss if counts is None else loss * counts).sum())
+                    hits.append((hit if counts is None else hit * counts).sum())
                     if gradient is not None:
                         assert chunk.grad is not None
-                        gradient[0, rows] = chunk.grad
+                        gradient[0].index_add_(0, rows, chunk.grad.to(dtype))
                 if gradient is not None:
-                    store.put(("gradient", index), gradient)
+                    store.put(("gradient", index), gradient.to(hidden.dtype))
                 if final:
                     self.handoff.progress.loss_done(tile)
         return torch.stack(losses).sum(), torch.stack(hits).sum()
 
-    def _chunk(self, hidden: Tensor, targets: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _chunk(
+        self, hidden: Tensor, targets: Tensor, counts: Tensor | None, weight: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Each target's loss, and whether it was the first guess. Its gradient counts for so many rows."""
         with torch.set_grad_enabled(weight is not None), self.context.autocast():
             logits = run_head(self.context.model, hidden)
         check_leaves([logits], [hidden, *self.sums.aliases])
@@ -111,10 +118,16 @@ class TiledLoss:
                 guesses = _argmax(logits)
                 losses, gradient = _loss(logits, targets, guesses)
                 gradient = gradient if weight is None else gradient.mul_(weight)
+            if weight is not None and counts is not None:
+                gradient.mul_(counts.unsqueeze(1))
         if weight is not None and edge:
             leaves = [x for x in (hidden, *self.sums.aliases) if x.requires_grad]
             torch.autograd.backward([edge], [gradient], inputs=leaves)
-        return losses, (guesses == targets).sum()
+        return losses, guesses == targets
+
+
+def _for_each_row(values: Tensor, counts: Tensor | None) -> Tensor:
+    return values if counts is None else values.repeat_interleave(counts)
 
 
 def _argmax(logits: Tensor) -> Tensor:

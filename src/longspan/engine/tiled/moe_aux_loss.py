@@ -2,9 +2,13 @@
 
 It is experts x Σ (share of choices) x (mean probability). The forward pass adds up both. The choices have no gradient,
 so in the backward pass each router's probabilities simply have known weights.
+
+With shared prefixes a call may hold several batches, and a token counts once for each row that has it. The stream is
+then cut into stretches whose tokens count alike, and the sums are kept for each stretch.
 """
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,10 +17,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from longspan.deprecated.aliases import keep_old_names
+from longspan.devices import upload
 from longspan.engine.hf.structure import decoder_of, layers_of, text_config
 from longspan.engine.tiled.side_tensors import Pass, SideTensors
-from longspan.engine.tiled.stream import Tile
+from longspan.engine.tiled.stream import BalanceBatch, Tile, slice_numbers
 from longspan.errors import Refused
+from longspan.parallel.grid import Grid
 from longspan.parallel.ranks import Ranks
 
 
@@ -36,26 +42,39 @@ def routers_of(model: PreTrainedModel) -> tuple[type[nn.Module], int]:
 
 
 class MoeAuxLoss:
-    def __init__(self, model: PreTrainedModel, ranks: Ranks, weight: float) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        ranks: Ranks,
+        weight: float,
+        batches: Sequence[BalanceBatch] = (BalanceBatch(1.0, [range(sys.maxsize)]),),
+        grid: Grid | None = None,
+    ) -> None:
         """`ranks` share the call's tokens. `weight` multiplies the model's own coefficient."""
         config = text_config(model)
         self._kind, self._index = routers_of(model)
-        self._top, self._ranks = config.num_experts_per_tok, ranks
+        self._top, self._ranks, self._grid = config.num_experts_per_tok, ranks, grid or Grid(ranks.size)
         self.coefficient = weight * getattr(model, "router_aux_loss_coef", config.router_aux_loss_coef)
-        self._sums: Any = 0  # [choices and probabilities, experts]
+        self._shares = torch.tensor([batch.share for batch in batches], dtype=torch.float64, device="cpu")
+        self._edges, self._counts = _stretches(batches)
+        self._sums: Any = None  # [stretches, choices and probabilities, experts]
         self.scale: Any = None  # the gradient of the balance loss, once the backward pass has begun
         self.value: Any = None
 
     @contextmanager
     def watching(self, layer: nn.Module, tile: Tile, side: SideTensors) -> Iterator[None]:
+        numbers = slice_numbers(tile.start, tile.stop, self._grid, self._ranks.rank)
+        stretches = upload(torch.bucketize(numbers, self._edges, right=True), tile.places.device)
+        stretches = stretches if tile.real is None else stretches[tile.real]
+
         def hook(_: nn.Module, __: Any, output: Any) -> None:
             logits = output[self._index] if isinstance(output, tuple) else output
             probabilities = logits.flatten(0, -2).softmax(-1)
             probabilities = probabilities if tile.real is None else probabilities[tile.real]
             if side.kind is Pass.FORWARD:
-                self._add(probabilities.detach())
+                self._add(probabilities.detach(), stretches)
             if torch.is_grad_enabled():
-                side.late_roots.append((probabilities.float().sum(0), self._gradient))
+                side.late_roots.append((probabilities.float(), lambda: (self._weights * self.scale).float()[stretches]))
 
         with ExitStack() as hooks:
             for router in (x for x in layer.modules() if isinstance(x, self._kind)):
@@ -63,19 +82,33 @@ class MoeAuxLoss:
             yield
 
     def finish(self) -> Tensor:
-        """The balance loss, after the last layer's forward pass."""
-        choices, probabilities = self._ranks.sum(self._sums)
-        routed = choices.sum() / self._top
-        self._weights = choices * (len(choices) / routed**2)
-        self.value = (self._weights @ probabilities).float()
+        """The balance loss, after the last layer's forward pass: the batches' mean, by their shares."""
+        sums = self._ranks.sum(self._sums)
+        counts, shares = upload(self._counts, sums.device), upload(self._shares, sums.device)
+        choices, probabilities = counts @ sums[:, 0], counts @ sums[:, 1]  # [batches, experts]
+        routed = choices.sum(1) / self._top
+        weights = choices * (shares * choices.shape[1] / routed**2).unsqueeze(1)
+        self._weights = counts.t() @ weights
+        self.value = (weights * probabilities).sum().float()
         return self.value
 
-    def _gradient(self) -> Tensor:
-        return (self._weights * self.scale).float()
-
-    def _add(self, probabilities: Tensor) -> None:
+    def _add(self, probabilities: Tensor, stretches: Tensor) -> None:
         chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(self._top).indices, 1)
-        self._sums = self._sums + torch.stack([x.sum(0, dtype=torch.float64) for x in (chosen, probabilities)])
+        both = torch.stack([chosen, probabilities], 1).double()
+        if self._sums is None:
+            self._sums = both.new_zeros(self._counts.shape[1], *both.shape[1:])
+        self._sums.index_add_(0, stretches, both)
+
+
+def _stretches(batches: Sequence[BalanceBatch]) -> tuple[Tensor, Tensor]:
+    """Where each but the first begins, and for each batch how often it counts each one's tokens."""
+    edges = sorted({edge for batch in batches for piece in batch.pieces for edge in (piece.start, piece.stop)})
+    numbers = {edge: number for number, edge in enumerate(edges)}
+    counts = torch.zeros(len(batches), len(edges), dtype=torch.float64, device="cpu")
+    for row, batch in zip(counts, batches, strict=True):
+        for piece in batch.pieces:
+            row[numbers[piece.start] : numbers[piece.stop]] += 1
+    return torch.tensor(edges[1:], device="cpu"), counts
 
 
 keep_old_names(__name__)

@@ -34,7 +34,10 @@ class ProgressTracker:
     # Costs are multiply-adds over the hidden size.
 
     def _layer_cost(self, tile: Tile) -> float:
-        team = sum((stop - start) * (self._linear + start + stop - 2 * origin) for origin, start, stop in tile.spans)
+        team = 0
+        for origin, start, stop in tile.spans:
+            shared = sum(map(len, tile.ancestors.get(origin, ())))
+            team += (stop - start) * (self._linear + start + stop + 2 * (shared - origin))
         return team * len(tile.places) / sum(stop - start for _, start, stop in tile.spans)
 
     def _loss_cost(self, tile: Tile) -> float:

@@ -58,7 +58,7 @@ class Parallelism:
         """
         trains = [parameter.requires_grad and torch.is_grad_enabled() for parameter in model.parameters()]
         ids = tokens.new_empty(0, dtype=torch.long) if tokens.is_floating_point() else tokens.cpu()[stream.places]
-        batch = [ids.long(), stream.positions.long(), stream.targets, torch.tensor(stream.origins)]
+        batch = [ids.long(), stream.positions.long(), stream.all_targets().flatten(), torch.tensor(stream.origins)]
         exact = {
             "batches. Every rank of the group passes the same whole batch, so sample by data-parallel rank": (
                 zlib.crc32(torch.cat([x.cpu() for x in batch]).numpy().tobytes())

@@ -6,16 +6,18 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from longspan.engine.fused.inplace_ops import ENDS_IN_A_SUM, fused_forwards
 from longspan.engine.hf.attention_interface import Attend, AttentionRequest, tiled_attention
 from longspan.engine.hf.quantised import exact_quantised_layers
-from longspan.engine.hf.recurrence import mix, mixer_of
+from longspan.engine.hf.recurrence import State, mix_run, mixer_of
 from longspan.engine.tiled.context import CallContext, Handoff
 from longspan.engine.tiled.embedding import StoredArgument
 from longspan.engine.tiled.side_tensors import Pass, SharedKV, SideTensors
 from longspan.errors import Refused
+from longspan.parallel.exchange import own_slice, whole_tile
 from longspan.swap import swapped
 
 
@@ -28,7 +30,7 @@ class StockLayer:
         self._context, self._handoff, self._depth = context, handoff, depth
         self.module = context.layers[depth]
         self.mixer = mixer_of(self.module)
-        self._state_names: list[str] = []  # of the mixer
+        self._state_names: dict[int, list[str]] = {}  # of the mixer, by how many tokens of the stream are before it
 
     @contextmanager
     def adapted(self, graph_only: bool = False) -> Iterator[None]:
@@ -91,19 +93,24 @@ class StockLayer:
     def _mix(
         self, forward: Callable[..., Tensor], index: int, side: SideTensors, hidden_states: Tensor, *_: Any, **__: Any
     ) -> Tensor:
-        """Give the mixer the state that the tile before has left, and keep the state that this one leaves."""
+        """Run the mixer on each run of the tile from the state before it, and keep the states that later tiles need."""
         assert self.mixer
-        tiles, parallelism = self._context.tiles, self._context.parallelism
-        tile, before = tiles[index], {}
-        if index > 0 and tiles[index - 1].continues:
-            before = {name: side.read(("state", self._depth, index, name)) for name in self._state_names}
-        ranks, grid = parallelism.ranks, parallelism.grid
-        output, after = mix(self.mixer, forward, tile.documents, tile.continues, ranks, grid, before, hidden_states)
-        self._state_names = list(after)
-        if tile.continues:
-            for name, state in after.items():
-                side.write(("state", self._depth, index + 1, name), state)
-        return output
+        context, states = self._context, dict[int, State]()
+        tile, ranks, grid = context.tiles[index], context.parallelism.ranks, context.parallelism.grid
+        whole, outputs = whole_tile(ranks, grid, hidden_states[0]).unsqueeze(0), []
+        for start, stop, source, is_kept in context.mixer_runs[index]:
+            if source is not None and source not in states:
+                states[source] = {x: side.read(("state", self._depth, source, x)) for x in self._state_names[source]}
+            run = whole[:, start - tile.start : stop - tile.start]
+            output, after = mix_run(self.mixer, forward, run, {} if source is None else states[source])
+            outputs.append(output)
+            if stop in context.forks:
+                states[stop] = after
+            if is_kept:
+                self._state_names[stop] = list(after)
+                for name, state in after.items():
+                    side.write(("state", self._depth, stop, name), state)
+        return own_slice(ranks, grid, torch.cat(outputs)).unsqueeze(0)
 
     def _not_once(self, how: str) -> Refused:
         return Refused(

@@ -1,19 +1,42 @@
 """A batch as one stream of tokens: padding is dropped, and rows and packed documents follow each other.
 
-Attention then needs no mask, only the places where documents begin.
+Attention then needs no mask, only the places where documents begin. Where they share a prefix, a document in the
+stream is a row's own branch, and sees its ancestors too.
 """
 
-from dataclasses import dataclass, replace
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from longspan.attention.ancestors import Ancestors
 from longspan.attention.blockwise import Span, spans_between
 from longspan.devices import upload
 from longspan.errors import Refused
 from longspan.labels import IGNORE
 from longspan.parallel.grid import Grid
+
+
+class BalanceBatch(NamedTuple):
+    """Rows that have one balance loss."""
+
+    share: float  # of the call's labelled tokens
+    pieces: Sequence[range]  # of the stream, which come once for each row that has them
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """What a stream with shared prefixes needs to give the loss of its rows taken one by one."""
+
+    ancestors: Ancestors
+    counts: Tensor  # [tokens]: how many rows train each token's target
+    further: Tensor  # [any, 3]: a token, another target that it has in some rows, and in how many
+    batches: Sequence[BalanceBatch]
 
 
 @dataclass(frozen=True)
@@ -26,9 +49,23 @@ class Stream:
     origins: list[int]  # where each document begins
     last_position: int  # the largest in the batch, padding included: dynamic RoPE depends on it
     holed_length: int = 0  # of the longest row that has hidden tokens between real ones, with those counted
+    sharing: Sharing | None = None
 
     def __len__(self) -> int:
         return len(self.places)
+
+    @property
+    def batches(self) -> Sequence[BalanceBatch]:
+        return self.sharing.batches if self.sharing else [BalanceBatch(1.0, [range(len(self))])]
+
+    def all_targets(self) -> Tensor:
+        """[targets, 3], by token: its number in the stream, a target, and how many rows train that."""
+        tokens = (self.targets != IGNORE).nonzero().flatten()
+        if not self.sharing:
+            return torch.stack([tokens, self.targets[tokens], torch.ones_like(tokens)], 1)
+        first = torch.stack([tokens, self.targets[tokens], self.sharing.counts[tokens]], 1)
+        every = torch.cat([first, self.sharing.further])
+        return every[every[:, 0].argsort(stable=True)]
 
     def filled(self, count: int) -> "Stream":
         """With a last document of `count` unlabelled tokens, which changes no result."""
@@ -48,12 +85,23 @@ class Tile:
     spans: list[Span]  # of the queries that this rank attends with
     places: Tensor
     positions: Tensor
-    labelled: Tensor  # the rows of the slice that have a target
+    labelled: Tensor  # the rows of the slice that have a target, once for each that they have
     targets: Tensor  # those targets
     real: Tensor | None  # the rows of the slice that are no filler; None if all are
     documents: list[Span]  # of the whole tile
     continues: bool  # whether its last document goes on in the next tile
     has_labels: bool  # on any rank
+    counts: Tensor | None = None  # how many rows train each target; None if no labelled token is shared
+    ancestors: Ancestors = field(default_factory=dict)  # of the whole stream
+
+
+class MixerRun(NamedTuple):
+    """Tokens that a recurrent layer takes at once. A state is named by the `stop` of the run that leaves it."""
+
+    start: int
+    stop: int
+    source: int | None  # the state that it begins with
+    is_kept: bool  # whether a later tile needs the state after it
 
 
 def targets_of(labels: Tensor) -> Tensor:
@@ -86,22 +134,65 @@ def holed_length(real: Tensor) -> int:
 def cut_tiles(stream: Stream, size: int, device: torch.device, grid: Grid, rank: int) -> list[Tile]:
     """Tiles of `size` tokens for each rank. The last is as short as it can be with equal slices."""
     length, stream, tiles = len(stream), stream.filled(-len(stream) % grid.size), []
-    origins = {*stream.origins, len(stream)}
-    for start in range(0, len(stream), size * grid.size):
+    origins, ancestors = {*stream.origins, len(stream)}, stream.sharing.ancestors if stream.sharing else {}
+    starts, every_target = range(0, len(stream), size * grid.size), stream.all_targets()
+    edges = torch.searchsorted(
+        every_target[:, 0].contiguous(), torch.tensor(starts[1:], dtype=torch.long, device="cpu")
+    )
+    for start, in_tile in zip(starts, every_target.tensor_split(edges.tolist()), strict=True):
         stop = min(start + size * grid.size, len(stream))
-        columns = stream.places[start:stop], stream.positions[start:stop], stream.targets[start:stop]
-        numbers = torch.arange(start, stop, device="cpu")
-        places, positions, targets, numbers = (grid.deal(x).chunk(grid.size)[rank] for x in (*columns, numbers))
-        labelled = (targets != IGNORE).nonzero().flatten()
+        numbers = slice_numbers(start, stop, grid, rank)
+        labelled, targets, counts = _own_targets(in_tile, numbers, start, stop)
         pieces = filter(None, grid.pieces(rank // grid.ulysses, stop - start))
-        spans = [span for x in pieces for span in spans_between(stream.origins, start + x.start, start + x.stop)]
-        places, positions, labelled, targets = (
-            upload(x, device) for x in (places, positions, labelled, targets[labelled])
+        tile = Tile(
+            start=start,
+            stop=stop,
+            spans=[span for x in pieces for span in spans_between(stream.origins, start + x.start, start + x.stop)],
+            places=upload(stream.places[numbers], device),
+            positions=upload(stream.positions[numbers], device),
+            labelled=upload(labelled, device),
+            targets=upload(targets, device),
+            real=upload((numbers < length).nonzero().flatten(), device) if stop > length else None,
+            documents=spans_between(stream.origins, start, stop),
+            continues=stop not in origins,
+            has_labels=bool(len(in_tile)),
+            counts=upload(counts, device) if counts.sum() > len(labelled.unique_consecutive()) else None,
+            ancestors=ancestors,
         )
-        real = upload((numbers < length).nonzero().flatten(), device) if stop > length else None
-        whole = spans_between(stream.origins, start, stop), stop not in origins, bool((columns[2] != IGNORE).any())
-        tiles.append(Tile(start, stop, spans, places, positions, labelled, targets, real, *whole))
+        tiles.append(tile)
     return tiles
+
+
+def forks_in(tiles: Sequence[Tile]) -> set[int]:
+    """For each token that a branch goes on from, the number of the next one in the stream."""
+    return {path[-1].stop for path in tiles[0].ancestors.values()}
+
+
+def mixer_runs(tiles: Sequence[Tile]) -> list[list[MixerRun]]:
+    """Each tile's documents, cut at the forks, where a recurrent state is needed."""
+    forks = sorted(forks_in(tiles))
+    sources: list[list[tuple[int, int, int | None]]] = []
+    for tile in tiles:
+        sources.append([])
+        for origin, start, stop in tile.documents:
+            for left, right in pairwise([start, *forks[bisect_right(forks, start) : bisect_left(forks, stop)], stop]):
+                path = tile.ancestors.get(origin)
+                sources[-1].append((left, right, left if left > origin else path[-1].stop if path else None))
+    kept = {x for tile, runs in zip(tiles, sources, strict=True) for *_, x in runs if x and x <= tile.start}
+    return [[MixerRun(start, stop, source, stop in kept) for start, stop, source in runs] for runs in sources]
+
+
+def slice_numbers(start: int, stop: int, grid: Grid, rank: int) -> Tensor:
+    """Which tokens of the stream a rank has of that tile, on the host."""
+    return grid.deal(torch.arange(start, stop, device="cpu")).chunk(grid.size)[rank]
+
+
+def _own_targets(in_tile: Tensor, numbers: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The three columns for the slice that has these `numbers`, with its own rows in the first."""
+    row_of = numbers.new_full([stop - start], -1)
+    row_of[numbers - start] = torch.arange(len(numbers), device="cpu")
+    rows = row_of[in_tile[:, 0] - start]
+    return rows[rows >= 0], in_tile[rows >= 0, 1], in_tile[rows >= 0, 2]
 
 
 def _checked_positions(position_ids: Tensor, targets: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from longspan.train.checkpoints.names import STATE, checkpoints_in, step_of
 # These decide what the saved tensors mean, and which rows the finished steps covered.
 _FIXED = (
     *TuningOptions.model_fields,
-    *("torch_dtype", "rope_scaling", "optim", "seed", "dataset_shuffle"),
+    *("torch_dtype", "rope_scaling", "optim", "seed", "dataset_shuffle", "group_by_prefix"),
 )
 _COMMIT = re.compile("[0-9a-f]{40}")
 
