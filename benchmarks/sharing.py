@@ -109,7 +109,8 @@ def traced(_: Bench) -> Iterator[str]:
         estimator.blueprint.source.text.num_hidden_layers,
     )
     flops = []
-    yield "| Questions | Tokens computed | Device (GiB) | `plan` (GiB) | Host (GiB) | PFLOP |\n|--:|--:|--:|--:|--:|--:|"
+    yield "| Questions | Tokens computed | Device (GiB) | `plan` (GiB) | Host (GiB) | PFLOP |"
+    yield "|--:|--:|--:|--:|--:|--:|"
     for count in (1, 100):
         ids = [np.append(document, draw.integers(20000, size=128, dtype=np.int32)) for _ in range(count)]
         labels = [np.where(np.arange(len(row)) < len(document), -100, row) for row in ids]

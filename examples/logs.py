@@ -1,39 +1,45 @@
-"""Generated maintenance logs, each with one note to find. `python examples/logs.py FOLDER` writes a small data set."""
+"""Generated logs of a building, in which things are moved about, each with a question on where every thing ended up.
+
+`python examples/logs.py FOLDER` writes a small data set.
+"""
 
 import json
 import random
 import sys
 from pathlib import Path
+from typing import Any
 
 PLACES = ["attic", "cellar", "garage", "kitchen", "library", "office", "garden", "workshop"]
+THINGS = ["ladder", "key", "torch", "hammer", "map", "rope", "bucket", "radio"]
 MACHINES = ["pump", "boiler", "gate", "fan", "valve", "lift"]
 EVENTS = ["was inspected", "was restarted", "ran normally", "was cleaned", "was oiled"]
-LINES = 78  # about 1,250 tokens
+MOVES, OTHER_LINES = 3, 12  # for each thing, and in all
 
-Conversation = list[dict[str, str]]
-
-
-def make_conversation(rng: random.Random) -> Conversation:
-    lines = [
-        f"Entry {number}: the {rng.choice(MACHINES)} in hall {rng.randint(1, 9)} {rng.choice(EVENTS)}."
-        for number in range(1, LINES + 1)
-    ]
-    place = rng.choice(PLACES)
-    lines.insert(rng.randrange(LINES), f"Note: the spare key is in the {place}.")
-    question = "\n".join([*lines, "", "Where is the spare key?"])
-    return [{"role": "user", "content": question}, {"role": "assistant", "content": f"FOUND: {place}"}]
+Record = dict[str, Any]
 
 
-def write_rows(path: Path, conversations: list[Conversation]) -> Path:
+def make_record(rng: random.Random) -> Record:
+    """Only a thing's last move counts."""
+    moves = [(thing, place) for thing in THINGS for place in rng.sample(PLACES, MOVES)]
+    rng.shuffle(moves)
+    lines = [f"The {thing} was moved to the {place}." for thing, place in moves]
+    for _ in range(OTHER_LINES):
+        line = f"The {rng.choice(MACHINES)} in hall {rng.randint(1, 9)} {rng.choice(EVENTS)}."
+        lines.insert(rng.randrange(len(lines) + 1), line)
+    questions = [{"question": f"Where is the {thing} now?", "answer": place} for thing, place in dict(moves).items()]
+    return {"document": "\n".join(lines), "qas": rng.sample(questions, len(questions))}
+
+
+def write_records(path: Path, records: list[Record]) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in conversations))
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
 
 
 if __name__ == "__main__":
     folder, rng = Path(sys.argv[1]), random.Random(0)
-    for name, count in (("train", 24), ("test", 8)):
-        write_rows(folder / f"{name}.jsonl", [make_conversation(rng) for _ in range(count)])
-    log, answer = (message["content"] for message in make_conversation(rng))
-    (folder / "log.txt").write_text(log.rpartition("\n\n")[0])
-    print(f"Wrote train.jsonl, test.jsonl and log.txt to {folder}. The answer for log.txt is {answer!r}.")
+    for name, count in (("train", 64), ("test", 8)):
+        write_records(folder / f"{name}.jsonl", [make_record(rng) for _ in range(count)])
+    record = make_record(rng)
+    (folder / "log.txt").write_text(record["document"])
+    print(f"Wrote train.jsonl, test.jsonl and log.txt to {folder}. On log.txt: {record['qas'][0]}")
