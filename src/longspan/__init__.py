@@ -5,7 +5,7 @@ then its package: `train/`, `plan/`, `data/`, `infer/`, `verify/` or `ui/`. They
 through `runners/`, and start ranks with `launch/`. `deprecated/` keeps the names of earlier releases.
 
 Shared by all: `errors.py`, `text.py`, `terminal.py`, `bar.py`, `files.py`, `devices.py`, `stopping.py`, `streams.py`,
-`addresses.py`, `hubs.py`, `labels.py` and `swap.py`.
+`addresses.py`, `hubs.py`, `labels.py`, `prefix_tree.py` and `swap.py`.
 """
 
 import sys
@@ -16,17 +16,21 @@ from longspan.deprecated.aliases import MovedModuleFinder
 from longspan.errors import Failed, Refused
 
 if TYPE_CHECKING:
-    from longspan.engine.prepare import prepare, unprepare
-    from longspan.train.run import pt, sft
+    from longspan.engine.prepare import prepare, token_logprobs, unprepare
+    from longspan.engine.trainer import share_batches
+    from longspan.train.run import pt, rlhf, sft
 
 __version__ = "0.1.0"
-__all__ = ["Failed", "Refused", "prepare", "pt", "sft", "unprepare"]
+__all__ = ["Failed", "Refused", "prepare", "pt", "rlhf", "sft", "share_batches", "token_logprobs", "unprepare"]
 
 # Importing torch takes seconds, which `longspan --help` must not pay.
 _LAZY = {
     "prepare": "longspan.engine.prepare",
     "unprepare": "longspan.engine.prepare",
+    "token_logprobs": "longspan.engine.prepare",
+    "share_batches": "longspan.engine.trainer",
     "sft": "longspan.train.run",
+    "rlhf": "longspan.train.run",
     "pt": "longspan.train.run",
 }
 

@@ -19,6 +19,7 @@ HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # spares a CPU run half its page faults; Py
 _FUNCTIONS = {
     "sft": "longspan.train.run:sft",
     "pt": "longspan.train.run:pt",
+    "rlhf": "longspan.train.run:rlhf",
     "plan": "longspan.plan.command:plan",
     "verify": "longspan.verify.command:verify",
     "data": "longspan.data.command:data",
@@ -51,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(words: list[str]) -> int:
-    if words[:2] == ["megatron", "sft"]:
+    if words[:2] in (["megatron", "sft"], ["megatron", "rlhf"]):
         words = words[1:]
     command = words[0] if words and words[0] not in ("-h", "--help") else None
     if words == ["--version"]:

@@ -190,11 +190,14 @@ def test_bad_calls_are_refused(batch, message):
 
 def test_training_past_the_engine_is_loud():
     model = tiled(tiny_model(), 5)
-    with pytest.raises(Refused, match="bypasses"):
-        model.model(IDS)
+    with pytest.raises(Refused, match="output_hidden_states"):
+        model.model(IDS, output_hidden_states=True)
     with pytest.warns(UserWarning, match="untiled"):
         model(IDS)
-    assert model.eval().model(IDS).last_hidden_state.shape == (1, 12, 32)
+    with torch.no_grad(), pytest.warns(UserWarning, match="untiled.*token_logprobs"):
+        model.eval()(IDS)
+    with pytest.warns(UserWarning, match="untiled.*use_cache=False"):
+        assert model.model(IDS).past_key_values.get_seq_length() == 12
 
 
 def test_attention_that_ignores_the_interface_is_refused():

@@ -4,5 +4,5 @@ Start at `dataset.py`. It gets examples from `reading/`, which reads files throu
 `encode.py` over them (with `templates/`, `tokens.py`, `oversize.py` and `truncate.py`) into `cache.py`. `rows.py`
 reads each `row.py` back, `mix.py` repeats and mixes them, and `batches.py` makes the steps. `sharing/` finds the
 rows that begin alike. `questions.py` reads the same sources as prompts. `given.py` takes rows from Python.
-`command.py` and `show.py` display rows.
+`preference/` reads the rows of `rlhf`. `command.py` and `show.py` display rows.
 """

@@ -35,6 +35,11 @@ class Steps:
         """The rows of the step that follows `step` finished ones."""
         return [self._rows[at] for at in self._numbers(step)]
 
+    def used_from(self, step: int) -> Numbers:
+        """The numbers of the rows that are still to come after `step` finished steps."""
+        steps = range(step, min(self.total, step + 2 * self.per_epoch))  # which hold a whole epoch
+        return np.unique(np.concatenate([np.zeros(0, np.int64), *map(self._numbers, steps)]))
+
     def _numbers(self, step: int) -> Numbers:
         epoch, index = divmod(step, self.per_epoch)
         if epoch != self._epoch:
@@ -49,7 +54,7 @@ class Steps:
     def tokens(self, step: int) -> int:
         """Tokens in the first `step` steps."""
         epoch, index = divmod(step, self.per_epoch)
-        lengths = self._rows.lengths
+        lengths = self._rows.tokens()
         return epoch * int(lengths.sum()) + sum(int(lengths[self._numbers(x)].sum()) for x in range(step - index, step))
 
     def epoch(self, step: int) -> float:
@@ -78,9 +83,9 @@ def in_parts(rows: Rows, least: int) -> list[Numbers]:
     return [order[start : start + size] for start in range(0, len(rows), size)]
 
 
-def largest_batch(rows: Rows, size: int) -> int:
-    """The most tokens that `size` of the rows can have."""
-    return int(np.sort(rows.lengths)[-size:].sum())
+def largest_batch(rows: Rows, size: int, shared_once: bool = False) -> int:
+    """The most tokens that `size` of the rows can have. With `shared_once`, a pair's prompt counts once."""
+    return int(np.sort(rows.tokens(shared_once))[-size:].sum())
 
 
 def deal(rows: Sequence[Row], groups: int) -> list[Sequence[Row]]:

@@ -1,6 +1,6 @@
 """Tokenised sources on disk. An entry's name is a hash of all that made it, so it is never out of date.
 
-tokens      each row's ids and then its labels, as int32
+tokens      each row's ids and then its labels, as int32, and any weights, as float32
 index       an INDEX record for each row
 about.json  what reading found, and a checksum of the other two
 """
@@ -16,7 +16,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from filelock import BaseFileLock, FileLock, Timeout
@@ -30,7 +30,8 @@ from longspan.labels import IGNORE
 # `whole` is the length before any cut. Of a row that was split, the first piece has it and the others 0.
 # The last four are its `Origin`.
 _COUNTS = ("length", "trained", "whole", "file", "number", "record", "question")
-INDEX = np.dtype([("offset", "<i8"), *((name, "<i4") for name in _COUNTS), ("crc", "<u4")])
+_EXTRAS = [("chosen", "<i4"), ("shared", "<i4"), ("verdict", "i1"), ("is_weighted", "i1")]  # see `Extras`
+INDEX = np.dtype([("offset", "<i8"), *((name, "<i4") for name in _COUNTS), *_EXTRAS, ("crc", "<u4")])
 UNTOKENISED = -1  # the offset of a row that is far over max_length: it has an estimated length and no tokens
 _KEPT_DAYS = 30  # since an entry was last used
 
@@ -38,6 +39,15 @@ _KEPT_DAYS = 30  # since an entry was last used
 def cache_folder(named: str | None) -> Path:
     usual = os.environ.get("LONGSPAN_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "longspan")
     return user_path(named or usual).absolute()
+
+
+class Extras(NamedTuple):
+    """What only some rows have."""
+
+    weights: np.ndarray | None = None
+    chosen: int = 0  # of a pair: the length of its first row
+    shared: int = 0  # and the tokens that are computed once for both
+    verdict: int = 0  # for KTO: 1 or -1
 
 
 class Writer:
@@ -53,15 +63,21 @@ class Writer:
         number: int,
         record: int = 0,
         question: int = 0,
+        extras: Extras = Extras(),  # noqa: B008
     ) -> None:
+        weights, *marks = extras
         content = ids.astype("<i4").tobytes() + labels.astype("<i4").tobytes()
+        content += b"" if weights is None else weights.astype("<f4").tobytes()
         trained = np.count_nonzero(labels[1:] != IGNORE)
-        entry = self._tokens.tell(), len(ids), trained, whole, file, number, record, question, zlib.crc32(content)
+        counts = len(ids), trained, whole, file, number, record, question
+        entry = self._tokens.tell(), *counts, *marks, weights is not None, zlib.crc32(content)
         self._index.write(np.array([entry], INDEX).tobytes())
         self._tokens.write(content)
 
     def add_untokenised(self, length: int, origin: Origin) -> None:
-        self._index.write(np.array([(UNTOKENISED, length, 0, length, *origin, 0)], INDEX).tobytes())
+        self._index.write(
+            np.array([(UNTOKENISED, length, 0, length, *origin, *[0] * len(_EXTRAS), 0)], INDEX).tobytes()
+        )
 
 
 class Entry:
@@ -85,11 +101,12 @@ class Entry:
 
     def row(self, row: int) -> Row:
         record = self.index[row]
-        both = np.zeros(2 * int(record["length"]), "<i4")
+        length, chosen, verdict = (int(record[name]) for name in ("length", "chosen", "verdict"))
+        columns = np.zeros((3 if record["is_weighted"] else 2, length), "<i4")
         try:
             with nullcontext(self._tokens) if self._tokens else self._path.open("rb") as tokens:
                 tokens.seek(int(record["offset"]))
-                is_whole = tokens.readinto(both.data) == both.nbytes and zlib.crc32(both.data) == record["crc"]
+                is_whole = tokens.readinto(columns.data) == columns.nbytes and zlib.crc32(columns.data) == record["crc"]
         except OSError:
             is_whole = False
         if not is_whole:
@@ -97,8 +114,11 @@ class Entry:
                 f"The cached tokens of {self.place(row)} were damaged or deleted while in use ({self._path}). "
                 "Run again, with --resume_from_checkpoint auto if it was training: they are then made anew."
             )
-        ids, labels = np.split(both, 2)
-        return Row(ids, labels, self.place(row))
+        positions = (
+            np.concatenate([np.arange(x, dtype=np.int32) for x in (chosen, length - chosen)]) if chosen else None
+        )
+        weights = columns[2].view("<f4") if record["is_weighted"] else None
+        return Row(columns[0], columns[1], self.place(row), positions, weights, verdict > 0 if verdict else None)
 
 
 def cached(

@@ -14,8 +14,7 @@ from longspan.data.encode import Encoder
 from longspan.data.given import with_rows_saved, with_system_text
 from longspan.data.row import Row
 from longspan.data.rows import Rows
-from longspan.data.sharing.calls import SharingRules
-from longspan.data.sharing.saving import describe_saving, find_saving
+from longspan.data.sharing.saving import describe_saving, find_saving, rules_for
 from longspan.data.show import describe_lengths, histogram, marked
 from longspan.engine.hf.embed_and_head import rope_class, steady_length
 from longspan.errors import Refused, paths_checked
@@ -61,16 +60,13 @@ def data(**given: Any) -> dict[str, Any]:
         "notices": notices,
     }
     if found.train:
-        rules = SharingRules(
-            rope_class=partial(rope_class, source.text), keeps_batches=bool(options.router_aux_loss_coef)
-        )
+        rules = rules_for(options, partial(rope_class, source.text))
         saving = find_saving(found, options, options.rows_per_step, 1, rules)
         said = describe_saving(saving, options, steady_length(source.text), int(found.documents.lengths.max()))
         result |= saving.result(options) | {"sharing": said}
     Console(highlight=False).print(_report(result, found, source, options, samples), soft_wrap=True)
     if own.dump:
-        rows = ({"input_ids": row.ids.tolist(), "labels": row.labels.tolist()} for row in found.documents)
-        write_result(own.dump, (json.dumps(row) + "\n" for row in rows))
+        write_result(own.dump, (json.dumps(_dumped(row)) + "\n" for row in found.documents))
     if own.json_file:
         write_result(own.json_file, [json.dumps(result, indent=2) + "\n"])
     return result
@@ -114,6 +110,14 @@ def _report(result: dict[str, Any], found: Data, source: Source, options: Worklo
     for notice in result["notices"]:
         text.append(f"\nnote: {printable(notice)}", "yellow")
     return text
+
+
+def _dumped(row: Row) -> dict[str, Any]:
+    if len(pair := row.documents()) == 2:
+        return {"chosen": _dumped(pair[0]), "rejected": _dumped(pair[1])}
+    record: dict[str, Any] = {"input_ids": row.ids.tolist(), "labels": row.labels.tolist()}
+    record |= {} if row.weights is None else {"loss_scale": row.weights.tolist()}
+    return record if row.is_desirable is None else record | {"label": row.is_desirable}
 
 
 def _sources(found: Data) -> list[dict[str, Any]]:

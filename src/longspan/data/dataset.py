@@ -17,6 +17,7 @@ from longspan.data.cache import Entry, cache_folder, cached, prune
 from longspan.data.encode import Encoder
 from longspan.data.mix import interleaved, repeated
 from longspan.data.oversize import over_length_advice
+from longspan.data.preference.judged import WithMismatches, check_both_verdicts
 from longspan.data.reading.columns import Columns
 from longspan.data.reading.keys import KNOWN
 from longspan.data.reading.records import Records
@@ -97,6 +98,11 @@ def load_data(
         _check_labels(kind, rows, notices)
     corrections = [each for entry in entries for each in entry.about["corrections"]]
     data = Data(train, validation, notices, train, found, paths, names, _sets(validation, held_names), corrections)
+    if options.rlhf_type == "kto":
+        check_both_verdicts(train)
+        judged = partial(WithMismatches, seed=options.seed, limit=options.max_length)
+        sets: dict[str, Rows] = {name: judged(rows) for name, rows in data.validation_sets.items()}
+        return replace(data, train=judged(train), validation=judged(validation), validation_sets=sets)
     if not (options.packing and train) or too_long(train, options) or too_long(validation, options):
         return data
     return _packed(data, options.max_length, options.group_by_prefix)

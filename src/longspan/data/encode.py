@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
+from longspan.data.cache import Extras
 from longspan.data.oversize import FarOver, check_size
 from longspan.data.reading.layouts import Example, Tokens
 from longspan.data.reading.messages import Conversation
@@ -32,14 +33,16 @@ class Encoded(NamedTuple):
     rows: list[tuple[Ids, Ids]]  # ids and labels; several only if it was split
     length: int  # before any cut
     is_estimate: bool = False  # it is far over max_length and will be refused or deleted, so it was not tokenised
+    extras: Sequence[Extras] = ()  # for each row, if any has them
 
 
-class _Whole(NamedTuple):
+class Whole(NamedTuple):
     ids: Ids
     labels: Ids
     stretches: Callable[[], list[range]]  # the tokens that may be cut
     is_boundary: Callable[[int], bool] = lambda _: True
     is_plain: bool = False
+    weights: NDArray[np.float32] | None = None
 
 
 class Encoder:
@@ -149,8 +152,8 @@ class Encoder:
         rows = [row for encoded in each for row in encoded.rows]
         return Encoded(rows, sum(x.length for x in each), any(x.is_estimate for x in each))
 
-    def encode_each(self, example: Example, notes: set[str]) -> Iterator[Encoded]:
-        """A conversation may give several."""
+    def encode_each(self, example: Example, notes: set[str], weight: float = 1.0) -> Iterator[Encoded]:
+        """A conversation may give several. `weight` is that of all its labels."""
         if isinstance(example, Conversation) and not self._options.use_chat_template and len(example.messages) == 1:
             example = example.messages[0]["content"]  # how ms-swift writes plain text
         parts: Iterable[Tokens | str | Rendered]
@@ -166,19 +169,44 @@ class Encoder:
             except FarOver as far_over:
                 yield Encoded([], far_over.estimate, is_estimate=True)
             else:
-                yield self._within_limit(whole)
+                if weight != 1:
+                    own = np.ones(len(whole.ids), np.float32) if whole.weights is None else whole.weights
+                    whole = whole._replace(weights=own * np.float32(weight))
+                yield self.within_limit(whole)
 
-    def _within_limit(self, whole: _Whole) -> Encoded:
-        (ids, labels, *_), limit, strategy = whole, self._options.max_length, self._options.truncation_strategy
+    def one_row(self, example: Tokens | Conversation, notes: set[str]) -> Whole:
+        """With all its replies, before any cut. Raises `FarOver`."""
+        if isinstance(example, Tokens):
+            return self._tokens(example)
+        rendered, *others = self._rendered(example, notes)
+        if others:
+            raise BadRow(
+                "has several replies to compare, and the chat template shows an earlier one otherwise than the model "
+                "writes it. End the conversation at the first, or add --loss_scale last_round"
+            )
+        whole = self._conversation(rendered, notes)
+        self._check(int(whole.ids.min()), int(whole.ids.max()))
+        return whole
+
+    def within_limit(self, whole: Whole) -> Encoded:
+        ids, labels, weights = whole.ids, whole.labels, whole.weights
         self._check(int(ids.min()), int(ids.max()))
-        if not limit or len(ids) <= limit or strategy in ("error", "delete"):
-            return Encoded([(ids, labels)], len(ids))
-        if strategy == "split" and whole.is_plain:
-            return Encoded([(ids[piece], labels[piece]) for piece in pieces(len(ids), limit)], len(ids))
+        limit, parts = self._options.max_length, list[Any]()
+        if limit and len(ids) > limit and self._options.truncation_strategy == "split" and whole.is_plain:
+            parts += pieces(len(ids), limit)
+        else:
+            parts.append(self.kept_of(whole))
+        extras = [] if weights is None else [Extras(weights[part]) for part in parts]
+        return Encoded([(ids[part], labels[part]) for part in parts], len(ids), extras=extras)
+
+    def kept_of(self, whole: Whole) -> NDArray[np.bool_] | slice:
+        """The tokens that stay of it, as one row."""
+        limit, strategy = self._options.max_length, self._options.truncation_strategy
+        if not limit or len(whole.ids) <= limit or strategy in ("error", "delete"):
+            return slice(None)
         # A piece of a conversation would have a reply without its prompt, so `split` shortens the prompt.
         side = strategy if strategy in CUTTING else "middle"
-        kept = kept_tokens(len(ids), limit, side, whole.stretches(), whole.is_boundary)
-        return Encoded([(ids[kept], labels[kept])], len(ids))
+        return kept_tokens(len(whole.ids), limit, side, whole.stretches(), whole.is_boundary)
 
     @property
     def _longest_used(self) -> int | None:
@@ -192,7 +220,7 @@ class Encoder:
                     f"has the token {token}, outside the model's 0 to {self._vocabulary - 1}. Use its own tokenizer"
                 )
 
-    def _tokens(self, given: Tokens) -> _Whole:
+    def _tokens(self, given: Tokens) -> Whole:
         used = {*given.ids, *(label for label in given.labels if label != IGNORE)}
         self._check(min(used), max(used))
         ids, labels = np.array(given.ids, np.int32), np.array(given.labels, np.int32)
@@ -202,9 +230,10 @@ class Encoder:
             added = list(self._tokenizer.added_tokens_decoder) if self._tokenizer else []
             return runs(((labels == IGNORE) | is_plain) & ~np.isin(ids, added))
 
-        return _Whole(ids, labels, stretches, is_plain=is_plain)
+        weights = None if given.weights is None else np.array(given.weights, np.float32)
+        return Whole(ids, labels, stretches, is_plain=is_plain, weights=weights)
 
-    def _text(self, tokenizer: PreTrainedTokenizerBase, text: str, notes: set[str]) -> _Whole:
+    def _text(self, tokenizer: PreTrainedTokenizerBase, text: str, notes: set[str]) -> Whole:
         encoded = _plain(tokenizer, text, self._longest_used)
         found, own = encoded["input_ids"], encoded.encodings and encoded.encodings[0]
         if not found:
@@ -224,7 +253,7 @@ class Encoder:
                 else [range(1, count)]
             )
 
-        return _Whole(ids, ids, stretches, _boundaries(own) if own else lambda _: True, is_plain=True)
+        return Whole(ids, ids, stretches, _boundaries(own) if own else lambda _: True, is_plain=True)
 
     def _rendered(self, conversation: Conversation, notes: set[str]) -> Iterable[Rendered]:
         options, template = self._options, self._template
@@ -237,7 +266,7 @@ class Encoder:
             conversation = conversation._replace(replies=conversation.replies[-1:])
         return template.rows(conversation, notes, options.split_turns)
 
-    def _conversation(self, rendered: Rendered, notes: set[str]) -> _Whole:
+    def _conversation(self, rendered: Rendered, notes: set[str]) -> Whole:
         trained = trained_in(rendered, self._template, self._options.loss_scale, notes)
         # A reply whose beginning is masked is not generated from there.
         starts = {start for start, _ in rendered.replies.values()} - {start for start, _ in trained.masked}
@@ -249,7 +278,11 @@ class Encoder:
             labels[span] = tokens.ids[span]
         for span in map(tokens.within, trained.masked):
             labels[span] = IGNORE
-        return _Whole(tokens.ids, labels, lambda: self._prompts(rendered, tokens), tokens.is_boundary)
+        weights = np.ones(len(labels), np.float32) if trained.weights else None
+        for characters, weight in trained.weights:
+            assert weights is not None
+            weights[tokens.touching(characters)] = weight
+        return Whole(tokens.ids, labels, lambda: self._prompts(rendered, tokens), tokens.is_boundary, weights=weights)
 
     def _with_system(self, conversation: Conversation) -> Conversation:
         if not self._options.system or conversation.messages[0]["role"] == "system":

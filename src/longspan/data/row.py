@@ -1,6 +1,7 @@
-"""A row is one training example, or with packing several that do not see each other."""
+"""A row is one training example, or several that do not see each other: a pack, or a chosen and a rejected reply."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,9 @@ class Row:
     labels: NDArray[np.int32]  # unshifted; IGNORE where nothing is trained
     place: str  # file and line
     positions: NDArray[np.int32] | None = None  # of a pack: they begin anew with each document
+    weights: NDArray[np.float32] | None = None  # of each label, if some do not count once
+    is_desirable: bool | None = None  # for KTO
+    mismatched: "Row | None" = None  # for KTO: its prompt with another row's reply
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -32,10 +36,11 @@ class Row:
         return int((self.labels[1:] != IGNORE).sum())
 
     def documents(self) -> list["Row"]:
-        """The rows of a pack, or else itself."""
+        """The rows of a pack or a pair, or else itself."""
         if self.positions is None:
             return [self]
-        edges = np.flatnonzero(self.positions == 0)[1:]
+        parts = (slice(*edges) for edges in pairwise([*np.flatnonzero(self.positions == 0), len(self)]))
+        weights = self.weights
         return [
-            Row(x, y, self.place) for x, y in zip(np.split(self.ids, edges), np.split(self.labels, edges), strict=True)
+            Row(self.ids[x], self.labels[x], self.place, None, None if weights is None else weights[x]) for x in parts
         ]

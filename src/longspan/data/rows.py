@@ -36,6 +36,10 @@ class Rows(Sequence[Row]):
     @abstractmethod
     def _read(self, at: int) -> Row: ...
 
+    def tokens(self, shared_once: bool = False) -> Numbers:
+        """In each row. `lengths` has only the longer of a pair, and this has both."""
+        return self.lengths
+
     @cached_property
     def groups(self) -> Numbers:
         """Numbers from 0 that are equal for the rows which `--group_by_prefix` puts in one step."""
@@ -46,6 +50,8 @@ class Rows(Sequence[Row]):
         digest = hashlib.sha256()
         for row in self:
             digest.update(len(row).to_bytes(8, "little") + row.ids.tobytes() + row.labels.tobytes())
+            digest.update(b"" if row.weights is None else row.weights.tobytes())
+            digest.update(b"" if row.is_desirable is None else bytes([row.is_desirable]))
         return digest.hexdigest()
 
 
@@ -54,7 +60,11 @@ class Stored(Rows):
         """`chosen` are numbers among all rows of all entries."""
         self._entries, self._firsts = entries, np.cumsum([0, *(len(entry.index) for entry in entries)])
         self._chosen = np.arange(self._firsts[-1]) if chosen is None else chosen
-        self.lengths, self.trained = self.column("length"), self.column("trained")
+        chosen_lengths, self.trained = self.column("chosen"), self.column("trained")
+        self.lengths = np.maximum(chosen_lengths, self.column("length") - chosen_lengths)
+
+    def tokens(self, shared_once: bool = False) -> Numbers:
+        return self.column("length") - shared_once * self.column("shared")
 
     def column(self, name: str) -> Numbers:
         return np.concatenate([np.zeros(0, np.int64), *(entry.index[name] for entry in self._entries)])[self._chosen]
@@ -141,7 +151,10 @@ class Packed(Rows):
         labels = np.concatenate([row.labels for row in rows])
         labels[positions == 0] = IGNORE  # or one document's last token would learn to predict the next one's first
         place = some([row.place for row in rows], 3)
-        return Row(np.concatenate([row.ids for row in rows]), labels, place, positions)
+        weights = None
+        if any(row.weights is not None for row in rows):
+            weights = np.concatenate([np.ones(len(x), np.float32) if x.weights is None else x.weights for x in rows])
+        return Row(np.concatenate([row.ids for row in rows]), labels, place, positions, weights)
 
 
 def best_fit(sizes: Numbers, limit: int) -> Numbers:

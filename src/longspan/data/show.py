@@ -17,7 +17,10 @@ _EDGE_STRETCHES = 3  # shown at each end of a long conversation
 
 
 def marked(row: Row, tokenizer: PreTrainedTokenizerBase | None) -> Text:
-    """The row on one line with its trained stretches marked, and the middle of long ones left out."""
+    """The row on one line with its trained stretches marked, and the middle of long ones left out. A pair has two."""
+    if len(pair := row.documents()) == 2:
+        return Text.assemble("chosen:   ", marked(pair[0], tokenizer), "\nrejected: ", marked(pair[1], tokenizer))
+    verdict = {None: "", True: "desirable: ", False: "undesirable: "}[row.is_desirable]
 
     def decoded(ids: Sequence[int]) -> str:
         if len(ids) > 3 * _EDGE_TOKENS:
@@ -34,14 +37,14 @@ def marked(row: Row, tokenizer: PreTrainedTokenizerBase | None) -> Text:
     ]
     if len(stretches) > 2 * _EDGE_STRETCHES:
         stretches[_EDGE_STRETCHES:-_EDGE_STRETCHES] = [Text(" … ", "dim")]
-    return Text().join(stretches)
+    return Text(verdict) + Text().join(stretches)
 
 
 def describe_lengths(rows: Rows) -> str:
     lengths = np.sort(rows.lengths)
     return (
         f"{counted(len(rows), 'row')} of {lengths[0]:,} to {lengths[-1]:,} tokens, median "
-        f"{lengths[(len(rows) - 1) // 2]:,}; {rows.trained.sum():,} of {lengths.sum():,} tokens labelled"
+        f"{lengths[(len(rows) - 1) // 2]:,}; {rows.trained.sum():,} of {rows.tokens().sum():,} tokens labelled"
     )
 
 

@@ -13,11 +13,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from longspan.data.cache import Entry, Writer
+from longspan.data.cache import Entry, Extras, Writer
 from longspan.data.encode import Encoded, Encoder
 from longspan.data.formats.files import File
 from longspan.data.oversize import NoRoom, over_length_advice
-from longspan.data.reading.layouts import Reading
+from longspan.data.preference.encode import encode_preference
+from longspan.data.preference.read import reader_for
+from longspan.data.reading.layouts import Preference, Reading
 from longspan.data.reading.records import Found, Origin, Records
 from longspan.data.row import BadRow, Correction
 from longspan.errors import Refused
@@ -56,6 +58,7 @@ class Tokeniser:
         facts += [[file.name for file in self.files], self.encoder.identity(), _code_identity()]
         facts += [self.name.sample, self.name.sample and options.seed, options.strict, options.dataset_encoding]
         facts += [list((options.columns or {}).items()), self.records.is_joined and self.name.place]
+        facts += [bool(options.rlhf_type), options.is_paired]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
     def can_use(self, entry: Entry) -> bool:
@@ -100,7 +103,8 @@ class Tokeniser:
                     writer.add_untokenised(encoded.length, outcome.origin)
                     untokenised_over = self.options.max_length
                 for index, (ids, labels) in enumerate(encoded.rows):
-                    writer.add(ids, labels, 0 if index else encoded.length, *outcome.origin)
+                    extras = encoded.extras[index] if encoded.extras else Extras()
+                    writer.add(ids, labels, 0 if index else encoded.length, *outcome.origin, extras)
             layouts.update([outcome.layout] if outcome.layout else [])
             unused.update(key for key in outcome.unused if key in unused or len(unused) < _MOST_NAMES)
             notes.update(outcome.notes)
@@ -147,7 +151,7 @@ class Tokeniser:
         pending: deque[tuple[Future[list[_Outcome]], int]] = deque()
         with ThreadPoolExecutor(threads, "longspan-tokens") as pool:
             try:
-                for chunk, size in _chunks(self.records.examples()):
+                for chunk, size in _chunks(self.records.examples(read=reader_for(self.options.rlhf_type))):
                     while pending and (len(pending) > 2 * threads or size + sum(x for _, x in pending) > _IN_FLIGHT):
                         yield from pending.popleft()[0].result()
                     pending.append((pool.submit(lambda each: list(map(self._outcome, each)), chunk), size))
@@ -161,7 +165,10 @@ class Tokeniser:
         if not isinstance(reading, Reading):
             return _Outcome(origin, reading or [], columns=spelled, notes=notes)
         try:
-            encoded = list(self.encoder.encode_each(reading.example, notes))
+            if isinstance(reading.example, Preference):
+                encoded = list(encode_preference(self.encoder, reading.example, self.options.is_paired, notes))
+            else:
+                encoded = list(self.encoder.encode_each(reading.example, notes, reading.weight))
         except BadRow as error:  # without its traceback, which would keep the text in memory
             return _Outcome(origin, type(error)(str(error)), columns=spelled)
         return _Outcome(origin, encoded, reading.layout, spelled, reading.unused, notes)

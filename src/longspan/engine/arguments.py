@@ -26,12 +26,12 @@ def check_others(model: PreTrainedModel, others: dict[str, Any], position_ids: T
             continue
         if name in _NEUTRAL:
             raise Refused(
-                f"With labels, a prepared model takes only `{name}={_NEUTRAL[name]}`. "
-                "Leave it out, or call the model without labels."
+                f"In tiles, a prepared model takes only `{name}={_NEUTRAL[name]}`. "
+                "Leave it out, or call the whole model without labels."
             )
         raise Refused(
-            f"A prepared model cannot take `{name}` together with labels: it returns the loss alone. "
-            "Leave it out, or call the model without labels."
+            f"A prepared model cannot take `{name}` in tiles, which keep no other output. "
+            "Leave it out, or call the whole model without labels."
         )
     if others.get("cu_seq_lens_q") is not None and position_ids is None:
         raise Refused("Packed documents are told apart by position_ids. Pass them beside cu_seq_lens_q.")

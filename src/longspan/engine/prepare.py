@@ -1,6 +1,7 @@
 """`prepare` and `unprepare`: give one model object a `forward` that sends calls with labels to the engine."""
 
 import inspect
+import math
 import os
 import warnings
 from collections.abc import Callable
@@ -10,16 +11,17 @@ from typing import Any, Literal, TypeVar
 
 import torch
 from peft import PeftModel
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from longspan.attention.select import check_attn_impl
+from longspan.engine.backbone import BackboneForward
 from longspan.engine.engine import Engine
 from longspan.engine.fused.liger import check_liger
 from longspan.engine.hf import attention_interface
 from longspan.engine.hf.hub_kernels import remove_hub_kernels
-from longspan.engine.hf.structure import decoder_of, layers_of, sizes_of
+from longspan.engine.hf.structure import backbone_of, decoder_of, layers_of, sizes_of
 from longspan.engine.hf.support import check_adapter, check_model
 from longspan.engine.offload import copy_stream
 from longspan.engine.offload.disk import offload_folder
@@ -56,6 +58,7 @@ def prepare(
 
     Parameters, their names and the state dict stay as they are. A call with `labels` returns the stock loss and leads
     to the stock gradients, with `logits` None. A call without labels, and `generate`, run the stock code.
+    A call of the backbone, as TRL's trainers make, runs in tiles too.
 
     Args:
         tile_size: Tokens that a layer sees at once on each rank, the whole batch counted. "auto" chooses for each call.
@@ -128,18 +131,47 @@ def engine_of(model: nn.Module) -> Engine:
     return causal_lm(model)._longspan.engine
 
 
+def token_logprobs(
+    model: nn.Module,
+    input_ids: Tensor | None = None,
+    *,
+    labels: Tensor,
+    attention_mask: Tensor | None = None,
+    temperature: float = 1.0,
+    **inputs: Tensor,
+) -> Tensor:
+    """The log-probability of each of `labels[:, 1:]`, and 0 where that is -100: [rows, length - 1], in fp32.
+
+    It is under autograd, so any loss can be built on it, and takes the memory of a call with `labels`. With a `group`,
+    every rank gets all of it.
+
+    Args:
+        model: One that is prepared, or a wrapper around one, such as DDP.
+        temperature: The logits are divided by it.
+        inputs: `position_ids` or `inputs_embeds`.
+    """
+    if not any("_longspan" in vars(module) for module in model.modules()):
+        raise Refused("token_logprobs needs a prepared model. Call longspan.prepare(model) first.")
+    if isinstance(temperature, bool) or not (isinstance(temperature, int | float) and 0 < temperature < math.inf):
+        raise Refused(f"temperature must be a number above 0, not {temperature!r}.")
+    if not isinstance(labels, Tensor):
+        raise Refused("token_logprobs needs labels: the ids to score, with -100 for all others.")
+    inputs |= {"labels": labels} | ({} if input_ids is None else {"input_ids": input_ids})
+    return model(**inputs, attention_mask=attention_mask, logprobs_at=temperature).logprobs
+
+
 class _Guard:
-    """Stops a trainer that calls the backbone itself: it would quietly need all the memory that tiles save."""
+    """Stops training that calls the decoder inside a wrapper: it would quietly need all the memory that tiles save."""
 
-    lifted = False
+    def __init__(self, backbone: BackboneForward) -> None:
+        self._backbone = backbone
 
-    def __call__(self, backbone: PreTrainedModel, args: tuple[Any, ...]) -> None:
-        invited = self.lifted or backbone.config._attn_implementation == attention_interface.NAME
-        if backbone.training and torch.is_grad_enabled() and not invited:
+    def __call__(self, decoder: PreTrainedModel, args: tuple[Any, ...]) -> None:
+        invited = self._backbone.is_stock_call or decoder.config._attn_implementation == attention_interface.NAME
+        if decoder.training and torch.is_grad_enabled() and not invited:
             raise Refused(
-                "The backbone of a prepared model was called directly for training, as TRL's trainers do, which "
-                "bypasses the tiled engine. Call model(input_ids=..., labels=...), as transformers' Trainer does, "
-                "or longspan.unprepare(model) first."
+                "The text decoder of a prepared model was called directly for training, which bypasses the tiled "
+                "engine. Call the model or its base_model, or longspan.unprepare(model) first."
             )
 
 
@@ -148,8 +180,8 @@ class _Attachment:
     """Lives on the model, so that a deep copy of the model gets its own."""
 
     engine: Engine
-    guard: _Guard
-    hook: torch.utils.hooks.RemovableHandle
+    backbone: BackboneForward
+    hook: torch.utils.hooks.RemovableHandle | None
 
 
 def _checked_lm(model: nn.Module, offload_weights: bool) -> PreTrainedModel:
@@ -182,13 +214,20 @@ def _attach(lm: PreTrainedModel, engine: Engine) -> None:
         )
     _detach(lm, stay_offloaded=engine.config.offload_weights)
     engine.offloaded_layers(lm, copy_stream.copier_for(lm.device))
-    guard = _Guard()
-    lm._longspan = _Attachment(engine, guard, decoder_of(lm).register_forward_pre_hook(guard))
+    backbone, decoder, forward = backbone_of(lm), decoder_of(lm), BackboneForward(lm, engine)
+    backbone.forward = forward
+    hook = None if decoder is backbone else decoder.register_forward_pre_hook(_Guard(forward))
+    lm._longspan = _Attachment(engine, forward, hook)
 
 
 def _detach(lm: PreTrainedModel, stay_offloaded: bool = False) -> None:
     if attachment := vars(lm).pop("_longspan", None):
-        attachment.hook.remove()
+        if attachment.hook:
+            attachment.hook.remove()
+        backbone = backbone_of(lm)
+        backbone.forward = attachment.backbone.__wrapped__
+        if not attachment.backbone.was_patched:
+            del backbone.forward
         if attachment.engine.config.offload_weights and not stay_offloaded:
             onload_layers(list(layers_of(lm)), lm.device)
 
@@ -214,17 +253,22 @@ def _dispatcher(kind: type[PreTrainedModel]) -> Callable[..., Any]:
             return kind.forward(self, *args, **kwargs)
         named = dict(zip(positional, args, strict=False), **kwargs)
         if named.get("labels") is None:
-            if self.training and torch.is_grad_enabled():
-                if attachment.engine.config.offload_weights:
-                    raise Refused("With offload_weights a model trains only through the engine. Pass labels.")
+            trains = self.training and torch.is_grad_enabled()
+            if trains and attachment.engine.config.offload_weights:
+                raise Refused("With offload_weights a model trains only through the engine. Pass labels.")
+            if trains or (named.get("past_key_values") is None and attachment.backbone.is_over_a_tile(named)):
                 warnings.warn(
-                    "Without labels a prepared model runs untiled, in the stock model's memory.", stacklevel=1
+                    "Without labels a prepared model runs untiled, in the stock model's memory. For a loss of your "
+                    "own, or to score rows, use longspan.token_logprobs.",
+                    stacklevel=1,
                 )
             copies = copy_stream.copier_for(self.device)
             weights = prefetching_hooks(attachment.engine.offloaded_layers(self, copies), copies)
-            with swapped(attachment.guard, "lifted", True), weights:
+            with swapped(attachment.backbone, "is_stock_call", True), weights:
                 return kind.forward(self, *args, **kwargs)
         named["position_ids"] = stock_positions(self, named.get("attention_mask"), named.get("position_ids"))
+        if (temperature := named.pop("logprobs_at", None)) is not None:
+            return attachment.engine.logprobs(self, temperature=temperature, **named)
         loss, correct, balance = attachment.engine.loss(self, **named)
         output = CausalLMOutputWithPast(loss=loss)
         output.correct_tokens, output.aux_loss = correct, balance  # not fields: Trainer would take them for logits

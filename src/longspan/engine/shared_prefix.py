@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -36,12 +36,18 @@ def with_prefixes_shared(stream: Stream, ids: Tensor) -> Stream:
     return replace(tree, last_position=stream.last_position, holed_length=stream.holed_length)
 
 
-def tree_of_rows(ids: Sequence[Tokens], labels: Sequence[Tokens], batches: Sequence[int]) -> tuple[Tensor, Stream]:
+def tree_of_rows(
+    ids: Sequence[Tokens], labels: Sequence[Tokens], batches: Sequence[int], shares: bool = True
+) -> tuple[Tensor, Stream]:
     """The tokens and their stream, from rows that were never copied into one tensor: each may be a long document."""
     positions = np.arange(max(map(len, ids)))
     documents = [Document(x, positions[: len(x)], y[1:], z) for x, y, z in zip(ids, labels, batches, strict=True)]
-    tree = _stream_of(documents, branches_of(ids))
+    tree = _stream_of(documents, branches_of(ids) if shares else _apart(ids))
     return tree.places, replace(tree, places=torch.arange(len(tree), device="cpu"))
+
+
+def _apart(rows: Sequence[Tokens]) -> list[Branch]:
+    return [Branch(row, (), range(*x)) for row, x in enumerate(pairwise(accumulate(map(len, rows), initial=0)))]
 
 
 def _stream_of(documents: Sequence[Document], branches: Sequence[Branch]) -> Stream:
@@ -50,13 +56,14 @@ def _stream_of(documents: Sequence[Document], branches: Sequence[Branch]) -> Str
     positions = np.concatenate([documents[x.row].positions[x.shared :] for x in adding], dtype=np.int64)
     targets, counts, further = _targets(documents, branches)
     ancestors = {branch.own.start: branch.ancestors for branch in adding if branch.ancestors}
+    batches, paths = _batches(documents, branches), [branch.path for branch in sorted(branches, key=lambda x: x.row)]
     return Stream(
         places=torch.from_numpy(places),
         positions=torch.from_numpy(positions),
         targets=torch.from_numpy(targets),
         origins=[branch.own.start for branch in adding],
         last_position=int(positions.max()),
-        sharing=Sharing(ancestors, torch.from_numpy(counts), torch.from_numpy(further), _batches(documents, branches)),
+        sharing=Sharing(ancestors, torch.from_numpy(counts), torch.from_numpy(further), batches, paths),
     )
 
 

@@ -23,12 +23,12 @@ from longspan.errors import Refused, first_line
 from longspan.models.divide import divide, hollow_model, loads_in_shares, untie_if_stored_apart
 from longspan.models.divisible import check_division
 from longspan.models.hub_code import import_bitsandbytes
-from longspan.models.lora import add_lora
+from longspan.models.lora import add_lora, load_lora
 from longspan.models.placement import Placement
 from longspan.models.quantise import loading_arguments, ready_for_training
 from longspan.models.source import Source
 from longspan.models.stored import StoredWeights, unfitting, unreadable
-from longspan.options.schema import BuildOptions
+from longspan.options.schema import BuildOptions, ObjectiveOptions
 from longspan.parallel.layout import Layout
 from longspan.parallel.shard_spec import ShardSpec
 from longspan.runners.choose import choose_runner
@@ -54,11 +54,13 @@ def build_share(
     parallelism: Parallelism | None = None,
     budget: MemoryBudget | None = None,
     planner: Planner | None = None,
+    trains: bool = True,
 ) -> tuple[PreTrainedModel | PeftModel, ShardSpec]:
     """Load and quantise, adapt, divide, tile. `weights` is a folder to read the weights from in place of the source.
 
     Adapters start before the division, so that every layout starts alike. The engine comes last, so that it checks the
-    model as it will train. It is built with `parallelism`, `budget` and `planner`.
+    model as it will train. It is built with `parallelism`, `budget` and `planner`. Unless it `trains`, it is
+    frozen and has no adapter but `options.adapters`.
     """
     name, stored, shard_spec = weights or source.name, None, ShardSpec(layout)
     if loads_in_shares(options):
@@ -68,13 +70,15 @@ def build_share(
         model = load_weights(name, source, options, placement, quiet)
     ready_for_training(model)
     torch.manual_seed(options.seed)
-    adapted = _adapt(model, options)
+    adapted = _adapt(model, options) if trains or options.adapters else model
+    if not trains:
+        adapted.requires_grad_(False)
     if not stored:
         move_ends(model, placement.device)
     if options.is_divided:
         shard_spec = divide(adapted, model, source.config, stored, options, layout, placement.device)
     choose_runner(options).attach(adapted, parallelism, budget, planner)
-    return adapted.train(), shard_spec
+    return adapted.train(trains), shard_spec
 
 
 def move_ends(model: PreTrainedModel, device: torch.device) -> None:
@@ -134,7 +138,20 @@ def _adapt(model: PreTrainedModel, options: BuildOptions) -> nn.Module:
     for owner in (model, text_config(model)):
         if options.router_aux_loss_coef and hasattr(owner, "router_aux_loss_coef"):
             owner.router_aux_loss_coef = options.router_aux_loss_coef
-    return model if options.tuner_type == "full" else add_lora(model, options, options.model_revision)
+    if isinstance(options, ObjectiveOptions) and options.rlhf_type:
+        _switch_off_dropout(model)
+    if options.tuner_type == "full":
+        return model
+    return (load_lora if options.adapters else add_lora)(model, options, options.model_revision)
+
+
+def _switch_off_dropout(model: nn.Module) -> None:
+    """A preference loss compares log-probabilities, and would take the noise for a change in the model."""
+    for module in model.modules():
+        for name, value in vars(module).items():
+            is_rate = name.endswith(("dropout", "jitter_noise")) or (isinstance(module, nn.Dropout) and name == "p")
+            if is_rate and isinstance(value, float):
+                setattr(module, name, 0.0)
 
 
 def _arguments(options: BuildOptions, placement: Placement) -> dict[str, object]:

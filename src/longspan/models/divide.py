@@ -152,6 +152,8 @@ def _reader(
 ) -> Read:
     parameter, key = adapted.get_parameter(name), _ADDED_BY_PEFT.sub("", name)
     owner = adapted.get_submodule(name.rpartition(".")[0])
+    if options.adapters and (".lora_" in name or ".modules_to_save." in name):
+        return lambda box: parameter.detach()[box]
     if stored and ".lora_magnitude_vector." in name:  # DoRA starts from the norms of the weights
         base = adapted.get_submodule(name.partition(".lora_magnitude_vector.")[0]).base_layer
         key = f"{key.partition('.lora_magnitude_vector.')[0]}.weight"

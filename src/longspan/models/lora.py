@@ -1,6 +1,9 @@
 """LoRA through PEFT."""
 
-from peft import LoraConfig, PeftModel, get_peft_model
+import dataclasses
+
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, load_peft_weights, set_peft_model_state_dict
+from safetensors import SafetensorError
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -8,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from longspan.engine.hf.structure import has_stacked_experts, text_parameters
 from longspan.errors import Refused, first_line
 from longspan.options.schema import TuningOptions
-from longspan.text import nearest
+from longspan.text import nearest, some
 
 
 def add_lora(model: PreTrainedModel, options: TuningOptions, revision: str | None = None) -> PeftModel:
@@ -53,6 +56,30 @@ def add_lora(model: PreTrainedModel, options: TuningOptions, revision: str | Non
         ) from error
     for parameter in (x for x in adapted.parameters() if x.requires_grad):
         parameter.data = parameter.data.to(dtype)  # on 8-bit layers and on the meta device PEFT leaves them in fp32
+    return adapted
+
+
+def load_lora(model: PreTrainedModel, options: TuningOptions, revision: str | None = None) -> PeftModel:
+    """The adapter in `options.adapters`, ready to train on. A model on the meta device gets only its shape."""
+    folder, dtype = str(options.adapters), model.dtype
+    try:
+        config = PeftConfig.from_pretrained(folder)
+        if not isinstance(config, LoraConfig) or config.init_lora_weights not in (True, False, "gaussian"):
+            raise ValueError("it is not a LoRA that leaves its base's weights as they are")
+        own = {"inference_mode": False, "lora_dropout": options.lora_dropout, "base_model_name_or_path": None}
+        config = dataclasses.replace(config, **own, revision=revision, task_type="CAUSAL_LM")
+        adapted = get_peft_model(model, config, autocast_adapter_dtype=False)
+        if not next(model.parameters()).is_meta:
+            report = set_peft_model_state_dict(adapted, load_peft_weights(folder, device="cpu"))
+            if unmatched := [key for key in report.missing_keys if ".lora_" in key] + report.unexpected_keys:
+                raise ValueError(f"they differ in {some(unmatched)}")
+    except (OSError, SafetensorError, ValueError, TypeError, KeyError, RuntimeError) as error:
+        raise Refused(
+            f"The adapter in {folder} does not load into {model.name_or_path}: {first_line(error)[:200]}. "
+            "Give the model that it was trained on."
+        ) from error
+    for parameter in (x for x in adapted.parameters() if x.requires_grad):
+        parameter.data = parameter.data.to(dtype)
     return adapted
 
 

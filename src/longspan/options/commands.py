@@ -10,6 +10,7 @@ from longspan.options.schema import (
     LengthOptions,
     ModelOptions,
     PathText,
+    PreferenceOptions,
     RanksOptions,
     Text,
     TuningOptions,
@@ -51,7 +52,7 @@ class VerifyOptions(ResultOptions):
 
 
 class TrainedOptions(Group):
-    adapters: PathText | None = option(None, "A checkpoint, LoRA or full. It brings its model and settings along.")
+    adapters: PathText | None = option(None, str(TuningOptions.model_fields["adapters"].description))
 
 
 class ReplyOptions(TrainedOptions):
@@ -120,6 +121,7 @@ class WebUiOptions(Group):
 COMMANDS: dict[str, type[Group]] = {
     "sft": EventOptions,
     "pt": EventOptions,
+    "rlhf": EventOptions,
     "plan": PlanOptions,
     "verify": VerifyOptions,
     "data": DataCommandOptions,
@@ -146,9 +148,10 @@ USED: dict[str, tuple[str, ...]] = {
     "verify": (
         *(x for group in (ModelOptions, TuningOptions, RanksOptions) for x in group.model_fields),
         *(x for x in LengthOptions.model_fields if not x.endswith("_memory")),
+        *(x for x in PreferenceOptions.model_fields if not x.startswith("ref_")),
         *("max_length", "seed", "router_aux_loss_coef"),
     ),
-    "data": (*ModelOptions.model_fields, *DataOptions.model_fields, *_STEP_SIZE),
+    "data": (*ModelOptions.model_fields, *DataOptions.model_fields, *_STEP_SIZE, "rlhf_type"),
     "infer": (*_LOADING, *_READING, *_PROMPTING, *_RUNNING),
     "eval": (
         *(*_LOADING, *_READING, *_PROMPTING, *_RUNNING),

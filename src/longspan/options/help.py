@@ -13,6 +13,7 @@ usage: longspan COMMAND [CONFIG.yaml] [--flag VALUE ...]
 
   sft    Fine-tune a Hugging Face language model on long text, with exact gradients.
   pt     The same on plain text: all of it is trained, and no chat template is used.
+  rlhf   Tune on preferences, by DPO, KTO, ORPO, SimPO or CPO.
   plan   Say what that run would need and whether it fits, without loading weights.
   verify Compare the engine's loss and gradients with the stock model's, on your weights, device and layout.
   data   Show the rows that it would train on: their layout, their lengths, and what is learnt.
@@ -24,6 +25,7 @@ _USAGE = {
     "sft": "usage: longspan sft [CONFIG.yaml] --model MODEL --dataset FILE [FILE ...] [--flag VALUE ...]",
     "pt": "usage: longspan pt [CONFIG.yaml] --model MODEL --dataset FILE [FILE ...] [--flag VALUE ...]\n\n"
     "It is sft with --use_chat_template false --loss_scale all.",
+    "rlhf": "usage: longspan rlhf [CONFIG.yaml] --model MODEL --dataset FILE [--rlhf_type dpo] [--flag VALUE ...]",
     "plan": "usage: longspan plan [CONFIG.yaml] --model MODEL --max_length N [--flag VALUE ...]\n\n"
     "The model may be a folder with only config.json. With --dataset, its longest rows are planned for.",
     "data": "usage: longspan data [CONFIG.yaml] --model MODEL --dataset FILE [FILE ...] [--flag VALUE ...]\n\n"
@@ -51,7 +53,7 @@ def command_help(command: str | None) -> str:
         names = flags_of(group)
         if title in GROUPS and command in USED:
             names = [name for name in names if name in USED[command]]
-        if names:
+        if names and not (title == "Preference" and command in (None, "sft", "pt")):
             lines += ["", f"{title}:"]
         for name in names:
             takes, text = describe_flag(name)

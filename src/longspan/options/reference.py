@@ -13,8 +13,9 @@ _OPENING = """\
 <!-- Written by `make docs` from the schema. -->
 
 The same names work as flags, in a YAML file and as keywords in Python. `--flag-name` works as well as `--flag_name`.
-N is a whole number, X any number, and `...` stands for several values. `sft` and `plan` take all the groups below.
-Others take some of these. Each command also has [its own](#flags-of-one-command): see `longspan COMMAND --help`."""
+N is a whole number, X any number, and `...` stands for several values. `rlhf` and `plan` take all the groups below, and
+`sft` all but Preference. Others take some of these. Each command also has [its own](#flags-of-one-command): see
+`longspan COMMAND --help`."""
 
 
 def reference() -> str:

@@ -9,8 +9,10 @@ from pydantic import ValidationError
 
 from longspan.errors import Refused
 from longspan.files import user_path
+from longspan.options.adapter import adapter_options
 from longspan.options.commands import USED
 from longspan.options.kinds import forms
+from longspan.options.preference import check_rlhf_type, idle_preference_options, preference_defaults
 from longspan.options.rope_keys import check_rope_keys
 from longspan.options.schema import Group, LengthOptions, SftOptions, TrainOptions, WorkloadOptions
 from longspan.options.swift import ALIASES, IGNORED, translate
@@ -47,6 +49,7 @@ def check_training_values(
     given: dict[str, Any], kind: type[Training], others: Iterable[str] = ()
 ) -> tuple[Training, list[str]]:
     """Options in which only what was given counts as set, and notices about flags without effect."""
+    check_rlhf_type(given.get("rlhf_type"))
     values, notices = translate(given)
     for name in values.keys() - kind.model_fields.keys():
         known = [*kind.model_fields, *ALIASES, *IGNORED, "deepspeed", *others]
@@ -89,6 +92,7 @@ def complete(
     options: Workload, data_groups: int = 1, rows_per_step: int = ROWS_PER_STEP, needs_data: bool = True
 ) -> Workload:
     """Check the options against each other, and fill in the defaults that follow from other options."""
+    options = options.updated(**adapter_options(options, bool(options.model)) | preference_defaults(options))
     if not options.model:
         raise Refused("No model was named. Add --model with a hub id or a folder.")
     if needs_data and not options.dataset:
@@ -100,7 +104,7 @@ def complete(
         raise Refused(f"--interleave_prob has {counts}. Give one for each.")
     if options.split_turns and options.loss_scale.startswith("all"):
         raise Refused("--split_turns with --loss_scale all would train early turns once in every row. Keep one.")
-    if options.tuner_type != "full" and not options.target_modules:
+    if options.tuner_type != "full" and not (options.target_modules or options.adapters):
         raise Refused("--target_modules is empty, so LoRA would train nothing. Use all-linear or name modules.")
     if options.engine == "stock" and options.sequence_parallel_size > 1:
         raise Refused(
@@ -167,5 +171,6 @@ def _idle(options: TrainOptions) -> list[tuple[str, str]]:
             "on a constant schedule: use constant_with_warmup",
         ),
         (not validates, ("eval_steps", "eval_on_start"), "without --val_dataset or --split_dataset_ratio"),
+        *(() if resumes else idle_preference_options(options)),
     ]
     return [(name, why) for off, names, why in rules if off for name in names if name in options.model_fields_set]

@@ -111,6 +111,7 @@ RopeScaling = Annotated[Literal["linear", "dynamic", "yarn"] | dict[str, Any], B
 Schedule = Literal[
     "cosine", "linear", "constant", "constant_with_warmup", "cosine_with_restarts", "polynomial", "inverse_sqrt"
 ]
+RlhfType = Literal["dpo", "kto", "orpo", "simpo", "cpo"]
 LossScale = Literal[
     "default",
     "last_round",
@@ -179,11 +180,14 @@ class TuningOptions(Group):
     tuner_type: Literal["lora", "qlora", "full"] = option(
         "lora", "Train an adapter, one on 4-bit weights, or every weight."
     )
+    adapters: PathText | None = option(
+        None, "A checkpoint or a PEFT adapter: the one to use, or to start training from with a new optimizer."
+    )
     lora_rank: PositiveInt = option(8, "Rank of the LoRA matrices.")
     lora_alpha: Annotated[int, Field(gt=0, le=2**62)] | Factor = option(
         32, "The adapter is scaled by lora_alpha / lora_rank."
     )
-    lora_dropout: Share = option(0.05, "Dropout on the adapter's input.")
+    lora_dropout: Share = option(0.05, "Dropout on the adapter's input. In `rlhf` the default is 0.")
     target_modules: Several = option(["all-linear"], "Modules to adapt. all-linear: every linear layer but the head.")
     target_parameters: Several = option(
         [], "Stacked experts to adapt, such as experts.gate_up_proj. It needs --lora_dropout 0."
@@ -252,6 +256,34 @@ class DataOptions(Group):
     dataset_cache_dir: PathText | None = option(
         None, "Where tokens are kept. Default: $LONGSPAN_CACHE, or longspan in $XDG_CACHE_HOME or ~/.cache."
     )
+
+
+class ObjectiveOptions(Group):
+    rlhf_type: RlhfType | None = option(None, "The objective of `rlhf`, where the default is dpo.")
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether a row of the data is a chosen and a rejected reply."""
+        return self.rlhf_type not in (None, "kto")
+
+    @property
+    def has_reference(self) -> bool:
+        return self.rlhf_type in ("dpo", "kto")
+
+
+class PreferenceOptions(ObjectiveOptions):
+    beta: Factor | None = option(None, "Scale of the rewards; for orpo, weight of the odds. Default: 0.1, simpo 2.")
+    loss_type: Literal["sigmoid", "ipo", "hinge", "simpo", "kto"] | None = option(
+        None, "For dpo and cpo: sigmoid (the default), ipo or hinge."
+    )
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = option(0.0, "Share of the pairs taken to be mislabelled.")
+    rpo_alpha: NonNegativeFloat | None = option(None, "For dpo: weight of an added NLL loss on the chosen replies.")
+    cpo_alpha: NonNegativeFloat = option(1.0, "The same for cpo and simpo. 0 gives pure SimPO.")
+    simpo_gamma: NonNegativeFloat = option(1.0, "For simpo: the margin that rewards should have.")
+    desirable_weight: NonNegativeFloat = option(1.0, "For kto: weight of the rows whose label is true.")
+    undesirable_weight: NonNegativeFloat = option(1.0, "The same for those whose label is false.")
+    ref_model: PathText | None = option(None, "The reference of dpo and kto. Default: model, without any adapter.")
+    ref_adapters: PathText | None = option(None, "An adapter on the reference, such as the one given as adapters.")
 
 
 class BatchOptions(Group):
@@ -372,6 +404,7 @@ GROUPS: dict[str, type[Group]] = {
     "Model": ModelOptions,
     "Tuning": TuningOptions,
     "Data": DataOptions,
+    "Preference": PreferenceOptions,
     "Steps": StepsOptions,
     "Optimizer": OptimizerOptions,
     "Length": LengthOptions,
@@ -380,7 +413,7 @@ GROUPS: dict[str, type[Group]] = {
 }
 
 
-class DatasetOptions(SeedOptions, DataOptions, HubOptions):
+class DatasetOptions(ObjectiveOptions, SeedOptions, DataOptions, HubOptions):
     """For reading and tokenising rows."""
 
 
@@ -392,13 +425,17 @@ class BuildOptions(RanksOptions, LengthOptions, OptimizerOptions, SeedOptions, T
     """For building a model and its optimizer, and running its layers."""
 
 
-class WorkloadOptions(BuildOptions, SamplerOptions, DatasetOptions):
+class WorkloadOptions(PreferenceOptions, BuildOptions, SamplerOptions, DatasetOptions):
     """A model and its rows: all that decides what is computed, and in how much memory."""
 
 
 class TrainOptions(OutputOptions, WorkloadOptions):
-    """What every command that trains takes. Such a command's class adds the groups of its own objective."""
+    """What every command that trains takes."""
 
 
 class SftOptions(TrainOptions):
-    """`sft` has none to add."""
+    """The options as `sft` reads them, and all commands that accept its flags."""
+
+
+class RlhfOptions(TrainOptions):
+    rlhf_type: RlhfType = "dpo"

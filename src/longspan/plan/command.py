@@ -30,6 +30,7 @@ from longspan.plan.report import render, verdict
 from longspan.plan.timing import time_call
 from longspan.text import printable
 
+_ASSUMED_REPLY = 2048
 _MOST_TOKENS = 2**36  # in a call; beyond it the sizes of traced tensors overflow
 
 
@@ -104,7 +105,12 @@ def _lengths(blueprint: Blueprint, data: Data | None, notices: list[str]) -> tup
     options, batch = blueprint.options, blueprint.options.per_device_train_batch_size
     length, tokens = options.max_length or 0, batch * (options.max_length or 0)
     if data:
-        length, tokens = int(data.train.lengths.max()), largest_batch(data.train, batch)
+        length, tokens = int(data.train.lengths.max()), largest_batch(data.train, batch, shares(options))
+    elif options.is_paired:
+        tokens += batch * (min(length, _ASSUMED_REPLY) if shares(options) else length)
+        notices.append(f"Without data, a rejected reply is taken to have up to {_ASSUMED_REPLY:,} tokens.")
+    if options.has_reference:
+        notices.append("The times leave out one pass of the reference over the rows, which takes a third of an epoch.")
     if tokens > _MOST_TOKENS:
         raise Refused(f"A call of {tokens:,} tokens cannot be planned. Lower --max_length or the batch size.")
     if options.max_model_len and length > options.max_model_len:
@@ -113,7 +119,10 @@ def _lengths(blueprint: Blueprint, data: Data | None, notices: list[str]) -> tup
 
 
 def _with_sharing(estimator: Estimator, data: Data | None, length: int, tokens: int) -> tuple[Estimate, dict[str, Any]]:
-    """Memory is that of the largest tree, and a step takes the share of its batches' time that is computed."""
+    """Memory is that of the largest tree, and a step takes the share of its batches' time that is computed.
+
+    A batch of pairs has each prompt once already.
+    """
     options, config, said = estimator.blueprint.options, estimator.blueprint.source.text, None
     saving = Saving(1.0, 1.0, 0)
     if data:
@@ -124,7 +133,7 @@ def _with_sharing(estimator: Estimator, data: Data | None, length: int, tokens: 
     result = _result(estimator, estimate, length, tokens) | saving.result(options)
     if "step_seconds" in result:
         for name in ("step_seconds", "sent_gib"):
-            result[name] *= result["computed_share"]
+            result[name] *= min(1, result["computed_share"] * (2 if options.is_paired else 1))
     return estimate, result | {"sharing": said, "largest_tree": largest if largest > tokens else None}
 
 
@@ -165,7 +174,7 @@ def _result(estimator: Estimator, estimate: Estimate, length: int, tokens: int) 
 
 
 def _command(given: dict[str, Any]) -> str:
-    words = ["longspan", "sft"]
+    words = ["longspan", "rlhf" if given.get("rlhf_type") else "sft"]
     for name, value in ({"dataset": "train.jsonl"} | given).items():
         if value is not None:
             values = value if isinstance(value, list | tuple) else [value]

@@ -6,8 +6,7 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 from longspan.data.dataset import Data
-from longspan.data.sharing.calls import SharingRules
-from longspan.data.sharing.saving import Saving, find_saving
+from longspan.data.sharing.saving import Saving, find_saving, rules_for
 from longspan.deprecated.aliases import keep_old_names
 from longspan.devices import GIB
 from longspan.engine.hf.embed_and_head import rope_class
@@ -95,7 +94,7 @@ class Estimator:
     def saving(self, data: Data, step_size: int) -> Saving:
         """What sharing prefixes saves on this machine, where some trees may have to be split."""
         options, config = self.blueprint.options, self.blueprint.source.text
-        rules = SharingRules(self.holds_tree, partial(rope_class, config), bool(options.router_aux_loss_coef))
+        rules = rules_for(options, partial(rope_class, config), self.holds_tree)
         return find_saving(data, options, step_size, self.data_groups, rules)
 
     @cached_property

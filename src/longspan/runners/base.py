@@ -1,13 +1,14 @@
 """All that differs between the tiled engine and the stock model, in the order in which a command meets it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from longspan.data.row import Row
 from longspan.engine.generation.decoder import Decoder
 from longspan.engine.planner.choose import MemoryBudget, PlanChoice, Planner
 from longspan.engine.planner.trace import TraceSpec
@@ -20,6 +21,14 @@ Batch = dict[str, Any]
 class Activations(NamedTuple):
     parts: dict[str, float]  # bytes on the device, by name
     choice: PlanChoice | None  # None where nothing is planned
+
+
+class Scores(NamedTuple):
+    """For each row of a call, of its labelled tokens. Every rank that shares the call has them all."""
+
+    logprobs: list[Tensor]
+    is_first_guess: list[Tensor]
+    balance: Tensor | None  # the experts' balance loss, if it was asked for
 
 
 class Runner(ABC):
@@ -91,6 +100,18 @@ class Runner(ABC):
 
         `batch` is on the host. It has this `share` of the step's `labelled` tokens.
         """
+
+    def scores(
+        self,
+        model: nn.Module,
+        rows: Sequence[Row],
+        batches: Sequence[int] | None,
+        device: torch.device,
+        balances: bool,
+        on_progress: Callable[[float], None],
+    ) -> Scores:
+        """Under autograd. With `batches`, as `tree_batch` takes them, the rows share their prefixes."""
+        raise NotImplementedError
 
     # Inference.
 

@@ -1,13 +1,15 @@
 """`--engine stock`: the plain model with transformers' own checkpointing, on one rank for each row."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from longspan.data.row import Row
 from longspan.engine.hf.support import quantisation
 from longspan.engine.planner.choose import MemoryBudget, Planner
 from longspan.engine.planner.stock import stock_activations
@@ -16,7 +18,7 @@ from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.errors import Refused
 from longspan.labels import IGNORE
 from longspan.options.schema import ModelOptions
-from longspan.runners.base import Activations, Batch, Runner
+from longspan.runners.base import Activations, Batch, Runner, Scores
 
 # Quantisations and model types whose stock code fetches its CUDA kernels.
 _FETCHING = ("mxfp4", "nvfp4", "fp8", "fbgemm_fp8", "eetq", "rwkv")
@@ -81,6 +83,29 @@ class StockRunner(Runner):
         output = model(**batch, use_cache=False)  # not every stock model heeds num_items_in_batch
         correct = (output.logits.argmax(-1)[:, :-1] == batch["labels"][:, 1:]).sum()
         return output.loss * share, correct
+
+    def scores(
+        self,
+        model: nn.Module,
+        rows: Sequence[Row],
+        batches: Sequence[int] | None,
+        device: torch.device,
+        balances: bool,
+        on_progress: Callable[[float], None],
+    ) -> Scores:
+        ids = [torch.from_numpy(row.ids).to(device, torch.long) for row in rows]
+        batch = {"input_ids": ids, "attention_mask": list(map(torch.ones_like, ids))}
+        asked = {"output_router_logits": True} if balances else {}
+        output = model(
+            **{name: pad_sequence(x, batch_first=True) for name, x in batch.items()}, **asked, use_cache=False
+        )
+        logprobs, hits = [], []
+        for row, logits in zip(rows, output.logits, strict=True):
+            labels = torch.from_numpy(row.labels[1:]).to(device, torch.long)
+            logits, labels = logits[: len(labels)][labels != IGNORE].float(), labels[labels != IGNORE]
+            logprobs.append(-nn.functional.cross_entropy(logits, labels, reduction="none"))
+            hits.append((logits.argmax(-1) == labels).float())
+        return Scores(logprobs, hits, output.aux_loss if balances else None)
 
     def check_generation(self, model: PreTrainedModel) -> None:
         """Any model is exact in its own code."""

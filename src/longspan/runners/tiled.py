@@ -26,9 +26,10 @@ from longspan.engine.shared_prefix import tree_of_rows
 from longspan.engine.tiled.context import Callbacks
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.errors import Refused
+from longspan.labels import IGNORE
 from longspan.options.schema import LengthOptions
 from longspan.parallel.ranks import Ranks
-from longspan.runners.base import Activations, Batch, Runner
+from longspan.runners.base import Activations, Batch, Runner, Scores
 
 
 def engine_config(options: LengthOptions) -> EngineConfig:
@@ -131,6 +132,32 @@ class TiledRunner(Runner):
         batch = batch | {"input_ids": upload(batch["input_ids"], device)}  # the engine reads all else on the host
         output = model(**batch, num_items_in_batch=labelled, balance_weight=share, callbacks=Callbacks(on_progress))
         return output.loss, output.correct_tokens
+
+    def scores(
+        self,
+        model: nn.Module,
+        rows: Sequence[Row],
+        batches: Sequence[int] | None,
+        device: torch.device,
+        balances: bool,
+        on_progress: Callable[[float], None],
+    ) -> Scores:
+        ids, stream = tree_of_rows(
+            [x.ids for x in rows], [x.labels for x in rows], batches or [0] * len(rows), bool(batches)
+        )
+        batch = {"input_ids": upload(ids.unsqueeze(0), device), "labels": ids.unsqueeze(0), "stream": stream}
+        output = model(**batch, logprobs_at=1.0, output_router_logits=balances, callbacks=Callbacks(on_progress))
+        tokens, targets = [], []
+        for row, numbers in zip(rows, stream.numbers_of_rows(), strict=True):
+            labels = torch.from_numpy(row.labels[1:])
+            tokens.append(numbers[:-1][labels != IGNORE])
+            targets.append(labels[labels != IGNORE])
+        places, sizes = (
+            upload(stream.find_targets(torch.cat(tokens), torch.cat(targets)), device),
+            list(map(len, tokens)),
+        )
+        logprobs, hits = (list(x[places].split(sizes)) for x in (output.logprobs, output.is_first_guess))
+        return Scores(logprobs, hits, output.aux_loss)
 
     def check_generation(self, model: PreTrainedModel) -> None:
         check_generation(model)

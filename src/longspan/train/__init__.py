@@ -1,7 +1,7 @@
-"""`longspan sft`: the loop, and what it writes and shows.
+"""`longspan sft` and `rlhf`: the loop, and what it writes and shows.
 
 Read `run.py` (the way in), `job.py` (one rank's part), `setup.py` (all that is decided before weights load) and
-`loop.py`. The loop updates through `optim/`, saves through `checkpoint_manager.py` into `checkpoints/`, and after
-running out of memory goes through `retry.py`. `summary.py` opens a run; `display.py`, `logs.py` and `event_log.py`
-follow it, through `events.py`.
+`loop.py`. The loop minimises one of `objectives/`, updates through `optim/`, saves through `checkpoint_manager.py` into
+`checkpoints/`, and after running out of memory goes through `retry.py`. `summary.py` opens a run; `display.py`,
+`logs.py` and `event_log.py` follow it, through `events.py`.
 """

@@ -68,6 +68,8 @@ class Display(Listener):
         formats = {
             "loss": "loss {:.4f}",
             "token_acc": "acc {:.3f}",
+            "rewards/accuracies": "reward_acc {:.3f}",
+            "rewards/margins": "margin {:.3g}",
             "grad_norm": "grad_norm {:.3g}",
             "learning_rate": "lr {:.2e}",
             "tokens_per_second": "{:,.0f} tokens/s",
@@ -75,6 +77,8 @@ class Display(Listener):
             "comm_share": "comm {:.0%}",
             "eval_loss": "eval_loss {:.4f}",
             "eval_token_acc": "eval_acc {:.3f}",
+            "eval_rewards/accuracies": "eval_reward_acc {:.3f}",
+            "eval_rewards/margins": "eval_margin {:.3g}",
         }
         if "computed_share" in record:
             self._computed = _computed(record["computed_share"] or 1)

@@ -5,10 +5,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from longspan.data.sharing.calls import SharingRules
-from longspan.data.sharing.saving import shares
+from longspan.data.sharing.saving import rules_for, shares
 from longspan.devices import unfragmented
 from longspan.engine.hf.embed_and_head import rope_class
 from longspan.engine.tiled.rank_sync import Parallelism, weight_samples
@@ -16,6 +17,7 @@ from longspan.errors import Refused, paths_checked
 from longspan.launch.world import World
 from longspan.models.build import build_share
 from longspan.models.stored import fingerprint, written_config
+from longspan.options.schema import RlhfOptions, SftOptions, TrainOptions
 from longspan.parallel.ranks import Ranks
 from longspan.plan.out_of_memory import explaining_out_of_memory, smaller_weights
 from longspan.runners.choose import choose_runner
@@ -33,19 +35,25 @@ from longspan.train.event_log import EventLog
 from longspan.train.events import Listener
 from longspan.train.logs import JsonLog, TensorBoardLog
 from longspan.train.loop import Loop
+from longspan.train.objectives.preference import Reference, objective_for
+from longspan.train.objectives.reference import ReferenceJob
 from longspan.train.optim.optimizer import Optimizer
 from longspan.train.setup import Setup, set_up
 from longspan.train.summary import summary
 
 
+def run_rlhf_job(given: dict[str, Any], world: World) -> str:
+    return run_job(given, world, RlhfOptions)
+
+
 @lossy_output()
-def run_job(given: dict[str, Any], world: World) -> str:
+def run_job(given: dict[str, Any], world: World, kind: type[TrainOptions] = SftOptions) -> str:
     """Returns the last checkpoint."""
     terminal = Terminal(quiet=not world.leads)
     events = EventLog(given.get("events_file") if world.leads else None)
     with terminal.showing_warnings():
         with paths_checked():
-            setup = set_up({name: value for name, value in given.items() if name != "events_file"}, world)
+            setup = set_up({name: value for name, value in given.items() if name != "events_file"}, world, kind)
         events.planned(setup.folder, setup.resumed.step if setup.resumed else 0, setup.steps.total)
         terminal.console.print(summary(setup, world.rank_info.ranks), soft_wrap=True)
         for notice in setup.notices:
@@ -74,7 +82,7 @@ def _warn_of_restart(setup: Setup, world: World) -> None:
 def _train(setup: Setup, world: World, terminal: Terminal, events: EventLog) -> Path:
     options, resumed, device = setup.options, setup.resumed, setup.placement.device
     weights = str(resumed.folder) if resumed and options.tuner_type == "full" else None
-    layout = setup.layout
+    layout, (reference_name, reference) = setup.layout, _reference(setup, world, terminal)
     model, shard_spec = build_share(
         setup.source,
         options,
@@ -120,6 +128,7 @@ def _train(setup: Setup, world: World, terminal: Terminal, events: EventLog) -> 
             writers=world.everyone if options.is_divided else Ranks(),
             model_config=config,
             run_id=world.everyone.gather(run_id(folder))[0],
+            reference=reference_name,
         )
         listeners: list[Listener] = [Bystander()]
         if world.leads:
@@ -145,6 +154,7 @@ def _train(setup: Setup, world: World, terminal: Terminal, events: EventLog) -> 
             layout,
             validation_sets=setup.data.validation_sets,
             sharing=_sharing_rules(setup, model, world),
+            objective=objective_for(options, reference),
         )
         checkpoint = loop.run()
     if loop.step < setup.steps.total:
@@ -156,11 +166,23 @@ def _train(setup: Setup, world: World, terminal: Terminal, events: EventLog) -> 
     return checkpoint
 
 
+def _reference(setup: Setup, world: World, terminal: Terminal) -> tuple[str | None, Reference]:
+    """Its name in the cache, and its scores for the rows that are still to come."""
+    if not setup.options.has_reference:
+        return None, None
+    assert setup.blueprint
+    data, resumed = setup.data, setup.resumed
+    wanted = [(data.train, setup.steps.used_from(resumed.step if resumed else 0))]
+    wanted += [(rows, np.arange(len(rows))) for rows in data.validation_sets.values() or [data.validation]]
+    job = ReferenceJob(setup.blueprint, setup.tiling and setup.tiling.estimator, setup.layout, world, terminal)
+    return job.run(wanted, resumed.reference if resumed else None)
+
+
 def _sharing_rules(setup: Setup, model: nn.Module, world: World) -> SharingRules | None:
     if not (setup.tiling and shares(setup.options)):
         return None
     fits = partial(holds_tree, model, world.everyone, spare_only=setup.tiling.has_heap)
-    return SharingRules(fits, partial(rope_class, setup.source.text))
+    return rules_for(setup.options, partial(rope_class, setup.source.text), fits)
 
 
 def _memory_remedies(setup: Setup) -> list[str]:

@@ -8,35 +8,36 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from longspan.data.batches import Steps, collate, in_parts
+from longspan.data.batches import Steps, in_parts
 from longspan.data.row import Row
 from longspan.data.rows import Rows
 from longspan.data.sharing.calls import Call, SharingRules, plan_calls
 from longspan.deprecated.aliases import keep_old_names
 from longspan.devices import GIB, peak_memory
-from longspan.engine.hf.structure import text_config
 from longspan.errors import Failed
-from longspan.labels import IGNORE
 from longspan.launch.world import World
 from longspan.options.schema import TrainOptions
 from longspan.parallel.layout import Layout
-from longspan.runners.base import Batch, Runner
+from longspan.runners.base import Runner
 from longspan.runners.choose import choose_runner
-from longspan.runners.tiled import tree_batch
 from longspan.train.checkpoint_manager import CheckpointManager
 from longspan.train.checkpoints.space import cannot_write
 from longspan.train.events import Listener, Record
+from longspan.train.objectives.base import Forward, Objective, StepLoss
+from longspan.train.objectives.scoring import Scorer, own_calls
+from longspan.train.objectives.supervised import Supervised
 from longspan.train.optim.optimizer import Optimizer
 from longspan.train.retry import retried
 
+Metrics = Mapping[str, tuple[float, float]]  # each one's sum, and what that is divided by
+
 _VALIDATION_BATCHES = 32  # for each data-parallel group, that are read and dealt out at once, at least
-_IDLE_CALL = Call([Row(np.zeros(1, np.int32), np.full(1, IGNORE, np.int32), "")], 1)
 
 
 class StepResult(NamedTuple):
@@ -53,6 +54,16 @@ class StepResult(NamedTuple):
     stop: bool  # some rank was asked to
     is_overdue: bool = False  # a checkpoint, by some rank's clock
     computed: int = 0  # tokens, of which those that rows share count once
+    metrics: Metrics = MappingProxyType({})
+
+
+class PassResult(NamedTuple):
+    """Of some rows, over all ranks."""
+
+    loss: float  # their mean
+    weight: float  # of that mean
+    metrics: Metrics
+    computed: int  # tokens
 
 
 @dataclass
@@ -74,6 +85,7 @@ class Loop:
     _call_tokens: int = 0  # of the present call
     validation_sets: Mapping[str, Rows] = field(default_factory=dict)  # into which `validation` falls, if several
     sharing: SharingRules | None = None  # None runs the rows apart
+    objective: Objective = Supervised
 
     @property
     def step(self) -> int:
@@ -107,8 +119,7 @@ class Loop:
                 self.checkpoints.save(eval_loss, timed=True)
 
     def validate(self) -> float:
-        start, tokens, labelled = time.perf_counter(), int(self.validation.lengths.sum()), self.validation.trained.sum()
-        done, correct, losses = 0, 0, {}
+        start, tokens, done = time.perf_counter(), int(self.validation.tokens().sum()), 0
 
         def report(more: float) -> None:
             for listener in self.listeners:
@@ -116,25 +127,22 @@ class Loop:
 
         self.model.eval()
         batch, sets = self.options.per_device_eval_batch_size, self.validation_sets or {"": self.validation}
-        size = _VALIDATION_BATCHES * batch * self.layout.data_size
+        results: dict[str, list[PassResult]] = {name: [] for name in sets}
         for name, rows in sets.items():
-            losses[name] = 0.0
             with self.checkpoints.saving_on_failure():
-                parts = in_parts(rows, size)
+                parts = in_parts(rows, _VALIDATION_BATCHES * batch * self.layout.data_size)
             for numbers in parts:
                 with self.checkpoints.saving_on_failure():
                     part = [rows[at] for at in numbers]
                 with torch.no_grad():
-                    loss, hits, _ = self._pass(part, int(labelled), batch, report)
-                done, correct, losses[name] = done + sum(map(len, part)), correct + hits, losses[name] + loss
+                    results[name].append(self._pass(part, batch, report))
+                done += sum(map(len, part))
         self.model.train()
-        loss = sum(losses.values())
-        each = {
-            f"eval_{x}_loss": float(losses[x] * labelled / y.trained.sum()) for x, y in self.validation_sets.items()
-        }
-        runtime = time.perf_counter() - start
-        self._log({"eval_loss": loss, **each, "eval_token_acc": float(correct / labelled), "eval_runtime": runtime})
-        return loss
+        every = [result for each in results.values() for result in each]
+        record = {"loss": _mean_loss(every), **{f"{x}_loss": _mean_loss(results[x]) for x in self.validation_sets}}
+        record |= _means([result.metrics for result in every]) | {"runtime": time.perf_counter() - start}
+        self._log({f"eval_{name}": value for name, value in record.items()})
+        return record["loss"]
 
     def _train_step(self) -> StepResult:
         start, heartbeat, everyone = time.perf_counter(), self.world.heartbeat, self.world.everyone
@@ -150,7 +158,7 @@ class Loop:
         while True:
             # Dropout depends on the seed, the step and the layout alone, so a resumed run draws the same masks.
             torch.manual_seed(self.options.seed * 1_000_003 + self.step + 1 + self.layout.data_rank * 2_654_435_761)
-            loss, correct, computed = self._pass(rows, labelled, self.options.per_device_train_batch_size, report)
+            loss, _, metrics, computed = self._pass(rows, self.options.per_device_train_batch_size, report)
             if not math.isfinite(loss):
                 raise self._not_finite("loss", rows)
             self.optimizer.sum_gradients()
@@ -179,7 +187,7 @@ class Loop:
             )
         return StepResult(
             loss=loss,
-            correct=correct,
+            correct=round(metrics.get("token_acc", (0, 0))[0]),
             labelled=labelled,
             tokens=tokens,
             grad_norm=norm,
@@ -189,6 +197,7 @@ class Loop:
             stop=any(stop),
             is_overdue=any(overdue),
             computed=computed,
+            metrics=metrics,
         )
 
     def _wait_for_device(self) -> None:
@@ -196,39 +205,42 @@ class Loop:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
-    def _pass(
-        self, rows: Sequence[Row], labelled: int, batch_size: int, report: Callable[[float], None]
-    ) -> tuple[float, int, int]:
-        """The summed loss of `rows` over `labelled`, backpropagated when training; the correct and the computed tokens.
+    def _pass(self, rows: Sequence[Row], batch_size: int, report: Callable[[float], None]) -> PassResult:
+        """The mean loss of `rows` is backpropagated when training.
 
         This rank takes its group's rows, and of those its slices. Its gradients are of that part alone.
         """
-        rules = self.sharing and replace(self.sharing, keeps_batches=self._balances)
+        options, labelled = self.options, sum(row.trained for row in rows)
+        loss = self.objective(rows, Scorer(self.model, options, self.device, self.world, self.layout, self.sharing))
+        rules = self.sharing and replace(self.sharing, keeps_batches=bool(self._balance_coefficient))
         hands = plan_calls(rows, batch_size, self.layout.data_size, rules)
-        calls = list(hands[self.layout.data_rank])
-        own_tokens = sum(call.computed for call in calls)
+        own_tokens = sum(call.computed for call in hands[self.layout.data_rank])
         everyones = sum(map(len, rows)) / max(1, own_tokens)  # tokens done, for each that this group computes
-        if self.options.shard != "none":  # all groups gather the weights together, so all make as many calls
-            calls += [_IDLE_CALL] * (max(map(len, hands)) - len(calls))
 
-        def run() -> tuple[float, int]:
-            return self._calls(calls, labelled, lambda done: report(min(done, own_tokens) * everyones))
+        def run() -> list[float]:
+            calls = own_calls(hands, self.layout, options.shard != "none")
+            return self._calls(calls, loss, labelled, lambda done: report(min(done, own_tokens) * everyones))
 
         # Ranks that share rows or weights are inside a collective when one of them runs out, and cannot be called back.
-        if self._runner.has_planner and self.options.ranks_per_row == 1 and self.options.shard == "none":
+        if self._runner.has_planner and options.ranks_per_row == 1 and options.shard == "none":
             own = retried(run, self.model, lambda: self._call_tokens)
         else:
             own = run()
         report(sum(map(len, rows)))
-        totals, corrects = self.world.everyone.compare([0, 0] if self.layout.tensor.rank else own, self.device)
-        return sum(totals), int(sum(corrects)), sum(call.computed for hand in hands for call in hand)
+        own = [0.0] * len(own) if self.layout.tensor.rank else own
+        total, *sums = map(sum, self.world.everyone.compare(own, self.device))
+        metrics = {name: (x, count) for x, (name, count) in zip(sums, loss.counts.items(), strict=True)}
+        return PassResult(total, loss.weight, metrics, sum(call.computed for hand in hands for call in hand))
 
     @property
-    def _balances(self) -> bool:
-        return bool(self.options.router_aux_loss_coef) and self.model.training
+    def _balance_coefficient(self) -> float:
+        return self.options.router_aux_loss_coef if self.model.training else 0.0
 
-    def _calls(self, calls: Sequence[Call], labelled: int, report: Callable[[float], None]) -> tuple[float, int]:
-        total, correct, done = 0.0, 0, 0
+    def _calls(
+        self, calls: Sequence[Call], step_loss: StepLoss, labelled: int, report: Callable[[float], None]
+    ) -> list[float]:
+        """This rank's part of the loss, and of each metric's sum."""
+        totals, done = [0.0] * (1 + len(step_loss.counts)), 0
 
         def advance(share: float) -> None:
             self.world.heartbeat.beat()
@@ -236,15 +248,15 @@ class Loop:
 
         for number, call in enumerate(calls, 1):
             self._call_tokens = call.computed
-            loss, hits = self._call(call, labelled, advance)
+            loss, sums = self._call(call, step_loss, labelled, advance)
             if loss.requires_grad:
                 self.optimizer.backward(loss)
-            total, correct = total + loss.item(), correct + int(hits)
+            totals = [x + y for x, y in zip(totals, [loss.item(), *sums.flatten().tolist()], strict=True)]
             advance(1)
             done += self._call_tokens
             if loss.requires_grad and number < len(calls) and self._has_overflowed():
                 break  # the step will be repeated, so its other rows would be wasted
-        return total, correct
+        return totals
 
     def _has_overflowed(self) -> bool:
         """In fp16, on any of the ranks that make the same calls as this one."""
@@ -256,13 +268,11 @@ class Loop:
             found = any(ranks.compare([found], self.device)[0])
         return found
 
-    def _call(self, call: Call, labelled: int, on_progress: Callable[[float], None]) -> tuple[Tensor, Tensor]:
-        rows, host = call.rows, torch.device("cpu")
-        batch: Batch = tree_batch(rows, call.batches, host) if call.batches else collate(rows, host)
-        if self._balances or getattr(text_config(self.model), "output_router_logits", False):
-            batch["output_router_logits"] = self._balances
-        share = sum(row.trained for row in rows) / labelled
-        return self._runner.loss(self.model, batch, self.device, labelled, share, on_progress)
+    def _call(
+        self, call: Call, loss: StepLoss, labelled: int, on_progress: Callable[[float], None]
+    ) -> tuple[Tensor, Tensor]:
+        ranks, balance = self.layout.sequence.size, self._balance_coefficient
+        return loss.of(Forward(self.model, self._runner, self.device, call, labelled, balance, ranks, on_progress))
 
     def _summarise(self, results: list[StepResult]) -> Record:
         seconds, norm = sum(each.seconds for each in results), results[-1].grad_norm
@@ -271,7 +281,7 @@ class Loop:
             "loss": statistics.fmean([each.loss for each in results if each.labelled] or [0.0]),
             "grad_norm": norm,
             "learning_rate": self.optimizer.learning_rate(self.step - 1),
-            "token_acc": sum(each.correct for each in results) / max(1, sum(each.labelled for each in results)),
+            **_means([each.metrics for each in results]),
             "tokens_per_second": sum(each.tokens for each in results) / seconds,
             "computed_share": sum(each.computed for each in results) / sum(each.tokens for each in results),
             "step_time": seconds / len(results),
@@ -295,6 +305,19 @@ class Loop:
             f"The {what} of step {self.step + 1} is not finite, so training stopped before the update. "
             f"Lower --learning_rate, avoid float16, or check its rows: {'; '.join(row.place for row in rows)}."
         )
+
+
+def _mean_loss(results: Sequence[PassResult]) -> float:
+    return sum(each.loss * each.weight for each in results) / sum(each.weight for each in results)
+
+
+def _means(parts: Sequence[Metrics]) -> dict[str, float]:
+    """Without those of which there was nothing to count, except for the accuracy."""
+    totals = {name: [sum(x) for x in zip(*(part[name] for part in parts), strict=True)] for name in parts[0]}
+    means = {name: total / (count or 1) for name, (total, count) in totals.items() if count or name == "token_acc"}
+    if "rewards/chosen" in means and "rewards/rejected" in means:
+        means["rewards/margins"] = means["rewards/chosen"] - means["rewards/rejected"]
+    return means
 
 
 keep_old_names(__name__)

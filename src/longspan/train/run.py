@@ -32,9 +32,18 @@ def sft(**options: Any) -> SftResult:
         Failed: Training began and could not go on.
         KeyboardInterrupt: The run was stopped by a signal, after saving a checkpoint if it was given the time.
     """
+    return _train("run_job", options)
+
+
+def rlhf(**options: Any) -> SftResult:
+    """Tune a model on preferences. Takes the flags of `longspan rlhf` as keywords, and is otherwise like `sft`."""
+    return _train("run_rlhf_job", options)
+
+
+def _train(function: str, options: dict[str, Any]) -> SftResult:
     options = with_rows_saved(options)
     own, checked, _ = check_command_values(options, EventOptions)
-    job = Job("longspan.train.job:run_job", options, checked.ddp_timeout)
+    job = Job(f"longspan.train.job:{function}", options, checked.ddp_timeout)
     events = EventLog(own.events_file if is_first_process() else None)
     with lossy_output(), events.recording():
         rank_info = read_rank_info()

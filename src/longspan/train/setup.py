@@ -14,11 +14,12 @@ from longspan.data.dataset import Data, load_data
 from longspan.data.encode import Encoder
 from longspan.data.given import with_system_text
 from longspan.data.reading.sources import locate
-from longspan.data.sharing.calls import SharingRules
-from longspan.data.sharing.saving import Saving, find_saving, shares
+from longspan.data.sharing.saving import Saving, find_saving, rules_for, shares
 from longspan.engine.fused.liger_check import LigerChoice, choose_liger
+from longspan.engine.hf.embed_and_head import rope_class, steady_length
 from longspan.engine.hf.structure import sizes_of
 from longspan.errors import Refused
+from longspan.files import user_path
 from longspan.launch.machines import check_sequence_size
 from longspan.launch.world import World
 from longspan.models.blueprint import Blueprint, make_blueprint
@@ -41,7 +42,9 @@ from longspan.train.checkpoints.folder import choose_folder
 from longspan.train.checkpoints.resume import check_same_run, find_checkpoint, restart_warning, with_saved_options
 from longspan.train.checkpoints.space import check_space
 
+_REFERENCE = {"ref_model", "ref_adapters"}
 _LOCAL = {
+    *(*_REFERENCE, "adapters"),
     *("model", "model_revision", "dataset", "val_dataset", "chat_template", "resume_from_checkpoint"),
     *("offload_dir", "device_memory", "host_memory", "dataset_cache_dir", "dataset_num_proc"),
 }
@@ -76,13 +79,17 @@ class Setup:
     layout: Layout = field(default_factory=Layout)
     restart_warning: str | None = None
     saving: Saving = Saving(1.0, 1.0, 0)  # noqa: RUF009
+    blueprint: Blueprint | None = None
 
 
 def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOptions] = SftOptions) -> Setup:
     """Every rank reads the files for itself. Only the leader looks at the output folder."""
     world = world or World()
     asked, notices = check_training_values(given, kind)
+    if kind is SftOptions and asked.rlhf_type:
+        raise Refused(f"`sft` trains on replies as they are. For --rlhf_type {asked.rlhf_type}, use `longspan rlhf`.")
     asked = with_system_text(asked)
+    asked = asked.updated(**{x: _absolute(getattr(asked, x)) for x in asked.model_fields_set & _REFERENCE})
     resumed = find_checkpoint(asked, notices, world)
     options = with_saved_options(asked, resumed) if resumed else asked
     check_sequence_size(options.sequence_parallel_size, world.rank_info.ranks, options.tp_size)
@@ -107,6 +114,8 @@ def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOp
     data = load_data(options, encoder, quiet=not world.leads)
     longest = int(max(data.documents.lengths.max(), 0 if options.packing else data.validation.lengths.max(initial=0)))
     _check_positions(source, longest, options, notices)
+    if options.rlhf_type:
+        _check_preference(source, data, options, notices)
     fingerprint = data.fingerprint()
     if resumed:
         check_same_run(options, rows_per_step, fingerprint, resumed, notices, data.corrections)
@@ -126,7 +135,7 @@ def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOp
         largest = _check_fit(estimator, data, saving.largest_call if shares(options) else 0)
         tiling = Tiling(kernels[0], estimator, largest, kernels[1])
     else:
-        saving = find_saving(data, options, rows_per_step, data_groups, SharingRules())
+        saving = find_saving(data, options, rows_per_step, data_groups, rules_for(options))
     counts = blueprint.skeleton.num_parameters(only_trainable=True), blueprint.skeleton.num_parameters()
     if world.leads and (steps_left := steps.total - (resumed.step if resumed else 0)) > 0:
         notices += check_space(folder, options, counts, steps_left)
@@ -147,12 +156,13 @@ def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOp
         layout=layout,
         restart_warning=restart_warning(asked, resumed),
         saving=saving,
+        blueprint=blueprint,
     )
 
 
 def _check_fit(estimator: Estimator, data: Data, largest_tree: int) -> Estimate:
     options = estimator.blueprint.options
-    tokens = max(largest_batch(data.train, options.per_device_train_batch_size), largest_tree)
+    tokens = max(largest_batch(data.train, options.per_device_train_batch_size, shares(options)), largest_tree)
     estimate = estimator.at(tokens, exact=False)  # an upper bound, which may rule out what would fit
     if estimate.shortage or (estimator.wants_heap(estimate.choice) and "heap" not in estimate.parts):
         estimate = estimator.at(tokens)
@@ -160,7 +170,7 @@ def _check_fit(estimator: Estimator, data: Data, largest_tree: int) -> Estimate:
         message = refusal(estimator, estimate, remedies(estimator, tokens), estimator.longest())
         raise Refused(f"{message} To try regardless, overstate --device_memory. `longspan plan` shows the parts.")
     with torch.no_grad():
-        tokens = largest_batch(data.validation, options.per_device_eval_batch_size)
+        tokens = largest_batch(data.validation, options.per_device_eval_batch_size, shares(options))
         if tokens and (other := estimator.at(tokens, exact=False)).shortage:
             raise Refused(
                 f"A validation batch needs {estimator.describe_shortage(other)}. "
@@ -198,6 +208,24 @@ def _choose_kernels(blueprint: Blueprint, layout: Layout) -> tuple[KernelChoice,
         grid, layout.sequence.rank, sizes.heads // options.tp_size, sizes.kv_heads // options.tp_size
     )
     return choose_kernel(options.attn_impl, Heads(device, dtype, *counts, sizes.head)), liger
+
+
+def _absolute(name: str | None) -> str | None:
+    """A hub id stays as it is."""
+    return str(user_path(name).absolute()) if name and user_path(name).exists() else name
+
+
+def _check_preference(source: Source, data: Data, options: TrainOptions, notices: list[str]) -> None:
+    if options.has_reference and options.adapters and not (options.ref_adapters or options.ref_model):
+        notices.append("The reference is the model without any adapter. For the one it starts as, add --ref_adapters.")
+    steady = steady_length(source.text)
+    for rows in (data.train, data.validation) if options.is_paired and steady else ():
+        for at, (longer, both) in enumerate(zip(rows.lengths.tolist(), rows.tokens().tolist(), strict=True)):
+            if rope_class(source.text, longer) != rope_class(source.text, both - longer):
+                raise Refused(
+                    f"Beyond {steady} tokens this model's RoPE follows the length, so one reply of {rows[at].place} "
+                    f"would change the other's positions. Set --max_length {steady}, or use --rope_scaling yarn."
+                )
 
 
 def _check_positions(source: Source, longest: int, options: TrainOptions, notices: list[str]) -> None:

@@ -51,11 +51,18 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
         rows["length"] = f"seq_len={longest} → shard_len={shard} (the longest row, and what a layer sees at once)"
     else:
         rows["engine"] = "stock (the plain model with checkpointing)"
+    if options.rlhf_type:
+        rows["objective"] = f"{options.rlhf_type}, {options.loss_type or 'odds ratio'} loss, beta {options.beta:g}"
+    if options.has_reference:
+        adapter = f"with {options.ref_adapters}" if options.ref_adapters else "without an adapter"
+        rows["reference"] = f"{options.ref_model or options.model}, {adapter}"
+    if options.adapters and not setup.resumed:
+        rows["adapter"] = f"starts from {options.adapters}"
     rows["layout"] = ", ".join(f"{name} ({count:,})" for name, count in data.found.tally.layouts.items())
     rows["training"] = describe_lengths(data.train)
     if data.validation:
         rows["validation"] = describe_lengths(data.validation)
-    size = counted(min(steps.size, len(data.train)), "row")
+    size = counted(min(steps.size, len(data.train)), "pair" if options.is_paired else "row")
     rows["steps"] = f"{steps.total} of up to {size}; epochs: {steps.epoch(steps.total):.3g}"
     steady = steady_length(setup.source.text)
     if sharing := describe_saving(setup.saving, options, steady, int(data.documents.lengths.max())):

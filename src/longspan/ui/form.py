@@ -10,7 +10,7 @@ from longspan.options.schema import GROUPS, SftOptions
 from longspan.ui.language import option_help
 from longspan.ui.values import SHARE_ROWS, SIZE, VERBATIM, as_text, choices, from_fields, is_switch, to_fields
 
-_TITLES = {"Ranks": "Parallel strategy", "Length": "Memory and speed"}
+_TITLES = {"Preference": "Preference tuning", "Ranks": "Parallel strategy", "Length": "Memory and speed"}
 
 
 class Form:

@@ -47,6 +47,10 @@ def _curves(output: Path) -> Markup:
         validation = _points(records, "eval_loss")
         title = say("Loss (validation in orange)") if validation else say("Loss")
         figures.append(curve(title, loss, validation, from_zero=False))
+    if accuracy := _points(records, "rewards/accuracies"):
+        validation = _points(records, "eval_rewards/accuracies")
+        title = say("Reward accuracy (validation in orange)") if validation else say("Reward accuracy")
+        figures.append(curve(title, accuracy, validation))
     titles = {
         "memory_allocated": say("Peak memory (GiB)"),
         "step_time": say("Step time (s)"),

@@ -15,7 +15,7 @@ from longspan.ui.jobs.commands import Commands
 from longspan.ui.jobs.folders import keep_upload
 from longspan.ui.language import say
 from longspan.ui.markup import explained_in, notice, paragraph
-from longspan.ui.values import command_line, from_yaml, to_flags, to_yaml
+from longspan.ui.values import command_line, from_yaml, to_yaml, training_words
 
 Updates = dict[Component, Any]
 
@@ -81,7 +81,7 @@ class TrainTab:
     def _follow(self, inputs: Updates) -> tuple[str, str]:
         try:
             options = self.form.read(inputs)
-            command = command_line(["sft", *to_flags(options)])
+            command = command_line(training_words(options))
         except Refused as error:
             options, command = {}, f"# {error}"
         is_outdated = inputs[self._checked] not in (None, options)

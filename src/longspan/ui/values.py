@@ -79,6 +79,10 @@ def to_flags(options: dict[str, Any]) -> list[str]:
     return words
 
 
+def training_words(options: dict[str, Any]) -> list[str]:
+    return ["rlhf" if options.get("rlhf_type") else "sft", *to_flags(options)]
+
+
 def command_line(words: Sequence[str]) -> str:
     """For people to read and paste. It is never run."""
     return shlex.join(["longspan", *words])

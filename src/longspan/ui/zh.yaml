@@ -3,6 +3,9 @@
 page: # by the English text
   Fine-tune language models on very long text: 用超长文本微调语言模型
   Train: 训练
+  Preference tuning: 偏好对齐
+  Reward accuracy: 奖励准确率
+  Reward accuracy (validation in orange): 奖励准确率（橙色为验证集）
   Runs: 任务
   Try: 试用
 
@@ -158,6 +161,18 @@ options: # the help of each, by its name
   loss_scale: 训练所有回答、最后一轮回答，或全部文本。ignore_empty_think 表示不训练空的思考块。
   share_prefix: 同一步中各样本相同的开头只计算一次，梯度仍然精确。
   group_by_prefix: 把开头有很长相同部分的样本放进同一步，并在划分验证集时放在同一侧。
+  adapters: 检查点或 PEFT 适配器：要使用的那个，或用新的优化器从它开始训练。
+  rlhf_type: 偏好对齐（rlhf）的目标函数。留空则为监督微调。
+  beta: 奖励的缩放系数；在 orpo 中是几率比项的权重。默认 0.1，simpo 为 2。
+  loss_type: 用于 dpo 和 cpo：sigmoid（默认）、ipo 或 hinge。
+  label_smoothing: 假定标注有误的样本对所占的比例。
+  rpo_alpha: 用于 dpo：在较优回答上附加的 NLL 损失的权重。
+  cpo_alpha: 同上，用于 cpo 和 simpo。设为 0 即为纯 SimPO。
+  simpo_gamma: 用于 simpo：奖励应达到的间隔。
+  desirable_weight: 用于 kto：label 为 true 的样本的权重。
+  undesirable_weight: 同上，用于 label 为 false 的样本。
+  ref_model: dpo 和 kto 的参考模型。默认为不带适配器的 model。
+  ref_adapters: 参考模型上的适配器，例如 adapters 所指的那个。
   dataset_shuffle: 每个 epoch 重新打乱样本。
   strict: 遇到损坏的样本时报错。关闭后则跳过并计数。
   dataset_encoding: 非 Unicode 文件的编码，如 gb18030 或 cp1252。

@@ -92,7 +92,8 @@ def _set_up(given: dict[str, Any], world: World, terminal: Terminal) -> tuple[Ve
     tiles, placement = math.ceil(length / tile / ranks), blueprint.placement
     terminal.say(
         f"{options.model}, {options.tuner_type}, {placement.dtype_name} on {placement.device}: {length:,} random tokens"
-        f" in {counted(tiles, 'tile')} on {counted(world.rank_info.ranks, 'rank')}, without dropout."
+        f" in {counted(tiles, 'tile')} on {counted(world.rank_info.ranks, 'rank')}, without dropout"
+        + (f", as a prompt with two replies under {options.rlhf_type}." if options.rlhf_type else ".")
     )
     return own, blueprint.with_options(tile_size=tile), length
 

@@ -4,19 +4,25 @@ import zlib
 from contextlib import ExitStack
 from functools import partial
 
+import numpy as np
 import torch
 from peft import PeftModel
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from longspan.data.row import Row
 from longspan.engine.hf.structure import layers_of
 from longspan.engine.selfcheck.grad_diff import LossAndGradients
 from longspan.engine.tiled.rank_sync import Parallelism
+from longspan.labels import IGNORE
 from longspan.launch.world import World
 from longspan.models.blueprint import Blueprint
 from longspan.models.build import build_model, build_share
+from longspan.options.schema import WorkloadOptions
 from longspan.parallel.shard_spec import ShardSpec, local
+from longspan.runners.choose import choose_runner
 from longspan.swap import swapped
+from longspan.train.objectives.losses import kto_losses, nll_weight, pair_losses
 
 _FP16_SCALE = 1024.0
 
@@ -32,7 +38,10 @@ def stock_results(blueprint: Blueprint, ids: Tensor) -> tuple[LossAndGradients, 
         with ExitStack() as stack:  # transformers' own checkpointing works only with dropout on
             for layer in layers_of(lm):
                 stack.enter_context(swapped(layer, "forward", partial(checkpoint, layer.forward, use_reentrant=False)))
-            loss = model(input_ids=ids, labels=ids, use_cache=False, **_balancing(blueprint)).loss
+            if plain.rlhf_type:
+                loss = _preference_loss(model, plain, ids)
+            else:
+                loss = model(input_ids=ids, labels=ids, use_cache=False, **_balancing(blueprint)).loss
             (loss * _scale(blueprint)).backward()
         return _unscaled(LossAndGradients.take(loss.item(), model), blueprint)
 
@@ -53,7 +62,11 @@ def tiled_result(blueprint: Blueprint, ids: Tensor, world: World) -> LossAndGrad
     )
     trained = _set_going(model, shard_spec)
     shares = {"num_items_in_batch": (ids.numel() - 1) * layout.data_size, "balance_weight": 1 / layout.data_size}
-    loss = model(input_ids=ids, labels=ids, **shares, **_balancing(blueprint)).loss
+    if options.rlhf_type:
+        loss = _preference_loss(model, options, ids) / layout.data_size
+        loss = loss - loss.detach() * (1 - 1 / layout.sequence.size)  # of which every rank has the whole value
+    else:
+        loss = model(input_ids=ids, labels=ids, **shares, **_balancing(blueprint)).loss
     (loss * _scale(blueprint)).backward()
 
     parts = {name: local(x) for name, x in trained.items()}
@@ -65,6 +78,24 @@ def tiled_result(blueprint: Blueprint, ids: Tensor, world: World) -> LossAndGrad
     gradients = {name: whole.cpu() for name, whole in wholes if world.leads}
     (losses,) = world.everyone.compare([0 if layout.tensor.rank else loss.item()], device)
     return _unscaled(LossAndGradients(sum(losses), gradients), blueprint)
+
+
+def _preference_loss(model: nn.Module, options: WorkloadOptions, ids: Tensor) -> Tensor:
+    """Of two replies: the last quarter of `ids`, and the same backwards. The reference is close to the model."""
+    tokens, prompt = ids[0].cpu().numpy().astype(np.int32), ids.shape[1] * 3 // 4
+    both = tokens, np.concatenate([tokens[:prompt], tokens[prompt:][::-1]])
+    rows = [Row(x, np.where(np.arange(len(x)) < prompt, IGNORE, x), "") for x in both]
+    balances = bool(options.router_aux_loss_coef)
+    scores = choose_runner(options).scores(model, rows, [0, 0], ids.device, balances, lambda _: None)
+    logps = torch.stack([each.sum(dtype=torch.float64) for each in scores.logprobs])
+    reference = (logps.detach() - logps.new_tensor([1, -1])) * options.has_reference
+    if options.is_paired:
+        lengths = torch.full_like(logps, len(tokens) - prompt)
+        loss = pair_losses(options, logps[None], lengths[None], reference[None])[0].sum()
+        loss = loss - nll_weight(options) * logps[0] / lengths[0]
+    else:
+        loss = kto_losses(options, logps - reference, logps.new_tensor([1, 0]).bool(), 0).mean()
+    return loss if scores.balance is None else loss + options.router_aux_loss_coef * scores.balance
 
 
 def _set_going(model: nn.Module, shard_spec: ShardSpec) -> dict[str, nn.Parameter]:

@@ -5,7 +5,7 @@ from typing import Any
 from longspan.data.reading import keys
 from longspan.data.reading.columns import DROPPED
 from longspan.data.reading.fields import Fields
-from longspan.data.reading.marks import as_number, is_trained, take_mark
+from longspan.data.reading.marks import as_number, take_weight, weight_of
 from longspan.data.reading.messages import REASONING, THOUGHT, Conversation, Message, read_conversation, role_of
 from longspan.data.reading.values import as_structure, as_text
 from longspan.data.row import BadRow, Correction
@@ -16,7 +16,7 @@ _TURN_MASKS = (*keys.WEIGHTS, "weights", "loss_masks", "loss_weights")
 
 def conversation_of(fields: Fields, turns: list[Message], untrained: int = 0) -> Conversation:
     """The first `untrained` turns are context, whoever speaks in them."""
-    _check_verdict(fields)
+    check_verdict(fields)
     turns = _with_reasoning(fields, _with_masks(fields, turns))
     system = fields.take(fields.one_of(keys.SYSTEM))
     if (key := fields.one_of(keys.TOOLS)) not in (None, "tools"):
@@ -25,19 +25,20 @@ def conversation_of(fields: Fields, turns: list[Message], untrained: int = 0) ->
     return conversation._replace(variables=_variables(fields))
 
 
-def _check_verdict(fields: Fields) -> None:
+def check_verdict(fields: Fields) -> None:
     for key in keys.VERDICTS:
         if (verdict := as_number(fields.left.get(key))) == 1:
             del fields.left[key]
         elif verdict in (0, -1):
             raise BadRow(
                 f"has {fields.shown(key)}, so it is preference data, and `sft` would learn the bad reply. "
-                f"Keep only the good rows. If the key means something else, drop it with {fields.flag({key: DROPPED})}"
+                "Use `longspan rlhf --rlhf_type kto`, or keep only the good rows. "
+                f"If the key means something else, drop it with {fields.flag({key: DROPPED})}"
             )
 
 
 def _with_masks(fields: Fields, turns: list[Message]) -> list[Message]:
-    """From a list that has a 0 or 1 for each turn, or for each reply."""
+    """From a list that has a weight for each turn, or for each reply."""
     for key in [key for key in _TURN_MASKS if isinstance(as_structure(fields.left.get(key)), list)]:
         marks, what = as_structure(fields.take(key)), f"`{fields.name(key)}`"
         replies = [index for index, turn in enumerate(turns) if role_of(turn) == "assistant"]
@@ -47,8 +48,8 @@ def _with_masks(fields: Fields, turns: list[Message]) -> list[Message]:
             )
         turns = [dict(turn) for turn in turns]
         for index, mark in zip(range(len(turns)) if len(marks) == len(turns) else replies, marks, strict=True):
-            own = take_mark(turns[index], f"message {index + 1}")
-            turns[index]["weight"] = is_trained(key, mark, "the row") and own is not False
+            own = take_weight(turns[index], f"message {index + 1}")
+            turns[index]["weight"] = weight_of(key, mark, "the row") * (1 if own is None else own)
         fields.notes.add(Correction(f"have {what} beside their turns"))
     return turns
 

@@ -119,7 +119,7 @@ def _has_questions(value: Any, is_inside: bool = False) -> bool:
 
 # How to tell a key that would change what is trained, what it is, and what to do with it.
 _MUST_NOT_BE_LOST: list[tuple[Callable[[_LeftOver], bool], str, str]] = [
-    (lambda x: x.key in keys.PAIRED, "preference data", "Train on the preferred reply alone"),
+    (lambda x: x.key in keys.PAIRED, "preference data", "Use `longspan rlhf`, train on the preferred reply alone"),
     (lambda x: x.key in keys.CONTENT, "a part of an example", "Move its text there"),
     (lambda x: looks_like_mark(x.key, x.value), "a mask", "Give a 0 or 1 for each turn as `loss_mask`"),
     (lambda x: are_tools(x.value), "tool schemas", "Call it `tools`"),

@@ -33,6 +33,7 @@ WEIGHTS = (
     *("training", "trainable", "train_on", "masked"),
 )
 TOKEN_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
+TOKEN_WEIGHTS = ("loss_scale", "loss_weight", "loss_weights", "weight", "weights", "token_weights")
 VERDICTS = ("label", "kto_tag", "kto_label", "desirable", "is_desirable", "preferred", "is_preferred", "thumbs_up")
 
 # These plainly hold part of an example. Leaving one out would train on something else than was meant.
@@ -40,5 +41,8 @@ CONTENT = {
     *(*TURNS, *DOCUMENTS, *QUESTIONS, *ANSWERS, *CHOICES, *SYSTEM, *TOOLS, *QUESTION_LISTS),
     *("history", "input", "labels", "attention_mask", "images", "audios", "videos"),
 }
-PAIRED = {"chosen", "rejected", "rejected_response", "rejected_messages", "chosen_response"}
-KNOWN = {*CONTENT, *PAIRED, *REASONING, *QUESTION_SETS, *ANSWER_LISTS, "input_ids", "loss_mask"}
+CHOSEN = ("chosen", "chosen_response", "chosen_messages")
+REJECTED = ("rejected", "rejected_response", "rejected_messages")
+PAIRED_IDS = ("prompt_ids", "chosen_ids", "rejected_ids")
+PAIRED = {*CHOSEN, *REJECTED, *PAIRED_IDS[1:]}
+KNOWN = {*CONTENT, *PAIRED, *REASONING, *QUESTION_SETS, *ANSWER_LISTS, *PAIRED_IDS, "input_ids", "loss_mask"}

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from longspan.data.reading import keys
-from longspan.data.reading.beside import conversation_of
+from longspan.data.reading.beside import check_verdict, conversation_of
 from longspan.data.reading.choices import take_choices
 from longspan.data.reading.columns import DROPPED
 from longspan.data.reading.fields import Fields
 from longspan.data.reading.keys import KNOWN
-from longspan.data.reading.marks import as_number, is_trained
+from longspan.data.reading.marks import MOST_WEIGHT, as_number, weight_of
 from longspan.data.reading.messages import Conversation, Message, are_turns, pair, read_turns, role_of
 from longspan.data.reading.values import as_structure, as_text, is_blank, is_empty
 from longspan.data.row import BadRow, Correction
@@ -22,15 +22,24 @@ _TOKEN_LAYOUTS = ("position_ids", "seq_lengths")
 class Tokens(NamedTuple):
     ids: list[int]
     labels: list[int]
+    weights: list[float] | None = None  # of each label
 
 
 Example = Tokens | str | Conversation
 
 
+class Preference(NamedTuple):
+    """A good and a bad reply to one prompt. KTO's records have only one of them."""
+
+    chosen: Tokens | Conversation | None
+    rejected: Tokens | Conversation | None
+
+
 class Reading(NamedTuple):
-    example: Example
+    example: Example | Preference
     layout: str  # the keys that it was made of
     unused: set[str]
+    weight: float = 1.0  # of the whole record
 
 
 class LeftOut(BadRow):
@@ -40,14 +49,14 @@ class LeftOut(BadRow):
 def read_example(given: dict[str, Any], spelled: Mapping[str, str], notes: set[str]) -> Reading:
     """`given` has plain names, and `spelled` the file's own. What a user should know is added to `notes`."""
     fields = Fields(given, spelled, notes)
-    _obey_weight(fields)
+    weight = _take_weight(fields)
     read = next(layout.read for layout in LAYOUTS if layout.is_found(fields))
     example = read(fields)
     if isinstance(example, Conversation):
         fields.check_left_over(sum(len(message["content"]) for message in example.messages))
     elif isinstance(example, str):
         fields.check_left_over(len(example))
-    return Reading(example, " + ".join(fields.taken), {*map(fields.name, fields.left), *fields.copies})
+    return Reading(example, " + ".join(fields.taken), {*map(fields.name, fields.left), *fields.copies}, weight)
 
 
 def with_reply(given: dict[str, Any], reply: str) -> dict[str, Any]:
@@ -68,22 +77,40 @@ def other_answers(given: dict[str, Any]) -> list[str]:
     return [as_text(_unwrapped(x), "`answers`") for x in others if not are_turns([x])]
 
 
-def _obey_weight(fields: Fields) -> None:
+def _take_weight(fields: Fields) -> float:
+    weight = 1.0
     for key in [key for key in keys.WEIGHTS if as_number(fields.left.get(key)) is not None]:
-        if as_number(weight := fields.left.pop(key)) not in (0, 1):
-            raise BadRow(
-                f"has {fields.shown(key)}, a weight other than 0 or 1. A row is either trained on or not. "
-                f"If it means something else, drop it with {fields.flag({key: DROPPED})}"
-            )
-        if not is_trained(key, weight, "the row"):
+        weight *= (own := weight_of(key, fields.left.pop(key), "the row"))
+        if not own:
             fields.notes.add(Correction("are masked as a whole"))
             raise LeftOut(f"are masked by their `{fields.name(key)}`, and left out")
+        if own != 1:
+            fields.notes.add(Correction("have a weight of their own"))
+            fields.notes.add(f"have their loss multiplied by their `{fields.name(key)}` (--columns can drop it)")
+    return weight
+
+
+def _token_weights(fields: Fields, count: int) -> list[float] | None:
+    """The product of its masks and weights, each of which has a number for each token."""
+    names = [x for x in (*keys.TOKEN_MASKS, *keys.TOKEN_WEIGHTS) if x in fields.left]
+    product = [1.0] * count if names else None
+    for name in names:
+        column = as_structure(fields.take(name))
+        weights = list(map(as_number, column)) if isinstance(column, list) else [None]
+        if not all(weight is not None and 0 <= weight <= MOST_WEIGHT for weight in weights):
+            raise BadRow(f"has `{name}` that is not a list of numbers from 0 to {MOST_WEIGHT:,}. Mend the row")
+        if len(weights) != count:
+            raise BadRow(f"has {count} input_ids but {len(weights)} {name}. Give one each")
+        product = [x * (y or 0) for x, y in zip(product or (), weights, strict=True)]
+    return product
 
 
 def _tokens(fields: Fields) -> Tokens:
     """Beside input_ids the text that they came from is harmless."""
-    names = [name for name in ("input_ids", "labels", "attention_mask", *keys.TOKEN_MASKS) if name in fields.left]
+    names = [name for name in ("input_ids", "labels", "attention_mask") if name in fields.left]
     columns = {name: as_structure(fields.take(name)) for name in names}
+    if isinstance(fields.left.get("label"), bool):
+        check_verdict(fields)
     ids = columns["input_ids"]
     for name, column in columns.items():
         if not isinstance(column, list) or set(map(type, column)) - ({int, bool} if "mask" in name else {int}):
@@ -94,8 +121,11 @@ def _tokens(fields: Fields) -> Tokens:
         raise BadRow("has no input_ids. Remove the row")
     if not all(columns.get("attention_mask", ())):
         raise BadRow("is padded: its attention_mask has zeros. Remove the padding")
+    weights = _token_weights(fields, len(ids))
     for key, value in fields.left.items():
-        if key in (*_TOKEN_LAYOUTS, *keys.WEIGHTS) or ("mask" in key and isinstance(as_structure(value), list)):
+        if key in (*_TOKEN_LAYOUTS, *keys.WEIGHTS, *keys.PAIRED) or (
+            "mask" in key and isinstance(as_structure(value), list)
+        ):
             raise BadRow(
                 f"has `{fields.name(key)}`, which a row of {' + '.join(fields.taken)} would leave out. "
                 f"Mask tokens with {IGNORE} in `labels`, or drop it with {fields.flag({key: DROPPED})}"
@@ -105,11 +135,10 @@ def _tokens(fields: Fields) -> Tokens:
         fields.notes.add("have empty `labels`, and are trained on every token")
     if _are_labels_of(labels, ids[1:]) and not _are_labels_of(labels, ids):
         fields.notes.add("have labels that look shifted already, and are shifted again (give each token's own id)")
-    for name in (name for name in keys.TOKEN_MASKS if name in columns):
-        if not set(columns[name]) <= {0, 1}:
-            raise BadRow(f"has a weight other than 0 or 1 in `{name}`. A token is either trained on or not")
-        labels = [label if keeps else IGNORE for label, keeps in zip(labels, columns[name], strict=True)]
-    return Tokens(ids, labels)
+    if weights is None:
+        return Tokens(ids, labels)
+    labels = [label if weight else IGNORE for label, weight in zip(labels, weights, strict=True)]
+    return Tokens(ids, labels, None if set(weights) <= {0, 1} else weights)
 
 
 def _are_labels_of(labels: list[int], ids: list[int]) -> bool:
@@ -197,8 +226,8 @@ def _plain(fields: Fields) -> str:
     if fields.has(keys.PAIRED):
         paired = fields.name(min(fields.left.keys() & keys.PAIRED))
         raise BadRow(
-            f"has `{paired}`, so it is preference data. To train on the preferred reply alone, give it "
-            """its role and drop the other: --columns '{"PREFERRED": "answer", "OTHER": "_"}'"""
+            f"has `{paired}`, so it is preference data, for `longspan rlhf`. To train on the preferred reply alone, "
+            """give it its role and drop the other: --columns '{"PREFERRED": "answer", "OTHER": "_"}'"""
         )
     # In a table of mixed layouts a row of plain text has an empty answer too, but then also an empty question.
     is_unanswered = expected in given and not given.keys() & {*keys.QUESTIONS, "input", *keys.TURNS}

@@ -1,12 +1,16 @@
-"""The masks and weights by which a row, a turn or a part of one says whether it is trained."""
+"""The masks and weights by which a row, a turn or a part of one says how much it is trained."""
 
+import math
 from contextlib import suppress
 from typing import Any
 
 from longspan.data.reading import keys
-from longspan.data.reading.values import is_empty
+from longspan.data.reading.values import is_empty, preview
 from longspan.data.row import BadRow
 
+MOST_WEIGHT = 10**6
+
+_SWITCHES = ("masked", "train", "training", "trainable", "train_on")
 _WORDS = {"true": 1, "false": 0, "yes": 1, "no": 0}
 _MARKING_WORDS = {"mask", "masks", "masked", "weight", "weights", "loss", "train", "trainable", "ignore", "skip"}
 
@@ -20,23 +24,25 @@ def as_number(value: Any) -> float | None:
     return None
 
 
-def is_trained(key: str, value: Any, what: str) -> bool:
+def weight_of(key: str, value: Any, what: str) -> float:
     """By one of `keys.WEIGHTS`."""
-    if (weight := as_number(value)) not in (0, 1):
-        raise BadRow(f"has a weight other than 0 or 1 in {what} (`{key}`). It is either trained on or not")
-    return bool(weight) != (key == "masked")
+    weight = as_number(value)
+    if weight is None or not 0 <= weight <= MOST_WEIGHT or (key in _SWITCHES and weight not in (0, 1)):
+        wanted = "true or false" if key in _SWITCHES else f"a number from 0 to {MOST_WEIGHT:,}"
+        raise BadRow(f"has {preview(value)} as `{key}` in {what}. Give {wanted}")
+    return 1 - weight if key == "masked" else weight
 
 
-def take_mark(given: dict[str, Any], what: str) -> bool | None:
-    """Whether the keys that can mask a turn or a part leave it trained, or None if it has none. They are removed."""
+def take_weight(given: dict[str, Any], what: str) -> float | None:
+    """The product of the keys that can weigh a turn or a part, or None if it has none. They are removed."""
     found = {key: given.pop(key) for key in keys.WEIGHTS if key in given}
     for key, value in given.items():
         if looks_like_mark(key, value):
             raise BadRow(f"has `{key}` in {what}, a mask that is not read. Mark a turn or a part with `weight` 0 or 1")
         if key in keys.VERDICTS and value is False:
             raise BadRow(f"has `{key}` false in {what}. That is preference data: `sft` would learn the bad reply")
-    marks = [is_trained(key, value, what) for key, value in found.items() if not is_empty(value)]
-    return all(marks) if marks else None
+    weights = [weight_of(key, value, what) for key, value in found.items() if not is_empty(value)]
+    return math.prod(weights) if weights else None
 
 
 def looks_like_mark(key: str, value: Any) -> bool:

@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from longspan.data.reading import keys
-from longspan.data.reading.marks import take_mark
+from longspan.data.reading.marks import take_weight
 from longspan.data.reading.tools import read_calls, read_tools
 from longspan.data.reading.values import as_structure, as_text, is_empty, part_text
 from longspan.data.row import BadRow, Correction
@@ -43,6 +43,7 @@ class Conversation(NamedTuple):
     marks: Mapping[int, bool] = MappingProxyType({})  # the messages that say themselves whether they are trained
     masks: Mapping[int, Mask] = MappingProxyType({})
     variables: Mapping[str, Any] = MappingProxyType({})  # for the template
+    weights: Mapping[int, float] = MappingProxyType({})  # of the replies whose loss does not count once
 
     def after(self, first: Message) -> "Conversation":
         """With one more message at its start."""
@@ -51,6 +52,7 @@ class Conversation(NamedTuple):
             replies=[index + 1 for index in self.replies],
             marks={index + 1: mark for index, mark in self.marks.items()},
             masks={index + 1: mask for index, mask in self.masks.items()},
+            weights={index + 1: weight for index, weight in self.weights.items()},
         )
 
 
@@ -58,6 +60,7 @@ class _Part(NamedTuple):
     text: str
     is_reasoning: bool
     mark: bool | None
+    weight: float = 1.0  # if it is trained
 
 
 class _Turn(NamedTuple):
@@ -67,6 +70,7 @@ class _Turn(NamedTuple):
     parts: list[_Part]
     call_mark: bool | None
     number: int
+    call_weight: float = 1.0
 
 
 def read_turns(given: Any, what: str) -> list[Message]:
@@ -113,12 +117,14 @@ def read_conversation(
         if turns and str(turns[0].get("role")).lower() == "system":
             raise BadRow("has both a `system` key and a system message. Keep one")
         turns, untrained = [{"role": "system", "content": system}, *turns], untrained + 1
-    messages, replies, marks, masks = [], [], {}, {}
+    messages, replies, marks, masks, weights = [], [], {}, {}, {}
     for index, turn in enumerate(_joined(turns, untrained, notes)):
         message, mark, mask = _finished(turn)
         messages.append(message)
         if mark is not None:
             marks[index] = mark
+        if (weight := _weight_of(turn)) != 1:
+            weights[index] = weight
         if message["role"] != "assistant":
             if mask:
                 raise BadRow(f"marks only a part of message {turn.number}, which is no reply. Mark all or none of it")
@@ -134,7 +140,7 @@ def read_conversation(
                 notes.add(Correction("have a reply of which a part is masked"))
     if not any(message["role"] == "assistant" for message in messages):
         raise BadRow("has no assistant message, so no labels to train on. Add the reply")
-    return Conversation(messages, replies, read_tools(tools, notes), marks=marks, masks=masks)
+    return Conversation(messages, replies, read_tools(tools, notes), marks=marks, masks=masks, weights=weights)
 
 
 def _joined(given: list[Message], untrained: int, notes: set[str]) -> list[_Turn]:
@@ -149,13 +155,13 @@ def _joined(given: list[Message], untrained: int, notes: set[str]) -> list[_Turn
         parts = [part._replace(mark=False) for part in last.parts] if last.number <= untrained < number else last.parts
         message = last.message | turn.message
         if "tool_calls" in last.message:
-            if (last.call_mark is False) != (turn.call_mark is False):
+            if (last.call_mark is False, last.call_weight) != (turn.call_mark is False, turn.call_weight):
                 raise _unlike(number)
             message["tool_calls"] = last.message["tool_calls"] + turn.message["tool_calls"]
         if not is_call:
             notes.add("have a reply in several messages, which are joined")
             notes.add(Correction("have a reply in several messages"))
-        turns.append(_Turn(message, parts + turn.parts, turn.call_mark, number))
+        turns.append(_Turn(message, parts + turn.parts, turn.call_mark, number, turn.call_weight))
     return turns
 
 
@@ -171,7 +177,7 @@ def _turn(given: Message, number: int) -> _Turn:
     if (role := role_of(given)) is None:
         raise BadRow(f"has the role {said!r} in {what}. Use system, developer, user, assistant or tool")
     message = {key: value for key, value in given.items() if key == "content" or not is_empty(value)} | {"role": role}
-    mark = take_mark(message, what)
+    weight = take_weight(message, what)
     if str(said).lower().endswith("_call"):
         calls = message.pop("content", None)
         if isinstance(calls, str) and (thought := THOUGHT.match(calls)):
@@ -183,20 +189,35 @@ def _turn(given: Message, number: int) -> _Turn:
         message["tool_calls"] = read_calls(message["tool_calls"], what)
 
     thoughts = [message.pop(key) for key in keys.REASONING if key in message]
-    parts = [_Part(text, True, mark) for text in dict.fromkeys(as_text(each, what) for each in thoughts)]
+    parts = [_weighed(text, True, weight) for text in dict.fromkeys(as_text(each, what) for each in thoughts)]
     content = message.pop("content", "" if "tool_calls" in message or parts else None)
-    parts += [_part(each, mark, what) for each in (content if isinstance(content, list) else [content])]
-    return _Turn(message, parts, mark, number)
+    parts += [_part(each, weight, what) for each in (content if isinstance(content, list) else [content])]
+    return _Turn(message, parts, None if weight is None else weight > 0, number, weight or 1.0)
 
 
-def _part(given: Any, mark: bool | None, what: str) -> _Part:
-    """Its own mark outranks its message's."""
+def _part(given: Any, weight: float | None, what: str) -> _Part:
+    """Its own weight outranks its message's."""
     if not isinstance(given, dict):
-        return _Part(as_text(given, what), False, mark)
-    own = take_mark(dict(given), f"a part of {what}")
+        return _weighed(as_text(given, what), False, weight)
+    own = take_weight(dict(given), f"a part of {what}")
     is_reasoning = given.get("type") in REASONING
     text = as_text(given.get(given["type"], given.get("text")), what) if is_reasoning else part_text(given, what)
-    return _Part(text, is_reasoning, mark if own is None else own)
+    return _weighed(text, is_reasoning, weight if own is None else own)
+
+
+def _weighed(text: str, is_reasoning: bool, weight: float | None) -> _Part:
+    return _Part(text, is_reasoning, None if weight is None else weight > 0, weight or 1.0)
+
+
+def _weight_of(turn: _Turn) -> float:
+    """Of what is trained of it."""
+    found = {part.weight for part in turn.parts if part.text and part.mark is not False}
+    found |= {turn.call_weight} if "tool_calls" in turn.message and turn.call_mark is not False else set()
+    if len(found) > 1:
+        raise BadRow(f"weighs the parts of message {turn.number} differently. Give each 0, or one weight for all")
+    if found - {1} and turn.message["role"] != "assistant":
+        raise BadRow(f"has a weight other than 0 or 1 in message {turn.number}, which is no reply. Use 0 or 1 there")
+    return found.pop() if found else 1.0
 
 
 def _finished(turn: _Turn) -> tuple[Message, bool | None, Mask | None]:

@@ -1,7 +1,7 @@
 """The records of one source in its files' order, and the examples in them."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from longspan.options.schema import DatasetOptions
 from longspan.text import counted
 
 Numbered = tuple[int, Record]  # with the number of its file
+Reader = Callable[[dict[str, Any], Mapping[str, str], set[str]], Reading]
 
 _REPORT_ROWS, _REPORT_SIZE = 64, 2**16  # progress is told after so many records, or one of so many characters
 
@@ -64,8 +65,10 @@ class Records:
         chosen = set(random.Random(self.options.seed).sample(range(total), min(count, total)))
         return (record for index, record in enumerate(self._all()) if index in chosen)
 
-    def examples(self, completed: Callable[[dict[str, Any]], dict[str, Any]] = lambda given: given) -> Iterator[Found]:
-        """`completed` may add to a record before its layout is told."""
+    def examples(
+        self, completed: Callable[[dict[str, Any]], dict[str, Any]] = lambda given: given, read: Reader = read_example
+    ) -> Iterator[Found]:
+        """`completed` may add to a record before `read` tells its layout."""
         for index, (file, record) in enumerate(self):
             origin, notes, named = Origin(file, record.number, index), set[str](), Named({}, {})
             try:
@@ -79,7 +82,7 @@ class Records:
                 continue
             for number, each in enumerate(questions, 1):
                 own = set(notes)
-                reading = _reading(each, completed, own)
+                reading = _reading(each, completed, read, own)
                 yield Found(
                     origin._replace(question=number if len(questions) > 1 else 0), record.size, reading, each, own
                 )
@@ -116,10 +119,10 @@ def place_in(name: str, unit: str, number: int, question: int) -> str:
 
 
 def _reading(
-    named: Named, completed: Callable[[dict[str, Any]], dict[str, Any]], notes: set[str]
+    named: Named, completed: Callable[[dict[str, Any]], dict[str, Any]], read: Reader, notes: set[str]
 ) -> Reading | BadRow | None:
     try:
-        return read_example(completed(named.given), named.spelled, notes)
+        return read(completed(named.given), named.spelled, notes)
     except LeftOut as why:
         notes.add(str(why))
         return None

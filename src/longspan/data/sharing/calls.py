@@ -21,6 +21,11 @@ class Call(NamedTuple):
     batches: Sequence[int] | None = None  # of a tree: the batch of each row, for the balance loss. None for one batch
 
     @property
+    def documents(self) -> list[Row]:
+        """Those of a pair follow each other."""
+        return [document for row in self.rows for document in row.documents()]
+
+    @property
     def tokens(self) -> int:
         return sum(map(len, self.rows))
 
@@ -30,6 +35,7 @@ class SharingRules:
     fits: Callable[[int, int], bool] = lambda *_: True  # a tree of so many tokens, whose longest row has so many
     rope_class: Callable[[int], int] = lambda _: 0  # of a row's length: equal where the RoPE frequencies are
     keeps_batches: bool = False  # the balance loss is defined on a batch, so none may be divided
+    keeps_pairs: bool = False  # the rows are pairs, and not packs
 
 
 def plan_calls(rows: Sequence[Row], batch_size: int, groups: int, rules: SharingRules | None) -> list[list[Call]]:
@@ -40,13 +46,19 @@ def plan_calls(rows: Sequence[Row], batch_size: int, groups: int, rules: Sharing
     if not rules:
         return hands
     batches = [call for hand in hands for call in hand]
-    units: list[Unit] = [[document for row in call.rows for document in row.documents()] for call in batches]
-    if not rules.keeps_batches:
-        units = [[document] for unit in units for document in unit if document.trained]
+    units: list[Unit]
+    if rules.keeps_batches:
+        units = [call.documents for call in batches]
+    elif rules.keeps_pairs:
+        units = [row.documents() for call in batches for row in call.rows]
+    else:
+        units = [[document] for call in batches for document in call.documents if document.trained]
     forests = _forests(units, rules)
     if sum(forest.computed for forest in forests) == sum(len(row) for unit in units for row in unit):
         return hands
     usual = max(call.computed for call in batches)
+    if rules.keeps_pairs:  # which are planned for with their prompt once
+        usual = max(sum(_Tree([row.documents()]).computed for row in call.rows) for call in batches)
     parts = [part for forest in forests for tree in forest.apart() for part in _fitting(tree, usual, rules)]
     return [list(_joined(hand, usual, rules)) for hand in _balanced(parts, groups)]
 

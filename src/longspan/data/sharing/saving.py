@@ -1,5 +1,6 @@
 """What sharing will save, from some steps of the first epoch."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from longspan.data.batches import Steps
@@ -28,6 +29,14 @@ class Saving(NamedTuple):
 
 def shares(options: WorkloadOptions) -> bool:
     return options.share_prefix and options.engine != "stock"
+
+
+def rules_for(
+    options: WorkloadOptions,
+    rope_class: Callable[[int], int] = SharingRules.rope_class,
+    fits: Callable[[int, int], bool] = SharingRules.fits,
+) -> SharingRules:
+    return SharingRules(fits, rope_class, bool(options.router_aux_loss_coef), options.is_paired)
 
 
 def find_saving(data: Data, options: WorkloadOptions, step_size: int, groups: int, rules: SharingRules) -> Saving:

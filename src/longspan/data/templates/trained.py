@@ -1,5 +1,6 @@
 """Which characters of a conversation are trained: by `--loss_scale`, and by the row's own marks, which outrank it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from longspan.data.reading.messages import THOUGHT, CharRange, Mask, Message, reasoning_of
@@ -13,6 +14,7 @@ class Trained(NamedTuple):
 
     ranges: list[CharRange]
     masked: list[CharRange]
+    weights: Sequence[tuple[CharRange, float]] = ()  # of the replies that do not count once
 
 
 def trained_in(rendered: Rendered, template: ChatTemplate, loss_scale: str, notes: set[str]) -> Trained:
@@ -44,7 +46,12 @@ def trained_in(rendered: Rendered, template: ChatTemplate, loss_scale: str, note
         masked += [_untrained_reply(rendered, template, index) for index in marks if index not in prompts]
         if masked:
             notes.add(Correction("have masks, which now outrank --loss_scale all"))
-    return Trained(ranges, masked)
+    weights = [
+        (replies.get(index) or _untrained_reply(rendered, template, index), weight)
+        for index, weight in conversation.weights.items()
+        if index in replies or trains_all
+    ]
+    return Trained(ranges, masked, weights)
 
 
 def _untrained_reply(rendered: Rendered, template: ChatTemplate, index: int) -> CharRange:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from longspan.engine.hf.attention_interface import Attend, tiled_attention
-from longspan.engine.hf.structure import decoder_of, stack_of, text_config
+from longspan.engine.hf.structure import backbone_of, decoder_of, stack_of, text_config
 from longspan.errors import Refused
 from longspan.swap import swapped
 
@@ -73,12 +73,25 @@ def run_head(model: PreTrainedModel, hidden: Tensor) -> Tensor:
         return run_stock(model, zero, zero).flatten(0, -2)
 
 
+def run_final_norm(model: PreTrainedModel, hidden: Tensor) -> Tensor:
+    """The same for the backbone's last hidden states, [tokens, hidden]."""
+    zero = hidden.new_zeros(1, dtype=torch.long)
+    with _standing_in(model, lambda *_, **__: hidden.unsqueeze(0)):
+        return _own_forward(model, backbone_of(model), zero, zero).last_hidden_state[0]
+
+
 def run_stock(model: PreTrainedModel, tokens: Tensor, positions: Tensor, attend: Attend | None = None) -> Tensor:
     """The logits from the class's own `forward`, with the engine's attention."""
+    return _own_forward(model, model, tokens, positions, attend).logits
+
+
+def _own_forward(
+    model: PreTrainedModel, module: nn.Module, tokens: Tensor, positions: Tensor, attend: Attend | None = None
+) -> Any:
     config = text_config(model)
     with tiled_attention(config, attend), swapped(config, "output_router_logits", False):
-        output = type(model).forward(
-            model,
+        return type(module).forward(
+            module,
             **{"inputs_embeds" if tokens.is_floating_point() else "input_ids": tokens.unsqueeze(0)},
             position_ids=positions.unsqueeze(0),
             # With a mask, transformers does not search the positions for packed documents.
@@ -86,7 +99,6 @@ def run_stock(model: PreTrainedModel, tokens: Tensor, positions: Tensor, attend:
             use_cache=False,
             return_dict=True,
         )
-    return output.logits
 
 
 def follows_length(rope_type: Any) -> bool:

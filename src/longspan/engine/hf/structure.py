@@ -28,6 +28,11 @@ def decoder_of(model: PreTrainedModel) -> Any:
     return next((x for x in decoder.children() if isinstance(x, PreTrainedModel)), decoder)
 
 
+def backbone_of(model: PreTrainedModel) -> Any:
+    """What trainers call for the last hidden states. Beside a vision tower it wraps the decoder."""
+    return decoder_of(model) if model.base_model is model else model.base_model
+
+
 def stack_of(model: PreTrainedModel) -> Stack:
     count, owners = getattr(text_config(model), "num_hidden_layers", None), [decoder_of(model)]
     for owner in owners:

@@ -15,7 +15,7 @@ from longspan.engine.hf.structure import layers_of, stack_of, text_config, text_
 from longspan.engine.offload.store import Store
 from longspan.engine.offload.weights import WeightPrefetcher
 from longspan.engine.settings import CallPlan
-from longspan.engine.tiled.moe_aux_loss import MoeAuxLoss
+from longspan.engine.tiled.moe_aux_loss import MoeAuxLoss, RouterLogits
 from longspan.engine.tiled.progress import ProgressTracker
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.engine.tiled.replay import Autocast
@@ -117,6 +117,7 @@ class Handoff:
     prefetcher: WeightPrefetcher  # each layer starts the copy of the next one's weights
     progress: ProgressTracker
     aux_loss: MoeAuxLoss | None = None  # the layers add to it, and the loss finishes it
+    router_logits: RouterLogits | None = None  # for a caller who makes the balance loss itself
     arguments: list[list[Arguments]] = field(default_factory=list)  # from the embedding: by tile, then by layer
     pending_scales: dict[int, Tensor] = field(default_factory=dict)  # from the loss: a factor for a tile's gradient
     exchanges: dict[tuple[int, int], Exchange] = field(default_factory=dict)  # by query heads and K/V heads

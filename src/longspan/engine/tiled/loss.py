@@ -115,8 +115,8 @@ class TiledLoss:
                 gradient = logits.detach().contiguous()
                 losses, guesses = weighted_cross_entropy(gradient, targets, weight)
             else:
-                guesses = _argmax(logits)
-                losses, gradient = _loss(logits, targets, guesses)
+                guesses = first_guesses(logits)
+                losses, gradient = losses_and_gradient(logits, targets, guesses)
                 gradient = gradient if weight is None else gradient.mul_(weight)
             if weight is not None and counts is not None:
                 gradient.mul_(counts.unsqueeze(1))
@@ -130,7 +130,7 @@ def _for_each_row(values: Tensor, counts: Tensor | None) -> Tensor:
     return values if counts is None else values.repeat_interleave(counts)
 
 
-def _argmax(logits: Tensor) -> Tensor:
+def first_guesses(logits: Tensor) -> Tensor:
     """By groups, because a CPU finds a largest value several times faster than its place."""
     if (size := math.gcd(logits.shape[1], 128)) < 16:
         return logits.argmax(-1)
@@ -139,7 +139,7 @@ def _argmax(logits: Tensor) -> Tensor:
     return best * size + groups.take_along_dim(best[:, None, None], 1).squeeze(1).argmax(-1)
 
 
-def _loss(logits: Tensor, targets: Tensor, guesses: Tensor) -> tuple[Tensor, Tensor]:
+def losses_and_gradient(logits: Tensor, targets: Tensor, guesses: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's loss, and the gradient of their sum, which takes the place of fp32 logits."""
     wide, targets, guesses = sum_dtype(logits.dtype), targets.unsqueeze(1), guesses.unsqueeze(1)
     margins = logits.gather(1, guesses).to(wide) - logits.gather(1, targets)

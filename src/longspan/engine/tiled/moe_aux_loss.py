@@ -8,7 +8,7 @@ then cut into stretches whose tokens count alike, and the sums are kept for each
 """
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -52,7 +52,7 @@ class MoeAuxLoss:
     ) -> None:
         """`ranks` share the call's tokens. `weight` multiplies the model's own coefficient."""
         config = text_config(model)
-        self._kind, self._index = routers_of(model)
+        self._routers = routers_of(model)
         self._top, self._ranks, self._grid = config.num_experts_per_tok, ranks, grid or Grid(ranks.size)
         self.coefficient = weight * getattr(model, "router_aux_loss_coef", config.router_aux_loss_coef)
         self._shares = torch.tensor([batch.share for batch in batches], dtype=torch.float64, device="cpu")
@@ -67,18 +67,15 @@ class MoeAuxLoss:
         stretches = upload(torch.bucketize(numbers, self._edges, right=True), tile.places.device)
         stretches = stretches if tile.real is None else stretches[tile.real]
 
-        def hook(_: nn.Module, __: Any, output: Any) -> None:
-            logits = output[self._index] if isinstance(output, tuple) else output
-            probabilities = logits.flatten(0, -2).softmax(-1)
+        def note(_: nn.Module, logits: Tensor) -> None:
+            probabilities = logits.softmax(-1)
             probabilities = probabilities if tile.real is None else probabilities[tile.real]
             if side.kind is Pass.FORWARD:
                 self._add(probabilities.detach(), stretches)
             if torch.is_grad_enabled():
                 side.late_roots.append((probabilities.float(), lambda: (self._weights * self.scale).float()[stretches]))
 
-        with ExitStack() as hooks:
-            for router in (x for x in layer.modules() if isinstance(x, self._kind)):
-                hooks.enter_context(router.register_forward_hook(hook))
+        with _watching_routers(layer, *self._routers, note):
             yield
 
     def finish(self) -> Tensor:
@@ -98,6 +95,44 @@ class MoeAuxLoss:
         if self._sums is None:
             self._sums = both.new_zeros(self._counts.shape[1], *both.shape[1:])
         self._sums.index_add_(0, stretches, both)
+
+
+class RouterLogits:
+    """Each router's logits for this rank's slices, by the tile's first token, and later their gradients."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._routers = routers_of(model)
+        self.logits: dict[nn.Module, dict[int, Tensor]] = {}
+        self.gradients: dict[nn.Module, dict[int, Tensor]] = {}
+
+    @contextmanager
+    def watching(self, layer: nn.Module, tile: Tile, side: SideTensors) -> Iterator[None]:
+        def note(router: nn.Module, logits: Tensor) -> None:
+            def gradient() -> Tensor:
+                return self.gradients[router].pop(tile.start) if router in self.gradients else torch.zeros_like(logits)
+
+            if side.kind is Pass.FORWARD:
+                self.logits.setdefault(router, {})[tile.start] = logits.detach()
+            if torch.is_grad_enabled():
+                side.late_roots.append((logits, gradient))
+
+        with _watching_routers(layer, *self._routers, note):
+            yield
+
+
+@contextmanager
+def _watching_routers(
+    layer: nn.Module, kind: type[nn.Module], index: int, note: Callable[[nn.Module, Tensor], None]
+) -> Iterator[None]:
+    """`note` is given a router and its logits, [tokens, experts]."""
+
+    def hook(router: nn.Module, _: Any, output: Any) -> None:
+        note(router, (output[index] if isinstance(output, tuple) else output).flatten(0, -2))
+
+    with ExitStack() as hooks:
+        for router in (x for x in layer.modules() if isinstance(x, kind)):
+            hooks.enter_context(router.register_forward_hook(hook))
+        yield
 
 
 def _stretches(batches: Sequence[BalanceBatch]) -> tuple[Tensor, Tensor]:

@@ -60,9 +60,8 @@ class Parallelism:
         ids = tokens.new_empty(0, dtype=torch.long) if tokens.is_floating_point() else tokens.cpu()[stream.places]
         batch = [ids.long(), stream.positions.long(), stream.all_targets().flatten(), torch.tensor(stream.origins)]
         exact = {
-            "batches. Every rank of the group passes the same whole batch, so sample by data-parallel rank": (
-                zlib.crc32(torch.cat([x.cpu() for x in batch]).numpy().tobytes())
-            ),
+            "batches. Every rank of the group passes the same whole batch, so sample by data-parallel rank, or with a "
+            "Trainer call longspan.share_batches(trainer)": zlib.crc32(torch.cat(batch).numpy().tobytes()),
             "num_items_in_batch. Count the labels of the whole batch on each": divisor.item(),
             "settings or trainable parameters. Prepare and call the model in the same way on each": (
                 zlib.crc32(repr((config.tile_size, self.grid, model.dtype, trains)).encode())

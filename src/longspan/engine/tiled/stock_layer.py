@@ -43,7 +43,7 @@ class StockLayer:
 
     def run(self, index: int, hidden: Tensor, side: SideTensors, attend: Attend) -> Tensor:
         """The layer's output for tile `index`. Its attention is answered by `attend`."""
-        context, aux_loss = self._context, self._handoff.aux_loss
+        context, routers = self._context, self._handoff.aux_loss or self._handoff.router_logits
         calls = 0
 
         def attend_once(request: AttentionRequest) -> Tensor:
@@ -69,8 +69,8 @@ class StockLayer:
                 stack.enter_context(swapped(context.config, "_experts_implementation_internal", "grouped_mm"))
             if self.mixer:
                 stack.enter_context(swapped(self.mixer, "forward", partial(self._mix, self.mixer.forward, index, side)))
-            if aux_loss and side.kind is not Pass.AGAIN:
-                stack.enter_context(aux_loss.watching(self.module, context.tiles[index], side))
+            if routers and side.kind is not Pass.AGAIN:
+                stack.enter_context(routers.watching(self.module, context.tiles[index], side))
             output = self.module(hidden, *args, **kwargs)
         if not (calls or self.mixer):
             raise self._not_once("not at all")

@@ -5,7 +5,7 @@ stream is a row's own branch, and sees its ancestors too.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -37,6 +37,7 @@ class Sharing:
     counts: Tensor  # [tokens]: how many rows train each token's target
     further: Tensor  # [any, 3]: a token, another target that it has in some rows, and in how many
     batches: Sequence[BalanceBatch]
+    paths: Sequence[Sequence[range]]  # of each row, in the order in which they were given
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,17 @@ class Stream:
         every = torch.cat([first, self.sharing.further])
         return every[every[:, 0].argsort(stable=True)]
 
+    def numbers_of_rows(self) -> Iterator[Tensor]:
+        """For each row that it was made of, the numbers in the stream of that row's tokens."""
+        paths = self.sharing.paths if self.sharing else ([range(*x)] for x in pairwise([*self.origins, len(self)]))
+        return (torch.cat([torch.arange(x.start, x.stop, device="cpu") for x in path]) for path in paths)
+
+    def find_targets(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        """Where in `all_targets` these are."""
+        every = self.all_targets()
+        keys, order = (every[:, 0] * 2**32 + every[:, 1]).sort()
+        return order[torch.searchsorted(keys, tokens * 2**32 + targets)]
+
     def filled(self, count: int) -> "Stream":
         """With a last document of `count` unlabelled tokens, which changes no result."""
         if not count:
@@ -93,6 +105,7 @@ class Tile:
     has_labels: bool  # on any rank
     counts: Tensor | None = None  # how many rows train each target; None if no labelled token is shared
     ancestors: Ancestors = field(default_factory=dict)  # of the whole stream
+    target_numbers: Tensor | None = None  # where `targets` are in the stream's `all_targets`; on the host
 
 
 class MixerRun(NamedTuple):
@@ -139,10 +152,12 @@ def cut_tiles(stream: Stream, size: int, device: torch.device, grid: Grid, rank:
     edges = torch.searchsorted(
         every_target[:, 0].contiguous(), torch.tensor(starts[1:], dtype=torch.long, device="cpu")
     )
-    for start, in_tile in zip(starts, every_target.tensor_split(edges.tolist()), strict=True):
+    for start, (first, last) in zip(starts, pairwise([0, *edges.tolist(), len(every_target)]), strict=True):
         stop = min(start + size * grid.size, len(stream))
         numbers = slice_numbers(start, stop, grid, rank)
-        labelled, targets, counts = _own_targets(in_tile, numbers, start, stop)
+        rows = _rows_in_slice(every_target[first:last, 0], numbers, start, stop)
+        own = first + (rows >= 0).nonzero().flatten()
+        labelled, targets, counts = rows[rows >= 0], every_target[own, 1], every_target[own, 2]
         pieces = filter(None, grid.pieces(rank // grid.ulysses, stop - start))
         tile = Tile(
             start=start,
@@ -155,9 +170,10 @@ def cut_tiles(stream: Stream, size: int, device: torch.device, grid: Grid, rank:
             real=upload((numbers < length).nonzero().flatten(), device) if stop > length else None,
             documents=spans_between(stream.origins, start, stop),
             continues=stop not in origins,
-            has_labels=bool(len(in_tile)),
+            has_labels=first < last,
             counts=upload(counts, device) if counts.sum() > len(labelled.unique_consecutive()) else None,
             ancestors=ancestors,
+            target_numbers=own,
         )
         tiles.append(tile)
     return tiles
@@ -187,12 +203,11 @@ def slice_numbers(start: int, stop: int, grid: Grid, rank: int) -> Tensor:
     return grid.deal(torch.arange(start, stop, device="cpu")).chunk(grid.size)[rank]
 
 
-def _own_targets(in_tile: Tensor, numbers: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The three columns for the slice that has these `numbers`, with its own rows in the first."""
+def _rows_in_slice(tokens: Tensor, numbers: Tensor, start: int, stop: int) -> Tensor:
+    """Of some tokens of a tile, in the slice that has these `numbers`; -1 for those of another rank."""
     row_of = numbers.new_full([stop - start], -1)
     row_of[numbers - start] = torch.arange(len(numbers), device="cpu")
-    rows = row_of[in_tile[:, 0] - start]
-    return rows[rows >= 0], in_tile[rows >= 0, 1], in_tile[rows >= 0, 2]
+    return row_of[tokens - start]
 
 
 def _checked_positions(position_ids: Tensor, targets: Tensor) -> Tensor:

@@ -48,6 +48,7 @@ class Checkpoint:
     rows_per_step: int  # over all data-parallel groups
     model_fingerprint: str | None = None  # of the frozen weights
     model_config: dict[str, Any] | None = None  # the base model's config.json
+    reference: str | None = None  # its name in the cache, for DPO and KTO
 
     def restore(self, optimizer: Optimizer) -> None:
         optimizer.load_state(read_state(self.folder / TRAINING, optimizer.shard_spec))
@@ -67,6 +68,7 @@ class Saver:
     writers: Ranks = field(default_factory=Ranks)  # all of which call `save`; the first writes what is whole
     model_config: dict[str, Any] | None = None
     run_id: str = field(default_factory=new_run_id)
+    reference: str | None = None
 
     def path(self, step: int) -> Path:
         return self.run / f"checkpoint-{step}"
@@ -129,7 +131,7 @@ class Saver:
         finite = eval_loss if eval_loss is not None and math.isfinite(eval_loss) else None
         run = {"data": self.data_fingerprint, "started": self.started.isoformat(), "rows_per_step": self.rows_per_step}
         run |= {"model": self.model_fingerprint, "writers": self.writers.size, "config": self.model_config}
-        run |= {"run_id": self.run_id, "timed": timed}
+        run |= {"run_id": self.run_id, "timed": timed} | ({"reference": self.reference} if self.reference else {})
         write_json(folder / STATE, {"global_step": step, "eval_loss": finite, **run})
 
     def _write_adapter(self, model: Any, folder: Path) -> None:
@@ -203,4 +205,5 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         rows,
         state.get("model"),
         state.get("config"),
+        state.get("reference"),
     )

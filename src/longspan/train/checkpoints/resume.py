@@ -21,7 +21,8 @@ from longspan.train.checkpoints.names import STATE, checkpoints_in, step_of
 
 # These decide what the saved tensors mean, and which rows the finished steps covered.
 _FIXED = (
-    *TuningOptions.model_fields,
+    *(name for name in TuningOptions.model_fields if name != "adapters"),
+    *("rlhf_type", "ref_model", "ref_adapters"),
     *("torch_dtype", "rope_scaling", "optim", "seed", "dataset_shuffle", "group_by_prefix"),
 )
 _COMMIT = re.compile("[0-9a-f]{40}")
@@ -116,6 +117,14 @@ def with_saved_options(options: TrainOptions, checkpoint: Checkpoint) -> TrainOp
         given.pop("model_revision", None)  # the branch may have moved on since
     if "num_train_epochs" in options.model_fields_set:
         del saved["max_steps"]
+    if bool(saved.get("rlhf_type")) != bool(options.rlhf_type):
+        command = "rlhf" if saved.get("rlhf_type") else "sft"
+        raise Refused(
+            f"{checkpoint.folder} is of a run of `longspan {command}`, so resume it with that command. "
+            "To start another kind of training from it, give it as --adapters, or a whole model as --model."
+        )
+    if saved.get("adapters") or given.get("adapters"):  # it has that adapter's shape, and the first may be gone
+        given["adapters"] = str(checkpoint.folder)
     return type(options)(**saved | given)
 
 

@@ -27,7 +27,7 @@ from longspan.ui.jobs.commands import last_error, read_so_far, spawn
 from longspan.ui.jobs.folders import new_folder
 from longspan.ui.jobs.old_logs import events_in
 from longspan.ui.jobs.progress import Event, latest, output_of, read_json_lines
-from longspan.ui.values import command_line, to_flags
+from longspan.ui.values import command_line, training_words
 
 State = Literal["running", "stopping", "stopped", "finished", "failed"]
 
@@ -102,7 +102,7 @@ class Run:
         self.launch(self._record(), self.options | place)
 
     def launch(self, record: dict[str, Any], options: dict[str, Any]) -> None:
-        words = ["sft", *to_flags(options)]
+        words = training_words(options)
         with _turn, (self.folder / "lock").open("a") as lock, (self.folder / "log.txt").open("ab", 0) as log:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

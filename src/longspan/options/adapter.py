@@ -1,0 +1,49 @@
+"""The options that an adapter brings with it, when training starts from one."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from longspan.errors import Refused
+from longspan.files import user_path
+from longspan.options.schema import TuningOptions
+
+# Their names in adapter_config.json.
+_OWN = {"lora_rank": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora", "use_dora": "use_dora"}
+_LISTS = ("target_modules", "target_parameters", "modules_to_save")
+
+
+def adapter_folder(name: str, flag: str) -> Path:
+    folder = user_path(name).absolute()
+    if not (folder / "adapter_config.json").is_file():
+        is_whole = (folder / "config.json").is_file()
+        remedy = (
+            f"Give it as {flag.replace('adapters', 'model')}" if is_whole else "Name a checkpoint-N folder of a run"
+        )
+        raise Refused(f"{flag} {folder} {'is a whole model' if is_whole else 'holds no adapter'}. {remedy}.")
+    return folder
+
+
+def adapter_options(options: TuningOptions, has_model: bool) -> dict[str, Any]:
+    """Its shape, and unless the user `has_model` its base. A flag that asks for another shape is refused."""
+    if not options.adapters:
+        return {}
+    if options.tuner_type == "full":
+        raise Refused(
+            "--tuner_type full cannot start from an adapter. Merge it with `longspan export`, and use --model."
+        )
+    folder = adapter_folder(options.adapters, "--adapters")
+    try:
+        config = dict(json.loads((folder / "adapter_config.json").read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise Refused(f"{folder}/adapter_config.json is damaged. Copy it again, or use another checkpoint.") from error
+    found = {name: config[key] for name, key in _OWN.items() if config.get(key) is not None}
+    for name in _LISTS:
+        found[name] = [config[name]] if isinstance(config.get(name), str) else sorted(config.get(name) or ())
+    for name in found.keys() & options.model_fields_set:
+        asked = getattr(options, name)
+        if (sorted(asked) if name in _LISTS else asked) not in (found[name], ["all-linear"]):
+            raise Refused(f"--{name} is {asked}, and the adapter in {folder} has {found[name]}. Leave it out.")
+    if not has_model:
+        found |= {"model": config.get("base_model_name_or_path") or "", "model_revision": config.get("revision")}
+    return found | {"adapters": str(folder)}
