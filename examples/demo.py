@@ -1,61 +1,58 @@
-"""Fine-tune SmolLM2-135M-Instruct on generated logs, each of several tiles, to answer in the form `FOUND: <place>`.
+"""Teach SmolLM2-135M-Instruct to follow things through a log in which they are moved about.
 
-A few steps teach the form of the answer. They do not make the model better at reading long text.
+Each log has eight questions, and is computed once for all of them. The scores are on logs that it has not seen.
 """
 
 import json
 import random
+import re
 from pathlib import Path
 
-import torch
-from logs import Conversation, make_conversation, write_rows
-from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from logs import PLACES, make_record, write_records
 
 import longspan
+from longspan.infer.command import evaluate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FOLDER = Path("output/demo")
 
 
-def answers(adapter: Path, question: Conversation) -> tuple[str, str]:
-    """Without and with the adapter, by stock transformers and PEFT."""
-    tokenizer = AutoTokenizer.from_pretrained(adapter)
-    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), adapter)
-    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
-
-    def answer() -> str:
-        tokens = model.generate(**prompt, max_new_tokens=16, do_sample=False)
-        return tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
-
-    with model.disable_adapter():
-        before = answer()
-    return before, answer()
+def right_place(replies: list[dict]) -> float:
+    """The share of replies whose first place is the right one, in whatever words."""
+    found = (re.findall("|".join(PLACES), each["response"].lower())[:1] == each["answers"] for each in replies)
+    return sum(found) / len(replies)
 
 
 def main() -> None:
     rng = random.Random(0)
-    train, held_out = ([make_conversation(rng) for _ in range(count)] for count in (6, 2))
+    train, held_out = ([make_record(rng) for _ in range(count)] for count in (48, 8))
     run = longspan.sft(
         model=MODEL,
-        dataset=[write_rows(FOLDER / "train.jsonl", train)],
-        val_dataset=[write_rows(FOLDER / "held_out.jsonl", held_out)],
-        tile_size=512,
+        dataset=write_records(FOLDER / "train.jsonl", train),
+        group_by_prefix=True,
+        gradient_accumulation_steps=8,
         num_train_epochs=1,
-        gradient_accumulation_steps=1,
         learning_rate=1e-3,
-        logging_steps=1,
-        eval_on_start=True,
+        logging_steps=4,
         output_dir=FOLDER,
     )
-    log = [json.loads(line) for line in (run.output_dir / "logging.jsonl").read_text().splitlines()]
-    first, last = (line["eval_loss"] for line in log if "eval_loss" in line)
-    question, expected = held_out[0]
-    before, after = answers(run.checkpoint, [question])
-    print(f"\nPeak memory while training: {max(line.get('memory_allocated', 0) for line in log):.2f} GiB")
-    print(f"Held-out loss:   {first:.3f} before, {last:.3f} after")
-    print(f"Expected answer: {expected['content']!r}\nAnswer before:   {before!r}\nAnswer after:    {after!r}")
-    print("These few steps teach the form of the answer, and no more than that.")
+    scores = evaluate(
+        adapters=run.checkpoint,
+        compare="base",
+        val_dataset=write_records(FOLDER / "held_out.jsonl", held_out),
+        tasks="answers",
+        max_new_tokens=12,
+        output_dir=run.output_dir / "eval",
+    )
+    before, after = scores["compared"]["answers"]["replies"], scores["answers"]["replies"]
+    last = json.loads((run.output_dir / "logging.jsonl").read_text().splitlines()[-1])
+    print(
+        f"\nTraining computed {last['computed_share']:.0%} of the rows' tokens, in {last['memory_allocated']:.1f} GiB."
+    )
+    print(
+        f"The right place, in {len(after)} questions on new logs: {right_place(before):.0%} before, {right_place(after):.0%} after"
+    )
+    print(f"For example, {after[0]['answers'][0]!r}: {before[0]['response']!r} before, {after[0]['response']!r} after")
 
 
 if __name__ == "__main__":

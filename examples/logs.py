@@ -30,6 +30,16 @@ def make_record(rng: random.Random) -> Record:
     return {"document": "\n".join(lines), "qas": rng.sample(questions, len(questions))}
 
 
+def as_pairs(record: Record) -> Record:
+    """For preference tuning. The rejected reply is where the thing was first."""
+    pairs = []
+    for each in record["qas"]:
+        thing = each["question"].split()[3]
+        first = record["document"].partition(f"The {thing} was moved to the ")[2].partition(".")[0]
+        pairs.append({"question": each["question"], "chosen": each["answer"], "rejected": first})
+    return record | {"qas": pairs}
+
+
 def write_records(path: Path, records: list[Record]) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
@@ -38,8 +48,10 @@ def write_records(path: Path, records: list[Record]) -> Path:
 
 if __name__ == "__main__":
     folder, rng = Path(sys.argv[1]), random.Random(0)
-    for name, count in (("train", 64), ("test", 8)):
-        write_records(folder / f"{name}.jsonl", [make_record(rng) for _ in range(count)])
+    for name, count in (("train", 48), ("test", 8)):
+        records = [make_record(rng) for _ in range(count)]
+        write_records(folder / f"{name}.jsonl", records)
+        write_records(folder / f"{name}-pairs.jsonl", list(map(as_pairs, records)))
     record = make_record(rng)
     (folder / "log.txt").write_text(record["document"])
-    print(f"Wrote train.jsonl, test.jsonl and log.txt to {folder}. On log.txt: {record['qas'][0]}")
+    print(f"Wrote {folder}. For log.txt: {record['qas'][0]['question']} In the {record['qas'][0]['answer']}.")

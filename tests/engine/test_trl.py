@@ -2,6 +2,7 @@
 
 import copy
 import os
+import runpy
 
 import pytest
 import torch
@@ -102,6 +103,12 @@ def test_the_rows_of_a_pair_share_their_prompt(tmp_path):
         trainer_of("DPO", watched(small(), seen := [], share_prefix=shares), tmp_path, max_steps=1).train()
         totals.append(sum(seen))
     assert totals[0] < 0.62 * totals[1]
+
+
+def test_the_grpo_example(model_folder, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend("examples")
+    trainer = runpy.run_path("examples/grpo.py")["main"](str(model_folder), str(tmp_path))
+    assert [line["grad_norm"] > 0 for line in trainer.state.log_history if "grad_norm" in line] == [True, True]
 
 
 EVALUATED = {"eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 1}

@@ -10,7 +10,7 @@ from huggingface_hub import snapshot_download
 from peft import PeftModel
 
 import longspan
-from examples.logs import make_conversation, write_rows
+from examples.logs import make_record, write_records
 from longspan.cli import main
 from tests.families import family_model
 from tests.helpers import SMOLLM, byte_tokenizer, chat, flags, read_log, rows_of, stock_model, write_jsonl
@@ -116,9 +116,10 @@ def smollm():
 @pytest.mark.hub
 def test_smollm_learns_from_the_demos_data_with_the_defaults(smollm, tmp_path):
     rng = random.Random(0)
-    rows = write_rows(tmp_path / "train.jsonl", [make_conversation(rng) for _ in range(2)])
+    rows = write_records(tmp_path / "train.jsonl", [make_record(rng) for _ in range(2)])
     words = flags({"model": smollm, "dataset": rows, "output_dir": tmp_path / "run", "add_version": False})
-    words += ["--max_steps", "2", "--gradient_accumulation_steps", "1", "--learning_rate", "1e-3"]
+    words += ["--max_steps", "2", "--gradient_accumulation_steps", "8", "--learning_rate", "1e-3"]
+    words += ["--group_by_prefix", "true"]
     done = subprocess.run([sys.executable, "-m", "longspan", *words], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert "cuda:0" in done.stdout and "note:" not in done.stdout

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from longspan.data.encode import Encoder
-from longspan.data.reading.layouts import Example, Tokens, other_answers, with_reply
+from longspan.data.reading.layouts import Example, Preference, Tokens, other_answers, with_reply
 from longspan.data.reading.messages import Conversation, Message
 from longspan.data.reading.records import Records
 from longspan.data.reading.sources import find_files, parse_name
@@ -79,6 +79,7 @@ class Questions:
                 try:
                     if isinstance(reading, BadRow):
                         raise reading
+                    assert not isinstance(reading.example, Preference)  # only the reader of `rlhf` gives one
                     yield from self._questions(reading.example, other_answers(named.given), place)
                 except BadRow as error:
                     if self._options.strict:

@@ -18,6 +18,7 @@ from longspan.engine.settings import tile_sizes
 from longspan.errors import Refused
 
 _TOKENS = ("input_ids", "inputs_embeds")
+_CACHES = ("cache", "past_key_values")  # its name today, and in transformers 5.17
 
 
 class BackboneForward:
@@ -49,8 +50,12 @@ class BackboneForward:
             return self.__wrapped__(*args, **kwargs)
         return output.to_tuple() if named.get("return_dict") is False else output
 
-    def is_over_a_tile(self, named: dict[str, Any]) -> bool:
-        tokens = _tokens_in(named)
+    def is_long_and_uncached(self, named: dict[str, Any]) -> bool:
+        """Whether a call of the model for its logits would run more than a tile at once."""
+        return _given(named, _CACHES) is None and self._is_over_a_tile(named)
+
+    def _is_over_a_tile(self, named: dict[str, Any]) -> bool:
+        tokens = _given(named, _TOKENS)
         return tokens is not None and tokens.shape[1] > self._tile_length(tokens)
 
     def _tile_length(self, tokens: Tensor) -> int:
@@ -60,10 +65,10 @@ class BackboneForward:
 
     def _can_prefill_in_tiles(self, named: dict[str, Any]) -> bool:
         """Whether it is a long prompt of `generate`, with nothing that depends on seeing it whole."""
-        mask, cache = named.get("attention_mask"), named.get("past_key_values")
-        known = {*_TOKENS, "attention_mask", "position_ids", "past_key_values", "use_cache", "return_dict"}
+        mask, cache = named.get("attention_mask"), _given(named, _CACHES)
+        known = {*_TOKENS, *_CACHES, "attention_mask", "position_ids", "use_cache", "return_dict"}
         return (
-            self.is_over_a_tile(named)
+            self._is_over_a_tile(named)
             and isinstance(cache, Cache)
             and not (cache.is_compileable or torch.is_grad_enabled() or steady_length(text_config(self._lm)))
             and is_tested(self._lm)
@@ -73,8 +78,7 @@ class BackboneForward:
 
     def _prefill(self, named: dict[str, Any]) -> Any:
         """The stock code, on one part of the prompt after another. The cache carries what they need of each other."""
-        tokens, parts = _tokens_in(named), []
-        assert tokens is not None
+        tokens, parts = _given(named, _TOKENS), []
         length, size = tokens.shape[1], self._tile_length(tokens)
         for start in range(0, length, size):
             stop = min(start + size, length)
@@ -89,5 +93,5 @@ class BackboneForward:
         return output
 
 
-def _tokens_in(named: dict[str, Any]) -> Tensor | None:
-    return next((named[name] for name in _TOKENS if named.get(name) is not None), None)
+def _given(named: dict[str, Any], names: tuple[str, ...]) -> Any:
+    return next((named[name] for name in names if named.get(name) is not None), None)

@@ -256,7 +256,7 @@ def _dispatcher(kind: type[PreTrainedModel]) -> Callable[..., Any]:
             trains = self.training and torch.is_grad_enabled()
             if trains and attachment.engine.config.offload_weights:
                 raise Refused("With offload_weights a model trains only through the engine. Pass labels.")
-            if trains or (named.get("past_key_values") is None and attachment.backbone.is_over_a_tile(named)):
+            if trains or attachment.backbone.is_long_and_uncached(named):
                 warnings.warn(
                     "Without labels a prepared model runs untiled, in the stock model's memory. For a loss of your "
                     "own, or to score rows, use longspan.token_logprobs.",

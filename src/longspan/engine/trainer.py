@@ -55,6 +55,7 @@ def share_batches(trainer: AnyTrainer) -> AnyTrainer:
                 non_blocking=accelerator.non_blocking,
                 use_stateful_dataloader=accelerator.use_stateful_dataloader,
             )
+            loader._is_accelerate_prepared = True
         return type(accelerator).prepare_data_loader(accelerator, loader)  # which only registers it
 
     def of_leaders(gathered: Tensor) -> Tensor:

@@ -85,10 +85,16 @@ class ReferenceJob:
     def _blueprint(self) -> Blueprint:
         policy, options = self.policy, self.policy.options
         adapters = options.ref_adapters and str(adapter_folder(options.ref_adapters, "--ref_adapters"))
-        # Nothing trains, so only full sharding has anything to divide.
-        changes = {"adapters": adapters, "tuner_type": "lora", "shard": "full" if options.shard == "full" else "none"}
-        changes |= {"lora_dropout": 0.0, "use_galore": False, "offload_optimizer": False}
-        changes |= {"offload_weights": options.offload_weights and options.tuner_type != "full"}
+        changes: dict[str, object] = {
+            "adapters": adapters,
+            "tuner_type": "lora",
+            "lora_dropout": 0.0,
+            # Nothing trains, so only full sharding has anything to divide.
+            "shard": "full" if options.shard == "full" else "none",
+            "use_galore": False,
+            "offload_optimizer": False,
+            "offload_weights": options.offload_weights and options.tuner_type != "full",
+        }
         if not options.ref_model:
             return policy.with_options(**changes)
         options = options.updated(**changes, model=options.ref_model, model_revision=None)

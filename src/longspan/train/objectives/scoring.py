@@ -45,7 +45,7 @@ class Scorer:
         """By `row_key`, for each of their documents. Every rank calls it. `report` is given the share that is done."""
         options, rules = self.options, self.sharing and replace(self.sharing, keeps_batches=False)
         hands = plan_calls(rows, options.per_device_train_batch_size, self.layout.data_size, rules)
-        calls, found, done = own_calls(hands, self.layout, options.shard != "none"), {}, 0
+        calls, found, done = own_calls(hands, self.layout, options.shard != "none"), dict[bytes, float](), 0
 
         def advance(share: float) -> None:
             self.world.heartbeat.beat()
