@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The tests start many processes, which should not each compile the source again.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 TORCH_COMPILE_DISABLE=1 $(BIN)/pytest --dist worksteal -rfEs
 
-.PHONY: demo test test-all test-fast test-simulated-gpu lint test-install docs families gpu-check gpu-wheels benchmark benchmark-short benchmark-answers benchmark-sharing benchmark-ranks benchmark-counts
+.PHONY: demo test test-all test-fast test-simulated-gpu lint test-install docs families gpu-check gpu-wheels benchmark benchmark-short benchmark-answers benchmark-sharing benchmark-preference benchmark-ranks benchmark-counts
 
 demo: .venv/.has-dev
 	$(BIN)/python examples/demo.py
@@ -57,8 +57,8 @@ benchmark-short: .venv/.has-bench
 benchmark-answers: .venv/.has-bench
 	$(BIN)/python -m benchmarks.run --systems longspan-auto alst stock trl --lengths 16384 --labelled 0.05 $(ARGS)
 
-benchmark-sharing: .venv/.has-bench
-	$(BIN)/python -m benchmarks.sharing $(ARGS)
+benchmark-sharing benchmark-preference: benchmark-%: .venv/.has-bench
+	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 benchmark-ranks: .venv/.has-bench
 	$(BIN)/python -m benchmarks.ranks $(ARGS)

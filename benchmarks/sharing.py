@@ -37,7 +37,7 @@ def timed(bench: Bench, shape: str, system: str, rows: list[dict[str, list[int]]
     usual = {name: value for name, value in DEFAULTS["cpu"].items() if name in Job.__dataclass_fields__}
     scratch = tempfile.mkdtemp(dir=bench.scratch)
     job = Job(system, str(bench.model(shape)), str(path), "cpu", scratch=scratch, rows_per_step=step, **usual)
-    if (found := measure(job, len(rows[0]["input_ids"]))).failure:
+    if (found := measure(job, max(map(len, rows[0].values())))).failure:
         raise RuntimeError(f"{system} failed: {found.failure}")
     return found
 

@@ -16,6 +16,7 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
@@ -56,15 +57,17 @@ def longspan_sft(job: Job, **options: Any) -> list[Step]:
     return longspan_auto(job, tile_size=job.tile_size, offload="none", **options)
 
 
-def longspan_auto(job: Job, **options: Any) -> list[Step]:
+def longspan_auto(job: Job, command: str = "sft", **options: Any) -> list[Step]:
     """The real command, timed by its own log."""
     import longspan
 
-    result = longspan.sft(
+    result = getattr(longspan, command)(
         model=job.model,
         dataset=[job.rows],
         torch_dtype=job.dtype,
-        max_length=max(len(row["input_ids"]) for row in job.read_rows()),
+        max_length=max(
+            len(row["input_ids"]) if "input_ids" in row else sum(map(len, row.values())) for row in job.read_rows()
+        ),
         lora_rank=job.lora_rank,
         lora_dropout=0,
         learning_rate=LEARNING_RATE,
@@ -77,6 +80,22 @@ def longspan_auto(job: Job, **options: Any) -> list[Step]:
     )
     lines = map(json.loads, (result.output_dir / "logging.jsonl").read_text().splitlines())
     return [Step(line["step_time"], line["loss"], line.get("comm_share")) for line in lines]
+
+
+def longspan_dpo(job: Job, **options: Any) -> list[Step]:
+    """Each step is charged its part of the reference's pass, loading included."""
+    from longspan.train.objectives.reference import ReferenceJob
+
+    run, seconds = ReferenceJob.run, []
+
+    def timed(*arguments: Any) -> Any:
+        start, found = _now(job), run(*arguments)
+        seconds.append(_now(job) - start)
+        return found
+
+    with mock.patch.object(ReferenceJob, "run", timed):
+        steps = longspan_auto(job, "rlhf", dataset_cache_dir=job.scratch + "-cache", **options)
+    return [step._replace(seconds=step.seconds + seconds[0] / len(steps)) for step in steps]
 
 
 def stock(job: Job, checkpoints: bool = True) -> list[Step]:
@@ -118,10 +137,29 @@ def tile_as_alst(job: Job, model: Any) -> Callable[..., torch.Tensor]:
 
 def trl(job: Job) -> list[Step]:
     """`SFTTrainer` with its defaults, which include checkpointing and a chunked loss."""
-    from datasets import Dataset
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast, TrainerCallback
     from trl import SFTConfig, SFTTrainer
+
+    return _trl_steps(job, SFTTrainer, SFTConfig, _base_model(job), job.read_rows())
+
+
+def trl_dpo(job: Job, prepares: bool = False) -> list[Step]:
+    """`DPOTrainer` with its defaults: the reference is the model without its adapter, and runs in each step."""
+    from trl import DPOConfig, DPOTrainer
+
+    model = _base_model(job)
+    if prepares:
+        import longspan
+
+        longspan.prepare(model)
+    words = ({key: "".join(f" {x}" for x in ids if x) for key, ids in row.items()} for row in job.read_rows())
+    rows = [{key.removesuffix("_ids"): text for key, text in row.items()} for row in words]  # TRL adds the end again
+    return _trl_steps(job, DPOTrainer, DPOConfig, model, rows)
+
+
+def _trl_steps(job: Job, kind: type, config: type, model: Any, rows: list[dict[str, Any]]) -> list[Step]:
+    from datasets import Dataset
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast, TrainerCallback
 
     marks = []
 
@@ -131,7 +169,7 @@ def trl(job: Job) -> list[Step]:
 
         on_step_end = on_train_begin
 
-    settings = SFTConfig(
+    settings = config(
         output_dir=job.scratch,
         max_length=None,
         per_device_train_batch_size=1,
@@ -144,13 +182,13 @@ def trl(job: Job) -> list[Step]:
         save_strategy="no",
         report_to=[],
     )
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer(models.WordLevel({"end": 0}, "end")), eos_token="end"
-    )
-    trainer = SFTTrainer(
-        _base_model(job),
-        settings,
-        train_dataset=Dataset.from_list(job.read_rows()),
+    numbers = Tokenizer(models.WordLevel({"end": 0} | {str(x): x for x in range(1, model.config.vocab_size)}, "end"))
+    numbers.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=numbers, eos_token="end")
+    trainer = kind(
+        model,
+        args=settings,
+        train_dataset=Dataset.from_list(rows),
         processing_class=tokenizer,
         peft_config=_lora(job),
         callbacks=[Clock()],
@@ -171,6 +209,12 @@ SYSTEMS: dict[str, tuple[str, Callable[[Job], list[Step]]]] = {
     "stock": ("transformers + PEFT", stock),
     "plain": ("transformers + PEFT, no checkpointing", partial(stock, checkpoints=False)),
     "trl": ("TRL SFTTrainer", trl),
+}
+DPO_SYSTEMS: dict[str, tuple[str, Callable[[Job], list[Step]]]] = {
+    "longspan-dpo": ("`longspan rlhf`, defaults", longspan_dpo),
+    "longspan-dpo-small": ("`longspan rlhf --keep_layers 0`", partial(longspan_dpo, keep_layers=0)),
+    "trl-dpo": ("TRL DPOTrainer", trl_dpo),
+    "trl-dpo-prepared": ("TRL DPOTrainer on a prepared model", partial(trl_dpo, prepares=True)),
 }
 
 
@@ -246,7 +290,7 @@ def main(path: Path) -> None:
     job = Job(**json.loads(path.read_text()))
     # The peers get the allocator's settings that `sft` chooses for itself when it has the room.
     with nullcontext() if job.system.startswith("longspan") else unfragmented(torch.device(job.device), frugal=False):
-        result = run_job(job, SYSTEMS[job.system][1])
+        result = run_job(job, (SYSTEMS | DPO_SYSTEMS)[job.system][1])
     path.with_suffix(".result").write_text(json.dumps(result))
 
 

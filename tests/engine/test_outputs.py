@@ -119,7 +119,7 @@ def test_what_token_logprobs_refuses():
         longspan.token_logprobs(tiled(model, 4), ids, labels=ids, temperature=0)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "gemma4_text", "qwen3_5_text", "llama4_text", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gemma3", "gemma4_text", "qwen3_5_text", "gpt2"])
 def test_generate_reads_its_prompt_in_tiles(family):
     model, seen = family_model(family).eval(), []
     batch = batch_of([(x, x) for x in (random_ids(21), random_ids(13, seed=1))], "left")

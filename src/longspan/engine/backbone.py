@@ -66,14 +66,14 @@ class BackboneForward:
     def _can_prefill_in_tiles(self, named: dict[str, Any]) -> bool:
         """Whether it is a long prompt of `generate`, with nothing that depends on seeing it whole."""
         mask, cache = named.get("attention_mask"), _given(named, _CACHES)
-        known = {*_TOKENS, *_CACHES, "attention_mask", "position_ids", "use_cache", "return_dict"}
+        known = {*_TOKENS, *_CACHES, "attention_mask", "position_ids", "use_cache", "return_dict", "logits_to_keep"}
         return (
             self._is_over_a_tile(named)
             and isinstance(cache, Cache)
             and not (cache.is_compileable or torch.is_grad_enabled() or steady_length(text_config(self._lm)))
             and is_tested(self._lm)
             and (mask is None or (isinstance(mask, Tensor) and mask.ndim == 2))
-            and all(value is None or value is False for name, value in named.items() if name not in known)
+            and not any(isinstance(value, Tensor) or value for name, value in named.items() if name not in known)
         )
 
     def _prefill(self, named: dict[str, Any]) -> Any:

@@ -25,6 +25,7 @@ from longspan.engine.offload.limits import TierLimits
 from longspan.engine.offload.store import Store
 from longspan.engine.offload.tiers import Tier
 from longspan.engine.offload.weights import WeightPrefetcher
+from longspan.engine.outputs.logprobs import TiledLogprobs
 from longspan.engine.planner.fake_model import make_fake_model
 from longspan.engine.planner.meter import Meter
 from longspan.engine.settings import CallPlan, loss_chunk_size
@@ -32,7 +33,7 @@ from longspan.engine.tiled.context import CallContext, Handoff
 from longspan.engine.tiled.progress import ProgressTracker
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.engine.tiled.replay import Autocast
-from longspan.engine.tiled.stages import run_stages
+from longspan.engine.tiled.stages import run_stages, run_up_to
 from longspan.engine.tiled.stream import Stream, cut_tiles, make_stream
 from longspan.parallel.grid import Grid
 from longspan.parallel.ranks import Ranks
@@ -113,10 +114,12 @@ def trace(
     depth: int | None = None,
     change: Callable[[PreTrainedModel, Meter], None] = lambda *_: None,
     stream: Stream | None = None,
+    logprobs: bool = False,
 ) -> Trace:
     """A forward and backward pass of one labelled row, or of `stream`. What the plan offloads goes nowhere.
 
-    `change` is given the fake model and the meter first, and what it allocates counts.
+    `change` is given the fake model and the meter first, and what it allocates counts. With `logprobs` the last stage
+    is theirs, and not the loss.
     """
     model, grid, cpu = spec.model, spec.grid, torch.device("cpu")
     config, kinds = text_config(model), kinds_of_layers(model)
@@ -148,8 +151,15 @@ def trace(
             progress=ProgressTracker(config, tiles, True, lambda _: lives.append(meter.live)),
         )
         divisor = torch.ones((), dtype=sum_dtype(fake.dtype))
+
+        def forward() -> Tensor:
+            if not logprobs:
+                return run_stages(context, handoff, ids.flatten(), tokens - 1, divisor)[0]
+            last = TiledLogprobs(context, handoff, sum(len(tile.labelled) for tile in tiles) * grid.size)
+            return run_up_to(last.forward, context, handoff, ids.flatten(), tokens - 1).sum()
+
         change(fake, meter)
-        with swapped(fake, "forward", lambda: run_stages(context, handoff, ids.flatten(), tokens - 1, divisor)[0]):
+        with swapped(fake, "forward", forward):
             loss = fake()
         after_layers = lives[len(tiles) - 1 :: len(tiles)][: len(depths)]
         tables = {id(x): x.nbytes for x in tree_leaves(handoff.arguments) if isinstance(x, Tensor)}
