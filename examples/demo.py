@@ -49,9 +49,8 @@ def main() -> None:
     print(
         f"\nTraining computed {last['computed_share']:.0%} of the rows' tokens, in {last['memory_allocated']:.1f} GiB."
     )
-    print(
-        f"The right place, in {len(after)} questions on new logs: {right_place(before):.0%} before, {right_place(after):.0%} after"
-    )
+    print(f"The right place, for {len(after)} questions on new logs:", end=" ")
+    print(f"{right_place(before):.0%} before, {right_place(after):.0%} after")
     print(f"For example, {after[0]['answers'][0]!r}: {before[0]['response']!r} before, {after[0]['response']!r} after")
 
 

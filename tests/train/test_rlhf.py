@@ -25,11 +25,13 @@ from tests.helpers import (
     gradients,
     random_ids,
     read_log,
+    rows_of,
     stock_model,
     tiny_model,
     with_lora,
     write_jsonl,
 )
+from tests.helpers import reference as row_by_row
 from tests.ranks import on_ranks
 
 PAIRS = [
@@ -364,3 +366,16 @@ def test_weights_on_rows_turns_and_tokens_in_sft(options, more):
     weighted = (stock_logprobs(model, torch.tensor(ids), torch.tensor(ids)) * torch.tensor(of_tokens[1:])).sum()
     loss = -(0.5 * reply(1) + 2 * reply(3) + weighted + logp(model, ids[-1:], ids[-2::-1])) / (5 + 7 + 4 + 5)
     assert_match(step_taken(options, model), result_of(model, loss))
+
+
+def test_sft_goes_on_from_an_adapter_and_resumes_without_it(options, folders, tmp_path):
+    adapter = shutil.copytree(folders / "adapter", tmp_path / "adapter")
+    rows, base = rows_of(options), options.pop("model")
+    options |= DESCENT | {"adapters": adapter, "gradient_accumulation_steps": 5}
+    with pytest.raises(Refused, match="--lora_rank is 8, and the adapter .* has 4"):
+        longspan.sft(**options, lora_rank=8)
+    run = longspan.sft(**options)
+    policy = PeftModel.from_pretrained(stock_model(base), adapter, is_trainable=True)
+    assert_match(step_taken(options | {"model": base}, policy), row_by_row(policy, rows))
+    shutil.rmtree(adapter)
+    assert longspan.sft(resume_from_checkpoint=run.checkpoint, max_steps=2).checkpoint.name == "checkpoint-2"

@@ -24,7 +24,7 @@ def adapter_folder(name: str, flag: str) -> Path:
     return folder
 
 
-def adapter_options(options: TuningOptions, has_model: bool) -> dict[str, Any]:
+def adapter_options(options: TuningOptions, has_model: bool, is_resumed: bool) -> dict[str, Any]:
     """Its shape, and unless the user `has_model` its base. A flag that asks for another shape is refused."""
     if not options.adapters:
         return {}
@@ -41,9 +41,13 @@ def adapter_options(options: TuningOptions, has_model: bool) -> dict[str, Any]:
     for name in _LISTS:
         found[name] = [config[name]] if isinstance(config.get(name), str) else sorted(config.get(name) or ())
     for name in found.keys() & options.model_fields_set:
-        asked = getattr(options, name)
-        if (sorted(asked) if name in _LISTS else asked) not in (found[name], ["all-linear"]):
-            raise Refused(f"--{name} is {asked}, and the adapter in {folder} has {found[name]}. Leave it out.")
+        asked, own = getattr(options, name), found.pop(name)
+        if name in _LISTS and (is_resumed or asked == ["all-linear"]):
+            continue  # PEFT may save a list in another form than it was given
+        if (sorted(asked) if name in _LISTS else asked) != own:
+            raise Refused(f"--{name} is {asked}, and the adapter in {folder} has {own}. Leave it out.")
+    if "lora_dropout" not in options.model_fields_set:
+        found["lora_dropout"] = config.get("lora_dropout") or 0.0
     if not has_model:
         found |= {"model": config.get("base_model_name_or_path") or "", "model_revision": config.get("revision")}
     return found | {"adapters": str(folder)}

@@ -92,7 +92,10 @@ def complete(
     options: Workload, data_groups: int = 1, rows_per_step: int = ROWS_PER_STEP, needs_data: bool = True
 ) -> Workload:
     """Check the options against each other, and fill in the defaults that follow from other options."""
-    options = options.updated(**adapter_options(options, bool(options.model)) | preference_defaults(options))
+    is_resumed = isinstance(options, TrainOptions) and bool(options.resume_from_checkpoint)
+    options = options.updated(
+        **adapter_options(options, bool(options.model), is_resumed) | preference_defaults(options)
+    )
     if not options.model:
         raise Refused("No model was named. Add --model with a hub id or a folder.")
     if needs_data and not options.dataset:
