@@ -372,7 +372,7 @@ def test_sft_goes_on_from_an_adapter_and_resumes_without_it(options, folders, tm
     adapter = shutil.copytree(folders / "adapter", tmp_path / "adapter")
     rows, base = rows_of(options), options.pop("model")
     options |= DESCENT | {"adapters": adapter, "gradient_accumulation_steps": 5}
-    with pytest.raises(Refused, match="--lora_rank is 8, and the adapter .* has 4"):
+    with pytest.raises(Refused, match=r"--lora_rank is 8, and the adapter .* has 4"):
         longspan.sft(**options, lora_rank=8)
     run = longspan.sft(**options)
     policy = PeftModel.from_pretrained(stock_model(base), adapter, is_trainable=True)
