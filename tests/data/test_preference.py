@@ -1,5 +1,7 @@
 """The layouts of preference data, and what is wrong with a bad pair."""
 
+import re
+
 import pytest
 
 from longspan import Refused
@@ -9,6 +11,8 @@ from tests.helpers import chat
 USER, GOOD = chat("Ask.", "Yes.")["messages"]
 BAD = GOOD | {"content": "No."}
 PLAIN = {"prompt": "Ask.", "chosen": "Yes.", "rejected": "No."}
+SYSTEM = {"role": "system", "content": "Be exact."}
+IDS = {"prompt_ids": [1], "chosen_ids": [2], "rejected_ids": [3]}
 SHARE_GPT = {"conversations": [{"from": "human", "value": "Ask."}]}
 
 
@@ -28,6 +32,8 @@ SHARE_GPT = {"conversations": [{"from": "human", "value": "Ask."}]}
         },
         {"prompt": [USER], "chosen": [USER, GOOD], "rejected": [USER, BAD]},
         {"chosen": [USER, GOOD], "rejected": [USER, BAD]},
+        {"conversation": [{"input": "Ask.", "output": "Yes."}], "chosen": [USER, GOOD], "rejected": [USER, BAD]},
+        {"chosen": "\n\nHuman: Ask.\n\nAssistant: Yes.", "rejected": "\n\nHuman: Ask.\n\nAssistant: No."},
         {"messages": [USER, GOOD], "rejected_response": "No."},
         {"messages": [USER, GOOD], "rejected_messages": [USER, BAD]},
         {"messages": [USER], "chosen": GOOD, "rejected": BAD},
@@ -56,6 +62,29 @@ def test_only_what_follows_the_common_history_is_compared(load):
     }
     (pair,) = load([record], rlhf_type="dpo").train
     assert list(map(trained, pair.documents())) == [["Yes." + END, "More." + END], ["No." + END]]
+
+
+@pytest.mark.parametrize(
+    ("record", "before"),
+    [
+        ({"messages": [SYSTEM, *chat("Deed.", "Read.")["messages"]]}, ["Be exact.", "Deed.", "Read."]),
+        ({"prompt": [SYSTEM, USER]}, ["Be exact."]),
+    ],
+)
+def test_a_history_beside_whole_replies_comes_once(load, record, before):
+    (pair,) = load([record | {"chosen": [USER, GOOD], "rejected": [USER, BAD]}], rlhf_type="dpo").train
+    assert re.findall(r"\n([^<]+)<", decoded(pair.documents()[1])) == [*before, "Ask.", "No."]
+
+
+def test_reasoning_is_the_chosen_replys_and_json_stays_text(load):
+    record = {
+        "prompt": "Ask.",
+        "reasoning": "So.",
+        "response": "Yes.",
+        "rejected_response": '{"from": "a", "value": 3}',
+    }
+    chosen, rejected = map(trained, load([record], rlhf_type="dpo").train[0].documents())
+    assert ("So." in chosen[0], rejected) == (True, [record["rejected_response"] + END])
 
 
 def test_each_question_on_a_document_is_a_pair(load):
@@ -91,6 +120,10 @@ def test_a_pair_is_deleted_whole_by_its_longer_row(load):
         ("dpo", {"prompt": "Ask.", "chosen": "Yes."}, "and no `rejected`"),
         ("dpo", PLAIN | {"weight": 0.5}, "only `sft` obeys"),
         ("dpo", chat("a", "b") | {"label": True}, "--rlhf_type kto"),
+        ("dpo", IDS | {"weight": 2}, "only `sft` obeys"),
+        ("dpo", IDS | {"loss_mask": [0, 1]}, "a mask that is not read"),
+        ("dpo", PLAIN | {"abstract": "Deed."}, "`abstract` .* beside its two replies"),
+        ("kto", PLAIN | {"label": False}, "take no label"),
         ("dpo", chat("a", "b"), "use `longspan sft`"),
         ("kto", chat("a", "b"), "no `label`"),
         ("kto", chat("a", "b") | {"label": 0.5}, "true or false"),

@@ -379,3 +379,30 @@ def test_sft_goes_on_from_an_adapter_and_resumes_without_it(options, folders, tm
     assert_match(step_taken(options | {"model": base}, policy), row_by_row(policy, rows))
     shutil.rmtree(adapter)
     assert longspan.sft(resume_from_checkpoint=run.checkpoint, max_steps=2).checkpoint.name == "checkpoint-2"
+
+
+def test_a_new_run_sees_the_model_and_its_prompts_as_its_adapter_did(options):
+    settings = {"rope_scaling": "yarn", "max_model_len": 2048, "chat_template": "plain", "system": "Hi", "max_steps": 1}
+    first = longspan.sft(**options | settings).checkpoint
+    rows = [{"prompt": "Ask.", "chosen": "Yes.", "rejected": "No."}]
+    second = longspan.rlhf(adapters=first, dataset=rows, max_steps=1, output_dir=options["output_dir"].with_name("dpo"))
+    before, after = (json.loads((folder / "args.json").read_text()) for folder in (first, second.checkpoint))
+    assert [after[name] for name in settings] == [before[name] for name in settings]
+
+
+def test_a_model_that_differs_in_a_few_weights_gets_scores_of_its_own(paired, tmp_path):
+    longspan.rlhf(**paired)
+    other = stock_model(paired["model"])
+    other.model.embed_tokens.weight.data[8:] *= 1.5
+    other.save_pretrained(tmp_path / "other")
+    run = longspan.rlhf(**paired | {"model": tmp_path / "other", "output_dir": tmp_path / "second"})
+    assert read_log(run.output_dir)[0]["rewards/chosen"] == pytest.approx(0, abs=1e-5)
+
+
+def test_plan_and_the_run_check_the_reference(paired, tmp_path, capsys):
+    tiny_model("llama", vocab_size=260, max_position_embeddings=64).save_pretrained(tmp_path / "short")
+    longspan.rlhf(**paired, ref_model=tmp_path / "short")
+    assert "--ref_model is made for 64" in " ".join(capsys.readouterr().out.split())
+    tiny_model("llama").save_pretrained(tmp_path / "small")
+    assert main(["plan", *flags(paired | {"rlhf_type": "dpo", "ref_model": tmp_path / "small"})[1:]]) == 2
+    assert "another vocabulary" in capsys.readouterr().err

@@ -1,8 +1,6 @@
 """From a checkpoint to the model as it was trained: its base, quantisation, template and RoPE scaling."""
 
-import json
 import warnings
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +20,7 @@ from longspan.models.quantise import ready_for_training, require_bitsandbytes
 from longspan.models.rope import dynamic_reach
 from longspan.models.source import has_tokenizer
 from longspan.models.stored import fingerprint
+from longspan.options.adapter import read_checkpoint_json
 from longspan.options.resolve import check_values, complete, unused_by
 from longspan.options.schema import SftOptions
 from longspan.train.checkpoints.manifest import FORMAT_VERSION, find_damaged_weights
@@ -59,7 +58,7 @@ class Trained:
         source, options = self.blueprint.source, self.blueprint.options
         model = load_weights(source.name, source, options, self.blueprint.placement, quiet)
         ready_for_training(model)
-        saved = self.adapter and _read_json(self.adapter / STATE).get("model")
+        saved = self.adapter and read_checkpoint_json(self.adapter / STATE).get("model")
         if saved and fingerprint(source.name, source.revision) not in (None, saved):
             problem = f"The weights of {source.name} differ from those that {self.adapter} was trained on."
             if not self.base_is_named:
@@ -136,7 +135,7 @@ def _checked(folder: Path) -> Path:
 
 def _saved_options(checkpoint: Path, is_adapter: bool, given: dict[str, Any], command: str) -> dict[str, Any]:
     """ms-swift's args.json has the same names for these, and a bare PEFT adapter names its base."""
-    arguments = _read_json(checkpoint / "args.json")
+    arguments = read_checkpoint_json(checkpoint / "args.json")
     if arguments.get("format_version", 0) > FORMAT_VERSION:
         raise Refused(f"{checkpoint} was written by longspan in a newer format. Upgrade longspan.")
     names = ["system", "use_chat_template", "enable_thinking"]
@@ -148,15 +147,6 @@ def _saved_options(checkpoint: Path, is_adapter: bool, given: dict[str, Any], co
         names.append("max_model_len")
     if arguments.get("quant_bits") or command == "export":  # weights are rounded to it before they are quantised
         names.append("torch_dtype")
-    base = _read_json(checkpoint / "adapter_config.json").get("base_model_name_or_path")
+    base = read_checkpoint_json(checkpoint / "adapter_config.json").get("base_model_name_or_path")
     found = {name: arguments[name] for name in names if arguments.get(name) is not None}
     return {"model": base if is_adapter else str(checkpoint)} | found
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        return {}
-    with suppress(ValueError):
-        if isinstance(content := json.loads(path.read_bytes()), dict):
-            return content
-    raise Refused(f"{path} is damaged: it is not a JSON object. Copy it again, or use another checkpoint.")

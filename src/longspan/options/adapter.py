@@ -1,6 +1,7 @@
 """The options that an adapter brings with it, when training starts from one."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +34,7 @@ def adapter_options(options: TuningOptions, has_model: bool, is_resumed: bool) -
             "--tuner_type full cannot start from an adapter. Merge it with `longspan export`, and use --model."
         )
     folder = adapter_folder(options.adapters, "--adapters")
-    try:
-        config = dict(json.loads((folder / "adapter_config.json").read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise Refused(f"{folder}/adapter_config.json is damaged. Copy it again, or use another checkpoint.") from error
+    config = read_checkpoint_json(folder / "adapter_config.json")
     found = {name: config[key] for name, key in _OWN.items() if config.get(key) is not None}
     for name in _LISTS:
         found[name] = [config[name]] if isinstance(config.get(name), str) else sorted(config.get(name) or ())
@@ -50,4 +48,28 @@ def adapter_options(options: TuningOptions, has_model: bool, is_resumed: bool) -
         found["lora_dropout"] = config.get("lora_dropout") or 0.0
     if not has_model:
         found |= {"model": config.get("base_model_name_or_path") or "", "model_revision": config.get("revision")}
-    return found | {"adapters": str(folder)}
+    return _as_trained(options, folder) | found | {"adapters": str(folder)}
+
+
+def _as_trained(options: TuningOptions, folder: Path) -> dict[str, Any]:
+    """What the adapter saw of its base and its prompts, where no flag says otherwise."""
+    saved, asked = read_checkpoint_json(folder / "args.json"), options.model_fields_set
+    names = ["system", "chat_template", "use_chat_template", "enable_thinking"]
+    if saved.get("rope_scaling") and "rope_scaling" not in asked:
+        names += ["rope_scaling", "max_model_len"]
+    if saved.get("quant_bits") and "tuner_type" not in asked:
+        names += ["quant_bits", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant"]
+    found = {name: saved[name] for name in names if name not in asked and saved.get(name) is not None}
+    if found.get("chat_template", "plain") != "plain" and not Path(found["chat_template"]).is_file():
+        found["chat_template"] = str(folder / "chat_template.jinja")
+    return found
+
+
+def read_checkpoint_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    if not path.exists():
+        return {}
+    with suppress(ValueError):
+        if isinstance(content := json.loads(path.read_bytes()), dict):
+            return content
+    raise Refused(f"{path} is damaged: it is not a JSON object. Copy it again, or use another checkpoint.")

@@ -62,7 +62,7 @@ def check_training_values(
     for name, value in values.items():
         if isinstance(value, bool) and "true" not in forms(name):  # pydantic would take it for 0 or 1
             raise Refused(f"--{name} cannot be {str(value).lower()}. See `longspan sft --help`.")
-    return options, notices + [f"--{name} has no effect {why}." for name, why in _idle(options)]
+    return options, notices + _idle(options)
 
 
 def check_command_values(given: dict[str, Any], kind: type[Own]) -> tuple[Own, SftOptions, list[str]]:
@@ -145,7 +145,13 @@ def _explain(error: ValidationError, values: dict[str, Any]) -> str:
     return f"--{name} cannot be {_BRIEF.repr(values[name])}. {remedy}."
 
 
-def _idle(options: TrainOptions) -> list[tuple[str, str]]:
+def idle_notices(options: Group, rules: Iterable[tuple[object, Iterable[str], str]]) -> list[str]:
+    """Each rule says whether some options are switched off, which, and why."""
+    idle = ((name, why) for off, names, why in rules if off for name in names)
+    return [f"--{name} has no effect {why}." for name, why in idle if name in options.model_fields_set]
+
+
+def _idle(options: TrainOptions) -> list[str]:
     """Options that were set but that another one switches off."""
     validates = options.val_dataset or options.split_dataset_ratio or options.resume_from_checkpoint
     resumes = options.resume_from_checkpoint
@@ -176,4 +182,4 @@ def _idle(options: TrainOptions) -> list[tuple[str, str]]:
         (not validates, ("eval_steps", "eval_on_start"), "without --val_dataset or --split_dataset_ratio"),
         *(() if resumes else idle_preference_options(options)),
     ]
-    return [(name, why) for off, names, why in rules if off for name in names if name in options.model_fields_set]
+    return idle_notices(options, rules)

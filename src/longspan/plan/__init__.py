@@ -3,4 +3,5 @@
 Read `command.py` and then `estimate.py`, which adds `weights.py` to the planner's figures and compares the sum with
 `machine.py`. `advice.py` and `layouts.py` search for flags that fit, `timing.py` estimates time, and `report.py`
 prints. `out_of_memory.py` is the advice for when a plan was wrong.
+`reference.py` sizes the reference model of `rlhf`.
 """

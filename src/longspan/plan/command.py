@@ -26,6 +26,7 @@ from longspan.plan.advice import remedies
 from longspan.plan.estimate import Estimate, Estimator
 from longspan.plan.layouts import GPUS_EACH, recommend
 from longspan.plan.machine import survey
+from longspan.plan.reference import check_reference
 from longspan.plan.report import render, verdict
 from longspan.plan.timing import time_call
 from longspan.text import printable
@@ -68,6 +69,7 @@ def plan(**given: Any) -> dict[str, Any]:
     if own.gpus:
         estimator, layout = recommend(estimator, asked, own.gpus, tokens)
     estimate, result = _with_sharing(estimator, data, length, tokens)
+    notices += check_reference(estimator, length, tokens, needs_weights=False)
     flags = {name: value for name, value in given.items() if name not in ("device", "json", "gpus")}
     result["command"] = _command(flags)
     if own.gpus:

@@ -17,6 +17,7 @@ from longspan.errors import Refused, paths_checked
 from longspan.launch.world import World
 from longspan.models.build import build_share
 from longspan.models.stored import fingerprint, written_config
+from longspan.options.adapter import read_checkpoint_json
 from longspan.options.schema import RlhfOptions, SftOptions, TrainOptions
 from longspan.parallel.ranks import Ranks
 from longspan.plan.out_of_memory import explaining_out_of_memory, smaller_weights
@@ -28,6 +29,7 @@ from longspan.terminal import Terminal
 from longspan.train.checkpoint_manager import CheckpointManager
 from longspan.train.checkpoints.checkpoint import Saver
 from longspan.train.checkpoints.folder import check_shared, open_folder
+from longspan.train.checkpoints.names import STATE
 from longspan.train.checkpoints.owner import run_id
 from longspan.train.checkpoints.resume import check_same_model
 from longspan.train.display import Bystander, Display
@@ -98,6 +100,9 @@ def _train(setup: Setup, world: World, terminal: Terminal, events: EventLog) -> 
     frozen = None if options.tuner_type == "full" else stored
     if len(set(world.everyone.gather(stored or weight_samples(model).cpu().numpy().tobytes()))) > 1:
         raise Refused("The ranks have loaded different weights. Give every machine the same --model.")
+    started_from = read_checkpoint_json(Path(options.adapters, STATE)) if options.adapters and not resumed else {}
+    if stored and started_from.get("model") not in (None, stored):
+        terminal.note(f"The weights of {options.model} differ from those that {options.adapters} was trained on.")
     optimizer = Optimizer(model, options, setup.steps.total, shard_spec, device)
     config = written_config(setup.source.name, setup.source.revision)
     if resumed:

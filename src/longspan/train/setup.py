@@ -26,7 +26,8 @@ from longspan.models.blueprint import Blueprint, make_blueprint
 from longspan.models.placement import Placement, choose_placement
 from longspan.models.quantise import require_bitsandbytes
 from longspan.models.source import Source
-from longspan.options.resolve import ROWS_PER_STEP, check_training_values, complete
+from longspan.options.preference import idle_preference_options
+from longspan.options.resolve import ROWS_PER_STEP, check_training_values, complete, idle_notices
 from longspan.options.schema import SftOptions, TrainOptions
 from longspan.parallel.exchange import heads_on_rank
 from longspan.parallel.grid import Grid, GridChoice
@@ -34,6 +35,7 @@ from longspan.parallel.layout import Layout
 from longspan.plan.advice import remedies
 from longspan.plan.estimate import Estimate, Estimator
 from longspan.plan.machine import survey
+from longspan.plan.reference import check_reference
 from longspan.plan.report import refusal
 from longspan.runners.tiled import engine_config
 from longspan.text import counted
@@ -92,6 +94,9 @@ def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOp
     asked = asked.updated(**{x: _absolute(getattr(asked, x)) for x in asked.model_fields_set & _REFERENCE})
     resumed = find_checkpoint(asked, notices, world)
     options = with_saved_options(asked, resumed) if resumed else asked
+    if resumed:
+        idle = [(True, ("adapters",), "when resuming, which goes on from the checkpoint's own")]
+        notices += idle_notices(asked, [*idle, *idle_preference_options(options)])
     check_sequence_size(options.sequence_parallel_size, world.rank_info.ranks, options.tp_size)
     data_groups = world.rank_info.ranks // options.ranks_per_row
     if asked.shard != "none" and world.rank_info.ranks == options.tp_size:
@@ -133,6 +138,9 @@ def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOp
         estimator = Estimator(blueprint, survey(options, placement.device, world.rank_info.local_ranks), data_groups)
         saving = estimator.saving(data, rows_per_step)
         largest = _check_fit(estimator, data, saving.largest_call if shares(options) else 0)
+        if not resumed:  # which may need none of the reference's files
+            tokens = largest_batch(data.train, options.per_device_train_batch_size, shares(options))
+            notices += check_reference(estimator, longest, tokens)
         tiling = Tiling(kernels[0], estimator, largest, kernels[1])
     else:
         saving = find_saving(data, options, rows_per_step, data_groups, rules_for(options))

@@ -1,13 +1,15 @@
 """A preference record, read as one ordinary record for each of its replies."""
 
+import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from longspan.data.reading import keys
+from longspan.data.reading.columns import DROPPED
 from longspan.data.reading.fields import Fields
-from longspan.data.reading.layouts import Preference, Reading, Tokens, read_example
-from longspan.data.reading.marks import as_number
+from longspan.data.reading.layouts import Preference, Reading, Tokens, read_example, take_row_weight
+from longspan.data.reading.marks import as_number, looks_like_mark
 from longspan.data.reading.messages import Conversation, Message, are_turns, read_turns, role_of
 from longspan.data.reading.records import Reader
 from longspan.data.reading.values import as_structure, is_blank
@@ -15,6 +17,9 @@ from longspan.data.row import BadRow
 from longspan.labels import IGNORE
 
 Side = Tokens | Conversation
+
+_WEIGHTED = "has a weight other than 0 or 1, which only `sft` obeys. Remove it, or drop it with --columns"
+_SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")  # in a transcript, as Anthropic's HH-RLHF writes it
 
 
 def reader_for(rlhf_type: str | None) -> Reader:
@@ -25,7 +30,14 @@ def _read(given: dict[str, Any], spelled: Mapping[str, str], notes: set[str], ta
     fields = Fields(given, spelled, notes)
     verdict = fields.one_of(keys.VERDICTS)
     if fields.has(keys.PAIRED) or (given.keys() & keys.PAIRED and not (takes_verdicts and verdict)):
-        return _pair(fields, spelled)
+        if verdict and as_number(fields.left[verdict]) in (0, -1):
+            raise BadRow(
+                f"has {fields.shown(verdict)} beside a chosen and a rejected reply, which take no label. "
+                f"Drop it with {fields.flag({verdict: DROPPED})}"
+            )
+        reading = _pair_of_ids(fields) if fields.has(keys.PAIRED_IDS) else _pair(fields, spelled)
+        assert isinstance(reading.example, Preference)
+        return reading._replace(example=Preference(*map(_last_reply, reading.example))) if takes_verdicts else reading
     if not takes_verdicts:
         if verdict:
             raise BadRow(f"has {fields.shown(verdict)} and one reply, which is data for KTO. Add --rlhf_type kto")
@@ -34,14 +46,16 @@ def _read(given: dict[str, Any], spelled: Mapping[str, str], notes: set[str], ta
         found = fields.shown(verdict) if verdict else "no `label`"
         raise BadRow(f"has {found}, and KTO needs to know whether its reply is good. Give `label` as true or false")
     reading, side = _side({key: value for key, value in given.items() if key != verdict}, spelled, notes)
-    side = side._replace(replies=side.replies[-1:]) if isinstance(side, Conversation) else side
-    example = Preference(side, None) if as_number(fields.left[verdict]) == 1 else Preference(None, side)
+    sides = _last_reply(side), None
+    example = Preference(*(sides if as_number(fields.left[verdict]) == 1 else sides[::-1]))
     return Reading(example, f"{reading.layout} + {verdict}", reading.unused)
 
 
+def _last_reply(side: Side | None) -> Side | None:
+    return side._replace(replies=side.replies[-1:]) if isinstance(side, Conversation) else side
+
+
 def _pair(fields: Fields, spelled: Mapping[str, str]) -> Reading:
-    if fields.has(keys.PAIRED_IDS):
-        return _pair_of_ids(fields)
     good, bad = fields.one_of(keys.CHOSEN), fields.one_of(keys.REJECTED)
     for key, names in ((good, keys.CHOSEN), (bad, keys.REJECTED)):
         named = key or next((name for name in names if name in fields.given), None)
@@ -50,7 +64,16 @@ def _pair(fields: Fields, spelled: Mapping[str, str]) -> Reading:
     if not bad:
         raise BadRow(f"has `{fields.name(str(good))}` and no `rejected`. Add the worse reply")
     rest = {key: value for key, value in fields.left.items() if key not in (good, bad)}
-    records = _with_reply(rest, fields.left[good]) if good else rest, _with_reply(rest, fields.left[bad])
+    # Without a `chosen`, these keys are the chosen reply.
+    own = [key for key in rest if key in (*keys.ANSWERS, *keys.REASONING)]
+    for key in own if good else ():
+        if rest[key] not in (fields.left[good], fields.left[bad]):
+            raise BadRow(
+                f"has {fields.shown(key)} beside its two replies. Give it a role, as with "
+                f"{fields.flag({key: 'context'})}, or drop it with {fields.flag({key: DROPPED})}"
+            )
+    prompt = {key: value for key, value in rest.items() if key not in own}
+    records = [_with_reply(prompt, fields.left[key], stands_alone=not good) if key else rest for key in (good, bad)]
     (reading, chosen), (_, rejected) = (_side(record, spelled, fields.notes) for record in records)
     if not (isinstance(chosen, Conversation) and isinstance(rejected, Conversation)):
         raise BadRow(f"has `input_ids` beside `{fields.name(bad)}`. Give tokens as {', '.join(keys.PAIRED_IDS)}")
@@ -69,20 +92,23 @@ def _side(record: dict[str, Any], spelled: Mapping[str, str], notes: set[str]) -
     if not isinstance(side := reading.example, Tokens | Conversation):
         raise BadRow("is plain text, with no reply to judge. Give a `prompt` and a `completion`, or `messages`")
     if reading.weight != 1 or side.weights:
-        raise BadRow("has a weight other than 0 or 1, which only `sft` obeys. Remove it, or drop it with --columns")
+        raise BadRow(_WEIGHTED)
     return reading, side
 
 
-def _with_reply(record: dict[str, Any], reply: Any) -> dict[str, Any]:
-    """With `reply` in place of its own last one. That may be text, a message, several, or a whole conversation."""
+def _with_reply(record: dict[str, Any], reply: Any, stands_alone: bool) -> dict[str, Any]:
+    """With `reply` in place of its own last one. That may be text, a message, several, or a whole conversation.
+
+    If it `stands_alone`, a conversation is never what follows the record's own.
+    """
     turns = _as_turns(reply)
-    history = next((key for key in (*keys.TURNS, *keys.QUESTIONS) if are_turns(record.get(key))), None)
-    rest = {key: value for key, value in record.items() if key not in (*keys.ANSWERS, history)}
+    listed = (key for key in record if key in keys.TURNS or (key in keys.QUESTIONS and are_turns(record[key])))
+    history = next(listed, None)
+    before = read_turns(record[history], history) if history else []
+    rest = {key: value for key, value in record.items() if key != history}
     if turns and role_of(turns[0]) != "assistant":
-        before = read_turns(record[history], history) if history in keys.QUESTIONS else []
-        return rest | {"messages": turns if turns[: len(before)] == before else before + turns}
+        return rest | {"messages": turns if stands_alone else _after(before, turns)}
     if history:
-        before = read_turns(record[history], history)
         while history in keys.TURNS and before and role_of(before[-1]) == "assistant":
             before.pop()
         return rest | {"messages": before + (turns or [{"role": "assistant", "content": reply}])}
@@ -94,10 +120,32 @@ def _with_reply(record: dict[str, Any], reply: Any) -> dict[str, Any]:
     return rest | {"response": turns[0].get("content") if turns else reply}
 
 
+def _after(history: list[Message], turns: list[Message]) -> list[Message]:
+    """`turns` after `history`, unless they repeat it. Either may have the system message."""
+    systems = [[turn for turn in each[:1] if role_of(turn) == "system"] for each in (history, turns)]
+    earlier, own = history[len(systems[0]) :], turns[len(systems[1]) :]
+    if all(systems) and _said(systems[0]) != _said(systems[1]):
+        raise BadRow("has one system message in its prompt, and another before a reply. Keep one")
+    if _said(earlier[:1]) == _said(own[:1]):
+        asked = _said(earlier[:-1] if earlier and role_of(earlier[-1]) == "assistant" else earlier)
+        if _said(own)[: len(asked)] != asked:
+            raise BadRow("has different prompts in its own messages and before a reply. Give one")
+        earlier = []
+    return [*(systems[0] or systems[1]), *earlier, *own]
+
+
+def _said(turns: list[Message]) -> list[tuple[str | None, Any]]:
+    return [(role_of(turn), turn.get("content")) for turn in turns]
+
+
 def _as_turns(reply: Any) -> list[Message]:
-    """No turns for text."""
-    listed = [value] if isinstance(value := as_structure(reply), dict) else value
-    return read_turns(listed, "a reply") if are_turns(listed) else []
+    """No turns for text, which may look like JSON."""
+    if isinstance(reply, str) and reply.startswith("\n\nHuman:"):
+        _, *parts = _SPEAKER.split(reply)
+        return [{"role": role.lower(), "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)]
+    listed = [reply] if isinstance(reply, dict) else reply
+    turns = read_turns(listed, "a reply") if are_turns(listed) else []
+    return [] if isinstance(reply, str) and not all(map(role_of, turns)) else turns
 
 
 def _first_difference(chosen: Conversation, rejected: Conversation) -> int:
@@ -120,5 +168,9 @@ def _pair_of_ids(fields: Fields) -> Reading:
     for key, column in zip(keys.PAIRED_IDS, columns, strict=True):
         if not (isinstance(column, list) and set(map(type, column)) == {int}):
             raise BadRow(f"has no list of whole numbers as `{key}`. Mend the row")
+    if take_row_weight(fields) != 1:
+        raise BadRow(_WEIGHTED)
+    if key := next((key for key, value in fields.left.items() if looks_like_mark(key, as_structure(value))), None):
+        raise BadRow(f"has {fields.shown(key)}, a mask that is not read. Drop it with {fields.flag({key: DROPPED})}")
     chosen, rejected = (Tokens(prompt + reply, [IGNORE] * len(prompt) + reply) for reply in replies)
     return Reading(Preference(chosen, rejected), " + ".join(fields.taken), set(map(fields.name, fields.left)))

@@ -49,7 +49,7 @@ class LeftOut(BadRow):
 def read_example(given: dict[str, Any], spelled: Mapping[str, str], notes: set[str]) -> Reading:
     """`given` has plain names, and `spelled` the file's own. What a user should know is added to `notes`."""
     fields = Fields(given, spelled, notes)
-    weight = _take_weight(fields)
+    weight = take_row_weight(fields)
     read = next(layout.read for layout in LAYOUTS if layout.is_found(fields))
     example = read(fields)
     if isinstance(example, Conversation):
@@ -77,7 +77,7 @@ def other_answers(given: dict[str, Any]) -> list[str]:
     return [as_text(_unwrapped(x), "`answers`") for x in others if not are_turns([x])]
 
 
-def _take_weight(fields: Fields) -> float:
+def take_row_weight(fields: Fields) -> float:
     weight = 1.0
     for key in [key for key in keys.WEIGHTS if as_number(fields.left.get(key)) is not None]:
         weight *= (own := weight_of(key, fields.left.pop(key), "the row"))

@@ -10,7 +10,7 @@ import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -24,17 +24,16 @@ from longspan.data.row import Row
 from longspan.data.rows import Numbers, Rows
 from longspan.data.sharing.saving import rules_for, shares
 from longspan.engine.hf.embed_and_head import rope_class
-from longspan.engine.planner.choose import Planner
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.errors import Failed, Refused, first_line
 from longspan.launch.world import World
-from longspan.models.blueprint import Blueprint, make_blueprint
+from longspan.models.blueprint import Blueprint
 from longspan.models.build import build_share
-from longspan.models.stored import fingerprint, written_config
-from longspan.options.adapter import adapter_folder
+from longspan.models.stored import tensor_files, written_config
 from longspan.options.schema import WorkloadOptions
 from longspan.parallel.layout import Layout
 from longspan.plan.estimate import Estimator
+from longspan.plan.reference import reference_blueprint, reference_estimator
 from longspan.runners.tiled import holds_tree
 from longspan.terminal import Terminal
 from longspan.text import counted
@@ -59,13 +58,13 @@ class ReferenceJob:
         With all of them in the cache, a resumed run needs none of the reference's files.
         """
         world = self.world
-        name = resumed or world.everyone.gather(_identity(self._blueprint))[0]
+        name = resumed or self._names[0]
         path = cache_folder(self.policy.options.dataset_cache_dir) / "references" / name
         known = world.everyone.gather(_read(path) if world.leads else {})[0]
         missing = [(rows, self._missing(rows, numbers, known)) for rows, numbers in wanted]
         if total := sum(len(numbers) for _, numbers in missing):
             blueprint = self._blueprint
-            if any(each != name for each in world.everyone.gather(_identity(blueprint))):
+            if set(self._names) != {name}:
                 raise Refused(
                     f"The reference, {_describe(blueprint.options)}, is not the one that this run began with, or "
                     "differs between its machines. Restore it, or start a new run."
@@ -83,27 +82,13 @@ class ReferenceJob:
 
     @cached_property
     def _blueprint(self) -> Blueprint:
-        policy, options = self.policy, self.policy.options
-        adapters = options.ref_adapters and str(adapter_folder(options.ref_adapters, "--ref_adapters"))
-        changes: dict[str, object] = {
-            "adapters": adapters,
-            "tuner_type": "lora",
-            "lora_dropout": 0.0,
-            # Nothing trains, so only full sharding has anything to divide.
-            "shard": "full" if options.shard == "full" else "none",
-            "use_galore": False,
-            "offload_optimizer": False,
-            "offload_weights": options.offload_weights and options.tuner_type != "full",
-        }
-        if not options.ref_model:
-            return policy.with_options(**changes)
-        options = options.updated(**changes, model=options.ref_model, model_revision=None)
-        blueprint = make_blueprint(options, policy.placement, trains=False)
-        ours, theirs = policy.source, blueprint.source
-        differs = ours.tokenizer and theirs.tokenizer and ours.tokenizer.get_vocab() != theirs.tokenizer.get_vocab()
-        if differs or ours.text.vocab_size > theirs.text.vocab_size:
-            raise Refused(f"--ref_model {options.model} has another vocabulary than the model. Give one with the same.")
-        return blueprint
+        return reference_blueprint(self.policy)
+
+    @cached_property
+    def _names(self) -> list[str]:
+        """What each machine's copy of the reference would be called in the cache."""
+        own = None if self.world.rank_info.local_rank else _identity(self._blueprint)
+        return list(filter(None, self.world.everyone.gather(own)))
 
     def _missing(self, rows: Rows, numbers: Numbers, known: dict[bytes, float]) -> Numbers:
         """With rows that begin alike together."""
@@ -115,9 +100,7 @@ class ReferenceJob:
         self, blueprint: Blueprint, missing: Sequence[tuple[Rows, Numbers]], total: int
     ) -> Iterator[dict[bytes, float]]:
         options, world, layout, rules = blueprint.options, self.world, self.layout, None
-        estimator = self.estimator
-        if estimator and self.policy.options.ref_model:
-            estimator = replace(estimator, blueprint=blueprint, planner=Planner())
+        estimator = self.estimator and reference_estimator(self.estimator, blueprint)
         model, _ = build_share(
             blueprint.source,
             options,
@@ -154,11 +137,13 @@ def _describe(options: WorkloadOptions) -> str:
 
 
 def _identity(blueprint: Blueprint) -> str:
-    """Of all that its scores depend on. Weights that are not in safetensors go by their folder's name."""
+    """Of all that its scores depend on. It reads every weight, since two tunings may differ in only a few."""
     source, options = blueprint.source, blueprint.options
-    facts = [fingerprint(source.name, source.revision) or source.name, written_config(source.name, source.revision)]
-    facts += [getattr(options, name) for name in _ROUNDING]
-    for path in sorted(Path(options.adapters).glob("adapter_*")) if options.adapters else ():
+    facts = [written_config(source.name, source.revision), *(getattr(options, name) for name in _ROUNDING)]
+    files = sorted(set(map(Path, tensor_files(source.name, source.revision).values())))
+    if not files:
+        files, facts = sorted(Path(source.name).glob("*.bin")), [*facts, source.revision]
+    for path in [*files, *(sorted(Path(options.adapters).glob("adapter_*")) if options.adapters else ())]:
         with path.open("rb") as file:
             facts.append(hashlib.file_digest(file, "sha256").hexdigest())
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
