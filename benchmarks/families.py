@@ -24,7 +24,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import longspan
 from longspan.engine.hf.support import FAMILIES
-from longspan.engine.selfcheck.grad_diff import Distance, Result, distance
+from longspan.engine.selfcheck.grad_diff import Distance, LossAndGradients, distance
 from longspan.engine.selfcheck.tiny_config import VOCABULARY, shrunk, small_model
 from longspan.errors import first_line
 
@@ -63,7 +63,7 @@ def compare(model: transformers.PreTrainedModel, seed: int) -> Distance:
         (loss := model(**alone, use_cache=False).loss * counts[row] / counts.sum()).backward()
         total += loss.item()
     (loss := prepared(input_ids=ids, labels=labels, attention_mask=mask.long()).loss).backward()
-    return distance(Result.take(loss.item(), prepared), Result.take(total, model))
+    return distance(LossAndGradients.take(loss.item(), prepared), LossAndGradients.take(total, model))
 
 
 def in_child(family: str) -> tuple[str, str]:

@@ -2,6 +2,8 @@
 
 import ast
 import re
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -101,3 +103,14 @@ def test_a_package_is_small_and_its_docstring_names_what_is_in_it(package):
     said = ast.get_docstring(ast.parse((package / "__init__.py").read_text()))
     assert set(re.findall(r"\b\w+\.py\b", said)) <= names
     assert names <= set(re.findall(r"\w+(?:\.py|/)", said))
+
+
+def test_what_the_benchmarks_and_examples_import_is_there():
+    """No other test runs most of them."""
+    paths = [path for folder in ("benchmarks", "examples") for path in (SOURCE.parents[1] / folder).rglob("*.py")]
+    nodes = [
+        node for path in paths for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)
+    ]
+    names = {(x.module, alias.name) for x in nodes if x.module.startswith("longspan") for alias in x.names}
+    assert len(names) > 20
+    assert [each for each in names if not (hasattr(import_module(each[0]), each[1]) or find_spec(".".join(each)))] == []
