@@ -112,7 +112,7 @@ def test_packed_training_matches_the_stock_model_on_each_row_alone(options, rank
 def test_no_attention_is_computed_between_rows_or_for_padding(options, monkeypatch, changes):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     lengths, pairs, forward = (70, 9, 40), [], CpuKernel.forward
-    write_jsonl(options["dataset"], [{"input_ids": [7] * length} for length in lengths])
+    write_jsonl(options["dataset"], [{"input_ids": [length] * length} for length in lengths])
 
     def counted(kernel, q, k, v, causal, scale):
         pairs.append(len(q) * (len(q) + 1) // 2 if causal else len(q) * len(k))

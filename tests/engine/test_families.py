@@ -134,7 +134,7 @@ def test_each_mechanism_packed_on_two_ranks():
 @pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5_text", "mistral"])
 def test_what_passes_between_tiles_and_layers_can_be_offloaded_to_the_disk(family, tmp_path):
     model, rows = family_model(family), some_rows()
-    with mock.patch("longspan.engine.settings.PAGE", 8), mock.patch("longspan.engine.tiled.layer.PAGE", 8):
+    with mock.patch("longspan.engine.settings.PAGE", 8), mock.patch("longspan.engine.tiled.kv_buffer.PAGE", 8):
         found = step(tiled(model, 4, offload="disk", stream_kv=True, offload_dir=tmp_path), **batch_of(rows, "packed"))
     assert_match(found, reference(model, rows))
 

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from longspan.engine.tiled.loss import _argmax
+from longspan.engine.tiled.loss import first_guesses
 from tests.helpers import gradients, random_ids, reference, relative_error, tiled, tiny_model
 
 
@@ -62,4 +62,4 @@ def test_recomputation_runs_under_the_forwards_autocast(device):
 
 def test_the_first_guess_is_argmax_also_where_logits_tie(device):
     logits = torch.randint(50, (40, 384), generator=torch.Generator().manual_seed(0)).to(device, torch.bfloat16)
-    assert torch.equal(_argmax(logits), logits.argmax(-1))
+    assert torch.equal(first_guesses(logits), logits.argmax(-1))

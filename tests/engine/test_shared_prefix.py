@@ -101,6 +101,14 @@ def check_balance(device, **settings):
         assert_match(step(tiled(model, 4, **settings), **batch), step(model, **batch))
 
 
+def test_a_window_with_many_forks_has_its_keys_streamed(device):
+    model, rows = family_model("mistral", device=device, sliding_window=3), random_rows(7, device)
+    pages = mock.patch.multiple("longspan.engine.tiled.kv_buffer", PAGE=0)
+    with every_fork(), pages, mock.patch("longspan.engine.settings.PAGE", 4):
+        found = step(tiled(model, 2, offload="disk", stream_kv=True), **batch_of(rows, "packed"))
+    assert_match(found, reference(model, rows))
+
+
 def test_the_balance_loss_counts_a_shared_token_for_each_row(device):
     check_balance(device)
 

@@ -100,7 +100,7 @@ def _train(options):
     "layout",
     [
         {"shard": "full", "gradient_accumulation_steps": 4},
-        {"tp_size": 2},
+        pytest.param({"tp_size": 2}, marks=pytest.mark.exhaustive),
         pytest.param({"sequence_parallel_size": 2}, marks=pytest.mark.exhaustive),
     ],
     ids=str,

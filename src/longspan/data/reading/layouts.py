@@ -99,6 +99,8 @@ def _token_weights(fields: Fields, count: int) -> list[float] | None:
         weights = list(map(as_number, column)) if isinstance(column, list) else [None]
         if not all(weight is not None and 0 <= weight <= MOST_WEIGHT for weight in weights):
             raise BadRow(f"has `{name}` that is not a list of numbers from 0 to {MOST_WEIGHT:,}. Mend the row")
+        if name in keys.TOKEN_MASKS and not set(weights) <= {0, 1}:
+            raise BadRow(f"has a value other than 0 or 1 in `{name}`. Give weights as `loss_scale`")
         if len(weights) != count:
             raise BadRow(f"has {count} input_ids but {len(weights)} {name}. Give one each")
         product = [x * (y or 0) for x, y in zip(product or (), weights, strict=True)]
