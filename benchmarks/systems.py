@@ -142,15 +142,15 @@ def trl(job: Job) -> list[Step]:
     return _trl_steps(job, SFTTrainer, SFTConfig, _base_model(job), job.read_rows())
 
 
-def trl_dpo(job: Job, prepares: bool = False) -> list[Step]:
+def trl_dpo(job: Job, prepared_with: dict[str, Any] | None = None) -> list[Step]:
     """`DPOTrainer` with its defaults: the reference is the model without its adapter, and runs in each step."""
     from trl import DPOConfig, DPOTrainer
 
     model = _base_model(job)
-    if prepares:
+    if prepared_with is not None:
         import longspan
 
-        longspan.prepare(model)
+        longspan.prepare(model, **prepared_with)
     words = ({key: "".join(f" {x}" for x in ids if x) for key, ids in row.items()} for row in job.read_rows())
     rows = [{key.removesuffix("_ids"): text for key, text in row.items()} for row in words]  # TRL adds the end again
     return _trl_steps(job, DPOTrainer, DPOConfig, model, rows)
@@ -214,7 +214,8 @@ DPO_SYSTEMS: dict[str, tuple[str, Callable[[Job], list[Step]]]] = {
     "longspan-dpo": ("`longspan rlhf`, defaults", longspan_dpo),
     "longspan-dpo-small": ("`longspan rlhf --keep_layers 0`", partial(longspan_dpo, keep_layers=0)),
     "trl-dpo": ("TRL DPOTrainer", trl_dpo),
-    "trl-dpo-prepared": ("TRL DPOTrainer on a prepared model", partial(trl_dpo, prepares=True)),
+    "trl-dpo-prepared": ("TRL DPOTrainer on a prepared model", partial(trl_dpo, prepared_with={})),
+    "trl-dpo-small": ("the same with `keep_layers=0`", partial(trl_dpo, prepared_with={"keep_layers": 0})),
 }
 
 
