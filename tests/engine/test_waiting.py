@@ -118,7 +118,8 @@ def test_a_call_of_one_tile_recomputes_nothing_unless_it_is_asked_to_save_memory
 @pytest.mark.parametrize("settings", [{}, {"keep_layers": 1}, {"offload": "cpu", "offload_weights": True}], ids=str)
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_moe"])
 def test_with_its_labels_on_the_host_a_whole_call_never_waits_not_even_for_a_copy(card, family, settings):
-    model = tiled(family_model(family, True, "cuda").bfloat16(), 8, **settings)
+    """As under `sft`, which looks for shared prefixes before the ids leave the host."""
+    model = tiled(family_model(family, True, "cuda").bfloat16(), 8, share_prefix=False, **settings)
     batch = batch_of([(ids := random_ids(length, seed=length), ids) for length in (25, 14)], "packed")
     batch["input_ids"] = batch["input_ids"].cuda()
     model(**batch).loss.backward()  # the kernels' self-checks wait, once

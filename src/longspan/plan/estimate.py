@@ -15,6 +15,7 @@ from longspan.engine.planner.choose import MemoryBudget, PlanChoice, Planner
 from longspan.engine.planner.trace import TraceSpec
 from longspan.models.blueprint import Blueprint
 from longspan.parallel.grid import Grid, choose_grid
+from longspan.parallel.ranks import Ranks
 from longspan.parallel.tensor import narrow
 from longspan.plan.machine import Machine
 from longspan.plan.weights import Weights, weigh
@@ -88,8 +89,11 @@ class Estimator:
         """With the fewest traces: short rows share theirs, and none is made to spend spare memory."""
         return not self._estimate(tokens, False, self._frugal_runner, self.budget._replace(spare=0)).shortage
 
-    def holds_tree(self, tokens: int, longest: int) -> bool:
-        return self.planner.holds_tree(self.spec, tokens, longest, engine_config(self.blueprint.options), self.budget)
+    def holds_tree(self, tokens: int, longest: int, ranks: Ranks | None = None, has_heap: bool = False) -> bool:
+        """On every one of `ranks`. A run that `has_heap` must leave it its margin."""
+        budget = self.budget._replace(device=self.budget.spare) if has_heap else self.budget
+        own = self.planner.holds_tree(self.spec, tokens, longest, engine_config(self.blueprint.options), budget)
+        return all((ranks or Ranks()).compare([own], self.blueprint.placement.device)[0])
 
     def saving(self, data: Data, step_size: int) -> Saving:
         """What sharing prefixes saves on this machine, where some trees may have to be split."""

@@ -43,12 +43,11 @@ def tree_batch(rows: Sequence[Row], batches: Sequence[int], device: torch.device
     return {"input_ids": ids.unsqueeze(0).to(device), "labels": ids.unsqueeze(0), "stream": stream}
 
 
-def holds_tree(model: nn.Module, ranks: Ranks, tokens: int, longest: int, spare_only: bool = False) -> bool:
-    """Whether every one of `ranks` has room for it. `spare_only` leaves the margin that a CPU's heap needs."""
+def holds_tree(model: nn.Module, ranks: Ranks, tokens: int, longest: int) -> bool:
+    """Whether every one of `ranks` has room for it, for a model whose weights are not sharded."""
     engine, lm = engine_of(model), causal_lm(model)
     assert engine.budget
-    budget = engine.budget._replace(device=engine.budget.spare) if spare_only else engine.budget
-    own = engine.planner.holds_tree(engine.spec(lm), tokens, longest, engine.config, budget)
+    own = engine.planner.holds_tree(engine.spec(lm), tokens, longest, engine.config, engine.budget)
     return all(ranks.compare([own], lm.device)[0])
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import nn
 
 from longspan.data.sharing.calls import SharingRules
 from longspan.data.sharing.saving import rules_for, shares
@@ -22,7 +21,6 @@ from longspan.options.schema import RlhfOptions, SftOptions, TrainOptions
 from longspan.parallel.ranks import Ranks
 from longspan.plan.out_of_memory import explaining_out_of_memory, smaller_weights
 from longspan.runners.choose import choose_runner
-from longspan.runners.tiled import holds_tree
 from longspan.stopping import stop_requests
 from longspan.streams import lossy_output
 from longspan.terminal import Terminal
@@ -158,7 +156,7 @@ def _train(setup: Setup, world: World, terminal: Terminal, events: EventLog) -> 
             world,
             layout,
             validation_sets=setup.data.validation_sets,
-            sharing=_sharing_rules(setup, model, world),
+            sharing=_sharing_rules(setup, world),
             objective=objective_for(options, reference),
         )
         checkpoint = loop.run()
@@ -183,10 +181,10 @@ def _reference(setup: Setup, world: World, terminal: Terminal) -> tuple[str | No
     return job.run(wanted, resumed.reference if resumed else None)
 
 
-def _sharing_rules(setup: Setup, model: nn.Module, world: World) -> SharingRules | None:
+def _sharing_rules(setup: Setup, world: World) -> SharingRules | None:
     if not (setup.tiling and shares(setup.options)):
         return None
-    fits = partial(holds_tree, model, world.everyone, spare_only=setup.tiling.has_heap)
+    fits = partial(setup.tiling.estimator.holds_tree, ranks=world.everyone, has_heap=setup.tiling.has_heap)
     return rules_for(setup.options, partial(rope_class, setup.source.text), fits)
 
 

@@ -34,7 +34,6 @@ from longspan.options.schema import WorkloadOptions
 from longspan.parallel.layout import Layout
 from longspan.plan.estimate import Estimator
 from longspan.plan.reference import reference_blueprint, reference_estimator
-from longspan.runners.tiled import holds_tree
 from longspan.terminal import Terminal
 from longspan.text import counted
 from longspan.train.objectives.scoring import KEY_BYTES, Scorer, row_key
@@ -111,8 +110,8 @@ class ReferenceJob:
             budget=estimator.budget if estimator else None,
             trains=False,
         )
-        if shares(options):
-            fits = partial(holds_tree, model, world.everyone)
+        if estimator and shares(options):
+            fits = partial(estimator.holds_tree, ranks=world.everyone)
             rules = rules_for(options, partial(rope_class, blueprint.source.text), fits)
         score, done = Scorer(model, options, blueprint.placement.device, world, layout, rules), 0
         with progress_bar(self.terminal.console, f"scoring with {_describe(options)}") as bar:
