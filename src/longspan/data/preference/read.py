@@ -66,8 +66,8 @@ def _pair(fields: Fields, spelled: Mapping[str, str]) -> Reading:
     rest = {key: value for key, value in fields.left.items() if key not in (good, bad)}
     # Without a `chosen`, these keys are the chosen reply.
     own = [key for key in rest if key in (*keys.ANSWERS, *keys.REASONING)]
-    for key in own if good else ():
-        if rest[key] not in (fields.left[good], fields.left[bad]):
+    for key in own:
+        if good and rest[key] not in (fields.left[good], fields.left[bad]):
             raise BadRow(
                 f"has {fields.shown(key)} beside its two replies. Give it a role, as with "
                 f"{fields.flag({key: 'context'})}, or drop it with {fields.flag({key: DROPPED})}"
@@ -170,7 +170,7 @@ def _pair_of_ids(fields: Fields) -> Reading:
             raise BadRow(f"has no list of whole numbers as `{key}`. Mend the row")
     if take_row_weight(fields) != 1:
         raise BadRow(_WEIGHTED)
-    if key := next((key for key, value in fields.left.items() if looks_like_mark(key, as_structure(value))), None):
-        raise BadRow(f"has {fields.shown(key)}, a mask that is not read. Drop it with {fields.flag({key: DROPPED})}")
+    if mask := next((key for key, value in fields.left.items() if looks_like_mark(key, as_structure(value))), None):
+        raise BadRow(f"has {fields.shown(mask)}, a mask that is not read. Drop it with {fields.flag({mask: DROPPED})}")
     chosen, rejected = (Tokens(prompt + reply, [IGNORE] * len(prompt) + reply) for reply in replies)
     return Reading(Preference(chosen, rejected), " + ".join(fields.taken), set(map(fields.name, fields.left)))
