@@ -22,11 +22,24 @@ GEMMA_4 |= {"hidden_size_per_layer_input": 16}
 LATENT = {"q_lora_rank": 12, "kv_lora_rank": 10, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 6}
 LATENT |= {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4}
 GPT_2 = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "scale_attn_by_inverse_layer_idx": True}
-CHUNKED = {"attention_chunk_size": 6, "attn_temperature_tuning": False, "no_rope_layer_interval": 2}
+CHUNKED = {"attention_chunk_size": 6, "floor_scale": 4, "attn_scale": 0.5, "no_rope_layer_interval": 2}
 CHUNKED |= {"num_local_experts": 2, "intermediate_size_mlp": 16}
+# With few heads an indexer gives many keys a score of exactly 0, and top-k may break such ties either way.
+QWEN_4 = LINEAR | {"layer_types": ["indexed_attention", "linear_attention", "indexed_attention"], "hc_lowrank": 8}
+QWEN_4 |= {"indexer_n_heads": 24, "indexer_head_dim": 8, "indexer_budget": 6, "indexer_compress_ratio": 3}
+QWEN_4 |= {"rope_parameters": MROPE, "hc_count": 2}
+NGRAMS = {"ple_layer_ids": [2], "ngram_vocab_size_base": 50, "heads_per_ngram": 2, "eos_token_id": 3}
+NGRAMS |= {"split_ngram_parts": 2}
+INDEXED = EXPERTS | LATENT | {"index_n_heads": 24, "index_head_dim": 12, "index_topk": 5}
+NEMOTRON_H = {"layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"], "num_hidden_layers": 4}
+NEMOTRON_H |= {"mamba_num_heads": 6, "mamba_head_dim": 4, "n_groups": 3, "ssm_state_size": 4, "chunk_size": 3}
+NEMOTRON_H |= {"n_routed_experts": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16}
+FALCON_H1 = {"mamba_d_ssm": 16, "mamba_n_heads": 4, "mamba_d_head": 4, "mamba_d_state": 4, "mamba_chunk_size": 3}
+FALCON_H1 |= {"ssm_in_multiplier": 1.5, "ssm_out_multiplier": 0.7, "attention_out_multiplier": 0.7}
+QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32, "depth": 1}
 VISION = {
     "gemma3": {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "image_size": 8, "patch_size": 4},
-    "qwen3_5": {"hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32, "depth": 1},
+    **dict.fromkeys(["qwen3_5", "qwen4", "qwen4_moe"], QWEN_VISION),
 }
 
 # The configuration, and changes to it that each switch one feature off.
@@ -68,7 +81,18 @@ FEATURES = {
     "qwen3_next": (EXPERTS | SHARED | LINEAR, [{"linear_conv_kernel_dim": 1}]),
     "qwen3_5_text": (LINEAR | {"rope_parameters": MROPE}, [{"linear_conv_kernel_dim": 1}]),
     "qwen3_5": (LINEAR | {"rope_parameters": MROPE}, [{"linear_conv_kernel_dim": 1}]),
-    "llama4_text": (CHUNKED, [{"attention_chunk_size": 500}]),
+    "llama4_text": (CHUNKED, [{"attention_chunk_size": 500}, {"attn_temperature_tuning": False}]),
+    "qwen4_text": (QWEN_4, [{"indexer_budget": 600}, {"indexer_compress_ratio": 1}]),
+    "qwen4": (QWEN_4, [{"indexer_budget": 600}]),
+    "qwen4_moe_text": (EXPERTS | SHARED | QWEN_4 | NGRAMS, [{"indexer_budget": 600}, {"ple_layer_ids": []}]),
+    "qwen4_moe": (EXPERTS | SHARED | QWEN_4 | NGRAMS, [{"ple_layer_ids": []}]),
+    "deepseek_v32": (INDEXED, [{"index_topk": 500}]),
+    "glm_moe_dsa": (
+        INDEXED | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
+        [{"index_topk": 500}, {"indexer_types": ["full"] * 3}],
+    ),
+    "nemotron_h": (NEMOTRON_H, [{"conv_kernel": 1}]),
+    "falcon_h1": (FALCON_H1, [{"ssm_out_multiplier": 0.0}, {"attention_out_multiplier": 0.0}]),
 }
 
 
@@ -90,4 +114,5 @@ def family_model(family, lora=False, device="cpu", **changes):
                 x.add_(torch.randn_like(x), alpha=1 if "sinks" in name else 0.2)
     names = [n for n, x in model.get_decoder().named_modules() if type(x).__name__ in ("Linear", "Conv1D")]
     targets = {name.rpartition(".")[2] for name in names} - {"gate"}
+    targets -= {"out_proj"} if family in ("nemotron_h", "falcon_h1") else set()  # which PEFT refuses
     return (with_lora(model, target_modules=sorted(targets)) if lora else model).to(device).train()

@@ -61,7 +61,8 @@ def test_every_listed_family_is_tested():
 @pytest.mark.parametrize("family", FEATURES)
 def test_gradients_match_with_every_feature_turned_up(device, family):
     rows = some_rows(device)
-    side = "right" if family == "gpt2" else "left"  # learned positions count the padding, in the stock model too
+    # In the stock model too, learned positions and the temperature count the padding.
+    side = "right" if family in ("gpt2", "llama4_text") else "left"
     for lora, cases in ((True, [(4, "packed", False), (64, side, True)]), (False, [(8, "right", True)])):
         model = family_model(family, lora, device)
         wanted = reference(model, rows)

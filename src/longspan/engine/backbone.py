@@ -32,7 +32,7 @@ class BackboneForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         lm, config = self._lm, text_config(self._lm)
-        if config._attn_implementation == attention_interface.NAME:  # the engine is running the two ends
+        if config._attn_implementation in attention_interface.NAMES:  # the engine is running the two ends
             return self.__wrapped__(*args, **kwargs)
         named = dict(zip(self._positional, args, strict=False), **kwargs)
         if self.is_stock_call:

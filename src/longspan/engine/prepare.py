@@ -167,7 +167,7 @@ class _Guard:
         self._backbone = backbone
 
     def __call__(self, decoder: PreTrainedModel, args: tuple[Any, ...]) -> None:
-        invited = self._backbone.is_stock_call or decoder.config._attn_implementation == attention_interface.NAME
+        invited = self._backbone.is_stock_call or decoder.config._attn_implementation in attention_interface.NAMES
         if decoder.training and torch.is_grad_enabled() and not invited:
             raise Refused(
                 "The text decoder of a prepared model was called directly for training, which bypasses the tiled "

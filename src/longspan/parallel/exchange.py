@@ -59,6 +59,14 @@ class Exchange:
         key_parts, query_parts = self._by_tensor(incoming, len(keys))
         return [*staying, *map(torch.cat, query_parts), *(self.grid.undeal(torch.cat(parts)) for parts in key_parts)]
 
+    def for_team(self, own: Tensor) -> Tensor:
+        """From slices to attention, for what belongs to a query and is the same for all its heads."""
+        if self.grid.ulysses == 1:
+            return own
+        outgoing = [[own] if is_mate else [] for _, is_mate in self._peers()]
+        incoming = self.ranks.all_to_all(outgoing, [[x.shape for x in each] for each in outgoing], like=own)
+        return torch.cat([x for each in incoming for x in each])
+
     def gather_heads(self, queries: Sequence[Tensor], keys: Sequence[Tensor] = ()) -> list[Tensor]:
         """From attention to slices. A key's copies are summed, as its gradients must be."""
         staying, queries = self._sort(queries)

@@ -38,6 +38,16 @@ class Grid(NamedTuple):
         early = length // self.gather - late
         return [range(team * early, (team + 1) * early), range(length - (team + 1) * late, length - team * late)]
 
+    def slice_of(self, rank: int, tile: range) -> list[range]:
+        """The rank's tokens, in order."""
+        team, member = divmod(rank, self.ulysses)
+        size, found = len(tile) // self.size, []
+        start = member * size  # among the team's tokens that are still to come
+        for piece in self.pieces(team, len(tile)):
+            found.append(tile[piece.start : piece.stop][max(start, 0) : max(start + size, 0)])
+            start -= len(piece)
+        return list(filter(None, found))
+
     def deal(self, tile: Tensor) -> Tensor:
         """A tile's tokens reordered so that each rank's slice follows the last one's."""
         if self.gather == 1:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from longspan.attention.blockwise import Page, Span, attend, attend_to_past, in_chunks, merge, merged, with_sinks
 from longspan.attention.kernel import Kernel
 from longspan.attention.select import Heads
+from longspan.attention.sparse import SparseKernel
 from longspan.engine.generation.kv_cache import KVCache
 from longspan.engine.hf.attention_interface import AttentionRequest
 from longspan.engine.offload.store import Store
@@ -51,6 +52,13 @@ class CachedAttention:
         return any(reach for _, reach in self._layers.values())
 
     def attend(self, run: TokenRun, request: AttentionRequest) -> Tensor:
+        if request.selection is None:
+            out, lse = self._attend_to_all(run, request)
+        else:
+            out, lse = self._attend_to_selected(run, request, request.selection)
+        return (out if request.sinks is None else with_sinks(out, lse, request.sinks)[0]).to(request.q.dtype)
+
+    def _attend_to_all(self, run: TokenRun, request: AttentionRequest) -> tuple[Tensor, Tensor]:
         (cache, reach), q, scale = self._layer(request), request.q.contiguous(), request.scale
         # PyTorch's own kernel divides a single token's keys among the GPU's multiprocessors.
         is_one, asked = run.stop - run.start == 1, self._attn_impl
@@ -72,7 +80,16 @@ class CachedAttention:
                 past = self._merged(run, *attend_to_past(kernel, run.whole(q), cache.pages(), scale))
                 merge(out := out.to(lse.dtype), lse, *past)
             self._append(run, request, k, v)
-        return (out if request.sinks is None else with_sinks(out, lse, request.sinks)[0]).to(q.dtype)
+        return out, lse
+
+    def _attend_to_selected(self, run: TokenRun, request: AttentionRequest, selection: Tensor) -> tuple[Tensor, Tensor]:
+        self.keep(run, request)
+        ranks, pages = self._ranks, self._layer(request)[0].pages()
+        if ranks.size == 1:
+            return SparseKernel().attend(request.q, pages, selection, request.scale)
+        selection = run.whole(selection)
+        own = (selection // ranks.size).where(selection % ranks.size == ranks.rank, -1)
+        return self._merged(run, *SparseKernel().attend(run.whole(request.q), pages, own, request.scale))
 
     def keep(self, run: TokenRun, request: AttentionRequest) -> None:
         """Remember the keys and values without attending."""

@@ -11,14 +11,17 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from longspan.attention.blockwise import Span
+from longspan.attention.sparse import SparseKernel
 from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.fused.inplace_ops import fused_forwards
 from longspan.engine.generation.cached_attention import CachedAttention, TokenRun
 from longspan.engine.hf.attention_interface import AttentionRequest
 from longspan.engine.hf.embed_and_head import run_head, run_stock, whole_row_frequencies
+from longspan.engine.hf.indexer import IndexerCall, IndexState, indexer_of, map_tokens
 from longspan.engine.hf.quantised import exact_quantised_layers
-from longspan.engine.hf.recurrence import State, mix, mixer_of
+from longspan.engine.hf.recurrence import mix, mixer_of, mixers_of, token_ids_in
 from longspan.engine.hf.structure import decoder_of, layers_of
+from longspan.engine.hf.temperature import counting_from, tempered_in
 from longspan.engine.offload.copy_stream import Copier
 from longspan.engine.offload.store import Store
 from longspan.engine.offload.weights import prefetching_hooks
@@ -32,7 +35,7 @@ class _Mark(NamedTuple):
     """A place to go back to. A recurrent state cannot be wound back, and a window forgets."""
 
     length: int
-    states: dict[nn.Module, State]
+    states: dict[nn.Module, Any]  # of mixers and indexers
 
 
 class _Enough(Exception):
@@ -57,7 +60,9 @@ class Decoder:
         """Beyond `steady_length` the model's rotary frequencies depend on the length."""
         self._model, self._plan, self._copier, self._offloaded = model, plan, copier, offloaded
         self._ranks, self._layers, self._steady = ranks or Ranks(), layers_of(model), steady_length
-        self._mixers = [mixer for mixer in map(mixer_of, self._layers) if mixer]
+        self._mixers = [mixer for layer in self._layers for mixer in mixers_of(layer)]
+        self._indexers = [indexer for indexer in map(indexer_of, self._layers) if indexer]
+        self._tempered = tempered_in(self._layers)
         self._last_layer = set() if mixer_of(self._layers[-1]) else set(self._layers[-1].modules())
         self._has_two_tables = any(getattr(x, "rope_type", "") == "longrope" for x in decoder_of(model).children())
         self._run = TokenRun(0, 0, Ranks())
@@ -66,7 +71,7 @@ class Decoder:
 
     def forget(self) -> None:
         self._ids: list[int] = []
-        self._states: dict[nn.Module, State] = {}
+        self._states: dict[nn.Module, Any] = {}
         self._marks: deque[_Mark] = deque(maxlen=3)
         self._attention = CachedAttention(Store(self._plan.limits, self._copier), self._ranks, self._plan.attn_impl)
 
@@ -79,6 +84,8 @@ class Decoder:
                 stack.enter_context(exact_quantised_layers(layer))
             for mixer in self._mixers:
                 stack.enter_context(swapped(mixer, "forward", partial(self._mix, mixer, mixer.forward)))
+            for indexer in self._indexers:
+                stack.enter_context(swapped(indexer, "forward", partial(self._select, indexer, indexer.forward)))
             stack.enter_context(prefetching_hooks(self._offloaded, self._copier))
             try:
                 yield
@@ -98,7 +105,8 @@ class Decoder:
             runs.append(TokenRun(sliced, len(ids), Ranks()))
         last: deque[Tensor] = deque(maxlen=1)
 
-        def keep_last(_: nn.Module, __: Any, hidden: Tensor) -> None:
+        def keep_last(_: nn.Module, __: Any, result: Any) -> None:
+            hidden = result[0] if isinstance(result, tuple) else result
             last.append(hidden[0, -1:].clone())
             raise _Enough
 
@@ -127,7 +135,7 @@ class Decoder:
         if any(are_long) and not (all(are_long) and self._has_two_tables):
             shared = 0
         places = [mark for mark in self._marks if mark.length <= shared]
-        if shared == len(self._ids) or (not self._mixers and (places or not self._attention.forgets)):
+        if shared == len(self._ids) or (not self._states and (places or not self._attention.forgets)):
             places.append(_Mark(shared, self._states))
         if not places or not places[-1].length:
             return self.forget()
@@ -147,15 +155,24 @@ class Decoder:
         self._run, own, device = run, run.own, self._copier.device
         tokens = torch.tensor(self._ids[own.start : own.stop], device=device)
         positions = torch.arange(own.start, own.stop, device=device)
-        return run_stock(self._model, tokens, positions, attend)[0, -1]
+        with counting_from(self._tempered, positions):
+            return run_stock(self._model, tokens, positions, attend)[0, -1]
 
     def _mix(
-        self, mixer: nn.Module, forward: Callable[..., Tensor], hidden_states: Tensor, *_: Any, **__: Any
+        self, mixer: nn.Module, forward: Callable[..., Tensor], hidden_states: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
         (start, stop, sharing), before = self._run, self._states.get(mixer, {})
         documents, grid = [Span(0, start, stop)], Grid(sharing.size)
-        output, self._states[mixer] = mix(mixer, forward, documents, True, sharing, grid, before, hidden_states)
+        inputs = hidden_states, *token_ids_in(mixer, args, kwargs)
+        output, self._states[mixer] = mix(mixer, forward, documents, True, sharing, grid, before, *inputs)
         return output
+
+    def _select(self, indexer: nn.Module, forward: Callable[..., Tensor], /, **arguments: Any) -> Tensor:
+        run, before = self._run, self._states.get(indexer, IndexState())
+        call = IndexerCall(indexer, forward, map_tokens(lambda x: run.whole(x[0]).unsqueeze(0), arguments), run.start)
+        workspace = SparseKernel().workspace(self._copier.device.type)
+        selections, self._states[indexer] = call.select(range(run.start, run.stop), [run.own], before, workspace)
+        return torch.cat(selections).unsqueeze(0)
 
 
 keep_old_names(__name__)

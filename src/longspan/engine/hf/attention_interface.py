@@ -13,10 +13,13 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from transformers.masking_utils import causal_mask_function
 
 from longspan.attention.kernel import from_batched
+from longspan.engine.hf.indexer import is_indexed
 from longspan.errors import Refused
 from longspan.swap import swapped
 
 NAME = "longspan"
+_INDEXED_NAME = "longspan_flash"  # by that word transformers knows that attention takes a selection, and builds no mask
+NAMES = NAME, _INDEXED_NAME
 _PASSED_THROUGH = {"position_ids", "cache_position", "input_ids"}  # tensors that reach attention and mean nothing to it
 
 
@@ -33,6 +36,7 @@ class AttentionRequest(NamedTuple):
     chunk: int | None = None  # a document is cut into runs of so many tokens, which do not see each other
     softcap: float | None = None
     sinks: Tensor | None = None  # [heads]: a score that takes its share of the softmax and has no value
+    selection: Tensor | None = None  # [tokens, budget]: the only keys that each query sees, as in `sparse.py`
 
 
 Attend = Callable[[AttentionRequest], Tensor]
@@ -62,9 +66,10 @@ class Mask:
 @contextmanager
 def tiled_attention(config: PreTrainedConfig, attend: Attend | None = None) -> Iterator[None]:
     """`config` is the language model's."""
-    AttentionInterface.register(NAME, _attention)
-    AttentionMaskInterface.register(NAME, _describe_mask)
-    with swapped(config, "_attn_implementation_internal", NAME), swapped(config, "_longspan_attend", attend):
+    name = _INDEXED_NAME if is_indexed(config) else NAME
+    AttentionInterface.register(name, _attention)
+    AttentionMaskInterface.register(name, _describe_mask)
+    with swapped(config, "_attn_implementation_internal", name), swapped(config, "_longspan_attend", attend):
         yield
 
 
@@ -95,12 +100,20 @@ def _attention(
     dropout: float = 0.0,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    indices: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """As in eager attention, the mask alone gives the window."""
     unknown = [name for name, x in others.items() if isinstance(x, Tensor) and name not in _PASSED_THROUGH]
-    if unknown or not isinstance(mask := attention_mask, Mask):
+    config = vars(module).get("config")
+    mask = Mask(config) if attention_mask is None and indices is not None and config else attention_mask
+    if unknown or not isinstance(mask, Mask):
         raise Refused(f"{type(module).__name__} passes attention {(unknown or ['a mask of its own'])[0]}.")
+    if indices is not None and (dropout or softcap or mask is attention_mask):
+        raise Refused(
+            "Sparse attention runs without attention_dropout, a soft-cap or a mask. Set attention_dropout to 0 in "
+            "the model's configuration, or run it unprepared."
+        )
     device, width = query.device.type, max(query.shape[-1], value.shape[-1])
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
     # Fused kernels want keys and values of one width, and zeros change no product.
@@ -109,6 +122,7 @@ def _attention(
         for x in (query, key, value)
     )
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    request = AttentionRequest(module, q, k, v, scale, dropout, mask.window, mask.chunk, softcap, s_aux)
+    selection = None if indices is None else indices[0]
+    request = AttentionRequest(module, q, k, v, scale, dropout, mask.window, mask.chunk, softcap, s_aux, selection)
     out = vars(mask.config)["_longspan_attend"](request)
     return (out if value.shape[-1] == width else out[..., : value.shape[-1]].contiguous()).unsqueeze(0), None

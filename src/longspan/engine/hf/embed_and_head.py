@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from longspan.engine.hf.attention_interface import Attend, tiled_attention
+from longspan.engine.hf.layer_results import Returned, stand_in_result
 from longspan.engine.hf.structure import backbone_of, decoder_of, stack_of, text_config
 from longspan.errors import Refused
 from longspan.swap import swapped
@@ -36,11 +37,13 @@ class _ReachedLastLayer(Exception):
 class _StandIn:
     """Has the layer's attributes, and fires none of its hooks."""
 
-    def __init__(self, layer: nn.Module, call: Callable[..., Tensor]) -> None:
-        self._layer, self._call = layer, call
+    def __init__(self, layer: nn.Module, depth: int, call: Callable[..., Tensor]) -> None:
+        self._layer, self._depth, self._call = layer, depth, call
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self._call(*args, **kwargs)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(x, Returned) and x.depth != self._depth - 1 for x in (*args, *kwargs.values())):
+            raise Refused("its layers pass results to others than the next")
+        return stand_in_result(self._layer, self._depth, self._call(*args, **kwargs))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._layer, name)
@@ -150,4 +153,4 @@ def whole_row_frequencies(model: PreTrainedModel, last_position: int) -> Iterato
 
 def _standing_in(model: PreTrainedModel, call: Callable[..., Tensor]) -> Any:
     owner, name, layers = stack_of(model)
-    return swapped(owner, name, [_StandIn(layer, call) for layer in layers])
+    return swapped(owner, name, [_StandIn(layer, depth, call) for depth, layer in enumerate(layers)])

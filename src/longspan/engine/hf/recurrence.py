@@ -1,12 +1,12 @@
-"""Layers that see the past through a state and not through attention: linear attention and short convolutions.
+"""What sees the past through a state and not through attention: linear attention, Mamba-2 and short convolutions.
 
-Their **mixer** runs on one document's part of a tile at a time, and is handed the state as if it were generating.
-On several ranks each runs it on the whole tile and keeps its own slice: exact, and no faster than one rank.
+Such a **mixer** runs on one document's part of a tile at a time, and is handed the state as if it were generating.
+On several ranks each runs it on the whole tile and keeps its own slice, unless `mixer_heads.py` divides it.
 """
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -23,12 +23,23 @@ from longspan.swap import swapped
 
 State = dict[str, Tensor]
 
-_WAITING = "waiting"  # in a state: the input of a token that the rest of it does not have yet
+_WAITING = "waiting", "waiting ids"  # in a state: the inputs of a token that the rest of it does not have yet
+
+
+def mixers_of(layer: nn.Module) -> list[nn.Module]:
+    """Every known one has a convolution over time."""
+    return [x for x in layer.children() if any(isinstance(part, nn.Conv1d) for part in x.modules())]
 
 
 def mixer_of(layer: nn.Module) -> nn.Module | None:
-    """Every known one begins with a convolution over time."""
-    return next((x for x in layer.children() if any(isinstance(part, nn.Conv1d) for part in x.modules())), None)
+    return next(iter(mixers_of(layer)), None)
+
+
+def token_ids_in(mixer: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """The ids among what its layer passes after the hidden states, if it takes them. Qwen4's n-gram layer does."""
+    _, _, *names = inspect.signature(type(mixer).forward).parameters
+    given = dict(zip(names, args, strict=False)) | dict(kwargs)
+    return [given["input_ids"]] if "input_ids" in names else []
 
 
 def without_gpu_packages() -> AbstractContextManager[None]:
@@ -47,40 +58,49 @@ def mix(
     grid: Grid,
     state: State,
     hidden: Tensor,
+    *ids: Tensor,
 ) -> tuple[Tensor, State]:
     """The mixer's output for this rank's slice, and the state after the tile. For generation.
 
     `forward` is the mixer's own. `documents` are the tile's, and the last one `continues` in the next tile or not.
     """
-    whole, first, outputs = whole_tile(ranks, grid, hidden[0]).unsqueeze(0), documents[0].start, []
+    whole = [whole_tile(ranks, grid, x[0]).unsqueeze(0) for x in (hidden, *ids)]
+    step, first, outputs = _advance if continues else mix_run, documents[0].start, []
     for origin, start, stop in documents:
-        step = _advance if continues else mix_run
-        output, state = step(mixer, forward, whole[:, start - first : stop - first], state if start > origin else {})
+        run = [x[:, start - first : stop - first] for x in whole]
+        output, state = step(mixer, forward, run, state if start > origin else {})
         outputs.append(output)
     return own_slice(ranks, grid, torch.cat(outputs)).unsqueeze(0), state
 
 
-def mix_run(mixer: nn.Module, forward: Callable[..., Tensor], run: Tensor, state: State) -> tuple[Tensor, State]:
-    """The output, [tokens, hidden], for `run`, [1, tokens, hidden], and the state after it. For training.
+def mix_run(
+    mixer: nn.Module, forward: Callable[..., Tensor], run: Sequence[Tensor], state: State
+) -> tuple[Tensor, State]:
+    """The output, [tokens, hidden], and the state after it. For training.
 
+    `run` is the hidden states, [1, tokens, hidden], and the ids if the mixer takes them.
     One token after a state would take the kernel for decoding, whose GPU form has no backward pass. So it is run
     twice over for its output, and then waits in the state to be run again in front of the next tokens.
     """
-    count, earlier = run.shape[1], {name: x for name, x in state.items() if name != _WAITING}
-    if _WAITING in state:
-        run = torch.cat([state[_WAITING], run], 1)
-    if run.shape[1] == 1:
-        return _advance(mixer, forward, run.expand(-1, 2, -1), earlier)[0][:1], earlier | {_WAITING: run.clone()}
+    count, earlier = run[0].shape[1], {name: x for name, x in state.items() if name not in _WAITING}
+    if _WAITING[0] in state:
+        run = [torch.cat([state[name], x], 1) for name, x in zip(_WAITING, run, strict=False)]
+    if run[0].shape[1] == 1:
+        output, _ = _advance(mixer, forward, [torch.cat([x, x], 1) for x in run], earlier)
+        return output[:1], earlier | {name: x.clone() for name, x in zip(_WAITING, run, strict=False)}
     output, after = _advance(mixer, forward, run, earlier)
     return output[-count:], after
 
 
-def _advance(mixer: nn.Module, forward: Callable[..., Tensor], run: Tensor, state: State) -> tuple[Tensor, State]:
+def _advance(
+    mixer: nn.Module, forward: Callable[..., Tensor], run: Sequence[Tensor], state: State
+) -> tuple[Tensor, State]:
     names = inspect.signature(type(mixer).forward).parameters.keys() & {"cache", "cache_params", "past_key_values"}
     if len(names) != 1:
         raise Refused(f"{type(mixer).__name__} takes no cache, so its state cannot be carried from tile to tile.")
-    carry = _Carry(state)
-    return forward(run, **dict.fromkeys(names, carry))[0], carry.after
+    carry, (hidden, *ids) = _Carry(state), run
+    keywords = dict.fromkeys(names, carry) | dict(zip(["input_ids"], ids, strict=False))
+    return forward(hidden, **keywords)[0], carry.after
 
 
 class _Carry:
@@ -116,9 +136,9 @@ class _Carry:
         return self._before.get(f"recurrent {state_idx}")
 
     def update_conv_state(self, new: Tensor, _: int, state_idx: int = 0, *, conv_kernel_size: int) -> Tensor:
-        """[1, channels, tokens], after the inputs that came before them."""
+        """[1, channels, tokens] or [1, tokens], after the inputs that came before them."""
         past = self.get_conv_state(state_idx=state_idx)
-        whole = torch.cat([new.new_zeros(*new.shape[:2], conv_kernel_size) if past is None else past, new], -1)
+        whole = torch.cat([new.new_zeros(*new.shape[:-1], conv_kernel_size) if past is None else past, new], -1)
         self.after[f"conv {state_idx}"] = whole[..., -conv_kernel_size:].contiguous()
         return whole
 

@@ -15,9 +15,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
+from longspan.attention.blockwise import Page
 from longspan.attention.kernel import Causal, Kernel, sum_dtype
 from longspan.attention.plain import PlainKernel
+from longspan.attention.sparse import Block, SparseKernel
 from longspan.deprecated.aliases import keep_old_names
+from longspan.engine.hf.indexer import bytes_per_token, indexer_of, is_indexed
 from longspan.engine.hf.recurrence import mixer_of, without_gpu_packages
 from longspan.engine.hf.structure import kinds_of_layers, layers_of, sizes_of, text_config
 from longspan.engine.offload.copy_stream import Copier, Wait
@@ -40,6 +43,8 @@ from longspan.parallel.ranks import Ranks
 from longspan.swap import swapped
 
 _INDICES = 64  # bytes per token of ids, labels, masks and positions, which a trace takes as given
+
+_SPARSE_BYTES = 16  # that sparse attention or its indexer takes for each element of its workspace
 
 
 class TraceSpec(NamedTuple):
@@ -92,7 +97,8 @@ def rough_footprint(spec: TraceSpec, tile_size: int) -> Footprint:
     """An upper bound by arithmetic. It spares a call that plainly fits the second that a trace takes."""
     model, config, sizes = spec.model, text_config(spec.model), sizes_of(spec.model.config)
     width, heads, dim = model.dtype.itemsize, sizes.heads, sizes.head
-    graph = tile_size * (20 * sizes.mlp + 60 * max(config.hidden_size, heads * dim)) * 4
+    residual = config.hidden_size * getattr(config, "hc_count", 1)  # with several streams side by side
+    graph = tile_size * (20 * sizes.mlp + 60 * max(residual, heads * dim)) * 4
     if any(map(mixer_of, layers_of(model))):
         graph *= 2 * spec.grid.size
     layer = graph + 4 * heads * min(tile_size * spec.grid.size, PlainKernel.block_size) ** 2 * 4
@@ -101,10 +107,21 @@ def rough_footprint(spec: TraceSpec, tile_size: int) -> Footprint:
     matrices = 4 * (2 * trained + 2 * max(x.numel() for x in layers_of(model).parameters()))
     kv = 2 * heads * dim
     resident, attention = 2 * _INDICES + 4 * dim * 4, heads * (dim * width + 4)
-    hidden = (config.hidden_size + getattr(config, "hidden_size_per_layer_input", 0) * 2) * width
+    hidden = (residual + getattr(config, "hidden_size_per_layer_input", 0) * 2) * width
+    if is_indexed(config):
+        budget = getattr(config, "indexer_budget", None) or getattr(config, "index_topk", 0)
+        largest = max(SparseKernel().workspace(spec.device_type), budget * heads * dim)
+        layer += _SPARSE_BYTES * (largest + 2 * tile_size * spec.grid.size * budget)
+        hidden, resident = hidden + 4 * budget, resident + _index_keys(spec)
     return Footprint(
         layer + loss + matrices, resident, hidden, attention, kv * width, kv * 4, graph=graph / tile_size / 2
     )
+
+
+def _index_keys(spec: TraceSpec) -> float:
+    """Bytes for each token of a rank's slices. An indexer has the keys of all ranks."""
+    indexers = filter(None, map(indexer_of, layers_of(spec.model))) if is_indexed(text_config(spec.model)) else ()
+    return max((bytes_per_token(x, spec.model.dtype.itemsize) for x in indexers), default=0) * spec.grid.size
 
 
 def trace(
@@ -144,6 +161,7 @@ def trace(
             loss_chunk=loss_chunk_size(fake, spec.device_type),
             parallelism=Parallelism(ranks, grid, sums=False),
             autocast=autocast,
+            sparse_kernel=_TracedSparse(spec.device_type),
         )
         handoff = Handoff(
             store=store,
@@ -181,8 +199,8 @@ def trace(
         meter.peak + own * _INDICES,
         Footprint(
             working=meter.peak + windows * (width + wide),
-            resident=sum(tables.values()) / own + _INDICES,
-            hidden=mean("hidden", "state", "argument") + 3 * shared,
+            resident=sum(tables.values()) / own + _INDICES + _index_keys(spec),
+            hidden=mean("hidden", "state", "argument", "selection", "returned") + 3 * shared,
             attention=mean("out", "lse"),
             kv=kv * width,
             kv_gradients=kv * wide,
@@ -232,6 +250,21 @@ class _Fused(Kernel):
         # FlashAttention sums dQ in fp32, and forms dK and dV at the width of the queries.
         _workspace = q.new_empty(2 * len(q) + 2 * len(k) if self._on_gpu else 0, *q.shape[1:])
         return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+class _TracedSparse(SparseKernel):
+    """Its blocks depend on numbers, which a trace lacks. So it allocates what the largest takes."""
+
+    def __init__(self, device_type: str) -> None:
+        self._elements = super().workspace(device_type)
+
+    def workspace(self, device_type: str) -> int:
+        return self._elements
+
+    def blocks(self, q: Tensor, page: Page, selection: Tensor) -> Iterator[Block]:
+        largest = max(self._elements, selection.shape[1] * page.k[0].numel())
+        q.new_empty(_SPARSE_BYTES * (largest + selection.numel()), dtype=torch.uint8)
+        yield from ()
 
 
 class _Nowhere(Tier[None]):

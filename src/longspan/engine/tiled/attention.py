@@ -20,6 +20,7 @@ from longspan.attention.blockwise import (
 from longspan.attention.kernel import Kernel
 from longspan.attention.plain import PlainKernel
 from longspan.attention.select import Heads, choose_kernel
+from longspan.attention.sparse import SparseKernel
 from longspan.engine.hf.attention_interface import AttentionRequest
 from longspan.engine.tiled.kv_buffer import KVBuffer, WindowKVBuffer
 from longspan.engine.tiled.stream import Tile
@@ -37,6 +38,7 @@ class AttentionCall(NamedTuple):
     dropout: float
     seed: int  # of the dropout masks
     ancestors: Ancestors = NO_ANCESTORS
+    selection: Tensor | None = None  # of this rank's slice
 
     @classmethod
     def draw(cls, tile: Tile, request: AttentionRequest) -> "AttentionCall":
@@ -45,7 +47,8 @@ class AttentionCall(NamedTuple):
         spans, ancestors, size = tile.spans, tile.ancestors, request.chunk
         if size:
             spans, ancestors = in_chunks(spans, size, ancestors), ancestors_in_chunks(spans, size, ancestors)
-        return cls(tile, spans, request.scale, request.window, request.softcap, request.dropout, seed, ancestors)
+        settings = request.scale, request.window, request.softcap, request.dropout
+        return cls(tile, spans, *settings, seed, ancestors, request.selection)
 
 
 def kernel_for(call: AttentionCall | AttentionRequest, attn_impl: str | Kernel, heads: Heads) -> Kernel:
@@ -67,8 +70,15 @@ class LayerAttention:
     Between the exchanges they have this rank's heads, and so do the pages. The LSE never travels, and keeps that form.
     """
 
-    def __init__(self, pages: KVBuffer | WindowKVBuffer, attn_impl: str | Kernel, exchange: Exchange) -> None:
+    def __init__(
+        self,
+        pages: KVBuffer | WindowKVBuffer,
+        attn_impl: str | Kernel,
+        exchange: Exchange,
+        sparse: SparseKernel | None = None,
+    ) -> None:
         self.pages, self._attn_impl, self._exchange = pages, attn_impl, exchange
+        self._sparse = sparse or SparseKernel()
 
     def append(self, tile: Tile, k: Tensor, v: Tensor) -> None:
         self.pages.append(tile, *self._exchange.scatter_heads([], [k.detach(), v.detach()]))
@@ -79,7 +89,10 @@ class LayerAttention:
         if arrived:
             self.pages.append(call.tile, *arrived)
         pages = self.pages.seen_by(call.tile, _earliest(call))
-        out, lse = attend(self._kernel(call, q), q, pages, call.spans, call.scale, call.window, call.ancestors)
+        if call.selection is None:
+            out, lse = attend(self._kernel(call, q), q, pages, call.spans, call.scale, call.window, call.ancestors)
+        else:
+            out, lse = self._sparse.attend(q, pages, self._exchange.for_team(call.selection), call.scale)
         if sinks is not None:
             out, lse = with_sinks(out, lse, sinks.detach()[self._exchange.heads])
         return self._exchange.gather_heads([out])[0], lse
@@ -97,8 +110,12 @@ class LayerAttention:
         """
         grad, q, out = self._exchange.scatter_heads([grad, q, out])
         pages = self.pages.seen_by(call.tile, _earliest(call), gradients=True)
-        kernel = self._kernel(call, q)
-        dq = attend_backward(kernel, grad, q, pages, out, lse, call.spans, call.scale, call.window, call.ancestors)
+        if call.selection is None:
+            kernel = self._kernel(call, q)
+            dq = attend_backward(kernel, grad, q, pages, out, lse, call.spans, call.scale, call.window, call.ancestors)
+        else:
+            selection = self._exchange.for_team(call.selection)
+            dq = self._sparse.attend_backward(grad, q, pages, out, lse, selection, call.scale)
         if sinks is not None:
             own, sinks = sinks[self._exchange.heads], torch.zeros_like(sinks, dtype=lse.dtype)
             sinks[self._exchange.heads] = sink_gradient(grad, out, lse, own)

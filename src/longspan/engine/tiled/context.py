@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from longspan.attention.sparse import SparseKernel
 from longspan.engine.hf.embed_and_head import Arguments
 from longspan.engine.hf.structure import layers_of, stack_of, text_config, text_parameters
 from longspan.engine.offload.store import Store
@@ -19,6 +20,7 @@ from longspan.engine.tiled.moe_aux_loss import MoeAuxLoss, RouterLogits
 from longspan.engine.tiled.progress import ProgressTracker
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.engine.tiled.replay import Autocast
+from longspan.engine.tiled.side_tensors import Key
 from longspan.engine.tiled.stream import MixerRun, Tile, forks_in, mixer_runs
 from longspan.parallel.exchange import Exchange
 from longspan.parallel.fsdp_hooks import ShardingHooks
@@ -46,6 +48,7 @@ class CallContext:
     autocast: Autocast
     callbacks: Callbacks = field(default_factory=Callbacks)
     holed_length: int = 0  # see `Stream`
+    sparse_kernel: SparseKernel = field(default_factory=SparseKernel)
 
     @cached_property
     def config(self) -> PreTrainedConfig:
@@ -85,6 +88,10 @@ class CallContext:
         return mixer_runs(self.tiles)
 
     @cached_property
+    def sparse_workspace(self) -> int:
+        return self.sparse_kernel.workspace(self.device.type)
+
+    @cached_property
     def outer_modules(self) -> list[nn.Module]:
         owner, name, _ = stack_of(self.model)
         with swapped_item(owner._modules, name, nn.ModuleList()):
@@ -111,6 +118,7 @@ class Handoff:
     ("gradient", tile)                           of the hidden states, at the layer that backward has reached
     ("k", "v", "dk" or "dv", first token)        a page of the present layer's, when they are streamed
     ("state", "shared" or "argument", ...)       see `side_tensors.py`; with "gradient" in front, their gradients
+    ("selection" or "returned", layer, ...)      the same
     """
 
     store: Store
@@ -119,6 +127,7 @@ class Handoff:
     aux_loss: MoeAuxLoss | None = None  # the layers add to it, and the loss finishes it
     router_logits: RouterLogits | None = None  # for a caller who makes the balance loss itself
     arguments: list[list[Arguments]] = field(default_factory=list)  # from the embedding: by tile, then by layer
+    returned: dict[tuple[int, int, int], Key] = field(default_factory=dict)  # by layer, tile and place in its result
     pending_scales: dict[int, Tensor] = field(default_factory=dict)  # from the loss: a factor for a tile's gradient
     exchanges: dict[tuple[int, int], Exchange] = field(default_factory=dict)  # by query heads and K/V heads
     kv_extents: dict[int, KVExtent] = field(default_factory=dict)  # by layer, for a trace to read

@@ -43,12 +43,13 @@ class TiledLayer:
         self.attention: LayerAttention | None = None  # until the layer has asked for it
         self.random_states: list[RandomState] = []
         self.state: ModuleState  # as the forward pass leaves it
-        if self.stock.mixer and context.holed_length:
-            raise _holes_refused("a recurrence, which")
+        if (self.stock.mixers or self.stock.tempered) and context.holed_length:
+            raise _holes_refused("a recurrence, which" if self.stock.mixers else "a temperature, which")
         self.kept: dict[int, _Graph] = {}  # by tile
         self.sums: GradientSums | None = None  # whose aliases the kept graphs lead to
         # After the last layer only labelled tokens matter. Of a tile without any it needs just the keys and values.
-        is_last = depth == len(context.layers) - 1 and not (self.stock.mixer or handoff.aux_loss)
+        only_attends = not (self.stock.mixers or self.stock.is_tokenwise or handoff.aux_loss)
+        is_last = depth == len(context.layers) - 1 and only_attends
         self.is_idle = [is_last and not x.has_labels and context.has_labels for x in context.tiles]
 
     # Forward: tiles first to last, each attending to the keys and values of those before it.
@@ -212,7 +213,7 @@ class TiledLayer:
             reach = None
             buffer = KVBuffer(context.tiles[-1].stop, context.plan.page_size(grid.size), self.store)
         self.handoff.kv_extents[self.depth] = KVExtent(2 * exchanges[heads].most_kv_heads * request.k.shape[2], reach)
-        self.attention = LayerAttention(buffer, context.plan.attn_impl, exchanges[heads])
+        self.attention = LayerAttention(buffer, context.plan.attn_impl, exchanges[heads], context.sparse_kernel)
         return self.attention
 
     def _append(self, index: int, request: AttentionRequest) -> None:

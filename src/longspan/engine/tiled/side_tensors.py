@@ -1,7 +1,8 @@
 """What one run of a stage on one tile takes and gives besides the hidden states.
 
-A recurrent state goes to the next tile, shared keys and values to later layers, and per-layer inputs from the
-embedding to a layer. All wait in the store, and their gradients return through it to whoever wrote them.
+A recurrent state goes to the next tile, a selection of keys to the backward pass, shared keys and values to later
+layers, and per-layer inputs from the embedding to a layer. All wait in the store, and their gradients return through it
+to whoever wrote them.
 """
 
 from collections import UserDict
@@ -35,14 +36,20 @@ class SideTensors:
 
     def read(self, key: Key, needs_gradient: bool = True) -> Tensor:
         if key not in self._read:
-            self._read[key] = self._store.peek(key).detach().requires_grad_(needs_gradient and torch.is_grad_enabled())
+            tensor = self._store.peek(key).detach()
+            needs_gradient = needs_gradient and tensor.is_floating_point() and torch.is_grad_enabled()
+            self._read[key] = tensor.requires_grad_(needs_gradient)
         return self._read[key]
 
     def write(self, key: Key, tensor: Tensor) -> None:
         if self.kind is Pass.FORWARD:
             self._store.put(key, tensor.contiguous())
-        if self.kind is not Pass.AGAIN and torch.is_grad_enabled():
+        if self.kind is not Pass.AGAIN:
             self._written[key] = tensor
+
+    def key_of(self, tensor: Tensor) -> Key | None:
+        """Under which it has been read or written."""
+        return next((key for key, x in (*self._read.items(), *self._written.items()) if x is tensor), None)
 
     def check_leaves(self, results: Sequence[Tensor], inputs: Sequence[Tensor] = ()) -> None:
         """Refuse `results`, and what was written, if they depend on a trained tensor that is no input."""

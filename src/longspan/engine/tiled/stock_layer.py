@@ -1,24 +1,32 @@
 """The model's own decoder layer, called on one tile with the arguments and the state that belong to that tile."""
 
 from collections import UserDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from longspan.devices import upload
 from longspan.engine.fused.inplace_ops import ENDS_IN_A_SUM, fused_forwards
 from longspan.engine.hf.attention_interface import Attend, AttentionRequest, tiled_attention
+from longspan.engine.hf.indexer import indexer_of
+from longspan.engine.hf.layer_results import Returned, result_length
 from longspan.engine.hf.quantised import exact_quantised_layers
-from longspan.engine.hf.recurrence import State, mix_run, mixer_of
+from longspan.engine.hf.recurrence import mixers_of
+from longspan.engine.hf.temperature import counting_from, tempered_in
+from longspan.engine.tiled.carried.indexer import TiledIndexer
+from longspan.engine.tiled.carried.mixer import TiledMixer
 from longspan.engine.tiled.context import CallContext, Handoff
 from longspan.engine.tiled.embedding import StoredArgument
 from longspan.engine.tiled.side_tensors import Pass, SharedKV, SideTensors
+from longspan.engine.tiled.stream import depths_in
 from longspan.errors import Refused
-from longspan.parallel.exchange import own_slice, whole_tile
+from longspan.parallel.exchange import own_slice
 from longspan.swap import swapped
+
+_TOKENWISE = "mlp", "moe"  # kinds of layers in which no token sees another
 
 
 class _ReachedAttention(Exception):
@@ -29,8 +37,11 @@ class StockLayer:
     def __init__(self, context: CallContext, handoff: Handoff, depth: int) -> None:
         self._context, self._handoff, self._depth = context, handoff, depth
         self.module = context.layers[depth]
-        self.mixer = mixer_of(self.module)
-        self._state_names: dict[int, list[str]] = {}  # of the mixer, by how many tokens of the stream are before it
+        self.mixers = [TiledMixer(context, x, depth, number) for number, x in enumerate(mixers_of(self.module))]
+        self._indexer = TiledIndexer(context, indexer, depth) if (indexer := indexer_of(self.module)) else None
+        self.tempered = tempered_in(self.module)
+        kinds = getattr(context.config, "layer_types", None)
+        self.is_tokenwise = kinds is not None and kinds[context.depths[depth]] in _TOKENWISE
 
     @contextmanager
     def adapted(self, graph_only: bool = False) -> Iterator[None]:
@@ -43,7 +54,6 @@ class StockLayer:
 
     def run(self, index: int, hidden: Tensor, side: SideTensors, attend: Attend) -> Tensor:
         """The layer's output for tile `index`. Its attention is answered by `attend`."""
-        context, routers = self._context, self._handoff.aux_loss or self._handoff.router_logits
         calls = 0
 
         def attend_once(request: AttentionRequest) -> Tensor:
@@ -53,30 +63,16 @@ class StockLayer:
                 raise self._not_once("more than once")
             return attend(request)
 
-        def argument(_: int | str, value: Any) -> Any:
-            if isinstance(value, StoredArgument):
-                return side.read(*value)
-            return SharedKV(side, index) if isinstance(value, UserDict) else value
-
-        args, kwargs = self._handoff.arguments[index][self._depth].map(argument)
-        with ExitStack() as stack:
-            stack.enter_context(context.autocast())
-            stack.enter_context(tiled_attention(context.config, attend_once))
-            # Trainer may have switched checkpointing on, which would only repeat the tile.
-            stack.enter_context(swapped(self.module, "gradient_checkpointing", False))
-            if context.config._experts_implementation == "auto":
-                # Without gradients a GPU would get batched_mm for a short tile, which copies an expert for each token.
-                stack.enter_context(swapped(context.config, "_experts_implementation_internal", "grouped_mm"))
-            if self.mixer:
-                stack.enter_context(swapped(self.mixer, "forward", partial(self._mix, self.mixer.forward, index, side)))
-            if routers and side.kind is not Pass.AGAIN:
-                stack.enter_context(routers.watching(self.module, context.tiles[index], side))
-            output = self.module(hidden, *args, **kwargs)
-        if not (calls or self.mixer):
+        result = self._call(index, hidden, side, attend_once, attends=True)
+        if not (calls or self.mixers or self.is_tokenwise):
             raise self._not_once("not at all")
-        if not isinstance(output, Tensor):
+        length = result_length(type(self.module))
+        if length is None and isinstance(result, Tensor):
+            return result
+        if not isinstance(result, tuple) or len(result) != length:
             raise Refused(f"{type(self.module).__name__} returns more than its hidden states.")
-        return output
+        self._pass_on(index, side, result)
+        return result[0]
 
     def run_to_attention(self, index: int, hidden: Tensor, side: SideTensors) -> AttentionRequest:
         """The tile's queries, keys and values. The rest of the layer does not run."""
@@ -87,30 +83,53 @@ class StockLayer:
             raise _ReachedAttention
 
         with suppress(_ReachedAttention):
-            self.run(index, hidden, side, stop)
+            self._call(index, hidden, side, stop, attends=False)
+        if not requests:
+            raise self._not_once("not at all")
         return requests.pop()
 
-    def _mix(
-        self, forward: Callable[..., Tensor], index: int, side: SideTensors, hidden_states: Tensor, *_: Any, **__: Any
-    ) -> Tensor:
-        """Run the mixer on each run of the tile from the state before it, and keep the states that later tiles need."""
-        assert self.mixer
-        context, states = self._context, dict[int, State]()
+    def _call(self, index: int, hidden: Tensor, side: SideTensors, attend: Attend, attends: bool) -> Any:
+        context, routers = self._context, self._handoff.aux_loss or self._handoff.router_logits
         tile, ranks, grid = context.tiles[index], context.parallelism.ranks, context.parallelism.grid
-        whole, outputs = whole_tile(ranks, grid, hidden_states[0]).unsqueeze(0), []
-        for start, stop, source, is_kept in context.mixer_runs[index]:
-            if source is not None and source not in states:
-                states[source] = {x: side.read(("state", self._depth, source, x)) for x in self._state_names[source]}
-            run = whole[:, start - tile.start : stop - tile.start]
-            output, after = mix_run(self.mixer, forward, run, {} if source is None else states[source])
-            outputs.append(output)
-            if stop in context.forks:
-                states[stop] = after
-            if is_kept:
-                self._state_names[stop] = list(after)
-                for name, state in after.items():
-                    side.write(("state", self._depth, stop, name), state)
-        return own_slice(ranks, grid, torch.cat(outputs)).unsqueeze(0)
+        args, kwargs = self._handoff.arguments[index][self._depth].map(partial(self._argument, index, side))
+        with ExitStack() as stack:
+            stack.enter_context(context.autocast())
+            stack.enter_context(tiled_attention(context.config, attend))
+            # Trainer may have switched checkpointing on, which would only repeat the tile.
+            stack.enter_context(swapped(self.module, "gradient_checkpointing", False))
+            if context.config._experts_implementation == "auto":
+                # Without gradients a GPU would get batched_mm for a short tile, which copies an expert for each token.
+                stack.enter_context(swapped(context.config, "_experts_implementation_internal", "grouped_mm"))
+            for mixer in self.mixers:
+                forward = partial(mixer.run, mixer.module.forward, index, side)
+                stack.enter_context(swapped(mixer.module, "forward", forward))
+            if indexer := self._indexer:
+                forward = partial(indexer.run, indexer.module.forward, index, side, attends)
+                stack.enter_context(swapped(indexer.module, "forward", forward))
+            if self.tempered:
+                depths = upload(own_slice(ranks, grid, depths_in(tile)), context.device)
+                stack.enter_context(counting_from(self.tempered, depths))
+            if routers and side.kind is not Pass.AGAIN:
+                stack.enter_context(routers.watching(self.module, tile, side))
+            return self.module(hidden, *args, **kwargs)
+
+    def _argument(self, index: int, side: SideTensors, _: int | str, value: Any) -> Any:
+        if isinstance(value, StoredArgument):
+            return side.read(*value)
+        if isinstance(value, Returned):
+            key = self._handoff.returned.get((self._depth - 1, index, value.place))
+            return None if key is None else side.read(key)
+        return SharedKV(side, index) if isinstance(value, UserDict) else value
+
+    def _pass_on(self, index: int, side: SideTensors, result: tuple[Any, ...]) -> None:
+        """Store what the next layer takes of the result, unless it is stored already."""
+        for args, kwargs in self._handoff.arguments[index][self._depth + 1 : self._depth + 2]:
+            for place in {x.place for x in (*args, *kwargs.values()) if isinstance(x, Returned)}:
+                if result[place] is None:
+                    continue
+                if (key := side.key_of(result[place])) is None:
+                    side.write(key := ("returned", self._depth, index, place), result[place])
+                self._handoff.returned[self._depth, index, place] = key
 
     def _not_once(self, how: str) -> Refused:
         return Refused(

@@ -109,7 +109,7 @@ class Tile:
 
 
 class MixerRun(NamedTuple):
-    """Tokens that a recurrent layer takes at once. A state is named by the `stop` of the run that leaves it."""
+    """Tokens that a mixer or an indexer takes at once. A state is named by the `stop` of the run that leaves it."""
 
     start: int
     stop: int
@@ -196,6 +196,13 @@ def mixer_runs(tiles: Sequence[Tile]) -> list[list[MixerRun]]:
                 sources[-1].append((left, right, left if left > origin else path[-1].stop if path else None))
     kept = {x for tile, runs in zip(tiles, sources, strict=True) for *_, x in runs if x and x <= tile.start}
     return [[MixerRun(start, stop, source, stop in kept) for start, stop, source in runs] for runs in sources]
+
+
+def depths_in(tile: Tile) -> Tensor:
+    """For each token of the whole tile, how many come before it in its row. On the host."""
+    firsts = (sum(map(len, tile.ancestors.get(origin, ()))) + start - origin for origin, start, _ in tile.documents)
+    runs = zip(firsts, tile.documents, strict=True)
+    return torch.cat([torch.arange(first, first + x.stop - x.start, device="cpu") for first, x in runs])
 
 
 def slice_numbers(start: int, stop: int, grid: Grid, rank: int) -> Tensor:

@@ -1,0 +1,133 @@
+"""Attention in which each query sees only the keys that were selected for it.
+
+A **selection** is [queries, budget]: the numbers of a query's keys, with -1 in the places that it leaves unused.
+Each query's keys are gathered, so the arithmetic follows the budget and not the row's length. Where the queries have
+few keys to choose from, it is quicker to score them all and mask. Products round as in eager attention.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from longspan.attention.blockwise import Page, merge
+from longspan.attention.kernel import sum_dtype
+
+_GATHER_COST = 32  # gathering a key takes about as long as multiplying so many query heads by it
+_MASKED_QUERIES = 256  # at least so many meet the same keys
+
+
+class Block(NamedTuple):
+    """Some queries, in batches that each meet keys of their own: a batch for each query, or one for all."""
+
+    rows: slice
+    kv_heads: int
+    keys: Tensor | slice  # of the page: [batches, keys], or those of the one batch
+    hidden: Tensor  # [batches, queries, keys]: which of them a query does not see
+
+    def of_queries(self, x: Tensor) -> Tensor:
+        """From [all queries, heads, dim] to [batches, K/V heads, queries x heads of a group, dim]."""
+        grouped = x[self.rows].unflatten(1, (self.kv_heads, -1))
+        return grouped.unflatten(0, self.hidden.shape[:2]).transpose(1, 2).flatten(2, 3)
+
+    def to_queries(self, x: Tensor) -> Tensor:
+        """The inverse, for these rows."""
+        return x.unflatten(2, (self.hidden.shape[1], -1)).transpose(1, 2).flatten(0, 1).flatten(1, 2)
+
+    def of_keys(self, x: Tensor) -> Tensor:
+        """From [page, K/V heads, dim] to [batches, K/V heads, keys, dim]."""
+        if isinstance(self.keys, slice):
+            return x[self.keys].transpose(0, 1).unsqueeze(0)
+        places = self._places(self.keys)
+        return x.flatten(0, 1).index_select(0, places.flatten()).unflatten(0, places.shape)
+
+    def add_to_keys(self, total: Tensor, x: Tensor) -> None:
+        if isinstance(self.keys, slice):
+            self.of_keys(total).add_(x)
+        else:
+            places = self._places(self.keys).flatten()
+            total.view(-1, total.shape[2]).index_add_(0, places, x.flatten(0, 2).to(total.dtype))
+
+    def scores(self, q: Tensor, k: Tensor, scale: float) -> Tensor:
+        """Hidden ones are the least finite number, since a query may see no key of this block."""
+        scores = (q @ k.mT).to(sum_dtype(q.dtype)).mul_(scale)
+        by_query = scores.unflatten(2, (self.hidden.shape[1], -1))
+        by_query.masked_fill_(self.hidden[:, None, :, None], torch.finfo(scores.dtype).min)
+        return scores
+
+    def _places(self, keys: Tensor) -> Tensor:
+        """[batches, K/V heads, keys], in a page whose tokens and heads are flattened."""
+        return keys.unsqueeze(1) * self.kv_heads + torch.arange(self.kv_heads, device=keys.device).unsqueeze(1)
+
+
+class SparseKernel:
+    def workspace(self, device_type: str) -> int:
+        """Elements of the largest tensor of a block: enough to hide a GPU's launches, or to stay in a CPU's cache."""
+        return 2**20 if device_type == "cpu" else 2**26
+
+    def attend(self, q: Tensor, pages: Iterable[Page], selection: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        """The output and LSE. A query that sees none of the pages' keys gets an LSE that gives it no weight."""
+        wide = sum_dtype(q.dtype)
+        out, lse = torch.zeros_like(q, dtype=wide), q.new_full(q.shape[:2], torch.finfo(wide).min, dtype=wide)
+        with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+            for page in pages:
+                for block in self.blocks(q, page, selection):
+                    scores = block.scores(block.of_queries(q), block.of_keys(page.k), scale)
+                    weights = scores.softmax(-1)
+                    block_lse = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
+                    block_out = block.to_queries(weights.to(q.dtype) @ block.of_keys(page.v))
+                    merge(out[block.rows], lse[block.rows], block_out, block.to_queries(block_lse).squeeze(-1))
+        return out.to(q.dtype), lse
+
+    def attend_backward(
+        self, grad: Tensor, q: Tensor, pages: Iterable[Page], out: Tensor, lse: Tensor, selection: Tensor, scale: float
+    ) -> Tensor:
+        """Return dQ, and add these queries' part of the key and value gradients to the pages' `dk` and `dv`."""
+        dq = torch.zeros_like(q, dtype=lse.dtype)
+        with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+            expected = (grad.to(lse.dtype) * out).sum(-1, keepdim=True)
+            for page in pages:
+                assert page.dk is not None and page.dv is not None
+                for block in self.blocks(q, page, selection):
+                    queries, grads, keys = block.of_queries(q), block.of_queries(grad), block.of_keys(page.k)
+                    weights = block.scores(queries, keys, scale).sub_(block.of_queries(lse.unsqueeze(-1))).exp_()
+                    block.add_to_keys(page.dv, weights.to(q.dtype).mT @ grads)
+                    dscores = (grads @ block.of_keys(page.v).mT).to(lse.dtype).sub_(block.of_queries(expected))
+                    dscores = dscores.mul_(weights).mul_(scale).to(q.dtype)
+                    dq[block.rows].add_(block.to_queries(dscores @ keys))
+                    block.add_to_keys(page.dk, dscores.mT @ queries)
+        return dq.to(q.dtype)
+
+    def blocks(self, q: Tensor, page: Page, selection: Tensor) -> Iterator[Block]:
+        """This waits for the device, to learn how much of the selection is in the page."""
+        length, workspace = len(page.k), self.workspace(q.device.type)
+        is_inside = (selection >= page.start) & (selection < page.start + length)
+        own = (selection - page.start).where(is_inside, -1)
+        extent = own.where(is_inside, length).min(), own.max(), is_inside.sum(1, dtype=own.dtype).max()
+        first, last, most = torch.stack(extent).tolist()
+        if not most:
+            return
+        if (last + 1 - first) * q.shape[1] > _GATHER_COST * most * page.k.shape[1]:
+            yield from _gathered(own, most, q.shape[1], page.k.shape[1:], workspace)
+        else:
+            yield from _masked(own, range(first, last + 1), q.shape[1], page.k.shape[1:], workspace)
+
+
+def _gathered(selection: Tensor, most: int, heads: int, kv_shape: torch.Size, workspace: int) -> Iterator[Block]:
+    """No query uses more than `most` of its places."""
+    size = max(1, workspace // (most * max(heads, kv_shape.numel())))
+    if most < selection.shape[1]:
+        selection = selection.topk(most, sorted=False).values
+    for rows in (slice(start, start + size) for start in range(0, len(selection), size)):
+        yield Block(rows, kv_shape[0], selection[rows].clamp_min(0), selection[rows].unsqueeze(1) < 0)
+
+
+def _masked(selection: Tensor, keys: range, heads: int, kv_shape: torch.Size, workspace: int) -> Iterator[Block]:
+    width = min(len(keys), max(1, workspace // max(heads * _MASKED_QUERIES, kv_shape.numel())))
+    size = max(1, workspace // (heads * width))
+    for rows in (slice(start, start + size) for start in range(0, len(selection), size)):
+        columns = (selection[rows] + 1 - keys.start).clamp_min_(0).long()  # the first takes the unused places
+        hidden = columns.new_ones(len(columns), 1 + len(keys), dtype=torch.bool).scatter_(1, columns, False)[:, 1:]
+        for left, part in zip(keys[::width], hidden.split(width, 1), strict=True):
+            yield Block(rows, kv_shape[0], slice(left, left + part.shape[1]), part.unsqueeze(0))
