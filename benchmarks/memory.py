@@ -28,6 +28,10 @@ SHAPES: dict[str, dict[str, Any]] = {
     "windowed": {"model_type": "mistral", "sliding_window": 1024},
     "hybrid": {"model_type": "qwen3_5_text", "head_dim": 64, "linear_num_key_heads": 4, "linear_num_value_heads": 8}
     | {"linear_key_head_dim": 64, "linear_value_head_dim": 64},
+    "sparse": {"model_type": "qwen4_text", "num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 704}
+    | {"vocab_size": 8000, "num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 64, "hc_lowrank": 32}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
+    | {"indexer_head_dim": 64, "indexer_budget": 512},
     "tall": {"num_hidden_layers": 40},
     "weightless": {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "vocab_size": 64},
     "wide": {"num_hidden_layers": 2, "hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12}

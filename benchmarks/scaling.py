@@ -13,7 +13,7 @@ import psutil
 from benchmarks.memory import COMMON, Bench, run_parts
 from benchmarks.run import write_rows
 
-MOST_PER_TOKEN, MOST_GROWTH, MOST_DRIFT = 1.15, 1.03, 1.1
+MOST_PER_TOKEN, MOST_GROWTH, MOST_DRIFT, LEAST_GAIN = 1.15, 1.03, 1.1, 1.7
 STEPS, LENGTHS = 200, (40, 150, 300, 520, 700, 900, 1100, 1500, 1900, 2300)
 
 
@@ -33,6 +33,25 @@ def hybrid(bench: Bench) -> Iterator[str]:
     with bench.variables(OMP_NUM_THREADS="1"):
         one, two = (bench.sft("hybrid", 8192, f"--lora_dropout 0 --sequence_parallel_size {x}") for x in (1, 2))
     yield f"8,192 tokens: {one.seconds:.1f} s on 1 rank, {two.seconds:.1f} s on 2: {one.seconds / two.seconds:.2f}x."
+    if one.seconds < LEAST_GAIN * two.seconds:
+        yield f"Missed target: 2 ranks are {LEAST_GAIN} times as fast as one"
+
+
+def sparse(bench: Bench) -> Iterator[str]:
+    """The stock model stops before a length at which four times its last peak would not fit."""
+    yield "| Tokens | Step (s) | Peak (MiB) | Stock step (s) | Stock peak (MiB) |\n|--:|--:|--:|--:|--:|"
+    peaks, stock_peak = [], 0
+    for length in (4096, 8192, 16384, 32768):
+        ours, theirs = bench.sft("sparse", length, "--tile_size 1024 --lora_dropout 0 --offload none"), "not run | "
+        if 4 * stock_peak < psutil.virtual_memory().available:
+            seconds, stock_peak = bench.sft("sparse", length, "--lora_dropout 0 --engine stock")
+            theirs = f"{seconds:.1f} | {stock_peak / 2**20:,.0f}"
+        peaks.append(ours.peak)
+        yield f"| {length:,} | {ours.seconds:.1f} | {ours.peak / 2**20:,.0f} | {theirs} |"
+    early, late = (peaks[2] - peaks[0]) / (16384 - 4096), (peaks[3] - peaks[2]) / 16384
+    yield f"\nGrowth: {early / 1024:.1f} KiB a token up to 16,384 tokens, and {late / 1024:.1f} KiB from there."
+    if late > MOST_PER_TOKEN * early:
+        yield "Missed target: memory grows linearly"
 
 
 def steady(bench: Bench) -> Iterator[str]:
@@ -62,4 +81,4 @@ def steady(bench: Bench) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    sys.exit(run_parts({"window": window, "hybrid": hybrid, "steady": steady}, __doc__))
+    sys.exit(run_parts({"window": window, "hybrid": hybrid, "sparse": sparse, "steady": steady}, __doc__))

@@ -81,6 +81,7 @@ FEATURES = {
     "qwen3_next": (EXPERTS | SHARED | LINEAR, [{"linear_conv_kernel_dim": 1}]),
     "qwen3_5_text": (LINEAR | {"rope_parameters": MROPE}, [{"linear_conv_kernel_dim": 1}]),
     "qwen3_5": (LINEAR | {"rope_parameters": MROPE}, [{"linear_conv_kernel_dim": 1}]),
+    "qwen3_5_moe_text": (EXPERTS | SHARED | LINEAR | {"rope_parameters": MROPE}, [{"linear_conv_kernel_dim": 1}]),
     "llama4_text": (CHUNKED, [{"attention_chunk_size": 500}, {"attn_temperature_tuning": False}]),
     "qwen4_text": (QWEN_4, [{"indexer_budget": 600}, {"indexer_compress_ratio": 1}]),
     "qwen4": (QWEN_4, [{"indexer_budget": 600}]),

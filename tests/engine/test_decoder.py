@@ -100,7 +100,8 @@ def test_a_prompt_that_begins_like_the_last_is_not_read_again(family):
 def on_ranks(device):
     ranks = Ranks(dist.group.WORLD)
     with mock.patch.object(cached_attention, "CACHE_PAGE", 8):
-        for family in KINDS if ranks.size == 2 else ["gpt_oss", "gemma4_text", "llama4_text"]:
+        others = ["gpt_oss", "gemma4_text", "llama4_text", "glm_moe_dsa", "falcon_h1"]
+        for family in [*KINDS, "qwen4_moe_text"] if ranks.size == 2 else others:
             model = family_model(family, device=device)
             follow_ups(model, decoder_for(model, 2, ranks=ranks))
         decoder = decoder_for(model := family_model("llama", device=device), 16, TierLimits(0, 0), ranks=ranks)

@@ -44,6 +44,9 @@ MECHANISMS = [
     "qwen3_next",
     "gemma3",
     "gpt2",
+    "qwen4_moe_text",
+    "glm_moe_dsa",
+    "falcon_h1",
 ]
 
 
@@ -100,7 +103,7 @@ def balanced(model, prepared, device):
     assert relative_error(step(model, **batch | {"output_router_logits": False})[1], wanted[1]) > 0.01
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "qwen2_moe", "gpt_oss", "qwen3_next"])
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "qwen2_moe", "gpt_oss", "qwen3_next", "qwen4_moe_text"])
 @pytest.mark.parametrize("tile", [7, 64])
 def test_the_balance_loss_is_that_of_the_whole_call(device, family, tile):
     model = family_model(family, tile == 64, device, router_aux_loss_coef=2.0)
@@ -153,7 +156,7 @@ def test_a_window_holds_only_the_keys_within_its_reach():
     assert max(held) == 16  # a tile, and the three that a window of 11 reaches into
 
 
-@pytest.mark.parametrize("family", ["llama4_text", "gpt_oss", "gemma4_text", "qwen3_next"])
+@pytest.mark.parametrize("family", [*MECHANISMS[1:], "nemotron_h"])
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_each_mechanism_can_be_traced(family):
@@ -215,10 +218,16 @@ def test_another_family_runs_after_a_self_check_that_leaves_no_trace():
     assert_match(step(tiled(model, 4), **batch_of(some_rows(), "packed")), reference(model, some_rows()))
 
 
-@pytest.mark.parametrize(
-    ("family", "reason"), [("llama4_text", "gradients differ"), ("bloom", "does not run in tiles"), ("mamba", "mamba")]
-)
+@pytest.mark.parametrize(("family", "reason"), [("bloom", "does not run in tiles"), ("mamba", "mamba")])
 def test_a_family_that_fails_its_self_check_is_refused(family, reason):
-    """Llama 4's temperature begins at 8,192 tokens, and counts them from the start of each call."""
     with pytest.raises(Refused, match=reason):
         longspan.prepare(full_size(family))
+
+
+def test_the_self_check_sees_a_fault_that_would_begin_at_8192_tokens():
+    with (
+        mock.patch("longspan.engine.tiled.stock_layer.tempered_in", return_value=[]),
+        mock.patch.dict("longspan.engine.selfcheck.parity._verdicts", clear=True),
+        pytest.raises(Refused, match="gradients differ"),
+    ):
+        longspan.prepare(full_size("llama4_text"))

@@ -20,6 +20,8 @@ from tests.ranks import in_group
 pytestmark = pytest.mark.filterwarnings("ignore:A soft-cap", "ignore:fan_in_fan_out", "error:Cannot trace")
 # Full attention, a window, chunks, sinks, latent attention, shared K/V, a recurrence, learned positions.
 FAMILIES = ["llama", "mistral", "llama4_text", "gpt_oss", "deepseek_v3", "gemma4_text", "qwen3_5_text", "gpt2"]
+# Pooled index keys with n-grams, a selection that layers share, attention beside a mixer, layers with neither.
+FAMILIES += ["qwen4_moe_text", "glm_moe_dsa", "falcon_h1", "nemotron_h"]
 PAGE = 12
 
 

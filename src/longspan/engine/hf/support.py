@@ -18,7 +18,7 @@ from longspan.parallel.fsdp_hooks import is_sharded
 FAMILIES = (
     *("llama", "qwen2", "qwen3", "mistral", "phi3", "olmo2", "glm4", "gpt2", "granite", "cohere"),
     *("gemma2", "gemma3_text", "gemma3", "gemma4_text", "gpt_oss", "deepseek_v3"),
-    *("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5"),
+    *("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5", "qwen3_5_moe_text"),
     *("qwen4_text", "qwen4", "qwen4_moe_text", "qwen4_moe", "deepseek_v32", "glm_moe_dsa"),
 )
 _HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
