@@ -14,7 +14,7 @@ from torch import Tensor
 from longspan.attention.blockwise import Page, merge
 from longspan.attention.kernel import sum_dtype
 
-_GATHER_COST = 32  # gathering a key takes about as long as multiplying so many query heads by it
+_GATHER_COST = 24  # on a CPU, gathering a key takes about as long as multiplying so many query heads by it
 _MASKED_QUERIES = 256  # at least so many meet the same keys
 
 
