@@ -167,7 +167,7 @@ def test_each_mechanism_can_be_traced(family):
     assert kept <= each.working + 64 * (
         each.resident + each.kv + each.kv_gradients + (layers + 1) * (each.hidden + each.attention)
     )
-    assert stock_activations(spec, 1, 160) > each.working
+    assert stock_activations(spec, 1, 640) > each.working
 
 
 @pytest.mark.parametrize("length", [12, 40])

@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,15 +19,19 @@ class Returned:
     place: int
 
 
-@functools.cache
-def result_length(kind: type[nn.Module]) -> int | None:
+def result_length(layer: nn.Module) -> int | None:
     """Of the tuple that a layer's `forward` ends by returning. None if it is no tuple.
 
     A stand-in needs this before any layer has run, and the annotations are often out of date. So it is read from the
     source, and compared with each real result.
     """
+    return _returned_by(type(layer).forward)
+
+
+@functools.cache
+def _returned_by(forward: Callable[..., Any]) -> int | None:
     try:
-        source = inspect.getsource(kind.forward)
+        source = inspect.getsource(forward)
     except OSError:  # a class that was typed at a prompt
         return None
     holder: Any = ast.parse("class Layer:\n" + textwrap.indent(source, " ")).body[0]
@@ -35,5 +40,5 @@ def result_length(kind: type[nn.Module]) -> int | None:
 
 
 def stand_in_result(layer: nn.Module, depth: int, hidden: Tensor) -> Any:
-    length = result_length(type(layer))
+    length = result_length(layer)
     return hidden if length is None else (hidden, *(Returned(depth, place) for place in range(1, length)))

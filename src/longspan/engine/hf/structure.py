@@ -71,6 +71,11 @@ def kinds_of_layers(model: PreTrainedModel) -> dict[int, int]:
     return counts
 
 
+def residual_width(config: PreTrainedConfig) -> int:
+    """Of what one layer hands the next, which may be several streams side by side."""
+    return config.hidden_size * getattr(config, "hc_count", 1)
+
+
 class Sizes(NamedTuple):
     """What estimates need of a configuration. Where layers differ, the largest."""
 

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from longspan.deprecated.aliases import keep_old_names
-from longspan.engine.hf.structure import kinds_of_layers, layers_of, text_config
+from longspan.engine.hf.structure import kinds_of_layers, layers_of, residual_width, text_config
 from longspan.engine.planner.trace import TraceSpec, tracing
 
 _NAME = "longspan_unmasked"
@@ -21,18 +21,23 @@ def stock_activations(spec: TraceSpec, rows: int, length: int) -> float:
     AttentionInterface.register(_NAME, _attention)
     with tracing(spec, depths) as (fake, meter):
         vars(text_config(fake)).update(_attn_implementation_internal=_NAME, output_router_logits=False)
+        last: list[Any] = []  # the result of the last layer that ran, which the others hand on
         for depth, layer in enumerate(layers_of(fake)):
-            vars(layer)["forward"] = (
-                _checkpointed(layer.forward) if depth in depths else lambda hidden, *_, **__: hidden
-            )
+            vars(layer)["forward"] = _checkpointed(layer.forward, last) if depth in depths else lambda *_, **__: last[0]
         ids = torch.zeros(rows, length, dtype=torch.long, device="cpu")
-        fake(input_ids=ids, labels=ids, use_cache=False).loss.backward()
-    inputs = rows * length * config.hidden_size * spec.model.dtype.itemsize
+        loss = fake(input_ids=ids, labels=ids, use_cache=False).loss
+        last.clear()
+        loss.backward()
+    inputs = rows * length * residual_width(config) * spec.model.dtype.itemsize
     return meter.peak + (config.num_hidden_layers - len(depths)) * inputs
 
 
-def _checkpointed(layer: Any) -> Any:
-    return lambda *args, **kwargs: checkpoint(layer, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+def _checkpointed(layer: Any, last: list[Any]) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        last[:] = [checkpoint(layer, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)]
+        return last[0]
+
+    return run
 
 
 def _attention(_: nn.Module, q: Tensor, k: Tensor, v: Tensor, *__: Any, **___: Any) -> tuple[Tensor, None]:

@@ -22,7 +22,7 @@ from longspan.attention.sparse import Block, SparseKernel
 from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.hf.indexer import bytes_per_token, indexer_of, is_indexed
 from longspan.engine.hf.recurrence import mixer_of, without_gpu_packages
-from longspan.engine.hf.structure import kinds_of_layers, layers_of, sizes_of, text_config
+from longspan.engine.hf.structure import kinds_of_layers, layers_of, residual_width, sizes_of, text_config
 from longspan.engine.offload.copy_stream import Copier, Wait
 from longspan.engine.offload.limits import TierLimits
 from longspan.engine.offload.store import Store
@@ -97,7 +97,7 @@ def rough_footprint(spec: TraceSpec, tile_size: int) -> Footprint:
     """An upper bound by arithmetic. It spares a call that plainly fits the second that a trace takes."""
     model, config, sizes = spec.model, text_config(spec.model), sizes_of(spec.model.config)
     width, heads, dim = model.dtype.itemsize, sizes.heads, sizes.head
-    residual = config.hidden_size * getattr(config, "hc_count", 1)  # with several streams side by side
+    residual = residual_width(config)
     graph = tile_size * (20 * sizes.mlp + 60 * max(residual, heads * dim)) * 4
     if any(map(mixer_of, layers_of(model))):
         graph *= 2 * spec.grid.size
@@ -106,13 +106,13 @@ def rough_footprint(spec: TraceSpec, tile_size: int) -> Footprint:
     trained = sum(x.numel() for x in model.parameters() if x.requires_grad)
     matrices = 4 * (2 * trained + 2 * max(x.numel() for x in layers_of(model).parameters()))
     kv = 2 * heads * dim
-    resident, attention = 2 * _INDICES + 4 * dim * 4, heads * (dim * width + 4)
+    resident, attention = 2 * _INDICES + 4 * dim * 4 + _index_keys(spec), heads * (dim * width + 4)
     hidden = (residual + getattr(config, "hidden_size_per_layer_input", 0) * 2) * width
     if is_indexed(config):
         budget = getattr(config, "indexer_budget", None) or getattr(config, "index_topk", 0)
         largest = max(SparseKernel().workspace(spec.device_type), budget * heads * dim)
         layer += _SPARSE_BYTES * (largest + 2 * tile_size * spec.grid.size * budget)
-        hidden, resident = hidden + 4 * budget, resident + _index_keys(spec)
+        hidden += 4 * budget
     return Footprint(
         layer + loss + matrices, resident, hidden, attention, kv * width, kv * 4, graph=graph / tile_size / 2
     )

@@ -66,7 +66,7 @@ class StockLayer:
         result = self._call(index, hidden, side, attend_once, attends=True)
         if not (calls or self.mixers or self.is_tokenwise):
             raise self._not_once("not at all")
-        length = result_length(type(self.module))
+        length = result_length(self.module)
         if length is None and isinstance(result, Tensor):
             return result
         if not isinstance(result, tuple) or len(result) != length:
