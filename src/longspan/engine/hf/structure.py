@@ -1,11 +1,13 @@
 """Where a model keeps its parts. Families differ, so they are found by their shape and not by their names."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from longspan.errors import Refused
+from longspan.swap import swapped
 
 
 class Stack(NamedTuple):
@@ -19,6 +21,12 @@ class Stack(NamedTuple):
 def text_config(model: PreTrainedModel) -> PreTrainedConfig:
     """Of the language model, if it comes wrapped with a vision tower."""
     return model.config.get_text_config(decoder=True)
+
+
+def text_only(config: PreTrainedConfig) -> AbstractContextManager[None]:
+    """For a call without images. Gemma 4's unified class would still ask for a mask in which an image sees itself."""
+    is_for_images = getattr(config, "use_bidirectional_attention", None) == "vision"
+    return swapped(config, "use_bidirectional_attention", None) if is_for_images else nullcontext()
 
 
 def decoder_of(model: PreTrainedModel) -> Any:

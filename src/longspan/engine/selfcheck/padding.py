@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 
 from longspan.engine.hf.support import is_tested, stock_class
 from longspan.engine.selfcheck.grad_diff import TOLERANCE
-from longspan.engine.selfcheck.parity import identity, undisturbed
-from longspan.engine.selfcheck.tiny_config import shrunk, small_model
+from longspan.engine.selfcheck.small_copy import identity, small_config, undisturbed
+from longspan.engine.selfcheck.tiny_config import small_model
 from longspan.engine.tiled.stream import holed_length
 from longspan.errors import Refused
 
@@ -45,7 +45,8 @@ def _exact_rules(model: PreTrainedModel, pattern: tuple[int, ...]) -> set[str]:
     key = kind, _, _ = stock_class(model), identity(model.config), pattern
     if key not in _findings:
         with undisturbed(), torch.no_grad():
-            small, real = small_model(kind, shrunk(model.config)).eval(), torch.tensor([pattern]).bool()
+            small = small_model(kind, small_config(kind, model.config)).eval()
+            real = torch.tensor([pattern]).bool()
             counted = torch.arange(len(pattern)).unsqueeze(0)
             ids = counted + 2
 

@@ -1,30 +1,22 @@
 """A family that the tests do not cover must first match its own stock gradients, on a small copy."""
 
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from longspan.engine.engine import Engine
 from longspan.engine.generation.decoder import Decoder
-from longspan.engine.hf.recurrence import without_gpu_packages
 from longspan.engine.hf.support import cannot, is_tested, stock_class
 from longspan.engine.offload.copy_stream import Copier
 from longspan.engine.selfcheck.grad_diff import TOLERANCE, Distance, LossAndGradients, distance
-from longspan.engine.selfcheck.tiny_config import VOCABULARY, shrunk, small_model
+from longspan.engine.selfcheck.sizes import VOCABULARY
+from longspan.engine.selfcheck.small_copy import NotSmall, identity, small_config, undisturbed
+from longspan.engine.selfcheck.tiny_config import small_model
 from longspan.engine.settings import CallPlan, EngineConfig
 from longspan.errors import first_line
 from longspan.labels import IGNORE
 
 _LENGTHS, _TILE = (23, 14), 10  # the second row begins inside a tile
 _verdicts: dict[tuple[type, str], str | None] = {}
-
-
-class NotSmall(Exception):
-    """No small copy can be built that the stock code trains."""
 
 
 def check_exact(model: PreTrainedModel) -> None:
@@ -34,9 +26,9 @@ def check_exact(model: PreTrainedModel) -> None:
     key = kind, _ = stock_class(model), identity(model.config)
     if key not in _verdicts:
         try:
-            _verdicts[key] = find_fault(kind, shrunk(model.config))
-        except Exception as error:  # a configuration can refuse its small sizes in any way
-            _verdicts[key] = f"no small copy could be built to check it ({first_line(error)})"
+            _verdicts[key] = find_fault(kind, small_config(kind, model.config))
+        except NotSmall as error:
+            _verdicts[key] = f"its stock code trains no small copy on text alone, so it cannot be checked ({error})"
     if _verdicts[key]:
         raise cannot(f"this {model.config.model_type} model", _verdicts[key])
 
@@ -47,7 +39,8 @@ def check_generation(model: PreTrainedModel) -> None:
         return
     try:
         with undisturbed():
-            small, ids = small_model(stock_class(model), shrunk(model.config)).eval(), list(range(2, 2 + _LENGTHS[0]))
+            kind, ids = stock_class(model), list(range(2, 2 + _LENGTHS[0]))
+            small = small_model(kind, small_config(kind, model.config)).eval()
             wanted = small(input_ids=torch.tensor([ids]), use_cache=False).logits[0, -3:].detach()
             decoder = Decoder(small, CallPlan(_TILE, False), Copier(small.device))
             with decoder.running():
@@ -56,10 +49,6 @@ def check_generation(model: PreTrainedModel) -> None:
         raise cannot(f"this {model.config.model_type} model's generation", first_line(error)) from error
     if not (found - wanted).norm() <= TOLERANCE * wanted.norm():
         raise cannot(f"this {model.config.model_type} model's generation", "a small copy's logits differ in tiles")
-
-
-def identity(config: PreTrainedConfig) -> str:
-    return repr({name: value for name, value in config.to_dict().items() if name not in ("dtype", "_name_or_path")})
 
 
 def find_fault(kind: type[PreTrainedModel], config: PreTrainedConfig) -> str | None:
@@ -99,23 +88,3 @@ def _compare(kind: type[PreTrainedModel], config: PreTrainedConfig, seed: int) -
     loss = engine.loss(model, ids.where(positions > 0, IGNORE), input_ids=ids, position_ids=positions).loss
     loss.backward()
     return distance(LossAndGradients.take(loss.item(), model), wanted)
-
-
-@contextmanager
-def undisturbed() -> Iterator[None]:
-    """By the caller's modes, and without a word or a draw from the caller's generator."""
-    silenced = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with (
-            torch.device("cpu"),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.autocast("cpu", enabled=False),
-            torch.random.fork_rng([]),
-            without_gpu_packages(),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            yield
-    finally:
-        logging.disable(silenced)

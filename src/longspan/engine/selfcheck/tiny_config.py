@@ -1,49 +1,63 @@
-"""A configuration's small relative, with the same layers and switches, and every threshold within a short row."""
+"""A configuration's small relative, with the same layers and switches, and a model of it with telling weights."""
 
 import copy
 import re
-from typing import Any
 
 import torch
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-VOCABULARY = 96
-_HEAD = 16
-# The first pattern that matches a whole name gives its value.
-_SIZES: dict[str, Any] = {
-    r".*vocab_size.*": VOCABULARY,
-    r".*(hidden_layers|n_layers?|_layers|layer_id.*|_layer|_interval|_pattern|_step|_replace|_period|_offset)": None,
-    r"hidden_size|n_embd|d_model|embedding_size|word_embed_proj_dim|out_hidden_size": 64,
-    r"(max_position_embeddings|n_positions|n_ctx|max_seq_len.*|seq_length|max_target_positions)": 128,
-    r"qk_head_dim": _HEAD,
-    r"qk_(nope|rope)_head_dim|rotary_dim": _HEAD // 2,
-    r"mamba_(d_head|head_dim)": 2 * _HEAD,
-    r".*head_(dim|size).*|kv_channels|query_pre_attn_scalar": _HEAD,
-    r".*(key_value|kv|key)_heads.*": 2,
-    r".*heads?(_per_layer)?|n_head": 4,
-    r".*(experts_per_tok.*|top_?k(_experts)?|moe_k)": 2,
-    r"n_groups?|topk_group|mamba_n_groups|.*shared_experts?": 1,
-    r".*experts?(_num)?": 4,
-    r".*(intermediate|ffn|ff|mlp|inner|hidden).*|.*lora_rank": 32,
-    r".*(window|chunk).*": 5,
-}
-_THRESHOLD = 8  # any other whole number above this may be a length at which something begins
+from longspan.devices import GIB, free_memory
+from longspan.engine.hf.structure import text_parameters
+from longspan.engine.selfcheck.sizes import VOCABULARY, Shrink, shrink_values
+
+__all__ = ["VOCABULARY", "shrunk", "small_model", "text_size", "weightless", "with_text"]
+
+_SMALL = 5e7  # parameters. Beyond them a copy is built only if there is room
+_BYTES = 32  # for each parameter: it and three gradients in fp32, and as much again to spare
+_HOLLOW = 2**15  # elements, from which a tensor outside the language model is hollow too
 
 
-def shrunk(config: PreTrainedConfig) -> PreTrainedConfig:
+def shrunk(config: PreTrainedConfig, shrink: Shrink | None = None) -> PreTrainedConfig:
     """It may not make a valid model, for a family whose sizes are related in ways that their names do not tell."""
-    values = _shrunk(config.to_dict(), config)
-    return type(config).from_dict(copy.deepcopy(values))
+    text, shrink = config.get_text_config(decoder=True), shrink or Shrink()
+    if not any(x is text for x in vars(config).values()):
+        values = config.to_dict()
+        return type(config).from_dict(copy.deepcopy(shrink_values(values, values, shrink)))
+    # Text never enters a tower, so towers keep their sizes, whose constraints are many, and `small_model` hollows them.
+    small = with_text(config, shrunk(text, shrink))
+    own = {name: x for name, x in vars(small).items() if not isinstance(x, dict | PreTrainedConfig)}
+    vars(small).update(shrink_values(own, text.to_dict(), shrink))
+    vars(small).pop("quantization_config", None)
+    return small
+
+
+def with_text(config: PreTrainedConfig, text: PreTrainedConfig) -> PreTrainedConfig:
+    """A copy of `config` in which `text` is the language model's configuration."""
+    return copy.deepcopy(config, {id(config.get_text_config(decoder=True)): text})
+
+
+def weightless(kind: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
+    config = copy.deepcopy(config)
+    vars(config).pop("quantization_config", None)
+    with torch.device("meta"):
+        return kind._from_config(config, attn_implementation="eager", dtype=torch.float32)
+
+
+def text_size(model: PreTrainedModel) -> int:
+    return sum(x.numel() for x in text_parameters(model))
 
 
 def small_model(kind: type[PreTrainedModel], config: PreTrainedConfig, seed: int = 0) -> PreTrainedModel:
     """In fp32 with eager attention. Its weights are large enough that a wrong mask or a lost state shows."""
-    generator = torch.Generator().manual_seed(seed)
-    with torch.device("meta"):
-        if kind._from_config(copy.deepcopy(config), attn_implementation="eager").num_parameters() > 5e7:
-            raise ValueError("it stays large")
+    generator, model = torch.Generator().manual_seed(seed), weightless(kind, config)
+    if (count := text_size(model)) > _SMALL and count * _BYTES > free_memory(torch.device("cpu")):
+        raise ValueError(f"it needs {count * _BYTES / GIB:.0f} GiB of free host memory")
     with torch.device("cpu"), torch.random.fork_rng([]):
-        model = kind._from_config(copy.deepcopy(config), attn_implementation="eager", dtype=torch.float32)
+        if count < model.num_parameters():
+            _fill_all_but_towers(model)
+        else:
+            model = kind._from_config(copy.deepcopy(config), attn_implementation="eager", dtype=torch.float32)
     # Each layer adds little to the hidden states, or a deep stack would blow rounding up into a difference.
     depth = getattr(config.get_text_config(), "num_hidden_layers", 1)
     ending_in_norms = tuple(
@@ -52,6 +66,8 @@ def small_model(kind: type[PreTrainedModel], config: PreTrainedConfig, seed: int
     norms, matrices = r"post_(attention|feedforward)_layernorm\.weight$", r"(o|out|down)_proj(\.weight)?$"
     with torch.no_grad():
         for name, x in model.named_parameters():
+            if 0 in x.stride():  # hollow
+                continue
             noise = torch.randn(x.shape, generator=generator, device="cpu")
             if name.endswith(("A_log", "dt_bias")):  # a state that fades within a token would hide its loss
                 x.copy_(noise / 2 - 1)
@@ -61,36 +77,21 @@ def small_model(kind: type[PreTrainedModel], config: PreTrainedConfig, seed: int
     return model.train()
 
 
-def _shrunk(values: dict[str, Any], config: Any = None) -> dict[str, Any]:
-    small = {name: _value(str(name), value) for name, value in values.items() if name != "quantization_config"}
-    for name in ("num_key_value_heads", "num_kv_heads"):
-        if values.get(name) and values[name] == values.get("num_attention_heads"):
-            small[name] = small["num_attention_heads"]
-    if "qk_rope_head_dim" in values and values.get("head_dim") == values["qk_rope_head_dim"]:
-        small["head_dim"] = small["qk_rope_head_dim"]
-    return small
+def _fill_all_but_towers(model: PreTrainedModel) -> None:
+    """Give a weightless model its tensors. A tower's weights are frozen views of a single zero."""
+    text = text_parameters(model)
+    towers = [x for x in model.modules() if isinstance(x, PreTrainedModel) and text.isdisjoint(x.parameters())]
+    hollow = {x for tower in towers for x in (*tower.parameters(), *tower.buffers())}
+    hollow |= {x for x in model.parameters() if x not in text and x.numel() >= _HOLLOW}
+    solid = {*model.parameters(), *model.buffers()} - hollow
+    _replace_tensors(model, {x: torch.zeros(x.shape, dtype=x.dtype) for x in solid}, trains=True)
+    model.initialize_weights()  # buffers too, as when a checkpoint loads
+    _replace_tensors(model, {x: torch.zeros((), dtype=x.dtype).expand(x.shape) for x in hollow}, trains=False)
 
 
-def _value(name: str, value: Any) -> Any:
-    if isinstance(value, dict):
-        return value if name in ("id2label", "label2id") else _shrunk(value)
-    if re.fullmatch(r".*token_(id|index)s?|.*_index", name):
-        return value if value is None else [1] if isinstance(value, list) else VOCABULARY - 1
-    if re.search(r"dropout|pdrop|jitter|layerdrop", name) and isinstance(value, float):
-        return 0.0
-    if re.search(r"softcap|soft_cap|clip_qkv", name) and value:
-        return 1.0
-    if name in ("short_factor", "long_factor", "mrope_section") and value:
-        return {"mrope_section": [1, 1, 0]}.get(name, value[: _HEAD // 2])
-    if "theta" in name:
-        return value
-    size = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, name)), _THRESHOLD)
-
-    def cut(x: Any) -> Any:
-        is_size = type(x) is int and size is not None and x > 0
-        return x if not is_size else size if size in (64, VOCABULARY) else min(x, size)
-
-    is_indices = "layer" in name and "per_layer" not in name
-    if not isinstance(value, list):
-        return cut(value)
-    return value if is_indices else list(map(cut, value))
+def _replace_tensors(model: nn.Module, new: dict[Tensor, Tensor], trains: bool) -> None:
+    """Tied weights stay tied."""
+    weights = {x: nn.Parameter(new[x], trains and x.requires_grad) for x in model.parameters() if x in new}
+    for module in model.modules():
+        module._parameters.update({name: weights[x] for name, x in module._parameters.items() if x in weights})
+        module._buffers.update({name: new[x] for name, x in module._buffers.items() if x in new})
