@@ -23,7 +23,8 @@ from longspan.options.schema import SftOptions
 from longspan.terminal import Terminal
 
 # Of the flags that were given, those that say what the first model is and not how to measure.
-_FIRST_ONLY = {"model", "model_revision", "rope_scaling", "max_model_len", "quant_bits", "chat_template"}
+_FIRST_ONLY = {"model", "model_revision", "rope_scaling", "max_model_len", "chat_template"}
+_FIRST_ONLY |= {"quant_bits", "quant_experts"}
 
 
 def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:

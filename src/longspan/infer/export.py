@@ -4,6 +4,7 @@ import os
 import secrets
 import shutil
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,14 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from longspan.engine.hf.dequantising import dequantise_parameters
 from longspan.engine.hf.quantised import bits_of, dequantised
 from longspan.engine.hf.structure import text_config
 from longspan.errors import Failed, Refused, first_line
 from longspan.files import check_new_folder
 from longspan.infer.trained import Trained, find_trained
 from longspan.models.stored import copy_processors, save_tokenizer, save_whole
+from longspan.options.adapter import read_checkpoint_json
 from longspan.options.commands import ExportOptions
 from longspan.options.resolve import check_command_values
 from longspan.options.schema import SftOptions
@@ -57,7 +60,8 @@ def export(**given: Any) -> Path:
 
 def _merged(trained: Trained, dtype: torch.dtype) -> PreTrainedModel:
     """Each update is added in fp32 and rounded once, into the very weights that it was trained against."""
-    model = trained.load_base()
+    model = _as_loaded_by_its_run(trained).load_base()
+    dequantise_parameters(model)
     names = _dequantise(model, loaded := trained.blueprint.placement.dtype)
     for parameter in (x for x in model.parameters() if x.dtype == loaded):
         parameter.data = parameter.data.to(dtype)
@@ -69,6 +73,13 @@ def _merged(trained: Trained, dtype: torch.dtype) -> PreTrainedModel:
     if not all(x.isfinite().all() for x in model.parameters()):
         raise Failed("The merged weights are not finite. Use an earlier checkpoint, or --torch_dtype float32.")
     return model
+
+
+def _as_loaded_by_its_run(trained: Trained) -> Trained:
+    """The engine decides who reads a checkpoint in FP8 or MXFP4."""
+    assert trained.checkpoint
+    engine = read_checkpoint_json(trained.checkpoint / "args.json").get("engine", "tiled")
+    return replace(trained, blueprint=trained.blueprint.with_options(engine=engine))
 
 
 def _with_adapter(model: PreTrainedModel, trained: Trained, dtype: torch.dtype) -> PreTrainedModel:

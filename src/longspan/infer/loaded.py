@@ -42,12 +42,13 @@ def load(trained: Trained, world: World) -> Loaded:
     blueprint.runner.check_generation(blueprint.skeleton)
     ranks.connect(device, pairwise=True)
     machine = survey(options, device, world.rank_info.local_ranks)
-    weights = weigh(blueprint.skeleton, blueprint.source.config, options, bool(machine.host), 1).weights
+    skeleton = blueprint.compact_skeleton()
+    weights = weigh(skeleton, blueprint.source.config, options, bool(machine.host), 1).weights
     if machine.host and weights > 0.9 * machine.usable and blueprint.runner.can_offload_weights:
         warnings.warn("The weights do not fit the device, so they are offloaded (--offload_weights).", stacklevel=1)
         blueprint = blueprint.with_options(offload_weights=True)
         trained = replace(trained, blueprint=blueprint)
-        offloaded = weigh(blueprint.skeleton, blueprint.source.config, blueprint.options, True, 1)
+        offloaded = weigh(skeleton, blueprint.source.config, blueprint.options, True, 1)
         if offloaded.host > machine.host:
             raise Refused(
                 f"The weights do not fit the device, and on the host each rank needs {offloaded.host / GIB:.1f} GiB "

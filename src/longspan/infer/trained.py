@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, PreTrainedModel
 
 from longspan.data.encode import Encoder
 from longspan.data.given import with_system_text
+from longspan.engine.hf.dequantising import adapting
 from longspan.errors import Refused, first_line, paths_checked
 from longspan.files import user_path
 from longspan.models.blueprint import Blueprint, make_blueprint
@@ -20,7 +21,7 @@ from longspan.models.quantise import ready_for_training, require_bitsandbytes
 from longspan.models.rope import dynamic_reach
 from longspan.models.source import has_tokenizer
 from longspan.models.stored import fingerprint
-from longspan.options.adapter import read_checkpoint_json
+from longspan.options.adapter import had_quantised_experts, read_checkpoint_json
 from longspan.options.resolve import check_values, complete, unused_by
 from longspan.options.schema import SftOptions
 from longspan.train.checkpoints.manifest import FORMAT_VERSION, find_damaged_weights
@@ -75,7 +76,7 @@ class Trained:
         if not self.adapter:
             return model.eval()
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), adapting(model):
                 warnings.filterwarnings("error", "Found missing adapter keys")  # PEFT would leave them at zero
                 # Through the host, or every rank would read it onto GPU 0.
                 arguments = {"autocast_adapter_dtype": in_fp32, "torch_device": "cpu"}
@@ -149,4 +150,6 @@ def _saved_options(checkpoint: Path, is_adapter: bool, given: dict[str, Any], co
         names.append("torch_dtype")
     base = read_checkpoint_json(checkpoint / "adapter_config.json").get("base_model_name_or_path")
     found = {name: arguments[name] for name in names if arguments.get(name) is not None}
+    if is_adapter and arguments.get("quant_bits"):
+        found["quant_experts"] = had_quantised_experts(arguments)
     return {"model": base if is_adapter else str(checkpoint)} | found

@@ -1,16 +1,19 @@
 """All that follows from the options and a model's configuration, before any weights or data are read."""
 
+import copy
 from dataclasses import dataclass, replace
 
 from transformers import PreTrainedModel
 
 from longspan.deprecated.aliases import keep_old_names
+from longspan.engine.hf.dequantising import quantise_parameters
 from longspan.engine.hf.embed_and_head import steady_length
-from longspan.engine.hf.structure import has_stacked_experts, sizes_of
+from longspan.engine.hf.structure import sizes_of
 from longspan.engine.offload.disk import is_in_memory, offload_folder
 from longspan.errors import Refused
 from longspan.files import user_path
 from longspan.models.build import build_on_meta
+from longspan.models.compact import describe_frozen_weights, held_formats
 from longspan.models.placement import Placement
 from longspan.models.quantise import settle_quantisation
 from longspan.models.rope import extend_context
@@ -33,6 +36,13 @@ class Blueprint:
     @property
     def runner(self) -> Runner:
         return choose_runner(self.options)
+
+    def compact_skeleton(self) -> PreTrainedModel:
+        """With the tensors that longspan itself holds quantised. What transformers quantises is as in `skeleton`."""
+        if not (formats := held_formats(self.skeleton, self.source.config, self.options)):
+            return self.skeleton
+        quantise_parameters(model := copy.deepcopy(self.skeleton), formats)
+        return model
 
     def with_options(self, **changes: object) -> "Blueprint":
         """For changes that leave the model's structure and the grid as they are."""
@@ -74,10 +84,7 @@ def make_blueprint(
     notices = []
     if asked_revision and not source.revision and user_path(asked_name).exists():
         notices.append("--model_revision has no effect on a folder.")
-    if options.quant_bits and has_stacked_experts(skeleton):
-        notices.append(
-            "bitsandbytes cannot quantise stacked experts, which are most of this model. They stay as they are."
-        )
+    notices += describe_frozen_weights(skeleton, source.config, options)
     if placement.device.type == "cpu":
         idle = {
             "--offload cpu": options.offload == "cpu",

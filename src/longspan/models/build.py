@@ -15,12 +15,14 @@ from transformers.pytorch_utils import Conv1D
 
 from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.hf.structure import stack_of, text_config, text_parameters
-from longspan.engine.hf.support import quantisation
+from longspan.engine.hf.support import DEQUANTISED, quantisation
 from longspan.engine.planner.choose import MemoryBudget, Planner
 from longspan.engine.tiled.moe_aux_loss import routers_of
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.errors import Refused, first_line
-from longspan.models.divide import divide, hollow_model, loads_in_shares, untie_if_stored_apart
+from longspan.models.compact import held_formats, is_compact
+from longspan.models.compact_weights import CompactWeights
+from longspan.models.divide import divide, fill, hollow_model, loads_in_shares, untie_if_stored_apart
 from longspan.models.divisible import check_division
 from longspan.models.hub_code import import_bitsandbytes
 from longspan.models.lora import add_lora, load_lora
@@ -34,6 +36,8 @@ from longspan.parallel.shard_spec import ShardSpec
 from longspan.runners.choose import choose_runner
 from longspan.swap import swapped_item
 from longspan.terminal import without_progress_bars
+
+_SAVES_QUANTISED = "--modules_to_save names a quantised matrix, which cannot train. Adapt it instead."
 
 
 def build_model(
@@ -64,8 +68,7 @@ def build_share(
     """
     name, stored, shard_spec = weights or source.name, None, ShardSpec(layout)
     if loads_in_shares(options):
-        model = hollow_model(name, source, **_arguments(options, placement))
-        untie_if_stored_apart(model, stored := StoredWeights(name, model, source.revision))
+        model, stored = _hollow(name, source, options, placement)
     else:
         model = load_weights(name, source, options, placement, quiet)
     ready_for_training(model)
@@ -107,6 +110,8 @@ def build_on_meta(source: Source, options: BuildOptions, placement: Placement, t
             routers_of(model)
         if options.quant_bits:
             _check_saved_modules(model)
+        if any(".original_module." in name for name in held_formats(model, source.config, options)):
+            raise Refused(_SAVES_QUANTISED)
     return model
 
 
@@ -115,7 +120,7 @@ def _check_saved_modules(model: PreTrainedModel) -> None:
     inner: list[Any] = [x for part in model.modules() if isinstance(part, nn.ModuleList) for x in part.modules()]
     for saved in (x.original_module for x in inner if hasattr(x, "original_module")):
         if any(isinstance(part, nn.Linear) for part in saved.modules()):
-            raise Refused("--modules_to_save names a quantised matrix, which cannot train. Adapt it instead.")
+            raise Refused(_SAVES_QUANTISED)
 
 
 def _weightless(source: Source, options: BuildOptions, placement: Placement) -> PreTrainedModel:
@@ -159,10 +164,31 @@ def _arguments(options: BuildOptions, placement: Placement) -> dict[str, object]
     return arguments | choose_runner(options).loading_arguments()
 
 
+def _hollow(
+    name: str, source: Source, options: BuildOptions, placement: Placement
+) -> tuple[PreTrainedModel, StoredWeights]:
+    model = hollow_model(name, source, **_arguments(options, placement))
+    if is_compact(model, source.config, options):
+        stored: StoredWeights = CompactWeights(name, model, source, options, placement)
+    else:
+        stored = StoredWeights(name, model, source.revision)
+    untie_if_stored_apart(model, stored)
+    return model, stored
+
+
 def load_weights(
     name: str, source: Source, options: BuildOptions, placement: Placement, quiet: bool = False
 ) -> PreTrainedModel:
     offloads = options.offload_weights and choose_runner(options).can_offload_weights and options.tuner_type != "full"
+    device = torch.device("cpu") if offloads else placement.device
+    may_be_compact = options.quant_bits or quantisation(source.config)
+    if may_be_compact and is_compact(_weightless(source, options, placement), source.config, options):
+        model, stored = _hollow(name, source, options, placement)
+        fill(model, stored, name, device)
+        return model.eval()
+    config = copy.deepcopy(source.config)
+    if quantisation(config).get("quant_method") in DEQUANTISED and not options.trust_remote_code:
+        config.quantization_config = quantisation(config) | {"dequantize": True}  # its kernels are from the hub
     quantises = options.quant_bits and not quantisation(source.config)
     quantising = loading_arguments(_weightless(source, options, placement), options) if quantises else {}
     try:
@@ -170,8 +196,8 @@ def load_weights(
             model, report = source.auto_class.from_pretrained(
                 name,
                 revision=source.revision,
-                config=copy.deepcopy(source.config),
-                device_map={"": "cpu" if offloads else placement.device},
+                config=config,
+                device_map={"": device},
                 output_loading_info=True,
                 use_kernels=False,  # on a GPU it would download kernels from the hub, and swap them in
                 ignore_mismatched_sizes=True,  # reported below, with the names

@@ -19,7 +19,7 @@ from longspan.engine.hf.support import quantisation
 from longspan.engine.offload.copy_stream import can_pin
 from longspan.models.quantise import quantised_names
 from longspan.models.source import Source
-from longspan.models.stored import Box, StoredWeights
+from longspan.models.stored import Box, StoredWeights, unfitting
 from longspan.options.schema import BuildOptions
 from longspan.parallel import tensor
 from longspan.parallel.layout import Layout
@@ -70,6 +70,19 @@ def untie_if_stored_apart(model: PreTrainedModel, stored: StoredWeights) -> None
             setattr(model.get_submodule(owner), name, nn.Parameter(model.get_parameter(origin).detach()))
             del model.all_tied_weights_keys[target]
             model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
+def fill(model: PreTrainedModel, stored: StoredWeights, name: str, device: torch.device) -> None:
+    """Load all of a hollow model from `name`."""
+    saved = model.state_dict().keys()
+    if lacking := [key for key, _ in model.named_buffers() if key in saved and key not in stored]:
+        raise unfitting(name, lacking)
+    values = {}
+    for key, x in model.named_parameters():
+        value = stored.read(_stored_name(model, key, stored), x.shape)
+        values[x] = value.to(device, x.dtype, copy=not stored.is_joined(key)).contiguous()
+    _replace(model, values)
+    _load_buffers(model, stored, device)
 
 
 def divide(
@@ -162,9 +175,13 @@ def _reader(
         return lambda box: parameter.detach()[box]
     if isinstance(owner, Sharded4bit) and parameter is owner.weight:
         return lambda box: _quantise(owner, key, stored, bool(quantisation(config)), options, device)[box]
-    if key not in stored:  # a tied matrix is stored under one of its names
-        key = next((x for pair in model.all_tied_weights_keys.items() if key in pair for x in pair if x in stored), key)
-    return partial(stored.read, key, parameter.shape)
+    return partial(stored.read, _stored_name(model, key, stored), parameter.shape)
+
+
+def _stored_name(model: PreTrainedModel, name: str, stored: StoredWeights) -> str:
+    """A tied matrix is stored under one of its names."""
+    tied = (x for pair in model.all_tied_weights_keys.items() if name in pair for x in pair)
+    return next((x for x in (name, *tied) if x in stored), name)
 
 
 def _quantise(

@@ -4,6 +4,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from longspan.errors import Refused
+from longspan.models.compact import stays_quantised, stored_format
 from longspan.options.schema import BuildOptions
 from longspan.parallel import tensor
 
@@ -16,6 +17,7 @@ def check_division(config: PreTrainedConfig, options: BuildOptions) -> None:
     flag = f"--tp_size {options.tp_size}" if splits else f"--shard {options.shard}"
     as_sequence = f"--tp_size 1 --sequence_parallel_size {options.tp_size * options.sequence_parallel_size}"
     without = f"{as_sequence} --shard none" if splits else "--shard none"
+    is_quantised = options.quant_bits or (stored_format(config, options) and stays_quantised(options))
     rules = [
         (options.engine == "stock", "--engine stock", "--engine tiled"),
         (options.use_galore, "--use_galore, which needs whole matrices", without),
@@ -24,11 +26,11 @@ def check_division(config: PreTrainedConfig, options: BuildOptions) -> None:
         (splits and options.use_dora, "DoRA, whose norms span the ranks", f"{as_sequence} --shard full"),
         (shards_all and options.quant_bits == 8, "8-bit weights", "--quant_bits 4, or --shard optimizer"),
         (
-            shards_all and options.quant_bits and torch.__version__ < "2.12",
+            shards_all and is_quantised and torch.__version__ < "2.12",
             "quantised weights before torch 2.12",
             "a newer torch, or --shard optimizer",
         ),
-        (shards_all and options.quant_bits and options.use_dora, "DoRA on quantised weights", "--shard optimizer"),
+        (shards_all and is_quantised and options.use_dora, "DoRA on quantised weights", "--shard optimizer"),
         (
             (splits or shards_all) and options.offload_weights,
             "--offload_weights",

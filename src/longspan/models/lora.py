@@ -8,6 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from longspan.engine.hf.dequantising import adapting
 from longspan.engine.hf.structure import has_stacked_experts, text_parameters
 from longspan.errors import Refused, first_line
 from longspan.options.schema import TuningOptions
@@ -16,6 +17,11 @@ from longspan.text import nearest, some
 
 def add_lora(model: PreTrainedModel, options: TuningOptions, revision: str | None = None) -> PeftModel:
     """Adapters take the model's dtype. The optimizer holds them in fp32. `revision` is recorded as their base's."""
+    with adapting(model, reads_matrices=options.use_dora):
+        return _add_lora(model, options, revision)
+
+
+def _add_lora(model: PreTrainedModel, options: TuningOptions, revision: str | None) -> PeftModel:
     dtype = model.dtype
     targets = [name for name in options.target_modules if name != "all-linear"]
     _check_names(model, "target_modules", targets)
@@ -26,7 +32,7 @@ def add_lora(model: PreTrainedModel, options: TuningOptions, revision: str | Non
         linear = (
             name
             for name, module in model.named_modules()
-            if isinstance(module, nn.Linear | Conv1D) and module is not head and module.weight in text
+            if isinstance(module, nn.Linear | Conv1D) and module is not head and next(module.parameters()) in text
         )
         # PEFT would take a bare gate_proj, up_proj or down_proj for the stacked experts' too.
         parts = 2 if has_stacked_experts(model) else 1
@@ -68,7 +74,8 @@ def load_lora(model: PreTrainedModel, options: TuningOptions, revision: str | No
             raise ValueError("it is not a LoRA that leaves its base's weights as they are")
         own = {"inference_mode": False, "lora_dropout": options.lora_dropout, "base_model_name_or_path": None}
         config = dataclasses.replace(config, **own, revision=revision, task_type="CAUSAL_LM")
-        adapted = get_peft_model(model, config, autocast_adapter_dtype=False)
+        with adapting(model):
+            adapted = get_peft_model(model, config, autocast_adapter_dtype=False)
         if not next(model.parameters()).is_meta:
             report = set_peft_model_state_dict(adapted, load_peft_weights(folder, device="cpu"))
             if unmatched := [key for key in report.missing_keys if ".lora_" in key] + report.unexpected_keys:

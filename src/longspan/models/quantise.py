@@ -7,8 +7,9 @@ from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 from transformers.quantizers.quantizers_utils import should_convert_module
 
+from longspan.engine.hf.dequantising import has_quantised_tensors
 from longspan.engine.hf.structure import layers_of
-from longspan.engine.hf.support import quantisation
+from longspan.engine.hf.support import DEQUANTISED, quantisation
 from longspan.errors import Refused
 from longspan.options.schema import BuildOptions
 
@@ -17,7 +18,8 @@ def settle_quantisation(config: PreTrainedConfig, options: BuildOptions) -> dict
     """The options that follow from a checkpoint which is already quantised, and so cannot be quantised otherwise."""
     saved = quantisation(config)
     if saved.get("quant_method") != "bitsandbytes":
-        if saved and options.quant_bits:
+        can_be_read = options.quant_bits == 4 and saved.get("quant_method") in DEQUANTISED
+        if saved and options.quant_bits and not can_be_read:
             raise Refused(f"The model is already quantised by {saved['quant_method']}. Leave out --quant_bits.")
         return {}
     found: dict[str, Any] = {"quant_bits": 4 if saved.get("load_in_4bit") else 8}
@@ -78,7 +80,9 @@ def with_exact_state(model: nn.Module) -> set[str]:
 
 
 def quantised_names(model: PreTrainedModel, config: PreTrainedConfig, options: BuildOptions) -> list[str]:
-    """The linear layers of an unquantised `model` that the run quantises. `config` is the checkpoint's own."""
+    """The linear layers of `model` that the run has yet to quantise. `config` is the checkpoint's own."""
+    if has_quantised_tensors(model):
+        return []
     inner, skipped = set(layers_of(model).modules()), quantisation(config).get("llm_int8_skip_modules")
     return [
         name

@@ -4,9 +4,10 @@ import copy
 import hashlib
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME, cached_file
 
 from longspan.errors import Refused, first_line
 from longspan.swap import swapped
@@ -29,20 +30,35 @@ _LEAST_FILE, _MOST_FILE = 2**26, 2**31
 
 def tensor_files(name: str, revision: str | None = None) -> dict[str, str]:
     """The file of each tensor in a folder or on the hub. Empty if the weights are not in safetensors."""
+    try:
+        files = _weight_files(name, revision, SAFE_WEIGHTS_NAME)
+        return {key: file for file in files for key in safe_open(file, "pt").keys()}  # noqa: SIM118
+    except (OSError, SafetensorError, ValueError, KeyError) as error:
+        raise unreadable(name, error) from error
+
+
+def pickled_tensors(name: str, revision: str | None = None) -> dict[str, Tensor]:
+    """Of a model in PyTorch's own format, as views of its files."""
+    try:
+        if not (files := _weight_files(name, revision, WEIGHTS_NAME)):
+            raise FileNotFoundError(f"there is no {SAFE_WEIGHTS_NAME}")
+        loaded = (torch.load(file, "cpu", weights_only=True, mmap=True) for file in files)
+        return {key: x for tensors in loaded for key, x in tensors.items()}
+    except (OSError, RuntimeError, UnpicklingError, ValueError, KeyError) as error:
+        raise unreadable(name, error) from error
+
+
+def _weight_files(name: str, revision: str | None, single: str) -> list[str]:
+    """That one file, or those that its index names."""
 
     def find(file: str) -> str | None:
         return cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
 
-    try:
-        files = [find(SAFE_WEIGHTS_NAME)]
-        if not files[0] and (index := find(SAFE_WEIGHTS_INDEX_NAME)):
-            files = [
-                cached_file(name, x, revision=revision)
-                for x in sorted(set(json.loads(Path(index).read_text())["weight_map"].values()))
-            ]
-        return {key: file for file in filter(None, files) for key in safe_open(file, "pt").keys()}  # noqa: SIM118
-    except (OSError, SafetensorError, ValueError, KeyError) as error:
-        raise unreadable(name, error) from error
+    if found := find(single):
+        return [found]
+    index = find(f"{single}.index.json")
+    files = sorted(set(json.loads(Path(index).read_text())["weight_map"].values())) if index else []
+    return [cached_file(name, file, revision=revision) for file in files]
 
 
 def save_whole(model: PreTrainedModel, folder: Path) -> None:
@@ -101,7 +117,7 @@ class StoredWeights:
     """By the names that `model` has for them. A file is mapped for one read only, so its pages do not stay resident."""
 
     def __init__(self, name: str, model: PreTrainedModel, revision: str | None = None) -> None:
-        self._name, self._model, self._files = name, model, tensor_files(name, revision)
+        self._name, self._model, self._files = name, model, self._find_files(name, revision)
         if not self._files:
             raise Refused(
                 f"{name} has no safetensors weights, so a rank cannot read only its share. "
@@ -113,7 +129,7 @@ class StoredWeights:
         self._converters = {pattern: rule for rule in converters for pattern in rule.source_patterns}
         # A tensor is stored under one key, or is made from several, as a layer's experts are.
         self._sources: dict[str, list[tuple[str, str, str | None]]] = {}
-        for key in sorted(self._files, key=loading.dot_natural_key):
+        for key in sorted(self._keys(), key=loading.dot_natural_key):
             target, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, own)
             if target not in own and key in own:
                 target, pattern = key, None
@@ -129,14 +145,7 @@ class StoredWeights:
         """The part of a tensor whose whole must have `shape`."""
         if name not in self._sources:
             raise unfitting(self._name, [name])
-        first, key, pattern = self._sources[name][0]
-        whole = self._mapped(key)
-        if pattern:
-            converter = copy.deepcopy(self._converters[pattern])
-            for source in self._sources[name]:
-                converter.add_tensor(*source, self._mapped(source[1]))
-            whole = converter.convert(first, model=self._model, config=self._model.config)[name]
-            whole = whole[0] if isinstance(whole, list) else whole
+        whole = self._joined(name, self._value)
         if shape not in (None, whole.shape):
             raise unfitting(self._name, [name])
         return whole[box]
@@ -145,6 +154,30 @@ class StoredWeights:
         """What bitsandbytes stores beside a quantised matrix."""
         key = self._sources[name][0][1] if name in self else name
         return {x.removeprefix(f"{key}."): self._mapped(x).clone() for x in self._files if x.startswith(f"{key}.")}
+
+    def is_joined(self, name: str) -> bool:
+        """Whether reading it makes a new tensor. Others are views of their files."""
+        return len(self._sources.get(name, ())) > 1
+
+    def _joined(self, name: str, value: Callable[[str], Tensor]) -> Tensor:
+        """What transformers makes of the `value` of each key that `name` is stored under."""
+        first, key, pattern = self._sources[name][0]
+        if not pattern:
+            return value(key)
+        converter = copy.deepcopy(self._converters[pattern])
+        for source in self._sources[name]:
+            converter.add_tensor(*source, value(source[1]))
+        whole = converter.convert(first, model=self._model, config=self._model.config)[name]
+        return whole[0] if isinstance(whole, list) else whole
+
+    def _find_files(self, name: str, revision: str | None) -> dict[str, str]:
+        return tensor_files(name, revision)
+
+    def _keys(self) -> Iterable[str]:
+        return self._files
+
+    def _value(self, key: str) -> Tensor:
+        return self._mapped(key)
 
     def _mapped(self, key: str) -> Tensor:
         return safe_open(self._files[key], "pt").get_slice(key)[...]

@@ -60,9 +60,16 @@ def _as_trained(options: TuningOptions, folder: Path) -> dict[str, Any]:
     if saved.get("quant_bits") and "tuner_type" not in asked:
         names += ["quant_bits", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant"]
     found = {name: saved[name] for name in names if name not in asked and saved.get(name) is not None}
+    if saved.get("quant_bits") == 4 and "quant_experts" not in asked:
+        found["quant_experts"] = had_quantised_experts(saved)
     if found.get("chat_template", "plain") != "plain" and not Path(found["chat_template"]).is_file():
         found["chat_template"] = str(folder / "chat_template.jinja")
     return found
+
+
+def had_quantised_experts(arguments: dict[str, Any]) -> bool:
+    """Of a quantised run's args.json. 0.1.0 had no such flag, and left stacked experts unquantised."""
+    return bool(arguments.get("quant_experts"))
 
 
 def read_checkpoint_json(path: Path) -> dict[str, Any]:

@@ -137,6 +137,7 @@ _LOADING = (
     "quant_bits",
     "bnb_4bit_quant_type",
     "bnb_4bit_use_double_quant",
+    "quant_experts",
     "chat_template",
 )
 _READING = ("dataset", "val_dataset", "columns", "system", "max_length", "strict", "dataset_encoding", "seed")

@@ -37,7 +37,7 @@ _LORA_ONLY = (
 )
 _TILED_ONLY = (*(LengthOptions.model_fields.keys() - {"engine"}), "share_prefix")
 _GALORE_ONLY = ("galore_rank", "galore_update_proj_gap", "galore_scale")
-_4BIT_ONLY = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
+_4BIT_ONLY = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "quant_experts")
 
 
 def check_values(given: dict[str, Any], others: Iterable[str] = ()) -> tuple[SftOptions, list[str]]:

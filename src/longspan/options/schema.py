@@ -203,6 +203,7 @@ class TuningOptions(Group):
     )
     bnb_4bit_quant_type: Literal["nf4", "fp4"] = option("nf4", "The 4-bit number format.")
     bnb_4bit_use_double_quant: bool = option(True, "Quantise the 4-bit weights' scales too.")
+    quant_experts: bool = option(True, "In 4 bits, quantise stacked experts as well as linear layers.")
     use_galore: bool = option(
         False, "In full tuning, keep optimizer state for low-rank projections of the layers' matrices."
     )

@@ -56,7 +56,7 @@ class Estimator:
         # Rows are dealt out by length, so among several groups one may get more than its number.
         accumulates = options.gradient_accumulation_steps != 1 or self.data_groups > 1
         accumulates |= options.shard != "none"  # a call's whole gradients always come on top of the shards
-        model = blueprint.skeleton
+        model = blueprint.compact_skeleton()
         if options.tp_size > 1:
             narrow(layers_of(model := copy.deepcopy(model)), model.config, options.tp_size)
         is_packed = bool(options.quant_bits)

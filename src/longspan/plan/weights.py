@@ -42,7 +42,7 @@ class Weights(NamedTuple):
 def weigh(
     model: PreTrainedModel, config: PreTrainedConfig, options: BuildOptions, has_host: bool, replicas: int = 1
 ) -> Weights:
-    """`model` is adapted, split as on one tensor rank, and not quantised. `config` is the checkpoint's own."""
+    """`model` is a compact skeleton, split as on one tensor rank. `config` is the checkpoint's own."""
     layers = layers_of(model)
     sizes: dict[Tensor, float] = {x: x.nbytes for x in model.parameters()}
     scales = mapped = 0.0

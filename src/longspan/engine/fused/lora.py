@@ -11,7 +11,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from longspan.engine.fused.llama_match import is_untouched
-from longspan.engine.hf.quantised import PackedLinear, bits_of, matrix_of
+from longspan.engine.hf.quantised import PackedLinear, QuantisedLinear, bits_of, matrix_of
 
 
 def plain_adapter(module: Any, autocast: bool, dtype: torch.dtype) -> str | None:
@@ -27,7 +27,7 @@ def plain_adapter(module: Any, autocast: bool, dtype: torch.dtype) -> str | None
         module.base_layer,
         (x[names[0]] for x in (module.lora_A, module.lora_B, module.lora_dropout)),
     )
-    is_packed = bits_of(base) or type(base) is PackedLinear
+    is_packed = bits_of(base) or type(base) in (PackedLinear, QuantisedLinear)
     is_frozen = (is_packed or type(base) is nn.Linear) and not any(x.requires_grad for x in base.parameters())
     is_plain = all(type(x) is nn.Linear and x.bias is None for x in (a, b))
     is_plain &= type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and dropout.p < 1)

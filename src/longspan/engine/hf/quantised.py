@@ -1,4 +1,4 @@
-"""bitsandbytes' linear layers under the engine. They are known by name, since the package is optional."""
+"""Quantised linear layers under the engine. bitsandbytes' own are known by name, since the package is optional."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from longspan.engine.hf.formats import QuantisedTensor
 from longspan.swap import swapped
 
 _BITS = {"Linear4bit": 4, "LinearNF4": 4, "LinearFP4": 4, "Linear8bitLt": 8}
@@ -56,7 +57,7 @@ def dequantised(module: Any, dtype: torch.dtype) -> Tensor:
 
 def matrix_of(linear: Any, dtype: torch.dtype) -> Tensor:
     """The matrix of a linear layer of any kind."""
-    if isinstance(linear, PackedLinear | Sharded4bit):
+    if isinstance(linear, PackedLinear | Sharded4bit | QuantisedLinear):
         return linear.matrix(dtype)
     return dequantised(linear, dtype) if bits_of(linear) else linear.weight.to(dtype)
 
@@ -87,6 +88,27 @@ class PackedLinear(nn.Linear):
 
     def matrix(self, dtype: torch.dtype) -> Tensor:
         return self.weight.new_empty(self.out_features, self.in_features, dtype=dtype)
+
+
+class QuantisedLinear(nn.Linear):
+    """Its matrix is a `QuantisedTensor`. Whoever reads `weight`, as DoRA and some layers do, gets it dequantised."""
+
+    def __init__(self, tensor: QuantisedTensor, bias: nn.Parameter | None) -> None:
+        nn.Module.__init__(self)
+        self.out_features, self.in_features = tensor.shape
+        self.quantised: Any = nn.ModuleDict({"weight": tensor})
+        self.register_parameter("bias", bias)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight" and name not in self._parameters:
+            return self.quantised.weight.dequantise()
+        return super().__getattr__(name)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return dequantised_linear(x, self.matrix, self.bias)
+
+    def matrix(self, dtype: torch.dtype) -> Tensor:
+        return self.weight.to(dtype)
 
 
 class Sharded4bit(nn.Linear):

@@ -20,6 +20,8 @@ FAMILIES = (
     *("gemma2", "gemma3_text", "gemma3", "gemma4_text", "gpt_oss", "deepseek_v3"),
     *("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5"),
 )
+# By `quant_method`: checkpoints that the commands read themselves, and dequantise a layer at a time.
+DEQUANTISED = {"fp8": "FP8", "mxfp4": "MXFP4"}
 _HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -28,7 +30,7 @@ def check_config(config: PreTrainedConfig) -> None:
     family, text = config.model_type, config.get_text_config(decoder=True)
     if not getattr(text, "is_causal", True) or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
         raise cannot(f"this {family} model's bidirectional attention")
-    if (method := quantisation(config).get("quant_method")) not in (None, "bitsandbytes"):
+    if (method := quantisation(config).get("quant_method")) not in (None, "bitsandbytes", *DEQUANTISED):
         raise cannot(f"this {family} model's {method} weights", "it needs a copy in bf16, or one by bitsandbytes")
 
 
@@ -56,6 +58,11 @@ def quantisation(config: PreTrainedConfig) -> dict[str, Any]:
 def check_model(model: PreTrainedModel, offload_weights: bool = False) -> None:
     """Runs before every call, because adapters and wrappers can be added after `prepare`."""
     check_config(model.config)
+    if name := DEQUANTISED.get(quantisation(model.config).get("quant_method", "")):
+        raise Refused(
+            f"The tiled engine cannot run transformers' {name} layers. Load the model with dequantize=True in its "
+            "quantization_config, or train it with `longspan sft`, which keeps the weights quantised."
+        )
     check_no_hub_kernels(model)
     if model.config.model_type in FAMILIES and not is_tested(model) and not model.is_remote_code():
         raise cannot(f"{type(model).__name__}, whose forward is not that of transformers' causal language model,")

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import PreTrainedModel
 
+from longspan.engine.hf.dequantising import connect_experts
 from longspan.engine.hf.quantised import PackedLinear, bits_of
 from longspan.engine.hf.structure import layers_of, text_config
 from longspan.parallel.fsdp_hooks import is_sharded
@@ -38,9 +39,8 @@ def make_fake_model(
     def fake(x: Tensor | None) -> Tensor | None:
         if x is not None and id(x) not in fakes:
             with mode:
-                made = torch.empty(
-                    getattr(x, "ds_shape", x.shape), dtype=model.dtype if is_sharded(x) else x.dtype, device="cpu"
-                )
+                dtype = model.dtype if is_sharded(x) and x.is_floating_point() else x.dtype
+                made = torch.empty(getattr(x, "ds_shape", x.shape), dtype=dtype, device="cpu")
                 fakes[id(x)] = nn.Parameter(made, x.requires_grad) if isinstance(x, nn.Parameter) else made
         return None if x is None else fakes[id(x)]
 
@@ -63,7 +63,8 @@ def make_fake_model(
         if module in skipped:
             vars(new).update(_parameters={}, _buffers={}, _modules={})
             return new
-        are_experts = getattr(getattr(module, "down_proj", None), "ndim", 0) == 3
+        down = getattr(getattr(module, "quantised", module), "down_proj", None)
+        are_experts = len(getattr(down, "shape", ())) == 3
         if are_experts and len(inspect.signature(type(module).forward).parameters) > 2:  # it is told the routes
             vars(new)["forward"] = partial(_one_expert, new)
         vars(new)["_parameters"] = {name: fake(x) for name, x in module._parameters.items()}
@@ -75,7 +76,9 @@ def make_fake_model(
         vars(new)["_modules"] = {name: x if x is None else fake_module(x) for name, x in module._modules.items()}
         return new
 
-    return fake_module(model).train()
+    copied = fake_module(model)
+    connect_experts(copied)
+    return copied.train()
 
 
 def _one_expert(experts: Any, hidden_states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ from longspan import __version__
 from longspan.engine.hf.support import stock_class
 from longspan.errors import Failed, Refused
 from longspan.models.stored import WeightWriter, copy_processors, save_tokenizer, save_whole
+from longspan.options.adapter import had_quantised_experts
 from longspan.options.schema import TrainOptions
 from longspan.parallel.ranks import Ranks
 from longspan.swap import swapped
@@ -194,6 +195,8 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         raise Refused(f"{folder} was written by longspan {writer} in a newer format. Upgrade longspan.")
     if not has_state(folder / TRAINING):
         raise Refused(f"{folder} was saved with --save_only_model and has no optimizer state. Start a new run.")
+    if arguments.get("quant_bits"):
+        arguments["quant_experts"] = had_quantised_experts(arguments)
     state = json.loads((folder / STATE).read_text())
     rows = state.get("rows_per_step") or TrainOptions(**arguments).rows_per_step  # without it, the run had one rank
     return Checkpoint(

@@ -29,6 +29,7 @@ from longspan.errors import Failed, Refused, first_line
 from longspan.launch.world import World
 from longspan.models.blueprint import Blueprint
 from longspan.models.build import build_share
+from longspan.models.compact import is_compact
 from longspan.models.stored import tensor_files, written_config
 from longspan.options.schema import WorkloadOptions
 from longspan.parallel.layout import Layout
@@ -139,6 +140,8 @@ def _identity(blueprint: Blueprint) -> str:
     """Of all that its scores depend on. It reads every weight, since two tunings may differ in only a few."""
     source, options = blueprint.source, blueprint.options
     facts = [written_config(source.name, source.revision), *(getattr(options, name) for name in _ROUNDING)]
+    if options.quant_bits and is_compact(blueprint.skeleton, source.config, options):
+        facts.append(options.quant_experts)  # only here, so that other models' scores keep their names
     files = sorted(set(map(Path, tensor_files(source.name, source.revision).values())))
     if not files:
         files, facts = sorted(Path(source.name).glob("*.bin")), [*facts, source.revision]
