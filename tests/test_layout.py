@@ -35,7 +35,7 @@ LAYERS = [
     "engine.tiled",
     "engine.fused engine.settings engine.arguments",
     "engine.hf engine.offload launch",
-    "parallel",
+    "parallel engine.tables",
     "attention",
     "bar terminal stopping streams files hubs",
     "errors devices addresses labels swap deprecated prefix_tree",

@@ -24,6 +24,9 @@ OFFLOADS = [
     {"tile_size": "auto"},
     {"engine": "stock"},
 ]
+RARELY = [
+    pytest.param(x, marks=pytest.mark.exhaustive) for x in ("qwen4_text", "deepseek_v32", "nemotron_h", "falcon_h1")
+]
 
 
 def losses(options, **changes):
@@ -85,7 +88,7 @@ def test_a_resumed_run_with_dropout_ends_bit_equal(options, card, tmp_path, name
     assert first == second
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "qwen3_5_text", *RARELY])
 def test_train_verify_infer_evaluate_and_export(options, tmp_path, capsys, family):
     options["model"] = folder = tmp_path / "model"
     family_model(family, vocab_size=260, initializer_range=0.1).save_pretrained(folder)

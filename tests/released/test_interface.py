@@ -26,7 +26,7 @@ ADDED_FLAGS = {
     *("keep_layers", "events_file", "save_minutes", "model_revision", "interleave_prob", "stopping_strategy"),
     *("join_files", "use_chat_template", "enable_thinking", "split_turns", "allow_changed_data"),
     *("share_prefix", "group_by_prefix", "rlhf_type", "beta", "loss_type", "label_smoothing", "rpo_alpha", "cpo_alpha"),
-    *("simpo_gamma", "desirable_weight", "undesirable_weight", "ref_model", "ref_adapters"),
+    *("simpo_gamma", "desirable_weight", "undesirable_weight", "ref_model", "ref_adapters", "quant_experts"),
 }
 NEW_DEFAULTS = {"use_liger_kernel": "auto"}
 

@@ -16,7 +16,9 @@ from transformers.pytorch_utils import Conv1D
 from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.hf.structure import stack_of, text_config, text_parameters
 from longspan.engine.hf.support import DEQUANTISED, quantisation
+from longspan.engine.offload.weights import onload_layers
 from longspan.engine.planner.choose import MemoryBudget, Planner
+from longspan.engine.tables import is_table
 from longspan.engine.tiled.moe_aux_loss import routers_of
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.errors import Refused, first_line
@@ -180,7 +182,20 @@ def load_weights(
     name: str, source: Source, options: BuildOptions, placement: Placement, quiet: bool = False
 ) -> PreTrainedModel:
     offloads = options.offload_weights and choose_runner(options).can_offload_weights and options.tuner_type != "full"
-    device = torch.device("cpu") if offloads else placement.device
+    has_tables = bool(getattr(source.text, "ple_layer_ids", None)) and options.tuner_type != "full"
+    device = torch.device("cpu") if offloads or has_tables else placement.device
+    model = _read_weights(name, source, options, placement, device, quiet)
+    if has_tables and not offloads:
+        for table in (x for path, x in model.named_parameters() if is_table(path)):
+            table.requires_grad = False
+        move_ends(model, placement.device)
+        onload_layers(list(stack_of(model).layers), placement.device)
+    return model
+
+
+def _read_weights(
+    name: str, source: Source, options: BuildOptions, placement: Placement, device: torch.device, quiet: bool
+) -> PreTrainedModel:
     may_be_compact = options.quant_bits or quantisation(source.config)
     if may_be_compact and is_compact(_weightless(source, options, placement), source.config, options):
         model, stored = _hollow(name, source, options, placement)

@@ -14,6 +14,8 @@ from longspan.errors import Refused, first_line
 from longspan.options.schema import TuningOptions
 from longspan.text import nearest, some
 
+_MAMBA = "nemotron_h", "falcon_h1", "mamba", "mamba2", "falcon_mamba"  # as PEFT lists them
+
 
 def add_lora(model: PreTrainedModel, options: TuningOptions, revision: str | None = None) -> PeftModel:
     """Adapters take the model's dtype. The optimizer holds them in fp32. `revision` is recorded as their base's."""
@@ -33,6 +35,7 @@ def _add_lora(model: PreTrainedModel, options: TuningOptions, revision: str | No
             name
             for name, module in model.named_modules()
             if isinstance(module, nn.Linear | Conv1D) and module is not head and next(module.parameters()) in text
+            if not _is_passed_over(model, name)
         )
         # PEFT would take a bare gate_proj, up_proj or down_proj for the stacked experts' too.
         parts = 2 if has_stacked_experts(model) else 1
@@ -63,6 +66,12 @@ def _add_lora(model: PreTrainedModel, options: TuningOptions, revision: str | No
     for parameter in (x for x in adapted.parameters() if x.requires_grad):
         parameter.data = parameter.data.to(dtype)  # on 8-bit layers and on the meta device PEFT leaves them in fp32
     return adapted
+
+
+def _is_passed_over(model: PreTrainedModel, name: str) -> bool:
+    """No gradient reaches an indexer. A fused Mamba kernel reads out_proj's weight, so PEFT refuses to adapt it."""
+    parts = name.split(".")
+    return "indexer" in parts or (parts[-1] == "out_proj" and model.config.model_type in _MAMBA)
 
 
 def load_lora(model: PreTrainedModel, options: TuningOptions, revision: str | None = None) -> PeftModel:

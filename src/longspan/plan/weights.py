@@ -8,6 +8,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.hf.structure import layers_of
 from longspan.engine.hf.support import quantisation
+from longspan.engine.tables import device_parameters
+from longspan.models.divide import loads_in_shares
 from longspan.models.galore import projected_names, projected_shape
 from longspan.models.quantise import packed_size, quantised_names, with_exact_state
 from longspan.options.schema import BuildOptions
@@ -29,6 +31,7 @@ class Weights(NamedTuple):
     gathered: float = 0  # sharded weights while they compute, with their gradients
     offloaded: float = 0  # on the host: the optimizer and any shards
     moved: float = 0  # of shards, by this rank in one call
+    tables: float = 0  # of n-grams, which stay on the host
 
     @property
     def device(self) -> float:
@@ -36,7 +39,7 @@ class Weights(NamedTuple):
 
     @property
     def host(self) -> float:
-        return self.frozen_on_host + self.offloaded
+        return self.frozen_on_host + self.offloaded + self.tables
 
 
 def weigh(
@@ -44,7 +47,8 @@ def weigh(
 ) -> Weights:
     """`model` is a compact skeleton, split as on one tensor rank. `config` is the checkpoint's own."""
     layers = layers_of(model)
-    sizes: dict[Tensor, float] = {x: x.nbytes for x in model.parameters()}
+    placed = device_parameters(model) if has_host and not loads_in_shares(options) else model.parameters()
+    sizes: dict[Tensor, float] = {x: x.nbytes for x in placed}
     scales = mapped = 0.0
     # The other weights are views of the file if they keep its dtype, and then all of it stays mapped.
     stays_mapped = not (has_host or quantisation(config) or options.shard == "full") and config.dtype in (
@@ -56,7 +60,7 @@ def weigh(
         scales += packed_size(module, options) - sizes[module.weight]  # which are never offloaded or sharded
         if stays_mapped:
             mapped += module.weight.nbytes
-    frozen = [sum(sizes[x] for x in layer.parameters() if not x.requires_grad) for layer in layers]
+    frozen = [sum(sizes.get(x, 0) for x in layer.parameters() if not x.requires_grad) for layer in layers]
     offloads_weights = options.offload_weights and has_host and choose_runner(options).can_offload_weights
     frozen_on_host = sum(frozen) if offloads_weights else 0
     visiting = 2 * max(frozen) if frozen_on_host else 0
@@ -82,7 +86,7 @@ def weigh(
             update = max(update, 5 * 4 * count)
     whole = Weights(
         sum(sizes.values()) + scales - frozen_on_host + visiting, gradients, optimizer, frozen_on_host, update, mapped
-    )
+    )._replace(tables=sum(x.nbytes for x in model.parameters() if x not in sizes))
     offloads = options.offload_optimizer and has_host
     if options.shard != "none":
         return _sharded(whole, sizes, layers, options, replicas, offloads)

@@ -134,6 +134,7 @@ options: # the help of each, by its name
   quant_bits: 量化各层的冻结权重。qlora 即 4 位。
   bnb_4bit_quant_type: 4 位数值格式。
   bnb_4bit_use_double_quant: 对 4 位权重的缩放系数再做量化。
+  quant_experts: 使用 4 位量化时，除线性层外也量化堆叠的专家权重。
   use_galore: 全参数微调时，只为各层矩阵的低秩投影保留优化器状态。
   galore_rank: 上述投影的秩。
   galore_update_proj_gap: 每隔多少步重新选择投影。

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from longspan.engine.hf.attention_interface import Attend, tiled_attention
 from longspan.engine.hf.layer_results import Returned, stand_in_result
-from longspan.engine.hf.structure import backbone_of, decoder_of, stack_of, text_config
+from longspan.engine.hf.structure import backbone_of, decoder_of, stack_of, text_config, text_only
 from longspan.errors import Refused
 from longspan.swap import swapped
 
@@ -92,7 +92,7 @@ def _own_forward(
     model: PreTrainedModel, module: nn.Module, tokens: Tensor, positions: Tensor, attend: Attend | None = None
 ) -> Any:
     config = text_config(model)
-    with tiled_attention(config, attend), swapped(config, "output_router_logits", False):
+    with tiled_attention(config, attend), swapped(config, "output_router_logits", False), text_only(config):
         return type(module).forward(
             module,
             **{"inputs_embeds" if tokens.is_floating_point() else "input_ids": tokens.unsqueeze(0)},

@@ -11,6 +11,7 @@ from longspan.engine.hf.embed_and_head import follows_length
 from longspan.engine.hf.hub_kernels import check_no_hub_kernels
 from longspan.engine.hf.quantised import bits_of
 from longspan.engine.hf.structure import layers_of
+from longspan.engine.tables import device_parameters
 from longspan.errors import Refused
 from longspan.parallel.fsdp_hooks import is_sharded
 
@@ -111,7 +112,7 @@ def _check_quantised(model: PreTrainedModel, offload_weights: bool) -> None:
 def _check_placement(model: PreTrainedModel, offload_weights: bool) -> None:
     devices: set[torch.device] = set()
     movable = set(layers_of(model).parameters() if offload_weights else ())
-    for parameter in model.parameters():
+    for parameter in device_parameters(model):
         if is_sharded(parameter):
             if parameter in movable and not parameter.requires_grad:
                 raise Refused("offload_weights cannot move sharded weights. Use FSDP2's own offload_policy.")

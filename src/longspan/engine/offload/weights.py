@@ -1,4 +1,7 @@
-"""`offload_weights`: the layers' frozen weights wait in pinned host memory, and arrive one layer ahead of their use."""
+"""`offload_weights`: the layers' frozen weights wait in pinned host memory, and arrive one layer ahead of their use.
+
+A frozen n-gram table stays where it is.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,6 +12,8 @@ from torch import Tensor, nn
 
 from longspan.engine.offload.copy_stream import Copier, Wait
 from longspan.engine.offload.tiers import HostTier, as_bytes
+from longspan.engine.tables import device_parameters
+from longspan.swap import swapped_item
 
 
 def offload_layers(layers: Sequence[nn.Module], copier: Copier) -> None:
@@ -18,10 +23,10 @@ def offload_layers(layers: Sequence[nn.Module], copier: Copier) -> None:
     """
     host = HostTier(math.inf, copier)
     for layer in layers:
-        if all(_is_offloaded(x) != x.requires_grad for x in layer.parameters()):
+        if all(_is_offloaded(x) != x.requires_grad for x in device_parameters(layer)):
             continue
         onload_layers([layer], copier.device)
-        for parameter in (x for x in layer.parameters() if not x.requires_grad):
+        for parameter in (x for x in device_parameters(layer) if not x.requires_grad):
             place = host.claim(parameter.nbytes).view(parameter.dtype).view(parameter.shape)
             parameter.data = place.copy_(parameter.data)
             vars(parameter)["parked_at"] = place.data_ptr()
@@ -29,7 +34,11 @@ def offload_layers(layers: Sequence[nn.Module], copier: Copier) -> None:
 
 def onload_layers(layers: Sequence[nn.Module], device: torch.device) -> None:
     for layer in layers:
-        layer.to(device)
+        staying = set(layer.parameters()).difference(device_parameters(layer))
+        with ExitStack() as hidden:
+            for table in (x for x in layer.modules() if isinstance(x, nn.Embedding) and x.weight in staying):
+                hidden.enter_context(swapped_item(table._parameters, "weight", None))
+            layer.to(device)
         for parameter in layer.parameters():
             vars(parameter).pop("parked_at", None)
 

@@ -18,6 +18,7 @@ from longspan.engine.offload.disk import offload_folder
 from longspan.engine.offload.limits import TierLimits, tier_limits
 from longspan.engine.planner.trace import Footprint, TraceSpec, footprint, graph_size, rough_footprint
 from longspan.engine.settings import PAGE, CallPlan, EngineConfig, larger_tile_sizes, tile_sizes
+from longspan.engine.tables import device_parameters
 from longspan.errors import first_line
 
 Found = TypeVar("Found")
@@ -70,7 +71,7 @@ class Planner:
         """What is free now, less the gradients and the offloaded weights that are about to arrive."""
         coming = sum(4 * x.numel() for x in model.parameters() if x.requires_grad and x.grad is None)
         if config.offload_weights and has_host:
-            coming += 2 * sum(x.nbytes for x in layers_of(model)[0].parameters())
+            coming += 2 * sum(x.nbytes for x in device_parameters(layers_of(model)[0]))
         if has_host:
             self._host_free = max(self._host_free, usable_memory(torch.device("cpu")))
         free = usable_memory(model.device) - coming
@@ -216,7 +217,7 @@ def _spare(choice: PlanChoice, spec: TraceSpec, config: EngineConfig, budget: Me
 
 def _weights_held(spec: TraceSpec, config: EngineConfig) -> int:
     """Bytes of offloaded or ZeRO-3 weights that a layer's graph may keep on the device. FSDP2 frees its own."""
-    parameters = layers_of(spec.model)[-1].parameters()
+    parameters = device_parameters(layers_of(spec.model)[-1])
     moving = (x for x in parameters if hasattr(x, "ds_id") or (config.offload_weights and not x.requires_grad))
     return sum(getattr(x, "ds_numel", x.numel()) * x.element_size() for x in moving)
 

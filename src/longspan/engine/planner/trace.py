@@ -32,6 +32,7 @@ from longspan.engine.outputs.logprobs import TiledLogprobs
 from longspan.engine.planner.fake_model import make_fake_model
 from longspan.engine.planner.meter import Meter
 from longspan.engine.settings import CallPlan, loss_chunk_size
+from longspan.engine.tables import device_parameters
 from longspan.engine.tiled.context import CallContext, Handoff
 from longspan.engine.tiled.progress import ProgressTracker
 from longspan.engine.tiled.rank_sync import Parallelism
@@ -104,7 +105,7 @@ def rough_footprint(spec: TraceSpec, tile_size: int) -> Footprint:
     layer = graph + 4 * heads * min(tile_size * spec.grid.size, PlainKernel.block_size) ** 2 * 4
     loss = min(tile_size, loss_chunk_size(model, spec.device_type)) * config.vocab_size * 16
     trained = sum(x.numel() for x in model.parameters() if x.requires_grad)
-    matrices = 4 * (2 * trained + 2 * max(x.numel() for x in layers_of(model).parameters()))
+    matrices = 4 * (2 * trained + 2 * max(x.numel() for x in device_parameters(layers_of(model))))
     kv = 2 * heads * dim
     resident, attention = 2 * _INDICES + 4 * dim * 4 + _index_keys(spec), heads * (dim * width + 4)
     hidden = (residual + getattr(config, "hidden_size_per_layer_input", 0) * 2) * width

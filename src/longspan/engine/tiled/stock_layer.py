@@ -11,6 +11,7 @@ from torch import Tensor
 from longspan.devices import upload
 from longspan.engine.fused.inplace_ops import ENDS_IN_A_SUM, fused_forwards
 from longspan.engine.hf.attention_interface import Attend, AttentionRequest, tiled_attention
+from longspan.engine.hf.dequantising import experts_held
 from longspan.engine.hf.indexer import indexer_of
 from longspan.engine.hf.layer_results import Returned, result_length
 from longspan.engine.hf.quantised import exact_quantised_layers
@@ -49,7 +50,7 @@ class StockLayer:
         context = self._context
         skips_output = graph_only and context.config.model_type in ENDS_IN_A_SUM
         fused = fused_forwards(self.module, context.autocast.enabled, context.dtype, skips_output, context.plan.liger)
-        with fused, exact_quantised_layers(self.module):
+        with fused, exact_quantised_layers(self.module), experts_held(self.module):
             yield
 
     def run(self, index: int, hidden: Tensor, side: SideTensors, attend: Attend) -> Tensor:
