@@ -1,6 +1,5 @@
 """Sparse attention, mixers and n-gram tables on their CUDA path."""
 
-
 import pytest
 import torch
 

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from longspan.deprecated.aliases import keep_old_names
 from longspan.devices import GIB
 from longspan.engine.generation.decoder import Decoder
+from longspan.engine.hf.dequantising import dequantising_bytes
 from longspan.engine.hf.structure import sizes_of
 from longspan.engine.planner.choose import MemoryBudget
 from longspan.engine.tiled.rank_sync import Parallelism
@@ -44,7 +45,8 @@ def load(trained: Trained, world: World) -> Loaded:
     machine = survey(options, device, world.rank_info.local_ranks)
     skeleton = blueprint.compact_skeleton()
     weights = weigh(skeleton, blueprint.source.config, options, bool(machine.host), 1).weights
-    if machine.host and weights > 0.9 * machine.usable and blueprint.runner.can_offload_weights:
+    dequantising = dequantising_bytes(skeleton)
+    if machine.host and weights + dequantising > 0.9 * machine.usable and blueprint.runner.can_offload_weights:
         warnings.warn("The weights do not fit the device, so they are offloaded (--offload_weights).", stacklevel=1)
         blueprint = blueprint.with_options(offload_weights=True)
         trained = replace(trained, blueprint=blueprint)
@@ -60,7 +62,7 @@ def load(trained: Trained, world: World) -> Loaded:
     model = trained.adapt(lm.requires_grad_(False)).requires_grad_(False)
     move_ends(lm, device)
     grid = choose_grid("auto", ranks.size, sizes_of(lm.config).heads).grid
-    budget = MemoryBudget(machine.usable - machine.process - weights, machine.host, machine.disk)
+    budget = MemoryBudget(machine.usable - machine.process - weights - dequantising, machine.host, machine.disk)
     blueprint.runner.attach(model, Parallelism(ranks, grid), budget)
     return Loaded(trained, model, blueprint.runner.decoder(lm), ranks)
 

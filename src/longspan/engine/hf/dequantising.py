@@ -55,6 +55,12 @@ def has_quantised_tensors(model: nn.Module) -> bool:
     return any(isinstance(module, QuantisedTensor) for module in model.modules())
 
 
+def dequantising_bytes(model: nn.Module) -> int:
+    """At most, for one module at a time: its weights, and under LoRA their sum with the update and its gradient."""
+    owners = (_tensors_of(module).values() for module in model.modules())
+    return 3 * max(sum(x.shape.numel() * x.dtype.itemsize for x in tensors) for tensors in owners)
+
+
 @contextmanager
 def adapting(model: nn.Module, reads_matrices: bool = False) -> Iterator[None]:
     """For PEFT to add adapters in. It finds a parameter of the right shape, dtype and device, which has one number.

@@ -20,6 +20,7 @@ from longspan.attention.kernel import Causal, Kernel, sum_dtype
 from longspan.attention.plain import PlainKernel
 from longspan.attention.sparse import Block, SparseKernel
 from longspan.deprecated.aliases import keep_old_names
+from longspan.engine.hf.dequantising import dequantising_bytes
 from longspan.engine.hf.indexer import bytes_per_token, indexer_of, is_indexed
 from longspan.engine.hf.recurrence import mixer_of, without_gpu_packages
 from longspan.engine.hf.structure import kinds_of_layers, layers_of, residual_width, sizes_of, text_config
@@ -106,6 +107,7 @@ def rough_footprint(spec: TraceSpec, tile_size: int) -> Footprint:
     loss = min(tile_size, loss_chunk_size(model, spec.device_type)) * config.vocab_size * 16
     trained = sum(x.numel() for x in model.parameters() if x.requires_grad)
     matrices = 4 * (2 * trained + 2 * max(x.numel() for x in device_parameters(layers_of(model))))
+    matrices += dequantising_bytes(model)
     kv = 2 * heads * dim
     resident, attention = 2 * _INDICES + 4 * dim * 4 + _index_keys(spec), heads * (dim * width + 4)
     hidden = (residual + getattr(config, "hidden_size_per_layer_input", 0) * 2) * width
