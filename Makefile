@@ -66,7 +66,7 @@ benchmark-ranks: .venv/.has-bench
 benchmark-counts: .venv/.has-dev
 	$(BIN)/python -m tests.simulated_gpu python -m benchmarks.counts $(ARGS)
 
-# data, infer, memory, scaling, shards
+# data, experts, infer, memory, models, scaling, shards
 benchmark-%: .venv/.has-dev
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 

@@ -39,8 +39,14 @@ FALCON_H1 |= {"ssm_in_multiplier": 1.5, "ssm_out_multiplier": 0.7, "attention_ou
 QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32, "depth": 1}
 VISION = {
     "gemma3": {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "image_size": 8, "patch_size": 4},
-    **dict.fromkeys(["qwen3_5", "qwen4", "qwen4_moe"], QWEN_VISION),
+    "mistral3": {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "head_dim": 8},
+    "gemma4_unified": {"mm_embed_dim": 8, "output_proj_dims": 8, "mm_posemb_size": 4, "patch_size": 2},
+    "qwen3_vl": QWEN_VISION | {"deepstack_visual_indexes": [0]},
+    **dict.fromkeys(["qwen3_5", "qwen4", "qwen4_moe", "qwen2_5_vl"], QWEN_VISION),
 }
+UNIFIED = MIXED | {"global_head_dim": 16, "use_bidirectional_attention": "vision", "initializer_range": 0.1}
+UNIFIED |= {"pad_token_id": 0}
+SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}}
 
 # The configuration, and changes to it that each switch one feature off.
 FEATURES = {
@@ -94,13 +100,18 @@ FEATURES = {
     ),
     "nemotron_h": (NEMOTRON_H, [{"conv_kernel": 1}]),
     "falcon_h1": (FALCON_H1, [{"ssm_out_multiplier": 0.0}, {"attention_out_multiplier": 0.0}]),
+    "qwen3_vl": (SECTIONS, [{"rope_parameters": SECTIONS["rope_parameters"] | {"rope_theta": 1e6}}]),
+    "qwen2_5_vl": (SECTIONS | MIXED | {"use_sliding_window": True}, [WIDE]),
+    "mistral3": ({"sliding_window": 11}, [WIDE]),
+    "gemma4_unified": (UNIFIED, [WIDE]),
 }
 
 
 def family_model(family, lora=False, device="cpu", **changes):
     torch.manual_seed(0)
     changes, kind = FEATURES[family][0] | changes, AutoModelForCausalLM
-    config = tiny_config(f"{family}_text" if family in VISION else family, **changes)
+    text = "mistral" if family == "mistral3" else f"{family}_text"
+    config = tiny_config(text if family in VISION else family, **changes)
     if family in VISION:
         vision = VISION[family] | {"num_hidden_layers": 1}
         more = {"mm_tokens_per_image": 4, "tie_word_embeddings": False}

@@ -1,4 +1,6 @@
-"""Families with sparse attention or Mamba-2, through the commands with their default adapters."""
+"""Families with sparse attention, Mamba-2 or a tower, through the commands with their default adapters."""
+
+import json
 
 import pytest
 import torch
@@ -11,7 +13,8 @@ from tests.families import family_model
 from tests.helpers import byte_tokenizer, read_log, rows_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:Cannot trace")]
-RARELY = [pytest.param(x, marks=pytest.mark.exhaustive) for x in ("deepseek_v32", "glm_moe_dsa", "falcon_h1", "qwen4")]
+OTHERS = "deepseek_v32 glm_moe_dsa falcon_h1 qwen4 qwen3_vl qwen2_5_vl mistral3 gemma4_unified"
+RARELY = [pytest.param(family, marks=pytest.mark.exhaustive) for family in OTHERS.split()]
 
 
 @pytest.mark.parametrize("family", ["qwen4_moe", "nemotron_h", *RARELY])
@@ -32,5 +35,6 @@ def test_it_trains_from_the_stock_loss_and_its_merge_loads_as_its_own_class(opti
     assert (
         main(["export", "--adapters", str(result.checkpoint), "--merge_lora", "true", "--output_dir", str(merged)]) == 0
     )
+    assert json.loads((merged / "config.json").read_text())["architectures"] == [type(base).__name__]
     wanted = loss(PeftModel.from_pretrained(base, result.checkpoint))
     assert loss(type(base).from_pretrained(merged, attn_implementation="eager")) == pytest.approx(wanted, abs=1e-4)
