@@ -72,10 +72,10 @@ class Bench:
                 pool.submit(save_random_model, model, "float32", "cpu", model).result()
         return model
 
-    def flags(self, shape: str, length: int, more: str) -> list[str]:
-        """For a short step, after which the optimizer has its state, and one of `length`."""
+    def flags(self, shape: str, length: int, more: str, warm_up: int = WARM_UP_TOKENS) -> list[str]:
+        """For a step of `warm_up` tokens, after which the optimizer has its state, and one of `length`."""
         model, rows = self.model(shape), self.scratch / "rows.jsonl"
-        write_rows(rows, [WARM_UP_TOKENS, length], json.loads((model / "config.json").read_text())["vocab_size"])
+        write_rows(rows, [warm_up, length], json.loads((model / "config.json").read_text())["vocab_size"])
         return [
             "--model",
             str(model),

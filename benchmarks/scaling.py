@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
@@ -14,6 +15,7 @@ from benchmarks.memory import COMMON, Bench, run_parts
 from benchmarks.run import write_rows
 
 MOST_PER_TOKEN, MOST_GROWTH, MOST_DRIFT, LEAST_GAIN = 1.15, 1.03, 1.1, 1.7
+ROUNDS = 3
 STEPS, LENGTHS = 200, (40, 150, 300, 520, 700, 900, 1100, 1500, 1900, 2300)
 
 
@@ -29,11 +31,17 @@ def window(bench: Bench) -> Iterator[str]:
 
 
 def hybrid(bench: Bench) -> Iterator[str]:
-    """With one thread for each rank."""
-    with bench.variables(OMP_NUM_THREADS="1"):
-        one, two = (bench.sft("hybrid", 8192, f"--lora_dropout 0 --sequence_parallel_size {x}") for x in (1, 2))
-    yield f"8,192 tokens: {one.seconds:.1f} s on 1 rank, {two.seconds:.1f} s on 2: {one.seconds / two.seconds:.2f}x."
-    if one.seconds < LEAST_GAIN * two.seconds:
+    """With one thread for each rank. Two runs of one rank side by side show how much a second core can give here."""
+    flags = bench.flags("hybrid", 8192, "--lora_dropout 0", warm_up=8192)
+    yield "| Round | 1 rank (s) | 2 ranks (s) | Speed-up | Speed-up of two separate runs |\n|--:|--:|--:|--:|--:|"
+    gains = []
+    with bench.variables(OMP_NUM_THREADS="1"), ThreadPoolExecutor(2) as pool:
+        for number in range(1, ROUNDS + 1):
+            one, two = (bench.run([*flags, "--sequence_parallel_size", ranks]).seconds for ranks in "12")
+            separate = sum(one / run.seconds for run in pool.map(bench.run, [flags, flags]))
+            gains.append(one / two)
+            yield f"| {number} | {one:.1f} | {two:.1f} | {gains[-1]:.2f}x | {separate:.2f}x |"
+    if statistics.median(gains) < LEAST_GAIN:
         yield f"Missed target: 2 ranks are {LEAST_GAIN} times as fast as one"
 
 

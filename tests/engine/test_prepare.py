@@ -137,12 +137,18 @@ def with_own_forward(model):
     return model
 
 
+def without_head(model):
+    model.get_output_embeddings = lambda: None
+    return model
+
+
 PROMPT = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
 UNSUPPORTED = {
     "bidirectional": lambda: tiny_model("llama", is_causal=False),
     "Qwen2Model": lambda: tiny_model().model,
     "Custom": lambda: with_own_forward(tiny_model()),
     "loss_function": lambda: with_loss_function(tiny_model()),
+    "no output embeddings": lambda: without_head(tiny_model()),
     "replaced this model's forward": lambda: with_replaced_forward(tiny_model()),
     "IA3": lambda: get_peft_model(tiny_model("llama"), IA3Config(task_type="CAUSAL_LM")),
     "PROMPT_TUNING": lambda: get_peft_model(tiny_model(), PROMPT),

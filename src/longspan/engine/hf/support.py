@@ -72,6 +72,8 @@ def check_model(model: PreTrainedModel, offload_weights: bool = False) -> None:
         layers = layers_of(model)
     except Refused as error:
         raise cannot(f"this {model.config.model_type} model", str(error)) from None
+    if model.get_output_embeddings() is None:
+        raise cannot(f"this {model.config.model_type} model", f"{type(model).__name__} has no output embeddings")
     if any(follows_length(getattr(module, "rope_type", None)) for module in layers[0].modules()):
         raise cannot("rotary positions that each layer scales by the row's length")
     if getattr(model, "_loss_function", ForCausalLMLoss) is not ForCausalLMLoss:
