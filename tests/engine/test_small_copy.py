@@ -51,6 +51,12 @@ def test_a_width_that_may_not_be_lowered_is_kept_and_a_window_is_still_lowered()
     assert small.sliding_window < 10 < model.config.sliding_window
 
 
+def test_an_indexer_gets_enough_heads_that_its_scores_do_not_tie():
+    indexer = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_compress_ratio": 4}
+    model = full_width("qwen4_exp_text", num_hidden_layers=4, indexer_budget=2048, **indexer)
+    assert small_config(type(model), model.config).indexer_n_heads == 16
+
+
 def test_a_shallower_copy_has_a_layer_of_each_kind():
     model = full_width("lfm2", num_hidden_layers=12, full_attn_idxs=[4, 9])
     assert shallower(model).config.layer_types == [*["conv"] * 4, "full_attention", "conv"]

@@ -13,7 +13,7 @@ from tests.families import family_model
 from tests.helpers import byte_tokenizer, read_log, rows_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:Cannot trace")]
-OTHERS = "deepseek_v32 glm_moe_dsa falcon_h1 qwen4 qwen3_vl qwen2_5_vl mistral3 gemma4_unified"
+OTHERS = "deepseek_v32 glm_moe_dsa falcon_h1 llama4_text qwen4 qwen3_vl qwen2_5_vl mistral3 gemma4_unified"
 RARELY = [pytest.param(family, marks=pytest.mark.exhaustive) for family in OTHERS.split()]
 
 

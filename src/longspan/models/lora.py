@@ -35,11 +35,15 @@ def _add_lora(model: PreTrainedModel, options: TuningOptions, revision: str | No
             name
             for name, module in model.named_modules()
             if isinstance(module, nn.Linear | Conv1D) and module is not head and next(module.parameters()) in text
-            if not _is_passed_over(model, name)
+            if not _is_passed_over(model, name) and not _is_router(module)
         )
-        # PEFT would take a bare gate_proj, up_proj or down_proj for the stacked experts' too.
-        parts = 2 if has_stacked_experts(model) else 1
-        targets += sorted({".".join(name.split(".")[-parts:]) for name in linear})
+        has_stacks = has_stacked_experts(model)
+        targets += sorted({_ending(name, has_stacks) for name in linear})
+    for name, module in model.named_modules():
+        if _is_router(module) and any(f".{name}".endswith(f".{target}") for target in targets):
+            raise Refused(
+                f"PEFT cannot adapt {name}, which also chooses the experts. Leave it out of --target_modules."
+            )
     # A vision tower's modules have the same last names.
     others = {name.rpartition(".")[0] for name, x in model.named_parameters() if x not in text}
     excluded = sorted(name for name in others if any(f".{name}".endswith(f".{target}") for target in targets))
@@ -68,10 +72,21 @@ def _add_lora(model: PreTrainedModel, options: TuningOptions, revision: str | No
     return adapted
 
 
+def _ending(name: str, has_stacks: bool) -> str:
+    """PEFT would take a bare gate_proj, up_proj or down_proj for the stacked experts' too, and a number for a layer."""
+    parts = name.split(".")
+    return ".".join(parts[-2:]) if has_stacks or parts[-1].isdigit() else parts[-1]
+
+
 def _is_passed_over(model: PreTrainedModel, name: str) -> bool:
     """No gradient reaches an indexer. A fused Mamba kernel reads out_proj's weight, so PEFT refuses to adapt it."""
     parts = name.split(".")
     return "indexer" in parts or (parts[-1] == "out_proj" and model.config.model_type in _MAMBA)
+
+
+def _is_router(module: nn.Module) -> bool:
+    """Llama 4's and Phi-MoE's are linear layers by their class, but return several tensors."""
+    return isinstance(module, nn.Linear) and type(module).__name__.endswith("Router")
 
 
 def load_lora(model: PreTrainedModel, options: TuningOptions, revision: str | None = None) -> PeftModel:

@@ -51,6 +51,7 @@ LAYOUTS: dict[str, Callable[[Any], HeadLayout]] = {
     "Qwen3_5MoeGatedDeltaNet": _gated_delta_net,
     "Qwen4TextGatedDeltaNet": _gated_delta_net,
     "Qwen4MoeTextGatedDeltaNet": _gated_delta_net,
+    "Qwen4ExpTextGatedDeltaNet": _gated_delta_net,
     "NemotronHMamba2Mixer": _mamba_2,
 }
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 VOCABULARY = 96
 _FEWEST_HEADS, _NARROWEST_HEAD, _NARROWEST_MODEL = 4, 16, 48
-_THRESHOLD = 8
+_THRESHOLD, _INDEXER_HEADS = 8, 16
 
 
 class Role(Enum):
@@ -155,5 +155,5 @@ def _number(x: Any, role: Role | int, by: _Divisors) -> Any:
     if by.heads == 1:
         return x
     if role is Role.INDEXER_HEADS:  # with few, many keys score exactly 0, and a tie may fall either way
-        return min(x, 16)
+        return _INDEXER_HEADS
     return max(x // by.heads, 1) if role is Role.HEADS or x in by.counts else math.gcd(x, 2)
