@@ -16,7 +16,8 @@ from tests.helpers import byte_tokenizer, chat, tiny_model, write_jsonl
 def main(folder, archive):
     folder.mkdir()
     os.chdir(folder)
-    sizes = {"vocab_size": 260, "hidden_size": 16, "head_dim": 4, "num_hidden_layers": 1}
+    # With AVX-512, bitsandbytes 0.50 misreads a matrix whose rows are not whole blocks of 64.
+    sizes = {"vocab_size": 260, "hidden_size": 64, "head_dim": 16, "num_hidden_layers": 1}
     sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     tiny_model("qwen3_moe", **sizes).save_pretrained("model")
     byte_tokenizer().save_pretrained("model")
