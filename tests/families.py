@@ -93,6 +93,7 @@ FEATURES = {
     "qwen4": (QWEN_4, [{"indexer_budget": 600}]),
     "qwen4_moe_text": (EXPERTS | SHARED | QWEN_4 | NGRAMS, [{"indexer_budget": 600}, {"ple_layer_ids": []}]),
     "qwen4_moe": (EXPERTS | SHARED | QWEN_4 | NGRAMS, [{"ple_layer_ids": []}]),
+    "qwen4_exp_text": (EXPERTS | SHARED | QWEN_4 | {"indexer_kv_heads": 1}, [{"indexer_budget": 600}]),
     "deepseek_v32": (INDEXED, [{"index_topk": 500}]),
     "glm_moe_dsa": (
         INDEXED | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},

@@ -57,6 +57,11 @@ def test_a_hole_in_the_mask_is_refused_where_hidden_tokens_count(family):
         tiled(any_model(family), 7)(**hiding(10, 16))
 
 
+def test_left_padding_is_refused_where_it_would_change_the_temperature():
+    with pytest.raises(Refused, match="attention_mask hides tokens before real ones"):
+        tiled(family_model("llama4_text"), 7)(**hiding(0, 3))
+
+
 def test_a_hole_is_exact_as_long_as_the_window_reaches_over_its_row():
     assert_exact(family_model("mistral", sliding_window=30), hiding(10, 16))
     with pytest.raises(Refused, match="limited to 29 tokens"):
@@ -314,7 +319,8 @@ def test_every_drawn_call_is_exact_or_refused(family, adapter, drawn, arguments,
     try:
         found = step(longspan.prepare(prepared, tile_size=tile, keep_layers=keep_layers), **batch, **more)
     except Refused:
-        assert has_hole or adapter == "VeLoRA" or not is_accepted, "an ordinary call was refused"
+        counts_padding = family == "llama4_text" and not batch.get("attention_mask", IDS.new_ones(1, 1))[:, 0].all()
+        assert has_hole or counts_padding or adapter == "VeLoRA" or not is_accepted, "an ordinary call was refused"
         return
     count = {"num_items_in_batch": max(1, int((batch["labels"][:, 1:] != -100).sum())), "use_cache": False}
     loss = sum(model(**call | count | more).loss for call in calls)

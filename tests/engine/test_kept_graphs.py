@@ -56,7 +56,7 @@ def test_a_kept_tile_runs_once_and_dropout_draws_the_same_masks(kept, recomputed
     model, ids, results = tiny_model(lora={"lora_dropout": 0.2}), random_ids(1, 32), []
     for each in (0, kept):
         torch.manual_seed(0)
-        with mock.patch.object(StockLayer, "run", autospec=True, side_effect=StockLayer.run) as run:
+        with mock.patch.object(StockLayer, "_call", autospec=True, side_effect=StockLayer._call) as run:
             results.append(step(tiled(model, 8, keep_layers=each), input_ids=ids, labels=ids))
     runs = sum(not is_fake(call.args[2]) for call in run.call_args_list)  # the others are a trace's
     assert runs == 8 + 2 * recomputed  # as far as its keys and values, and whole

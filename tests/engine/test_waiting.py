@@ -108,7 +108,7 @@ def test_a_wait_would_be_seen(device):
 @pytest.mark.parametrize(("settings", "runs"), [({}, 2), ({"offload": "disk"}, 6), ({"keep_attention": False}, 6)])
 def test_a_call_of_one_tile_recomputes_nothing_unless_it_is_asked_to_save_memory(settings, runs):
     model, ids = family_model("llama", lora=True), random_ids(30)
-    with mock.patch.object(StockLayer, "run", autospec=True, side_effect=StockLayer.run) as run:
+    with mock.patch.object(StockLayer, "_call", autospec=True, side_effect=StockLayer._call) as run:
         found = step(tiled(copy.deepcopy(model), "auto", **settings), input_ids=ids[None], labels=ids[None])
     assert_match(found, reference(model, [(ids, ids)]))
     assert run.call_count == runs

@@ -14,6 +14,7 @@ from tests.ranks import in_group
 
 pytestmark = pytest.mark.ranks
 FAMILIES = ["qwen3_5_text", "nemotron_h", "qwen3_next", "qwen3_5_moe_text", "qwen4_text", "qwen4_moe_text"]
+FAMILIES += ["qwen4_exp_text"]
 
 
 def heads_of_states(device, families):

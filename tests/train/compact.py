@@ -38,8 +38,9 @@ def through_4_bits(origin, folder, experts=True, quant_type="nf4", nested=True, 
     stacks = [x.data for name, x in layers.named_parameters() if experts and name.endswith(tuple(EXPERTS))]
     matrices += [matrix for stack in stacks for matrix in stack]
     for matrix in matrices:
-        packed = quantize_4bit(matrix.contiguous(), compress_statistics=nested, quant_type=quant_type)
-        matrix.copy_(dequantize_4bit(*packed))
+        # Flat, because with AVX-512 bitsandbytes 0.50 misreads rows that are not whole blocks of 64.
+        packed = quantize_4bit(matrix.flatten(), compress_statistics=nested, quant_type=quant_type)
+        matrix.copy_(dequantize_4bit(*packed).view_as(matrix))
     return saved(model, folder)
 
 
