@@ -93,7 +93,9 @@ def test_train_verify_infer_evaluate_and_export(options, tmp_path, capsys, famil
     options["model"] = folder = tmp_path / "model"
     family_model(family, vocab_size=260, initializer_range=0.1).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
-    assert main(["verify", "--model", str(folder), "--length", "96"]) == 0
+    # Rounding to bf16 changes which five keys its indexer selects, in the stock model too.
+    dtype = ["--torch_dtype", "float32"] if family == "deepseek_v32" else []
+    assert main(["verify", "--model", str(folder), "--length", "96", *dtype]) == 0
     write_jsonl(options["dataset"], [chat("How long is the notice period?", "Ten.")])
     taught = {"max_steps": 25, "learning_rate": 0.01, "modules_to_save": "lm_head", "tile_size": "auto"}
     checkpoint = longspan.sft(**options | taught).checkpoint

@@ -29,7 +29,8 @@ def plain_checkpoint(folder, family="qwen3_moe", **changes):
     return saved(family_model(family, **SIZES | experts.get(family, {}) | changes), folder)
 
 
-def through_4_bits(origin, folder, experts=True, quant_type="nf4", nested=True, dtype=torch.float32):
+def through_4_bits(origin, folder, experts=True, quant_type="nf4", nested=True, dtype=torch.float32, device="cpu"):
+    """bitsandbytes may round a scale differently on another `device`."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     model = stock_model(origin, dtype=dtype)
@@ -39,7 +40,7 @@ def through_4_bits(origin, folder, experts=True, quant_type="nf4", nested=True, 
     matrices += [matrix for stack in stacks for matrix in stack]
     for matrix in matrices:
         # Flat, because with AVX-512 bitsandbytes 0.50 misreads rows that are not whole blocks of 64.
-        packed = quantize_4bit(matrix.flatten(), compress_statistics=nested, quant_type=quant_type)
+        packed = quantize_4bit(matrix.flatten().to(device), compress_statistics=nested, quant_type=quant_type)
         matrix.copy_(dequantize_4bit(*packed).view_as(matrix))
     return saved(model, folder)
 

@@ -57,21 +57,22 @@ def checkpoints(tmp_path_factory):
     """Gives the options that load a kind of model, and a folder with its dequantised weights."""
 
     @cache
-    def make(kind):
+    def make(kind, device="cpu"):
         root = tmp_path_factory.mktemp("compact")
         origin, packed, plain = (root / name for name in ("origin", "packed", "plain"))
         method, _, family = kind.partition("-")
         compact.plain_checkpoint(origin, family or ("gpt_oss" if "mxfp4" in kind else "qwen3_moe"))
         if method == "nf4":
-            return {"model": origin, "tuner_type": "qlora"}, compact.through_4_bits(origin, plain)
+            return {"model": origin, "tuner_type": "qlora"}, compact.through_4_bits(origin, plain, device=device)
         if method == "fp4":
             asked = {"quant_bits": 4, "bnb_4bit_quant_type": "fp4", "bnb_4bit_use_double_quant": False}
-            return {"model": origin, **asked}, compact.through_4_bits(origin, plain, quant_type="fp4", nested=False)
+            compact.through_4_bits(origin, plain, quant_type="fp4", nested=False, device=device)
+            return {"model": origin, **asked}, plain
         (compact.fp8_checkpoint if "fp8" in method else compact.mxfp4_checkpoint)(origin, packed)
         compact.dequantised_by_transformers(packed, origin, plain)
         if not method.endswith("+nf4"):
             return {"model": packed}, plain
-        rounded = compact.through_4_bits(plain, root / "rounded", experts="fp8" in method)
+        rounded = compact.through_4_bits(plain, root / "rounded", experts="fp8" in method, device=device)
         return {"model": packed, "tuner_type": "qlora"}, rounded
 
     return make
@@ -135,7 +136,7 @@ def assert_equal_weights(found, wanted):
     ids=str,
 )
 def test_gradients_match_stock_peft_on_the_dequantised_weights(device, checkpoints, kind, changes):
-    given, plain = checkpoints(kind)
+    given, plain = checkpoints(kind, device.type)
     rows = [(ids, ids) for ids in random_ids(23, device=device).split([14, 9])]
     with ExitStack() as stack:
         for patch in with_a_host(device):
@@ -176,7 +177,7 @@ def test_a_pass_dequantises_its_experts_once_and_kept_graphs_do_not_hold_them(ch
 def test_generation_is_the_stock_models_and_a_new_token_dequantises_only_its_experts(
     device, checkpoints, kind, changes
 ):
-    given, plain = checkpoints(kind)
+    given, plain = checkpoints(kind, device.type)
     model, stock = built(given | changes, plain, device)
     ids, lm = random_ids(20, device=device), model.get_base_model()
     with torch.no_grad():
@@ -295,7 +296,7 @@ def test_a_run_resumes_evaluates_and_exports(device, options, checkpoints, tmp_p
         monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     elif "engine" in changes:
         pytest.skip("on a GPU transformers would want its kernels from the hub")
-    (given, plain), rows, data = checkpoints(kind), rows_of(options), {"val_dataset": options["dataset"]}
+    (given, plain), rows, data = checkpoints(kind, device.type), rows_of(options), {"val_dataset": options["dataset"]}
     options |= given | data | changes | {"lora_dropout": 0, "lr_scheduler_type": "constant", "tile_size": 64}
     first = longspan.sft(**options | {"max_steps": 1, "eval_on_start": True})
     last = longspan.sft(resume_from_checkpoint=first.checkpoint, max_steps=2).checkpoint
@@ -307,7 +308,8 @@ def test_a_run_resumes_evaluates_and_exports(device, options, checkpoints, tmp_p
     merged = stock_model(export(adapters=last, output_dir=tmp_path / "merged"))
     assert reference(stock_model(plain), rows)[0] == pytest.approx(before, abs=1e-4)
     assert [reference(model, rows)[0] for model in (tuned, merged)] == pytest.approx([after] * 2, abs=1e-4)
-    assert evaluate(adapters=last, **data, output_dir=tmp_path / "eval")["loss"] == pytest.approx(after, abs=1e-4)
+    measured = evaluate(adapters=last, **data, torch_dtype="float32", output_dir=tmp_path / "eval")
+    assert measured["loss"] == pytest.approx(after, abs=1e-4)
     assert after < before - 0.1
     assert "quantization_config" not in json.loads((tmp_path / "merged/config.json").read_text())
 
