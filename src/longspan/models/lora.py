@@ -40,13 +40,13 @@ def _add_lora(model: PreTrainedModel, options: TuningOptions, revision: str | No
         has_stacks = has_stacked_experts(model)
         targets += sorted({_ending(name, has_stacks) for name in linear})
     for name, module in model.named_modules():
-        if _is_router(module) and any(f".{name}".endswith(f".{target}") for target in targets):
+        if _is_router(module) and _is_named(name, targets):
             raise Refused(
                 f"PEFT cannot adapt {name}, which also chooses the experts. Leave it out of --target_modules."
             )
     # A vision tower's modules have the same last names.
     others = {name.rpartition(".")[0] for name, x in model.named_parameters() if x not in text}
-    excluded = sorted(name for name in others if any(f".{name}".endswith(f".{target}") for target in targets))
+    excluded = sorted(name for name in others if _is_named(name, targets))
     config = LoraConfig(
         task_type="CAUSAL_LM",
         revision=revision,
@@ -70,6 +70,11 @@ def _add_lora(model: PreTrainedModel, options: TuningOptions, revision: str | No
     for parameter in (x for x in adapted.parameters() if x.requires_grad):
         parameter.data = parameter.data.to(dtype)  # on 8-bit layers and on the meta device PEFT leaves them in fp32
     return adapted
+
+
+def _is_named(path: str, names: list[str]) -> bool:
+    """As PEFT matches: by the path's last parts."""
+    return any(f".{path}".endswith(f".{name}") for name in names)
 
 
 def _ending(name: str, has_stacks: bool) -> str:
@@ -119,6 +124,6 @@ def _check_names(model: PreTrainedModel, flag: str, names: list[str]) -> None:
     named = model.named_parameters() if flag == "target_parameters" else model.named_modules()
     paths = [path for path, _ in named]
     for name in names:
-        if not any(f".{path}".endswith(f".{name}") for path in paths):
+        if not any(_is_named(path, [name]) for path in paths):
             suggestion = nearest(name, {path.rpartition(".")[2] for path in paths})
             raise Refused(f"--{flag}: the model has no module {name!r}. Did you mean {suggestion!r}?")
