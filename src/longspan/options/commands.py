@@ -9,14 +9,12 @@ from longspan.options.schema import (
     Group,
     LengthOptions,
     ModelOptions,
-    PathText,
     PreferenceOptions,
     RanksOptions,
-    Text,
     TuningOptions,
-    as_several,
     option,
 )
+from longspan.options.value_types import PathText, Text, as_several
 
 
 class EventOptions(Group):

@@ -3,124 +3,42 @@
 A component takes the smallest class that has what it reads, and a command is composed of those, at the end of the file.
 """
 
-import json
-import os
-from collections import Counter
-from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
-    ByteSize,
     ConfigDict,
     Field,
     NonNegativeFloat,
     PositiveInt,
-    TypeAdapter,
     ValidationError,
 )
-from pydantic_core import PydanticCustomError
 
 from longspan.errors import Refused
-
-
-def _path_as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str | os.PathLike) else value
-
-
-def as_several(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _from_json(value: Any) -> Any:
-    if not (isinstance(value, str) and value.lstrip().startswith("{")):
-        return value
-    try:
-        return json.loads(value, object_pairs_hook=_once_each)
-    except RecursionError:
-        raise PydanticCustomError("depth", "Input should be nested less deeply") from None
-
-
-def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise PydanticCustomError("repeated", "Input should have the key {key} once", {"key": key})
-    return dict(pairs)
-
-
-def _checked_text(text: str) -> str:
-    """Python keeps a byte of the command line that it cannot decode as a lone surrogate, which no tokenizer takes."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise PydanticCustomError("text", "Input should be text, and it has a byte that is not UTF-8") from None
-    return text
-
-
-def _spelled(**spellings: object) -> BeforeValidator:
-    return BeforeValidator(lambda value: spellings.get(str(value).removeprefix("torch."), value))
-
-
-def to_bytes(size: str) -> int:
-    """24GiB is 24 x 2^30, and 24GB is 24 x 10^9."""
-    return TypeAdapter(ByteSize).validate_python(size)
-
-
-def _checked_size(size: str) -> str:
-    with suppress(ValueError):
-        if to_bytes(size) >= 2**20:
-            return size
-    raise PydanticCustomError("size", "Input should be a size with its unit, such as 24GiB")
-
-
-def _checked_encoding(name: str) -> str:
-    try:
-        b"a".decode(name, "ignore")
-    except LookupError:
-        raise PydanticCustomError(
-            "encoding", "Input should be an encoding that Python knows, such as gb18030"
-        ) from None
-    return name
-
-
-Size = Annotated[str, BeforeValidator(str), AfterValidator(_checked_size)]
-Text = Annotated[str, AfterValidator(_checked_text)]
-PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
-Several = Annotated[list[PathText], BeforeValidator(_as_list)]
-_LARGEST_FACTOR = 1e30  # PyTorch takes such a number as a float32
-Factor = Annotated[float, Field(gt=0, le=_LARGEST_FACTOR)]
-RankCount = Annotated[int, Field(gt=0, le=2**16)]
-Share = Annotated[float, Field(ge=0, lt=1)]
-Dtype = Annotated[
-    Literal["auto", "bfloat16", "float16", "float32"],
-    _spelled(
-        bf16="bfloat16", bfloat16="bfloat16", fp16="float16", float16="float16", fp32="float32", float32="float32"
-    ),
-]
-AttnImpl = Annotated[
-    Literal["auto", "flash_attention_2", "flash_attention_3", "flash_attention_4", "cudnn", "sdpa", "eager"],
-    _spelled(flash_attn="flash_attention_2"),
-]
-RopeScaling = Annotated[Literal["linear", "dynamic", "yarn"] | dict[str, Any], BeforeValidator(_from_json)]
-Schedule = Literal[
-    "cosine", "linear", "constant", "constant_with_warmup", "cosine_with_restarts", "polynomial", "inverse_sqrt"
-]
-RlhfType = Literal["dpo", "kto", "orpo", "simpo", "cpo"]
-LossScale = Literal[
-    "default",
-    "last_round",
-    "all",
-    "ignore_empty_think",
-    "default+ignore_empty_think",
-    "last_round+ignore_empty_think",
-    "all+ignore_empty_think",
-]
+from longspan.options.value_types import (
+    LARGEST_FACTOR,
+    AttnImpl,
+    Dtype,
+    Factor,
+    LossScale,
+    PathText,
+    RankCount,
+    RlhfType,
+    RopeScaling,
+    Schedule,
+    Several,
+    Share,
+    Size,
+    Text,
+    as_list,
+    as_several,
+    checked_encoding,
+    from_json,
+    spelled,
+)
+from longspan.options.value_types import to_bytes as to_bytes  # released under this module
 
 
 def option(default: Any, description: str) -> Any:
@@ -195,10 +113,10 @@ class TuningOptions(Group):
     modules_to_save: Several = option([], "Modules to train whole beside the adapter, such as lm_head.")
     use_rslora: bool = option(False, "Scale by lora_alpha / sqrt(lora_rank).")
     use_dora: bool = option(False, "Train a magnitude beside each adapter (DoRA).")
-    quant_method: Annotated[Literal["bnb"], _spelled(bitsandbytes="bnb")] = option(
+    quant_method: Annotated[Literal["bnb"], spelled(bitsandbytes="bnb")] = option(
         "bnb", "What quantises: bitsandbytes."
     )
-    quant_bits: Annotated[Literal[4, 8], _spelled(**{"4": 4, "8": 8})] | None = option(
+    quant_bits: Annotated[Literal[4, 8], spelled(**{"4": 4, "8": 8})] | None = option(
         None, "Quantise the layers' frozen weights. qlora means 4."
     )
     bnb_4bit_quant_type: Literal["nf4", "fp4"] = option("nf4", "The 4-bit number format.")
@@ -226,7 +144,7 @@ class DataOptions(Group):
     join_files: bool = option(False, "Make each folder or pattern one document, each file under its path.")
     val_dataset: Several = option([], "The same, for the validation loss.")
     split_dataset_ratio: Share = option(0.0, "Share of the training rows to hold out for validation instead.")
-    columns: Annotated[dict[Text, Text], BeforeValidator(_from_json)] | None = option(
+    columns: Annotated[dict[Text, Text], BeforeValidator(from_json)] | None = option(
         None, 'Give columns their roles: {"body": "context", "notes": "_"}. Those with one role are joined; _ drops.'
     )
     system: Text | None = option(None, "System prompt for conversations that have none, or a .txt file that holds it.")
@@ -250,7 +168,7 @@ class DataOptions(Group):
     )
     dataset_shuffle: bool = option(True, "Shuffle the rows anew in each epoch.")
     strict: bool = option(True, "Refuse a broken row. false: skip it and count it.")
-    dataset_encoding: Annotated[str, AfterValidator(_checked_encoding)] | None = option(
+    dataset_encoding: Annotated[str, AfterValidator(checked_encoding)] | None = option(
         None, "The encoding of files that are not Unicode, such as gb18030 or cp1252."
     )
     dataset_num_proc: PositiveInt | None = option(None, "Threads that tokenise. Default: one for each core, up to 8.")
@@ -313,9 +231,9 @@ class StepsOptions(SeedOptions, BatchOptions):
 class OptimizerOptions(Group):
     optim: Annotated[
         Literal["adamw", "adamw_8bit", "sgd"],
-        _spelled(adamw_bnb_8bit="adamw_8bit", adamw_torch="adamw", adamw_torch_fused="adamw"),
+        spelled(adamw_bnb_8bit="adamw_8bit", adamw_torch="adamw", adamw_torch_fused="adamw"),
     ] = option("adamw", "The optimizer. adamw_8bit keeps its state in 8 bits. sgd has no momentum.")
-    learning_rate: Annotated[float, Field(ge=0, le=_LARGEST_FACTOR)] | None = option(
+    learning_rate: Annotated[float, Field(ge=0, le=LARGEST_FACTOR)] | None = option(
         None, "Peak learning rate. Default: 1e-4, or 1e-5 for full tuning."
     )
     lr_scheduler_type: Schedule = option("cosine", "The schedule, as in transformers.")
@@ -395,7 +313,7 @@ class OutputOptions(Group):
     save_only_model: bool = option(False, "Leave out the optimizer's state. Such a checkpoint cannot be resumed.")
     resume_from_checkpoint: PathText | None = option(None, "A checkpoint folder, or auto: the newest under output_dir.")
     allow_changed_data: bool = option(False, "Resume although the training rows differ from the checkpoint's.")
-    report_to: Annotated[list[Literal["tensorboard", "none"]], BeforeValidator(_as_list)] = option(
+    report_to: Annotated[list[Literal["tensorboard", "none"]], BeforeValidator(as_list)] = option(
         ["tensorboard"], "Where scalars go besides logging.jsonl."
     )
 

@@ -8,7 +8,8 @@ import torch
 
 from longspan.devices import GIB, USABLE, free_memory, local_ranks
 from longspan.engine.offload.disk import free_space, offload_folder
-from longspan.options.schema import LengthOptions, to_bytes
+from longspan.options.schema import LengthOptions
+from longspan.options.value_types import to_bytes
 
 _CONTEXT = 0.75 * GIB  # of CUDA, with cuBLAS's and NCCL's buffers
 _ASSUMED_GPU = 80 * GIB

@@ -1,0 +1,111 @@
+"""The types of options' values, with how each is read from text and checked."""
+
+import json
+import os
+from collections import Counter
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    TypeAdapter,
+)
+from pydantic_core import PydanticCustomError
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def as_several(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def from_json(value: Any) -> Any:
+    if not (isinstance(value, str) and value.lstrip().startswith("{")):
+        return value
+    try:
+        return json.loads(value, object_pairs_hook=_once_each)
+    except RecursionError:
+        raise PydanticCustomError("depth", "Input should be nested less deeply") from None
+
+
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise PydanticCustomError("repeated", "Input should have the key {key} once", {"key": key})
+    return dict(pairs)
+
+
+def _checked_text(text: str) -> str:
+    """Python keeps a byte of the command line that it cannot decode as a lone surrogate, which no tokenizer takes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise PydanticCustomError("text", "Input should be text, and it has a byte that is not UTF-8") from None
+    return text
+
+
+def spelled(**spellings: object) -> BeforeValidator:
+    return BeforeValidator(lambda value: spellings.get(str(value).removeprefix("torch."), value))
+
+
+def to_bytes(size: str) -> int:
+    """24GiB is 24 x 2^30, and 24GB is 24 x 10^9."""
+    return TypeAdapter(ByteSize).validate_python(size)
+
+
+def _checked_size(size: str) -> str:
+    with suppress(ValueError):
+        if to_bytes(size) >= 2**20:
+            return size
+    raise PydanticCustomError("size", "Input should be a size with its unit, such as 24GiB")
+
+
+def checked_encoding(name: str) -> str:
+    try:
+        b"a".decode(name, "ignore")
+    except LookupError:
+        raise PydanticCustomError(
+            "encoding", "Input should be an encoding that Python knows, such as gb18030"
+        ) from None
+    return name
+
+
+Size = Annotated[str, BeforeValidator(str), AfterValidator(_checked_size)]
+Text = Annotated[str, AfterValidator(_checked_text)]
+PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+Several = Annotated[list[PathText], BeforeValidator(as_list)]
+LARGEST_FACTOR = 1e30  # PyTorch takes such a number as a float32
+Factor = Annotated[float, Field(gt=0, le=LARGEST_FACTOR)]
+RankCount = Annotated[int, Field(gt=0, le=2**16)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Dtype = Annotated[
+    Literal["auto", "bfloat16", "float16", "float32"],
+    spelled(bf16="bfloat16", bfloat16="bfloat16", fp16="float16", float16="float16", fp32="float32", float32="float32"),
+]
+AttnImpl = Annotated[
+    Literal["auto", "flash_attention_2", "flash_attention_3", "flash_attention_4", "cudnn", "sdpa", "eager"],
+    spelled(flash_attn="flash_attention_2"),
+]
+RopeScaling = Annotated[Literal["linear", "dynamic", "yarn"] | dict[str, Any], BeforeValidator(from_json)]
+Schedule = Literal[
+    "cosine", "linear", "constant", "constant_with_warmup", "cosine_with_restarts", "polynomial", "inverse_sqrt"
+]
+RlhfType = Literal["dpo", "kto", "orpo", "simpo", "cpo"]
+LossScale = Literal[
+    "default",
+    "last_round",
+    "all",
+    "ignore_empty_think",
+    "default+ignore_empty_think",
+    "last_round+ignore_empty_think",
+    "all+ignore_empty_think",
+]
