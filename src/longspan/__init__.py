@@ -18,10 +18,11 @@ from longspan.errors import Failed, Refused
 if TYPE_CHECKING:
     from longspan.engine.prepare import prepare, token_logprobs, unprepare
     from longspan.engine.trainer import share_batches
+    from longspan.infer.model import load
     from longspan.train.run import pt, rlhf, sft
 
 __version__ = "0.1.0"
-__all__ = ["Failed", "Refused", "prepare", "pt", "rlhf", "sft", "share_batches", "token_logprobs", "unprepare"]
+__all__ = ["Failed", "Refused", "load", "prepare", "pt", "rlhf", "sft", "share_batches", "token_logprobs", "unprepare"]
 
 # Importing torch takes seconds, which `longspan --help` must not pay.
 _LAZY = {
@@ -32,6 +33,7 @@ _LAZY = {
     "sft": "longspan.train.run",
     "rlhf": "longspan.train.run",
     "pt": "longspan.train.run",
+    "load": "longspan.infer.model",
 }
 
 sys.meta_path.append(MovedModuleFinder())

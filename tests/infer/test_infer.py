@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 import longspan
 from longspan import Refused
 from longspan.cli import main
-from longspan.infer import job
+from longspan.infer import model as answering
 from longspan.infer.command import infer
 from longspan.text import printable
 from tests.data.published import published
@@ -52,7 +52,7 @@ def test_a_checkpoint_brings_its_rope_template_and_system_prompt(model_folder, t
     (path := tmp_path / "t.jinja").write_text(template + "{% if add_generation_prompt %}[assistant]{% endif %}")
     checkpoint = train(rope_scaling="linear", max_model_len=2048, chat_template=path, system="Be brief.")
     path.unlink()
-    with mock.patch.object(job, "reply", wraps=job.reply) as spy:
+    with mock.patch.object(answering, "reply", wraps=answering.reply) as spy:
         infer(adapters=checkpoint, prompt="x" * 600, **GREEDY)
     loaded, ids = spy.call_args[0][:2]
     assert byte_tokenizer().decode(ids).startswith("[system]Be brief.<|im_start|>[user]xxx")
@@ -72,8 +72,8 @@ def test_both_engines_give_one_reply_from_any_checkpoint(train, tuner):
 def test_a_chat_reuses_the_document(model_folder, tmp_path, monkeypatch):
     (path := tmp_path / "a.txt").write_text("Clause. " * 30)
     monkeypatch.setattr("sys.stdin", io.StringIO("One?\n\n" + "x" * 500 + "\nTwo?\n/clear\nThree?\n/exit\nFour?\n"))
-    replies, reply = [], job.reply
-    with mock.patch.object(job, "reply", lambda *x: replies.append(reply(*x)) or replies[-1]):
+    replies, reply = [], answering.reply
+    with mock.patch.object(answering, "reply", lambda *x: replies.append(reply(*x)) or replies[-1]):
         infer(model=model_folder, file=path, tile_size=16, **GREEDY)
     model, text = stock_model(model_folder), "Clause. " * 30 + "\n\n"
     turns = [[f"{text}One?"], [f"{text}One?", replies[0].response, "Two?"], [f"{text}Three?"]]
@@ -110,13 +110,13 @@ def call_infer(options):
 
 
 def test_replies_are_written_as_they_come(model_folder, tmp_path):
-    calls, reply = iter([job.reply, job.reply]), lambda *x: next(calls, stop)(*x)
+    calls, reply = iter([answering.reply, answering.reply]), lambda *x: next(calls, stop)(*x)
 
     def stop(*_):
         raise KeyboardInterrupt
 
     rows = write_jsonl(tmp_path / "rows.jsonl", ROWS)
-    with mock.patch.object(job, "reply", reply), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(answering, "reply", reply), pytest.raises(KeyboardInterrupt):
         infer(model=model_folder, val_dataset=rows, result_path=tmp_path / "out.jsonl", **GREEDY)
     assert len(read_lines(tmp_path / "out.jsonl")) == 2
 
@@ -150,7 +150,7 @@ def test_what_is_not_the_trained_model_is_refused(model_folder, train, tmp_path)
     (checkpoint / "args.json").write_text(json.dumps(arguments | {"model": str(other), "trust_remote_code": True}))
     with pytest.raises(Refused, match="differ from those"):
         infer(adapters=checkpoint, prompt="Hi")
-    with mock.patch.object(job, "reply", wraps=job.reply) as spy:
+    with mock.patch.object(answering, "reply", wraps=answering.reply) as spy:
         infer(adapters=checkpoint, model=model_folder, prompt="Hi", **GREEDY)
     assert not spy.call_args[0][0].trained.blueprint.options.trust_remote_code
     with (checkpoint / "adapter_model.safetensors").open("r+b") as file:

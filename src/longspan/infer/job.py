@@ -10,22 +10,18 @@ from typing import Any
 
 from longspan.bar import progress_bar
 from longspan.data.formats.read import read_text
-from longspan.data.questions import Questions, check_length
-from longspan.data.reading.messages import Conversation, Message
-from longspan.data.row import BadRow
+from longspan.data.questions import Questions
 from longspan.errors import Failed, Refused, paths_checked
 from longspan.files import user_path
-from longspan.infer.loaded import Loaded, load
-from longspan.infer.reply import Reply, Sampling, reply
-from longspan.infer.session import session
-from longspan.infer.trained import Trained, find_trained
+from longspan.infer.model import LoadedModel, sampling_of
+from longspan.infer.prompt import Prompt, make_prompt
+from longspan.infer.reply import Reply
+from longspan.infer.trained import find_trained
 from longspan.launch.world import World
 from longspan.options.commands import InferOptions
 from longspan.options.resolve import check_command_values
 from longspan.terminal import Terminal
 from longspan.text import counted, printable
-
-_NEW_TOKENS = 1024
 
 
 def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
@@ -46,29 +42,25 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
         if not questions:
             if not trained.encoder.has_template and own.prompt is not None:
                 notices.append("The model has no chat template or was trained without it, so it continues the text.")
-            _encode(trained, [_first_message(document, own.prompt or "?")], own.prompt is not None)  # before loading
+            question = "?" if own.prompt is None else own.prompt  # a chat's file is checked before loading too
+            prompt = make_prompt(trained, question, document, may_continue=own.prompt is not None)
         for notice in notices + trained.notices + (questions.notices if questions else []):
             terminal.note(notice)
-        sampling = Sampling(
-            own.max_new_tokens or _NEW_TOKENS, own.temperature, own.top_p, own.top_k, own.repetition_penalty
-        )
-        with session(trained):
-            talk = _Talk(load(trained, world), sampling, terminal, world)
+        with LoadedModel(trained, world, sampling_of(own)) as model:
+            talk = _Talk(model, terminal, world)
             if questions:
                 return talk.answer_all(questions, path)
-            if own.prompt is None:
-                return talk.chat(document)
-            return talk.answer(_encode(trained, [_first_message(document, own.prompt)], True))._asdict()
+            return talk.answer(prompt)._asdict() if own.prompt is not None else talk.chat(document)
 
 
 @dataclass
 class _Talk:
-    loaded: Loaded
-    sampling: Sampling
+    model: LoadedModel
     terminal: Terminal
     world: World
 
-    def answer(self, ids: list[int]) -> Reply:
+    def answer(self, prompt: Prompt) -> Reply:
+        ids = prompt.ids
         with progress_bar(self.terminal.console, f"reading {len(ids):,} tokens", len(ids)) as bar:
             bar.report(0)
 
@@ -77,7 +69,7 @@ class _Talk:
                 if self.world.leads:
                     print(printable(text), end="", flush=True)
 
-            found = reply(self.loaded, ids, self.sampling, write, bar.report)
+            found = self.model.answer(prompt, on_text=write, on_progress=lambda done, _: bar.report(done))
             write("\n")
         cached = f" ({found.reused_tokens:,} from the cache)" if found.reused_tokens else ""
         rate = f" at {found.tokens_per_second:.1f} tokens/s" if found.tokens_per_second else ""
@@ -87,26 +79,25 @@ class _Talk:
             "dim",
         )
         if found.finish_reason == "length":
-            is_full = found.response_tokens < self.sampling.max_new_tokens
+            is_full = found.response_tokens < self.model.sampling.max_new_tokens
             self.terminal.note(f"The reply was cut at {'the length limit' if is_full else '--max_new_tokens'}.")
         return found
 
     def chat(self, document: str | None) -> dict[str, Any]:
-        messages: list[Message] = []
+        history: list[tuple[str, str]] = []
         last: dict[str, Any] = {}
         same_file = ", with the same file" if document else ""
         self.terminal.say(f"Type a message. /clear starts over{same_file}; /exit ends.")
         while (line := self._next_line()) not in (None, "/exit"):
             if line == "/clear":
-                messages = []
+                history = []
             elif line:
-                asked = [*messages, _first_message(None if messages else document, line)]
                 try:
-                    found = self.answer(_encode(self.loaded.trained, asked, False))
+                    found = self.answer(make_prompt(self.model.trained, line, document, history))
                 except Refused as error:  # the chat goes on
                     self.terminal.note(str(error))
                 else:
-                    messages, last = [*asked, {"role": "assistant", "content": found.response}], found._asdict()
+                    history, last = [*history, (line, found.response)], found._asdict()
         return last
 
     def answer_all(self, questions: Questions, path: Path | None) -> dict[str, Any]:
@@ -116,7 +107,7 @@ class _Talk:
         with progress_bar(self.terminal.console, "replying", len(questions)) as bar:
             bar.report(0)
             for done, question in enumerate(questions, 1):
-                found = reply(self.loaded, question.ids, self.sampling)
+                found = self.model.answer(Prompt(question.ids))
                 line = found._asdict() | {"labels": next(iter(question.answers), None), "source": question.place}
                 line |= {"messages": question.messages} if question.messages else {}
                 if path:
@@ -135,23 +126,6 @@ class _Talk:
             with suppress(EOFError):
                 line = input().strip() if sys.stdin else None
         return self.world.everyone.gather(line)[0]
-
-
-def _first_message(document: str | None, question: str) -> Message:
-    """Joined as a row's document and question are in training."""
-    return {"role": "user", "content": f"{document}\n\n{question}" if document else question}
-
-
-def _encode(trained: Trained, messages: list[Message], may_continue: bool) -> list[int]:
-    is_plain = may_continue and not trained.encoder.has_template
-    try:
-        if any("\ud800" <= x <= "\udfff" for x in messages[-1]["content"]):
-            raise BadRow("has bytes that are not UTF-8. Set the terminal to UTF-8, or put the text in a --file")
-        ids = trained.encoder.prompt(messages[0]["content"] if is_plain else Conversation(messages, []))
-        check_length(len(ids), trained.limit)
-    except BadRow as error:
-        raise Refused(f"The prompt {error}.") from None
-    return ids
 
 
 def _new_file(name: str | None) -> Path:

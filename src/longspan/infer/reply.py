@@ -40,8 +40,12 @@ def reply(
     sampling: Sampling,
     on_text: Callable[[str], None] = lambda _: None,
     on_progress: Callable[[int], None] = lambda _: None,
+    document_end: int = 0,
 ) -> Reply:
-    """`ids` must leave room for one token. `on_progress` is told how many of them are read."""
+    """`ids` must leave room for one token. `on_progress` is told how many of them are read.
+
+    The first `document_end` of them are those that the next question is likely to share.
+    """
     model, decoder, trained = loaded.lm, loaded.decoder, loaded.trained
     tokenizer, config = trained.blueprint.source.tokenizer, model.generation_config
     most = min(sampling.max_new_tokens, (trained.limit or len(ids) + sampling.max_new_tokens) - len(ids))
@@ -49,7 +53,7 @@ def reply(
     stops = [StopStringCriteria(tokenizer, config.stop_strings)] if config.stop_strings else []
     arguments = _arguments(sampling, config) | {"max_new_tokens": most, "max_length": None, "stop_strings": None}
     if decoder:
-        loop = partial(_decode, loaded, stream, on_progress)
+        loop = partial(_decode, loaded, stream, partial(decoder.read, ids, on_progress, document_end))
         arguments |= {"use_cache": False, "cache_implementation": None, "custom_generate": loop}
     prompt = torch.tensor([ids], device=trained.blueprint.placement.device)
     with decoder.running() if decoder else nullcontext():
@@ -85,7 +89,7 @@ def _arguments(sampling: Sampling, config: Any) -> dict[str, Any]:
 def _decode(
     loaded: Loaded,
     stream: BaseStreamer,
-    on_progress: Callable[[int], None],
+    read_prompt: Callable[[], Tensor],
     _: Any,
     input_ids: Tensor,
     logits_processor: Any,
@@ -94,7 +98,7 @@ def _decode(
     **__: Any,
 ) -> Tensor:
     assert loaded.decoder
-    logits = loaded.decoder.read(input_ids[0].tolist(), on_progress)
+    logits = read_prompt()
     while True:
         scores = logits_processor(input_ids, logits.float().unsqueeze(0))
         token = scores.softmax(-1).multinomial(1) if generation_config.do_sample else scores.argmax(-1, keepdim=True)

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -72,7 +73,9 @@ class Decoder:
     def forget(self) -> None:
         self._ids: list[int] = []
         self._states: dict[nn.Module, Any] = {}
+        self._prompt_length = 0  # which chose the rotary frequencies, even if its reading was cancelled
         self._marks: deque[_Mark] = deque(maxlen=3)
+        self._document_end: list[_Mark] = []  # at most one, which later marks do not push out
         self._attention = CachedAttention(Store(self._plan.limits, self._copier), self._ranks, self._plan.attn_impl)
 
     @contextmanager
@@ -87,22 +90,21 @@ class Decoder:
             for indexer in self._indexers:
                 stack.enter_context(swapped(indexer, "forward", partial(self._select, indexer, indexer.forward)))
             stack.enter_context(prefetching_hooks(self._offloaded, self._copier))
-            try:
-                yield
-            except BaseException:  # some layers have seen tokens that others have not
-                self.forget()
-                raise
+            yield
 
-    def read(self, ids: Sequence[int], on_progress: Callable[[int], None] = lambda _: None) -> Tensor:
-        """The logits for the token after `ids`. `on_progress` is told how many tokens are read."""
-        self._go_back(ids)
-        self.reused, ranks = len(self._ids), self._ranks
-        # The last tokens are not sliced, so that every rank has the logits.
-        sliced = len(ids) - 1 - (len(ids) - 1 - self.reused) % ranks.size if ranks.size > 1 else len(ids)
-        size = self._plan.tile_size * ranks.size
-        runs = [TokenRun(start, min(start + size, sliced), ranks) for start in range(self.reused, sliced, size)]
-        if sliced < len(ids):
-            runs.append(TokenRun(sliced, len(ids), Ranks()))
+    def read(
+        self, ids: Sequence[int], on_progress: Callable[[int], None] = lambda _: None, document_end: int = 0
+    ) -> Tensor:
+        """The logits for the token after `ids`. Later prompts are expected to share the first `document_end` of them.
+
+        `on_progress` is told how many tokens are read. If it raises, those stay in the cache.
+        """
+        with self._or_forget():
+            self._go_back(ids)
+            self.reused, self._prompt_length = len(self._ids), len(ids)
+        near_end = range(document_end + 1 - self._ranks.size, document_end + 1)  # a run divides among the ranks
+        self._document_end = [mark for mark in self._document_end if mark.length in near_end]
+        runs = self._runs(self.reused, document_end, len(ids))
         last: deque[Tensor] = deque(maxlen=1)
 
         def keep_last(_: nn.Module, __: Any, result: Any) -> None:
@@ -112,11 +114,14 @@ class Decoder:
 
         with whole_row_frequencies(self._model, len(ids) - 1):
             for run in runs:
-                self._marks.append(_Mark(run.start, dict(self._states)))
-                self._attention.forget(self._marks[0].length)
-                self._ids += ids[run.start : run.stop]
-                with suppress(_Enough), self._layers[-1].register_forward_hook(keep_last):
-                    self._pass(run, is_wanted=run is runs[-1])
+                with self._or_forget():
+                    self._marks.append(_Mark(run.start, dict(self._states)))
+                    if run.start and run.start in near_end and not self._document_end:
+                        self._document_end = [self._marks[-1]]
+                    self._attention.forget(min(mark.length for mark in (*self._document_end, *self._marks)))
+                    self._ids += ids[run.start : run.stop]
+                    with suppress(_Enough), self._layers[-1].register_forward_hook(keep_last):
+                        self._pass(run, is_wanted=run is runs[-1])
                 on_progress(run.stop)
             return run_head(self._model, last.pop())[0]
 
@@ -124,22 +129,43 @@ class Decoder:
         """The logits after one more token."""
         if self._has_two_tables and len(self._ids) == self._steady:  # every key so far was turned by the other table
             return self.read([*self._ids, token])
-        self._ids.append(token)
-        return self._pass(TokenRun(len(self._ids) - 1, len(self._ids), Ranks()), is_wanted=True)
+        with self._or_forget():
+            self._ids.append(token)
+            return self._pass(TokenRun(len(self._ids) - 1, len(self._ids), Ranks()), is_wanted=True)
+
+    @contextmanager
+    def _or_forget(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:  # some layers have seen tokens that others have not
+            self.forget()
+            raise
+
+    def _runs(self, start: int, document_end: int, stop: int) -> list[TokenRun]:
+        """One begins where the document ends. The last tokens are not sliced, so that every rank has the logits."""
+        ranks, size = self._ranks, self._plan.tile_size * self._ranks.size
+        sliced = stop - 1 - (stop - 1 - start) % ranks.size if ranks.size > 1 else stop
+        middle = min(max(start, document_end - (document_end - start) % ranks.size), sliced)
+        edges = [*range(start, middle, size), *range(middle, sliced, size), sliced]
+        runs = [TokenRun(first, last, ranks) for first, last in pairwise(edges)]
+        return [*runs, TokenRun(sliced, stop, Ranks())] if sliced < stop else runs
 
     def _go_back(self, ids: Sequence[int]) -> None:
         """To the latest place that the new prompt shares with what was read. Its last token is always read."""
         pairs = enumerate(zip(self._ids, ids[:-1], strict=False))
         shared = next((at for at, (old, new) in pairs if old != new), min(len(self._ids), len(ids) - 1))
-        are_long = [self._steady is not None and len(each) > self._steady for each in (self._ids, ids)]
+        lengths = max(len(self._ids), self._prompt_length), len(ids)
+        are_long = [self._steady is not None and length > self._steady for length in lengths]
         if any(are_long) and not (all(are_long) and self._has_two_tables):
             shared = 0
-        places = [mark for mark in self._marks if mark.length <= shared]
+        places = [mark for mark in (*self._document_end, *self._marks) if mark.length <= shared]
         if shared == len(self._ids) or (not self._states and (places or not self._attention.forgets)):
             places.append(_Mark(shared, self._states))
-        if not places or not places[-1].length:
+        length, states = max(places, key=lambda mark: mark.length, default=_Mark(0, {}))
+        if not length:
             return self.forget()
-        length, self._states = places[-1].length, dict(places[-1].states)
+        self._states = dict(states)
+        self._document_end = [mark for mark in self._document_end if mark.length <= length]
         while self._marks and self._marks[-1].length >= length:
             self._marks.pop()
         del self._ids[length:]
