@@ -148,13 +148,13 @@ def test_too_small_a_disk_is_refused_at_once(options, monkeypatch):
 @pytest.mark.slow
 def test_a_million_tokens_from_a_config_alone(tmp_path, capsys):
     words = ["--model", str(QWEN), "--train_type", "qlora", "--lora_rank", "64", "--max_length", "1048576"]
-    words += ["--device_memory", "24GiB", "--system", "it's $HOME", "--rope_scaling", "yarn"]
+    words += ["--device_memory", "24GiB", "--host_memory", "512GiB", "--system", "it's $HOME", "--rope_scaling", "yarn"]
     assert main(["plan", *words, "--device", "cuda", "--json", str(tmp_path / "plan.json")]) == 0
     result, shown = json.loads((tmp_path / "plan.json").read_text()), capsys.readouterr().out
     assert result["fits"]
     assert result["device_gib"] < 24 < 200 < result["host_gib"] < result["baseline_device_gib"]
     assert (result["disk_gib"], result["settings"]["offload"]) == (0, "cpu")
-    assert result["max_length_that_fits"] > 2**20
+    assert (result["max_length_that_fits"] > 2**20, result["longest_limited_by"]) == (True, "host")
     for part in ("weights", "optimizer", "K/V", "tile", "stock model", "host", "disk", "time", "longest row"):
         assert f"\n{part}  " in shown
     _, _, *flags = shlex.split(shown.splitlines()[-1])
@@ -165,9 +165,9 @@ def test_a_million_tokens_from_a_config_alone(tmp_path, capsys):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-def test_what_a_plan_says_would_fit_does(capsys):
+def test_what_a_plan_says_would_fit_does(capsys, tmp_path):
     asked = SEVEN_B | {"max_length": 65536, "device_memory": "40GiB", "offload": "none", "tile_size": 4096}
-    asked |= {"keep_attention": True}
+    asked |= {"keep_attention": True, "host_memory": "128GiB", "offload_dir": tmp_path, "rope_scaling": "yarn"}
     result = plan(**asked)
     assert not result["fits"]
     assert "It would fit with: --offload auto; or " in capsys.readouterr().out

@@ -62,6 +62,8 @@ def _steps(estimator: Estimator) -> Iterator[dict[str, Any]]:
     for name in ("keep_attention", "stream_kv", "keep_layers"):
         if getattr(options, name) != "auto":
             yield {name: "auto"}
+    if on_gpu and estimator.weights.host > estimator.machine.host:
+        yield from ({name: False} for name in ("offload_weights", "offload_optimizer") if getattr(options, name))
     if options.shard != "full" and estimator.data_groups * options.sequence_parallel_size > 1:
         yield {"shard": "full"}
     if on_gpu and not options.offload_optimizer and (options.tuner_type == "full" or options.shard == "full"):

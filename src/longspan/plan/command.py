@@ -1,6 +1,7 @@
 """`longspan plan`: what a run of `sft` would need, from the model's config.json and without its weights."""
 
 import json
+import math
 import os
 import shlex
 from typing import Any
@@ -23,11 +24,12 @@ from longspan.options.commands import PlanOptions
 from longspan.options.resolve import check_command_values, complete
 from longspan.options.schema import WorkloadOptions
 from longspan.plan.advice import remedies
-from longspan.plan.estimate import Estimate, Estimator
+from longspan.plan.estimate import Estimator
 from longspan.plan.layouts import GPUS_EACH, recommend
-from longspan.plan.machine import survey
+from longspan.plan.limits import least_need, longest_row
+from longspan.plan.machine import survey, unit_notices
 from longspan.plan.reference import check_reference
-from longspan.plan.report import render, verdict
+from longspan.plan.report import Findings, render, verdict
 from longspan.plan.timing import time_call
 from longspan.text import printable
 
@@ -63,12 +65,15 @@ def plan(**given: Any) -> dict[str, Any]:
         check_model(blueprint.skeleton)
         check_exact(blueprint.skeleton)
         data = _data(blueprint, notices)
-        length, tokens = _lengths(blueprint, data, notices)
 
     estimator = Estimator(blueprint, survey(blueprint.options, blueprint.placement.device, ranks_each), groups)
+    length, tokens = _lengths(estimator, data, notices)
+    notices += unit_notices(blueprint.options, blueprint.placement.device)
     if own.gpus:
         estimator, layout = recommend(estimator, asked, own.gpus, tokens)
-    estimate, result = _with_sharing(estimator, data, length, tokens)
+    found, result = _assess(estimator, data, length, tokens, _made_for(asked, blueprint))
+    if found.planned.is_bound:
+        notices.append("This model cannot be traced, so its activations are an upper bound. It may need far less.")
     notices += check_reference(estimator, length, tokens, needs_weights=False)
     flags = {name: value for name, value in given.items() if name not in ("device", "json", "gpus")}
     result["command"] = _command(flags)
@@ -77,8 +82,8 @@ def plan(**given: Any) -> dict[str, Any]:
         if own.gpus > ranks_each:
             machines = f"NNODES={own.gpus // ranks_each} {machines}"
         result |= {"layout": layout, "command": f"{machines} {_command(flags | layout)}"}
-    result |= {"notices": notices + blueprint.notices, "verdict": verdict(estimator, estimate, result)}
-    print(printable(render(estimator, estimate, result, result["notices"])))
+    result |= {"notices": notices + blueprint.notices, "verdict": verdict(estimator, found.planned, result)}
+    print(printable(render(estimator, found, result)))
     if own.json_file:
         write_result(own.json_file, [json.dumps(result, indent=2) + "\n"])
     return result
@@ -102,65 +107,94 @@ def _data(blueprint: Blueprint, notices: list[str]) -> Data | None:
     return data
 
 
-def _lengths(blueprint: Blueprint, data: Data | None, notices: list[str]) -> tuple[int, int]:
+def _lengths(estimator: Estimator, data: Data | None, notices: list[str]) -> tuple[int, int]:
     """The longest row, and the most tokens in one batch."""
-    options, batch = blueprint.options, blueprint.options.per_device_train_batch_size
-    length, tokens = options.max_length or 0, batch * (options.max_length or 0)
+    options = estimator.blueprint.options
+    length = options.max_length or 0
+    tokens = estimator.call_tokens(length, _ASSUMED_REPLY)
     if data:
-        length, tokens = int(data.train.lengths.max()), largest_batch(data.train, batch, shares(options))
+        length = int(data.train.lengths.max())
+        tokens = largest_batch(data.train, options.per_device_train_batch_size, shares(options))
+    elif not length:
+        raise Refused("This model has no length limit of its own to plan for. Give --max_length or --dataset.")
     elif options.is_paired:
-        tokens += batch * (min(length, _ASSUMED_REPLY) if shares(options) else length)
         notices.append(f"Without data, a rejected reply is taken to have up to {_ASSUMED_REPLY:,} tokens.")
     if options.has_reference:
         notices.append("The times leave out one pass of the reference over the rows, which takes a third of an epoch.")
     if tokens > _MOST_TOKENS:
         raise Refused(f"A call of {tokens:,} tokens cannot be planned. Lower --max_length or the batch size.")
-    if options.max_model_len and length > options.max_model_len:
-        notices.append(f"The model is made for {options.max_model_len:,} tokens. Consider --rope_scaling yarn.")
+    if (limit := options.max_model_len) and max(length, options.max_length or 0) > limit:
+        said = f"The model is made for {limit:,} tokens."
+        if not getattr(estimator.blueprint.source.text, "rope_parameters", None):  # as `sft` refuses it
+            raise Refused(f"{said} Its positions cannot be extended: set --max_length {limit}.")
+        if length > limit:
+            notices.append(f"{said} Consider --rope_scaling yarn.")
     return length, tokens
 
 
-def _with_sharing(estimator: Estimator, data: Data | None, length: int, tokens: int) -> tuple[Estimate, dict[str, Any]]:
+def _made_for(asked: WorkloadOptions, blueprint: Blueprint) -> int | None:
+    """The most that --max_length may be. A scaling that has no factor of its own stretches to whatever that is."""
+    rope = asked.rope_scaling
+    follows = rope and not asked.max_model_len and (isinstance(rope, str) or "factor" not in rope)
+    return None if follows else blueprint.options.max_model_len
+
+
+def _assess(
+    estimator: Estimator, data: Data | None, length: int, tokens: int, made_for: int | None
+) -> tuple[Findings, dict[str, Any]]:
     """Memory is that of the largest tree, and a step takes the share of its batches' time that is computed.
 
     A batch of pairs has each prompt once already.
     """
     options, config, said = estimator.blueprint.options, estimator.blueprint.source.text, None
-    saving = Saving(1.0, 1.0, 0)
+    saving, rows = Saving(1.0, 1.0, 0), options.rows_per_step * estimator.data_groups
     if data:
-        saving = estimator.saving(data, options.rows_per_step * estimator.data_groups)
+        saving = estimator.saving(data, rows)
         said = describe_saving(saving, options, steady_length(config), int(data.documents.lengths.max()))
+        rows = min(rows, len(data.train))
     largest = max(tokens, saving.largest_call if shares(options) else 0)
-    estimate = estimator.at(largest)
-    result = _result(estimator, estimate, length, tokens) | saving.result(options)
-    if "step_seconds" in result:
-        for name in ("step_seconds", "sent_gib"):
-            result[name] *= min(1, result["computed_share"] * (2 if options.is_paired else 1))
-    return estimate, result | {"sharing": said, "largest_tree": largest if largest > tokens else None}
+    planned = estimator.at(largest)
+    is_sure = not (planned.shortage or estimator.unchecked_needs(planned))
+    longest = longest_row(estimator, made_for, length if is_sure else 0, math.inf if data else _ASSUMED_REPLY)
+    found = Findings(planned, least_need(estimator, largest), estimator.stock(tokens), longest)
+    result = _result(estimator, found, length, tokens) | saving.result(options)
+    if planned.choice:
+        timing = time_call(estimator, planned.choice, tokens)
+        calls = math.ceil(rows / estimator.data_groups / options.per_device_train_batch_size)
+        computed = calls * min(1, result["computed_share"] * (2 if options.is_paired else 1))
+        result |= {"call_seconds": timing.seconds, "step_seconds": computed * timing.seconds}
+        result |= {"time_assumes": timing.assumptions, "sent_gib": computed * timing.sent / GIB}
+    result |= {"rows_per_step": rows, "sharing": said, "largest_tree": largest if largest > tokens else None}
+    return found, result
 
 
-def _result(estimator: Estimator, estimate: Estimate, length: int, tokens: int) -> dict[str, Any]:
-    options, choice, on_cpu = estimator.blueprint.options, estimate.choice, not estimator.machine.host
+def _result(estimator: Estimator, found: Findings, length: int, tokens: int) -> dict[str, Any]:
+    options, estimate, on_cpu = estimator.blueprint.options, found.planned, not estimator.machine.host
     fits = not estimate.shortage
     result: dict[str, Any] = {
         "fits": fits,
+        "unchecked": list(estimator.machine.unchecked),
+        "memory_basis": "bound" if estimate.is_bound else "traced",
         "max_length": length,
+        "shard_len": math.ceil(length / options.sequence_parallel_size),
         "device": estimator.blueprint.placement.device.type,
         "device_capacity_gib": estimator.machine.capacity / GIB,
         "device_gib": estimate.device / GIB,
+        "least_device_gib": found.least.device / GIB,
         "host_gib": (estimate.device if on_cpu else estimate.host) / GIB,
         "disk_gib": estimate.disk / GIB,
         "device_parts_gib": {name: size / GIB for name, size in estimate.parts.items() if size},
-        "baseline_device_gib": estimator.baseline(tokens) / GIB,
-        "max_length_that_fits": max(estimator.longest(), length if fits else 0),
+        "baseline_device_gib": found.stock.device / GIB,
+        "max_length_that_fits": found.longest.tokens,
+        "longest_limited_by": found.longest.limited_by,
         "settings": {
             name: getattr(options, name)
             for name in ("engine", "torch_dtype", "sequence_parallel_size", "tp_size", "shard")
         },
         "remedies": [] if fits else remedies(estimator, tokens),
     }
-    if choice:
-        memory, chosen, timing = choice.memory, choice.plan, time_call(estimator, choice, tokens)
+    if estimate.choice:
+        memory, chosen = estimate.choice.memory, estimate.choice.plan
         result["settings"] |= {
             "tile_size": chosen.tile_size,
             "offload": "disk" if memory.disk else "cpu" if memory.host else "none",
@@ -169,9 +203,6 @@ def _result(estimator: Estimator, estimate: Estimate, length: int, tokens: int) 
             "stream_kv": chosen.stream_kv,
             "offload_weights": bool(estimator.weights.frozen_on_host),
         }
-        calls = options.gradient_accumulation_steps or 1
-        result |= {"call_seconds": timing.seconds, "step_seconds": calls * timing.seconds}
-        result |= {"time_assumes": timing.assumptions, "sent_gib": calls * timing.sent / GIB}
     return result
 
 

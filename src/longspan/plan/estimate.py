@@ -1,12 +1,13 @@
 """A run's peaks for a given length, under the plan that its engine will choose."""
 
 import copy
+import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
 from longspan.data.dataset import Data
-from longspan.data.sharing.saving import Saving, find_saving, rules_for
+from longspan.data.sharing.saving import Saving, find_saving, rules_for, shares
 from longspan.deprecated.aliases import keep_old_names
 from longspan.devices import GIB
 from longspan.engine.hf.embed_and_head import rope_class
@@ -20,9 +21,10 @@ from longspan.parallel.tensor import narrow
 from longspan.plan.machine import Machine
 from longspan.plan.weights import Weights, weigh
 from longspan.runners.base import Runner
+from longspan.runners.choose import choose_runner
 from longspan.runners.tiled import engine_config
 
-LONGEST = 2**24  # where the search for the longest row stops
+LONGEST = 2**30  # where the search for the longest row stops
 _HOLES = 96 * 2**20  # that tiles leave in a CPU's heap, measured on several shapes
 _HEAP_MARGIN = 1.25  # they vary, so the heap is used only where there is room for this many times the plan
 _SPARE = 0.8  # of a call's budget. Speed alone is no reason to come close to running out
@@ -36,6 +38,7 @@ class Estimate(NamedTuple):
     disk: float
     shortage: str | None  # what there is too little of
     choice: PlanChoice | None  # None for the stock engine
+    is_bound: bool = False  # the activations are an upper bound, and not traced
 
     @property
     def device(self) -> float:
@@ -86,8 +89,30 @@ class Estimator:
         return self._estimate(tokens, exact, self.blueprint.runner, self.budget)
 
     def fits(self, tokens: int) -> bool:
+        return not self.frugal(tokens).shortage
+
+    def frugal(self, tokens: int) -> Estimate:
         """With the fewest traces: short rows share theirs, and none is made to spend spare memory."""
-        return not self._estimate(tokens, False, self._frugal_runner, self.budget._replace(spare=0)).shortage
+        return self._estimate(tokens, False, self._frugal_runner, self.budget._replace(spare=0))
+
+    def within(self, tokens: int, room: float, tile_size: int | None = None) -> Estimate:
+        """If the call had `room` bytes of the device, and spent none on speed alone."""
+        runner = self._frugal_runner
+        if tile_size:
+            runner = choose_runner(runner.options.updated(tile_size=tile_size))
+        estimate = self._estimate(tokens, True, runner, self.budget._replace(device=room, spare=0))
+        return estimate._replace(parts={name: size for name, size in estimate.parts.items() if name != "heap"})
+
+    @cached_property
+    def known(self) -> "Estimator":
+        """It counts on no host and no disk whose size is unchecked."""
+        machine = self.machine.known()
+        return self if machine == self.machine else replace(self, machine=machine)
+
+    def unchecked_needs(self, estimate: Estimate) -> dict[str, float]:
+        """Bytes that one rank needs of a host or a disk whose size is not known."""
+        needs = {"host": estimate.host, "disk": estimate.disk}
+        return {name: size for name, size in needs.items() if size > 1 and name in self.machine.unchecked}
 
     def holds_tree(self, tokens: int, longest: int, ranks: Ranks | None = None, has_heap: bool = False) -> bool:
         """On every one of `ranks`. A run that `has_heap` must leave it its margin."""
@@ -112,7 +137,7 @@ class Estimator:
         parts = {"weights": weights.weights, "gradients": weights.gradients, "optimizer": weights.optimizer}
         parts["gathered"] = weights.gathered
         rows = options.per_device_train_batch_size
-        moving, choice = runner.activations(self.spec, rows, tokens, self.planner, budget, exact)
+        moving, choice, is_bound = runner.activations(self.spec, rows, tokens, self.planner, budget, exact)
         host, disk = weights.host, 0.0
         if choice:
             host, disk = host + choice.memory.host, choice.memory.disk
@@ -126,7 +151,7 @@ class Estimator:
             "host": weights.host > machine.host,
             "disk": disk > machine.disk,
         }
-        return Estimate(parts, host, disk, next((name for name in over if over[name]), None), choice)
+        return Estimate(parts, host, disk, next((name for name in over if over[name]), None), choice, is_bound)
 
     def wants_heap(self, choice: PlanChoice | None) -> bool:
         """On a CPU the heap is faster than a mapping for each tensor, and larger. Only `--offload auto` trades so."""
@@ -135,19 +160,32 @@ class Estimator:
 
     def baseline(self, tokens: int) -> float:
         """The device's peak with the stock model on one rank."""
+        return self.stock(tokens).device
+
+    def stock(self, tokens: int) -> Estimate:
         plain = self.blueprint.with_options(engine="stock", tp_size=1, shard="none", offload_optimizer=False)
-        return replace(self, blueprint=plain).at(tokens).device
+        return replace(self, blueprint=plain).at(tokens)
 
-    def longest(self) -> int:
-        """The longest row that fits, in a batch of such rows, to within 1%; 0 if none does."""
-        batch = self.blueprint.options.per_device_train_batch_size
+    def call_tokens(self, length: int, reply: float = math.inf) -> int:
+        """In a batch of rows of this `length`. A pair also has a rejected reply, of up to `reply` tokens."""
+        options = self.blueprint.options
+        rejected = (min(length, reply) if shares(options) else length) if options.is_paired else 0
+        return options.per_device_train_batch_size * int(length + rejected)
 
-        low, high = 0, LONGEST
-        if self.fits(batch * high):
-            return high
+    def longest(self, reply: float = math.inf) -> int:
+        """The longest row that memory is known to hold, in a batch of such rows, to within 1%; 0 if it holds none."""
+
+        def fits(length: int) -> bool:
+            return self.known.fits(self.call_tokens(length, reply))
+
+        low, high = 0, 2**15
+        while fits(high):
+            if high == LONGEST:
+                return high
+            low, high = high, 2 * high
         while high - low > max(16, low // 100):
             middle = (low + high) // 2
-            low, high = (middle, high) if self.fits(batch * middle) else (low, middle)
+            low, high = (middle, high) if fits(middle) else (low, middle)
         return low
 
     def with_options(self, **changes: object) -> "Estimator":
@@ -169,7 +207,9 @@ class Estimator:
             "disk": (estimate.disk, machine.disk),
         }[name := str(estimate.shortage)]
         what = name if name == "disk" else f"{name} memory"
-        return f"{needed / GIB:.2f} GiB of {what}, and {there / GIB:.2f} GiB is usable ({machine.notes[name]})"
+        source = f"{machine.notes[name]}, {machine.deductions(name)}"
+        verb = "up to " if estimate.is_bound else ""
+        return f"{verb}{needed / GIB:.2f} GiB of {what}, and {there / GIB:.2f} GiB is usable ({source})"
 
     @property
     def _yielding(self) -> float:

@@ -1,29 +1,42 @@
 """A plan in words."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from longspan.devices import GIB
 from longspan.engine.planner.choose import PlanChoice
 from longspan.plan.estimate import LONGEST, Estimate, Estimator
+from longspan.plan.limits import LongestRow
+from longspan.plan.machine import FLAGS, Machine
+from longspan.text import counted, percent
 
 _PARTS = {
     "weights": "by arithmetic",
     "gradients": "by arithmetic, in fp32",
     "optimizer": "by arithmetic",
     "gathered": "by arithmetic: sharded weights while they compute, and their gradients",
-    "activations": "traced",
-    "tile": "traced: one tile's activations or logits, and copies under way",
-    "K/V": "traced: one layer's keys and values, and their gradients",
-    "positions": "traced: rotary tables and indices",
-    "store": "traced: saved for the backward pass, and not offloaded",
-    "graphs": "traced: activations of layers that are not recomputed (--keep_layers)",
+    "activations": "{basis}",
+    "tile": "{basis}: one tile's activations or logits, and copies under way",
+    "K/V": "{basis}: one layer's keys and values, and their gradients",
+    "positions": "{basis}: rotary tables and indices",
+    "store": "{basis}: saved for the backward pass, and not offloaded",
+    "graphs": "{basis}: activations of layers that are not recomputed (--keep_layers)",
     "update": "what the optimizer's step needs beyond that",
     "file": "the unquantised weights, which the system drops when it needs the room",
     "heap": "estimated: freed memory that is kept for reuse, which is faster",
     "process": "Python and its libraries, as in this process",
 }
 _LABELS = {"store": "activations", "graphs": "kept layers"}  # for people, where the key in the JSON is the code's word
+_RESOURCES = {"device": "the device's memory", "host": "the host's memory", "disk": "the disk"}
+
+Lines = list[tuple[str, str]]  # a label, which may be empty, and its text
+
+
+class Findings(NamedTuple):
+    planned: Estimate
+    least: Estimate
+    stock: Estimate
+    longest: LongestRow
 
 
 def describe_store(estimate: Estimate) -> str:
@@ -49,7 +62,73 @@ def describe_choice(choice: PlanChoice) -> str:
     return "; ".join(words)
 
 
-def render(estimator: Estimator, estimate: Estimate, result: dict[str, Any], notices: list[str]) -> str:
+def describe_length(length: int, ranks: int) -> str:
+    """For `ranks` that share each row."""
+    share = "all of it on one device" if ranks == 1 else f"each of {ranks} devices' share of it"
+    return f"seq_len={length} → shard_len={math.ceil(length / ranks)} (the longest row, and {share})"
+
+
+def render(estimator: Estimator, found: Findings, result: dict[str, Any]) -> str:
+    outlook = [*_describe_least(estimator, found), *_describe_step(estimator, result)]
+    outlook += _describe_longest(estimator, found.longest)
+    lines = [f"{name:<13}{text}" for name, text in _describe_run(estimator, found.planned, result)]
+    lines += ["", *_table(estimator, found), ""]
+    lines += [f"{name:<13}{text}" for name, text in outlook]
+    lines += [f"note: {notice}" for notice in result["notices"]]
+    return "\n".join([*lines, "", result["verdict"]])
+
+
+def verdict(estimator: Estimator, estimate: Estimate, result: dict[str, Any]) -> str:
+    if not result["fits"]:
+        return refusal(estimator, estimate, result["remedies"], result["max_length_that_fits"])
+    machine, needs = estimator.machine, estimator.unchecked_needs(estimate)
+    if not needs and "device" not in machine.unchecked:
+        return f"It fits. Run:\n  {result['command']}"
+    wanted = [_at_least(machine, name, size) for name, size in needs.items()]
+    if "device" in machine.unchecked:
+        needs, wanted = {"device": 0} | needs, [f"a GPU of {machine.capacity / GIB:.0f} GiB", *wanted]
+    flags = " and ".join(FLAGS[name] for name in needs)
+    said = f"This plan needs {' and '.join(wanted)}, which was not checked: set {flags}."
+    return f"{said} Where there is that much, run:\n  {result['command']}"
+
+
+def refusal(estimator: Estimator, estimate: Estimate, remedies: list[str], longest: int) -> str:
+    options, machine = estimator.blueprint.options, estimator.machine
+    said = [f"It does not fit: it needs {estimator.describe_shortage(estimate)}."]
+    if estimate.shortage == "device" and estimator.weights.host > machine.host:
+        said.append(f"It also needs {estimator.describe_shortage(estimate._replace(shortage='host'))}.")
+    ways = list(remedies)
+    if longest:
+        ways.append(f"--max_length {min(longest, options.max_model_len or longest)} --truncation_strategy delete")
+    unchecked = [name for name in machine.unchecked if name != "device"]
+    if remedies and unchecked:
+        flags = " and ".join(FLAGS[name] for name in unchecked)
+        said.append(f"Try: {'; or '.join(ways)}. What that offloads was not checked: set {flags}.")
+    elif ways:
+        said.append(f"It would fit with: {'; or '.join(ways)}.")
+    said.append(f"{'Or use' if ways else 'Use a smaller model, or'} {_more_of(estimator, estimate)}.")
+    if options.tuner_type == "full":
+        said.append("--tuner_type lora needs far less.")
+    return " ".join(said)
+
+
+def _more_of(estimator: Estimator, estimate: Estimate) -> str:
+    """The hardware that would end this shortage."""
+    machine = estimator.machine
+    if estimate.shortage == "host":
+        return _at_least(machine, "host", estimate.host)
+    if estimate.shortage == "device":
+        return "a larger GPU" if machine.host else "a machine with more memory"
+    disk = f"{_at_least(machine, 'disk', estimate.disk)} as --offload_dir"
+    return disk if estimator.blueprint.options.offload == "disk" else f"more host memory, or {disk}"
+
+
+def _at_least(machine: Machine, resource: str, size: float) -> str:
+    gib = f"{_rounded_up(machine.whole(resource, size)):,.1f} GiB"
+    return f"a machine with {gib} of host memory" if resource == "host" else f"a disk with {gib} free"
+
+
+def _describe_run(estimator: Estimator, estimate: Estimate, result: dict[str, Any]) -> Lines:
     blueprint, options, machine = estimator.blueprint, estimator.blueprint.options, estimator.machine
     tuning = "full tuning" if options.tuner_type == "full" else f"LoRA rank {options.lora_rank}"
     bits = f" on {options.quant_bits}-bit weights" if options.quant_bits else ""
@@ -71,61 +150,108 @@ def render(estimator: Estimator, estimate: Estimate, result: dict[str, Any], not
             facts["ranks"] += "; recommended"
     if blueprint.grid:
         facts["exchange"] = str(blueprint.grid.grid)
+    facts["length"] = describe_length(result["max_length"], options.sequence_parallel_size)
     if estimate.choice:
-        facts["settings"] = f"tiles of {estimate.choice.plan.tile_size}; {describe_store(estimate)}"
+        facts["tile size"] = f"{estimate.choice.plan.tile_size} (the most tokens that a layer sees at once on a device)"
+        facts["settings"] = describe_store(estimate)
+    return list(facts.items())
 
-    table = [(_LABELS.get(name, name), size, _PARTS[name]) for name, size in estimate.parts.items() if size]
-    table.append(("device", estimate.device, f"of {machine.usable / GIB:.2f} usable"))
-    table.append(("stock model", result["baseline_device_gib"] * GIB, "traced: on one device, with checkpointing"))
-    for name, size, there in (("host", estimate.host, machine.host), ("disk", estimate.disk, machine.disk)):
-        if there:
-            table.append(
-                (name, size, f"{f'of {there / GIB:.2f} usable, ' if there < math.inf else ''}{machine.notes[name]}")
-            )
 
-    outlook = {}
-    if result.get("sent_gib"):
-        outlook["sent"] = f"{result['sent_gib']:.2f} GiB from each rank in a step's layers"
+def _table(estimator: Estimator, found: Findings) -> list[str]:
+    machine, planned, least = estimator.machine, found.planned, found.least
+    rows: list[tuple[str, float | None, float, str]] = []
+    for name, text in _PARTS.items():
+        if any(sizes := (least.parts.get(name, 0), planned.parts.get(name, 0))):
+            rows.append((_LABELS.get(name, name), *sizes, text.format(basis=_basis(planned))))
+    usable = f"of {machine.usable / GIB:.2f} usable: {machine.capacity / GIB:.2f} {machine.deductions('device')}"
+    rows.append(("device", least.device, planned.device, usable))
+    for name, there in (("host", machine.host), ("disk", machine.disk)):
+        text = machine.notes[name]
+        if name not in machine.unchecked:
+            text = f"of {there / GIB:.2f} usable: {text}, {machine.deductions(name)}"
+        if name == "disk" or machine.host:
+            rows.append((name, getattr(least, name), getattr(planned, name), text))
+    rows.append(("stock model", None, found.stock.device, f"{_basis(found.stock)}: on one device, with checkpointing"))
+
+    lines = [f"{'GiB a rank':<13}{'least':>9}{'planned':>9}"]
+    for name, low, size, text in rows:
+        lines.append(f"{name:<13}{'' if low is None else f'{low / GIB:,.2f}':>9}{size / GIB:>9,.2f}  {text}")
+    return lines
+
+
+def _basis(estimate: Estimate) -> str:
+    return "upper bound" if estimate.is_bound else "traced"
+
+
+def _describe_least(estimator: Estimator, found: Findings) -> Lines:
+    planned, least, machine = found.planned, found.least, estimator.machine
+    if not (least.choice and planned.choice) or least.disk > machine.disk or estimator.weights.host > machine.host:
+        return []
+    budget = f"--device_memory {_rounded_up(machine.whole('device', least.device)):.1f}GiB"
+    lines = [("least", f"with {budget}: tiles of {least.choice.plan.tile_size}; {describe_store(least)}")]
+    if not planned.shortage and (gains := _gains(least, planned)):
+        lines.append(("the rest", f"{(planned.device - least.device) / GIB:,.2f} GiB buys time: {'; '.join(gains)}"))
+    return lines
+
+
+def _gains(least: Estimate, planned: Estimate) -> list[str]:
+    assert least.choice and planned.choice
+    slow, fast = least.choice.plan, planned.choice.plan
+    kept = planned.parts["store"] - least.parts["store"]
+    gains = {
+        f"tiles of {fast.tile_size}": fast.tile_size > slow.tile_size and planned.parts["tile"] > least.parts["tile"],
+        "K/V stay on the device": slow.stream_kv and not fast.stream_kv,
+        f"{kept / GIB:,.2f} GiB less is offloaded": kept > 1,
+        "attention is not recomputed": fast.keep_attention and not slow.keep_attention,
+        f"{fast.keep_layers:.3g} layers are not recomputed": fast.keep_layers > slow.keep_layers,
+        "freed memory is reused": "heap" in planned.parts,
+    }
+    return [text for text, holds in gains.items() if holds]
+
+
+def _describe_step(estimator: Estimator, result: dict[str, Any]) -> Lines:
+    if "step_seconds" not in result:
+        return []
+    options, lines = estimator.blueprint.options, []
+    if result["sent_gib"]:
+        sent = f"{result['sent_gib']:.2f} GiB from each rank in a step's layers"
         if options.shard == "none":
-            outlook["sent"] += f", and {estimator.weights.gradients / GIB:.2f} GiB of gradients summed"
-    if estimate.choice:
-        outlook["time"] = (
-            f"about {_duration(result['call_seconds'])} a batch, {_duration(result['step_seconds'])} a step"
-        )
-        outlook[""] = f"estimated, with {result['time_assumes']}"
-    longest = result["max_length_that_fits"]
-    outlook["longest row"] = f"{longest:,} tokens" if longest else "none fits"
-    if longest >= LONGEST:
-        outlook["longest row"] += " or more"
-
-    lines = [f"{name:<13}{text}" for name, text in facts.items()]
-    lines += [
-        "",
-        f"{'for one rank':<13}{'GiB':>9}",
-        *(f"{x:<13}{size / GIB:>9,.2f}  {text}" for x, size, text in table),
-        "",
-    ]
-    lines += [f"{name:<13}{text}" for name, text in outlook.items()]
-    lines += [f"note: {notice}" for notice in notices]
-    return "\n".join([*lines, "", verdict(estimator, estimate, result)])
+            sent += f", and {estimator.weights.gradients / GIB:.2f} GiB of gradients summed"
+        lines.append(("sent", sent))
+    noun = "pair" if options.is_paired else "pack" if options.packing else "row"
+    batch = counted(min(options.per_device_train_batch_size, result["rows_per_step"]), noun)
+    step = counted(result["rows_per_step"], noun)
+    if estimator.data_groups > 1:
+        step += f" over {estimator.data_groups} data-parallel groups"
+    if result["computed_share"] < 1:
+        step += f", of which {percent(result['computed_share'])} is computed"
+    times = f"about {_duration(result['call_seconds'])} for a batch of {batch}"
+    lines.append(("time", f"{times}, {_duration(result['step_seconds'])} for a step of {step}"))
+    return [*lines, ("", f"estimated, with every {noun} as long as the longest, {result['time_assumes']}")]
 
 
-def verdict(estimator: Estimator, estimate: Estimate, result: dict[str, Any]) -> str:
-    if result["fits"]:
-        return f"It fits. Run:\n  {result['command']}"
-    return refusal(estimator, estimate, result["remedies"], result["max_length_that_fits"])
+def _describe_longest(estimator: Estimator, longest: LongestRow) -> Lines:
+    unchecked, scarce = [x for x in estimator.machine.unchecked if x != "device"], _RESOURCES[longest.scarce]
+    if longest.scarce in unchecked:
+        return [("longest row", f"not known, since {scarce} is not checked: set {FLAGS[longest.scarce]}")]
+    if not longest.tokens:
+        return [("longest row", f"none fits {scarce}")]
+    held = f"{longest.in_memory:,} tokens{' or more' if longest.in_memory >= LONGEST else ''}, limited by {scarce}"
+    if longest.scarce in estimator.machine.unchecked:
+        held += ", which is assumed"
+    lines = [("longest row", held)]
+    if longest.limited_by == "model":
+        lines = [("longest row", f"{longest.tokens:,} tokens, limited by what the model is made for")]
+        lines.append(("", f"memory would hold {held}"))
+    if unchecked and estimator.blueprint.options.offload != "none" and estimator.blueprint.runner.has_planner:
+        flags = " and ".join(FLAGS[name] for name in unchecked)
+        lines.append(("", f"that is with nothing on the {' or the '.join(unchecked)}: set {flags} to count on more"))
+    return lines
 
 
-def refusal(estimator: Estimator, estimate: Estimate, remedies: list[str], longest: int) -> str:
-    ways = list(remedies)
-    if longest:
-        ways.append(f"--max_length {longest} --truncation_strategy delete")
-    tried = f"It would fit with: {'; or '.join(ways)}." if ways else "Use a smaller model or a larger device."
-    if estimate.shortage == "disk":
-        tried += " Or name a larger disk as --offload_dir."
-    if estimator.blueprint.options.tuner_type == "full":
-        tried += " --tuner_type lora needs far less."
-    return f"It does not fit: it needs {estimator.describe_shortage(estimate)}. {tried}"
+def _rounded_up(size: float) -> float:
+    """In GiB, to a tenth."""
+    return math.ceil(10 * size / GIB) / 10
 
 
 def _duration(seconds: float) -> str:

@@ -21,6 +21,7 @@ Batch = dict[str, Any]
 class Activations(NamedTuple):
     parts: dict[str, float]  # bytes on the device, by name
     choice: PlanChoice | None  # None where nothing is planned
+    is_bound: bool = False  # by arithmetic, and not traced
 
 
 class Scores(NamedTuple):

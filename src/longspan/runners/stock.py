@@ -12,8 +12,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from longspan.data.row import Row
 from longspan.engine.hf.support import quantisation
 from longspan.engine.planner.choose import MemoryBudget, Planner
-from longspan.engine.planner.stock import stock_activations
-from longspan.engine.planner.trace import TraceSpec
+from longspan.engine.planner.stock import rough_stock_activations, stock_activations
+from longspan.engine.planner.trace import UNTRACEABLE, TraceSpec
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.errors import Refused
 from longspan.labels import IGNORE
@@ -59,7 +59,11 @@ class StockRunner(Runner):
     def activations(
         self, spec: TraceSpec, rows: int, tokens: int, planner: Planner, budget: MemoryBudget, exact: bool
     ) -> Activations:
-        return Activations({"activations": stock_activations(spec, rows, math.ceil(tokens / rows))}, None)
+        length = math.ceil(tokens / rows)
+        try:
+            return Activations({"activations": stock_activations(spec, rows, length)}, None)
+        except UNTRACEABLE:
+            return Activations({"activations": rough_stock_activations(spec, rows, length)}, None, is_bound=True)
 
     def memory_remedies(self, device: torch.device, capacity: float | None, tile_size: int | None) -> list[str]:
         return ["do without the stock engine, which holds a whole row's activations (use --engine tiled)"]

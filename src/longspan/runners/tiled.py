@@ -98,7 +98,7 @@ class TiledRunner(Runner):
             "store": memory.stored,
             "graphs": memory.graphs,
         }
-        return Activations(parts, choice)
+        return Activations(parts, choice, choice.footprint.is_bound)
 
     def memory_remedies(self, device: torch.device, capacity: float | None, tile_size: int | None) -> list[str]:
         remedies = []

@@ -1,14 +1,13 @@
 """What a run says about itself before its weights load."""
 
-import math
-
 from rich.text import Text
 
 from longspan.data.sharing.saving import describe_saving, shares
 from longspan.data.show import describe_lengths, marked
 from longspan.devices import GIB
 from longspan.engine.hf.embed_and_head import steady_length
-from longspan.plan.report import describe_store
+from longspan.plan.machine import unit_notices
+from longspan.plan.report import describe_length, describe_store
 from longspan.text import counted, printable
 from longspan.train.setup import Setup
 
@@ -47,8 +46,9 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
         tree = setup.saving.largest_call if shares(options) and setup.saving.share < 1 else 0
         call = f"a tree of {tree:,} tokens" if tree > longest else "the longest row"
         rows["memory"] += f"for {call} {describe_store(largest)}"
-        shard = min(tile, math.ceil(max(longest, tree) / options.sequence_parallel_size))
-        rows["length"] = f"seq_len={longest} → shard_len={shard} (the longest row, and what a layer sees at once)"
+        for notice in unit_notices(options, placement.device):
+            rows["memory"] += f"\n{'':<12}{notice}"
+        rows["length"] = describe_length(longest, options.sequence_parallel_size)
     else:
         rows["engine"] = "stock (the plain model with checkpointing)"
     if options.rlhf_type:

@@ -16,7 +16,7 @@ from longspan.devices import usable_memory
 from longspan.engine.hf.structure import layers_of, sizes_of, text_config
 from longspan.engine.offload.disk import offload_folder
 from longspan.engine.offload.limits import TierLimits, tier_limits
-from longspan.engine.planner.trace import Footprint, TraceSpec, footprint, graph_size, rough_footprint
+from longspan.engine.planner.trace import UNTRACEABLE, Footprint, TraceSpec, footprint, graph_size, rough_footprint
 from longspan.engine.settings import PAGE, CallPlan, EngineConfig, larger_tile_sizes, tile_sizes
 from longspan.engine.tables import device_parameters
 from longspan.errors import first_line
@@ -184,7 +184,7 @@ class Planner:
         if key not in self._traces:
             try:
                 self._traces[key] = measure(spec, tile_size)
-            except (RuntimeError, TypeError, AttributeError, LookupError) as error:  # an adapter that reads its numbers
+            except UNTRACEABLE as error:
                 warnings.warn(f"Cannot trace this model ({first_line(error)}); using a rough bound.", stacklevel=1)
                 self._traces[key] = None
         return self._traces[key]

@@ -60,6 +60,8 @@ def make_fake_model(
         for name in _NUMBERLESS.keys() & vars(module):
             old = vars(module)[name]
             vars(new)[name] = dict.fromkeys(old, _NUMBERLESS[name]) if isinstance(old, dict) else _NUMBERLESS[name]
+        if isinstance(module, nn.Embedding):  # its sparse gradient would search the ids for this one
+            new.padding_idx = None
         if module in skipped:
             vars(new).update(_parameters={}, _buffers={}, _modules={})
             return new

@@ -9,7 +9,7 @@ from transformers import AttentionInterface
 
 from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.hf.structure import kinds_of_layers, layers_of, residual_width, text_config
-from longspan.engine.planner.trace import TraceSpec, tracing
+from longspan.engine.planner.trace import TraceSpec, rough_footprint, tracing
 
 _NAME = "longspan_unmasked"
 
@@ -30,6 +30,13 @@ def stock_activations(spec: TraceSpec, rows: int, length: int) -> float:
         loss.backward()
     inputs = rows * length * residual_width(config) * spec.model.dtype.itemsize
     return meter.peak + (config.num_hidden_layers - len(depths)) * inputs
+
+
+def rough_stock_activations(spec: TraceSpec, rows: int, length: int) -> float:
+    """An upper bound by arithmetic: the row as one tile, every layer's input, and all logits with their gradients."""
+    config, tokens = text_config(spec.model), rows * length
+    each = rough_footprint(spec, tokens)
+    return each.working + tokens * (each.resident + config.num_hidden_layers * each.hidden + 16 * config.vocab_size)
 
 
 def _checkpointed(layer: Any, last: list[Any]) -> Any:

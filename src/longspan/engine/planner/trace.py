@@ -46,6 +46,7 @@ from longspan.swap import swapped
 
 _INDICES = 64  # bytes per token of ids, labels, masks and positions, which a trace takes as given
 
+UNTRACEABLE = (RuntimeError, TypeError, AttributeError, LookupError)  # from a module that reads its tensors' numbers
 _SPARSE_BYTES = 16  # that sparse attention or its indexer takes for each element of its workspace
 
 
@@ -75,6 +76,7 @@ class Footprint(NamedTuple):
     layer_flops: float = 0  # of matrix products, forward and backward
     head_flops: float = 0
     graph: float = 0  # for each layer, when its graph is kept
+    is_bound: bool = False  # by arithmetic, and not traced
 
 
 class Trace(NamedTuple):
@@ -116,9 +118,8 @@ def rough_footprint(spec: TraceSpec, tile_size: int) -> Footprint:
         largest = max(SparseKernel().workspace(spec.device_type), budget * heads * dim)
         layer += _SPARSE_BYTES * (largest + 2 * tile_size * spec.grid.size * budget)
         hidden += 4 * budget
-    return Footprint(
-        layer + loss + matrices, resident, hidden, attention, kv * width, kv * 4, graph=graph / tile_size / 2
-    )
+    working, each_graph = layer + loss + matrices, graph / tile_size / 2
+    return Footprint(working, resident, hidden, attention, kv * width, kv * 4, graph=each_graph, is_bound=True)
 
 
 def _index_keys(spec: TraceSpec) -> float:
