@@ -10,7 +10,7 @@ def test_without_a_terminal_it_prints_lines_until_it_is_done():
         bar.report(0, "waiting")
         bar.report(1)
         bar.report(4)
-    assert out.getvalue().splitlines() == ["[red]a\\x1b (waiting)", "[red]a\\x1b: 25%"]
+    assert out.getvalue().splitlines() == ["[red]a\\x1b (waiting)", "[red]a\\x1b (25% done)"]
 
 
 def test_on_a_terminal_it_shows_from_the_first_report_to_the_last():

@@ -10,19 +10,47 @@ Shared by all: `errors.py`, `text.py`, `terminal.py`, `bar.py`, `files.py`, `dev
 
 import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from longspan.deprecated.aliases import MovedModuleFinder
 from longspan.errors import Failed, Refused
 
 if TYPE_CHECKING:
+    from longspan.data.command import data
     from longspan.engine.prepare import prepare, token_logprobs, unprepare
     from longspan.engine.trainer import share_batches
-    from longspan.infer.model import load
+    from longspan.infer.command import evaluate, infer
+    from longspan.infer.export import export
+    from longspan.infer.model import LoadedModel, load
+    from longspan.infer.reply import Reply
+    from longspan.plan.command import plan
     from longspan.train.run import pt, rlhf, sft
+    from longspan.ui.command import web_ui
+    from longspan.verify.command import verify
 
 __version__ = "0.1.0"
-__all__ = ["Failed", "Refused", "load", "prepare", "pt", "rlhf", "sft", "share_batches", "token_logprobs", "unprepare"]
+__all__ = [
+    "Failed",
+    "LoadedModel",
+    "Refused",
+    "Reply",
+    "data",
+    "evaluate",
+    "export",
+    "infer",
+    "load",
+    "plan",
+    "prepare",
+    "pt",
+    "rlhf",
+    "sft",
+    "share_batches",
+    "token_logprobs",
+    "unprepare",
+    "verify",
+    "web_ui",
+]
 
 # Importing torch takes seconds, which `longspan --help` must not pay.
 _LAZY = {
@@ -33,8 +61,30 @@ _LAZY = {
     "sft": "longspan.train.run",
     "rlhf": "longspan.train.run",
     "pt": "longspan.train.run",
+    "evaluate": "longspan.infer.command",
+    "export": "longspan.infer.export",
     "load": "longspan.infer.model",
+    "LoadedModel": "longspan.infer.model",
+    "Reply": "longspan.infer.reply",
+    "web_ui": "longspan.ui.command",
 }
+
+
+class _CommandPackage(ModuleType):
+    """A package that has its command's name. Importing it would replace a function of that name, so it is both."""
+
+    def __call__(self, **options: Any) -> dict[str, Any]:
+        """Takes the command's flags as keywords, and returns its result."""
+        command = import_module(f"{self.__name__}.command")
+        return getattr(command, self.__name__.rpartition(".")[2])(**options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that it can be the target of another process, as a function can."""
+        return import_module, (self.__name__,)
+
+
+for _name in ("data", "infer", "plan", "verify"):  # their __init__.py is only a docstring
+    import_module(f"longspan.{_name}").__class__ = _CommandPackage
 
 sys.meta_path.append(MovedModuleFinder())
 
@@ -43,3 +93,7 @@ def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'longspan' has no attribute {name!r}")
     return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

@@ -30,11 +30,14 @@ class Bar:
         self._printed = time.monotonic()
 
     def report(self, done: float, remark: str = "") -> None:
-        """The title with the share that is done, or else with `remark`. The bar goes when `total` is reached."""
+        """The title with the share that is done, or else with `remark`. The bar goes when `total` is reached.
+
+        A title says what is being done, as "measuring the loss" does, so that the line is not taken for a result.
+        """
         if done >= self._total:
             self._shown.close()
             return
-        status = f"{self._title} ({remark})" if remark else f"{self._title}: {done / self._total:.0%}"
+        status = f"{self._title} ({remark or f'{100 * done // self._total:.0f}% done'})"
         if self._console.is_interactive and (seconds := self._bar.tasks[0].time_remaining):
             status += f"  {timedelta(seconds=seconds)} left"
         self.show(status, done)

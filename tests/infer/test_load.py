@@ -70,7 +70,7 @@ MORE = ["mistral", "llama4_text", "gemma4_text", "gpt_oss", "falcon_h1", "nemotr
 @pytest.mark.slow
 def test_windows_and_recurrent_states_go_back_to_the_end_of_the_document(family, tmp_path):
     """A question of more tiles than the decoder has marks, and a cancelled one, come between."""
-    stock = saved(tmp_path, family)
+    stock = saved(tmp_path, family, **{"vocab_size_per_layer_input": 260} if family == "gemma4_text" else {})
     with longspan.load(tmp_path, tile_size=32, **GREEDY) as model:
         model.ask("And " * 40 + "how long?", document=DOCUMENT)
         with pytest.raises(Cancelled):
@@ -117,7 +117,7 @@ def test_sampling_follows_the_seed_and_leaves_the_callers_generator(model_folder
     with longspan.load(model_folder, **options) as model:
         first, second = model.ask("Hi").response, model.ask("Hi").response
     assert torch.equal(torch.get_rng_state(), before)
-    assert longspan.infer.command.infer(model=model_folder, prompt="Hi", **options)["response"] == first != second
+    assert longspan.infer(model=model_folder, prompt="Hi", **options)["response"] == first != second
 
 
 def test_bad_questions_are_refused_and_the_model_goes_on(model_folder, tmp_path):

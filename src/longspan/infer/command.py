@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from longspan.data.given import with_rows_saved
 from longspan.launch.start import Job, run_on_ranks
 from longspan.options.commands import EvalOptions, InferOptions
 from longspan.options.resolve import check_command_values
@@ -22,5 +23,6 @@ def evaluate(**given: Any) -> dict[str, Any]:
 
 
 def _run(function: str, given: dict[str, Any], kind: type[Group]) -> dict[str, Any]:
+    given = with_rows_saved(given)
     _, options, _ = check_command_values(given, kind)
     return run_on_ranks(Job(function, given, options.ddp_timeout), options.sequence_parallel_size)

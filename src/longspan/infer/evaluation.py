@@ -25,6 +25,7 @@ from longspan.terminal import Terminal
 # Of the flags that were given, those that say what the first model is and not how to measure.
 _FIRST_ONLY = {"model", "model_revision", "rope_scaling", "max_model_len", "chat_template"}
 _FIRST_ONLY |= {"quant_bits", "quant_experts"}
+_DOING = {"loss": "measuring the loss", "answers": "answering the questions", "needle": "asking for the needles"}
 
 
 def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
@@ -59,6 +60,7 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
         result: dict[str, Any] = {}
         try:
             for label, each in models.items():
+                terminal.say(f"Measuring {label if label.startswith(each.name) else f'{each.name} ({label})'}")
                 found = {"model": label} | _measure(each, tasks[label], world, terminal)
                 result |= {"compared": found} | _agreement(result, found) if result else found
         finally:  # the first model's results outlive a failure of the second
@@ -98,7 +100,7 @@ def _measure(trained: Trained, tasks: dict[str, Task], world: World, terminal: T
     with session(trained):
         loaded = load(trained, world)
         for name, task in tasks.items():
-            with progress_bar(terminal.console, name, task.size) as bar:
+            with progress_bar(terminal.console, _DOING[name], task.size) as bar:
                 bar.report(0)
                 found = task.run(loaded, bar.report)
             result |= found if name == "loss" else {name: found}

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from longspan.data.formats.read import read_text
+from longspan.data.given import with_rows_saved
 from longspan.errors import Refused, paths_checked
 from longspan.infer import loaded
 from longspan.infer.prompt import Prompt, make_prompt
@@ -32,7 +33,8 @@ def load(model: StrPath | None = None, adapters: StrPath | None = None, **given:
     """Takes the flags of `longspan infer` as keywords. Those of sampling become the defaults of `ask`."""
     for name in (x for x in _OF_ONE_CALL if given.get(x) is not None):
         raise Refused(f"`load` asks nothing, so it takes no {name}. Call `ask` on its result, or use `longspan.infer`.")
-    own, asked, notices = check_command_values({"model": model, "adapters": adapters} | given, InferOptions)
+    given = with_rows_saved({"model": model, "adapters": adapters} | given)
+    own, asked, notices = check_command_values(given, InferOptions)
     if asked.sequence_parallel_size > 1 or (read_rank_info() or RankInfo()).ranks > 1:
         raise Refused(
             "`load` runs in one process, on one device. Call it without sequence_parallel_size and without torchrun. "

@@ -45,7 +45,8 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
             "verify a smaller model of the same family",
         ]
         plain_mixers = without_gpu_packages() if device.type == "cpu" else nullcontext()
-        with explaining_out_of_memory(device, remedies), unfragmented(device), plain_mixers:
+        own_seed = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+        with explaining_out_of_memory(device, remedies), unfragmented(device), plain_mixers, own_seed:
             eager, sdpa = stock_results(blueprint, ids) if world.leads else (None, None)
             gc.collect()
             tiled = tiled_result(blueprint, ids, world)
