@@ -1,5 +1,6 @@
-"""The Hugging Face hub and ModelScope on loopback, as far as their real clients ask them for files."""
+"""The Hugging Face hub and ModelScope on loopback, as far as their real clients ask for files and push them."""
 
+import base64
 import hashlib
 import json
 import re
@@ -17,6 +18,8 @@ from huggingface_hub import constants
 _FILE = re.compile(r"/(?:datasets/)?(\w+/\w+)/resolve/([^/]+)/(.+)")
 _ABOUT = re.compile(r"/api/(?:datasets|models)/(\w+/\w+)(?:/(revision|tree)/([^/]+)(/.*)?)?")
 _MODELSCOPE = re.compile(r"/api/v1/(?:datasets|models)/(\w+/\w+)(.*)")
+_PUSH = re.compile(r"/api/(repos/create|validate-yaml)|/api/models/(\w+/\w+)/(preupload|commit)/main")
+_LFS = re.compile(r"/\w+/\w+\.git/info/lfs/objects/batch|/lfs/(\w+)")
 
 
 class Hubs:
@@ -26,6 +29,11 @@ class Hubs:
         self.modelscope = {}  # by name: the files
         self.errors = {}  # by name: the status and the code that the Hugging Face hub answers with
         self.asked = []
+        self.token = "hf_onlyForTheMockHub"  # of the user `me`, who may write
+        self.private = set()
+        self.messages = []  # of the commits that were pushed
+        self.failing = None  # a part of the paths that are answered with a 400, which quotes the token
+        self._large = {}  # by hash
 
     def push(self, name, files, branch="main"):
         """Returns the commit."""
@@ -59,6 +67,57 @@ class Hubs:
         found = _FILE.fullmatch(path)
         return self._from_hugging_face(*found.groups()) if found else (404, {}, b"")
 
+    def take(self, url, headers, body):
+        """The same for a request of a push. Weights come through LFS, as they do without Xet."""
+        self.asked.append(path := unquote(url.path))
+        if self.failing and self.failing in path:
+            return 400, {"X-Error-Message": f"No room for {self.token}"}, b"{}"
+        if (large := _LFS.fullmatch(path)) and large[1]:
+            self._large[hashlib.sha256(body).hexdigest()] = body
+            return 200, {}, b""
+        if headers.get("Authorization") != f"Bearer {self.token}":
+            return 401, {"X-Error-Message": "Invalid credentials in Authorization header"}, b"{}"
+        if large:
+            objects = json.loads(body)["objects"]
+            places = [x | {"actions": {"upload": {"href": f"{constants.ENDPOINT}/lfs/{x['oid']}"}}} for x in objects]
+            return 200, {}, json.dumps({"objects": places}).encode()
+        general, name, step = _PUSH.fullmatch(path).groups()
+        status, said = 200, {}
+        if general == "repos/create":
+            status, said = self._create(json.loads(body))
+        elif step == "preupload":
+            modes = {
+                x["path"]: "lfs" if x["path"].endswith("tensors") else "regular" for x in json.loads(body)["files"]
+            }
+            said = {"files": [{"path": x, "uploadMode": mode, "shouldIgnore": False} for x, mode in modes.items()]}
+        elif step == "commit":
+            said = self._commit(name, map(json.loads, body.splitlines()))
+        return status, {}, json.dumps(said).encode()
+
+    def files(self, name):
+        return self.commits[name]["main"][1]
+
+    def _create(self, asked):
+        name = f"{asked['organization'] or 'me'}/{asked['name']}"
+        if is_new := name not in self.commits:
+            self.push(name, {})
+            self.private |= {name} if asked.get("private") or asked.get("visibility") == "private" else set()
+        return 200 if is_new else 409, {"url": f"{constants.ENDPOINT}/{name}"}
+
+    def _commit(self, name, lines):
+        files = dict(self.files(name))
+        for key, value in ((line["key"], line["value"]) for line in lines):
+            if key == "header":
+                self.messages.append(value["summary"])
+            elif key == "deletedFile":
+                del files[value["path"]]
+            else:
+                files[value["path"]] = (
+                    self._large[value["oid"]] if "oid" in value else base64.b64decode(value["content"])
+                )
+        commit = self.push(name, files)
+        return {"commitOid": commit, "commitUrl": f"{constants.ENDPOINT}/{name}/commit/{commit}"}
+
     def _from_hugging_face(self, name, revision, file, is_tree=False):
         if name in self.errors or name not in self.commits:
             status, code = self.errors.get(name, (404, "RepoNotFound"))
@@ -68,6 +127,7 @@ class Hubs:
         commit, files = self.commits[name][revision]
         if file is None:
             about = {"id": name, "sha": commit, "siblings": [{"rfilename": path} for path in files]}
+            about["private"] = name in self.private
             return 200, {}, json.dumps([] if is_tree else about).encode()
         if file not in files:
             return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
@@ -93,14 +153,16 @@ def mock_hubs(cache):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            status, headers, body = hubs.answer(urlsplit(self.path))
+            url, sent = urlsplit(self.path), self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            is_push = _PUSH.fullmatch(url.path) or _LFS.fullmatch(url.path)
+            status, headers, body = hubs.take(url, self.headers, sent) if is_push else hubs.answer(url)
             self.send_response(status)
             for name, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
+            self.wfile.write(body if self.command == "GET" or is_push else b"")
 
-        do_HEAD = do_POST = do_GET
+        do_HEAD = do_POST = do_PUT = do_GET
 
         def log_message(self, *_):
             pass
@@ -116,6 +178,10 @@ def mock_hubs(cache):
         patch.setattr("huggingface_hub.utils._http.time", mock.Mock(wraps=time, sleep=lambda _: None))  # no backoff
         patch.setattr(constants, "HF_HUB_CACHE", str(cache / "hub"))
         patch.setattr(constants, "HF_HUB_OFFLINE", False)
+        patch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        patch.setattr(constants, "HF_TOKEN_PATH", str(cache / "token"))  # never the developer's own
+        for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"):
+            patch.delenv(name, raising=False)
         patch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(cache / "assets"))
         hubs.move_hugging_face(address)
         for name, value in {"ENDPOINT": address, "CACHE": cache / "modelscope", "HOME": cache / "settings"}.items():

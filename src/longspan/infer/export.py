@@ -1,7 +1,8 @@
-"""`longspan export`: a checkpoint as a standard model folder, with its adapter merged in."""
+"""`longspan export`: a checkpoint as a standard model folder, with its adapter merged in, and its upload."""
 
 import os
 import secrets
+import shlex
 import shutil
 import warnings
 from dataclasses import replace
@@ -14,48 +15,141 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from longspan.data.given import with_rows_saved
 from longspan.engine.hf.dequantising import dequantise_parameters
 from longspan.engine.hf.quantised import bits_of, dequantised
 from longspan.engine.hf.structure import text_config
-from longspan.errors import Failed, Refused, first_line
-from longspan.files import check_new_folder
+from longspan.errors import Failed, Refused, first_line, paths_checked
+from longspan.files import check_new_folder, user_path
+from longspan.infer.push import Repository, check_push
 from longspan.infer.trained import Trained, find_trained
 from longspan.models.stored import copy_processors, save_tokenizer, save_whole
 from longspan.options.adapter import read_checkpoint_json
 from longspan.options.commands import ExportOptions
+from longspan.options.idle import idle_notices
 from longspan.options.resolve import check_command_values
 from longspan.options.schema import SftOptions
 from longspan.stopping import terminated_as_interrupted
 from longspan.terminal import Terminal
+from longspan.train.checkpoints.card import CARD, Card
 from longspan.train.checkpoints.manifest import sync
+from longspan.train.checkpoints.names import ARGUMENTS
+
+# They change what is written, so a folder that is pushed as it is cannot follow them.
+_OF_WRITING = ("output_dir", "torch_dtype", "rope_scaling", "max_model_len", "chat_template")
+_OF_PUSHING = ("hub_model_id", "hub_private_repo", "hub_token", "commit_message")
+_BLANK_TITLE = b"# Model Card for Model ID"  # of the card that PEFT writes
 
 
 def export(**given: Any) -> Path:
-    """Takes the command's flags as keywords, and returns the new folder. It works on the CPU."""
-    own, asked, notices = check_command_values(given, ExportOptions)
+    """Takes the command's flags as keywords, and returns the folder that it wrote or pushed. It works on the CPU."""
+    own, asked, notices = check_command_values(with_rows_saved(given), ExportOptions)
+    notices += idle_notices(own, [(not own.push_to_hub, _OF_PUSHING, "without --push_to_hub true")])
+    if own.push_to_hub:
+        check_push(own, asked)
+    if asked.quant_bits:
+        raise Refused("`export` writes unquantised weights. Leave out --quant_bits: a checkpoint has its own.")
     terminal = Terminal()
-    with terminal.showing_warnings():
+    with terminal.showing_warnings(), torch.random.fork_rng([]):
         trained = find_trained("export", own.adapters, asked)
-        if not trained.checkpoint or (trained.adapter and not own.merge_lora):
-            raise Refused("There is nothing to export. Give a checkpoint as --adapters, with --merge_lora true.")
-        if asked.quant_bits:
-            raise Refused("`export` writes unquantised weights. Leave out --quant_bits: a checkpoint has its own.")
-        folder = check_new_folder(asked.output_dir or f"{trained.checkpoint}-merged")
-        if folder.is_mount():
-            raise Refused(f"{folder} is a mount point, which cannot be replaced in one step. Name a folder inside it.")
-        for notice in notices + trained.notices:
+        ready = _ready_to_push(trained, own, asked) if own.push_to_hub else None
+        folder = ready or _new_folder(trained, own, asked)
+        is_adapter = bool(ready and trained.adapter)
+        for notice in notices + trained.notices + _what_is_left_behind(trained, is_adapter):
             terminal.note(notice)
-        if trained.blueprint.options.system:
-            terminal.note("The run had a --system prompt, which the folder cannot hold. Send it with each request.")
-        dtype = trained.blueprint.placement.dtype
-        if trained.blueprint.options.quant_bits and "torch_dtype" in asked.model_fields_set:
-            as_run = asked.model_dump(exclude_unset=True, exclude={"torch_dtype"})  # which quantising starts from
-            trained = find_trained("export", own.adapters, SftOptions.model_validate(as_run))
-        model = _merged(trained, dtype)
-        with terminated_as_interrupted():
-            _write(model, trained, folder)
-    terminal.say(f"Done. Model: {folder}", "bold")
+        repository = Repository.open(own, is_adapter) if own.push_to_hub else None
+        if not ready:
+            _export(trained, own, asked, folder, terminal)
+            terminal.say(f"{'Written' if repository else 'Done'}. Model: {folder}", "bold")
+        if repository:
+            card = _card(trained, True, terminal) if is_adapter and not _has_card(folder) else None
+            again = _command_to_push(trained, own, asked, folder, is_adapter)
+            terminal.say(f"Done. Pushed: {repository.push(folder, own.commit_message, card, terminal, again)}", "bold")
     return folder
+
+
+def _ready_to_push(trained: Trained, own: ExportOptions, asked: SftOptions) -> Path | None:
+    """An adapter that is not to be merged, or a model's folder that is no checkpoint, such as an earlier export."""
+    folder = trained.checkpoint or Path(trained.blueprint.source.name)
+    if own.merge_lora if trained.adapter else (folder / ARGUMENTS).exists():
+        return None
+    if not (trained.checkpoint or user_path(asked.model).is_dir()):
+        raise Refused(f"{asked.model} is not a folder here. Give a checkpoint as --adapters, or an export as --model.")
+    for name in (x for x in _OF_WRITING if x in asked.model_fields_set):
+        raise Refused(f"{folder} would be pushed as it is, without --{name}. Leave that out.")
+    return folder
+
+
+def _new_folder(trained: Trained, own: ExportOptions, asked: SftOptions) -> Path:
+    if not trained.checkpoint or (trained.adapter and not own.merge_lora):
+        raise Refused(
+            "There is nothing to export. Give a checkpoint as --adapters, with --merge_lora true. "
+            "To upload an adapter or a model as it is, add --push_to_hub true."
+        )
+    name = asked.output_dir or f"{trained.checkpoint}-merged"
+    if own.push_to_hub and (user_path(name) / "config.json").exists():
+        raise Refused(f"{name} holds a model already. To push that, give it as --model; or give another --output_dir.")
+    folder = check_new_folder(name)
+    if folder.is_mount():
+        raise Refused(f"{folder} is a mount point, which cannot be replaced in one step. Name a folder inside it.")
+    return folder
+
+
+def _what_is_left_behind(trained: Trained, is_adapter: bool) -> list[str]:
+    notices = []
+    if trained.blueprint.options.system:
+        fate = "is not pushed" if is_adapter else "the folder cannot hold"
+        notices.append(f"The run had a --system prompt, which {fate}. Send it with each request.")
+    if is_adapter and trained.adapter and not Card.read(trained.adapter).base_id:
+        notices.append("The base model is a local folder, whose path is not pushed. Users must have it, and name it.")
+    return notices
+
+
+def _export(trained: Trained, own: ExportOptions, asked: SftOptions, folder: Path, terminal: Terminal) -> None:
+    dtype, card = trained.blueprint.placement.dtype, _card(trained, False, terminal)
+    if trained.blueprint.options.quant_bits and "torch_dtype" in asked.model_fields_set:
+        as_run = asked.model_dump(exclude_unset=True, exclude={"torch_dtype"})  # which quantising starts from
+        trained = find_trained("export", str(trained.checkpoint), SftOptions.model_validate(as_run))
+    model = _merged(trained, dtype)
+    with terminated_as_interrupted():
+        _write(model, trained, folder, card)
+
+
+def _card(trained: Trained, is_adapter: bool, terminal: Terminal) -> str | None:
+    """With the base that the adapter is merged into, which --model may have changed."""
+    assert trained.checkpoint
+    source = trained.blueprint.source
+    try:
+        card = Card.read(trained.checkpoint)
+        if not (trained.adapter or card.arguments["model"]):  # no checkpoint, but a model
+            return _own_card(trained.checkpoint)
+        if trained.adapter and not is_adapter:
+            base = {"model": source.name, "model_revision": source.revision}
+            card = replace(card, arguments=card.arguments | base)
+        return card.text(is_adapter, source.auto_class.__name__)
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        terminal.note(f"No model card is written, since {trained.checkpoint} has odd records: {first_line(error)}.")
+        return None
+
+
+def _own_card(folder: Path) -> str | None:
+    return (folder / CARD).read_text("utf-8") if (folder / CARD).is_file() else None
+
+
+def _has_card(folder: Path) -> bool:
+    with paths_checked():
+        return (folder / CARD).is_file() and _BLANK_TITLE not in (folder / CARD).read_bytes()
+
+
+def _command_to_push(trained: Trained, own: ExportOptions, asked: SftOptions, folder: Path, is_adapter: bool) -> str:
+    flags: dict[str, Any] = {"adapters": folder, "merge_lora": "false"} if is_adapter else {"model": folder}
+    flags |= {"model": asked.model} if is_adapter and trained.base_is_named else {}
+    flags |= {"trust_remote_code": "true"} if asked.trust_remote_code else {}
+    flags |= {"push_to_hub": "true", "hub_model_id": own.hub_model_id}
+    flags |= {"hub_private_repo": "true"} if own.hub_private_repo else {}
+    flags |= {"commit_message": own.commit_message} if "commit_message" in own.model_fields_set else {}
+    flags |= {"hub_token": "TOKEN"} if own.hub_token else {}
+    return shlex.join(["longspan", "export", *(x for name, value in flags.items() for x in (f"--{name}", str(value)))])
 
 
 def _merged(trained: Trained, dtype: torch.dtype) -> PreTrainedModel:
@@ -112,7 +206,7 @@ def _dequantise(model: PreTrainedModel, dtype: torch.dtype) -> list[str]:
     return list(quantised)
 
 
-def _write(model: PreTrainedModel, trained: Trained, folder: Path) -> None:
+def _write(model: PreTrainedModel, trained: Trained, folder: Path, card: str | None) -> None:
     partial, source = folder.with_name(f".partial-{folder.name}-{secrets.token_hex(4)}"), trained.blueprint.source
     try:
         partial.mkdir(parents=True)
@@ -121,6 +215,8 @@ def _write(model: PreTrainedModel, trained: Trained, folder: Path) -> None:
         if source.tokenizer is not None:
             source.tokenizer.model_max_length = trained.limit or source.tokenizer.model_max_length
             save_tokenizer(source.tokenizer, partial)
+        if card:
+            (partial / CARD).write_text(card, "utf-8")
         for path in [*partial.rglob("*"), partial]:
             sync(path)
         if os.name != "posix" and folder.exists():

@@ -104,7 +104,15 @@ class EvalOptions(ReplyOptions, ResultOptions):
 class ExportOptions(TrainedOptions):
     """What `export` takes besides the options of `sft`."""
 
-    merge_lora: bool = option(True, "Merge the adapter into the weights.")
+    merge_lora: bool = option(True, "Merge the adapter into the weights. false: push the adapter as it is.")
+    push_to_hub: bool = option(False, "Upload the result, or an earlier export, to the Hugging Face hub.")
+    hub_model_id: PathText | None = option(None, "The repository there, as USER/NAME or NAME. It is created if new.")
+    hub_private_repo: bool = option(False, "Create it as private. One that exists must be private already.")
+    # Any value is taken here and checked later, because a refusal of a value quotes it.
+    hub_token: Annotated[str, BeforeValidator(str)] | None = Field(
+        None, description="A token with write access. Default: $HF_TOKEN, or that of `hf auth login`.", repr=False
+    )
+    commit_message: Annotated[Text, Field(min_length=1)] = option("update files", "The message of that commit.")
 
 
 class WebUiOptions(Group):

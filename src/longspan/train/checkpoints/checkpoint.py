@@ -7,6 +7,7 @@ import re
 import secrets
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -22,13 +23,15 @@ from transformers import PreTrainedTokenizerBase
 
 from longspan import __version__
 from longspan.engine.hf.support import stock_class
-from longspan.errors import Failed, Refused
+from longspan.errors import Failed, Refused, first_line
+from longspan.models.source import Source
 from longspan.models.stored import WeightWriter, copy_processors, save_tokenizer, save_whole
 from longspan.options.adapter import had_quantised_experts
 from longspan.options.schema import TrainOptions
 from longspan.parallel.ranks import Ranks
 from longspan.swap import swapped
 from longspan.terminal import without_progress_bars
+from longspan.train.checkpoints.card import CARD, Card
 from longspan.train.checkpoints.manifest import FORMAT_VERSION, seal, sync, write_json
 from longspan.train.checkpoints.names import ARGUMENTS, STATE, TRAINING, checkpoints_in, step_of
 from longspan.train.checkpoints.owner import checkpoint_owner, new_run_id, read_object
@@ -92,6 +95,8 @@ class Saver:
         finally:
             if leads:
                 shutil.rmtree(partial, ignore_errors=True)
+        if leads:
+            self._write_card(final)
         return final
 
     def rotate(self, newest: Path) -> None:
@@ -135,12 +140,25 @@ class Saver:
         run |= {"run_id": self.run_id, "timed": timed} | ({"reference": self.reference} if self.reference else {})
         write_json(folder / STATE, {"global_step": step, "eval_loss": finite, **run})
 
+    def _write_card(self, folder: Path) -> None:
+        """Only when the checkpoint is whole, which nothing here can undo."""
+        try:
+            source = Source(self.options.model, self.model.config, self.tokenizer)
+            text = Card.read(folder).text(isinstance(self.model, PeftModel), source.auto_class.__name__)
+            (folder / CARD).write_text(text, "utf-8")
+        except Exception as error:
+            with suppress(OSError):
+                (folder / CARD).unlink()
+            with suppress(UserWarning):  # where warnings are errors
+                warnings.warn(f"{folder.name} is whole, but has no model card: {first_line(error)}.", stacklevel=1)
+
     def _write_adapter(self, model: Any, folder: Path) -> None:
         """It is small, so it is saved from its fp32 masters."""
         masters = self._whole(self.optimizer.masters, torch.float32)
         if not self.writers.rank:
             frozen = {} if self.options.is_divided else model.state_dict()
-            model.save_pretrained(folder, state_dict=frozen | masters)
+            with swapped(model, "create_or_update_model_card", lambda _: None):  # PEFT's is blank
+                model.save_pretrained(folder, state_dict=frozen | masters)
 
     def _write_model(self, model: Any, folder: Path) -> None:
         if self.options.is_divided:
