@@ -5,9 +5,10 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import Any
 
 from longspan import __version__
-from longspan.errors import Failed, Refused, explain
+from longspan.errors import BadFlags, Failed, Refused, explain
 from longspan.options.commands import COMMANDS
 from longspan.options.help import command_help
 from longspan.options.read import read_command_line
@@ -62,15 +63,27 @@ def _run(words: list[str]) -> int:
     elif command is None or {"-h", "--help"} & set(words):
         _print(command_help(command))
     else:
-        notices: list[str] = []
-        check_command_values(given := read_command_line(words[1:], notices), COMMANDS[command])
-        with lossy_output():
-            for notice in notices:
-                print(f"note: {printable(notice)}", file=sys.stderr)
+        given = _read_flags(command, words[1:])
         module, _, name = _FUNCTIONS[command].partition(":")
         result = getattr(import_module(module), name)(**given)
         return int(command in _VERDICTS and not result[_VERDICTS[command]])
     return 0
+
+
+def _read_flags(command: str, words: list[str]) -> dict[str, Any]:
+    notices: list[str] = []
+    problems: list[str] = []
+    given = read_command_line(words, notices, problems)
+    try:
+        check_command_values(given, COMMANDS[command], command)
+    except BadFlags as error:
+        problems += error.problems
+    if problems:
+        raise BadFlags(problems)
+    with lossy_output():
+        for notice in notices:
+            print(f"note: {printable(notice)}", file=sys.stderr)
+    return given
 
 
 def _print(text: str) -> None:

@@ -11,6 +11,17 @@ class Refused(ValueError):
     """The input or the settings cannot be used. The command exits with status 2."""
 
 
+class BadFlags(Refused):
+    """All that is wrong with some flags, one problem to a line."""
+
+    def __init__(self, problems: list[str]) -> None:
+        super().__init__(problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        return "\n".join(self.problems)
+
+
 class Failed(RuntimeError):
     """Work began and could not go on. The command exits with status 1."""
 
@@ -36,7 +47,8 @@ def explain(error: BaseException) -> None:
     if not is_shown_elsewhere(error):
         message = "interrupted." if isinstance(error, KeyboardInterrupt) else printable(str(error))
         with suppress(OSError):  # the exit status must still tell
-            print(f"longspan: {message}", file=sys.stderr, flush=True)
+            for line in message.split("\n") if isinstance(error, BadFlags) else [message]:
+                print(f"longspan: {line}", file=sys.stderr, flush=True)
 
 
 def shown_elsewhere(error: BaseException) -> BaseException:

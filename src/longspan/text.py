@@ -3,9 +3,10 @@
 import difflib
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
+_CLOSE = 0.75  # the least share of their letters that a typo and its word have in common
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -30,6 +31,14 @@ def some(names: Sequence[str], most: int = 5) -> str:
 
 def nearest(name: str, names: Iterable[str]) -> str:
     return difflib.get_close_matches(name, list(names), n=1, cutoff=0)[0]
+
+
+def did_you_mean(name: str, names: Collection[str], form: str = "{!r}") -> str:
+    """A question to add to a message, if one of `names` is close to `name`, or alone ends with it."""
+    close = [other for other in names if other.endswith(f"_{name}")]
+    if names and difflib.SequenceMatcher(None, name, found := nearest(name, names)).ratio() >= _CLOSE:
+        close = [found]
+    return f" Did you mean {form.format(close[0])}?" if len(close) == 1 else ""
 
 
 def show_cursor() -> None:

@@ -69,6 +69,14 @@ def test_flags_override_the_yaml_file(tmp_path, encoding):
         "--offload_weights true --tuner_type full",
         "--sequence_parallel_mode gather",
         "--warmup_ratio 0.1 --lr_scheduler_type constant",
+        "--warmup_ratio 0.1 --warmup_steps 5",
+        "--early_stop_interval 3",
+        "--eval_steps 3 --save_strategy epoch --val_dataset v",
+        "--val_dataset v --save_strategy no",
+        "--save_steps 3 --save_strategy epoch",
+        "--run_name first",
+        "--adam_epsilon 1e-6 --optim sgd",
+        "--template default",
     ],
 )
 def test_a_flag_without_effect_says_so(line):
@@ -77,14 +85,14 @@ def test_a_flag_without_effect_says_so(line):
 
 
 def test_a_flag_that_says_what_happens_anyway_is_accepted():
-    assert parse("--save_strategy steps --infer_backend pt") == parse("")
+    assert parse("--task_type causal_lm --infer_backend pt --neftune_noise_alpha 0.0 --streaming False") == parse("")
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ("--lora_rnak 4", "Unknown flag --lora_rnak. Did you mean --lora_rank?"),
-        ("--save_strategy epoch", "Use --save_steps"),
+        ("--save_strategy often", "takes steps, epoch or no"),
         ("--template qwen", "--chat_template FILE"),
         ("--lora_rank 0", "greater than 0"),
         ("--lora_rank", "needs a value"),
@@ -95,10 +103,10 @@ def test_a_flag_that_says_what_happens_anyway_is_accepted():
         ("--quant_bits 3", "takes 4 or 8"),
         ("--quant_method gptq", "takes bnb."),
         ("--device_memory 24", "size with its unit"),
-        ("--device cuda", "Unknown flag --device"),
+        ("--device cuda", "--device is a flag of `longspan plan`, and not of `sft`"),
         ("--strict maybe", "takes true or false"),
         ("--rope_scaling {oops", "--rope_scaling cannot be"),
-        ('--rope_scaling {"rope_type":"yarn","facter":4}', "did you mean 'factor'"),
+        ('--rope_scaling {"rope_type":"yarn","facter":4}', "Did you mean 'factor'"),
         ('--rope_scaling {"type":"linear","beta_fast":4}', "linear scaling does not read"),
         ('--columns {"a":"context","a":"question"}', "the key a once"),
         pytest.param('--columns {"a":' + "[" * 10**5, "nested less deeply", id="deep JSON"),

@@ -27,6 +27,9 @@ ADDED_FLAGS = {
     *("join_files", "use_chat_template", "enable_thinking", "split_turns", "allow_changed_data"),
     *("share_prefix", "group_by_prefix", "rlhf_type", "beta", "loss_type", "label_smoothing", "rpo_alpha", "cpo_alpha"),
     *("simpo_gamma", "desirable_weight", "undesirable_weight", "ref_model", "ref_adapters", "quant_experts"),
+    *("data_seed", "lr_scheduler_kwargs", "warmup_steps", "adam_epsilon", "save_strategy", "eval_strategy"),
+    *("metric_for_best_model", "greater_is_better", "load_best_model_at_end", "early_stop_interval"),
+    *("run_name", "project", "push_to_hub", "hub_model_id", "hub_private_repo", "hub_token", "commit_message"),
 }
 NEW_DEFAULTS = {"use_liger_kernel": "auto"}
 
@@ -40,7 +43,7 @@ def test_every_flag_is_there_with_its_values_and_default_and_new_ones_are_listed
         assert FIELDS[name].default == NEW_DEFAULTS.get(name, default), name
     for command, flags in RELEASED["commands"].items():
         assert set(flags) <= set(flags_of(COMMANDS[command])), command
-    assert set(RELEASED["translated"]) <= {*swift.ALIASES, *swift.IGNORED, *swift.FIXED, *FIELDS}
+    assert set(RELEASED["translated"]) <= {*swift.ALIASES, *swift.IGNORED, *swift.FIXED, *swift.SWITCHES, *FIELDS}
 
 
 def call_problem(function, released):

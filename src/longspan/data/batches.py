@@ -44,7 +44,7 @@ class Steps:
         epoch, index = divmod(step, self.per_epoch)
         if epoch != self._epoch:
             # NumPy promises that RandomState's stream never changes.
-            draw = np.random.RandomState([self._options.seed, epoch % 2**32])
+            draw = np.random.RandomState([self._options.seed_of_data, epoch % 2**32])
             shuffled = draw.permutation if self._options.dataset_shuffle else np.arange
             self._order, self._epoch = shuffled(len(self._rows)), epoch
             if self._options.group_by_prefix:

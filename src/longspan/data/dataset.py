@@ -88,7 +88,7 @@ def load_data(
     paths = {Path(path) for entry in entries + held_entries for path in entry.about["paths"]}
     columns.check_found({name for entry in entries + held_entries for name in entry.about["columns"]})
     found = _within_max_length(entries, options, lenient, notices)
-    train = repeated(found.kept, names, [entry.about["records"] for entry in entries], options.seed, notices)
+    train = repeated(found.kept, names, [entry.about["records"] for entry in entries], options.seed_of_data, notices)
     validation = _within_max_length(held_entries, options, lenient, notices).kept
     if options.split_dataset_ratio and train:
         (train, validation), held_names = _held_out(train, options, notices), names
@@ -100,7 +100,7 @@ def load_data(
     data = Data(train, validation, notices, train, found, paths, names, _sets(validation, held_names), corrections)
     if options.rlhf_type == "kto":
         check_both_verdicts(train)
-        judged = partial(WithMismatches, seed=options.seed, limit=options.max_length)
+        judged = partial(WithMismatches, seed=options.seed_of_data, limit=options.max_length)
         sets: dict[str, Rows] = {name: judged(rows) for name, rows in data.validation_sets.items()}
         return replace(data, train=judged(train), validation=judged(validation), validation_sets=sets)
     if not (options.packing and train) or too_long(train, options) or too_long(validation, options):
@@ -116,7 +116,7 @@ def _held_out(rows: Stored, options: DatasetOptions, notices: list[str]) -> tupl
     total = int(units.max()) + 1
     if (count := max(1, int(total * options.split_dataset_ratio))) == total:
         raise Refused("--split_dataset_ratio would leave no row to train on. Add rows, or leave it out.")
-    is_held = np.isin(units, random.Random(options.seed).sample(range(total), count))
+    is_held = np.isin(units, random.Random(options.seed_of_data).sample(range(total), count))
     if (is_seen := is_held & np.isin(beginnings, beginnings[~is_held])).any():
         notices.append(
             f"The split puts one document on both sides: {is_seen.sum():,} of {is_held.sum():,} held-out rows begin "

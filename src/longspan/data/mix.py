@@ -40,7 +40,7 @@ def interleaved(rows: Stored, names: Sequence[Name], options: DatasetOptions, no
     total = min(totals) if options.stopping_strategy == "first_exhausted" else max(totals)
     _check_size(total, "--interleave_prob")
     counts = [max(1, round(total * share)) for share in shares]
-    draw = np.random.RandomState(options.seed)  # NumPy promises that its stream never changes
+    draw = np.random.RandomState(options.seed_of_data)  # NumPy promises that its stream never changes
     turns, mixed = draw.permutation(np.repeat(np.arange(len(names)), counts)), np.zeros(sum(counts), np.int64)
     for source, (name, own, count) in enumerate(zip(names, owns, counts, strict=True)):
         mixed[turns == source] = _drawn(own, count, draw)

@@ -56,7 +56,7 @@ class Tokeniser:
         options = self.options
         facts: list[Any] = [sorted((str(path), each.digest) for path, each in self._versions.items())]
         facts += [[file.name for file in self.files], self.encoder.identity(), _code_identity()]
-        facts += [self.name.sample, self.name.sample and options.seed, options.strict, options.dataset_encoding]
+        facts += [self.name.sample, self.name.sample and options.seed_of_data, options.strict, options.dataset_encoding]
         facts += [list((options.columns or {}).items()), self.records.is_joined and self.name.place]
         facts += [bool(options.rlhf_type), options.is_paired]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]

@@ -24,8 +24,9 @@ from longspan.models.stored import fingerprint
 from longspan.options.adapter import had_quantised_experts, read_checkpoint_json
 from longspan.options.resolve import check_values, complete, unused_by
 from longspan.options.schema import SftOptions
+from longspan.train.checkpoints.best import choose_checkpoint
 from longspan.train.checkpoints.manifest import FORMAT_VERSION, find_damaged_weights
-from longspan.train.checkpoints.names import STATE, checkpoints_in
+from longspan.train.checkpoints.names import STATE, versions_in
 
 # Never trust_remote_code: a folder from someone else must not be able to switch it on.
 _OF_ADAPTERS = ("model", "use_hf", "rope_scaling", "quant_bits", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant")
@@ -91,14 +92,14 @@ class Trained:
 def find_trained(command: str, adapters: str | None, asked: SftOptions) -> Trained:
     """What is set in `asked` overrides the checkpoint."""
     given = with_system_text(asked).model_dump(exclude_unset=True)
-    if not adapters and asked.model and (user_path(asked.model) / "args.json").is_file():
+    if not adapters and asked.model and _is_of_a_run(user_path(asked.model)):
         adapters = given.pop("model")
     if not (adapters or asked.model):
         raise Refused("No model was named. Add --adapters with a checkpoint, or --model with a hub id or a folder.")
     unused, notices = unused_by(command, asked)
     given = {name: value for name, value in given.items() if name not in unused}
     with paths_checked():
-        checkpoint = _checked(user_path(adapters).absolute()) if adapters else None
+        checkpoint = _checked(user_path(adapters).absolute(), notices) if adapters else None
         adapter = checkpoint if checkpoint and (checkpoint / "adapter_config.json").exists() else None
         saved = _saved_options(checkpoint, bool(adapter), given, command) if checkpoint else {}
         if checkpoint and not adapter and given.pop("model", None):
@@ -119,16 +120,22 @@ def find_trained(command: str, adapters: str | None, asked: SftOptions) -> Train
     return Trained(blueprint, checkpoint, adapter, encoder, notices + blueprint.notices, "model" in given)
 
 
+def _is_of_a_run(folder: Path) -> bool:
+    with paths_checked():
+        return (folder / "args.json").is_file() or (bool(versions_in(folder)) and not (folder / "config.json").exists())
+
+
 def _limited(blueprint: Blueprint, limit: int | None) -> tuple[Blueprint, Encoder]:
     blueprint, source = blueprint.with_options(max_length=limit), blueprint.source
     return blueprint, Encoder(source.tokenizer, source.text.vocab_size, blueprint.options, None, source.stop_tokens)
 
 
-def _checked(folder: Path) -> Path:
+def _checked(given: Path, notices: list[str]) -> Path:
+    folder, said = choose_checkpoint(given)
+    notices += said
     if not any((folder / name).is_file() for name in ("adapter_config.json", "config.json")):
-        inside = checkpoints_in(folder) or sorted(folder.glob("v*/checkpoint-*"), key=lambda x: -x.stat().st_mtime)
-        remedy = f"Give one, such as {inside[0]}" if inside else "Give a checkpoint-N folder of a run"
-        raise Refused(f"{folder} {'is not a checkpoint' if folder.exists() else 'does not exist'}. {remedy}.")
+        problem = "is not a checkpoint" if folder.exists() else "does not exist"
+        raise Refused(f"{folder} {problem}. Give a run's folder, or a checkpoint-N folder in it.")
     if damage := find_damaged_weights(folder):
         raise Refused(f"Cannot use {folder}: {damage}. Copy it again, or use another checkpoint.")
     return folder

@@ -12,7 +12,7 @@ from longspan.engine.hf.dequantising import adapting
 from longspan.engine.hf.structure import has_stacked_experts, text_parameters
 from longspan.errors import Refused, first_line
 from longspan.options.schema import TuningOptions
-from longspan.text import nearest, some
+from longspan.text import did_you_mean, some
 
 _MAMBA = "nemotron_h", "falcon_h1", "mamba", "mamba2", "falcon_mamba"  # as PEFT lists them
 
@@ -125,5 +125,6 @@ def _check_names(model: PreTrainedModel, flag: str, names: list[str]) -> None:
     paths = [path for path, _ in named]
     for name in names:
         if not any(_is_named(path, [name]) for path in paths):
-            suggestion = nearest(name, {path.rpartition(".")[2] for path in paths})
-            raise Refused(f"--{flag}: the model has no module {name!r}. Did you mean {suggestion!r}?")
+            endings = sorted({path.rpartition(".")[2] for path in paths if path and not path[-1].isdigit()})
+            remedy = did_you_mean(name, endings) or f" It has {some(endings, 30)}."
+            raise Refused(f"--{flag}: the model has no module {name!r}.{remedy}")

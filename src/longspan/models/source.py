@@ -24,6 +24,7 @@ from longspan.files import user_path
 from longspan.hubs import from_a_hub
 from longspan.models.hub_code import forget_named_kernels
 from longspan.options.schema import ModelOptions
+from longspan.train.checkpoints.best import choose_checkpoint
 
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
@@ -77,9 +78,12 @@ def find_model(options: ModelOptions, needs_weights: bool = True) -> Source:
 def _checked_folder(folder: Path) -> Path:
     if (folder / "adapter_config.json").exists():
         raise Refused(
-            f"{folder} holds an adapter, not a model. Give its base model as --model, "
-            "or continue its run with --resume_from_checkpoint."
+            f"{folder} holds an adapter, not a model. Give it as --adapters to train it further on any data, "
+            "or as --resume_from_checkpoint to finish its run."
         )
+    if not (folder / "config.json").is_file() and (checkpoint := choose_checkpoint(folder)[0]) != folder:
+        flag = "--adapters" if (checkpoint / "adapter_config.json").exists() else "--model"
+        raise Refused(f"{folder} is a run's folder, not a model. Give {flag} {checkpoint}.")
     if not (folder / "config.json").is_file():
         raise Refused(f"{folder} has no config.json. Give the folder that `save_pretrained` wrote as --model.")
     return folder.absolute()

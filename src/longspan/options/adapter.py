@@ -1,13 +1,17 @@
 """The options that an adapter brings with it, when training starts from one."""
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from longspan.errors import Refused
 from longspan.files import user_path
-from longspan.options.schema import TuningOptions
+from longspan.options.schema import TuningOptions, WorkloadOptions
+from longspan.train.checkpoints.best import choose_checkpoint
+
+Workload = TypeVar("Workload", bound=WorkloadOptions)
 
 # Their names in adapter_config.json.
 _OWN = {"lora_rank": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora", "use_dora": "use_dora"}
@@ -15,14 +19,24 @@ _LISTS = ("target_modules", "target_parameters", "modules_to_save")
 
 
 def adapter_folder(name: str, flag: str) -> Path:
-    folder = user_path(name).absolute()
+    folder, _ = choose_checkpoint(user_path(name).absolute())
     if not (folder / "adapter_config.json").is_file():
         is_whole = (folder / "config.json").is_file()
         remedy = (
-            f"Give it as {flag.replace('adapters', 'model')}" if is_whole else "Name a checkpoint-N folder of a run"
+            f"Give it as {flag.replace('adapters', 'model')}" if is_whole else "Name a run's folder, or a checkpoint"
         )
         raise Refused(f"{flag} {folder} {'is a whole model' if is_whole else 'holds no adapter'}. {remedy}.")
     return folder
+
+
+def with_chosen_adapters(options: Workload, names: Iterable[str], notices: list[str]) -> Workload:
+    """A run's folder becomes one checkpoint, which a resumed run then finds again whatever that run saves later."""
+    for name in names:
+        if given := getattr(options, name):
+            checkpoint, said = choose_checkpoint(user_path(given).absolute())
+            options = options.updated(**{name: str(checkpoint)})
+            notices += [f"--{name}: {each}" for each in said]
+    return options
 
 
 def adapter_options(options: TuningOptions, has_model: bool, is_resumed: bool) -> dict[str, Any]:

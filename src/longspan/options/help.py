@@ -4,8 +4,8 @@ import shutil
 import textwrap
 
 from longspan.options.commands import COMMANDS, USED
-from longspan.options.kinds import FIELDS, forms, takes_several
-from longspan.options.schema import GROUPS, Group
+from longspan.options.kinds import FIELDS, flags_of, forms, takes_several
+from longspan.options.schema import GROUPS
 from longspan.options.swift import ALIASES
 
 _OVERVIEW = """\
@@ -64,10 +64,6 @@ def command_help(command: str | None) -> str:
     return "\n".join(lines)
 
 
-def flags_of(group: type[Group]) -> list[str]:
-    return [field.alias or name for name, field in group.model_fields.items()]
-
-
 def describe_flag(name: str) -> tuple[str, str]:
     """What it takes, and what it means."""
     field = FIELDS[name]
@@ -78,6 +74,8 @@ def describe_flag(name: str) -> tuple[str, str]:
     text += "".join(f" Also --{alias}." for alias, target in ALIASES.items() if target == name)
     if name == "shard":
         text += " Also --deepspeed zero2, zero3, their _offload forms, or a JSON file."
+    if name == "torch_dtype":
+        text += " Also --bf16 or --fp16."
     if name == "engine":
         text += " Also --ulysses_seq_parallel true or false."
     takes = "|".join(forms(name))

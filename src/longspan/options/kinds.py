@@ -11,6 +11,10 @@ FIELDS = {field.alias or name: field for group in _GROUPS for name, field in gro
 _WORDS = {bool: ["true", "false"], int: ["N"], float: ["X"], str: ["TEXT"], dict: ["JSON"], NoneType: []}
 
 
+def flags_of(group: type[Group]) -> list[str]:
+    return [field.alias or name for name, field in group.model_fields.items()]
+
+
 def takes_several(name: str) -> bool:
     field = FIELDS.get(name)
     return field is not None and get_origin(field.annotation) is list

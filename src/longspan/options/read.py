@@ -3,13 +3,18 @@
 from pathlib import Path
 from typing import Any
 
-from longspan.errors import Refused
+from longspan.errors import BadFlags, Refused
 from longspan.options.kinds import FIELDS, forms, takes_several
 from longspan.options.swift import ALIASES
 
 
-def read_command_line(words: list[str], notices: list[str] | None = None) -> dict[str, Any]:
-    """Flags override the file. What is given twice in either place is joined by `_gathered`."""
+def read_command_line(
+    words: list[str], notices: list[str] | None = None, problems: list[str] | None = None
+) -> dict[str, Any]:
+    """Flags override the file. What is given twice in either place is joined by `_gathered`.
+
+    A flag with too few or too many values is added to `problems`. Without that list it is raised.
+    """
     positional: list[str] = []
     flags: list[tuple[str, list[str]]] = []
     values = positional
@@ -20,10 +25,21 @@ def read_command_line(words: list[str], notices: list[str] | None = None) -> dic
             flags.append((_normal(name), values))
         else:
             values.append(word)
+    positional += [file for name, files in flags if name == "config" for file in files]  # ms-swift's way to give it
     if len(positional) > 1:
         raise Refused(f"Unexpected {positional[1]!r}. Only one YAML file may come before the flags.")
     given = read_config(Path(positional[0]), notices) if positional else {}
-    return given | _gathered([(name, _value(name, values)) for name, values in flags], notices)
+    pairs, found = [], []
+    for name, values in flags:
+        if problem := _count_problem(name, values):
+            found.append(problem)
+        elif name != "config":
+            pairs.append((name, _value(name, values)))
+    if problems is not None:
+        problems += found
+    elif found:
+        raise BadFlags(found)
+    return given | _gathered(pairs, notices)
 
 
 def read_config(path: Path, notices: list[str] | None = None) -> dict[str, Any]:
@@ -55,14 +71,17 @@ def _normal(name: str) -> str:
     return ALIASES.get(name, name)
 
 
+def _count_problem(name: str, words: list[str]) -> str | None:
+    if name == "config" and not words:
+        return "--config needs a value: a YAML file."
+    if name in FIELDS and not words and "true" not in forms(name):
+        return f"--{name} needs a value. {FIELDS[name].description}"
+    if name in FIELDS and len(words) > 1 and not takes_several(name):
+        return f"--{name} takes one value, not {len(words)}. Put quotes around a value with spaces."
+    return None
+
+
 def _value(name: str, words: list[str]) -> Any:
-    known = name in FIELDS
     if not words:
-        if known and "true" not in forms(name):
-            raise Refused(f"--{name} needs a value. See `longspan sft --help`.")
         return True
-    if takes_several(name):
-        return words
-    if known and len(words) > 1:
-        raise Refused(f"--{name} takes one value, not {len(words)}. Put quotes around a value with spaces.")
-    return " ".join(words)
+    return words if takes_several(name) else " ".join(words)

@@ -1,9 +1,10 @@
 """The manual's page of options: `python -m longspan.options.reference > docs/options.md`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from longspan.options.commands import COMMANDS
-from longspan.options.help import describe_flag, flags_of
+from longspan.options.help import describe_flag
+from longspan.options.kinds import flags_of
 from longspan.options.schema import GROUPS, Group
 from longspan.options.swift import FIXED, IGNORED
 
@@ -26,11 +27,23 @@ def reference() -> str:
     for command, group in COMMANDS.items():
         if group.model_fields:
             lines += [f"\n### `{command}`\n", *_table(group)]
-    lines.append("\n## Accepted without effect\n\n| ms-swift's flag | Because |\n|---|---|")
-    lines += [f"| `--{name}` | {why} |" for name, why in IGNORED.items()]
-    lines.append("\n## Refused, with a remedy\n\n| ms-swift's flag | Unless it is | Instead |\n|---|---|---|")
-    lines += [f"| `--{name}` | {' or '.join(accepted)} | {remedy}. |" for name, (accepted, remedy) in FIXED.items()]
+    lines.append("\n## Accepted without effect\n\n| Flags of ms-swift, transformers or TRL | Because |\n|---|---|")
+    lines += _grouped((f"`--{name}`", why) for name, why in IGNORED.items())
+    lines.append("\n## Refused, with a remedy\n\nA value in brackets says what happens anyway, and is accepted.\n")
+    lines.append("| Flags of ms-swift, transformers or TRL | Instead |\n|---|---|")
+    lines += _grouped(
+        (f"`--{name}`" + (f" ({', '.join(accepted)})" if accepted else ""), f"{remedy}.")
+        for name, (accepted, remedy) in FIXED.items()
+    )
     return "\n".join(lines)
+
+
+def _grouped(flags: Iterable[tuple[str, str]]) -> list[str]:
+    """One line for all flags of which the same is said."""
+    names: dict[str, list[str]] = {}
+    for name, text in flags:
+        names.setdefault(text, []).append(name)
+    return [f"| {', '.join(each)} | {text} |" for text, each in names.items()]
 
 
 def _table(group: type[Group]) -> Iterator[str]:

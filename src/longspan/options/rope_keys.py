@@ -3,7 +3,7 @@
 from typing import Any
 
 from longspan.errors import Refused
-from longspan.text import nearest
+from longspan.text import did_you_mean
 
 _SHARED = ("rope_type", "type", "factor", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 # Read by the code of some families, whatever the type.
@@ -28,7 +28,5 @@ def check_rope_keys(rope: dict[str, Any]) -> None:
         return
     known = [*_SHARED, *_OF_TYPES[kind], *_OF_FAMILIES]
     for key in sorted(rope.keys() - known):
-        raise Refused(
-            f"--rope_scaling has the key {key!r}, which {kind} scaling does not read. "
-            f"Remove it, or did you mean {nearest(key, known)!r}?"
-        )
+        remedy = did_you_mean(key, known) or " Remove it."
+        raise Refused(f"--rope_scaling has the key {key!r}, which {kind} scaling does not read.{remedy}")

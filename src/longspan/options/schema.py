@@ -12,6 +12,7 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveInt,
     ValidationError,
 )
@@ -31,7 +32,10 @@ from longspan.options.value_types import (
     Several,
     Share,
     Size,
+    StepsOrShare,
+    Strategy,
     Text,
+    Tracker,
     as_list,
     as_several,
     checked_encoding,
@@ -99,7 +103,7 @@ class TuningOptions(Group):
         "lora", "Train an adapter, one on 4-bit weights, or every weight."
     )
     adapters: PathText | None = option(
-        None, "A checkpoint or a PEFT adapter: the one to use, or to start training from with a new optimizer."
+        None, "A checkpoint, a run's folder or a PEFT adapter: the one to use, or to train on with a new optimizer."
     )
     lora_rank: PositiveInt = option(8, "Rank of the LoRA matrices.")
     lora_alpha: Annotated[int, Field(gt=0, le=2**62)] | Factor = option(
@@ -222,6 +226,13 @@ class BatchOptions(Group):
 
 class SeedOptions(Group):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = option(42, "Seed of initialisation, data order and dropout.")
+    data_seed: Annotated[int, Field(ge=0, lt=2**32)] | None = option(
+        None, "Another seed for the rows' order, samples and validation split. Default: seed."
+    )
+
+    @property
+    def seed_of_data(self) -> int:
+        return self.seed if self.data_seed is None else self.data_seed
 
 
 class StepsOptions(SeedOptions, BatchOptions):
@@ -237,10 +248,15 @@ class OptimizerOptions(Group):
         None, "Peak learning rate. Default: 1e-4, or 1e-5 for full tuning."
     )
     lr_scheduler_type: Schedule = option("cosine", "The schedule, as in transformers.")
+    lr_scheduler_kwargs: Annotated[dict[Text, Any], BeforeValidator(from_json)] | None = option(
+        None, 'Its own settings, such as {"min_lr": 1e-6} for cosine_with_min_lr.'
+    )
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = option(0.0, "Share of the steps over which the rate rises.")
+    warmup_steps: StepsOrShare = option(0, "Their number instead, or below 1 their share.")
     weight_decay: NonNegativeFloat = option(0.1, "Weight decay of matrices. Biases and norms have none.")
     adam_beta1: Share = option(0.9, "AdamW's decay of the mean gradient.")
     adam_beta2: Share = option(0.95, "AdamW's decay of the mean squared gradient.")
+    adam_epsilon: Annotated[float, Field(ge=1e-30, le=1)] = option(1e-8, "What AdamW adds to its denominator.")
     router_aux_loss_coef: NonNegativeFloat = option(0.0, "Weight of the balance loss of a mixture of experts.")
     max_grad_norm: NonNegativeFloat = option(1.0, "Clip the gradient to this norm. 0 is off.")
 
@@ -301,20 +317,36 @@ class OutputOptions(Group):
     output_dir: PathText | None = option(None, "Where the run is written. Default: output/<model name>.")
     add_version: bool = option(True, "Write into a new v0-<time> subfolder.")
     logging_steps: PositiveInt = option(5, "Log every so many steps, and the first and last.")
+    save_strategy: Strategy = option("steps", "Save every save_steps, after each epoch, or only at the end.")
     save_steps: PositiveInt = option(500, "Save a checkpoint every so many steps, and after the last.")
     save_minutes: NonNegativeFloat = option(
         30.0, "Also save when so many minutes have passed. The next checkpoint replaces such a one. 0 is off."
+    )
+    eval_strategy: Strategy | None = option(
+        None, "Validate every eval_steps, after each epoch, or never. Default: save_strategy."
     )
     eval_steps: PositiveInt | None = option(
         None, "Validate every so many steps, and after the last. Default: save_steps."
     )
     eval_on_start: bool = option(False, "Also validate before the first step.")
+    metric_for_best_model: Text = option("loss", "The validation figure that says which checkpoint is the best.")
+    greater_is_better: bool | None = option(None, "For that figure. Default: true, unless it is a loss.")
+    load_best_model_at_end: bool = option(
+        False, "Save whenever a validation is the best so far, and give that checkpoint as the run's result."
+    )
+    early_stop_interval: NonNegativeInt | None = option(
+        None, "End the run after so many validations in a row that are no better than the best. 0 is off."
+    )
     save_total_limit: PositiveInt | None = option(None, "Checkpoints to keep. The newest and the best always stay.")
     save_only_model: bool = option(False, "Leave out the optimizer's state. Such a checkpoint cannot be resumed.")
     resume_from_checkpoint: PathText | None = option(None, "A checkpoint folder, or auto: the newest under output_dir.")
     allow_changed_data: bool = option(False, "Resume although the training rows differ from the checkpoint's.")
-    report_to: Annotated[list[Literal["tensorboard", "none"]], BeforeValidator(as_list)] = option(
+    report_to: Annotated[list[Tracker], BeforeValidator(as_list)] = option(
         ["tensorboard"], "Where scalars go besides logging.jsonl."
+    )
+    run_name: Text | None = option(None, "The run's name in wandb, SwanLab or MLflow. Default: its folder.")
+    project: Text | None = option(
+        None, "Its project there (MLflow's experiment). Default: the tracker's environment variable, or longspan."
     )
 
 

@@ -69,6 +69,12 @@ def _checked_size(size: str) -> str:
     raise PydanticCustomError("size", "Input should be a size with its unit, such as 24GiB")
 
 
+def _whole_above_one(number: float) -> float:
+    if number > 1 and number % 1:
+        raise PydanticCustomError("steps", "Input should be a whole number, or a share below 1")
+    return number
+
+
 def checked_encoding(name: str) -> str:
     try:
         b"a".decode(name, "ignore")
@@ -97,8 +103,20 @@ AttnImpl = Annotated[
 ]
 RopeScaling = Annotated[Literal["linear", "dynamic", "yarn"] | dict[str, Any], BeforeValidator(from_json)]
 Schedule = Literal[
-    "cosine", "linear", "constant", "constant_with_warmup", "cosine_with_restarts", "polynomial", "inverse_sqrt"
+    "cosine",
+    "linear",
+    "constant",
+    "constant_with_warmup",
+    "cosine_with_restarts",
+    "polynomial",
+    "inverse_sqrt",
+    "cosine_with_min_lr",
+    "cosine_warmup_with_min_lr",
+    "warmup_stable_decay",
 ]
+Strategy = Annotated[Literal["steps", "epoch", "no"], spelled(**{"False": "no"})]  # YAML reads `no` as false
+StepsOrShare = Annotated[float, Field(ge=0, le=2**53), AfterValidator(_whole_above_one)]
+Tracker = Literal["tensorboard", "wandb", "swanlab", "mlflow", "none"]
 RlhfType = Literal["dpo", "kto", "orpo", "simpo", "cpo"]
 LossScale = Literal[
     "default",

@@ -37,6 +37,16 @@ def is_fsdp_managed(layer: nn.Module) -> bool:
     return hasattr(layer, "unshard") or any(map(is_sharded, layer.parameters()))
 
 
+def reshard(model: nn.Module) -> None:
+    """FSDP2 leaves weights gathered after a forward pass that has no backward pass. All ranks must free them together.
+
+    Otherwise `state_dict()` frees them on the rank that calls it, which then gathers alone.
+    """
+    units: list[Any] = [module for module in model.modules() if hasattr(module, "reshard")]
+    for unit in units:
+        unit.reshard()
+
+
 class ShardingHooks:
     """Of one call of the model. With no sharded weights it does nothing."""
 

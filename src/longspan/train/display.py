@@ -54,14 +54,15 @@ class Display(Listener):
         elapsed = max(self._shown - self._started, 1e-9)
         seconds = elapsed * (self._planned_tokens - tokens) / max(tokens, 1e-3)
         left = timedelta(seconds=round(min(seconds, timedelta.max.days * 86400)))
+        step = max(1, math.ceil(steps))
         self._bar.show(
-            f"{steps:.2f}/{self._total} steps  {tokens / elapsed:,.0f} tokens/s{self._computed}  "
-            f"{peak_memory(self._device) / GIB:.2f} GiB  {left} left",
+            f"working on step {step} of {self._total} ({steps - step + 1:.0%} done)  "
+            f"{tokens / elapsed:,.0f} tokens/s{self._computed}  {peak_memory(self._device) / GIB:.2f} GiB  {left} left",
             steps,
         )
 
     def validating(self, share: float) -> None:
-        self._bar.show(f"validating {share:.0%}")
+        self._bar.show(f"validating ({share:.0%} done)")
 
     def logged(self, record: Record) -> None:
         self._started += record.get("eval_runtime") or 0  # the rate and the time left are of training alone

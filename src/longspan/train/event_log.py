@@ -1,4 +1,4 @@
-"""--events_file: a run as JSON lines, for the web page and other programs. docs/training.md lists the events."""
+"""--events_file: a run as JSON lines, for the web page and other programs. docs/tracking.md lists the events."""
 
 import json
 import math

@@ -1,11 +1,13 @@
 """One rank's part of a run: set up, build the model, train. The leader also prints and writes."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from transformers import TrainerCallback
 
 from longspan.data.sharing.calls import SharingRules
 from longspan.data.sharing.saving import rules_for, shares
@@ -24,13 +26,16 @@ from longspan.runners.choose import choose_runner
 from longspan.stopping import stop_requests
 from longspan.streams import lossy_output
 from longspan.terminal import Terminal
+from longspan.train.cadence import Cadence
 from longspan.train.checkpoint_manager import CheckpointManager
+from longspan.train.checkpoints.best import logged_scores
 from longspan.train.checkpoints.checkpoint import Saver
 from longspan.train.checkpoints.folder import check_shared, open_folder
 from longspan.train.checkpoints.names import STATE
 from longspan.train.checkpoints.owner import run_id
 from longspan.train.checkpoints.resume import check_same_model
 from longspan.train.display import Bystander, Display
+from longspan.train.ending import conclude
 from longspan.train.event_log import EventLog
 from longspan.train.events import Listener
 from longspan.train.logs import JsonLog, TensorBoardLog
@@ -38,8 +43,11 @@ from longspan.train.loop import Loop
 from longspan.train.objectives.preference import Reference, objective_for
 from longspan.train.objectives.reference import ReferenceJob
 from longspan.train.optim.optimizer import Optimizer
+from longspan.train.reporting.trackers import TRACKERS, Tracker
 from longspan.train.setup import Setup, set_up
 from longspan.train.summary import summary
+
+_NO_OPTIONS = ("events_file", "callbacks")
 
 
 def run_rlhf_job(given: dict[str, Any], world: World) -> str:
@@ -48,29 +56,39 @@ def run_rlhf_job(given: dict[str, Any], world: World) -> str:
 
 @lossy_output()
 def run_job(given: dict[str, Any], world: World, kind: type[TrainOptions] = SftOptions) -> str:
-    """Returns the last checkpoint."""
+    """Returns the last checkpoint, or with `load_best_model_at_end` the best."""
     terminal = Terminal(quiet=not world.leads)
     events = EventLog(given.get("events_file") if world.leads else None)
     with terminal.showing_warnings():
         with paths_checked():
-            setup = set_up({name: value for name, value in given.items() if name != "events_file"}, world, kind)
+            setup = set_up({name: value for name, value in given.items() if name not in _NO_OPTIONS}, world, kind)
         events.planned(setup.folder, setup.resumed.step if setup.resumed else 0, setup.steps.total)
         terminal.console.print(summary(setup, world.rank_info.ranks), soft_wrap=True)
         for notice in setup.notices:
             terminal.note(notice)
         _warn_of_restart(setup, world)
-        if setup.resumed and setup.resumed.step >= setup.steps.total:
-            terminal.say(f"Nothing is left to train: the run is finished. Checkpoint: {setup.resumed.folder}", "bold")
-            return str(setup.resumed.folder)
+        cadence = _cadence(setup, world)
+        if setup.resumed and (setup.resumed.step >= setup.steps.total or cadence.has_stalled):
+            way_on = " To go on, raise --early_stop_interval." if setup.resumed.step < setup.steps.total else ""
+            terminal.say(f"Nothing is left to train: the run is finished.{way_on}", "bold")
+            return str(conclude(setup.resumed.folder, cadence, terminal, world))
         device = setup.placement.device
         has_heap = setup.tiling is not None and setup.tiling.has_heap
         with explaining_out_of_memory(device, _memory_remedies(setup)), unfragmented(device, frugal=not has_heap):
-            checkpoint = _train(setup, world, terminal, events)
+            checkpoint = _train(setup, world, terminal, events, cadence, given.get("callbacks", ()))
     if setup.options.rope_scaling and setup.options.tuner_type != "full":
         terminal.note("Load the base model with the same RoPE parameters: they are rope_scaling in args.json.")
     _warn_of_restart(setup, world)
-    terminal.say(f"Done. Checkpoint: {checkpoint}", "bold")
-    return str(checkpoint)
+    return str(conclude(checkpoint, cadence, terminal, world))
+
+
+def _cadence(setup: Setup, world: World) -> Cadence:
+    """A resumed run knows its earlier validations from the log, which only the leader may be able to read."""
+    cadence, resumed = Cadence(setup.options, setup.steps.per_epoch, setup.steps.total), setup.resumed
+    if resumed:
+        logged = world.everyone.gather(logged_scores(resumed.folder.parent, cadence.metric) if world.leads else {})[0]
+        cadence.scores = {step: score for step, score in logged.items() if step <= resumed.step}
+    return cadence
 
 
 def _warn_of_restart(setup: Setup, world: World) -> None:
@@ -79,7 +97,14 @@ def _warn_of_restart(setup: Setup, world: World) -> None:
         Terminal(quiet=not world.leads, stderr=True).say(f"WARNING: {setup.restart_warning}", "bold red")
 
 
-def _train(setup: Setup, world: World, terminal: Terminal, events: EventLog) -> Path:
+def _train(
+    setup: Setup,
+    world: World,
+    terminal: Terminal,
+    events: EventLog,
+    cadence: Cadence,
+    callbacks: Sequence[TrainerCallback],
+) -> Path:
     options, resumed, device = setup.options, setup.resumed, setup.placement.device
     weights = str(resumed.folder) if resumed and options.tuner_type == "full" else None
     layout, (reference_name, reference) = setup.layout, _reference(setup, world, terminal)
@@ -138,10 +163,14 @@ def _train(setup: Setup, world: World, terminal: Terminal, events: EventLog) -> 
             listeners = [JsonLog(folder, step), events]
             if "tensorboard" in options.report_to:
                 listeners.append(stack.enter_context(closing(TensorBoardLog(folder, step))))
+            for name in TRACKERS:
+                if name in options.report_to:
+                    listeners.append(stack.enter_context(Tracker(name, folder, saver.run_id, options, terminal.note)))
             share = setup.saving.result(options)["computed_share"]
             listeners.append(stack.enter_context(Display(terminal, device, steps, step, share)))
         signalled = stack.enter_context(stop_requests(terminal.note))
         stack.enter_context(world.training(options.ddp_timeout))
+        cadence.options = options
         checkpoints = CheckpointManager(saver, world, listeners, step)
         loop = Loop(
             model,
@@ -158,14 +187,18 @@ def _train(setup: Setup, world: World, terminal: Terminal, events: EventLog) -> 
             validation_sets=setup.data.validation_sets,
             sharing=_sharing_rules(setup, world),
             objective=objective_for(options, reference),
+            cadence=cadence,
+            resumed_from=resumed.folder if resumed else None,
+            callbacks=callbacks,
+            tokenizer=setup.source.tokenizer,
         )
         checkpoint = loop.run()
-    if loop.step < setup.steps.total:
-        advice = f"Continue with --resume_from_checkpoint {checkpoint}"
-        if options.save_only_model:
-            advice = f"The weights are in {checkpoint}. With --save_only_model the run cannot be resumed."
-        terminal.say(f"Stopped after step {loop.step}. {advice}", "bold")
-        raise KeyboardInterrupt
+        if loop.was_interrupted:
+            advice = f"Continue with --resume_from_checkpoint {checkpoint}"
+            if options.save_only_model:
+                advice = f"The weights are in {checkpoint}. With --save_only_model the run cannot be resumed."
+            terminal.say(f"Stopped after step {loop.step}. {advice}", "bold")
+            raise KeyboardInterrupt
     return checkpoint
 
 

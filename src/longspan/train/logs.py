@@ -29,10 +29,8 @@ class TensorBoardLog(Listener):
         self._writer = SummaryWriter(str(folder / "runs"), purge_step=step + 1 if step else 0)
 
     def logged(self, record: Record) -> None:
-        group = "eval" if "eval_loss" in record else "train"
-        for name, value in record.items():
-            if name != "global_step" and value is not None:
-                self._writer.add_scalar(f"{group}/{name.removeprefix('eval_')}", value, record["global_step"])
+        for name, value in scalars(record).items():
+            self._writer.add_scalar(name, value, record["global_step"])
         self._writer.flush()
 
     def close(self) -> None:
@@ -40,6 +38,13 @@ class TensorBoardLog(Listener):
         if Path(self._writer.get_logdir()).exists():
             with suppress(OSError):
                 self._writer.close()
+
+
+def scalars(record: Record) -> dict[str, float]:
+    """Its figures as charts name them: train/loss, eval/loss."""
+    group = "eval" if "eval_loss" in record else "train"
+    values = {name: value for name, value in record.items() if name != "global_step" and value is not None}
+    return {f"{group}/{name.removeprefix('eval_')}": value for name, value in values.items()}
 
 
 def _is_up_to(line: str, step: int) -> bool:

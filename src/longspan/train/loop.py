@@ -9,10 +9,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import TrainerCallback
 
 from longspan.data.batches import Steps, in_parts
 from longspan.data.row import Row
@@ -23,9 +24,11 @@ from longspan.devices import GIB, peak_memory
 from longspan.errors import Failed
 from longspan.launch.world import World
 from longspan.options.schema import TrainOptions
+from longspan.parallel.fsdp_hooks import reshard
 from longspan.parallel.layout import Layout
 from longspan.runners.base import Runner
 from longspan.runners.choose import choose_runner
+from longspan.train.cadence import Cadence
 from longspan.train.checkpoint_manager import CheckpointManager
 from longspan.train.checkpoints.space import cannot_write
 from longspan.train.events import Listener, Record
@@ -33,6 +36,7 @@ from longspan.train.objectives.base import Forward, Objective, StepLoss
 from longspan.train.objectives.scoring import Scorer, own_calls
 from longspan.train.objectives.supervised import Supervised
 from longspan.train.optim.optimizer import Optimizer
+from longspan.train.reporting.callbacks import Callbacks
 from longspan.train.retry import retried
 
 Metrics = Mapping[str, tuple[float, float]]  # each one's sum, and what that is divided by
@@ -86,6 +90,12 @@ class Loop:
     validation_sets: Mapping[str, Rows] = field(default_factory=dict)  # into which `validation` falls, if several
     sharing: SharingRules | None = None  # None runs the rows apart
     objective: Objective = Supervised
+    cadence: Cadence | None = None  # with the validations before this process began
+    resumed_from: Path | None = None
+    callbacks: Sequence[TrainerCallback] = ()
+    tokenizer: Any = None  # for the callbacks
+    was_interrupted: bool = False  # by a signal, before the last step
+    _unlogged: list[StepResult] = field(default_factory=list)
 
     @property
     def step(self) -> int:
@@ -96,27 +106,56 @@ class Loop:
     def _runner(self) -> Runner:
         return choose_runner(self.options)
 
+    @cached_property
+    def _cadence(self) -> Cadence:
+        return self.cadence or Cadence(self.options, self.steps.per_epoch, self.steps.total)
+
+    @cached_property
+    def _callbacks(self) -> Callbacks:
+        return Callbacks(self.callbacks, self._cadence, self.world, model=self.model, processing_class=self.tokenizer)
+
     def run(self) -> Path:
-        """Train to the last step, or until asked to stop. Returns the checkpoint saved there."""
+        """Train to the last step, or until the run ends early or is asked to stop. Returns that step's checkpoint."""
         self._runner.watch_layers(self.model, self.world.heartbeat.beat)
-        options, unlogged = self.options, []
-        if options.eval_on_start and self.validation and self.step == 0:
+        self._callbacks.move_to(self.step, self.steps.epoch(self.step))
+        self._callbacks.note_best()
+        self._callbacks.call("on_init_end")
+        self._callbacks.call("on_train_begin")
+        if self.validation and self._cadence.validates(self.step):  # also one that a signal had put off
             self.validate()
-        while True:
-            unlogged.append(self._train_step())
-            last, stopping = self.step == self.steps.total, unlogged[-1].stop
-            is_overdue = unlogged[-1].is_overdue
-            if last or stopping or self.step == 1 or self.step % options.logging_steps == 0:
-                self._log(self._summarise(unlogged))
-                unlogged.clear()
-            is_due = last or (not stopping and self.step % (options.eval_steps or math.inf) == 0)
-            eval_loss = self.validate() if self.validation and is_due else None
-            if last or stopping:
-                return self.checkpoints.save(eval_loss)
-            if self.step % options.save_steps == 0:
-                self.checkpoints.save(eval_loss)
-            elif is_overdue:
-                self.checkpoints.save(eval_loss, timed=True)
+        checkpoint, first = self.resumed_from if self._cadence.has_stalled else None, self.step
+        while not checkpoint:
+            if self.step == first or self.step % self.steps.per_epoch == 0:
+                self._callbacks.call("on_epoch_begin")
+            self._callbacks.call("on_step_begin")
+            checkpoint = self._after(self._train_step())
+            if checkpoint or self.step % self.steps.per_epoch == 0:
+                self._callbacks.call("on_epoch_end")
+        self._callbacks.call("on_train_end")
+        return checkpoint
+
+    def _after(self, result: StepResult) -> Path | None:
+        """Log, validate and save, as far as they are due. Returns the checkpoint if the run ends here."""
+        cadence, callbacks, step = self._cadence, self._callbacks, self.step
+        self._unlogged.append(result)
+        self.was_interrupted = result.stop and step < self.steps.total
+        callbacks.move_to(step, self.steps.epoch(step))
+        callbacks.call("on_step_end")
+        asked = callbacks.take_requests()
+        validates = not self.was_interrupted and bool(self.validation) and (asked.validation or cadence.validates(step))
+        may_end = result.stop or asked.stop or (validates and self.options.early_stop_interval)
+        if cadence.logs(step) or asked.log or may_end:
+            self._log(self._summarise(self._unlogged))
+            self._unlogged.clear()
+        eval_loss = self.validate() if validates else None
+        asked_since = callbacks.take_requests()
+        ends = step == self.steps.total or result.stop or asked_since.stop or cadence.has_stalled
+        in_turn = ends or cadence.saves(step) or asked.save or asked_since.save
+        if not (in_turn or result.is_overdue or cadence.saves_as_best(step)):
+            return None
+        checkpoint = self.checkpoints.save(eval_loss, timed=not in_turn)
+        callbacks.call("on_save", checkpoint=checkpoint)
+        return checkpoint if ends or callbacks.take_requests().stop else None
 
     def validate(self) -> float:
         start, tokens, done = time.perf_counter(), int(self.validation.tokens().sum()), 0
@@ -138,10 +177,13 @@ class Loop:
                     results[name].append(self._pass(part, batch, report))
                 done += sum(map(len, part))
         self.model.train()
+        reshard(self.model)
         every = [result for each in results.values() for result in each]
         record = {"loss": _mean_loss(every), **{f"{x}_loss": _mean_loss(results[x]) for x in self.validation_sets}}
         record |= _means([result.metrics for result in every]) | {"runtime": time.perf_counter() - start}
-        self._log({f"eval_{name}": value for name, value in record.items()})
+        logged = self._log({f"eval_{name}": value for name, value in record.items()})
+        self._cadence.validated(self.step, logged)
+        self._callbacks.validated(logged)
         return record["loss"]
 
     def _train_step(self) -> StepResult:
@@ -289,15 +331,18 @@ class Loop:
             **({"comm_share": waited / seconds} if self.world.everyone.size > 1 else {}),
         }
 
-    def _log(self, values: Record) -> None:
+    def _log(self, values: Record) -> Record:
         # JSON has no NaN, which a validation loss can be.
         finite = {name: value if value is not None and math.isfinite(value) else None for name, value in values.items()}
+        record: Record = {"global_step": self.step, "epoch": self.steps.epoch(self.step), **finite}
         with self.checkpoints.saving_on_failure():
             try:
                 for listener in self.listeners:
-                    listener.logged({"global_step": self.step, "epoch": self.steps.epoch(self.step), **finite})
+                    listener.logged(record)
             except OSError as error:
                 raise cannot_write("the log", self.checkpoints.folder, error) from error
+        self._callbacks.logged(record)
+        return record
 
     def _not_finite(self, what: str, rows: Sequence[Row]) -> Failed:
         self.checkpoints.save_before_failing()

@@ -1,5 +1,6 @@
 """All that a run decides and checks before its weights load. Cheap checks come first, and nothing is written."""
 
+import math
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -26,8 +27,10 @@ from longspan.models.blueprint import Blueprint, make_blueprint
 from longspan.models.placement import Placement, choose_placement
 from longspan.models.quantise import require_bitsandbytes
 from longspan.models.source import Source
+from longspan.options.adapter import with_chosen_adapters
+from longspan.options.idle import idle_notices
 from longspan.options.preference import idle_preference_options
-from longspan.options.resolve import ROWS_PER_STEP, check_training_values, complete, idle_notices
+from longspan.options.resolve import ROWS_PER_STEP, check_training_values, complete
 from longspan.options.schema import SftOptions, TrainOptions
 from longspan.parallel.exchange import heads_on_rank
 from longspan.parallel.grid import Grid, GridChoice
@@ -39,10 +42,13 @@ from longspan.plan.reference import check_reference
 from longspan.plan.report import refusal
 from longspan.runners.tiled import engine_config
 from longspan.text import counted
+from longspan.train.cadence import Cadence, check_metric
 from longspan.train.checkpoints.checkpoint import Checkpoint
 from longspan.train.checkpoints.folder import choose_folder
 from longspan.train.checkpoints.resume import check_same_run, find_checkpoint, restart_warning, with_saved_options
 from longspan.train.checkpoints.space import check_space
+from longspan.train.optim.schedule import check_schedule
+from longspan.train.reporting.trackers import check_trackers
 
 _REFERENCE = {"ref_model", "ref_adapters"}
 _LOCAL = {
@@ -93,10 +99,13 @@ def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOp
     asked = with_system_text(asked)
     asked = asked.updated(**{x: _absolute(getattr(asked, x)) for x in asked.model_fields_set & _REFERENCE})
     resumed = find_checkpoint(asked, notices, world)
+    asked = with_chosen_adapters(asked, ["ref_adapters"] if resumed else ["adapters", "ref_adapters"], notices)
     options = with_saved_options(asked, resumed) if resumed else asked
     if resumed:
         idle = [(True, ("adapters",), "when resuming, which goes on from the checkpoint's own")]
         notices += idle_notices(asked, [*idle, *idle_preference_options(options)])
+    if world.leads:
+        check_trackers(options)
     check_sequence_size(options.sequence_parallel_size, world.rank_info.ranks, options.tp_size)
     data_groups = world.rank_info.ranks // options.ranks_per_row
     if asked.shard != "none" and world.rank_info.ranks == options.tp_size:
@@ -126,6 +135,8 @@ def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOp
         check_same_run(options, rows_per_step, fingerprint, resumed, notices, data.corrections)
     _check_same_job(world, options, data, fingerprint, resumed)
     steps = Steps(data.train, options, rows_per_step)
+    notices += check_schedule(options, steps.total)
+    check_metric(options, data)
     if (busy := min(steps.size, len(data.train))) < data_groups:
         notices.append(
             f"A step has {counted(busy, 'row')} for {data_groups} data-parallel groups, so some ranks stay idle. "
@@ -146,7 +157,8 @@ def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOp
         saving = find_saving(data, options, rows_per_step, data_groups, rules_for(options))
     counts = blueprint.skeleton.num_parameters(only_trainable=True), blueprint.skeleton.num_parameters()
     if world.leads and (steps_left := steps.total - (resumed.step if resumed else 0)) > 0:
-        notices += check_space(folder, options, counts, steps_left)
+        saves = math.ceil(steps_left / Cadence(options, steps.per_epoch, steps.total).save_interval)
+        notices += check_space(folder, options, counts, saves)
     return Setup(
         options=options,
         notices=notices,

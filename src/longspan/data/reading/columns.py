@@ -7,7 +7,7 @@ from typing import Any
 from longspan.data.reading.values import as_text, is_blank, is_empty
 from longspan.data.row import BadRow
 from longspan.errors import Refused
-from longspan.text import nearest
+from longspan.text import did_you_mean, some
 
 DROPPED = "_"
 _FIELD = re.compile(r"\{([^{}]+)\}")
@@ -39,9 +39,8 @@ class Columns:
     def check_found(self, present: Collection[str]) -> None:
         """`present` are the names that all rows have had between them."""
         if absent := sorted(self.sources - set(present)):
-            raise Refused(
-                f"--columns names `{absent[0]}`, which no row has. Did you mean `{nearest(absent[0], present)}`?"
-            )
+            remedy = did_you_mean(absent[0], present, "`{}`") or f" They have {some(sorted(present), 20)}."
+            raise Refused(f"--columns names `{absent[0]}`, which no row has.{remedy}")
 
     def apply(self, original: dict[str, Any], notes: set[str]) -> tuple[dict[str, Any], dict[str, str]]:
         """The record under plain names, and how the file spells each name that it has."""

@@ -62,7 +62,7 @@ class Records:
         if not count:
             raise Refused(f"{self.name} asks for no rows. Change or drop the #0.")
         total = sum(1 for _ in self._all())
-        chosen = set(random.Random(self.options.seed).sample(range(total), min(count, total)))
+        chosen = set(random.Random(self.options.seed_of_data).sample(range(total), min(count, total)))
         return (record for index, record in enumerate(self._all()) if index in chosen)
 
     def examples(

@@ -17,7 +17,7 @@ from longspan.launch.world import World
 from longspan.options.schema import TrainOptions
 from longspan.train.checkpoints.checkpoint import Checkpoint, set_aside, write_arguments
 from longspan.train.checkpoints.manifest import MANIFEST, find_damage
-from longspan.train.checkpoints.names import ARGUMENTS, LOG, TRAINING, checkpoints_in, step_of
+from longspan.train.checkpoints.names import ARGUMENTS, LOG, TRAINING, checkpoints_in, step_of, versions_in
 from longspan.train.checkpoints.owner import RUN_FILE, checkpoint_owner, claim, continued_run, read_object
 
 # What a process leaves that is killed while it saves, deletes a checkpoint, or looks whether all ranks see the folder.
@@ -26,12 +26,6 @@ _PARTIAL = re.compile(r"\.partial-([0-9]+-[0-9a-f]{8}|checkpoint-[0-9]+|[0-9a-f]
 
 def output_root(options: TrainOptions) -> Path:
     return user_path(options.output_dir or Path("output", Path(options.model).name)).absolute()
-
-
-def versions_in(root: Path) -> dict[int, Path]:
-    """The `v<number>-<time>` subfolders, by number."""
-    matches = ((re.fullmatch(r"v([0-9]+)-[0-9-]+", path.name), path) for path in root.glob("v*"))
-    return {int(match[1]): path for match, path in matches if match}
 
 
 def choose_folder(options: TrainOptions, resumed: Checkpoint | None) -> Path:

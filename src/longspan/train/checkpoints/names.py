@@ -10,6 +10,12 @@ TRAINING = "training"
 STATE = f"{TRAINING}/state.json"
 
 
+def versions_in(root: Path) -> dict[int, Path]:
+    """The `v<number>-<time>` subfolders, by number."""
+    matches = ((re.fullmatch(r"v([0-9]+)-[0-9-]+", path.name), path) for path in root.glob("v*"))
+    return {int(match[1]): path for match, path in matches if match}
+
+
 def checkpoints_in(run: Path) -> list[Path]:
     """Newest first."""
     found = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", path.name)]

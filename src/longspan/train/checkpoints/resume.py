@@ -15,15 +15,15 @@ from longspan.launch.world import World
 from longspan.options.schema import TrainOptions, TuningOptions
 from longspan.text import some
 from longspan.train.checkpoints.checkpoint import Checkpoint, read_checkpoint
-from longspan.train.checkpoints.folder import output_root, versions_in
+from longspan.train.checkpoints.folder import output_root
 from longspan.train.checkpoints.manifest import find_damage
-from longspan.train.checkpoints.names import STATE, checkpoints_in, step_of
+from longspan.train.checkpoints.names import STATE, TRAINING, checkpoints_in, step_of, versions_in
 
 # These decide what the saved tensors mean, and which rows the finished steps covered.
 _FIXED = (
     *(name for name in TuningOptions.model_fields if name != "adapters"),
     *("rlhf_type", "ref_model", "ref_adapters"),
-    *("torch_dtype", "rope_scaling", "optim", "seed", "dataset_shuffle", "group_by_prefix"),
+    *("torch_dtype", "rope_scaling", "optim", "seed", "data_seed", "dataset_shuffle", "group_by_prefix"),
 )
 _COMMIT = re.compile("[0-9a-f]{40}")
 
@@ -55,7 +55,10 @@ def find_checkpoint(options: TrainOptions, notices: list[str], world: World | No
     if options.resume_from_checkpoint != "auto":
         folder = user_path(options.resume_from_checkpoint).absolute()
         if damage := damage_of(folder):
-            raise Refused(f"Cannot resume from {folder}: {damage}. Name a whole checkpoint-N folder, or use auto.")
+            remedy = "Name a whole checkpoint-N folder, or use auto"
+            if (folder / "adapter_config.json").is_file() and not (folder / TRAINING).exists():
+                remedy = "To train this adapter further with a new optimizer, give it as --adapters"
+            raise Refused(f"Cannot resume from {folder}: {damage}. {remedy}.")
         return read_checkpoint(folder)
     run = _newest_run(options)
     names = {name for seen in world.everyone.gather([x.name for x in checkpoints_in(run)]) for name in seen}
@@ -151,6 +154,8 @@ def check_same_run(
         )
     if data_fingerprint != checkpoint.data_fingerprint:
         _changed_data(options, checkpoint, corrections, notices)
+    if options.val_dataset != saved.val_dataset and saved.val_dataset:
+        notices.append("--val_dataset has changed. The best checkpoint is still chosen among old and new validations.")
     if options.model != saved.model:
         notices.append(
             f"{checkpoint.folder.name} was trained from {saved.model}. {options.model} must be the same model."
@@ -161,7 +166,11 @@ def _changed_data(
     options: TrainOptions, checkpoint: Checkpoint, corrections: Sequence[str], notices: list[str]
 ) -> None:
     problem = f"The training rows differ from those that {checkpoint.folder} was trained on"
-    way_on = "to go on from its weights and optimizer with the rows as they are now, add --allow_changed_data true."
+    flag = "--model" if options.tuner_type == "full" else "--adapters"
+    way_on = (
+        f"To train it further on other data, give it as {flag} in place of --resume_from_checkpoint. "
+        "To keep its optimizer and its step with the rows as they are now, add --allow_changed_data true."
+    )
     if options.allow_changed_data:
         notices.append(f"{problem}. The run goes on with the new ones, so it may see some twice or miss some.")
         return
@@ -170,12 +179,9 @@ def _changed_data(
         corrections = [*corrections, f"--system {system} was taken for the prompt itself, and is now read as a file."]
     if corrections and "split_turns" not in checkpoint.arguments:  # which came with these corrections
         raise Refused(
-            f"{problem}, since the release that wrote it read some of them wrongly. {' '.join(corrections)} "
-            f"Start a new run, or, {way_on}"
+            f"{problem}, since the release that wrote it read some of them wrongly. {' '.join(corrections)} {way_on}"
         )
-    raise Refused(
-        f"{problem}: a file, the template or a data flag has changed. Restore it, start a new run, or, {way_on}"
-    )
+    raise Refused(f"{problem}: a file, the template or a data flag has changed. Restore it to resume. {way_on}")
 
 
 def check_same_model(

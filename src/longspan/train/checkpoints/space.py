@@ -27,8 +27,8 @@ def checkpoint_bytes(options: TrainOptions, trained: int, total: int) -> tuple[i
     return weights, trained * (masters + moments)
 
 
-def check_space(folder: Path, options: TrainOptions, parameters: tuple[int, int], steps: int) -> list[str]:
-    """Refuses if not even one checkpoint fits. Returns a notice if those of so many more `steps` do not."""
+def check_space(folder: Path, options: TrainOptions, parameters: tuple[int, int], saves: int) -> list[str]:
+    """Refuses if not even one checkpoint fits. Returns a notice if those of so many more `saves` do not."""
     weights, state = checkpoint_bytes(options, *parameters)
     smaller = "" if options.save_only_model else ", or leave out the optimizer's state with --save_only_model true"
     largest_file = max(0 if options.is_divided else state, 0 if options.tuner_type == "full" else weights)
@@ -44,7 +44,7 @@ def check_space(folder: Path, options: TrainOptions, parameters: tuple[int, int]
     if size > disk.free:
         raise Refused(f"{found} Free some disk space or give another --output_dir{smaller}.")
     # An old one goes only when a new one is whole.
-    held = min(math.ceil(steps / options.save_steps), (options.save_total_limit or math.inf) + 1)
+    held = min(saves, (options.save_total_limit or math.inf) + 1)
     if held * size > disk.free:
         return [f"{found} The run will hold {held:,} at once: free more, or lower --save_total_limit."]
     return []

@@ -1,1 +1,1 @@
-"""The update: `optimizer.py`, and `loss_scale.py` for fp16."""
+"""The update: `optimizer.py`, with `schedule.py` for its rate and `loss_scale.py` for fp16."""

@@ -1,10 +1,9 @@
 """The update: unscale, clip, step, all in fp32 whatever the model's dtype."""
 
-import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import get_scheduler
 
 from longspan.deprecated.aliases import keep_old_names
 from longspan.errors import Refused
@@ -13,6 +12,7 @@ from longspan.models.quantise import with_exact_state
 from longspan.options.schema import BuildOptions
 from longspan.parallel.shard_spec import ShardSpec, local
 from longspan.train.optim.loss_scale import LossScale
+from longspan.train.optim.schedule import make_schedule
 
 WEIGHT_SHAPED = ("master", "exp_avg", "exp_avg_sq", "state1", "state2")
 
@@ -57,22 +57,20 @@ class Optimizer:
             for on, rate in ((True, options.weight_decay), (False, 0.0))
         ]
         self._peak_rate = options.learning_rate or 0.0
+        adam: dict[str, Any] = {"betas": (options.adam_beta1, options.adam_beta2), "eps": options.adam_epsilon}
         self._inner: torch.optim.Optimizer
         if options.optim == "sgd":
             self._inner = torch.optim.SGD(groups, lr=1.0, foreach=False)
         elif options.optim == "adamw_8bit":
             from bitsandbytes.optim import AdamW8bit
 
-            self._inner = AdamW8bit(groups, lr=1.0, betas=(options.adam_beta1, options.adam_beta2))
+            self._inner = AdamW8bit(groups, lr=1.0, **adam)
             for table in (self._stepped[name] for name in with_exact_state(model) & self._stepped.keys()):
                 # State that exists is used in its own dtype. The library's override for this is process-wide.
                 self._inner.state[table] = {"step": 0, **{x: torch.zeros_like(table) for x in ("state1", "state2")}}
         else:  # fused, because the other forms allocate temporaries of the parameters' size
-            self._inner = torch.optim.AdamW(groups, lr=1.0, betas=(options.adam_beta1, options.adam_beta2), fused=True)
-        warmup = math.ceil(options.warmup_ratio * total_steps)
-        if options.lr_scheduler_type == "polynomial":  # the one schedule that reads the peak rate
-            self._inner.defaults["lr"] = max(self._peak_rate, 1e-6)
-        self._schedule = get_scheduler(options.lr_scheduler_type, self._inner, warmup, total_steps).lr_lambdas[0]
+            self._inner = torch.optim.AdamW(groups, lr=1.0, fused=True, **adam)
+        self._schedule = make_schedule(options, total_steps)
 
     @property
     def can_retry(self) -> bool:

@@ -1,0 +1,80 @@
+"""When a run logs, validates, saves, and ends early."""
+
+from dataclasses import dataclass, field
+
+from longspan.data.dataset import Data
+from longspan.errors import Refused
+from longspan.options.schema import OutputOptions, TrainOptions
+from longspan.train.checkpoints.best import Metric
+from longspan.train.events import Record
+
+_OF_PREFERENCE = ("rewards/chosen", "rewards/rejected", "rewards/margins", "logps/chosen", "logps/rejected")
+_OF_PAIRS = ("rewards/accuracies", "nll_loss", "token_acc")
+
+
+@dataclass
+class Cadence:
+    """The same on all ranks, which all know each validation's result."""
+
+    options: OutputOptions
+    per_epoch: int  # steps
+    total: int
+    scores: dict[int, float | None] = field(default_factory=dict)  # of the validations so far, by step
+
+    @property
+    def metric(self) -> Metric:
+        return metric_of(self.options)
+
+    @property
+    def save_interval(self) -> int:
+        intervals = {"steps": self.options.save_steps, "epoch": self.per_epoch, "no": self.total}
+        return intervals[self.options.save_strategy]
+
+    @property
+    def has_stalled(self) -> bool:
+        """Whether `early_stop_interval` validations have followed the best one."""
+        best, patience = self.metric.best_step(self.scores) or 0, self.options.early_stop_interval
+        return bool(patience and sum(step > best for step in self.scores) >= patience)
+
+    def logs(self, step: int) -> bool:
+        return step in (1, self.total) or step % self.options.logging_steps == 0
+
+    def validates(self, step: int) -> bool:
+        """Whether a validation is due after `step` steps, and has not been made."""
+        options = self.options
+        if options.eval_strategy == "no" or step in self.scores:
+            return False
+        if step == 0:
+            return options.eval_on_start
+        interval = self.per_epoch if options.eval_strategy == "epoch" else options.eval_steps
+        return step == self.total or step % (interval or self.total) == 0
+
+    def saves(self, step: int) -> bool:
+        return step % self.save_interval == 0
+
+    def saves_as_best(self, step: int) -> bool:
+        """Stopping early would be of no use if the best step had no checkpoint."""
+        wants_best = self.options.load_best_model_at_end or self.options.early_stop_interval
+        return bool(wants_best) and self.metric.best_step(self.scores) == step
+
+    def validated(self, step: int, record: Record) -> None:
+        if step:
+            self.scores[step] = record.get(self.metric.key)
+
+
+def metric_of(options: OutputOptions) -> Metric:
+    return Metric.named(options.metric_for_best_model, options.greater_is_better)
+
+
+def check_metric(options: TrainOptions, data: Data) -> None:
+    """Before training, so that a misspelt name does not show only at the first validation."""
+    names = ["loss", *(f"{name}_loss" for name in data.validation_sets)]
+    if not options.rlhf_type:
+        names.append("token_acc")
+    else:
+        names += [*_OF_PREFERENCE, *(_OF_PAIRS if options.is_paired else ["kl"])]
+    if data.validation and metric_of(options).key.removeprefix("eval_") not in names:
+        raise Refused(
+            f"--metric_for_best_model cannot be {options.metric_for_best_model!r}. "
+            f"This run's validation gives {', '.join(names)}."
+        )

@@ -1,0 +1,32 @@
+"""What a finished run says last: why it ended, and which checkpoint to use."""
+
+from pathlib import Path
+
+from longspan.launch.world import World
+from longspan.terminal import Terminal
+from longspan.text import counted
+from longspan.train.cadence import Cadence
+from longspan.train.checkpoints.best import best_among
+from longspan.train.checkpoints.names import checkpoints_in, step_of
+
+
+def conclude(last: Path, cadence: Cadence, terminal: Terminal, world: World) -> Path:
+    """Returns the run's result: `last`, or with `load_best_model_at_end` the best checkpoint."""
+    options, metric, run = cadence.options, cadence.metric, last.parent
+    best = world.everyone.gather(best_among(run, checkpoints_in(run), metric) if world.leads else None)[0]
+    if step_of(last) < cadence.total:
+        validations = counted(options.early_stop_interval or 0, "validation")
+        why = f"{metric.key} has not improved for {validations}" if cadence.has_stalled else "a callback asked for it"
+        terminal.say(f"Ended early, after step {step_of(last)} of {cadence.total}: {why}.")
+    best_step = metric.best_step(cadence.scores)
+    if best and best_step and cadence.scores[best_step] != best.score:
+        score = cadence.scores[best_step]
+        found = f"Step {best_step} had the best {metric.key}, {score:.4f}, and has no checkpoint here."
+        terminal.note(
+            found if cadence.saves_as_best(best_step) else f"{found} --load_best_model_at_end saves such steps."
+        )
+    if best:
+        terminal.say(f"Best checkpoint: {best.checkpoint} ({best.figure})", "bold")
+    result = best.checkpoint if best and options.load_best_model_at_end else last
+    terminal.say(f"Done. Checkpoint: {result}", "bold")
+    return result

@@ -1,0 +1,104 @@
+"""`callbacks=`: transformers' `TrainerCallback`s, called where its `Trainer` would call them."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from transformers import TrainerCallback, TrainerControl, TrainerState
+
+from longspan.errors import Refused
+from longspan.launch.world import World
+from longspan.train.cadence import Cadence
+from longspan.train.events import Record
+
+_EVENTS = (
+    *("on_init_end", "on_train_begin", "on_epoch_begin", "on_step_begin", "on_step_end"),
+    *("on_log", "on_evaluate", "on_save", "on_epoch_end", "on_train_end"),
+)
+
+
+class Requests(NamedTuple):
+    """What callbacks have asked for, on any rank."""
+
+    log: bool = False
+    validation: bool = False
+    save: bool = False
+    stop: bool = False
+
+
+def checked_callbacks(given: Any) -> list[TrainerCallback]:
+    """A class is instantiated, as `Trainer` does."""
+    listed = given if isinstance(given, list | tuple) else [given]
+    callbacks = [each() if isinstance(each, type) else each for each in listed]
+    for callback in callbacks:
+        if not isinstance(callback, TrainerCallback):
+            raise Refused(f"callbacks= has a {type(callback).__name__}. Give transformers.TrainerCallback objects.")
+    return callbacks
+
+
+class Callbacks:
+    """All ranks call it at the same places, whether they have callbacks or not.
+
+    A callback gets the run's options as `args`, and `objects` as keywords.
+    """
+
+    def __init__(self, callbacks: Sequence[TrainerCallback], cadence: Cadence, world: World, **objects: Any) -> None:
+        self._callbacks, self._cadence, self._world, self._objects = callbacks, cadence, world, objects
+        self._is_used = any(world.everyone.gather(bool(callbacks)))
+        self._control = TrainerControl()
+        self._state = TrainerState(
+            max_steps=cadence.total,
+            num_train_epochs=-(-cadence.total // cadence.per_epoch),
+            logging_steps=cadence.options.logging_steps,
+            save_steps=cadence.save_interval,
+            eval_steps=cadence.options.eval_steps,
+            is_world_process_zero=world.leads,
+            is_local_process_zero=world.rank_info.local_rank == 0,
+        )
+        for callback in callbacks:
+            if never := [name for name in _overridden(callback) if name not in _EVENTS]:
+                warnings.warn(f"{type(callback).__name__}: longspan never calls {', '.join(never)}.", stacklevel=1)
+
+    def move_to(self, step: int, epoch: float) -> None:
+        self._state.global_step, self._state.epoch = step, epoch
+
+    def call(self, event: str, **keywords: Any) -> None:
+        if not self._callbacks:
+            return
+        with self._world.heartbeat.unhurried():  # a callback may take minutes, to generate samples for instance
+            for callback in self._callbacks:
+                method, options = getattr(callback, event), self._cadence.options
+                self._control = (
+                    method(options, self._state, self._control, **self._objects, **keywords) or self._control
+                )
+
+    def logged(self, record: Record) -> None:
+        if self._callbacks:
+            logs = {name: value for name, value in record.items() if name != "global_step"}
+            self._state.log_history.append(logs | {"step": record["global_step"]})
+            self.call("on_log", logs=logs)
+
+    def validated(self, record: Record) -> None:
+        """`best_metric` leaves this validation out until the callbacks have seen it, as in `Trainer`."""
+        self.call("on_evaluate", metrics=dict(record))
+        self.note_best()
+
+    def note_best(self) -> None:
+        if (step := self._cadence.metric.best_step(self._cadence.scores)) is not None:
+            self._state.best_global_step, self._state.best_metric = step, self._cadence.scores[step]
+
+    def take_requests(self) -> Requests:
+        """A request to stop stands. The others are forgotten once they are taken."""
+        if not self._is_used:
+            return Requests()
+        control = self._control
+        if control.should_epoch_stop:
+            warnings.warn("A callback set should_epoch_stop, which has no effect: an epoch is whole.", stacklevel=1)
+        own = control.should_log, control.should_evaluate, control.should_save, control.should_training_stop
+        self._control = TrainerControl(should_training_stop=control.should_training_stop)
+        return Requests(*map(any, zip(*self._world.everyone.gather(own), strict=True)))
+
+
+def _overridden(callback: TrainerCallback) -> list[str]:
+    events = (name for name in vars(TrainerCallback) if name.startswith("on_"))
+    return [name for name in events if getattr(type(callback), name) is not getattr(TrainerCallback, name)]
