@@ -108,8 +108,8 @@ FEATURES = {
 }
 
 
-def family_model(family, lora=False, device="cpu", **changes):
-    torch.manual_seed(0)
+def bare_model(family, **changes):
+    """As transformers initialises it."""
     changes, kind = FEATURES[family][0] | changes, AutoModelForCausalLM
     text = "mistral" if family == "mistral3" else f"{family}_text"
     config = tiny_config(text if family in VISION else family, **changes)
@@ -118,7 +118,12 @@ def family_model(family, lora=False, device="cpu", **changes):
         more = {"mm_tokens_per_image": 4, "tie_word_embeddings": False}
         config = AutoConfig.for_model(family, text_config=config.to_dict(), vision_config=vision, **more)
         kind = AutoModelForImageTextToText
-    model = kind.from_config(config, attn_implementation="eager")
+    return kind.from_config(config, attn_implementation="eager")
+
+
+def family_model(family, lora=False, device="cpu", **changes):
+    torch.manual_seed(0)
+    model = bare_model(family, **changes)
     with torch.no_grad():
         for name, x in model.named_parameters():
             if name.endswith(("A_log", "dt_bias")):  # a state that lasts for several tiles

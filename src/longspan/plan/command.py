@@ -181,6 +181,7 @@ def _result(estimator: Estimator, found: Findings, length: int, tokens: int) -> 
         "device_capacity_gib": estimator.machine.capacity / GIB,
         "device_gib": estimate.device / GIB,
         "least_device_gib": found.least.device / GIB,
+        "least_device_memory_gib": estimator.machine.whole("device", found.least.device) / GIB,
         "host_gib": (estimate.device if on_cpu else estimate.host) / GIB,
         "disk_gib": estimate.disk / GIB,
         "device_parts_gib": {name: size / GIB for name, size in estimate.parts.items() if size},

@@ -1,0 +1,211 @@
+"""What the `plan` command says: each figure is put to the command again, or compared with a real call."""
+
+import json
+import re
+from typing import NamedTuple
+
+import pytest
+
+import longspan
+from benchmarks.defaults import FILLED
+from longspan.cli import main
+from longspan.engine.planner.meter import Meter
+from tests.families import FEATURES, bare_model
+from tests.helpers import random_ids, tiled, tiny_config, tiny_model, write_jsonl
+
+pytestmark = pytest.mark.slow
+# Its layers are as cheap to trace as any, and so many that 32,768 tokens save 4 GiB of activations.
+DEEP = {"hidden_size": 1024, "head_dim": 256, "num_hidden_layers": 32, "max_position_embeddings": 32768}
+ON_GPU = "--device cuda --tile_size 1024 --target_modules q_proj"
+
+
+class Planned(NamedTuple):
+    status: int
+    result: dict
+    shown: str
+
+    def line(self, label):
+        """With those below it that have no label."""
+        return " ".join(re.search(rf"^{label}  +(.*(\n  .*)*)", self.shown, re.MULTILINE)[1].split())
+
+
+@pytest.fixture
+def plan(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+
+    def run(flags, config=None):
+        (config or tiny_config(**DEEP)).save_pretrained(tmp_path / "model")
+        status = main(["plan", "--model", str(tmp_path / "model"), "--json", str(tmp_path / "p.json"), *flags.split()])
+        result = json.loads((tmp_path / "p.json").read_text()) if status < 2 else {}
+        return Planned(status, result, "".join(capsys.readouterr()))
+
+    return run
+
+
+def test_the_least_memory_is_enough_and_a_little_less_is_not(plan):
+    flags = f"{ON_GPU} --host_memory 64GiB --device_memory"
+    roomy = plan(f"{flags} 3GiB")
+    least, budget = roomy.result["least_device_gib"], roomy.result["least_device_memory_gib"]
+    assert least < roomy.result["device_gib"] / 2
+    assert re.search(rf"\ndevice +{least:.2f} +{roomy.result['device_gib']:.2f}  of ", roomy.shown)
+    assert budget <= float(re.search(r"--device_memory ([\d.]+)GiB", roomy.line("least"))[1]) < budget + 0.1
+    assert roomy.line("the rest").startswith(f"{roomy.result['device_gib'] - least:.2f} GiB buys time: ")
+    assert "GiB less is offloaded" in roomy.line("the rest")
+    enough, short = (plan(f"{flags} {budget + x:.4f}GiB") for x in (0.001, -0.01))
+    assert (enough.status, short.status) == (0, 1)
+    assert enough.result["device_gib"] == pytest.approx(least, rel=0.01)
+    assert "a larger GPU" in short.result["verdict"]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("has_room", [True, False])
+def test_the_least_memory_has_small_tiles_and_holds_what_the_host_and_disk_cannot(plan, monkeypatch, has_room):
+    monkeypatch.setattr("longspan.plan.machine.free_space", lambda _: 2**36 if has_room else 2**28)
+    flags = "--device cuda --target_modules q_proj --host_memory 5GiB --offload_dir . --device_memory"
+    roomy = plan(f"{flags} 24GiB")
+    assert ("tiles of 2048; activations are" in roomy.line("least")) == has_room
+    budget = roomy.result["least_device_memory_gib"]
+    assert [plan(f"{flags} {budget + x:.4f}GiB").status for x in (0.001, -0.03)] == [0, 1]
+
+
+def test_nothing_is_said_to_fit_a_resource_that_is_not_checked(plan):
+    blind = plan(f"{ON_GPU} --device_memory 2GiB")
+    assert (blind.status, blind.result["unchecked"]) == (0, ["host", "disk"])
+    assert "It fits" not in blind.shown
+    needed = re.search(r"needs a machine with ([\d.]+) GiB of host memory, which was not checked", blind.shown)[1]
+    assert blind.result["max_length_that_fits"] < blind.result["max_length"]
+    assert blind.result["longest_limited_by"] == "device"
+
+    told = plan(f"{ON_GPU} --device_memory 2GiB --host_memory {needed}GiB")
+    assert told.result["verdict"].startswith("It fits.")
+    assert (told.result["host_gib"], told.result["disk_gib"]) == (blind.result["host_gib"], 0)
+    assert (told.result["max_length_that_fits"], told.result["longest_limited_by"]) == (32768, "model")
+    assert re.search(r"made for memory would hold [\d,]+ tokens, limited by the host's", told.line("longest row"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "limit", "unchecked"),
+    [
+        pytest.param("--offload none", "device", ["host", "disk"], marks=pytest.mark.exhaustive),
+        pytest.param("--host_memory 8GiB", "host", ["disk"], marks=pytest.mark.exhaustive),
+        ("--host_memory 8GiB --offload_dir .", "disk", []),
+    ],
+)
+def test_the_longest_row_fits_and_a_longer_one_lacks_what_is_named(plan, monkeypatch, flags, limit, unchecked):
+    monkeypatch.setattr("longspan.plan.machine.free_space", lambda _: 2**32)
+    flags = f"{ON_GPU} --device_memory 3GiB {flags} --rope_scaling yarn --max_length"
+    config = tiny_config(**DEEP | {"max_position_embeddings": 512})
+    longer = plan(f"{flags} 1024", config)
+    longest = longer.result["max_length_that_fits"]
+    assert (longer.result["longest_limited_by"], longer.result["unchecked"]) == (limit, unchecked)
+    assert longer.line("longest row").startswith(f"{longest:,} tokens, limited by the {limit}")
+    verdicts = [plan(f"{flags} {x}", config).result["verdict"] for x in (longest, int(1.02 * longest))]
+    assert [x.startswith("It fits.") for x in verdicts] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("flags", "limit"),
+    [
+        ("--max_length 2000", 512),
+        pytest.param("--rope_scaling yarn --max_model_len 1000", 1000, marks=pytest.mark.exhaustive),
+        pytest.param('--rope_scaling {"rope_type":"linear","factor":3}', 1536, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_the_longest_row_is_no_more_than_the_model_is_made_for(plan, flags, limit):
+    found = plan(f"{ON_GPU} {flags}", tiny_config())
+    assert (found.result["max_length_that_fits"], found.result["longest_limited_by"]) == (limit, "model")
+    assert found.result["unchecked"] == ["device", "host", "disk"]
+    assert "needs a GPU of 80 GiB, which was not checked: set --device_memory" in found.result["verdict"]
+
+
+def test_a_length_that_sft_refuses_is_not_planned(plan):
+    found = plan("--max_length 2000", tiny_config("gpt2"))
+    assert found.status == 2
+    assert "cannot be extended: set --max_length 512" in found.shown
+
+
+@pytest.mark.exhaustive
+def test_the_longest_pair_has_room_for_its_rejected_reply(plan):
+    flags = f"{ON_GPU} --device_memory 2GiB --offload none --rlhf_type orpo --max_length"
+    longest = plan(f"{flags} 4096").result["max_length_that_fits"]
+    assert [plan(f"{flags} {x}").status for x in (longest, int(1.02 * longest))] == [0, 1]
+
+
+def test_a_short_host_gets_advice_about_the_host_and_decimal_sizes_a_note(plan):
+    flags = f"{ON_GPU} --max_length 64 --offload_weights true --device_memory 24GB --host_memory"
+    short = plan(f"{flags} 4.4GiB")
+    verdict = short.result["verdict"]
+    assert (short.status, short.result["longest_limited_by"]) == (1, "host")
+    assert "--offload_weights false" in short.result["remedies"]
+    assert "4 GiB for the process" in verdict
+    assert not re.search("larger (GPU|device)|It would fit", verdict)  # the disk is not checked
+    assert "note: --device_memory 24GB is 22.35 GiB, which is 1.65 GiB less than 24GiB" in short.shown
+    assert "usable: 22.35 less 0.75 GiB for CUDA and 8% of headroom" in short.shown
+    assert "--host_memory" not in " ".join(short.result["notices"])
+    needed = re.search(r"a machine with ([\d.]+) GiB of host memory", verdict)[1]
+    assert plan(f"{flags} {needed}GiB").status == 0
+
+
+def test_a_plan_gives_each_devices_share_beside_the_tile_and_the_rows_of_a_step(plan, tmp_path):
+    found = plan("--gpus 4 --sequence_parallel_size 2 --max_length 501 --tile_size 64", tiny_config())
+    assert (found.result["shard_len"], found.result["settings"]["tile_size"]) == (251, 64)
+    assert found.line("length").startswith("seq_len=501 → shard_len=251 ")
+    assert found.line("tile size").startswith("64 ")
+    assert "for a batch of 1 row, " in found.line("time")
+    assert "for a step of 16 rows over 2 data-parallel groups" in found.line("time")
+    assert found.result["step_seconds"] == pytest.approx(8 * found.result["call_seconds"])
+
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [x] * 100} for x in range(3)])
+    found = plan(f"{ON_GPU} --dataset {rows}", tiny_config())
+    assert (found.result["shard_len"], found.result["rows_per_step"]) == (100, 3)
+    assert found.result["step_seconds"] == pytest.approx(3 * found.result["call_seconds"])
+
+
+def test_sft_says_the_same_of_shares_and_sizes(options, capsys):
+    longspan.sft(**options | {"max_steps": 1, "device_memory": "24GB"})
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "seq_len=137 → shard_len=137 " in shown
+    assert "tile size 32 " in shown
+    assert "24GB is 22.35 GiB" in shown
+
+
+@pytest.mark.filterwarnings("error:Cannot trace")
+@pytest.mark.parametrize(
+    ("family", "tuner"),
+    [
+        pytest.param(family, tuner, marks=[] if (family, tuner) == ("qwen2", "full") else [pytest.mark.exhaustive])
+        for family in FEATURES
+        for tuner in ("lora", "qlora", "full")
+    ],
+)
+def test_every_family_is_traced_for_every_tuner(plan, family, tuner):
+    config = bare_model(family, pad_token_id=0).config
+    found = plan(f"--device cuda --tuner_type {tuner} --max_length 64 --tile_size 16", config)
+    assert (found.status, found.result["memory_basis"]) == (0, "traced")
+    assert "upper bound" not in found.shown
+
+
+UNTRACED = {
+    "jetmoe": {"kv_channels": 8, "num_local_experts": 8, "num_experts_per_tok": 4, "intermediate_size": 2048},
+    "dbrx": {
+        "attn_config": FILLED["dbrx"]["attn_config"] | {"kv_n_heads": 2},
+        "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 2048, "moe_num_experts": 8, "moe_top_k": 4},
+    },
+}
+
+
+@pytest.mark.filterwarnings("ignore:Cannot trace")
+@pytest.mark.parametrize("family", ["jetmoe", pytest.param("dbrx", marks=pytest.mark.exhaustive)])
+def test_a_model_that_cannot_be_traced_gets_a_bound_that_is_called_one_and_holds(plan, family):
+    """Their experts read the routes' numbers. Wide experts are most of the memory, so a bound must know them."""
+    model, ids = tiny_model(family, **UNTRACED[family]), random_ids(1, 500)
+    found = plan("--tuner_type full --max_length 500 --tile_size 256 --keep_layers 0", model.config)
+    assert (found.status, found.result["memory_basis"]) == (0, "bound")
+    assert "traced" not in found.shown.replace("cannot be traced", "")
+    assert "upper bound" in found.line("tile") and "upper bound" in found.line("stock model")
+    prepared = tiled(model, 256)
+    prepared(input_ids=ids[:, :9], labels=ids[:, :9]).loss.backward()
+    with Meter(0) as meter:
+        prepared(input_ids=ids, labels=ids).loss.backward()
+    parts = found.result["device_parts_gib"]
+    assert meter.peak <= 2**30 * sum(parts[name] for name in ("tile", "K/V", "positions", "store"))
