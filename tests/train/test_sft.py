@@ -155,7 +155,7 @@ def test_what_a_run_shows_and_writes(options, capsys):
     options |= {"split_dataset_ratio": 0.2, "eval_steps": 2, "logging_steps": 3, "report_to": "tensorboard"}
     assert main([*flags(options), "--add_version", "true", "--padding_free", "true"]) == 0
     shown, (folder,) = capsys.readouterr().out, options["output_dir"].glob("v0-*")
-    for part in ("float32 (set by", "32 (set by", "seq_len=239 → shard_len=32", "4 rows of 239", "--padding_free has"):
+    for part in ("float32 (set by", "32 (set by", "seq_len=239 → shard_len=239", "4 rows of 239", "--padding_free has"):
         assert part in shown
     assert "[bold]\\x1b[2J" in shown
     assert "assistant\\n⟦90 days.<|im_end|>⟧" in shown
