@@ -63,7 +63,9 @@ def process_state():
     }
 
 
-@pytest.mark.parametrize("name", ["plan", "data", "verify", "infer", "evaluate", "export"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("plan", marks=pytest.mark.exhaustive), "data", "verify", "infer", "evaluate", "export"]
+)
 @pytest.mark.slow
 def test_a_call_returns_its_result_twice_and_leaves_the_process_as_it_was(model_folder, train, tmp_path, name):
     rows, checkpoint = Dataset.from_list(ROWS), train()
@@ -124,3 +126,17 @@ def test_a_type_checker_knows_both_uses(tmp_path):
     said = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2]).stdout
     errors = [line for line in said.splitlines() if ": error: " in line]
     assert [(line.split(":")[1], line.endswith("[assignment]")) for line in errors] == [(x, True) for x in "567"]
+
+
+def test_each_command_says_which_checkpoint_of_a_run_it_takes(train, tmp_path, capsys):
+    checkpoint, rows = train(), write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    calls = [
+        lambda run: longspan.load(adapters=run).close(),
+        lambda run: longspan.infer(adapters=run, prompt="Hi", max_new_tokens=1),
+        lambda run: longspan.evaluate(adapters=run, val_dataset=rows, output_dir=tmp_path / "scores"),
+        lambda run: longspan.export(adapters=run, output_dir=tmp_path / "merged"),
+    ]
+    for call in calls:
+        capsys.readouterr()
+        call(checkpoint.parent)
+        assert "".join(capsys.readouterr()).count(f"note: Using {checkpoint}") == 1

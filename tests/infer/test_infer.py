@@ -142,8 +142,8 @@ def test_the_limit_refuses_a_prompt_and_ends_a_reply(model_folder, tmp_path, cap
 
 def test_what_is_not_the_trained_model_is_refused(model_folder, train, tmp_path):
     checkpoint = shutil.copytree(train(), tmp_path / "run" / "checkpoint-3")
-    with pytest.raises(Refused, match=r"such as .*checkpoint-3"):
-        infer(adapters=checkpoint.parent, prompt="Hi")
+    with pytest.raises(Refused, match="is not a checkpoint"):
+        infer(adapters=checkpoint / "training", prompt="Hi")
     other = shutil.copytree(model_folder, tmp_path / "other")
     tiny_model("llama", vocab_size=260, tie_word_embeddings=True).save_pretrained(other)
     arguments = json.loads((checkpoint / "args.json").read_text())

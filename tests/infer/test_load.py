@@ -7,11 +7,12 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 import longspan
 from longspan import Refused
 from tests.families import LONGROPE, family_model
-from tests.helpers import byte_tokenizer, stock_model
+from tests.helpers import SMOLLM, byte_tokenizer, stock_model
 from tests.infer.test_infer import GREEDY, adapted, stock_reply
 
 DOCUMENT = "".join(f"Clause {number}. Pay in {number**3} days.\n" for number in range(9))
@@ -169,3 +170,18 @@ def test_closing_frees_the_device_even_while_a_traceback_is_kept(model_folder, t
     del kept
     gc.collect()
     assert torch.cuda.memory_allocated() == before
+
+
+@pytest.mark.hub
+@pytest.mark.exhaustive
+def test_real_weights_and_a_real_tokenizer():
+    stock, tokenizer, history, pieces = stock_model(SMOLLM), AutoTokenizer.from_pretrained(SMOLLM), [], []
+    with longspan.load(SMOLLM, tile_size=48, **GREEDY) as model:
+        for question in ("When is clause 2 paid?", "用中文回答。"):
+            pieces.clear()
+            found = model.ask(question, document=DOCUMENT, history=history, on_text=pieces.append)
+            first, *later = [*(text for pair in history for text in pair), question]
+            wanted = stock_reply(stock, f"{DOCUMENT}\n\n{first}", *later, tokenizer=tokenizer)
+            assert "".join(pieces) == found.response == wanted
+            history.append((question, found.response))
+    assert found.reused_tokens > len(tokenizer.encode(DOCUMENT))

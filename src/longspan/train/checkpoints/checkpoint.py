@@ -31,10 +31,11 @@ from longspan.options.schema import TrainOptions
 from longspan.parallel.ranks import Ranks
 from longspan.swap import swapped
 from longspan.terminal import without_progress_bars
+from longspan.train.checkpoints import rotation
 from longspan.train.checkpoints.card import CARD, Card
 from longspan.train.checkpoints.manifest import FORMAT_VERSION, seal, sync, write_json
-from longspan.train.checkpoints.names import ARGUMENTS, STATE, TRAINING, checkpoints_in, step_of
-from longspan.train.checkpoints.owner import checkpoint_owner, new_run_id, read_object
+from longspan.train.checkpoints.names import ARGUMENTS, STATE, TRAINING
+from longspan.train.checkpoints.owner import new_run_id
 from longspan.train.checkpoints.space import cannot_write
 from longspan.train.checkpoints.state import has_state, read_state, write_state
 from longspan.train.optim.optimizer import Optimizer
@@ -100,21 +101,8 @@ class Saver:
         return final
 
     def rotate(self, newest: Path) -> None:
-        """Delete this run's older checkpoints that were saved by time, and others beyond `save_total_limit`.
-
-        The limit spares the one with the lowest validation loss, and then the latest.
-        """
-        states = {path: read_object(path / STATE) for path in checkpoints_in(self.run)}
-        own = [path for path in states if checkpoint_owner(path) == self.run_id]
-        doomed = [path for path in own if states[path].get("timed") and step_of(path) < step_of(newest)]
-        counted = [path for path in own if not states[path].get("timed") and step_of(path) <= step_of(newest)]
-        if limit := self.options.save_total_limit:
-            losses = {path: loss for path in counted if (loss := states[path].get("eval_loss")) is not None}
-            kept = {*counted[:1], *sorted(losses, key=losses.__getitem__)[:1]}
-            doomed += [path for path in counted if path not in kept][max(0, limit - len(kept)) :]
-        for path in doomed:
-            with suppress(OSError):  # renamed first, so that a kill leaves no half of a checkpoint under its name
-                shutil.rmtree(path.rename(path.with_name(f".partial-{path.name}")))
+        """Delete what this run no longer keeps."""
+        rotation.rotate(newest, self.run_id, self.options)
 
     def _write(self, folder: Path, step: int, eval_loss: float | None, timed: bool) -> None:
         is_adapter = isinstance(self.model, PeftModel)
