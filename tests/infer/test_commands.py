@@ -24,7 +24,7 @@ from tests.infer.test_infer import GREEDY, adapted, read_lines, stock_reply
 ROWS = [chat("How long?", "Ten days."), chat("Who pays?", "Buyer.")]
 BOTH_USES = """
 import pickle, sys, types
-from unittest import mock
+had_torch = "torch" in sys.modules  # the simulated GPU starts with it
 for name in ("plan", "infer", "data", "verify"):
     sys.modules[f"longspan.{name}.command"] = types.SimpleNamespace(**{name: lambda name=name, **flags: (name, flags)})
 %s
@@ -35,7 +35,7 @@ for name in ("plan", "infer", "data", "verify"):
     assert command(model="a") == (name, {"model": "a"})
 import longspan.infer.scores
 assert longspan.infer.scores.f1("a b", ["b"]) and callable(longspan.infer) and callable(longspan.web_ui)
-assert set(longspan.__all__) <= set(dir(longspan)) and "torch" not in sys.modules
+assert set(longspan.__all__) <= set(dir(longspan)) and ("torch" in sys.modules) == had_torch
 """
 
 
