@@ -108,10 +108,15 @@ class SparseKernel:
         first, last, most = torch.stack(extent).tolist()
         if not most:
             return
-        if (last + 1 - first) * q.shape[1] > _GATHER_COST * most * page.k.shape[1]:
+        if is_gathered(last + 1 - first, q.shape[1], most, page.k.shape[1]):
             yield from _gathered(own, most, q.shape[1], page.k.shape[1:], workspace)
         else:
             yield from _masked(own, range(first, last + 1), q.shape[1], page.k.shape[1:], workspace)
+
+
+def is_gathered(keys: int, heads: int, selected: int, kv_heads: int) -> bool:
+    """Whether it is quicker to gather each query's `selected` keys than to score all the `keys` and mask."""
+    return keys * heads > _GATHER_COST * selected * kv_heads
 
 
 def _gathered(selection: Tensor, most: int, heads: int, kv_shape: torch.Size, workspace: int) -> Iterator[Block]:

@@ -169,6 +169,7 @@ class Engine:
             accumulates=accumulates,
             tensor=self.parallelism.tensor.size,
             is_divided=self.parallelism.tensor.size > 1 or is_fsdp_managed(layers_of(model)[0]),
+            liger=choose_liger(self.config.use_liger_kernel, model.config, model.device, model.dtype).is_on,
         )
 
     def offloaded_layers(self, model: PreTrainedModel, copies: copy_stream.Copier) -> Sequence[nn.Module]:
@@ -209,7 +210,7 @@ class Engine:
     ) -> tuple[CallContext, Handoff]:
         config, device, copier = text_config(model), model.device, copy_stream.copier_for(model.device)
         offloaded = self.offloaded_layers(model, copier)
-        plan = self._plan(model, copier, tokens, stream, torch.ones((), device=device) if divisor is None else divisor)
+        plan = self._plan(model, copier, tokens, stream, divisor)
         context = CallContext(
             model=model,
             device=device,
@@ -233,9 +234,12 @@ class Engine:
         return MoeAuxLoss(model, self.parallelism.ranks, weight, stream.batches, self.parallelism.grid)
 
     def _plan(
-        self, model: PreTrainedModel, copier: copy_stream.Copier, tokens: Tensor, stream: Stream, divisor: Tensor
+        self, model: PreTrainedModel, copier: copy_stream.Copier, tokens: Tensor, stream: Stream, divisor: Tensor | None
     ) -> CallPlan:
         spec = self.spec(model)
+        liger = spec.liger
+        if divisor is None:  # the last stage is not the loss, and has no kernel of Liger's to save memory
+            spec, divisor = spec._replace(liger=False), torch.ones((), device=model.device)
         budget = self.budget or self.planner.free_budget(model, self.config, copier.has_host)
         choice = self.planner.choose(spec, len(stream), self.config, budget)
         if self.parallelism.ranks.size * self.parallelism.tensor.size > 1:
@@ -244,8 +248,7 @@ class Engine:
                 choice = self.planner.choose(spec, len(stream), agreed, budget)
         if folder := choice.plan.limits.folder:
             check_space(folder, choice.memory.disk)
-        liger = choose_liger(self.config.use_liger_kernel, model.config, model.device, model.dtype)
-        return replace(choice.plan, liger=liger.is_on)
+        return replace(choice.plan, liger=liger)
 
     def _deprecated_callbacks(self) -> Callbacks:
         if self.on_progress or self.on_losses:

@@ -10,6 +10,7 @@ from longspan.data.dataset import Data
 from longspan.data.sharing.saving import Saving, find_saving, rules_for, shares
 from longspan.deprecated.aliases import keep_old_names
 from longspan.devices import GIB
+from longspan.engine.fused.liger_check import choose_liger
 from longspan.engine.hf.embed_and_head import rope_class
 from longspan.engine.hf.structure import layers_of, sizes_of
 from longspan.engine.planner.choose import MemoryBudget, PlanChoice, Planner
@@ -63,9 +64,19 @@ class Estimator:
         if options.tp_size > 1:
             narrow(layers_of(model := copy.deepcopy(model)), model.config, options.tp_size)
         is_packed = bool(options.quant_bits)
-        return TraceSpec(
-            model, kind, grid, options.attn_impl, is_packed, accumulates, options.tp_size, options.is_divided
-        )
+        divided = options.tp_size, options.is_divided
+        return TraceSpec(model, kind, grid, options.attn_impl, is_packed, accumulates, *divided, self._has_liger)
+
+    @property
+    def _has_liger(self) -> bool:
+        """For a GPU that is not here, only if it is asked for. Preference training is planned without."""
+        options, (device, _, dtype, _) = self.blueprint.options, self.blueprint.placement
+        if options.rlhf_type or not self.blueprint.runner.has_planner:
+            return False
+        asked = engine_config(options).use_liger_kernel
+        if not self.machine.is_here:
+            return bool(asked)
+        return choose_liger(asked, self.blueprint.source.config, device, dtype).is_on
 
     @cached_property
     def weights(self) -> Weights:
@@ -178,6 +189,8 @@ class Estimator:
         def fits(length: int) -> bool:
             return self.known.fits(self.call_tokens(length, reply))
 
+        if self.known.budget.device <= 0 or self.weights.host > self.known.machine.host:  # no need to trace
+            return 0
         low, high = 0, 2**15
         while fits(high):
             if high == LONGEST:

@@ -20,7 +20,7 @@ _PARTS = {
     "K/V": "{basis}: one layer's keys and values, and their gradients",
     "positions": "{basis}: rotary tables and indices",
     "store": "{basis}: saved for the backward pass, and not offloaded",
-    "graphs": "{basis}: activations of layers that are not recomputed (--keep_layers)",
+    "graphs": "{basis}: what layers that are not recomputed add (--keep_layers)",
     "update": "what the optimizer's step needs beyond that",
     "file": "the unquantised weights, which the system drops when it needs the room",
     "heap": "estimated: freed memory that is kept for reuse, which is faster",

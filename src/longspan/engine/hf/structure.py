@@ -1,5 +1,6 @@
 """Where a model keeps its parts. Families differ, so they are found by their shape and not by their names."""
 
+from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -68,15 +69,19 @@ def has_stacked_experts(model: PreTrainedModel) -> bool:
 
 def kinds_of_layers(model: PreTrainedModel) -> dict[int, int]:
     """The first layer of each kind, and how many there are of that kind."""
+    return dict(Counter(first_of_kind(model)))
+
+
+def first_of_kind(model: PreTrainedModel) -> list[int]:
+    """For each layer, the first one of its kind."""
     firsts: dict[object, int] = {}
-    counts: dict[int, int] = {}
+    found = []
     types = getattr(text_config(model), "layer_types", None)
     for depth, layer in enumerate(layers_of(model)):
         shapes = tuple((name, x.shape) for name, x in layer.named_parameters())
         switches = tuple(x for child in layer.children() for x in vars(child).values() if isinstance(x, bool))
-        first = firsts.setdefault((types and types[depth], shapes, switches), depth)
-        counts[first] = counts.get(first, 0) + 1
-    return counts
+        found.append(firsts.setdefault((types and types[depth], shapes, switches), depth))
+    return found
 
 
 def residual_width(config: PreTrainedConfig) -> int:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,7 +16,16 @@ from longspan.devices import usable_memory
 from longspan.engine.hf.structure import layers_of, sizes_of, text_config
 from longspan.engine.offload.disk import offload_folder
 from longspan.engine.offload.limits import TierLimits, tier_limits
-from longspan.engine.planner.trace import UNTRACEABLE, Footprint, TraceSpec, footprint, graph_size, rough_footprint
+from longspan.engine.planner.trace import (
+    UNTRACEABLE,
+    Footprint,
+    Graphs,
+    TraceSpec,
+    footprint,
+    kept_graphs,
+    rough_footprint,
+    telling_length,
+)
 from longspan.engine.settings import PAGE, CallPlan, EngineConfig, larger_tile_sizes, tile_sizes
 from longspan.engine.tables import device_parameters
 from longspan.errors import first_line
@@ -24,6 +33,7 @@ from longspan.errors import first_line
 Found = TypeVar("Found")
 
 _RETREATS = 0.8, 0.95  # of what a call that ran out of memory was planned to need
+_FINE_STEPS = 8  # traces between a short row's length and twice that, where memory is tight
 
 
 class MemoryBudget(NamedTuple):
@@ -44,7 +54,7 @@ class MemoryEstimate(NamedTuple):
     stored: float  # on the device
     host: float
     disk: float
-    graphs: float = 0  # of the layers that are not recomputed
+    graphs: float = 0  # what the layers that are not recomputed add
 
     @property
     def device(self) -> float:
@@ -90,10 +100,9 @@ class Planner:
         most, layers = own if exact else _rounded_up(own), text_config(spec.model).num_hidden_layers
         asked = config.keep_layers if torch.is_grad_enabled() else 0
 
-        def graphs(tile_size: int) -> float:
-            """Bytes that one layer keeps."""
-            size = min(tile_size, most)
-            return own * (self._traced(graph_size, spec, size) or rough_footprint(spec, size).graph)
+        def graphs(tile_size: int) -> Graphs:
+            found = self._traced(kept_graphs, spec, tile_size, most)
+            return found or Graphs((rough_footprint(spec, min(tile_size, most)).graph,) * layers)
 
         def plainly_fitting(reserved: float) -> PlanChoice | None:
             left = budget._replace(device=budget.device - reserved)
@@ -101,26 +110,31 @@ class Planner:
 
         if asked:
             kept, held = min(asked, layers), _weights_held(spec, config)
-            each = own * bound(own).graph + held
-            if plain := plainly_fitting(kept * each):
-                return _keeping(plain, kept, each)
-            each = graphs(config.tile_size or tile_sizes(spec.model, spec.device_type)[0]) + held
-            left = budget._replace(device=budget.device - kept * each)
-            return _keeping(self._fitting(spec, tokens, config, left, most), kept, each)
+            rough = Graphs((bound(own).graph,) * layers)
+            if plain := plainly_fitting(kept * (own * rough.sizes[0] + held)):
+                return _keeping(plain, kept, rough, own, held)
+            traced = graphs(config.tile_size or tile_sizes(spec.model, spec.device_type)[0])
+            left = budget._replace(device=budget.device - _of_last([own * x + held for x in traced.sizes], kept))
+            return _keeping(self._fitting(spec, tokens, config, left, most), kept, traced, own, held)
 
         plain = plainly_fitting(0)
         choice = plain or self._fitting(spec, tokens, config, budget, most)
+        if not (exact or plain) and _gives_way(choice, spec, config, budget):  # perhaps only to the rounding
+            most = _rounded_up(own, _FINE_STEPS)
+            choice = self._fitting(spec, tokens, config, budget, most)
         spare, is_one_tile = _spare(choice, spec, config, budget, own), own <= choice.plan.tile_size
         if not spare or (is_one_tile and asked == 0):
             return choice
-        if plain and is_one_tile and (whole := _keeping(plain, layers, own * bound(own).graph)).memory.device <= spare:
-            return whole
+        if plain and is_one_tile:
+            whole = _keeping(plain, layers, Graphs((bound(own).graph,) * layers), own)
+            if whole.memory.device <= spare:
+                return whole
         choice = self._with_larger_tiles(choice, spec, tokens, config, spare, most)
         if asked == 0:
             return choice
-        each = graphs(choice.plan.tile_size)
-        kept = min(max(spare - choice.memory.device, 0) / each, layers)
-        return _keeping(choice, math.floor(kept) if own <= choice.plan.tile_size else kept, each)
+        traced = graphs(choice.plan.tile_size)
+        kept = _layers_within(_added(choice, traced, own), spare - choice.memory.device)
+        return _keeping(choice, math.floor(kept) if own <= choice.plan.tile_size else kept, traced, own)
 
     def holds_tree(
         self, spec: TraceSpec, tokens: int, longest: int, config: EngineConfig, budget: MemoryBudget
@@ -151,7 +165,7 @@ class Planner:
         first = choice.plan.tile_size
         larger = [] if config.tile_size else larger_tile_sizes(first, spec.device_type)
         for size in [*(x for x in larger if x < 2 * math.ceil(tokens / spec.grid.size)), first]:
-            plan, each = replace(choice.plan, tile_size=size), self._footprint(spec, min(size, most))
+            plan, each = replace(choice.plan, tile_size=size), self._footprint(spec, size, most)
             found = _choice(spec, tokens, config, MemoryBudget(math.inf), plan, each)
             if found.memory.device <= spare:
                 break
@@ -162,7 +176,7 @@ class Planner:
     ) -> PlanChoice:
         """By traces, of tiles of at `most` so many tokens."""
         tried = []
-        for alike in _choices(spec, tokens, config, budget, lambda x: self._footprint(spec, min(x, most))):
+        for alike in _choices(spec, tokens, config, budget, lambda x: self._footprint(spec, x, most)):
             tried += alike
             # Of these, one that stays off the disk: computing attention again is quicker than a disk.
             if fitting := [choice for choice in alike if choice.memory.fits(budget)]:
@@ -174,16 +188,18 @@ class Planner:
                 break
         return min(tried, key=lambda choice: (max(choice.memory.device - budget.device, 0), choice.memory.disk))
 
-    def _footprint(self, spec: TraceSpec, tile_size: int) -> Footprint:
-        return self._traced(footprint, spec, tile_size) or rough_footprint(spec, tile_size)
+    def _footprint(self, spec: TraceSpec, tile_size: int, most: int) -> Footprint:
+        return self._traced(footprint, spec, tile_size, most) or rough_footprint(spec, min(tile_size, most))
 
-    def _traced(self, measure: Callable[[TraceSpec, int], Found], spec: TraceSpec, tile_size: int) -> Found | None:
-        model, device = spec.model, spec.device_type
+    def _traced(self, measure: Callable[..., Found], spec: TraceSpec, tile_size: int, most: int) -> Found | None:
+        """For a call with at `most` so many tokens on a rank."""
+        model, device, tile_size = spec.model, spec.device_type, min(tile_size, most)
+        length = telling_length(spec, tile_size, most)
         trained = tuple(x.requires_grad for x in model.parameters())
-        key = measure.__name__, tile_size, spec[1:], model.dtype, trained, torch.is_autocast_enabled(device)
+        key = measure.__name__, tile_size, length, spec[1:], model.dtype, trained, torch.is_autocast_enabled(device)
         if key not in self._traces:
             try:
-                self._traces[key] = measure(spec, tile_size)
+                self._traces[key] = measure(spec, tile_size, length)
             except UNTRACEABLE as error:
                 warnings.warn(f"Cannot trace this model ({first_line(error)}); using a rough bound.", stacklevel=1)
                 self._traces[key] = None
@@ -195,13 +211,22 @@ def _plainly_fitting(
 ) -> PlanChoice | None:
     """The fastest plan of all, if even its upper bound fits in the tier that was asked for."""
     first = next(_choices(spec, tokens, config, budget, bound_at))[0]
-    spills = (first.memory.host and config.offload != "cpu") or (first.memory.disk and config.offload != "disk")
-    return first if first.memory.fits(budget) and not spills else None
+    return None if _gives_way(first, spec, config, budget) else first
 
 
-def _rounded_up(tokens: int) -> int:
-    """A trace for each power of two serves all rows that are shorter than a tile."""
-    return 1 << (tokens - 1).bit_length()
+def _gives_way(choice: PlanChoice, spec: TraceSpec, config: EngineConfig, budget: MemoryBudget) -> bool:
+    """Whether it is short of memory, or saves some in a way that was not asked for."""
+    plan, memory = choice.plan, choice.memory
+    spills = (memory.host and config.offload != "cpu") or (memory.disk and config.offload != "disk")
+    is_slower = plan.keep_attention == (config.keep_attention is False) or plan.stream_kv != bool(config.stream_kv)
+    is_smaller = plan.tile_size < (config.tile_size or tile_sizes(spec.model, spec.device_type)[0])
+    return bool(spills or is_slower or is_smaller or not memory.fits(budget))
+
+
+def _rounded_up(tokens: int, steps: int = 1) -> int:
+    """A trace for each power of two, or so many `steps` between two, serves all rows that are shorter than a tile."""
+    step = max((1 << (tokens - 1).bit_length()) // (2 * steps), 1)
+    return -(-tokens // step) * step
 
 
 def _spare(choice: PlanChoice, spec: TraceSpec, config: EngineConfig, budget: MemoryBudget, own: int) -> float:
@@ -222,10 +247,35 @@ def _weights_held(spec: TraceSpec, config: EngineConfig) -> int:
     return sum(getattr(x, "ds_numel", x.numel()) * x.element_size() for x in moving)
 
 
-def _keeping(choice: PlanChoice, layers: float, each: float) -> PlanChoice:
-    """With the graphs of so many `layers`, of `each` bytes."""
-    memory = choice.memory._replace(graphs=layers * each if layers else 0)
+def _keeping(choice: PlanChoice, layers: float, graphs: Graphs, own: int, held: float = 0) -> PlanChoice:
+    """With the graphs of the last `layers`, each of which also holds `held` bytes of weights.
+
+    No tile is recomputed while any graph is left, so graphs take a part of the room that is planned for that tile.
+    """
+    size = _of_last(_added(choice, graphs, own), layers) - max(choice.memory.tile - graphs.beyond, 0)
+    memory = choice.memory._replace(graphs=max(size, 0) + layers * held)
     return choice._replace(plan=replace(choice.plan, keep_layers=layers), memory=memory)
+
+
+def _added(choice: PlanChoice, graphs: Graphs, own: int) -> list[float]:
+    """Bytes for each layer. Its graph has the output and attention's results, which the store would have held."""
+    each, memory = choice.footprint, choice.memory
+    stored = each.hidden + (each.attention if choice.plan.keep_attention else 0)
+    is_saved = not (memory.host or memory.disk or each.is_bound)
+    return [own * max(size - stored * is_saved, 0) for size in graphs.sizes]
+
+
+def _of_last(sizes: Sequence[float], layers: float) -> float:
+    return sum(size * min(layers - later, 1) for later, size in enumerate(reversed(sizes)) if later < layers)
+
+
+def _layers_within(sizes: Sequence[float], room: float) -> float:
+    """How many of the last layers have `room`, with a share of the one before them."""
+    for later, size in enumerate(reversed(sizes)):
+        if size > room:
+            return later + max(room, 0) / max(size, 1)
+        room -= size
+    return len(sizes)
 
 
 def _choices(
@@ -261,12 +311,13 @@ def _choice(
     heads, kv_heads, *_ = sizes_of(spec.model.config)
     wider = 1 if spec.device_type == "cpu" else heads / kv_heads
     kv_here = min(tokens, 4 * page) * kv + min(tokens, PAGE) * each.kv * wider
-    fixed = each.working + kv_here + own * each.resident
+    working = each.working - min(tokens, each.traced_tokens) * kv
+    fixed = working + kv_here + own * each.resident
 
     on_device, on_host, *_ = tier_limits(config.offload, budget.device - fixed, budget.host)
     here = min(stored + streamed, on_device)
     host = min(stored + streamed - here, on_host)
-    memory = MemoryEstimate(each.working, kv_here, own * each.resident, here, host, stored + streamed - here - host)
+    memory = MemoryEstimate(working, kv_here, own * each.resident, here, host, stored + streamed - here - host)
     # The last tier that is needed has no limit, so an estimate that is a little low sends nothing further down.
     limits = TierLimits()
     if memory.disk:

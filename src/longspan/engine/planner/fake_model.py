@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import PreTrainedModel
 
+from longspan.engine.fused.llama_match import is_rms_norm
 from longspan.engine.hf.dequantising import connect_experts
 from longspan.engine.hf.quantised import PackedLinear, bits_of
 from longspan.engine.hf.structure import layers_of, text_config
+from longspan.engine.planner.stand_ins import fused_norm
 from longspan.parallel.fsdp_hooks import is_sharded
 
 # Other values of these make a model read numbers, which fake tensors lack. They make no difference to its memory.
@@ -22,11 +24,17 @@ _NUMBERLESS = {"rope_type": "default", "attention_dropout": 0.0}
 
 
 def make_fake_model(
-    model: PreTrainedModel, mode: FakeTensorMode, depths: Container[int], packed: bool, on_gpu: bool
+    model: PreTrainedModel,
+    mode: FakeTensorMode,
+    depths: Container[int],
+    packed: bool,
+    on_gpu: bool,
+    liger: bool = False,
 ) -> PreTrainedModel:
     """On the CPU, in training mode and without the caller's hooks. Layers that are not at `depths` are empty.
 
     `model` may be real or on the meta device. With `packed`, its layers' frozen matrices count as quantised.
+    With `liger`, its layers' norms hold what Liger's do.
     """
     config = copy.deepcopy(model.config)
     config.quantization_config = None
@@ -65,6 +73,8 @@ def make_fake_model(
         if module in skipped:
             vars(new).update(_parameters={}, _buffers={}, _modules={})
             return new
+        if liger and module in inner and is_rms_norm(module):
+            vars(new)["forward"] = partial(fused_norm, new)
         down = getattr(getattr(module, "quantised", module), "down_proj", None)
         are_experts = len(getattr(down, "shape", ())) == 3
         if are_experts and len(inspect.signature(type(module).forward).parameters) > 2:  # it is told the routes
@@ -89,7 +99,10 @@ def _one_expert(experts: Any, hidden_states: Tensor, chosen: Tensor, weights: Te
     up, down = (x[0] for x in (experts.gate_up_proj if gated else experts.up_proj, experts.down_proj))
     up, down = (up, down) if getattr(experts, "is_transposed", False) else (up.t(), down.t())
     wide = hidden_states.repeat(chosen.shape[-1], 1) @ up
-    narrow = nn.functional.silu(wide[:, : len(down)]) * wide[:, -len(down) :]
+    if gated and hasattr(experts, "_apply_gate"):
+        narrow = experts._apply_gate(wide)
+    else:
+        narrow = nn.functional.silu(wide[:, : len(down)]) * wide[:, -len(down) :]
     return ((narrow @ down).view(*weights.shape, -1) * weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
 
 

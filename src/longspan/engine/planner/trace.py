@@ -15,15 +15,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
-from longspan.attention.blockwise import Page
-from longspan.attention.kernel import Causal, Kernel, sum_dtype
+from longspan.attention.kernel import Kernel, sum_dtype
 from longspan.attention.plain import PlainKernel
-from longspan.attention.sparse import Block, SparseKernel
+from longspan.attention.sparse import SparseKernel
 from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.hf.dequantising import dequantising_bytes
 from longspan.engine.hf.indexer import bytes_per_token, indexer_of, is_indexed
 from longspan.engine.hf.recurrence import mixer_of, without_gpu_packages
-from longspan.engine.hf.structure import kinds_of_layers, layers_of, residual_width, sizes_of, text_config
+from longspan.engine.hf.structure import first_of_kind, layers_of, residual_width, sizes_of, text_config
 from longspan.engine.offload.copy_stream import Copier, Wait
 from longspan.engine.offload.limits import TierLimits
 from longspan.engine.offload.store import Store
@@ -32,6 +31,14 @@ from longspan.engine.offload.weights import WeightPrefetcher
 from longspan.engine.outputs.logprobs import TiledLogprobs
 from longspan.engine.planner.fake_model import make_fake_model
 from longspan.engine.planner.meter import Meter
+from longspan.engine.planner.stand_ins import (
+    SPARSE_BYTES,
+    FusedAttention,
+    SparseAttention,
+    fused_cross_entropy,
+    key_budget,
+    sparse_scores,
+)
 from longspan.engine.settings import CallPlan, loss_chunk_size
 from longspan.engine.tables import device_parameters
 from longspan.engine.tiled.context import CallContext, Handoff
@@ -47,7 +54,6 @@ from longspan.swap import swapped
 _INDICES = 64  # bytes per token of ids, labels, masks and positions, which a trace takes as given
 
 UNTRACEABLE = (RuntimeError, TypeError, AttributeError, LookupError)  # from a module that reads its tensors' numbers
-_SPARSE_BYTES = 16  # that sparse attention or its indexer takes for each element of its workspace
 
 
 class TraceSpec(NamedTuple):
@@ -61,6 +67,7 @@ class TraceSpec(NamedTuple):
     accumulates: bool = True  # its parameters already have gradients, as in all calls of a step but the first
     tensor: int = 1  # ranks that its layers have been split among
     is_divided: bool = False  # its weights are split or sharded
+    liger: bool = False  # its norms and its loss are Liger's
 
 
 class Footprint(NamedTuple):
@@ -77,24 +84,49 @@ class Footprint(NamedTuple):
     head_flops: float = 0
     graph: float = 0  # for each layer, when its graph is kept
     is_bound: bool = False  # by arithmetic, and not traced
+    traced_tokens: int = 0  # whose keys and values `working` includes
+
+
+class Graphs(NamedTuple):
+    """Of layers that are not recomputed."""
+
+    sizes: tuple[float, ...]  # bytes that each of the model's layers keeps for a token
+    beyond: float = math.inf  # bytes that the loss or a tile's backward pass takes on top of them all
 
 
 class Trace(NamedTuple):
     peak: float  # bytes on the device, besides weights and their gradients
     footprint: Footprint
     flops: float = 0  # of the traced layers and the head, with a fused kernel's attention
+    graphs: Graphs = Graphs(())
 
 
-def footprint(spec: TraceSpec, tile_size: int) -> Footprint:
-    """From two tiles through a layer of each kind, with nothing stored on the device. No more of either change it."""
+def telling_length(spec: TraceSpec, tile_size: int, length: int) -> int | None:
+    """A rank's `length`, if that is so short that it needs less than a long row with tiles of this size."""
+    config, ranks = text_config(spec.model), spec.grid.size
+    is_short = is_indexed(config) and sparse_scores(config, spec.device_type, tile_size * ranks, length * ranks)
+    return length if length <= tile_size or is_short else None
+
+
+def footprint(spec: TraceSpec, tile_size: int, length: int | None = None) -> Footprint:
+    """From two tiles through a layer of each kind, with nothing stored on the device. No more of either change it.
+
+    `length` is from `telling_length`.
+    """
     plan = CallPlan(tile_size, keep_attention=True, limits=TierLimits(0))
-    return trace(spec, plan, 2 * tile_size * spec.grid.size, depth=2).footprint
+    tiles = 1 if length and length <= tile_size else 2
+    return trace(spec, plan, tiles * tile_size * spec.grid.size, depth=2, length=length).footprint
 
 
 def graph_size(spec: TraceSpec, tile_size: int) -> float:
     """Bytes for each token that the largest kind of layer holds when it keeps its graph."""
+    return max(kept_graphs(spec, tile_size).sizes)
+
+
+def kept_graphs(spec: TraceSpec, tile_size: int, length: int | None = None) -> Graphs:
+    """From one tile through a layer of each kind."""
     plan = CallPlan(tile_size, keep_attention=True, recompute=False)
-    return trace(spec, plan, tile_size * spec.grid.size, depth=2).footprint.graph
+    return trace(spec, plan, tile_size * spec.grid.size, depth=2, length=length).graphs
 
 
 def rough_footprint(spec: TraceSpec, tile_size: int) -> Footprint:
@@ -114,9 +146,9 @@ def rough_footprint(spec: TraceSpec, tile_size: int) -> Footprint:
     resident, attention = 2 * _INDICES + 4 * dim * 4 + _index_keys(spec), heads * (dim * width + 4)
     hidden = (residual + getattr(config, "hidden_size_per_layer_input", 0) * 2) * width
     if is_indexed(config):
-        budget = getattr(config, "indexer_budget", None) or getattr(config, "index_topk", 0)
+        budget = key_budget(config)
         largest = max(SparseKernel().workspace(spec.device_type), budget * heads * dim)
-        layer += _SPARSE_BYTES * (largest + 2 * tile_size * spec.grid.size * budget)
+        layer += SPARSE_BYTES * (largest + 2 * tile_size * spec.grid.size * budget)
         hidden += 4 * budget
     working, each_graph = layer + loss + matrices, graph / tile_size / 2
     return Footprint(working, resident, hidden, attention, kv * width, kv * 4, graph=each_graph, is_bound=True)
@@ -136,19 +168,26 @@ def trace(
     change: Callable[[PreTrainedModel, Meter], None] = lambda *_: None,
     stream: Stream | None = None,
     logprobs: bool = False,
+    length: int | None = None,
 ) -> Trace:
     """A forward and backward pass of one labelled row, or of `stream`. What the plan offloads goes nowhere.
 
     `change` is given the fake model and the meter first, and what it allocates counts. With `logprobs` the last stage
-    is theirs, and not the loss.
+    is theirs, and not the loss. Sparse attention is sized for a rank's `length`, or else for any.
     """
     model, grid, cpu = spec.model, spec.grid, torch.device("cpu")
-    config, kinds = text_config(model), kinds_of_layers(model)
-    depths = sorted({*kinds, *range(min(depth or sys.maxsize, config.num_hidden_layers))})
+    config, firsts = text_config(model), first_of_kind(model)
+    kinds = Counter(firsts)
+    # The first layer may need no gradient of its input, so its graph does not stand for the others of its kind.
+    second = [at for at, first in enumerate(firsts) if first == 0 and not plan.recompute][1:2]
+    depths = sorted({*kinds, *second, *range(min(depth or sys.maxsize, config.num_hidden_layers))})
+    scores = None
+    if length and is_indexed(config):
+        scores = sparse_scores(config, spec.device_type, plan.tile_size * grid.size, length * grid.size)
     ids = torch.zeros(1, tokens, dtype=torch.long, device=cpu)
     tiles = cut_tiles(stream or make_stream(ids, None, None), plan.tile_size, cpu, grid, 0)
     is_plain = spec.attn_impl == "eager" or getattr(config, "attention_dropout", 0) > 0
-    kernel: Kernel = PlainKernel() if is_plain else _Fused(spec.device_type != "cpu")
+    kernel: Kernel = PlainKernel() if is_plain else FusedAttention(spec.device_type != "cpu")
     ranks, store = _Peers(grid.size), _Sink(plan.limits)
     autocast = Autocast(cpu)
     if torch.is_autocast_enabled(spec.device_type):
@@ -165,7 +204,8 @@ def trace(
             loss_chunk=loss_chunk_size(fake, spec.device_type),
             parallelism=Parallelism(ranks, grid, sums=False),
             autocast=autocast,
-            sparse_kernel=_TracedSparse(spec.device_type),
+            sparse_kernel=SparseAttention(spec.device_type, scores),
+            fused_loss=fused_cross_entropy if spec.liger else None,
         )
         handoff = Handoff(
             store=store,
@@ -198,7 +238,15 @@ def trace(
     width, wide = (autocast.dtype if autocast.enabled else context.dtype).itemsize, sum_dtype(context.dtype).itemsize
     kv = max((elements for elements, reach in handoff.kv_extents.values() if not reach), default=0)
     windows = max((elements * (reach or 0) for elements, reach in handoff.kv_extents.values()), default=0)
+    if length and length <= plan.tile_size:  # there are no earlier tiles for a window to reach
+        windows = 0
     shared = sum(size for (name, _), size in store.sizes.items() if name == "shared") / own / config.num_hidden_layers
+    grown = dict(zip(depths, ((after - before) / own for before, after in pairwise([0, *after_layers])), strict=True))
+    like = {firsts[at]: size for at, size in grown.items()}
+    beyond = meter.peak - after_layers[-1] + windows * (width + wide)
+    if not spec.accumulates:  # a layer's gradients come only as its graph goes
+        others = (x for at, layer in enumerate(layers_of(model)) if at not in grown for x in layer.parameters())
+        beyond -= wide * sum(x.numel() for x in others if x.requires_grad)
     return Trace(
         meter.peak + own * _INDICES,
         Footprint(
@@ -211,9 +259,11 @@ def trace(
             sent=ranks.sent / own / len(depths),
             layer_flops=meter.layer_flops / own / len(depths),
             head_flops=meter.head_flops / own,
-            graph=max(after - before for before, after in pairwise([0, *after_layers])) / own,
+            graph=max(grown.values()),
+            traced_tokens=tokens,
         ),
-        meter.layer_flops + meter.head_flops + (kernel.flops if isinstance(kernel, _Fused) else 0),
+        meter.layer_flops + meter.head_flops + (kernel.flops if isinstance(kernel, FusedAttention) else 0),
+        Graphs(tuple(grown.get(at, like[first]) for at, first in enumerate(firsts)), beyond),
     )
 
 
@@ -222,7 +272,7 @@ def tracing(spec: TraceSpec, depths: Container[int]) -> Iterator[tuple[PreTraine
     """A fake model, and a meter for what runs in the block, whose final peak leaves out the parameters' gradients."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        fake = make_fake_model(spec.model, mode, depths, spec.packed, spec.device_type != "cpu")
+        fake = make_fake_model(spec.model, mode, depths, spec.packed, spec.device_type != "cpu", spec.liger)
         with mode, without_gpu_packages():
             trained = [x for x in fake.parameters() if x.requires_grad]
             for parameter in trained:
@@ -233,42 +283,6 @@ def tracing(spec: TraceSpec, depths: Container[int]) -> Iterator[tuple[PreTraine
                 yield fake, meter
             if not spec.accumulates:
                 meter.peak -= sum(x.grad.nbytes for x in trained if x.grad is not None)
-
-
-class _Fused(Kernel):
-    """Allocates what a fused kernel does. A trace would not see the workspace inside the real one."""
-
-    name = "traced"
-
-    def __init__(self, on_gpu: bool) -> None:
-        self._on_gpu, self.flops = on_gpu, 0.0
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: Causal, scale: float) -> tuple[Tensor, Tensor]:
-        self.flops += (2 if causal else 4) * q.numel() * len(k)
-        return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=sum_dtype(q.dtype))
-
-    def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: Causal, scale: float
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        self.flops += (5 if causal else 10) * q.numel() * len(k)
-        # FlashAttention sums dQ in fp32, and forms dK and dV at the width of the queries.
-        _workspace = q.new_empty(2 * len(q) + 2 * len(k) if self._on_gpu else 0, *q.shape[1:])
-        return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-
-
-class _TracedSparse(SparseKernel):
-    """Its blocks depend on numbers, which a trace lacks. So it allocates what the largest takes."""
-
-    def __init__(self, device_type: str) -> None:
-        self._elements = super().workspace(device_type)
-
-    def workspace(self, device_type: str) -> int:
-        return self._elements
-
-    def blocks(self, q: Tensor, page: Page, selection: Tensor) -> Iterator[Block]:
-        largest = max(self._elements, selection.shape[1] * page.k[0].numel())
-        q.new_empty(_SPARSE_BYTES * (largest + selection.numel()), dtype=torch.uint8)
-        yield from ()
 
 
 class _Nowhere(Tier[None]):

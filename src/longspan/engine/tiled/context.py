@@ -49,6 +49,7 @@ class CallContext:
     callbacks: Callbacks = field(default_factory=Callbacks)
     holed_length: int = 0  # see `Stream`
     sparse_kernel: SparseKernel = field(default_factory=SparseKernel)
+    fused_loss: Callable[..., tuple[Tensor, Tensor]] | None = None  # a trace's stand-in for Liger's
 
     @cached_property
     def config(self) -> PreTrainedConfig:

@@ -111,9 +111,9 @@ class TiledLoss:
         edge = get_gradient_edge(logits) if logits.requires_grad else None
         weight = weight if edge else None
         with torch.no_grad():
-            if self.context.plan.liger:
+            if fused := weighted_cross_entropy if self.context.plan.liger else self.context.fused_loss:
                 gradient = logits.detach().contiguous()
-                losses, guesses = weighted_cross_entropy(gradient, targets, weight)
+                losses, guesses = fused(gradient, targets, weight)
             else:
                 guesses = first_guesses(logits)
                 losses, gradient = losses_and_gradient(logits, targets, guesses)

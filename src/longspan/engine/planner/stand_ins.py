@@ -1,0 +1,93 @@
+"""Kernels that cannot run on fake tensors. Each stand-in allocates what its kernel does, and computes nothing."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from longspan.attention.blockwise import Page
+from longspan.attention.kernel import Causal, Kernel, sum_dtype
+from longspan.attention.sparse import Block, SparseKernel, is_gathered
+from longspan.engine.hf.structure import sizes_of
+
+SPARSE_BYTES = 16  # that sparse attention or its indexer takes for each element of its workspace, at most
+
+
+class FusedAttention(Kernel):
+    """Allocates what a fused kernel does. A trace would not see the workspace inside the real one."""
+
+    name = "traced"
+
+    def __init__(self, on_gpu: bool) -> None:
+        self._on_gpu, self.flops = on_gpu, 0.0
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: Causal, scale: float) -> tuple[Tensor, Tensor]:
+        self.flops += (2 if causal else 4) * q.numel() * len(k)
+        return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=sum_dtype(q.dtype))
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: Causal, scale: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        self.flops += (5 if causal else 10) * q.numel() * len(k)
+        # FlashAttention sums dQ in fp32, and forms dK and dV at the width of the queries.
+        _workspace = q.new_empty(2 * len(q) + 2 * len(k) if self._on_gpu else 0, *q.shape[1:])
+        return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+def key_budget(config: PreTrainedConfig) -> int:
+    """How many keys sparse attention selects for a query."""
+    return getattr(config, "indexer_budget", None) or getattr(config, "index_topk", 0)
+
+
+def sparse_scores(config: PreTrainedConfig, device_type: str, queries: int, keys: int) -> int | None:
+    """Their number, in a row so short that neither attention nor its indexer fills the workspace. Else None."""
+    sizes = sizes_of(config)
+    indexer = getattr(config, "indexer_n_heads", None) or getattr(config, "index_n_heads", 1)
+    scores = queries * keys * max(sizes.heads, -(-indexer // (getattr(config, "indexer_compress_ratio", None) or 1)))
+    gathers = is_gathered(keys, sizes.heads, key_budget(config), sizes.kv_heads)
+    return None if gathers or scores > SparseKernel().workspace(device_type) else scores
+
+
+class SparseAttention(SparseKernel):
+    """Its blocks depend on numbers, which a trace lacks. So it allocates what the largest takes."""
+
+    def __init__(self, device_type: str, scores: int | None) -> None:
+        """`scores` is from `sparse_scores`."""
+        self._elements, self._scores = super().workspace(device_type), scores
+
+    def workspace(self, device_type: str) -> int:
+        return self._elements
+
+    def blocks(self, q: Tensor, page: Page, selection: Tensor) -> Iterator[Block]:
+        size = SPARSE_BYTES * max(self._elements, selection.shape[1] * page.k[0].numel())
+        if self._scores:  # one block: its weights and their gradient in fp32, a rounded copy, and its mask
+            size = self._scores * (8 + q.itemsize % 4) + self._scores // q.shape[1]
+        q.new_empty(size + SPARSE_BYTES * selection.numel(), dtype=torch.uint8)
+        yield from ()
+
+
+def fused_norm(module: Any, x: Tensor) -> Tensor:
+    """Liger's, under the same condition."""
+    return _Norm.apply(x, module.weight) if x.dtype == module.weight.dtype else type(module).forward(module, x)
+
+
+class _Norm(torch.autograd.Function):
+    """It saves its input as it is. The stock norm saves a copy in fp32, and its result too if the weight trains."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        x = x.contiguous()
+        ctx.save_for_backward(x, weight, x.new_empty(x.shape[:-1], dtype=torch.float32))
+        return torch.empty_like(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+        grad, weight = grad.contiguous(), ctx.saved_tensors[1]
+        return torch.empty_like(grad), torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+
+
+def fused_cross_entropy(logits: Tensor, targets: Tensor, _: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Liger's, which writes the gradient over the logits."""
+    return logits.new_empty(len(targets), dtype=torch.float32), torch.empty_like(targets)
