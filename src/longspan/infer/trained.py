@@ -21,7 +21,7 @@ from longspan.models.quantise import ready_for_training, require_bitsandbytes
 from longspan.models.rope import dynamic_reach
 from longspan.models.source import has_tokenizer
 from longspan.models.stored import fingerprint
-from longspan.options.adapter import had_quantised_experts, read_checkpoint_json
+from longspan.options.adapter import NAME_A_CHECKPOINT, had_quantised_experts, read_checkpoint_json
 from longspan.options.resolve import check_values, complete, unused_by
 from longspan.options.schema import SftOptions
 from longspan.train.checkpoints.best import choose_checkpoint
@@ -135,7 +135,7 @@ def _checked(given: Path, notices: list[str]) -> Path:
     notices += said
     if not any((folder / name).is_file() for name in ("adapter_config.json", "config.json")):
         problem = "is not a checkpoint" if folder.exists() else "does not exist"
-        raise Refused(f"{folder} {problem}. Give a run's folder, or a checkpoint-N folder in it.")
+        raise Refused(f"{folder} {problem}. {NAME_A_CHECKPOINT}.")
     if damage := find_damaged_weights(folder):
         raise Refused(f"Cannot use {folder}: {damage}. Copy it again, or use another checkpoint.")
     return folder

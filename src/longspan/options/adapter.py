@@ -13,6 +13,7 @@ from longspan.train.checkpoints.best import choose_checkpoint
 
 Workload = TypeVar("Workload", bound=WorkloadOptions)
 
+NAME_A_CHECKPOINT = "Give a run's folder or a checkpoint. For one on the hub, run `hf download NAME --local-dir DIR`"
 # Their names in adapter_config.json.
 _OWN = {"lora_rank": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora", "use_dora": "use_dora"}
 _LISTS = ("target_modules", "target_parameters", "modules_to_save")
@@ -22,9 +23,7 @@ def adapter_folder(name: str, flag: str) -> Path:
     folder, _ = choose_checkpoint(user_path(name).absolute())
     if not (folder / "adapter_config.json").is_file():
         is_whole = (folder / "config.json").is_file()
-        remedy = (
-            f"Give it as {flag.replace('adapters', 'model')}" if is_whole else "Name a run's folder, or a checkpoint"
-        )
+        remedy = f"Give it as {flag.replace('adapters', 'model')}" if is_whole else NAME_A_CHECKPOINT
         raise Refused(f"{flag} {folder} {'is a whole model' if is_whole else 'holds no adapter'}. {remedy}.")
     return folder
 

@@ -11,6 +11,7 @@ from longspan.options.schema import (
     ModelOptions,
     PreferenceOptions,
     RanksOptions,
+    SeedOptions,
     TuningOptions,
     option,
 )
@@ -146,7 +147,8 @@ _LOADING = (
     "quant_experts",
     "chat_template",
 )
-_READING = ("dataset", "val_dataset", "columns", "system", "max_length", "strict", "dataset_encoding", "seed")
+_READING = ("dataset", "val_dataset", "columns", "system", "max_length", "strict", "dataset_encoding")
+_SEEDS = tuple(SeedOptions.model_fields)
 _PROMPTING = ("use_chat_template", "enable_thinking", "join_files")
 _TRAINING_ONLY = ("keep_attention", "stream_kv", "keep_layers", "use_liger_kernel")
 _RUNNING = (*(x for x in LengthOptions.model_fields if x not in _TRAINING_ONLY), "sequence_parallel_size")
@@ -158,10 +160,10 @@ USED: dict[str, tuple[str, ...]] = {
         *(x for x in PreferenceOptions.model_fields if not x.startswith("ref_")),
         *("max_length", "seed", "router_aux_loss_coef"),
     ),
-    "data": (*ModelOptions.model_fields, *DataOptions.model_fields, *_STEP_SIZE, "rlhf_type"),
-    "infer": (*_LOADING, *_READING, *_PROMPTING, *_RUNNING),
+    "data": (*ModelOptions.model_fields, *DataOptions.model_fields, *_SEEDS, *_STEP_SIZE, "rlhf_type"),
+    "infer": (*_LOADING, *_READING, *_SEEDS, *_PROMPTING, *_RUNNING),
     "eval": (
-        *(*_LOADING, *_READING, *_PROMPTING, *_RUNNING),
+        *(*_LOADING, *_READING, *_SEEDS, *_PROMPTING, *_RUNNING),
         *("truncation_strategy", "loss_scale", "split_turns", "share_prefix", "dataset_cache_dir", "output_dir"),
     ),
     "export": (*_LOADING, "output_dir"),

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from longspan.errors import Failed
 from longspan.launch.world import World
-from longspan.train.checkpoints import rotation
 from longspan.train.checkpoints.checkpoint import Saver
 from longspan.train.checkpoints.manifest import find_damage
 from longspan.train.checkpoints.names import checkpoints_in, step_of
@@ -81,7 +80,7 @@ class CheckpointManager:
         with self._world.saving():
             checkpoint = self._saver.save(self.step, eval_loss, timed)
             if rotate:
-                rotation.rotate(checkpoint, self._saver.run_id, self._saver.options)
+                self._saver.rotate(checkpoint)
         if self._world.leads or not self._is_divided:
             for listener in self._listeners:
                 listener.saved(checkpoint)

@@ -79,7 +79,7 @@ class Saver:
         return self.run / f"checkpoint-{step}"
 
     def save(self, step: int, eval_loss: float | None, timed: bool = False) -> Path:
-        """A `timed` checkpoint is kept only until the next one is whole."""
+        """A `timed` checkpoint is one out of turn. Unless it is the best, it is kept until the next one is whole."""
         final, leads = self.path(step), not self.writers.rank
         partial = self.writers.gather(self.run / f".partial-{step}-{secrets.token_hex(4)}")[0]
         try:
