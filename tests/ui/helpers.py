@@ -1,33 +1,46 @@
 """A real server in a folder of its own, and ways to wait for its runs."""
 
+import fcntl
 import json
 import os
 import re
 import subprocess
 import sys
+import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 
-from longspan.ui.jobs.runs import Runs
+import longspan
+from longspan.ui.jobs.folders import new_folder
+from longspan.ui.jobs.runs import Run, Runs
 
 PATIENCE = 180  # seconds, for a machine under load
 HOSTILE = "<script>alert(1)</script><img src=x onerror=alert(2)> ${alert(3)} {{7}} $(touch made); rm canary"
+
+# Python runs this as each of the server's processes starts.
+_GATE = """import os, time
+while os.path.exists(os.path.join(os.path.dirname(__file__), "hold")):
+    time.sleep(0.05)
+"""
 
 
 class Server:
     def __init__(self, folder, *flags):
         self.folder, self.flags, self.port, self.runs = folder, flags, "0", Runs(folder / "ui/runs")
         (folder / "canary").touch()
+        (folder / "gate").mkdir()
+        (folder / "gate/sitecustomize.py").write_text(_GATE)
         self.start()
 
     def start(self):
         """The second time, on the same port."""
+        path = os.pathsep.join(filter(None, [str(self.folder / "gate"), os.environ.get("PYTHONPATH")]))
         self.process = subprocess.Popen(
             [sys.executable, "-m", "longspan", "web-ui", "--server_port", self.port, "--ui_dir", "ui", *self.flags],
             cwd=self.folder,
-            env=os.environ | {"HF_HUB_OFFLINE": "1"},
+            env=os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": path},
             stdout=subprocess.PIPE,
             text=True,
             start_new_session=True,
@@ -38,6 +51,23 @@ class Server:
         self.process.terminate()
         self.process.communicate(timeout=PATIENCE)
         end_runs(self.runs)
+
+    @contextmanager
+    def holding(self):
+        """A process that starts meanwhile does nothing, so a test need not be quicker than it."""
+        (self.folder / "gate/hold").touch()
+        try:
+            yield
+        finally:
+            (self.folder / "gate/hold").unlink()
+
+    def jobs(self, word=""):
+        """Its living processes that have this word in their command."""
+        found = []
+        for process in psutil.Process(self.process.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                found += [process] if process.cmdline() and word in " ".join(process.cmdline()) else []
+        return found
 
     def no_shell_has_run(self):
         """Whether HOSTILE has had no effect."""
@@ -50,6 +80,43 @@ def until(condition):
         assert time.monotonic() < deadline, "It did not happen in time."
         time.sleep(0.05)
     return result
+
+
+def recorded_run(runs, options, pid=0):
+    """A run's folder as the page leaves it, without a process."""
+    folder = new_folder(runs.folder)
+    record = {"options": options, "directory": str(folder), "started": "2001-02-03 04:05:06", "log_start": 0}
+    (folder / "run.json").write_text(json.dumps(record | {"pid": pid}, default=str))
+    for name in ("log.txt", "events.jsonl"):
+        (folder / name).touch()
+    return Run(folder)
+
+
+def stopped_run(runs, options):
+    """It is trained in this process, which has imported torch already."""
+    run = recorded_run(runs, options | {"dataset": [options["dataset"]], "report_to": ["none"]})
+    longspan.sft(**options, events_file=run.folder / "events.jsonl")
+    (run.folder / "status").write_text("130")
+    return run
+
+
+def idle_run(runs, options, events):
+    """A run that is going, with a process that only holds its lock."""
+    run = recorded_run(runs, options)
+    with (run.folder / "lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        process = subprocess.Popen(["sleep", "3600"], pass_fds=[lock.fileno()])
+    threading.Thread(target=process.wait, daemon=True).start()
+    record = json.loads((run.folder / "run.json").read_text())
+    (run.folder / "run.json").write_text(json.dumps(record | {"pid": process.pid}))
+    (run.folder / "events.jsonl").write_text("".join(json.dumps(event) + "\n" for event in events))
+    return run
+
+
+def damage(checkpoint):
+    with (checkpoint / "adapter_model.safetensors").open("r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(b"lost")
 
 
 def processes_of(run):

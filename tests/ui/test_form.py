@@ -12,9 +12,10 @@ from longspan.options.read import read_command_line
 from longspan.options.resolve import check_values
 from longspan.options.schema import SftOptions
 from longspan.ui import language
-from longspan.ui.jobs.commands import Commands
+from longspan.ui.jobs.commands import KILLED, Commands
+from longspan.ui.jobs.folders import keep_upload, with_upload
 from longspan.ui.page import build_page
-from longspan.ui.values import SHARE_ROWS, SIZE, from_fields, from_yaml, to_fields, to_flags, to_yaml
+from longspan.ui.values import SHARE_ROWS, SIZE, as_text, from_fields, from_yaml, numbers, to_fields, to_flags, to_yaml
 from tests.ui.helpers import HOSTILE
 
 OPTIONS = {
@@ -43,6 +44,12 @@ def page(tmp_path_factory):
 
 def test_every_option_has_a_field(page):
     assert {block.elem_id for block in page.blocks.values()} >= SftOptions.model_fields.keys()
+
+
+def test_each_label_has_the_flag_that_errors_use(page):
+    for block in page.blocks.values():
+        if block.elem_id in SftOptions.model_fields:
+            assert f"--{block.elem_id}" in block.label
 
 
 def test_an_untouched_form_sets_nothing():
@@ -83,14 +90,47 @@ def test_a_bad_yaml_file_is_refused(tmp_path, content, words):
         from_yaml(tmp_path / "run.yaml")
 
 
+@pytest.mark.parametrize("text", ["256 512", "256, 512", "256,512", " 256，512, ", "256; 512"])
+def test_numbers_may_be_parted_by_commas(text):
+    assert numbers(text) == ["256", "512"]
+    assert numbers(text.replace("256", "0.25")) == ["0.25", "512"]
+
+
+@pytest.mark.parametrize("text", ["1,024", "256 16,384", "131,072"])
+def test_a_comma_that_may_mark_thousands_is_refused(text):
+    with pytest.raises(Refused, match="thousands without a comma"):
+        numbers(text)
+
+
+def test_an_upload_replaces_the_one_with_its_name_or_content_and_overwrites_nothing(tmp_path):
+    def keep(name, content):
+        (tmp_path / name).write_text(content)
+        return keep_upload(tmp_path / "home", str(tmp_path / name))
+
+    first = keep("a.jsonl", "one")
+    listed = ["mine/a.jsonl", f"{first}#10"]
+    assert with_upload(listed, keep("a.jsonl", "one")) == listed
+    for same in (keep("a.jsonl", "mended"), keep("copy.jsonl", "one")):
+        assert with_upload(listed, same) == ["mine/a.jsonl", f"{same}#10"]
+    assert with_upload(listed, other := keep("b.jsonl", "two")) == [*listed, other]
+    assert Path(first).read_text() == "one"
+
+
+def own_texts():
+    """What the source gives to `say`, and the first line of its refusals. `command.py` speaks to a terminal."""
+    folder = Path(ui.__file__).parent
+    for path in set(folder.rglob("*.py")) - {folder / "command.py"}:
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Call) and getattr(node.func, "id", None) in ("say", "Refused"):
+                text = node.args[0].values[0] if isinstance(node.args[0], ast.JoinedStr) else node.args[0]
+                yield text.value.partition("\n")[0]
+
+
 def test_the_pages_own_texts_are_in_chinese_too(page):
-    trees = (ast.parse(path.read_text("utf-8")) for path in Path(ui.__file__).parent.glob("*.py"))
-    calls = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call))
-    texts = {call.args[0].value for call in calls if getattr(call.func, "id", None) == "say"}
-    for block, found in language.wording(page).items():
-        if block.elem_id not in SftOptions.model_fields:
-            texts |= set(found.values())
-    assert {"Failed.", "Start training"} <= texts
+    texts = {*own_texts(), KILLED, *(text for found in language.wording(page).values() for text in found.values())}
+    for name, field in SftOptions.model_fields.items():
+        texts -= {f"--{name}", language.option_help(name), as_text(field.default)}
+    assert {"Failed.", "Start training", "This run is still going.", "Model (--model)"} <= texts
     assert texts - language.chinese().keys() == set()
     for text in texts:
         assert sorted(re.findall("{.*?}", language.translate(text, "zh"))) == sorted(re.findall("{.*?}", text))

@@ -2,21 +2,26 @@
 
 import json
 import re
+from contextlib import closing
 
 import psutil
 import pytest
 
 from longspan.errors import Refused
+from longspan.options.schema import SftOptions
 from longspan.train.checkpoints.names import checkpoints_in
+from longspan.train.checkpoints.resume import find_checkpoint
 from longspan.train.event_log import EventLog
 from longspan.ui.charts import curve
 from longspan.ui.check import describe_plan
-from longspan.ui.jobs.commands import Commands, last_lines, read_so_far
+from longspan.ui.jobs.chat import Chat, Topic
+from longspan.ui.jobs.commands import KILLED, Commands, last_lines, read_so_far
 from longspan.ui.jobs.old_logs import read_progress
-from longspan.ui.jobs.progress import progress_of, read_records
+from longspan.ui.jobs.progress import progress_of, read_records, seconds_left
+from longspan.ui.jobs.resumption import find_whole
 from longspan.ui.jobs.runs import Run, Runs
 from longspan.ui.status import describe_run
-from tests.ui.helpers import end_runs, have_ended, processes_of, until
+from tests.ui.helpers import damage, end_runs, have_ended, processes_of, recorded_run, stopped_run, until
 
 
 @pytest.fixture
@@ -109,5 +114,65 @@ def test_a_plan_that_does_not_fit_shows_its_remedy_and_red_bars():
     result = {"fits": False, "device_gib": 30.0, "baseline_device_gib": 96.0, "max_length": 9, "settings": {}}
     verdict = "It does not fit: it needs 30 GiB. It would fit with: <this>."
     drawn = describe_plan(result | {"device": "cuda", "device_capacity_gib": 24.0, "verdict": verdict}, "")
-    assert 'role="alert">It does not fit: it needs 30 GiB. It would fit with: &lt;this&gt;.<' in drawn
+    assert re.search('role="alert">.*It does not fit.*\nit needs 30 GiB. It would fit with: &lt;this&gt;.<', drawn)
     assert drawn.count('class="over"') == drawn.count('class="limit" style="left:25.0%"') == 2
+
+
+@pytest.mark.parametrize(
+    ("facts", "kind", "words"),
+    [
+        ({}, "good", "It fits. So would rows of 4,096 tokens.<"),
+        ({"unchecked": ["disk"]}, "warning", "Whether it fits is not known"),
+        ({"longest_limited_by": "model", "max_length": 5000}, "warning", "longer than the model&#39;s limit of 4,096"),
+        ({"memory_basis": "bound"}, "good", "These are upper bounds"),
+    ],
+)
+def test_a_plan_promises_only_what_was_checked(facts, kind, words):
+    result = {"fits": True, "device": "cuda", "device_capacity_gib": 24.0, "device_gib": 9, "baseline_device_gib": 96}
+    result |= {"max_length": 3000, "shard_len": 1500, "max_length_that_fits": 4096, "settings": {"tile_size": 512}}
+    drawn = describe_plan(result | facts, "")
+    assert re.findall(r'class="notice (\w+)"', drawn) == [kind]
+    assert words in drawn
+    assert re.search("shard_len 1,500<.*tile_size 512<", drawn)
+
+
+def test_checkpoints_are_judged_as_resuming_judges_them(runs, options, tmp_path):
+    def found(run):
+        return dict(find_whole(list(map(str, run.checkpoints()))))["found"]
+
+    run = stopped_run(runs, options | {"save_steps": 2})
+    newest, older = run.checkpoints()
+    assert found(run) == ("whole", str(newest), [])
+    damage(newest)
+    taken = find_checkpoint(SftOptions(**options, resume_from_checkpoint="auto"), [])
+    assert found(run)[:2] == ("whole", str(older)) == ("whole", str(taken.folder))
+    damage(older)
+    assert found(run)[:2] == ("damaged", None)
+    bare = stopped_run(runs, options | {"save_only_model": True, "output_dir": tmp_path / "bare"})
+    assert found(bare) == ("weights only", None, [])
+
+
+def test_time_left_is_at_the_pace_of_the_present_process():
+    resumed = [{"event": "planned", "step": 80, "total_steps": 100, "time": 0}]
+    marks = [{"event": "progress", "step": step, "time": time} for step, time in ((80.5, 500), (90.5, 530))]
+    assert [seconds_left(resumed + marks[:count]) for count in range(3)] == [None, None, 28.5]
+
+
+def test_an_early_end_is_explained_and_names_the_best_checkpoint(runs, tmp_path):
+    run = recorded_run(runs, {"model": "m", "early_stop_interval": 2})
+    events = EventLog(str(run.folder / "events.jsonl"))
+    events.planned(tmp_path, 30, 100)
+    events.write("finished", checkpoint="checkpoint-30", best_checkpoint="out/checkpoint-10")
+    assert re.search("Finished early.*Best checkpoint: checkpoint-10", describe_run(run, "finished"))
+
+
+def test_a_chat_whose_process_is_killed_says_so_and_goes_on(tmp_path):
+    with closing(Commands()) as commands:
+        chat, before = Chat(commands), set(psutil.Process().children())
+        for number in range(2):
+            chat.ask(Topic({"adapters": str(tmp_path)}, None), f"Question {number}", {})
+            (process,) = until(lambda: set(psutil.Process().children()) - before)
+            process.kill()
+            until(lambda: not chat.turns[-1].is_open)
+    assert [(turn.state, turn.error.partition("\n")[0]) for turn in chat.turns] == [("failed", KILLED)] * 2
+    assert chat.held() is None

@@ -76,12 +76,12 @@ def test_another_origin_cannot_start_a_run(server, client):
     typed = {"model": str(server.folder / "no-model"), "dataset": str(server.folder / "no-data")}
     data = [typed.get(props[each].get("elem_id"), props[each].get("value")) for each in start["inputs"]]
 
-    def press_start(origin):
+    def press_start(origin, route="run/start"):
         body = {"fn_index": start["id"], "data": data, "session_hash": "a"}
-        return client.post("/gradio_api/queue/join", json=body, headers={"Origin": origin}).status_code
+        return client.post(f"/gradio_api/{route}", json=body, headers={"Origin": origin}).status_code
 
     for origin in ("https://other.test", "null", "http://127.0.0.1:1", f"{server.url}.other.test"):
-        assert press_start(origin) == 403
+        assert press_start(origin) == press_start(origin, "queue/join") == 403
     assert not server.runs.all()
     assert press_start(server.url) == 200
     assert until(server.runs.all)[0].options["model"] == typed["model"]
@@ -95,3 +95,10 @@ def test_no_file_is_handed_out(server, client):
             response = client.get(f"{route}{path}")
             assert response.status_code in (403, 404)
             assert "private" not in response.text
+
+
+def test_the_server_has_not_loaded_torch(server, client):
+    assert client.post("/gradio_api/run/server", json={"data": [""]}).status_code == 200
+    libraries = [each.path for each in psutil.Process(server.process.pid).memory_maps()]
+    assert any("pydantic_core" in path for path in libraries)
+    assert not any("libtorch" in path for path in libraries)

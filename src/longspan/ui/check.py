@@ -1,47 +1,56 @@
-"""The check before a run: what `longspan data` and `longspan plan` say, drawn."""
+"""The check before a run, drawn: what `longspan data` and `longspan plan` say."""
 
-import json
-import math
 import re
-import tempfile
+import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from markupsafe import Markup
 
 from longspan.text import percent
 from longspan.ui.charts import Bar, bars
-from longspan.ui.jobs.commands import Commands, Output
+from longspan.ui.jobs.checks import Check, run_check
+from longspan.ui.jobs.commands import POLL, Commands
 from longspan.ui.language import say
-from longspan.ui.markup import heading, notice, paragraph, verbatim
-from longspan.ui.values import to_flags
+from longspan.ui.markup import Places, failure, folded, heading, notes, notice, paragraph, verbatim
 
 Result = dict[str, Any]
 
 
 def check(commands: Commands, options: dict[str, Any]) -> Iterator[Markup]:
-    """The report as it grows. Without data, the plan is for rows of max_length."""
-    flags, data, notes = to_flags(options), Markup(), []
-    if options.get("dataset"):
-        yield notice("busy", say("Reading the data…"))
-        output, result = _ask(commands, ["data", *flags, "--samples", "1"])
-        if not result:
-            yield notice("error", output.error)
-            return
-        data, notes = describe_data(result, output.stdout), result["notices"]
-    yield notice("busy", say("Working out the memory…")) + data
-    output, result = _ask(commands, ["plan", *flags])
-    if result:
-        plan, notes = describe_plan(result, output.stdout), notes + result["notices"]
-    else:  # `data` warns of what `plan` refuses, in the same words
-        plan = notice("error", output.error)
-        notes = [note for note in notes if output.error.removeprefix("longspan: ") not in note]
-    warnings = (notice("warning", note) for note in dict.fromkeys(notes))
-    yield plan + data + Markup().join(warnings)
+    """The report as it grows, for a program that waits for it."""
+    started = Check(options, commands.call(run_check, options))
+    try:
+        while started.job.is_alive():
+            yield describe_check(started)
+            time.sleep(POLL)
+        yield describe_check(started)
+    finally:
+        started.job.cancel()
 
 
-def describe_data(result: Result, printed: str) -> Markup:
+def describe_check(check: Check, is_outdated: bool = False, places: Places | None = None) -> Markup:
+    """Once the form has changed, its verdict and its errors are no longer shown."""
+    state, results, output = check.job.state(), check.job.results(), check.job.output()
+    data = Markup()
+    if "data" in results:
+        result, printed = results["data"]
+        data = describe_data(result, printed, is_preference=bool(check.options.get("rlhf_type")))
+    said = [*output.notes, *(note for result, _ in results.values() for note in result["notices"])]
+    if is_outdated:
+        return notice("warning", say("The form has changed since this check. Check again.")) + data
+    match state:
+        case "running":
+            return notice("busy", say("Working out the memory…") if data else say("Reading the data…")) + data
+        case "done":
+            return describe_plan(*results["plan"]) + notes(said) + data
+        case "failed":  # `data` warns of what `plan` refuses, in the same words
+            said = [note for note in said if output.error.removeprefix("longspan: ") not in note]
+            return failure(say("The check found a problem."), output.error, places) + notes(said) + data
+    return notice("warning", say("Cancelled."))
+
+
+def describe_data(result: Result, printed: str, is_preference: bool = False) -> Markup:
     limit, over = result["max_length"], result["rows_over_max_length"]
     rows = [
         Bar(f"{x['from']:,} - {x['to']:,}", x["rows"], f"{x['rows']:,}", bool(limit) and x["from"] > limit)
@@ -49,38 +58,65 @@ def describe_data(result: Result, printed: str) -> Markup:
         if x["rows"]
     ]
     if over:
-        count = say("Rows over max_length ({limit:,}), in red: {rows:,}.", limit=limit, rows=over)
-        remedy = say("Under Advanced settings > Data, truncation_strategy says what becomes of them.")
+        count = say("Rows over --max_length ({limit:,}), in red: {rows:,}.", limit=limit, rows=over)
+        remedy = say("Under Advanced settings > Data, --truncation_strategy says what becomes of them.")
         verdict = notice("warning", count + " " + remedy)
     else:
-        verdict = paragraph(say("No row is over max_length ({limit}).", limit=f"{limit:,}" if limit else "∞"))
+        verdict = paragraph(say("No row is over --max_length ({limit}).", limit=f"{limit:,}" if limit else "∞"))
     report = heading(say("Rows by length in tokens")) + bars(rows) + verdict
     for sample in result["samples"][:1]:
         parts = enumerate(re.split("(⟦.*?⟧)", sample["text"]))
         marked = Markup().join(Markup("<mark>{}</mark>").format(part) if at % 2 else part for at, part in parts)
-        report += heading(say("A sample row: the model learns the marked part")) + verbatim(marked)
-    return report + _folded(say("The whole report"), printed)
+        if is_preference:
+            report += heading(say("A sample row: the marked replies are scored")) + verbatim(marked)
+        else:
+            report += heading(say("A sample row: the model learns the marked part")) + verbatim(marked)
+    return report + folded(say("The whole report"), verbatim(printed))
 
 
 def describe_plan(result: Result, printed: str) -> Markup:
-    if result["fits"]:
-        longest = result["max_length_that_fits"]
-        report = notice("good", say("It fits. So would rows of {longest:,} tokens.", longest=longest))
-    else:
-        report = notice("error", result["verdict"])
+    parts = (_describe_verdict, _describe_saving, _describe_memory, _describe_lengths)
+    return Markup().join(describe(result) for describe in parts) + folded(say("The whole plan"), verbatim(printed))
 
+
+def _describe_verdict(result: Result) -> Markup:
+    if not result["fits"]:
+        return failure(say("It does not fit."), result["verdict"].removeprefix("It does not fit: "))
+    if unchecked := result.get("unchecked"):
+        names = {"device": say("the device's memory"), "host": say("the host's memory"), "disk": say("the disk")}
+        said = say("Whether it fits is not known, since this was not checked:")
+        return notice("warning", said + " " + Markup(", ").join(names[name] for name in unchecked))
+    longest = result["max_length_that_fits"]
+    if result.get("longest_limited_by") != "model":
+        return notice("good", say("It fits. So would rows of {longest:,} tokens.", longest=longest))
+    if result["max_length"] > longest:
+        said = say("It fits, but the rows are longer than the model's limit of {longest:,} tokens.", longest=longest)
+        return notice("warning", said)
+    return notice("good", say("It fits. So would rows of {longest:,} tokens, the model's limit.", longest=longest))
+
+
+def _describe_memory(result: Result) -> Markup:
     size = round(result["device_capacity_gib"], 1)
-    needs = {say("This run"): result["device_gib"], say("Stock model"): result["baseline_device_gib"]}
-    rows = [Bar(label, gib, f"{gib:,.2f} GiB", gib > size) for label, gib in needs.items()]
-    report += heading(say("Memory on each device")) + bars(rows, size)
-    report += paragraph(say("The line is what the device ({kind}) has: {size} GiB.", kind=result["device"], size=size))
+    needs = {
+        say("This run"): result["device_gib"],
+        say("The least, if slower"): result.get("least_device_gib"),
+        say("Stock model"): result["baseline_device_gib"],
+    }
+    rows = [Bar(label, gib, f"{gib:,.2f} GiB", gib > size) for label, gib in needs.items() if gib is not None]
+    said = say("The line is what the device ({kind}) has: {size} GiB.", kind=result["device"], size=size)
+    if result.get("memory_basis") == "bound":
+        said += " " + say("These are upper bounds: it may need far less.")
+    return heading(say("Memory on each device")) + bars(rows, size) + paragraph(said)
 
-    length, settings = result["max_length"], result["settings"]
-    if tile := settings.get("tile_size"):
-        shard = min(tile, math.ceil(length / settings["sequence_parallel_size"]))
-        split = say("seq_len {length:,} → shard_len {shard:,} per device", length=length, shard=shard)
-        report += Markup("<p><b>{}</b> {}</p>").format(split, say("(the longest row, and what a layer sees at once)"))
-    return report + _describe_saving(result) + _folded(say("The whole plan"), printed)
+
+def _describe_lengths(result: Result) -> Markup:
+    lines = []
+    if shard := result.get("shard_len"):
+        split = f"seq_len {result['max_length']:,} → shard_len {shard:,}"
+        lines.append(Markup("<b>{}</b> {}").format(split, say("(the longest row, and each device's share of it)")))
+    if tile := result["settings"].get("tile_size"):
+        lines.append(Markup("<b>tile_size {:,}</b> {}").format(tile, say("(the most that a layer sees at once)")))
+    return paragraph(Markup("<br>").join(lines))
 
 
 def _describe_saving(result: Result) -> Markup:
@@ -89,23 +125,10 @@ def _describe_saving(result: Result) -> Markup:
         said = say(
             "Rows of a step begin alike, so only about {share} of their tokens are computed.", share=percent(share)
         )
-        report += notice("good", said)
+        report += paragraph(said)
     if grouped < share:
-        report += paragraph(
-            say(
-                "With group_by_prefix, under Advanced settings > Data, about {share} of the tokens would be computed.",
-                share=percent(grouped),
-            )
+        said = say(
+            "With rows grouped by document, about {share} of the tokens would be computed.", share=percent(grouped)
         )
+        report += paragraph(said)
     return report
-
-
-def _folded(title: str, printed: str) -> Markup:
-    return Markup("<details><summary>{}</summary>{}</details>").format(title, verbatim(printed))
-
-
-def _ask(commands: Commands, words: list[str]) -> tuple[Output, Result | None]:
-    with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, "result.json")
-        output = commands.run([*words, "--json", str(path)])
-        return output, json.loads(path.read_text()) if path.exists() else None

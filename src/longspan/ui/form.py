@@ -1,4 +1,4 @@
-"""A field for every option of `sft`, made from the schema."""
+"""A field for every option of `sft`, made from the schema. Each label has the flag that errors call it by."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from longspan.options.schema import GROUPS, SftOptions
 from longspan.ui.language import option_help
 from longspan.ui.values import SHARE_ROWS, SIZE, VERBATIM, as_text, choices, from_fields, is_switch, to_fields
 
+_ADVANCED = "Advanced settings"
 _TITLES = {"Preference": "Preference tuning", "Ranks": "Parallel strategy", "Length": "Memory and speed"}
 
 
@@ -18,59 +19,78 @@ class Form:
 
     def __init__(self) -> None:
         self.fields: dict[str, Component] = {}
-        self._untouched = to_fields({})
-        self._add("model", label="Model", placeholder="e.g. Qwen/Qwen2.5-7B-Instruct")
-        self._add("dataset", label="Training data", placeholder="e.g. train.jsonl (several: one to a line)")
+        self.places: dict[str, tuple[str, ...]] = {}
+        self._add("model", label="Model (--model)", placeholder="e.g. Qwen/Qwen2.5-7B-Instruct")
+        self._add("dataset", label="Training data (--dataset)", placeholder="e.g. train.jsonl (several: one to a line)")
         self.upload = gr.UploadButton("Upload data files", file_count="multiple", size="sm")
         with gr.Row():
-            self._add("tuner_type", label="Tuning type")
-            self._add("max_length", label="Longest row (max_length)", placeholder="e.g. 32768")
-        self._add("output_dir", label="Output folder")
+            self._add("tuner_type", label="Tuning type (--tuner_type)")
+            self._add(
+                "rlhf_type",
+                label="Objective (--rlhf_type)",
+                info="sft learns the replies. The others learn from preferences.",
+                choices=[("sft", ""), *choices("rlhf_type")],
+            )
+        with gr.Row():
+            self._add("max_length", label="Longest row (--max_length)", placeholder="e.g. 32768")
+            self._add("output_dir", label="Output folder (--output_dir)")
+        self._add(
+            "adapters",
+            label="Go on from an adapter (--adapters)",
+            info="A checkpoint to train further. Model may then stay empty.",
+        )
+        self._add(
+            "group_by_prefix",
+            label="Group rows by document (--group_by_prefix)",
+            info="Rows about one document go into one step, which reads it once. Check shows the saving.",
+        )
         self._add_advanced()
 
     def _add_advanced(self) -> None:
-        with gr.Accordion("Advanced settings", open=False):
-            for title, group in GROUPS.items():
-                with gr.Accordion(_TITLES.get(title, title), open=False):
-                    if SIZE in group.model_fields:
+        with gr.Accordion(_ADVANCED, open=False):
+            for key, group in GROUPS.items():
+                with gr.Accordion(title := _TITLES.get(key, key), open=False):
+                    names = [name for name in group.model_fields if name not in self.fields]
+                    if SIZE in names:
                         self._add_sequence_parallelism()
                     with gr.Row(elem_classes="options"):
-                        for name in group.model_fields:
-                            if name not in self.fields:
-                                self._add(name)
+                        for name in (name for name in names if name != SIZE):
+                            self._add(name)
+                    self.places |= dict.fromkeys(names, (_ADVANCED, title))
 
     def read(self, inputs: dict[Component, Any]) -> dict[str, Any]:
         return from_fields({name: inputs[field] for name, field in self.fields.items()})
 
     def fill(self, options: dict[str, Any]) -> dict[Component, Any]:
         """Updates for all fields, so that nothing is left of what the form held."""
-        values = to_fields(options)
-        updates = {self.fields[name]: value for name, value in values.items()}
-        return updates | {self.fields[SIZE]: gr.update(value=values[SIZE], interactive=values[SHARE_ROWS])}
+        return {self.fields[name]: value for name, value in to_fields(options).items()}
 
     def _add_sequence_parallelism(self) -> None:
         with gr.Row(elem_classes="options"):
-            switch = self.fields[SHARE_ROWS] = gr.Checkbox(
+            self.fields[SHARE_ROWS] = gr.Checkbox(
                 label="Enable sequence parallelism (Ulysses)",
                 info="Several devices share each row, so that longer rows fit.",
+                elem_id=SHARE_ROWS,
             )
-            self._add(SIZE, label="Number of devices", interactive=False)
-        switch.input(lambda on: gr.update(interactive=on), switch, self.fields[SIZE], show_progress="hidden")
+            self._add(SIZE, label="Number of devices (--sequence_parallel_size)", interactive=False)
 
     def _add(self, name: str, **changes: Any) -> None:
-        """Numbers are typed as text, so the schema alone says which are allowed."""
-        common = {"value": self._untouched[name], "label": name, "info": option_help(name), "elem_id": name}
-        default = SftOptions.model_fields[name].default
-        if is_switch(name):
-            self.fields[name] = gr.Checkbox(**common | changes)
-        elif listed := choices(name):
-            is_open = listed != forms(name)
-            unset = [("-", "")] if default is None else []
-            self.fields[name] = gr.Dropdown(
-                [*unset, *listed], allow_custom_value=is_open, filterable=is_open, **common | changes
-            )
-        else:
-            is_tall = takes_several(name) or name in VERBATIM
-            hint = as_text(default) or "One to a line" * takes_several(name)
-            shape = {"lines": 2 if is_tall else 1, "max_lines": 8 if is_tall else 1, "placeholder": hint}
-            self.fields[name] = gr.Textbox(**common | shape | changes)
+        self.fields[name], self.places[name] = option_field(name, **changes), ()
+
+
+def option_field(name: str, **changes: Any) -> Component:
+    """Numbers are typed as text, so the schema alone says which are allowed."""
+    common = {"value": to_fields({})[name], "label": f"--{name}", "info": option_help(name), "elem_id": name}
+    common["interactive"] = True
+    default = SftOptions.model_fields[name].default
+    if is_switch(name):
+        return gr.Checkbox(**common | changes)
+    if listed := choices(name):
+        is_open = listed != forms(name)
+        unset = [("-", "")] if default is None else []
+        shape = {"choices": [*unset, *listed], "allow_custom_value": is_open, "filterable": is_open}
+        return gr.Dropdown(**common | shape | changes)
+    is_tall = takes_several(name) or name in VERBATIM
+    hint = as_text(default) or "One to a line" * takes_several(name)
+    shape = {"lines": 2 if is_tall else 1, "max_lines": 8 if is_tall else 1, "placeholder": hint}
+    return gr.Textbox(**common | shape | changes)

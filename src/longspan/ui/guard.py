@@ -11,10 +11,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from longspan.addresses import is_loopback
 
-# All that the page uses. Gradio also has routes that hand out files, fetch URLs and call functions by name.
+# All that the page uses. Gradio also has routes that hand out files, fetch URLs and call components' methods.
 _ROUTES = re.compile(
     r"/(|config|theme\.css|favicon\.ico|manifest\.json|(assets|static|svelte)/.+)"
-    r"|/gradio_api/(info|app_id|queue/join|queue/data|heartbeat/\w+|upload|upload_progress|cancel|reset)"
+    r"|/gradio_api/(info|app_id|run/\w+|queue/join|queue/data|heartbeat/\w+|upload|upload_progress|cancel|reset)"
 )
 # The browser loads nothing from another host, and no other site may frame the page. Gradio needs inline code and eval.
 _POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'none'"

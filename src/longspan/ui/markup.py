@@ -1,21 +1,28 @@
 """Pieces of HTML. All of the page's HTML is `Markup`, which escapes whatever is put into it."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import wraps
 from inspect import isgeneratorfunction
 from typing import Any, Literal
 
 import gradio as gr
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from longspan.errors import Failed, Refused
+from longspan.options.kinds import FIELDS
+from longspan.ui.language import retell, say
 
 Kind = Literal["good", "busy", "warning", "error"]
+Places = Mapping[str, Sequence[str]]  # for each flag on a tab, the titles of the sections that hide its field
+
+_FLAG = re.compile(r"(?<![A-Za-z0-9/-])--([a-z][a-z0-9_]+)")
 
 
 def notice(kind: Kind, text: str) -> Markup:
     role = "alert" if kind == "error" else "status"
-    return Markup('<div class="notice {}" role="{}">{}</div>').format(kind, role, text)
+    unbroken = Markup(_FLAG.sub(r'<span class="flag">\g<0></span>', str(escape(text))))
+    return Markup('<div class="notice {}" role="{}">{}</div>').format(kind, role, unbroken)
 
 
 def heading(text: str) -> Markup:
@@ -30,28 +37,49 @@ def verbatim(text: str) -> Markup:
     return Markup("<pre>{}</pre>").format(text)
 
 
-def refusal(error: Exception) -> Markup:
-    return notice("error", f"longspan: {error}")
+def folded(title: str, content: Markup) -> Markup:
+    return Markup("<details><summary>{}</summary>{}</details>").format(title, content)
 
 
-def explained_in(box: gr.HTML) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Show a handler's refusal in `box`, one of its outputs, as the command line would word it.
+def failure(verdict: Markup, error: str, places: Places | None = None) -> Markup:
+    """The page's verdict, the error in the command's words, and where to find the flags that those name."""
+    text = Markup("<b>{}</b>\n{}").format(verdict, retell(error))
+    return notice("error", text + (_directions(error, places) if places else ""))
 
-    Only a handler that streams should be a generator: Gradio sends its last result twice, which can undo typing.
-    """
+
+def _directions(error: str, places: Places) -> Markup:
+    lines = []
+    for name in dict.fromkeys(name for name in _FLAG.findall(error) if name in FIELDS):
+        if name not in places:
+            lines.append(say("--{name} is not on this tab.", name=name))
+        elif places[name]:
+            lines.append(Markup("--{}: {}").format(name, Markup(" > ").join(map(retell, places[name]))))
+    return Markup("<small>{}</small>").format(Markup("\n").join(lines)) if lines else Markup()
+
+
+def notes(texts: Sequence[str]) -> Markup:
+    return Markup().join(notice("warning", retell(text)) for text in dict.fromkeys(texts))
+
+
+def refusal(error: Exception, places: Places | None = None) -> Markup:
+    return failure(say("That cannot be done."), str(error), places)
+
+
+def explained_in(box: gr.HTML, places: Places | None = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Show a handler's refusal in `box`, one of its outputs."""
 
     def decorate(handler: Callable[..., Any]) -> Callable[..., Any]:
         def at_once(*inputs: Any) -> Any:
             try:
                 return handler(*inputs)
             except (Refused, Failed) as error:
-                return {box: refusal(error)}
+                return {box: refusal(error, places)}
 
         def streaming(*inputs: Any) -> Iterator[Any]:
             try:
                 yield from handler(*inputs)
             except (Refused, Failed) as error:
-                yield {box: refusal(error)}
+                yield {box: refusal(error, places)}
 
         return wraps(handler)(streaming if isgeneratorfunction(handler) else at_once)
 

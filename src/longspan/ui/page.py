@@ -1,62 +1,144 @@
-"""The page: three tabs, and what leads from one to another."""
+"""The page: three tabs, what leads from one to another, and what concerns them all."""
 
+import secrets
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
-from gradio.components import Component
 from markupsafe import Markup
 
-from longspan.options.resolve import check_values, complete
+from longspan.errors import Refused
+from longspan.ui.jobs.chat import Chat
 from longspan.ui.jobs.commands import Commands
-from longspan.ui.jobs.runs import Runs
+from longspan.ui.jobs.progress import latest
+from longspan.ui.jobs.runs import Run, Runs
 from longspan.ui.language import connect, language_switch, say
-from longspan.ui.markup import explained_in
+from longspan.ui.live import Updates, act, follow, hidden, remember
+from longspan.ui.markup import explained_in, notice
 from longspan.ui.runs_tab import RunsTab
 from longspan.ui.train_tab import TrainTab
 from longspan.ui.try_tab import TryTab
 
 STYLE = Path(__file__).with_name("style.css")
+SCRIPT = Path(__file__).with_name("page.js")
 # The browser's own fonts: the default theme's come from Google.
 THEME = gr.themes.Default(
     primary_hue="blue", font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]
 ).set(block_title_text_color="*neutral_800", block_info_text_color="*neutral_500")
 
+_SELECT = "tab => tab ? {__type__: 'update', selected: tab} : {__type__: 'update'}"
+_OF_ONE_RUN = ("resume_from_checkpoint", "allow_changed_data", "add_version", "run_name")
+
 
 def build_page(home: Path, commands: Commands) -> gr.Blocks:
     runs = Runs(home / "runs")
     with gr.Blocks(title="longspan", analytics_enabled=False) as page:
+        gr.HTML(_banners(), elem_id="banners")
         with gr.Row(elem_id="top"):
             gr.HTML(Markup("<h1>longspan</h1> {}").format(say("Fine-tune language models on very long text")))
+            with gr.Row(visible=False, elem_id="held") as held:
+                holding, free_button = gr.HTML(), gr.Button("Free the device", size="sm", scale=0, min_width=120)
             language = language_switch()
         with gr.Tabs() as tabs:
             with gr.Tab("Train", id="train"):
                 train = TrainTab(home, commands)
             with gr.Tab("Runs", id="runs"):
-                watch = RunsTab(runs, language, page)
+                watch = RunsTab(runs, language, page, commands)
             with gr.Tab("Try", id="try") as tab:
-                TryTab(home, runs, commands, tab)
-        fields = set(train.form.fields.values())
+                trial = TryTab(home, runs, commands, tab)
+        open_tab, open_panel = _remembered(tabs, "open-tab"), _remembered(trial.panels, "open-panel")
+        _link_tabs(tabs, train, watch, trial)
 
-        @explained_in(train.message)
-        def start(inputs: dict[Component, Any]) -> dict[Any, Any]:
-            options = train.form.read(inputs)
-            if "resume_from_checkpoint" not in options:  # a checkpoint names the model and the data by itself
-                complete(check_values(options)[0])
-            chosen = watch.choose(runs.start(options), inputs[language])
-            return {tabs: gr.Tabs(selected="runs"), watch.chosen: chosen, train.message: ""}
+        def choose_run(inputs: Updates) -> Updates:
+            """On a first visit: the newest that is going, and then on the Runs tab, or else the newest."""
+            listed = runs.listed()
+            if inputs[watch.chosen] or not listed:
+                return {}
+            if going := next((run for run in listed if run.is_alive()), None):
+                return {watch.chosen: going.folder.name} | (
+                    {} if inputs[open_tab] else {tabs: gr.Tabs(selected="runs")}
+                )
+            return {watch.chosen: listed[0].folder.name}
 
-        def copy_settings(name: str) -> dict[Any, Any]:
-            run = runs.named(name)
-            return {tabs: gr.Tabs(selected="train")} | (train.form.fill(run.options) if run else {})
-
-        def show_live_run() -> Any:
-            return gr.Tabs(selected="runs") if any(run.is_alive() for run in runs.all()) else gr.skip()
-
-        page.load(show_live_run, outputs=tabs, show_progress="hidden")
-        train.start_button.click(
-            start, fields | {language}, {tabs, watch.chosen, train.message}, show_progress="hidden"
-        )
-        watch.copy_button.click(copy_settings, watch.chosen, {tabs, *fields}, preprocess=False, show_progress="hidden")
+        restored = remember(page, regularly=_follow_server(trial.chat, held, holding, free_button))
+        restored.then(None, open_tab, tabs, js=_SELECT)
+        restored.then(None, open_panel, trial.panels, js=_SELECT)
+        act(restored.then, choose_run, [watch.chosen, open_tab], [watch.chosen, tabs])
         connect(language, page)
     return page
+
+
+def _banners() -> Markup:
+    """page.js says which are shown."""
+    texts = {
+        "offline": notice("error", say("No connection to the server, so this page is not up to date. Jobs go on.")),
+        "lost": notice("error", say("The server did not answer your last click. See whether it had its effect.")),
+        "broken": notice("error", say("The server cannot bring this page up to date. Its terminal says why.")),
+        "uploading": notice("busy", say("Uploading…")),
+        "waiting": notice("busy", say("Waiting for the server…")),
+    }
+    return Markup().join(Markup('<div class="if-{}">{}</div>').format(*each) for each in texts.items())
+
+
+def _remembered(tabs: gr.Tabs, name: str) -> gr.Textbox:
+    """The id of the tab that is open."""
+    box = hidden(name)
+    for tab in tabs.children:
+        tab.select(None, outputs=box, js=f"() => (setTimeout(longspan.refresh), '{tab.id}')")
+    return box
+
+
+def _link_tabs(tabs: gr.Tabs, train: TrainTab, watch: RunsTab, trial: TryTab) -> None:
+    def copy_settings(inputs: Updates) -> Updates:
+        return to_form(watch.chosen_run(inputs).options)
+
+    def train_further(inputs: Updates) -> Updates:
+        run = watch.chosen_run(inputs)
+        options = {name: value for name, value in run.options.items() if name not in _OF_ONE_RUN}
+        checkpoint = _result_of(run)
+        if (checkpoint / "adapter_config.json").exists():
+            return to_form(options | {"adapters": str(checkpoint)})
+        return to_form(options | {"model": str(checkpoint), "model_revision": None})
+
+    def to_form(options: dict[str, Any]) -> Updates:
+        return train.form.fill(options) | {tabs: gr.Tabs(selected="train"), train.message: ""}
+
+    def try_run(inputs: Updates) -> Updates:
+        return {tabs: gr.Tabs(selected="try"), trial.picker.checkpoint: str(_result_of(watch.chosen_run(inputs)))}
+
+    explained, form = explained_in(watch.message), [*train.form.fields.values(), train.message]
+    act(watch.copy_button.click, explained(copy_settings), [watch.chosen], [tabs, watch.message, *form])
+    act(watch.further_button.click, explained(train_further), [watch.chosen], [tabs, watch.message, *form])
+    act(watch.try_button.click, explained(try_run), [watch.chosen], [tabs, watch.message, trial.picker.checkpoint])
+    # The Runs tab opens when a new run has begun. That run becomes the chosen one as the Train tab is left.
+    train.begun.change(None, train.begun, tabs, js=f"name => ({_SELECT})(name && 'runs')")
+    leaving = [tab.select for tab in tabs.children[1:]]
+    script = "name => [name || {__type__: 'update'}, '']"
+    gr.on(leaving, None, train.unrefused, [watch.chosen, train.awaited], js=script)
+
+
+def _result_of(run: Run) -> Path:
+    """The checkpoint that a finished run names as its result, or else the newest."""
+    if not (checkpoints := run.checkpoints()):
+        raise Refused("This run has no checkpoint.")
+    named = Path(latest(run.events(), "checkpoint") or "")
+    return named if named in checkpoints else checkpoints[0]
+
+
+def _follow_server(chat: Chat, held: gr.Row, holding: gr.HTML, free_button: gr.Button) -> Any:
+    """On every tab: what the chat keeps on the device, and whether this is still the server that made the page."""
+    identity = secrets.token_hex(8)
+    server = hidden(value=identity)
+    server.change(None, server, js=f"identity => {{ if (identity !== '{identity}') location.reload() }}")
+
+    def show(_: Updates) -> Updates:
+        name = chat.held()
+        said = say("The chat keeps {name} loaded.", name=Path(name).name) if name else ""
+        return {held: gr.update(visible=bool(name)), holding: said, server: identity}
+
+    def free_device(_: Updates) -> Updates:
+        chat.free()
+        return {}
+
+    act(free_button.click, free_device, [], [holding])
+    return follow("server", show, [], [held, holding, server], seconds=2)

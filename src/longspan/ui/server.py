@@ -14,7 +14,7 @@ from fastapi import FastAPI
 from longspan.stopping import handlers_kept
 from longspan.ui.guard import Guard
 from longspan.ui.jobs.commands import Commands
-from longspan.ui.page import STYLE, THEME, build_page
+from longspan.ui.page import SCRIPT, STYLE, THEME, build_page
 
 
 def serve(listener: socket.socket, home: Path, login: str | None) -> None:
@@ -27,6 +27,7 @@ def serve(listener: socket.socket, home: Path, login: str | None) -> None:
             path="",
             theme=THEME,
             css_paths=STYLE,
+            head=f"<script>{SCRIPT.read_text('utf-8')}</script>",
             footer_links=[],
             run_history=False,
             ssr_mode=False,

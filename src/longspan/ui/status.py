@@ -1,44 +1,97 @@
-"""A run, drawn: its state, its progress and its curves."""
+"""A run, drawn: its state, what Resume would do, its progress, its curves and its settings."""
 
 import math
+from datetime import timedelta
 from pathlib import Path
 
 from markupsafe import Markup
 
-from longspan.train.checkpoints.names import checkpoints_in
 from longspan.train.events import Record
 from longspan.ui.charts import Bar, Point, bars, curve
-from longspan.ui.jobs.progress import output_of, progress_of, read_records
+from longspan.ui.jobs.progress import Event, has_trained, latest, progress_of, read_records, seconds_left
+from longspan.ui.jobs.resumption import Resumption
 from longspan.ui.jobs.runs import Run, State
 from longspan.ui.language import say
-from longspan.ui.markup import notice, paragraph
+from longspan.ui.markup import failure, heading, notice, paragraph
+from longspan.ui.values import as_text
 
 
-def describe_run(run: Run, state: State, log: str = "") -> Markup:
+def describe_run(run: Run, state: State, log: str = "", resumption: Resumption | None = None) -> Markup:
     """`log` is not needed, and is accepted because released programs pass it."""
-    events = run.events()
-    output, progress = output_of(events), progress_of(events)
-    checkpoints = checkpoints_in(output) if output else []
-    match state:
-        case "running" if progress:
-            report = notice("busy", say("Running. You can close this page: the run goes on."))
-        case "running":
-            report = notice("busy", say("Starting: loading the model and the data…"))
-        case "stopping":
-            report = notice("busy", say("Stopping after this step, with a checkpoint…"))
-        case "stopped" if checkpoints:
-            report = notice("warning", say("Stopped. Resume goes on from {name}.", name=checkpoints[0].name))
-        case "stopped":
-            report = notice("warning", say("Stopped before the first checkpoint."))
-        case "finished":
-            report = notice("good", say("Finished. Ask it a question in the Try tab."))
-        case "failed":
-            report = notice("error", say("Failed.") + "\n" + run.error())
+    events, output = run.events(), run.output()
+    report, progress = _describe_state(run, state, events), progress_of(events)
+    # The folder is made when the weights have loaded.
+    if output and progress and progress.steps and not output.exists():
+        said = say("The output folder has been moved or deleted. To resume the run here, move it back.")
+        report += notice(
+            "warning", say("The output folder has been moved or deleted.") if state == "finished" else said
+        )
+    elif resumption:
+        report += _describe_resumption(resumption)
     if progress:
         report += bars([Bar(say("Step"), progress.steps, f"{progress.steps:.10g} / {progress.total}")], progress.total)
+    if state == "running" and (seconds := seconds_left(events)) is not None:
+        left = timedelta(seconds=min(round(seconds), timedelta.max.days * 86400))
+        report += paragraph(
+            say("Time left: about {time}", time=str(left).replace(" days,", " d").replace(" day,", " d"))
+        )
+    if best := latest(events, "best_checkpoint"):
+        report += paragraph(say("Best checkpoint: {name}", name=Path(best).name))
     if output:
         report += paragraph(say("Output folder: {path}", path=output)) + _curves(output)
     return report
+
+
+def describe_settings(run: Run) -> Markup:
+    rows = (Markup("<dt>--{}</dt><dd>{}</dd>").format(name, as_text(value)) for name, value in run.options.items())
+    return heading(say("Settings")) + Markup('<dl class="settings">{}</dl>').format(Markup().join(rows))
+
+
+def _describe_state(run: Run, state: State, events: list[Event]) -> Markup:
+    progress = progress_of(events)
+    match state:
+        case "running" if has_trained(events):
+            said = say("Running. You can close this page: the run goes on.")
+            if run.options.get("save_only_model"):
+                said += " " + say("With --save_only_model, it cannot be resumed once it is stopped.")
+            return notice("busy", said)
+        case "running":
+            return notice("busy", say("Starting: loading the model and the data…"))
+        case "stopping" if has_trained(events):
+            return notice("busy", say("Stopping after this step, with a checkpoint…"))
+        case "stopping":
+            return notice("busy", say("Stopping…"))
+        case "stopped":
+            return notice("warning", say("Stopped."))
+        case "finished" if progress and progress.steps < progress.total and run.options.get("early_stop_interval"):
+            return notice("good", say("Finished early, since validation no longer improved."))
+        case "finished":
+            return notice("good", say("Finished."))
+    return failure(say("No run was started.") if run.never_began() else say("Failed."), run.error())
+
+
+def _describe_resumption(found: Resumption) -> Markup:
+    problems = "".join(f"\n{problem}" for problem in found.problems)
+    name = found.checkpoint.name if found.checkpoint else ""
+    match found.verdict:
+        case "reading":
+            return notice("busy", say("Reading the checkpoints, to see where it can go on from…"))
+        case "whole":
+            said = say("Resume goes on from {name}.", name=name)
+            return (
+                notice("warning", said + " " + say("Newer ones are damaged:") + problems)
+                if problems
+                else paragraph(said)
+            )
+        case "weights only":
+            said = say("It cannot be resumed: with --save_only_model, its checkpoints have no optimizer state.")
+        case "damaged":
+            said = say("It cannot be resumed: all its checkpoints are damaged.")
+        case "no checkpoint":
+            said = say("It cannot be resumed: it has no checkpoint.")
+        case "unknown":
+            said = say("Its checkpoints could not be checked. Resume tries {name}.", name=name)
+    return notice("warning", said + problems)
 
 
 def _curves(output: Path) -> Markup:

@@ -1,34 +1,34 @@
-"""The Train tab: the form, the check, and the way in and out of YAML."""
+"""The Train tab: the form, the check, a run's start, and the way in and out of YAML."""
 
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import gradio as gr
-from gradio.components import Component
 from markupsafe import Markup
 
 from longspan.errors import Refused
-from longspan.ui.check import check
+from longspan.options.resolve import check_values, complete
+from longspan.ui.check import describe_check
 from longspan.ui.form import Form
-from longspan.ui.jobs.commands import Commands
-from longspan.ui.jobs.folders import keep_upload
+from longspan.ui.jobs.checks import Checks
+from longspan.ui.jobs.commands import Commands, last_lines
+from longspan.ui.jobs.folders import keep_upload, with_upload
+from longspan.ui.jobs.runs import Run, Runs
 from longspan.ui.language import say
-from longspan.ui.markup import explained_in, notice, paragraph
-from longspan.ui.values import command_line, from_yaml, to_yaml, training_words
-
-Updates = dict[Component, Any]
+from longspan.ui.live import Updates, act, clear_on_input, follow, hidden
+from longspan.ui.markup import explained_in, failure, notes, notice, paragraph, verbatim
+from longspan.ui.values import SHARE_ROWS, SIZE, command_line, from_yaml, to_yaml, training_words
 
 # The browser makes the file, so the server hands out none.
 _DOWNLOAD = """text => {
     const link = {href: URL.createObjectURL(new Blob([text])), download: "longspan.yaml"};
     if (text) Object.assign(document.createElement("a"), link).click();
+    return "";
 }"""
 
 
 class TrainTab:
     def __init__(self, home: Path, commands: Commands) -> None:
-        self._home, self._commands = home, commands
+        self._home, self._checks, self._runs = home, Checks(commands), Runs(home / "runs")
         with gr.Row():
             with gr.Column():
                 self.form = Form()
@@ -37,7 +37,6 @@ class TrainTab:
                     label="The same on the command line",
                     interactive=False,
                     buttons=["copy"],
-                    elem_id="command",
                 )
                 with gr.Row():
                     self._save_button = gr.Button("Save as YAML", size="md")
@@ -46,56 +45,113 @@ class TrainTab:
                 with gr.Row():
                     self._check_button = gr.Button("Check")
                     self.start_button = gr.Button("Start training", variant="primary")
+                    self._cancel_button = gr.Button("Cancel", interactive=False, scale=0, min_width=110)
                 self.message = gr.HTML(elem_id="train-message")
-                self._outdated = gr.HTML()
-                hint = say("Name a model and data. Check then shows what would be learnt, and whether it fits.")
-                self._report = gr.HTML(paragraph(hint), elem_id="report")
-        self._yaml = gr.Textbox(visible="hidden")
-        self._checked = gr.State()  # the options that the report is about
+                self._starting = gr.HTML(elem_id="starting")
+                self._report = gr.HTML(elem_id="report")
+        self._yaml, self._check_name = hidden(), hidden("check-name")
+        self.started = hidden("started-run")  # the run that Start has launched
+        self.awaited = hidden()  # the same, until the user leaves the tab
+        self.unrefused, self.begun = hidden(), hidden()  # the same again: unless it fails its checks, and after them
         self._connect()
 
     def _connect(self) -> None:
-        fields, explained = set(self.form.fields.values()), explained_in(self.message)
-        checked = self._check_button.click(
-            explained(self._check),
-            fields,
-            {self.message, self._report, self._outdated, self._checked},
-            show_progress="hidden",
-            trigger_mode="always_last",  # a click during a check is for the form as it has become
-        )
-        following = (self._follow, fields | {self._checked}, [self._command, self._outdated])
-        checked.then(*following, show_progress="hidden")
-        gr.on([field.change for field in fields], *following, show_progress="hidden", trigger_mode="always_last")
+        fields, message = list(self.form.fields.values()), self.message
+        explained, jobs = explained_in(message, self.form.places), [self._check_name, self.started]
+        act(self._check_button.click, explained(self._check), fields + jobs, [message, *jobs])
+        act(self.start_button.click, explained(self._start), fields, [message, self.started, self.awaited])
+        act(self._cancel_button.click, self._cancel, jobs, [message])
         dataset, upload, load = self.form.fields["dataset"], self.form.upload, self._load_button
-        upload.upload(explained(self._add_data), [upload, dataset], {dataset, self.message}, show_progress="hidden")
-        load.upload(explained(self._load), load, fields | {self.message}, show_progress="hidden")
-        saved = self._save_button.click(explained(self._save), fields, {self._yaml, self.message})
-        saved.success(None, self._yaml, js=_DOWNLOAD)
+        act(upload.upload, explained(self._add_data), [upload, dataset], [dataset, message])
+        act(load.upload, explained(self._load), [load], [*fields, message])
+        saved = act(self._save_button.click, explained(self._save), fields, [self._yaml, message])
+        saved.then(None, self._yaml, self._yaml, js=_DOWNLOAD)
+        clear_on_input(message, fields)
+        boxes = [self._command, self._starting, self._report, self.unrefused, self.begun]
+        controls = [self._cancel_button, self.form.fields[SIZE]]
+        follow("train", self._show, [*fields, *jobs, self.awaited], boxes + controls)
 
-    def _check(self, inputs: Updates) -> Iterator[Updates]:
-        yield {self.message: "", self._report: "", self._outdated: "", self._checked: None}
-        options = self.form.read(inputs)
-        for report in check(self._commands, options):
-            yield {self._report: report, self._checked: options}
-
-    def _follow(self, inputs: Updates) -> tuple[str, str]:
+    def _show(self, inputs: Updates) -> Updates:
         try:
             options = self.form.read(inputs)
             command = command_line(training_words(options))
         except Refused as error:
-            options, command = {}, f"# {error}"
-        is_outdated = inputs[self._checked] not in (None, options)
-        return command, notice("warning", say("The form has changed since this check.")) if is_outdated else ""
+            options, command = {}, "\n".join(f"# {line}" for line in str(error).splitlines())
+        check, run = self._checks.named(inputs[self._check_name]), self._runs.named(inputs[self.started])
+        is_over = bool(run and run.never_began())
+        if run and is_over and run.options == options and run.state() == "failed":  # which outdates any check
+            report = Markup()
+        elif check:
+            report = describe_check(check, check.options != options, self.form.places)
+        else:
+            report = paragraph(
+                say("Name a model and data. Check then shows what would be learnt, and whether it fits.")
+            )
+        is_busy = bool(check and check.job.is_alive()) or _is_starting(run)
+        return {
+            self._command: command,
+            self._report: report,
+            self._starting: self._describe_start(run, run.options == options) if run else "",
+            self.unrefused: "" if is_over else inputs[self.awaited],
+            self.begun: inputs[self.awaited] if run and run.output() else "",
+            self._cancel_button: gr.update(interactive=is_busy),
+            self.form.fields[SIZE]: gr.update(interactive=inputs[self.form.fields[SHARE_ROWS]]),
+        }
 
-    def _add_data(self, uploads: list[str], listed: str) -> Updates:
-        paths = [keep_upload(self._home, upload) for upload in uploads]
-        return {self.form.fields["dataset"]: "\n".join([listed.strip(), *paths]).strip()}
+    def _describe_start(self, run: Run, is_of_form: bool) -> Markup:
+        """A run checks all that it can before it loads weights or writes, so those checks are not repeated here."""
+        if _is_starting(run):
+            printed = last_lines(run.log().partition("\n")[2], 3)
+            return notice("busy", say("Checking the model, the data and the output folder…")) + verbatim(printed)
+        if not is_of_form:
+            return Markup()
+        if not run.never_began():
+            return paragraph(say("These settings were started at {time}. See the Runs tab.", time=run.started))
+        if run.state() == "stopped":
+            return notice("warning", say("Cancelled. No run was started."))
+        return failure(say("No run was started."), run.error(), self.form.places)
 
-    def _load(self, upload: str) -> Updates:
-        options, notes = from_yaml(Path(upload))
-        loaded = notice("good", say("Loaded {name}.", name=Path(upload).name))
-        return self.form.fill(options) | {self.message: loaded + Markup().join(notice("warning", x) for x in notes)}
+    def _check(self, inputs: Updates) -> Updates:
+        name = self._checks.start(self.form.read(inputs), replacing=inputs[self._check_name])
+        started = inputs[self.started] if _is_starting(self._runs.named(inputs[self.started])) else ""
+        return {self.message: "", self._check_name: name, self.started: started}
 
-    def _save(self, inputs: Updates) -> Iterator[Updates]:
-        yield {self._yaml: "", self.message: ""}
-        yield {self._yaml: to_yaml(self.form.read(inputs))}
+    def _start(self, inputs: Updates) -> Updates:
+        options = self.form.read(inputs)
+        if "resume_from_checkpoint" not in options:  # a checkpoint names the model and the data by itself
+            complete(check_values(options)[0])
+        name = self._runs.start_once(options).folder.name
+        return {self.message: "", self.started: name, self.awaited: name}
+
+    def _cancel(self, inputs: Updates) -> Updates:
+        if check := self._checks.named(inputs[self._check_name]):
+            check.job.cancel()
+        if (run := self._runs.named(inputs[self.started])) and _is_starting(run):
+            run.stop()
+        return {self.message: ""}
+
+    def _add_data(self, inputs: Updates) -> Updates:
+        dataset, said = self.form.fields["dataset"], Markup()
+        listed = [line.strip() for line in inputs[dataset].splitlines() if line.strip()]
+        for upload in inputs[self.form.upload]:
+            count, name = len(listed), Path(upload["path"]).name
+            listed = with_upload(listed, keep_upload(self._home, upload["path"]))
+            if len(listed) > count:
+                said += notice("good", say("Uploaded {name}.", name=name))
+            else:
+                said += notice(
+                    "warning", say("Uploaded {name}, in place of the one with its name or content.", name=name)
+                )
+        return {dataset: "\n".join(listed), self.message: said}
+
+    def _load(self, inputs: Updates) -> Updates:
+        options, notices = from_yaml(path := Path(inputs[self._load_button]["path"]))
+        loaded = notice("good", say("Loaded {name}.", name=path.name))
+        return self.form.fill(options) | {self.message: loaded + notes(notices)}
+
+    def _save(self, inputs: Updates) -> Updates:
+        return {self._yaml: to_yaml(self.form.read(inputs)), self.message: ""}
+
+
+def _is_starting(run: Run | None) -> bool:
+    return bool(run and run.is_alive() and not run.output())

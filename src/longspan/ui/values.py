@@ -1,6 +1,7 @@
 """Between the form's fields, the options of `sft`, its command line and its YAML file."""
 
 import json
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -65,6 +66,13 @@ def from_fields(fields: dict[str, Shown | None]) -> dict[str, Any]:
     return options
 
 
+def numbers(text: str) -> list[str]:
+    """Parted by spaces or commas. 16,384 could be one number or two."""
+    if unclear := re.search(r"(?<![0-9.,])[1-9][0-9]?,[0-9]{3}\b|[0-9]+,0[0-9]{2}\b", text):
+        raise Refused(f"Write thousands without a comma, and put a space between two numbers.\n{unclear[0]}")
+    return re.findall(r"[^\s,;\uff0c\u3001]+", text)
+
+
 def to_flags(options: dict[str, Any]) -> list[str]:
     """No value can pass for a flag, nor for -h."""
     words = []
@@ -75,7 +83,7 @@ def to_flags(options: dict[str, Any]) -> list[str]:
         elif len(values) == 1:
             words.append(f"--{name}={values[0]}")
         else:
-            raise Refused(f"A value of --{name} begins with -, like a flag. If it is a file, put ./ before it.")
+            raise Refused(f"A value begins with -, like a flag. If it is a file, put ./ before it.\n--{name}")
     return words
 
 
@@ -99,7 +107,7 @@ def from_yaml(path: Path) -> tuple[dict[str, Any], list[str]]:
     notices += repeated
     defaults = SftOptions()
     empty = (name for name, value in options.items() if value in ("", []) and value != getattr(defaults, name))
-    return options, notices + [f"--{name} is empty in the file. Here that means its default." for name in empty]
+    return options, notices + [f"A value is empty in the file. Here that means its default.\n--{x}" for x in empty]
 
 
 def _checked(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:

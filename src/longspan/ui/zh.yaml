@@ -2,25 +2,50 @@
 
 page: # by the English text
   Fine-tune language models on very long text: 用超长文本微调语言模型
+  Language: 语言
   Train: 训练
-  Preference tuning: 偏好对齐
-  Reward accuracy: 奖励准确率
-  Reward accuracy (validation in orange): 奖励准确率（橙色为验证集）
   Runs: 任务
   Try: 试用
+  No connection to the server, so this page is not up to date. Jobs go on.: 与服务器的连接已断开，页面内容不是最新的。任务仍在继续。
+  The server did not answer your last click. See whether it had its effect.: 服务器没有响应上一次点击。请确认它是否已生效。
+  The server cannot bring this page up to date. Its terminal says why.: 服务器无法更新本页面。原因见它的终端输出。
+  Uploading…: 正在上传…
+  Waiting for the server…: 正在等待服务器…
+  The chat keeps {name} loaded.: 对话使用的 {name} 仍占用着设备。
+  Free the device: 释放设备
+  That cannot be done.: 无法执行。
+  --{name} is not on this tab.: 本页没有 --{name} 这个选项。
+  Cancel: 取消
+  Cancelling…: 正在取消…
+  Cancelled.: 已取消。
+  Working…: 处理中…
+  Failed.: 失败。
+  Uploaded {name}.: 已上传 {name}。
+  Cannot start the command. Check the text in the form.: 无法启动命令。请检查表单中的文本。
+  The command ended without giving a reason.: 命令已结束，但没有给出原因。
+  "The process was killed: by the system for lack of memory, by a user, or by a restart of the machine.": 进程被终止：可能是系统内存不足、被用户终止，或机器重启。
 
   Model: 模型
-  Training data: 训练数据
+  Model (--model): 模型（--model）
+  Training data (--dataset): 训练数据（--dataset）
   e.g. Qwen/Qwen2.5-7B-Instruct: 例如 Qwen/Qwen2.5-7B-Instruct
   e.g. 32768: 例如 32768
   "e.g. train.jsonl (several: one to a line)": 例如 train.jsonl（多个时每行一个）
   Upload data files: 上传数据文件
-  Tuning type: 微调方式
-  Longest row (max_length): 最大长度（max_length）
-  Output folder: 输出目录
+  Uploaded {name}, in place of the one with its name or content.: 已上传 {name}，并替换了同名或内容相同的文件。
+  Tuning type (--tuner_type): 微调方式（--tuner_type）
+  Objective (--rlhf_type): 训练目标（--rlhf_type）
+  sft learns the replies. The others learn from preferences.: sft 学习回答本身，其余的从偏好中学习。
+  Longest row (--max_length): 最大长度（--max_length）
+  Output folder (--output_dir): 输出目录（--output_dir）
+  Go on from an adapter (--adapters): 在已有适配器上训练（--adapters）
+  A checkpoint to train further. Model may then stay empty.: 要进一步训练的检查点。此时“模型”可以留空。
+  Group rows by document (--group_by_prefix): 按文档分组（--group_by_prefix）
+  Rows about one document go into one step, which reads it once. Check shows the saving.: 同一文档的样本放进同一步，文档只读一次。“检查”会显示能节省多少。
   Advanced settings: 高级设置
   Tuning: 微调
   Data: 数据
+  Preference tuning: 偏好对齐
   Steps: 训练步数
   Optimizer: 优化器
   Memory and speed: 显存与速度
@@ -29,88 +54,159 @@ page: # by the English text
   One to a line: 每行一个
   Enable sequence parallelism (Ulysses): 启用序列并行（Ulysses）
   Several devices share each row, so that longer rows fit.: 多个设备分担同一条样本，从而容纳更长的样本。
-  Number of devices: 设备数量
+  Number of devices (--sequence_parallel_size): 设备数量（--sequence_parallel_size）
   Check: 检查
   Start training: 开始训练
   The same on the command line: 等效命令
   Save as YAML: 保存为 YAML
   Load YAML: 加载 YAML
   Loaded {name}.: 已加载 {name}。
-  Name a model and data. Check then shows what would be learnt, and whether it fits.: 填好模型和数据后点击“检查”，可以看到模型将学习的内容，以及显存是否够用。
-  The form has changed since this check.: 表单在这次检查之后已被修改。
+  A value is empty in the file. Here that means its default.: 文件中有一个值为空。在这里表示使用默认值。
+  A value begins with -, like a flag. If it is a file, put ./ before it.: 有一个值以 - 开头，会被当作选项。如果它是文件，请在前面加上 ./。
+  Sequence parallelism needs 2 devices or more. Raise the number, or switch it off.: 序列并行至少需要 2 个设备。请增加设备数量，或将其关闭。
+  No model was named. Add --model with a hub id or a folder.: 还没有指定模型。请在 --model 中填写 Hub ID 或目录。
+  No data was named. Add --dataset with files, folders or hub ids.: 还没有指定数据。请在 --dataset 中填写文件、目录或 Hub ID。
+  Checking the model, the data and the output folder…: 正在检查模型、数据和输出目录…
+  No run was started.: 没有启动任务。
+  Cancelled. No run was started.: 已取消，没有启动任务。
+  These settings were started at {time}. See the Runs tab.: 这组设置已于 {time} 开始训练。请查看“任务”页。
+  A run with these very settings is going. See the Runs tab.: 已有设置完全相同的任务在运行。请查看“任务”页。
 
+  Name a model and data. Check then shows what would be learnt, and whether it fits.: 填好模型和数据后点击“检查”，可以看到模型将学习的内容，以及显存是否够用。
+  Check does not read checkpoints. A run that resumes is checked when you start it.: “检查”不读取检查点。继续训练的任务会在开始时检查。
+  The form has changed since this check. Check again.: 表单在这次检查之后已被修改。请重新检查。
+  The check found a problem.: 检查发现了问题。
   Reading the data…: 正在读取数据…
   Working out the memory…: 正在估算显存…
   Rows by length in tokens: 样本长度分布（token 数）
-  "Rows over max_length ({limit:,}), in red: {rows:,}.": 超过 max_length（{limit:,}）的样本有 {rows:,} 条，以红色标出。
-  Under Advanced settings > Data, truncation_strategy says what becomes of them.: 处理方式由“高级设置 > 数据”中的 truncation_strategy 决定。
-  No row is over max_length ({limit}).: 没有样本超过 max_length（{limit}）。
+  "Rows over --max_length ({limit:,}), in red: {rows:,}.": 超过 --max_length（{limit:,}）的样本有 {rows:,} 条，以红色标出。
+  Under Advanced settings > Data, --truncation_strategy says what becomes of them.: 处理方式由“高级设置 > 数据”中的 --truncation_strategy 决定。
+  No row is over --max_length ({limit}).: 没有样本超过 --max_length（{limit}）。
   "A sample row: the model learns the marked part": 样本示例：模型学习高亮的部分
+  "A sample row: the marked replies are scored": 样本示例：高亮的回答会被打分
   "It fits. So would rows of {longest:,} tokens.": 显存够用。{longest:,} 个 token 的样本也放得下。
+  "It fits. So would rows of {longest:,} tokens, the model's limit.": 显存够用。达到模型上限（{longest:,} 个 token）的样本也放得下。
+  "It fits, but the rows are longer than the model's limit of {longest:,} tokens.": 显存够用，但样本超过了模型的上限（{longest:,} 个 token）。
+  It does not fit.: 放不下。
+  "Whether it fits is not known, since this was not checked:": 无法确定是否放得下，因为没有检查：
+  the device's memory: 设备显存
+  the host's memory: 主机内存
+  the disk: 磁盘
   Memory on each device: 每个设备的显存（CPU 上为内存）
   This run: 本次训练
+  The least, if slower: 最少（较慢）
   Stock model: 原生模型
   "The line is what the device ({kind}) has: {size} GiB.": 竖线是设备（{kind}）的容量：{size} GiB。
+  "These are upper bounds: it may need far less.": 这些是上界，实际可能少得多。
   "Rows of a step begin alike, so only about {share} of their tokens are computed.": 同一步中的样本开头相同，因此只需计算约 {share} 的 token。
-  "With group_by_prefix, under Advanced settings > Data, about {share} of the tokens would be computed.": 若在“高级设置 > 数据”中打开 group_by_prefix，则只需计算约 {share} 的 token。
-  "seq_len {length:,} → shard_len {shard:,} per device": seq_len {length:,} → 每个设备 shard_len {shard:,}
-  (the longest row, and what a layer sees at once): （最长的样本，以及每层一次处理的长度）
+  "With rows grouped by document, about {share} of the tokens would be computed.": 若按文档分组，则只需计算约 {share} 的 token。
+  (the longest row, and each device's share of it): （最长的样本，以及每个设备分到的长度）
+  (the most that a layer sees at once): （每层一次最多处理的长度）
   The whole plan: 完整的估算结果
   The whole report: 完整的数据报告
 
   Stop and save: 停止并保存
   Stop now, without saving: 立即停止，不保存
   Resume: 继续训练
+  Start over…: 从头开始…
+  Try it: 试用它
+  Train it further: 在它之上再训练
   Copy settings to the form: 把设置复制到表单
+  Train again from the beginning, as a new run? What this run has written stays.: 要作为新任务从头训练吗？本任务已写入的文件会保留。
+  Yes, start over: 是，从头开始
+  "No": 否
   No runs yet. Start one in the Train tab.: 还没有任务。请在“训练”页开始一个。
+  Choose a run.: 请选择一个任务。
+  No run is chosen. Choose one in the list.: 还没有选择任务。请在列表中选择一个。
+  The start at {time} was refused.: "{time} 的那次启动被拒绝。"
   running: 运行中
   stopping: 正在停止
   stopped: 已停止
   finished: 已完成
   failed: 失败
   "Running. You can close this page: the run goes on.": 运行中。关闭本页面不会影响训练。
+  With --save_only_model, it cannot be resumed once it is stopped.: 由于设置了 --save_only_model，停止后无法继续训练。
   "Starting: loading the model and the data…": 正在启动：加载模型和数据…
   Stopping after this step, with a checkpoint…: 将在这一步结束后保存检查点并停止…
-  Stopped. Resume goes on from {name}.: 已停止。点击“继续训练”可从 {name} 继续。
-  Stopped before the first checkpoint.: 已停止，尚未保存任何检查点。
-  Finished. Ask it a question in the Try tab.: 已完成。可以在“试用”页向它提问。
-  Failed.: 失败。
+  Stopping…: 正在停止…
+  Stopped.: 已停止。
+  Finished.: 已完成。
+  Finished early, since validation no longer improved.: 验证指标不再提升，已提前完成。
+  Reading the checkpoints, to see where it can go on from…: 正在读取检查点，确定可以从哪里继续…
+  Resume goes on from {name}.: 点击“继续训练”将从 {name} 继续。
+  "Newer ones are damaged:": 更新的检查点已损坏：
+  "It cannot be resumed: with --save_only_model, its checkpoints have no optimizer state.": 无法继续训练：由于设置了 --save_only_model，检查点中没有优化器状态。
+  "It cannot be resumed: all its checkpoints are damaged.": 无法继续训练：所有检查点都已损坏。
+  "It cannot be resumed: it has no checkpoint.": 无法继续训练：没有检查点。
+  Its checkpoints could not be checked. Resume tries {name}.: 未能校验检查点。点击“继续训练”将尝试 {name}。
+  Its checkpoints have just changed. See below what can be done now.: 检查点刚刚发生了变化。现在可以做什么，请见下方。
+  The output folder has been moved or deleted.: 输出目录已被移动或删除。
+  The output folder has been moved or deleted. To resume the run here, move it back.: 输出目录已被移动或删除。要在这里继续训练，请把它移回原处。
+  This run has no checkpoint.: 这个任务没有检查点。
+  This run has no checkpoint to resume from. Start it again from the Train tab.: 这个任务没有可以继续的检查点。请在“训练”页重新开始。
+  This run is still going.: 这个任务仍在运行。
   Step: 步数
+  "Time left: about {time}": 剩余时间：约 {time}
+  "Best checkpoint: {name}": 最佳检查点：{name}
   "Output folder: {path}": 输出目录：{path}
   Loss: 损失
   Loss (validation in orange): 损失（橙色为验证集）
+  Reward accuracy: 奖励准确率
+  Reward accuracy (validation in orange): 奖励准确率（橙色为验证集）
   Peak memory (GiB): 峰值显存（GiB）
   Step time (s): 每步耗时（秒）
   Tokens/s: 每秒 token 数
+  Settings: 设置
 
-  Checkpoint: 检查点
+  Checkpoint (--adapters): 检查点（--adapters）
   One of your runs' checkpoints, or the path of any other.: 选择任务保存的检查点，或输入其他检查点的路径。
+  No checkpoint was chosen. Train a model first, or type the path of a checkpoint-N folder.: 还没有选择检查点。请先训练一个模型，或输入 checkpoint-N 目录的路径。
+  There is no such folder. It may have been moved or deleted.: 没有这个目录。它可能已被移动或删除。
+  Loading options: 加载选项
+  The base model, if it has moved since training.: 基座模型。训练之后位置有变时才需要填写。
+  "Most tokens in a prompt and its reply. Default: the model's limit.": 提示词加回答最多的 token 数。默认为模型的上限。
+  "Checkpoint: {path}": 检查点：{path}
+  Another one is still going. Wait for it, or cancel it.: 上一个还在进行。请等它结束，或将其取消。
+  Saved in {path}: 已保存到 {path}
+
   Ask: 提问
-  Document (optional): 文档（可选）
-  A text file, put before the question.: 文本文件，内容会放在问题之前。
+  Document (--file): 文档（--file）
+  "Optional: a text file. It is read once, for all questions about it.": 可选：文本文件。只读一次，之后的问题都会复用。
   A path on the server, or upload a file: 服务器上的路径，或上传文件
   Upload a document: 上传文档
+  Most tokens in a reply (--max_new_tokens): 回答的最大 token 数（--max_new_tokens）
+  Randomness, 0 for none (--temperature): 随机程度，0 表示不随机（--temperature）
   Question: 问题
-  Most tokens in the reply: 回答的最大 token 数
-  "Temperature (0: no randomness)": 温度（0 表示不随机）
-  Cancel: 取消
-  Reply: 回答
+  The question is empty. Write one.: 问题是空的。请输入问题。
+  New chat: 新对话
+  The first question loads the model. It then stays on the device, with what it has read.: 第一次提问会加载模型。之后模型和它读过的内容都会留在设备上。
+  "Document: {path}": 文档：{path}
+  Waiting for the reply before it…: 正在等待上一个回答…
+  Loading the model…: 正在加载模型…
+  "Reading: {done:,} of {total:,} tokens…": 正在阅读：{done:,} / {total:,} 个 token…
+  Writing…: 正在回答…
+  No reply.: 没有回答。
+  "Tokens read: {read:,}. Kept from before: {kept:,}. Written: {written:,}.": 读取 {read:,} 个 token，复用 {kept:,} 个，生成 {written:,} 个。
+  The reply was cut at --max_new_tokens.: 回答因达到 --max_new_tokens 而被截断。
+  The reply was cut at the length limit.: 回答因达到长度上限而被截断。
+
   Needle test: 大海捞针测试
   Hides a fact in a long text and asks for it, at each length and depth.: 把一条信息藏在长文本中再向模型提问，逐一测试每种长度和深度。
-  Lengths in tokens: 长度（token 数）
-  Put spaces between the numbers.: 数字之间用空格分隔。
-  "Depths (0: the start, 1: the end)": 深度（0 为开头，1 为结尾）
-  Text to hide it in (optional): 背景文本（可选）
-  A text file like those that you work with.: 与实际使用场景相近的文本文件。
+  Lengths in tokens (--needle_lengths): 长度，按 token 计（--needle_lengths）
+  "Empty: four lengths up to 8192, or up to the model's limit.": 留空：四种长度，最长为 8192 或模型的上限。
+  e.g. 1024, 4096, 16384: 例如 1024, 4096, 16384
+  Write thousands without a comma, and put a space between two numbers.: 数字中不要写千位分隔符，两个数字之间请加空格。
+  Depths (--needle_depths): 深度（--needle_depths）
+  0 is the start of the text, and 1 is its end.: 0 为文本开头，1 为结尾。
+  Text to hide it in (--haystack): 背景文本（--haystack）
+  "Optional: a text file like those that you work with.": 可选：与实际使用场景相近的文本文件。
   Run the test: 开始测试
+
   Export: 导出
   Merges the adapter into the model, for transformers, vLLM and others to load.: 把适配器合并进模型，供 transformers、vLLM 等加载。
-  Export to: 导出到
+  Export to (--output_dir): 导出到（--output_dir）
   A new or empty folder on the server.: 服务器上的新目录或空目录。
-  Saved in {path}: 已保存到 {path}
-  Working…: 处理中…
-  Done.: 完成。
-  Cancelled.: 已取消。
+  No folder was named. Name a new or empty one.: 还没有指定目录。请填写一个新目录或空目录。
 
 options: # the help of each, by its name
   model: 因果语言模型的 Hub ID 或本地目录。必填。
@@ -162,7 +258,7 @@ options: # the help of each, by its name
   loss_scale: 训练所有回答、最后一轮回答，或全部文本。ignore_empty_think 表示不训练空的思考块。
   share_prefix: 同一步中各样本相同的开头只计算一次，梯度仍然精确。
   group_by_prefix: 把开头有很长相同部分的样本放进同一步，并在划分验证集时放在同一侧。
-  adapters: 检查点或 PEFT 适配器：要使用的那个，或用新的优化器从它开始训练。
+  adapters: 检查点、任务目录或 PEFT 适配器：要使用的那个，或用新的优化器从它开始训练。
   rlhf_type: 偏好对齐（rlhf）的目标函数。留空则为监督微调。
   beta: 奖励的缩放系数；在 orpo 中是几率比项的权重。默认 0.1，simpo 为 2。
   loss_type: 用于 dpo 和 cpo：sigmoid（默认）、ipo 或 hinge。
@@ -186,14 +282,18 @@ options: # the help of each, by its name
   per_device_eval_batch_size: 验证时每次前向计算的样本数。
   gradient_accumulation_steps: 梯度累积次数。默认凑满每步 16 条样本。
   seed: 初始化、数据顺序和 dropout 的随机种子。
+  data_seed: 单独用于样本顺序、抽样和验证集划分的随机种子。默认为 seed。
 
   optim: 优化器。adamw_8bit 以 8 位保存状态。sgd 不带动量。
   learning_rate: 峰值学习率。默认为 1e-4，全参数微调为 1e-5。
   lr_scheduler_type: 学习率调度方式，与 transformers 相同。
+  lr_scheduler_kwargs: '调度方式自己的设置，如 cosine_with_min_lr 的 {"min_lr": 1e-6}。'
   warmup_ratio: 学习率预热所占的步数比例。
+  warmup_steps: 改为给出预热的步数；小于 1 时表示比例。
   weight_decay: 矩阵的权重衰减。偏置和归一化层不衰减。
   adam_beta1: AdamW 一阶矩的衰减系数。
   adam_beta2: AdamW 二阶矩的衰减系数。
+  adam_epsilon: AdamW 加在分母上的小量。
   max_grad_norm: 把梯度裁剪到此范数。0 表示关闭。
 
   engine: tiled：分块计算。stock：使用梯度检查点的原生模型，用于对比。
@@ -216,12 +316,20 @@ options: # the help of each, by its name
   output_dir: 训练结果的保存位置。默认为 output/<模型名>。
   add_version: 写入新的 v0-<时间> 子目录。
   logging_steps: 每隔多少步记录一次日志，首末两步总会记录。
+  save_strategy: 每 save_steps 步保存、每个 epoch 之后保存，或只在结束时保存。
   save_steps: 每隔多少步保存一次检查点，最后一步总会保存。
   save_minutes: 距上次保存超过多少分钟时也保存一次。这样的检查点会被下一个检查点取代。0 表示关闭。
+  eval_strategy: 每 eval_steps 步验证、每个 epoch 之后验证，或不验证。默认为 save_strategy。
   eval_steps: 每隔多少步验证一次，最后一步总会验证。默认为 save_steps。
   eval_on_start: 在第一步之前也验证一次。
+  metric_for_best_model: 用来判断哪个检查点最好的验证指标。
+  greater_is_better: 该指标是否越大越好。默认为 true，损失除外。
+  load_best_model_at_end: 每当验证结果是迄今最好时就保存，并把该检查点作为训练结果。
+  early_stop_interval: 连续这么多次验证都不优于最好结果时，结束训练。0 表示关闭。
   save_total_limit: 保留的检查点数量。最新的和最好的总会保留。
   save_only_model: 不保存优化器状态。这样的检查点无法继续训练。
   allow_changed_data: 即使训练样本与检查点记录的不同，也继续训练。
   resume_from_checkpoint: 检查点目录，或 auto：output_dir 下最新的检查点。
   report_to: 除 logging.jsonl 外，指标还写到哪里。
+  run_name: 任务在 wandb、SwanLab 或 MLflow 中的名称。默认为它的目录。
+  project: 它在其中所属的项目（MLflow 的 experiment）。默认取相应的环境变量，否则为 longspan。

@@ -1,19 +1,28 @@
-"""Commands whose answer the page waits for: data, plan, infer, eval and export. They end with the server."""
+"""The processes that end with the server: all but runs."""
 
 import codecs
+import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
+import threading
+import time
+import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from longspan.errors import Refused
+from longspan.ui.jobs.progress import read_json_lines
 
-_POLL = 0.2  # seconds
+JobState = Literal["running", "cancelling", "cancelled", "done", "failed"]
+
+KILLED = "The process was killed: by the system for lack of memory, by a user, or by a restart of the machine."
+POLL = 0.2  # seconds
 
 
 class Output(NamedTuple):
@@ -23,35 +32,81 @@ class Output(NamedTuple):
 
     @property
     def error(self) -> str:
-        return last_error(self.stderr) or f"The command ended with status {self.status}, and gave no reason."
+        said = last_error(self.stderr)
+        if self.status and self.status < 0:
+            return f"{KILLED}\n\n{said}".strip()
+        return said or f"The command ended without giving a reason.\nstatus {self.status}"
+
+    @property
+    def notes(self) -> list[str]:
+        return re.findall("^note: (.+)", f"{self.stderr}\n{self.stdout}", re.MULTILINE)
+
+
+class Job:
+    """A process that belongs to the server, so no page has to stay open for it. Its state is that of the process."""
+
+    def __init__(self, module: str, words: Sequence[str], **arguments: Any) -> None:
+        self._folder, self._is_cancelled = Path(tempfile.mkdtemp(prefix="longspan-job-")), False
+        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        with (self._folder / "stdout").open("wb") as stdout, (self._folder / "stderr").open("wb") as stderr:
+            self.process = spawn(module, words, stdout=stdout, stderr=stderr, **arguments)
+
+    def is_alive(self) -> bool:
+        return self.process.poll() is None
+
+    def state(self) -> JobState:
+        if self.is_alive():
+            return "cancelling" if self._is_cancelled else "running"
+        if self.process.returncode == 0:  # also if it was cancelled too late
+            return "done"
+        return "cancelled" if self._is_cancelled else "failed"
+
+    def output(self) -> Output:
+        status = self.process.poll()  # first, so that a job that has ended has all its output
+        return Output(read_so_far(self._folder / "stdout"), read_so_far(self._folder / "stderr"), status)
+
+    def results(self) -> dict[str, Any]:
+        """What a job of `Commands.call` has yielded so far."""
+        return dict(read_json_lines(self._folder / "stdout"))
+
+    def cancel(self) -> None:
+        if self.is_alive():
+            self._is_cancelled = True
+            self.process.terminate()
 
 
 class Commands:
     def __init__(self) -> None:
-        self._running: set[subprocess.Popen[bytes]] = set()
+        self._jobs: list[Job] = []
+        self._lock = threading.Lock()
+
+    def start(self, words: Sequence[str], module: str = "longspan", **arguments: Any) -> Job:
+        with self._lock:
+            job = Job(module, words, **arguments)
+            self._jobs = [*filter(Job.is_alive, self._jobs), job]
+        return job
+
+    def call(self, function: Callable[..., Iterator[tuple[str, Any]]], *values: Any) -> Job:
+        """Run a generator of (name, result) in a process of its own, because it imports torch."""
+        return self.start([function.__module__, function.__name__, json.dumps(values)], "longspan.ui.jobs.worker")
 
     def stream(self, words: Sequence[str]) -> Iterator[Output]:
         """All that `longspan WORDS` has printed so far, again and again. Dropping the iterator ends the command."""
-        with tempfile.TemporaryDirectory() as scratch:
-            out, err = Path(scratch, "stdout"), Path(scratch, "stderr")
-            with out.open("wb") as stdout, err.open("wb") as stderr:
-                process = spawn("longspan", words, stdout=stdout, stderr=stderr)
-            self._running.add(process)
-            try:
-                while process.returncode is None:
-                    with suppress(subprocess.TimeoutExpired):
-                        process.wait(_POLL)
-                    yield Output(read_so_far(out), read_so_far(err), process.returncode)
-            finally:
-                process.terminate()
-                self._running.discard(process)
+        job = self.start(words)
+        try:
+            while (output := job.output()).status is None:
+                yield output
+                time.sleep(POLL)
+            yield output
+        finally:
+            job.cancel()
 
     def run(self, words: Sequence[str]) -> Output:
         return deque(self.stream(words), maxlen=1)[0]
 
     def close(self) -> None:
-        for process in list(self._running):
-            process.terminate()
+        for job in self._jobs:
+            job.cancel()
 
 
 def spawn(module: str, words: Sequence[str], **arguments: Any) -> subprocess.Popen[bytes]:
@@ -62,7 +117,7 @@ def spawn(module: str, words: Sequence[str], **arguments: Any) -> subprocess.Pop
     try:
         return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, **arguments)
     except (OSError, ValueError) as error:
-        raise Refused(f"Cannot start the command: {error}. Check the text in the form.") from error
+        raise Refused(f"Cannot start the command. Check the text in the form.\n{error}") from error
 
 
 def read_so_far(path: Path, start: int = 0) -> str:

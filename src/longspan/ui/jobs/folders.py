@@ -1,5 +1,8 @@
 """What the page keeps under --ui_dir. Nothing there is overwritten or deleted."""
 
+import hashlib
+import re
+import secrets
 import shutil
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,6 +19,32 @@ def new_folder(parent: Path) -> Path:
 
 
 def keep_upload(home: Path, upload: str) -> str:
-    """Gradio's copy goes with the server, and a run that resumes reads its data again."""
-    with paths_checked():
-        return str(shutil.copy(upload, new_folder(home / "uploads")))
+    """Gradio's copy goes with the server, and a run that resumes reads its data again.
+
+    The folder is named after the content, so a file that comes again gets the same path.
+    """
+    with paths_checked(), Path(upload).open("rb") as file:
+        folder = home / "uploads" / hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        folder.mkdir(parents=True, exist_ok=True)
+        if not (kept := folder / Path(upload).name).exists():
+            partial = folder / f".partial-{secrets.token_hex(4)}"
+            try:
+                shutil.copy(upload, partial)
+                partial.replace(kept)
+            finally:
+                partial.unlink(missing_ok=True)
+    return str(kept)
+
+
+def with_upload(listed: list[str], upload: str) -> list[str]:
+    """The data sets with this one added. It takes the place, and the #N, of an upload with its name or content."""
+    new = Path(upload)
+
+    def renewed(line: str) -> str:
+        name, count = re.sub("#[0-9]+$", "", line), "".join(re.findall("#[0-9]+$", line))
+        old = Path(name)
+        is_same = old.parent == new.parent or (old.parent.parent == new.parent.parent and old.name == new.name)
+        return upload + count if is_same else line
+
+    lines = list(map(renewed, listed))
+    return lines if any(line.startswith(upload) for line in lines) else [*lines, upload]

@@ -21,7 +21,8 @@ def events_in(log: str) -> list[Event]:
     output, progress = output_folder(log), read_progress(log)
     if not output or not progress:
         return []
-    return [{"event": "planned", "output_dir": str(output), "step": progress.steps, "total_steps": progress.total}]
+    planned = {"event": "planned", "output_dir": str(output), "step": 0, "total_steps": progress.total}
+    return [planned, {"event": "progress", "step": progress.steps}] if progress.steps else [planned]
 
 
 def output_folder(log: str) -> Path | None:

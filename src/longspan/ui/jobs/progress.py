@@ -11,6 +11,8 @@ from longspan.train.events import Record
 
 Event = dict[str, Any]
 
+_OF_TRAINING = ("progress", "logged")
+
 
 class Progress(NamedTuple):
     steps: float  # with the fraction of the present one
@@ -31,6 +33,19 @@ def progress_of(events: Sequence[Event]) -> Progress | None:
 def output_of(events: Sequence[Event]) -> Path | None:
     folder = latest(events, "output_dir")
     return Path(folder) if folder else None
+
+
+def has_trained(events: Sequence[Event]) -> bool:
+    """Whether the latest process is past loading its weights."""
+    return any(event["event"] in _OF_TRAINING for event in events)
+
+
+def seconds_left(events: Sequence[Event]) -> float | None:
+    """At the pace of the latest process, with its saving and validation. None until that has made some way."""
+    marks, progress = [event for event in events if event["event"] in _OF_TRAINING], progress_of(events)
+    if not (marks and progress) or (steps := marks[-1]["step"] - marks[0]["step"]) <= 0:
+        return None
+    return (progress.total - progress.steps) * (marks[-1]["time"] - marks[0]["time"]) / steps
 
 
 def read_records(output: Path) -> list[Record]:

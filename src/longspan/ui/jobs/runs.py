@@ -16,6 +16,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,7 +24,7 @@ from longspan.errors import Refused
 from longspan.files import write_result
 from longspan.text import printable
 from longspan.train.checkpoints.names import checkpoints_in
-from longspan.ui.jobs.commands import last_error, read_so_far, spawn
+from longspan.ui.jobs.commands import KILLED, last_error, read_so_far, spawn
 from longspan.ui.jobs.folders import new_folder
 from longspan.ui.jobs.old_logs import events_in
 from longspan.ui.jobs.progress import Event, latest, output_of, read_json_lines
@@ -32,7 +33,6 @@ from longspan.ui.values import command_line, training_words
 State = Literal["running", "stopping", "stopped", "finished", "failed"]
 
 _EVENTS = "events.jsonl"
-_KILLED = "The process was killed: by the system for lack of memory, by a user, or by a restart of the machine."
 # Looking at a run's lock takes it for a moment, which another thread must not mistake for a process.
 _turn = threading.RLock()
 
@@ -46,9 +46,19 @@ class Run:
         return self._record()["options"]
 
     @property
+    def name(self) -> str:
+        """Its run_name, or else what it trains."""
+        options = self.options
+        sources = (options.get(name) for name in ("model", "adapters", "resume_from_checkpoint"))
+        return options.get("run_name") or Path(next(filter(None, sources), "")).name
+
+    @property
+    def started(self) -> str:
+        return self._record()["started"]
+
+    @property
     def title(self) -> str:
-        record = self._record()
-        return f"{record['started']}  {Path(record['options'].get('model', '')).name}"
+        return f"{self.started}  {self.name}"
 
     def state(self) -> State:
         with _turn:
@@ -68,12 +78,16 @@ class Run:
                 return True
             return False
 
+    def never_began(self) -> bool:
+        """Whether it ended during its own checks, before which it writes nothing to its output folder."""
+        return (self.folder / _EVENTS).exists() and not self.is_alive() and not self.output()
+
     def error(self) -> str:
         """Why it has failed."""
         if message := latest(self.events(), "message"):
             return f"longspan: {printable(message)}"
         said = last_error(read_so_far(self.folder / "log.txt", self._record()["log_start"]))
-        return said if self._status() or said.startswith("longspan: ") else f"{_KILLED}\n\n{said}".strip()
+        return said if self._status() or said.startswith("longspan: ") else f"{KILLED}\n\n{said}".strip()
 
     def log(self) -> str:
         return read_so_far(self.folder / "log.txt")
@@ -82,8 +96,13 @@ class Run:
         path = self.folder / _EVENTS
         return read_json_lines(path) if path.exists() else events_in(self.log())
 
+    def output(self) -> Path | None:
+        """None until it has checked its model, its data and this folder."""
+        files = [path.stat() for path in (self.folder / _EVENTS, self.folder / "log.txt") if path.exists()]
+        return _output(self, tuple((file.st_size, file.st_mtime_ns) for file in files))
+
     def checkpoints(self) -> list[Path]:
-        output = output_of(self.events())
+        output = self.output()
         return checkpoints_in(output) if output else []
 
     def stop(self, at_once: bool = False) -> None:
@@ -94,12 +113,19 @@ class Run:
                 with suppress(ProcessLookupError):
                     os.kill(self._record()["pid"], signal.SIGTERM)
 
-    def resume(self) -> None:
+    def resume(self, checkpoint: Path | None = None) -> None:
+        """A `checkpoint` that is damaged fails the run. Without one it takes the newest whole one, or starts afresh."""
         if not (checkpoints := self.checkpoints()):
             raise Refused("This run has no checkpoint to resume from. Start it again from the Train tab.")
-        # `auto` passes over a checkpoint that is damaged.
-        place = {"output_dir": str(checkpoints[0].parent), "add_version": False, "resume_from_checkpoint": "auto"}
-        self.launch(self._record(), self.options | place)
+        place = {"output_dir": str(checkpoints[0].parent), "add_version": False}
+        self.launch(self._record(), self.options | place | {"resume_from_checkpoint": str(checkpoint or "auto")})
+
+    def start_over(self) -> "Run":
+        """A new run in a new folder, so that what this one wrote stays as it is."""
+        options = {name: value for name, value in self.options.items() if name != "add_version"}
+        if options.get("resume_from_checkpoint") == "auto":
+            del options["resume_from_checkpoint"]
+        return Runs(self.folder.parent).start(options, self._record()["directory"])
 
     def launch(self, record: dict[str, Any], options: dict[str, Any]) -> None:
         words = training_words(options)
@@ -142,6 +168,11 @@ class Run:
         return path.read_text() if path.exists() else ""
 
 
+@lru_cache(1024)  # the page asks about every run every few seconds
+def _output(run: Run, _version: object) -> Path | None:
+    return output_of(run.events())
+
+
 @dataclass(frozen=True)
 class Runs:
     folder: Path
@@ -151,14 +182,23 @@ class Runs:
         records = sorted(self.folder.glob("*/run.json"), reverse=True)
         return [Run(record.parent) for record in records if record.stat().st_size]
 
+    def listed(self) -> list[Run]:
+        return [run for run in self.all() if not run.never_began()]
+
     def named(self, name: str | None) -> Run | None:
         return next((run for run in self.all() if run.folder.name == name), None)
 
-    def start(self, options: dict[str, Any]) -> Run:
+    def start(self, options: dict[str, Any], directory: str | None = None) -> Run:
         with _turn:
             if any(run.options == options and run.is_alive() for run in self.all()):
                 raise Refused("A run with these very settings is going. See the Runs tab.")
             run = Run(new_folder(self.folder))
             started = time.strftime("%Y-%m-%d %H:%M:%S")
-            run.launch({"options": options, "directory": str(Path.cwd()), "started": started}, options)
+            run.launch({"options": options, "directory": directory or str(Path.cwd()), "started": started}, options)
         return run
+
+    def start_once(self, options: dict[str, Any]) -> Run:
+        """A second click gives the run that the first is starting."""
+        with _turn:
+            starting = (run for run in self.all() if run.state() == "running" and not run.output())
+            return next((run for run in starting if run.options == options), None) or self.start(options)

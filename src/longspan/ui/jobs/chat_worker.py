@@ -1,0 +1,48 @@
+"""The process that holds the chat's model and what it has read. It ends when the server closes their connection.
+
+The server sends a question. This sends news of the reply, each of which is answered with whether to go on, and last
+either "reply" or "error".
+"""
+
+import sys
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import longspan
+from longspan.errors import Failed, Refused
+
+
+class _Cancelled(Exception):
+    pass
+
+
+def serve(server: Connection) -> None:
+    def tell(kind: str, value: Any) -> None:
+        server.send((kind, value))
+        if not server.recv():
+            raise _Cancelled
+
+    with longspan.load(**server.recv()) as model:
+        server.send(("loaded", model.name))
+        while True:
+            try:
+                reply = model.ask(
+                    **server.recv(),
+                    on_text=lambda text: tell("text", text),
+                    on_progress=lambda done, total: tell("progress", (done, total)),
+                )
+                server.send(("reply", reply._asdict()))
+            except _Cancelled:
+                server.send(("reply", None))
+            except (Refused, Failed) as error:
+                server.send(("error", str(error)))
+
+
+if __name__ == "__main__":
+    connection = Connection(int(sys.argv[1]))
+    with suppress(EOFError, ConnectionError):
+        try:
+            serve(connection)
+        except (Refused, Failed) as error:
+            connection.send(("error", str(error)))

@@ -1,0 +1,69 @@
+"""Which checkpoint a run would resume from. That takes reading all of it, so it is a job, done once for its files."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from longspan.train.checkpoints.names import TRAINING
+from longspan.ui.jobs.commands import Commands, Job
+from longspan.ui.jobs.runs import Run
+
+
+class Resumption(NamedTuple):
+    verdict: Literal["reading", "whole", "damaged", "weights only", "no checkpoint", "unknown"]
+    checkpoint: Path | None = None  # to resume from
+    problems: tuple[str, ...] = ()  # of the newer ones, or why the verdict is unknown
+
+
+class Resumptions:
+    def __init__(self, commands: Commands) -> None:
+        self._commands, self._lock = commands, threading.Lock()
+        self._jobs: dict[Run, tuple[object, Job]] = {}
+
+    def of(self, run: Run) -> Resumption:
+        if not (checkpoints := run.checkpoints()):
+            return Resumption("no checkpoint")
+        job = self._job(run, checkpoints)
+        match job.state():
+            case "done":
+                verdict, whole, problems = job.results()["found"]
+                return Resumption(verdict, Path(whole) if whole else None, tuple(problems))
+            case "running":
+                return Resumption("reading")
+        return Resumption("unknown", checkpoints[0], (job.output().error,))
+
+    def _job(self, run: Run, checkpoints: list[Path]) -> Job:
+        version = (checkpoints, sorted(_files(checkpoints)))
+        with self._lock:
+            known, job = self._jobs.get(run, (None, None))
+            if job and known == version:
+                return job
+            if job:
+                job.cancel()
+            job = self._commands.call(find_whole, list(map(str, checkpoints)))
+            self._jobs[run] = version, job
+        return job
+
+
+def _files(checkpoints: list[Path]) -> Iterator[tuple[Path, int, int]]:
+    for checkpoint in checkpoints:
+        with suppress(OSError):  # it is being moved
+            for path in checkpoint.rglob("*"):
+                facts = path.stat()
+                yield path, facts.st_size, facts.st_ctime_ns
+
+
+def find_whole(checkpoints: list[str]) -> Iterator[tuple[str, Any]]:
+    """The first that is whole, as `--resume_from_checkpoint auto` looks for it."""
+    from longspan.train.checkpoints.manifest import find_damage
+
+    problems: list[str] = []
+    for folder in map(Path, checkpoints):
+        if not (damage := find_damage(folder)):
+            has_state = any((folder / TRAINING).glob("*.safetensors"))
+            yield "found", ("whole", str(folder), problems) if has_state else ("weights only", None, problems)
+            return
+        problems.append(f"{folder.name}: {damage}.")
+    yield "found", ("damaged", None, problems)

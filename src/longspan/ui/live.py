@@ -1,0 +1,88 @@
+"""How the page and the server talk. `page.js` is the other half.
+
+A button only tells the server what to do (`act`). What then happens is the server's to know, and the page keeps asking
+what to show (`follow`). No request lasts, so a reload or a network cut interrupts nothing. What the user has typed or
+chosen stays in the browser (`remember`).
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import gradio as gr
+from gradio.components import Component
+
+Updates = dict[Component, Any]
+Handler = Callable[[Updates], Updates]
+
+
+def act(trigger: Any, handler: Handler, inputs: Collection[Component], outputs: Collection[Component]) -> Any:
+    """`handler` must return at once. Every view is brought up to date after it."""
+    return _connect(trigger, "act", handler, inputs, outputs)
+
+
+def follow(
+    name: str, view: Handler, inputs: Collection[Component], outputs: Collection[Component], seconds: float = 1
+) -> Any:
+    """Show what `view` returns while this tab is open, and at once when an input changes. Returns that event.
+
+    A view never sets what the user can: its answer may be older than their typing.
+    """
+    script = f"longspan.poll('{name}', {seconds}, element, () => trigger('click'))"
+    shown = gr.HTML("", html_template="", js_on_load=script, elem_classes="unseen")  # a digest of the last answer
+
+    def if_changed(values: Updates) -> Updates:
+        updates = view(values)
+        digest = hashlib.sha256(ascii(list(updates.values())).encode()).hexdigest()
+        return gr.skip() if digest == values[shown] else updates | {shown: digest}
+
+    trigger = partial(gr.on, [shown.click, *(each.change for each in inputs)])
+    return _connect(trigger, "show", if_changed, [*inputs, shown], [*outputs, shown], name)
+
+
+def hidden(name: str | None = None, value: str = "") -> gr.Textbox:
+    """A value that the page holds for the server. With a name, it is remembered."""
+    return gr.Textbox(value, visible="hidden", container=False, show_label=False, elem_id=name)
+
+
+def clear_on_input(box: gr.HTML, fields: Collection[Component]) -> None:
+    """A message is about the fields as they were. Gradio's own event for typing misses deleting and pasting."""
+    selector = ", ".join(f"#{field.elem_id}" for field in fields)
+    box.js_on_load = f"addEventListener('input', event => event.target.closest('{selector}') && trigger('click'))"
+    chosen = [field.input for field in fields if isinstance(field, gr.Dropdown)]
+    gr.on([box.click, *chosen], None, outputs=box, js="() => ''")
+
+
+def remember(page: gr.Blocks, regularly: Any) -> Any:
+    """Keep every field that has an id through a reload, apart for each browser tab. Returns the event that restores.
+
+    A field in a section that was never opened does not report its changes, so they are also saved after `regularly`.
+    """
+    kinds = (gr.Textbox, gr.Checkbox, gr.Dropdown, gr.Radio)
+    fields = [x for x in page.blocks.values() if isinstance(x, kinds) and x.elem_id]
+    names = json.dumps([field.elem_id for field in fields])
+    save = f"(...values) => longspan.save({names}, values)"
+    gr.on([field.change for field in fields], None, fields, js=save)
+    regularly.then(None, fields, js=save)
+    return page.load(None, fields, fields, js=f"(...values) => longspan.restore({names}, values)")
+
+
+def _connect(
+    connect: Callable[..., Any],
+    manner: str,
+    handler: Handler,
+    inputs: Collection[Component],
+    outputs: Collection[Component],
+    name: str | None = None,
+) -> Any:
+    inputs, outputs = list(inputs), list(outputs)
+
+    def serve(*values: Any) -> Any:
+        return handler(dict(zip(inputs, values, strict=True))) or gr.skip()
+
+    # Not preprocessed: Gradio would refuse a choice that it has not offered in this session.
+    route = gr.on([], serve, inputs, outputs, api_name=name or handler.__name__.strip("_"), preprocess=False)
+    script = f"(...data) => longspan.{manner}('{route['api_name']}', data.slice(0, {len(inputs)}))"
+    return connect(None, inputs, outputs, js=script)

@@ -1,0 +1,97 @@
+"""What the needle test and the export share: one command at a time, and the results of the last few."""
+
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gradio as gr
+from gradio.components import Component
+from markupsafe import Markup
+
+from longspan.errors import Refused
+from longspan.ui.jobs.commands import Commands, Job, last_lines
+from longspan.ui.language import say
+from longspan.ui.live import Updates, act, clear_on_input, follow
+from longspan.ui.markup import Places, explained_in, failure, notes, notice, paragraph, verbatim
+from longspan.ui.values import to_flags
+
+_KEPT = 4
+
+
+class Attempt(NamedTuple):
+    options: dict[str, Any]
+    folder: Path
+    job: Job
+
+
+class CommandPanel:
+    """It draws its buttons where it is made, and `connect` gives it a place for the results."""
+
+    def __init__(self, commands: Commands, command: str, button: str, places: Places) -> None:
+        self._commands, self._command, self._places = commands, command, places
+        self._attempts: list[Attempt] = []  # newest first
+        self._lock = threading.Lock()
+        with gr.Row():
+            self._start_button = gr.Button(button, variant="primary")
+            self._cancel_button = gr.Button("Cancel", interactive=False)
+        self._message = gr.HTML(elem_id=f"{command}-message")
+
+    def connect(
+        self,
+        fields: Sequence[Component],
+        read: Callable[[Updates], dict[str, Any]],
+        choose_folder: Callable[[dict[str, Any]], Path],
+        describe: Callable[[Attempt], Markup],
+        results: gr.HTML,
+    ) -> None:
+        """`read` gives the command's options, and `describe` draws an attempt that has succeeded."""
+
+        def start_command(inputs: Updates) -> Updates:
+            self._start(read(inputs), choose_folder)
+            return {self._message: ""}
+
+        def cancel_command(_: Updates) -> Updates:
+            for attempt in self._attempts:
+                attempt.job.cancel()
+            return {}
+
+        def show(_: Updates) -> Updates:
+            is_busy = any(attempt.job.is_alive() for attempt in self._attempts)
+            return {
+                results: Markup().join(self._describe(attempt, describe) for attempt in self._attempts),
+                self._start_button: gr.update(interactive=not is_busy),
+                self._cancel_button: gr.update(interactive=is_busy),
+            }
+
+        act(self._start_button.click, explained_in(self._message, self._places)(start_command), fields, [self._message])
+        act(self._cancel_button.click, cancel_command, [], [self._message])
+        clear_on_input(self._message, fields)
+        follow(self._command, show, [], [results, self._start_button, self._cancel_button])
+
+    def _start(self, options: dict[str, Any], choose_folder: Callable[[dict[str, Any]], Path]) -> None:
+        with self._lock:
+            if going := next((attempt for attempt in self._attempts if attempt.job.is_alive()), None):
+                if going.options == options:  # a second click
+                    return
+                raise Refused("Another one is still going. Wait for it, or cancel it.")
+            folder = choose_folder(options)
+            job = self._commands.start([self._command, *to_flags(options | {"output_dir": str(folder)})])
+            done = [attempt for attempt in self._attempts if attempt.job.state() == "done"]
+            self._attempts = [Attempt(options, folder, job), *done][:_KEPT]
+
+    def _describe(self, attempt: Attempt, describe: Callable[[Attempt], Markup]) -> Markup:
+        state, output = attempt.job.state(), attempt.job.output()
+        match state:
+            case "running":
+                report = notice("busy", say("Working…")) + verbatim(last_lines(output.stderr, 4))
+            case "cancelling":
+                report = notice("busy", say("Cancelling…"))
+            case "cancelled":
+                report = notice("warning", say("Cancelled."))
+            case "failed":
+                report = failure(say("Failed."), output.error, self._places)
+            case "done":
+                report = describe(attempt) + notes(output.notes)
+        title = paragraph(say("Checkpoint: {path}", path=attempt.options["adapters"]))
+        return Markup("<section>{}{}</section>").format(title, report)

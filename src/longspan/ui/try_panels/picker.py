@@ -1,0 +1,77 @@
+"""The checkpoint to try, and the options of loading it. Only the user changes the choice."""
+
+import os
+from typing import Any
+
+import gradio as gr
+from markupsafe import Markup
+
+from longspan.errors import Refused
+from longspan.files import user_path
+from longspan.options.commands import USED
+from longspan.ui.form import option_field
+from longspan.ui.jobs.runs import Runs
+from longspan.ui.language import say
+from longspan.ui.live import Updates, act, follow, hidden
+from longspan.ui.markup import notice
+from longspan.ui.values import SIZE, from_fields, to_fields
+
+_TITLE = "Loading options"
+_LEFT_OUT = ("dataset", "val_dataset", "columns", "strict", "join_files", SIZE)  # of data sets and of several devices
+_IF_EMPTY = "(chosen, newest) => chosen || !newest ? {__type__: 'update'} : newest"
+_OF_CHECKPOINT = {
+    "model": "The base model, if it has moved since training.",
+    "max_length": "Most tokens in a prompt and its reply. Default: the model's limit.",
+}
+
+
+class Picker:
+    def __init__(self, runs: Runs, tab: gr.Tab) -> None:
+        self._runs = runs
+        self.checkpoint = gr.Dropdown(
+            [],
+            value="",
+            label="Checkpoint (--adapters)",
+            info="One of your runs' checkpoints, or the path of any other.",
+            allow_custom_value=True,
+            interactive=True,
+            elem_id="checkpoint",
+        )
+        self._warning = gr.HTML(elem_id="checkpoint-warning")
+        self._options = {}
+        with gr.Accordion(_TITLE, open=False), gr.Row(elem_classes="options"):
+            for name in (name for name in USED["infer"] if name not in _LEFT_OUT):
+                changes = {"info": _OF_CHECKPOINT[name]} if name in _OF_CHECKPOINT else {}
+                self._options[name] = option_field(name, elem_id=f"try-{name}", **changes)
+        self.fields = [self.checkpoint, *self._options.values()]
+        self.places = {"adapters": ()} | dict.fromkeys(self._options, (_TITLE,))
+        follow("checkpoints", self._show, [self.checkpoint], [self.checkpoint, self._warning], seconds=2)
+        self._newest = hidden()
+        listed = act(tab.select, self._find_newest, [], [self._newest])
+        listed.then(None, [self.checkpoint, self._newest], self.checkpoint, js=_IF_EMPTY)
+
+    def read(self, inputs: Updates, command: str) -> dict[str, Any]:
+        """The options that name the model and load it, as far as `command` uses them."""
+        if not (checkpoint := (inputs[self.checkpoint] or "").strip()):
+            raise Refused("No checkpoint was chosen. Train a model first, or type the path of a checkpoint-N folder.")
+        if _is_gone(checkpoint):
+            raise Refused(f"There is no such folder. It may have been moved or deleted.\n{checkpoint}")
+        typed = {name: inputs[field] for name, field in self._options.items() if name in USED[command]}
+        return {"adapters": checkpoint} | from_fields(to_fields({}) | typed)
+
+    def _listed(self) -> list[str]:
+        return list(dict.fromkeys(str(path) for run in self._runs.all() for path in run.checkpoints()))
+
+    def _find_newest(self, _: Updates) -> Updates:
+        return {self._newest: next(iter(self._listed()), "")}
+
+    def _show(self, inputs: Updates) -> Updates:
+        chosen, warning = (inputs[self.checkpoint] or "").strip(), Markup()
+        if chosen and _is_gone(chosen):
+            warning = notice("warning", say("There is no such folder. It may have been moved or deleted."))
+        return {self.checkpoint: gr.update(choices=self._listed()), self._warning: warning}
+
+
+def _is_gone(checkpoint: str) -> bool:
+    """`Path.is_dir` would raise for a name that is too long."""
+    return not os.path.isdir(user_path(checkpoint))  # noqa: PTH112

@@ -1,0 +1,121 @@
+"""The page in headless Chromium: the fixtures of a module that shares one server, and a user's moves."""
+
+import json
+import shutil
+from contextlib import closing
+
+import httpx
+import pytest
+import yaml
+from playwright.sync_api import expect, sync_playwright
+
+from tests.ui.helpers import PATIENCE, Server, end_runs
+
+BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+MARKS = [
+    pytest.mark.browser,
+    pytest.mark.skipif(not BROWSER, reason="The web page's tests need a browser: apt-get install chromium"),
+]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with closing(Server(tmp_path_factory.mktemp("server"))) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """One window for all tests, since its cache makes the page load faster."""
+    expect.set_options(timeout=PATIENCE * 1000)
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=BROWSER, args=["--disable-gpu"])
+        yield chromium.new_context(viewport={"width": 1280, "height": 1000}, locale="en-US", reduced_motion="reduce")
+
+
+@pytest.fixture
+def page(server, browser):
+    """The page, open. It must ask no other host for anything, no request may fail, and no script may open a dialog."""
+    with browser.new_page() as page:
+        page.set_default_timeout(PATIENCE * 1000)
+        requests, faults = [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("response", lambda response: response.status == 500 and faults.append(response.url))
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        page.goto(server.url)
+        expect(page.locator("#report")).to_contain_text("Name a model and data.")
+        settle(page)
+        yield page
+        page.evaluate("localStorage.clear()")
+    browser.set_offline(False)
+    end_runs(server.runs)
+    shutil.rmtree(server.runs.folder, ignore_errors=True)
+    httpx.post(f"{server.url}/gradio_api/run/new_chat", json={"data": []}, timeout=PATIENCE, trust_env=False)
+    assert not [url for url in requests if not url.startswith((server.url, "data:", "blob:"))]
+    assert not faults
+
+
+def settle(page):
+    """Until the server has answered every click."""
+    expect(page.locator("body.waiting")).to_have_count(0)
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def click(page, name, role="button"):
+    page.get_by_role(role, name=name, exact=True).click()
+
+
+def unfold(page, *titles):
+    for title in titles:
+        page.locator("button.label-wrap").filter(has=page.get_by_text(title, exact=True)).click()
+
+
+def field(page, name):
+    return page.locator(f"#{name}").locator("input, textarea")
+
+
+def fill(page, **values):
+    for name, value in values.items():
+        field(page, name).fill(str(value))
+
+
+def upload(page, button, path):
+    with page.expect_file_chooser() as chooser:
+        click(page, button)
+    chooser.value.set_files(path)
+
+
+def load(page, options, folder):
+    (folder / "given.yaml").write_text(yaml.safe_dump(json.loads(json.dumps(options, default=str))))
+    upload(page, "Load YAML", folder / "given.yaml")
+    expect(page.locator("#train-message")).to_contain_text("Loaded given.yaml")
+
+
+def command(page):
+    return page.get_by_role("textbox", name="The same on the command line")
+
+
+def shows(page, name, text):
+    """As it is seen, in the page's language."""
+    expect(page.locator(f"#{name}")).to_contain_text(text, use_inner_text=True)
+
+
+def choose(page, name, option):
+    field(page, name).click()
+    click(page, str(option), "option")
+
+
+def try_checkpoint(page, checkpoint, panel="Ask"):
+    click(page, "Try", "tab")
+    field(page, "checkpoint").fill(str(checkpoint))
+    field(page, "checkpoint").press("Enter")
+    click(page, panel, "tab")
+
+
+def ask(page, question):
+    fill(page, question=question)
+    click(page, "Ask")
+    expect(field(page, "question")).to_have_value("")
