@@ -8,6 +8,7 @@ from tests.simulated_gpu.card import card, generator, on_device, on_host, torch
 
 aten = torch.ops.aten
 kernels = torch.library.Library("aten", "IMPL")
+quantisers = torch.library.Library("bitsandbytes", "IMPL")
 
 
 def softmax(op, x, dim, half_to_float):
@@ -38,6 +39,18 @@ def grouped_mm(a, b, offs=None, *others):
     )
 
 
+def silu_backward(grad, x):
+    """CUDA has one kernel for it. A device that has none gets a formula with five tensors of that size."""
+    return on_device(aten.silu_backward(on_host(grad), on_host(x)), x.device)
+
+
+def quantiser(name, x, *others):
+    """bitsandbytes' plain kernel, on the host: its CUDA kernel allocates nothing but its results."""
+    given = (on_host(each) if isinstance(each, torch.Tensor) else each for each in (x, *others))
+    found = getattr(torch.ops.bitsandbytes, name).default._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *given)
+    return torch.utils._pytree.tree_map(lambda each: on_device(each, x.device), found)
+
+
 def install():
     torch.ops.simulated_gpu.set_generator(generator)
     for name in ("_softmax", "_log_softmax"):
@@ -47,6 +60,9 @@ def install():
     kernels.impl("_grouped_mm", grouped_mm, "CUDA")
     kernels.impl("histc", histc, "CUDA")
     kernels.impl("native_dropout", dropout, "CUDA")
+    kernels.impl("silu_backward", silu_backward, "CUDA")
+    for name in ("quantize_4bit", "dequantize_4bit", "quantize_blockwise", "dequantize_blockwise"):
+        quantisers.impl(name, partial(quantiser, name), "CUDA")
     torch.Tensor.record_stream = lambda *_: None
 
     embedding = torch.embedding
