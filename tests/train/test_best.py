@@ -111,10 +111,18 @@ def test_another_metric(overfits, changes, key):
     assert (step_of(result.best_checkpoint), saved(result.output_dir)) == (step, sorted({step, 8}))
 
 
-def test_a_metric_that_validation_does_not_give_is_refused_before_training(overfits, capsys):
-    assert main(flags(overfits | {"metric_for_best_model": "rouge-l"})) == 2
-    assert "validation gives loss, token_acc" in capsys.readouterr().err
-    assert not overfits["output_dir"].exists()
+@pytest.mark.parametrize("objective", [None, "orpo", "kto"])
+def test_a_metric_that_validation_does_not_give_is_refused_with_those_that_it_does(options, objective):
+    if objective:
+        write_jsonl(options["dataset"], [{"prompt": x, "chosen": f"{x}!", "rejected": "No."} for x in "AB"])
+    options |= {"val_dataset": options["dataset"], "max_steps": 1, "rlhf_type": objective}
+    train = longspan.rlhf if objective else longspan.sft
+    with pytest.raises(longspan.Refused, match="cannot be 'rouge-l'") as refusal:
+        train(**options, metric_for_best_model="rouge-l")
+    assert not options["output_dir"].exists()
+    offered = str(refusal.value).rpartition("gives ")[2].rstrip(".").split(", ")
+    (line,) = read_log(train(**options).output_dir, "eval_loss")
+    assert {f"eval_{name}" for name in offered} == line.keys() - {"global_step", "epoch", "eval_runtime"}
 
 
 class Interrupt(TrainerCallback):

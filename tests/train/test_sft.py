@@ -1,6 +1,7 @@
 """The real command, on a tiny model."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -183,7 +184,8 @@ def test_progress_moves_inside_a_step(options, capsys, monkeypatch):
     monkeypatch.setattr("longspan.train.display._PLAIN_INTERVAL", -1)
     longspan.sft(**options | {"max_steps": 1, "gradient_accumulation_steps": 1})
     lines = [line for line in capsys.readouterr().out.splitlines() if line.endswith(" left")]
-    assert len({line.split("/")[0] for line in lines}) > 5
+    shares = [int(re.match(r"working on step 1 of 1 \((\d+)% of this step\)", line)[1]) for line in lines]
+    assert (len(set(shares)) > 5, shares) == (True, sorted(shares))
     assert all("tokens/s" in line and "GiB" in line for line in lines)
 
 

@@ -1,14 +1,16 @@
 """wandb, SwanLab and MLflow, through their real clients and without a network."""
 
+import io
 import sqlite3
 import sys
 from contextlib import closing
+from unittest import mock
 
 import pytest
 
 import longspan
 from longspan.cli import main
-from longspan.train.reporting import trackers
+from longspan.train.reporting import clients, trackers
 from tests.helpers import flags, read_log
 
 pytestmark = pytest.mark.slow
@@ -88,6 +90,14 @@ def test_a_resumed_run_continues_its_run_in_each_tracker(options, capsys):
     for read in (in_wandb, in_swanlab, in_mlflow):
         (run,), losses = read(options["output_dir"])
         assert (run[1:], losses) == (("first", "leases"), logged), read.__name__
+
+
+def test_a_client_whose_run_is_killed_reports_a_failure(monkeypatch):
+    client = mock.Mock(place="here")
+    monkeypatch.setitem(clients._CLIENTS, "wandb", lambda _: client)
+    lines = [dict.fromkeys(clients.Run._fields), {"step": 1, "values": {"train/loss": 2.0}}]
+    clients.serve("wandb", iter(lines), io.StringIO())
+    assert client.method_calls == [mock.call.log(1, {"train/loss": 2.0}), mock.call.finish("failed")]
 
 
 FAULTS = {

@@ -56,7 +56,7 @@ class Display(Listener):
         left = timedelta(seconds=round(min(seconds, timedelta.max.days * 86400)))
         step = max(1, math.ceil(steps))
         self._bar.show(
-            f"working on step {step} of {self._total} ({steps - step + 1:.0%} done)  "
+            f"working on step {step} of {self._total} ({steps - step + 1:.0%} of this step)  "
             f"{tokens / elapsed:,.0f} tokens/s{self._computed}  {peak_memory(self._device) / GIB:.2f} GiB  {left} left",
             steps,
         )
