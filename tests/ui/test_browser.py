@@ -54,6 +54,7 @@ def test_a_start_that_is_refused_is_no_run_and_a_mended_one_is(page, server, opt
     with server.holding():
         button(page, "Start training").dblclick()
         shows(page, "starting", "Checking the model, the data and the output folder")
+        settle(page)
     shows(page, "starting", re.compile(f"No run was started.*{re.escape(str(missing))}", re.DOTALL))
     assert (len(server.runs.all()), server.runs.listed(), output.exists()) == (1, [], False)
     click(page, "Runs", "tab")
@@ -234,13 +235,16 @@ def test_cancel_ends_a_job_says_so_and_keeps_the_heat_map(page, server, checkpoi
 
 def test_the_chosen_checkpoint_stays_and_no_question_is_dropped(page, server, options, checkpoint, tmp_path):
     try_checkpoint(page, checkpoint)
-    click(page, "Runs", "tab")
+    field(page, "checkpoint").click()
     gone, other = stopped_run(server.runs, options | {"save_steps": 2}).checkpoints()
-    click(page, "Try", "tab")
+    expect(page.get_by_role("option")).to_have_count(2)  # although the list was open meanwhile
+    field(page, "checkpoint").blur()
+    click(page, "Runs", "tab")
+    with page.expect_response("**/run/find_newest"):
+        click(page, "Try", "tab")
     settle(page)
     expect(field(page, "checkpoint")).to_have_value(str(checkpoint))
     field(page, "checkpoint").click()
-    expect(page.get_by_role("option")).to_have_count(2)
     click(page, str(gone), "option")
     shutil.rmtree(gone)
     shows(page, "checkpoint-warning", "There is no such folder.")
@@ -304,6 +308,7 @@ def test_a_second_question_starts_no_process_and_reads_only_its_own_tokens(page,
     with server.holding():  # so a new process would never answer
         worker.suspend()
         ask(page, "Never mind.")
+        shows(page, "chat", "Working…")
         click(page, "Cancel")
         shows(page, "chat", "Cancelling…")
         ask(page, questions[1])

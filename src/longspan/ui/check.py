@@ -98,12 +98,14 @@ def _describe_verdict(result: Result) -> Markup:
 def _describe_memory(result: Result) -> Markup:
     size = round(result["device_capacity_gib"], 1)
     needs = {
+        say("The least it needs"): (least := result.get("least_device_gib")),
         say("This run"): result["device_gib"],
-        say("The least, if slower"): result.get("least_device_gib"),
         say("Stock model"): result["baseline_device_gib"],
     }
     rows = [Bar(label, gib, f"{gib:,.2f} GiB", gib > size) for label, gib in needs.items() if gib is not None]
     said = say("The line is what the device ({kind}) has: {size} GiB.", kind=result["device"], size=size)
+    if result["fits"] and least and round(least, 2) < round(result["device_gib"], 2):
+        said += " " + say("This run spends spare memory on speed. --device_memory limits that.")
     if result.get("memory_basis") == "bound":
         said += " " + say("These are upper bounds: it may need far less.")
     return heading(say("Memory on each device")) + bars(rows, size) + paragraph(said)
@@ -113,7 +115,7 @@ def _describe_lengths(result: Result) -> Markup:
     lines = []
     if shard := result.get("shard_len"):
         split = f"seq_len {result['max_length']:,} → shard_len {shard:,}"
-        lines.append(Markup("<b>{}</b> {}").format(split, say("(the longest row, and each device's share of it)")))
+        lines.append(Markup("<b>{}</b> {}").format(split, say("(the longest row, and each device's share)")))
     if tile := result["settings"].get("tile_size"):
         lines.append(Markup("<b>tile_size {:,}</b> {}").format(tile, say("(the most that a layer sees at once)")))
     return paragraph(Markup("<br>").join(lines))

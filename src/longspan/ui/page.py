@@ -37,7 +37,7 @@ def build_page(home: Path, commands: Commands) -> gr.Blocks:
         with gr.Row(elem_id="top"):
             gr.HTML(Markup("<h1>longspan</h1> {}").format(say("Fine-tune language models on very long text")))
             with gr.Row(visible=False, elem_id="held") as held:
-                holding, free_button = gr.HTML(), gr.Button("Free the device", size="sm", scale=0, min_width=120)
+                holding, free_button = gr.HTML(), gr.Button("Free the device", size="sm", scale=0)
             language = language_switch()
         with gr.Tabs() as tabs:
             with gr.Tab("Train", id="train"):

@@ -94,13 +94,14 @@ page: # by the English text
   the disk: 磁盘
   Memory on each device: 每个设备的显存（CPU 上为内存）
   This run: 本次训练
-  The least, if slower: 最少（较慢）
+  The least it needs: 最少需要
+  This run spends spare memory on speed. --device_memory limits that.: 本次训练用富余的显存换取速度，可用 --device_memory 加以限制。
   Stock model: 原生模型
   "The line is what the device ({kind}) has: {size} GiB.": 竖线是设备（{kind}）的容量：{size} GiB。
   "These are upper bounds: it may need far less.": 这些是上界，实际可能少得多。
   "Rows of a step begin alike, so only about {share} of their tokens are computed.": 同一步中的样本开头相同，因此只需计算约 {share} 的 token。
   "With rows grouped by document, about {share} of the tokens would be computed.": 若按文档分组，则只需计算约 {share} 的 token。
-  (the longest row, and each device's share of it): （最长的样本，以及每个设备分到的长度）
+  (the longest row, and each device's share): （最长的样本，以及每个设备分到的长度）
   (the most that a layer sees at once): （每层一次最多处理的长度）
   The whole plan: 完整的估算结果
   The whole report: 完整的数据报告
