@@ -13,7 +13,7 @@ from longspan.train.checkpoints.names import checkpoints_in
 from longspan.train.checkpoints.resume import find_checkpoint
 from longspan.train.event_log import EventLog
 from longspan.ui.charts import curve
-from longspan.ui.check import describe_plan
+from longspan.ui.check import check, describe_plan
 from longspan.ui.jobs.chat import Chat, Topic
 from longspan.ui.jobs.commands import KILLED, Commands, last_lines, read_so_far
 from longspan.ui.jobs.old_logs import read_progress
@@ -176,3 +176,10 @@ def test_a_chat_whose_process_is_killed_says_so_and_goes_on(tmp_path):
             until(lambda: not chat.turns[-1].is_open)
     assert [(turn.state, turn.error.partition("\n")[0]) for turn in chat.turns] == [("failed", KILLED)] * 2
     assert chat.held() is None
+
+
+@pytest.mark.exhaustive
+def test_a_program_can_wait_for_a_check(options):
+    first, *_, last = check(Commands(), json.loads(json.dumps(options, default=str)))
+    assert "Reading the data" in first
+    assert "It fits." in last
