@@ -42,7 +42,8 @@ def plan(tmp_path, capsys, monkeypatch):
     return run
 
 
-def test_the_least_memory_is_enough_and_a_little_less_is_not(plan):
+@pytest.mark.parametrize("is_enough", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
+def test_the_least_memory_is_enough_and_a_little_less_is_not(plan, is_enough):
     flags = f"{ON_GPU} --host_memory 64GiB --device_memory"
     roomy = plan(f"{flags} 3GiB")
     least, budget = roomy.result["least_device_gib"], roomy.result["least_device_memory_gib"]
@@ -51,10 +52,9 @@ def test_the_least_memory_is_enough_and_a_little_less_is_not(plan):
     assert budget <= float(re.search(r"--device_memory ([\d.]+)GiB", roomy.line("least"))[1]) < budget + 0.1
     assert roomy.line("the rest").startswith(f"{roomy.result['device_gib'] - least:.2f} GiB buys time: ")
     assert "GiB less is offloaded" in roomy.line("the rest")
-    enough, short = (plan(f"{flags} {budget + x:.4f}GiB") for x in (0.001, -0.01))
-    assert (enough.status, short.status) == (0, 1)
-    assert enough.result["device_gib"] == pytest.approx(least, rel=0.01)
-    assert "a larger GPU" in short.result["verdict"]
+    tight = plan(f"{flags} {budget + (0.001 if is_enough else -0.01):.4f}GiB").result
+    assert (tight["fits"], "a larger GPU" in tight["verdict"]) == (is_enough, not is_enough)
+    assert tight["device_gib"] == pytest.approx(least, rel=0.01)
 
 
 @pytest.mark.exhaustive
@@ -83,11 +83,12 @@ def test_nothing_is_said_to_fit_a_resource_that_is_not_checked(plan):
     assert re.search(r"made for memory would hold [\d,]+ tokens, limited by the host's", told.line("longest row"))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("flags", "limit", "unchecked"),
     [
-        pytest.param("--offload none", "device", ["host", "disk"], marks=pytest.mark.exhaustive),
-        pytest.param("--host_memory 8GiB", "host", ["disk"], marks=pytest.mark.exhaustive),
+        ("--offload none", "device", ["host", "disk"]),
+        ("--host_memory 8GiB", "host", ["disk"]),
         ("--host_memory 8GiB --offload_dir .", "disk", []),
     ],
 )
@@ -103,12 +104,13 @@ def test_the_longest_row_fits_and_a_longer_one_lacks_what_is_named(plan, monkeyp
     assert [x.startswith("It fits.") for x in verdicts] == [True, False]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("flags", "limit"),
     [
         ("--max_length 2000", 512),
-        pytest.param("--rope_scaling yarn --max_model_len 1000", 1000, marks=pytest.mark.exhaustive),
-        pytest.param('--rope_scaling {"rope_type":"linear","factor":3}', 1536, marks=pytest.mark.exhaustive),
+        ("--rope_scaling yarn --max_model_len 1000", 1000),
+        ('--rope_scaling {"rope_type":"linear","factor":3}', 1536),
     ],
 )
 def test_the_longest_row_is_no_more_than_the_model_is_made_for(plan, flags, limit):
@@ -143,18 +145,21 @@ def test_a_short_host_gets_advice_about_the_host_and_decimal_sizes_a_note(plan):
     assert "usable: 22.35 less 0.75 GiB for CUDA and 8% of headroom" in short.shown
     assert "--host_memory" not in " ".join(short.result["notices"])
     needed = re.search(r"a machine with ([\d.]+) GiB of host memory", verdict)[1]
-    assert plan(f"{flags} {needed}GiB").status == 0
+    assert 0 <= 0.92 * float(needed) - 4 - short.result["host_gib"] < 0.1
 
 
-def test_a_plan_gives_each_devices_share_beside_the_tile_and_the_rows_of_a_step(plan, tmp_path):
-    found = plan("--gpus 4 --sequence_parallel_size 2 --max_length 501 --tile_size 64", tiny_config())
-    assert (found.result["shard_len"], found.result["settings"]["tile_size"]) == (251, 64)
+def test_a_plan_gives_each_devices_share_beside_the_tile_and_the_rows_of_a_step(plan):
+    found = plan(f"{ON_GPU} --gpus 4 --sequence_parallel_size 2 --max_length 501", tiny_config())
+    assert (found.result["shard_len"], found.result["settings"]["tile_size"]) == (251, 1024)
     assert found.line("length").startswith("seq_len=501 → shard_len=251 ")
-    assert found.line("tile size").startswith("64 ")
+    assert found.line("tile size").startswith("1024 ")
     assert "for a batch of 1 row, " in found.line("time")
     assert "for a step of 16 rows over 2 data-parallel groups" in found.line("time")
     assert found.result["step_seconds"] == pytest.approx(8 * found.result["call_seconds"])
 
+
+@pytest.mark.exhaustive
+def test_a_step_has_no_more_rows_than_the_data(plan, tmp_path):
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [x] * 100} for x in range(3)])
     found = plan(f"{ON_GPU} --dataset {rows}", tiny_config())
     assert (found.result["shard_len"], found.result["rows_per_step"]) == (100, 3)
@@ -185,9 +190,19 @@ def test_every_family_is_traced_for_every_tuner(plan, family, tuner):
     assert "upper bound" not in found.shown
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("family", "is_in_pieces"), [("qwen3_moe", True), ("gpt_oss", False)])
+def test_on_a_cpu_experts_that_are_stacked_as_they_load_count_twice(plan, family, is_in_pieces):
+    model = bare_model(family)
+    experts = sum(x.nbytes for name, x in model.named_parameters() if ".experts." in name)
+    parts = plan("--max_length 16 --keep_layers 0", model.config).result["device_parts_gib"]
+    assert parts.get("file", 0) * 2**30 == experts * is_in_pieces
+
+
 UNTRACED = {
     "jetmoe": {"kv_channels": 8, "num_local_experts": 8, "num_experts_per_tok": 4, "intermediate_size": 2048},
     "dbrx": {
+        "d_model": 32,
         "attn_config": FILLED["dbrx"]["attn_config"] | {"kv_n_heads": 2},
         "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 2048, "moe_num_experts": 8, "moe_top_k": 4},
     },

@@ -22,7 +22,7 @@ _PARTS = {
     "store": "{basis}: saved for the backward pass, and not offloaded",
     "graphs": "{basis}: what layers that are not recomputed add (--keep_layers)",
     "update": "what the optimizer's step needs beyond that",
-    "file": "the unquantised weights, which the system drops when it needs the room",
+    "file": "the stored form of quantised or stacked weights, which the system drops when it needs the room",
     "heap": "estimated: freed memory that is kept for reuse, which is faster",
     "process": "Python and its libraries, as in this process",
 }

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
 
 from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.hf.structure import layers_of
@@ -26,7 +28,7 @@ class Weights(NamedTuple):
     optimizer: float  # with the fp32 masters
     frozen_on_host: float  # on the host
     update: float  # for a moment, in the optimizer's step
-    mapped: float  # on a CPU, the file's pages that were read to be quantised
+    mapped: float  # on a CPU, the file's pages that were read to be quantised or stacked
 
     gathered: float = 0  # sharded weights while they compute, with their gradients
     offloaded: float = 0  # on the host: the optimizer and any shards
@@ -60,6 +62,8 @@ def weigh(
         scales += packed_size(module, options) - sizes[module.weight]  # which are never offloaded or sharded
         if stays_mapped:
             mapped += module.weight.nbytes
+    if stays_mapped:
+        mapped += _converted(model)
     frozen = [sum(sizes.get(x, 0) for x in layer.parameters() if not x.requires_grad) for layer in layers]
     offloads_weights = options.offload_weights and has_host and choose_runner(options).can_offload_weights
     frozen_on_host = sum(frozen) if offloads_weights else 0
@@ -94,6 +98,13 @@ def weigh(
         trained = sum(x.numel() for x in sizes if x.requires_grad and x.element_size() == 4)
         return whole._replace(optimizer=0, update=0, offloaded=optimizer + 4 * trained + gradients)
     return whole
+
+
+def _converted(model: PreTrainedModel) -> int:
+    """Bytes that transformers copies as it loads them, because a checkpoint has them in pieces, as it has experts."""
+    rules = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightConverter)]
+    targets = tuple(target for rule in rules for target in rule.target_patterns)
+    return sum(x.nbytes for name, x in model.named_parameters() if name.replace(".base_layer", "").endswith(targets))
 
 
 def _sharded(

@@ -113,4 +113,6 @@ def sizes_of(config: PreTrainedConfig) -> Sizes:
     head = most("head_dim", "global_head_dim", "qk_head_dim") or config.hidden_size // heads
     dense = most("intermediate_size", "n_inner", "ffn_dim") or 4 * config.hidden_size
     experts = most("num_experts_per_tok", "top_k_experts") * (most("moe_intermediate_size") or dense)
+    if nested := given.get("ffn_config"):  # DBRX
+        experts = getattr(nested, "moe_top_k", 1) * getattr(nested, "ffn_hidden_size", 0)
     return Sizes(heads, most("num_key_value_heads") or heads, head, max(dense, experts))
