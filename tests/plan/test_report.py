@@ -2,7 +2,9 @@
 
 import json
 import re
+from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 
@@ -10,8 +12,9 @@ import longspan
 from benchmarks.defaults import FILLED
 from longspan.cli import main
 from longspan.engine.planner.meter import Meter
+from longspan.plan import command
 from tests.families import FEATURES, bare_model
-from tests.helpers import random_ids, tiled, tiny_config, tiny_model, write_jsonl
+from tests.helpers import chat, random_ids, tiled, tiny_config, tiny_model, write_jsonl
 
 pytestmark = pytest.mark.slow
 # Its layers are as cheap to trace as any, and so many that 32,768 tokens save 4 GiB of activations.
@@ -224,3 +227,14 @@ def test_a_model_that_cannot_be_traced_gets_a_bound_that_is_called_one_and_holds
         prepared(input_ids=ids, labels=ids).loss.backward()
     parts = found.result["device_parts_gib"]
     assert meter.peak <= 2**30 * sum(parts[name] for name in ("tile", "K/V", "positions", "store"))
+
+
+def test_rows_from_python_are_a_file_in_the_command_and_the_released_render_says_the_same(options, monkeypatch, capsys):
+    with pytest.warns(DeprecationWarning):
+        from longspan.plan.report import render
+    spy = mock.Mock(wraps=command.describe_plan)
+    monkeypatch.setattr(command, "describe_plan", spy)
+    result = longspan.plan(**options | {"dataset": [chat("How long?", "10 days.")]})
+    assert "10 days." in Path(re.search(r"--dataset (\S+)", result["command"])[1]).read_text()
+    estimator, found, _ = spy.call_args.args
+    assert render(estimator, found.planned, result, result["notices"]) in capsys.readouterr().out

@@ -25,29 +25,37 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def browser():
-    """One window for all tests, since its cache makes the page load faster."""
+def window():
+    """One for all tests, since a page loads in half the time the second time."""
     expect.set_options(timeout=PATIENCE * 1000)
     with sync_playwright() as playwright:
-        chromium = playwright.chromium.launch(executable_path=BROWSER, args=["--disable-gpu"])
-        yield chromium.new_context(viewport={"width": 1280, "height": 1000}, locale="en-US", reduced_motion="reduce")
+        browser = playwright.chromium.launch(executable_path=BROWSER, args=["--disable-gpu"])
+        window = browser.new_page(viewport={"width": 1280, "height": 1000}, locale="en-US", reduced_motion="reduce")
+        window.set_default_timeout(PATIENCE * 1000)
+        yield window
 
 
 @pytest.fixture
-def page(server, browser):
+def page(server, window):
     """The page, open. It must ask no other host for anything, no request may fail, and no script may open a dialog."""
-    with browser.new_page() as page:
-        page.set_default_timeout(PATIENCE * 1000)
-        requests, faults = [], []
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("response", lambda response: response.status == 500 and faults.append(response.url))
-        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-        page.goto(server.url)
-        expect(page.locator("#report")).to_contain_text("Name a model and data.")
-        settle(page)
-        yield page
-        page.evaluate("localStorage.clear()")
-    browser.set_offline(False)
+    requests, faults = [], []
+    listeners = {
+        "request": lambda request: requests.append(request.url),
+        "response": lambda response: response.status == 500 and faults.append(response.url),
+        "dialog": lambda dialog: (faults.append(dialog.message), dialog.dismiss()),
+    }
+    for event, listener in listeners.items():
+        window.on(event, listener)
+    window.goto(server.url)
+    expect(window.locator("#report")).to_contain_text("Name a model and data.")
+    settle(window)
+    yield window
+    for event, listener in listeners.items():
+        window.remove_listener(event, listener)
+    window.context.set_offline(False)
+    window.unroute_all()
+    window.goto(f"{server.url}/gradio_api/app_id")  # where no script saves the form again
+    window.evaluate("localStorage.clear(), sessionStorage.clear()")
     end_runs(server.runs)
     shutil.rmtree(server.runs.folder, ignore_errors=True)
     httpx.post(f"{server.url}/gradio_api/run/new_chat", json={"data": []}, timeout=PATIENCE, trust_env=False)

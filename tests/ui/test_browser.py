@@ -15,7 +15,6 @@ from tests.helpers import chat, write_jsonl
 from tests.ui.browser import (
     MARKS,
     ask,
-    browser,
     button,
     choose,
     click,
@@ -30,11 +29,12 @@ from tests.ui.browser import (
     try_checkpoint,
     unfold,
     upload,
+    window,
 )
 from tests.ui.helpers import HOSTILE, damage, have_ended, idle_run, stopped_run, until
 
 pytestmark = MARKS
-__all__ = ["browser", "page", "server"]
+__all__ = ["page", "server", "window"]
 
 CONTROLS = {"button", "checkbox", "combobox", "radio", "tab", "textbox", "DisclosureTriangle"}
 
@@ -151,6 +151,7 @@ def test_every_click_shows_at_once_and_counts_once(page, server, options, tmp_pa
         assert not server.jobs("run_check")
 
 
+@pytest.mark.exhaustive
 def test_the_form_keeps_its_content_through_yaml_a_change_of_language_and_a_reload(page, tmp_path):
     load(page, {"model": "m", "train_type": "full", "ulysses_world_size": 4, "deepspeed": "zero3"}, tmp_path)
     page.get_by_text("中文").click()

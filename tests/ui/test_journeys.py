@@ -12,7 +12,6 @@ from tests.helpers import chat, write_jsonl
 from tests.ui.browser import (
     MARKS,
     ask,
-    browser,
     button,
     choose,
     click,
@@ -24,11 +23,12 @@ from tests.ui.browser import (
     shows,
     unfold,
     upload,
+    window,
 )
 from tests.ui.helpers import have_ended, processes_of, stopped_run, until
 
 pytestmark = [*MARKS, pytest.mark.exhaustive]
-__all__ = ["browser", "page", "server"]
+__all__ = ["page", "server", "window"]
 
 
 def last_step(output):

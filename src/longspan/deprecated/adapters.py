@@ -26,6 +26,9 @@ from longspan.engine.tiled.replay import Autocast
 from longspan.engine.tiled.stream import Tile
 from longspan.parallel.grid import Grid
 from longspan.parallel.ranks import Ranks
+from longspan.plan.estimate import Estimate, Estimator
+from longspan.plan.limits import least_need, longest_row
+from longspan.plan.report import Findings, describe_plan, verdict
 
 
 @dataclass
@@ -104,3 +107,11 @@ def shortcuts(
 ) -> Iterator[None]:
     with fused_forwards(layer, autocast, dtype, graph_only, liger), exact_quantised_layers(layer):
         yield
+
+
+def render(estimator: Estimator, estimate: Estimate, result: dict[str, Any], notices: list[str]) -> str:
+    tokens = estimator.call_tokens(result["max_length"])
+    longest = longest_row(estimator, estimator.blueprint.options.max_model_len)
+    found = Findings(estimate, least_need(estimator, tokens), estimator.stock(tokens), longest)
+    said = {"notices": notices, "verdict": verdict(estimator, estimate, result)}
+    return describe_plan(estimator, found, result | said)

@@ -118,6 +118,7 @@ RENAMED = {
     "parallel.division": {"Cut": "Partition", "Division": "ShardSpec"},
     "parallel.machines": {"Seat": "RankInfo", "read_seat": "read_rank_info"},
     "parallel.meeting": {"meeting": "rendezvous"},
+    "plan.report": {"render": "deprecated.adapters.render"},
     "train.keeper": {"Keeper": "CheckpointManager"},
     "train.loop": {"Outcome": "StepResult"},
     "ui.progress": {

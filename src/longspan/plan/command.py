@@ -29,7 +29,7 @@ from longspan.plan.layouts import GPUS_EACH, recommend
 from longspan.plan.limits import least_need, longest_row
 from longspan.plan.machine import survey, unit_notices
 from longspan.plan.reference import check_reference
-from longspan.plan.report import Findings, render, verdict
+from longspan.plan.report import Findings, describe_plan, verdict
 from longspan.plan.timing import time_call
 from longspan.text import printable
 
@@ -42,7 +42,8 @@ def plan(**given: Any) -> dict[str, Any]:
 
     Takes the options of `sft`, of which `dataset` may be left out, and `device` and `json`.
     """
-    own, options, notices = check_command_values(with_rows_saved(given), PlanOptions)
+    given = with_rows_saved(given)
+    own, options, notices = check_command_values(given, PlanOptions)
     if options.resume_from_checkpoint == "auto":  # so that a job script's flags can be planned as they are
         options = options.updated(resume_from_checkpoint=None)
         notices.append("A plan does not read checkpoints: this one is for a fresh run.")
@@ -83,7 +84,7 @@ def plan(**given: Any) -> dict[str, Any]:
             machines = f"NNODES={own.gpus // ranks_each} {machines}"
         result |= {"layout": layout, "command": f"{machines} {_command(flags | layout)}"}
     result |= {"notices": notices + blueprint.notices, "verdict": verdict(estimator, found.planned, result)}
-    print(printable(render(estimator, found, result)))
+    print(printable(describe_plan(estimator, found, result)))
     if own.json_file:
         write_result(own.json_file, [json.dumps(result, indent=2) + "\n"])
     return result

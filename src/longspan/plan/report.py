@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+from longspan.deprecated.aliases import keep_old_names
 from longspan.devices import GIB
 from longspan.engine.planner.choose import PlanChoice
 from longspan.plan.estimate import LONGEST, Estimate, Estimator
@@ -68,7 +69,7 @@ def describe_length(length: int, ranks: int) -> str:
     return f"seq_len={length} → shard_len={math.ceil(length / ranks)} (the longest row, and {share})"
 
 
-def render(estimator: Estimator, found: Findings, result: dict[str, Any]) -> str:
+def describe_plan(estimator: Estimator, found: Findings, result: dict[str, Any]) -> str:
     outlook = [*_describe_least(estimator, found), *_describe_step(estimator, result)]
     outlook += _describe_longest(estimator, found.longest)
     lines = [f"{name:<13}{text}" for name, text in _describe_run(estimator, found.planned, result)]
@@ -257,3 +258,6 @@ def _rounded_up(size: float) -> float:
 def _duration(seconds: float) -> str:
     unit, size = next(((unit, size) for unit, size in (("h", 3600), ("min", 60)) if seconds >= 2 * size), ("s", 1))
     return f"{seconds / size:,.{1 if seconds < 10 * size else 0}f} {unit}"
+
+
+keep_old_names(__name__)
