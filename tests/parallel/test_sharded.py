@@ -2,6 +2,7 @@
 
 import copy
 import os
+from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
@@ -61,7 +62,8 @@ def under_deepspeed(device):
     os.environ["DS_ACCELERATOR"] = device.type
     import deepspeed
 
-    deepspeed.comm.torch.build_shm_op = lambda: None  # a shortcut for CPUs, which takes minutes to compile
+    # A shortcut for CPUs, which takes minutes to compile. As an attribute, deepspeed.comm.torch is PyTorch itself.
+    import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     for stage in (2, 3):
         for lora, tied in CASES[1:]:
             model = tiny_model(lora=lora, device=device, tie_word_embeddings=tied)

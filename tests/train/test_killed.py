@@ -45,8 +45,8 @@ def train(options, victim=None, moment=None, spared=0):
         sys.settrace(None if spared else count)
         return run(loop)
 
-    def saving(*arguments):
-        checkpoint = save(*arguments)
+    def saving(*arguments, **keywords):
+        checkpoint = save(*arguments, **keywords)
         saves.append(checkpoint)
         if len(saves) == spared:
             sys.settrace(count)

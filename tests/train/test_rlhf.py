@@ -301,7 +301,8 @@ def test_a_reference_that_has_changed_is_refused(paired, folders, tmp_path):
     assert read_log(run.output_dir)[0]["loss"] == pytest.approx(0.6931, abs=1e-4)
     shutil.copy(run.checkpoint / "adapter_model.safetensors", adapter)
     (scores,) = (path for path in (tmp_path / "cache/references").iterdir() if not path.suffix)
-    scores.write_bytes(scores.read_bytes()[:-1] + b"\xff\xff")
+    *whole, last = scores.read_bytes()
+    scores.write_bytes(bytes([*whole, last ^ 1, 0]))  # one record is damaged, and one cut short
     with pytest.raises(Refused, match="not the one that this run began with"):
         longspan.rlhf(resume_from_checkpoint=run.checkpoint, max_steps=2)
 
