@@ -27,6 +27,7 @@ from longspan.plan.command import plan
 from longspan.train.checkpoints.manifest import find_damage
 from longspan.train.loop import Loop
 from tests.engine.test_exactness import VARIANTS
+from tests.families import family_model
 from tests.helpers import assert_match, random_ids, read_log, reference, tiled, tiny_model, write_jsonl
 
 QWEN = Path(__file__).parents[2] / "benchmarks/shapes/qwen2.5-7b"
@@ -61,6 +62,19 @@ def test_two_traced_tiles_predict_the_tensors_of_a_real_long_call(monkeypatch, l
     spec = engine.spec(model if lora is None else model.get_base_model())
     need = engine.planner.choose(spec, 1000, engine.config, MemoryBudget(math.inf), exact=True).memory
     assert meter.peak <= need.device <= 1.2 * meter.peak
+
+
+@pytest.mark.parametrize(("length", "tile"), [(280, 256), (690, 256)])
+@pytest.mark.slow
+def test_sparse_attention_is_planned_for_the_keys_that_a_short_rows_tiles_meet(monkeypatch, length, tile):
+    monkeypatch.setattr("longspan.attention.sparse.SparseKernel.workspace", lambda *_: 2**26)  # as on a GPU
+    model = tiled(family_model("deepseek_v32", index_topk=64), tile, offload="disk", keep_layers=0)
+    engine, ids = engine_of(model), random_ids(1, length)
+    model(input_ids=ids[:, :9], labels=ids[:, :9]).loss.backward()
+    with Meter(0) as meter:
+        model(input_ids=ids, labels=ids).loss.backward()
+    need = engine.planner.choose(engine.spec(model), length, engine.config, MemoryBudget(math.inf), exact=True).memory
+    assert need.device == pytest.approx(meter.peak, rel=0.15)
 
 
 @pytest.mark.parametrize("variant", ["DoRA", "modules_to_save", "hook on mlp", "dynamic RoPE", "only the head"])

@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -13,6 +15,7 @@ from benchmarks.defaults import FILLED
 from longspan.cli import main
 from longspan.engine.planner.meter import Meter
 from longspan.plan import command
+from longspan.ui.values import to_flags
 from tests.families import FEATURES, bare_model
 from tests.helpers import chat, random_ids, tiled, tiny_config, tiny_model, write_jsonl
 
@@ -238,3 +241,14 @@ def test_rows_from_python_are_a_file_in_the_command_and_the_released_render_says
     assert "10 days." in Path(re.search(r"--dataset (\S+)", result["command"])[1]).read_text()
     estimator, found, _ = spy.call_args.args
     assert render(estimator, found.planned, result, result["notices"]) in capsys.readouterr().out
+
+
+@pytest.mark.exhaustive
+def test_on_a_cpu_sft_in_its_own_process_accepts_the_least_memory_of_a_plan(options, tmp_path):
+    def run(name, **more):
+        subprocess.run([sys.executable, "-m", "longspan", name, *to_flags(options | more)], check=True)
+
+    run("plan", json=tmp_path / "plan.json")
+    least = json.loads((tmp_path / "plan.json").read_text())["least_device_memory_gib"]
+    run("sft", device_memory=f"{least:.3f}GiB")
+    assert (options["output_dir"] / "checkpoint-4").exists()

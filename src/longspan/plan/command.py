@@ -34,6 +34,8 @@ from longspan.plan.timing import time_call
 from longspan.text import printable
 
 _ASSUMED_REPLY = 2048
+# On a CPU, `sft` has run its kernels' self-checks before it measures its process. They load about 21 MiB of code.
+_SFT_CHECKS = 32 * 2**20
 _MOST_TOKENS = 2**36  # in a call; beyond it the sizes of traced tensors overflow
 
 
@@ -67,7 +69,10 @@ def plan(**given: Any) -> dict[str, Any]:
         check_exact(blueprint.skeleton)
         data = _data(blueprint, notices)
 
-    estimator = Estimator(blueprint, survey(blueprint.options, blueprint.placement.device, ranks_each), groups)
+    machine = survey(blueprint.options, blueprint.placement.device, ranks_each)
+    if machine.process:
+        machine = machine._replace(process=machine.process + _SFT_CHECKS)
+    estimator = Estimator(blueprint, machine, groups)
     length, tokens = _lengths(estimator, data, notices)
     notices += unit_notices(blueprint.options, blueprint.placement.device)
     if own.gpus:

@@ -25,7 +25,7 @@ _PARTS = {
     "update": "what the optimizer's step needs beyond that",
     "file": "the stored form of quantised or stacked weights, which the system drops when it needs the room",
     "heap": "estimated: freed memory that is kept for reuse, which is faster",
-    "process": "Python and its libraries, as in this process",
+    "process": "Python and its libraries, estimated from this process",
 }
 _LABELS = {"store": "activations", "graphs": "kept layers"}  # for people, where the key in the JSON is the code's word
 _RESOURCES = {"device": "the device's memory", "host": "the host's memory", "disk": "the disk"}

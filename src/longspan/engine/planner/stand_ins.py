@@ -42,10 +42,12 @@ def key_budget(config: PreTrainedConfig) -> int:
 
 
 def sparse_scores(config: PreTrainedConfig, device_type: str, queries: int, keys: int) -> int | None:
-    """Their number, in a row so short that neither attention nor its indexer fills the workspace. Else None."""
+    """The most in a tile of `queries`, if neither attention nor its indexer fills the workspace. Else None."""
     sizes = sizes_of(config)
     indexer = getattr(config, "indexer_n_heads", None) or getattr(config, "index_n_heads", 1)
-    scores = queries * keys * max(sizes.heads, -(-indexer // (getattr(config, "indexer_compress_ratio", None) or 1)))
+    rest = keys % queries  # the last tile is short, and the one before it does not see its keys
+    pairs = max(queries * (keys - rest), rest * keys)
+    scores = pairs * max(sizes.heads, -(-indexer // (getattr(config, "indexer_compress_ratio", None) or 1)))
     gathers = is_gathered(keys, sizes.heads, key_budget(config), sizes.kv_heads)
     return None if gathers or scores > SparseKernel().workspace(device_type) else scores
 

@@ -114,8 +114,8 @@ def footprint(spec: TraceSpec, tile_size: int, length: int | None = None) -> Foo
     `length` is from `telling_length`.
     """
     plan = CallPlan(tile_size, keep_attention=True, limits=TierLimits(0))
-    tiles = 1 if length and length <= tile_size else 2
-    return trace(spec, plan, tiles * tile_size * spec.grid.size, depth=2, length=length).footprint
+    own = min(max(length, tile_size), 2 * tile_size) if length else 2 * tile_size
+    return trace(spec, plan, own * spec.grid.size, depth=2, length=length).footprint
 
 
 def graph_size(spec: TraceSpec, tile_size: int) -> float:
