@@ -199,12 +199,12 @@ def test_runs_are_told_apart_and_stop_ends_the_chosen_one_after_a_reload(page, s
     runs = []
     for name in ("leases", "deeds"):
         events = [{"event": "planned", "output_dir": str(tmp_path / name), "step": 0, "total_steps": 100}]
-        events += [{"event": "progress", "step": step, "time": 60 * step} for step in (5, 10)]
+        events += [{"event": "progress", "step": step, "time": 60 * step} for step in (5, 10.5)]
         (tmp_path / name).mkdir()
         runs.append(idle_run(server.runs, {"model": "a/tiny", "dataset": [f"data/{name}.csv"], "seed": 7}, events))
     click(page, "Runs", "tab")
     page.get_by_label(re.compile(rf"tiny · running\s+leases.csv\s+{tmp_path.name}/leases")).click()
-    shows(page, "status", "Time left: about 1:30:00")
+    shows(page, "status", re.compile(r"Steps done\s+10 / 100\s+Time left: about 1:29:30"))
     shows(page, "settings", re.compile(r"data/leases.csv\s+--seed\s+7"))
 
     page.reload()

@@ -21,8 +21,12 @@ _FLAG = re.compile(r"(?<![A-Za-z0-9/-])--([a-z][a-z0-9_]+)")
 
 def notice(kind: Kind, text: str) -> Markup:
     role = "alert" if kind == "error" else "status"
-    unbroken = Markup(_FLAG.sub(r'<span class="flag">\g<0></span>', str(escape(text))))
-    return Markup('<div class="notice {}" role="{}">{}</div>').format(kind, role, unbroken)
+    return Markup('<div class="notice {}" role="{}">{}</div>').format(kind, role, _with_whole_flags(text))
+
+
+def _with_whole_flags(text: str) -> Markup:
+    """A line may otherwise break after a flag's dashes."""
+    return Markup(_FLAG.sub(r'<span class="flag">\g<0></span>', str(escape(text))))
 
 
 def heading(text: str) -> Markup:
@@ -30,7 +34,7 @@ def heading(text: str) -> Markup:
 
 
 def paragraph(text: str) -> Markup:
-    return Markup("<p>{}</p>").format(text)
+    return Markup("<p>{}</p>").format(_with_whole_flags(text))
 
 
 def verbatim(text: str) -> Markup:

@@ -29,7 +29,8 @@ def describe_run(run: Run, state: State, log: str = "", resumption: Resumption |
     elif resumption:
         report += _describe_resumption(resumption)
     if progress:
-        report += bars([Bar(say("Step"), progress.steps, f"{progress.steps:.10g} / {progress.total}")], progress.total)
+        done = Bar(say("Steps done"), progress.steps, f"{math.floor(progress.steps)} / {progress.total}")
+        report += bars([done], progress.total)
     if state == "running" and (seconds := seconds_left(events)) is not None:
         left = timedelta(seconds=min(round(seconds), timedelta.max.days * 86400))
         report += paragraph(

@@ -146,7 +146,7 @@ page: # by the English text
   This run has no checkpoint.: 这个任务没有检查点。
   This run has no checkpoint to resume from. Start it again from the Train tab.: 这个任务没有可以继续的检查点。请在“训练”页重新开始。
   This run is still going.: 这个任务仍在运行。
-  Step: 步数
+  Steps done: 已完成步数
   "Time left: about {time}": 剩余时间：约 {time}
   "Best checkpoint: {name}": 最佳检查点：{name}
   "Output folder: {path}": 输出目录：{path}
