@@ -28,10 +28,13 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def packing(bench: Bench) -> Iterator[str]:
-    """The second of two steps, each of the same 16 rows of 1,024 tokens."""
-    seconds = {}
+    """The second of two steps, each of the same 16 rows of 1,024 tokens.
+
+    Both recompute every layer. With a `--tile_size`, only rows of one tile would otherwise keep their graphs.
+    """
+    seconds, common = {}, "--tile_size 1024 --keep_layers 0 --offload none --max_length 16384 --max_steps 2"
     for name, more in (("one by one", "--gradient_accumulation_steps 16"), ("packed", "--packing true")):
-        flags = bench.flags("bench", 1024, f"--tile_size 1024 --offload none --max_length 16384 --max_steps 2 {more}")
+        flags = bench.flags("bench", 1024, f"{common} {more}")
         write_rows(bench.scratch / "rows.jsonl", [1024] * 16, 1000)
         seconds[name] = bench.run(flags).seconds
         yield f"16 rows of 1,024 tokens, {name}: {seconds[name]:.1f} s"

@@ -120,6 +120,7 @@ def test_sft_chooses_for_each_step(options, monkeypatch):
     options |= {"gradient_accumulation_steps": 1, "max_steps": 3, "dataset_shuffle": False, "add_version": True}
     want, init, folders = read_log(longspan.sft(**options).output_dir), Store.__init__, []
     monkeypatch.setattr("longspan.plan.machine._RUNTIME", 0)
+    monkeypatch.setattr("longspan.plan.command._SFT_CHECKS", 0)
     monkeypatch.setattr("psutil.Process.memory_info", lambda _: mock.Mock(rss=2**20))
     parts = plan(**options, keep_attention=False)["device_parts_gib"]
     budget = f"{(sum(parts.values()) - parts['store'] / 2) / 0.92:.9f}GiB"
