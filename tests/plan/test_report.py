@@ -252,3 +252,9 @@ def test_on_a_cpu_sft_in_its_own_process_accepts_the_least_memory_of_a_plan(opti
     least = json.loads((tmp_path / "plan.json").read_text())["least_device_memory_gib"]
     run("sft", device_memory=f"{least:.3f}GiB")
     assert (options["output_dir"] / "checkpoint-4").exists()
+
+
+@pytest.mark.parametrize(("shard", "has_heap"), [("none", True), ("full", False)])
+def test_sharded_ranks_on_a_cpu_keep_no_heap(plan, shard, has_heap):
+    found = plan(f"--max_length 16 --sequence_parallel_size 2 --device_memory 64GiB --shard {shard}", tiny_config())
+    assert ("heap" in found.result["device_parts_gib"]) == has_heap

@@ -165,8 +165,12 @@ class Estimator:
         return Estimate(parts, host, disk, next((name for name in over if over[name]), None), choice, is_bound)
 
     def wants_heap(self, choice: PlanChoice | None) -> bool:
-        """On a CPU the heap is faster than a mapping for each tensor, and larger. Only `--offload auto` trades so."""
-        is_free = not self.machine.host and self.blueprint.options.offload == "auto"
+        """On a CPU the heap is faster than a mapping for each tensor, and larger. Only `--offload auto` trades so.
+
+        Sharding does not: gathered layers leave holes that can outweigh a rank's whole share.
+        """
+        options = self.blueprint.options
+        is_free = not self.machine.host and options.offload == "auto" and options.shard == "none"
         return is_free and choice is not None and choice.plan.keep_attention and not choice.memory.disk
 
     def baseline(self, tokens: int) -> float:
