@@ -66,7 +66,7 @@ benchmark-ranks: .venv/.has-bench
 benchmark-counts: .venv/.has-dev
 	$(BIN)/python -m tests.simulated_gpu python -m benchmarks.counts $(ARGS)
 
-# data, experts, infer, memory, models, scaling, shards
+# data, experts, infer, memory, models, plan, scaling, shards
 benchmark-%: .venv/.has-dev
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
