@@ -142,10 +142,16 @@ def run_command(*words: str) -> int:
     """Returns the peak resident bytes."""
     variables = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     process = subprocess.Popen([sys.executable, "-m", "longspan", *words], stdout=subprocess.DEVNULL, env=variables)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
+    peak = wait_for_peak(process)
     if process.returncode:
         raise SystemExit(f"longspan {' '.join(words)} failed")
+    return peak
+
+
+def wait_for_peak(process: subprocess.Popen[bytes]) -> int:
+    """Its peak resident bytes, once it has ended."""
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.memory import wait_for_peak
 from benchmarks.plan_shapes import WORDS_PER_WIDTH, save_model
 from benchmarks.run import HERE, write_rows
 from longspan.devices import GIB
@@ -89,12 +90,11 @@ def run(device: Device, *words: str) -> int:
     with tempfile.TemporaryFile("w+") as log:
         command = [*device.python, "-m", "longspan", *words]
         process = subprocess.Popen(command, stdout=log, stderr=log, env=variables, cwd=HERE.parent)
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
+        peak = wait_for_peak(process)
         if process.returncode:
             log.seek(0)
             raise SystemExit(f"{log.read()[-3000:]}\nlongspan {' '.join(words)} failed")
-    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return peak
 
 
 def plan(device: Device, flags: list[str], scratch: Path) -> dict[str, Any]:
