@@ -13,9 +13,9 @@ from longspan.engine.offload.disk import is_in_memory, offload_folder
 from longspan.errors import Refused
 from longspan.files import user_path
 from longspan.models.build import build_on_meta
-from longspan.models.compact import describe_frozen_weights, held_formats
+from longspan.models.compact import describe_frozen_weights, held_formats, is_compact
 from longspan.models.placement import Placement
-from longspan.models.quantise import settle_quantisation
+from longspan.models.quantise import describe_cpu_fault, settle_quantisation
 from longspan.models.rope import extend_context
 from longspan.models.source import Source, find_model
 from longspan.options.schema import WorkloadOptions
@@ -93,6 +93,8 @@ def make_blueprint(
             "--host_memory": options.host_memory,
         }
         notices += [f"{flag} has no effect on a CPU, whose memory is the host's." for flag, on in idle.items() if on]
+        if not is_compact(skeleton, source.config, options):  # longspan's own 4-bit tensors are flat, and read well
+            notices += describe_cpu_fault(skeleton, source.config, options)
     if (options.offload_dir or options.offload == "disk") and is_in_memory(folder):
         notices.append(f"{folder} is itself in memory, so offloading there frees none. Name a disk as --offload_dir.")
     return Blueprint(options, source, placement, skeleton, grid, notices)
