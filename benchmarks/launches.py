@@ -16,7 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 import longspan
-from longspan.attention.select import Heads, choose_kernel
+from longspan.attention.check import Heads
+from longspan.attention.select import choose_kernel
 from longspan.engine.fused.liger_check import choose_liger
 from longspan.engine.hf.structure import sizes_of
 from longspan.engine.tiled import attention

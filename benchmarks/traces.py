@@ -47,7 +47,7 @@ def traces() -> Iterator[str]:
         assert planned.choice
         peaks.append(estimator.weights.device + trace(estimator.spec, planned.choice.plan, tokens, depth).peak)
         sizes = " | ".join(f"{size / GIB:,.1f}" for size in (peaks[-1], planned.device, planned.host))
-        seconds, stock = time_call(estimator, planned.choice, tokens).seconds, estimator.baseline(tokens) / GIB
+        seconds, stock = time_call(estimator, planned.choice, tokens).seconds, estimator.stock(tokens).device / GIB
         place = "streamed" if streamed else "on the device"
         yield f"| {tuner} | {tokens:,} | {place} | {sizes} | {seconds:,.0f} | {stock:,.0f} |"
         if peaks[-1] > most * GIB:

@@ -15,7 +15,7 @@ MOST_MODULES = 15
 
 # A module may import its own entry and those on later lines. The longest entry that fits is a module's own.
 LAYERS = [
-    "__main__ deprecated.adapters ui",
+    "__main__ ui",
     "ui.jobs",
     "cli ui.values",
     "infer verify",
@@ -38,7 +38,7 @@ LAYERS = [
     "parallel engine.tables",
     "attention",
     "bar terminal stopping streams files hubs",
-    "errors devices addresses labels swap deprecated prefix_tree",
+    "errors devices addresses labels swap prefix_tree",
     "text engine",
 ]
 LEVELS = {entry: level for level, line in enumerate(LAYERS) for entry in line.split()}

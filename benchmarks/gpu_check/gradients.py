@@ -12,7 +12,8 @@ import longspan
 from benchmarks.gpu_check import FAILED, PASSED
 from benchmarks.gpu_check.machine import DEVICE, DTYPE, TILE
 from benchmarks.gpu_check.model import build, kernel_faults, random_row
-from longspan.attention.select import Heads, choose_kernel
+from longspan.attention.check import Heads
+from longspan.attention.select import choose_kernel
 from longspan.engine.fused.liger_check import choose_liger
 from longspan.engine.hf.structure import sizes_of
 

@@ -2,18 +2,16 @@
 
 `engine/` is the algorithm, on top of `attention/` and `parallel/`. To follow a command, read `cli.py`, `options/` and
 then its package: `train/`, `plan/`, `data/`, `infer/`, `verify/` or `ui/`. They build a model with `models/`, run it
-through `runners/`, and start ranks with `launch/`. `deprecated/` keeps the names of earlier releases.
+through `runners/`, and start ranks with `launch/`.
 
 Shared by all: `errors.py`, `text.py`, `terminal.py`, `bar.py`, `files.py`, `devices.py`, `stopping.py`, `streams.py`,
 `addresses.py`, `hubs.py`, `labels.py`, `prefix_tree.py` and `swap.py`.
 """
 
-import sys
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from longspan.deprecated.aliases import MovedModuleFinder
 from longspan.errors import Failed, Refused
 
 if TYPE_CHECKING:
@@ -29,7 +27,7 @@ if TYPE_CHECKING:
     from longspan.ui.command import web_ui
     from longspan.verify.command import verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Failed",
     "LoadedModel",
@@ -85,8 +83,6 @@ class _CommandPackage(ModuleType):
 
 for _name in ("data", "infer", "plan", "verify"):  # their __init__.py is only a docstring
     import_module(f"longspan.{_name}").__class__ = _CommandPackage
-
-sys.meta_path.append(MovedModuleFinder())
 
 
 def __getattr__(name: str) -> Any:

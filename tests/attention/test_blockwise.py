@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longspan.attention.blockwise import Page, Span, attend, attend_backward, spans_between
+from longspan.attention.check import Heads
 from longspan.attention.plain import PlainKernel
-from longspan.attention.select import Heads, choose_kernel
+from longspan.attention.select import choose_kernel
 
 
 def stock_attention(q, k, v, origins, scale, window):

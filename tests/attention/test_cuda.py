@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
+from longspan.attention.check import Heads
 from longspan.attention.cuda import CudnnKernel, EfficientKernel, Flash3Kernel, Flash4Kernel, FlashKernel, _params
 from longspan.attention.kernel import Runs
-from longspan.attention.select import Heads, first_correct
+from longspan.attention.select import first_correct
 from tests.families import family_model
 from tests.helpers import assert_match, batch_of, random_ids, reference, step, tiled
 

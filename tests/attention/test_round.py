@@ -12,10 +12,11 @@ import longspan
 from benchmarks.blocks import Counting, count_row
 from longspan.attention import round as round_shapes
 from longspan.attention import select
+from longspan.attention.check import Heads
 from longspan.attention.cpu import CpuKernel
 from longspan.attention.cuda import CudnnKernel
 from longspan.attention.round import RoundShapes
-from longspan.attention.select import Heads, choose_kernel
+from longspan.attention.select import choose_kernel
 from tests.attention.test_blockwise import assert_exact
 from tests.helpers import assert_match, batch_of, random_ids, reference, step, tiled, tiny_model, write_jsonl
 from tests.ranks import in_group

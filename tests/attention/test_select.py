@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from longspan import Refused
+from longspan.attention.check import Heads
 from longspan.attention.cpu import CpuKernel
-from longspan.attention.select import Heads, choose_kernel, fastest_correct, first_correct
+from longspan.attention.select import choose_kernel, fastest_correct, first_correct
 
 HEADS = Heads(torch.device("cpu"), torch.float32, 4, 2, 16)
 

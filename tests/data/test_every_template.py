@@ -67,7 +67,9 @@ def renderings(tokenizer, messages, tools, **arguments):
 def trained_replies(tokenizer, stops, record, **options):
     """Each as the text before it, its own text, and its last token."""
     encoder = Encoder(tokenizer, len(tokenizer), SftOptions(**options), stop_tokens=stops)
-    for ids, labels in encoder.encode(read_example(record, {}, set()).example, set()).rows:
+    for ids, labels in (
+        row for x in encoder.encode_each(read_example(record, {}, set()).example, set()) for row in x.rows
+    ):
         assert (labels[labels != -100] == ids[labels != -100]).all()
         for is_trained, run in itertools.groupby(range(len(ids)), lambda at, labels=labels: labels[at] != -100):
             if is_trained:

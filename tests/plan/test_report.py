@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import pytest
 
@@ -14,7 +13,6 @@ import longspan
 from benchmarks.defaults import FILLED
 from longspan.cli import main
 from longspan.engine.planner.meter import Meter
-from longspan.plan import command
 from longspan.ui.values import to_flags
 from tests.families import FEATURES, bare_model
 from tests.helpers import chat, random_ids, tiled, tiny_config, tiny_model, write_jsonl
@@ -232,15 +230,9 @@ def test_a_model_that_cannot_be_traced_gets_a_bound_that_is_called_one_and_holds
     assert meter.peak <= 2**30 * sum(parts[name] for name in ("tile", "K/V", "positions", "store"))
 
 
-def test_rows_from_python_are_a_file_in_the_command_and_the_released_render_says_the_same(options, monkeypatch, capsys):
-    with pytest.warns(DeprecationWarning):
-        from longspan.plan.report import render
-    spy = mock.Mock(wraps=command.describe_plan)
-    monkeypatch.setattr(command, "describe_plan", spy)
+def test_rows_from_python_are_a_file_in_the_command(options):
     result = longspan.plan(**options | {"dataset": [chat("How long?", "10 days.")]})
     assert "10 days." in Path(re.search(r"--dataset (\S+)", result["command"])[1]).read_text()
-    estimator, found, _ = spy.call_args.args
-    assert render(estimator, found.planned, result, result["notices"]) in capsys.readouterr().out
 
 
 @pytest.mark.exhaustive

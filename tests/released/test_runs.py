@@ -125,14 +125,14 @@ def test_a_released_runs_own_checkpoints_rotate_and_a_copy_beside_another_runs_d
     assert len(checkpoints_in(released / "sharded")) == 3
 
 
-def test_where_a_corrected_reading_changes_its_rows_a_run_says_which_and_can_go_on(released):
+def test_a_run_whose_rows_are_now_read_differently_is_refused_and_can_go_on(released):
     """The release dropped `loss_mask`, so this file gave it the rows that the run was trained on."""
     records = [json.loads(line) for line in (released / "train.jsonl").read_text().splitlines()]
     records[2]["loss_mask"] = [0, 0]
     write_jsonl(released / "train.jsonl", records)
     interrupt(released / "lora")
     options = moved(released) | {"resume_from_checkpoint": released / "lora/checkpoint-2"}
-    with pytest.raises(longspan.Refused, match=r"read some of them wrongly.*`loss_mask`.*line 3.*--allow_changed_data"):
+    with pytest.raises(longspan.Refused, match=r"version of longspan has changed.*--allow_changed_data"):
         longspan.sft(**options)
     assert longspan.sft(**options, allow_changed_data=True).checkpoint == released / "lora/checkpoint-4"
     assert longspan.sft(resume_from_checkpoint=released / "lora/checkpoint-4", max_steps=5).checkpoint.exists()

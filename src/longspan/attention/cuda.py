@@ -16,8 +16,6 @@ from torch.nn.functional import pad
 
 from longspan.attention.kernel import Causal, Kernel, Runs, from_batched, sum_dtype, to_batched
 from longspan.attention.plain import PlainKernel
-from longspan.attention.round import RoundShapes as RoundShapes
-from longspan.deprecated.aliases import keep_old_names
 from longspan.devices import upload
 
 aten = torch.ops.aten
@@ -182,6 +180,3 @@ def _packed(lse: Tensor) -> Tensor:
 def _ungrouped(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     group = q.shape[1] // k.shape[1]
     return [k, v] if group == 1 else [x.repeat_interleave(group, dim=1) for x in (k, v)]
-
-
-keep_old_names(__name__)

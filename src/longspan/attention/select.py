@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from longspan.attention.blockwise import Page, Span, attend, attend_backward
-from longspan.attention.check import MARGIN, judge, sample
-from longspan.attention.check import Heads as Heads
+from longspan.attention.check import MARGIN, Heads, judge, sample
 from longspan.attention.cpu import CpuKernel
 from longspan.attention.cuda import (
     CudnnKernel,
@@ -25,7 +24,6 @@ from longspan.attention.cuda import (
 from longspan.attention.kernel import Kernel, sum_dtype
 from longspan.attention.plain import PlainKernel
 from longspan.attention.round import RoundShapes
-from longspan.deprecated.aliases import keep_old_names
 from longspan.errors import Refused, first_line
 
 _BUILT_IN = (FlashKernel, EfficientKernel, CpuKernel)  # that run any shape without a pause
@@ -175,6 +173,3 @@ def _run(
     pages = [Page(0, k, v, dk, dv)]
     out, lse = attend(kernel, q, pages, spans, scale, window)
     return [out, lse, attend_backward(kernel, grad, q, pages, out, lse, spans, scale, window), dk, dv]
-
-
-keep_old_names(__name__)

@@ -64,7 +64,6 @@ class Data:
     paths: set[Path]  # of all files that were read
     sources: list[Name] = field(default_factory=list)  # of --dataset, as `documents.sources` numbers them
     validation_sets: dict[str, Rows] = field(default_factory=dict)  # by a short name, if there are several
-    corrections: list[str] = field(default_factory=list)  # how the training rows differ from release 0.1.0's
 
     def fingerprint(self) -> str:
         return self.train.fingerprint()
@@ -96,8 +95,7 @@ def load_data(
         train = interleaved(train, names, options, notices)
     for kind, rows in (("training", train), ("validation", validation)):
         _check_labels(kind, rows, notices)
-    corrections = [each for entry in entries for each in entry.about["corrections"]]
-    data = Data(train, validation, notices, train, found, paths, names, _sets(validation, held_names), corrections)
+    data = Data(train, validation, notices, train, found, paths, names, _sets(validation, held_names))
     if options.rlhf_type == "kto":
         check_both_verdicts(train)
         judged = partial(WithMismatches, seed=options.seed_of_data, limit=options.max_length)

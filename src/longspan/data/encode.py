@@ -15,9 +15,9 @@ from longspan.data.cache import Extras
 from longspan.data.oversize import FarOver, check_size
 from longspan.data.reading.layouts import Example, Tokens
 from longspan.data.reading.messages import Conversation
-from longspan.data.row import BadRow, Correction
+from longspan.data.row import BadRow
 from longspan.data.templates.chat import ChatTemplate, Rendered
-from longspan.data.templates.render import A_REPLY, PLAIN
+from longspan.data.templates.render import PLAIN
 from longspan.data.templates.trained import trained_in
 from longspan.data.tokens import TextTokens
 from longspan.data.truncate import CUTTING, kept_tokens, pieces, runs
@@ -118,16 +118,6 @@ class Encoder:
         """Those that training ends replies with, and the model does not name itself."""
         return [] if self._tokenizer is None else list(self._template.stops.of_template.values())
 
-    def end_of_turn(self) -> int | None:
-        """The token that training ends a reply with."""
-        if self._tokenizer is None or not self._tokenizer.chat_template:
-            return None
-        try:
-            stop = self._template.stops.ending(A_REPLY, 1).stop
-        except (BadRow, Refused):
-            return None
-        return self._tokenizer.convert_tokens_to_ids(stop) if stop else None
-
     def identity(self) -> str:
         """Changes whenever the same example could give other rows."""
         return self._identity
@@ -146,12 +136,6 @@ class Encoder:
             facts += [self._template.source(tools) for tools in (None, [{"name": "any"}]) if tokenizer.chat_template]
         return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()
 
-    def encode(self, example: Example, notes: set[str]) -> Encoded:
-        """All of `encode_each` as one."""
-        each = list(self.encode_each(example, notes))
-        rows = [row for encoded in each for row in encoded.rows]
-        return Encoded(rows, sum(x.length for x in each), any(x.is_estimate for x in each))
-
     def encode_each(self, example: Example, notes: set[str], weight: float = 1.0) -> Iterator[Encoded]:
         """A conversation may give several. `weight` is that of all its labels."""
         if isinstance(example, Conversation) and not self._options.use_chat_template and len(example.messages) == 1:
@@ -163,7 +147,7 @@ class Encoder:
                 if isinstance(part, Tokens):
                     whole = self._tokens(part)
                 elif isinstance(part, str):
-                    whole = self._text(self.tokenizer, part, notes)
+                    whole = self._text(self.tokenizer, part)
                 else:
                     whole = self._conversation(part, notes)
             except FarOver as far_over:
@@ -233,17 +217,15 @@ class Encoder:
         weights = None if given.weights is None else np.array(given.weights, np.float32)
         return Whole(ids, labels, stretches, is_plain=is_plain, weights=weights)
 
-    def _text(self, tokenizer: PreTrainedTokenizerBase, text: str, notes: set[str]) -> Whole:
+    def _text(self, tokenizer: PreTrainedTokenizerBase, text: str) -> Whole:
         encoded = _plain(tokenizer, text, self._longest_used)
         found, own = encoded["input_ids"], encoded.encodings and encoded.encodings[0]
         if not found:
             raise BadRow("has text that gives no tokens. Remove the row")
         count = len(found)
-        if tokenizer.eos_token_id is not None and found[-1] != tokenizer.eos_token_id:
-            if text.rstrip().endswith(self._template.stops.texts):
-                notes.add(Correction("are text that ends in a stop token, and get no second one"))
-            else:
-                found.append(tokenizer.eos_token_id)
+        has_stop = found[-1] == tokenizer.eos_token_id or text.rstrip().endswith(self._template.stops.texts)
+        if tokenizer.eos_token_id is not None and not has_stop:
+            found.append(tokenizer.eos_token_id)
         ids = np.array(found, np.int32)
 
         def stretches() -> list[range]:
@@ -271,8 +253,6 @@ class Encoder:
         # A reply whose beginning is masked is not generated from there.
         starts = {start for start, _ in rendered.replies.values()} - {start for start, _ in trained.masked}
         tokens = TextTokens(self.tokenizer, rendered.text, self._longest_used, sorted(starts))
-        if tokens.is_broken:
-            notes.add(Correction("have a token that would span the end of a prompt"))
         labels = np.full_like(tokens.ids, IGNORE)
         for span in map(tokens.touching, trained.ranges):
             labels[span] = tokens.ids[span]

@@ -13,10 +13,6 @@ class BadRow(ValueError):
     """What is wrong with one row, and the remedy. Whoever reads the file adds the place."""
 
 
-class Correction(str):
-    """A note that is kept back until it is needed: release 0.1.0 read such a row otherwise, so its runs will differ."""
-
-
 @dataclass(frozen=True)
 class Row:
     ids: NDArray[np.int32]

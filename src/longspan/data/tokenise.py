@@ -21,7 +21,7 @@ from longspan.data.preference.encode import encode_preference
 from longspan.data.preference.read import reader_for
 from longspan.data.reading.layouts import Preference, Reading
 from longspan.data.reading.records import Found, Origin, Records
-from longspan.data.row import BadRow, Correction
+from longspan.data.row import BadRow
 from longspan.errors import Refused
 from longspan.text import counted
 
@@ -117,12 +117,10 @@ class Tokeniser:
             notices.append(f"Skipped {counted(broken, 'broken row')}. The first: {first_broken}")
         if unused:
             notices.append(f"Keys of {self.name} that are not trained on: {', '.join(sorted(unused))}.")
-        said = {note: f"Rows that {note}: {count:,}, first at {firsts[note]}." for note, count in sorted(notes.items())}
-        notices += [text for note, text in said.items() if not isinstance(note, Correction)]
+        notices += [f"Rows that {note}: {count:,}, first at {firsts[note]}." for note, count in sorted(notes.items())]
         return {
             "files": self.records.units,
             "records": records,
-            "corrections": [text for note, text in said.items() if isinstance(note, Correction)],
             "paths": sorted({str(file.path) for file in self.files}),
             "layouts": layouts,
             "columns": sorted(columns),

@@ -33,7 +33,6 @@ class TextTokens:
         self._encodings = [piece.encodings[0] for piece in pieces]
         self._firsts = [0, *accumulate(map(len, self._encodings))]
         self.ids = np.concatenate([np.array(piece["input_ids"], np.int32) for piece in pieces])
-        self.is_broken = len(pieces) > 1
 
     def touching(self, span: CharRange) -> slice:
         """The tokens with a character in `span`. By bisection: a long row's offsets would take gigabytes as a list."""

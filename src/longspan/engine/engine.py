@@ -1,6 +1,6 @@
 """One call of a prepared model: read its arguments, then run the stages in order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -11,7 +11,6 @@ from transformers.modeling_outputs import MoeModelOutputWithPast
 from transformers.utils import ModelOutput
 
 from longspan.attention.kernel import sum_dtype
-from longspan.deprecated.aliases import keep_old_names, warn_deprecated
 from longspan.devices import upload
 from longspan.engine.arguments import check_others, flat_tokens
 from longspan.engine.fused.liger_check import choose_liger
@@ -63,9 +62,6 @@ class Engine:
     parallelism: Parallelism = field(default_factory=Parallelism)
     budget: MemoryBudget | None = None  # None: what is free at each call
     planner: Planner = field(default_factory=Planner)
-    # Deprecated: a call takes `callbacks`.
-    on_progress: Callable[[float], None] | None = None
-    on_losses: Callable[[Tensor, Tensor], None] | None = None
     share_prefix: bool = True  # whether it looks for rows that begin alike
 
     def loss(
@@ -97,7 +93,7 @@ class Engine:
         labelled = int(stream.all_targets()[:, 2].sum())
         divisor = torch.as_tensor(labelled if num_items_in_batch is None else num_items_in_batch).reshape(())
         divisor = upload(divisor, model.device).to(sum_dtype(model.dtype))
-        context, handoff = self._begin(model, tokens, stream, callbacks or self._deprecated_callbacks(), divisor)
+        context, handoff = self._begin(model, tokens, stream, callbacks or Callbacks(), divisor)
         if _wants_routers(model, output_router_logits):
             handoff.aux_loss = self._aux_loss(model, stream, balance_weight)
         with self.parallelism.ranks.per_rank_rng(model.device):
@@ -250,11 +246,6 @@ class Engine:
             check_space(folder, choice.memory.disk)
         return replace(choice.plan, liger=liger)
 
-    def _deprecated_callbacks(self) -> Callbacks:
-        if self.on_progress or self.on_losses:
-            warn_deprecated("A callback on the engine", "model(..., callbacks=Callbacks(...))")
-        return Callbacks(self.on_progress, self.on_losses)
-
 
 def _check_labels(stream: Stream, vocabulary: int) -> None:
     labels = stream.targets[stream.targets != IGNORE]
@@ -276,6 +267,3 @@ def _in_batch(values: Tensor, numbers: Tensor, places: Tensor, shape: torch.Size
 
 def _agreed_on(plan: CallPlan) -> dict[str, Any]:
     return {name: getattr(plan, name) for name in ("tile_size", "keep_attention", "keep_layers")}
-
-
-keep_old_names(__name__)

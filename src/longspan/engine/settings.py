@@ -7,7 +7,6 @@ import torch
 from transformers import PreTrainedModel
 
 from longspan.attention.kernel import Kernel
-from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.hf.structure import text_config
 from longspan.engine.offload.limits import TierLimits
 
@@ -73,6 +72,3 @@ def loss_chunk_size(model: PreTrainedModel, device_type: str) -> int:
     # A trained head's dense gradient is added once per chunk, so its chunks are larger, but far from 2^31 logits.
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in model.get_output_embeddings().parameters())
     return max(1, min(2048 if trains else 1024, 2**29 // vocabulary))
-
-
-keep_old_names(__name__)

@@ -7,7 +7,6 @@ from typing import Any
 from peft import PeftModel
 from transformers import PreTrainedModel
 
-from longspan.deprecated.aliases import keep_old_names
 from longspan.devices import GIB
 from longspan.engine.generation.decoder import Decoder
 from longspan.engine.hf.dequantising import dequantising_bytes
@@ -65,6 +64,3 @@ def load(trained: Trained, world: World) -> Loaded:
     budget = MemoryBudget(machine.usable - machine.process - weights - dequantising, machine.host, machine.disk)
     blueprint.runner.attach(model, Parallelism(ranks, grid), budget)
     return Loaded(trained, model, blueprint.runner.decoder(lm), ranks)
-
-
-keep_old_names(__name__)

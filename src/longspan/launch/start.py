@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
-from longspan.deprecated.aliases import keep_old_names
 from longspan.launch.machines import Machines, RankInfo, check_sequence_size, read_machines, read_rank_info
 from longspan.launch.world import alone, join
 from longspan.text import printable
@@ -47,8 +46,6 @@ def run_on_ranks(job: Job, sequence_size: int, tensor_size: int = 1) -> Any:
 def _announce(text: str) -> None:
     print(f"note: {printable(text)}", flush=True)
 
-
-keep_old_names(__name__)
 
 if __name__ == "__main__":
     from longspan.launch.launcher import serve

@@ -12,7 +12,6 @@ import traceback
 
 import psutil
 
-from longspan.deprecated.aliases import keep_old_names
 from longspan.errors import Failed, Refused, explain
 from longspan.launch.heartbeat import Heartbeat, LostContact
 from longspan.launch.machines import RankInfo
@@ -155,6 +154,3 @@ def _describe(error: BaseException, rank_info: RankInfo) -> Failure:
     if isinstance(error, LostContact):
         return Failure(1, f"Rank {rank_info.rank} cannot work with the others: {error}")
     return Failure(1, f"Rank {rank_info.rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
-
-
-keep_old_names(__name__)

@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from longspan.deprecated.aliases import keep_old_names
 from longspan.errors import Failed, first_line, shown_elsewhere
 from longspan.launch.heartbeat import Heartbeat
 from longspan.launch.machines import RankInfo, check_gpus, loopback_variables
@@ -171,6 +170,3 @@ def _backend_variables(rank_info: RankInfo) -> Iterator[None]:
         for name, value in (added | {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}).items():
             stack.enter_context(swapped_item(os.environ, name, value))
         yield
-
-
-keep_old_names(__name__)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from transformers import PreTrainedModel
 
-from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.hf.dequantising import quantise_parameters
 from longspan.engine.hf.embed_and_head import steady_length
 from longspan.engine.hf.structure import sizes_of
@@ -102,6 +101,3 @@ def make_blueprint(
 
 def _absolute(path: str | None, builtin: str | None = None) -> str | None:
     return path if path in (None, builtin) else str(user_path(str(path)).absolute())
-
-
-keep_old_names(__name__)

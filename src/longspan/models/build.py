@@ -13,7 +13,6 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.hf.structure import stack_of, text_config, text_parameters
 from longspan.engine.hf.support import DEQUANTISED, quantisation
 from longspan.engine.offload.weights import onload_layers
@@ -225,6 +224,3 @@ def _read_weights(
     if lacking := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
         raise unfitting(name, lacking)
     return model
-
-
-keep_old_names(__name__)

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.hf.embed_and_head import far_reaching_rope
 from longspan.errors import Refused, first_line
 from longspan.options.schema import WorkloadOptions
@@ -73,6 +72,3 @@ def dynamic_reach(config: PreTrainedConfig) -> int | None:
     """The length that dynamic scaling is made for. Unlike the others, it leaves the model's own limit in the config."""
     rope = far_reaching_rope(config)
     return round(rope["factor"] * config.max_position_embeddings) if rope.get("rope_type") == "dynamic" else None
-
-
-keep_old_names(__name__)

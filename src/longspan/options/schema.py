@@ -42,7 +42,6 @@ from longspan.options.value_types import (
     from_json,
     spelled,
 )
-from longspan.options.value_types import to_bytes as to_bytes  # released under this module
 
 
 def option(default: Any, description: str) -> Any:

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from longspan.attention.kernel import sum_dtype
-from longspan.deprecated.aliases import keep_old_names
 from longspan.devices import upload
 from longspan.parallel.all_to_all import all_gather
 from longspan.parallel.grid import Grid, shares
@@ -126,6 +125,3 @@ def _kv_heads_of(heads: slice, group: int) -> list[int]:
     served = Counter(head // group for head in range(heads.start, heads.stop))
     unit = math.gcd(*served.values())
     return [kv_head for kv_head, count in served.items() for _ in range(count // unit)]
-
-
-keep_old_names(__name__)

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from longspan.attention.kernel import sum_dtype
-from longspan.deprecated.aliases import keep_old_names
 from longspan.errors import Refused
 
 Shape = Sequence[int]
@@ -164,6 +163,3 @@ def _buckets(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
         buckets[-1].append(tensor)
         room -= tensor.numel()
     return buckets
-
-
-keep_old_names(__name__)

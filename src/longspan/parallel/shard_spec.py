@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from longspan.deprecated.aliases import keep_old_names
 from longspan.parallel.layout import Layout
 
 if TYPE_CHECKING:
@@ -100,6 +99,3 @@ class ShardSpec:
         return (partition.is_sharded or not layout.replicas.rank) and (
             partition.dimension is not None or not layout.tensor.rank
         )
-
-
-keep_old_names(__name__)

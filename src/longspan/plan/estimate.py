@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from longspan.data.dataset import Data
 from longspan.data.sharing.saving import Saving, find_saving, rules_for, shares
-from longspan.deprecated.aliases import keep_old_names
 from longspan.devices import GIB
 from longspan.engine.fused.liger_check import choose_liger
 from longspan.engine.hf.embed_and_head import rope_class
@@ -173,10 +172,6 @@ class Estimator:
         is_free = not self.machine.host and options.offload == "auto" and options.shard == "none"
         return is_free and choice is not None and choice.plan.keep_attention and not choice.memory.disk
 
-    def baseline(self, tokens: int) -> float:
-        """The device's peak with the stock model on one rank."""
-        return self.stock(tokens).device
-
     def stock(self, tokens: int) -> Estimate:
         plain = self.blueprint.with_options(engine="stock", tp_size=1, shard="none", offload_optimizer=False)
         return replace(self, blueprint=plain).at(tokens)
@@ -232,6 +227,3 @@ class Estimator:
     def _yielding(self) -> float:
         """The system drops a file's pages when memory is short, but they count against a budget of resident size."""
         return 0 if self.blueprint.options.device_memory else self.weights.mapped
-
-
-keep_old_names(__name__)

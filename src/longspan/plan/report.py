@@ -3,7 +3,6 @@
 import math
 from typing import Any, NamedTuple
 
-from longspan.deprecated.aliases import keep_old_names
 from longspan.devices import GIB
 from longspan.engine.planner.choose import PlanChoice
 from longspan.plan.estimate import LONGEST, Estimate, Estimator
@@ -258,6 +257,3 @@ def _rounded_up(size: float) -> float:
 def _duration(seconds: float) -> str:
     unit, size = next(((unit, size) for unit, size in (("h", 3600), ("min", 60)) if seconds >= 2 * size), ("s", 1))
     return f"{seconds / size:,.{1 if seconds < 10 * size else 0}f} {unit}"
-
-
-keep_old_names(__name__)

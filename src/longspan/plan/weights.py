@@ -7,7 +7,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
-from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.hf.structure import layers_of
 from longspan.engine.hf.support import quantisation
 from longspan.engine.tables import device_parameters
@@ -140,6 +139,3 @@ def _sharded(
         offloaded=sum(shards) if offloads else 0,
         moved=moved,
     )
-
-
-keep_old_names(__name__)

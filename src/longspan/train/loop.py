@@ -19,7 +19,6 @@ from longspan.data.batches import Steps, in_parts
 from longspan.data.row import Row
 from longspan.data.rows import Rows
 from longspan.data.sharing.calls import Call, SharingRules, plan_calls
-from longspan.deprecated.aliases import keep_old_names
 from longspan.devices import GIB, peak_memory
 from longspan.errors import Failed
 from longspan.launch.world import World
@@ -363,6 +362,3 @@ def _means(parts: Sequence[Metrics]) -> dict[str, float]:
     if "rewards/chosen" in means and "rewards/rejected" in means:
         means["rewards/margins"] = means["rewards/chosen"] - means["rewards/rejected"]
     return means
-
-
-keep_old_names(__name__)

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from longspan.attention.check import Heads
 from longspan.attention.plain import PlainKernel
-from longspan.attention.select import Heads, KernelChoice, choose_kernel
+from longspan.attention.select import KernelChoice, choose_kernel
 from longspan.data.batches import Steps, largest_batch
 from longspan.data.dataset import Data, load_data
 from longspan.data.encode import Encoder
@@ -132,7 +133,7 @@ def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOp
         _check_preference(source, data, options, notices)
     fingerprint = data.fingerprint()
     if resumed:
-        check_same_run(options, rows_per_step, fingerprint, resumed, notices, data.corrections)
+        check_same_run(options, rows_per_step, fingerprint, resumed, notices)
     _check_same_job(world, options, data, fingerprint, resumed)
     steps = Steps(data.train, options, rows_per_step)
     notices += check_schedule(options, steps.total)

@@ -16,8 +16,7 @@ from longspan.ui.markup import failure, heading, notice, paragraph
 from longspan.ui.values import as_text
 
 
-def describe_run(run: Run, state: State, log: str = "", resumption: Resumption | None = None) -> Markup:
-    """`log` is not needed, and is accepted because released programs pass it."""
+def describe_run(run: Run, state: State, resumption: Resumption | None = None) -> Markup:
     events, output = run.events(), run.output()
     report, progress = _describe_state(run, state, events), progress_of(events)
     # The folder is made when the weights have loaded.

@@ -7,7 +7,6 @@ import gradio as gr
 from longspan.ui.jobs.chat import Chat
 from longspan.ui.jobs.commands import Commands
 from longspan.ui.jobs.runs import Runs
-from longspan.ui.live import Updates as Updates  # released under this module
 from longspan.ui.try_panels.ask import AskPanel
 from longspan.ui.try_panels.export import ExportPanel
 from longspan.ui.try_panels.needle import NeedlePanel

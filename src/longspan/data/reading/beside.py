@@ -8,7 +8,7 @@ from longspan.data.reading.fields import Fields
 from longspan.data.reading.marks import as_number, take_weight, weight_of
 from longspan.data.reading.messages import REASONING, THOUGHT, Conversation, Message, read_conversation, role_of
 from longspan.data.reading.values import as_structure, as_text
-from longspan.data.row import BadRow, Correction
+from longspan.data.row import BadRow
 
 _SWITCHES = ("on", "off", "true", "false", "low", "medium", "high")  # in a column that only says how much to reason
 _TURN_MASKS = (*keys.WEIGHTS, "weights", "loss_masks", "loss_weights")
@@ -19,9 +19,8 @@ def conversation_of(fields: Fields, turns: list[Message], untrained: int = 0) ->
     check_verdict(fields)
     turns = _with_reasoning(fields, _with_masks(fields, turns))
     system = fields.take(fields.one_of(keys.SYSTEM))
-    if (key := fields.one_of(keys.TOOLS)) not in (None, "tools"):
-        fields.notes.add(Correction(f"have tool schemas as `{key}`"))
-    conversation = read_conversation(turns, system, fields.take(key), untrained, fields.notes)
+    tools = fields.take(fields.one_of(keys.TOOLS))
+    conversation = read_conversation(turns, system, tools, untrained, fields.notes)
     return conversation._replace(variables=_variables(fields))
 
 
@@ -50,7 +49,6 @@ def _with_masks(fields: Fields, turns: list[Message]) -> list[Message]:
         for index, mark in zip(range(len(turns)) if len(marks) == len(turns) else replies, marks, strict=True):
             own = take_weight(turns[index], f"message {index + 1}")
             turns[index]["weight"] = weight_of(key, mark, "the row") * (1 if own is None else own)
-        fields.notes.add(Correction(f"have {what} beside their turns"))
     return turns
 
 
@@ -70,7 +68,6 @@ def _with_reasoning(fields: Fields, turns: list[Message]) -> list[Message]:
         raise BadRow(
             f"has {fields.shown(key)}, and other reasoning in its reply. Drop it with {fields.flag({key: DROPPED})}"
         )
-    fields.notes.add(Correction(f"have reasoning as `{fields.name(key)}`"))
     return [*turns[:-1], reply | {REASONING[0]: reasoning.strip()}]
 
 
@@ -85,6 +82,4 @@ def _variables(fields: Fields) -> dict[str, Any]:
     variables = variables | {key: fields.take(key) for key in keys.TEMPLATE_VARIABLES if key in fields.left}
     if (thinks := as_number(variables.get("enable_thinking"))) is not None:  # a table's cell has it as text
         variables["enable_thinking"] = bool(thinks)
-    if variables:
-        fields.notes.add(Correction("have variables for the chat template"))
     return variables

@@ -7,7 +7,7 @@ from typing import Any
 from longspan.data.reading import keys
 from longspan.data.reading.fields import Fields
 from longspan.data.reading.values import as_structure, as_text
-from longspan.data.row import BadRow, Correction
+from longspan.data.row import BadRow
 
 _COLUMN = re.compile(r"(?:(?:choice|option|opt|op|answer|ending)_?)?([a-j])|(?:choice|option|opt|ending)_?([0-9]{1,2})")
 
@@ -16,9 +16,7 @@ def take_choices(fields: Fields, answer: str) -> tuple[str, str]:
     """The options under their letters, if there are any, and the answer with a letter in place of an index."""
     if key := fields.one_of(keys.CHOICES):
         options = _listed(as_structure(fields.take(key)), f"`{fields.name(key)}`")
-    elif options := _from_columns(fields):
-        fields.notes.add(Correction("have multiple-choice options"))
-    else:
+    elif not (options := _from_columns(fields)):
         return "", answer
     lines = [text if _has_label(text, label) else f"{label}. {text}" for label, text in options.items()]
     return "\n".join(lines), _lettered(answer, options, fields.notes)

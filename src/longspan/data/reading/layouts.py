@@ -12,7 +12,7 @@ from longspan.data.reading.keys import KNOWN
 from longspan.data.reading.marks import MOST_WEIGHT, as_number, weight_of
 from longspan.data.reading.messages import Conversation, Message, are_turns, pair, read_turns, role_of
 from longspan.data.reading.values import as_structure, as_text, is_blank, is_empty
-from longspan.data.row import BadRow, Correction
+from longspan.data.row import BadRow
 from longspan.labels import IGNORE
 
 _FRAME = 300  # characters
@@ -82,10 +82,8 @@ def take_row_weight(fields: Fields) -> float:
     for key in [key for key in keys.WEIGHTS if as_number(fields.left.get(key)) is not None]:
         weight *= (own := weight_of(key, fields.left.pop(key), "the row"))
         if not own:
-            fields.notes.add(Correction("are masked as a whole"))
             raise LeftOut(f"are masked by their `{fields.name(key)}`, and left out")
         if own != 1:
-            fields.notes.add(Correction("have a weight of their own"))
             fields.notes.add(f"have their loss multiplied by their `{fields.name(key)}` (--columns can drop it)")
     return weight
 

@@ -9,7 +9,7 @@ from longspan.data.reading import keys
 from longspan.data.reading.marks import take_weight
 from longspan.data.reading.tools import read_calls, read_tools
 from longspan.data.reading.values import as_structure, as_text, is_empty, part_text
-from longspan.data.row import BadRow, Correction
+from longspan.data.row import BadRow
 
 Message = dict[str, Any]
 CharRange = tuple[int, int]
@@ -130,17 +130,15 @@ def read_conversation(
                 raise BadRow(f"marks only a part of message {turn.number}, which is no reply. Mark all or none of it")
             if mark:
                 notes.add("have a prompt that is marked to be trained on, and is")
-                notes.add(Correction("have a prompt that is marked to be trained on"))
         elif mark is not False and turn.number > untrained:
             if not message["content"].strip() and "tool_calls" not in message:
                 raise BadRow(f"has an empty reply in message {turn.number}. Write the reply")
             replies.append(index)
             if mask:
                 masks[index] = mask
-                notes.add(Correction("have a reply of which a part is masked"))
     if not any(message["role"] == "assistant" for message in messages):
         raise BadRow("has no assistant message, so no labels to train on. Add the reply")
-    return Conversation(messages, replies, read_tools(tools, notes), marks=marks, masks=masks, weights=weights)
+    return Conversation(messages, replies, read_tools(tools), marks=marks, masks=masks, weights=weights)
 
 
 def _joined(given: list[Message], untrained: int, notes: set[str]) -> list[_Turn]:
@@ -160,7 +158,6 @@ def _joined(given: list[Message], untrained: int, notes: set[str]) -> list[_Turn
             message["tool_calls"] = last.message["tool_calls"] + turn.message["tool_calls"]
         if not is_call:
             notes.add("have a reply in several messages, which are joined")
-            notes.add(Correction("have a reply in several messages"))
         turns.append(_Turn(message, parts + turn.parts, turn.call_mark, number, turn.call_weight))
     return turns
 

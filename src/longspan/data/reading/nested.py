@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from longspan.data.reading import keys
 from longspan.data.reading.columns import Columns
 from longspan.data.reading.values import as_structure, is_empty
-from longspan.data.row import BadRow, Correction
+from longspan.data.row import BadRow
 
 _SHORT_NAMES = {"q": "question", "a": "answer"}
 _PLACEHOLDERS = ("none", "null", "n/a", "nan")  # where a table has a column for the answers of other rows
@@ -27,7 +27,6 @@ def each_question(record: Named, columns: Columns, notes: set[str]) -> Iterator[
     if not found:
         yield record
         return
-    notes.add(Correction("have a list of questions"))
     used, children = found
     shared = {key: value for key, value in present.items() if key not in used}
     for child in children:

@@ -4,24 +4,21 @@ import re
 from typing import Any
 
 from longspan.data.reading.values import as_structure
-from longspan.data.row import BadRow, Correction
+from longspan.data.row import BadRow
 
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _SCHEMAS = ("parameters", "input_schema")
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
-def read_tools(given: Any, notes: set[str]) -> list[dict[str, Any]] | None:
+def read_tools(given: Any) -> list[dict[str, Any]] | None:
     if given is None:
         return None
     tools = as_structure(given)
     tools = [as_structure(tool) for tool in tools] if isinstance(tools, list) else [tools]
     if not all(isinstance(tool, dict) for tool in tools):
         raise BadRow("has `tools` that is not a list of objects. Give a list of JSON schemas")
-    wrapped = [_wrapped(tool) for tool in tools]
-    if wrapped != tools:
-        notes.add(Correction("have a bare tool schema"))
-    return wrapped or None
+    return [_wrapped(tool) for tool in tools] or None
 
 
 def are_tools(value: Any) -> bool:

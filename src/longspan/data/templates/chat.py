@@ -17,12 +17,11 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from longspan.data.reading.messages import REASONING, CharRange, Conversation, Message, reasoning_of
-from longspan.data.row import BadRow, Correction
+from longspan.data.row import BadRow
 from longspan.data.templates.render import MARKER, Renderer, with_marker
 from longspan.data.templates.stops import Stops, untold
 from longspan.data.templates.thinking import TAGS, THINK, Prompt, Tags, parted, placed, read_prompt, written_after
 from longspan.data.templates.windows import Window, cut_windows, whole_window
-from longspan.deprecated.aliases import keep_old_names
 
 _USUAL_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", *REASONING}
 _CONTENT_KEYS = {"context", "contexts", "document", "documents", "attachments", "images", "tools", "functions"}
@@ -78,7 +77,6 @@ class ChatTemplate:
                     "have earlier replies that the chat template shows otherwise than the model writes them, "
                     "so that each of those is trained in a row of its own"
                 )
-                notes.add(Correction("have earlier replies that now get a row of their own"))
                 whole = whole if whole.replies else None
         for index in apart:
             yield self.whole(_up_to(conversation, index, is_last=not whole and index == apart[-1]), notes)
@@ -153,7 +151,6 @@ class ChatTemplate:
         content = reply["content"].rstrip()
         if stop := next((stop for stop in self.stops.texts if content.endswith(stop)), None):
             reply = reply | {"content": content.removesuffix(stop)}
-            notes.add(Correction("have a reply that ends in a stop token's text"))
         if self.stops.pattern.search(reply["content"]):
             notes.add("have a stop token's text inside a reply, where generation would end")
         if not (reasoning_of(reply) or THINK.closing in content):
@@ -161,10 +158,8 @@ class ChatTemplate:
         # Tags of the template's own are written around it later, if the template does not do so itself.
         key = self._renderer.reasoning_key or (None if self._tags() is THINK else REASONING[0])
         moved = placed(reply, key)
-        if THINK.closing not in self.source() and moved["content"] != reply["content"]:
-            notes.add(Correction("have reasoning in another form than the chat template takes"))
-            if not key:
-                notes.add("have reasoning, for which the chat template has no place: it is trained inside <think> tags")
+        if not key and THINK.closing not in self.source() and moved["content"] != reply["content"]:
+            notes.add("have reasoning, for which the chat template has no place: it is trained inside <think> tags")
         return moved
 
     def _windows(self, conversation: Conversation, text: str) -> list[Window]:
@@ -228,13 +223,10 @@ class ChatTemplate:
         written = text[len(prompt.text) :]
         if not (text.startswith(prompt.text) and _goes_on(prompt, written) and _is_shown(reply, written)):
             text = prompt.text + self._rewritten(conversation, prompt)
-            notes.add(Correction("have a reply that the chat template writes otherwise than the model would"))
         if not (closed := ending.close(text)):
             raise untold(index)
         if not ending.stop:
             notes.add("have a reply that no stop token can end, since the tokenizer has none")
-        elif not ending.is_written:
-            notes.add(Correction("have a reply after which the chat template writes no stop token"))
         return closed[0], (len(prompt.text), closed[1])
 
     def _rewritten(self, conversation: Conversation, prompt: Prompt) -> str:
@@ -329,6 +321,3 @@ def _called(message: Message) -> list[str]:
 def _shown(part: str, text: str) -> bool:
     """Whether `part` reached `text`. Templates may trim it, respace it or escape it, which leaves its words alone."""
     return part.strip() in text or all(word in text for word in re.findall(r"\w+", part[:2000] + " " + part[-2000:]))
-
-
-keep_old_names(__name__)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from longspan.data.reading.messages import THOUGHT, CharRange, Mask, Message, reasoning_of
-from longspan.data.row import BadRow, Correction
+from longspan.data.row import BadRow
 from longspan.data.templates.chat import ChatTemplate, Rendered
 from longspan.data.templates.thinking import EMPTY_BLOCK, parted
 
@@ -44,8 +44,6 @@ def trained_in(rendered: Rendered, template: ChatTemplate, loss_scale: str, note
         (masked if trains_all else ranges).append(contents[index])
     if trains_all:
         masked += [_untrained_reply(rendered, template, index) for index in marks if index not in prompts]
-        if masked:
-            notes.add(Correction("have masks, which now outrank --loss_scale all"))
     weights = [
         (replies.get(index) or _untrained_reply(rendered, template, index), weight)
         for index, weight in conversation.weights.items()

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from longspan.attention.blockwise import Page, Span, attend, attend_to_past, in_chunks, merge, merged, with_sinks
+from longspan.attention.check import Heads
 from longspan.attention.kernel import Kernel
-from longspan.attention.select import Heads
 from longspan.attention.sparse import SparseKernel
 from longspan.engine.generation.kv_cache import KVCache
 from longspan.engine.hf.attention_interface import AttentionRequest

@@ -13,7 +13,6 @@ from transformers import PreTrainedModel
 
 from longspan.attention.blockwise import Span
 from longspan.attention.sparse import SparseKernel
-from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.fused.inplace_ops import fused_forwards
 from longspan.engine.generation.cached_attention import CachedAttention, TokenRun
 from longspan.engine.hf.attention_interface import AttentionRequest
@@ -199,6 +198,3 @@ class Decoder:
         workspace = SparseKernel().workspace(self._copier.device.type)
         selections, self._states[indexer] = call.select(range(run.start, run.stop), [run.own], before, workspace)
         return torch.cat(selections).unsqueeze(0)
-
-
-keep_old_names(__name__)

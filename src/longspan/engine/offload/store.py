@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.offload.copy_stream import Copier, Wait
 from longspan.engine.offload.disk import DiskTier, offload_folder
 from longspan.engine.offload.limits import TierLimits
@@ -139,6 +138,3 @@ class Store:
         if not self._disk:
             self._disk.append(DiskTier(offload_folder(self._limits.folder), self._copier))
         return self._disk[0]
-
-
-keep_old_names(__name__)

@@ -4,7 +4,3 @@ Start at `choose.py`. It scales what `trace.py` finds by running the engine on a
 with `stand_ins.py` for the kernels. `stock.py` traces the stock model in the same way, for comparison, and
 `generation.py` plans for a prompt.
 """
-
-from longspan.deprecated.aliases import keep_old_names
-
-keep_old_names(__name__)

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from transformers import PreTrainedModel
 
-from longspan.deprecated.aliases import keep_old_names
 from longspan.devices import usable_memory
 from longspan.engine.hf.structure import layers_of, sizes_of, text_config
 from longspan.engine.offload.disk import offload_folder
@@ -325,6 +324,3 @@ def _choice(
     elif memory.host:
         limits = TierLimits(on_device, math.inf)
     return PlanChoice(replace(tried, limits=limits, attn_impl=spec.attn_impl), memory, each)
-
-
-keep_old_names(__name__)

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.hf.structure import kinds_of_layers, layers_of, residual_width, text_config
 from longspan.engine.planner.trace import TraceSpec, rough_footprint, tracing
 
@@ -52,6 +51,3 @@ def _attention(_: nn.Module, q: Tensor, k: Tensor, v: Tensor, *__: Any, **___: A
     values = v if v.shape[-1] == k.shape[-1] else nn.functional.pad(v, (0, k.shape[-1] - v.shape[-1]))
     out = nn.functional.scaled_dot_product_attention(q, k, values, is_causal=True, enable_gqa=True)
     return out[..., : v.shape[-1]].transpose(1, 2).contiguous(), None
-
-
-keep_old_names(__name__)

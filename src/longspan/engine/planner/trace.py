@@ -18,7 +18,6 @@ from transformers import PreTrainedModel
 from longspan.attention.kernel import Kernel, sum_dtype
 from longspan.attention.plain import PlainKernel
 from longspan.attention.sparse import SparseKernel
-from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.hf.dequantising import dequantising_bytes
 from longspan.engine.hf.indexer import bytes_per_token, indexer_of, is_indexed
 from longspan.engine.hf.recurrence import mixer_of, without_gpu_packages
@@ -116,11 +115,6 @@ def footprint(spec: TraceSpec, tile_size: int, length: int | None = None) -> Foo
     plan = CallPlan(tile_size, keep_attention=True, limits=TierLimits(0))
     own = min(max(length, tile_size), 2 * tile_size) if length else 2 * tile_size
     return trace(spec, plan, own * spec.grid.size, depth=2, length=length).footprint
-
-
-def graph_size(spec: TraceSpec, tile_size: int) -> float:
-    """Bytes for each token that the largest kind of layer holds when it keeps its graph."""
-    return max(kept_graphs(spec, tile_size).sizes)
 
 
 def kept_graphs(spec: TraceSpec, tile_size: int, length: int | None = None) -> Graphs:
@@ -320,6 +314,3 @@ class _Peers(Ranks):
 
     def _swap(self, received: Tensor, sent: Tensor, received_counts: list[int], sent_counts: list[int]) -> None:
         self.sent += sum(sent_counts[1:]) * sent.itemsize
-
-
-keep_old_names(__name__)

@@ -17,9 +17,10 @@ from longspan.attention.blockwise import (
     sink_gradient,
     with_sinks,
 )
+from longspan.attention.check import Heads
 from longspan.attention.kernel import Kernel
 from longspan.attention.plain import PlainKernel
-from longspan.attention.select import Heads, choose_kernel
+from longspan.attention.select import choose_kernel
 from longspan.attention.sparse import SparseKernel
 from longspan.engine.hf.attention_interface import AttentionRequest
 from longspan.engine.tiled.kv_buffer import KVBuffer, WindowKVBuffer

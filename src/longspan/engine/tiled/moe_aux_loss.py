@@ -16,7 +16,6 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from longspan.deprecated.aliases import keep_old_names
 from longspan.devices import upload
 from longspan.engine.hf.structure import decoder_of, layers_of, text_config
 from longspan.engine.tiled.side_tensors import Pass, SideTensors
@@ -144,6 +143,3 @@ def _stretches(batches: Sequence[BalanceBatch]) -> tuple[Tensor, Tensor]:
         for piece in batch.pieces:
             row[numbers[piece.start] : numbers[piece.stop]] += 1
     return torch.tensor(edges[1:], device="cpu"), counts
-
-
-keep_old_names(__name__)

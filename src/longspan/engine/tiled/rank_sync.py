@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.settings import CallPlan, EngineConfig
 from longspan.engine.tiled.stream import Stream
 from longspan.errors import Refused
@@ -85,6 +84,3 @@ class Parallelism:
                 raise Refused(f"The ranks of the group have different {what}.")
         sizes, keeps, layers = self.tensor.compare([min(sizes), all(keeps), min(layers)], model.device)
         return replace(config, tile_size=int(min(sizes)), keep_attention=all(keeps), keep_layers=min(layers))
-
-
-keep_old_names(__name__)

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from longspan.attention.kernel import sum_dtype
-from longspan.deprecated.aliases import keep_old_names
 from longspan.engine.offload.store import Store
 from longspan.engine.tiled.autograd import check_leaves
 
@@ -87,6 +86,3 @@ class SharedKV(UserDict[str, tuple[Tensor, ...]]):
 
     def __missing__(self, name: str) -> tuple[Tensor, ...]:
         return tuple(self._side.read(("shared", name, self._tile, part)) for part in "kv")
-
-
-keep_old_names(__name__)

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -132,14 +131,9 @@ def with_saved_options(options: TrainOptions, checkpoint: Checkpoint) -> TrainOp
 
 
 def check_same_run(
-    options: TrainOptions,
-    rows_per_step: int,
-    data_fingerprint: str,
-    checkpoint: Checkpoint,
-    notices: list[str],
-    corrections: Sequence[str] = (),
+    options: TrainOptions, rows_per_step: int, data_fingerprint: str, checkpoint: Checkpoint, notices: list[str]
 ) -> None:
-    """`options` are fully resolved, as the checkpoint's are. `corrections` name rows that 0.1.0 read otherwise."""
+    """`options` are fully resolved, as the checkpoint's are."""
     saved = type(options)(**checkpoint.arguments)
     for name in _FIXED:
         if getattr(options, name) != getattr(saved, name):
@@ -153,7 +147,7 @@ def check_same_run(
             f"{checkpoint.rows_per_step}. Leave out --gradient_accumulation_steps."
         )
     if data_fingerprint != checkpoint.data_fingerprint:
-        _changed_data(options, checkpoint, corrections, notices)
+        _changed_data(options, checkpoint, notices)
     if options.val_dataset != saved.val_dataset and saved.val_dataset:
         notices.append("--val_dataset has changed. The best checkpoint is still chosen among old and new validations.")
     if options.model != saved.model:
@@ -162,9 +156,7 @@ def check_same_run(
         )
 
 
-def _changed_data(
-    options: TrainOptions, checkpoint: Checkpoint, corrections: Sequence[str], notices: list[str]
-) -> None:
+def _changed_data(options: TrainOptions, checkpoint: Checkpoint, notices: list[str]) -> None:
     problem = f"The training rows differ from those that {checkpoint.folder} was trained on"
     flag = "--model" if options.tuner_type == "full" else "--adapters"
     way_on = (
@@ -174,14 +166,10 @@ def _changed_data(
     if options.allow_changed_data:
         notices.append(f"{problem}. The run goes on with the new ones, so it may see some twice or miss some.")
         return
-    system = checkpoint.arguments.get("system")
-    if system != options.system and str(system).lower().endswith(".txt"):
-        corrections = [*corrections, f"--system {system} was taken for the prompt itself, and is now read as a file."]
-    if corrections and "split_turns" not in checkpoint.arguments:  # which came with these corrections
-        raise Refused(
-            f"{problem}, since the release that wrote it read some of them wrongly. {' '.join(corrections)} {way_on}"
-        )
-    raise Refused(f"{problem}: a file, the template or a data flag has changed. Restore it to resume. {way_on}")
+    raise Refused(
+        f"{problem}: a file, the template, a data flag or the version of longspan has changed. "
+        f"Restore it to resume. {way_on}"
+    )
 
 
 def check_same_model(

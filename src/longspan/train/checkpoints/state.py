@@ -14,7 +14,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from longspan.deprecated.aliases import keep_old_names
 from longspan.errors import Refused
 from longspan.parallel.shard_spec import ShardSpec
 from longspan.train.optim.optimizer import WEIGHT_SHAPED
@@ -79,6 +78,3 @@ def _first_cause() -> Iterator[None]:
         yield
     except CheckpointException as error:  # which is no Exception, and wraps each rank's
         raise next(iter(error.failures.values()))[0] from None
-
-
-keep_old_names(__name__)

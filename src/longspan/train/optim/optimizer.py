@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from longspan.deprecated.aliases import keep_old_names
 from longspan.errors import Refused
 from longspan.models.galore import Projection, projected_names
 from longspan.models.quantise import with_exact_state
@@ -169,6 +168,3 @@ class Optimizer:
         for name, parameter in self._parameters.items():
             if (part := local(parameter)).data_ptr() != self.masters[name].data_ptr():
                 part.copy_(self.masters[name])
-
-
-keep_old_names(__name__)
