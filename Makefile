@@ -45,7 +45,7 @@ DOWNLOAD = $(PYTHON) -m pip download --quiet --constraint constraints.txt --only
 gpu-wheels:
 	rm -rf wheels
 	$(DOWNLOAD) pydantic
-	$(DOWNLOAD) --no-deps liger-kernel bitsandbytes
+	$(DOWNLOAD) --no-deps liger-kernel fla-core einops bitsandbytes
 	du -sh wheels
 
 benchmark: .venv/.has-bench

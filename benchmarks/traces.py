@@ -36,7 +36,7 @@ def estimator_for(changes: dict[str, Any], capacity: int) -> "Estimator":
 
 def traces() -> Iterator[str]:
     from longspan.engine.planner.trace import trace
-    from longspan.plan.timing import time_call
+    from longspan.plan.timing import Clock
 
     yield "| Tuner | Tokens | K/V | Traced (GiB) | `plan` (GiB) | Host (GiB) | Row (s) | Stock model (GiB) |"
     yield "|---|--:|---|--:|--:|--:|--:|--:|"
@@ -47,7 +47,10 @@ def traces() -> Iterator[str]:
         assert planned.choice
         peaks.append(estimator.weights.device + trace(estimator.spec, planned.choice.plan, tokens, depth).peak)
         sizes = " | ".join(f"{size / GIB:,.1f}" for size in (peaks[-1], planned.device, planned.host))
-        seconds, stock = time_call(estimator, planned.choice, tokens).seconds, estimator.stock(tokens).device / GIB
+        seconds, stock = (
+            Clock(estimator, planned.choice, tokens).call(tokens).seconds,
+            estimator.stock(tokens).device / GIB,
+        )
         place = "streamed" if streamed else "on the device"
         yield f"| {tuner} | {tokens:,} | {place} | {sizes} | {seconds:,.0f} | {stock:,.0f} |"
         if peaks[-1] > most * GIB:

@@ -1,10 +1,13 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
+from transformers.integrations import hub_kernels
 
 from longspan.attention.select import choose_kernel
-from longspan.engine.fused import liger_check
+from longspan.engine.fused import fla_check, liger_check
 from tests.helpers import DEVICES, byte_tokenizer, chat, tiny_model, write_jsonl
 from tests.simulated_gpu import is_simulated
 
@@ -12,6 +15,10 @@ settings.register_profile("repeatable", deadline=None, derandomize=True, suppres
 settings.load_profile("repeatable")
 # Hypothesis also draws the constants of all imported source, so its cases would depend on which tests ran before.
 providers._get_local_constants = providers.Constants
+# The stock model is the reference, so it keeps its plain delta rule even where flash-linear-attention is installed.
+getattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES", {})["fla"] = ()
+if not torch.cuda.is_available():  # or the commands would refuse a card that this build of PyTorch cannot use
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -56,6 +63,7 @@ def card():
         card.reset()
         choose_kernel.cache_clear()
         liger_check._find_fault.cache_clear()
+        fla_check._find_fault.cache_clear()
 
     renew()
     yield card

@@ -39,7 +39,7 @@ LAYERS = [
     "attention",
     "bar terminal stopping streams files hubs",
     "errors devices addresses labels swap prefix_tree",
-    "text engine",
+    "text engine cards",
 ]
 LEVELS = {entry: level for level, line in enumerate(LAYERS) for entry in line.split()}
 

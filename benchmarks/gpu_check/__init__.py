@@ -1,7 +1,8 @@
 """Checks longspan on this machine's GPU, and writes a report as it goes. It downloads nothing.
 
-`__main__` runs each part in a process of its own, most telling first: `gradients`, `commands`, `memory`, `speed` and
-`tests`. On the simulated GPU, or without one, the parts rehearse with a tiny model.
+`__main__` runs each part in a process of its own, most telling first. `gradients` has the parts `gradients`, `hybrid`
+and `experts`, and `commands` has `commands` and `ranks`. On the simulated GPU, or without one, the parts rehearse with
+tiny models.
 """
 
-PASSED, FAILED, INCOMPLETE = 0, 1, 3  # a part's exit status
+PASSED, FAILED, INCOMPLETE, NOT_APPLICABLE = 0, 1, 3, 4  # a part's exit status

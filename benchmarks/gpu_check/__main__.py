@@ -13,11 +13,14 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks.gpu_check import INCOMPLETE, PASSED
+from benchmarks.gpu_check import INCOMPLETE, NOT_APPLICABLE, PASSED
 
 CHECKOUT = Path(__file__).parents[2]
-PARTS = ("gradients", "commands", "memory", "speed", "tests")
-_IN_WHEELS = ("pydantic", "liger_kernel", "bitsandbytes")
+PARTS = ("gradients", "commands", "hybrid", "experts", "ranks", "memory", "speed", "tests")
+_MODULES = {"hybrid": ["gradients", "hybrid"], "experts": ["gradients", "experts"], "ranks": ["commands", "ranks"]}
+_IN_WHEELS = ("pydantic", "liger_kernel", "fla", "einops", "bitsandbytes")
+_VERDICTS = {PASSED: "passed", INCOMPLETE: "incomplete", NOT_APPLICABLE: "does not apply"}
+_MOST_SHARE = 0.35  # of the time, for any part but the last, so that one which hangs leaves time for the others
 
 
 def environment(scratch: Path) -> dict[str, str]:
@@ -45,11 +48,11 @@ def run_part(command: list[str], variables: dict[str, str], seconds: float, say:
         is_late = alarm.finished.is_set()
         alarm.cancel()
         errors.seek(0)
-        if process.returncode not in (PASSED, INCOMPLETE) and (tail := errors.read()[-4000:].strip()):
+        if process.returncode not in _VERDICTS and (tail := errors.read()[-4000:].strip()):
             say(f"\n```\n{tail}\n```")
     if is_late:
         return f"incomplete: stopped after {seconds:.0f} s"
-    return {PASSED: "passed", INCOMPLETE: "incomplete"}.get(process.returncode, "FAILED")
+    return _VERDICTS.get(process.returncode, "FAILED")
 
 
 def main(words: list[str]) -> int:
@@ -72,8 +75,9 @@ def main(words: list[str]) -> int:
         def run(part: str) -> str:
             if (left := 60 * arguments.minutes - (time.monotonic() - started)) <= 0:
                 return "incomplete: no time was left"
-            command = [sys.executable, "-m", f"{__package__}.{part}", *flags.get(part, [])]
-            return run_part(command, variables, left, say)
+            module, *words = _MODULES.get(part, [part, *flags.get(part, [])])
+            seconds = left if part == arguments.parts[-1] else min(left, 60 * arguments.minutes * _MOST_SHARE)
+            return run_part([sys.executable, "-m", f"{__package__}.{module}", *words], variables, seconds, say)
 
         variables = environment(Path(scratch))
         verdicts["machine"] = run("machine")
@@ -82,7 +86,7 @@ def main(words: list[str]) -> int:
             verdicts[part] = run(part)
             say(f"\n**{part.capitalize()}: {verdicts[part]}**, at {time.monotonic() - started:.0f} s.")
         say(f"\n## Result\n\n{'; '.join(f'{part} {verdict}' for part, verdict in verdicts.items())}.")
-    return int(set(verdicts.values()) != {"passed"})
+    return int(not set(verdicts.values()) <= {_VERDICTS[PASSED], _VERDICTS[NOT_APPLICABLE]})
 
 
 if __name__ == "__main__":

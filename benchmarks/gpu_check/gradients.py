@@ -1,4 +1,7 @@
-"""Half-precision gradients of two layers, with the default kernels, against the stock model's in fp32."""
+"""Half-precision gradients of two layers, with the default kernels, against the stock model's in fp32.
+
+Its argument is the kind of model: `dense` (the default), `hybrid` or `experts`.
+"""
 
 import copy
 import sys
@@ -9,18 +12,34 @@ import torch
 from torch import Tensor
 
 import longspan
-from benchmarks.gpu_check import FAILED, PASSED
-from benchmarks.gpu_check.machine import DEVICE, DTYPE, TILE
+from benchmarks.gpu_check import FAILED, INCOMPLETE, PASSED
+from benchmarks.gpu_check.machine import DEVICE, DTYPE, IS_REAL, SHAPE, TILE
 from benchmarks.gpu_check.model import build, kernel_faults, random_row
 from longspan.attention.check import Heads
 from longspan.attention.select import choose_kernel
+from longspan.engine.fused.checking import INSTALL
+from longspan.engine.fused.fla_check import choose_fla
 from longspan.engine.fused.liger_check import choose_liger
-from longspan.engine.hf.structure import sizes_of
+from longspan.engine.hf.delta_rule import forward_with, rule_mixers
+from longspan.engine.hf.structure import layers_of, sizes_of
+from longspan.plan.report import describe_recurrence
 
 ROWS = {"round": [2 * TILE], "ragged": [2 * TILE + TILE * 7 // 8], "packed": [TILE // 5, TILE * 9 // 4, 3, TILE // 3]}
 SETTINGS = {"recomputed": {"keep_layers": 0}, "kept": {"keep_layers": 2}, "offloaded": {"offload": "cpu"}}
 # Against the stock model's own distance from fp32 in this dtype: of all gradients together, and of any one tensor.
 MOST, MOST_OF_ONE = 1.5, 2.0
+_NARROW = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+_NARROW |= {"head_dim": 16, "initializer_range": 0.1}
+# Each kind's shape, the changes that leave it two layers, and those for a rehearsal.
+KINDS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
+    "dense": (SHAPE, {"layer_types": ["full_attention"] * 2}, {}),
+    "hybrid": (
+        "qwen3.5-9b",
+        {"layer_types": ["linear_attention", "full_attention"]},
+        _NARROW | {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 16},
+    ),
+    "experts": ("qwen3-30b-a3b", {}, _NARROW | {"moe_intermediate_size": 16, "num_experts": 16}),
+}
 SCALE = 1024.0  # which keeps fp16 gradients in range
 
 Gradients = dict[str, Tensor]
@@ -66,21 +85,26 @@ def compare(model: Any, exact: Any, case: str) -> bool:
     return passes
 
 
-def main() -> int:
+def main(kind: str = "dense") -> int:
+    shape, changes, narrow = KINDS[kind]
     # With 7B's vocabulary the stock model's fp32 logits alone would fill a 24 GB card.
-    model = build(num_hidden_layers=2, layer_types=["full_attention"] * 2, vocab_size=4 * TILE)
+    model = build(shape, num_hidden_layers=2, vocab_size=4 * TILE, **changes, **{} if IS_REAL else narrow)
     exact = copy.deepcopy(model).float()
     exact.set_attn_implementation(_ungrouped_sdpa())
     exact.gradient_checkpointing_enable({"use_reentrant": False})
+    for mixer, rule in (each for layer in layers_of(exact.get_base_model()) for each in rule_mixers(layer)):
+        mixer.forward = forward_with(mixer, rule, rule.plain)  # FLA would round the reference to TF32
     with kernel_faults() as faults:
         kernel, reason = choose_kernel("auto", Heads(DEVICE, DTYPE, *sizes_of(model.config)[:3]))
         liger = choose_liger(None, model.config, DEVICE, DTYPE)
         print(f"Attention: {kernel.name} ({reason}). Liger: {'on' if liger.is_on else 'off'} ({liger.reason}).\n")
+        if fla := choose_fla(model.get_base_model(), DEVICE, DTYPE):
+            print(f"Recurrence: {describe_recurrence(fla)}.\n")
         print(f"Errors in {DTYPE}, relative to the stock model's gradients in fp32.\n")
         print("| Row | Tokens | Activations | longspan | Stock | Worst tensor, over stock's | Passes |")
         print("|---|---|---|--:|--:|--:|---|")
-        passes = [compare(model, exact, case) for case in ROWS]
-    return PASSED if all(passes) and not faults else FAILED
+        passes = [compare(model, exact, case) for case in (ROWS if kind == "dense" else list(ROWS)[-1:])]
+    return FAILED if faults or not all(passes) else INCOMPLETE if fla and fla.reason == INSTALL else PASSED
 
 
 def _ungrouped_sdpa() -> str:
@@ -97,4 +121,4 @@ def _ungrouped_sdpa() -> str:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(*sys.argv[1:]))

@@ -21,6 +21,6 @@ def _version(package: str) -> str:
 
 
 if __name__ == "__main__":
-    packages = map(_version, ("torch", "transformers", "peft", "triton", "liger-kernel", "bitsandbytes"))
+    packages = map(_version, ("torch", "transformers", "peft", "triton", "liger-kernel", "fla-core", "bitsandbytes"))
     print(f"# GPU check: measured on {NAME}" if IS_REAL else f"# Rehearsal on a {NAME}: nothing here ran on a GPU")
     print(f"\nPython {platform.python_version()}, {', '.join(packages)}. The `{SHAPE}` shape with random weights.")

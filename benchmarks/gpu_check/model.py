@@ -30,17 +30,20 @@ class Step(NamedTuple):
     loss: float
 
 
-def build(**changes: Any) -> Any:
-    """With LoRA on all linear layers. B is not zero, where it would hide A's gradient."""
+def build(shape: str = SHAPE, **changes: Any) -> Any:
+    """With LoRA on all linear layers, and none on stacked experts. B is not zero, where it would hide A's gradient."""
     torch.manual_seed(0)
     with DEVICE:
-        config = AutoConfig.from_pretrained(SHAPES / SHAPE, **changes)
+        config = AutoConfig.from_pretrained(SHAPES / shape, **changes)
         model = AutoModelForCausalLM.from_config(config, dtype=DTYPE, attn_implementation="sdpa")
-    lora = LoraConfig(r=LORA_RANK, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    layers = [name.rpartition(".")[2] for name, x in model.get_decoder().named_modules() if type(x) is torch.nn.Linear]
+    lora = LoraConfig(r=LORA_RANK, lora_alpha=32, target_modules=sorted(set(layers)), task_type="CAUSAL_LM")
     model = get_peft_model(model, lora, autocast_adapter_dtype=False)
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.01)
+        elif name.endswith("A_log"):  # a recurrence starts out forgetting within a token, which would hide its state
+            torch.nn.init.uniform_(parameter, -7, -2)
     return model.train()
 
 

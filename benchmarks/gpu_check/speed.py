@@ -10,12 +10,11 @@ import longspan
 from benchmarks.gpu_check import FAILED, INCOMPLETE, PASSED
 from benchmarks.gpu_check.machine import DEVICE, IS_REAL, NAME
 from benchmarks.gpu_check.model import Step, idle_optimizer, kernel_faults, prepared_as_by_sft, take_step
+from longspan.cards import CARDS, find_card
 from longspan.devices import GIB, unfragmented
 from longspan.engine.hf.structure import layers_of, sizes_of
 
 LENGTHS = [8192, 32768, 131072] if IS_REAL else [1024, 2048]
-# Dense bf16 TFLOP/s from the makers' data sheets. The first name that the card's contains counts.
-PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250, "L40S": 362}
 _ONE_STEP = 65536  # on a longer row, what the first step pays for plans and pinned memory is small
 
 
@@ -57,7 +56,7 @@ def main() -> int:
     parser.add_argument("--peak_tflops", type=float)
     arguments = parser.parse_args()
     lengths = arguments.lengths or LENGTHS
-    peak = arguments.peak_tflops or next((rate for name, rate in PEAKS.items() if name in NAME), 0)
+    peak = arguments.peak_tflops or (CARDS[card].half_tflops if (card := find_card(NAME)) else 0)
     print(
         "| Tokens | System | Step (s) | Tokens/s | Share of peak | Peak (GiB) | Loss |\n|--:|---|--:|--:|--:|--:|--:|"
     )

@@ -5,7 +5,7 @@ then its package: `train/`, `plan/`, `data/`, `infer/`, `verify/` or `ui/`. They
 through `runners/`, and start ranks with `launch/`.
 
 Shared by all: `errors.py`, `text.py`, `terminal.py`, `bar.py`, `files.py`, `devices.py`, `stopping.py`, `streams.py`,
-`addresses.py`, `hubs.py`, `labels.py`, `prefix_tree.py` and `swap.py`.
+`addresses.py`, `cards.py`, `hubs.py`, `labels.py`, `prefix_tree.py` and `swap.py`.
 """
 
 from importlib import import_module

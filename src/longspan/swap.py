@@ -1,7 +1,8 @@
 """Changes to one object that last for one `with` block. The engine makes no other change to a model's parts."""
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, contextmanager
+from types import FunctionType
 from typing import Any
 
 
@@ -21,3 +22,11 @@ def swapped_item(mapping: MutableMapping[str, Any], key: str, value: Any) -> Ite
 def swapped(owner: object, name: str, value: Any) -> AbstractContextManager[None]:
     """Shadow an attribute. A module's registered children and parameters stay registered meanwhile."""
     return swapped_item(vars(owner), name, value)
+
+
+def with_globals(function: Any, names: Mapping[str, Any]) -> FunctionType:
+    """A copy of `function` to which these global `names` mean something else. Its module stays as it is."""
+    scope = function.__globals__ | dict(names)
+    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

@@ -29,6 +29,7 @@ class Hubs:
         self.modelscope = {}  # by name: the files
         self.errors = {}  # by name: the status and the code that the Hugging Face hub answers with
         self.asked = []
+        self.most_siblings = 1000  # files that a repository's summary lists
         self.token = "hf_onlyForTheMockHub"  # of the user `me`, who may write
         self.private = set()
         self.messages = []  # of the commits that were pushed
@@ -127,8 +128,10 @@ class Hubs:
         commit, files = self.commits[name][revision]
         if file is None:
             about = {"id": name, "sha": commit, "siblings": [{"rfilename": path} for path in files]}
+            del about["siblings"][self.most_siblings :]
+            tree = [{"type": "file", "path": path, "size": len(x), "oid": "0"} for path, x in files.items()]
             about["private"] = name in self.private
-            return 200, {}, json.dumps([] if is_tree else about).encode()
+            return 200, {}, json.dumps(tree if is_tree else about).encode()
         if file not in files:
             return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
         return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[file]).hexdigest()}, files[file]

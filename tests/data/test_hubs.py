@@ -157,3 +157,9 @@ def test_a_run_keeps_its_commit_when_the_branch_moves_and_resumes_offline(hubs, 
         assert step == 3 or not hubs.asked
         hubs.go_offline()
     assert main(["infer", "--adapters", str(run / "checkpoint-4"), "--prompt", "a", "--max_new_tokens", "1"]) == 0
+
+
+def test_no_shard_is_left_out_when_the_hub_cuts_a_summary_short(load, hubs):
+    hubs.push("one/set", {f"data/train-0000{x}-of-00003.jsonl": line(f"shard {x}") for x in range(3)})
+    hubs.most_siblings = 2
+    assert texts(load(None, dataset="one/set", use_hf=True).train) == ["shard 0", "shard 1", "shard 2"]

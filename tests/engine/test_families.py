@@ -13,8 +13,9 @@ from longspan import Refused
 from longspan.engine.hf import recurrence
 from longspan.engine.hf.support import FAMILIES
 from longspan.engine.offload.limits import TierLimits
+from longspan.engine.planner.footprint import TraceSpec
 from longspan.engine.planner.stock import stock_activations
-from longspan.engine.planner.trace import TraceSpec, footprint, trace
+from longspan.engine.planner.trace import footprint, trace
 from longspan.engine.selfcheck.parity import check_generation
 from longspan.engine.selfcheck.tiny_config import shrunk, small_model
 from longspan.engine.settings import CallPlan

@@ -11,8 +11,8 @@ from torch._subclasses.fake_tensor import is_fake
 
 from longspan import Refused
 from longspan.engine.planner.choose import MemoryBudget, Planner
+from longspan.engine.planner.footprint import TraceSpec
 from longspan.engine.planner.meter import Meter
-from longspan.engine.planner.trace import TraceSpec
 from longspan.engine.prepare import attach, engine_of
 from longspan.engine.settings import EngineConfig
 from longspan.engine.tiled.layer import TiledLayer
@@ -120,7 +120,7 @@ def test_the_plan_bounds_what_kept_graphs_take(kept):
     )
     engine, ids = engine_of(model), random_ids(1, 512)
     model(input_ids=ids[:, :9], labels=ids[:, :9]).loss.backward()  # gradients exist, and the kernel has been checked
-    with Meter(0) as meter:
+    with Meter() as meter:
         model(input_ids=ids, labels=ids).loss.backward()
     need = engine.planner.choose(
         engine.spec(model.get_base_model()), 512, engine.config, MemoryBudget(math.inf), True

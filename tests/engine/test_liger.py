@@ -44,8 +44,9 @@ def compare(device, cases, **settings):
 
 def main():
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-    # Gemma has other norms and another activation; Cohere has other norms, and turns its pairs otherwise.
-    others = [("gemma3_text", True, {"rope", "cross_entropy"}), ("cohere", False, {"swiglu", "cross_entropy"})]
+    # Gemma has another activation. Cohere has other norms, and turns its pairs otherwise. Qwen3.5 turns half a head.
+    others = [("gemma3_text", True, ALL - {"swiglu"}), ("cohere", False, {"swiglu", "cross_entropy"})]
+    others += [("qwen3_5_text", False, ALL - {"rope"})]
     compare(device, [("qwen3", False, ALL), *others], tile_size=6)
     compare(device, [("llama", True, ALL)], tile_size=16)
 

@@ -176,8 +176,10 @@ def test_the_next_tile_is_on_its_way_while_this_one_computes_and_few_are(monkeyp
 
 
 def test_the_delayed_copier_catches_a_missing_wait(monkeypatch):
+    read = HostTier.read
+
     def read_with_nothing_to_wait_for(tier, place, data):
-        tier._copier.copy(data, place)
+        read(tier, place, data)
         return lambda: None
 
     monkeypatch.setattr("longspan.engine.offload.copy_stream.copier_for", DelayedCopier)
@@ -194,7 +196,7 @@ def test_host_memory_is_reused_within_a_call(host):
         for index in range(200):
             store.put(index, torch.full((50,), index, device=host))
             assert index < 2 or store.take(index - 2)[0] == index - 2
-    assert pinned.call_count == 1
+    assert pinned.call_count == 2  # three tensors, in slabs of two
 
 
 def test_a_slow_disk_holds_up_the_writer_and_not_more_than_a_few_tensors(tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ import longspan
 from examples.logs import make_record, write_records
 from longspan.cli import main
 from tests.families import family_model
-from tests.helpers import SMOLLM, byte_tokenizer, chat, flags, read_log, rows_of, stock_model, write_jsonl
+from tests.helpers import SMOLLM, byte_tokenizer, chat, flags, read_log, rows_of, stock_model, tiny_model, write_jsonl
 
 pytestmark = pytest.mark.cuda
 OFFLOADS = [
@@ -130,3 +130,14 @@ def test_smollm_learns_from_the_demos_data_with_the_defaults(smollm, tmp_path):
     assert "cuda:0" in done.stdout and "note:" not in done.stdout
     first, second = (line["loss"] for line in read_log(tmp_path / "run"))
     assert second < first - 1
+
+
+@pytest.mark.simulated
+def test_verify_reaches_cudnn_by_default_or_says_that_it_did_not(card, tmp_path, capsys):
+    model = tiny_model(max_position_embeddings=4096, num_hidden_layers=1, num_attention_heads=6, initializer_range=0.1)
+    model.save_pretrained(tmp_path)
+    assert longspan.verify(model=tmp_path)["length"] == 4096
+    assert card.plans and "misses cuDNN" not in capsys.readouterr().out
+    card.memory = 3 * 2**29
+    assert longspan.verify(model=tmp_path)["length"] == 512
+    assert "misses cuDNN" in capsys.readouterr().out

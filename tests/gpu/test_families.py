@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import longspan
 from longspan.cli import main
@@ -46,3 +47,23 @@ def test_an_ngram_table_stays_on_the_host_and_plan_counts_it_there(options, tmp_
     assert seen == {"cpu"}
     table = next(x for name, x in model.named_parameters() if name.endswith(TABLE))
     assert set_up(options | {"add_version": True}).tiling.estimator.weights.tables == 2 * table.numel()
+
+
+class OuterProducts(TorchDispatchMode):
+    """torch 2.13 gives these to Triton on a GPU, which fails where there is no C compiler."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += func.overloadpacket is torch.ops.aten.bmm and args[0].shape[2] == 1
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "gemma2"])
+@pytest.mark.filterwarnings("ignore:A soft-cap")
+def test_our_attention_makes_no_batched_product_of_inner_size_1(family):
+    model, ids = tiled(family_model(family, device="cuda"), 12), random_ids(1, 25, device="cuda")
+    model(ids, labels=ids)
+    with as_on_long_rows(2**14), OuterProducts() as products:
+        model(ids, labels=ids).loss.backward()
+    assert not products.count

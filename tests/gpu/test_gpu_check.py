@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from benchmarks.gpu_check import FAILED, INCOMPLETE, PASSED, __main__, gradients, speed, tests
+from benchmarks.gpu_check import FAILED, INCOMPLETE, NOT_APPLICABLE, PASSED, __main__, commands, gradients, speed, tests
 from longspan.attention.blockwise import Span
 from longspan.attention.cuda import CudnnKernel, FlashKernel
 from longspan.attention.round import RoundShapes
@@ -21,6 +21,7 @@ def one_case(card, monkeypatch):
     monkeypatch.setattr(gradients, "SETTINGS", {"recomputed": {}})
 
 
+@pytest.mark.ranks
 def test_it_passes_and_says_that_it_was_no_gpu(tmp_path):
     report = tmp_path / "report.md"
     status = __main__.main(["--report", str(report), "--minutes", "60", "--parts", *__main__.PARTS[:-1]])
@@ -29,6 +30,19 @@ def test_it_passes_and_says_that_it_was_no_gpu(tmp_path):
     assert text.startswith("# Rehearsal on a simulated h100: nothing here ran on a GPU")
     for row in ("| round |", "| ragged |", "| packed |", "cudnn + flash", "Liger: on", "| qlora |", "stock with Liger"):
         assert row in text
+    for words in ("Recurrence: flash-linear-attention", "Experts: passed", "DPO: the loss", "On two ranks"):
+        assert words in text
+
+
+def test_it_fails_when_the_recurrence_loses_its_state_between_tiles(capsys):
+    with mock.patch("longspan.engine.hf.recurrence._Carry.get_recurrent_state", return_value=None):
+        assert gradients.main("hybrid") == FAILED
+    assert "| NO |" in capsys.readouterr().out
+
+
+def test_one_card_is_no_reason_to_fail(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    assert commands.main("ranks") == NOT_APPLICABLE
 
 
 def test_it_fails_without_attention_to_earlier_tiles(capsys):

@@ -26,7 +26,7 @@ def test_all_four_run_unless_they_are_switched_off_or_missing(card):
     model = family_model("qwen3", True, "cuda:1")  # which is not the current device
     assert kernels_used(card, model) == {"norm", "rope", "swiglu", "cross_entropy"}
     assert not kernels_used(card, model, use_liger_kernel=False)
-    with mock.patch.object(liger_check, "_is_installed", lambda: False):
+    with mock.patch.object(liger_check, "is_installed", lambda _: False):
         assert not kernels_used(card, model)
 
 
@@ -39,7 +39,10 @@ def test_nothing_is_overwritten_that_a_hook_or_an_untested_family_may_hold(card)
     assert "rope" not in kernels_used(card, tiny_model("smollm3", device="cuda"))
 
 
-@pytest.mark.parametrize("name", ["_rms_norm_backward_kernel", "_swiglu_forward_kernel", "_triton_rope", "loss"])
+@pytest.mark.parametrize(
+    "name",
+    ["_rms_norm_backward_kernel", "_block_rms_norm_backward_kernel", "_swiglu_forward_kernel", "_triton_rope", "loss"],
+)
 @pytest.mark.parametrize("fault", ["wrong", "crash"])
 def test_a_faulty_kernel_is_noticed_at_the_start(card, monkeypatch, name, fault):
     from tests.simulated_gpu.liger import KERNELS
@@ -67,3 +70,9 @@ def test_the_logits_are_never_copied():
     with Shapes() as shapes:
         model(ids, labels=ids).loss.backward()
     assert shapes.seen.count(torch.Size([20, 97])) == 1
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next", "gemma2", "gemma3_text", "gemma4_text", "qwen4_text"])
+@pytest.mark.filterwarnings("ignore:A soft-cap")
+def test_norms_like_gemmas_are_ligers_too(card, family):
+    assert "norm" in kernels_used(card, family_model(family, device="cuda"))

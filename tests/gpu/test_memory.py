@@ -9,12 +9,14 @@ import torch
 import longspan
 from longspan import Failed
 from longspan.devices import is_out_of_memory, unfragmented
+from longspan.engine.engine import Engine
 from longspan.engine.offload.copy_stream import can_pin
 from longspan.engine.prepare import engine_of
 from longspan.train.loop import Loop
 from longspan.train.optim.loss_scale import LossScale
+from tests.engine.test_trl import DATA, trainer_of
 from tests.gpu.test_commands import losses
-from tests.helpers import write_jsonl
+from tests.helpers import tiny_model, write_jsonl
 
 pytestmark = pytest.mark.simulated
 GPU = torch.device("cuda", 0)
@@ -156,3 +158,26 @@ def test_an_fp16_overflow_ends_the_attempt_at_its_first_row(options, card, capsy
         assert losses(options) == wanted
     assert "overflowed float16" in capsys.readouterr().out
     assert attempts.call_count > 3 and made.call_count < 2 * attempts.call_count + 5
+
+
+def test_a_device_memory_above_what_is_free_gets_a_note_and_is_kept(options, card, capsys):
+    card.reset("rtx4090")
+    longspan.sft(**options | {"max_steps": 1, "device_memory": "80GiB"})
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "80.0 GiB (set by device_memory)" in shown and "only 24.0 GiB of the GPU is free" in shown
+
+
+def test_trl_has_room_for_the_hidden_states_that_it_is_given(card, tmp_path, monkeypatch):
+    """The store alone would fill the card."""
+    model = tiny_model("llama", vocab_size=260, hidden_size=512, num_hidden_layers=6, max_position_embeddings=4096)
+    monkeypatch.setitem(DATA, "SFT", [{"text": "Notice. " * 500}])
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setenv("CI", "1")  # or TRL reports its use to the hub
+    monkeypatch.setattr("trl.kernels.chunked_logprob._use_triton", lambda _: False)
+    monkeypatch.setattr("trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE", 32)  # in proportion to this vocabulary
+    changes = {"use_cpu": False, "max_length": 4096, "max_steps": 1, "per_device_train_batch_size": 1}
+    trainer = trainer_of("SFT", longspan.prepare(model.cuda(), tile_size=128), tmp_path, **changes)
+    card.memory = torch.cuda.memory_allocated() + 56 * 2**20
+    card.limit(card.memory)
+    with mock.patch.object(Engine, "hidden_states", autospec=True, side_effect=Engine.hidden_states) as hidden_states:
+        assert trainer.train().global_step == hidden_states.call_count == 1

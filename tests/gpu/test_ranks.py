@@ -59,7 +59,7 @@ def test_a_t4_pair_that_cannot_pin_plans_with_what_nccl_has_left(options):
     layout = {"sequence_parallel_size": 2, "shard": "full", "offload_optimizer": True}
     wanted = losses(options, torch_dtype="float32")
     for found, surveyed, left in on_ranks(2, with_little_of_everything, options | layout):
-        assert left <= 12 * 2**30 and surveyed == pytest.approx(left, abs=2**24)
+        assert left == 13 * 2**30 and surveyed == pytest.approx(left, abs=2**24)
         assert found == pytest.approx(wanted, abs=0.03)
 
 
@@ -103,3 +103,30 @@ def test_only_the_compute_streams_collectives_count_and_only_once_someone_asks(c
     heartbeat = Heartbeat()
     heartbeat.gpu = torch.device("cuda", 0)
     assert [waited(x) for x in (None, None, torch.cuda.Stream())] == [0, 0.25, 0]
+
+
+def with_all_of_the_card(options):
+    """What the plan leaves for NCCL, what NCCL took before the first step, and what it took in all."""
+    from tests.simulated_gpu.card import card
+
+    os.environ["SIMULATED_NCCL_BYTES"] = str(2**31)
+    card.reset("h100")
+    seen, train = [], job._train
+
+    def watched(setup, *others):
+        seen.extend([setup.tiling.estimator.machine, 80 * 2**30 - card.memory, setup.notices])
+        return train(setup, *others)
+
+    with mock.patch.object(job, "_train", watched):
+        longspan.sft(**options)
+    return *seen, 80 * 2**30 - card.memory
+
+
+@pytest.mark.simulated
+@pytest.mark.ranks
+def test_device_memory_leaves_nccl_what_it_took_and_a_divided_save_connects_nothing(options):
+    options |= {"max_steps": 1, "sequence_parallel_size": 2, "shard": "full", "device_memory": "80GiB"}
+    for machine, before, notices, after in on_ranks(2, with_all_of_the_card, options):
+        assert before == after == 2 * 2**31  # one group serves as the world, the sequence and the replicas
+        assert machine.nccl == before and machine.usable == pytest.approx(0.92 * (80 - 0.75 - 4) * 2**30)
+        assert not notices

@@ -15,9 +15,11 @@ from longspan import Failed, Refused
 from longspan.cli import main
 from longspan.engine.offload.disk import DiskTier
 from longspan.engine.offload.store import Store
+from longspan.engine.planner.bound import rough_footprint
 from longspan.engine.planner.choose import MemoryBudget, Planner
+from longspan.engine.planner.footprint import TraceSpec
 from longspan.engine.planner.meter import Meter
-from longspan.engine.planner.trace import TraceSpec, footprint, rough_footprint
+from longspan.engine.planner.trace import footprint
 from longspan.engine.prepare import engine_of
 from longspan.engine.settings import EngineConfig
 from longspan.options.read import read_command_line
@@ -57,7 +59,7 @@ def test_two_traced_tiles_predict_the_tensors_of_a_real_long_call(monkeypatch, l
     model = tiled(tiny_model(lora=lora, num_hidden_layers=4, intermediate_size=400), 64, **wishes)
     engine, ids = engine_of(model), random_ids(1, 1000)
     model(input_ids=ids[:, :9], labels=ids[:, :9]).loss.backward()  # gradients exist, and the kernel has been checked
-    with Meter(0) as meter:
+    with Meter() as meter:
         model(input_ids=ids, labels=ids).loss.backward()
     spec = engine.spec(model if lora is None else model.get_base_model())
     need = engine.planner.choose(spec, 1000, engine.config, MemoryBudget(math.inf), exact=True).memory
@@ -71,7 +73,7 @@ def test_sparse_attention_is_planned_for_the_keys_that_a_short_rows_tiles_meet(m
     model = tiled(family_model("deepseek_v32", index_topk=64), tile, offload="disk", keep_layers=0)
     engine, ids = engine_of(model), random_ids(1, length)
     model(input_ids=ids[:, :9], labels=ids[:, :9]).loss.backward()
-    with Meter(0) as meter:
+    with Meter() as meter:
         model(input_ids=ids, labels=ids).loss.backward()
     need = engine.planner.choose(engine.spec(model), length, engine.config, MemoryBudget(math.inf), exact=True).memory
     assert need.device == pytest.approx(meter.peak, rel=0.15)

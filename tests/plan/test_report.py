@@ -5,13 +5,11 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 
 import longspan
 from benchmarks.defaults import FILLED
-from longspan.cli import main
 from longspan.engine.planner.meter import Meter
 from longspan.ui.values import to_flags
 from tests.families import FEATURES, bare_model
@@ -21,29 +19,6 @@ pytestmark = pytest.mark.slow
 # Its layers are as cheap to trace as any, and so many that 32,768 tokens save 4 GiB of activations.
 DEEP = {"hidden_size": 1024, "head_dim": 256, "num_hidden_layers": 32, "max_position_embeddings": 32768}
 ON_GPU = "--device cuda --tile_size 1024 --target_modules q_proj"
-
-
-class Planned(NamedTuple):
-    status: int
-    result: dict
-    shown: str
-
-    def line(self, label):
-        """With those below it that have no label."""
-        return " ".join(re.search(rf"^{label}  +(.*(\n  .*)*)", self.shown, re.MULTILINE)[1].split())
-
-
-@pytest.fixture
-def plan(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-
-    def run(flags, config=None):
-        (config or tiny_config(**DEEP)).save_pretrained(tmp_path / "model")
-        status = main(["plan", "--model", str(tmp_path / "model"), "--json", str(tmp_path / "p.json"), *flags.split()])
-        result = json.loads((tmp_path / "p.json").read_text()) if status < 2 else {}
-        return Planned(status, result, "".join(capsys.readouterr()))
-
-    return run
 
 
 @pytest.mark.parametrize("is_enough", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
@@ -159,7 +134,7 @@ def test_a_plan_gives_each_devices_share_beside_the_tile_and_the_rows_of_a_step(
     assert found.line("tile size").startswith("1024 ")
     assert "for a batch of 1 row, " in found.line("time")
     assert "for a step of 16 rows over 2 data-parallel groups" in found.line("time")
-    assert found.result["step_seconds"] == pytest.approx(8 * found.result["call_seconds"])
+    assert found.result["step_seconds"] == pytest.approx(8 * found.result["call_seconds"], rel=1e-3)
 
 
 @pytest.mark.exhaustive
@@ -224,7 +199,7 @@ def test_a_model_that_cannot_be_traced_gets_a_bound_that_is_called_one_and_holds
     assert "upper bound" in found.line("tile") and "upper bound" in found.line("stock model")
     prepared = tiled(model, 256)
     prepared(input_ids=ids[:, :9], labels=ids[:, :9]).loss.backward()
-    with Meter(0) as meter:
+    with Meter() as meter:
         prepared(input_ids=ids, labels=ids).loss.backward()
     parts = found.result["device_parts_gib"]
     assert meter.peak <= 2**30 * sum(parts[name] for name in ("tile", "K/V", "positions", "store"))

@@ -11,7 +11,7 @@ from longspan.options.help import flags_of
 from longspan.options.kinds import FIELDS, forms
 
 RELEASED = json.loads(Path(__file__).with_name("interface.json").read_text())
-ADDED_FLAGS = set()
+ADDED_FLAGS = {"gpu"}
 
 
 def test_every_flag_is_there_with_its_values_and_default_and_new_ones_are_listed():

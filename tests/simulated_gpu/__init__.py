@@ -3,7 +3,8 @@
     python -m tests.simulated_gpu longspan sft --model M --dataset D
 
 `__main__` compiles `device.cpp` and starts the command. In every process, `startup/sitecustomize.py` then installs
-`ops`, `attention`, `runtime`, `nccl` and `liger`. Tests change the card, and read what happened on it, through `card`.
+`ops`, `attention`, `runtime`, `nccl`, `liger` and `fla`. Tests change the card, and read what happened on it,
+through `card`.
 """
 
 import os

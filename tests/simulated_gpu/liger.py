@@ -9,15 +9,21 @@ from types import SimpleNamespace
 from tests.simulated_gpu.card import card, on_host, torch
 
 
+def _weight(given):
+    """Llama's casting mode, 0, multiplies by it in the input's dtype, and Gemma's in fp32."""
+    return (given.W_ptr.float() if given.casting_mode else given.W_ptr) + given.offset
+
+
 def norm_forward(given):
     x = given.X_ptr.float()
     given.RSTD_ptr.copy_((x.square().mean(-1) + given.eps).rsqrt())
-    given.Y_ptr.copy_((x * given.RSTD_ptr[:, None]).to(given.X_ptr.dtype) * (given.W_ptr + given.offset))
+    normed = x * given.RSTD_ptr[:, None]
+    given.Y_ptr.copy_(normed.to((weight := _weight(given)).dtype) * weight)
 
 
 def norm_backward(given):
     scale = given.RSTD_ptr[:, None]
-    normed, through = given.X_ptr * scale, (given.dY_ptr * (given.W_ptr + given.offset)).float()
+    normed, through = given.X_ptr * scale, (given.dY_ptr * _weight(given)).float()
     if given.COMPUTE_DW:
         given.dW_ptr.zero_()[0] = (given.dY_ptr * normed).sum(0)
     given.dX_ptr.copy_(scale * (through - normed * (through * normed).mean(-1, keepdim=True)))
@@ -61,6 +67,8 @@ def cross_entropy(given):
 KERNELS = {
     "_rms_norm_forward_kernel": norm_forward,
     "_rms_norm_backward_kernel": norm_backward,
+    "_block_rms_norm_forward_kernel": norm_forward,
+    "_block_rms_norm_backward_kernel": norm_backward,
     "_swiglu_forward_kernel": swiglu_forward,
     "_swiglu_backward_kernel": swiglu_backward,
     "_triton_rope": rope,

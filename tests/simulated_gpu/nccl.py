@@ -10,6 +10,7 @@ from tests.simulated_gpu.card import card, on_host, torch
 dist, pytree = torch.distributed, torch.utils._pytree
 kernels = torch.library.Library("c10d", "IMPL")
 _connected = set()
+_PAIRWISE = "alltoall", "gather", "scatter", "send", "recv"
 
 
 def refuse(*_):
@@ -29,7 +30,7 @@ def collective(op, *args):
 
 def _connect(group, op):
     """NCCL allocates a group's buffers when they are first used: one set for its rings, and one between pairs."""
-    key = group.group_name, "alltoall" in op.name()
+    key = group.group_name, op.name().removeprefix("c10d::").startswith(_PAIRWISE)
     if key not in _connected and group.size() > 1:
         _connected.add(key)
         card.memory -= int(os.environ.get("SIMULATED_NCCL_BYTES", 0))

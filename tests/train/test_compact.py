@@ -17,7 +17,8 @@ from longspan import Refused
 from longspan.cli import main
 from longspan.engine.hf import formats
 from longspan.engine.hf.dequantising import dequantise_parameters
-from longspan.engine.planner.trace import TraceSpec, footprint
+from longspan.engine.planner.footprint import TraceSpec
+from longspan.engine.planner.trace import footprint
 from longspan.infer.command import evaluate
 from longspan.infer.export import export
 from longspan.models.blueprint import make_blueprint

@@ -14,7 +14,8 @@ from transformers import BitsAndBytesConfig
 import longspan
 from longspan import Refused
 from longspan.engine.hf.quantised import bits_of
-from longspan.engine.planner.trace import TraceSpec, footprint
+from longspan.engine.planner.footprint import TraceSpec
+from longspan.engine.planner.trace import footprint
 from longspan.models.quantise import packed_size
 from longspan.options.schema import SftOptions
 from longspan.swap import swapped

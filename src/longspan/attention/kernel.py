@@ -77,3 +77,8 @@ def to_batched(*tensors: Tensor) -> list[Tensor]:
 def from_batched(tensor: Tensor) -> Tensor:
     """The inverse of `to_batched`."""
     return tensor.transpose(1, 2).squeeze(0)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`. On a GPU, torch 2.13 would give an inner size of 1 to Triton, which needs a C compiler."""
+    return left * right if left.shape[-1] == 1 else left @ right

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from longspan.attention.kernel import Causal, Kernel, sum_dtype
+from longspan.attention.kernel import Causal, Kernel, product, sum_dtype
 
 
 class PlainKernel(Kernel):
@@ -29,7 +29,7 @@ class PlainKernel(Kernel):
         weights = scores.sub_(lse).exp_()
         if self.dropout:
             weights *= self._dropout_factors(weights)
-        return _ungrouped(weights @ v), _ungrouped(lse).squeeze(-1)
+        return _ungrouped(product(weights, v)), _ungrouped(lse).squeeze(-1)
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: Causal, scale: float
@@ -44,9 +44,9 @@ class PlainKernel(Kernel):
             kept = weights * factors
             weight_grads *= factors
         score_grads = weight_grads.sub_((grad * out).sum(-1, keepdim=True)).mul_(weights).mul_(slopes)
-        dk = (score_grads.mT @ q).sum(1, keepdim=True)
-        dv = (kept.mT @ grad).sum(1, keepdim=True)
-        return _ungrouped(score_grads @ k), _ungrouped(dk), _ungrouped(dv)
+        dk = product(score_grads.mT, q).sum(1, keepdim=True)
+        dv = product(kept.mT, grad).sum(1, keepdim=True)
+        return _ungrouped(product(score_grads, k)), _ungrouped(dk), _ungrouped(dv)
 
     def _scores(self, q: Tensor, k: Tensor, scale: float) -> Tensor:
         scores = (q @ k.mT).mul_(scale)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from longspan.attention.blockwise import Page, merge
-from longspan.attention.kernel import sum_dtype
+from longspan.attention.kernel import product, sum_dtype
 
 _GATHER_COST = 24  # on a CPU, gathering a key takes about as long as multiplying so many query heads by it
 _MASKED_QUERIES = 256  # at least so many meet the same keys
@@ -51,7 +51,7 @@ class Block(NamedTuple):
 
     def scores(self, q: Tensor, k: Tensor, scale: float) -> Tensor:
         """Hidden ones are the least finite number, since a query may see no key of this block."""
-        scores = (q @ k.mT).to(sum_dtype(q.dtype)).mul_(scale)
+        scores = product(q, k.mT).to(sum_dtype(q.dtype)).mul_(scale)
         by_query = scores.unflatten(2, (self.hidden.shape[1], -1))
         by_query.masked_fill_(self.hidden[:, None, :, None], torch.finfo(scores.dtype).min)
         return scores
@@ -76,7 +76,7 @@ class SparseKernel:
                     scores = block.scores(block.of_queries(q), block.of_keys(page.k), scale)
                     weights = scores.softmax(-1)
                     block_lse = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
-                    block_out = block.to_queries(weights.to(q.dtype) @ block.of_keys(page.v))
+                    block_out = block.to_queries(product(weights.to(q.dtype), block.of_keys(page.v)))
                     merge(out[block.rows], lse[block.rows], block_out, block.to_queries(block_lse).squeeze(-1))
         return out.to(q.dtype), lse
 
@@ -92,11 +92,11 @@ class SparseKernel:
                 for block in self.blocks(q, page, selection):
                     queries, grads, keys = block.of_queries(q), block.of_queries(grad), block.of_keys(page.k)
                     weights = block.scores(queries, keys, scale).sub_(block.of_queries(lse.unsqueeze(-1))).exp_()
-                    block.add_to_keys(page.dv, weights.to(q.dtype).mT @ grads)
-                    dscores = (grads @ block.of_keys(page.v).mT).to(lse.dtype).sub_(block.of_queries(expected))
+                    block.add_to_keys(page.dv, product(weights.to(q.dtype).mT, grads))
+                    dscores = product(grads, block.of_keys(page.v).mT).to(lse.dtype).sub_(block.of_queries(expected))
                     dscores = dscores.mul_(weights).mul_(scale).to(q.dtype)
-                    dq[block.rows].add_(block.to_queries(dscores @ keys))
-                    block.add_to_keys(page.dk, dscores.mT @ queries)
+                    dq[block.rows].add_(block.to_queries(product(dscores, keys)))
+                    block.add_to_keys(page.dk, product(dscores.mT, queries))
         return dq.to(q.dtype)
 
     def blocks(self, q: Tensor, page: Page, selection: Tensor) -> Iterator[Block]:

@@ -33,14 +33,15 @@ class Steps:
 
     def rows(self, step: int) -> list[Row]:
         """The rows of the step that follows `step` finished ones."""
-        return [self._rows[at] for at in self._numbers(step)]
+        return [self._rows[at] for at in self.numbers(step)]
 
     def used_from(self, step: int) -> Numbers:
         """The numbers of the rows that are still to come after `step` finished steps."""
         steps = range(step, min(self.total, step + 2 * self.per_epoch))  # which hold a whole epoch
-        return np.unique(np.concatenate([np.zeros(0, np.int64), *map(self._numbers, steps)]))
+        return np.unique(np.concatenate([np.zeros(0, np.int64), *map(self.numbers, steps)]))
 
-    def _numbers(self, step: int) -> Numbers:
+    def numbers(self, step: int) -> Numbers:
+        """Of the rows that `rows` gives."""
         epoch, index = divmod(step, self.per_epoch)
         if epoch != self._epoch:
             # NumPy promises that RandomState's stream never changes.
@@ -55,7 +56,7 @@ class Steps:
         """Tokens in the first `step` steps."""
         epoch, index = divmod(step, self.per_epoch)
         lengths = self._rows.tokens()
-        return epoch * int(lengths.sum()) + sum(int(lengths[self._numbers(x)].sum()) for x in range(step - index, step))
+        return epoch * int(lengths.sum()) + sum(int(lengths[self.numbers(x)].sum()) for x in range(step - index, step))
 
     def epoch(self, step: int) -> float:
         """Passes over the data after `step` steps."""

@@ -13,6 +13,7 @@ from transformers.utils import ModelOutput
 from longspan.attention.kernel import sum_dtype
 from longspan.devices import upload
 from longspan.engine.arguments import check_others, flat_tokens
+from longspan.engine.fused.fla_check import choose_fla
 from longspan.engine.fused.liger_check import choose_liger
 from longspan.engine.hf.structure import layers_of, text_config
 from longspan.engine.hf.support import check_model
@@ -20,10 +21,10 @@ from longspan.engine.offload import copy_stream
 from longspan.engine.offload.disk import check_space
 from longspan.engine.offload.store import Store
 from longspan.engine.offload.weights import WeightPrefetcher, offload_layers
-from longspan.engine.outputs.hidden_states import TiledHiddenStates
+from longspan.engine.outputs.hidden_states import TiledHiddenStates, held_by_caller
 from longspan.engine.outputs.logprobs import TiledLogprobs
 from longspan.engine.planner.choose import MemoryBudget, Planner
-from longspan.engine.planner.trace import TraceSpec
+from longspan.engine.planner.footprint import TraceSpec
 from longspan.engine.settings import CallPlan, EngineConfig, loss_chunk_size
 from longspan.engine.shared_prefix import with_prefixes_shared
 from longspan.engine.tiled.context import Callbacks, CallContext, Handoff
@@ -146,8 +147,10 @@ class Engine:
         targets = torch.full(() if given is None else given.shape[:2], IGNORE, device="cpu")
         tokens, rows = self._read(model, targets, input_ids, inputs_embeds, attention_mask, position_ids, others)
         stream = self._shared(rows, tokens)
-        context, handoff = self._begin(model, tokens, stream, Callbacks())
-        handoff.router_logits = RouterLogits(model) if _wants_routers(model, output_router_logits) else None
+        routes = _wants_routers(model, output_router_logits)
+        reserved = held_by_caller(model, targets.numel(), routes)
+        context, handoff = self._begin(model, tokens, stream, Callbacks(), reserved=reserved)
+        handoff.router_logits = RouterLogits(model) if routes else None
         stage = TiledHiddenStates(context, handoff)
         with self.parallelism.ranks.per_rank_rng(model.device):
             hidden = run_up_to(stage.forward, context, handoff, tokens, stream.last_position)
@@ -157,6 +160,9 @@ class Engine:
 
     def spec(self, model: PreTrainedModel) -> TraceSpec:
         accumulates = any(x.grad is not None for x in model.parameters())
+        autocast = Autocast(model.device)
+        dtype = autocast.dtype if autocast.enabled else model.dtype
+        fla = choose_fla(model, model.device, dtype, self.parallelism.grid.size)
         return TraceSpec(
             model,
             model.device.type,
@@ -166,6 +172,7 @@ class Engine:
             tensor=self.parallelism.tensor.size,
             is_divided=self.parallelism.tensor.size > 1 or is_fsdp_managed(layers_of(model)[0]),
             liger=choose_liger(self.config.use_liger_kernel, model.config, model.device, model.dtype).is_on,
+            fla=bool(fla and fla.is_on),
         )
 
     def offloaded_layers(self, model: PreTrainedModel, copies: copy_stream.Copier) -> Sequence[nn.Module]:
@@ -203,10 +210,14 @@ class Engine:
         stream: Stream,
         callbacks: Callbacks,
         divisor: Tensor | None = None,
+        reserved: float = 0,
     ) -> tuple[CallContext, Handoff]:
+        """Only a call that ends in the loss has a `divisor`. Its plan leaves `reserved` bytes of the device alone."""
         config, device, copier = text_config(model), model.device, copy_stream.copier_for(model.device)
         offloaded = self.offloaded_layers(model, copier)
-        plan = self._plan(model, copier, tokens, stream, divisor)
+        budget = self.budget or self.planner.free_budget(model, self.config, copier.has_host)
+        budget = budget._replace(device=budget.device - reserved, spare=max(budget.spare - reserved, 0))
+        plan = self._plan(model, budget, tokens, stream, divisor)
         context = CallContext(
             model=model,
             device=device,
@@ -230,13 +241,12 @@ class Engine:
         return MoeAuxLoss(model, self.parallelism.ranks, weight, stream.batches, self.parallelism.grid)
 
     def _plan(
-        self, model: PreTrainedModel, copier: copy_stream.Copier, tokens: Tensor, stream: Stream, divisor: Tensor | None
+        self, model: PreTrainedModel, budget: MemoryBudget, tokens: Tensor, stream: Stream, divisor: Tensor | None
     ) -> CallPlan:
         spec = self.spec(model)
         liger = spec.liger
-        if divisor is None:  # the last stage is not the loss, and has no kernel of Liger's to save memory
-            spec, divisor = spec._replace(liger=False), torch.ones((), device=model.device)
-        budget = self.budget or self.planner.free_budget(model, self.config, copier.has_host)
+        if divisor is None:
+            spec, divisor = spec.without_loss(), torch.ones((), device=model.device)
         choice = self.planner.choose(spec, len(stream), self.config, budget)
         if self.parallelism.ranks.size * self.parallelism.tensor.size > 1:
             agreed = self.parallelism.agree(model, tokens, stream, divisor, self.config, choice.plan)
@@ -244,7 +254,7 @@ class Engine:
                 choice = self.planner.choose(spec, len(stream), agreed, budget)
         if folder := choice.plan.limits.folder:
             check_space(folder, choice.memory.disk)
-        return replace(choice.plan, liger=liger)
+        return replace(choice.plan, liger=liger, fla=spec.fla)
 
 
 def _check_labels(stream: Stream, vocabulary: int) -> None:
@@ -261,8 +271,9 @@ def _in_batch(values: Tensor, numbers: Tensor, places: Tensor, shape: torch.Size
     """[rows, length, ...], with `values[numbers]` at these `places` of the flattened batch and zeros elsewhere."""
     if len(values) == shape.numel() and torch.equal(numbers, places) and len(places) == len(values):
         return values.unflatten(0, shape)
-    index = numbers.new_full([shape.numel()], len(values)).index_put_([places], numbers)
-    return torch.cat([values, values.new_zeros(1, *values.shape[1:])])[upload(index.view(shape), values.device)]
+    index = upload(numbers.new_full([shape.numel()], -1).index_put_([places], numbers).view(shape), values.device)
+    values = values if len(values) else torch.cat([values, values.new_zeros(1, *values.shape[1:])])
+    return values[index].masked_fill_((index < 0).view(*shape, *[1] * (values.ndim - 1)), 0)
 
 
 def _agreed_on(plan: CallPlan) -> dict[str, Any]:

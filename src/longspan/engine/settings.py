@@ -7,11 +7,12 @@ import torch
 from transformers import PreTrainedModel
 
 from longspan.attention.kernel import Kernel
-from longspan.engine.hf.structure import text_config
+from longspan.engine.hf.structure import sparsity, text_config
 from longspan.engine.offload.limits import TierLimits
 
 OFFLOADS = ("auto", "none", "cpu", "disk")
 PAGE = 16384  # tokens of streamed K/V that arrive at once: as many as a kernel takes
+_TOKENS_PER_EXPERT = 512  # of a tile. With fewer, a GPU waits for weights or launches for longer than it multiplies
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class CallPlan:
     attn_impl: str | Kernel = "auto"
     recompute: bool = True  # False keeps every graph, whatever `keep_layers` is
     liger: bool = False
+    fla: bool = False  # the delta rule runs on flash-linear-attention
     keep_layers: float = 0  # the last layers keep their graphs; of the one before them, the last tiles
 
     def keeps_graph(self, later_layers: int, rest: float) -> bool:
@@ -53,10 +55,15 @@ def tile_sizes(model: PreTrainedModel, device_type: str) -> list[int]:
     """What auto tries, in turn. The first gives a CPU its full matmul speed, and hides a GPU's kernel launches.
 
     Those take the host as long for a narrow layer as for a wide one, so a narrow one gets more tokens.
+    So does a mixture of many experts: for each tile, every expert's weights are read and its products are launched.
     """
-    width = text_config(model).hidden_size
+    config = text_config(model)
+    width = config.hidden_size
     first = 1024 if device_type == "cpu" else 4096 if width > 3072 else 8192 if width > 1536 else 16384
-    return [first >> halvings for halvings in range(4)]
+    sizes = [first >> halvings for halvings in range(4)]
+    while device_type != "cpu" and sizes[0] < min(_TOKENS_PER_EXPERT * sparsity(config), Kernel.block_size):
+        sizes.insert(0, 2 * sizes[0])
+    return sizes
 
 
 def larger_tile_sizes(first: int, device_type: str) -> list[int]:

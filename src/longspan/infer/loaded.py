@@ -40,8 +40,8 @@ def load(trained: Trained, world: World) -> Loaded:
     blueprint, ranks = trained.blueprint, world.everyone
     options, device = blueprint.options, blueprint.placement.device
     blueprint.runner.check_generation(blueprint.skeleton)
-    ranks.connect(device, pairwise=True)
-    machine = survey(options, device, world.rank_info.local_ranks)
+    world.connect(ranks, device, pairwise=True)
+    machine = survey(options, device, world.rank_info.local_ranks, world.nccl_bytes)
     skeleton = blueprint.compact_skeleton()
     weights = weigh(skeleton, blueprint.source.config, options, bool(machine.host), 1).weights
     dequantising = dequantising_bytes(skeleton)

@@ -2,15 +2,16 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
+from torch import Tensor
 
+from longspan.devices import free_memory
 from longspan.errors import Failed, first_line, shown_elsewhere
 from longspan.launch.heartbeat import Heartbeat
 from longspan.launch.machines import RankInfo, check_gpus, loopback_variables
@@ -31,6 +32,8 @@ class World:
     everyone: Ranks = field(default_factory=Ranks)
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     status_store: StatusStore | None = None
+    room_at_start: int = 0  # bytes of this rank's GPU, before it met the others
+    nccl_bytes: int = 0  # of those, what connecting was seen to take
 
     @property
     def leads(self) -> bool:
@@ -38,27 +41,40 @@ class World:
         return self.rank_info.rank == 0
 
     def lay_out(self, sequence_size: int, device: torch.device, tensor_size: int = 1, shards: bool = False) -> Layout:
-        """Data x sequence x tensor on one mesh. The ranks that talk most are neighbours, and so share a machine."""
+        """Data x sequence x tensor. The ranks that talk most are neighbours, and so share a machine."""
         row_size = sequence_size * tensor_size
-        self.everyone.connect(device)
+        self.connect(self.everyone, device)
         data_size = self.rank_info.ranks // row_size
         if row_size == 1 and not shards:
             return Layout(data_rank=self.rank_info.rank, data_size=data_size, replicas=self.everyone)
         table = torch.arange(self.rank_info.ranks, device="cpu").view(data_size, sequence_size, tensor_size)
         self.heartbeat.mates = table[self.rank_info.rank // row_size].flatten().tolist()
         self.heartbeat.is_coupled = shards and data_size > 1
-        members = [table.movedim(axis, -1).flatten(0, 1) for axis in range(3)] + [table.flatten(0, 1).T]
-        with self.heartbeat.collective():  # not init_device_mesh, whose groups have the default timeout
-            *groups, replicas = (dist.new_subgroups_by_enumeration(x.tolist(), _NO_TIMEOUT)[0] for x in members)
-        mesh = DeviceMesh.from_group(groups, device.type, table, mesh_dim_names=("data", "sequence", "tensor"))
-        sequence, tensor, replicas = (
-            Ranks(group, self.heartbeat.collective)
-            for group in (mesh.get_group("sequence"), mesh.get_group("tensor"), replicas)
-        )
-        sequence.connect(device, pairwise=True)
-        tensor.connect(device)
-        replicas.connect(device)
-        return Layout(sequence, mesh.get_local_rank("data"), data_size, tensor, replicas)
+        members = table.flatten(0, 1).T, table.movedim(1, -1).flatten(0, 1), table.flatten(0, 1)
+        with self.heartbeat.collective():
+            replicas, sequence, tensor = (Ranks(x, self.heartbeat.collective) for x in self._groups(members))
+        self.connect(sequence, device, pairwise=True)
+        self.connect(tensor, device)
+        self.connect(replicas, device)
+        return Layout(sequence, self.rank_info.rank // row_size, data_size, tensor, replicas)
+
+    def _groups(self, tables: Sequence[Tensor]) -> Iterator["dist.ProcessGroup"]:
+        """For each table, the group of the row that has this rank.
+
+        Equal tables share a group, because each group has NCCL buffers of its own. They are made one by one, because
+        those of `init_device_mesh` have the default timeout.
+        """
+        made = {str([list(range(self.rank_info.ranks))]): self.everyone.group} if self.everyone.group else {}
+        for rows in (table.tolist() for table in tables):
+            if str(rows) not in made:
+                made[str(rows)] = dist.new_subgroups_by_enumeration(rows, _NO_TIMEOUT)[0]
+            yield made[str(rows)]
+
+    def connect(self, ranks: Ranks, device: torch.device, pairwise: bool = False) -> None:
+        """Have NCCL allocate its buffers now, and note how much it has taken since the job began."""
+        ranks.connect(device, pairwise)
+        if self.room_at_start and device.type == "cuda":
+            self.nccl_bytes = max(self.room_at_start - _room(device), 0)
 
     @contextmanager
     def training(self, timeout: int) -> Iterator[None]:
@@ -133,10 +149,11 @@ def join(rank_info: RankInfo, timeout: int, quiet: bool = False) -> Iterator[Wor
             heartbeat.gpu = torch.device("cuda", rank_info.local_rank)
             torch.cuda.set_device(heartbeat.gpu)
         with _backend_variables(rank_info):
+            room = _room(heartbeat.gpu) if heartbeat.gpu and rank_info.ranks > 1 else 0
             if is_ours:
                 with heartbeat.collective():
                     _connect(rank_info, StatusStore(store, timeout, job).store, heartbeat.gpu)
-            world = World(rank_info, Ranks(dist.group.WORLD, heartbeat.collective), heartbeat, status_store)
+            world = World(rank_info, Ranks(dist.group.WORLD, heartbeat.collective), heartbeat, status_store, room)
             yield world
         status_store.count("finished", 1)
         while (
@@ -153,6 +170,11 @@ def join(rank_info: RankInfo, timeout: int, quiet: bool = False) -> Iterator[Wor
     watchdog.dismiss()
     if is_ours and not quiet:
         dist.destroy_process_group()
+
+
+def _room(gpu: torch.device) -> int:
+    """Bytes that PyTorch's allocator has or can get. NCCL allocates outside it."""
+    return free_memory(gpu) + torch.cuda.memory_allocated(gpu)
 
 
 def _connect(rank_info: RankInfo, store: "dist.Store", gpu: torch.device | None) -> None:

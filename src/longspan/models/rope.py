@@ -72,3 +72,9 @@ def dynamic_reach(config: PreTrainedConfig) -> int | None:
     """The length that dynamic scaling is made for. Unlike the others, it leaves the model's own limit in the config."""
     rope = far_reaching_rope(config)
     return round(rope["factor"] * config.max_position_embeddings) if rope.get("rope_type") == "dynamic" else None
+
+
+def takes_yarn(config: PreTrainedConfig) -> bool:
+    """Whether `--rope_scaling yarn` can extend this model: it has rotary positions, and does not scale them yet."""
+    rope = far_reaching_rope(config.get_text_config(decoder=True))
+    return "rope_theta" in rope and rope.get("rope_type", "default") == "default"

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from longspan.cards import CARDS, card_key
 from longspan.options.schema import (
     DataOptions,
     Group,
@@ -32,8 +33,11 @@ class PlanOptions(ResultOptions):
     """What `plan` takes besides the options of `sft`."""
 
     device: Literal["auto", "cpu", "cuda"] = option("auto", "Plan for this kind of device, even if it is not here.")
+    gpu: Annotated[str, BeforeValidator(str), AfterValidator(card_key)] | None = option(
+        None, f"Plan for this card's memory and speed: {', '.join(CARDS)}."
+    )
     gpus: PositiveInt | None = option(
-        None, "Recommend a layout for this many GPUs. Ranks flags that you give are kept."
+        None, "Recommend the fastest layout for this many GPUs. Ranks flags that you give are kept."
     )
 
 
@@ -47,7 +51,9 @@ class DataCommandOptions(ResultOptions):
 class VerifyOptions(ResultOptions):
     """What `verify` takes besides the options of `sft`."""
 
-    length: PositiveInt | None = option(None, "Tokens in the row. Default: 512, or max_length if that is less.")
+    length: PositiveInt | None = option(
+        None, "Tokens in the row. Default: 4096 on a GPU that has room for it, and otherwise 512, up to max_length."
+    )
 
 
 class TrainedOptions(Group):

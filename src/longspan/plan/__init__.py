@@ -2,6 +2,6 @@
 
 Read `command.py` and then `estimate.py`, which adds `weights.py` to the planner's figures and compares the sum with
 `machine.py`. `advice.py` and `layouts.py` search for flags that fit, `limits.py` for the least memory and the longest
-row, and `timing.py` estimates time. `report.py` prints. `out_of_memory.py` is the advice for when a plan was wrong.
-`reference.py` sizes the reference model of `rlhf`.
+row, and `timing.py` estimates time from `rates.py`. `report.py`, `verdict.py` and `command_line.py` print.
+`out_of_memory.py` is the advice for when a plan was wrong. `reference.py` sizes the reference model of `rlhf`.
 """

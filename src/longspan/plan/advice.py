@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from longspan.errors import Refused
 from longspan.models.divisible import check_division
 from longspan.plan.estimate import Estimator
-
-_RANKS = (2, 4, 8, 16, 64)
+from longspan.plan.machine import GPUS_EACH
 
 
 def remedies(estimator: Estimator, tokens: int) -> list[str]:
@@ -19,10 +20,22 @@ def remedies(estimator: Estimator, tokens: int) -> list[str]:
         found.append(together)
     # Ranks divide the activations, and not the weights.
     if estimator.blueprint.runner.has_planner and estimator.machine.host and estimator.budget.device > 0:
-        more = ({"sequence_parallel_size": x} for x in _RANKS if x > estimator.blueprint.options.sequence_parallel_size)
+        more = ({"sequence_parallel_size": x} for x in _larger_sequence_sizes(estimator))
         if fewest := next((changes for changes in more if _fits(estimator, tokens, changes)), None):
             found.append(fewest)
     return [" ".join(f"--{name} {str(value).lower()}" for name, value in changes.items()) for changes in found]
+
+
+def _larger_sequence_sizes(estimator: Estimator) -> list[int]:
+    """Those that the job can start with: they divide a given number of ranks, or else one machine has their GPUs."""
+    options = estimator.blueprint.options
+    if estimator.has_fixed_ranks or estimator.data_groups > 1:
+        most = estimator.ranks // options.tp_size
+        sizes = [size for size in range(1, most + 1) if most % size == 0]
+    else:
+        gpus = torch.cuda.device_count() if estimator.machine.is_here else GPUS_EACH
+        sizes = [size for size in (2, 4, 8) if size * options.tp_size <= gpus]
+    return [size for size in sizes if size > options.sequence_parallel_size]
 
 
 def _fewest_together(estimator: Estimator, tokens: int, steps: list[dict[str, Any]]) -> dict[str, Any] | None:

@@ -3,10 +3,10 @@
 import json
 import math
 import os
-import shlex
 from typing import Any
 
-from longspan.data.batches import largest_batch
+from longspan.cards import CARDS
+from longspan.data.batches import Steps, largest_batch
 from longspan.data.dataset import Data, load_data
 from longspan.data.encode import Encoder
 from longspan.data.given import with_rows_saved, with_system_text
@@ -20,17 +20,20 @@ from longspan.files import write_result
 from longspan.launch.machines import check_sequence_size, read_machines
 from longspan.models.blueprint import Blueprint, make_blueprint
 from longspan.models.placement import choose_placement
+from longspan.models.rope import takes_yarn
 from longspan.options.commands import PlanOptions
 from longspan.options.resolve import check_command_values, complete
 from longspan.options.schema import WorkloadOptions
 from longspan.plan.advice import remedies
+from longspan.plan.command_line import PLACEHOLDER, command_line, launch_variables
 from longspan.plan.estimate import Estimator
-from longspan.plan.layouts import GPUS_EACH, recommend
+from longspan.plan.layouts import recommend
 from longspan.plan.limits import least_need, longest_row
-from longspan.plan.machine import survey, unit_notices
+from longspan.plan.machine import GPUS_EACH, nccl_allowance, overstated_notices, survey, unit_notices
 from longspan.plan.reference import check_reference
-from longspan.plan.report import Findings, describe_plan, verdict
-from longspan.plan.timing import time_call
+from longspan.plan.report import Findings, describe_plan
+from longspan.plan.timing import Clock
+from longspan.plan.verdict import verdict
 from longspan.text import printable
 
 _ASSUMED_REPLY = 2048
@@ -42,7 +45,7 @@ _MOST_TOKENS = 2**36  # in a call; beyond it the sizes of traced tensors overflo
 def plan(**given: Any) -> dict[str, Any]:
     """Print what `sft` would need with these options, and return what `--json` writes. `fits` may be False.
 
-    Takes the options of `sft`, of which `dataset` may be left out, and `device` and `json`.
+    Takes the options of `sft`, of which `dataset` may be left out, and `device`, `gpu`, `gpus` and `json`.
     """
     given = with_rows_saved(given)
     own, options, notices = check_command_values(given, PlanOptions)
@@ -59,36 +62,45 @@ def plan(**given: Any) -> dict[str, Any]:
     check_sequence_size(options.sequence_parallel_size, ranks, options.tp_size)
     asked, groups = options, ranks // options.ranks_per_row
     options = complete(options, groups, needs_data=False)
+    card = CARDS[own.gpu] if own.gpu else None
+    if card and own.device == "cpu":
+        raise Refused("--gpu plans for a GPU, and --device cpu for none. Leave one of them out.")
     device = "cuda" if own.gpus and own.device == "auto" else own.device
+    placement = choose_placement(options.torch_dtype, device_type=device, card=card)
     with paths_checked():
-        blueprint = make_blueprint(
-            options, choose_placement(options.torch_dtype, device_type=device), needs_weights=False
-        )
+        blueprint = make_blueprint(options, placement, needs_weights=False)
         # `sft --engine stock` runs any model, but a plan has to trace it.
         check_model(blueprint.skeleton)
         check_exact(blueprint.skeleton)
         data = _data(blueprint, notices)
 
-    machine = survey(blueprint.options, blueprint.placement.device, ranks_each)
+    machine = survey(blueprint.options, placement.device, ranks_each, card=card)
+    notices += overstated_notices(machine, placement.device)
+    machine = machine.with_nccl(nccl_allowance(options, ranks))
     if machine.process:
         machine = machine._replace(process=machine.process + _SFT_CHECKS)
-    estimator = Estimator(blueprint, machine, groups)
+    is_fixed = bool(own.gpus or os.environ.get("NPROC_PER_NODE") or ranks > ranks_each)
+    estimator = Estimator(blueprint, machine, groups, has_fixed_ranks=is_fixed)
     length, tokens = _lengths(estimator, data, notices)
-    notices += unit_notices(blueprint.options, blueprint.placement.device)
+    added = _rope_flags(blueprint, asked, length, notices)
+    notices += unit_notices(blueprint.options, placement.device)
     if own.gpus:
-        estimator, layout = recommend(estimator, asked, own.gpus, tokens)
+        estimator, layout = recommend(estimator, asked, own.gpus, tokens, data)
+        added |= layout
     found, result = _assess(estimator, data, length, tokens, _made_for(asked, blueprint))
     if found.planned.is_bound:
         notices.append("This model cannot be traced, so its activations are an upper bound. It may need far less.")
     notices += check_reference(estimator, length, tokens, needs_weights=False)
-    flags = {name: value for name, value in given.items() if name not in ("device", "json", "gpus")}
-    result["command"] = _command(flags)
-    if own.gpus:
-        machines = f"NPROC_PER_NODE={ranks_each}"
-        if own.gpus > ranks_each:
-            machines = f"NNODES={own.gpus // ranks_each} {machines}"
-        result |= {"layout": layout, "command": f"{machines} {_command(flags | layout)}"}
-    result |= {"notices": notices + blueprint.notices, "verdict": verdict(estimator, found.planned, result)}
+
+    variables = launch_variables(ranks, ranks_each) if is_fixed else {}
+    if own.device == "cpu":
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    if ranks > ranks_each:
+        notices.append("Run the command on every machine. Set NODE_RANK from 0, and MASTER_ADDR to that of machine 0.")
+    if not data:
+        notices.append(f"The command trains on {PLACEHOLDER}. Give --dataset for your own data and the run's time.")
+    result |= {"command": command_line(given | added, variables)} | ({"layout": layout} if own.gpus else {})
+    result |= {"notices": notices + blueprint.notices, "verdict": verdict(estimator, found.planned, result, data)}
     print(printable(describe_plan(estimator, found, result)))
     if own.json_file:
         write_result(own.json_file, [json.dumps(result, indent=2) + "\n"])
@@ -129,13 +141,24 @@ def _lengths(estimator: Estimator, data: Data | None, notices: list[str]) -> tup
         notices.append("The times leave out one pass of the reference over the rows, which takes a third of an epoch.")
     if tokens > _MOST_TOKENS:
         raise Refused(f"A call of {tokens:,} tokens cannot be planned. Lower --max_length or the batch size.")
-    if (limit := options.max_model_len) and max(length, options.max_length or 0) > limit:
-        said = f"The model is made for {limit:,} tokens."
-        if not getattr(estimator.blueprint.source.text, "rope_parameters", None):  # as `sft` refuses it
-            raise Refused(f"{said} Its positions cannot be extended: set --max_length {limit}.")
-        if length > limit:
-            notices.append(f"{said} Consider --rope_scaling yarn.")
     return length, tokens
+
+
+def _rope_flags(blueprint: Blueprint, asked: WorkloadOptions, length: int, notices: list[str]) -> dict[str, Any]:
+    """What the command needs for rows of this `length`. Scaled positions change neither memory nor time."""
+    limit = blueprint.options.max_model_len
+    if not limit or max(length, blueprint.options.max_length or 0) <= limit:
+        return {}
+    said = f"The model is made for {limit:,} tokens"
+    if not getattr(blueprint.source.text, "rope_parameters", None):  # as `sft` refuses it
+        raise Refused(f"{said}. Its positions cannot be extended: set --max_length {limit}.")
+    if length <= limit:
+        return {}
+    if asked.max_model_len or not takes_yarn(blueprint.source.config):
+        notices.append(f"{said}. To extend that, give --rope_scaling a larger factor, as JSON.")
+        return {}
+    notices.append(f"{said}, so the command has --rope_scaling yarn.")
+    return {"rope_scaling": "yarn"}
 
 
 def _made_for(asked: WorkloadOptions, blueprint: Blueprint) -> int | None:
@@ -164,12 +187,17 @@ def _assess(
     longest = longest_row(estimator, made_for, length if is_sure else 0, math.inf if data else _ASSUMED_REPLY)
     found = Findings(planned, least_need(estimator, largest), estimator.stock(tokens), longest)
     result = _result(estimator, found, length, tokens) | saving.result(options)
+    steps = data and Steps(data.train, options, options.rows_per_step * estimator.data_groups)
+    if steps:
+        result["steps"] = steps.total
     if planned.choice:
-        timing = time_call(estimator, planned.choice, tokens)
-        calls = math.ceil(rows / estimator.data_groups / options.per_device_train_batch_size)
-        computed = calls * min(1, result["computed_share"] * (2 if options.is_paired else 1))
-        result |= {"call_seconds": timing.seconds, "step_seconds": computed * timing.seconds}
-        result |= {"time_assumes": timing.assumptions, "sent_gib": computed * timing.sent / GIB}
+        clock = Clock(estimator, planned.choice, largest)
+        timing, share = clock.call(tokens), min(1, result["computed_share"] * (2 if options.is_paired else 1))
+        computed = share * math.ceil(rows / estimator.data_groups / options.per_device_train_batch_size)
+        result |= {"call_seconds": timing.seconds, "step_seconds": computed * timing.seconds + clock.update}
+        result |= {"time_assumes": clock.assumptions(), "sent_gib": computed * timing.sent / GIB}
+        if data and steps:
+            result["run_seconds"] = clock.run(data, steps, share)
     result |= {"rows_per_step": rows, "sharing": said, "largest_tree": largest if largest > tokens else None}
     return found, result
 
@@ -185,6 +213,7 @@ def _result(estimator: Estimator, found: Findings, length: int, tokens: int) -> 
         "shard_len": math.ceil(length / options.sequence_parallel_size),
         "device": estimator.blueprint.placement.device.type,
         "device_capacity_gib": estimator.machine.capacity / GIB,
+        "nccl_gib": estimator.machine.nccl / GIB,
         "device_gib": estimate.device / GIB,
         "least_device_gib": found.least.device / GIB,
         "least_device_memory_gib": estimator.machine.whole("device", found.least.device) / GIB,
@@ -211,12 +240,3 @@ def _result(estimator: Estimator, found: Findings, length: int, tokens: int) -> 
             "offload_weights": bool(estimator.weights.frozen_on_host),
         }
     return result
-
-
-def _command(given: dict[str, Any]) -> str:
-    words = ["longspan", "rlhf" if given.get("rlhf_type") else "sft"]
-    for name, value in ({"dataset": "train.jsonl"} | given).items():
-        if value is not None:
-            values = value if isinstance(value, list | tuple) else [value]
-            words += [f"--{name}", *(json.dumps(x) if isinstance(x, dict | bool) else str(x) for x in values)]
-    return shlex.join(words)

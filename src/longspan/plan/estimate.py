@@ -9,16 +9,18 @@ from typing import NamedTuple
 from longspan.data.dataset import Data
 from longspan.data.sharing.saving import Saving, find_saving, rules_for, shares
 from longspan.devices import GIB
+from longspan.engine.fused.checking import FusedChoice
+from longspan.engine.fused.fla_check import choose_fla
 from longspan.engine.fused.liger_check import choose_liger
 from longspan.engine.hf.embed_and_head import rope_class
 from longspan.engine.hf.structure import layers_of, sizes_of
 from longspan.engine.planner.choose import MemoryBudget, PlanChoice, Planner
-from longspan.engine.planner.trace import TraceSpec
+from longspan.engine.planner.footprint import TraceSpec
 from longspan.models.blueprint import Blueprint
 from longspan.parallel.grid import Grid, choose_grid
 from longspan.parallel.ranks import Ranks
 from longspan.parallel.tensor import narrow
-from longspan.plan.machine import Machine
+from longspan.plan.machine import Machine, nccl_allowance
 from longspan.plan.weights import Weights, weigh
 from longspan.runners.base import Runner
 from longspan.runners.choose import choose_runner
@@ -51,6 +53,11 @@ class Estimator:
     machine: Machine
     data_groups: int = 1
     planner: Planner = field(default_factory=Planner)
+    has_fixed_ranks: bool = False  # their number was given, and does not follow the options
+
+    @property
+    def ranks(self) -> int:
+        return self.data_groups * self.blueprint.options.ranks_per_row
 
     @cached_property
     def spec(self) -> TraceSpec:
@@ -64,7 +71,14 @@ class Estimator:
             narrow(layers_of(model := copy.deepcopy(model)), model.config, options.tp_size)
         is_packed = bool(options.quant_bits)
         divided = options.tp_size, options.is_divided
-        return TraceSpec(model, kind, grid, options.attn_impl, is_packed, accumulates, *divided, self._has_liger)
+        kernels = self._has_liger, bool(self.fla and self.fla.is_on)
+        return TraceSpec(model, kind, grid, options.attn_impl, is_packed, accumulates, *divided, *kernels)
+
+    @cached_property
+    def fla(self) -> FusedChoice | None:
+        """None for a model without a delta rule."""
+        blueprint, (device, _, dtype, _) = self.blueprint, self.blueprint.placement
+        return choose_fla(blueprint.skeleton, device, dtype, blueprint.options.sequence_parallel_size)
 
     @property
     def _has_liger(self) -> bool:
@@ -203,13 +217,18 @@ class Estimator:
     def with_options(self, **changes: object) -> "Estimator":
         """For other options that leave the model's structure as it is."""
         options, grid = self.blueprint.options.updated(**changes), self.blueprint.grid
-        machine = self.machine
+        machine, groups = self.machine, self.data_groups
         if options.ranks_per_row != (before := self.blueprint.options.ranks_per_row):
-            share = before / options.ranks_per_row  # more ranks on as many machines, whose host and disk they share
-            machine = machine._replace(host=machine.host * share, disk=machine.disk * share)
+            if self.has_fixed_ranks or groups > 1:
+                groups = self.ranks // options.ranks_per_row
+            else:
+                share = before / options.ranks_per_row  # more ranks on one machine, whose host and disk they share
+                machine = machine._replace(host=machine.host * share, disk=machine.disk * share)
+            machine = machine.with_nccl(nccl_allowance(options, groups * options.ranks_per_row))
             heads = sizes_of(self.blueprint.source.config).heads
             grid = choose_grid("auto", options.sequence_parallel_size, heads, options.tp_size)
-        return replace(self, blueprint=replace(self.blueprint, options=options, grid=grid), machine=machine)
+        blueprint = replace(self.blueprint, options=options, grid=grid)
+        return replace(self, blueprint=blueprint, machine=machine, data_groups=groups)
 
     def describe_shortage(self, estimate: Estimate) -> str:
         machine = self.machine

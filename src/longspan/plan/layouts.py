@@ -1,10 +1,14 @@
-"""The layout to use on a given number of GPUs."""
+"""The fastest layout on a given number of GPUs."""
 
 import itertools
 import math
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
+from longspan.data.batches import Steps
+from longspan.data.dataset import Data
 from longspan.engine.hf.structure import sizes_of
 from longspan.errors import Refused
 from longspan.models.divisible import check_division
@@ -13,29 +17,65 @@ from longspan.options.schema import WorkloadOptions
 from longspan.parallel.grid import choose_grid
 from longspan.parallel.tensor import tensor_sizes
 from longspan.plan.estimate import Estimator
+from longspan.plan.machine import GPUS_EACH, nccl_allowance
+from longspan.plan.timing import Clock
 
-GPUS_EACH = 8  # taken to be in one machine
+_MARGIN = 1.02  # a later layout, which sends more, must be faster by this factor. The estimates are no finer
+_UNCHECKED = 1.1  # the same for one that needs a host or a disk whose size is not known
 
 Flags = dict[str, Any]
 
 
-def recommend(estimator: Estimator, asked: WorkloadOptions, gpus: int, tokens: int) -> tuple[Estimator, Flags]:
-    """The first layout that fits without the disk; else the first that fits; else the one that comes nearest."""
-    tried = []
-    for flags in _layouts(estimator, asked, gpus):
-        try:
-            other = _on(estimator, asked, flags, gpus)
-        except Refused:
-            continue
-        if other.budget.device <= 0:  # no need to trace: the weights alone are too much
-            tried.append(((2, -other.budget.device), other, flags))
-            continue
-        estimate = other.at(tokens, exact=False)
-        if not (estimate.shortage or estimate.disk):
-            return other, flags
-        tried.append(((1, estimate.device + estimate.disk) if estimate.shortage else (0, estimate.disk), other, flags))
-    _, other, flags = min(tried, key=lambda each: each[0])
-    return other, flags
+class _Tried(NamedTuple):
+    estimator: Estimator
+    flags: Flags
+    shortfall: tuple[int, float]  # (0, 0) if it fits. Otherwise the less, the nearer it comes
+    cost: float = math.inf  # seconds for a row
+    is_roomy: bool = False  # it shards nothing, offloads nothing and keeps attention's outputs
+
+
+def recommend(
+    estimator: Estimator, asked: WorkloadOptions, gpus: int, tokens: int, data: Data | None
+) -> tuple[Estimator, Flags]:
+    """Of the layouts that fit, the one that takes least time for a row. If none fits, the one that comes nearest.
+
+    Each size of group has to be traced, so the search ends where larger groups have stopped paying.
+    """
+    best: _Tried | None = None
+    for tensor, of_tensor in itertools.groupby(_layouts(estimator, asked, gpus), itemgetter("tp_size")):
+        for sequence, layouts in itertools.groupby(of_tensor, itemgetter("sequence_parallel_size")):
+            for flags in layouts:
+                with suppress(Refused):  # the model cannot be divided in this way
+                    tried = _try(_on(estimator, asked, flags, gpus), flags, tokens, data)
+                    if not best or (tried.shortfall, _MARGIN * tried.cost) < (best.shortfall, best.cost):
+                        best = tried
+            # Real rows may be too few or too unequal for the groups, whatever memory they have.
+            if best and best.is_roomy and not data and best.flags["sequence_parallel_size"] < sequence:
+                break
+        if best and (best.is_roomy or (best.cost < math.inf and best.flags["tp_size"] < tensor)):
+            break
+    if not best:
+        raise Refused(f"This model cannot be laid out on {gpus} GPUs with these flags. Leave out the ranks' flags.")
+    return best.estimator, best.flags
+
+
+def _try(estimator: Estimator, flags: Flags, tokens: int, data: Data | None) -> _Tried:
+    if estimator.budget.device <= 0:  # no need to trace: the weights alone are too much
+        return _Tried(estimator, flags, (2, -estimator.budget.device))
+    estimate, options = estimator.at(tokens), estimator.blueprint.options
+    if estimate.shortage:
+        return _Tried(estimator, flags, (1, estimate.device + estimate.disk))
+    if not estimate.choice:  # the stock engine, which is not timed
+        return _Tried(estimator, flags, (0, 0), 0, True)
+    clock, rows = Clock(estimator, estimate.choice, tokens), options.rows_per_step * estimator.data_groups
+    if data:
+        steps = Steps(data.train, options, rows)
+        cost = clock.run(data, steps, 1) / (steps.epoch(steps.total) * len(data.train))
+    else:
+        calls = options.rows_per_step / options.per_device_train_batch_size
+        cost = (calls * clock.call(tokens).seconds + clock.update) / rows
+    is_roomy = options.shard == "none" and estimate.choice.plan.keep_attention and not (estimate.host or estimate.disk)
+    return _Tried(estimator, flags, (0, 0), cost * _UNCHECKED ** len(estimator.unchecked_needs(estimate)), is_roomy)
 
 
 def _layouts(estimator: Estimator, asked: WorkloadOptions, gpus: int) -> list[Flags]:
@@ -44,16 +84,16 @@ def _layouts(estimator: Estimator, asked: WorkloadOptions, gpus: int) -> list[Fl
     A step has 16 rows unless the user has set it, so no more groups than that are formed.
     """
     choices: dict[str, list[Any]] = {
-        "offload_optimizer": [False, True],
         "tp_size": [x for x in tensor_sizes(estimator.blueprint.source.config) if x <= GPUS_EACH],
         "sequence_parallel_size": list(range(1, gpus + 1)),
+        "offload_optimizer": [False, True],
         "shard": ["none", "optimizer", "full"],
     }
     choices |= {name: [getattr(asked, name)] for name in choices.keys() & asked.model_fields_set}
     layouts = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
     layouts = [x for x in layouts if gpus % (x["tp_size"] * x["sequence_parallel_size"]) == 0]
     most = gpus if asked.gradient_accumulation_steps else math.ceil(ROWS_PER_STEP / asked.per_device_train_batch_size)
-    return sorted(layouts, key=lambda x: gpus // (x["tp_size"] * x["sequence_parallel_size"]) > most)
+    return [x for x in layouts if gpus // (x["tp_size"] * x["sequence_parallel_size"]) <= most] or layouts
 
 
 def _on(estimator: Estimator, asked: WorkloadOptions, flags: Flags, gpus: int) -> Estimator:
@@ -64,4 +104,6 @@ def _on(estimator: Estimator, asked: WorkloadOptions, flags: Flags, gpus: int) -
     check_division(blueprint.source.config, options)
     heads, sequence = sizes_of(blueprint.source.config).heads, options.sequence_parallel_size
     grid = choose_grid(options.sequence_parallel_mode, sequence, heads, options.tp_size) if sequence > 1 else None
-    return replace(estimator, blueprint=replace(blueprint, options=options, grid=grid), data_groups=groups)
+    blueprint = replace(blueprint, options=options, grid=grid)
+    machine = estimator.machine.with_nccl(nccl_allowance(options, gpus))
+    return replace(estimator, blueprint=blueprint, machine=machine, data_groups=groups)

@@ -4,10 +4,12 @@ import math
 from typing import Any, NamedTuple
 
 from longspan.devices import GIB
+from longspan.engine.fused.checking import FusedChoice
 from longspan.engine.planner.choose import PlanChoice
 from longspan.plan.estimate import LONGEST, Estimate, Estimator
 from longspan.plan.limits import LongestRow
-from longspan.plan.machine import FLAGS, Machine
+from longspan.plan.machine import FLAGS
+from longspan.plan.verdict import gib_rounded_up
 from longspan.text import counted, percent
 
 _PARTS = {
@@ -28,6 +30,7 @@ _PARTS = {
 }
 _LABELS = {"store": "activations", "graphs": "kept layers"}  # for people, where the key in the JSON is the code's word
 _RESOURCES = {"device": "the device's memory", "host": "the host's memory", "disk": "the disk"}
+_UNITS = ("days", 86400), ("h", 3600), ("min", 60)
 
 Lines = list[tuple[str, str]]  # a label, which may be empty, and its text
 
@@ -62,6 +65,10 @@ def describe_choice(choice: PlanChoice) -> str:
     return "; ".join(words)
 
 
+def describe_recurrence(fla: FusedChoice) -> str:
+    return f"{'flash-linear-attention' if fla.is_on else 'plain PyTorch'} ({fla.reason})"
+
+
 def describe_length(length: int, ranks: int) -> str:
     """For `ranks` that share each row."""
     share = "all of it on one device" if ranks == 1 else f"each of {ranks} devices' share of it"
@@ -78,56 +85,6 @@ def describe_plan(estimator: Estimator, found: Findings, result: dict[str, Any])
     return "\n".join([*lines, "", result["verdict"]])
 
 
-def verdict(estimator: Estimator, estimate: Estimate, result: dict[str, Any]) -> str:
-    if not result["fits"]:
-        return refusal(estimator, estimate, result["remedies"], result["max_length_that_fits"])
-    machine, needs = estimator.machine, estimator.unchecked_needs(estimate)
-    if not needs and "device" not in machine.unchecked:
-        return f"It fits. Run:\n  {result['command']}"
-    wanted = [_at_least(machine, name, size) for name, size in needs.items()]
-    if "device" in machine.unchecked:
-        needs, wanted = {"device": 0} | needs, [f"a GPU of {machine.capacity / GIB:.0f} GiB", *wanted]
-    flags = " and ".join(FLAGS[name] for name in needs)
-    said = f"This plan needs {' and '.join(wanted)}, which was not checked: set {flags}."
-    return f"{said} Where there is that much, run:\n  {result['command']}"
-
-
-def refusal(estimator: Estimator, estimate: Estimate, remedies: list[str], longest: int) -> str:
-    options, machine = estimator.blueprint.options, estimator.machine
-    said = [f"It does not fit: it needs {estimator.describe_shortage(estimate)}."]
-    if estimate.shortage == "device" and estimator.weights.host > machine.host:
-        said.append(f"It also needs {estimator.describe_shortage(estimate._replace(shortage='host'))}.")
-    ways = list(remedies)
-    if longest:
-        ways.append(f"--max_length {min(longest, options.max_model_len or longest)} --truncation_strategy delete")
-    unchecked = [name for name in machine.unchecked if name != "device"]
-    if remedies and unchecked:
-        flags = " and ".join(FLAGS[name] for name in unchecked)
-        said.append(f"Try: {'; or '.join(ways)}. What that offloads was not checked: set {flags}.")
-    elif ways:
-        said.append(f"It would fit with: {'; or '.join(ways)}.")
-    said.append(f"{'Or use' if ways else 'Use a smaller model, or'} {_more_of(estimator, estimate)}.")
-    if options.tuner_type == "full":
-        said.append("--tuner_type lora needs far less.")
-    return " ".join(said)
-
-
-def _more_of(estimator: Estimator, estimate: Estimate) -> str:
-    """The hardware that would end this shortage."""
-    machine = estimator.machine
-    if estimate.shortage == "host":
-        return _at_least(machine, "host", estimate.host)
-    if estimate.shortage == "device":
-        return "a larger GPU" if machine.host else "a machine with more memory"
-    disk = f"{_at_least(machine, 'disk', estimate.disk)} as --offload_dir"
-    return disk if estimator.blueprint.options.offload == "disk" else f"more host memory, or {disk}"
-
-
-def _at_least(machine: Machine, resource: str, size: float) -> str:
-    gib = f"{_rounded_up(machine.whole(resource, size)):,.1f} GiB"
-    return f"a machine with {gib} of host memory" if resource == "host" else f"a disk with {gib} free"
-
-
 def _describe_run(estimator: Estimator, estimate: Estimate, result: dict[str, Any]) -> Lines:
     blueprint, options, machine = estimator.blueprint, estimator.blueprint.options, estimator.machine
     tuning = "full tuning" if options.tuner_type == "full" else f"LoRA rank {options.lora_rank}"
@@ -141,7 +98,7 @@ def _describe_run(estimator: Estimator, estimate: Estimate, result: dict[str, An
         facts["rows"] += f"; planned for a tree of {result['largest_tree']:,}"
     if result.get("sharing"):
         facts["sharing"] = result["sharing"]
-    if (ranks := estimator.data_groups * options.ranks_per_row) > 1:
+    if (ranks := estimator.ranks) > 1:
         facts["ranks"] = (
             f"{ranks} = data {estimator.data_groups} x sequence {options.sequence_parallel_size} x tensor "
             f"{options.tp_size}; --shard {options.shard}"
@@ -150,6 +107,8 @@ def _describe_run(estimator: Estimator, estimate: Estimate, result: dict[str, An
             facts["ranks"] += "; recommended"
     if blueprint.grid:
         facts["exchange"] = str(blueprint.grid.grid)
+    if estimator.fla:
+        facts["recurrence"] = describe_recurrence(estimator.fla)
     facts["length"] = describe_length(result["max_length"], options.sequence_parallel_size)
     if estimate.choice:
         facts["tile size"] = f"{estimate.choice.plan.tile_size} (the most tokens that a layer sees at once on a device)"
@@ -187,7 +146,7 @@ def _describe_least(estimator: Estimator, found: Findings) -> Lines:
     planned, least, machine = found.planned, found.least, estimator.machine
     if not (least.choice and planned.choice) or least.disk > machine.disk or estimator.weights.host > machine.host:
         return []
-    budget = f"--device_memory {_rounded_up(machine.whole('device', least.device)):.1f}GiB"
+    budget = f"--device_memory {gib_rounded_up(machine.whole('device', least.device)):.1f}GiB"
     lines = [("least", f"with {budget}: tiles of {least.choice.plan.tile_size}; {describe_store(least)}")]
     if not planned.shortage and (gains := _gains(least, planned)):
         lines.append(("the rest", f"{(planned.device - least.device) / GIB:,.2f} GiB buys time: {'; '.join(gains)}"))
@@ -227,7 +186,11 @@ def _describe_step(estimator: Estimator, result: dict[str, Any]) -> Lines:
         step += f", of which {percent(result['computed_share'])} is computed"
     times = f"about {_duration(result['call_seconds'])} for a batch of {batch}"
     lines.append(("time", f"{times}, {_duration(result['step_seconds'])} for a step of {step}"))
-    return [*lines, ("", f"estimated, with every {noun} as long as the longest, {result['time_assumes']}")]
+    lines.append(("", f"estimated, with every {noun} as long as the longest, {result['time_assumes']}"))
+    if "run_seconds" in result:
+        run = f"about {_duration(result['run_seconds'])} for {counted(result['steps'], 'step')}"
+        lines.append(("whole run", f"{run}: estimated from the rows' real lengths, without validation and saving"))
+    return lines
 
 
 def _describe_longest(estimator: Estimator, longest: LongestRow) -> Lines:
@@ -249,11 +212,6 @@ def _describe_longest(estimator: Estimator, longest: LongestRow) -> Lines:
     return lines
 
 
-def _rounded_up(size: float) -> float:
-    """In GiB, to a tenth."""
-    return math.ceil(10 * size / GIB) / 10
-
-
 def _duration(seconds: float) -> str:
-    unit, size = next(((unit, size) for unit, size in (("h", 3600), ("min", 60)) if seconds >= 2 * size), ("s", 1))
+    unit, size = next(((unit, size) for unit, size in _UNITS if seconds >= 2 * size), ("s", 1))
     return f"{seconds / size:,.{1 if seconds < 10 * size else 0}f} {unit}"

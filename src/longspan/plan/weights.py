@@ -9,6 +9,9 @@ from transformers.core_model_loading import WeightConverter
 
 from longspan.engine.hf.structure import layers_of
 from longspan.engine.hf.support import quantisation
+from longspan.engine.offload.packing import pack
+from longspan.engine.offload.tiers import power_of_two
+from longspan.engine.offload.weights import frozen_parameters
 from longspan.engine.tables import device_parameters
 from longspan.models.divide import loads_in_shares
 from longspan.models.galore import projected_names, projected_shape
@@ -25,7 +28,7 @@ class Weights(NamedTuple):
     weights: float  # on the device
     gradients: float
     optimizer: float  # with the fp32 masters
-    frozen_on_host: float  # on the host
+    frozen_on_host: float
     update: float  # for a moment, in the optimizer's step
     mapped: float  # on a CPU, the file's pages that were read to be quantised or stacked
 
@@ -33,6 +36,7 @@ class Weights(NamedTuple):
     offloaded: float = 0  # on the host: the optimizer and any shards
     moved: float = 0  # of shards, by this rank in one call
     tables: float = 0  # of n-grams, which stay on the host
+    slack: float = 0  # of pinned buffers, which are powers of two
 
     @property
     def device(self) -> float:
@@ -40,7 +44,7 @@ class Weights(NamedTuple):
 
     @property
     def host(self) -> float:
-        return self.frozen_on_host + self.offloaded + self.tables
+        return self.frozen_on_host + self.offloaded + self.tables + self.slack
 
 
 def weigh(
@@ -66,6 +70,9 @@ def weigh(
     frozen = [sum(sizes.get(x, 0) for x in layer.parameters() if not x.requires_grad) for layer in layers]
     offloads_weights = options.offload_weights and has_host and choose_runner(options).can_offload_weights
     frozen_on_host = sum(frozen) if offloads_weights else 0
+    slack = 0.0
+    if frozen_on_host and options.shard != "full":
+        slack = sum(pack([int(sizes[x]) for y in layers for x in frozen_parameters(y)]).slabs) - frozen_on_host
     visiting = 2 * max(frozen) if frozen_on_host else 0
 
     projected = projected_names(model) if options.use_galore else set()
@@ -89,7 +96,7 @@ def weigh(
             update = max(update, 5 * 4 * count)
     whole = Weights(
         sum(sizes.values()) + scales - frozen_on_host + visiting, gradients, optimizer, frozen_on_host, update, mapped
-    )._replace(tables=sum(x.nbytes for x in model.parameters() if x not in sizes))
+    )._replace(tables=sum(x.nbytes for x in model.parameters() if x not in sizes), slack=slack)
     offloads = options.offload_optimizer and has_host
     if options.shard != "none":
         return _sharded(whole, sizes, layers, options, replicas, offloads)
@@ -129,6 +136,9 @@ def _sharded(
     during = present + 2 * max(gradients) + ends_gradients / 2
     gathered = ends + max(during, ends, ends_gradients * (1.5 + 1 / replicas))
     weights, own_gradients, optimizer = (0, 0, 0) if offloads else shards
+    # FSDP2 pins a buffer for each shard, and one for each shard's gradient.
+    pinned = [4 * x.numel() / replicas for x in sizes if x.requires_grad] * 2
+    pinned += [size / replicas for x, size in sizes.items() if is_full and not x.requires_grad]
     gathers = 2 if is_full else 1
     moved = (gathers * sum(each) + ends + whole.gradients) * (1 - 1 / replicas)
     return whole._replace(
@@ -138,4 +148,5 @@ def _sharded(
         gathered=gathered,
         offloaded=sum(shards) if offloads else 0,
         moved=moved,
+        slack=whole.slack + (sum(map(power_of_two, pinned)) - sum(pinned) if offloads else 0),
     )

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from longspan.data.row import Row
 from longspan.engine.generation.decoder import Decoder
 from longspan.engine.planner.choose import MemoryBudget, PlanChoice, Planner
-from longspan.engine.planner.trace import TraceSpec
+from longspan.engine.planner.footprint import TraceSpec
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.options.schema import BuildOptions
 

@@ -12,8 +12,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from longspan.data.row import Row
 from longspan.engine.hf.support import quantisation
 from longspan.engine.planner.choose import MemoryBudget, Planner
+from longspan.engine.planner.footprint import TraceSpec
 from longspan.engine.planner.stock import rough_stock_activations, stock_activations
-from longspan.engine.planner.trace import UNTRACEABLE, TraceSpec
+from longspan.engine.planner.trace import UNTRACEABLE
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.errors import Refused
 from longspan.labels import IGNORE

@@ -17,8 +17,8 @@ from longspan.engine.hf.structure import text_config
 from longspan.engine.hf.support import check_config, check_model
 from longspan.engine.offload import copy_stream
 from longspan.engine.planner.choose import MemoryBudget, Planner
+from longspan.engine.planner.footprint import TraceSpec
 from longspan.engine.planner.generation import plan_generation
-from longspan.engine.planner.trace import TraceSpec
 from longspan.engine.prepare import attach, causal_lm, engine_of
 from longspan.engine.selfcheck.parity import check_exact, check_generation
 from longspan.engine.settings import EngineConfig
@@ -49,6 +49,16 @@ def holds_tree(model: nn.Module, ranks: Ranks, tokens: int, longest: int) -> boo
     assert engine.budget
     own = engine.planner.holds_tree(engine.spec(lm), tokens, longest, engine.config, engine.budget)
     return all(ranks.compare([own], lm.device)[0])
+
+
+def trace_ahead(model: nn.Module, tokens: int, ends_in_loss: bool) -> None:
+    """Make the traces that a training call of so many `tokens` will be planned by, as a step's first or a later one."""
+    engine = engine_of(model)
+    assert engine.budget
+    spec = engine.spec(causal_lm(model))
+    spec = spec if ends_in_loss else spec.without_loss()
+    for accumulates in (False, True):
+        engine.planner.choose(spec._replace(accumulates=accumulates), tokens, engine.config, engine.budget)
 
 
 class TiledRunner(Runner):

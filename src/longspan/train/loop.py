@@ -27,6 +27,7 @@ from longspan.parallel.fsdp_hooks import reshard
 from longspan.parallel.layout import Layout
 from longspan.runners.base import Runner
 from longspan.runners.choose import choose_runner
+from longspan.runners.tiled import trace_ahead
 from longspan.train.cadence import Cadence
 from longspan.train.checkpoint_manager import CheckpointManager
 from longspan.train.checkpoints.space import cannot_write
@@ -116,6 +117,7 @@ class Loop:
     def run(self) -> Path:
         """Train to the last step, or until the run ends early or is asked to stop. Returns that step's checkpoint."""
         self._runner.watch_layers(self.model, self.world.heartbeat.beat)
+        self._trace_ahead()
         self._callbacks.move_to(self.step, self.steps.epoch(self.step))
         self._callbacks.note_best()
         self._callbacks.call("on_init_end")
@@ -132,6 +134,16 @@ class Loop:
                 self._callbacks.call("on_epoch_end")
         self._callbacks.call("on_train_end")
         return checkpoint
+
+    def _trace_ahead(self) -> None:
+        """For the first step, while no time limit runs. A slow core takes seconds for a trace."""
+        if not self._runner.has_planner:
+            return
+        with self.world.heartbeat.unhurried():
+            hands = self._hands(self.steps.rows(self.step), self.options.per_device_train_batch_size)
+            for call in own_calls(hands, self.layout, self.options.shard != "none"):
+                is_plain = not self.options.rlhf_type and all(row.weights is None for row in call.rows)
+                trace_ahead(self.model, call.computed, ends_in_loss=is_plain)
 
     def _after(self, result: StepResult) -> Path | None:
         """Log, validate and save, as far as they are due. Returns the checkpoint if the run ends here."""
@@ -253,8 +265,7 @@ class Loop:
         """
         options, labelled = self.options, sum(row.trained for row in rows)
         loss = self.objective(rows, Scorer(self.model, options, self.device, self.world, self.layout, self.sharing))
-        rules = self.sharing and replace(self.sharing, keeps_batches=bool(self._balance_coefficient))
-        hands = plan_calls(rows, batch_size, self.layout.data_size, rules)
+        hands = self._hands(rows, batch_size)
         own_tokens = sum(call.computed for call in hands[self.layout.data_rank])
         everyones = sum(map(len, rows)) / max(1, own_tokens)  # tokens done, for each that this group computes
 
@@ -272,6 +283,11 @@ class Loop:
         total, *sums = map(sum, self.world.everyone.compare(own, self.device))
         metrics = {name: (x, count) for x, (name, count) in zip(sums, loss.counts.items(), strict=True)}
         return PassResult(total, loss.weight, metrics, sum(call.computed for hand in hands for call in hand))
+
+    def _hands(self, rows: Sequence[Row], batch_size: int) -> list[list[Call]]:
+        """The calls of each data-parallel group."""
+        rules = self.sharing and replace(self.sharing, keeps_batches=bool(self._balance_coefficient))
+        return plan_calls(rows, batch_size, self.layout.data_size, rules)
 
     @property
     def _balance_coefficient(self) -> float:

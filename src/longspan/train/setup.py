@@ -17,9 +17,12 @@ from longspan.data.encode import Encoder
 from longspan.data.given import with_system_text
 from longspan.data.reading.sources import locate
 from longspan.data.sharing.saving import Saving, find_saving, rules_for, shares
-from longspan.engine.fused.liger_check import LigerChoice, choose_liger
+from longspan.engine.fused.checking import FusedChoice
+from longspan.engine.fused.fla_check import choose_fla
+from longspan.engine.fused.liger_check import choose_liger
 from longspan.engine.hf.embed_and_head import rope_class, steady_length
 from longspan.engine.hf.structure import sizes_of
+from longspan.engine.planner.choose import Planner
 from longspan.errors import Refused
 from longspan.files import user_path
 from longspan.launch.machines import check_sequence_size
@@ -27,6 +30,7 @@ from longspan.launch.world import World
 from longspan.models.blueprint import Blueprint, make_blueprint
 from longspan.models.placement import Placement, choose_placement
 from longspan.models.quantise import require_bitsandbytes
+from longspan.models.rope import takes_yarn
 from longspan.models.source import Source
 from longspan.options.adapter import with_chosen_adapters
 from longspan.options.idle import idle_notices
@@ -38,9 +42,9 @@ from longspan.parallel.grid import Grid, GridChoice
 from longspan.parallel.layout import Layout
 from longspan.plan.advice import remedies
 from longspan.plan.estimate import Estimate, Estimator
-from longspan.plan.machine import survey
+from longspan.plan.machine import overstated_notices, survey
 from longspan.plan.reference import check_reference
-from longspan.plan.report import refusal
+from longspan.plan.verdict import refusal
 from longspan.runners.tiled import engine_config
 from longspan.text import counted
 from longspan.train.cadence import Cadence, check_metric
@@ -63,7 +67,7 @@ class Tiling(NamedTuple):
     kernel: KernelChoice
     estimator: Estimator
     largest: Estimate  # of the largest batch; an upper bound if that plainly fits
-    liger: LigerChoice = LigerChoice(False, "")
+    liger: FusedChoice = FusedChoice(False, "")
 
     @property
     def has_heap(self) -> bool:
@@ -147,7 +151,9 @@ def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOp
     tiling = None
     if kernels:
         # By now NCCL and the kernels have taken what they need outside PyTorch's allocator.
-        estimator = Estimator(blueprint, survey(options, placement.device, world.rank_info.local_ranks), data_groups)
+        machine = survey(options, placement.device, world.rank_info.local_ranks, world.nccl_bytes)
+        notices += overstated_notices(machine, placement.device)
+        estimator = Estimator(blueprint, machine, data_groups, Planner(world.heartbeat.beat))
         saving = estimator.saving(data, rows_per_step)
         largest = _check_fit(estimator, data, saving.largest_call if shares(options) else 0)
         if not resumed:  # which may need none of the reference's files
@@ -188,7 +194,7 @@ def _check_fit(estimator: Estimator, data: Data, largest_tree: int) -> Estimate:
     if estimate.shortage or (estimator.wants_heap(estimate.choice) and "heap" not in estimate.parts):
         estimate = estimator.at(tokens)
     if estimate.shortage:
-        message = refusal(estimator, estimate, remedies(estimator, tokens), estimator.longest())
+        message = refusal(estimator, estimate, remedies(estimator, tokens), estimator.longest(), data)
         raise Refused(f"{message} To try regardless, overstate --device_memory. `longspan plan` shows the parts.")
     with torch.no_grad():
         tokens = largest_batch(data.validation, options.per_device_eval_batch_size, shares(options))
@@ -218,10 +224,11 @@ def _check_same_job(
                 )
 
 
-def _choose_kernels(blueprint: Blueprint, layout: Layout) -> tuple[KernelChoice, LigerChoice]:
-    """Attention's, for the heads that this rank attends with, and Liger's."""
+def _choose_kernels(blueprint: Blueprint, layout: Layout) -> tuple[KernelChoice, FusedChoice]:
+    """Attention's, for the heads that this rank attends with, and Liger's. FLA's are checked too, and remembered."""
     options, config, (device, _, dtype, _) = blueprint.options, blueprint.source.config, blueprint.placement
     liger = choose_liger(engine_config(options).use_liger_kernel, config, device, dtype)
+    choose_fla(blueprint.skeleton, device, dtype, options.sequence_parallel_size)
     if getattr(blueprint.source.text, "attn_logit_softcapping", None):
         return KernelChoice(PlainKernel(), "no fused kernel has this model's soft-cap"), liger
     sizes, grid = sizes_of(config), blueprint.grid.grid if blueprint.grid else Grid()
@@ -257,4 +264,4 @@ def _check_positions(source: Source, longest: int, options: TrainOptions, notice
     found += f", and the model is made for {limit}."
     if not getattr(source.text, "rope_parameters", None):
         raise Refused(f"{found} Its positions cannot be extended: set --max_length {limit}.")
-    notices.append(f"{found} Consider --rope_scaling yarn.")
+    notices.append(f"{found} Consider --rope_scaling yarn." if takes_yarn(source.config) else found)

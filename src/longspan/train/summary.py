@@ -7,7 +7,7 @@ from longspan.data.show import describe_lengths, marked
 from longspan.devices import GIB
 from longspan.engine.hf.embed_and_head import steady_length
 from longspan.plan.machine import unit_notices
-from longspan.plan.report import describe_length, describe_store
+from longspan.plan.report import describe_length, describe_recurrence, describe_store
 from longspan.text import counted, printable
 from longspan.train.setup import Setup
 
@@ -41,6 +41,8 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
         rows["kernel"] = f"{kernel.kernel.name} ({kernel.reason})"
         if placement.device.type == "cuda" or liger.is_on:
             rows["liger"] = f"{'on' if liger.is_on else 'off'} ({liger.reason})"
+        if estimator.fla:
+            rows["recurrence"] = describe_recurrence(estimator.fla)
         rows["tile size"] = f"{tile} ({reason})"
         rows["memory"] = f"{estimator.machine.capacity / GIB:.1f} GiB ({estimator.machine.notes['device']}); "
         tree = setup.saving.largest_call if shares(options) and setup.saving.share < 1 else 0

@@ -4,14 +4,13 @@ import gc
 import json
 import math
 from contextlib import nullcontext
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from longspan.devices import unfragmented
-from longspan.engine.hf.recurrence import mixer_of, without_gpu_packages
-from longspan.engine.hf.structure import layers_of
+from longspan.engine.hf.recurrence import without_gpu_packages
+from longspan.engine.hf.structure import sizes_of
 from longspan.engine.selfcheck.grad_diff import TOLERANCE, Distance, distance
 from longspan.errors import Refused, paths_checked
 from longspan.files import write_result
@@ -22,12 +21,17 @@ from longspan.models.quantise import require_bitsandbytes
 from longspan.options.commands import VerifyOptions
 from longspan.options.resolve import check_command_values, complete, unused_by
 from longspan.options.schema import WorkloadOptions
+from longspan.plan.estimate import Estimator
+from longspan.plan.machine import survey
 from longspan.plan.out_of_memory import explaining_out_of_memory, smaller_weights
 from longspan.terminal import Terminal
 from longspan.text import counted
 from longspan.verify.passes import stock_results, tiled_result
 
-_LENGTH, _TILES = 512, 3.5
+# Tokens. On a GPU only tiles of 1,024 or more have the round blocks that cuDNN computes in a long row.
+_SHORT, _LONG = 512, 4096
+_TILES = 3.5
+_SCORE_BYTES = 16  # that eager attention holds for each score in its backward pass
 # In half precision the engine may be three times as far from eager attention as SDPA is, within these bounds.
 _BOUNDS = {torch.bfloat16: (0.03, 0.3), torch.float16: (0.005, 0.05)}
 
@@ -54,7 +58,7 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
     result: dict[str, Any] = {}
     if eager:
         ours, theirs = distance(tiled, eager), sdpa and distance(sdpa, eager)
-        result = _judge(ours, theirs, _precision(blueprint)) | {"loss": eager.loss, "length": length}
+        result = _judge(ours, theirs, blueprint.placement.dtype) | {"loss": eager.loss, "length": length}
         _report(terminal, result, {"longspan": ours, "stock SDPA": theirs}, blueprint)
         if own.json_file:
             write_result(own.json_file, [json.dumps(result, indent=2) + "\n"])
@@ -74,7 +78,7 @@ def _set_up(given: dict[str, Any], world: World, terminal: Terminal) -> tuple[Ve
         blueprint = make_blueprint(options, choose_placement(options.torch_dtype, world.rank_info.ranks))
     options, text, ranks = blueprint.options, blueprint.source.text, options.sequence_parallel_size
     require_bitsandbytes(options)
-    length = own.length or min(_LENGTH, options.max_length or _LENGTH)
+    length = own.length or _usual_length(blueprint, world)
     if options.max_model_len and length > options.max_model_len:
         raise Refused(f"The model is made for {options.max_model_len} tokens. Lower --length.")
     if length < 4 * ranks:
@@ -83,11 +87,8 @@ def _set_up(given: dict[str, Any], world: World, terminal: Terminal) -> tuple[Ve
     tile = tile if options.tile_size == "auto" else min(tile, options.tile_size)
     if (window := getattr(text, "sliding_window", None)) and window >= length:
         notices.append(f"The row ends within the model's window. Add --length {window + 512} to check that too.")
-    if _precision(blueprint) != blueprint.placement.dtype:
-        notices.append(
-            "flash-linear-attention rounds float32 to TF32, so this check allows for float16's rounding. "
-            "For the strict one, run it on a CPU: set CUDA_VISIBLE_DEVICES to nothing."
-        )
+    if blueprint.placement.device.type == "cuda" and length < _LONG:
+        notices.append(f"A row of {length} tokens misses cuDNN, which long rows may use. --length {_LONG} has it.")
     for notice in notices + blueprint.notices:
         terminal.note(notice)
     tiles, placement = math.ceil(length / tile / ranks), blueprint.placement
@@ -99,11 +100,18 @@ def _set_up(given: dict[str, Any], world: World, terminal: Terminal) -> tuple[Ve
     return own, blueprint.with_options(tile_size=tile), length
 
 
-def _precision(blueprint: Blueprint) -> torch.dtype:
-    """The dtype whose rounding the results have. TF32 has float16's 10 bits."""
-    device, _, dtype, _ = blueprint.placement
-    has_tf32 = dtype == torch.float32 and device.type == "cuda" and find_spec("fla")
-    return torch.float16 if has_tf32 and any(map(mixer_of, layers_of(blueprint.skeleton))) else dtype
+def _usual_length(blueprint: Blueprint, world: World) -> int:
+    """The long one where the leader's GPU has room for the stock model, with eager attention's scores."""
+    options, device = blueprint.options, blueprint.placement.device
+    length = min(_LONG, options.max_length or _LONG)
+    if device.type != "cuda":
+        return min(length, _SHORT)
+    plain = blueprint.with_options(engine="stock", tp_size=1, shard="none", per_device_train_batch_size=1)
+    machine = survey(options, device, world.rank_info.local_ranks, world.nccl_bytes)
+    scores = _SCORE_BYTES * sizes_of(blueprint.source.config).heads * length**2
+    needed = Estimator(plain, machine).at(length * (2 if options.rlhf_type else 1))
+    fits = needed.device - needed.parts["optimizer"] + scores * (2 if options.rlhf_type else 1) <= machine.usable
+    return length if world.everyone.gather(fits)[0] else min(length, _SHORT)
 
 
 def _judge(ours: Distance, sdpa: Distance | None, dtype: torch.dtype) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from longspan.data.row import Row
+from longspan.engine.hf.delta_rule import forward_with, rule_mixers
 from longspan.engine.hf.structure import layers_of
 from longspan.engine.selfcheck.grad_diff import LossAndGradients
 from longspan.engine.tiled.rank_sync import Parallelism
@@ -38,6 +39,8 @@ def stock_results(blueprint: Blueprint, ids: Tensor) -> tuple[LossAndGradients, 
         with ExitStack() as stack:  # transformers' own checkpointing works only with dropout on
             for layer in layers_of(lm):
                 stack.enter_context(swapped(layer, "forward", partial(checkpoint, layer.forward, use_reentrant=False)))
+                for mixer, rule in rule_mixers(layer):  # or a fault of FLA's would be on both sides
+                    stack.enter_context(swapped(mixer, "forward", forward_with(mixer, rule, rule.plain)))
             if plain.rlhf_type:
                 loss = _preference_loss(model, plain, ids)
             else:

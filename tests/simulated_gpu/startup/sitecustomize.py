@@ -1,4 +1,4 @@
-from tests.simulated_gpu import attention, liger, nccl, ops, runtime
+from tests.simulated_gpu import attention, fla, liger, nccl, ops, runtime
 
-for part in (ops, attention, runtime, nccl, liger):
+for part in (ops, attention, runtime, nccl, liger, fla):
     part.install()

@@ -69,7 +69,9 @@ def _from_hugging_face(wanted: _Wanted, in_folder: Callable[[str], list[File]]) 
     name = wanted.name
     kept = cached_assets_path("longspan", name, "listing") / "files.json"
     try:
-        info = HfApi().dataset_info(name)
+        commit = HfApi().dataset_info(name).sha
+        # Not the info's `siblings`, which the hub cuts short for a large repository.
+        paths = HfApi().list_repo_files(name, revision=commit, repo_type="dataset")
     except Exception as error:
         if not kept.exists():
             with suppress(LocalEntryNotFoundError):
@@ -80,7 +82,7 @@ def _from_hugging_face(wanted: _Wanted, in_folder: Callable[[str], list[File]]) 
         wanted.notes.append(f"The hub did not list {name} ({first_line(error)}), so its cached version is read.")
         listing, is_listed = json.loads(kept.read_text()), False
     else:
-        listing, is_listed = {"commit": info.sha, "files": [each.rfilename for each in info.siblings or ()]}, True
+        listing, is_listed = {"commit": commit, "files": paths}, True
 
     def fetch(path: str) -> Path:
         return Path(hf_hub_download(name, path, repo_type="dataset", revision=listing["commit"]))

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from longspan.engine.fused.fla import mixer_forwards
+from longspan.engine.fused.known_parts import is_swiglu, is_untouched
 from longspan.engine.fused.liger import liger_forwards, swiglu
-from longspan.engine.fused.llama_match import is_swiglu, is_untouched
 from longspan.engine.fused.lora import lora_forward, plain_adapter
 from longspan.swap import swapped
 
@@ -21,7 +22,7 @@ ENDS_IN_A_SUM = {"llama", "qwen2", "qwen3", "mistral", "phi3", "granite", "coher
 
 @contextmanager
 def fused_forwards(
-    layer: Any, autocast: bool, dtype: torch.dtype, graph_only: bool = False, liger: bool = False
+    layer: Any, autocast: bool, dtype: torch.dtype, graph_only: bool = False, liger: bool = False, fla: bool = False
 ) -> Iterator[None]:
     """Run plain LoRA as one function. Gate the MLP in place, which spares five of its wide tensors.
 
@@ -41,6 +42,7 @@ def fused_forwards(
         are_fresh = all(_is_fresh(x, adapters) for x in (mlp.gate_proj, mlp.up_proj))
         if are_fresh and "forward" not in vars(mlp) and is_untouched(mlp.act_fn):
             forwards[mlp] = partial(_swiglu_forward, mlp, liger)
+    forwards |= mixer_forwards(layer, fla)
     if liger:
         forwards |= liger_forwards(layer)
     with ExitStack() as stack:

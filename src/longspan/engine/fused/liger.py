@@ -1,7 +1,7 @@
 """Liger's kernels for a layer's norms, SwiGLU and RoPE, and for the loss, on one model and for one stage at a time.
 
-Liger's own entry points patch transformers' classes, family by family. Here a part is replaced only if it is Llama's
-in all but name, and any other keeps its own code.
+Liger's own entry points patch transformers' classes, family by family. Here a part is replaced only if it is known
+to compute the same, and any other keeps its own code.
 """
 
 import functools
@@ -18,10 +18,11 @@ import torch
 from torch import Tensor, nn
 from transformers.models.llama import modeling_llama as llama
 
-from longspan.engine.fused.llama_match import has_hooks, is_rms_norm
+from longspan.engine.fused.known_parts import NormForm, has_hooks, norm_form
 from longspan.engine.hf.support import FAMILIES
 from longspan.errors import Refused
 from longspan.labels import IGNORE
+from longspan.swap import with_globals
 
 _ROPE = "apply_rotary_pos_emb"
 
@@ -38,18 +39,22 @@ def liger_forwards(layer: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
     found: dict[nn.Module, Callable[..., Any]] = {}
     for module in (x for x in layer.modules() if "forward" not in vars(x)):
         kind: Any = type(module)
-        if is_rms_norm(module):
-            found[module] = partial(rms_norm, module)
+        if form := norm_form(module):
+            found[module] = partial(_norm_forward, module, form)
         elif _may_rotate_in_place(module) and (forward := _with_rope(kind)):
             found[module] = MethodType(forward, module)
     return found
 
 
-def rms_norm(module: Any, x: Tensor) -> Tensor:
-    if x.dtype != module.weight.dtype:  # the stock result is then of the wider one, and Liger's is not
+def _norm_forward(module: Any, form: NormForm, x: Tensor) -> Tensor:
+    if x.dtype != module.weight.dtype:  # the stock result may then be of the wider one, and Liger's is not
         return type(module).forward(module, x)
-    # Not in place: a residual connection shares the gradient.
-    return _op("rms_norm").LigerRMSNormFunction.apply(x, module.weight, module.variance_epsilon, 0.0, "llama", False)
+    return rms_norm(x, module.weight, form)
+
+
+def rms_norm(x: Tensor, weight: Tensor, form: NormForm) -> Tensor:
+    """Not in place: a residual connection shares the gradient."""
+    return _op("rms_norm").LigerRMSNormFunction.apply(x, weight, form.epsilon, form.offset, form.casting, False)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -123,7 +128,4 @@ def _with_rope(kind: Any) -> Callable[..., Any] | None:
             return own(q, k, cos, sin, **others)
         return rotate(q, k, cos, sin)
 
-    names = forward.__globals__ | {_ROPE: rope}
-    changed = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)
-    changed.__kwdefaults__ = forward.__kwdefaults__
-    return changed
+    return with_globals(forward, {_ROPE: rope})

@@ -10,7 +10,7 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from longspan.engine.fused.llama_match import is_untouched
+from longspan.engine.fused.known_parts import is_untouched
 from longspan.engine.hf.quantised import PackedLinear, QuantisedLinear, bits_of, matrix_of
 
 

@@ -82,7 +82,7 @@ class Decoder:
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             for layer in self._layers:
-                stack.enter_context(fused_forwards(layer, False, self._model.dtype))
+                stack.enter_context(fused_forwards(layer, False, self._model.dtype, fla=self._plan.fla))
                 stack.enter_context(exact_quantised_layers(layer))
             for mixer in self._mixers:
                 stack.enter_context(swapped(mixer, "forward", partial(self._mix, mixer, mixer.forward)))

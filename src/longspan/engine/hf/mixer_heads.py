@@ -58,12 +58,15 @@ LAYOUTS: dict[str, Callable[[Any], HeadLayout]] = {
 
 def divide(mixer: nn.Module, ranks: Ranks, grid: Grid) -> "DividedMixer | None":
     """Into the most ways that its heads allow. With more ranks than that, each team of so many repeats the work."""
+    ways = ways_to_divide(mixer, ranks.size)
+    return DividedMixer(mixer, LAYOUTS[type(mixer).__name__](mixer), ways, ranks, grid) if ways > 1 else None
+
+
+def ways_to_divide(mixer: nn.Module, ranks: int) -> int:
     kind = type(mixer)
     if kind.__name__ not in LAYOUTS or not kind.__module__.startswith("transformers.models."):
-        return None
-    layout = LAYOUTS[kind.__name__](mixer)
-    ways = max(ways for ways in range(1, layout.groups + 1) if ranks.size % ways == 0)
-    return DividedMixer(mixer, layout, ways, ranks, grid) if ways > 1 else None
+        return 1
+    return max(ways for ways in range(1, LAYOUTS[kind.__name__](mixer).groups + 1) if ranks % ways == 0)
 
 
 class DividedMixer:

@@ -116,3 +116,15 @@ def sizes_of(config: PreTrainedConfig) -> Sizes:
     if nested := given.get("ffn_config"):  # DBRX
         experts = getattr(nested, "moe_top_k", 1) * getattr(nested, "ffn_hidden_size", 0)
     return Sizes(heads, most("num_key_value_heads") or heads, head, max(dense, experts))
+
+
+def count_experts(config: PreTrainedConfig) -> int:
+    """Of one layer. 0 for a dense model."""
+    counts = (getattr(config, name, None) for name in ("num_experts", "num_local_experts", "n_routed_experts"))
+    return next((x for x in counts if isinstance(x, int)), 0)
+
+
+def sparsity(config: PreTrainedConfig) -> float:
+    """A layer's experts for each one that a token goes to: 16 for 8 of 128, and 1 without experts."""
+    chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
+    return max(count_experts(config) / chosen, 1) if isinstance(chosen, int) and chosen else 1

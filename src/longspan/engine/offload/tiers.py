@@ -1,7 +1,9 @@
 """Where the store keeps what does not stay on the device. A tier holds bytes, and moves them in the background."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Generic, TypeVar
 
 import torch
@@ -12,7 +14,7 @@ from longspan.engine.offload.copy_stream import Copier, Wait
 Place = TypeVar("Place")
 
 _ALIGNMENT = 512
-_SLABS = 2**24, 2**30  # only two sizes, because PyTorch keeps freed slabs for others of their size
+_SLABS = 2**24, 2**30  # bytes of the smallest and the largest
 
 
 class Tier(ABC, Generic[Place]):
@@ -46,33 +48,57 @@ class Tier(ABC, Generic[Place]):
         self._released.clear()
 
 
-class HostTier(Tier[Tensor]):
-    """Pinned memory, cut from slabs: PyTorch rounds each pinned buffer up to a power of two, wasting up to half."""
+class HostTier(Tier[list[Tensor]]):
+    """Pinned memory, cut from slabs: PyTorch rounds each pinned buffer up to a power of two, wasting up to half.
+
+    A place may span slabs, so only the last slab has an unused end.
+    """
 
     def __init__(self, room: float, copier: Copier) -> None:
         super().__init__(room)
-        self._copier = copier
-        self._rests: list[Tensor] = []  # of the slabs
+        self._copier, self._pinned = copier, 0
+        self._rest: Tensor | None = None  # of the last slab
 
-    def write(self, place: Tensor, data: Tensor) -> Wait:
-        return self._copier.copy(place, data)
+    def write(self, place: list[Tensor], data: Tensor) -> Wait:
+        return self._copy(zip(place, data.split(list(map(len, place))), strict=True))
 
-    def read(self, place: Tensor, data: Tensor) -> Wait:
-        return self._copier.copy(data, place)
+    def read(self, place: list[Tensor], data: Tensor) -> Wait:
+        return self._copy(zip(data.split(list(map(len, place))), place, strict=True))
 
     def close(self) -> None:
         super().close()
-        self._rests.clear()
+        self._rest, self._pinned = None, 0
 
-    def _new_place(self, size: int) -> Tensor:
-        fitting = next((index for index, rest in enumerate(self._rests) if len(rest) >= size), None)
-        if fitting is None:
-            small, large = _SLABS
-            slab = max(size, small if size <= small // 64 else large)
-            self._rests.append(self._copier.host_buffer(1 << (slab - 1).bit_length()))
-        rest = self._rests.pop(-1 if fitting is None else fitting)
-        self._rests.append(rest[size + -size % _ALIGNMENT :])
-        return rest[:size]
+    def _copy(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Wait:
+        """Copies run in order, so waiting for the last is enough."""
+        return [self._copier.copy(target, source) for target, source in pairs][-1]
+
+    def _new_place(self, size: int) -> list[Tensor]:
+        pieces: list[Tensor] = []
+        while size or not pieces:
+            if self._rest is None or not len(self._rest):
+                self._rest = self._new_slab()
+            pieces.append(self._rest[:size])
+            self._rest, size = self._rest[aligned(size) :], size - len(pieces[-1])
+        return pieces
+
+    def _new_slab(self) -> Tensor:
+        """At most a 64th of those before it. Every call asks for the same sizes in the same order, and PyTorch keeps
+        a freed slab for another of its size.
+        """
+        least, most = _SLABS
+        size = min(max(power_of_two(self._pinned // 128), least), most)
+        self._pinned += size
+        return self._copier.host_buffer(size)
+
+
+def power_of_two(size: float) -> int:
+    """What PyTorch pins for a buffer of `size` bytes."""
+    return 1 << max(math.ceil(size) - 1, 0).bit_length()
+
+
+def aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

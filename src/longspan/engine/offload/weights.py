@@ -3,7 +3,6 @@
 A frozen n-gram table stays where it is.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -11,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from longspan.engine.offload.copy_stream import Copier, Wait
-from longspan.engine.offload.tiers import HostTier, as_bytes
+from longspan.engine.offload.packing import pack
+from longspan.engine.offload.tiers import as_bytes
 from longspan.engine.tables import device_parameters
 from longspan.swap import swapped_item
 
@@ -21,15 +21,22 @@ def offload_layers(layers: Sequence[nn.Module], copier: Copier) -> None:
 
     Parameters keep their identity and value. Ones that a caller has since moved, replaced or unfrozen are seen to.
     """
-    host = HostTier(math.inf, copier)
-    for layer in layers:
-        if all(_is_offloaded(x) != x.requires_grad for x in device_parameters(layer)):
-            continue
+    moving = [layer for layer in layers if any(_is_offloaded(x) == x.requires_grad for x in device_parameters(layer))]
+    packing = pack([x.nbytes for layer in moving for x in frozen_parameters(layer)])
+    places, slabs = iter(packing.places), dict[int, Tensor]()
+    for layer in moving:
         onload_layers([layer], copier.device)
-        for parameter in (x for x in device_parameters(layer) if not x.requires_grad):
-            place = host.claim(parameter.nbytes).view(parameter.dtype).view(parameter.shape)
+        for parameter, (slab, start) in zip(frozen_parameters(layer), places, strict=False):
+            if slab not in slabs:
+                slabs[slab] = copier.host_buffer(packing.slabs[slab])
+            place = slabs[slab][start : start + parameter.nbytes].view(parameter.dtype).view(parameter.shape)
             parameter.data = place.copy_(parameter.data)
             vars(parameter)["parked_at"] = place.data_ptr()
+
+
+def frozen_parameters(layer: nn.Module) -> list[nn.Parameter]:
+    """Those that are offloaded."""
+    return [x for x in device_parameters(layer) if not x.requires_grad]
 
 
 def onload_layers(layers: Sequence[nn.Module], device: torch.device) -> None:

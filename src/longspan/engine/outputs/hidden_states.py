@@ -4,13 +4,26 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from longspan.engine.hf.embed_and_head import run_final_norm
+from longspan.engine.hf.structure import count_experts, text_config
 from longspan.engine.tiled.autograd import Gradients, GradientSums, check_leaves, node, trainable
 from longspan.engine.tiled.context import CallContext, Handoff, running_stage
 from longspan.engine.tiled.moe_aux_loss import RouterLogits
 from longspan.engine.tiled.replay import ModuleState, RandomState
 from longspan.parallel.exchange import own_slice, whole_tile
+
+
+def held_by_caller(model: PreTrainedModel, tokens: int, routes: bool) -> int:
+    """Bytes of the results for a batch of `tokens`, padding included, and of what the caller makes of them.
+
+    They are whole on every rank. TRL holds the hidden states, a copy of the labelled ones, and that copy's gradient
+    both in fp32 and rounded. With `routes` the same goes for the routers' logits.
+    """
+    config = text_config(model)
+    logits = config.num_hidden_layers * count_experts(config) if routes else 0
+    return tokens * (config.hidden_size + logits) * (3 * model.dtype.itemsize + 4)
 
 
 class TiledHiddenStates:
@@ -27,15 +40,16 @@ class TiledHiddenStates:
         trains, self.sums = self.has_link or bool(parameters), GradientSums(parameters)
         self.random_state = RandomState(context.device)
         self.state = ModuleState(context.outer_modules if trains else (), context.sharding.are_sharded)
-        parts = []
+        whole: Tensor | None = None
         with torch.no_grad(), context.autocast():
             for index in store.ahead(range(len(context.tiles)), lambda index: [("hidden", self.depth, index)]):
                 hidden = (store.peek if trains else store.take)(("hidden", self.depth, index))
-                parts.append(whole_tile(*self._sharing, run_final_norm(context.model, hidden[0])))
+                part = whole_tile(*self._sharing, run_final_norm(context.model, hidden[0]))
+                whole = part.new_empty(context.tiles[-1].stop, *part.shape[1:]) if whole is None else whole
+                whole[context.tiles[index].start : context.tiles[index].stop] = part
         if routers := self.handoff.router_logits:
             self.router_logits = [self._logits_of(routers, router, link) for router in list(routers.logits)]
-        whole = torch.cat(parts)
-        parts.clear()
+        assert whole is not None
         return node(whole, link, parameters, self.backward) if trains else whole
 
     def backward(self, grad: Tensor) -> Gradients:

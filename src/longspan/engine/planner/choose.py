@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,24 +12,18 @@ import torch
 from transformers import PreTrainedModel
 
 from longspan.devices import usable_memory
+from longspan.engine.hf.quantised import bits_of
 from longspan.engine.hf.structure import layers_of, sizes_of, text_config
 from longspan.engine.offload.disk import offload_folder
 from longspan.engine.offload.limits import TierLimits, tier_limits
-from longspan.engine.planner.trace import (
-    UNTRACEABLE,
-    Footprint,
-    Graphs,
-    TraceSpec,
-    footprint,
-    kept_graphs,
-    rough_footprint,
-    telling_length,
-)
+from longspan.engine.planner.bound import rough_footprint
+from longspan.engine.planner.footprint import Footprint, Graphs, TraceSpec
+from longspan.engine.planner.trace import UNTRACEABLE, footprint, kept_graphs, telling_length
 from longspan.engine.settings import PAGE, CallPlan, EngineConfig, larger_tile_sizes, tile_sizes
 from longspan.engine.tables import device_parameters
 from longspan.errors import first_line
 
-Found = TypeVar("Found")
+Found = TypeVar("Found", Footprint, Graphs)
 
 _RETREATS = 0.8, 0.95  # of what a call that ran out of memory was planned to need
 _FINE_STEPS = 8  # traces between a short row's length and twice that, where memory is tight
@@ -72,7 +66,9 @@ class PlanChoice(NamedTuple):
 class Planner:
     """Remembers its traces, so only the first long call pays for one."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_trace: Callable[[], None] = lambda: None) -> None:
+        """`on_trace` is called after each trace, as a sign of life."""
+        self._on_trace = on_trace
         self._traces: dict[object, Any] = {}
         self._host_free: float = 0  # the most that ever was: pinned buffers that wait for reuse count as taken
 
@@ -192,17 +188,27 @@ class Planner:
 
     def _traced(self, measure: Callable[..., Found], spec: TraceSpec, tile_size: int, most: int) -> Found | None:
         """For a call with at `most` so many tokens on a rank."""
-        model, device, tile_size = spec.model, spec.device_type, min(tile_size, most)
+        tile_size = min(tile_size, most)
         length = telling_length(spec, tile_size, most)
-        trained = tuple(x.requires_grad for x in model.parameters())
-        key = measure.__name__, tile_size, length, spec[1:], model.dtype, trained, torch.is_autocast_enabled(device)
+        key = measure.__name__, tile_size, length, _what_is_traced(spec)
         if key not in self._traces:
             try:
-                self._traces[key] = measure(spec, tile_size, length)
+                self._traces[key] = measure(spec._replace(accumulates=True), tile_size, length)
             except UNTRACEABLE as error:
                 warnings.warn(f"Cannot trace this model ({first_line(error)}); using a rough bound.", stacklevel=1)
                 self._traces[key] = None
-        return self._traces[key]
+            self._on_trace()
+        found = self._traces[key]
+        return found if spec.accumulates or not found else found.of_first_call()
+
+
+def _what_is_traced(spec: TraceSpec) -> Hashable:
+    """It is equal for a model's skeleton and for the loaded model, so a run reuses the traces of its set-up."""
+    model = spec.model
+    trained = frozenset(name for name, x in model.named_parameters() if x.requires_grad)
+    is_packed = spec.packed or any(map(bits_of, layers_of(model)[0].modules()))
+    kernels = spec.attn_impl, spec.liger, spec.fla
+    return spec.device_type, spec.grid, spec.tensor, kernels, model.dtype, spec.autocast, trained, is_packed
 
 
 def _plainly_fitting(

@@ -12,10 +12,14 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import PreTrainedModel
 
-from longspan.engine.fused.llama_match import is_rms_norm
+from longspan.engine.fused.known_parts import norm_form
+from longspan.engine.hf.delta_rule import forward_with, heads_of, rule_mixers
 from longspan.engine.hf.dequantising import connect_experts
 from longspan.engine.hf.quantised import PackedLinear, bits_of
 from longspan.engine.hf.structure import layers_of, text_config
+from longspan.engine.planner.footprint import TraceSpec
+from longspan.engine.planner.meter import Meter
+from longspan.engine.planner.rule_stand_in import traced_rules
 from longspan.engine.planner.stand_ins import fused_norm
 from longspan.parallel.fsdp_hooks import is_sharded
 
@@ -23,19 +27,12 @@ from longspan.parallel.fsdp_hooks import is_sharded
 _NUMBERLESS = {"rope_type": "default", "attention_dropout": 0.0}
 
 
-def make_fake_model(
-    model: PreTrainedModel,
-    mode: FakeTensorMode,
-    depths: Container[int],
-    packed: bool,
-    on_gpu: bool,
-    liger: bool = False,
-) -> PreTrainedModel:
+def make_fake_model(spec: TraceSpec, mode: FakeTensorMode, depths: Container[int], meter: Meter) -> PreTrainedModel:
     """On the CPU, in training mode and without the caller's hooks. Layers that are not at `depths` are empty.
 
-    `model` may be real or on the meta device. With `packed`, its layers' frozen matrices count as quantised.
-    With `liger`, its layers' norms hold what Liger's do.
+    Stand-ins take the place of kernels, and tell `meter` what work those would do.
     """
+    model, on_gpu, dtype = spec.model, spec.device_type != "cpu", spec.autocast or spec.model.dtype
     config = copy.deepcopy(model.config)
     config.quantization_config = None
     configs = {id(model.config): config, id(text_config(model)): config.get_text_config(decoder=True)}
@@ -47,14 +44,14 @@ def make_fake_model(
     def fake(x: Tensor | None) -> Tensor | None:
         if x is not None and id(x) not in fakes:
             with mode:
-                dtype = model.dtype if is_sharded(x) and x.is_floating_point() else x.dtype
-                made = torch.empty(getattr(x, "ds_shape", x.shape), dtype=dtype, device="cpu")
+                stored = model.dtype if is_sharded(x) and x.is_floating_point() else x.dtype
+                made = torch.empty(getattr(x, "ds_shape", x.shape), dtype=stored, device="cpu")
                 fakes[id(x)] = nn.Parameter(made, x.requires_grad) if isinstance(x, nn.Parameter) else made
         return None if x is None else fakes[id(x)]
 
     def kind_of(module: Any) -> type:
         is_frozen = type(module) is nn.Linear and not module.weight.requires_grad
-        if bits_of(module) or (packed and is_frozen and module in inner):
+        if bits_of(module) or (spec.packed and is_frozen and module in inner):
             return PackedLinear
         return _GpuDropout if on_gpu and type(module) is nn.Dropout and module not in of_adapters else type(module)
 
@@ -73,7 +70,7 @@ def make_fake_model(
         if module in skipped:
             vars(new).update(_parameters={}, _buffers={}, _modules={})
             return new
-        if liger and module in inner and is_rms_norm(module):
+        if spec.liger and module in inner and norm_form(module):
             vars(new)["forward"] = partial(fused_norm, new)
         down = getattr(getattr(module, "quantised", module), "down_proj", None)
         are_experts = len(getattr(down, "shape", ())) == 3
@@ -90,6 +87,9 @@ def make_fake_model(
 
     copied = fake_module(model)
     connect_experts(copied)
+    for mixer, rule in (each for layer in layers_of(copied) for each in rule_mixers(layer)):
+        rules = traced_rules(rule, heads_of(mixer), dtype, spec.fla, meter)
+        vars(mixer)["forward"] = forward_with(mixer, rule, rules)
     return copied.train()
 
 

@@ -2,12 +2,14 @@
 
 from transformers import PreTrainedModel
 
+from longspan.engine.fused.fla_check import choose_fla
 from longspan.engine.generation.cached_attention import CACHE_PAGE
 from longspan.engine.hf.structure import sizes_of, text_config
 from longspan.engine.offload.disk import offload_folder
 from longspan.engine.offload.limits import tier_limits
+from longspan.engine.planner.bound import rough_footprint
 from longspan.engine.planner.choose import MemoryBudget
-from longspan.engine.planner.trace import TraceSpec, rough_footprint
+from longspan.engine.planner.footprint import TraceSpec
 from longspan.engine.settings import CallPlan, EngineConfig, tile_sizes
 
 
@@ -27,4 +29,5 @@ def plan_generation(
     pages_in_use = text_config(model).num_hidden_layers + 5  # each layer's open one, and those that are being copied
     limits = tier_limits(config.offload, budget.device - working(tile) - pages_in_use * page, budget.host)
     limits = limits._replace(folder=offload_folder(config.offload_dir))
-    return CallPlan(tile, keep_attention=False, limits=limits, attn_impl=attn_impl)
+    fla = choose_fla(model, model.device, model.dtype)
+    return CallPlan(tile, keep_attention=False, limits=limits, attn_impl=attn_impl, fla=bool(fla and fla.is_on))

@@ -1,6 +1,11 @@
-"""Counts what traced code allocates and multiplies."""
+"""Counts what traced code allocates, multiplies, moves and launches."""
 
+import math
 import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,49 +16,93 @@ from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
 _IN_PLACE = (aten.add_.Tensor, aten.mul_.Tensor, aten.lerp_.Tensor, aten.copy_.default, aten.addmm_.default)
-_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.addmm_.default)
+_PRODUCTS = {aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm, aten.baddbmm_}  # in any overload, as `mm.out`
+_NO_KERNEL = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+_NO_KERNEL |= {aten._unsafe_view}
+_GATHERS = {aten.index, aten.index_select, aten.embedding, aten.gather}  # which read only as much as they write
+_THIN = 100  # FLOPs for each byte. A product with fewer, such as LoRA's, waits for memory
+
+
+@dataclass(frozen=True)
+class Work:
+    flops: float = 0  # of matrix products
+    moved: float = 0  # bytes of the device's memory that all other kernels read and write
+    launches: float = 0
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(self.flops + other.flops, self.moved + other.moved, self.launches + other.launches)
+
+    def __mul__(self, times: float) -> "Work":
+        return Work(self.flops * times, self.moved * times, self.launches * times)
 
 
 class Meter(TorchDispatchMode):
-    """Bytes of the living storages that ops have made. Older tensors, such as weights, are not counted."""
+    """`live` and `peak` are bytes of the storages that ops have made. Older tensors, such as weights, do not count."""
 
-    def __init__(self, vocabulary: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.live = self.peak = 0
-        self.layer_flops = self.head_flops = 0
-        self._vocabulary = vocabulary
+        self.work: dict[int | None, Work] = defaultdict(Work)  # by layer; None for the embedding and the head
+        self._layer: int | None = None
         self._counted: dict[int, int] = {}  # bytes, by storage
+        self._gradients = self._peak_with_gradients = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # On fake tensors these change nothing, and finding that out is most of a long trace's time.
         is_idle = func in _IN_PLACE and isinstance(args[0], FakeTensor)
         result = args[0] if is_idle else func(*args, **kwargs or {})
-        if func in _PRODUCTS:
-            sizes = *args[-2].shape, args[-1].shape[1]
-            flops = 2 * sizes[0] * sizes[1] * sizes[2]
-            if self._vocabulary in sizes:
-                self.head_flops += flops
-            else:
-                self.layer_flops += flops
-        if not (is_idle or func.is_view) and (made := _storages(result)):
-            given = {id(storage) for storage in _storages((args, kwargs))}
-            for storage in made:
-                if id(storage) not in given and id(storage) not in self._counted:
-                    self._counted[id(storage)] = 0
-                    self.recount(storage)
-                    weakref.finalize(storage, self._freed, id(storage))
+        if func.is_view or not (results := _tensors(result)):
+            return result
+        inputs = _tensors((args, kwargs))
+        if func.overloadpacket not in _NO_KERNEL:
+            self.add(_work_of(func.overloadpacket, args, inputs, results))
+        given = {id(x.untyped_storage()) for x in inputs}
+        for storage in (x.untyped_storage() for x in results):
+            if id(storage) not in given and id(storage) not in self._counted:
+                self._counted[id(storage)] = 0
+                self.recount(storage)
+                weakref.finalize(storage, self._freed, id(storage))
         return result
+
+    def add(self, work: Work) -> None:
+        self.work[self._layer] += work
+
+    @contextmanager
+    def inside(self, layer: int) -> Iterator[None]:
+        self._layer = layer
+        yield
+        self._layer = None
 
     def recount(self, storage: torch.UntypedStorage) -> None:
         """Also for whoever resizes one, which is no op."""
         if id(storage) in self._counted:
             self.live += storage.nbytes() - self._counted[id(storage)]
             self._counted[id(storage)], self.peak = storage.nbytes(), max(self.peak, self.live)
+            self._peak_with_gradients = max(self._peak_with_gradients, self.live + self._gradients)
+
+    def gradient_added(self, parameter: Tensor) -> None:
+        """A new gradient was added to an older one, and freed. In a step's first call it would have stayed."""
+        assert parameter.grad is not None
+        self._gradients += parameter.grad.nbytes
+
+    @property
+    def first_call_saving(self) -> int:
+        """How much lower `peak` is in a step's first call, which can use the room of gradients that are yet to come."""
+        return self.peak + self._gradients - self._peak_with_gradients
 
     def _freed(self, key: int) -> None:
         self.live -= self._counted.pop(key)
 
 
-def _storages(tree: Any) -> list[torch.UntypedStorage]:
+def _work_of(op: Any, args: Any, inputs: list[Tensor], results: list[Tensor]) -> Work:
+    read = results if op in _GATHERS else inputs
+    moved = sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in {id(x): x for x in (*read, *results)}.values())
+    if op not in _PRODUCTS:
+        return Work(0, moved, 1)
+    flops = 2 * math.prod(args[-2].shape) * args[-1].shape[-1]
+    return Work(flops, moved if flops < _THIN * moved else 0, 1)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
     tensors = (getattr(x, "_local_tensor", x) for x in tree_leaves(tree) if isinstance(x, Tensor))  # of a DTensor
-    return [x.untyped_storage() for x in tensors if not (x.is_sparse or x.device.type == "meta")]
+    return [x for x in tensors if not (x.is_sparse or x.device.type == "meta")]

@@ -41,13 +41,18 @@ def key_budget(config: PreTrainedConfig) -> int:
     return getattr(config, "indexer_budget", None) or getattr(config, "index_topk", 0)
 
 
+def indexer_heads(config: PreTrainedConfig) -> int:
+    """How many scores the indexer forms for a query and a key. It may score several keys as one."""
+    heads = getattr(config, "indexer_n_heads", None) or getattr(config, "index_n_heads", 1)
+    return -(-heads // (getattr(config, "indexer_compress_ratio", None) or 1))
+
+
 def sparse_scores(config: PreTrainedConfig, device_type: str, queries: int, keys: int) -> int | None:
     """The most in a tile of `queries`, if neither attention nor its indexer fills the workspace. Else None."""
     sizes = sizes_of(config)
-    indexer = getattr(config, "indexer_n_heads", None) or getattr(config, "index_n_heads", 1)
     rest = keys % queries  # the last tile is short, and the one before it does not see its keys
     pairs = max(queries * (keys - rest), rest * keys)
-    scores = pairs * max(sizes.heads, -(-indexer // (getattr(config, "indexer_compress_ratio", None) or 1)))
+    scores = pairs * max(sizes.heads, indexer_heads(config))
     gathers = is_gathered(keys, sizes.heads, key_budget(config), sizes.kv_heads)
     return None if gathers or scores > SparseKernel().workspace(device_type) else scores
 

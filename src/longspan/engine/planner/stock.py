@@ -8,7 +8,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from longspan.engine.hf.structure import kinds_of_layers, layers_of, residual_width, text_config
-from longspan.engine.planner.trace import TraceSpec, rough_footprint, tracing
+from longspan.engine.planner.bound import rough_footprint
+from longspan.engine.planner.footprint import TraceSpec
+from longspan.engine.planner.trace import tracing
 
 _NAME = "longspan_unmasked"
 
@@ -28,7 +30,11 @@ def stock_activations(spec: TraceSpec, rows: int, length: int) -> float:
         last.clear()
         loss.backward()
     inputs = rows * length * residual_width(config) * spec.model.dtype.itemsize
-    return meter.peak + (config.num_hidden_layers - len(depths)) * inputs
+    return (
+        meter.peak
+        - (0 if spec.accumulates else meter.first_call_saving)
+        + (config.num_hidden_layers - len(depths)) * inputs
+    )
 
 
 def rough_stock_activations(spec: TraceSpec, rows: int, length: int) -> float:

@@ -4,100 +4,50 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
+from transformers.integrations import hub_kernels
 
 from longspan.attention.kernel import Kernel, sum_dtype
 from longspan.attention.plain import PlainKernel
-from longspan.attention.sparse import SparseKernel
-from longspan.engine.hf.dequantising import dequantising_bytes
-from longspan.engine.hf.indexer import bytes_per_token, indexer_of, is_indexed
-from longspan.engine.hf.recurrence import mixer_of, without_gpu_packages
-from longspan.engine.hf.structure import first_of_kind, layers_of, residual_width, sizes_of, text_config
+from longspan.engine.hf.indexer import is_indexed
+from longspan.engine.hf.recurrence import without_gpu_packages
+from longspan.engine.hf.structure import first_of_kind, layers_of, text_config
 from longspan.engine.offload.copy_stream import Copier, Wait
 from longspan.engine.offload.limits import TierLimits
 from longspan.engine.offload.store import Store
 from longspan.engine.offload.tiers import Tier
 from longspan.engine.offload.weights import WeightPrefetcher
 from longspan.engine.outputs.logprobs import TiledLogprobs
+from longspan.engine.planner.bound import INDICES, index_keys
 from longspan.engine.planner.fake_model import make_fake_model
-from longspan.engine.planner.meter import Meter
+from longspan.engine.planner.footprint import Footprint, Graphs, Trace, TraceSpec
+from longspan.engine.planner.meter import Meter, Work
 from longspan.engine.planner.stand_ins import (
-    SPARSE_BYTES,
     FusedAttention,
     SparseAttention,
     fused_cross_entropy,
-    key_budget,
     sparse_scores,
 )
 from longspan.engine.settings import CallPlan, loss_chunk_size
-from longspan.engine.tables import device_parameters
 from longspan.engine.tiled.context import CallContext, Handoff
 from longspan.engine.tiled.progress import ProgressTracker
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.engine.tiled.replay import Autocast
 from longspan.engine.tiled.stages import run_stages, run_up_to
 from longspan.engine.tiled.stream import Stream, cut_tiles, make_stream
-from longspan.parallel.grid import Grid
 from longspan.parallel.ranks import Ranks
 from longspan.swap import swapped
 
-_INDICES = 64  # bytes per token of ids, labels, masks and positions, which a trace takes as given
-
 UNTRACEABLE = (RuntimeError, TypeError, AttributeError, LookupError)  # from a module that reads its tensors' numbers
-
-
-class TraceSpec(NamedTuple):
-    """What is traced."""
-
-    model: PreTrainedModel  # real, or on the meta device
-    device_type: str  # that it is meant for
-    grid: Grid = Grid()
-    attn_impl: str = "auto"
-    packed: bool = False  # its frozen matrices are yet to be quantised
-    accumulates: bool = True  # its parameters already have gradients, as in all calls of a step but the first
-    tensor: int = 1  # ranks that its layers have been split among
-    is_divided: bool = False  # its weights are split or sharded
-    liger: bool = False  # its norms and its loss are Liger's
-
-
-class Footprint(NamedTuple):
-    """Of one rank at one tile size. Bytes and FLOPs are per token of the rank's slices, unless it says otherwise."""
-
-    working: float  # bytes that do not grow with length
-    resident: float  # always on the device: rotary tables and indices
-    hidden: float  # stored for each layer
-    attention: float  # the same, when attention's results are kept
-    kv: float  # per token of the whole stream
-    kv_gradients: float  # the same
-    sent: float = 0  # to other ranks, for each layer
-    layer_flops: float = 0  # of matrix products, forward and backward
-    head_flops: float = 0
-    graph: float = 0  # for each layer, when its graph is kept
-    is_bound: bool = False  # by arithmetic, and not traced
-    traced_tokens: int = 0  # whose keys and values `working` includes
-
-
-class Graphs(NamedTuple):
-    """Of layers that are not recomputed."""
-
-    sizes: tuple[float, ...]  # bytes that each of the model's layers keeps for a token
-    beyond: float = math.inf  # bytes that the loss or a tile's backward pass takes on top of them all
-
-
-class Trace(NamedTuple):
-    peak: float  # bytes on the device, besides weights and their gradients
-    footprint: Footprint
-    flops: float = 0  # of the traced layers and the head, with a fused kernel's attention
-    graphs: Graphs = Graphs(())
 
 
 def telling_length(spec: TraceSpec, tile_size: int, length: int) -> int | None:
@@ -121,37 +71,6 @@ def kept_graphs(spec: TraceSpec, tile_size: int, length: int | None = None) -> G
     """From one tile through a layer of each kind."""
     plan = CallPlan(tile_size, keep_attention=True, recompute=False)
     return trace(spec, plan, tile_size * spec.grid.size, depth=2, length=length).graphs
-
-
-def rough_footprint(spec: TraceSpec, tile_size: int) -> Footprint:
-    """An upper bound by arithmetic. It spares a call that plainly fits the second that a trace takes."""
-    model, config, sizes = spec.model, text_config(spec.model), sizes_of(spec.model.config)
-    width, heads, dim = model.dtype.itemsize, sizes.heads, sizes.head
-    residual = residual_width(config)
-    graph = tile_size * (20 * sizes.mlp + 60 * max(residual, heads * dim)) * 4
-    if any(map(mixer_of, layers_of(model))):
-        graph *= 2 * spec.grid.size
-    layer = graph + 4 * heads * min(tile_size * spec.grid.size, PlainKernel.block_size) ** 2 * 4
-    loss = min(tile_size, loss_chunk_size(model, spec.device_type)) * config.vocab_size * 16
-    trained = sum(x.numel() for x in model.parameters() if x.requires_grad)
-    matrices = 4 * (2 * trained + 2 * max(x.numel() for x in device_parameters(layers_of(model))))
-    matrices += dequantising_bytes(model)
-    kv = 2 * heads * dim
-    resident, attention = 2 * _INDICES + 4 * dim * 4 + _index_keys(spec), heads * (dim * width + 4)
-    hidden = (residual + getattr(config, "hidden_size_per_layer_input", 0) * 2) * width
-    if is_indexed(config):
-        budget = key_budget(config)
-        largest = max(SparseKernel().workspace(spec.device_type), budget * heads * dim)
-        layer += SPARSE_BYTES * (largest + 2 * tile_size * spec.grid.size * budget)
-        hidden += 4 * budget
-    working, each_graph = layer + loss + matrices, graph / tile_size / 2
-    return Footprint(working, resident, hidden, attention, kv * width, kv * 4, graph=each_graph, is_bound=True)
-
-
-def _index_keys(spec: TraceSpec) -> float:
-    """Bytes for each token of a rank's slices. An indexer has the keys of all ranks."""
-    indexers = filter(None, map(indexer_of, layers_of(spec.model))) if is_indexed(text_config(spec.model)) else ()
-    return max((bytes_per_token(x, spec.model.dtype.itemsize) for x in indexers), default=0) * spec.grid.size
 
 
 def trace(
@@ -184,8 +103,8 @@ def trace(
     kernel: Kernel = PlainKernel() if is_plain else FusedAttention(spec.device_type != "cpu")
     ranks, store = _Peers(grid.size), _Sink(plan.limits)
     autocast = Autocast(cpu)
-    if torch.is_autocast_enabled(spec.device_type):
-        autocast.enabled, autocast.dtype = True, torch.get_autocast_dtype(spec.device_type)
+    if spec.autocast:
+        autocast.enabled, autocast.dtype = True, spec.autocast
 
     with tracing(spec, depths) as (fake, meter):
         lives: list[int] = []  # after each tile of each stage
@@ -203,7 +122,7 @@ def trace(
         )
         handoff = Handoff(
             store=store,
-            prefetcher=WeightPrefetcher((), Copier(cpu)),
+            prefetcher=_LayerWatcher(meter),
             progress=ProgressTracker(config, tiles, True, lambda _: lives.append(meter.live)),
         )
         divisor = torch.ones((), dtype=sum_dtype(fake.dtype))
@@ -237,46 +156,65 @@ def trace(
     shared = sum(size for (name, _), size in store.sizes.items() if name == "shared") / own / config.num_hidden_layers
     grown = dict(zip(depths, ((after - before) / own for before, after in pairwise([0, *after_layers])), strict=True))
     like = {firsts[at]: size for at, size in grown.items()}
-    beyond = meter.peak - after_layers[-1] + windows * (width + wide)
-    if not spec.accumulates:  # a layer's gradients come only as its graph goes
-        others = (x for at, layer in enumerate(layers_of(model)) if at not in grown for x in layer.parameters())
-        beyond -= wide * sum(x.numel() for x in others if x.requires_grad)
-    return Trace(
-        meter.peak + own * _INDICES,
-        Footprint(
-            working=meter.peak + windows * (width + wide),
-            resident=sum(tables.values()) / own + _INDICES + _index_keys(spec),
-            hidden=mean("hidden", "state", "argument", "selection", "returned") + 3 * shared,
-            attention=mean("out", "lse"),
-            kv=kv * width,
-            kv_gradients=kv * wide,
-            sent=ranks.sent / own / len(depths),
-            layer_flops=meter.layer_flops / own / len(depths),
-            head_flops=meter.head_flops / own,
-            graph=max(grown.values()),
-            traced_tokens=tokens,
-        ),
-        meter.layer_flops + meter.head_flops + (kernel.flops if isinstance(kernel, FusedAttention) else 0),
-        Graphs(tuple(grown.get(at, like[first]) for at, first in enumerate(firsts)), beyond),
+    worked = {firsts[at]: meter.work[index] for index, at in enumerate(depths)}  # by kind, of its last traced layer
+    layer = sum((worked[first] * count for first, count in kinds.items()), Work()) * (1 / config.num_hidden_layers)
+    working, saving = meter.peak + windows * (width + wide), meter.first_call_saving
+    each = Footprint(
+        working=working,
+        resident=sum(tables.values()) / own + INDICES + index_keys(spec),
+        hidden=mean("hidden", "state", "argument", "selection", "returned") + 3 * shared,
+        attention=mean("out", "lse"),
+        kv=kv * width,
+        kv_gradients=kv * wide,
+        sent=ranks.sent / own / len(depths),
+        layer=layer * (1 / own),
+        ends=meter.work[None] * (1 / own),
+        graph=max(grown.values()),
+        traced_tokens=tokens,
+        first_call_saving=saving,
     )
+    # In a step's first call, a layer's gradients come only as its graph goes.
+    others = (x for at, layer in enumerate(layers_of(model)) if at not in grown for x in layer.parameters())
+    coming = wide * sum(x.numel() for x in others if x.requires_grad)
+    sizes = tuple(grown.get(at, like[first]) for at, first in enumerate(firsts))
+    graphs = Graphs(sizes, working - after_layers[-1], saving + coming)
+    flops = sum(x.flops for x in meter.work.values()) + (kernel.flops if isinstance(kernel, FusedAttention) else 0)
+    if spec.accumulates:
+        return Trace(meter.peak + own * INDICES, each, flops, graphs)
+    return Trace(meter.peak - saving + own * INDICES, each.of_first_call(), flops, graphs.of_first_call())
 
 
 @contextmanager
 def tracing(spec: TraceSpec, depths: Container[int]) -> Iterator[tuple[PreTrainedModel, Meter]]:
-    """A fake model, and a meter for what runs in the block, whose final peak leaves out the parameters' gradients."""
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        fake = make_fake_model(spec.model, mode, depths, spec.packed, spec.device_type != "cpu", spec.liger)
-        with mode, without_gpu_packages():
-            trained = [x for x in fake.parameters() if x.requires_grad]
-            for parameter in trained:
+    """A fake model whose parameters have gradients already, and a meter for what runs in the block."""
+    mode, meter = FakeTensorMode(allow_non_fake_inputs=True), Meter()
+    with torch.inference_mode(False), torch.enable_grad(), without_gpu_packages(), _without_fallback_notices():
+        fake = make_fake_model(spec, mode, depths, meter)
+        with torch.autocast("cpu", enabled=False), mode:
+            for parameter in (x for x in fake.parameters() if x.requires_grad):
                 parameter.grad_dtype = sum_dtype(parameter.dtype)
-                if spec.accumulates:
-                    parameter.grad = torch.empty_like(parameter, dtype=parameter.grad_dtype)
-            with Meter(text_config(fake).vocab_size) as meter:
+                parameter.grad = torch.empty_like(parameter, dtype=parameter.grad_dtype)
+                parameter.register_post_accumulate_grad_hook(meter.gradient_added)
+            with meter:
                 yield fake, meter
-            if not spec.accumulates:
-                meter.peak -= sum(x.grad.nbytes for x in trained if x.grad is not None)
+
+
+def _without_fallback_notices() -> AbstractContextManager[None]:
+    """transformers would say that a kernel's package is missing, because the fake model is on the CPU."""
+    return swapped(hub_kernels.logger, "warning_once", lambda *_: None)
+
+
+class _LayerWatcher(WeightPrefetcher):
+    """Every layer announces itself to the prefetcher. This one fetches nothing, and tells the meter."""
+
+    def __init__(self, meter: Meter) -> None:
+        super().__init__((), Copier(torch.device("cpu")))
+        self._meter = meter
+
+    @contextmanager
+    def present(self, depth: int, then: int | None = None) -> Iterator[None]:
+        with self._meter.inside(depth):
+            yield
 
 
 class _Nowhere(Tier[None]):

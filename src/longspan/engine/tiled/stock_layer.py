@@ -47,9 +47,9 @@ class StockLayer:
     @contextmanager
     def adapted(self, graph_only: bool = False) -> Iterator[None]:
         """For a whole pass over the tiles. With `graph_only`, nobody reads the layer's output."""
-        context = self._context
+        context, plan = self._context, self._context.plan
         skips_output = graph_only and context.config.model_type in ENDS_IN_A_SUM
-        fused = fused_forwards(self.module, context.autocast.enabled, context.dtype, skips_output, context.plan.liger)
+        fused = fused_forwards(self.module, context.autocast.enabled, context.dtype, skips_output, plan.liger, plan.fla)
         with fused, exact_quantised_layers(self.module), experts_held(self.module):
             yield
 

@@ -114,7 +114,7 @@ class Saver:
                 self._write_model(self.model, folder)
         if not self.options.save_only_model:
             tensors = self.optimizer.state(with_masters=is_adapter or self.options.torch_dtype != "float32")
-            write_state(folder / TRAINING, tensors, self.optimizer.shard_spec)
+            write_state(folder / TRAINING, tensors, self.optimizer.shard_spec, self.writers)
         if self.writers.rank:
             return
         if not any(folder.glob("*.safetensors")):

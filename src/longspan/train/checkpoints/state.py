@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from longspan.errors import Refused
+from longspan.parallel.ranks import Ranks
 from longspan.parallel.shard_spec import ShardSpec
 from longspan.train.optim.optimizer import WEIGHT_SHAPED
 
@@ -26,20 +27,24 @@ def has_state(folder: Path) -> bool:
     return any(folder.glob("*.safetensors"))
 
 
-def write_state(folder: Path, tensors: dict[str, Tensor], shard_spec: ShardSpec) -> None:
-    """If the model is divided, all ranks call it."""
+def write_state(folder: Path, tensors: dict[str, Tensor], shard_spec: ShardSpec, writers: Ranks) -> None:
+    """If the model is divided, all ranks are `writers` and call it."""
     if not shard_spec.partitions:
         save_file(tensors, folder / _WHOLE)
         return
     import torch.distributed.checkpoint as dcp
 
     described = {key: _described(key, tensor.cpu(), shard_spec) for key, tensor in tensors.items()}
-    ranks = shard_spec.layout.replicas.size * shard_spec.layout.tensor.size
-    ends = list(itertools.accumulate(x.numel() * x.element_size() // ranks for x in described.values()))
+    ends = list(itertools.accumulate(x.numel() * x.element_size() // writers.size for x in described.values()))
     size = max([_FILE, *(end // 16 + 1 for end in ends[-1:])])
     files = {key: 1 + end // size for key, end in zip(described, ends, strict=True)}
-    with _first_cause():
-        dcp.save(described, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True))
+    # These are the steps of `dcp.save`, which would gather the plans on rank 0 and scatter them again. For that NCCL
+    # opens connections between pairs of ranks, whose buffers the plan has no room for. All-gathering needs none.
+    planner, writer = dcp.DefaultSavePlanner(), dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
+    planner.set_up_planner(described, writer.storage_meta(), is_coordinator=True)
+    writer.set_up_storage_writer(is_coordinator=True)
+    plans, _ = planner.create_global_plan(writers.gather(writer.prepare_local_plan(planner.create_local_plan())))
+    writer.write_data(planner.finish_plan(writer.prepare_global_plan(plans)[writers.rank]), planner).wait()
 
 
 def read_state(folder: Path, shard_spec: ShardSpec) -> dict[str, Tensor]:

@@ -1,0 +1,28 @@
+"""The delta rule on the Triton kernels of flash-linear-attention (FLA)."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from torch import Tensor, nn
+
+from longspan.engine.hf.delta_rule import DeltaRule, Rules, forward_with, plain_rules, rule_mixers
+
+_ARGUMENTS = "g", "beta", "initial_state", "output_final_state", "use_qk_l2norm_in_kernel"
+
+
+def mixer_forwards(layer: nn.Module, fla: bool) -> dict[nn.Module, Callable[..., Tensor]]:
+    """For its mixers that have a delta rule: with FLA's kernels, or else with plain PyTorch whatever is installed."""
+    rules_for = fla_rules if fla else plain_rules
+    return {x: forward_with(x, rule, rules_for(rule)) for x, rule in rule_mixers(layer) if "forward" not in vars(x)}
+
+
+def fla_rules(rule: DeltaRule) -> Rules:
+    return Rules(*(partial(_call, path) for path in rule.variant.in_fla))
+
+
+def _call(path: str, q: Tensor, k: Tensor, v: Tensor, **named: Any) -> tuple[Tensor, Tensor]:
+    """A mixer also passes on whatever its layer was given, which FLA may read as settings of its own."""
+    module, name = path.split(".")
+    return getattr(import_module(f"fla.ops.{module}"), name)(q, k, v, **{x: named[x] for x in _ARGUMENTS if x in named})

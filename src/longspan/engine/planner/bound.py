@@ -1,0 +1,45 @@
+"""What a call of the engine needs at most, by arithmetic."""
+
+from longspan.attention.plain import PlainKernel
+from longspan.attention.sparse import SparseKernel
+from longspan.engine.hf.dequantising import dequantising_bytes
+from longspan.engine.hf.indexer import bytes_per_token, indexer_of, is_indexed
+from longspan.engine.hf.recurrence import mixer_of
+from longspan.engine.hf.structure import layers_of, residual_width, sizes_of, text_config
+from longspan.engine.planner.footprint import Footprint, TraceSpec
+from longspan.engine.planner.stand_ins import SPARSE_BYTES, key_budget
+from longspan.engine.settings import loss_chunk_size
+from longspan.engine.tables import device_parameters
+
+INDICES = 64  # bytes per token of ids, labels, masks and positions, which a trace takes as given
+
+
+def rough_footprint(spec: TraceSpec, tile_size: int) -> Footprint:
+    """An upper bound by arithmetic. It spares a call that plainly fits the second that a trace takes."""
+    model, config, sizes = spec.model, text_config(spec.model), sizes_of(spec.model.config)
+    width, heads, dim = model.dtype.itemsize, sizes.heads, sizes.head
+    residual = residual_width(config)
+    graph = tile_size * (20 * sizes.mlp + 60 * max(residual, heads * dim)) * 4
+    if any(map(mixer_of, layers_of(model))):
+        graph *= 2 * spec.grid.size
+    layer = graph + 4 * heads * min(tile_size * spec.grid.size, PlainKernel.block_size) ** 2 * 4
+    loss = min(tile_size, loss_chunk_size(model, spec.device_type)) * config.vocab_size * 16
+    trained = sum(x.numel() for x in model.parameters() if x.requires_grad)
+    matrices = 4 * (2 * trained + 2 * max(x.numel() for x in device_parameters(layers_of(model))))
+    matrices += dequantising_bytes(model)
+    kv = 2 * heads * dim
+    resident, attention = 2 * INDICES + 4 * dim * 4 + index_keys(spec), heads * (dim * width + 4)
+    hidden = (residual + getattr(config, "hidden_size_per_layer_input", 0) * 2) * width
+    if is_indexed(config):
+        budget = key_budget(config)
+        largest = max(SparseKernel().workspace(spec.device_type), budget * heads * dim)
+        layer += SPARSE_BYTES * (largest + 2 * tile_size * spec.grid.size * budget)
+        hidden += 4 * budget
+    working, each_graph = layer + loss + matrices, graph / tile_size / 2
+    return Footprint(working, resident, hidden, attention, kv * width, kv * 4, graph=each_graph, is_bound=True)
+
+
+def index_keys(spec: TraceSpec) -> float:
+    """Bytes for each token of a rank's slices. An indexer has the keys of all ranks."""
+    indexers = filter(None, map(indexer_of, layers_of(spec.model))) if is_indexed(text_config(spec.model)) else ()
+    return max((bytes_per_token(x, spec.model.dtype.itemsize) for x in indexers), default=0) * spec.grid.size

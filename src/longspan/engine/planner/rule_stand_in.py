@@ -1,0 +1,115 @@
+"""The delta rule in a trace: one op that allocates what the rule does, however long the tile is.
+
+FLA cannot run on fake tensors. The plain rule can, but it loops over chunks of 64 tokens, which takes minutes.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from longspan.engine.hf.delta_rule import PIECE, DeltaRule, RuleHeads, Rules
+from longspan.engine.planner.meter import Meter, Work
+
+_CHUNK = 64  # tokens. Both forms pad their input to whole chunks
+
+
+class _Pass(NamedTuple):
+    """Bytes and work for one token of one value head, but launches for a whole `piece`."""
+
+    workspace: float  # at the peak, besides the results
+    work: Work
+
+
+class _Cost(NamedTuple):
+    saved: float  # for the backward pass, for one token of one value head
+    without_graph: _Pass
+    forward: _Pass
+    backward: _Pass
+    piece: float  # the most tokens that have a workspace at once
+    saves_inputs: bool  # v, g and beta as they are, which keeps their storages alive
+
+
+def traced_rules(rule: DeltaRule, heads: RuleHeads, dtype: torch.dtype, fla: bool, meter: Meter) -> Rules:
+    cost = _fla_cost(rule, heads, dtype.itemsize) if fla else _plain_cost(rule, heads.share(1), dtype)
+
+    def chunked(q: Tensor, k: Tensor, v: Tensor, *, g: Tensor, beta: Tensor, initial_state: Any, **_: Any) -> Any:
+        inputs = [x.contiguous() if fla else x for x in (q, k, v, g, beta)]
+        return _StandIn.apply(cost, meter, torch.is_grad_enabled(), initial_state, *inputs)
+
+    return Rules(chunked, chunked)
+
+
+class _StandIn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, cost: _Cost, meter: Meter, records: bool, state: Any, *inputs: Tensor) -> Any:
+        q, _, v, *_ = inputs
+        has_graph = records and any(ctx.needs_input_grad)
+        ctx.cost, ctx.meter, ctx.like = (
+            cost,
+            meter,
+            [None if x is None else (x.shape, x.dtype) for x in (state, *inputs)],
+        )
+        if has_graph:
+            saved = v.new_empty(int(cost.saved * _padded(v) * v.shape[2]), dtype=torch.uint8)
+            ctx.save_for_backward(saved, state, *(inputs[2:] if cost.saves_inputs else ()))
+        results = v.new_empty(v.shape), v.new_empty(1, v.shape[2], q.shape[3], v.shape[3], dtype=torch.float32)
+        _spend(cost.forward if has_graph else cost.without_graph, cost.piece, meter, v)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Any:
+        gradients = [like and grad.new_empty(like[0], dtype=like[1]) for like in ctx.like]
+        _spend(ctx.cost.backward, ctx.cost.piece, ctx.meter, grad)
+        return None, None, None, *gradients
+
+
+def _padded(v: Tensor) -> int:
+    return _CHUNK * math.ceil(v.shape[1] / _CHUNK)
+
+
+def _spend(each: _Pass, piece: float, meter: Meter, v: Tensor) -> None:
+    tokens, heads = _padded(v), v.shape[2]
+    v.new_empty(int(max(each.workspace, 0) * min(tokens, piece) * heads), dtype=torch.uint8)
+    work = each.work * (tokens * heads)
+    meter.add(Work(work.flops, work.moved, each.work.launches * max(tokens / piece, 1)))
+
+
+def _fla_cost(rule: DeltaRule, heads: RuleHeads, width: int) -> _Cost:
+    """From the allocations in fla-core 0.6.2, `ops/gated_delta_rule/chunk.py`. `width` is the bytes of a number."""
+    key, value = heads.key_size * width, heads.value_size * width
+    states = heads.key_size * value / _CHUNK  # one for each chunk
+    decay = 4 * (heads.key_size if rule.variant.decays_by_channel else 1)
+    saved = 2 * (key + 4) * heads.keys / heads.values + _CHUNK * width + decay  # normed q and k, a solved triangle
+    forward = key + 2 * value + states + 4 * _CHUNK + 3 * decay
+    backward = 6 * key + 5 * value + 2 * states + 6 * decay
+    flops = 6 * heads.key_size * heads.value_size + 2 * _CHUNK * (3 * heads.key_size + 2 * heads.value_size)
+    once = Work(flops, 3 * (saved + forward), 10)
+    return _Cost(saved, _Pass(saved + forward, once), _Pass(forward, once), _Pass(backward, once * 2.5), math.inf, True)
+
+
+@functools.cache
+@torch.autocast("cpu", enabled=False)
+def _plain_cost(rule: DeltaRule, heads: RuleHeads, dtype: torch.dtype) -> _Cost:
+    """Measured on one piece with one key head, since it differs between versions of transformers."""
+    q, k, v, g, beta = inputs = [x.requires_grad_() for x in rule.sample(heads, PIECE, dtype)]
+    named = {"g": g, "beta": beta, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    count = PIECE * heads.values
+
+    def cost_of(meter: Meter, besides: int) -> _Pass:
+        work, meter.work[None] = meter.work[None], Work()
+        return _Pass((meter.peak - besides) / count, Work(work.flops / count, work.moved / count, work.launches))
+
+    with torch.no_grad(), Meter() as meter:
+        results = rule.plain.chunked(q, k, v, **named)
+    without_graph = cost_of(meter, meter.live)
+    gradients = [torch.ones_like(x) for x in results]
+    with Meter() as meter:
+        results = rule.plain.chunked(q, k, v, **named)
+        held, forward = meter.live, cost_of(meter, meter.live)
+        meter.peak = held
+        torch.autograd.grad(results, inputs, gradients)
+    backward = cost_of(meter, held + sum(x.nbytes for x in inputs))
+    return _Cost((held - sum(x.nbytes for x in results)) / count, without_graph, forward, backward, PIECE, False)
