@@ -6,6 +6,7 @@ With the argument `ranks`, `sft` on two GPUs instead.
 import io
 import json
 import math
+import subprocess
 import sys
 import tempfile
 from contextlib import redirect_stdout
@@ -57,7 +58,11 @@ def losses_of(folder: Path, name: str, words: str, data: str = "rows.jsonl") -> 
     """Of four steps without dropout. `words` are the command and its own flags."""
     flags = {"model": folder / "model", "dataset": folder / data, "output_dir": folder / name, "add_version": False}
     flags |= {"max_steps": 4, "logging_steps": 1, "lora_dropout": 0, "learning_rate": 0.003, "tile_size": 256}
-    command(*words.split(), *(f"--{flag}={value}" for flag, value in flags.items()))
+    line = [*words.split(), *(f"--{flag}={value}" for flag, value in flags.items())]
+    if "--sequence_parallel_size" in line:  # its ranks would print into the report
+        subprocess.run([sys.executable, "-m", "longspan", *line], stdout=sys.stderr, check=True)
+    else:
+        command(*line)
     return [line["loss"] for line in read_log(folder / name)]
 
 

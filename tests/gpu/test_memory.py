@@ -172,7 +172,7 @@ def test_trl_has_room_for_the_hidden_states_that_it_is_given(card, tmp_path, mon
     model = tiny_model("llama", vocab_size=260, hidden_size=512, num_hidden_layers=6, max_position_embeddings=4096)
     monkeypatch.setitem(DATA, "SFT", [{"text": "Notice. " * 500}])
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setenv("CI", "1")  # or TRL reports its use to the hub
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # or TRL reports its use
     monkeypatch.setattr("trl.kernels.chunked_logprob._use_triton", lambda _: False)
     monkeypatch.setattr("trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE", 32)  # in proportion to this vocabulary
     changes = {"use_cpu": False, "max_length": 4096, "max_steps": 1, "per_device_train_batch_size": 1}

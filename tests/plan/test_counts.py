@@ -64,7 +64,7 @@ def test_a_trace_of_a_hybrid_has_as_many_ops_for_any_tile_and_says_nothing(caplo
     assert "falling back" not in caplog.text
 
 
-@pytest.mark.parametrize("tile", [600, 2100])
+@pytest.mark.parametrize("tile", [200, 512, 1500])
 def test_the_stand_in_for_the_plain_rule_predicts_a_real_call(tile):
     wide = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "max_position_embeddings": 8192}
     model, ids = tiled(family_model("qwen3_5_text", **wide), tile, offload="disk"), random_ids(1, 2 * tile)

@@ -25,6 +25,7 @@ class _Pass(NamedTuple):
 
 class _Cost(NamedTuple):
     saved: float  # for the backward pass, for one token of one value head
+    saved_if_padded: float  # the same in a piece that ends within a chunk, of which the plain rule keeps fewer copies
     without_graph: _Pass
     forward: _Pass
     backward: _Pass
@@ -53,7 +54,9 @@ class _StandIn(torch.autograd.Function):
             [None if x is None else (x.shape, x.dtype) for x in (state, *inputs)],
         )
         if has_graph:
-            saved = v.new_empty(int(cost.saved * _padded(v) * v.shape[2]), dtype=torch.uint8)
+            padded = _padded(v) - v.shape[1] // PIECE * PIECE if v.shape[1] % _CHUNK else 0
+            size = cost.saved * (_padded(v) - padded) + cost.saved_if_padded * padded
+            saved = v.new_empty(int(size * v.shape[2]), dtype=torch.uint8)
             ctx.save_for_backward(saved, state, *(inputs[2:] if cost.saves_inputs else ()))
         results = v.new_empty(v.shape), v.new_empty(1, v.shape[2], q.shape[3], v.shape[3], dtype=torch.float32)
         _spend(cost.forward if has_graph else cost.without_graph, cost.piece, meter, v)
@@ -87,29 +90,35 @@ def _fla_cost(rule: DeltaRule, heads: RuleHeads, width: int) -> _Cost:
     backward = 6 * key + 5 * value + 2 * states + 6 * decay
     flops = 6 * heads.key_size * heads.value_size + 2 * _CHUNK * (3 * heads.key_size + 2 * heads.value_size)
     once = Work(flops, 3 * (saved + forward), 10)
-    return _Cost(saved, _Pass(saved + forward, once), _Pass(forward, once), _Pass(backward, once * 2.5), math.inf, True)
+    passes = _Pass(saved + forward, once), _Pass(forward, once), _Pass(backward, once * 2.5)
+    return _Cost(saved, saved, *passes, math.inf, True)
 
 
 @functools.cache
 @torch.autocast("cpu", enabled=False)
 def _plain_cost(rule: DeltaRule, heads: RuleHeads, dtype: torch.dtype) -> _Cost:
     """Measured on one piece with one key head, since it differs between versions of transformers."""
-    q, k, v, g, beta = inputs = [x.requires_grad_() for x in rule.sample(heads, PIECE, dtype)]
-    named = {"g": g, "beta": beta, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
-    count = PIECE * heads.values
+    inputs, count = [x.requires_grad_() for x in rule.sample(heads, PIECE, dtype)], PIECE * heads.values
+
+    def run(tokens: int = PIECE) -> tuple[Tensor, Tensor]:
+        q, k, v, g, beta = (x[:, :tokens] for x in inputs)
+        return rule.plain.chunked(q, k, v, g=g, beta=beta, output_final_state=True, use_qk_l2norm_in_kernel=True)
 
     def cost_of(meter: Meter, besides: int) -> _Pass:
         work, meter.work[None] = meter.work[None], Work()
         return _Pass((meter.peak - besides) / count, Work(work.flops / count, work.moved / count, work.launches))
 
     with torch.no_grad(), Meter() as meter:
-        results = rule.plain.chunked(q, k, v, **named)
-    without_graph = cost_of(meter, meter.live)
-    gradients = [torch.ones_like(x) for x in results]
+        results = run()
+    returned, gradients = meter.live, [torch.ones_like(x) for x in results]
+    without_graph = cost_of(meter, returned)
     with Meter() as meter:
-        results = rule.plain.chunked(q, k, v, **named)
+        results = run()
         held, forward = meter.live, cost_of(meter, meter.live)
         meter.peak = held
         torch.autograd.grad(results, inputs, gradients)
     backward = cost_of(meter, held + sum(x.nbytes for x in inputs))
-    return _Cost((held - sum(x.nbytes for x in results)) / count, without_graph, forward, backward, PIECE, False)
+    with Meter() as meter:
+        results = run(PIECE - 1)
+    saved, saved_if_padded = ((size - returned) / count for size in (held, meter.live))
+    return _Cost(saved, saved_if_padded, without_graph, forward, backward, PIECE, False)
