@@ -20,6 +20,7 @@ _CGROUPS = {
     "": (Path("/sys/fs/cgroup"), "memory.max", ("anon", "shmem")),
     "memory": (Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes", ("total_rss", "total_shmem")),
 }
+HEAP_TENSOR = 2**25  # bytes of the largest tensor that glibc puts in the heap
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 _EXPANDABLE = "expandable_segments"
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING")
@@ -124,12 +125,12 @@ def _mapped_tensors(frugal: bool) -> Iterator[None]:
         return
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_TRIM_THRESHOLD, 2**26 if frugal else -1)
-    mallopt(_M_MMAP_THRESHOLD, 2**20 if frugal else 2**25)
+    mallopt(_M_MMAP_THRESHOLD, 2**20 if frugal else HEAP_TENSOR)
     try:
         yield
     finally:
         mallopt(_M_TRIM_THRESHOLD, 2**26)
-        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_MMAP_THRESHOLD, HEAP_TENSOR)
 
 
 @contextmanager

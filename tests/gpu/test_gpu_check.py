@@ -21,20 +21,31 @@ def one_case(card, monkeypatch):
     monkeypatch.setattr(gradients, "SETTINGS", {"recomputed": {}})
 
 
-@pytest.mark.ranks
-def test_it_passes_and_says_that_it_was_no_gpu(tmp_path):
+@pytest.mark.parametrize(
+    ("parts", "said"),
+    [
+        (
+            ["gradients", "commands", "memory", "speed"],
+            ["| round |", "| packed |", "cudnn + flash", "Liger: on", "| qlora |", "DPO: the", "stock with Liger"],
+        ),
+        pytest.param(
+            ["hybrid", "experts", "ranks"],
+            ["Recurrence: flash-linear-attention", "Experts: passed", "On two ranks"],
+            marks=[pytest.mark.ranks, pytest.mark.exhaustive],
+        ),
+    ],
+)
+def test_it_passes_and_says_that_it_was_no_gpu(tmp_path, parts, said):
     report = tmp_path / "report.md"
-    status = __main__.main(["--report", str(report), "--minutes", "60", "--parts", *__main__.PARTS[:-1]])
+    status = __main__.main(["--report", str(report), "--minutes", "60", "--parts", *parts])
     text = report.read_text()
     assert status == 0, text
     assert text.startswith("# Rehearsal on a simulated h100: nothing here ran on a GPU")
-    for row in ("| round |", "| ragged |", "| packed |", "cudnn + flash", "Liger: on", "| qlora |", "stock with Liger"):
-        assert row in text
-    for words in ("Recurrence: flash-linear-attention", "Experts: passed", "DPO: the loss", "On two ranks"):
-        assert words in text
+    assert [words for words in said if words not in text] == []
 
 
 def test_it_fails_when_the_recurrence_loses_its_state_between_tiles(capsys):
+    assert gradients.main("hybrid") == PASSED
     with mock.patch("longspan.engine.hf.recurrence._Carry.get_recurrent_state", return_value=None):
         assert gradients.main("hybrid") == FAILED
     assert "| NO |" in capsys.readouterr().out

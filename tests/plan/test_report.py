@@ -7,13 +7,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import longspan
 from benchmarks.defaults import FILLED
 from longspan.engine.planner.meter import Meter
 from longspan.ui.values import to_flags
 from tests.families import FEATURES, bare_model
-from tests.helpers import chat, random_ids, tiled, tiny_config, tiny_model, write_jsonl
+from tests.helpers import byte_tokenizer, chat, random_ids, read_log, tiled, tiny_config, tiny_model, write_jsonl
 
 pytestmark = pytest.mark.slow
 # Its layers are as cheap to trace as any, and so many that 32,768 tokens save 4 GiB of activations.
@@ -225,3 +226,21 @@ def test_on_a_cpu_sft_in_its_own_process_accepts_the_least_memory_of_a_plan(opti
 def test_sharded_ranks_on_a_cpu_keep_no_heap(plan, shard, has_heap):
     found = plan(f"--max_length 16 --sequence_parallel_size 2 --device_memory 64GiB --shard {shard}", tiny_config())
     assert ("heap" in found.result["device_parts_gib"]) == has_heap
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("steps", [1, 2])
+def test_full_tuning_is_planned_for_the_steps_that_it_has(options, tmp_path, card, steps):
+    """The optimizer's state is as large as the activations here, and a first step has only one of them at a time."""
+    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 6, "max_position_embeddings": 2048}
+    tiny_model(**sizes).save_pretrained(tmp_path / "m")
+    byte_tokenizer().save_pretrained(tmp_path / "m")
+    write_jsonl(options["dataset"], [{"input_ids": [(at + x) % 90 for x in range(1600)]} for at in range(2)])
+    options |= {"model": tmp_path / "m", "tuner_type": "full", "tile_size": 1500, "max_steps": steps}
+    options |= {"torch_dtype": "bfloat16"}
+    planned = longspan.plan(**options)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated() / 2**30
+    peak = read_log(longspan.sft(**options).output_dir)[-1]["memory_allocated"] - before
+    assert planned["device_gib"] == pytest.approx(peak, rel=0.15)
+    assert ("one_step" in planned["device_parts_gib"]) == (steps == 1)

@@ -185,9 +185,12 @@ def _assess(
     planned = estimator.at(largest)
     is_sure = not (planned.shortage or estimator.unchecked_needs(planned))
     longest = longest_row(estimator, made_for, length if is_sure else 0, math.inf if data else _ASSUMED_REPLY)
-    found = Findings(planned, least_need(estimator, largest), estimator.stock(tokens), longest)
-    result = _result(estimator, found, length, tokens) | saving.result(options)
+    peaks = [planned, least_need(estimator, largest), estimator.stock(tokens)]
     steps = data and Steps(data.train, options, options.rows_per_step * estimator.data_groups)
+    if (steps.total if steps else options.max_steps) == 1 and not planned.shortage:
+        peaks = list(map(estimator.of_one_step, peaks))
+    found = Findings(peaks[0], peaks[1], peaks[2], longest)
+    result = _result(estimator, found, length, tokens) | saving.result(options)
     if steps:
         result["steps"] = steps.total
     if planned.choice:
@@ -216,7 +219,7 @@ def _result(estimator: Estimator, found: Findings, length: int, tokens: int) -> 
         "nccl_gib": estimator.machine.nccl / GIB,
         "device_gib": estimate.device / GIB,
         "least_device_gib": found.least.device / GIB,
-        "least_device_memory_gib": estimator.machine.whole("device", found.least.device) / GIB,
+        "least_device_memory_gib": estimator.machine.whole("device", found.least.required) / GIB,
         "host_gib": (estimate.device if on_cpu else estimate.host) / GIB,
         "disk_gib": estimate.disk / GIB,
         "device_parts_gib": {name: size / GIB for name, size in estimate.parts.items() if size},

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from longspan.data.dataset import Data
 from longspan.data.sharing.saving import Saving, find_saving, rules_for, shares
-from longspan.devices import GIB
+from longspan.devices import GIB, HEAP_TENSOR
 from longspan.engine.fused.checking import FusedChoice
 from longspan.engine.fused.fla_check import choose_fla
 from longspan.engine.fused.liger_check import choose_liger
@@ -29,6 +29,7 @@ from longspan.runners.tiled import engine_config
 LONGEST = 2**30  # where the search for the longest row stops
 _HOLES = 96 * 2**20  # that tiles leave in a CPU's heap, measured on several shapes
 _HEAP_MARGIN = 1.25  # they vary, so the heap is used only where there is room for this many times the plan
+_ACTIVATIONS = "activations", "tile", "K/V", "positions", "store", "graphs"  # parts that are gone by the update
 _SPARE = 0.8  # of a call's budget. Speed alone is no reason to come close to running out
 
 
@@ -45,6 +46,11 @@ class Estimate(NamedTuple):
     @property
     def device(self) -> float:
         return sum(self.parts.values())
+
+    @property
+    def required(self) -> float:
+        """What must be usable. A run of one step is held to the needs of a longer one, which it may become."""
+        return self.device - self.parts.get("one_step", 0)
 
 
 @dataclass(frozen=True)
@@ -111,6 +117,16 @@ class Estimator:
     def at(self, tokens: int, exact: bool = True) -> Estimate:
         """For a call of the model with so many tokens. Without `exact`, one that plainly fits is overestimated."""
         return self._estimate(tokens, exact, self.blueprint.runner, self.budget)
+
+    def of_one_step(self, estimate: Estimate) -> Estimate:
+        """The optimizer makes its state in its first step, so in a run of one step that never meets the activations."""
+        weights = self.weights
+        moving = sum(estimate.parts.get(name, 0) for name in _ACTIVATIONS)
+        saved = min(weights.optimizer - weights.masters, max(moving - weights.update, 0))
+        if "heap" in estimate.parts:  # which keeps what they took, for small tensors alone
+            trained = (4 * x.numel() for x in self.spec.model.parameters() if x.requires_grad)
+            saved = min(saved, 2 * sum(size for size in trained if size <= HEAP_TENSOR))
+        return estimate._replace(parts=estimate.parts | {"one_step": -saved})
 
     def fits(self, tokens: int) -> bool:
         return not self.frugal(tokens).shortage

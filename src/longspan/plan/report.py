@@ -24,11 +24,13 @@ _PARTS = {
     "store": "{basis}: saved for the backward pass, and not offloaded",
     "graphs": "{basis}: what layers that are not recomputed add (--keep_layers)",
     "update": "what the optimizer's step needs beyond that",
+    "one_step": "the run has one step, so the optimizer's state comes only when the activations are gone",
     "file": "the stored form of quantised or stacked weights, which the system drops when it needs the room",
     "heap": "estimated: freed memory that is kept for reuse, which is faster",
     "process": "Python and its libraries, estimated from this process",
 }
-_LABELS = {"store": "activations", "graphs": "kept layers"}  # for people, where the key in the JSON is the code's word
+# For people, where the key in the JSON is the code's word.
+_LABELS = {"store": "activations", "graphs": "kept layers", "one_step": "one step"}
 _RESOURCES = {"device": "the device's memory", "host": "the host's memory", "disk": "the disk"}
 _UNITS = ("days", 86400), ("h", 3600), ("min", 60)
 
@@ -146,7 +148,7 @@ def _describe_least(estimator: Estimator, found: Findings) -> Lines:
     planned, least, machine = found.planned, found.least, estimator.machine
     if not (least.choice and planned.choice) or least.disk > machine.disk or estimator.weights.host > machine.host:
         return []
-    budget = f"--device_memory {gib_rounded_up(machine.whole('device', least.device)):.1f}GiB"
+    budget = f"--device_memory {gib_rounded_up(machine.whole('device', least.required)):.1f}GiB"
     lines = [("least", f"with {budget}: tiles of {least.choice.plan.tile_size}; {describe_store(least)}")]
     if not planned.shortage and (gains := _gains(least, planned)):
         lines.append(("the rest", f"{(planned.device - least.device) / GIB:,.2f} GiB buys time: {'; '.join(gains)}"))

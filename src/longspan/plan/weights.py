@@ -37,6 +37,7 @@ class Weights(NamedTuple):
     moved: float = 0  # of shards, by this rank in one call
     tables: float = 0  # of n-grams, which stay on the host
     slack: float = 0  # of pinned buffers, which are powers of two
+    masters: float = 0  # of `optimizer`, the part that is there before its first step
 
     @property
     def device(self) -> float:
@@ -77,14 +78,14 @@ def weigh(
 
     projected = projected_names(model) if options.use_galore else set()
     exact = with_exact_state(model)
-    gradients = optimizer = update = 0.0
+    gradients = optimizer = masters = update = 0.0
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
             continue
         count = parameter.numel()
         gradients += 4 * count
-        if parameter.element_size() < 4:  # its master
-            optimizer += 4 * count
+        if parameter.element_size() < 4:
+            optimizer, masters = optimizer + 4 * count, masters + 4 * count
         if name in projected:
             rows, rank = projected_shape(parameter, options.galore_rank)
             update = max(update, 4 * 5 * min(parameter.shape) ** 2)  # a square matrix, its eigenvectors and workspace
@@ -96,13 +97,13 @@ def weigh(
             update = max(update, 5 * 4 * count)
     whole = Weights(
         sum(sizes.values()) + scales - frozen_on_host + visiting, gradients, optimizer, frozen_on_host, update, mapped
-    )._replace(tables=sum(x.nbytes for x in model.parameters() if x not in sizes), slack=slack)
+    )._replace(tables=sum(x.nbytes for x in model.parameters() if x not in sizes), slack=slack, masters=masters)
     offloads = options.offload_optimizer and has_host
     if options.shard != "none":
         return _sharded(whole, sizes, layers, options, replicas, offloads)
     if offloads:
         trained = sum(x.numel() for x in sizes if x.requires_grad and x.element_size() == 4)
-        return whole._replace(optimizer=0, update=0, offloaded=optimizer + 4 * trained + gradients)
+        return whole._replace(optimizer=0, masters=0, update=0, offloaded=optimizer + 4 * trained + gradients)
     return whole
 
 
@@ -145,6 +146,7 @@ def _sharded(
         weights=whole.weights - ends - sum(each) + weights,
         gradients=own_gradients,
         optimizer=optimizer,
+        masters=0,
         gathered=gathered,
         offloaded=sum(shards) if offloads else 0,
         moved=moved,
