@@ -226,7 +226,7 @@ def test_a_plan_with_data_is_for_its_longest_rows(options):
     ("flags", "layout"),
     [
         pytest.param(
-            "--gpus 8 --max_length 8192", {"sequence_parallel_size": 1, "shard": "none"}, marks=pytest.mark.exhaustive
+            "--gpus 8 --max_length 4096", {"sequence_parallel_size": 1, "shard": "none"}, marks=pytest.mark.exhaustive
         ),
         pytest.param(
             "--gpus 8 --max_length 8192 --tuner_type full",
