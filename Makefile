@@ -45,7 +45,7 @@ DOWNLOAD = $(PYTHON) -m pip download --quiet --constraint constraints.txt --only
 gpu-wheels:
 	rm -rf wheels
 	$(DOWNLOAD) pydantic
-	$(DOWNLOAD) --no-deps liger-kernel fla-core einops bitsandbytes
+	$(DOWNLOAD) --no-deps liger-kernel fla-core einops bitsandbytes xxhash
 	du -sh wheels
 
 benchmark: .venv/.has-bench
@@ -66,7 +66,7 @@ benchmark-ranks: .venv/.has-bench
 benchmark-counts: .venv/.has-dev
 	$(BIN)/python -m tests.simulated_gpu python -m benchmarks.counts $(ARGS)
 
-# data, experts, infer, memory, models, plan, scaling, shards
+# data, experts, infer, learning, memory, models, plan, scaling, shards
 benchmark-%: .venv/.has-dev
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 

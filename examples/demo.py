@@ -29,7 +29,6 @@ def main() -> None:
     run = longspan.sft(
         model=MODEL,
         dataset=write_records(FOLDER / "train.jsonl", train),
-        group_by_prefix=True,
         gradient_accumulation_steps=8,
         num_train_epochs=1,
         learning_rate=1e-3,

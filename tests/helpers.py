@@ -177,6 +177,16 @@ def stock_model(folder, **arguments):
     return AutoModelForCausalLM.from_pretrained(folder, **usual | arguments)
 
 
+def rounded_to_4_bits(model):
+    """The layers' matrices go through NF4 as flat lists of numbers, which every CPU reads alike."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    for linear in (x for x in model.model.layers.modules() if isinstance(x, torch.nn.Linear)):
+        packed = quantize_4bit(linear.weight.data.flatten(), quant_type="nf4", compress_statistics=True)
+        linear.weight.data = dequantize_4bit(*packed).view_as(linear.weight)
+    return model
+
+
 def rows_of(options):
     rows = set_up(options | {"add_version": True}).data.train
     return [(torch.from_numpy(row.ids).long(), torch.from_numpy(row.labels).long()) for row in rows]

@@ -1,4 +1,4 @@
-"""Which hub serves a name. On ModelScope the same name may have another owner, so it is never asked in silence."""
+"""Which hub serves a name. On ModelScope the same name may have another owner, so only --use_hf false asks it."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -28,31 +28,31 @@ def from_a_hub(
 ) -> Fetched:
     """`what` is as in "The model a/b". `from_modelscope` is told whether to look in its cache alone."""
     tried = f"{what} is not a local file or folder"
-    if use_hf is not False:
-        try:
-            return from_hugging_face()
-        except Refused:
-            raise
-        except Exception as error:  # those of its transport share no base class with its own
-            why = _why_absent(what, error)
-        tried += f", and {why}"
-    if use_hf is True:
-        raise Refused(f"{tried}. {_remedy()}")
-    if not find_spec("modelscope"):
-        raise Refused(f"{tried}. {_remedy()} To look on ModelScope, install the extra longspan[modelscope].")
+    if use_hf is False:
+        return _from_modelscope(what, tried, from_modelscope, tell)
     try:
-        fetched = _cached_if_need_be(what, from_modelscope, tell)
+        return from_hugging_face()
     except Refused:
         raise
-    except Exception as error:  # nor do these
+    except Exception as error:  # those of its transport share no base class with its own
+        why = _why_absent(what, error)
+    elsewhere = "" if use_hf is True else " If it is on ModelScope, add --use_hf false."
+    raise Refused(f"{tried}, and {why}. {_remedy()}{elsewhere}")
+
+
+def _from_modelscope(what: str, tried: str, fetch: Callable[[bool], Fetched], tell: Callable[[str], None]) -> Fetched:
+    if not find_spec("modelscope"):
+        raise Refused(f"{tried}. To look on ModelScope, install the extra longspan[modelscope].")
+    try:
+        return _cached_if_need_be(what, fetch, tell)
+    except Refused:
+        raise
+    except Exception as error:  # its errors share no base class either
         raise Refused(f"{tried}; ModelScope did not serve it ({first_line(error)}). {_remedy()}") from error
-    if use_hf == "auto":
-        tell(f"{what} comes from ModelScope, where it may have another owner, because {why}. Choose with --use_hf.")
-    return fetched
 
 
 def _why_absent(what: str, error: BaseException) -> str:
-    """Refuses unless the hub lacks the name or cannot be reached: in any other case it may well have it."""
+    """Refuses with a remedy of its own, unless the hub lacks the name or cannot be reached."""
     answer = next((each for each in _causes(error) if isinstance(each, HfHubHTTPError)), None)
     if constants.HF_HUB_OFFLINE:
         return "it is not in the Hugging Face cache (HF_HUB_OFFLINE is set)"

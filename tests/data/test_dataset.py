@@ -158,7 +158,7 @@ def test_files_as_other_programs_save_them(load, encoding):
         (chat("a", " "), "empty reply"),
         (chat([{"type": "image"}], "b"), "type 'image' in message 1"),
         (with_turn(chat("a", "b"), 0, role="narrator"), "'narrator'"),
-        (with_turn(chat("a", "b"), 1, weight=-1), "a number from 0"),
+        (with_turn(chat("a", "b"), 1, loss_weight=-1), "a number from 0"),
         ({"input_ids": [1, 2], "labels": [1]}, "2 input_ids but 1 labels"),
         ({"input_ids": [1, 2], "labels": []}, "2 input_ids but 0 labels"),
         ({"input_ids": [1, 2.5]}, "whole numbers"),

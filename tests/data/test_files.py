@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from longspan import Refused
-from longspan.data.reading.sources import locate
+from longspan.data.sources.find import locate
 from tests.data.helpers import END, LEASE, decoded, trained, turns
 from tests.helpers import write_jsonl
 
@@ -240,11 +240,11 @@ def test_a_data_set_through_datasets(load, data_set):
 def test_linked_folders_are_read_and_splits_of_documents_kept_apart(load, tmp_path):
     for name in ("elsewhere/a.txt", "docs/test/b.txt"):
         (tmp_path / name).parent.mkdir(parents=True)
-        (tmp_path / name).write_text(name)
+        (tmp_path / name).write_text(name[:-4])
     (tmp_path / "docs/train").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "elsewhere/circle").symlink_to(tmp_path / "docs")
     data = load(None, file="docs", val_dataset=tmp_path / "docs")
-    assert (texts(data.train), texts(data.validation)) == (["elsewhere/a.txt"], ["docs/test/b.txt"])
+    assert (texts(data.train), texts(data.validation)) == (["elsewhere/a"], ["docs/test/b"])
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])

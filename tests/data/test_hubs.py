@@ -5,6 +5,7 @@ import shutil
 import socket
 
 import pytest
+from huggingface_hub import snapshot_download
 
 import longspan
 from longspan import Refused
@@ -58,7 +59,7 @@ def test_a_data_set_loads_online_and_then_offline(load, hubs, name, files, use_h
     assert texts(load(None, dataset=name, use_hf=use_hf).train) == ["right"]
     assert hubs.asked_modelscope != use_hf
     hubs.go_offline()
-    assert texts(load(None, dataset=name).train) == ["right"]
+    assert texts(load(None, dataset=name, use_hf=use_hf).train) == ["right"]
     assert not hubs.asked
 
 
@@ -102,29 +103,36 @@ def test_a_name_that_the_hub_may_have_is_not_taken_from_modelscope(load, hubs, m
 
 
 @pytest.mark.parametrize("why", ["has no such name", "cannot be reached"])
-def test_modelscope_stands_in_and_says_so(load, hubs, model_folder, why):
+def test_modelscope_is_asked_only_on_request(load, hubs, model_folder, why):
     hubs.modelscope |= {"one/set": {"train.jsonl": line("a")}, "one/model": files_of(model_folder)}
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         if why == "cannot be reached":
             hubs.move_hugging_face(f"http://127.0.0.1:{deaf.getsockname()[1]}")
-        data = load(None, dataset="one/set")
-        assert texts(data.train) == ["a"]
-        assert f"comes from ModelScope, where it may have another owner, because the Hugging Face hub {why}" in (
-            " ".join(data.notices)
-        )
-        with pytest.warns(UserWarning, match=f"one/model comes from ModelScope.*{why}"):
-            assert find_model(SftOptions(model="one/model")).tokenizer
-        with pytest.raises(Refused, match=why):
-            find_model(SftOptions(model="one/model", use_hf=True))
+        with pytest.raises(Refused, match=f"{why}.*add --use_hf false"):
+            load(None, dataset="one/set")
+        with pytest.raises(Refused, match=f"{why}.*add --use_hf false"):
+            find_model(SftOptions(model="one/model", trust_remote_code=True))
+        assert not hubs.asked_modelscope
+        assert texts(load(None, dataset="one/set", use_hf=False).train) == ["a"]
+        assert find_model(SftOptions(model="one/model", use_hf=False)).tokenizer
+
+
+def test_a_part_of_a_data_set_in_the_cache_is_not_taken_for_all_of_it(load, hubs):
+    hubs.push("one/set", {f"data/train-0000{x}-of-00002.jsonl": line(str(x)) for x in range(2)})
+    folder = snapshot_download("one/set", repo_type="dataset", allow_patterns="data/train-00000*")
+    hubs.go_offline()
+    with pytest.raises(Refused, match="with a network"):
+        load(None, dataset="one/set")
+    assert texts(load(None, dataset=folder).train) == ["0"]
 
 
 def test_a_name_that_no_hub_has(hubs, monkeypatch):
-    with pytest.raises(Refused, match=r"one/absent is not a local.*no such name.*ModelScope did not serve it"):
-        find_model(SftOptions(model="one/absent"))
+    with pytest.raises(Refused, match=r"one/absent is not a local.*ModelScope did not serve it"):
+        find_model(SftOptions(model="one/absent", use_hf=False))
     monkeypatch.setattr("longspan.hubs.find_spec", lambda _: None)
-    with pytest.raises(Refused, match=r"no such name.*longspan\[modelscope\]"):
-        find_model(SftOptions(model="one/absent"))
+    with pytest.raises(Refused, match=r"longspan\[modelscope\]"):
+        find_model(SftOptions(model="one/absent", use_hf=False))
 
 
 def test_looking_at_data_fetches_no_weights_from_modelscope(hubs, options, tmp_path):

@@ -68,8 +68,8 @@ def test_an_answer_that_is_no_string_is_trained_as_it_was_written(load):
 
 
 def test_what_is_left_unused_is_reported(load):
-    data = load([{"Title": "Lease", "context": "", "question": "a", "answers": ["b", "c"]}] * 2)
-    for part in ("not trained on: Title", "empty `context`, and are trained on without it: 2", "several `answers`"):
+    data = load([{"Title": "Lease", "question": "a", "answers": ["b", "c"]}] * 2)
+    for part in ("not trained on: Title", "several `answers`"):
         assert part in " ".join(data.notices)
     assert data.found.tally.layouts == {"question + answers": 2}
 
@@ -144,7 +144,7 @@ def test_columns_that_cannot_be_meant_are_refused(load, columns, message):
         ({"context": "a", "question": "b", "answers": {"text": []}}, "no answer"),
         ({"role": "user", "content": "a"}, "one message"),
         ({"question": ["a", "b"], "answer": "c"}, "several `question` and one answer"),
-        ({"question": "a", "answers": "{'text': array(['x'])}"}, "not a readable list"),
+        ({"question": "a", "answers": "{'text': ['x', ...]}"}, "not a readable list"),
         ({"messages": '[{"role": "assistant", "content": "\\ud83d"}]'}, "not a list of objects"),
         ({"input": "a", "output": {"text": "b", "label": "c"}}, "no text in `output`"),
         ({"messages": [USER | {"context": "More."}, REPLY]}, "`context` in a message"),
@@ -171,17 +171,8 @@ def test_empty_rows_are_counted(load):
 @pytest.mark.parametrize(
     ("record", "columns", "note"),
     [
-        ({"text": "", "question": "a", "answer": "b"}, None, "an empty `text`"),
-        ({"context": "\f\n", "question": "a", "answer": "b"}, None, "an empty `context`"),
-        ({"title": "a", "body": "", "answer": "b"}, {"query": "{title}: {body}"}, "an empty `body`"),
-        ({"title": "a", "body": "", "answer": "b"}, {"title": "context", "body": "context"}, "an empty `body`"),
-        (chat("", "b"), None, "an empty user message"),
-        ({"document": LEASE, "question": "", "answer": ""}, None, "no `answer`, and are trained on whole"),
         ({"text": ["a", "b"]}, None, "joined into one text"),
-        ({"prompt": "a", "completion": json.dumps([REPLY])}, None, "looks like messages"),
         ({"messages": [USER, REPLY | {"rating": 5}]}, None, "`rating` in a message"),
-        ({"input_ids": [1, 2, 3, 4], "labels": [-100, 3, 4, -100]}, None, "look shifted already"),
-        ({"input_ids": [1, 2], "labels": None}, None, "empty `labels`"),
     ],
     ids=str,
 )

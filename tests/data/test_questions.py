@@ -64,7 +64,7 @@ def test_what_belongs_to_one_question_stays_with_it(load):
 @pytest.mark.parametrize(
     ("options", "answer", "lines", "reply"),
     [
-        ({"choices": ["x", "y"]}, 1, "A. x\nB. y", "B"),
+        ({"choices": ["x", "y"]}, 0, "A. x\nB. y", "A"),
         ({"options": '["x", "y"]'}, "y", "A. x\nB. y", "y"),
         ({"options": ["(A) x", "(B) y"]}, "B", "(A) x\n(B) y", "B"),
         ({"options": {"A": "x", "B": "y"}}, "B", "A. x\nB. y", "B"),
@@ -93,7 +93,7 @@ PLAIN = {"question": "a", "answer": "b"}
         ({"text": "D", "probes": ASKED}, "further questions"),
         (PLAIN | {"choices": ["x", "y"], "answer": 2}, "counted from 0"),
         (PLAIN | {"choices": ["1", "0"], "answer": 1}, "an option or an option's index"),
-        (PLAIN | {"weight": "nan"}, "a number from 0"),
+        (PLAIN | {"loss_weight": "nan"}, "a number from 0"),
         (PLAIN | {"turn_mask": [0, 1]}, "a mask"),
         (PLAIN | {"apis": json.dumps([{"name": "f", "parameters": {}}])}, "tool schemas"),
         (PLAIN | {"model_reasoning": "Well. " * 20}, "reasoning"),
@@ -103,7 +103,7 @@ PLAIN = {"question": "a", "answer": "b"}
         (chat("a", "b") | {"loss_mask": [0, 1, 1]}, "3 values in `loss_mask` for 2 turns"),
         (with_turn(chat("a", "b"), 1, skip_loss=True), "a mask that is not read"),
         (with_turn(chat("a", "b"), 1, label=False), "preference data"),
-        (chat("a", [{"type": "text", "text": "b", "weight": x} for x in (1, 2)]), "weighs the parts of message 2"),
+        (chat("a", [{"type": "text", "text": "b", "loss_weight": x} for x in (1, 2)]), "weighs the parts of message 2"),
         ({"input_ids": [1, 2], "target_mask": [0, 1]}, "target_mask"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

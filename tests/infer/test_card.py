@@ -39,7 +39,7 @@ def test_a_card_tells_the_run_and_its_code_loads_the_model(model_folder, tmp_pat
         assert (card.data.library_name, card.data.base_model, card.data.datasets) == (library, None, None)
         assert f"Training loss: {first:.4f} at step 1, {last:.4f} at step 3" in text
         assert f"Validation loss: {log[-1]['eval_loss']:.4f} at step 3" in text
-        for part in ("local model `tiny`", "learning_rate: `0.02`", "Steps: 3", "given in Python", "a system prompt"):
+        for part in ("local model `tiny`", "learning_rate: `0.02`", "Steps: 3", "given in Python", "any system prompt"):
             assert part in text
         assert not [x for x in (str(tmp_path.parent), "4711", "More Information Needed") if x in text]
         page = MarkdownIt().render(card.text)

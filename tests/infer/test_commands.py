@@ -33,15 +33,18 @@ for name in ("plan", "infer", "data", "verify"):
     command = getattr(longspan, name)
     assert command is sys.modules[f"longspan.{name}"] is pickle.loads(pickle.dumps(command))
     assert command(model="a") == (name, {"model": "a"})
-import longspan.infer.scores
-assert longspan.infer.scores.f1("a b", ["b"]) and callable(longspan.infer) and callable(longspan.web_ui)
+import longspan.infer.evaluation.scores
+assert longspan.infer.evaluation.scores.f1("a b", ["b"]) and callable(longspan.infer) and callable(longspan.web_ui)
 assert set(longspan.__all__) <= set(dir(longspan)) and ("torch" in sys.modules) == had_torch
 """
 
 
 @pytest.mark.parametrize(
     "first",
-    ["import longspan.infer.scores", "from longspan import infer, plan\nfrom longspan.infer import scores\ninfer()"],
+    [
+        "import longspan.infer.evaluation.scores",
+        "from longspan import infer, plan\nfrom longspan.infer import evaluation\ninfer()",
+    ],
     ids=["package", "function"],
 )
 def test_a_name_is_a_function_and_a_package_in_any_order(first):
@@ -118,7 +121,7 @@ def test_eval_names_each_model_and_its_progress_is_no_score(model_folder, train,
 def test_a_type_checker_knows_both_uses(tmp_path):
     (path := tmp_path / "use.py").write_text(
         "import longspan\nimport longspan.plan.command\nfrom longspan import infer\n"
-        "from longspan.infer.scores import f1\n"
+        "from longspan.infer.evaluation.scores import f1\n"
         "a: int = longspan.plan(model='a')\nb: int = infer(model='a')\nc: int = longspan.load('a').ask('b').response\n"
         "d: float = f1('a', ['b'])\ne = longspan.data(model='a')['longest'], longspan.verify(model='a')['matches']\n"
     )

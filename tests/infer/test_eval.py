@@ -9,10 +9,10 @@ import torch
 import longspan
 from longspan import Failed, Refused
 from longspan.cli import main
-from longspan.infer import tasks
 from longspan.infer.command import evaluate
+from longspan.infer.evaluation import tasks
+from longspan.infer.evaluation.scores import exact_match, f1
 from longspan.infer.reply import Reply
-from longspan.infer.scores import exact_match, f1
 from longspan.runners.stock import StockRunner
 from tests.helpers import byte_tokenizer, chat, random_ids, read_log, stock_model, write_jsonl
 from tests.ranks import on_ranks

@@ -12,7 +12,15 @@ from longspan.cli import main
 from longspan.infer.command import evaluate
 from longspan.infer.export import export
 from tests.families import family_model
-from tests.helpers import CHATML, byte_tokenizer, random_ids, relative_error, stock_model, write_jsonl
+from tests.helpers import (
+    CHATML,
+    byte_tokenizer,
+    random_ids,
+    relative_error,
+    rounded_to_4_bits,
+    stock_model,
+    write_jsonl,
+)
 
 IDS = random_ids(1, 40)
 
@@ -59,9 +67,10 @@ def test_rope_scaling_is_in_the_config(model_folder, train, tmp_path):
 def test_qlora_merges_into_the_weights_that_it_was_trained_against(model_folder, train, tmp_path, bits):
     pytest.importorskip("bitsandbytes")
     checkpoint = train(tuner_type="qlora") if bits == 4 else train(quant_bits=8)
-    packed = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-    packed = packed if bits == 4 else BitsAndBytesConfig(load_in_8bit=True)
-    base = stock_model(model_folder, quantization_config=packed, device_map="cpu").dequantize()
+    base = rounded_to_4_bits(stock_model(model_folder))
+    if bits == 8:
+        packed = BitsAndBytesConfig(load_in_8bit=True)
+        base = stock_model(model_folder, quantization_config=packed, device_map="cpu").dequantize()
     unquantised = PeftModel.from_pretrained(stock_model(model_folder), checkpoint).cpu()
     merged = stock_model(export(adapters=checkpoint, output_dir=tmp_path))
     assert_same(merged, PeftModel.from_pretrained(base, checkpoint).cpu(), unquantised)

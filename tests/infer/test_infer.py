@@ -186,13 +186,13 @@ def test_real_weights(tmp_path):
         assert found == stock_reply(stock_model(SMOLLM), prompt, tokenizer=AutoTokenizer.from_pretrained(SMOLLM))
 
 
-def test_a_data_set_is_not_answered_without_its_documents_in_silence(model_folder, tmp_path, capsys):
+def test_a_data_set_is_not_answered_without_its_documents_in_silence(model_folder, tmp_path):
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"body": "", "question": "Why?"}])
     options = {"model": model_folder, "val_dataset": rows, "result_path": tmp_path / "out.jsonl"} | GREEDY
     with pytest.raises(Refused, match="Did you mean `body`"):
         infer(**options, columns={"bodi": "context"})
-    infer(**options, columns={"body": "context"})
-    assert "an empty `body`, and are asked without it" in capsys.readouterr().err
+    with pytest.raises(Refused, match="an empty `body`"):
+        infer(**options, columns={"body": "context"})
 
 
 @pytest.mark.slow

@@ -48,18 +48,18 @@ def test_a_merged_model_is_pushed_and_loads_from_the_hub(hub, model_folder, trai
     assert_same(stock_model("me/tuned"), adapted(model_folder, train()), stock_model(model_folder))
 
 
-def test_an_adapter_is_pushed_without_its_optimizer_paths_or_prompt(hub, model_folder, train, tmp_path, monkeypatch):
+def test_an_adapter_is_pushed_without_its_optimizer_or_paths(hub, model_folder, train, tmp_path, monkeypatch):
     hub.push("one/base", {path.name: path.read_bytes() for path in model_folder.iterdir()})
     monkeypatch.setenv("HF_TOKEN", hub.token)
     checkpoint = train(model="one/base", system="The code is 4711.", rope_scaling="linear", max_model_len=2048)
     (checkpoint / ".env").write_text("KEY=4711")
     assert push(hub, adapters=checkpoint, merge_lora=False, hub_token=None) == checkpoint
-    assert (hub.files("me/tuned").keys(), hub.private, hub.messages) == (ADAPTER, set(), ["update files"])
-    assert_no_leak(hub, "me/tuned", tmp_path.parent, "code is 4711")
+    assert (hub.files("me/tuned").keys(), hub.private, hub.messages) == (ADAPTER, {"me/tuned"}, ["update files"])
+    assert_no_leak(hub, "me/tuned", tmp_path.parent, "KEY=4711")
     assert ModelCard(hub.files("me/tuned")["README.md"].decode()).data.base_model == "one/base"
     for name, content in hub.files("me/tuned").items():
         (tmp_path / name).write_bytes(content)
-    with longspan.load(adapters=tmp_path, system="The code is 4711.", **GREEDY) as model:
+    with longspan.load(adapters=tmp_path, **GREEDY) as model:
         found = model.limit, model.ask("How long?").response
     assert found == (2048, longspan.infer(adapters=checkpoint, prompt="How long?", **GREEDY)["response"])
 
@@ -130,3 +130,16 @@ def test_without_push_to_hub_nothing_is_pushed_and_the_next_call_is_shown_the_wa
     (path := folder / "config.json").write_text(json.dumps(json.loads(path.read_text()) | {"_name_or_path": "/me/x"}))
     assert push(hub, adapters=folder) == folder and hub.files("me/tuned").keys() == MODEL
     assert_no_leak(hub, "me/tuned", "/me/x")
+
+
+def test_nothing_becomes_public_by_default(hub, train, tmp_path):
+    push(hub, adapters=train(), merge_lora=False)
+    push(hub, adapters=train(), merge_lora=False, hub_model_id="me/open", hub_private_repo=False)
+    assert hub.private == {"me/tuned"}
+    push(hub, adapters=train(), merge_lora=False, hub_model_id="me/open")
+    secret = {"adapters": train(system="The code is 4711."), "merge_lora": False, "hub_model_id": "me/open"}
+    with pytest.raises(Refused, match=r"me/open is public.*system prompt.*--hub_private_repo false"):
+        push(hub, **secret)
+    assert_no_leak(hub, "me/open", "4711")
+    push(hub, **secret, hub_private_repo=False)
+    assert b"4711" in hub.files("me/open")["chat_template.jinja"]

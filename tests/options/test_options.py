@@ -72,7 +72,7 @@ def test_flags_override_the_yaml_file(tmp_path, encoding):
         "--warmup_ratio 0.1 --warmup_steps 5",
         "--early_stop_interval 3",
         "--eval_steps 3 --save_strategy epoch --val_dataset v",
-        "--val_dataset v --save_strategy no",
+        "--val_dataset v --eval_strategy no",
         "--save_steps 3 --save_strategy epoch",
         "--run_name first",
         "--adam_epsilon 1e-6 --optim sgd",

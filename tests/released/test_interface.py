@@ -11,14 +11,15 @@ from longspan.options.help import flags_of
 from longspan.options.kinds import FIELDS, forms
 
 RELEASED = json.loads(Path(__file__).with_name("interface.json").read_text())
-ADDED_FLAGS = {"gpu"}
+ADDED_FLAGS = {"gpu", "split_by"}
+CHANGED_DEFAULTS = {"group_by_prefix": "auto", "hub_private_repo": None}  # CHANGELOG.md has each
 
 
 def test_every_flag_is_there_with_its_values_and_default_and_new_ones_are_listed():
     assert FIELDS.keys() == RELEASED["flags"].keys() | ADDED_FLAGS
     for name, (released_forms, default) in RELEASED["flags"].items():
         assert set(released_forms) <= set(forms(name)), name
-        assert FIELDS[name].default == default, name
+        assert FIELDS[name].default == CHANGED_DEFAULTS.get(name, default), name
     for command, flags in RELEASED["commands"].items():
         assert set(flags) <= set(flags_of(COMMANDS[command])), command
     assert set(RELEASED["translated"]) <= {*swift.ALIASES, *swift.IGNORED, *swift.FIXED, *swift.SWITCHES, *FIELDS}

@@ -89,13 +89,13 @@ def test_without_validation_a_runs_folder_stands_for_its_last_checkpoint(options
     assert "v1-20990101-000000, has no checkpoint" in capsys.readouterr().err
 
 
-def test_a_best_step_between_checkpoints_is_mentioned_or_saved(overfits, tmp_path, capsys):
-    step = lowest(scores(longspan.sft(**overfits).output_dir))
-    assert f"Step {step} had the best eval_loss" in capsys.readouterr().out
+def test_a_best_step_between_checkpoints_is_saved(overfits, tmp_path):
+    first = longspan.sft(**overfits)
+    step = lowest(scores(first.output_dir))
+    assert (saved(first.output_dir), first.best_checkpoint.name) == ([step, 12], f"checkpoint-{step}")
     result = longspan.sft(**overfits | {"load_best_model_at_end": True, "output_dir": tmp_path / "best"})
     assert result.checkpoint == result.best_checkpoint == tmp_path / f"best/checkpoint-{step}"
     assert saved(result.output_dir) == [step, 12]
-    assert "had the best" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,6 @@
 """Saving, stopping and resuming."""
 
 import errno
-import json
-import shutil
 import signal
 from contextlib import nullcontext
 from unittest import mock
@@ -183,23 +181,19 @@ def test_runs_that_chose_the_same_version_get_a_folder_each(options):
 
 
 @pytest.mark.parametrize(
-    ("place", "error"),
+    ("place", "error", "kind"),
     [
-        ("transformers.PreTrainedTokenizerBase.save_pretrained", Exception("No space left on device (os error 28)")),
-        ("longspan.train.logs.JsonLog.logged", OSError(errno.ENOSPC, "No space left on device")),
+        (
+            "transformers.PreTrainedTokenizerBase.save_pretrained",
+            Exception("No space left on device (os error 28)"),
+            Refused,
+        ),
+        ("longspan.train.logs.JsonLog.logged", OSError(errno.ENOSPC, "No space left on device"), Failed),
     ],
 )
-def test_a_full_disk_is_named_wherever_it_is_met(options, place, error):
-    with mock.patch(place, side_effect=error), pytest.raises(Failed, match=r"No space left.*Free some disk space"):
+def test_a_full_disk_is_named_wherever_it_is_met(options, place, error, kind):
+    with mock.patch(place, side_effect=error), pytest.raises(kind, match=r"No space left.*Free some disk space"):
         longspan.sft(**options)
-
-
-def test_a_changed_configuration_is_reported_on_resuming(options, tmp_path, capsys):
-    path = shutil.copytree(options["model"], tmp_path / "model") / "config.json"
-    checkpoint = longspan.sft(**options | {"model": path.parent, "max_steps": 1}).checkpoint
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"rms_norm_eps": 0.1, "transformers_version": "5.99"}))
-    longspan.sft(resume_from_checkpoint=checkpoint, max_steps=2)
-    assert "has changed since checkpoint-1, in rms_norm_eps." in capsys.readouterr().out
 
 
 def test_a_signal_in_the_last_step_does_not_lose_the_last_validation(options):

@@ -304,10 +304,12 @@ def test_deepspeed_gives_its_stage_and_names_what_it_ignores(tmp_path):
     assert read("zero2")[:2] == ("optimizer", False)
     assert read("zero3_offload")[:2] == ("full", True)
     zero = {"stage": 3, "offload_optimizer": {"device": "cpu", "pin_memory": True}, "overlap_comm": True}
-    (path := tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero, "bf16": {}}), "utf-8-sig")
+    (path := tmp_path / "ds.json").write_text(
+        json.dumps({"zero_optimization": zero, "steps_per_print": 5}), "utf-8-sig"
+    )
     shard, offloads, said = read(path)
     assert (shard, offloads) == ("full", True)
-    assert all(word in said for word in ("FSDP2", "bf16", "overlap_comm", "offload_optimizer.pin_memory"))
+    assert all(word in said for word in ("FSDP2", "steps_per_print", "overlap_comm", "offload_optimizer.pin_memory"))
     nvme = {"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}
     for value, message in (("zero4", "Cannot read"), ({"zero_optimization": {"stage": 7}}, "stage"), (nvme, "NVMe")):
         with pytest.raises(Refused, match=message):

@@ -19,7 +19,6 @@ from longspan.engine.planner.trace import footprint
 from longspan.models.quantise import packed_size
 from longspan.options.schema import SftOptions
 from longspan.swap import swapped
-from longspan.train.setup import set_up
 from tests.engine.test_offload import with_a_host
 from tests.helpers import (
     assert_match,
@@ -67,20 +66,6 @@ def quantised(folder, kind, device="cpu"):
 def adapted(folder, kind, device, **lora):
     torch.manual_seed(0)
     return with_lora(quantised(folder, kind, device), **lora).train()
-
-
-@needs_bitsandbytes
-@pytest.mark.parametrize(
-    ("cpu", "bits", "is_wide", "warns"),
-    [("AVX512", 4, False, True), ("AVX512", 4, True, False), ("AVX512", 8, False, False), ("AVX2", 4, False, False)],
-)
-def test_a_cpu_that_misreads_the_models_4_bit_rows_is_named(
-    options, wide_folder, monkeypatch, cpu, bits, is_wide, warns
-):
-    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: cpu)
-    options |= {"quant_bits": bits, "model": wide_folder if is_wide else options["model"]}
-    assert ("Results may be wrong" in " ".join(set_up(options).notices)) == warns
 
 
 @needs_bitsandbytes

@@ -67,7 +67,11 @@ def tuned(paired, folders, tuner):
         more = {"tuner_type": "full", "ref_model": folders / "other"}
         return paired | more, stock_model(paired["model"]), stock_model(folders / "other")
     policy = PeftModel.from_pretrained(stock_model(paired["model"]), folders / "adapter", is_trainable=True)
-    return paired | {"adapters": folders / "adapter"}, policy, stock_model(paired["model"])
+    return (
+        paired | {"adapters": folders / "adapter", "ref_model": paired["model"]},
+        policy,
+        stock_model(paired["model"]),
+    )
 
 
 def logp(model, prompt, reply):
@@ -280,7 +284,9 @@ def test_a_resumed_run_ends_alike_and_the_reference_scores_once(options, tmp_pat
         run = longspan.rlhf(**options).output_dir
         (weights,), log = (run / "checkpoint-4").glob("*.safetensors"), read_log(run)
         wanted = load_file(weights)
-        for builds in (1, 2):
+        for builds in (1, 1, 2):  # with the cache, with the run's own copy of the scores, and with neither
+            if builds == 2:
+                shutil.rmtree(run / "inputs")
             shutil.rmtree(run / "checkpoint-4")
             longspan.rlhf(resume_from_checkpoint=run / "checkpoint-2")
             torch.testing.assert_close(load_file(weights), wanted, rtol=0, atol=0 if builds == 1 else 1e-5)
@@ -302,6 +308,7 @@ def test_a_reference_that_has_changed_is_refused(paired, folders, tmp_path):
     shutil.copy(run.checkpoint / "adapter_model.safetensors", adapter)
     (scores,) = (path for path in (tmp_path / "cache/references").iterdir() if not path.suffix)
     *whole, last = scores.read_bytes()
+    shutil.rmtree(run.output_dir / "inputs")
     scores.write_bytes(bytes([*whole, last ^ 1, 0]))  # one record is damaged, and one cut short
     with pytest.raises(Refused, match="not the one that this run began with"):
         longspan.rlhf(resume_from_checkpoint=run.checkpoint, max_steps=2)
@@ -350,10 +357,10 @@ def test_data_plan_and_verify_know_it(options, capsys, kind):
 @pytest.mark.parametrize("more", [{}, {"packing": True, "max_length": 300}], ids=str)
 def test_weights_on_rows_turns_and_tokens_in_sft(options, more):
     talk = chat("Clause. " * 9, "Yes.", "Sure?", "Quite.")
-    talk["messages"][1]["weight"], ids, of_tokens = 0.25, random_ids(6).tolist(), [1, 0.5, 0, 3, 1, 2]
+    talk["messages"][1]["loss_weight"], ids, of_tokens = 0.25, random_ids(6).tolist(), [1, 0.5, 0, 3, 1, 2]
     write_jsonl(
         options["dataset"],
-        [talk | {"weight": 2}, {"input_ids": ids, "loss_scale": of_tokens}, {"input_ids": ids[::-1]}],
+        [talk | {"loss_weight": 2}, {"input_ids": ids, "loss_scale": of_tokens}, {"input_ids": ids[::-1]}],
     )
     options |= DESCENT | {"tuner_type": "full", "gradient_accumulation_steps": 3}
     longspan.sft(**options | more)
@@ -388,7 +395,8 @@ def test_a_new_run_sees_the_model_and_its_prompts_as_its_adapter_did(options):
     rows = [{"prompt": "Ask.", "chosen": "Yes.", "rejected": "No."}]
     second = longspan.rlhf(adapters=first, dataset=rows, max_steps=1, output_dir=options["output_dir"].with_name("dpo"))
     before, after = (json.loads((folder / "args.json").read_text()) for folder in (first, second.checkpoint))
-    assert [after[name] for name in settings] == [before[name] for name in settings]
+    assert [name for name in settings if after[name] != before[name]] == ["chat_template"]
+    assert (second.checkpoint / "chat_template.jinja").read_text() == (first / "chat_template.jinja").read_text()
 
 
 def test_a_model_that_differs_in_a_few_weights_gets_scores_of_its_own(paired, tmp_path):
@@ -402,8 +410,9 @@ def test_a_model_that_differs_in_a_few_weights_gets_scores_of_its_own(paired, tm
 
 def test_plan_and_the_run_check_the_reference(paired, tmp_path, capsys):
     tiny_model("llama", vocab_size=260, max_position_embeddings=64).save_pretrained(tmp_path / "short")
-    longspan.rlhf(**paired, ref_model=tmp_path / "short")
-    assert "--ref_model is made for 64" in " ".join(capsys.readouterr().out.split())
+    with pytest.raises(Refused, match=r"--ref_model is made for 64.*--rope_scaling none"):
+        longspan.rlhf(**paired, ref_model=tmp_path / "short")
+    longspan.rlhf(**paired, ref_model=tmp_path / "short", rope_scaling="none")
     tiny_model("llama").save_pretrained(tmp_path / "small")
     assert main(["plan", *flags(paired | {"rlhf_type": "dpo", "ref_model": tmp_path / "small"})[1:]]) == 2
     assert "another vocabulary" in capsys.readouterr().err

@@ -307,9 +307,8 @@ def test_the_command_in_its_own_process_from_a_yaml_file(options, tmp_path):
     assert (options["output_dir"] / "checkpoint-2/adapter_model.safetensors").exists()
 
 
-def test_rows_beyond_the_models_limit_get_a_warning_or_with_learnt_positions_a_refusal(options, tmp_path):
-    assert "Consider --rope_scaling yarn" in " ".join(set_up(options | {"max_length": 1000}).notices)
+def test_rows_beyond_learnt_positions_are_refused(options, tmp_path):
     GPT2Config(n_positions=16, n_layer=1).save_pretrained(tmp_path / "gpt2")
     write_jsonl(options["dataset"], [{"input_ids": list(range(20))}])
-    with pytest.raises(Refused, match="cannot be extended: set --max_length 16"):
+    with pytest.raises(Refused, match=r"cannot be extended.*set --max_length 16"):
         set_up(options | {"model": tmp_path / "gpt2", "max_length": 20})

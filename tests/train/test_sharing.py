@@ -197,15 +197,6 @@ def test_a_chain_of_keys_is_one_group():
     assert connected(6, rows, keys).tolist() == [0, 1, 2, 0, 0, 0]
 
 
-def test_a_split_warns_of_a_document_on_both_sides_unless_rows_are_grouped(options):
-    write_jsonl(options["dataset"], records([4] * 8))
-    apart, grouped = (set_up(options | {"split_dataset_ratio": 0.25, "group_by_prefix": x}) for x in (False, True))
-    assert "one document on both sides" in " ".join(apart.notices)
-    assert "both sides" not in " ".join(grouped.notices)
-    assert len(grouped.data.validation) == 8
-    assert not set(documents_of(grouped.data.train)) & set(documents_of(grouped.data.validation))
-
-
 def test_a_grouped_run_resumes_exactly(options):
     write_jsonl(options["dataset"], records([3, 2, 3]))
     run = longspan.sft(**options | {"group_by_prefix": True, "max_steps": 6, "save_steps": 3}).output_dir
@@ -225,10 +216,10 @@ def test_data_plan_and_the_page_show_the_saving(options, capsys):
     asked = {name: options[name] for name in ("model", "dataset")} | {"gradient_accumulation_steps": 4}
     best = (DOCUMENT + 4 * OWN) / (4 * (DOCUMENT + OWN))
     for command in (data, plan):
-        found = command(**asked)
+        found = command(**asked, group_by_prefix=False)
         assert found["computed_share"] > 0.7 > found["computed_share_if_grouped"] == best
         assert "with --group_by_prefix true, 30%" in " ".join(capsys.readouterr().out.split())
     assert "about 30% of the tokens would be computed" in describe_plan(json.loads(json.dumps(found)), "")
-    found = plan(**asked, group_by_prefix=True)
+    found = plan(**asked)
     assert (found["largest_tree"], found["step_seconds"]) == (104, pytest.approx(4 * best * found["call_seconds"]))
     assert "only about 30% of their tokens" in describe_plan(found, "")

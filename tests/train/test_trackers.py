@@ -92,6 +92,19 @@ def test_a_resumed_run_continues_its_run_in_each_tracker(options, capsys):
         assert (run[1:], losses) == (("first", "leases"), logged), read.__name__
 
 
+def test_no_tracker_gets_the_system_prompt_or_a_path(options, tmp_path):
+    options |= {"system": "The code is 4711.", "max_steps": 1, "report_to": ["wandb", "swanlab", "mlflow"]}
+    run = longspan.sft(**options).output_dir
+    (wandb,) = run.glob("trackers/wandb/offline-*/*.wandb")
+    (swanlab,) = run.glob("trackers/swanlog/run-*")
+    with closing(sqlite3.connect(tmp_path / "mlflow.db")) as store:
+        mlflow = [list(store.execute(f"select * from {table}")) for table in ("params", "tags")]
+    sent = [str(wandb_records(wandb)), "".join(x.read_text() for x in swanlab.glob("files/*")), str(mlflow)]
+    for text in sent:
+        assert "train.jsonl" in text
+        assert [each for each in ("code is 4711", str(tmp_path.parent), sys.prefix) if each in text] == []
+
+
 def test_a_client_whose_run_is_killed_reports_a_failure(monkeypatch):
     client = mock.Mock(place="here")
     monkeypatch.setitem(clients._CLIENTS, "wandb", lambda _: client)
@@ -111,7 +124,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_tracker_that_fails_stops_no_run(options, tmp_path, monkeypatch, capsys, fault):
     source, said = FAULTS[fault]
-    (tmp_path / "wandb.py").write_text(source)
+    (tmp_path / "wandb.py").write_text(f"Settings = dict\n{source}")
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     if fault == "hangs":
         monkeypatch.setattr(trackers, "_CLOSING_SECONDS", 0.1)

@@ -4,7 +4,6 @@ import json
 import shutil
 from contextlib import closing
 
-import httpx
 import pytest
 import yaml
 from playwright.sync_api import expect, sync_playwright
@@ -46,7 +45,7 @@ def page(server, window):
     }
     for event, listener in listeners.items():
         window.on(event, listener)
-    window.goto(server.url)
+    window.goto(server.address)
     expect(window.locator("#report")).to_contain_text("Name a model and data.")
     settle(window)
     yield window
@@ -58,7 +57,7 @@ def page(server, window):
     window.evaluate("localStorage.clear(), sessionStorage.clear()")
     end_runs(server.runs)
     shutil.rmtree(server.runs.folder, ignore_errors=True)
-    httpx.post(f"{server.url}/gradio_api/run/new_chat", json={"data": []}, timeout=PATIENCE, trust_env=False)
+    window.request.post(f"{server.url}/gradio_api/run/new_chat", data={"data": []}, timeout=PATIENCE * 1000)
     assert not [url for url in requests if not url.startswith((server.url, "data:", "blob:"))]
     assert not faults
 

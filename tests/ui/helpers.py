@@ -45,7 +45,8 @@ class Server:
             text=True,
             start_new_session=True,
         )
-        self.url, self.port = re.search(r"(http://127\.0\.0\.1:(\d+))", self.process.stdout.readline()).groups()
+        printed = re.search(r"(http://127\.0\.0\.1:(\d+))\S*", self.process.stdout.readline())
+        self.address, self.url, self.port = printed[0], printed[1], printed[2]
 
     def close(self):
         self.process.terminate()

@@ -65,8 +65,19 @@ def test_a_login_guards_every_route(client, path):
 
 @pytest.mark.parametrize(("host", "status"), [("localhost:9000", 200), ("[::1]:7860", 200), ("rebound.test", 403)])
 def test_without_a_login_only_loopback_names_are_served(host, status):
-    client = TestClient(Guard(PlainTextResponse("the page"), None))
+    client = TestClient(Guard(PlainTextResponse("the page"), None, "secret"), cookies={"longspan": "secret"})
     assert client.get("/", headers={"Host": host}).status_code == status
+
+
+def test_by_default_only_the_printed_address_opens_the_page(tmp_path):
+    with closing(Server(tmp_path)) as server, httpx.Client(base_url=server.url, trust_env=False) as client:
+        for path in ("/", "/config", "/gradio_api/info", "/?token=", "/?token=é", f"/?token={'0' * 48}"):
+            assert client.get(path).status_code == 403
+        assert client.post("/gradio_api/run/server", json={"data": [""]}).status_code == 403
+        page = client.get(server.address, follow_redirects=True, timeout=PATIENCE)
+        assert (page.status_code, "token" in str(page.url)) == (200, False)
+        assert client.post("/gradio_api/run/server", json={"data": [""]}, timeout=PATIENCE).status_code == 200
+    assert (tmp_path / "ui/token").stat().st_mode & 0o777 == 0o600
 
 
 def test_another_origin_cannot_start_a_run(server, client):

@@ -48,7 +48,7 @@ class Steps:
             draw = np.random.RandomState([self._options.seed_of_data, epoch % 2**32])
             shuffled = draw.permutation if self._options.dataset_shuffle else np.arange
             self._order, self._epoch = shuffled(len(self._rows)), epoch
-            if self._options.group_by_prefix:
+            if self._options.group_by_prefix is True:
                 self._order = _in_groups(self._order, self._rows.groups, self.size, shuffled)
         return self._order[index * self.size : (index + 1) * self.size]
 

@@ -8,6 +8,7 @@ about.json  what reading found, and a checksum of the other two
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -30,10 +31,13 @@ from longspan.labels import IGNORE
 # `whole` is the length before any cut. Of a row that was split, the first piece has it and the others 0.
 # The last four are its `Origin`.
 _COUNTS = ("length", "trained", "whole", "file", "number", "record", "question")
-_EXTRAS = [("chosen", "<i4"), ("shared", "<i4"), ("verdict", "i1"), ("is_weighted", "i1")]  # see `Extras`
+_EXTRAS = [("chosen", "<i4"), ("shared", "<i4"), ("verdict", "i1"), ("preamble", "<i4"), ("prompt", "<i8")]
+_EXTRAS += [("is_weighted", "i1")]  # see `Extras`
 INDEX = np.dtype([("offset", "<i8"), *((name, "<i4") for name in _COUNTS), *_EXTRAS, ("crc", "<u4")])
 UNTOKENISED = -1  # the offset of a row that is far over max_length: it has an estimated length and no tokens
 _KEPT_DAYS = 30  # since an entry was last used
+ROWS, REFERENCES = "rows", "references"  # the cache's other folders
+_OURS = re.compile(r"[0-9a-f]{32}(\.jsonl|\.lock)?")  # --dataset_cache_dir may name a folder with the user's own files
 
 
 def cache_folder(named: str | None) -> Path:
@@ -42,12 +46,14 @@ def cache_folder(named: str | None) -> Path:
 
 
 class Extras(NamedTuple):
-    """What only some rows have."""
+    """What a row has besides its tokens and its place."""
 
     weights: np.ndarray | None = None
     chosen: int = 0  # of a pair: the length of its first row
     shared: int = 0  # and the tokens that are computed once for both
     verdict: int = 0  # for KTO: 1 or -1
+    preamble: int = 0  # tokens before the first user message
+    prompt: int = 0  # a hash of what the row asks, whatever the template
 
 
 class Writer:
@@ -189,10 +195,15 @@ def _checksum(folder: Path) -> list[str]:
 
 
 def prune(root: Path) -> None:
-    """Delete the entries that have not been used for a long time."""
+    """Delete what has not been used for a long time: tokens, rows that were given in Python, and references' scores."""
+    oldest = time.time() - _KEPT_DAYS * 86400
     for lock in root.glob("tokens/*.lock"):
         with suppress(OSError):
             entry = lock.with_suffix("")
-            if (entry if entry.exists() else lock).stat().st_mtime < time.time() - _KEPT_DAYS * 86400:
+            if (entry if entry.exists() else lock).stat().st_mtime < oldest:
                 shutil.rmtree(entry, ignore_errors=True)
                 lock.unlink()
+    for path in [*root.glob(f"{ROWS}/*"), *root.glob(f"{REFERENCES}/*")]:
+        with suppress(OSError):
+            if _OURS.fullmatch(path.name) and path.stat().st_mtime < oldest:
+                path.unlink()

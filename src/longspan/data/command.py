@@ -14,6 +14,7 @@ from longspan.data.encode import Encoder
 from longspan.data.given import with_rows_saved, with_system_text
 from longspan.data.row import Row
 from longspan.data.rows import Rows
+from longspan.data.sharing.order import step_size, with_steps
 from longspan.data.sharing.saving import describe_saving, find_saving, rules_for
 from longspan.data.show import describe_lengths, histogram, marked
 from longspan.engine.hf.embed_and_head import rope_class, steady_length
@@ -35,9 +36,9 @@ def data(**given: Any) -> dict[str, Any]:
 
     Takes the options of `sft`, and `samples`, `dump` and `json`.
     """
-    own, options, notices = check_command_values(with_rows_saved(given), DataCommandOptions)
+    own, asked, notices = check_command_values(with_rows_saved(given), DataCommandOptions)
     with paths_checked(), Terminal(stderr=True).showing_warnings():
-        source = find_model(options := complete(with_system_text(options)), needs_weights=False)
+        source = find_model(options := complete(with_system_text(asked)), needs_weights=False)
         limit = extend_context(source.config, options).limit
         options = options.updated(max_length=options.max_length or limit)
         encoder = Encoder(source.tokenizer, source.text.vocab_size, options, stop_tokens=source.stop_tokens)
@@ -61,7 +62,8 @@ def data(**given: Any) -> dict[str, Any]:
     }
     if found.train:
         rules = rules_for(options, partial(rope_class, source.text))
-        saving = find_saving(found, options, options.rows_per_step, 1, rules)
+        found, options = with_steps(found, options, size := step_size(found, options, asked, 1), 1, rules)
+        saving = find_saving(found, options, size, 1, rules)
         said = describe_saving(saving, options, steady_length(source.text), int(found.documents.lengths.max()))
         result |= saving.result(options) | {"sharing": said}
     Console(highlight=False).print(_report(result, found, source, options, samples), soft_wrap=True)

@@ -1,6 +1,5 @@
 """The rows of a run, from all its sources. A row is kept, refused or counted: none is lost in silence."""
 
-import random
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -15,16 +14,18 @@ from rich.console import Console
 from longspan.bar import progress_bar
 from longspan.data.cache import Entry, cache_folder, cached, prune
 from longspan.data.encode import Encoder
+from longspan.data.formats.files import File
 from longspan.data.mix import interleaved, repeated
 from longspan.data.oversize import over_length_advice
 from longspan.data.preference.judged import WithMismatches, check_both_verdicts
 from longspan.data.reading.columns import Columns
 from longspan.data.reading.keys import KNOWN
 from longspan.data.reading.records import Records
-from longspan.data.reading.sources import Name, find_files, parse_name
 from longspan.data.rows import Packed, Rows, Stored
-from longspan.data.sharing.groups import connected
+from longspan.data.sources.find import Name, find_files, parse_name
 from longspan.data.tokenise import Tokeniser
+from longspan.data.validation.overlap import check_apart, describe_overlap
+from longspan.data.validation.split import held_out
 from longspan.errors import Refused
 from longspan.options.schema import DatasetOptions
 from longspan.text import counted
@@ -64,25 +65,36 @@ class Data:
     paths: set[Path]  # of all files that were read
     sources: list[Name] = field(default_factory=list)  # of --dataset, as `documents.sources` numbers them
     validation_sets: dict[str, Rows] = field(default_factory=dict)  # by a short name, if there are several
+    held_out: Stored = field(default_factory=lambda: Stored([]))  # the validation rows before packing
+    overlap: str | None = None  # what of the validation rows training has too
 
     def fingerprint(self) -> str:
         return self.train.fingerprint()
 
 
 def load_data(
-    options: DatasetOptions, encoder: Encoder, quiet: bool = False, lenient: bool = False, split: str = "train"
+    options: DatasetOptions,
+    encoder: Encoder,
+    quiet: bool = False,
+    lenient: bool = False,
+    split: str = "train",
+    resumes: bool = False,
 ) -> Data:
     """With `lenient`, rows over `max_length` that nothing deals with are kept if they were tokenised, with a notice.
 
-    `split` is taken from those of `dataset` that have several.
+    `split` is taken from those of `dataset` that have several. A run that `resumes` keeps the sides that it began with.
     """
     notices: list[str] = []
     columns = Columns(options.columns, KNOWN)
     stops_early = options.truncation_strategy == "error" and not lenient
     loader = _Loader(options, encoder, Console(quiet=quiet), stops_early, notices)
     names, held_names = ([parse_name(name) for name in each] for each in (options.dataset, options.val_dataset))
-    entries = [loader.entry(name, split) for name in names]
-    held_entries = [loader.entry(name, "validation") for name in held_names]
+    files = {name: find_files(name, split, options, notices) for name in names}
+    held_files = {name: find_files(name, "validation", options, notices) for name in held_names}
+    if not resumes:
+        check_apart(files, held_files)
+    entries = [loader.entry(name, files[name]) for name in names]
+    held_entries = [loader.entry(name, held_files[name]) for name in held_names]
     prune(cache_folder(options.dataset_cache_dir))
     paths = {Path(path) for entry in entries + held_entries for path in entry.about["paths"]}
     columns.check_found({name for entry in entries + held_entries for name in entry.about["columns"]})
@@ -90,12 +102,16 @@ def load_data(
     train = repeated(found.kept, names, [entry.about["records"] for entry in entries], options.seed_of_data, notices)
     validation = _within_max_length(held_entries, options, lenient, notices).kept
     if options.split_dataset_ratio and train:
-        (train, validation), held_names = _held_out(train, options, notices), names
+        (train, validation), held_names = held_out(train, options), names
     if options.interleave_prob and train:
         train = interleaved(train, names, options, notices)
     for kind, rows in (("training", train), ("validation", validation)):
         _check_labels(kind, rows, notices)
-    data = Data(train, validation, notices, train, found, paths, names, _sets(validation, held_names))
+    if overlap := describe_overlap(train, validation):
+        notices.append(overlap)
+    data = Data(
+        train, validation, notices, train, found, paths, names, _sets(validation, held_names), validation, overlap
+    )
     if options.rlhf_type == "kto":
         check_both_verdicts(train)
         judged = partial(WithMismatches, seed=options.seed_of_data, limit=options.max_length)
@@ -103,25 +119,7 @@ def load_data(
         return replace(data, train=judged(train), validation=judged(validation), validation_sets=sets)
     if not (options.packing and train) or too_long(train, options) or too_long(validation, options):
         return data
-    return _packed(data, options.max_length, options.group_by_prefix)
-
-
-def _held_out(rows: Stored, options: DatasetOptions, notices: list[str]) -> tuple[Stored, Stored]:
-    """The rows of one record stay together: a document's questions, a text's pieces, and repeats."""
-    units, beginnings = rows.records, rows.beginnings
-    if options.group_by_prefix:
-        units = connected(len(rows), np.tile(np.arange(len(rows)), 2), np.concatenate([units, -1 - beginnings]))
-    total = int(units.max()) + 1
-    if (count := max(1, int(total * options.split_dataset_ratio))) == total:
-        raise Refused("--split_dataset_ratio would leave no row to train on. Add rows, or leave it out.")
-    is_held = np.isin(units, random.Random(options.seed_of_data).sample(range(total), count))
-    if (is_seen := is_held & np.isin(beginnings, beginnings[~is_held])).any():
-        notices.append(
-            f"The split puts one document on both sides: {is_seen.sum():,} of {is_held.sum():,} held-out rows begin "
-            f"as a training row does, first {rows.place(int(is_seen.argmax()))}. The validation loss may then be "
-            "too low. Add --group_by_prefix true to keep such rows on one side."
-        )
-    return rows.where(~is_held), rows.where(is_held).once_each()
+    return _packed(data, options.max_length, options.group_by_prefix is True)
 
 
 def _sets(validation: Stored, names: Sequence[Name]) -> dict[str, Rows]:
@@ -169,9 +167,8 @@ class _Loader:
     notices: list[str]
     loaded: int = 0
 
-    def entry(self, name: Name, split: str) -> Entry:
+    def entry(self, name: Name, files: Sequence[File]) -> Entry:
         options = self.options
-        files = find_files(name, split, options, self.notices)
         with progress_bar(self.console, f"tokenising {name}") as bar:
             tokeniser = Tokeniser(Records(name, files, options, bar.report), self.encoder, self.stops_early)
             entry = cached(

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,16 +17,18 @@ from longspan.data.reading.layouts import Example, Tokens
 from longspan.data.reading.messages import Conversation
 from longspan.data.row import BadRow
 from longspan.data.templates.chat import ChatTemplate, Rendered
-from longspan.data.templates.render import PLAIN
+from longspan.data.templates.prompting import PLAIN, Prompting
+from longspan.data.templates.thinking import TAGS
 from longspan.data.templates.trained import trained_in
 from longspan.data.tokens import TextTokens
 from longspan.data.truncate import CUTTING, kept_tokens, pieces, runs
 from longspan.errors import Refused
-from longspan.files import user_path
 from longspan.labels import IGNORE
 from longspan.options.schema import DataOptions
 
 Ids = NDArray[np.int32]
+
+_OPENING = 200  # characters of the first user message, by which it is found
 
 
 class Encoded(NamedTuple):
@@ -34,6 +36,7 @@ class Encoded(NamedTuple):
     length: int  # before any cut
     is_estimate: bool = False  # it is far over max_length and will be refused or deleted, so it was not tokenised
     extras: Sequence[Extras] = ()  # for each row, if any has them
+    preamble: int = 0  # tokens of the system prompt and the tool schemas
 
 
 class Whole(NamedTuple):
@@ -43,6 +46,7 @@ class Whole(NamedTuple):
     is_boundary: Callable[[int], bool] = lambda _: True
     is_plain: bool = False
     weights: NDArray[np.float32] | None = None
+    preamble: int = 0
 
 
 class Encoder:
@@ -55,16 +59,15 @@ class Encoder:
         options: DataOptions,
         now: datetime | None = None,
         stop_tokens: Sequence[int] = (),
+        trains: bool = True,
     ) -> None:
-        """A template from `options` is set on the tokenizer, so that checkpoints carry it.
-
-        `stop_tokens` are those that the model's generation_config.json names.
-        """
+        """`stop_tokens` are those that the model's generation_config.json names. `trains` is false for inference."""
         self._tokenizer, self._vocabulary, self._options = tokenizer, vocabulary, options
         self._now, self._stop_tokens = now or datetime.now(), stop_tokens
+        self.prompting = Prompting(None)
         if tokenizer is not None:
-            if options.chat_template:
-                tokenizer.chat_template = _read_template(options.chat_template)
+            before = Prompting.of(tokenizer)
+            self.prompting = before.under(options)._replace(continues_text=before.continues_text and not trains)
             tokenizer("a")  # the first call switches off its saved padding and truncation, which threads must not do
 
     @property
@@ -77,13 +80,30 @@ class Encoder:
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        thinks, template = self._options.enable_thinking, None if self._options.use_chat_template else PLAIN
+        template, _, thinks, continues_text = self.prompting
+        template = template or (PLAIN if continues_text else None)
         variables = {} if thinks is None else {"enable_thinking": thinks}
         return ChatTemplate(self.tokenizer, self._now, self._stop_tokens, variables, template)
 
     @property
-    def has_template(self) -> bool:
-        return bool(self.tokenizer.chat_template) and self._options.use_chat_template
+    def continues_text(self) -> bool:
+        """Whether a lone prompt is given to the model as it is, and not as a chat's first message."""
+        options = self._options
+        is_pretrained = self.prompting.continues_text and "use_chat_template" not in options.model_fields_set
+        return is_pretrained or not (self.prompting.template and options.use_chat_template)
+
+    @property
+    def may_reason(self) -> bool:
+        """Whether the chat template knows think blocks, and the run has not switched them off."""
+        template = str(self.prompting.template)
+        return self.prompting.enable_thinking is not False and any(tags.closing in template for tags in TAGS)
+
+    def written(self, conversation: Conversation, index: int) -> list[int]:
+        """The tokens of a reply as the model is trained to write it, with its reasoning and its calls."""
+        part = conversation._replace(messages=conversation.messages[: index + 1], replies=[index], marks={}, masks={})
+        whole = self._template.whole(self._template.adapted(self._with_system(part)), set())
+        ((start, stop),) = whole.replies.values()
+        return _tokenised(self.tokenizer, whole.text[start:stop], add_special_tokens=False)["input_ids"]
 
     def prompt(self, asked: Conversation | str | list[int]) -> list[int]:
         """The tokens that a reply follows, as in training. Plain text and tokens are continued as they are."""
@@ -125,15 +145,15 @@ class Encoder:
     @cached_property
     def _identity(self) -> str:
         options, tokenizer = self._options, self._tokenizer
-        facts: list[Any] = [self._vocabulary, options.system, options.loss_scale, options.split_turns]
-        facts += [list(self._stop_tokens), options.enable_thinking, options.use_chat_template]
+        facts: list[Any] = [self._vocabulary, self.prompting.system, options.loss_scale, options.split_turns]
+        facts += [list(self._stop_tokens), self.prompting.enable_thinking, options.use_chat_template]
         if options.truncation_strategy not in ("error", "delete"):
             facts += [options.truncation_strategy, options.max_length]
         if tokenizer is not None:
             backend = getattr(tokenizer, "backend_tokenizer", None)
             facts += [backend.to_str() if backend else sorted(tokenizer.get_vocab().items()), type(tokenizer).__name__]
             facts += [tokenizer.special_tokens_map, tokenizer.split_special_tokens, tokenizer("a").input_ids]
-            facts += [self._template.source(tools) for tools in (None, [{"name": "any"}]) if tokenizer.chat_template]
+            facts += [self._template.source(tools) for tools in (None, [{"name": "any"}]) if self.prompting.template]
         return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()
 
     def encode_each(self, example: Example, notes: set[str], weight: float = 1.0) -> Iterator[Encoded]:
@@ -181,7 +201,7 @@ class Encoder:
         else:
             parts.append(self.kept_of(whole))
         extras = [] if weights is None else [Extras(weights[part]) for part in parts]
-        return Encoded([(ids[part], labels[part]) for part in parts], len(ids), extras=extras)
+        return Encoded([(ids[part], labels[part]) for part in parts], len(ids), extras=extras, preamble=whole.preamble)
 
     def kept_of(self, whole: Whole) -> NDArray[np.bool_] | slice:
         """The tokens that stay of it, as one row."""
@@ -262,12 +282,15 @@ class Encoder:
         for characters, weight in trained.weights:
             assert weights is not None
             weights[tokens.touching(characters)] = weight
-        return Whole(tokens.ids, labels, lambda: self._prompts(rendered, tokens), tokens.is_boundary, weights=weights)
+        first = next((x["content"].strip() for x in rendered.conversation.messages if x["role"] == "user"), "")
+        preamble = tokens.touching((0, max(0, rendered.text.find(first[:_OPENING])))).stop
+        stretches = partial(self._prompts, rendered, tokens)
+        return Whole(tokens.ids, labels, stretches, tokens.is_boundary, weights=weights, preamble=preamble)
 
     def _with_system(self, conversation: Conversation) -> Conversation:
-        if not self._options.system or conversation.messages[0]["role"] == "system":
+        if not self.prompting.system or conversation.messages[0]["role"] == "system":
             return conversation
-        return conversation.after({"role": "system", "content": self._options.system})
+        return conversation.after({"role": "system", "content": self.prompting.system})
 
     def _prompts(self, rendered: Rendered, tokens: TextTokens) -> list[range]:
         """The tokens that lie wholly in a prompt's own text, and are not its question."""
@@ -305,12 +328,3 @@ def _boundaries(encoding: Any) -> Callable[[int], bool]:
         return not previous or not present or previous[1] <= present[0]
 
     return is_boundary
-
-
-def _read_template(name: str) -> str:
-    if name == "plain":
-        return PLAIN
-    try:
-        return user_path(name).read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise Refused(f"Cannot read --chat_template {name}. Give the path of a Jinja file in UTF-8.") from error

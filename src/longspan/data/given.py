@@ -3,14 +3,15 @@
 import hashlib
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Mapping, Sized
 from datetime import date, time
 from decimal import Decimal
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, TypeVar
 
-from longspan.data.cache import cache_folder
+from longspan.data.cache import ROWS, cache_folder
 from longspan.data.formats.read import read_text
 from longspan.errors import Refused, first_line
 from longspan.files import user_path
@@ -42,6 +43,11 @@ def with_rows_saved(given: dict[str, Any]) -> dict[str, Any]:
     return saved
 
 
+def is_saved_rows(name: str) -> bool:
+    """Whether a data set's name is that of rows which were given in Python."""
+    return bool(re.fullmatch(r"[0-9a-f]{32}\.jsonl", PureWindowsPath(name).name))
+
+
 def _save(rows: Any, flag: str, cache: str | None) -> Path:
     """The file is named after its content."""
     if isinstance(rows, Mapping):
@@ -50,7 +56,7 @@ def _save(rows: Any, flag: str, cache: str | None) -> Path:
         )
     if not (isinstance(rows, Iterable) and isinstance(rows, Sized)):
         raise Refused(f"`{flag}` cannot be a {type(rows).__name__}. Give paths, a datasets.Dataset or a list of rows.")
-    folder, digest, is_table = cache_folder(cache) / "rows", hashlib.sha256(), not isinstance(rows, list | tuple)
+    folder, digest, is_table = cache_folder(cache) / ROWS, hashlib.sha256(), not isinstance(rows, list | tuple)
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # rows may be private
         with tempfile.TemporaryDirectory(dir=folder) as scratch, (partial := Path(scratch, "rows")).open("wb") as file:
@@ -61,6 +67,7 @@ def _save(rows: Any, flag: str, cache: str | None) -> Path:
             file.close()
             if not (path := folder / f"{digest.hexdigest()[:32]}.jsonl").exists():  # a run may be reading it
                 partial.replace(path)
+        path.touch()  # it expires 30 days after its last use
     except OSError as error:
         raise Refused(f"Cannot save the rows in {folder}: {error.strerror}. Name another dataset_cache_dir.") from error
     return path

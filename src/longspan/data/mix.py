@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from longspan.data.reading.sources import Name
 from longspan.data.rows import Numbers, Stored
+from longspan.data.sources.find import Name
 from longspan.errors import Refused
 from longspan.options.schema import DatasetOptions
 from longspan.text import counted

@@ -5,12 +5,20 @@ from functools import partial
 from typing import NamedTuple
 
 from longspan.data.encode import Encoder
-from longspan.data.reading.layouts import Example, Preference, Tokens, other_answers, with_reply
+from longspan.data.reading.layouts import (
+    Example,
+    Preference,
+    Tokens,
+    other_answers,
+    prompt_hash,
+    read_example,
+    with_reply,
+)
 from longspan.data.reading.messages import Conversation, Message
 from longspan.data.reading.records import Records
-from longspan.data.reading.sources import find_files, parse_name
 from longspan.data.row import BadRow
-from longspan.data.templates.thinking import parted
+from longspan.data.sources.find import find_files, parse_name
+from longspan.data.templates.thinking import THINK, parted
 from longspan.errors import Refused
 from longspan.labels import IGNORE
 from longspan.options.schema import DatasetOptions
@@ -24,6 +32,7 @@ class Question(NamedTuple):
     answers: list[str]  # that count as right; none if the row gives none
     messages: list[Message]  # before the reply; none for plain text or tokens
     place: str
+    answer_tokens: int = 0  # of the row's own reply, with any reasoning
 
 
 def asked_sources(options: DatasetOptions) -> tuple[list[str], str]:
@@ -34,9 +43,21 @@ def asked_sources(options: DatasetOptions) -> tuple[list[str], str]:
 class Questions:
     """All rows are checked at once, so that none is refused after hours, and are read again one at a time."""
 
-    def __init__(self, options: DatasetOptions, encoder: Encoder, limit: int | None, every_reply: bool = False) -> None:
-        """With `every_reply` a conversation is asked at each reply that training counts, and not only at its last."""
+    def __init__(
+        self,
+        options: DatasetOptions,
+        encoder: Encoder,
+        limit: int | None,
+        every_reply: bool = False,
+        only: set[int] | None = None,
+    ) -> None:
+        """With `every_reply` a conversation is asked at each reply that training counts, and not only at its last.
+
+        `only` are the hashes of the rows to ask, if not all.
+        """
         self._options, self._encoder, self._limit, self._every_reply = options, encoder, limit, every_reply
+        self._only = only
+        self.prompts: list[int] = []  # the hash of each row that is asked
         self.notices: list[str] = []
         names, split = asked_sources(options)
         self._sources = [
@@ -46,16 +67,11 @@ class Questions:
         self._skipped: list[str] = []
         self._unused: set[str] = set()
         self._columns: set[str] = set()
-        self._notes: dict[str, str] = {}  # with the first place of each
-        self._count = sum(1 for _ in self)
+        lengths = [question.answer_tokens for question in self]
+        self._count, self.longest_answer = len(lengths), max(lengths, default=0)
         if not self._count:
             raise Refused(f"{', '.join(names)} has no usable rows. {(self._skipped or ['Check the file.'])[0]}")
         self._sources[0].columns.check_found(self._columns)
-        self.notices += [
-            f"Rows that {x.replace('trained on', 'asked')}: first at {at}."
-            for x, at in self._notes.items()
-            if "empty" in x
-        ]
         self.notices += dict.fromkeys(note for source in self._sources for note in source.notes)
         if self._skipped:
             self.notices.append(f"Skipped {counted(len(self._skipped), 'row')}. The first: {self._skipped[0]}")
@@ -67,10 +83,10 @@ class Questions:
 
     def __iter__(self) -> Iterator[Question]:
         self._skipped.clear()
+        self.prompts.clear()
         for source in self._sources:
-            for (file, number, _, part), _, reading, named, notes in source.examples(
-                partial(with_reply, reply=_UNKNOWN)
-            ):
+            found = source.examples(partial(with_reply, reply=_UNKNOWN), partial(read_example, wants_text=True))
+            for (file, number, _, part), _, reading, named, _ in found:
                 place = source.place(file, number, part)
                 self._columns.update(named.spelled)
                 if reading is None:
@@ -80,6 +96,8 @@ class Questions:
                     if isinstance(reading, BadRow):
                         raise reading
                     assert not isinstance(reading.example, Preference)  # only the reader of `rlhf` gives one
+                    if (prompt := prompt_hash(reading.example)) not in (self._only or [prompt]):
+                        continue
                     yield from self._questions(reading.example, other_answers(named.given), place)
                 except BadRow as error:
                     if self._options.strict:
@@ -87,26 +105,33 @@ class Questions:
                     self._skipped.append(f"{place} {error}.")
                 else:
                     self._unused |= reading.unused
-                    self._notes |= {note: place for note in notes if note not in self._notes}
+                    self.prompts.append(prompt)
 
     def _questions(self, example: Example, others: list[str], place: str) -> Iterator[Question]:
         """Tokens are asked up to their last run of labels. `others` are further answers to the last question."""
         if isinstance(example, Conversation):
             last = len(example.messages) - 1
-            asked = [index for index in example.replies if index and example.messages[index]["content"].strip()]
+            asked = [index for index in example.replies if index]
             for index in asked if self._every_reply and asked else [last]:
                 if not index:
                     raise BadRow("has nothing before its reply. Add a prompt")
                 earlier, answer = example.messages[:index], parted(example.messages[index])[1]["content"]
                 ids = self._encoder.prompt(Conversation(earlier, [], example.tools, variables=example.variables))
                 own_place = f"{place} message {index + 1}" if self._every_reply and len(asked) > 1 else place
-                yield self._question(ids, [answer, *(others if index == last else [])], earlier, own_place)
+                written = []
+                if self._every_reply and index in asked and answer != _UNKNOWN:
+                    written = self._encoder.written(example, index)
+                    if "tool_calls" in example.messages[index]:  # each template has its own way to write a call
+                        answer = self._encoder.decode(written).rpartition(THINK.closing)[2]
+                answers = [answer, *(others if index == last else [])]
+                yield self._question(ids, answers, earlier, own_place)._replace(answer_tokens=len(written))
         elif isinstance(example, Tokens):
             labels = example.labels
             starts = (at for at in range(len(labels) - 1, 0, -1) if labels[at] != IGNORE == labels[at - 1])
             cut = next((at for at in starts if at > 1), len(labels))
             ids = self._encoder.prompt(example.ids[:cut])
-            yield self._question(ids, [self._encoder.decode(labels[cut:])], [], place)
+            question = self._question(ids, [self._encoder.decode(labels[cut:])], [], place)
+            yield question._replace(answer_tokens=len(labels) - cut)
         else:
             yield self._question(self._encoder.prompt(example), [""], [], place)
 

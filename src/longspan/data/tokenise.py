@@ -19,7 +19,7 @@ from longspan.data.formats.files import File
 from longspan.data.oversize import NoRoom, over_length_advice
 from longspan.data.preference.encode import encode_preference
 from longspan.data.preference.read import reader_for
-from longspan.data.reading.layouts import Preference, Reading
+from longspan.data.reading.layouts import Preference, Reading, prompt_hash
 from longspan.data.reading.records import Found, Origin, Records
 from longspan.data.row import BadRow
 from longspan.errors import Refused
@@ -43,6 +43,7 @@ class _Outcome(NamedTuple):
     columns: Iterable[str] = ()
     unused: Iterable[str] = ()
     notes: Iterable[str] = ()
+    prompt: int = 0
 
 
 class Tokeniser:
@@ -104,6 +105,7 @@ class Tokeniser:
                     untokenised_over = self.options.max_length
                 for index, (ids, labels) in enumerate(encoded.rows):
                     extras = encoded.extras[index] if encoded.extras else Extras()
+                    extras = extras._replace(preamble=encoded.preamble, prompt=outcome.prompt)
                     writer.add(ids, labels, 0 if index else encoded.length, *outcome.origin, extras)
             layouts.update([outcome.layout] if outcome.layout else [])
             unused.update(key for key in outcome.unused if key in unused or len(unused) < _MOST_NAMES)
@@ -149,7 +151,7 @@ class Tokeniser:
         pending: deque[tuple[Future[list[_Outcome]], int]] = deque()
         with ThreadPoolExecutor(threads, "longspan-tokens") as pool:
             try:
-                for chunk, size in _chunks(self.records.examples(read=reader_for(self.options.rlhf_type))):
+                for chunk, size in _chunks(self.records.examples(read=reader_for(self.options))):
                     while pending and (len(pending) > 2 * threads or size + sum(x for _, x in pending) > _IN_FLIGHT):
                         yield from pending.popleft()[0].result()
                     pending.append((pool.submit(lambda each: list(map(self._outcome, each)), chunk), size))
@@ -169,7 +171,7 @@ class Tokeniser:
                 encoded = list(self.encoder.encode_each(reading.example, notes, reading.weight))
         except BadRow as error:  # without its traceback, which would keep the text in memory
             return _Outcome(origin, type(error)(str(error)), columns=spelled)
-        return _Outcome(origin, encoded, reading.layout, spelled, reading.unused, notes)
+        return _Outcome(origin, encoded, reading.layout, spelled, reading.unused, notes, prompt_hash(reading.example))
 
     def _place(self, outcome: _Outcome) -> str:
         file, number, _, question = outcome.origin

@@ -9,9 +9,10 @@ from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
 from longspan.engine.engine import Engine
+from longspan.engine.frequencies import ExactFrequencies
 from longspan.engine.hf import attention_interface
 from longspan.engine.hf.embed_and_head import steady_length
-from longspan.engine.hf.structure import backbone_of, text_config
+from longspan.engine.hf.structure import backbone_of, decoder_of, text_config
 from longspan.engine.hf.support import is_tested
 from longspan.engine.selfcheck.padding import stock_positions
 from longspan.engine.settings import tile_sizes
@@ -29,6 +30,7 @@ class BackboneForward:
         self.__wrapped__, self.was_patched = backbone.forward, "forward" in vars(backbone)
         self._positional = list(inspect.signature(type(backbone).forward).parameters)[1:]
         self.is_stock_call = False  # the model around it is running its own code, for logits
+        self.frequencies = ExactFrequencies(decoder_of(lm))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         lm, config = self._lm, text_config(self._lm)
@@ -37,6 +39,7 @@ class BackboneForward:
         named = dict(zip(self._positional, args, strict=False), **kwargs)
         if self.is_stock_call:
             return self._prefill(named) if self._can_prefill_in_tiles(named) else self.__wrapped__(*args, **kwargs)
+        self.frequencies.restore()
         trains = lm.training and torch.is_grad_enabled()
         try:
             if named.get("use_cache") or (named.get("use_cache") is None and config.use_cache and not trains):

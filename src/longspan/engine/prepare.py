@@ -192,12 +192,6 @@ def _checked_lm(model: nn.Module, offload_weights: bool) -> PreTrainedModel:
     remove_hub_kernels(lm)
     check_model(lm, offload_weights)
     check_exact(lm)
-    if any("inv_freq" in name and x.element_size() < 4 for name, x in decoder_of(lm).named_buffers()):
-        warnings.warn(
-            "The rotary frequencies were cast to half precision with the model, so distant positions are wrong. "
-            "Load it with dtype= instead of calling .to() or .half().",
-            stacklevel=3,
-        )
     return lm
 
 
@@ -215,6 +209,7 @@ def _attach(lm: PreTrainedModel, engine: Engine) -> None:
     _detach(lm, stay_offloaded=engine.config.offload_weights)
     engine.offloaded_layers(lm, copy_stream.copier_for(lm.device))
     backbone, decoder, forward = backbone_of(lm), decoder_of(lm), BackboneForward(lm, engine)
+    forward.frequencies.restore()
     backbone.forward = forward
     hook = None if decoder is backbone else decoder.register_forward_pre_hook(_Guard(forward))
     lm._longspan = _Attachment(engine, forward, hook)
@@ -251,6 +246,7 @@ def _dispatcher(kind: type[PreTrainedModel]) -> Callable[..., Any]:
         attachment = vars(self).get("_longspan")
         if attachment is None:
             return kind.forward(self, *args, **kwargs)
+        attachment.backbone.frequencies.restore()
         named = dict(zip(positional, args, strict=False), **kwargs)
         if named.get("labels") is None:
             trains = self.training and torch.is_grad_enabled()

@@ -19,7 +19,7 @@ def infer(**given: Any) -> dict[str, Any]:
 
 def evaluate(**given: Any) -> dict[str, Any]:
     """Print the tables of `longspan eval`, write its files, and return what `--json` writes."""
-    return _run("longspan.infer.evaluation:run_job", given, EvalOptions)
+    return _run("longspan.infer.evaluation.job:run_job", given, EvalOptions)
 
 
 def _run(function: str, given: dict[str, Any], kind: type[Group]) -> dict[str, Any]:

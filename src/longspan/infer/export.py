@@ -37,8 +37,15 @@ from longspan.train.checkpoints.names import ARGUMENTS
 
 # They change what is written, so a folder that is pushed as it is cannot follow them.
 _OF_WRITING = ("output_dir", "torch_dtype", "rope_scaling", "max_model_len", "chat_template")
+_OF_PROMPTING = ("system", "use_chat_template", "enable_thinking")
 _OF_PUSHING = ("hub_model_id", "hub_private_repo", "hub_token", "commit_message")
 _BLANK_TITLE = b"# Model Card for Model ID"  # of the card that PEFT writes
+_UNMERGEABLE = {  # by the key in adapter_config.json
+    "alora_invocation_tokens": "acts only after certain tokens (aLoRA)",
+    "layer_replication": "adds layers to its base",
+    "num_virtual_tokens": "is a learned prompt",
+}
+_UNMERGED = "Load it with PEFT, or push it as it is with --merge_lora false --push_to_hub true."
 
 
 def export(**given: Any) -> Path:
@@ -55,9 +62,13 @@ def export(**given: Any) -> Path:
         ready = _ready_to_push(trained, own, asked) if own.push_to_hub else None
         folder = ready or _new_folder(trained, own, asked)
         is_adapter = bool(ready and trained.adapter)
+        if trained.adapter and not ready:
+            _check_mergeable(trained.adapter)
         for notice in notices + trained.notices + _what_is_left_behind(trained, is_adapter):
             terminal.note(notice)
-        repository = Repository.open(own, is_adapter) if own.push_to_hub else None
+        repository = (
+            Repository.open(own, is_adapter, bool(trained.encoder.prompting.system)) if own.push_to_hub else None
+        )
         if not ready:
             _export(trained, own, asked, folder, terminal)
             terminal.say(f"{'Written' if repository else 'Done'}. Model: {folder}", "bold")
@@ -75,7 +86,7 @@ def _ready_to_push(trained: Trained, own: ExportOptions, asked: SftOptions) -> P
         return None
     if not (trained.checkpoint or user_path(asked.model).is_dir()):
         raise Refused(f"{asked.model} is not a folder here. Give a checkpoint as --adapters, or an export as --model.")
-    for name in (x for x in _OF_WRITING if x in asked.model_fields_set):
+    for name in (x for x in (*_OF_WRITING, *_OF_PROMPTING) if x in asked.model_fields_set):
         raise Refused(f"{folder} would be pushed as it is, without --{name}. Leave that out.")
     return folder
 
@@ -96,13 +107,16 @@ def _new_folder(trained: Trained, own: ExportOptions, asked: SftOptions) -> Path
 
 
 def _what_is_left_behind(trained: Trained, is_adapter: bool) -> list[str]:
-    notices = []
-    if trained.blueprint.options.system:
-        fate = "is not pushed" if is_adapter else "the folder cannot hold"
-        notices.append(f"The run had a --system prompt, which {fate}. Send it with each request.")
     if is_adapter and trained.adapter and not Card.read(trained.adapter).base_id:
-        notices.append("The base model is a local folder, whose path is not pushed. Users must have it, and name it.")
-    return notices
+        return ["The base model is a local folder, whose path is not pushed. Users must have it, and name it."]
+    return []
+
+
+def _check_mergeable(adapter: Path) -> None:
+    config = read_checkpoint_json(adapter / "adapter_config.json")
+    reasons = [reason for key, reason in _UNMERGEABLE.items() if config.get(key)]
+    if reasons:
+        raise Refused(f"The adapter in {adapter} cannot be merged: it {reasons[0]}. {_UNMERGED}")
 
 
 def _export(trained: Trained, own: ExportOptions, asked: SftOptions, folder: Path, terminal: Terminal) -> None:
@@ -146,7 +160,7 @@ def _command_to_push(trained: Trained, own: ExportOptions, asked: SftOptions, fo
     flags |= {"model": asked.model} if is_adapter and trained.base_is_named else {}
     flags |= {"trust_remote_code": "true"} if asked.trust_remote_code else {}
     flags |= {"push_to_hub": "true", "hub_model_id": own.hub_model_id}
-    flags |= {"hub_private_repo": "true"} if own.hub_private_repo else {}
+    flags |= {} if own.hub_private_repo is None else {"hub_private_repo": str(own.hub_private_repo).lower()}
     flags |= {"commit_message": own.commit_message} if "commit_message" in own.model_fields_set else {}
     flags |= {"hub_token": "TOKEN"} if own.hub_token else {}
     return shlex.join(["longspan", "export", *(x for name, value in flags.items() for x in (f"--{name}", str(value)))])
@@ -183,7 +197,13 @@ def _with_adapter(model: PreTrainedModel, trained: Trained, dtype: torch.dtype) 
     dtypes = {parameter: parameter.dtype for parameter in model.parameters()}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")  # which is decided below
-        model = trained.adapt(model, in_fp32=True).merge_and_unload()
+        warnings.filterwarnings("ignore", "`lora_bias=True` was passed")  # merging refuses it
+        adapted = trained.adapt(model, in_fp32=True)
+        try:
+            model = adapted.merge_and_unload()
+        except (RuntimeError, ValueError, AttributeError, NotImplementedError) as error:
+            cause = first_line(error).rstrip(".")
+            raise Refused(f"The adapter in {trained.adapter} cannot be merged: {cause}. {_UNMERGED}") from error
     for parameter in model.parameters():  # modules_to_save may have come in fp32
         parameter.data = parameter.data.to(dtypes.get(parameter, dtype))
     head, table = model.get_output_embeddings(), model.get_input_embeddings()
@@ -214,6 +234,7 @@ def _write(model: PreTrainedModel, trained: Trained, folder: Path, card: str | N
         copy_processors(source.name, partial, source.revision)
         if source.tokenizer is not None:
             source.tokenizer.model_max_length = trained.limit or source.tokenizer.model_max_length
+            trained.encoder.prompting.store(source.tokenizer)
             save_tokenizer(source.tokenizer, partial)
         if card:
             (partial / CARD).write_text(card, "utf-8")

@@ -40,8 +40,10 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
             questions = Questions(options, trained.encoder, trained.limit) if sources else None
             document = read_text(own.file, options.dataset_encoding) if own.file else None
         if not questions:
-            if not trained.encoder.has_template and own.prompt is not None:
-                notices.append("The model has no chat template or was trained without it, so it continues the text.")
+            if trained.encoder.continues_text and own.prompt is not None:
+                notices.append(
+                    "The model has no chat template or was last trained on plain text, so it continues the text."
+                )
             question = "?" if own.prompt is None else own.prompt  # a chat's file is checked before loading too
             prompt = make_prompt(trained, question, document, may_continue=own.prompt is not None)
         for notice in notices + trained.notices + (questions.notices if questions else []):

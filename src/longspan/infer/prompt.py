@@ -26,7 +26,7 @@ def make_prompt(
 ) -> Prompt:
     """With `may_continue`, a model without a chat template is given the bare text."""
     first, *later = [*(text for pair in history for text in pair), question]
-    is_plain = may_continue and not trained.encoder.has_template
+    is_plain = may_continue and trained.encoder.continues_text
 
     def encode(*turns: str) -> list[int]:
         messages: list[Message] = [

@@ -38,7 +38,7 @@ _PUBLISHED = (
 # Of args.json, what using an adapter depends on. The rest has paths, the data's names and the system prompt.
 _ARGUMENTS = (
     *("format_version", "longspan_version", "model", "model_revision", "torch_dtype", "engine", "tuner_type"),
-    *("rope_scaling", "max_model_len", "use_chat_template", "enable_thinking"),
+    *("rope_scaling", "max_model_len", "use_chat_template", "loss_scale", "enable_thinking"),
     *("quant_bits", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "quant_experts"),
 )
 _PATH_KEY = re.compile(r"model|.*(_path|_file|_dir)")
@@ -70,19 +70,24 @@ class Repository:
     files: list[str]  # that it has now
 
     @classmethod
-    def open(cls, own: ExportOptions, is_adapter: bool) -> "Repository":
+    def open(cls, own: ExportOptions, is_adapter: bool, has_system: bool) -> "Repository":
         """Creates it if need be, so that a token or a name that will not do is refused before any merging."""
         assert own.hub_model_id
         api = HfApi(token=own.hub_token or get_token())
         remedy = "Check the name, the network, and that the token may write there."
         with _explained(api, Refused, f"Cannot open {own.hub_model_id} on the Hugging Face hub", remedy):
-            name = api.create_repo(own.hub_model_id, private=own.hub_private_repo or None, exist_ok=True).repo_id
+            name = api.create_repo(own.hub_model_id, private=own.hub_private_repo is not False, exist_ok=True).repo_id
             about = api.model_info(name)
         files = [each.rfilename for each in about.siblings or ()]
         if own.hub_private_repo and not about.private:
             raise Refused(
                 f"{name} exists and is public, which --hub_private_repo does not change. "
                 "Make it private in its settings, or give another --hub_model_id."
+            )
+        if has_system and own.hub_private_repo is None and not about.private:
+            raise Refused(
+                f"{name} is public, and the model's chat template holds the run's system prompt. "
+                "Give another --hub_model_id, or to publish that prompt add --hub_private_repo false."
             )
         if any(_is_among(file, _MODEL if is_adapter else _ADAPTER) for file in files):
             raise Refused(

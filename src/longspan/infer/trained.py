@@ -7,7 +7,7 @@ from typing import Any
 
 from peft import PeftModel
 from safetensors import SafetensorError
-from transformers import AutoTokenizer, PreTrainedModel
+from transformers import PreTrainedModel
 
 from longspan.data.encode import Encoder
 from longspan.data.given import with_system_text
@@ -19,11 +19,10 @@ from longspan.models.build import load_weights
 from longspan.models.placement import choose_placement
 from longspan.models.quantise import ready_for_training, require_bitsandbytes
 from longspan.models.rope import dynamic_reach
-from longspan.models.source import has_tokenizer
-from longspan.models.stored import fingerprint
 from longspan.options.adapter import NAME_A_CHECKPOINT, had_quantised_experts, read_checkpoint_json
 from longspan.options.resolve import check_values, complete, unused_by
 from longspan.options.schema import SftOptions
+from longspan.train.checkpoints.base import find_change, weights_hash
 from longspan.train.checkpoints.best import choose_checkpoint
 from longspan.train.checkpoints.manifest import FORMAT_VERSION, find_damaged_weights
 from longspan.train.checkpoints.names import STATE, versions_in
@@ -58,14 +57,13 @@ class Trained:
 
     def load_base(self, quiet: bool = False) -> PreTrainedModel:
         source, options = self.blueprint.source, self.blueprint.options
-        model = load_weights(source.name, source, options, self.blueprint.placement, quiet)
-        ready_for_training(model)
-        saved = self.adapter and read_checkpoint_json(self.adapter / STATE).get("model")
-        if saved and fingerprint(source.name, source.revision) not in (None, saved):
-            problem = f"The weights of {source.name} differ from those that {self.adapter} was trained on."
+        state = read_checkpoint_json(self.adapter / STATE) if self.adapter else {}
+        if problem := find_change(source, weights_hash(source) if state.get("weights") else None, state, self.adapter):
             if not self.base_is_named:
                 raise Refused(f"{problem} Give the right model as --model, or this one to use it regardless.")
             warnings.warn(problem, stacklevel=1)
+        model = load_weights(source.name, source, options, self.blueprint.placement, quiet)
+        ready_for_training(model)
         given = model.generation_config.eos_token_id
         stops = list(given) if isinstance(given, list) else [given]
         stops += [getattr(source.tokenizer, "eos_token_id", None), *self.encoder.stop_tokens()]
@@ -106,14 +104,10 @@ def find_trained(command: str, adapters: str | None, asked: SftOptions) -> Train
             notices.append(f"--model has no effect: {checkpoint} holds every weight.")
         engine, device_type = ({"engine": "stock"}, "cpu") if command == "export" else ({}, "auto")  # it runs no layer
         options = complete(check_values(saved | given | engine)[0], needs_data=False)
-        blueprint = make_blueprint(
-            options, choose_placement(options.torch_dtype, device_type=device_type), trains=False
-        )
+        placement = choose_placement(options.torch_dtype, device_type=device_type)
+        blueprint = make_blueprint(options.updated(adapters=adapter), placement, trains=False)
+        blueprint, source = blueprint.with_options(adapters=None), blueprint.source
         require_bitsandbytes(blueprint.options)
-        source = blueprint.source
-        if adapter and has_tokenizer(adapter):
-            tokenizer = AutoTokenizer.from_pretrained(adapter, trust_remote_code=options.trust_remote_code)
-            blueprint = replace(blueprint, source=(source := replace(source, tokenizer=tokenizer)))
         limit = options.max_model_len or dynamic_reach(source.text) or blueprint.options.max_model_len
         limit = min(filter(None, [limit, options.max_length]), default=None)
         blueprint, encoder = _limited(blueprint, limit)
@@ -127,7 +121,8 @@ def _is_of_a_run(folder: Path) -> bool:
 
 def _limited(blueprint: Blueprint, limit: int | None) -> tuple[Blueprint, Encoder]:
     blueprint, source = blueprint.with_options(max_length=limit), blueprint.source
-    return blueprint, Encoder(source.tokenizer, source.text.vocab_size, blueprint.options, None, source.stop_tokens)
+    vocabulary = source.text.vocab_size
+    return blueprint, Encoder(source.tokenizer, vocabulary, blueprint.options, None, source.stop_tokens, trains=False)
 
 
 def _checked(given: Path, notices: list[str]) -> Path:
@@ -146,13 +141,12 @@ def _saved_options(checkpoint: Path, is_adapter: bool, given: dict[str, Any], co
     arguments = read_checkpoint_json(checkpoint / "args.json")
     if arguments.get("format_version", 0) > FORMAT_VERSION:
         raise Refused(f"{checkpoint} was written by longspan in a newer format. Upgrade longspan.")
-    names = ["system", "use_chat_template", "enable_thinking"]
-    if is_adapter:
-        names += _OF_ADAPTERS
+    names = list(_OF_ADAPTERS) if is_adapter else []
     if is_adapter and given.get("model") in (None, arguments.get("model")):
         names.append("model_revision")
-    if is_adapter and arguments.get("rope_scaling") and "rope_scaling" not in given:
-        names.append("max_model_len")
+    # A whole model's config.json has its scaling, but cannot always say that there is none on purpose.
+    if (rope := arguments.get("rope_scaling")) and "rope_scaling" not in given and (is_adapter or rope == "none"):
+        names += ["rope_scaling", "max_model_len"]
     if arguments.get("quant_bits") or command == "export":  # weights are rounded to it before they are quantised
         names.append("torch_dtype")
     base = read_checkpoint_json(checkpoint / "adapter_config.json").get("base_model_name_or_path")

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from transformers import PreTrainedModel
 
@@ -12,9 +13,9 @@ from longspan.engine.offload.disk import is_in_memory, offload_folder
 from longspan.errors import Refused
 from longspan.files import user_path
 from longspan.models.build import build_on_meta
-from longspan.models.compact import describe_frozen_weights, held_formats, is_compact
+from longspan.models.compact import describe_frozen_weights, held_formats
 from longspan.models.placement import Placement
-from longspan.models.quantise import describe_cpu_fault, settle_quantisation
+from longspan.models.quantise import settle_quantisation
 from longspan.models.rope import extend_context
 from longspan.models.source import Source, find_model
 from longspan.options.schema import WorkloadOptions
@@ -49,10 +50,18 @@ class Blueprint:
 
 
 def make_blueprint(
-    options: WorkloadOptions, placement: Placement, trains: bool = True, needs_weights: bool = True
+    options: WorkloadOptions,
+    placement: Placement,
+    trains: bool = True,
+    needs_weights: bool = True,
+    resumed: Path | None = None,
 ) -> Blueprint:
-    """Unless it `trains`, the skeleton is frozen and has no adapters."""
-    source, asked_name, asked_revision = find_model(options, needs_weights), options.model, options.model_revision
+    """Unless it `trains`, the skeleton is frozen and has no adapters. `resumed` is as for `find_model`."""
+    source, asked_name, asked_revision = (
+        find_model(options, needs_weights, resumed),
+        options.model,
+        options.model_revision,
+    )
     context = extend_context(source.config, options)
     batch = max(options.per_device_train_batch_size, options.per_device_eval_batch_size)
     most, joins = steady_length(source.text), options.packing or batch > 1
@@ -92,8 +101,6 @@ def make_blueprint(
             "--host_memory": options.host_memory,
         }
         notices += [f"{flag} has no effect on a CPU, whose memory is the host's." for flag, on in idle.items() if on]
-        if not is_compact(skeleton, source.config, options):  # longspan's own 4-bit tensors are flat, and read well
-            notices += describe_cpu_fault(skeleton, source.config, options)
     if (options.offload_dir or options.offload == "disk") and is_in_memory(folder):
         notices.append(f"{folder} is itself in memory, so offloading there frees none. Name a disk as --offload_dir.")
     return Blueprint(options, source, placement, skeleton, grid, notices)

@@ -26,7 +26,7 @@ from longspan.models.compact_weights import CompactWeights
 from longspan.models.divide import divide, fill, hollow_model, loads_in_shares, untie_if_stored_apart
 from longspan.models.divisible import check_division
 from longspan.models.hub_code import import_bitsandbytes
-from longspan.models.lora import add_lora, load_lora
+from longspan.models.lora import add_lora, load_lora, tied_transposes
 from longspan.models.placement import Placement
 from longspan.models.quantise import loading_arguments, ready_for_training
 from longspan.models.source import Source
@@ -103,7 +103,8 @@ def build_on_meta(source: Source, options: BuildOptions, placement: Placement, t
         if options.quant_bits and options.shard == "full" and any(isinstance(x, Conv1D) for x in model.modules()):
             raise Refused("--shard full cannot quantise this model's transposed matrices. Use --shard optimizer.")
         if trains:
-            _adapt(model, options)
+            if tied_transposes(_adapt(model, options)) and options.is_divided:
+                raise Refused("An adapter with tied embeddings cannot be divided. Leave out --shard and --tp_size.")
         else:
             model.requires_grad_(False)
         runner.check_model(model)

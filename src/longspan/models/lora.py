@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, load_peft_weights, set_peft_model_state_dict
 from safetensors import SafetensorError
 from torch import nn
@@ -105,6 +106,7 @@ def load_lora(model: PreTrainedModel, options: TuningOptions, revision: str | No
         config = dataclasses.replace(config, **own, revision=revision, task_type="CAUSAL_LM")
         with adapting(model):
             adapted = get_peft_model(model, config, autocast_adapter_dtype=False)
+        vars(adapted)["_tied_transposes"] = _set_apart_transposes(adapted)
         if not next(model.parameters()).is_meta:
             report = set_peft_model_state_dict(adapted, load_peft_weights(folder, device="cpu"))
             if unmatched := [key for key in report.missing_keys if ".lora_" in key] + report.unexpected_keys:
@@ -117,6 +119,26 @@ def load_lora(model: PreTrainedModel, options: TuningOptions, revision: str | No
     for parameter in (x for x in adapted.parameters() if x.requires_grad):
         parameter.data = parameter.data.to(dtype)
     return adapted
+
+
+def _set_apart_transposes(adapted: PeftModel) -> dict[str, str]:
+    """With `ensure_weight_tying`, the head's adapter is the embedding's transposed: other parameters, the same memory.
+
+    That would not outlive a cast or a move, and cannot be saved. So each gets a copy, which the optimizer keeps equal.
+    """
+    owners: dict[object, str] = {}
+    transposes = {}
+    for name, parameter in adapted.named_parameters():
+        if parameter.requires_grad and (owner := owners.setdefault(parameter.untyped_storage(), name)) != name:
+            transposes[name] = owner
+    for parameter in map(adapted.get_parameter, transposes):
+        parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+    return transposes
+
+
+def tied_transposes(model: nn.Module) -> dict[str, str]:
+    """For each trained parameter that is another's transpose, the name of that one."""
+    return vars(model).get("_tied_transposes", {})
 
 
 def _check_names(model: PreTrainedModel, flag: str, names: list[str]) -> None:

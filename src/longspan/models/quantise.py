@@ -1,15 +1,15 @@
 """QLoRA: the layers' frozen matrices in 4 or 8 bits, through bitsandbytes."""
 
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-import torch
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from longspan.engine.hf.dequantising import has_quantised_tensors
-from longspan.engine.hf.formats import Bnb4bit
+from longspan.engine.hf.quantised import dequantised_forward, is_misread
 from longspan.engine.hf.structure import layers_of
 from longspan.engine.hf.support import DEQUANTISED, quantisation
 from longspan.errors import Refused
@@ -65,6 +65,8 @@ def ready_for_training(model: Any) -> None:
         if hasattr(module, "compute_type_is_set"):
             module.compute_dtype, module.compute_type_is_set = model.dtype, True  # whatever a checkpoint says
             module.support_avx512bf16_for_cpu = False  # validation would repack it into a form without gradients
+        if is_misread(module):
+            module.forward = partial(dequantised_forward, module)
 
 
 def packed_size(linear: nn.Linear, options: BuildOptions) -> float:
@@ -91,19 +93,4 @@ def quantised_names(model: PreTrainedModel, config: PreTrainedConfig, options: B
         for name, module in model.named_modules()
         if options.quant_bits and module in inner and type(module) is nn.Linear and not module.weight.requires_grad
         if should_convert_module(name.removesuffix(".base_layer"), skipped)
-    ]
-
-
-def describe_cpu_fault(model: PreTrainedModel, config: PreTrainedConfig, options: BuildOptions) -> list[str]:
-    """With AVX-512, bitsandbytes 0.50 misreads a 4-bit matrix whose rows are not whole blocks."""
-    if options.quant_bits != 4 or torch.backends.cpu.get_cpu_capability() != "AVX512":
-        return []
-    linears = map(model.get_submodule, quantised_names(model, config, options))
-    widths = {linear.weight.shape[1] for linear in linears}
-    if not (uneven := [width for width in widths if width % Bnb4bit.block]):
-        return []
-    return [
-        f"Results may be wrong: this model has linear layers with {min(uneven)} inputs, which is no multiple of "
-        f"{Bnb4bit.block}. In 4 bits on a CPU with AVX-512, bitsandbytes 0.50 gives some of their weights the wrong "
-        "scale. Use a GPU or another CPU, or train with --tuner_type lora or --quant_bits 8."
     ]

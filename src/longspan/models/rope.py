@@ -1,6 +1,6 @@
 """Longer rows than a model was built for, by scaling its rotary positions."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -9,10 +9,12 @@ from longspan.engine.hf.embed_and_head import far_reaching_rope
 from longspan.errors import Refused, first_line
 from longspan.options.schema import WorkloadOptions
 
+_WITHOUT_LIMIT = ("default", "linear", "llama3")  # kinds of RoPE whose frequencies do not read max_position_embeddings
+
 
 class Context(NamedTuple):
     limit: int | None  # the longest row that the model is made for, after scaling
-    rope: dict[str, Any] | None  # its new RoPE parameters
+    rope: dict[str, Any] | Literal["none"] | None  # its new RoPE parameters
 
 
 def extend_context(config: PreTrainedConfig, options: WorkloadOptions) -> Context:
@@ -21,14 +23,19 @@ def extend_context(config: PreTrainedConfig, options: WorkloadOptions) -> Contex
     own = getattr(config, "max_position_embeddings", None)
     if options.rope_scaling is None:
         if own and options.max_model_len and options.max_model_len > own:
-            raise Refused(
-                f"--max_model_len {options.max_model_len} is over the model's {own}. Add --rope_scaling yarn."
-            )
+            raise Refused(f"--max_model_len {options.max_model_len} is over the model's {own}. {way_to_extend(config)}")
         return Context(options.max_model_len or own, None)
 
     present = far_reaching_rope(config)
     if not own or "rope_theta" not in present:
+        if options.rope_scaling == "none":
+            return extend_context(config, options.updated(rope_scaling=None))
         raise Refused(f"This {config.model_type} model has no rotary positions to scale. Leave out --rope_scaling.")
+    if options.rope_scaling == "none":
+        limit = options.max_model_len or max(own, options.max_length or 0)
+        if present.get("rope_type", "default") in _WITHOUT_LIMIT:
+            config.max_position_embeddings = max(own, limit)  # so that a server takes prompts of the trained length
+        return Context(limit, "none")
     if isinstance(options.rope_scaling, str) and present.get("rope_type", "default") != "default":
         raise Refused(
             f"The model already scales positions ({present['rope_type']}), which --rope_scaling {options.rope_scaling} "
@@ -66,6 +73,30 @@ def extend_context(config: PreTrainedConfig, options: WorkloadOptions) -> Contex
     except (KeyError, TypeError, ValueError) as error:
         raise Refused(f"--rope_scaling is not valid: {first_line(error)}. See transformers' RoPE guide.") from error
     return Context(limit, dict(present))
+
+
+def check_positions(config: PreTrainedConfig, longest: int, options: WorkloadOptions) -> None:
+    """Rows beyond what the model is made for need the user's choice. `options` are resolved."""
+    config = config.get_text_config(decoder=True)
+    limit = max(options.max_model_len or 0, dynamic_reach(config) or 0)
+    if limit and longest > limit:
+        remedy = "Raise --max_model_len." if options.rope_scaling else way_to_extend(config)
+        raise Refused(
+            f"The longest row has {longest:,} tokens, and the model is made for {limit:,}. {remedy} "
+            f"Or shorten the rows: set --max_length {limit} and a --truncation_strategy."
+        )
+
+
+def takes_any_length(config: PreTrainedConfig) -> bool:
+    """Whether it has rotary positions. Learned ones end with their table."""
+    return "rope_theta" in far_reaching_rope(config.get_text_config(decoder=True))
+
+
+def way_to_extend(config: PreTrainedConfig) -> str:
+    if not takes_any_length(config):
+        return "Its positions cannot be extended."
+    stretching = "--rope_scaling yarn" if takes_yarn(config) else "--rope_scaling as JSON with a larger factor"
+    return f"Add {stretching} to stretch its positions, or --rope_scaling none to leave them as they are."
 
 
 def dynamic_reach(config: PreTrainedConfig) -> int | None:

@@ -1,6 +1,6 @@
 """Where a model comes from, and the parts of it that load in a moment: its configuration and tokenizer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,15 @@ from transformers import (
 )
 from transformers.utils import CONFIG_NAME
 
+from longspan.data.templates.prompting import PLAIN, Prompting, adopt_arguments
 from longspan.errors import Refused, first_line
 from longspan.files import user_path
 from longspan.hubs import from_a_hub
 from longspan.models.hub_code import forget_named_kernels
-from longspan.options.schema import ModelOptions
+from longspan.options.adapter import read_checkpoint_json
+from longspan.options.schema import ModelOptions, WorkloadOptions
 from longspan.train.checkpoints.best import choose_checkpoint
+from longspan.train.checkpoints.names import ARGUMENTS
 
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
@@ -50,7 +53,31 @@ class Source:
         return AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
 
 
-def find_model(options: ModelOptions, needs_weights: bool = True) -> Source:
+def find_model(options: WorkloadOptions, needs_weights: bool = True, resumed: Path | None = None) -> Source:
+    """With the tokenizer of the adapter or of the `resumed` checkpoint, which says how that is prompted."""
+    source, checkpoint = (
+        _find(options, needs_weights),
+        resumed or (Path(options.adapters) if options.adapters else None),
+    )
+    of_base = None if source.tokenizer is None else Prompting.of(source.tokenizer).template
+    if checkpoint and has_tokenizer(checkpoint):
+        source = replace(source, tokenizer=_read_tokenizer(checkpoint, options))
+    if source.tokenizer is not None and (folder := checkpoint or Path(source.name)).is_absolute():
+        adopt_arguments(source.tokenizer, read_checkpoint_json(folder / ARGUMENTS))
+        prompting = Prompting.of(source.tokenizer)
+        if prompting.template == PLAIN and options.given.get("use_chat_template") and not resumed:
+            prompting._replace(template=of_base).store(source.tokenizer)
+    return source
+
+
+def _read_tokenizer(folder: Path, options: ModelOptions) -> PreTrainedTokenizerBase:
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+    except Exception as error:  # a damaged file surfaces as whatever its parser raises
+        raise Refused(f"Cannot read the tokenizer in {folder}: {first_line(error)}. Copy it again.") from error
+
+
+def _find(options: ModelOptions, needs_weights: bool) -> Source:
     """ModelScope downloads a whole folder at once, so it is told if the weights can be left out."""
     name, folder = options.model, user_path(options.model)
     if folder.exists():

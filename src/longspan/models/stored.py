@@ -97,8 +97,16 @@ def unfitting(name: str, keys: list[str]) -> Refused:
     )
 
 
+def weight_files(name: str, revision: str | None = None) -> list[str]:
+    """Those that loading reads: safetensors, or else PyTorch's own format."""
+    try:
+        return _weight_files(name, revision, SAFE_WEIGHTS_NAME) or _weight_files(name, revision, WEIGHTS_NAME)
+    except (OSError, ValueError, KeyError) as error:
+        raise unreadable(name, error) from error
+
+
 def fingerprint(name: str, revision: str | None = None) -> str | None:
-    """A hash of a few numbers from every tensor, which tells one training of a model from another in a moment."""
+    """A hash of a few numbers from every tensor. It takes a moment, and misses a change to only some of them."""
     digest, files = hashlib.sha256(), tensor_files(name, revision)
     for key, file in sorted(files.items()):
         stored = safe_open(file, "pt").get_slice(key)

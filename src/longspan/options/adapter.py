@@ -65,9 +65,9 @@ def adapter_options(options: TuningOptions, has_model: bool, is_resumed: bool) -
 
 
 def _as_trained(options: TuningOptions, folder: Path) -> dict[str, Any]:
-    """What the adapter saw of its base and its prompts, where no flag says otherwise."""
+    """What the adapter saw of its base, where no flag says otherwise. Its tokenizer says how it was prompted."""
     saved, asked = read_checkpoint_json(folder / "args.json"), options.model_fields_set
-    names = ["system", "chat_template", "use_chat_template", "enable_thinking"]
+    names = []
     if saved.get("rope_scaling") and "rope_scaling" not in asked:
         names += ["rope_scaling", "max_model_len"]
     if saved.get("quant_bits") and "tuner_type" not in asked:
@@ -75,8 +75,6 @@ def _as_trained(options: TuningOptions, folder: Path) -> dict[str, Any]:
     found = {name: saved[name] for name in names if name not in asked and saved.get(name) is not None}
     if saved.get("quant_bits") == 4 and "quant_experts" not in asked:
         found["quant_experts"] = had_quantised_experts(saved)
-    if found.get("chat_template", "plain") != "plain" and not Path(found["chat_template"]).is_file():
-        found["chat_template"] = str(folder / "chat_template.jinja")
     return found
 
 

@@ -62,7 +62,7 @@ class TrainedOptions(Group):
 
 class ReplyOptions(TrainedOptions):
     max_new_tokens: PositiveInt | None = option(
-        None, "Most tokens in a reply. Default: 1024 for infer; in eval 64 for answers and 32 for needles."
+        None, "Most tokens in a reply. Default: 1024 for infer; in eval, twice the longest answer, and 32 for needles."
     )
 
 
@@ -93,7 +93,7 @@ class EvalOptions(ReplyOptions, ResultOptions):
     """What `eval` takes besides the options of `sft`."""
 
     tasks: Annotated[list[Literal["loss", "answers", "needle"]], BeforeValidator(as_several)] = option(
-        [], "What to measure. Default: loss with a data set, needle without one."
+        [], "What to measure. Default: loss with a data set or the run's held-out rows, and otherwise needle."
     )
     needle_lengths: Annotated[list[PositiveInt], BeforeValidator(as_several)] = option(
         [], "Tokens in the prompts that hide a needle. Default: four lengths up to 8192, or the model's limit."
@@ -114,7 +114,9 @@ class ExportOptions(TrainedOptions):
     merge_lora: bool = option(True, "Merge the adapter into the weights. false: push the adapter as it is.")
     push_to_hub: bool = option(False, "Upload the result, or an earlier export, to the Hugging Face hub.")
     hub_model_id: PathText | None = option(None, "The repository there, as USER/NAME or NAME. It is created if new.")
-    hub_private_repo: bool = option(False, "Create it as private. One that exists must be private already.")
+    hub_private_repo: bool | None = option(
+        None, "Default: create a new one as private. true: also refuse one that is public. false: create it as public."
+    )
     # Any value is taken here and checked later, because a refusal of a value quotes it.
     hub_token: Annotated[str, BeforeValidator(str)] | None = Field(
         None, description="A token with write access. Default: $HF_TOKEN, or that of `hf auth login`.", repr=False
@@ -171,7 +173,8 @@ USED: dict[str, tuple[str, ...]] = {
     "eval": (
         *(*_LOADING, *_READING, *_SEEDS, *_PROMPTING, *_RUNNING),
         *("truncation_strategy", "loss_scale", "split_turns", "share_prefix", "dataset_cache_dir", "output_dir"),
+        *("split_dataset_ratio", "split_by"),
     ),
-    "export": (*_LOADING, "output_dir"),
+    "export": (*_LOADING, "system", "use_chat_template", "enable_thinking", "output_dir"),
     "web-ui": (),
 }

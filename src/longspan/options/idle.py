@@ -33,7 +33,7 @@ def idle_training_options(options: TrainOptions) -> list[str]:
     resumes = options.resume_from_checkpoint
     alone = options.sequence_parallel_size == 1 and not resumes
     is_4bit = options.quant_bits == 4 or (options.quant_bits is None and options.tuner_type == "qlora")
-    strategy = options.eval_strategy or ("steps" if resumes else options.save_strategy)
+    strategy = options.eval_strategy or ("epoch" if options.save_strategy == "epoch" and not resumes else "steps")
     because = f"with --{'eval' if options.eval_strategy else 'save'}_strategy {strategy}"
     because += "" if options.eval_strategy else ", which --eval_strategy follows"
     is_tracked = resumes or {"wandb", "swanlab", "mlflow"} & set(options.report_to)
@@ -64,6 +64,7 @@ def idle_training_options(options: TrainOptions) -> list[str]:
         (not validates and strategy != "no", ("eval_strategy",), "without --val_dataset or --split_dataset_ratio"),
         (validates and strategy == "no", ("val_dataset", *_VALIDATION_ONLY), because),
         (options.split_dataset_ratio and strategy == "no", ("split_dataset_ratio",), f"{because}, but to lose rows"),
+        (not (resumes or options.split_dataset_ratio), ("split_by",), "without --split_dataset_ratio"),
         (validates and strategy == "epoch", ("eval_steps",), because),
         (options.save_strategy != "steps", ("save_steps",), f"with --save_strategy {options.save_strategy}"),
         (not is_tracked, ("run_name", "project"), "without --report_to wandb, swanlab or mlflow"),

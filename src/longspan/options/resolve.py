@@ -16,7 +16,7 @@ from longspan.options.kinds import flags_of, forms
 from longspan.options.preference import check_rlhf_type, preference_defaults
 from longspan.options.rope_keys import check_rope_keys
 from longspan.options.schedules import schedule_problems
-from longspan.options.schema import Group, SftOptions, TrainOptions, WorkloadOptions
+from longspan.options.schema import ROWS_PER_STEP, Group, SftOptions, TrainOptions, WorkloadOptions
 from longspan.options.swift import ALIASES, IGNORED, SWITCHES, translate
 from longspan.text import counted, did_you_mean
 
@@ -24,7 +24,6 @@ Own = TypeVar("Own", bound=Group)
 Training = TypeVar("Training", bound=TrainOptions)
 Workload = TypeVar("Workload", bound=WorkloadOptions)
 
-ROWS_PER_STEP = 16
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = 200
 
@@ -97,13 +96,28 @@ def complete(
         "gradient_accumulation_steps": math.ceil(rows_per_step / options.per_device_train_batch_size / data_groups),
     }
     if isinstance(options, TrainOptions):
-        defaults |= {"eval_strategy": options.save_strategy, "eval_steps": options.save_steps}
+        defaults |= _validation_defaults(options)
+    # A resumed run has set both to what it began with.
+    if (
+        options.has_reference
+        and options.adapters
+        and options.model_fields_set.isdisjoint({"ref_model", "ref_adapters"})
+    ):
+        defaults["ref_adapters"] = options.adapters
     if data_groups * options.sequence_parallel_size == 1:  # there is nobody to share with
         options = options.updated(shard="none")
     options = options.updated(**{name: value for name, value in defaults.items() if getattr(options, name) is None})
     if problems := list(_contradictions(options, needs_data)):
         raise BadFlags(problems)
     return options
+
+
+def _validation_defaults(options: TrainOptions) -> dict[str, Any]:
+    """A run validates when it saves. One that saves only after its last step has no interval."""
+    if options.save_strategy == "no" and options.eval_strategy is None:
+        return {"eval_strategy": "steps", "eval_steps": options.eval_steps}
+    interval = {} if "eval_steps" in options.model_fields_set else {"eval_steps": options.save_steps}
+    return {"eval_strategy": options.save_strategy} | interval
 
 
 def _contradictions(options: WorkloadOptions, needs_data: bool) -> Iterator[str]:

@@ -43,6 +43,8 @@ from longspan.options.value_types import (
     spelled,
 )
 
+ROWS_PER_STEP = 16
+
 
 def option(default: Any, description: str) -> Any:
     return Field(default, description=description)
@@ -81,16 +83,15 @@ class WeightsOptions(Group):
         "auto",
         "Attention kernel. auto: the fastest that passes a self-check. sdpa: the first of PyTorch's own that does.",
     )
-    rope_scaling: RopeScaling | None = option(None, "Stretch positions to max_model_len, or give RoPE parameters.")
+    rope_scaling: RopeScaling | None = option(
+        None, "Stretch positions to max_model_len, or give RoPE parameters. none: allow longer rows without that."
+    )
     max_model_len: PositiveInt | None = option(None, "The length that rope_scaling stretches to. Default: max_length.")
     trust_remote_code: bool = option(False, "Run Python code that comes with the model or its tokenizer.")
 
 
 class HubOptions(Group):
-    use_hf: Literal["auto"] | bool = option(
-        "auto",
-        "true: Hugging Face hub. false: ModelScope. auto: ModelScope if the other lacks the name or is out of reach.",
-    )
+    use_hf: Literal["auto"] | bool = option("auto", "true or auto: the Hugging Face hub. false: ModelScope.")
 
 
 class ModelOptions(HubOptions, WeightsOptions):
@@ -147,6 +148,9 @@ class DataOptions(Group):
     join_files: bool = option(False, "Make each folder or pattern one document, each file under its path.")
     val_dataset: Several = option([], "The same, for the validation loss.")
     split_dataset_ratio: Share = option(0.0, "Share of the training rows to hold out for validation instead.")
+    split_by: Literal["document", "record", "group"] = option(
+        "document", "What that split keeps on one side: rows on one document, of one record, or of one prefix group."
+    )
     columns: Annotated[dict[Text, Text], BeforeValidator(from_json)] | None = option(
         None, 'Give columns their roles: {"body": "context", "notes": "_"}. Those with one role are joined; _ drops.'
     )
@@ -163,8 +167,8 @@ class DataOptions(Group):
     )
     packing: bool = option(False, "Join rows into packs of max_length, within which they do not see each other.")
     share_prefix: bool = option(True, "Compute once what the rows of a step begin with alike. Gradients stay exact.")
-    group_by_prefix: bool = option(
-        False, "Put rows with a long common beginning in one step, and on one side of a validation split."
+    group_by_prefix: Literal["auto"] | bool = option(
+        "auto", "Put rows with a long common beginning in one step. auto: if that saves a third of the work."
     )
     loss_scale: LossScale = option(
         "default", "Train on replies, the last one, or all text. ignore_empty_think masks an empty think block."
@@ -178,6 +182,11 @@ class DataOptions(Group):
     dataset_cache_dir: PathText | None = option(
         None, "Where tokens are kept. Default: $LONGSPAN_CACHE, or longspan in $XDG_CACHE_HOME or ~/.cache."
     )
+
+    @property
+    def is_pretraining(self) -> bool:
+        """Whether the rows are read as `pt` reads them."""
+        return not self.use_chat_template and self.loss_scale == "all"
 
 
 class ObjectiveOptions(Group):
@@ -204,18 +213,24 @@ class PreferenceOptions(ObjectiveOptions):
     simpo_gamma: NonNegativeFloat = option(1.0, "For simpo: the margin that rewards should have.")
     desirable_weight: NonNegativeFloat = option(1.0, "For kto: weight of the rows whose label is true.")
     undesirable_weight: NonNegativeFloat = option(1.0, "The same for those whose label is false.")
-    ref_model: PathText | None = option(None, "The reference of dpo and kto. Default: model, without any adapter.")
-    ref_adapters: PathText | None = option(None, "An adapter on the reference, such as the one given as adapters.")
+    ref_model: PathText | None = option(
+        None, "The reference of dpo and kto. Default: the model that the run starts as."
+    )
+    ref_adapters: PathText | None = option(None, "An adapter on the reference. Default: adapters, without ref_model.")
 
 
 class BatchOptions(Group):
-    num_train_epochs: Annotated[float, Field(gt=0, le=10**15)] = option(3.0, "Passes over the data.")
+    num_train_epochs: Annotated[float, Field(gt=0, le=10**15)] = option(
+        3.0, "Passes over the data. Unless you set it, `sft` makes up to 10 over fewer than 34 rows."
+    )
     max_steps: Annotated[int, Field(gt=0, lt=2**63)] | None = option(
         None, "Optimizer steps to take, whatever num_train_epochs says."
     )
     per_device_train_batch_size: PositiveInt = option(1, "Rows in one call of the model.")
     per_device_eval_batch_size: PositiveInt = option(1, "The same, for validation.")
-    gradient_accumulation_steps: PositiveInt | None = option(None, "Calls per step. Default: enough for 16 rows.")
+    gradient_accumulation_steps: PositiveInt | None = option(
+        None, "Calls per step. Default: enough for 16 rows, or for fewer on a small data set."
+    )
 
     @property
     def rows_per_step(self) -> int:
@@ -322,7 +337,7 @@ class OutputOptions(Group):
         30.0, "Also save when so many minutes have passed. The next checkpoint replaces such a one. 0 is off."
     )
     eval_strategy: Strategy | None = option(
-        None, "Validate every eval_steps, after each epoch, or never. Default: save_strategy."
+        None, "Validate every eval_steps, after each epoch, or never. Default: with each save."
     )
     eval_steps: PositiveInt | None = option(
         None, "Validate every so many steps, and after the last. Default: save_steps."
@@ -330,9 +345,7 @@ class OutputOptions(Group):
     eval_on_start: bool = option(False, "Also validate before the first step.")
     metric_for_best_model: Text = option("loss", "The validation figure that says which checkpoint is the best.")
     greater_is_better: bool | None = option(None, "For that figure. Default: true, unless it is a loss.")
-    load_best_model_at_end: bool = option(
-        False, "Save whenever a validation is the best so far, and give that checkpoint as the run's result."
-    )
+    load_best_model_at_end: bool = option(False, "Give the best checkpoint as the run's result, and not the last.")
     early_stop_interval: NonNegativeInt | None = option(
         None, "End the run after so many validations in a row that are no better than the best. 0 is off."
     )

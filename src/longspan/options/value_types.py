@@ -101,7 +101,7 @@ AttnImpl = Annotated[
     Literal["auto", "flash_attention_2", "flash_attention_3", "flash_attention_4", "cudnn", "sdpa", "eager"],
     spelled(flash_attn="flash_attention_2"),
 ]
-RopeScaling = Annotated[Literal["linear", "dynamic", "yarn"] | dict[str, Any], BeforeValidator(from_json)]
+RopeScaling = Annotated[Literal["linear", "dynamic", "yarn", "none"] | dict[str, Any], BeforeValidator(from_json)]
 Schedule = Literal[
     "cosine",
     "linear",

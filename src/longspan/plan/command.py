@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from functools import partial
 from typing import Any
 
 from longspan.cards import CARDS
@@ -10,9 +11,10 @@ from longspan.data.batches import Steps, largest_batch
 from longspan.data.dataset import Data, load_data
 from longspan.data.encode import Encoder
 from longspan.data.given import with_rows_saved, with_system_text
-from longspan.data.sharing.saving import Saving, describe_saving, shares
+from longspan.data.sharing.order import SETTLED, step_size, too_few_updates, with_epochs, with_steps
+from longspan.data.sharing.saving import Saving, describe_saving, rules_for, shares
 from longspan.devices import GIB
-from longspan.engine.hf.embed_and_head import steady_length
+from longspan.engine.hf.embed_and_head import rope_class, steady_length
 from longspan.engine.hf.support import check_model
 from longspan.engine.selfcheck.parity import check_exact
 from longspan.errors import Refused, paths_checked
@@ -20,7 +22,7 @@ from longspan.files import write_result
 from longspan.launch.machines import check_sequence_size, read_machines
 from longspan.models.blueprint import Blueprint, make_blueprint
 from longspan.models.placement import choose_placement
-from longspan.models.rope import takes_yarn
+from longspan.models.rope import check_positions, dynamic_reach, takes_any_length, takes_yarn
 from longspan.options.commands import PlanOptions
 from longspan.options.resolve import check_command_values, complete
 from longspan.options.schema import WorkloadOptions
@@ -72,7 +74,7 @@ def plan(**given: Any) -> dict[str, Any]:
         # `sft --engine stock` runs any model, but a plan has to trace it.
         check_model(blueprint.skeleton)
         check_exact(blueprint.skeleton)
-        data = _data(blueprint, notices)
+        data, blueprint = _data(blueprint, asked, groups, notices)
 
     machine = survey(blueprint.options, placement.device, ranks_each, card=card)
     notices += overstated_notices(machine, placement.device)
@@ -87,10 +89,10 @@ def plan(**given: Any) -> dict[str, Any]:
     if own.gpus:
         estimator, layout = recommend(estimator, asked, own.gpus, tokens, data)
         added |= layout
-    found, result = _assess(estimator, data, length, tokens, _made_for(asked, blueprint))
+    found, result = _assess(estimator, asked, data, length, tokens, _made_for(asked, blueprint))
     if found.planned.is_bound:
         notices.append("This model cannot be traced, so its activations are an upper bound. It may need far less.")
-    notices += check_reference(estimator, length, tokens, needs_weights=False)
+    check_reference(estimator, length, tokens, needs_weights=False)
 
     variables = launch_variables(ranks, ranks_each) if is_fixed else {}
     if own.device == "cpu":
@@ -114,15 +116,19 @@ def _ranks(options: WorkloadOptions) -> tuple[int, int]:
     return machines.ranks, machines.ranks_each if is_told else min(machines.ranks_each, GPUS_EACH)
 
 
-def _data(blueprint: Blueprint, notices: list[str]) -> Data | None:
+def _data(
+    blueprint: Blueprint, asked: WorkloadOptions, groups: int, notices: list[str]
+) -> tuple[Data | None, Blueprint]:
+    """With the options that follow from the rows."""
     if not blueprint.options.dataset:
-        return None
+        return None, blueprint
     options, source = with_system_text(blueprint.options), blueprint.source
-    data = load_data(
-        options, Encoder(source.tokenizer, source.text.vocab_size, options, stop_tokens=source.stop_tokens)
-    )
-    notices += data.notices
-    return data
+    encoder = Encoder(source.tokenizer, source.text.vocab_size, options, stop_tokens=source.stop_tokens)
+    data = load_data(options, encoder)
+    size, rules = step_size(data, options, asked, groups), rules_for(options, partial(rope_class, source.text))
+    data, options = with_steps(data, with_epochs(data, options, asked, size), size, groups, rules)
+    notices += data.notices + too_few_updates(Steps(data.train, options, size), options)
+    return data, blueprint.with_options(**{name: getattr(options, name) for name in SETTLED})
 
 
 def _lengths(estimator: Estimator, data: Data | None, notices: list[str]) -> tuple[int, int]:
@@ -146,19 +152,16 @@ def _lengths(estimator: Estimator, data: Data | None, notices: list[str]) -> tup
 
 def _rope_flags(blueprint: Blueprint, asked: WorkloadOptions, length: int, notices: list[str]) -> dict[str, Any]:
     """What the command needs for rows of this `length`. Scaled positions change neither memory nor time."""
-    limit = blueprint.options.max_model_len
-    if not limit or max(length, blueprint.options.max_length or 0) <= limit:
+    config = blueprint.source.config
+    limit = max(blueprint.options.max_model_len or 0, dynamic_reach(blueprint.source.text) or 0)
+    if not limit or length <= limit:
         return {}
-    said = f"The model is made for {limit:,} tokens"
-    if not getattr(blueprint.source.text, "rope_parameters", None):  # as `sft` refuses it
-        raise Refused(f"{said}. Its positions cannot be extended: set --max_length {limit}.")
-    if length <= limit:
-        return {}
-    if asked.max_model_len or not takes_yarn(blueprint.source.config):
-        notices.append(f"{said}. To extend that, give --rope_scaling a larger factor, as JSON.")
-        return {}
-    notices.append(f"{said}, so the command has --rope_scaling yarn.")
-    return {"rope_scaling": "yarn"}
+    if asked.max_model_len or blueprint.options.rope_scaling or not takes_any_length(config):
+        check_positions(config, length, blueprint.options)  # no flag that is added would do, so it is refused
+    scaling = "yarn" if takes_yarn(config) else "none"
+    larger = "" if scaling == "yarn" else " To stretch its positions further, give a larger factor there, as JSON."
+    notices.append(f"The model is made for {limit:,} tokens, so the command has --rope_scaling {scaling}.{larger}")
+    return {"rope_scaling": scaling}
 
 
 def _made_for(asked: WorkloadOptions, blueprint: Blueprint) -> int | None:
@@ -169,7 +172,7 @@ def _made_for(asked: WorkloadOptions, blueprint: Blueprint) -> int | None:
 
 
 def _assess(
-    estimator: Estimator, data: Data | None, length: int, tokens: int, made_for: int | None
+    estimator: Estimator, asked: WorkloadOptions, data: Data | None, length: int, tokens: int, made_for: int | None
 ) -> tuple[Findings, dict[str, Any]]:
     """Memory is that of the largest tree, and a step takes the share of its batches' time that is computed.
 
@@ -177,7 +180,9 @@ def _assess(
     """
     options, config, said = estimator.blueprint.options, estimator.blueprint.source.text, None
     saving, rows = Saving(1.0, 1.0, 0), options.rows_per_step * estimator.data_groups
+    steps = None
     if data:
+        steps = Steps(data.train, options, rows := step_size(data, options, asked, estimator.data_groups))
         saving = estimator.saving(data, rows)
         said = describe_saving(saving, options, steady_length(config), int(data.documents.lengths.max()))
         rows = min(rows, len(data.train))
@@ -186,7 +191,6 @@ def _assess(
     is_sure = not (planned.shortage or estimator.unchecked_needs(planned))
     longest = longest_row(estimator, made_for, length if is_sure else 0, math.inf if data else _ASSUMED_REPLY)
     peaks = [planned, least_need(estimator, largest), estimator.stock(tokens)]
-    steps = data and Steps(data.train, options, options.rows_per_step * estimator.data_groups)
     if (steps.total if steps else options.max_steps) == 1 and not planned.shortage:
         peaks = list(map(estimator.of_one_step, peaks))
     found = Findings(peaks[0], peaks[1], peaks[2], longest)

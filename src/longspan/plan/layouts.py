@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from longspan.data.batches import Steps
 from longspan.data.dataset import Data
+from longspan.data.sharing.order import step_size
 from longspan.engine.hf.structure import sizes_of
 from longspan.errors import Refused
 from longspan.models.divisible import check_division
-from longspan.options.resolve import ROWS_PER_STEP, complete
-from longspan.options.schema import WorkloadOptions
+from longspan.options.resolve import complete
+from longspan.options.schema import ROWS_PER_STEP, WorkloadOptions
 from longspan.parallel.grid import choose_grid
 from longspan.parallel.tensor import tensor_sizes
 from longspan.plan.estimate import Estimator
@@ -46,7 +47,7 @@ def recommend(
         for sequence, layouts in itertools.groupby(of_tensor, itemgetter("sequence_parallel_size")):
             for flags in layouts:
                 with suppress(Refused):  # the model cannot be divided in this way
-                    tried = _try(_on(estimator, asked, flags, gpus), flags, tokens, data)
+                    tried = _try(_on(estimator, asked, flags, gpus), asked, flags, tokens, data)
                     if not best or (tried.shortfall, _MARGIN * tried.cost) < (best.shortfall, best.cost):
                         best = tried
             # Real rows may be too few or too unequal for the groups, whatever memory they have.
@@ -59,7 +60,7 @@ def recommend(
     return best.estimator, best.flags
 
 
-def _try(estimator: Estimator, flags: Flags, tokens: int, data: Data | None) -> _Tried:
+def _try(estimator: Estimator, asked: WorkloadOptions, flags: Flags, tokens: int, data: Data | None) -> _Tried:
     if estimator.budget.device <= 0:  # no need to trace: the weights alone are too much
         return _Tried(estimator, flags, (2, -estimator.budget.device))
     estimate, options = estimator.at(tokens), estimator.blueprint.options
@@ -69,7 +70,7 @@ def _try(estimator: Estimator, flags: Flags, tokens: int, data: Data | None) -> 
         return _Tried(estimator, flags, (0, 0), 0, True)
     clock, rows = Clock(estimator, estimate.choice, tokens), options.rows_per_step * estimator.data_groups
     if data:
-        steps = Steps(data.train, options, rows)
+        steps = Steps(data.train, options, step_size(data, options, asked, estimator.data_groups))
         cost = clock.run(data, steps, 1) / (steps.epoch(steps.total) * len(data.train))
     else:
         calls = options.rows_per_step / options.per_device_train_batch_size

@@ -43,19 +43,19 @@ def reference_estimator(policy: Estimator, reference: Blueprint) -> Estimator:
     return replace(policy, blueprint=reference, planner=Planner()) if policy.blueprint.options.ref_model else policy
 
 
-def check_reference(policy: Estimator, longest: int, tokens: int, needs_weights: bool = True) -> list[str]:
-    """For rows of up to `longest` tokens, in calls of up to `tokens`. Returns notices."""
+def check_reference(policy: Estimator, longest: int, tokens: int, needs_weights: bool = True) -> None:
+    """For rows of up to `longest` tokens, in calls of up to `tokens`."""
     options = policy.blueprint.options
     reference = reference_blueprint(policy.blueprint, needs_weights) if options.has_reference else None
     if not (reference and options.ref_model):
-        return []
+        return
     estimator, limit = reference_estimator(policy, reference), reference.options.max_model_len
     with torch.no_grad():
         if (estimate := estimator.at(tokens, exact=False)).shortage:
             raise Refused(f"--ref_model needs {estimator.describe_shortage(estimate)}. Give a smaller one.")
-    if not limit or longest <= limit:
-        return []
-    found = f"The longest row has {longest} tokens, and --ref_model is made for {limit}."
-    if not getattr(reference.source.text, "rope_parameters", None):
-        raise Refused(f"{found} Set --max_length {limit}, or give another reference.")
-    return [found]
+    if limit and longest > limit:
+        unscaled = ", or add --rope_scaling none" if getattr(reference.source.text, "rope_parameters", None) else ""
+        raise Refused(
+            f"The longest row has {longest} tokens, and --ref_model is made for {limit}. "
+            f"Set --max_length {limit}, give another reference{unscaled}."
+        )

@@ -20,6 +20,7 @@ class Cadence:
     per_epoch: int  # steps
     total: int
     scores: dict[int, float | None] = field(default_factory=dict)  # of the validations so far, by step
+    compared_after: int = 0  # the validations up to this step were of other rows, or of another loss
 
     @property
     def metric(self) -> Metric:
@@ -42,7 +43,7 @@ class Cadence:
     def validates(self, step: int) -> bool:
         """Whether a validation is due after `step` steps, and has not been made."""
         options = self.options
-        if options.eval_strategy == "no" or step in self.scores:
+        if options.eval_strategy == "no" or step in self.scores or 0 < step <= self.compared_after:
             return False
         if step == 0:
             return options.eval_on_start
@@ -53,9 +54,7 @@ class Cadence:
         return step % self.save_interval == 0
 
     def saves_as_best(self, step: int) -> bool:
-        """Stopping early would be of no use if the best step had no checkpoint."""
-        wants_best = self.options.load_best_model_at_end or self.options.early_stop_interval
-        return bool(wants_best) and self.metric.best_step(self.scores) == step
+        return self.metric.best_step(self.scores) == step
 
     def validated(self, step: int, record: Record) -> None:
         if step:

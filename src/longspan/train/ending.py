@@ -10,7 +10,7 @@ from longspan.train.checkpoints.best import best_among
 from longspan.train.checkpoints.names import checkpoints_in, step_of
 
 
-def conclude(last: Path, cadence: Cadence, terminal: Terminal, world: World) -> Path:
+def conclude(last: Path, cadence: Cadence, terminal: Terminal, world: World, overlap: str | None = None) -> Path:
     """Returns the run's result: `last`, or with `load_best_model_at_end` the best checkpoint."""
     options, metric, run = cadence.options, cadence.metric, last.parent
     best = world.everyone.gather(best_among(run, checkpoints_in(run), metric) if world.leads else None)[0]
@@ -21,12 +21,11 @@ def conclude(last: Path, cadence: Cadence, terminal: Terminal, world: World) -> 
     best_step = metric.best_step(cadence.scores)
     if best and best_step and cadence.scores[best_step] != best.score:
         score = cadence.scores[best_step]
-        found = f"Step {best_step} had the best {metric.key}, {score:.4f}, and has no checkpoint here."
-        terminal.note(
-            found if cadence.saves_as_best(best_step) else f"{found} --load_best_model_at_end saves such steps."
-        )
+        terminal.note(f"Step {best_step} had the best {metric.key}, {score:.4f}, and has no checkpoint here.")
     if best:
         terminal.say(f"Best checkpoint: {best.checkpoint} ({best.figure})", "bold")
+        if overlap:
+            terminal.note(overlap)
     result = best.checkpoint if best and options.load_best_model_at_end else last
     terminal.say(f"Done. Checkpoint: {result}", "bold")
     return result

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 import numpy as np
 from transformers import TrainerCallback
 
+from longspan.data.rows import Numbers
 from longspan.data.sharing.calls import SharingRules
 from longspan.data.sharing.saving import rules_for, shares
 from longspan.devices import unfragmented
 from longspan.engine.hf.embed_and_head import rope_class
-from longspan.engine.tiled.rank_sync import Parallelism, weight_samples
+from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.errors import Refused, paths_checked
 from longspan.launch.world import World
 from longspan.models.build import build_share
@@ -28,12 +30,13 @@ from longspan.streams import lossy_output
 from longspan.terminal import Terminal
 from longspan.train.cadence import Cadence
 from longspan.train.checkpoint_manager import CheckpointManager
+from longspan.train.checkpoints.base import find_change, weights_hash
 from longspan.train.checkpoints.best import logged_scores
-from longspan.train.checkpoints.checkpoint import Saver
+from longspan.train.checkpoints.checkpoint import Saver, trained_prompts
 from longspan.train.checkpoints.folder import check_shared, open_folder
+from longspan.train.checkpoints.inputs import keep_inputs
 from longspan.train.checkpoints.names import STATE
 from longspan.train.checkpoints.owner import run_id
-from longspan.train.checkpoints.resume import check_same_model
 from longspan.train.display import Bystander, Display
 from longspan.train.ending import conclude
 from longspan.train.event_log import EventLog
@@ -64,22 +67,22 @@ def run_job(given: dict[str, Any], world: World, kind: type[TrainOptions] = SftO
             setup = set_up({name: value for name, value in given.items() if name not in _NO_OPTIONS}, world, kind)
         events.planned(setup.folder, setup.resumed.step if setup.resumed else 0, setup.steps.total)
         terminal.console.print(summary(setup, world.rank_info.ranks), soft_wrap=True)
-        for notice in setup.notices:
+        for notice in dict.fromkeys(setup.notices):
             terminal.note(notice)
         _warn_of_restart(setup, world)
         cadence = _cadence(setup, world)
         if setup.resumed and (setup.resumed.step >= setup.steps.total or cadence.has_stalled):
             way_on = " To go on, raise --early_stop_interval." if setup.resumed.step < setup.steps.total else ""
             terminal.say(f"Nothing is left to train: the run is finished.{way_on}", "bold")
-            return str(conclude(setup.resumed.folder, cadence, terminal, world))
+            return str(conclude(setup.resumed.folder, cadence, terminal, world, setup.data.overlap))
         device = setup.placement.device
         has_heap = setup.tiling is not None and setup.tiling.has_heap
         with explaining_out_of_memory(device, _memory_remedies(setup)), unfragmented(device, frugal=not has_heap):
             checkpoint = _train(setup, world, terminal, events, cadence, given.get("callbacks", ()))
-    if setup.options.rope_scaling and setup.options.tuner_type != "full":
+    if isinstance(setup.options.rope_scaling, dict) and setup.options.tuner_type != "full":
         terminal.note("Load the base model with the same RoPE parameters: they are rope_scaling in args.json.")
     _warn_of_restart(setup, world)
-    return str(conclude(checkpoint, cadence, terminal, world))
+    return str(conclude(checkpoint, cadence, terminal, world, setup.data.overlap))
 
 
 def _cadence(setup: Setup, world: World) -> Cadence:
@@ -87,7 +90,8 @@ def _cadence(setup: Setup, world: World) -> Cadence:
     cadence, resumed = Cadence(setup.options, setup.steps.per_epoch, setup.steps.total), setup.resumed
     if resumed:
         logged = world.everyone.gather(logged_scores(resumed.folder.parent, cadence.metric) if world.leads else {})[0]
-        cadence.scores = {step: score for step, score in logged.items() if step <= resumed.step}
+        since = cadence.compared_after = setup.validation["compared_after"]
+        cadence.scores = {step: score for step, score in logged.items() if since < step <= resumed.step}
     return cadence
 
 
@@ -107,7 +111,8 @@ def _train(
 ) -> Path:
     options, resumed, device = setup.options, setup.resumed, setup.placement.device
     weights = str(resumed.folder) if resumed and options.tuner_type == "full" else None
-    layout, (reference_name, reference) = setup.layout, _reference(setup, world, terminal)
+    base = _checked_base(setup, weights, world, terminal)
+    layout, (scores, reference) = setup.layout, _reference(setup, world, terminal)
     model, shard_spec = build_share(
         setup.source,
         options,
@@ -119,17 +124,8 @@ def _train(
         budget=setup.tiling.estimator.budget if setup.tiling else None,
         planner=setup.tiling.estimator.planner if setup.tiling else None,
     )
-    stored = fingerprint(weights or setup.source.name, setup.source.revision)
-    frozen = None if options.tuner_type == "full" else stored
-    if len(set(world.everyone.gather(stored or weight_samples(model).cpu().numpy().tobytes()))) > 1:
-        raise Refused("The ranks have loaded different weights. Give every machine the same --model.")
-    started_from = read_checkpoint_json(Path(options.adapters, STATE)) if options.adapters and not resumed else {}
-    if stored and started_from.get("model") not in (None, stored):
-        terminal.note(f"The weights of {options.model} differ from those that {options.adapters} was trained on.")
     optimizer = Optimizer(model, options, setup.steps.total, shard_spec, device)
-    config = written_config(setup.source.name, setup.source.revision)
     if resumed:
-        check_same_model(frozen, config, options, resumed)
         resumed.restore(optimizer)
     trained, total = setup.parameters
     terminal.say(f"Training {trained:,} of {total:,} parameters ({options.tuner_type}).")
@@ -152,12 +148,17 @@ def _train(
             data_fingerprint=setup.fingerprint,
             started=setup.started,
             rows_per_step=steps.size,
-            model_fingerprint=frozen,
             writers=world.everyone if options.is_divided else Ranks(),
-            model_config=config,
             run_id=world.everyone.gather(run_id(folder))[0],
-            reference=reference_name,
+            facts=base | setup.validation | ({"reference": scores.name} if scores else {}),
+            prompts=_trained_prompts(setup),
         )
+        if world.leads:
+            keep_inputs(folder, [*options.dataset, *options.val_dataset], scores)
+        if world.leads or options.is_divided:
+            with world.saving():
+                saver.rehearse()
+        world.everyone.gather(None)
         listeners: list[Listener] = [Bystander()]
         if world.leads:
             listeners = [JsonLog(folder, step), events]
@@ -202,8 +203,37 @@ def _train(
     return checkpoint
 
 
-def _reference(setup: Setup, world: World, terminal: Terminal) -> tuple[str | None, Reference]:
-    """Its name in the cache, and its scores for the rows that are still to come."""
+def _checked_base(setup: Setup, resumed_weights: str | None, world: World, terminal: Terminal) -> dict[str, Any]:
+    """What checkpoints record of the base model, which must be the one that the run's starting point was trained on."""
+    options, source, resumed = setup.options, setup.source, setup.resumed
+    loaded = replace(source, name=resumed_weights or source.name)
+    is_needed = options.tuner_type != "full" or world.everyone.size > 1
+    whole = weights_hash(loaded, world) if is_needed else None
+    # A machine's ranks have each hashed only a part, so they compare the quick hash too.
+    if is_needed and len(set(world.everyone.gather((whole, fingerprint(loaded.name, loaded.revision))))) > 1:
+        raise Refused("The ranks have loaded different weights. Give every machine the same --model.")
+    frozen = None if options.tuner_type == "full" else whole
+    if resumed:
+        if change := find_change(source, frozen, resumed.state, resumed.folder):
+            raise Refused(f"{change} Restore it, give that model as --model, or start a new run.")
+    elif options.adapters:
+        state = read_checkpoint_json(Path(options.adapters, STATE))
+        if change := find_change(source, frozen, state, options.adapters):
+            if not setup.base_is_named:
+                raise Refused(f"{change} Give the right model as --model, or this one to use it regardless.")
+            terminal.note(change)
+    return {"weights": frozen, "config": written_config(source.name, source.revision)}
+
+
+def _trained_prompts(setup: Setup) -> Numbers:
+    """With those of the checkpoint that the run starts from."""
+    start = setup.resumed.folder if setup.resumed else Path(setup.options.adapters or setup.source.name)
+    own, earlier = setup.data.documents.column("prompt"), trained_prompts(start)
+    return np.unique(own) if earlier is None else np.union1d(own, earlier)
+
+
+def _reference(setup: Setup, world: World, terminal: Terminal) -> tuple[Path | None, Reference]:
+    """Its file in the cache, and its scores for the rows that are still to come."""
     if not setup.options.has_reference:
         return None, None
     assert setup.blueprint
@@ -211,7 +241,7 @@ def _reference(setup: Setup, world: World, terminal: Terminal) -> tuple[str | No
     wanted = [(data.train, setup.steps.used_from(resumed.step if resumed else 0))]
     wanted += [(rows, np.arange(len(rows))) for rows in data.validation_sets.values() or [data.validation]]
     job = ReferenceJob(setup.blueprint, setup.tiling and setup.tiling.estimator, setup.layout, world, terminal)
-    return job.run(wanted, resumed.reference if resumed else None)
+    return job.run(wanted, resumed)
 
 
 def _sharing_rules(setup: Setup, world: World) -> SharingRules | None:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,8 +16,10 @@ from longspan.data.batches import Steps, largest_batch
 from longspan.data.dataset import Data, load_data
 from longspan.data.encode import Encoder
 from longspan.data.given import with_system_text
-from longspan.data.reading.sources import locate
+from longspan.data.sharing.order import SETTLED, step_size, too_few_updates, with_epochs, with_steps
 from longspan.data.sharing.saving import Saving, find_saving, rules_for, shares
+from longspan.data.sources.find import locate
+from longspan.data.templates.prompting import Prompting
 from longspan.engine.fused.checking import FusedChoice
 from longspan.engine.fused.fla_check import choose_fla
 from longspan.engine.fused.liger_check import choose_liger
@@ -30,13 +33,13 @@ from longspan.launch.world import World
 from longspan.models.blueprint import Blueprint, make_blueprint
 from longspan.models.placement import Placement, choose_placement
 from longspan.models.quantise import require_bitsandbytes
-from longspan.models.rope import takes_yarn
+from longspan.models.rope import check_positions, takes_any_length
 from longspan.models.source import Source
 from longspan.options.adapter import with_chosen_adapters
 from longspan.options.idle import idle_notices
 from longspan.options.preference import idle_preference_options
-from longspan.options.resolve import ROWS_PER_STEP, check_training_values, complete
-from longspan.options.schema import SftOptions, TrainOptions
+from longspan.options.resolve import check_training_values, complete
+from longspan.options.schema import ROWS_PER_STEP, SftOptions, TrainOptions
 from longspan.parallel.exchange import heads_on_rank
 from longspan.parallel.grid import Grid, GridChoice
 from longspan.parallel.layout import Layout
@@ -50,7 +53,13 @@ from longspan.text import counted
 from longspan.train.cadence import Cadence, check_metric
 from longspan.train.checkpoints.checkpoint import Checkpoint
 from longspan.train.checkpoints.folder import choose_folder
-from longspan.train.checkpoints.resume import check_same_run, find_checkpoint, restart_warning, with_saved_options
+from longspan.train.checkpoints.resume import (
+    check_same_run,
+    find_checkpoint,
+    restart_warning,
+    validation_facts,
+    with_saved_options,
+)
 from longspan.train.checkpoints.space import check_space
 from longspan.train.optim.schedule import check_schedule
 from longspan.train.reporting.trackers import check_trackers
@@ -93,6 +102,9 @@ class Setup:
     restart_warning: str | None = None
     saving: Saving = Saving(1.0, 1.0, 0)  # noqa: RUF009
     blueprint: Blueprint | None = None
+    validation: dict[str, Any] = field(default_factory=dict)  # what checkpoints record of it
+    base_is_named: bool = False  # by the user, who then knows better than the adapter
+    prompting: Prompting = Prompting(None)  # noqa: RUF009
 
 
 def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOptions] = SftOptions) -> Setup:
@@ -116,31 +128,44 @@ def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOp
     if asked.shard != "none" and world.rank_info.ranks == options.tp_size:
         notices.append("--shard has no effect without more ranks to share with. Set NPROC_PER_NODE.")
     options = complete(options, data_groups, resumed.rows_per_step if resumed else ROWS_PER_STEP)
-    keeps_step = asked.gradient_accumulation_steps is None
-    rows_per_step = resumed.rows_per_step if resumed and keeps_step else options.rows_per_step * data_groups
     folder = choose_folder(options, resumed) if world.leads else Path()
     folder, started = world.everyone.gather((folder, resumed.started if resumed else datetime.now()))[0]
     files = {name: [locate(file) for file in getattr(options, name)] for name in ("dataset", "val_dataset")}
 
-    blueprint = make_blueprint(options, choose_placement(options.torch_dtype, world.rank_info.ranks))
-    source, placement = blueprint.source, blueprint.placement
+    placement = choose_placement(options.torch_dtype, world.rank_info.ranks)
+    blueprint = make_blueprint(options, placement, resumed=resumed.folder if resumed else None)
+    source = blueprint.source
     options = options.updated(**blueprint.options.given | files | {"output_dir": str(folder)})
     require_bitsandbytes(options)
     layout = world.lay_out(options.sequence_parallel_size, placement.device, options.tp_size, options.shard != "none")
     kernels = _choose_kernels(blueprint, layout) if blueprint.runner.has_planner else None
 
     encoder = Encoder(source.tokenizer, source.text.vocab_size, options, started, source.stop_tokens)
-    data = load_data(options, encoder, quiet=not world.leads)
+    data = load_data(options, encoder, quiet=not world.leads, resumes=bool(resumed))
+    if source.tokenizer is not None:  # which checkpoints carry
+        Prompting.of(source.tokenizer).after(options).store(source.tokenizer)
+    options = options.updated(system=encoder.prompting.system, enable_thinking=encoder.prompting.enable_thinking)
+    if resumed:
+        keeps_step = asked.gradient_accumulation_steps is None
+        rows_per_step = resumed.rows_per_step if keeps_step else options.rows_per_step * data_groups
+    else:
+        rows_per_step = step_size(data, options, asked, data_groups)
+        options = with_epochs(data, options, asked, rows_per_step)
+    rules = rules_for(options, partial(rope_class, source.text))
+    data, options = with_steps(data, options, rows_per_step, data_groups, rules)
+    blueprint = blueprint.with_options(**{name: getattr(options, name) for name in SETTLED})
     longest = int(max(data.documents.lengths.max(), 0 if options.packing else data.validation.lengths.max(initial=0)))
-    _check_positions(source, longest, options, notices)
     if options.rlhf_type:
-        _check_preference(source, data, options, notices)
+        _check_preference(source, data, options)
     fingerprint = data.fingerprint()
+    if not (resumed and fingerprint == resumed.data_fingerprint and takes_any_length(source.config)):
+        check_positions(source.config, longest, options)
     if resumed:
         check_same_run(options, rows_per_step, fingerprint, resumed, notices)
     _check_same_job(world, options, data, fingerprint, resumed)
     steps = Steps(data.train, options, rows_per_step)
-    notices += check_schedule(options, steps.total)
+    notices += check_schedule(options, steps.total) + ([] if resumed else too_few_updates(steps, options))
+    validation = validation_facts(options, data, resumed, notices)
     check_metric(options, data)
     if (busy := min(steps.size, len(data.train))) < data_groups:
         notices.append(
@@ -158,7 +183,7 @@ def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOp
         largest = _check_fit(estimator, data, saving.largest_call if shares(options) else 0)
         if not resumed:  # which may need none of the reference's files
             tokens = largest_batch(data.train, options.per_device_train_batch_size, shares(options))
-            notices += check_reference(estimator, longest, tokens)
+            check_reference(estimator, longest, tokens)
         tiling = Tiling(kernels[0], estimator, largest, kernels[1])
     else:
         saving = find_saving(data, options, rows_per_step, data_groups, rules_for(options))
@@ -184,6 +209,9 @@ def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOp
         restart_warning=restart_warning(asked, resumed),
         saving=saving,
         blueprint=blueprint,
+        validation=validation,
+        base_is_named=bool(asked.model),
+        prompting=encoder.prompting,
     )
 
 
@@ -243,9 +271,7 @@ def _absolute(name: str | None) -> str | None:
     return str(user_path(name).absolute()) if name and user_path(name).exists() else name
 
 
-def _check_preference(source: Source, data: Data, options: TrainOptions, notices: list[str]) -> None:
-    if options.has_reference and options.adapters and not (options.ref_adapters or options.ref_model):
-        notices.append("The reference is the model without any adapter. For the one it starts as, add --ref_adapters.")
+def _check_preference(source: Source, data: Data, options: TrainOptions) -> None:
     steady = steady_length(source.text)
     for rows in (data.train, data.validation) if options.is_paired and steady else ():
         for at, (longer, both) in enumerate(zip(rows.lengths.tolist(), rows.tokens().tolist(), strict=True)):
@@ -254,14 +280,3 @@ def _check_preference(source: Source, data: Data, options: TrainOptions, notices
                     f"Beyond {steady} tokens this model's RoPE follows the length, so one reply of {rows[at].place} "
                     f"would change the other's positions. Set --max_length {steady}, or use --rope_scaling yarn."
                 )
-
-
-def _check_positions(source: Source, longest: int, options: TrainOptions, notices: list[str]) -> None:
-    limit, asked = options.max_model_len, options.max_length or 0
-    if not limit or max(longest, asked) <= limit:
-        return
-    found = f"The longest row has {longest} tokens" if longest > limit else f"--max_length is {asked}"
-    found += f", and the model is made for {limit}."
-    if not getattr(source.text, "rope_parameters", None):
-        raise Refused(f"{found} Its positions cannot be extended: set --max_length {limit}.")
-    notices.append(f"{found} Consider --rope_scaling yarn." if takes_yarn(source.config) else found)

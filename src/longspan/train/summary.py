@@ -1,9 +1,12 @@
 """What a run says about itself before its weights load."""
 
+import textwrap
+
 from rich.text import Text
 
 from longspan.data.sharing.saving import describe_saving, shares
 from longspan.data.show import describe_lengths, marked
+from longspan.data.templates.prompting import PLAIN
 from longspan.devices import GIB
 from longspan.engine.hf.embed_and_head import steady_length
 from longspan.plan.machine import unit_notices
@@ -61,6 +64,8 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
     if options.adapters and not setup.resumed:
         rows["adapter"] = f"starts from {options.adapters}"
     rows["layout"] = ", ".join(f"{name} ({count:,})" for name, count in data.found.tally.layouts.items())
+    if prompts := _describe_prompting(setup):
+        rows["template"] = prompts
     rows["training"] = describe_lengths(data.train)
     if data.validation:
         rows["validation"] = describe_lengths(data.validation)
@@ -79,3 +84,17 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
     sample = data.documents[int(data.documents.trained.nonzero()[0][0])]
     text.append(f"{'one row':<12}", "bold").append(f"{printable(sample.place)}, trained on what is in ⟦ ⟧\n")
     return text.append(marked(sample, setup.source.tokenizer))
+
+
+def _describe_prompting(setup: Setup) -> str | None:
+    options, (template, system, thinks, _) = setup.options, setup.prompting
+    if not template:
+        return None
+    if template == PLAIN:
+        said = "none: messages are written as plain text"
+    else:
+        said = (
+            options.chat_template or f"that of {'the checkpoint' if options.adapters or setup.resumed else 'the model'}"
+        )
+    said += f"; system prompt {textwrap.shorten(system, 60)!r}" if system else ""
+    return said + ("" if thinks is None else f"; thinking {'on' if thinks else 'off'}")

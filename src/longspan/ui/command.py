@@ -1,8 +1,12 @@
 """`longspan web-ui`: check the flags and take the port, before Gradio's slow import."""
 
 import os
+import re
+import secrets
 import socket
+from contextlib import suppress
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from longspan.addresses import is_loopback
@@ -34,9 +38,22 @@ def web_ui(**given: Any) -> None:
         home = user_path(options.ui_dir).absolute()
         with paths_checked():
             home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            token = None if options.login else _token(home / "token")
         from longspan.ui.server import serve
 
-        serve(listener, home, options.login)
+        serve(listener, home, options.login, token)
+
+
+def _token(path: Path) -> str:
+    """It is kept, so that an open page goes on after a restart. One that others could have read is replaced."""
+    with suppress(OSError, ValueError):
+        status, token = path.lstat(), path.read_text()
+        if status.st_uid == os.getuid() and not status.st_mode & 0o077 and re.fullmatch("[0-9a-f]{48}", token):
+            return token
+    path.unlink(missing_ok=True)
+    path.touch(mode=0o600, exist_ok=False)
+    path.write_text(token := secrets.token_hex(24))
+    return token
 
 
 def _listen(name: str, port: int) -> socket.socket:

@@ -5,8 +5,9 @@ import re
 import secrets
 from dataclasses import dataclass
 
-from starlette.datastructures import Headers, MutableHeaders
-from starlette.responses import PlainTextResponse, Response
+from starlette.datastructures import MutableHeaders
+from starlette.requests import HTTPConnection
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from longspan.addresses import is_loopback
@@ -24,6 +25,8 @@ _POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-a
 class Guard:
     app: ASGIApp
     login: str | None  # USER:PASSWORD
+    token: str | None  # in its place: the address has it once, and then a cookie does
+    cookie: str = "longspan"  # the name of that
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_policy(message: Message) -> None:
@@ -31,10 +34,11 @@ class Guard:
                 MutableHeaders(scope=message)["Content-Security-Policy"] = _POLICY
             await send(message)
 
-        refusal = None if scope["type"] == "lifespan" else self._refusal(scope["path"], Headers(scope=scope))
+        refusal = None if scope["type"] == "lifespan" else self._refusal(HTTPConnection(scope))
         await (refusal or self.app)(scope, receive, send_with_policy)
 
-    def _refusal(self, path: str, headers: Headers) -> Response | None:
+    def _refusal(self, request: HTTPConnection) -> Response | None:
+        headers = request.headers
         host = headers.get("host", "")
         # Gradio's own check trusts every port of localhost, and every origin once the host is another.
         if headers.get("origin") not in (None, f"http://{host}", f"https://{host}"):
@@ -47,4 +51,15 @@ class Guard:
         # A site that points its own name at 127.0.0.1 would count as the same origin.
         elif not is_loopback(re.sub(r":[0-9]+$", "", host).strip("[]")):
             return PlainTextResponse("Open this page as localhost, or start the server with --login.", 403)
-        return None if _ROUTES.fullmatch(path) else PlainTextResponse("Not found.", 404)
+        elif self._is_token(request.query_params.get("token")):
+            # So that the token does not stay in the address bar.
+            others = request.url.remove_query_params("token").query
+            response = RedirectResponse(f"./?{others}" if others else "./", 303)
+            response.set_cookie(self.cookie, str(self.token), httponly=True, samesite="lax")
+            return response
+        elif not self._is_token(request.cookies.get(self.cookie)):
+            return PlainTextResponse("Open the whole address that `longspan web-ui` printed, with its token.", 403)
+        return None if _ROUTES.fullmatch(request.scope["path"]) else PlainTextResponse("Not found.", 404)
+
+    def _is_token(self, given: str | None) -> bool:
+        return bool(given and self.token and secrets.compare_digest(given.encode(), self.token.encode()))

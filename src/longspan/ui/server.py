@@ -17,7 +17,7 @@ from longspan.ui.jobs.commands import Commands
 from longspan.ui.page import SCRIPT, STYLE, THEME, build_page
 
 
-def serve(listener: socket.socket, home: Path, login: str | None) -> None:
+def serve(listener: socket.socket, home: Path, login: str | None, token: str | None) -> None:
     with tempfile.TemporaryDirectory(prefix="longspan-ui-") as scratch, closing(Commands()) as commands:
         # Gradio has no argument for this. Left alone, it keeps uploads for good in a folder that all users can read.
         os.environ["GRADIO_TEMP_DIR"] = scratch
@@ -34,11 +34,13 @@ def serve(listener: socket.socket, home: Path, login: str | None) -> None:
             mcp_server=False,
             pwa=False,
         )
-        # An open page never closes its connection, so a shutdown does not wait for that.
-        config = uvicorn.Config(Guard(app, login), log_level="warning", ws="none", timeout_graceful_shutdown=1)
         name, port = listener.getsockname()[:2]
-        address = f"[{name}]" if ":" in name else name
+        guard = Guard(app, login, token, f"longspan-{port}")  # a browser sends a cookie to every port of its host
+        # An open page never closes its connection, so a shutdown does not wait for that.
+        config = uvicorn.Config(guard, log_level="warning", ws="none", timeout_graceful_shutdown=1)
+        address = f"[{name}]:{port}" if ":" in name else f"{name}:{port}"
+        address += f"/?token={token}" if token else ""
         with handlers_kept(), suppress(KeyboardInterrupt):
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-            print(f"Open http://{address}:{port} in a browser. Ctrl-C ends this server; runs go on.", flush=True)
+            print(f"Open http://{address} in a browser. Ctrl-C ends this server; runs go on.", flush=True)
             uvicorn.Server(config).run([listener])

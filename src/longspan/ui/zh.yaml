@@ -213,10 +213,10 @@ options: # the help of each, by its name
   model: 因果语言模型的 Hub ID 或本地目录。必填。
   torch_dtype: 权重和激活的数据类型。auto：GPU 上为 bfloat16（旧卡为 float16），CPU 上为 float32。
   attn_impl: 注意力算子。auto：通过自检的最快算子。sdpa：PyTorch 自带算子中第一个通过自检的。
-  rope_scaling: 把位置编码扩展到 max_model_len，或直接给出 RoPE 参数。
+  rope_scaling: 把位置编码扩展到 max_model_len，或直接给出 RoPE 参数。none：不扩展，但允许更长的样本。
   max_model_len: rope_scaling 扩展到的长度。默认为 max_length。
   trust_remote_code: 允许运行模型或分词器自带的 Python 代码。
-  use_hf: true：Hugging Face。false：ModelScope。auto：仅当前者没有该名称或无法连接时改用 ModelScope。
+  use_hf: true 或 auto：Hugging Face。false：ModelScope。
   model_revision: 模型在 Hub 上的分支、标签或提交。检查点会记录具体的提交。
 
   tuner_type: 训练适配器、在 4 位权重上训练适配器，或训练全部权重。
@@ -247,6 +247,7 @@ options: # the help of each, by its name
   join_files: 把每个目录或通配符合并为一篇文档，每个文件的内容前写上其路径。
   val_dataset: 用于计算验证损失的数据，格式与训练数据相同。
   split_dataset_ratio: 改为从训练数据中划出作验证集的比例。
+  split_by: 划分时哪些样本留在同一侧：同一文档的、同一条记录的，或同一前缀分组的。
   columns: '指定各列的用途：{"body": "context", "notes": "_"}。用途相同的列会被拼接；_ 表示丢弃。'
   system: 对话没有系统提示词时使用的系统提示词，或包含它的 .txt 文件。
   use_chat_template: 关闭后把对话写成纯文本，与 pt 命令相同。
@@ -258,7 +259,7 @@ options: # the help of each, by its name
   packing: 把多条样本拼接到 max_length，样本之间互不可见。
   loss_scale: 训练所有回答、最后一轮回答，或全部文本。ignore_empty_think 表示不训练空的思考块。
   share_prefix: 同一步中各样本相同的开头只计算一次，梯度仍然精确。
-  group_by_prefix: 把开头有很长相同部分的样本放进同一步，并在划分验证集时放在同一侧。
+  group_by_prefix: 把开头有很长相同部分的样本放进同一步。auto：能省下三分之一的计算时才这样做。
   adapters: 检查点、任务目录或 PEFT 适配器：要使用的那个，或用新的优化器从它开始训练。
   rlhf_type: 偏好对齐（rlhf）的目标函数。留空则为监督微调。
   beta: 奖励的缩放系数；在 orpo 中是几率比项的权重。默认 0.1，simpo 为 2。
@@ -269,19 +270,19 @@ options: # the help of each, by its name
   simpo_gamma: 用于 simpo：奖励应达到的间隔。
   desirable_weight: 用于 kto：label 为 true 的样本的权重。
   undesirable_weight: 同上，用于 label 为 false 的样本。
-  ref_model: dpo 和 kto 的参考模型。默认为不带适配器的 model。
-  ref_adapters: 参考模型上的适配器，例如 adapters 所指的那个。
+  ref_model: dpo 和 kto 的参考模型。默认为训练开始时的模型。
+  ref_adapters: 参考模型上的适配器。未设 ref_model 时默认为 adapters。
   dataset_shuffle: 每个 epoch 重新打乱样本。
   strict: 遇到损坏的样本时报错。关闭后则跳过并计数。
   dataset_encoding: 非 Unicode 文件的编码，如 gb18030 或 cp1252。
   dataset_num_proc: 分词线程数。默认每个核心一个，最多 8 个。
   dataset_cache_dir: 分词结果的缓存目录。默认为 $LONGSPAN_CACHE，否则为 $XDG_CACHE_HOME 或 ~/.cache 下的 longspan。
 
-  num_train_epochs: 遍历数据的轮数。
+  num_train_epochs: 遍历数据的轮数。未设置且样本少于 34 条时，`sft` 最多训练 10 轮。
   max_steps: 优化器的总步数，优先于 num_train_epochs。
   per_device_train_batch_size: 每次前向计算的样本数。
   per_device_eval_batch_size: 验证时每次前向计算的样本数。
-  gradient_accumulation_steps: 梯度累积次数。默认凑满每步 16 条样本。
+  gradient_accumulation_steps: 梯度累积次数。默认凑满每步 16 条样本；数据集较小时更少。
   seed: 初始化、数据顺序和 dropout 的随机种子。
   data_seed: 单独用于样本顺序、抽样和验证集划分的随机种子。默认为 seed。
 
@@ -320,12 +321,12 @@ options: # the help of each, by its name
   save_strategy: 每 save_steps 步保存、每个 epoch 之后保存，或只在结束时保存。
   save_steps: 每隔多少步保存一次检查点，最后一步总会保存。
   save_minutes: 距上次保存超过多少分钟时也保存一次。这样的检查点会被下一个检查点取代。0 表示关闭。
-  eval_strategy: 每 eval_steps 步验证、每个 epoch 之后验证，或不验证。默认为 save_strategy。
+  eval_strategy: 每 eval_steps 步验证、每个 epoch 之后验证，或不验证。默认在每次保存时验证。
   eval_steps: 每隔多少步验证一次，最后一步总会验证。默认为 save_steps。
   eval_on_start: 在第一步之前也验证一次。
   metric_for_best_model: 用来判断哪个检查点最好的验证指标。
   greater_is_better: 该指标是否越大越好。默认为 true，损失除外。
-  load_best_model_at_end: 每当验证结果是迄今最好时就保存，并把该检查点作为训练结果。
+  load_best_model_at_end: 把最佳检查点而不是最后一个作为训练结果。
   early_stop_interval: 连续这么多次验证都不优于最好结果时，结束训练。0 表示关闭。
   save_total_limit: 保留的检查点数量。最新的和最好的总会保留。
   save_only_model: 不保存优化器状态。这样的检查点无法继续训练。

@@ -40,9 +40,7 @@ def read_table(file: File, legacy: str | None, notes: list[str], is_known: Calla
                 if header is None:
                     header, names = cells, _names(cells, f"{file.name} line {number}")
                 elif any(map(str.strip, cells)) and cells != header:  # joined files have a header each
-                    if _EXCEL_CELL in map(len, cells):
-                        notes.append(f"{file.name} has cells of exactly {_EXCEL_CELL:,} characters: Excel cuts there.")
-                    yield Record(number, sum(map(len, cells)), partial(_record, names, cells))
+                    yield Record(number, sum(map(len, cells)), partial(_record, names, cells, is_known))
                 number = skipped + reader.line_num + 1
         except csv.Error as error:
             raise Refused(
@@ -83,7 +81,7 @@ def _names(cells: list[str], place: str) -> list[str]:
     return names
 
 
-def _record(names: list[str], cells: list[str]) -> dict[str, Any]:
+def _record(names: list[str], cells: list[str], is_known: Callable[[str], bool]) -> dict[str, Any]:
     check_text("\n".join(cells))
     missing = [name for name in names[len(cells) :] if not name.startswith("column ")]
     if missing or any(map(str.strip, cells[len(names) :])):
@@ -91,4 +89,15 @@ def _record(names: list[str], cells: list[str]) -> dict[str, Any]:
             f"has {counted(len(cells), 'cell')}, and the header {len(names)}. "
             "Put cells with separators or line breaks in quotes"
         )
-    return dict(zip(names, cells, strict=False))
+    record = dict(zip(names, cells, strict=False))
+    if cut := next((name for name, cell in record.items() if _is_cut_by_excel(cell) and is_known(name)), None):
+        raise BadRow(
+            f"has exactly {_EXCEL_CELL:,} characters in `{cut}`, which is where Excel cuts a cell, so the text has "
+            "lost its end. Write the file again without Excel, for example as JSONL"
+        )
+    return record
+
+
+def _is_cut_by_excel(cell: str) -> bool:
+    """Excel counts in UTF-16, where an emoji is two."""
+    return len(cell) <= _EXCEL_CELL <= 2 * len(cell) and _EXCEL_CELL in (len(cell), len(cell.encode("utf-16-le")) // 2)

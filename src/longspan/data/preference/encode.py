@@ -44,4 +44,4 @@ def _pair(encoder: Encoder, chosen: Whole, rejected: Whole) -> Encoded:
     ids = [side.ids[kept[: len(side.ids)]] for side in (chosen, rejected)]
     labels = np.concatenate([side.labels[kept[: len(side.ids)]] for side in (chosen, rejected)])
     extras = Extras(chosen=len(ids[0]), shared=len(labels) - computed(branches_of(ids)))
-    return Encoded([(np.concatenate(ids), labels)], len(longer.ids), extras=[extras])
+    return Encoded([(np.concatenate(ids), labels)], len(longer.ids), extras=[extras], preamble=chosen.preamble)

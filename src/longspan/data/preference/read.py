@@ -12,18 +12,22 @@ from longspan.data.reading.layouts import Preference, Reading, Tokens, read_exam
 from longspan.data.reading.marks import as_number, looks_like_mark
 from longspan.data.reading.messages import Conversation, Message, are_turns, read_turns, role_of
 from longspan.data.reading.records import Reader
-from longspan.data.reading.values import as_structure, is_blank
+from longspan.data.reading.values import as_structure, is_blank, is_broken_list
 from longspan.data.row import BadRow
 from longspan.labels import IGNORE
+from longspan.options.schema import DatasetOptions
 
 Side = Tokens | Conversation
 
 _WEIGHTED = "has a weight other than 0 or 1, which only `sft` obeys. Remove it, or drop it with --columns"
+_OF_PROMPT = (*keys.DOCUMENTS, *keys.QUESTIONS, "input")
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")  # in a transcript, as Anthropic's HH-RLHF writes it
 
 
-def reader_for(rlhf_type: str | None) -> Reader:
-    return partial(_read, takes_verdicts=rlhf_type == "kto") if rlhf_type else read_example
+def reader_for(options: DatasetOptions) -> Reader:
+    if options.rlhf_type:
+        return partial(_read, takes_verdicts=options.rlhf_type == "kto")
+    return partial(read_example, wants_text=options.is_pretraining)
 
 
 def _read(given: dict[str, Any], spelled: Mapping[str, str], notes: set[str], takes_verdicts: bool) -> Reading:
@@ -48,7 +52,7 @@ def _read(given: dict[str, Any], spelled: Mapping[str, str], notes: set[str], ta
     reading, side = _side({key: value for key, value in given.items() if key != verdict}, spelled, notes)
     sides = _last_reply(side), None
     example = Preference(*(sides if as_number(fields.left[verdict]) == 1 else sides[::-1]))
-    return Reading(example, f"{reading.layout} + {verdict}", reading.unused)
+    return reading._replace(example=example, layout=f"{reading.layout} + {verdict}")
 
 
 def _last_reply(side: Side | None) -> Side | None:
@@ -74,13 +78,14 @@ def _pair(fields: Fields, spelled: Mapping[str, str]) -> Reading:
             )
     prompt = {key: value for key, value in rest.items() if key not in own}
     records = [_with_reply(prompt, fields.left[key], stands_alone=not good) if key else rest for key in (good, bad)]
-    (reading, chosen), (_, rejected) = (_side(record, spelled, fields.notes) for record in records)
+    empty = {key: x for key, x in fields.given.items() if key in _OF_PROMPT and key not in fields.left}
+    (reading, chosen), (_, rejected) = (_side(empty | record, spelled, fields.notes) for record in records)
     if not (isinstance(chosen, Conversation) and isinstance(rejected, Conversation)):
         raise BadRow(f"has `input_ids` beside `{fields.name(bad)}`. Give tokens as {', '.join(keys.PAIRED_IDS)}")
     first = _first_difference(chosen, rejected)
     sides = (side._replace(replies=[index for index in side.replies if index >= first]) for side in (chosen, rejected))
     used = [key for key in fields.left if fields.name(key) not in reading.unused]
-    return Reading(Preference(*sides), " + ".join(used), reading.unused)
+    return reading._replace(example=Preference(*sides), layout=" + ".join(used))
 
 
 def _has_reply(fields: Fields) -> bool:
@@ -88,7 +93,7 @@ def _has_reply(fields: Fields) -> bool:
 
 
 def _side(record: dict[str, Any], spelled: Mapping[str, str], notes: set[str]) -> tuple[Reading, Side]:
-    reading = read_example(record, spelled, notes)
+    reading = read_example(record, spelled, notes, wants_text=True)
     if not isinstance(side := reading.example, Tokens | Conversation):
         raise BadRow("is plain text, with no reply to judge. Give a `prompt` and a `completion`, or `messages`")
     if reading.weight != 1 or side.weights:
@@ -112,7 +117,7 @@ def _with_reply(record: dict[str, Any], reply: Any, stands_alone: bool) -> dict[
         while history in keys.TURNS and before and role_of(before[-1]) == "assistant":
             before.pop()
         return rest | {"messages": before + (turns or [{"role": "assistant", "content": reply}])}
-    if rest.keys().isdisjoint((*keys.QUESTIONS, *keys.DOCUMENTS, "input")):
+    if rest.keys().isdisjoint(_OF_PROMPT):
         raise BadRow("has two replies and no prompt. Give it as `prompt`, or write both as whole lists of messages")
     if turns and (len(turns) > 1 or turns[0].keys() - {"role", "content"}):
         asked = next((key for key in keys.QUESTIONS if key in rest), None)
@@ -140,6 +145,8 @@ def _said(turns: list[Message]) -> list[tuple[str | None, Any]]:
 
 def _as_turns(reply: Any) -> list[Message]:
     """No turns for text, which may look like JSON."""
+    if is_broken_list(reply):
+        raise BadRow("has a list of messages that cannot be read. Save the table as JSONL or Parquet")
     if isinstance(reply, str) and reply.startswith("\n\nHuman:"):
         _, *parts = _SPEAKER.split(reply)
         return [{"role": role.lower(), "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)]
@@ -168,6 +175,7 @@ def _pair_of_ids(fields: Fields) -> Reading:
     for key, column in zip(keys.PAIRED_IDS, columns, strict=True):
         if not (isinstance(column, list) and set(map(type, column)) == {int}):
             raise BadRow(f"has no list of whole numbers as `{key}`. Mend the row")
+    fields.check_no_media()
     if take_row_weight(fields) != 1:
         raise BadRow(_WEIGHTED)
     if mask := next((key for key, value in fields.left.items() if looks_like_mark(key, as_structure(value))), None):

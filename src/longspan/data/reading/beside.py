@@ -11,7 +11,7 @@ from longspan.data.reading.values import as_structure, as_text
 from longspan.data.row import BadRow
 
 _SWITCHES = ("on", "off", "true", "false", "low", "medium", "high")  # in a column that only says how much to reason
-_TURN_MASKS = (*keys.WEIGHTS, "weights", "loss_masks", "loss_weights")
+_TURN_MASKS = (*keys.WEIGHTS, *keys.WEIGHT_LISTS)
 
 
 def conversation_of(fields: Fields, turns: list[Message], untrained: int = 0) -> Conversation:
@@ -48,7 +48,8 @@ def _with_masks(fields: Fields, turns: list[Message]) -> list[Message]:
         turns = [dict(turn) for turn in turns]
         for index, mark in zip(range(len(turns)) if len(marks) == len(turns) else replies, marks, strict=True):
             own = take_weight(turns[index], f"message {index + 1}")
-            turns[index]["weight"] = weight_of(key, mark, "the row") * (1 if own is None else own)
+            listed = weight_of(keys.WEIGHT_LISTS.get(key, key), mark, what)
+            turns[index]["loss_weight"] = listed * (1 if own is None else own)
     return turns
 
 

@@ -5,6 +5,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from longspan.data.reading import keys
+from longspan.data.reading.clues import FIRST_OPTION, Doubt
 from longspan.data.reading.fields import Fields
 from longspan.data.reading.values import as_structure, as_text
 from longspan.data.row import BadRow
@@ -19,7 +20,7 @@ def take_choices(fields: Fields, answer: str) -> tuple[str, str]:
     elif not (options := _from_columns(fields)):
         return "", answer
     lines = [text if _has_label(text, label) else f"{label}. {text}" for label, text in options.items()]
-    return "\n".join(lines), _lettered(answer, options, fields.notes)
+    return "\n".join(lines), _lettered(answer, options, fields)
 
 
 def _listed(value: Any, what: str) -> dict[str, str]:
@@ -48,15 +49,25 @@ def _has_label(text: str, label: str) -> bool:
     return bool(re.match(rf"\s*\(?{re.escape(label)}[.):]\s", text))
 
 
-def _lettered(answer: str, options: dict[str, str], notes: set[str]) -> str:
+def _lettered(answer: str, options: dict[str, str], fields: Fields) -> str:
     if not re.fullmatch("[0-9]{1,3}", answer) or answer in options:
         return answer
     labels, index = list(options), int(answer)
     if answer in options.values():
+        if not index and options[labels[0]] == answer:
+            fields.clues.shown.add(FIRST_OPTION)
         if index < len(labels) and options[labels[index]] != answer:
             raise BadRow(f"has the answer {answer}, which may be an option or an option's index. Give its letter")
         return answer
     if index >= len(labels):
         raise BadRow(f"has the answer {answer} for {len(labels)} options, which are counted from 0. Give its letter")
-    notes.add("have a number as their answer, which is counted from 0 and trained as that option's letter")
+    if index:
+        problem = (
+            f"has the answer {answer}, and no row has the answer 0, so the options may be counted from 1. "
+            """Give each answer as a letter, or number the options: {"1": "Paris", "2": "Rome"}"""
+        )
+        fields.clues.doubts.append(Doubt(problem, needed=FIRST_OPTION, spoils_source=True))
+    else:
+        fields.clues.shown.add(FIRST_OPTION)
+    fields.notes.add("have a number as their answer, which is counted from 0 and trained as that option's letter")
     return labels[index]

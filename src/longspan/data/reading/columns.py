@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from longspan.data.reading.keys import BESIDE_INSTRUCTION
 from longspan.data.reading.values import as_text, is_blank, is_empty
 from longspan.data.row import BadRow
 from longspan.errors import Refused
@@ -42,7 +43,7 @@ class Columns:
             remedy = did_you_mean(absent[0], present, "`{}`") or f" They have {some(sorted(present), 20)}."
             raise Refused(f"--columns names `{absent[0]}`, which no row has.{remedy}")
 
-    def apply(self, original: dict[str, Any], notes: set[str]) -> tuple[dict[str, Any], dict[str, str]]:
+    def apply(self, original: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
         """The record under plain names, and how the file spells each name that it has."""
         record: dict[str, Any] = {}
         spelled: dict[str, str] = {}
@@ -66,9 +67,11 @@ class Columns:
             if any(plain_name(field) in record for field in _FIELD.findall(text)):
                 made[target] = _FIELD.sub(lambda field: _filling(record, field[1]), text)
                 joined += map(plain_name, _FIELD.findall(text))
-        notes.update(
-            f"have an empty `{spelled[x]}`, and are trained on without it" for x in joined if is_blank(record[x])
-        )
+        optional = BESIDE_INSTRUCTION if "instruction" in record else ()
+        if blank := next((name for name in joined if is_blank(record[name]) and name not in optional), None):
+            raise BadRow(
+                f"has an empty `{spelled[blank]}`, which --columns needs. Fill it in, or leave that column out"
+            )
         kept = {name: value for name, value in record.items() if name not in self.sources}
         if taken := next((name for name in made if not is_empty(kept.get(name))), None):
             raise BadRow(f'has its own `{spelled[taken]}`, which --columns would replace. Add "{taken}": "{DROPPED}"')

@@ -5,11 +5,13 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from longspan.data.reading import keys
+from longspan.data.reading.clues import Clues
 from longspan.data.reading.columns import DROPPED, plain_name
 from longspan.data.reading.marks import looks_like_mark
+from longspan.data.reading.media import is_media, names_document
 from longspan.data.reading.messages import are_turns
 from longspan.data.reading.tools import are_tools
-from longspan.data.reading.values import as_structure, as_text, is_empty, preview
+from longspan.data.reading.values import as_structure, as_text, is_broken_list, is_empty, preview
 from longspan.data.row import BadRow
 from longspan.text import some
 
@@ -23,10 +25,11 @@ class Fields:
         self.given, self._spelled, self.notes = given, spelled, notes
         # Tables give every row every key. Empty labels are not absent ones, though: those would train on every token.
         self.left = {
-            key: value for key, value in given.items() if not is_empty(value) or (key, value) == ("labels", [])
+            key: value for key, value in given.items() if not _is_absent(key, value) or (key, value) == ("labels", [])
         }
         self.taken: list[str] = []
         self.copies: list[str] = []  # keys that only repeat others
+        self.clues = Clues()
 
     def name(self, key: str) -> str:
         return self._spelled.get(key, key)
@@ -79,6 +82,15 @@ class Fields:
             """Give each that is needed its role (context, question, answer or text): --columns '{"KEY": "ROLE"}'"""
         )
 
+    def check_no_media(self) -> None:
+        """Among the keys that no layout has taken."""
+        for key, value in self.left.items():
+            if is_media(key, value):
+                raise BadRow(
+                    f"has {self.shown(key)}, a picture, video or sound. Only text is trained, so the model would never "
+                    f"see it. If the row makes sense without it, drop it with {self.flag({key: DROPPED})}"
+                )
+
     def check_left_over(self, used: int) -> None:
         """`used` is the length of the text that the layout has made of the other keys."""
         for key, given in self.left.items():
@@ -91,6 +103,11 @@ class Fields:
                     )
 
 
+def _is_absent(key: str, value: Any) -> bool:
+    """A table's cell spells an empty list of questions as text."""
+    return is_empty(value) or (key in (*keys.QUESTION_SETS, *keys.QUESTION_LISTS) and is_empty(as_structure(value)))
+
+
 class _LeftOver(NamedTuple):
     key: str
     value: Any
@@ -98,9 +115,16 @@ class _LeftOver(NamedTuple):
     taken: list[str]
 
 
+def _has_document(found: _LeftOver) -> bool:
+    return any(key in (*keys.DOCUMENTS, *keys.TURNS, "input") for key in found.taken)
+
+
 def _is_document(found: _LeftOver) -> bool:
-    has_document = any(key in (*keys.DOCUMENTS, *keys.TURNS, "input") for key in found.taken)
-    return isinstance(found.value, str) and not has_document and len(found.value) > max(_LONG_TEXT, found.used)
+    return isinstance(found.value, str) and not _has_document(found) and len(found.value) > max(_LONG_TEXT, found.used)
+
+
+def _is_file(found: _LeftOver) -> bool:
+    return found.key in keys.FILES and not _has_document(found) and names_document(found.value)
 
 
 def _is_reasoning(found: _LeftOver) -> bool:
@@ -120,11 +144,13 @@ def _has_questions(value: Any, is_inside: bool = False) -> bool:
 # How to tell a key that would change what is trained, what it is, and what to do with it.
 _MUST_NOT_BE_LOST: list[tuple[Callable[[_LeftOver], bool], str, str]] = [
     (lambda x: x.key in keys.PAIRED, "preference data", "Use `longspan rlhf`, train on the preferred reply alone"),
+    (lambda x: is_broken_list(x.value), "a list that cannot be read", "Save the table as JSONL or Parquet"),
     (lambda x: x.key in keys.CONTENT, "a part of an example", "Move its text there"),
     (lambda x: looks_like_mark(x.key, x.value), "a mask", "Give a 0 or 1 for each turn as `loss_mask`"),
     (lambda x: are_tools(x.value), "tool schemas", "Call it `tools`"),
     (lambda x: are_turns(x.value), "a conversation", "Move its turns there"),
     (lambda x: _has_questions(x.value), "further questions", "List objects with `question` and `answer` as `qas`"),
     (_is_reasoning, "reasoning", "Call it `reasoning`"),
+    (_is_file, "a document's file, which is not opened", "Put its text in `document`"),
     (_is_document, "a long text", "Give it its role with --columns"),
 ]

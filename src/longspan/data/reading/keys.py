@@ -8,6 +8,7 @@ DOCUMENTS = (
 )
 DOCUMENT_LISTS = ("contexts", "documents", "passages")
 QUESTIONS = ("question", "query", "prompt", "instruction", "problem")
+BESIDE_INSTRUCTION = ("input", "context")  # Alpaca and Dolly leave these empty where there is no document
 SUMMARIES = ("summary", "highlights", "abstract")
 ANSWERS = (
     *("answer", "answers", "response", "completion", "output", "reply", "target", "solution", *SUMMARIES),
@@ -32,17 +33,21 @@ WEIGHTS = (
     *("weight", "loss", "loss_scale", "loss_mask", "loss_weight", "sample_weight", "step_loss_mask", "train"),
     *("training", "trainable", "train_on", "masked"),
 )
+FACTORS = ("loss_scale", "loss_weight", "sample_weight")  # only these may be other numbers than 0 and 1
+WEIGHT_LISTS = {"weights": "weight", "loss_masks": "loss_mask", "loss_weights": "loss_weight"}  # and what each lists
 TOKEN_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
 TOKEN_WEIGHTS = ("loss_scale", "loss_weight", "loss_weights", "weight", "weights", "token_weights")
 VERDICTS = ("label", "kto_tag", "kto_label", "desirable", "is_desirable", "preferred", "is_preferred", "thumbs_up")
+CLASSES = ("label", "label_name", "label_text", "class", "class_label", "class_name", "sentiment")  # of a text
+FILES = ("file", "files", "filename", "file_name", "path", "filepath", "file_path", "pdf", "attachment", "attachments")
 
 # These plainly hold part of an example. Leaving one out would train on something else than was meant.
 CONTENT = {
-    *(*TURNS, *DOCUMENTS, *QUESTIONS, *ANSWERS, *CHOICES, *SYSTEM, *TOOLS, *QUESTION_LISTS),
-    *("history", "input", "labels", "attention_mask", "images", "audios", "videos"),
+    *(*TURNS, *DOCUMENTS, *QUESTIONS, *ANSWERS, *CHOICES, *SYSTEM, *TOOLS, *QUESTION_LISTS, *QUESTION_SETS),
+    *("history", "input", "labels", "attention_mask"),
 }
 CHOSEN = ("chosen", "chosen_response", "chosen_messages")
 REJECTED = ("rejected", "rejected_response", "rejected_messages")
 PAIRED_IDS = ("prompt_ids", "chosen_ids", "rejected_ids")
 PAIRED = {*CHOSEN, *REJECTED, *PAIRED_IDS[1:]}
-KNOWN = {*CONTENT, *PAIRED, *REASONING, *QUESTION_SETS, *ANSWER_LISTS, *PAIRED_IDS, "input_ids", "loss_mask"}
+KNOWN = {*CONTENT, *PAIRED, *REASONING, *ANSWER_LISTS, *PAIRED_IDS, *FACTORS, "input_ids", "loss_mask"}

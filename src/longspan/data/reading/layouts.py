@@ -1,17 +1,21 @@
 """Tell a record's layout from its keys, and turn it into tokens, plain text or a conversation. See `LAYOUTS`."""
 
+import hashlib
+import json
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from longspan.data.reading import keys
 from longspan.data.reading.beside import check_verdict, conversation_of
+from longspan.data.reading.blanks import check_parts, check_plain
 from longspan.data.reading.choices import take_choices
+from longspan.data.reading.clues import QUESTIONS, Clues
 from longspan.data.reading.columns import DROPPED
 from longspan.data.reading.fields import Fields
 from longspan.data.reading.keys import KNOWN
 from longspan.data.reading.marks import MOST_WEIGHT, as_number, weight_of
 from longspan.data.reading.messages import Conversation, Message, are_turns, pair, read_turns, role_of
-from longspan.data.reading.values import as_structure, as_text, is_blank, is_empty
+from longspan.data.reading.values import as_structure, as_text, is_broken_list, is_empty
 from longspan.data.row import BadRow
 from longspan.labels import IGNORE
 
@@ -40,23 +44,44 @@ class Reading(NamedTuple):
     layout: str  # the keys that it was made of
     unused: set[str]
     weight: float = 1.0  # of the whole record
+    clues: Clues | None = None
 
 
 class LeftOut(BadRow):
     """The record says itself that it is not to be trained on. The message is a note."""
 
 
-def read_example(given: dict[str, Any], spelled: Mapping[str, str], notes: set[str]) -> Reading:
-    """`given` has plain names, and `spelled` the file's own. What a user should know is added to `notes`."""
+def read_example(
+    given: dict[str, Any], spelled: Mapping[str, str], notes: set[str], wants_text: bool = False
+) -> Reading:
+    """`given` has plain names, and `spelled` the file's own. What a user should know is added to `notes`.
+
+    A command that `wants_text`, as `pt` does, takes a text whatever question or class it was meant to go with.
+    """
     fields = Fields(given, spelled, notes)
     weight = take_row_weight(fields)
     read = next(layout.read for layout in LAYOUTS if layout.is_found(fields))
     example = read(fields)
+    fields.check_no_media()
+    if not (wants_text or isinstance(example, Conversation)):
+        check_plain(fields)
     if isinstance(example, Conversation):
         fields.check_left_over(sum(len(message["content"]) for message in example.messages))
     elif isinstance(example, str):
         fields.check_left_over(len(example))
-    return Reading(example, " + ".join(fields.taken), {*map(fields.name, fields.left), *fields.copies}, weight)
+    unused = {*map(fields.name, fields.left), *fields.copies}
+    return Reading(example, " + ".join(fields.taken), unused, weight, fields.clues)
+
+
+def prompt_hash(example: Example | Preference) -> int:
+    """Of all that comes before its last reply. It tells a row again under another template, tokenizer or layout."""
+    asked: Any = (example.chosen or example.rejected) if isinstance(example, Preference) else example
+    if isinstance(asked, Conversation):
+        last = max(index for index, message in enumerate(asked.messages) if message["role"] == "assistant")
+        asked = [message["content"] for message in asked.messages[: last or 1]]
+    elif isinstance(asked, Tokens):
+        asked = asked.ids
+    return int.from_bytes(hashlib.sha256(json.dumps(asked).encode()).digest()[:8], "little", signed=True)
 
 
 def with_reply(given: dict[str, Any], reply: str) -> dict[str, Any]:
@@ -131,10 +156,17 @@ def _tokens(fields: Fields) -> Tokens:
                 f"Mask tokens with {IGNORE} in `labels`, or drop it with {fields.flag({key: DROPPED})}"
             )
     labels = columns.get("labels", ids)
-    if "labels" in fields.given and "labels" not in columns:
-        fields.notes.add("have empty `labels`, and are trained on every token")
-    if _are_labels_of(labels, ids[1:]) and not _are_labels_of(labels, ids):
-        fields.notes.add("have labels that look shifted already, and are shifted again (give each token's own id)")
+    lost = next((key for key in ("labels", *keys.TOKEN_MASKS) if key in fields.given), None)
+    if lost and "labels" not in columns and weights is None:
+        raise BadRow(
+            f"has an empty `{fields.name(lost)}`, so its prompt would be trained too. "
+            f"Fill it in, or to train on every token of every row drop it with {fields.flag({lost: DROPPED})}"
+        )
+    if set(labels[:-1]) - {IGNORE} and _are_labels_of(labels, ids[1:]) and not _are_labels_of(labels, ids):
+        raise BadRow(
+            "has `labels` that are shifted already, so the model would learn the token after next. "
+            f"Give each token its own id as its label, or {IGNORE}"
+        )
     if weights is None:
         return Tokens(ids, labels)
     labels = [label if weight else IGNORE for label, weight in zip(labels, weights, strict=True)]
@@ -158,6 +190,7 @@ def _turns_key(fields: Fields) -> str | None:
 def _messages(fields: Fields) -> Conversation:
     key = _turns_key(fields)
     conversation = conversation_of(fields, read_turns(fields.take(key), str(key)))
+    fields.clues.shown.add(QUESTIONS)
     said = {text.strip() for message in conversation.messages for text in message.values() if isinstance(text, str)}
     for copy in [key for key, value in fields.left.items() if isinstance(value, str) and value.strip() in said]:
         fields.set_aside(copy)
@@ -173,8 +206,11 @@ def _completion(fields: Fields) -> Conversation:
     turns = read_turns(fields.take(asked), asked)
     is_list = fields.is_called(answer, ("answer", "answers")) and not are_turns(fields.left[answer])
     reply = _first_answer(fields, answer) if is_list else fields.left[answer]
+    if is_broken_list(reply):
+        raise BadRow(f"has a list in {fields.shown(answer)} that cannot be read. Save the table as JSONL or Parquet")
     more = read_turns(reply, answer) if are_turns(reply) else [{"role": "assistant", "content": reply}]
     fields.take(answer)
+    fields.clues.shown.add(QUESTIONS)
     return conversation_of(fields, turns + more, untrained=len(turns))
 
 
@@ -183,7 +219,12 @@ def _answered(fields: Fields) -> Conversation:
     reply = _first_answer(fields, answer)
     for key in (key for key in (answer, "input") if isinstance(fields.left.get(key), str)):
         if are_turns(fields.left[key]):
-            fields.notes.add(f"have `{fields.name(key)}` that looks like messages, and is trained on as JSON text")
+            raise BadRow(
+                f"has messages in {fields.shown(key)}, which would be trained as JSON text. "
+                "Give only their text there, or write the whole row as `messages`"
+            )
+    if broken := next((key for key in (answer, asked, "input") if key and is_broken_list(fields.left.get(key))), None):
+        raise BadRow(f"has a list in {fields.shown(broken)} that cannot be read. Save the table as JSONL or Parquet")
     if asked and isinstance(fields.left[asked], list) and len(fields.left[asked]) > 1:
         raise BadRow(f"has a list of several `{fields.name(asked)}` and one answer. Give a list of as many answers")
     if asked and _repeats(fields.left.get("text"), [fields.left[asked], fields.left.get("input", ""), reply]):
@@ -197,7 +238,7 @@ def _answered(fields: Fields) -> Conversation:
         )
     if not (document or asked or "input" in fields.left):
         raise fields.unknown()
-    _note_blanks(fields)
+    check_parts(fields, document, asked)
     if asked == "instruction" and not document:  # Alpaca
         parts = [fields.text(key) for key in ("instruction", "input") if key in fields.left]
         prompt, head, tail = "\n".join(parts), len(parts[0].lstrip()) + 1 if len(parts[0]) < len(parts[-1]) else 0, 0
@@ -236,8 +277,6 @@ def _plain(fields: Fields) -> str:
     if fields.has({"role", "from"}) and fields.has({"content", "value"}):
         raise BadRow('is one message and not a conversation. Write each row as {"messages": [...]}')
     if not asked and (key := fields.one_of(keys.PLAIN)):
-        if expected in given:
-            fields.notes.add(f"have no `{fields.name(expected)}`, and are trained on whole as plain text")
         if isinstance(fields.left[key], list) and len(fields.left[key]) > 1:
             fields.notes.add(f"have a list as `{fields.name(key)}`, which is joined into one text")
         return fields.text(key)
@@ -257,17 +296,6 @@ LAYOUTS = [
     Layout(lambda fields: fields.has(keys.ANSWERS), _answered),
     Layout(lambda _: True, _plain),
 ]
-
-
-def _note_blanks(fields: Fields) -> None:
-    """Of a document and a question that the row has a place for."""
-    given = fields.given
-    usual = ("input", "text") if "instruction" in given else ()  # in Alpaca
-    for names in (keys.DOCUMENTS, keys.QUESTIONS, ("input",)):
-        places = [key for key in names if key in given]
-        blanks = [key for key in places if key not in usual and is_blank(given[key])]
-        if blanks and all(is_blank(fields.left.get(key)) for key in places):
-            fields.notes.add(f"have an empty `{fields.name(blanks[0])}`, and are trained on without it")
 
 
 def _repeats(text: Any, parts: list[Any]) -> bool:

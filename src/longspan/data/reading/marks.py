@@ -10,7 +10,6 @@ from longspan.data.row import BadRow
 
 MOST_WEIGHT = 10**6
 
-_SWITCHES = ("masked", "train", "training", "trainable", "train_on")
 _WORDS = {"true": 1, "false": 0, "yes": 1, "no": 0}
 _MARKING_WORDS = {"mask", "masks", "masked", "weight", "weights", "loss", "train", "trainable", "ignore", "skip"}
 
@@ -25,11 +24,16 @@ def as_number(value: Any) -> float | None:
 
 
 def weight_of(key: str, value: Any, what: str) -> float:
-    """By one of `keys.WEIGHTS`."""
-    weight = as_number(value)
-    if weight is None or not 0 <= weight <= MOST_WEIGHT or (key in _SWITCHES and weight not in (0, 1)):
-        wanted = "true or false" if key in _SWITCHES else f"a number from 0 to {MOST_WEIGHT:,}"
-        raise BadRow(f"has {preview(value)} as `{key}` in {what}. Give {wanted}")
+    """By one of `keys.WEIGHTS`. A `loss` of 2.31 may be a filter's, and a `weight` of 5 a parcel's."""
+    weight, found = as_number(value), f"has {preview(value)} as `{key}` in {what}"
+    if key in keys.FACTORS:
+        if weight is None or not 0 <= weight <= MOST_WEIGHT:
+            raise BadRow(f"{found}. Give a number from 0 to {MOST_WEIGHT:,}")
+    elif weight is None or weight not in (0, 1):
+        remedy = "To multiply the loss by a number, call it `loss_weight`"
+        if what == "the row":
+            remedy += f""". If it means something else, drop it with --columns '{{"{key}": "_"}}'"""
+        raise BadRow(f"{found}, which takes only true or false, or 1 or 0. {remedy}")
     return 1 - weight if key == "masked" else weight
 
 

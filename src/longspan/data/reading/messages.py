@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from longspan.data.reading import keys
 from longspan.data.reading.marks import take_weight
+from longspan.data.reading.media import is_media
 from longspan.data.reading.tools import read_calls, read_tools
 from longspan.data.reading.values import as_structure, as_text, is_empty, part_text
 from longspan.data.row import BadRow
@@ -22,6 +23,7 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response", "ipython"), "tool"),
 }
+_TEXTS = ("content", "name", *keys.REASONING)
 _SPELLINGS = {"from": "role", "value": "content"}
 _PAIRS = (("human", "assistant"), ("user", "assistant"), ("input", "output"), ("question", "answer"))
 
@@ -128,6 +130,8 @@ def read_conversation(
         if message["role"] != "assistant":
             if mask:
                 raise BadRow(f"marks only a part of message {turn.number}, which is no reply. Mark all or none of it")
+            if message["role"] == "user" and not message["content"].strip():
+                raise BadRow(f"has an empty user message, number {turn.number}. Write the question")
             if mark:
                 notes.add("have a prompt that is marked to be trained on, and is")
         elif mark is not False and turn.number > untrained:
@@ -174,6 +178,8 @@ def _turn(given: Message, number: int) -> _Turn:
     if (role := role_of(given)) is None:
         raise BadRow(f"has the role {said!r} in {what}. Use system, developer, user, assistant or tool")
     message = {key: value for key, value in given.items() if key == "content" or not is_empty(value)} | {"role": role}
+    if media := next((key for key, value in message.items() if key not in _TEXTS and is_media(key, value)), None):
+        raise BadRow(f"has `{media}` in {what}. Only text is trained, so the model would never see it: remove it")
     weight = take_weight(message, what)
     if str(said).lower().endswith("_call"):
         calls = message.pop("content", None)

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 from longspan.data.reading import keys
 from longspan.data.reading.columns import Columns
+from longspan.data.reading.messages import are_turns
 from longspan.data.reading.values import as_structure, is_empty
 from longspan.data.row import BadRow
 
 _SHORT_NAMES = {"q": "question", "a": "answer"}
 _PLACEHOLDERS = ("none", "null", "n/a", "nan")  # where a table has a column for the answers of other rows
-_SPLIT_TOO = (*keys.REASONING, *keys.WEIGHTS, *keys.VERDICTS)  # if they have a value for each question
+_ONE_EACH = (*keys.WEIGHTS, *keys.WEIGHT_LISTS, *keys.VERDICTS, *keys.CHOSEN, *keys.REJECTED)  # if they are lists
 
 
 class Named(NamedTuple):
@@ -18,37 +19,60 @@ class Named(NamedTuple):
     spelled: dict[str, str]  # how the file spells each
 
 
-def each_question(record: Named, columns: Columns, notes: set[str]) -> Iterator[Named]:
+def each_question(record: Named, columns: Columns) -> Iterator[Named]:
     """A record that has no list of questions comes back as it is. Lists may be nested, as SQuAD's paragraphs are."""
     present = {key: value for key, value in record.given.items() if not is_empty(value)}
     found = None
     if present.keys().isdisjoint((*keys.TURNS, "input_ids")):
-        found = _from_lists(present, record.spelled) or _from_objects(present, columns, notes)
+        found = _from_lists(present, record.spelled) or _from_objects(present, columns)
     if not found:
         yield record
         return
     used, children = found
-    shared = {key: value for key, value in present.items() if key not in used}
-    for child in children:
-        if both := [key for key in shared if key in keys.KNOWN and not is_empty(child.given.get(key))]:
+    listed = _for_each_question(
+        {key: x for key, x in present.items() if key not in used}, len(children), record.spelled
+    )
+    shared = {key: value for key, value in present.items() if key not in (*used, *listed)}
+    # The layout must see that a document is missing.
+    empty = {key: value for key, value in record.given.items() if key in keys.DOCUMENTS and key not in present}
+    for at, child in enumerate(children):
+        beside = shared | {keys.WEIGHT_LISTS.get(key, key): values[at] for key, values in listed.items()}
+        if both := [key for key in beside if key in keys.KNOWN and not is_empty(child.given.get(key))]:
             raise BadRow(f"has `{record.spelled.get(both[0], both[0])}` both in and beside its questions. Keep one")
-        own = {key: value for key, value in child.given.items() if key not in shared or not is_empty(value)}
-        yield from each_question(Named(shared | own, record.spelled | child.spelled), columns, notes)
+        own = {key: value for key, value in child.given.items() if key not in beside or not is_empty(value)}
+        yield from each_question(Named(empty | beside | own, record.spelled | child.spelled), columns)
+
+
+def _for_each_question(beside: dict[str, Any], count: int, spelled: dict[str, str]) -> dict[str, list[Any]]:
+    """The lists that have a value for each of `count` questions."""
+    found = {}
+    for key, value in beside.items():
+        if key not in (*_ONE_EACH, *keys.REASONING, *keys.CHOICES):
+            continue
+        values = _rows_of(as_structure(value))
+        if not isinstance(values, list) or are_turns(values):
+            if key in keys.PAIRED and count > 1:
+                raise BadRow(f"has {count} questions and one `{spelled.get(key, key)}`. Give one for each question")
+        elif len(values) == count and (key not in keys.CHOICES or isinstance(values[0], list | dict)):
+            found[key] = values
+        elif key in _ONE_EACH:
+            raise BadRow(f"has {count} questions but {len(values)} `{spelled.get(key, key)}`. Give one for each")
+    return found
 
 
 def _from_lists(present: dict[str, Any], spelled: dict[str, str]) -> tuple[list[str], list[Named]] | None:
-    """A list of questions beside a list of answers."""
+    """A list of questions, beside a list of answers or of chosen and rejected replies."""
     lists = {
         key: found
         for key, value in present.items()
-        if key in (*keys.KNOWN, *_SPLIT_TOO) and isinstance(found := _rows_of(as_structure(value)), list) and found
+        if key in keys.KNOWN and isinstance(found := _rows_of(as_structure(value)), list) and found
     }
     asked = next((key for key in (*keys.QUESTION_LISTS, *keys.QUESTIONS) if _are_texts(lists.get(key))), None)
     answered = next((key for key in (*keys.ANSWER_LISTS, *keys.ANSWERS) if key in lists), None)
     if not asked:
         return None
     count = len(lists[asked])
-    if asked in keys.QUESTIONS and (count == 1 or not answered):
+    if asked in keys.QUESTIONS and (count == 1 or not (answered or lists.keys() & keys.PAIRED)):
         return None
     if answered and len(lists[answered]) != count:
         counts = f"{count} `{spelled.get(asked, asked)}` but {len(lists[answered])} `{spelled.get(answered, answered)}`"
@@ -56,15 +80,11 @@ def _from_lists(present: dict[str, Any], spelled: dict[str, str]) -> tuple[list[
     if not answered and _own_answers(present):
         return None
     roles = {asked: "question"} | ({answered: "answer"} if answered else {})
-    for key, values in lists.items():
-        is_for_each = key in _SPLIT_TOO or (key in keys.CHOICES and isinstance(values[0], list | dict))
-        if is_for_each and len(values) == count:
-            roles[key] = key
     names = {role: spelled.get(key, key) for key, role in roles.items()}
     return list(roles), [Named({role: lists[key][at] for key, role in roles.items()}, names) for at in range(count)]
 
 
-def _from_objects(present: dict[str, Any], columns: Columns, notes: set[str]) -> tuple[list[str], list[Named]] | None:
+def _from_objects(present: dict[str, Any], columns: Columns) -> tuple[list[str], list[Named]] | None:
     """A list of objects or pairs. Beside an answer of the record's own it is left for the layout to refuse."""
     if _own_answers(present):
         return None
@@ -79,7 +99,7 @@ def _from_objects(present: dict[str, Any], columns: Columns, notes: set[str]) ->
             continue
         items = [_object(item) for item in items] if is_usual else items
         if all(isinstance(item, dict) for item in items) and (is_usual or _asks(items[0], columns)):
-            return [key, *(x for x in keys.ANSWERS if x in present)], [_child(x, columns, notes) for x in items]
+            return [key, *(x for x in keys.ANSWERS if x in present)], [_child(x, columns) for x in items]
     return None
 
 
@@ -90,12 +110,12 @@ def _own_answers(present: dict[str, Any]) -> bool:
 
 def _asks(item: dict[str, Any], columns: Columns) -> bool:
     """Whether an object has a question, or a list of them."""
-    names = _child(item, columns, set()).given.keys()
+    names = _child(item, columns).given.keys()
     return not names.isdisjoint((*keys.QUESTIONS, *keys.QUESTION_SETS, *keys.QUESTION_LISTS))
 
 
-def _child(item: dict[Any, Any], columns: Columns, notes: set[str]) -> Named:
-    given, spelled = columns.apply({str(key): value for key, value in item.items()}, notes)
+def _child(item: dict[Any, Any], columns: Columns) -> Named:
+    given, spelled = columns.apply({str(key): value for key, value in item.items()})
     names = _SHORT_NAMES if "b" not in given else {"q": "question"}  # beside B, A is an option
     if "input" in given and given.keys().isdisjoint((*keys.QUESTIONS, "q")):
         names = names | {"input": "question"}

@@ -3,25 +3,27 @@
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from longspan.data.formats.files import File, Record
 from longspan.data.formats.read import read_records, unit_of
-from longspan.data.reading.code_base import is_joined, joined_record
+from longspan.data.reading.clues import Clues
 from longspan.data.reading.columns import Columns, plain_name
 from longspan.data.reading.keys import KNOWN
 from longspan.data.reading.layouts import LeftOut, Reading, read_example
 from longspan.data.reading.nested import Named, each_question
-from longspan.data.reading.sources import Name
 from longspan.data.reading.values import is_empty
 from longspan.data.row import BadRow
+from longspan.data.sources.code_base import is_joined, joined_record
+from longspan.data.sources.find import Name
 from longspan.errors import Refused
 from longspan.options.schema import DatasetOptions
 from longspan.text import counted
 
 Numbered = tuple[int, Record]  # with the number of its file
 Reader = Callable[[dict[str, Any], Mapping[str, str], set[str]], Reading]
+Completer = Callable[[dict[str, Any]], dict[str, Any]]
 
 _REPORT_ROWS, _REPORT_SIZE = 64, 2**16  # progress is told after so many records, or one of so many characters
 
@@ -65,27 +67,45 @@ class Records:
         chosen = set(random.Random(self.options.seed_of_data).sample(range(total), min(count, total)))
         return (record for index, record in enumerate(self._all()) if index in chosen)
 
-    def examples(
-        self, completed: Callable[[dict[str, Any]], dict[str, Any]] = lambda given: given, read: Reader = read_example
-    ) -> Iterator[Found]:
-        """`completed` may add to a record before `read` tells its layout."""
-        for index, (file, record) in enumerate(self):
-            origin, notes, named = Origin(file, record.number, index), set[str](), Named({}, {})
+    def examples(self, completed: Completer = lambda given: given, read: Reader = read_example) -> Iterator[Found]:
+        """`completed` may add to a record before `read` tells its layout.
+
+        The source is read once more if a record cannot be judged without the others.
+        """
+
+        @cache
+        def shown() -> set[str]:
+            everything = self._examples(self._all(), completed, read)
+            return {clue for each in everything for clue in _clues_of(each).shown}
+
+        seen: set[str] = set()
+        for found in self._examples(iter(self), completed, read):
+            seen |= (clues := _clues_of(found)).shown
+            for doubt in clues.doubts:
+                if (doubt.barred or not doubt.is_met(seen)) and not doubt.is_met(shown()):
+                    if doubt.spoils_source:
+                        file, number, _, question = found.origin
+                        raise Refused(f"{self.place(file, number, question)} {doubt.problem}.")
+                    found = found._replace(reading=BadRow(doubt.problem))
+            yield found
+
+    def _examples(self, records: Iterator[Numbered], completed: Completer, read: Reader) -> Iterator[Found]:
+        for index, (file, record) in enumerate(records):
+            origin, named = Origin(file, record.number, index), Named({}, {})
             try:
-                named = Named(*self.columns.apply(found := record.read(), notes))
+                named = Named(*self.columns.apply(found := record.read()))
                 if found and all(map(is_empty, found.values())):
                     yield Found(origin, 0, None, named, {"are empty, and left out"})
                     continue
-                questions = list(each_question(named, self.columns, notes))
+                questions = list(each_question(named, self.columns))
             except BadRow as error:
-                yield Found(origin, 0, _bare(error), named, notes)
+                yield Found(origin, 0, _bare(error), named, set())
                 continue
             for number, each in enumerate(questions, 1):
-                own = set(notes)
-                reading = _reading(each, completed, read, own)
-                yield Found(
-                    origin._replace(question=number if len(questions) > 1 else 0), record.size, reading, each, own
-                )
+                notes: set[str] = set()
+                reading = _reading(each, completed, read, notes)
+                own = origin._replace(question=number if len(questions) > 1 else 0)
+                yield Found(own, record.size, reading, each, notes)
 
     def place(self, file: int, number: int, question: int = 0) -> str:
         return place_in(*self.units[file], number, question)
@@ -118,9 +138,11 @@ def place_in(name: str, unit: str, number: int, question: int) -> str:
     return name + (f" {unit} {number}" if number else "") + (f" question {question}" if question else "")
 
 
-def _reading(
-    named: Named, completed: Callable[[dict[str, Any]], dict[str, Any]], read: Reader, notes: set[str]
-) -> Reading | BadRow | None:
+def _clues_of(found: Found) -> Clues:
+    return (found.reading.clues if isinstance(found.reading, Reading) else None) or Clues()
+
+
+def _reading(named: Named, completed: Completer, read: Reader, notes: set[str]) -> Reading | BadRow | None:
     try:
         return read(completed(named.given), named.spelled, notes)
     except LeftOut as why:

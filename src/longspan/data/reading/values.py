@@ -13,7 +13,13 @@ from longspan.data.row import BadRow
 
 _PREVIEW = 24  # characters
 _LONGEST_LITERAL = 2**24  # characters: Python's parser needs far more memory than JSON's
-_STRING = re.compile(r"""('(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")(\s+(?=['"]))?""", re.DOTALL)
+# pandas and `datasets` print a list as NumPy does: without commas, and one inside it as array([...], dtype=object).
+_NUMPY = re.compile(
+    r"""\barray(?=\(\[)|,\s*+dtype=[^)]{1,20}(?=\))"""
+    r"""|(?P<value>'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|[\w.]++|[])}])(?P<gap>\s++(?=[\w'"[{-]))?""",
+    re.DOTALL,
+)
+_OF_EXAMPLES = re.compile(r"""\s*\[\s*\{.{0,200}?['"](role|from|content|question|answer|q)['"]\s*:""", re.DOTALL)
 _PARSING = threading.Lock()  # that parser is not safe for threads in Python 3.11
 
 
@@ -60,9 +66,19 @@ def as_structure(value: Any) -> Any:
     with suppress(BadRow):
         return parse(value)
     if len(value) < _LONGEST_LITERAL:
-        # NumPy prints a list without commas, and Python would join its strings into one.
-        source = _STRING.sub(lambda string: string[1] + ("," if string[2] else ""), value.strip())
+        source = _NUMPY.sub(_as_python, value.strip())
         with _PARSING, suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             check_value(literal := ast.literal_eval(source))
             return literal if isinstance(literal, list | dict) else value
     return value
+
+
+def is_broken_list(value: Any) -> bool:
+    """Whether it is text that begins as a list of messages or questions does, and is cut short or garbled."""
+    return isinstance(value, str) and bool(_OF_EXAMPLES.match(value)) and isinstance(as_structure(value), str)
+
+
+def _as_python(found: re.Match[str]) -> str:
+    if found["value"] == "...":  # NumPy has left out the middle of a long list, so the text must not parse
+        return "?"
+    return (found["value"] or "") + ("," if found["gap"] else "")

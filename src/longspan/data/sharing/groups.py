@@ -28,7 +28,7 @@ def prefix_groups(rows: Sequence[Row], lengths: Numbers) -> Numbers:
     for number in np.flatnonzero(lengths >= LONG).tolist():
         ids = max(rows[number].documents(), key=len).ids
         common = ids if common is None else common[: common_length(common, ids)]
-        for depth, digest in _hashes(ids):
+        for depth, digest in beginning_hashes(ids):
             owners.append(number)
             hashes.append(digest)
             depths.append(depth)
@@ -49,7 +49,8 @@ def connected(count: int, rows: Numbers, keys: Numbers) -> Numbers:
             return np.unique(firsts, return_inverse=True)[1]
 
 
-def _hashes(ids: Tokens) -> Iterator[tuple[int, int]]:
+def beginning_hashes(ids: Tokens) -> Iterator[tuple[int, int]]:
+    """The length and the hash of each of its long beginnings."""
     digest, done = hashlib.sha256(), 0
     for depth in _LENGTHS[slice(*_LENGTHS.searchsorted([int(_LEAST_SHARE * len(ids)), len(ids) + 1]))].tolist():
         digest.update(ids[done:depth].tobytes())

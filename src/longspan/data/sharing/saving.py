@@ -53,7 +53,7 @@ def find_saving(data: Data, options: WorkloadOptions, step_size: int, groups: in
         return computed / tokens if tokens else 1.0, largest
 
     share, largest = sample(data.train, options)
-    if options.group_by_prefix or data.documents.groups.max() + 1 == len(data.documents):
+    if options.group_by_prefix is True or data.documents.groups.max() + 1 == len(data.documents):
         return Saving(share, share, largest)
     rows: Rows = data.documents
     if isinstance(data.train, Packed) and options.max_length:

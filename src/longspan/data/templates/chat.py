@@ -18,13 +18,14 @@ from transformers import PreTrainedTokenizerBase
 
 from longspan.data.reading.messages import REASONING, CharRange, Conversation, Message, reasoning_of
 from longspan.data.row import BadRow
+from longspan.data.templates.prompting import Template
 from longspan.data.templates.render import MARKER, Renderer, with_marker
 from longspan.data.templates.stops import Stops, untold
 from longspan.data.templates.thinking import TAGS, THINK, Prompt, Tags, parted, placed, read_prompt, written_after
 from longspan.data.templates.windows import Window, cut_windows, whole_window
 
 _USUAL_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", *REASONING}
-_CONTENT_KEYS = {"context", "contexts", "document", "documents", "attachments", "images", "tools", "functions"}
+_CONTENT_KEYS = {"context", "contexts", "document", "documents", "attachments", "tools", "functions"}
 _OPENING = 24  # characters at the end of a generation prompt, by which its turn is found
 _REMEDY = "Remove that, or pass a --chat_template that shows it"
 
@@ -48,9 +49,9 @@ class ChatTemplate:
         now: datetime,
         stop_tokens: Sequence[int] = (),
         variables: Mapping[str, Any] = MappingProxyType({}),
-        template: str | None = None,
+        template: Template = None,
     ) -> None:
-        """`stop_tokens` are those that the model declares. `template` is used in place of the tokenizer's."""
+        """`stop_tokens` are those that the model declares."""
         self._renderer = Renderer(tokenizer, now, variables, template)
         self.stops = Stops(self._renderer, tokenizer, stop_tokens)
         special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
@@ -180,8 +181,6 @@ class ChatTemplate:
             span, rendered = window.in_whole(found), text[slice(*found)]
             if not span:
                 raise BadRow("has a reply outside its window")
-        if message["role"] == "user" and not message["content"].strip():
-            notes.add("have an empty user message")
         if message["role"] != "assistant" and self._special.search(message["content"]):
             notes.add("have a special token's text in a prompt: it becomes that token, and is not trained on")
         if _is_shown(message, rendered) and self._has_place(conversation, index, text):

@@ -15,13 +15,9 @@ from transformers import PreTrainedTokenizerBase
 
 from longspan.data.reading.messages import REASONING, Conversation, Message, pair
 from longspan.data.row import BadRow
+from longspan.data.templates.prompting import Template, without_settings
 from longspan.errors import Refused, first_line
 
-# `--chat_template plain`, for a base model: it adds no token that the model has not learnt.
-PLAIN = (
-    "{{ bos_token or '' }}{% for m in messages %}{{ m.content }}"
-    "{{ eos_token if m.role == 'assistant' else '\\n\\n' }}{% endfor %}"
-)
 MARKER = "\ue000reply\ue001"
 
 _OWN_ARGUMENTS = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters.keys() - {"documents"}
@@ -41,20 +37,20 @@ class _Forms(NamedTuple):
 
 class Renderer:
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, now: datetime, variables: Mapping[str, Any], template: str | None
+        self, tokenizer: PreTrainedTokenizerBase, now: datetime, variables: Mapping[str, Any], template: Template
     ) -> None:
-        """`template` is used in place of the tokenizer's."""
         self._tokenizer, self._variables, self._template = tokenizer, variables, template
         self._now = now  # some templates print the date, which must stay the same for a whole run
 
     def source(self, tools: list[Any] | None = None) -> str:
         """The template, with its clock stopped."""
-        if not (self._template or self._tokenizer.chat_template):
+        if not (template := self._template):
             raise Refused(
                 "The model has no chat template, which conversations need. Use its instruct version, or pass "
                 "--chat_template with a Jinja file, or with `plain` to put the reply straight after the prompt."
             )
-        template = self._template or self._tokenizer.get_chat_template(tools=tools)
+        if isinstance(template, dict):  # of several, the tokenizer knows which is for tools
+            template = without_settings(self._tokenizer.get_chat_template(tools=tools))
         return _CLOCK.sub(lambda call: json.dumps(self._now.strftime(call[2])), template)
 
     def reads(self, key: str, tools: list[Any] | None = None) -> bool:

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from longspan.devices import upload
 from longspan.engine.hf.formats import Format, QuantisedTensor
-from longspan.engine.hf.quantised import QuantisedLinear
+from longspan.engine.hf.quantised import QuantisedLinear, is_misread
+from longspan.errors import Refused
 from longspan.swap import swapped_item
 
 _READ_ONLY_THE_CHOSEN = ("auto", "grouped_mm", "batched_mm")  # of transformers' ways to run experts
@@ -77,6 +78,11 @@ def adapting(model: nn.Module, reads_matrices: bool = False) -> Iterator[None]:
                 stack.enter_context(swapped_item(module._parameters, name, nn.Parameter(hollow, False)))
         yield
     connect_experts(model)
+    if any(is_misread(x.base_layer) for x in model.modules() if getattr(x, "lora_magnitude_vector", None)):
+        raise Refused(
+            "On this CPU, DoRA would read wrong 4-bit weights, as the model has a width that is no multiple of 64. "
+            "Use a GPU, or leave out --use_dora or the 4 bits."
+        )
 
 
 def connect_experts(module: nn.Module) -> None:

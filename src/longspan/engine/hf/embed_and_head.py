@@ -80,7 +80,7 @@ def run_final_norm(model: PreTrainedModel, hidden: Tensor) -> Tensor:
     """The same for the backbone's last hidden states, [tokens, hidden]."""
     zero = hidden.new_zeros(1, dtype=torch.long)
     with _standing_in(model, lambda *_, **__: hidden.unsqueeze(0)):
-        return _own_forward(model, backbone_of(model), zero, zero).last_hidden_state[0]
+        return _own_forward(model, backbone_of(model), zero, zero).last_hidden_state.flatten(0, -2)
 
 
 def run_stock(model: PreTrainedModel, tokens: Tensor, positions: Tensor, attend: Attend | None = None) -> Tensor:

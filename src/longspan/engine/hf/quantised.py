@@ -21,6 +21,12 @@ def bits_of(module: nn.Module) -> int | None:
     return _BITS.get(kind.__name__) if kind.__module__.startswith("bitsandbytes.") else None
 
 
+def is_misread(module: Any) -> bool:
+    """With AVX-512, bitsandbytes 0.50 takes each row of a 4-bit matrix to begin a block of 64, and so its scale."""
+    is_on_cpu = bits_of(module) == 4 and type(module) is not Sharded4bit and module.weight.device.type == "cpu"
+    return is_on_cpu and module.in_features % 64 > 0 and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 @contextmanager
 def exact_quantised_layers(layer: nn.Module) -> Iterator[None]:
     """Without this, tiles would change an 8-bit layer's results, and a 4-bit one could lose its gradients.
@@ -29,15 +35,15 @@ def exact_quantised_layers(layer: nn.Module) -> Iterator[None]:
     """
     with ExitStack() as stack:
         for module in layer.modules():
-            if bits_of(module) == 8:
-                stack.enter_context(swapped(module, "forward", partial(int8_forward, module)))
+            if bits_of(module) == 8 or is_misread(module):
+                stack.enter_context(swapped(module, "forward", partial(dequantised_forward, module)))
             elif bits_of(module):  # on some CPUs it would repack its weights, for good, into a form without gradients
                 stack.enter_context(swapped(module, "support_avx512bf16_for_cpu", False))
         yield
 
 
-def int8_forward(module: Any, x: Tensor) -> Tensor:
-    """The product with the dequantised weights, as bitsandbytes itself trains on a CPU.
+def dequantised_forward(module: Any, x: Tensor) -> Tensor:
+    """The product with the dequantised weights, as bitsandbytes itself trains 8-bit layers on a CPU.
 
     On a GPU it would also round the input to 8 bits, except for columns with an outlier in any token of the call.
     A token's result would then depend on its tile.
@@ -48,11 +54,20 @@ def int8_forward(module: Any, x: Tensor) -> Tensor:
 def dequantised(module: Any, dtype: torch.dtype) -> Tensor:
     """The matrix that one of bitsandbytes' layers computes with."""
     if bits_of(module) == 4:
-        from bitsandbytes.functional import dequantize_4bit
-
-        return dequantize_4bit(module.weight.data, module.weight.quant_state).to(dtype)
+        return _from_4_bits(module.weight.data, module.weight.quant_state).to(dtype)
     scales = module.state.SCB if module.weight.SCB is None else module.weight.SCB
     return module.weight.data.to(dtype).mul_(scales[:, None] / 127)
+
+
+def _from_4_bits(packed: Tensor, state: Any) -> Tensor:
+    """Rows that are not whole blocks are read as one long row. See `is_misread`."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    shape = torch.Size(state.shape)
+    if not shape[-1] % state.blocksize:
+        return dequantize_4bit(packed, state)
+    with swapped(state, "shape", torch.Size([1, shape.numel()])):
+        return dequantize_4bit(packed, state).view(shape)
 
 
 def matrix_of(linear: Any, dtype: torch.dtype) -> Tensor:
@@ -130,6 +145,4 @@ class Sharded4bit(nn.Linear):
         return dequantised_linear(x, self.matrix, self.bias)
 
     def matrix(self, dtype: torch.dtype) -> Tensor:
-        from bitsandbytes.functional import dequantize_4bit
-
-        return dequantize_4bit(self.weight.data.unsqueeze(1), self.quant_state).to(dtype)
+        return _from_4_bits(self.weight.data.unsqueeze(1), self.quant_state).to(dtype)

@@ -1,7 +1,7 @@
 """What becomes of the flags of ms-swift, transformers and TRL that are not options here.
 
 `translate.py` renames some. It accepts those in `ignored.py` with a notice, and those in `fixed.py` only with the
-values that say what happens here anyway.
+values that say what happens here anyway. `deepspeed.py` turns a DeepSpeed configuration into flags.
 """
 
 from longspan.options.swift.fixed import FIXED

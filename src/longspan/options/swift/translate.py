@@ -1,11 +1,12 @@
 """From other tools' flags to this project's."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
 from longspan.errors import BadFlags, Refused
-from longspan.options.deepspeed import from_deepspeed
+from longspan.options.swift.deepspeed import from_deepspeed
 from longspan.options.swift.fixed import FIXED
 from longspan.options.swift.ignored import IGNORED
 
@@ -77,9 +78,10 @@ def _meanings(name: str, value: Any, notices: list[str]) -> Iterator[tuple[str, 
     if name in IGNORED:
         notices.append(f"--{name} has no effect here: {IGNORED[name]}.")
     elif name == "deepspeed":
-        stage, said = from_deepspeed(value)
+        flags, said = from_deepspeed(value)
         notices += said
-        yield from stage.items()
+        for each in flags.items():
+            yield from _meanings(*each, notices)
     elif (name, word) == ("fsdp", "fsdp2"):
         yield "shard", "full"
     elif entry := _fixed_entry(name):
@@ -107,8 +109,15 @@ def _check_fixed(name: str, value: Any, accepted: tuple[str, ...], remedy: str) 
 
 
 def _set(values: dict[str, Any], name: str, value: Any) -> None:
-    if str(values.setdefault(name, value)).lower() != str(value).lower():
+    if _comparable(values.setdefault(name, value)) != _comparable(value):
         raise Refused(f"--{name} is set to both {values[name]} and {value}, under two names. Keep one.")
+
+
+def _comparable(value: Any) -> float | str:
+    """The command line's "2e-5" is a file's 0.00002."""
+    with suppress(ValueError):
+        return float(str(value)) if "nan" not in str(value).lower() else "nan"
+    return str(value).lower()
 
 
 def _set_dtype(values: dict[str, Any], notices: list[str]) -> None:

@@ -53,13 +53,23 @@ def logged_scores(run: Path, metric: Metric) -> dict[int, float | None]:
 
 
 def best_among(run: Path, checkpoints: Iterable[Path], metric: Metric) -> Best | None:
-    """None if none was validated. A checkpoint records its own loss too, for when the log is lost."""
-    logged, by_step = logged_scores(run, metric), {step_of(path): path for path in checkpoints}
+    """Of those that were validated as the newest is. None if there is none.
+
+    A checkpoint records its own loss too, for when the log is lost.
+    """
+    since = {path: compared_after(path) for path in sorted(checkpoints, key=step_of)}
+    newest = next(reversed(since.values()), 0)
+    logged, by_step = logged_scores(run, metric), {step_of(path): path for path in since if since[path] == newest}
     recorded = {step: read_object(path / STATE).get(metric.key) for step, path in by_step.items()}
     scores: dict[int, Any] = {step: logged.get(step, recorded[step]) for step in by_step}
     if (step := metric.best_step(scores)) is None:
         return None
     return Best(by_step[step], metric.key, float(scores[step]))
+
+
+def compared_after(checkpoint: Path) -> int:
+    """The step at which its run last resumed with other validation rows or another loss, or 0."""
+    return read_object(checkpoint / STATE).get("compared_after", 0)
 
 
 def best_of(run: Path) -> Best | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from longspan.data.given import is_saved_rows
 from longspan.text import printable
 from longspan.train.checkpoints.names import ARGUMENTS, LOG, STATE
 from longspan.train.checkpoints.owner import continued_run, read_object
@@ -17,7 +18,6 @@ from longspan.train.checkpoints.owner import continued_run, read_object
 CARD = "README.md"
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_SAVED_ROWS = re.compile(r"[0-9a-f]{32}\.jsonl")
 _OF_LORA = ("lora_rank", "lora_alpha", "lora_dropout", "target_modules", "target_parameters", "modules_to_save")
 _SETTINGS = (
     *("tuner_type", *_OF_LORA, "use_dora", "use_rslora", "quant_bits", "use_galore", "torch_dtype", "max_length"),
@@ -89,7 +89,7 @@ class Card:
         tokenizer, remarks = "tokenizer = AutoTokenizer.from_pretrained(path)", []
         if not is_adapter:
             lines = [imports, "", path, tokenizer, f"model = {auto_class}.from_pretrained(path)"]
-        elif self.arguments.get("rope_scaling") or self.arguments.get("quant_bits"):
+        elif self.arguments.get("rope_scaling") not in (None, "none") or self.arguments.get("quant_bits"):
             base = "" if self.base_id else ', model="BASE_MODEL_FOLDER"'
             lines = ["import longspan", "", 'path = "."  # this folder', f"model = longspan.load(adapters=path{base})"]
             remarks.append(
@@ -102,10 +102,11 @@ class Card:
             base += f", revision={json.dumps(revision)}" if revision else ""
             lines = ["from peft import PeftModel", imports, "", path, tokenizer]
             lines += [f"base = {auto_class}.from_pretrained({base})", "model = PeftModel.from_pretrained(base, path)"]
-        if self.arguments.get("system"):
-            remarks.append("It was trained with a system prompt, which is not shown here. Send it with each request.")
-        if self.arguments.get("use_chat_template") is False:
-            remarks.append("It was trained on plain text, without the chat template.")
+        is_plain = self.arguments.get("use_chat_template") is False
+        if is_plain and self.arguments.get("loss_scale") == "all":
+            remarks.append("It was trained on plain text. Its chat template is that of the model it started from.")
+        elif is_plain or self.arguments.get("system") or self.arguments.get("enable_thinking") is not None:
+            remarks.append("Its chat template builds prompts as they were trained, with any system prompt.")
         return "\n\n".join(["\n".join(["```python", *lines, "```"]), *remarks])
 
     def _training(self) -> dict[str, str]:
@@ -125,6 +126,17 @@ class Card:
             ends = sorted({min(losses), max(losses)}) if losses else []
             found[label] = ", ".join(f"{losses[at]:.4f} at step {at:,}" for at in ends)
         return found
+
+
+def public_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A run's options as others may see them: without the system prompt, and of each path only its last part."""
+
+    def public(value: Any) -> Any:
+        if isinstance(value, list):
+            return [public(each) for each in value]
+        return _last_part(value) if isinstance(value, str) and PureWindowsPath(value).root else value
+
+    return {name: public(value) for name, value in arguments.items() if name not in ("system", "columns")}
 
 
 def _records(log: Path, step: int) -> Iterator[dict[str, Any]]:
@@ -152,7 +164,7 @@ def _last_part(path: object) -> str:
 def _data_name(name: str) -> str:
     if _data_id(name):
         return _code(name)
-    return "rows given in Python" if _SAVED_ROWS.fullmatch(_last_part(name)) else _code(_last_part(name))
+    return "rows given in Python" if is_saved_rows(name) else _code(_last_part(name))
 
 
 def _code(value: object) -> str:

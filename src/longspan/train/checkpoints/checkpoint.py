@@ -8,13 +8,14 @@ import secrets
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from peft import PeftModel
 from safetensors import SafetensorError
@@ -22,6 +23,7 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from longspan import __version__
+from longspan.data.rows import Numbers
 from longspan.engine.hf.support import stock_class
 from longspan.errors import Failed, Refused, first_line
 from longspan.models.source import Source
@@ -33,8 +35,9 @@ from longspan.swap import swapped
 from longspan.terminal import without_progress_bars
 from longspan.train.checkpoints import rotation
 from longspan.train.checkpoints.card import CARD, Card
+from longspan.train.checkpoints.inputs import with_kept_rows
 from longspan.train.checkpoints.manifest import FORMAT_VERSION, seal, sync, write_json
-from longspan.train.checkpoints.names import ARGUMENTS, STATE, TRAINING
+from longspan.train.checkpoints.names import ARGUMENTS, PROMPTS, STATE, TRAINING
 from longspan.train.checkpoints.owner import new_run_id
 from longspan.train.checkpoints.space import cannot_write
 from longspan.train.checkpoints.state import has_state, read_state, write_state
@@ -51,9 +54,12 @@ class Checkpoint:
     started: datetime
     arguments: dict[str, Any]
     rows_per_step: int  # over all data-parallel groups
-    model_fingerprint: str | None = None  # of the frozen weights
-    model_config: dict[str, Any] | None = None  # the base model's config.json
-    reference: str | None = None  # its name in the cache, for DPO and KTO
+    state: dict[str, Any] = field(default_factory=dict)  # all of its state.json
+
+    @property
+    def reference(self) -> str | None:
+        """Its name in the cache, for DPO and KTO."""
+        return self.state.get("reference")
 
     def restore(self, optimizer: Optimizer) -> None:
         optimizer.load_state(read_state(self.folder / TRAINING, optimizer.shard_spec))
@@ -69,11 +75,10 @@ class Saver:
     data_fingerprint: str
     started: datetime
     rows_per_step: int
-    model_fingerprint: str | None = None
     writers: Ranks = field(default_factory=Ranks)  # all of which call `save`; the first writes what is whole
-    model_config: dict[str, Any] | None = None
     run_id: str = field(default_factory=new_run_id)
-    reference: str | None = None
+    facts: Mapping[str, Any] = field(default_factory=dict)  # for state.json: of the base, the reference, the validation
+    prompts: Numbers | None = None  # the hashes of all that the model has been trained on
 
     def path(self, step: int) -> Path:
         return self.run / f"checkpoint-{step}"
@@ -100,6 +105,29 @@ class Saver:
             self._write_card(final)
         return final
 
+    def rehearse(self) -> None:
+        """Write a checkpoint and delete it again, so that one which cannot be saved costs no training."""
+        partial = self.writers.gather(self.run / f".partial-0-{secrets.token_hex(4)}")[0]
+        try:
+            (partial / TRAINING).mkdir(parents=True, exist_ok=True)
+            self._write(partial, 0, None, False)
+            self.writers.gather(None)
+        except (OSError, SafetensorError) as error:
+            raise Refused(
+                f"Cannot write a checkpoint in {self.run}: {first_line(error)}. "
+                "Free some disk space, or give another --output_dir."
+            ) from error
+        except (RuntimeError, ValueError) as error:
+            if isinstance(error, Failed | Refused | torch.OutOfMemoryError | torch.distributed.DistError):
+                raise
+            raise Refused(
+                f"This model could not be saved ({first_line(error)}), so it is not trained. "
+                "Try other --target_modules or --modules_to_save."
+            ) from error
+        finally:
+            if not self.writers.rank:
+                shutil.rmtree(partial, ignore_errors=True)
+
     def rotate(self, newest: Path) -> None:
         """Delete what this run no longer keeps."""
         rotation.rotate(newest, self.run_id, self.options)
@@ -124,8 +152,9 @@ class Saver:
         write_arguments(folder, self.options)
         finite = eval_loss if eval_loss is not None and math.isfinite(eval_loss) else None
         run = {"data": self.data_fingerprint, "started": self.started.isoformat(), "rows_per_step": self.rows_per_step}
-        run |= {"model": self.model_fingerprint, "writers": self.writers.size, "config": self.model_config}
-        run |= {"run_id": self.run_id, "timed": timed} | ({"reference": self.reference} if self.reference else {})
+        run |= {"writers": self.writers.size, "run_id": self.run_id, "timed": timed, **self.facts}
+        if self.prompts is not None:
+            np.save(folder / PROMPTS, self.prompts, allow_pickle=False)
         write_json(folder / STATE, {"global_step": step, "eval_loss": finite, **run})
 
     def _write_card(self, folder: Path) -> None:
@@ -201,8 +230,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         raise Refused(f"{folder} was written by longspan {writer} in a newer format. Upgrade longspan.")
     if not has_state(folder / TRAINING):
         raise Refused(f"{folder} was saved with --save_only_model and has no optimizer state. Start a new run.")
-    if arguments.get("quant_bits"):
-        arguments["quant_experts"] = had_quantised_experts(arguments)
+    arguments = migrated(arguments, folder)
     state = json.loads((folder / STATE).read_text())
     rows = state.get("rows_per_step") or TrainOptions(**arguments).rows_per_step  # without it, the run had one rank
     return Checkpoint(
@@ -212,7 +240,21 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         datetime.fromisoformat(state["started"]),
         arguments,
         rows,
-        state.get("model"),
-        state.get("config"),
-        state.get("reference"),
+        state,
     )
+
+
+def migrated(arguments: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
+    """A checkpoint's arguments. An option that its version lacked gets the value which that version behaved by."""
+    is_grouped = bool(arguments.get("group_by_prefix"))
+    earlier = {"group_by_prefix": is_grouped, "split_by": "group" if is_grouped else "record"}
+    if arguments.get("quant_bits"):
+        arguments = arguments | {"quant_experts": had_quantised_experts(arguments)}
+    return with_kept_rows(earlier | arguments, checkpoint)
+
+
+def trained_prompts(checkpoint: Path) -> Numbers | None:
+    """The hashes of the rows that it was trained on, if it has recorded them."""
+    with suppress(OSError, ValueError):
+        return np.load(checkpoint / PROMPTS, allow_pickle=False)
+    return None

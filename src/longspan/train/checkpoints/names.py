@@ -8,6 +8,8 @@ ARGUMENTS = "args.json"
 # A subfolder of a checkpoint, because some servers take every safetensors file beside a model for its weights.
 TRAINING = "training"
 STATE = f"{TRAINING}/state.json"
+PROMPTS = f"{TRAINING}/prompts.npy"  # a hash of each training row's prompt
+INPUTS = "inputs"  # in a run's folder: what resuming needs of the cache, which expires
 
 
 def versions_in(root: Path) -> dict[int, Path]:

@@ -1,18 +1,21 @@
 """Find the checkpoint to resume from, and make sure that the run it continues is the same one."""
 
+import hashlib
 import json
 import os
 import re
-import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from longspan.data.dataset import Data
+from longspan.data.validation.split import prompts_hash
 from longspan.errors import Refused
 from longspan.files import user_path
 from longspan.launch.world import World
-from longspan.options.schema import TrainOptions, TuningOptions
+from longspan.options.schema import PreferenceOptions, TrainOptions, TuningOptions
 from longspan.text import some
+from longspan.train.checkpoints.best import Metric, logged_scores
 from longspan.train.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from longspan.train.checkpoints.folder import output_root
 from longspan.train.checkpoints.manifest import find_damage
@@ -24,6 +27,7 @@ _FIXED = (
     *("rlhf_type", "ref_model", "ref_adapters"),
     *("torch_dtype", "rope_scaling", "optim", "seed", "data_seed", "dataset_shuffle", "group_by_prefix"),
 )
+_OF_LOSS = [name for name in PreferenceOptions.model_fields if not name.startswith("ref_")]
 _COMMIT = re.compile("[0-9a-f]{40}")
 
 
@@ -117,6 +121,10 @@ def with_saved_options(options: TrainOptions, checkpoint: Checkpoint) -> TrainOp
         saved.pop("model_revision", None)
     elif saved.get("model_revision") and not _COMMIT.fullmatch(options.model_revision or ""):
         given.pop("model_revision", None)  # the branch may have moved on since
+    if saved.get("chat_template") != "plain":  # the checkpoint has its own copy, and the file may have changed
+        saved.pop("chat_template", None)
+    if given.get("group_by_prefix") == "auto":
+        del given["group_by_prefix"]
     if "num_train_epochs" in options.model_fields_set:
         del saved["max_steps"]
     if bool(saved.get("rlhf_type")) != bool(options.rlhf_type):
@@ -148,12 +156,6 @@ def check_same_run(
         )
     if data_fingerprint != checkpoint.data_fingerprint:
         _changed_data(options, checkpoint, notices)
-    if options.val_dataset != saved.val_dataset and saved.val_dataset:
-        notices.append("--val_dataset has changed. The best checkpoint is still chosen among old and new validations.")
-    if options.model != saved.model:
-        notices.append(
-            f"{checkpoint.folder.name} was trained from {saved.model}. {options.model} must be the same model."
-        )
 
 
 def _changed_data(options: TrainOptions, checkpoint: Checkpoint, notices: list[str]) -> None:
@@ -172,19 +174,26 @@ def _changed_data(options: TrainOptions, checkpoint: Checkpoint, notices: list[s
     )
 
 
-def check_same_model(
-    fingerprint: str | None, config: dict[str, Any], options: TrainOptions, checkpoint: Checkpoint
-) -> None:
-    """A changed config.json may be meant, as a remedy for attention dropout is, so it is only reported."""
-    before = checkpoint.model_config or config
-    if changed := sorted(key for key in before.keys() | config.keys() if before.get(key) != config.get(key)):
-        warnings.warn(
-            f"The config.json of {options.model} has changed since {checkpoint.folder.name}, in {some(changed)}. "
-            "The run goes on with the new one.",
-            stacklevel=1,
-        )
-    if fingerprint and checkpoint.model_fingerprint not in (None, fingerprint):
-        raise Refused(
-            f"The weights of {options.model} differ from those that {checkpoint.folder} was trained on. "
-            "Give that model as --model, or start a new run."
-        )
+def validation_facts(
+    options: TrainOptions, data: Data, resumed: Checkpoint | None, notices: list[str]
+) -> dict[str, Any]:
+    """For state.json. Validations up to the step `compared_after` had other rows or another loss, and do not count."""
+    settings = [getattr(options, name) for name in _OF_LOSS]
+    identity = hashlib.sha256(json.dumps([data.validation.fingerprint(), settings]).encode()).hexdigest()
+    since = resumed.state.get("compared_after", 0) if resumed else 0
+    if resumed and _is_validated_otherwise(options, identity, data, resumed):
+        since = resumed.step
+        if logged_scores(resumed.folder.parent, Metric("eval_loss", False)):
+            notices.append(
+                f"The validation rows or the loss have changed, so the best checkpoint is chosen among those after "
+                f"step {since}. The best one up to there is kept."
+            )
+    return {"validation": identity, "compared_after": since, "held_out": prompts_hash(data.held_out)}
+
+
+def _is_validated_otherwise(options: TrainOptions, identity: str, data: Data, resumed: Checkpoint) -> bool:
+    if recorded := resumed.state.get("validation"):
+        return recorded != identity
+    saved = type(options)(**resumed.arguments)  # longspan 0.1 recorded only the options
+    is_resplit = bool(options.split_dataset_ratio) and data.fingerprint() != resumed.data_fingerprint
+    return is_resplit or any(getattr(options, name) != getattr(saved, name) for name in (*_OF_LOSS, "val_dataset"))

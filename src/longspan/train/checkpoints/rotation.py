@@ -1,11 +1,12 @@
 """Which of its own checkpoints a run deletes."""
 
+import itertools
 import shutil
 from contextlib import suppress
 from pathlib import Path
 
 from longspan.options.schema import OutputOptions
-from longspan.train.checkpoints.best import Metric, best_among
+from longspan.train.checkpoints.best import Metric, best_among, compared_after
 from longspan.train.checkpoints.names import STATE, checkpoints_in, step_of
 from longspan.train.checkpoints.owner import checkpoint_owner, read_object
 
@@ -13,7 +14,7 @@ from longspan.train.checkpoints.owner import checkpoint_owner, read_object
 def rotate(newest: Path, run_id: str, options: OutputOptions) -> None:
     """Delete older checkpoints that were saved out of turn, and others beyond `save_total_limit`.
 
-    The best one is spared, and so is the latest that was saved in its turn.
+    The latest that was saved in its turn is spared. So is the best, for each way in which the run has validated.
     """
     run = newest.parent
     own = [
@@ -21,8 +22,9 @@ def rotate(newest: Path, run_id: str, options: OutputOptions) -> None:
     ]
     out_of_turn = [path for path in own if read_object(path / STATE).get("timed")]
     counted = [path for path in own if path not in out_of_turn]
-    best = best_among(run, own, Metric.named(options.metric_for_best_model, options.greater_is_better))
-    kept = {*counted[:1], *([best.checkpoint] if best else [])}
+    metric = Metric.named(options.metric_for_best_model, options.greater_is_better)
+    bests = (best_among(run, alike, metric) for _, alike in itertools.groupby(own, compared_after))
+    kept = {*counted[:1], *(best.checkpoint for best in bests if best)}
     doomed = [path for path in out_of_turn if path != newest and path not in kept]
     if limit := options.save_total_limit:
         doomed += [path for path in counted if path not in kept][max(0, limit - len(kept)) :]

@@ -19,7 +19,7 @@ import torch
 from filelock import FileLock
 
 from longspan.bar import progress_bar
-from longspan.data.cache import cache_folder
+from longspan.data.cache import REFERENCES, cache_folder
 from longspan.data.row import Row
 from longspan.data.rows import Numbers, Rows
 from longspan.data.sharing.saving import rules_for, shares
@@ -37,6 +37,8 @@ from longspan.plan.estimate import Estimator
 from longspan.plan.reference import reference_blueprint, reference_estimator
 from longspan.terminal import Terminal
 from longspan.text import counted
+from longspan.train.checkpoints.checkpoint import Checkpoint
+from longspan.train.checkpoints.names import INPUTS
 from longspan.train.objectives.scoring import KEY_BYTES, Scorer, row_key
 
 _RECORD = struct.Struct(f"<{KEY_BYTES}sd")  # then its CRC
@@ -52,15 +54,24 @@ class ReferenceJob:
     world: World
     terminal: Terminal
 
-    def run(self, wanted: Sequence[tuple[Rows, Numbers]], resumed: str | None) -> tuple[str, dict[bytes, float]]:
-        """The reference's name in the cache, and its scores for these rows. `resumed` is a checkpoint's name for it.
+    def run(
+        self, wanted: Sequence[tuple[Rows, Numbers]], resumed: Checkpoint | None
+    ) -> tuple[Path, dict[bytes, float]]:
+        """The reference's file in the cache, and its scores for these rows.
 
-        With all of them in the cache, a resumed run needs none of the reference's files.
+        With all of them in the cache or in its own folder, a resumed run needs none of the reference's files.
         """
         world = self.world
-        name = resumed or self._names[0]
-        path = cache_folder(self.policy.options.dataset_cache_dir) / "references" / name
-        known = world.everyone.gather(_read(path) if world.leads else {})[0]
+        name = (resumed and resumed.reference) or self._names[0]
+        path = cache_folder(self.policy.options.dataset_cache_dir) / REFERENCES / name
+        known = {}
+        if world.leads:
+            known = _read(path)
+            kept = _read(resumed.folder.parent / INPUTS / name) if resumed else {}
+            if expired := {key: score for key, score in kept.items() if key not in known}:
+                _append(path, expired)
+            known |= expired
+        known = world.everyone.gather(known)[0]
         missing = [(rows, self._missing(rows, numbers, known)) for rows, numbers in wanted]
         if total := sum(len(numbers) for _, numbers in missing):
             blueprint = self._blueprint
@@ -78,7 +89,7 @@ class ReferenceJob:
             torch.cuda.empty_cache()
             seconds = time.perf_counter() - start
             self.terminal.say(f"The reference has scored {counted(total, 'row')} in {seconds:,.1f} s.")
-        return name, known
+        return path, known
 
     @cached_property
     def _blueprint(self) -> Blueprint:
@@ -156,6 +167,7 @@ def _read(path: Path) -> dict[bytes, float]:
     content, size = b"", _RECORD.size + 4
     with suppress(OSError):
         content = path.read_bytes()
+        path.touch()  # it expires 30 days after its last use
     records = (content[start : start + size] for start in range(0, len(content) - size + 1, size))
     return dict(_RECORD.unpack(record[:-4]) for record in records if _sealed(record[:-4]) == record)
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from longspan.errors import Refused
 from longspan.models.galore import Projection, projected_names
+from longspan.models.lora import tied_transposes
 from longspan.models.quantise import with_exact_state
 from longspan.options.schema import BuildOptions
 from longspan.parallel.shard_spec import ShardSpec, local
@@ -45,7 +46,7 @@ class Optimizer:
         self._max_norm = options.max_grad_norm
         self.is_whole = True  # False in the middle of an update, and after one that left a weight that is not finite
 
-        self._options = options
+        self._options, self._transposes = options, tied_transposes(model)
         projected = sorted(projected_names(model)) if options.use_galore else []
         self._projections = {name: Projection(self.masters[name], options.galore_rank) for name in projected}
         # What the inner optimizer updates and keeps state for. A projected matrix decays outside it.
@@ -96,6 +97,11 @@ class Optimizer:
             if parameter.grad is not None:
                 self.masters[name].grad, parameter.grad = local(parameter.grad).to(self.masters[name].device), None
         self.shard_spec.sum_gradients(self.masters, self.device)
+        for name, owner in self._transposes.items():
+            theirs, ours = self.masters[name].grad, self.masters[owner].grad
+            if theirs is not None:
+                self.masters[owner].grad = theirs.t().contiguous() if ours is None else ours.add_(theirs.t())
+                self.masters[name].grad = None
 
     def step(self, step: int) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, no weight has changed."""
@@ -114,6 +120,8 @@ class Optimizer:
             self._inner.step()
             for projection in self._projections.values():
                 projection.apply(self._options.galore_scale, self.learning_rate(step) * self._options.weight_decay)
+            for name, owner in self._transposes.items():
+                self.masters[name].copy_(self.masters[owner].t())
             self._round_into_model()
             self.is_whole = self._are_weights_finite()
         self._scale.update(is_finite)

@@ -34,6 +34,8 @@ class Wandb:
             dir=os.environ.get("WANDB_DIR") or run.folder,
             config=run.config,
             allow_val_change=True,
+            # They would be this process's paths, and the working folder's repository.
+            settings=wandb.Settings(x_disable_meta=True, disable_git=True, disable_code=True, console="off"),
         )
         # wandb's own step may not go back, and a resumed run repeats the steps after its checkpoint.
         self._run.define_metric("*", step_metric="train/global_step")
@@ -57,6 +59,9 @@ class Swanlab:
             project=run.project or os.environ.get("SWANLAB_PROJ_NAME") or _PROJECT,
             log_dir=os.environ.get("SWANLAB_LOG_DIR") or f"{run.folder}/swanlog",
             config=run.config,
+            settings=swanlab.Settings(
+                probe=swanlab.Settings.Probe(runtime=False, git=False, swanlab=False)
+            ),  # which have paths
         )
         self.place = self._run.url if self._run.mode == "online" else str(self._run.dir)
 
@@ -78,7 +83,8 @@ class Mlflow:
         if earlier:  # which keeps its parameters: MLflow lets none change
             active = mlflow.start_run(earlier[0].info.run_id)
         else:
-            active = mlflow.start_run(run_name=run.name, tags={"longspan_id": run.id})
+            tags = {"longspan_id": run.id, "mlflow.source.name": "longspan"}  # by default, this file's path
+            active = mlflow.start_run(run_name=run.name, tags=tags)
             mlflow.log_params(run.config)
         self._mlflow, self.place = mlflow, f"run {active.info.run_id}"
 

@@ -19,6 +19,7 @@ from typing import Any
 
 from longspan.errors import Refused, first_line
 from longspan.options.schema import TrainOptions
+from longspan.train.checkpoints.card import public_arguments
 from longspan.train.events import Listener, Record
 from longspan.train.logs import scalars
 
@@ -47,10 +48,10 @@ class Tracker(Listener):
         self._lines.put(
             {
                 "id": hashlib.sha256(run_id.encode()).hexdigest()[:21],
-                "name": options.run_name or str(folder),
+                "name": options.run_name or "/".join(folder.parts[-2:] if options.add_version else [folder.name]),
                 "project": options.project,
                 "folder": str(self._log.parent),
-                "config": options.model_dump(mode="json"),
+                "config": public_arguments(options.model_dump(mode="json")),
             }
         )
         self._threads = [Thread(target=self._send, daemon=True), Thread(target=self._listen, daemon=True)]

@@ -8,19 +8,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from longspan.bar import progress_bar
 from longspan.errors import Refused, paths_checked
 from longspan.files import check_new_folder, user_path, write_result
+from longspan.infer.evaluation.held_out import find_held_out
+from longspan.infer.evaluation.results import draw_plots, show_tables
+from longspan.infer.evaluation.tasks import TASKS, Task
 from longspan.infer.loaded import load
-from longspan.infer.results import draw_plots, show_tables
 from longspan.infer.session import session
-from longspan.infer.tasks import TASKS, Task
 from longspan.infer.trained import Trained, find_trained
 from longspan.launch.world import World
 from longspan.options.commands import EvalOptions
 from longspan.options.resolve import check_command_values
 from longspan.options.schema import SftOptions
 from longspan.terminal import Terminal
+from longspan.train.checkpoints.checkpoint import trained_prompts
 
 # Of the flags that were given, those that say what the first model is and not how to measure.
 _FIRST_ONLY = {"model", "model_revision", "rope_scaling", "max_model_len", "chat_template"}
@@ -30,28 +34,21 @@ _DOING = {"loss": "measuring the loss", "answers": "answering the questions", "n
 
 def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
     own, asked, notices = check_command_values(given, EvalOptions)
-    sources = asked.val_dataset or asked.dataset
-    if not sources:
-        default = ["needle"]
-    elif own.compare:
-        default = ["loss", "answers"]
-    else:
-        default = ["loss"]
-    names = list(dict.fromkeys(own.tasks or default))
-    if not sources and names != ["needle"]:
-        raise Refused("The tasks loss and answers need data. Add --val_dataset, or use --tasks needle.")
-    if "needle" not in names and (idle := sorted(x for x in own.model_fields_set if x.startswith(("needle", "hay")))):
-        notices.append(f"--{idle[0]} has no effect without --tasks needle.")
     terminal = Terminal(quiet=not world.leads, stderr=True)
     with terminal.showing_warnings():
         with paths_checked():
             name = asked.output_dir or f"eval/{time.strftime('%Y%m%d-%H%M%S')}"
             folder = check_new_folder(name) if world.leads else Path()
-            first = find_trained("eval", own.adapters, asked)
+            first, only = find_trained("eval", own.adapters, asked), None
+            if own.tasks != ["needle"] and (held_out := find_held_out(first, asked)):
+                notices += [] if asked.dataset else ["Measuring on the run's own validation rows."]
+                asked = SftOptions(**held_out.flags | asked.given).updated(split_dataset_ratio=0)
+                first, only = find_trained("eval", own.adapters, asked), held_out.prompts
+            names = _task_names(own, bool(asked.val_dataset or asked.dataset), notices)
             models = {first.name: first} | (_other(own.compare, first, asked) if own.compare else {})
             if limit := min(filter(None, (each.limit for each in models.values())), default=None):
                 models = {label: each.within(limit) for label, each in models.items()}  # so both get the same rows
-            tasks = {label: {x: TASKS[x](each, own) for x in names} for label, each in models.items()}
+            tasks = {label: {x: TASKS[x](each, own, only) for x in names} for label, each in models.items()}
         notices += [x for each in models.values() for x in each.notices]
         for notice in dict.fromkeys(
             notices + [x for each in tasks.values() for task in each.values() for x in task.notices]
@@ -67,6 +64,16 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
             if result and world.leads:
                 _publish(result, folder, own.json_file, terminal)
     return result
+
+
+def _task_names(own: EvalOptions, has_data: bool, notices: list[str]) -> list[str]:
+    with_data = ["loss", "answers"] if own.compare else ["loss"]
+    names = list(dict.fromkeys(own.tasks or (with_data if has_data else ["needle"])))
+    if not has_data and names != ["needle"]:
+        raise Refused("The tasks loss and answers need data. Add --val_dataset, or use --tasks needle.")
+    if "needle" not in names and (idle := sorted(x for x in own.model_fields_set if x.startswith(("needle", "hay")))):
+        notices.append(f"--{idle[0]} has no effect without --tasks needle.")
+    return names
 
 
 def _publish(result: dict[str, Any], folder: Path, json_file: str | None, terminal: Terminal) -> None:
@@ -104,11 +111,20 @@ def _measure(trained: Trained, tasks: dict[str, Task], world: World, terminal: T
                 bar.report(0)
                 found = task.run(loaded, bar.report)
             result |= found if name == "loss" else {name: found}
+    if prompts := next((task.prompts for task in tasks.values() if task.prompts), None):
+        result |= {"rows": len(prompts), "rows_trained_on": _trained_on(trained, prompts)}
     if replies := _replies(result):
         result["first_token_seconds"] = statistics.fmean(each["first_token_seconds"] for each in replies)
         if cut := sum(each["finish_reason"] == "length" for each in result.get("answers", {}).get("replies", ())):
-            terminal.note(f"{cut:,} of the answers were cut short, which lowers their scores. Raise --max_new_tokens.")
+            terminal.note(f"{cut:,} of the replies had not ended at their limit. To read on, raise --max_new_tokens.")
     return result
+
+
+def _trained_on(trained: Trained, prompts: list[int]) -> int | None:
+    """How many of these rows were in its training data. None if it has no record of that, as an export has none."""
+    folder = trained.adapter or Path(trained.blueprint.source.name)
+    known = trained_prompts(folder)
+    return None if known is None else int(np.isin(prompts, known).sum())
 
 
 def _replies(result: dict[str, Any]) -> list[dict[str, Any]]:

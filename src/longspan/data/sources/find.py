@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from longspan.data.formats.files import COMPRESSED, File
 from longspan.data.formats.read import DOCUMENTS, SUFFIXES
-from longspan.data.reading.code_base import CODE, files_to_join, is_joined
-from longspan.data.reading.hub import SPLITS, hub_files, is_described
+from longspan.data.sources.code_base import CODE, files_to_join, is_joined
+from longspan.data.sources.hub import SPLITS, hub_files, is_described
 from longspan.errors import Refused, first_line
 from longspan.files import user_path
 from longspan.options.schema import HubOptions
@@ -20,6 +20,7 @@ from longspan.text import counted, some
 _HUB_ID = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(chain(*SPLITS.values()))})(?:ing|uation|set|data)?(?![a-z])")
 _ABOUT = ("readme", "license")
+_UNREAD_DOCUMENTS = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub")
 _METADATA = ("state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 
 
@@ -141,6 +142,14 @@ def _data_among(files: Sequence[File], folder: str, split: str, notes: list[str]
     if not readable:
         raise Refused(
             f"{folder} holds no data files ({', '.join(SUFFIXES)}). Name other files by a pattern: '**/*.py'."
+        )
+    # Beside rows they are the rows' sources. Beside documents they are documents too, unless those are their text.
+    converted = {Path(file.name).stem for file in readable}
+    unread = [x.name for x in files if x.suffix in _UNREAD_DOCUMENTS and Path(x.name).stem not in converted]
+    if are_documents and unread:
+        raise Refused(
+            f"{folder} has {counted(len(unread), 'document')} in a format that is not read: {some(unread)}. "
+            f"Save each as .txt or .md, or name only the others by a pattern: '{folder}/**/*{readable[0].suffix}'."
         )
     if not are_documents:
         readable = leave_out(readable, [file for file in readable if file not in about], "about the data")

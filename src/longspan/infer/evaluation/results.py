@@ -9,6 +9,7 @@ from longspan.terminal import Terminal
 _FIGURES = {
     "loss": (None, "loss", "{:.4f}"),
     "perplexity": (None, "perplexity", "{:,.2f}"),
+    "answers scored": ("answers", "rows_scored", "{:,}"),
     "exact match": ("answers", "exact_match", "{:.1%}"),
     "F1": ("answers", "f1", "{:.1%}"),
     "needles found": ("needle", "accuracy", "{:.1%}"),
@@ -19,6 +20,10 @@ _FIGURES = {
 def show_tables(terminal: Terminal, result: dict[str, Any]) -> None:
     models = _models(result)
     labels, rows = [_label(each, result) for each in models], []
+    if "rows" in result:
+        seen = [each.get("rows_trained_on") for each in models]
+        rows.append(["rows", *(f"{each.get('rows', 0):,}" for each in models)])
+        rows.append(["of them trained on", *("not recorded" if count is None else f"{count:,}" for count in seen)])
     for name, (task, key, form) in _FIGURES.items():
         values = [(each.get(task, {}) if task else each).get(key) for each in models]
         rows += [[name, *map(form.format, values)]] if None not in values else []

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,10 +20,10 @@ from longspan.data.sharing.saving import shares
 from longspan.data.templates.thinking import THINK
 from longspan.engine.hf.embed_and_head import rope_class
 from longspan.errors import Failed, Refused
+from longspan.infer.evaluation.needle import Haystack
+from longspan.infer.evaluation.scores import exact_match, f1
 from longspan.infer.loaded import Loaded
-from longspan.infer.needle import Haystack
 from longspan.infer.reply import Reply, Sampling, reply
-from longspan.infer.scores import exact_match, f1
 from longspan.infer.trained import Trained
 from longspan.options.commands import EvalOptions
 from longspan.runners.tiled import holds_tree, tree_batch
@@ -30,11 +31,13 @@ from longspan.runners.tiled import holds_tree, tree_batch
 Report = Callable[[int], None]
 
 _BINS, _NEW_TOKENS, _LONGEST_NEEDLE = 16, 64, 8192
+_REASONING = 4096  # tokens more, for a model that may think before it answers
 
 
 class Task(Protocol):
     size: int  # what `run` reports its progress in
     notices: list[str]
+    prompts: list[int]  # a hash for each row of the data that it measures
 
     def run(self, loaded: Loaded, report: Report) -> dict[str, Any]: ...
 
@@ -42,11 +45,15 @@ class Task(Protocol):
 class Loss:
     """Of the tokens that training would count, through the training engine, which needs no cache."""
 
-    def __init__(self, trained: Trained, _: EvalOptions) -> None:
+    def __init__(self, trained: Trained, _: EvalOptions, only: set[int] | None = None) -> None:
         sources, split = asked_sources(options := trained.blueprint.options)
         options = options.updated(dataset=sources, val_dataset=[])
         data = load_data(options, trained.encoder, quiet=True, split=split)
-        self._rows, self.notices, self.size = data.documents, data.notices, int(data.documents.lengths.sum())
+        rows = data.documents
+        self._rows = rows if only is None else rows.where(np.isin(rows.column("prompt"), list(only))).once_each()
+        self.notices, self.size = data.notices, int(self._rows.lengths.sum())
+        origins = self._rows.records * 2**32 + self._rows.column("question")  # a text's pieces are one row of the data
+        self.prompts = self._rows.column("prompt")[np.unique(origins, return_index=True)[1]].tolist()
         self._names = short_names(data.sources)
 
     @torch.no_grad()
@@ -90,10 +97,13 @@ class Loss:
 class Answers:
     """Of every question. The cache keeps what one shares with the one before it, such as their document."""
 
-    def __init__(self, trained: Trained, options: EvalOptions) -> None:
-        self._questions = Questions(trained.blueprint.options, trained.encoder, trained.limit, every_reply=True)
-        self._sampling = Sampling(options.max_new_tokens or _NEW_TOKENS)
-        self.size, self.notices = len(self._questions), self._questions.notices
+    def __init__(self, trained: Trained, options: EvalOptions, only: set[int] | None = None) -> None:
+        self._questions = questions = Questions(trained.blueprint.options, trained.encoder, trained.limit, True, only)
+        if not (questions.longest_answer or options.compare):
+            raise Refused("No row has an answer to compare a reply with. Use --tasks loss, or `infer` for the replies.")
+        room = max(_NEW_TOKENS, 2 * questions.longest_answer) + (_REASONING if trained.encoder.may_reason else 0)
+        self._sampling = Sampling(options.max_new_tokens or room)
+        self.size, self.notices, self.prompts = len(questions), questions.notices, questions.prompts
 
     def run(self, loaded: Loaded, report: Report) -> dict[str, Any]:
         rows: list[dict[str, Any]] = []
@@ -109,7 +119,8 @@ class Answers:
 
 
 class Needles:
-    def __init__(self, trained: Trained, options: EvalOptions) -> None:
+    def __init__(self, trained: Trained, options: EvalOptions, _: set[int] | None = None) -> None:
+        self.prompts: list[int] = []
         self._options, self._sampling = options, Sampling(options.max_new_tokens or _NEW_TOKENS // 2)
         most = trained.limit and trained.limit - self._sampling.max_new_tokens
         top = min(filter(None, [most, _LONGEST_NEEDLE]))
@@ -144,7 +155,7 @@ class Needles:
         return {"accuracy": accuracy, "lengths": self._lengths, "depths": self._depths, "grid": grid, "replies": rows}
 
 
-TASKS: dict[str, Callable[[Trained, EvalOptions], Task]] = {
+TASKS: dict[str, Callable[[Trained, EvalOptions, set[int] | None], Task]] = {
     "loss": Loss,
     "answers": Answers,
     "needle": Needles,

@@ -8,7 +8,6 @@ import glob
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -59,12 +58,10 @@ def hub_files(
 
     if Path(name).is_absolute():
         return in_folder(name)
-    return from_a_hub(
-        f"The data {name}", use_hf, lambda: _from_hugging_face(wanted, in_folder), from_modelscope, notes.append
-    )
+    return from_a_hub(f"The data {name}", use_hf, lambda: _from_hugging_face(wanted), from_modelscope, notes.append)
 
 
-def _from_hugging_face(wanted: _Wanted, in_folder: Callable[[str], list[File]]) -> list[File]:
+def _from_hugging_face(wanted: _Wanted) -> list[File]:
     """Only the split's own files are fetched. The list of all is kept, so that the same ones are chosen offline."""
     name = wanted.name
     kept = cached_assets_path("longspan", name, "listing") / "files.json"
@@ -76,8 +73,10 @@ def _from_hugging_face(wanted: _Wanted, in_folder: Callable[[str], list[File]]) 
         if not kept.exists():
             with suppress(LocalEntryNotFoundError):
                 folder = snapshot_download(name, repo_type="dataset", local_files_only=True)
-                wanted.notes.append(f"The hub did not list {name}, so those of its files that are cached are read.")
-                return in_folder(folder)
+                raise Refused(
+                    f"The hub did not list the files of {name} ({first_line(error)}), and the cache may hold only some "
+                    f"of them. Run once with a network, or if they are all there give {folder} as the data set."
+                ) from error
             raise
         wanted.notes.append(f"The hub did not list {name} ({first_line(error)}), so its cached version is read.")
         listing, is_listed = json.loads(kept.read_text()), False
