@@ -34,7 +34,7 @@ docs: .venv/.has-dev
 	$(BIN)/python -m longspan.options.reference > docs/options.md
 
 families: .venv/.has-dev
-	$(BIN)/python -m benchmarks.families $(ARGS)
+	$(BIN)/python -m tools.families $(ARGS)
 
 gpu-check: .venv/.has-dev
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
@@ -66,7 +66,10 @@ benchmark-ranks: .venv/.has-bench
 benchmark-counts: .venv/.has-dev
 	$(BIN)/python -m tests.simulated_gpu python -m benchmarks.counts $(ARGS)
 
-# data, experts, infer, learning, memory, models, plan, scaling, shards
+benchmark-models: .venv/.has-dev
+	$(BIN)/python -m tools.models $(ARGS)
+
+# data, experts, infer, learning, memory, plan, scaling, shards
 benchmark-%: .venv/.has-dev
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 

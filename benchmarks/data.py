@@ -18,8 +18,8 @@ from transformers import AutoTokenizer
 
 from benchmarks.memory import Bench, run_command, run_parts
 from benchmarks.run import write_rows
-from longspan.data.dataset import load_data
-from longspan.data.encode import Encoder
+from longspan.dataset.encode import Encoder
+from longspan.dataset.load import load_data
 from longspan.options.schema import SftOptions
 
 MOST_PACKING_TIME, MOST_TIME_GROWTH, MOST_MEMORY_GROWTH = 1.1, 12, 1.5

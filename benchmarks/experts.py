@@ -8,15 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from longspan.devices import GIB
 from longspan.engine.offload.limits import TierLimits
 from longspan.engine.planner.trace import trace
-from longspan.errors import Refused
 from longspan.models.blueprint import make_blueprint
 from longspan.models.placement import choose_placement
 from longspan.options.resolve import check_values, complete
-from longspan.plan.estimate import Estimator
-from longspan.plan.machine import survey
+from longspan.sizing.estimate import Estimator
+from longspan.sizing.machine import survey
+from longspan.utils.devices import GIB
+from longspan.utils.errors import Refused
 
 TOKENS, CARD = 131072, "24GiB"
 QLORA: dict[str, Any] = {"tuner_type": "qlora"}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.memory import Bench, run_command, run_parts
-from longspan.cli import HUGE_PAGES
+from longspan.commands.cli import HUGE_PAGES
 
 LENGTH, NEW_TOKENS = 16384, 128
 MOST_WAIT, MOST_MEMORY, LEAST_SPEED = 1.05, 0.5, 0.9
@@ -22,12 +22,12 @@ def generate(folder: str, engine: str) -> tuple[float, float, float, str]:
     import psutil
     import torch
 
-    from longspan.devices import peak_memory, unfragmented
-    from longspan.infer.loaded import load
-    from longspan.infer.reply import Sampling, reply
-    from longspan.infer.trained import find_trained
+    from longspan.evaluation.loaded import load
+    from longspan.evaluation.reply import Sampling, reply
+    from longspan.evaluation.trained import find_trained
     from longspan.launch.world import World
     from longspan.options.schema import SftOptions
+    from longspan.utils.devices import peak_memory, unfragmented
 
     loaded = load(find_trained("infer", None, SftOptions(model=folder, engine=engine, tile_size=1024)), World())
     cpu, ids = torch.device("cpu"), random.Random(0).choices(range(1, loaded.lm.config.vocab_size), k=LENGTH)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from benchmarks.memory import wait_for_peak
 from benchmarks.plan_shapes import WORDS_PER_WIDTH, save_model
 from benchmarks.run import HERE, write_rows
-from longspan.devices import GIB
+from longspan.utils.devices import GIB
 from tests.families import FEATURES
 
 MOST_ERROR = 0.15

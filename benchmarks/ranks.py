@@ -14,7 +14,7 @@ from benchmarks.rank_systems import BASELINE, SYSTEMS
 from benchmarks.report import Measurement, faults, write_results
 from benchmarks.run import HERE, WARM_UP_TOKENS, describe, jobs, make_parser, medians, summarise
 from benchmarks.systems import Job
-from longspan.cli import HUGE_PAGES
+from longspan.commands.cli import HUGE_PAGES
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 

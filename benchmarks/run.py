@@ -21,7 +21,7 @@ import torch
 
 from benchmarks.report import Measurement, problems, write_report
 from benchmarks.systems import SYSTEMS, Job, Step
-from longspan.cli import HUGE_PAGES
+from longspan.commands.cli import HUGE_PAGES
 
 HERE = Path(__file__).parent
 WARM_UP_TOKENS = 256

@@ -46,8 +46,8 @@ def large(bench: Bench) -> Iterator[str]:
     from longspan.options.resolve import check_values, complete
     from longspan.parallel import shards, tensor
     from longspan.parallel.shard_spec import local
-    from longspan.plan.estimate import Estimator
-    from longspan.plan.machine import survey
+    from longspan.sizing.estimate import Estimator
+    from longspan.sizing.machine import survey
 
     options, cpu = complete(check_values(LARGE)[0], needs_data=False), torch.device("cpu")
     blueprint = make_blueprint(options, choose_placement("bfloat16", device_type="cuda"))

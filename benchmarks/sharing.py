@@ -79,8 +79,8 @@ def unshared(bench: Bench) -> Iterator[str]:
     """Both settings make the same calls, so the search for a tree is all that differs. It is timed by itself too."""
     import numpy as np
 
-    from longspan.data.row import Row
-    from longspan.data.sharing.calls import SharingRules, plan_calls
+    from longspan.batch.row import Row
+    from longspan.dataset.sharing.calls import SharingRules, plan_calls
 
     rows = [questions(224, 1, seed=seed)[0] for seed in range(16 * 4)]
     rounds = [

@@ -20,7 +20,7 @@ from unittest import mock
 
 import torch
 
-from longspan.devices import is_out_of_memory, peak_memory, unfragmented
+from longspan.utils.devices import is_out_of_memory, peak_memory, unfragmented
 
 LEARNING_RATE = 1e-5
 
@@ -84,7 +84,7 @@ def longspan_auto(job: Job, command: str = "sft", **options: Any) -> list[Step]:
 
 def longspan_dpo(job: Job, **options: Any) -> list[Step]:
     """Each step is charged its part of the reference's pass, loading included."""
-    from longspan.train.objectives.reference import ReferenceJob
+    from longspan.train.reference import ReferenceJob
 
     run, seconds = ReferenceJob.run, []
 

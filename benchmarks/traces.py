@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from longspan.plan.estimate import Estimator
+    from longspan.sizing.estimate import Estimator
 
 GIB = 2**30
 OPTIONS = {"model": Path(__file__).parent / "shapes/qwen2.5-7b", "lora_rank": 64, "tile_size": 4096, "offload": "cpu"}
@@ -26,8 +26,8 @@ def estimator_for(changes: dict[str, Any], capacity: int) -> "Estimator":
     from longspan.models.blueprint import make_blueprint
     from longspan.models.placement import choose_placement
     from longspan.options.resolve import check_values, complete
-    from longspan.plan.estimate import Estimator
-    from longspan.plan.machine import Machine
+    from longspan.sizing.estimate import Estimator
+    from longspan.sizing.machine import Machine
 
     options = complete(check_values(OPTIONS | changes)[0], needs_data=False)
     machine = Machine(False, capacity, capacity, 0, float("inf"), 0, {})
@@ -36,7 +36,7 @@ def estimator_for(changes: dict[str, Any], capacity: int) -> "Estimator":
 
 def traces() -> Iterator[str]:
     from longspan.engine.planner.trace import trace
-    from longspan.plan.timing import Clock
+    from longspan.sizing.timing import Clock
 
     yield "| Tuner | Tokens | K/V | Traced (GiB) | `plan` (GiB) | Host (GiB) | Row (s) | Stock model (GiB) |"
     yield "|---|--:|---|--:|--:|--:|--:|--:|"

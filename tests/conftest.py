@@ -6,8 +6,13 @@ from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 from transformers.integrations import hub_kernels
 
+import longspan
 from longspan.attention.select import choose_kernel
+from longspan.dataset.encode import Encoder
+from longspan.dataset.load import load_data
 from longspan.engine.fused import fla_check, liger_check
+from longspan.options.schema import SftOptions
+from tests.dataset.helpers import TOKENIZER
 from tests.helpers import DEVICES, byte_tokenizer, chat, tiny_model, write_jsonl
 from tests.simulated_gpu import is_simulated
 
@@ -100,3 +105,49 @@ def options(model_folder, tmp_path):
         "logging_steps": 1,
         "report_to": "none",
     }
+
+
+
+@pytest.fixture(scope="session")
+def train(model_folder, tmp_path_factory):
+    """Gives the checkpoint of a few large steps with these options."""
+    made = {}
+
+    def run(**options):
+        if repr(options) not in made:
+            folder = tmp_path_factory.mktemp("trained")
+            rows = write_jsonl(folder / "rows.jsonl", [chat("How long?", "Ten days."), chat("Who pays?", "Buyer.")])
+            usual = {"model": model_folder, "dataset": rows, "max_steps": 3, "learning_rate": 0.02, "report_to": "none"}
+            usual |= {"output_dir": folder, "torch_dtype": "float32"}
+            made[repr(options)] = longspan.sft(**usual | options).checkpoint
+        return made[repr(options)]
+
+    return run
+
+
+
+@pytest.fixture
+def read(model_folder, tmp_path):
+    """The rows that `sft` would train on, from records or from a file, as texts with ⟦ ⟧ around what is trained."""
+
+    def read(records, **flags):
+        path = write_jsonl(tmp_path / "rows.jsonl", records) if isinstance(records, list) else records
+        found = longspan.data(model=model_folder, dataset=path, samples=99, **flags)
+        return sorted(sample["text"] for sample in found["samples"])
+
+    return read
+
+
+
+@pytest.fixture
+def load(tmp_path):
+    """From records, from a file's bytes, or with None from what `file` already names."""
+
+    def load(content, tokenizer=TOKENIZER, suffix="", file="rows.jsonl", **options):
+        path = tmp_path / file
+        if content is not None:
+            path.write_bytes(content) if isinstance(content, bytes) else write_jsonl(path, content)
+        options = SftOptions(**{"dataset": f"{path}{suffix}"} | options)
+        return load_data(options, Encoder(tokenizer, len(tokenizer), options))
+
+    return load

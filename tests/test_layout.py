@@ -84,7 +84,7 @@ def test_imports_point_down_only():
     [
         ("engine.tiled.layer", "from longspan.engine.planner.choose import Planner"),
         ("parallel.ranks", "def late():\n    from longspan.launch import world"),
-        ("infer.job", "import longspan.verify.job"),
+        ("infer.job", "import longspan.commands.verify"),
     ],
 )
 def test_an_import_that_points_up_or_sideways_is_noticed(module, source):

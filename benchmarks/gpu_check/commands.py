@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.gpu_check import FAILED, INCOMPLETE, NOT_APPLICABLE, PASSED
 from benchmarks.gpu_check.model import SHAPES
-from longspan import cli
+from longspan.commands import cli
 from tests.helpers import byte_tokenizer, chat, read_log, write_jsonl
 
 STEPS, QUESTION, ANSWER = 12, "Clause. " * 150 + "Well?", "Yes."

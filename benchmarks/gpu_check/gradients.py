@@ -22,7 +22,7 @@ from longspan.engine.fused.fla_check import choose_fla
 from longspan.engine.fused.liger_check import choose_liger
 from longspan.engine.hf.delta_rule import forward_with, rule_mixers
 from longspan.engine.hf.structure import layers_of, sizes_of
-from longspan.plan.report import describe_recurrence
+from longspan.sizing.report import describe_recurrence
 
 ROWS = {"round": [2 * TILE], "ragged": [2 * TILE + TILE * 7 // 8], "packed": [TILE // 5, TILE * 9 // 4, 3, TILE // 3]}
 SETTINGS = {"recomputed": {"keep_layers": 0}, "kept": {"keep_layers": 2}, "offloaded": {"offload": "cpu"}}

@@ -8,8 +8,8 @@ import torch
 from benchmarks.gpu_check import FAILED, INCOMPLETE, PASSED
 from benchmarks.gpu_check.machine import DEVICE, IS_REAL
 from benchmarks.gpu_check.model import idle_optimizer, prepared_as_by_sft, take_step
-from longspan.devices import GIB, unfragmented
-from longspan.plan.report import describe_store
+from longspan.sizing.report import describe_store
+from longspan.utils.devices import GIB, unfragmented
 
 CONTEXT_GIB = 0.75  # that CUDA takes besides the allocator's memory
 CARD_GIB, LENGTHS = (24, [20011, 32768, 3001, 27001]) if IS_REAL else (CONTEXT_GIB + 0.03, [1500, 2048, 300])

@@ -14,12 +14,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import longspan
 from benchmarks.gpu_check.machine import DEVICE, DTYPE, LORA_RANK, SHAPE
-from longspan.devices import is_out_of_memory, peak_memory
 from longspan.models.blueprint import make_blueprint
 from longspan.models.placement import choose_placement
 from longspan.options.resolve import check_values, complete
-from longspan.plan.estimate import Estimator
-from longspan.plan.machine import survey
+from longspan.sizing.estimate import Estimator
+from longspan.sizing.machine import survey
+from longspan.utils.devices import is_out_of_memory, peak_memory
 
 SHAPES = Path(__file__).parents[1] / "shapes"
 

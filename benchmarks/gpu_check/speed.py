@@ -10,9 +10,9 @@ import longspan
 from benchmarks.gpu_check import FAILED, INCOMPLETE, PASSED
 from benchmarks.gpu_check.machine import DEVICE, IS_REAL, NAME
 from benchmarks.gpu_check.model import Step, idle_optimizer, kernel_faults, prepared_as_by_sft, take_step
-from longspan.cards import CARDS, find_card
-from longspan.devices import GIB, unfragmented
 from longspan.engine.hf.structure import layers_of, sizes_of
+from longspan.utils.cards import CARDS, find_card
+from longspan.utils.devices import GIB, unfragmented
 
 LENGTHS = [8192, 32768, 131072] if IS_REAL else [1024, 2048]
 _ONE_STEP = 65536  # on a longer row, what the first step pays for plans and pinned memory is small

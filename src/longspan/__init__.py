@@ -12,18 +12,18 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from longspan.errors import Failed, Refused
+from longspan.utils.errors import Failed, Refused
 
 if TYPE_CHECKING:
-    from longspan.data.command import data
+    from longspan.commands.api import pt, rlhf, sft
+    from longspan.commands.data import data
+    from longspan.commands.export import export
+    from longspan.commands.load import LoadedModel, load
+    from longspan.commands.plan import plan
     from longspan.engine.prepare import prepare, token_logprobs, unprepare
     from longspan.engine.trainer import share_batches
+    from longspan.evaluation.reply import Reply
     from longspan.infer.command import evaluate, infer
-    from longspan.infer.export import export
-    from longspan.infer.model import LoadedModel, load
-    from longspan.infer.reply import Reply
-    from longspan.plan.command import plan
-    from longspan.train.run import pt, rlhf, sft
     from longspan.ui.command import web_ui
     from longspan.verify.command import verify
 
@@ -56,14 +56,14 @@ _LAZY = {
     "unprepare": "longspan.engine.prepare",
     "token_logprobs": "longspan.engine.prepare",
     "share_batches": "longspan.engine.trainer",
-    "sft": "longspan.train.run",
-    "rlhf": "longspan.train.run",
-    "pt": "longspan.train.run",
+    "sft": "longspan.commands.api",
+    "rlhf": "longspan.commands.api",
+    "pt": "longspan.commands.api",
     "evaluate": "longspan.infer.command",
-    "export": "longspan.infer.export",
-    "load": "longspan.infer.model",
-    "LoadedModel": "longspan.infer.model",
-    "Reply": "longspan.infer.reply",
+    "export": "longspan.commands.export",
+    "load": "longspan.commands.load",
+    "LoadedModel": "longspan.commands.load",
+    "Reply": "longspan.evaluation.reply",
     "web_ui": "longspan.ui.command",
 }
 

@@ -1,6 +1,6 @@
 import sys
 
-from longspan.cli import main
+from longspan.commands.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

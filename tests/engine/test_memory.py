@@ -90,7 +90,7 @@ def test_attention_results_are_dropped_when_memory_is_short(device, stored, monk
     model, ids = tiled(tiny_model(device=device), 8, offload="none"), random_ids(1, 30, device=device)
     sizes = []
     for free in (2**30, 2**10):
-        monkeypatch.setattr("longspan.devices.free_memory", lambda _, free=free: free)
+        monkeypatch.setattr("longspan.utils.devices.free_memory", lambda _, free=free: free)
         loss = model(ids, labels=ids).loss
         sizes.append(stored())
         loss.backward()

@@ -8,11 +8,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from longspan import prefix_tree
+from longspan.batch import prefix_tree
 from longspan.attention.ancestors import rectangles
 from longspan.attention.plain import PlainKernel
+from longspan.batch.prefix_tree import branches_of, computed
 from longspan.engine.tiled.context import Callbacks
-from longspan.prefix_tree import branches_of, computed
 from tests.families import family_model
 from tests.helpers import VOCABULARY, assert_match, batch_of, random_ids, reference, step, tiled, tiny_model
 from tests.ranks import in_group

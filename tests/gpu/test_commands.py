@@ -11,7 +11,7 @@ from peft import PeftModel
 
 import longspan
 from examples.logs import make_record, write_records
-from longspan.cli import main
+from longspan.commands.cli import main
 from tests.families import family_model
 from tests.helpers import SMOLLM, byte_tokenizer, chat, flags, read_log, rows_of, stock_model, tiny_model, write_jsonl
 

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import longspan
-from longspan.cli import main
+from longspan.commands.cli import main
 from longspan.train.setup import set_up
 from tests.engine.test_decoder import assert_as_stock, decoder_for
 from tests.engine.test_families import some_rows

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import longspan
-from longspan.cli import main
+from longspan.commands.cli import main
 from longspan.engine.fused import fla_check
 from longspan.engine.planner import choose
 from longspan.train.loop import Loop

@@ -4,7 +4,7 @@ import pytest
 
 import longspan
 from tests.helpers import read_log, write_jsonl
-from tests.train.test_rlhf import PAIRS
+from tests.objectives.test_rlhf import PAIRS
 
 pytestmark = pytest.mark.cuda
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from longspan import Refused
-from longspan.cli import main
+from longspan.commands.cli import main
 from longspan.options.read import read_command_line
 from longspan.options.reference import reference
 from longspan.options.resolve import check_values, complete
@@ -19,7 +19,7 @@ def parse(line):
 
 
 def test_help_lists_every_flag_under_its_group_without_importing_torch():
-    code = "import sys; from longspan.cli import main; main(['rlhf', '--help']); assert 'torch' not in sys.modules"
+    code = "import sys; from longspan.commands.cli import main; main(['rlhf', '--help']); assert 'torch' not in sys.modules"
     text = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     sections = {section.partition(":")[0]: section for section in text.split("\n\n")}
     for title, group in GROUPS.items():

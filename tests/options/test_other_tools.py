@@ -8,7 +8,7 @@ import pytest
 from transformers import Seq2SeqTrainingArguments
 
 from longspan import Refused
-from longspan.cli import main
+from longspan.commands.cli import main
 from longspan.options.kinds import FIELDS, forms
 from longspan.options.read import read_command_line
 from longspan.options.resolve import check_values, complete

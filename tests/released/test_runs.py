@@ -11,8 +11,8 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 import longspan
-from longspan.cli import main
-from longspan.train.checkpoints.names import checkpoints_in
+from longspan.commands.cli import main
+from longspan.runs.names import checkpoints_in
 from longspan.ui.jobs.progress import progress_of
 from longspan.ui.jobs.runs import Runs
 from longspan.ui.status import describe_run

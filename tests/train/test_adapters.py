@@ -4,7 +4,7 @@ import pytest
 from peft import PeftModel
 
 import longspan
-from longspan.cli import main
+from longspan.commands.cli import main
 from tests.helpers import chat, flags, read_log, reference, rows_of, stock_model, with_lora, write_jsonl
 
 

@@ -9,8 +9,8 @@ import pytest
 from transformers import TrainerCallback
 
 import longspan
-from longspan.cli import main
-from longspan.train.checkpoints.names import checkpoints_in, step_of
+from longspan.commands.cli import main
+from longspan.runs.names import checkpoints_in, step_of
 from tests.helpers import chat, flags, read_log, write_jsonl
 from tests.ranks import on_ranks
 

@@ -6,7 +6,7 @@ from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, Traini
 
 import longspan
 from longspan import Refused
-from longspan.train.checkpoints.names import checkpoints_in
+from longspan.runs.names import checkpoints_in
 from tests.helpers import read_log, tiny_model
 
 EVENTS = ["train_begin", "epoch_begin", "step_begin", "step_end", "evaluate", "save", "epoch_end", "train_end"]

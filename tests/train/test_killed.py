@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 
 import longspan
 from longspan import Refused
-from longspan.train.checkpoint_manager import CheckpointManager
+from longspan.runs.names import checkpoints_in
 from longspan.train.checkpoints.folder import open_folder
-from longspan.train.checkpoints.names import checkpoints_in
+from longspan.train.checkpoints.manager import CheckpointManager
 from longspan.train.loop import Loop
 from longspan.train.setup import set_up
 from tests.helpers import read_log, relative_error, tiny_model

@@ -16,8 +16,8 @@ import pytest
 
 import longspan
 from longspan import Failed, Refused
+from longspan.runs.manifest import find_damage
 from longspan.train import job
-from longspan.train.checkpoints.manifest import find_damage
 from longspan.train.logs import JsonLog
 from longspan.train.loop import Loop
 from tests.helpers import flags, read_log
@@ -244,7 +244,7 @@ def train_by_the_clock(options, minutes_a_step):
         return step(loop)
 
     with (
-        mock.patch("longspan.train.checkpoint_manager._clock", lambda: 60 * minutes_a_step * len(seen) * moves),
+        mock.patch("longspan.train.checkpoints.manager._clock", lambda: 60 * minutes_a_step * len(seen) * moves),
         mock.patch.object(Loop, "_train_step", watched),
     ):
         longspan.sft(**options)

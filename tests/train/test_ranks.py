@@ -16,13 +16,13 @@ from safetensors.torch import load_file, save_file
 
 import longspan
 from longspan import Failed, Refused
-from longspan.cli import main
-from longspan.data.batches import deal
+from longspan.commands.cli import main
+from longspan.dataset.batches import deal
 from longspan.launch.heartbeat import Heartbeat
 from longspan.launch.watchdog import TICK, Watchdog
 from longspan.parallel.ranks import Ranks
-from longspan.train.checkpoints.checkpoint import Saver
-from longspan.train.checkpoints.manifest import find_damage, seal
+from longspan.runs.manifest import find_damage
+from longspan.train.checkpoints.checkpoint import Saver, seal
 from longspan.train.loop import Loop
 from longspan.train.setup import load_data, set_up
 from tests.helpers import chat, flags, read_log, relative_error, write_jsonl

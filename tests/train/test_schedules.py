@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import get_scheduler
 
 import longspan
-from longspan.cli import main
+from longspan.commands.cli import main
 from tests.helpers import chat, flags, read_log, reference, rows_of, stock_model, write_jsonl
 
 

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, get_sc
 
 import longspan
 from longspan import Failed, Refused
-from longspan.cli import main
+from longspan.commands.cli import main
 from longspan.options.schema import SftOptions
 from longspan.train.setup import set_up
 from tests.helpers import (

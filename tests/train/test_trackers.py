@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 import longspan
-from longspan.cli import main
+from longspan.commands.cli import main
 from longspan.train.reporting import clients, trackers
 from tests.helpers import flags, read_log
 

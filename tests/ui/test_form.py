@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from longspan import ui
-from longspan.errors import Refused
 from longspan.options.read import read_command_line
 from longspan.options.resolve import check_values
 from longspan.options.schema import SftOptions
@@ -16,6 +15,7 @@ from longspan.ui.jobs.commands import KILLED, Commands
 from longspan.ui.jobs.folders import keep_upload, with_upload
 from longspan.ui.page import build_page
 from longspan.ui.values import SHARE_ROWS, SIZE, as_text, from_fields, from_yaml, numbers, to_fields, to_flags, to_yaml
+from longspan.utils.errors import Refused
 from tests.ui.helpers import HOSTILE
 
 OPTIONS = {

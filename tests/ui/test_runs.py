@@ -7,9 +7,8 @@ from contextlib import closing
 import psutil
 import pytest
 
-from longspan.errors import Refused
 from longspan.options.schema import SftOptions
-from longspan.train.checkpoints.names import checkpoints_in
+from longspan.runs.names import checkpoints_in
 from longspan.train.checkpoints.resume import find_checkpoint
 from longspan.train.event_log import EventLog
 from longspan.ui.charts import curve
@@ -21,6 +20,7 @@ from longspan.ui.jobs.progress import progress_of, read_records, seconds_left
 from longspan.ui.jobs.resumption import find_whole
 from longspan.ui.jobs.runs import Run, Runs
 from longspan.ui.status import describe_run
+from longspan.utils.errors import Refused
 from tests.ui.helpers import damage, end_runs, have_ended, processes_of, recorded_run, stopped_run, until
 
 

@@ -9,7 +9,7 @@ import pytest
 from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
 
-from longspan.cli import main
+from longspan.commands.cli import main
 from longspan.ui.guard import Guard
 from tests.ui.helpers import PATIENCE, Server, until
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from longspan.attention.kernel import sum_dtype
-from longspan.devices import is_out_of_memory
-from longspan.errors import first_line
+from longspan.utils.devices import is_out_of_memory
+from longspan.utils.errors import first_line
 
 # Relative error allowed: several times what rounding gives, and below what a fault gives.
 TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4, torch.float64: 1e-10}

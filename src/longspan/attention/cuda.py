@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 
 from longspan.attention.kernel import Causal, Kernel, Runs, from_batched, sum_dtype, to_batched
 from longspan.attention.plain import PlainKernel
-from longspan.devices import upload
+from longspan.utils.devices import upload
 
 aten = torch.ops.aten
 

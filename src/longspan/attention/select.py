@@ -24,7 +24,7 @@ from longspan.attention.cuda import (
 from longspan.attention.kernel import Kernel, sum_dtype
 from longspan.attention.plain import PlainKernel
 from longspan.attention.round import RoundShapes
-from longspan.errors import Refused, first_line
+from longspan.utils.errors import Refused, first_line
 
 _BUILT_IN = (FlashKernel, EfficientKernel, CpuKernel)  # that run any shape without a pause
 _PREFERRED: dict[str, tuple[type[Kernel], ...]] = {

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from longspan.batch.row import IGNORE
 from longspan.engine.hf.adapters import adapter_names
 from longspan.engine.hf.structure import text_config
-from longspan.errors import Refused
-from longspan.labels import IGNORE
+from longspan.utils.errors import Refused
 
 # These change nothing about the loss. Collators pass the last ones beside position_ids, which say the same.
 _IDLE = {"use_cache", "return_dict", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}

@@ -16,7 +16,7 @@ from longspan.engine.hf.structure import backbone_of, decoder_of, text_config
 from longspan.engine.hf.support import is_tested
 from longspan.engine.selfcheck.padding import stock_positions
 from longspan.engine.settings import tile_sizes
-from longspan.errors import Refused
+from longspan.utils.errors import Refused
 
 _TOKENS = ("input_ids", "inputs_embeds")
 _CACHES = ("cache", "past_key_values")  # its name today, and in transformers 5.17

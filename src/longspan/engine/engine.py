@@ -11,7 +11,7 @@ from transformers.modeling_outputs import MoeModelOutputWithPast
 from transformers.utils import ModelOutput
 
 from longspan.attention.kernel import sum_dtype
-from longspan.devices import upload
+from longspan.batch.row import IGNORE
 from longspan.engine.arguments import check_others, flat_tokens
 from longspan.engine.fused.fla_check import choose_fla
 from longspan.engine.fused.liger_check import choose_liger
@@ -34,9 +34,9 @@ from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.engine.tiled.replay import Autocast
 from longspan.engine.tiled.stages import run_stages, run_up_to
 from longspan.engine.tiled.stream import Stream, cut_tiles, make_stream, targets_of
-from longspan.errors import Refused
-from longspan.labels import IGNORE
 from longspan.parallel.fsdp_hooks import is_fsdp_managed
+from longspan.utils.devices import upload
+from longspan.utils.errors import Refused
 
 
 class CallResult(NamedTuple):

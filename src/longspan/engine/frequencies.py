@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from longspan.errors import Refused, first_line
+from longspan.utils.errors import Refused, first_line
 
 _HALVES = (torch.bfloat16, torch.float16)
 

@@ -30,10 +30,10 @@ from longspan.engine.selfcheck.padding import stock_positions
 from longspan.engine.selfcheck.parity import check_exact
 from longspan.engine.settings import OFFLOADS, EngineConfig
 from longspan.engine.tiled.rank_sync import Parallelism
-from longspan.errors import Refused
 from longspan.parallel.grid import choose_grid
 from longspan.parallel.ranks import Ranks
-from longspan.swap import swapped
+from longspan.utils.errors import Refused
+from longspan.utils.swap import swapped
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from longspan.batch.prefix_tree import Branch, Tokens, branches_of, computed
+from longspan.batch.row import IGNORE
 from longspan.engine.tiled.stream import BalanceBatch, Sharing, Stream
-from longspan.labels import IGNORE
-from longspan.prefix_tree import Branch, Tokens, branches_of, computed
 
 
 class Document(NamedTuple):

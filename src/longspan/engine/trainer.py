@@ -13,9 +13,9 @@ from accelerate.utils import recursively_apply
 from torch import Tensor
 
 from longspan.engine.prepare import engine_of
-from longspan.errors import Refused
 from longspan.parallel.ranks import Ranks
-from longspan.swap import swapped
+from longspan.utils.errors import Refused
+from longspan.utils.swap import swapped
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Any)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from longspan.data.given import with_rows_saved
+from longspan.dataset.given import with_rows_saved
 from longspan.launch.start import Job, run_on_ranks
 from longspan.options.commands import EvalOptions, InferOptions
 from longspan.options.resolve import check_command_values
@@ -14,12 +14,12 @@ def infer(**given: Any) -> dict[str, Any]:
 
     Returns the last reply as a line of the result file has it, or for a data set `result_path` and `rows`.
     """
-    return _run("longspan.infer.job:run_job", given, InferOptions)
+    return _run("longspan.commands.infer:run_job", given, InferOptions)
 
 
 def evaluate(**given: Any) -> dict[str, Any]:
     """Print the tables of `longspan eval`, write its files, and return what `--json` writes."""
-    return _run("longspan.infer.evaluation.job:run_job", given, EvalOptions)
+    return _run("longspan.commands.evaluate:run_job", given, EvalOptions)
 
 
 def _run(function: str, given: dict[str, Any], kind: type[Group]) -> dict[str, Any]:

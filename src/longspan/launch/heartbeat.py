@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
-from longspan.devices import is_out_of_memory
 from longspan.launch.status_store import Failure
+from longspan.utils.devices import is_out_of_memory
 
 
 class LostContact(RuntimeError):

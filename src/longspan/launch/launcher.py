@@ -15,14 +15,14 @@ from typing import Any, NoReturn, cast
 import torch
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext, start_processes
 
-from longspan.addresses import is_loopback
-from longspan.errors import first_line, is_shown_elsewhere
 from longspan.launch.machines import Machines, check_gpus, loopback_variables
 from longspan.launch.rendezvous import rendezvous
 from longspan.launch.status_store import GRACE, SAVING_GRACE, STARTED, STOP, Failure, StatusStore
-from longspan.stopping import STOPPING, first_signal, handlers_kept, suspending
-from longspan.streams import drop_unwritten_output
-from longspan.text import show_cursor
+from longspan.utils.addresses import is_loopback
+from longspan.utils.errors import first_line, is_shown_elsewhere
+from longspan.utils.stopping import STOPPING, first_signal, handlers_kept, suspending
+from longspan.utils.streams import drop_unwritten_output
+from longspan.utils.text import show_cursor
 
 
 def launch(module: str, job: Any, machines: Machines, timeout: int, announce: Callable[[str], None]) -> Any:

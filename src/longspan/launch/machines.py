@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from longspan.errors import Refused
-from longspan.text import counted
+from longspan.utils.errors import Refused
+from longspan.utils.text import counted
 
 
 class Machines(NamedTuple):

@@ -8,10 +8,10 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from longspan.addresses import is_loopback
-from longspan.errors import Failed, Refused
 from longspan.launch.machines import Machines
 from longspan.launch.status_store import GRACE, INTERRUPTED, Failure, StatusStore
+from longspan.utils.addresses import is_loopback
+from longspan.utils.errors import Failed, Refused
 
 
 @contextmanager

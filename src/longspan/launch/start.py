@@ -8,7 +8,7 @@ from pydantic_core import to_json
 
 from longspan.launch.machines import Machines, RankInfo, check_sequence_size, read_machines, read_rank_info
 from longspan.launch.world import alone, join
-from longspan.text import printable
+from longspan.utils.text import printable
 
 
 class Job(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from longspan.errors import Failed, Refused
+from longspan.utils.errors import Failed, Refused
 
 # Names of counts.
 STOP = "stop"  # someone asks the job to save and stop

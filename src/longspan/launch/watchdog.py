@@ -12,11 +12,11 @@ import traceback
 
 import psutil
 
-from longspan.errors import Failed, Refused, explain
 from longspan.launch.heartbeat import Heartbeat, LostContact
 from longspan.launch.machines import RankInfo
 from longspan.launch.status_store import INTERRUPTED, SAVING_GRACE, STOP, Failure, StatusStore
-from longspan.text import show_cursor
+from longspan.utils.errors import Failed, Refused, explain
+from longspan.utils.text import show_cursor
 
 TICK = 0.5  # seconds between looks
 _COURTESY = 4  # seconds to wait for someone who knows more, or for the main thread to leave by itself

@@ -11,15 +11,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from longspan.devices import free_memory
-from longspan.errors import Failed, first_line, shown_elsewhere
 from longspan.launch.heartbeat import Heartbeat
 from longspan.launch.machines import RankInfo, check_gpus, loopback_variables
 from longspan.launch.status_store import STARTED, StatusStore
 from longspan.launch.watchdog import Watchdog
 from longspan.parallel.layout import Layout
 from longspan.parallel.ranks import Ranks
-from longspan.swap import swapped_item
+from longspan.utils.devices import free_memory
+from longspan.utils.errors import Failed, first_line, shown_elsewhere
+from longspan.utils.swap import swapped_item
 
 _NO_TIMEOUT = timedelta(days=20)  # for collectives: the watchdog judges stalls
 

@@ -10,18 +10,18 @@ from longspan.engine.hf.dequantising import quantise_parameters
 from longspan.engine.hf.embed_and_head import steady_length
 from longspan.engine.hf.structure import sizes_of
 from longspan.engine.offload.disk import is_in_memory, offload_folder
-from longspan.errors import Refused
-from longspan.files import user_path
 from longspan.models.build import build_on_meta
 from longspan.models.compact import describe_frozen_weights, held_formats
 from longspan.models.placement import Placement
 from longspan.models.quantise import settle_quantisation
 from longspan.models.rope import extend_context
+from longspan.models.runners.base import Runner
+from longspan.models.runners.choose import choose_runner
 from longspan.models.source import Source, find_model
 from longspan.options.schema import WorkloadOptions
 from longspan.parallel.grid import GridChoice, choose_grid
-from longspan.runners.base import Runner
-from longspan.runners.choose import choose_runner
+from longspan.utils.errors import Refused
+from longspan.utils.files import user_path
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,6 @@ from longspan.engine.planner.choose import MemoryBudget, Planner
 from longspan.engine.tables import is_table
 from longspan.engine.tiled.moe_aux_loss import routers_of
 from longspan.engine.tiled.rank_sync import Parallelism
-from longspan.errors import Refused, first_line
 from longspan.models.compact import held_formats, is_compact
 from longspan.models.compact_weights import CompactWeights
 from longspan.models.divide import divide, fill, hollow_model, loads_in_shares, untie_if_stored_apart
@@ -29,14 +28,15 @@ from longspan.models.hub_code import import_bitsandbytes
 from longspan.models.lora import add_lora, load_lora, tied_transposes
 from longspan.models.placement import Placement
 from longspan.models.quantise import loading_arguments, ready_for_training
+from longspan.models.runners.choose import choose_runner
 from longspan.models.source import Source
 from longspan.models.stored import StoredWeights, unfitting, unreadable
 from longspan.options.schema import BuildOptions, ObjectiveOptions
 from longspan.parallel.layout import Layout
 from longspan.parallel.shard_spec import ShardSpec
-from longspan.runners.choose import choose_runner
-from longspan.swap import swapped_item
-from longspan.terminal import without_progress_bars
+from longspan.utils.errors import Refused, first_line
+from longspan.utils.swap import swapped_item
+from longspan.utils.terminal import without_progress_bars
 
 _SAVES_QUANTISED = "--modules_to_save names a quantised matrix, which cannot train. Adapt it instead."
 

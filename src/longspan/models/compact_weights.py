@@ -8,12 +8,12 @@ from transformers import core_model_loading as loading
 from longspan.engine.hf.dequantising import quantise_parameters
 from longspan.engine.hf.formats import BlockFp8, Bnb4bit, Format, Mxfp4, QuantisedTensor, decode, flat_bytes
 from longspan.engine.hf.support import quantisation
-from longspan.errors import Refused
 from longspan.models.compact import fp8_format, held_formats
 from longspan.models.placement import Placement
 from longspan.models.source import Source
 from longspan.models.stored import Box, StoredWeights, pickled_tensors, tensor_files, unfitting
 from longspan.options.schema import BuildOptions
+from longspan.utils.errors import Refused
 
 _FP8_SCALES, _MXFP4_CODES, _MXFP4_SCALES = "_scale_inv", "_blocks", "_scales"  # after a weight's key
 

@@ -3,10 +3,10 @@
 import torch
 from transformers import PreTrainedConfig
 
-from longspan.errors import Refused
 from longspan.models.compact import stays_quantised, stored_format
 from longspan.options.schema import BuildOptions
 from longspan.parallel import tensor
+from longspan.utils.errors import Refused
 
 
 def check_division(config: PreTrainedConfig, options: BuildOptions) -> None:

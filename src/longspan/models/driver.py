@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from longspan.devices import is_out_of_memory
-from longspan.errors import Refused, first_line
+from longspan.utils.devices import is_out_of_memory
+from longspan.utils.errors import Refused, first_line
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _PCI = Path("/sys/bus/pci/devices")

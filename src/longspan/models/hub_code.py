@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from transformers import PreTrainedConfig
 
 from longspan.options.schema import BuildOptions
-from longspan.swap import swapped, swapped_item
+from longspan.utils.swap import swapped, swapped_item
 
 _OWN_ATTENTION = (None, "eager", "sdpa", "flex_attention")
 _OWN_EXPERTS = (None, "auto", "eager", "grouped_mm", "batched_mm")

@@ -11,9 +11,9 @@ from transformers.pytorch_utils import Conv1D
 
 from longspan.engine.hf.dequantising import adapting
 from longspan.engine.hf.structure import has_stacked_experts, text_parameters
-from longspan.errors import Refused, first_line
 from longspan.options.schema import TuningOptions
-from longspan.text import did_you_mean, some
+from longspan.utils.errors import Refused, first_line
+from longspan.utils.text import did_you_mean, some
 
 _MAMBA = "nemotron_h", "falcon_h1", "mamba", "mamba2", "falcon_mamba"  # as PEFT lists them
 

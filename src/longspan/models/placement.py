@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import torch
 
-from longspan.cards import Card
-from longspan.devices import GIB
-from longspan.errors import Refused
 from longspan.models.driver import check_card_computes, refuse_unusable_card
-from longspan.text import counted
+from longspan.utils.cards import Card
+from longspan.utils.devices import GIB
+from longspan.utils.errors import Refused
+from longspan.utils.text import counted
 
 
 class Placement(NamedTuple):

@@ -12,8 +12,8 @@ from longspan.engine.hf.dequantising import has_quantised_tensors
 from longspan.engine.hf.quantised import dequantised_forward, is_misread
 from longspan.engine.hf.structure import layers_of
 from longspan.engine.hf.support import DEQUANTISED, quantisation
-from longspan.errors import Refused
 from longspan.options.schema import BuildOptions
+from longspan.utils.errors import Refused
 
 
 def settle_quantisation(config: PreTrainedConfig, options: BuildOptions) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from longspan.engine.hf.embed_and_head import far_reaching_rope
-from longspan.errors import Refused, first_line
 from longspan.options.schema import WorkloadOptions
+from longspan.utils.errors import Refused, first_line
 
 _WITHOUT_LIMIT = ("default", "linear", "llama3")  # kinds of RoPE whose frequencies do not read max_position_embeddings
 

@@ -19,15 +19,15 @@ from transformers import (
 )
 from transformers.utils import CONFIG_NAME
 
-from longspan.data.templates.prompting import PLAIN, Prompting, adopt_arguments
-from longspan.errors import Refused, first_line
-from longspan.files import user_path
-from longspan.hubs import from_a_hub
 from longspan.models.hub_code import forget_named_kernels
-from longspan.options.adapter import read_checkpoint_json
+from longspan.options.prompting import PLAIN, Prompting, adopt_arguments
 from longspan.options.schema import ModelOptions, WorkloadOptions
-from longspan.train.checkpoints.best import choose_checkpoint
-from longspan.train.checkpoints.names import ARGUMENTS
+from longspan.runs.best import choose_checkpoint
+from longspan.runs.names import ARGUMENTS
+from longspan.runs.stored import read_checkpoint_json
+from longspan.utils.errors import Refused, first_line
+from longspan.utils.files import user_path
+from longspan.utils.hubs import from_a_hub
 
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")

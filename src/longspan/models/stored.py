@@ -19,9 +19,9 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME, cached_file
 
-from longspan.errors import Refused, first_line
-from longspan.swap import swapped
-from longspan.terminal import without_progress_bars
+from longspan.utils.errors import Refused, first_line
+from longspan.utils.swap import swapped
+from longspan.utils.terminal import without_progress_bars
 
 Box = tuple[slice, ...]
 

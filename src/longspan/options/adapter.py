@@ -1,31 +1,22 @@
 """The options that an adapter brings with it, when training starts from one."""
 
-import json
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from longspan.errors import Refused
-from longspan.files import user_path
 from longspan.options.schema import TuningOptions, WorkloadOptions
-from longspan.train.checkpoints.best import choose_checkpoint
+from longspan.runs.best import choose_checkpoint
+from longspan.runs.stored import adapter_folder, had_quantised_experts, read_checkpoint_json
+from longspan.utils.errors import Refused
+from longspan.utils.files import user_path
 
 Workload = TypeVar("Workload", bound=WorkloadOptions)
 
-NAME_A_CHECKPOINT = "Give a run's folder or a checkpoint. For one on the hub, run `hf download NAME --local-dir DIR`"
 # Their names in adapter_config.json.
 _OWN = {"lora_rank": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora", "use_dora": "use_dora"}
 _LISTS = ("target_modules", "target_parameters", "modules_to_save")
 
 
-def adapter_folder(name: str, flag: str) -> Path:
-    folder, _ = choose_checkpoint(user_path(name).absolute())
-    if not (folder / "adapter_config.json").is_file():
-        is_whole = (folder / "config.json").is_file()
-        remedy = f"Give it as {flag.replace('adapters', 'model')}" if is_whole else NAME_A_CHECKPOINT
-        raise Refused(f"{flag} {folder} {'is a whole model' if is_whole else 'holds no adapter'}. {remedy}.")
-    return folder
 
 
 def with_chosen_adapters(options: Workload, names: Iterable[str], notices: list[str]) -> Workload:
@@ -78,16 +69,5 @@ def _as_trained(options: TuningOptions, folder: Path) -> dict[str, Any]:
     return found
 
 
-def had_quantised_experts(arguments: dict[str, Any]) -> bool:
-    """Of a quantised run's args.json. 0.1.0 had no such flag, and left stacked experts unquantised."""
-    return bool(arguments.get("quant_experts"))
 
 
-def read_checkpoint_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
-    if not path.exists():
-        return {}
-    with suppress(ValueError):
-        if isinstance(content := json.loads(path.read_bytes()), dict):
-            return content
-    raise Refused(f"{path} is damaged: it is not a JSON object. Copy it again, or use another checkpoint.")

@@ -4,7 +4,6 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from longspan.cards import CARDS, card_key
 from longspan.options.schema import (
     DataOptions,
     Group,
@@ -17,6 +16,7 @@ from longspan.options.schema import (
     option,
 )
 from longspan.options.value_types import PathText, Text, as_several
+from longspan.utils.cards import CARDS, card_key
 
 
 class EventOptions(Group):

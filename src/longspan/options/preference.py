@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from longspan.errors import Refused
 from longspan.options.schema import PreferenceOptions, WorkloadOptions
+from longspan.utils.errors import Refused
 
 _LOSS_TYPES: dict[str, tuple[str | None, ...]] = {  # the first is the default
     "dpo": ("sigmoid", "ipo", "hinge"),

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from longspan.errors import BadFlags, Refused
 from longspan.options.kinds import FIELDS, forms, takes_several
 from longspan.options.swift import ALIASES
+from longspan.utils.errors import BadFlags, Refused
 
 
 def read_command_line(

@@ -7,8 +7,6 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from longspan.errors import BadFlags
-from longspan.files import user_path
 from longspan.options.adapter import adapter_options
 from longspan.options.commands import COMMANDS, USED
 from longspan.options.idle import idle_training_options
@@ -18,7 +16,9 @@ from longspan.options.rope_keys import check_rope_keys
 from longspan.options.schedules import schedule_problems
 from longspan.options.schema import ROWS_PER_STEP, Group, SftOptions, TrainOptions, WorkloadOptions
 from longspan.options.swift import ALIASES, IGNORED, SWITCHES, translate
-from longspan.text import counted, did_you_mean
+from longspan.utils.errors import BadFlags
+from longspan.utils.files import user_path
+from longspan.utils.text import counted, did_you_mean
 
 Own = TypeVar("Own", bound=Group)
 Training = TypeVar("Training", bound=TrainOptions)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from longspan.errors import Refused
-from longspan.text import did_you_mean
+from longspan.utils.errors import Refused
+from longspan.utils.text import did_you_mean
 
 _SHARED = ("rope_type", "type", "factor", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 # Read by the code of some families, whatever the type.

@@ -17,7 +17,6 @@ from pydantic import (
     ValidationError,
 )
 
-from longspan.errors import Refused
 from longspan.options.value_types import (
     LARGEST_FACTOR,
     AttnImpl,
@@ -42,6 +41,7 @@ from longspan.options.value_types import (
     from_json,
     spelled,
 )
+from longspan.utils.errors import Refused
 
 ROWS_PER_STEP = 16
 

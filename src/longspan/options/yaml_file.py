@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from longspan.errors import Refused
-from longspan.files import user_path
+from longspan.utils.errors import Refused
+from longspan.utils.files import user_path
 
 _TAG = "tag:yaml.org,2002:"
 _MOST_VALUES = 1_000_000  # with aliases written out: a few lines of them can stand for billions

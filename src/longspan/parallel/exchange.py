@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from longspan.attention.kernel import sum_dtype
-from longspan.devices import upload
 from longspan.parallel.all_to_all import all_gather
 from longspan.parallel.grid import Grid, shares
 from longspan.parallel.ranks import Ranks
+from longspan.utils.devices import upload
 
 
 class Exchange:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from longspan.errors import Refused
-from longspan.swap import swapped
+from longspan.utils.errors import Refused
+from longspan.utils.swap import swapped
 
 Stage = Callable[[Tensor | None], Tensor | None]  # from the previous stage's link to its own
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from longspan.errors import Refused
+from longspan.utils.errors import Refused
 
 MODES = ("auto", "ulysses", "gather")
 

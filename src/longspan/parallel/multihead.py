@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from longspan.errors import Refused
 from longspan.parallel.all_to_all import all_gather, all_to_all
 from longspan.parallel.grid import shares
 from longspan.parallel.ranks import Ranks
+from longspan.utils.errors import Refused
 
 
 class _Masks(NamedTuple):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from longspan.attention.kernel import sum_dtype
-from longspan.errors import Refused
+from longspan.utils.errors import Refused
 
 Shape = Sequence[int]
 Value = TypeVar("Value")

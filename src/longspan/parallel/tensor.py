@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from longspan.errors import Refused
 from longspan.parallel.ranks import Ranks
+from longspan.utils.errors import Refused
 
 # Families whose gradients the tests compare with the stock model's when split.
 FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "granite", "cohere")

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from longspan.data.dataset import Data
-from longspan.errors import Refused
+from longspan.dataset.load import Data
 from longspan.options.schema import OutputOptions, TrainOptions
-from longspan.train.checkpoints.best import Metric
-from longspan.train.events import Record
+from longspan.runs.best import Metric
+from longspan.runs.events import Record
+from longspan.utils.errors import Refused
 
 _OF_PREFERENCE = ("rewards/chosen", "rewards/rejected", "rewards/margins", "logps/chosen", "logps/rejected")
 _OF_PAIRS = ("rewards/accuracies", "nll_loss", "token_acc")

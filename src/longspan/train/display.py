@@ -9,12 +9,11 @@ from pathlib import Path
 
 import torch
 
-from longspan.bar import Bar
-from longspan.data.batches import Steps
-from longspan.devices import GIB, peak_memory
-from longspan.terminal import Terminal
-from longspan.text import percent
-from longspan.train.events import Listener, Record
+from longspan.dataset.batches import Steps
+from longspan.runs.events import Listener, Record
+from longspan.utils.devices import GIB, peak_memory
+from longspan.utils.terminal import Bar, Terminal
+from longspan.utils.text import percent
 
 _PLAIN_INTERVAL = 30  # seconds between progress lines where there is no terminal to draw a bar on
 _BAR_INTERVAL = 0.5

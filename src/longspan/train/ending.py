@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from longspan.launch.world import World
-from longspan.terminal import Terminal
-from longspan.text import counted
+from longspan.runs.best import best_among
+from longspan.runs.names import checkpoints_in, step_of
 from longspan.train.cadence import Cadence
-from longspan.train.checkpoints.best import best_among
-from longspan.train.checkpoints.names import checkpoints_in, step_of
+from longspan.utils.terminal import Terminal
+from longspan.utils.text import counted
 
 
 def conclude(last: Path, cadence: Cadence, terminal: Terminal, world: World, overlap: str | None = None) -> Path:

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from longspan.errors import Failed, Refused, first_line
-from longspan.files import user_path
-from longspan.train.events import Listener, Record
+from longspan.runs.events import Listener, Record
+from longspan.utils.errors import Failed, Refused, first_line
+from longspan.utils.files import user_path
 
 _PROGRESS_INTERVAL = 2  # seconds
 

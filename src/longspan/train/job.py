@@ -10,45 +10,45 @@ from typing import Any
 import numpy as np
 from transformers import TrainerCallback
 
-from longspan.data.rows import Numbers
-from longspan.data.sharing.calls import SharingRules
-from longspan.data.sharing.saving import rules_for, shares
-from longspan.devices import unfragmented
+from longspan.dataset.rows import Numbers
+from longspan.dataset.sharing.calls import SharingRules
+from longspan.dataset.sharing.saving import rules_for, shares
 from longspan.engine.hf.embed_and_head import rope_class
 from longspan.engine.tiled.rank_sync import Parallelism
-from longspan.errors import Refused, paths_checked
 from longspan.launch.world import World
 from longspan.models.build import build_share
+from longspan.models.identity import find_change, weights_hash
+from longspan.models.runners.choose import choose_runner
 from longspan.models.stored import fingerprint, written_config
-from longspan.options.adapter import read_checkpoint_json
+from longspan.objectives.preference import Reference, objective_for
 from longspan.options.schema import RlhfOptions, SftOptions, TrainOptions
 from longspan.parallel.ranks import Ranks
-from longspan.plan.out_of_memory import explaining_out_of_memory, smaller_weights
-from longspan.runners.choose import choose_runner
-from longspan.stopping import stop_requests
-from longspan.streams import lossy_output
-from longspan.terminal import Terminal
+from longspan.runs.best import logged_scores
+from longspan.runs.events import Listener
+from longspan.runs.inputs import keep_inputs
+from longspan.runs.names import STATE
+from longspan.runs.owner import run_id
+from longspan.runs.stored import read_checkpoint_json, trained_prompts
+from longspan.sizing.out_of_memory import explaining_out_of_memory, smaller_weights
 from longspan.train.cadence import Cadence
-from longspan.train.checkpoint_manager import CheckpointManager
-from longspan.train.checkpoints.base import find_change, weights_hash
-from longspan.train.checkpoints.best import logged_scores
-from longspan.train.checkpoints.checkpoint import Saver, trained_prompts
+from longspan.train.checkpoints.checkpoint import Saver
 from longspan.train.checkpoints.folder import check_shared, open_folder
-from longspan.train.checkpoints.inputs import keep_inputs
-from longspan.train.checkpoints.names import STATE
-from longspan.train.checkpoints.owner import run_id
+from longspan.train.checkpoints.manager import CheckpointManager
 from longspan.train.display import Bystander, Display
 from longspan.train.ending import conclude
 from longspan.train.event_log import EventLog
-from longspan.train.events import Listener
 from longspan.train.logs import JsonLog, TensorBoardLog
 from longspan.train.loop import Loop
-from longspan.train.objectives.preference import Reference, objective_for
-from longspan.train.objectives.reference import ReferenceJob
 from longspan.train.optim.optimizer import Optimizer
+from longspan.train.reference import ReferenceJob
 from longspan.train.reporting.trackers import TRACKERS, Tracker
 from longspan.train.setup import Setup, set_up
 from longspan.train.summary import summary
+from longspan.utils.devices import unfragmented
+from longspan.utils.errors import Refused, paths_checked
+from longspan.utils.stopping import stop_requests
+from longspan.utils.streams import lossy_output
+from longspan.utils.terminal import Terminal
 
 _NO_OPTIONS = ("events_file", "callbacks")
 

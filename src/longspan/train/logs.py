@@ -4,8 +4,8 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from longspan.train.checkpoints.names import LOG
-from longspan.train.events import Listener, Record
+from longspan.runs.events import Listener, Record
+from longspan.runs.names import LOG
 
 
 class JsonLog(Listener):

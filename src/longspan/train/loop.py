@@ -15,29 +15,29 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
-from longspan.data.batches import Steps, in_parts
-from longspan.data.row import Row
-from longspan.data.rows import Rows
-from longspan.data.sharing.calls import Call, SharingRules, plan_calls
-from longspan.devices import GIB, peak_memory
-from longspan.errors import Failed
+from longspan.batch.row import Row
+from longspan.dataset.batches import Steps, in_parts
+from longspan.dataset.rows import Rows
+from longspan.dataset.sharing.calls import Call, SharingRules, plan_calls
 from longspan.launch.world import World
+from longspan.models.runners.base import Runner
+from longspan.models.runners.choose import choose_runner
+from longspan.models.runners.tiled import trace_ahead
+from longspan.objectives.base import Forward, Objective, StepLoss
+from longspan.objectives.scoring import Scorer, own_calls
+from longspan.objectives.supervised import Supervised
 from longspan.options.schema import TrainOptions
 from longspan.parallel.fsdp_hooks import reshard
 from longspan.parallel.layout import Layout
-from longspan.runners.base import Runner
-from longspan.runners.choose import choose_runner
-from longspan.runners.tiled import trace_ahead
+from longspan.runs.events import Listener, Record
 from longspan.train.cadence import Cadence
-from longspan.train.checkpoint_manager import CheckpointManager
+from longspan.train.checkpoints.manager import CheckpointManager
 from longspan.train.checkpoints.space import cannot_write
-from longspan.train.events import Listener, Record
-from longspan.train.objectives.base import Forward, Objective, StepLoss
-from longspan.train.objectives.scoring import Scorer, own_calls
-from longspan.train.objectives.supervised import Supervised
 from longspan.train.optim.optimizer import Optimizer
 from longspan.train.reporting.callbacks import Callbacks
 from longspan.train.retry import retried
+from longspan.utils.devices import GIB, peak_memory
+from longspan.utils.errors import Failed
 
 Metrics = Mapping[str, tuple[float, float]]  # each one's sum, and what that is divided by
 

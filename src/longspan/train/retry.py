@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from longspan.devices import GIB, is_gpu_full, is_host_full
 from longspan.engine.prepare import attach, causal_lm, engine_of
 from longspan.engine.tiled.replay import RandomState
-from longspan.plan.report import describe_choice
+from longspan.sizing.report import describe_choice
+from longspan.utils.devices import GIB, is_gpu_full, is_host_full
 
 Result = TypeVar("Result")
 

@@ -12,44 +12,41 @@ import torch
 from longspan.attention.check import Heads
 from longspan.attention.plain import PlainKernel
 from longspan.attention.select import KernelChoice, choose_kernel
-from longspan.data.batches import Steps, largest_batch
-from longspan.data.dataset import Data, load_data
-from longspan.data.encode import Encoder
-from longspan.data.given import with_system_text
-from longspan.data.sharing.order import SETTLED, step_size, too_few_updates, with_epochs, with_steps
-from longspan.data.sharing.saving import Saving, find_saving, rules_for, shares
-from longspan.data.sources.find import locate
-from longspan.data.templates.prompting import Prompting
+from longspan.dataset.batches import Steps, largest_batch
+from longspan.dataset.encode import Encoder
+from longspan.dataset.given import with_system_text
+from longspan.dataset.load import Data, load_data
+from longspan.dataset.sharing.order import SETTLED, step_size, too_few_updates, with_epochs, with_steps
+from longspan.dataset.sharing.saving import Saving, find_saving, rules_for, shares
+from longspan.dataset.sources.find import locate
 from longspan.engine.fused.checking import FusedChoice
 from longspan.engine.fused.fla_check import choose_fla
 from longspan.engine.fused.liger_check import choose_liger
 from longspan.engine.hf.embed_and_head import rope_class, steady_length
 from longspan.engine.hf.structure import sizes_of
 from longspan.engine.planner.choose import Planner
-from longspan.errors import Refused
-from longspan.files import user_path
 from longspan.launch.machines import check_sequence_size
 from longspan.launch.world import World
 from longspan.models.blueprint import Blueprint, make_blueprint
 from longspan.models.placement import Placement, choose_placement
 from longspan.models.quantise import require_bitsandbytes
 from longspan.models.rope import check_positions, takes_any_length
+from longspan.models.runners.tiled import engine_config
 from longspan.models.source import Source
 from longspan.options.adapter import with_chosen_adapters
 from longspan.options.idle import idle_notices
 from longspan.options.preference import idle_preference_options
+from longspan.options.prompting import Prompting
 from longspan.options.resolve import check_training_values, complete
 from longspan.options.schema import ROWS_PER_STEP, SftOptions, TrainOptions
 from longspan.parallel.exchange import heads_on_rank
 from longspan.parallel.grid import Grid, GridChoice
 from longspan.parallel.layout import Layout
-from longspan.plan.advice import remedies
-from longspan.plan.estimate import Estimate, Estimator
-from longspan.plan.machine import overstated_notices, survey
-from longspan.plan.reference import check_reference
-from longspan.plan.verdict import refusal
-from longspan.runners.tiled import engine_config
-from longspan.text import counted
+from longspan.sizing.advice import remedies
+from longspan.sizing.estimate import Estimate, Estimator
+from longspan.sizing.machine import overstated_notices, survey
+from longspan.sizing.reference import check_reference
+from longspan.sizing.verdict import refusal
 from longspan.train.cadence import Cadence, check_metric
 from longspan.train.checkpoints.checkpoint import Checkpoint
 from longspan.train.checkpoints.folder import choose_folder
@@ -63,6 +60,9 @@ from longspan.train.checkpoints.resume import (
 from longspan.train.checkpoints.space import check_space
 from longspan.train.optim.schedule import check_schedule
 from longspan.train.reporting.trackers import check_trackers
+from longspan.utils.errors import Refused
+from longspan.utils.files import user_path
+from longspan.utils.text import counted
 
 _REFERENCE = {"ref_model", "ref_adapters"}
 _LOCAL = {

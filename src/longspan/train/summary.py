@@ -4,15 +4,15 @@ import textwrap
 
 from rich.text import Text
 
-from longspan.data.sharing.saving import describe_saving, shares
-from longspan.data.show import describe_lengths, marked
-from longspan.data.templates.prompting import PLAIN
-from longspan.devices import GIB
+from longspan.dataset.sharing.saving import describe_saving, shares
+from longspan.dataset.show import describe_lengths, marked
 from longspan.engine.hf.embed_and_head import steady_length
-from longspan.plan.machine import unit_notices
-from longspan.plan.report import describe_length, describe_recurrence, describe_store
-from longspan.text import counted, printable
+from longspan.options.prompting import PLAIN
+from longspan.sizing.machine import unit_notices
+from longspan.sizing.report import describe_length, describe_recurrence, describe_store
 from longspan.train.setup import Setup
+from longspan.utils.devices import GIB
+from longspan.utils.text import counted, printable
 
 
 def summary(setup: Setup, ranks: int = 1) -> Text:

@@ -7,12 +7,12 @@ from typing import Any
 
 from markupsafe import Markup
 
-from longspan.text import percent
 from longspan.ui.charts import Bar, bars
 from longspan.ui.jobs.checks import Check, run_check
 from longspan.ui.jobs.commands import POLL, Commands
 from longspan.ui.language import say
 from longspan.ui.markup import Places, failure, folded, heading, notes, notice, paragraph, verbatim
+from longspan.utils.text import percent
 
 Result = dict[str, Any]
 

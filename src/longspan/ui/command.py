@@ -9,12 +9,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from longspan.addresses import is_loopback
-from longspan.errors import Refused, first_line, paths_checked
-from longspan.files import user_path
 from longspan.options.commands import WebUiOptions
 from longspan.options.resolve import check_command_values
-from longspan.text import some
+from longspan.utils.addresses import is_loopback
+from longspan.utils.errors import Refused, first_line, paths_checked
+from longspan.utils.files import user_path
+from longspan.utils.text import some
 
 
 def web_ui(**given: Any) -> None:

@@ -10,7 +10,7 @@ from starlette.requests import HTTPConnection
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from longspan.addresses import is_loopback
+from longspan.utils.addresses import is_loopback
 
 # All that the page uses. Gradio also has routes that hand out files, fetch URLs and call components' methods.
 _ROUTES = re.compile(

@@ -9,9 +9,9 @@ from typing import Any, Literal
 import gradio as gr
 from markupsafe import Markup, escape
 
-from longspan.errors import Failed, Refused
 from longspan.options.kinds import FIELDS
 from longspan.ui.language import retell, say
+from longspan.utils.errors import Failed, Refused
 
 Kind = Literal["good", "busy", "warning", "error"]
 Places = Mapping[str, Sequence[str]]  # for each flag on a tab, the titles of the sections that hide its field

@@ -7,7 +7,6 @@ from typing import Any
 import gradio as gr
 from markupsafe import Markup
 
-from longspan.errors import Refused
 from longspan.ui.jobs.chat import Chat
 from longspan.ui.jobs.commands import Commands
 from longspan.ui.jobs.progress import latest
@@ -18,6 +17,7 @@ from longspan.ui.markup import explained_in, notice
 from longspan.ui.runs_tab import RunsTab
 from longspan.ui.train_tab import TrainTab
 from longspan.ui.try_tab import TryTab
+from longspan.utils.errors import Refused
 
 STYLE = Path(__file__).with_name("style.css")
 SCRIPT = Path(__file__).with_name("page.js")

@@ -6,7 +6,6 @@ from typing import Any
 import gradio as gr
 from markupsafe import Markup
 
-from longspan.errors import Refused
 from longspan.ui.jobs.commands import Commands, last_lines
 from longspan.ui.jobs.resumption import Resumptions
 from longspan.ui.jobs.runs import Run, Runs
@@ -14,6 +13,7 @@ from longspan.ui.language import retell, say, translate
 from longspan.ui.live import Updates, act, follow, hidden
 from longspan.ui.markup import explained_in, folded, heading, notice, paragraph, verbatim
 from longspan.ui.status import describe_run, describe_settings
+from longspan.utils.errors import Refused
 
 _INTERVAL = 2  # seconds
 _LOG_LINES = 300

@@ -11,10 +11,10 @@ import gradio as gr
 import uvicorn
 from fastapi import FastAPI
 
-from longspan.stopping import handlers_kept
 from longspan.ui.guard import Guard
 from longspan.ui.jobs.commands import Commands
 from longspan.ui.page import SCRIPT, STYLE, THEME, build_page
+from longspan.utils.stopping import handlers_kept
 
 
 def serve(listener: socket.socket, home: Path, login: str | None, token: str | None) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from markupsafe import Markup
 
-from longspan.train.events import Record
+from longspan.runs.events import Record
 from longspan.ui.charts import Bar, Point, bars, curve
 from longspan.ui.jobs.progress import Event, has_trained, latest, progress_of, read_records, seconds_left
 from longspan.ui.jobs.resumption import Resumption

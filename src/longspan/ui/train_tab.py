@@ -5,7 +5,6 @@ from pathlib import Path
 import gradio as gr
 from markupsafe import Markup
 
-from longspan.errors import Refused
 from longspan.options.resolve import check_values, complete
 from longspan.ui.check import describe_check
 from longspan.ui.form import Form
@@ -17,6 +16,7 @@ from longspan.ui.language import say
 from longspan.ui.live import Updates, act, clear_on_input, follow, hidden
 from longspan.ui.markup import explained_in, failure, notes, notice, paragraph, verbatim
 from longspan.ui.values import SHARE_ROWS, SIZE, command_line, from_yaml, to_yaml, training_words
+from longspan.utils.errors import Refused
 
 # The browser makes the file, so the server hands out none.
 _DOWNLOAD = """text => {

@@ -9,11 +9,11 @@ from typing import Any
 
 import yaml
 
-from longspan.errors import Refused
 from longspan.options.kinds import forms, takes_several
 from longspan.options.read import read_config
 from longspan.options.resolve import check_values
 from longspan.options.schema import SftOptions
+from longspan.utils.errors import Refused
 
 Shown = str | bool  # what a field holds
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from longspan.data.given import with_rows_saved
+from longspan.dataset.given import with_rows_saved
 from longspan.launch.start import Job, run_on_ranks
 from longspan.options.commands import VerifyOptions
 from longspan.options.resolve import check_command_values
@@ -15,5 +15,5 @@ def verify(**given: Any) -> dict[str, Any]:
     """
     given = with_rows_saved(given)
     _, options, _ = check_command_values(given, VerifyOptions)
-    job = Job("longspan.verify.job:run_job", given, options.ddp_timeout)
+    job = Job("longspan.commands.verify:run_job", given, options.ddp_timeout)
     return run_on_ranks(job, options.sequence_parallel_size, options.tp_size)

@@ -14,7 +14,7 @@ from longspan.engine.fused.fla import mixer_forwards
 from longspan.engine.fused.known_parts import is_swiglu, is_untouched
 from longspan.engine.fused.liger import liger_forwards, swiglu
 from longspan.engine.fused.lora import lora_forward, plain_adapter
-from longspan.swap import swapped
+from longspan.utils.swap import swapped
 
 # Families whose layers only add the MLP's last product to other things. Others put a norm after it.
 ENDS_IN_A_SUM = {"llama", "qwen2", "qwen3", "mistral", "phi3", "granite", "cohere", "qwen3_5_text"}

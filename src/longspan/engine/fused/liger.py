@@ -18,11 +18,11 @@ import torch
 from torch import Tensor, nn
 from transformers.models.llama import modeling_llama as llama
 
+from longspan.batch.row import IGNORE
 from longspan.engine.fused.known_parts import NormForm, has_hooks, norm_form
 from longspan.engine.hf.support import FAMILIES
-from longspan.errors import Refused
-from longspan.labels import IGNORE
-from longspan.swap import with_globals
+from longspan.utils.errors import Refused
+from longspan.utils.swap import with_globals
 
 _ROPE = "apply_rotary_pos_emb"
 

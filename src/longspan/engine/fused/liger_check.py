@@ -15,7 +15,7 @@ from longspan.engine.fused import liger
 from longspan.engine.fused.checking import INSTALL, Function, FusedChoice, find_problem, is_installed, with_gradients
 from longspan.engine.fused.known_parts import NormForm
 from longspan.engine.hf.structure import Sizes, sizes_of
-from longspan.errors import Refused
+from longspan.utils.errors import Refused
 
 _TOKENS = 3
 _NORMS = NormForm(0.1, 0.0, "llama"), NormForm(0.1, 1.0, "gemma")

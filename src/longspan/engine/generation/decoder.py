@@ -28,7 +28,7 @@ from longspan.engine.offload.weights import prefetching_hooks
 from longspan.engine.settings import CallPlan
 from longspan.parallel.grid import Grid
 from longspan.parallel.ranks import Ranks
-from longspan.swap import swapped
+from longspan.utils.swap import swapped
 
 
 class _Mark(NamedTuple):

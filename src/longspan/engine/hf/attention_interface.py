@@ -14,8 +14,8 @@ from transformers.masking_utils import causal_mask_function
 
 from longspan.attention.kernel import from_batched
 from longspan.engine.hf.indexer import is_indexed
-from longspan.errors import Refused
-from longspan.swap import swapped
+from longspan.utils.errors import Refused
+from longspan.utils.swap import swapped
 
 NAME = "longspan"
 _INDEXED_NAME = "longspan_flash"  # by that word transformers knows that attention takes a selection, and builds no mask

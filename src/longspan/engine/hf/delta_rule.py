@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from longspan.swap import with_globals
+from longspan.utils.swap import with_globals
 
 # Takes q and k [1, tokens, key heads, key size], v [1, tokens, value heads, value size], the log decay `g`, the
 # write strength `beta` and `initial_state`. Returns the output, shaped like v, and the fp32 state after it.

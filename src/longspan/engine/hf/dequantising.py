@@ -13,11 +13,11 @@ import torch
 from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
 
-from longspan.devices import upload
 from longspan.engine.hf.formats import Format, QuantisedTensor
 from longspan.engine.hf.quantised import QuantisedLinear, is_misread
-from longspan.errors import Refused
-from longspan.swap import swapped_item
+from longspan.utils.devices import upload
+from longspan.utils.errors import Refused
+from longspan.utils.swap import swapped_item
 
 _READ_ONLY_THE_CHOSEN = ("auto", "grouped_mm", "batched_mm")  # of transformers' ways to run experts
 

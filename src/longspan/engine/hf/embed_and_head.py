@@ -14,8 +14,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from longspan.engine.hf.attention_interface import Attend, tiled_attention
 from longspan.engine.hf.layer_results import Returned, stand_in_result
 from longspan.engine.hf.structure import backbone_of, decoder_of, stack_of, text_config, text_only
-from longspan.errors import Refused
-from longspan.swap import swapped
+from longspan.utils.errors import Refused
+from longspan.utils.swap import swapped
 
 
 class Arguments(NamedTuple):

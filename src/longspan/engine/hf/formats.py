@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
-from longspan.devices import upload
-from longspan.swap import swapped
+from longspan.utils.devices import upload
+from longspan.utils.swap import swapped
 
 Parts = Mapping[str, Tensor]  # bytes, with one row for each matrix
 

@@ -8,7 +8,7 @@ import warnings
 from torch import nn
 from transformers import PreTrainedModel
 
-from longspan.errors import Refused
+from longspan.utils.errors import Refused
 
 _REMEDY = "Load the model with use_kernels=False."
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 from transformers import PreTrainedConfig
 
-from longspan.errors import Refused
+from longspan.utils.errors import Refused
 
 _SHORT = 1024  # a piece with fewer keys is joined with the next, so that generation does not leave one for each token
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from longspan.parallel.all_to_all import all_to_all
 from longspan.parallel.grid import Grid, shares
 from longspan.parallel.ranks import Ranks
-from longspan.swap import swapped
+from longspan.utils.swap import swapped
 
 
 class HeadLayout(NamedTuple):

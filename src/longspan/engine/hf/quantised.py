@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from longspan.engine.hf.formats import QuantisedTensor
-from longspan.swap import swapped
+from longspan.utils.swap import swapped
 
 _BITS = {"Linear4bit": 4, "LinearNF4": 4, "LinearFP4": 4, "Linear8bitLt": 8}
 

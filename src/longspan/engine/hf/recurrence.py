@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from transformers.integrations import hub_kernels
 
 from longspan.attention.blockwise import Span
-from longspan.errors import Refused
 from longspan.parallel.exchange import own_slice, whole_tile
 from longspan.parallel.grid import Grid
 from longspan.parallel.ranks import Ranks
-from longspan.swap import swapped
+from longspan.utils.errors import Refused
+from longspan.utils.swap import swapped
 
 State = dict[str, Tensor]
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from longspan.errors import Refused
-from longspan.swap import swapped
+from longspan.utils.errors import Refused
+from longspan.utils.swap import swapped
 
 
 class Stack(NamedTuple):

@@ -12,8 +12,8 @@ from longspan.engine.hf.hub_kernels import check_no_hub_kernels
 from longspan.engine.hf.quantised import bits_of
 from longspan.engine.hf.structure import layers_of
 from longspan.engine.tables import device_parameters
-from longspan.errors import Refused
 from longspan.parallel.fsdp_hooks import is_sharded
+from longspan.utils.errors import Refused
 
 # Families whose gradients the tests compare with the stock model's, with each of their features turned up.
 FAMILIES = (

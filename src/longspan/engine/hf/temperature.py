@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from longspan.swap import swapped
+from longspan.utils.swap import swapped
 
 
 def tempered_in(root: nn.Module) -> list[nn.Module]:

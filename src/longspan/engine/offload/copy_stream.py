@@ -7,7 +7,7 @@ from itertools import takewhile
 import torch
 from torch import Tensor
 
-from longspan.devices import free_memory, is_gpu_full
+from longspan.utils.devices import free_memory, is_gpu_full
 
 # Orders all later computation after a copy. Until then neither of its tensors may be touched or let go.
 Wait = Callable[[], object]

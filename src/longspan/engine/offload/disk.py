@@ -13,11 +13,11 @@ import psutil
 import torch
 from torch import Tensor
 
-from longspan.devices import GIB
 from longspan.engine.offload.copy_stream import Copier, Wait
 from longspan.engine.offload.tiers import Tier
-from longspan.errors import Failed, first_line
-from longspan.files import check_writable, nearest_existing, user_path
+from longspan.utils.devices import GIB
+from longspan.utils.errors import Failed, first_line
+from longspan.utils.files import check_writable, nearest_existing, user_path
 
 _STAGE = 2**26  # bytes that pass through the host at a time, between a GPU and the file
 _REMEDY = "Free some space, name a larger disk as --offload_dir, or lower --max_length."

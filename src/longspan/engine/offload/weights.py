@@ -13,7 +13,7 @@ from longspan.engine.offload.copy_stream import Copier, Wait
 from longspan.engine.offload.packing import pack
 from longspan.engine.offload.tiers import as_bytes
 from longspan.engine.tables import device_parameters
-from longspan.swap import swapped_item
+from longspan.utils.swap import swapped_item
 
 
 def offload_layers(layers: Sequence[nn.Module], copier: Copier) -> None:

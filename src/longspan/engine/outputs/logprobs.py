@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from longspan.attention.kernel import sum_dtype
-from longspan.devices import upload
 from longspan.engine.hf.embed_and_head import run_head
 from longspan.engine.tiled.autograd import Gradients, GradientSums, check_leaves, node, trainable
 from longspan.engine.tiled.context import CallContext, Handoff, running_stage
 from longspan.engine.tiled.loss import first_guesses, losses_and_gradient
 from longspan.engine.tiled.replay import ModuleState, RandomState
 from longspan.engine.tiled.stream import Tile
+from longspan.utils.devices import upload
 
 
 class TiledLogprobs:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from transformers import PreTrainedModel
 
-from longspan.devices import usable_memory
 from longspan.engine.hf.quantised import bits_of
 from longspan.engine.hf.structure import layers_of, sizes_of, text_config
 from longspan.engine.offload.disk import offload_folder
@@ -21,7 +20,8 @@ from longspan.engine.planner.footprint import Footprint, Graphs, TraceSpec
 from longspan.engine.planner.trace import UNTRACEABLE, footprint, kept_graphs, telling_length
 from longspan.engine.settings import PAGE, CallPlan, EngineConfig, larger_tile_sizes, tile_sizes
 from longspan.engine.tables import device_parameters
-from longspan.errors import first_line
+from longspan.utils.devices import usable_memory
+from longspan.utils.errors import first_line
 
 Found = TypeVar("Found", Footprint, Graphs)
 

@@ -45,7 +45,7 @@ from longspan.engine.tiled.replay import Autocast
 from longspan.engine.tiled.stages import run_stages, run_up_to
 from longspan.engine.tiled.stream import Stream, cut_tiles, make_stream
 from longspan.parallel.ranks import Ranks
-from longspan.swap import swapped
+from longspan.utils.swap import swapped
 
 UNTRACEABLE = (RuntimeError, TypeError, AttributeError, LookupError)  # from a module that reads its tensors' numbers
 

@@ -12,7 +12,7 @@ from longspan.engine.selfcheck.grad_diff import TOLERANCE
 from longspan.engine.selfcheck.small_copy import identity, small_config, undisturbed
 from longspan.engine.selfcheck.tiny_config import small_model
 from longspan.engine.tiled.stream import holed_length
-from longspan.errors import Refused
+from longspan.utils.errors import Refused
 
 # Masks of one row, no longer than a small copy's window.
 _LEFT, _HOLED = (0, 0, 1, 1, 1), (1, 1, 0, 1, 1)

@@ -3,6 +3,7 @@
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from longspan.batch.row import IGNORE
 from longspan.engine.engine import Engine
 from longspan.engine.generation.decoder import Decoder
 from longspan.engine.hf.support import cannot, is_tested, stock_class
@@ -12,8 +13,7 @@ from longspan.engine.selfcheck.sizes import VOCABULARY
 from longspan.engine.selfcheck.small_copy import NotSmall, identity, small_config, undisturbed
 from longspan.engine.selfcheck.tiny_config import small_model
 from longspan.engine.settings import CallPlan, EngineConfig
-from longspan.errors import first_line
-from longspan.labels import IGNORE
+from longspan.utils.errors import first_line
 
 _LENGTHS, _TILE = (23, 14), 10  # the second row begins inside a tile
 _verdicts: dict[tuple[type, str], str | None] = {}

@@ -14,7 +14,7 @@ from longspan.engine.hf.structure import text_config
 from longspan.engine.selfcheck.depth import shallower
 from longspan.engine.selfcheck.sizes import Shrink, capped_names
 from longspan.engine.selfcheck.tiny_config import shrunk, small_model, text_size, weightless
-from longspan.errors import Refused, first_line
+from longspan.utils.errors import Refused, first_line
 
 _ALL_LAYERS = 2e7  # a copy with up to so many parameters keeps every layer
 _found: dict[tuple[type, str], PreTrainedConfig] = {}

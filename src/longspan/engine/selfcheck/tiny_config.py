@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from longspan.devices import GIB, free_memory
 from longspan.engine.hf.structure import text_parameters
 from longspan.engine.selfcheck.sizes import VOCABULARY, Shrink, shrink_values
+from longspan.utils.devices import GIB, free_memory
 
 __all__ = ["VOCABULARY", "shrunk", "small_model", "text_size", "weightless", "with_text"]
 

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from longspan.attention.kernel import sum_dtype
-from longspan.errors import Refused
 from longspan.parallel.ranks import Ranks
-from longspan.swap import swapped_item
+from longspan.utils.errors import Refused
+from longspan.utils.swap import swapped_item
 
 Gradients = Sequence[Tensor | None]
 

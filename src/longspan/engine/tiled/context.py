@@ -24,7 +24,7 @@ from longspan.engine.tiled.side_tensors import Key
 from longspan.engine.tiled.stream import MixerRun, Tile, forks_in, mixer_runs
 from longspan.parallel.exchange import Exchange
 from longspan.parallel.fsdp_hooks import ShardingHooks
-from longspan.swap import swapped_item
+from longspan.utils.swap import swapped_item
 
 
 class Callbacks(NamedTuple):

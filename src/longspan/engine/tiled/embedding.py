@@ -15,8 +15,8 @@ from longspan.engine.tiled.autograd import Gradients, GradientSums, node, traina
 from longspan.engine.tiled.context import CallContext, Handoff, running_stage
 from longspan.engine.tiled.replay import ModuleState, RandomState
 from longspan.engine.tiled.side_tensors import Key, Pass, SideTensors
-from longspan.errors import Refused
-from longspan.swap import swapped
+from longspan.utils.errors import Refused
+from longspan.utils.swap import swapped
 
 
 class StoredArgument(NamedTuple):

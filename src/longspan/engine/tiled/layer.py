@@ -19,8 +19,8 @@ from longspan.engine.tiled.kv_buffer import KVBuffer, WindowKVBuffer
 from longspan.engine.tiled.replay import ModuleState, RandomState
 from longspan.engine.tiled.side_tensors import Pass, SideTensors
 from longspan.engine.tiled.stock_layer import StockLayer
-from longspan.errors import Refused
 from longspan.parallel.exchange import Exchange
+from longspan.utils.errors import Refused
 
 
 class _Graph(NamedTuple):

@@ -16,13 +16,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from longspan.devices import upload
 from longspan.engine.hf.structure import decoder_of, layers_of, text_config
 from longspan.engine.tiled.side_tensors import Pass, SideTensors
 from longspan.engine.tiled.stream import BalanceBatch, Tile, slice_numbers
-from longspan.errors import Refused
 from longspan.parallel.grid import Grid
 from longspan.parallel.ranks import Ranks
+from longspan.utils.devices import upload
+from longspan.utils.errors import Refused
 
 
 def routers_of(model: PreTrainedModel) -> tuple[type[nn.Module], int]:

@@ -9,11 +9,11 @@ from transformers import PreTrainedModel
 
 from longspan.engine.settings import CallPlan, EngineConfig
 from longspan.engine.tiled.stream import Stream
-from longspan.errors import Refused
 from longspan.parallel.fsdp_hooks import is_sharded
 from longspan.parallel.grid import Grid, GridChoice
 from longspan.parallel.layout import Layout
 from longspan.parallel.ranks import Ranks
+from longspan.utils.errors import Refused
 
 
 def weight_samples(model: nn.Module) -> Tensor:

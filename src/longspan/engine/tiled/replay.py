@@ -7,8 +7,8 @@ import torch
 from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
 
-from longspan.errors import Refused
-from longspan.swap import swapped
+from longspan.utils.errors import Refused
+from longspan.utils.swap import swapped
 
 _PLAIN = {bool, int, float, str}
 _TABLES = (

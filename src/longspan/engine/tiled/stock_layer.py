@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor
 
-from longspan.devices import upload
 from longspan.engine.fused.inplace_ops import ENDS_IN_A_SUM, fused_forwards
 from longspan.engine.hf.attention_interface import Attend, AttentionRequest, tiled_attention
 from longspan.engine.hf.dequantising import experts_held
@@ -23,9 +22,10 @@ from longspan.engine.tiled.context import CallContext, Handoff
 from longspan.engine.tiled.embedding import StoredArgument
 from longspan.engine.tiled.side_tensors import Pass, SharedKV, SideTensors
 from longspan.engine.tiled.stream import depths_in
-from longspan.errors import Refused
 from longspan.parallel.exchange import own_slice
-from longspan.swap import swapped
+from longspan.utils.devices import upload
+from longspan.utils.errors import Refused
+from longspan.utils.swap import swapped
 
 _TOKENWISE = "mlp", "moe"  # kinds of layers in which no token sees another
 

@@ -16,10 +16,10 @@ from torch.nn.functional import pad
 
 from longspan.attention.ancestors import Ancestors
 from longspan.attention.blockwise import Span, spans_between
-from longspan.devices import upload
-from longspan.errors import Refused
-from longspan.labels import IGNORE
+from longspan.batch.row import IGNORE
 from longspan.parallel.grid import Grid
+from longspan.utils.devices import upload
+from longspan.utils.errors import Refused
 
 
 class BalanceBatch(NamedTuple):

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from longspan.errors import Refused, first_line
-from longspan.files import user_path
+from longspan.utils.errors import Refused, first_line
+from longspan.utils.files import user_path
 
 _SHARDS = {0: "none", 1: "optimizer", 2: "optimizer", 3: "full"}
 _OFFLOADS = ("offload_optimizer", "offload_param")

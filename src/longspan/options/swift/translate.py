@@ -5,10 +5,10 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
-from longspan.errors import BadFlags, Refused
 from longspan.options.swift.deepspeed import from_deepspeed
 from longspan.options.swift.fixed import FIXED
 from longspan.options.swift.ignored import IGNORED
+from longspan.utils.errors import BadFlags, Refused
 
 ALIASES = {
     "train_type": "tuner_type",

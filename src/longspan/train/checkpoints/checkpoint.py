@@ -23,25 +23,24 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from longspan import __version__
-from longspan.data.rows import Numbers
+from longspan.dataset.rows import Numbers
 from longspan.engine.hf.support import stock_class
-from longspan.errors import Failed, Refused, first_line
 from longspan.models.source import Source
 from longspan.models.stored import WeightWriter, copy_processors, save_tokenizer, save_whole
-from longspan.options.adapter import had_quantised_experts
 from longspan.options.schema import TrainOptions
 from longspan.parallel.ranks import Ranks
-from longspan.swap import swapped
-from longspan.terminal import without_progress_bars
+from longspan.runs.card import CARD, Card
+from longspan.runs.manifest import FORMAT_VERSION, MANIFEST, file_facts, sync, write_json
+from longspan.runs.names import ARGUMENTS, PROMPTS, STATE, TRAINING
+from longspan.runs.owner import new_run_id
+from longspan.runs.stored import migrated
 from longspan.train.checkpoints import rotation
-from longspan.train.checkpoints.card import CARD, Card
-from longspan.train.checkpoints.inputs import with_kept_rows
-from longspan.train.checkpoints.manifest import FORMAT_VERSION, seal, sync, write_json
-from longspan.train.checkpoints.names import ARGUMENTS, PROMPTS, STATE, TRAINING
-from longspan.train.checkpoints.owner import new_run_id
 from longspan.train.checkpoints.space import cannot_write
 from longspan.train.checkpoints.state import has_state, read_state, write_state
 from longspan.train.optim.optimizer import Optimizer
+from longspan.utils.errors import Failed, Refused, first_line
+from longspan.utils.swap import swapped
+from longspan.utils.terminal import without_progress_bars
 
 
 @dataclass(frozen=True)
@@ -244,17 +243,21 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     )
 
 
-def migrated(arguments: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
-    """A checkpoint's arguments. An option that its version lacked gets the value which that version behaved by."""
-    is_grouped = bool(arguments.get("group_by_prefix"))
-    earlier = {"group_by_prefix": is_grouped, "split_by": "group" if is_grouped else "record"}
-    if arguments.get("quant_bits"):
-        arguments = arguments | {"quant_experts": had_quantised_experts(arguments)}
-    return with_kept_rows(earlier | arguments, checkpoint)
 
 
-def trained_prompts(checkpoint: Path) -> Numbers | None:
-    """The hashes of the rows that it was trained on, if it has recorded them."""
-    with suppress(OSError, ValueError):
-        return np.load(checkpoint / PROMPTS, allow_pickle=False)
-    return None
+
+
+def seal(folder: Path, ranks: Ranks) -> None:
+    """Put every file on the disk, and list it. All of `ranks` call this, when all have written."""
+    # PEFT's model card is left out: users edit it before they publish.
+    files = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    # Each rank's own listing, because a network file system may be slow to show it the files of the others.
+    files = sorted({name for seen in ranks.gather(files) for name in seen} - {"README.md"})
+    own = {name: file_facts(folder / name) for name in files[ranks.rank :: ranks.size]}
+    for name in own:
+        sync(folder / name)
+    listed = dict(sorted(item for part in ranks.gather(own) for item in part.items()))
+    if not ranks.rank:
+        write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "files": listed})
+        for path in [folder / MANIFEST, *(path for path in folder.rglob("*") if path.is_dir()), folder]:
+            sync(path)

@@ -11,14 +11,14 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from longspan.errors import Refused
-from longspan.files import check_writable, user_path
 from longspan.launch.world import World
 from longspan.options.schema import TrainOptions
+from longspan.runs.manifest import MANIFEST, find_damage
+from longspan.runs.names import ARGUMENTS, LOG, TRAINING, checkpoints_in, step_of, versions_in
+from longspan.runs.owner import RUN_FILE, checkpoint_owner, claim, continued_run, read_object
 from longspan.train.checkpoints.checkpoint import Checkpoint, set_aside, write_arguments
-from longspan.train.checkpoints.manifest import MANIFEST, find_damage
-from longspan.train.checkpoints.names import ARGUMENTS, LOG, TRAINING, checkpoints_in, step_of, versions_in
-from longspan.train.checkpoints.owner import RUN_FILE, checkpoint_owner, claim, continued_run, read_object
+from longspan.utils.errors import Refused
+from longspan.utils.files import check_writable, user_path
 
 # What a process leaves that is killed while it saves, deletes a checkpoint, or looks whether all ranks see the folder.
 _PARTIAL = re.compile(r"\.partial-([0-9]+-[0-9a-f]{8}|checkpoint-[0-9]+|[0-9a-f]{16})")

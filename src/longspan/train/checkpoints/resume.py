@@ -8,18 +8,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from longspan.data.dataset import Data
-from longspan.data.validation.split import prompts_hash
-from longspan.errors import Refused
-from longspan.files import user_path
+from longspan.dataset.load import Data
+from longspan.dataset.validation.split import prompts_hash
 from longspan.launch.world import World
 from longspan.options.schema import PreferenceOptions, TrainOptions, TuningOptions
-from longspan.text import some
-from longspan.train.checkpoints.best import Metric, logged_scores
+from longspan.runs.best import Metric, logged_scores
+from longspan.runs.manifest import find_damage
+from longspan.runs.names import STATE, TRAINING, checkpoints_in, step_of, versions_in
 from longspan.train.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from longspan.train.checkpoints.folder import output_root
-from longspan.train.checkpoints.manifest import find_damage
-from longspan.train.checkpoints.names import STATE, TRAINING, checkpoints_in, step_of, versions_in
+from longspan.utils.errors import Refused
+from longspan.utils.files import user_path
+from longspan.utils.text import some
 
 # These decide what the saved tensors mean, and which rows the finished steps covered.
 _FIXED = (

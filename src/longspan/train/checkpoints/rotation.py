@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from longspan.options.schema import OutputOptions
-from longspan.train.checkpoints.best import Metric, best_among, compared_after
-from longspan.train.checkpoints.names import STATE, checkpoints_in, step_of
-from longspan.train.checkpoints.owner import checkpoint_owner, read_object
+from longspan.runs.best import Metric, best_among, compared_after
+from longspan.runs.names import STATE, checkpoints_in, step_of
+from longspan.runs.owner import checkpoint_owner, read_object
 
 
 def rotate(newest: Path, run_id: str, options: OutputOptions) -> None:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from longspan.devices import process_limit
-from longspan.errors import Failed, Refused, first_line
-from longspan.files import nearest_existing
 from longspan.options.schema import TrainOptions
-from longspan.text import sized
+from longspan.utils.devices import process_limit
+from longspan.utils.errors import Failed, Refused, first_line
+from longspan.utils.files import nearest_existing
+from longspan.utils.text import sized
 
 _MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2, "sgd": 0}  # for each trained parameter
 _FULL = ("no space left", "quota exceeded", "not enough space")  # libraries in Rust give the system's words, no number

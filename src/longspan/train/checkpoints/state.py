@@ -14,10 +14,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from longspan.errors import Refused
 from longspan.parallel.ranks import Ranks
 from longspan.parallel.shard_spec import ShardSpec
 from longspan.train.optim.optimizer import WEIGHT_SHAPED
+from longspan.utils.errors import Refused
 
 _WHOLE = "optimizer.safetensors"
 _FILE = 2**25  # the least bytes in each of a rank's files. They are built in memory, so a rank has up to 16

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from longspan.errors import Refused
 from longspan.models.galore import Projection, projected_names
 from longspan.models.lora import tied_transposes
 from longspan.models.quantise import with_exact_state
@@ -13,6 +12,7 @@ from longspan.options.schema import BuildOptions
 from longspan.parallel.shard_spec import ShardSpec, local
 from longspan.train.optim.loss_scale import LossScale
 from longspan.train.optim.schedule import make_schedule
+from longspan.utils.errors import Refused
 
 WEIGHT_SHAPED = ("master", "exp_avg", "exp_avg_sq", "state1", "state2")
 

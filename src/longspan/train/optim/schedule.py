@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from transformers import get_scheduler
 
-from longspan.errors import Refused
 from longspan.options.schedules import schedule_arguments
 from longspan.options.schema import OptimizerOptions
+from longspan.utils.errors import Refused
 
 
 def make_schedule(options: OptimizerOptions, total_steps: int) -> Callable[[int], float]:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
-from longspan.errors import Refused
 from longspan.launch.world import World
+from longspan.runs.events import Record
 from longspan.train.cadence import Cadence
-from longspan.train.events import Record
+from longspan.utils.errors import Refused
 
 _EVENTS = (
     *("on_init_end", "on_train_begin", "on_epoch_begin", "on_step_begin", "on_step_end"),

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TextIO
 
-from longspan.errors import first_line
+from longspan.utils.errors import first_line
 
 _PROJECT = "longspan"
 

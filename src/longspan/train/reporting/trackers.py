@@ -17,11 +17,11 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any
 
-from longspan.errors import Refused, first_line
 from longspan.options.schema import TrainOptions
-from longspan.train.checkpoints.card import public_arguments
-from longspan.train.events import Listener, Record
+from longspan.runs.card import public_arguments
+from longspan.runs.events import Listener, Record
 from longspan.train.logs import scalars
+from longspan.utils.errors import Refused, first_line
 
 TRACKERS = ("wandb", "swanlab", "mlflow")
 _CLOSING_SECONDS = 120  # for a client to send what it still has

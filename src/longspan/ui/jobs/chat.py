@@ -6,8 +6,8 @@ from multiprocessing import Pipe
 from queue import SimpleQueue
 from typing import Any, Literal, NamedTuple
 
-from longspan.errors import Refused
 from longspan.ui.jobs.commands import Commands
+from longspan.utils.errors import Refused
 
 
 class Topic(NamedTuple):

@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import longspan
-from longspan.errors import Failed, Refused
+from longspan.utils.errors import Failed, Refused
 
 
 class _Cancelled(Exception):

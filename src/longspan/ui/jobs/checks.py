@@ -8,9 +8,9 @@ from contextlib import redirect_stdout
 from functools import partial
 from typing import Any, NamedTuple
 
-from longspan.errors import Refused, paths_checked
 from longspan.options.resolve import check_values, complete
 from longspan.ui.jobs.commands import Commands, Job
+from longspan.utils.errors import Refused, paths_checked
 
 _KEPT = 50
 
@@ -48,8 +48,8 @@ class Checks:
 
 def run_check(options: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """Each command's result, with what it printed."""
-    from longspan.data.command import data
-    from longspan.plan.command import plan
+    from longspan.commands.data import data
+    from longspan.commands.plan import plan
     from longspan.train.checkpoints.folder import choose_folder
 
     checked = complete(check_values(options)[0])

@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from longspan.errors import Refused
 from longspan.ui.jobs.progress import read_json_lines
+from longspan.utils.errors import Refused
 
 JobState = Literal["running", "cancelling", "cancelled", "done", "failed"]
 

@@ -7,7 +7,7 @@ import shutil
 from datetime import UTC, datetime
 from pathlib import Path
 
-from longspan.errors import paths_checked
+from longspan.utils.errors import paths_checked
 
 
 def new_folder(parent: Path) -> Path:

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from longspan.train.checkpoints.names import LOG
-from longspan.train.events import Record
+from longspan.runs.events import Record
+from longspan.runs.names import LOG
 
 Event = dict[str, Any]
 

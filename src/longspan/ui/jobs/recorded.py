@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from longspan.cli import main
+from longspan.commands.cli import main
 
 if __name__ == "__main__":
     status = 1

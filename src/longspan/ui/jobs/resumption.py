@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from longspan.train.checkpoints.names import TRAINING
+from longspan.runs.names import TRAINING
 from longspan.ui.jobs.commands import Commands, Job
 from longspan.ui.jobs.runs import Run
 
@@ -57,7 +57,7 @@ def _files(checkpoints: list[Path]) -> Iterator[tuple[Path, int, int]]:
 
 def find_whole(checkpoints: list[str]) -> Iterator[tuple[str, Any]]:
     """The first that is whole, as `--resume_from_checkpoint auto` looks for it."""
-    from longspan.train.checkpoints.manifest import find_damage
+    from longspan.runs.manifest import find_damage
 
     problems: list[str] = []
     for folder in map(Path, checkpoints):

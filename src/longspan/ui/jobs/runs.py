@@ -20,15 +20,15 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
-from longspan.errors import Refused
-from longspan.files import write_result
-from longspan.text import printable
-from longspan.train.checkpoints.names import checkpoints_in
+from longspan.runs.names import checkpoints_in
 from longspan.ui.jobs.commands import KILLED, last_error, read_so_far, spawn
 from longspan.ui.jobs.folders import new_folder
 from longspan.ui.jobs.old_logs import events_in
 from longspan.ui.jobs.progress import Event, latest, output_of, read_json_lines
 from longspan.ui.values import command_line, training_words
+from longspan.utils.errors import Refused
+from longspan.utils.files import write_result
+from longspan.utils.text import printable
 
 State = Literal["running", "stopping", "stopped", "finished", "failed"]
 

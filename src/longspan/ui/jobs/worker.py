@@ -5,7 +5,7 @@ import sys
 from contextlib import redirect_stdout
 from importlib import import_module
 
-from longspan.errors import Failed, Refused, explain
+from longspan.utils.errors import Failed, Refused, explain
 
 if __name__ == "__main__":
     module, name, values = sys.argv[1:]

@@ -6,8 +6,6 @@ from pathlib import Path
 import gradio as gr
 from markupsafe import Markup
 
-from longspan.errors import Refused, paths_checked
-from longspan.files import user_path
 from longspan.options.commands import InferOptions
 from longspan.options.resolve import check_command_values
 from longspan.ui.jobs.chat import Chat, Topic, Turn
@@ -16,6 +14,8 @@ from longspan.ui.live import Updates, act, clear_on_input, follow, hidden
 from longspan.ui.markup import explained_in, failure, notes, notice, paragraph
 from longspan.ui.try_panels.document import document_field
 from longspan.ui.try_panels.picker import Picker
+from longspan.utils.errors import Refused, paths_checked
+from longspan.utils.files import user_path
 
 _INTERVAL = 0.5  # seconds
 _CLEAR = "(typed, taken) => [typed === taken ? '' : {__type__: 'update'}, '']"  # unless the next one has been begun

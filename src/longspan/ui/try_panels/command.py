@@ -9,12 +9,12 @@ import gradio as gr
 from gradio.components import Component
 from markupsafe import Markup
 
-from longspan.errors import Refused
 from longspan.ui.jobs.commands import Commands, Job, last_lines
 from longspan.ui.language import say
 from longspan.ui.live import Updates, act, clear_on_input, follow
 from longspan.ui.markup import Places, explained_in, failure, notes, notice, paragraph, verbatim
 from longspan.ui.values import to_flags
+from longspan.utils.errors import Refused
 
 _KEPT = 4
 

@@ -6,14 +6,14 @@ from typing import Any
 import gradio as gr
 from markupsafe import Markup
 
-from longspan.errors import Refused, paths_checked
-from longspan.files import check_new_folder
 from longspan.ui.jobs.commands import Commands
 from longspan.ui.language import say
 from longspan.ui.live import Updates
 from longspan.ui.markup import notice, paragraph
 from longspan.ui.try_panels.command import Attempt, CommandPanel
 from longspan.ui.try_panels.picker import Picker
+from longspan.utils.errors import Refused, paths_checked
+from longspan.utils.files import check_new_folder
 
 
 class ExportPanel:

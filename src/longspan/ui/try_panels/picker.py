@@ -6,8 +6,6 @@ from typing import Any
 import gradio as gr
 from markupsafe import Markup
 
-from longspan.errors import Refused
-from longspan.files import user_path
 from longspan.options.commands import USED
 from longspan.ui.form import option_field
 from longspan.ui.jobs.runs import Runs
@@ -15,6 +13,8 @@ from longspan.ui.language import say
 from longspan.ui.live import Updates, act, follow, hidden
 from longspan.ui.markup import notice
 from longspan.ui.values import SIZE, from_fields, to_fields
+from longspan.utils.errors import Refused
+from longspan.utils.files import user_path
 
 _TITLE = "Loading options"
 _LEFT_OUT = ("dataset", "val_dataset", "columns", "strict", "join_files", SIZE)  # of data sets and of several devices

@@ -1,0 +1,146 @@
+"""`longspan data`: what `sft` would train on, with the model's tokenizer and without its weights."""
+
+import json
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from longspan.batch.row import Row
+from longspan.dataset.encode import Encoder
+from longspan.dataset.given import with_rows_saved, with_system_text
+from longspan.dataset.load import Data, load_data
+from longspan.dataset.rows import Rows
+from longspan.dataset.sharing.order import step_size, with_steps
+from longspan.dataset.sharing.saving import describe_saving, find_saving, rules_for
+from longspan.dataset.show import describe_lengths, histogram, marked
+from longspan.engine.hf.embed_and_head import rope_class, steady_length
+from longspan.models.rope import extend_context
+from longspan.models.source import Source, find_model
+from longspan.options.commands import DataCommandOptions
+from longspan.options.resolve import check_command_values, complete
+from longspan.options.schema import WorkloadOptions
+from longspan.utils.errors import Refused, paths_checked
+from longspan.utils.files import user_path, write_result
+from longspan.utils.terminal import Terminal
+from longspan.utils.text import counted, printable
+
+_BAR = 40  # characters
+
+
+def data(**given: Any) -> dict[str, Any]:
+    """Print the layouts, lengths and samples of the data, and return what `--json` writes.
+
+    Takes the options of `sft`, and `samples`, `dump` and `json`.
+    """
+    own, asked, notices = check_command_values(with_rows_saved(given), DataCommandOptions)
+    with paths_checked(), Terminal(stderr=True).showing_warnings():
+        source = find_model(options := complete(with_system_text(asked)), needs_weights=False)
+        limit = extend_context(source.config, options).limit
+        options = options.updated(max_length=options.max_length or limit)
+        encoder = Encoder(source.tokenizer, source.text.vocab_size, options, stop_tokens=source.stop_tokens)
+        found = load_data(options, encoder, lenient=not own.dump)
+        _check_targets([own.dump, own.json_file], found)
+
+    notices += found.notices
+    lengths = found.found.read.column("whole")
+    over = lengths[lengths > (options.max_length or np.inf)]
+    samples = _samples(found.documents, own.samples)
+    result = found.found.tally._asdict() | {
+        "max_length": options.max_length,
+        "rows_over_max_length": len(over),
+        "tokens_over_max_length": int((over - (options.max_length or 0)).sum()),
+        "tokens_trained": int(found.train.trained.sum()),
+        "sources": _sources(found),
+        "longest": int(lengths.max()),
+        "histogram": histogram(lengths[lengths > 0], options.max_length),
+        "samples": [{"place": row.place, "text": marked(row, source.tokenizer).plain} for row in samples],
+        "notices": notices,
+    }
+    if found.train:
+        rules = rules_for(options, partial(rope_class, source.text))
+        found, options = with_steps(found, options, size := step_size(found, options, asked, 1), 1, rules)
+        saving = find_saving(found, options, size, 1, rules)
+        said = describe_saving(saving, options, steady_length(source.text), int(found.documents.lengths.max()))
+        result |= saving.result(options) | {"sharing": said}
+    Console(highlight=False).print(_report(result, found, source, options, samples), soft_wrap=True)
+    if own.dump:
+        write_result(own.dump, (json.dumps(_dumped(row)) + "\n" for row in found.documents))
+    if own.json_file:
+        write_result(own.json_file, [json.dumps(result, indent=2) + "\n"])
+    return result
+
+
+def _report(result: dict[str, Any], found: Data, source: Source, options: WorkloadOptions, samples: list[Row]) -> Text:
+    text = Text()
+
+    def line(name: str, value: str) -> None:
+        text.append(f"{name:<12}", "bold").append(printable(value) + "\n")
+
+    for index, (layout, count) in enumerate(result["layouts"].most_common()):
+        line("" if index else "layout", f"{layout}: {count:,}")
+    if found.documents:
+        line("training", describe_lengths(found.documents))
+    for each in result["sources"] if len(result["sources"]) > 1 else ():
+        share = each["tokens"] / max(1, found.documents.lengths.sum())
+        sizes = f"{counted(each['rows'], 'row')}, {counted(each['tokens'], 'token')} ({share:.0%})"
+        line("", f"{each['name']}: {sizes}, {each['tokens_trained']:,} labelled")
+    if found.validation:
+        line("validation", describe_lengths(found.validation))
+    for name, rows_of_set in found.validation_sets.items():
+        line("", f"{name}: {describe_lengths(rows_of_set)}")
+    if result.get("sharing"):
+        line("sharing", result["sharing"])
+    rows, tokens = counted(result["rows_over_max_length"], "row"), counted(result["tokens_over_max_length"], "token")
+    line("max_length", f"{options.max_length or 'none'}: {rows} over it, by {tokens} in all")
+    text.append("\ntokens in a row, before any cut\n", "bold")
+    most = max(each["rows"] for each in result["histogram"])
+    for each in (each for each in result["histogram"] if each["rows"]):
+        is_over = each["from"] > (options.max_length or np.inf)
+        bar = "█" * math.ceil(_BAR * each["rows"] / most)
+        text.append(f"{each['from']:>10,} to {each['to']:<10,} {each['rows']:>9,} ")
+        if is_over:
+            text.append(f"{bar}  over max_length\n", "red")
+        else:
+            text.append(f"{bar}\n", "cyan")
+    for row in samples:
+        text.append(f"\n{printable(row.place)}", "bold").append(f": {len(row):,} tokens, trained on what is in ⟦ ⟧\n")
+        text.append(marked(row, source.tokenizer)).append("\n")
+    for notice in result["notices"]:
+        text.append(f"\nnote: {printable(notice)}", "yellow")
+    return text
+
+
+def _dumped(row: Row) -> dict[str, Any]:
+    if len(pair := row.documents()) == 2:
+        return {"chosen": _dumped(pair[0]), "rejected": _dumped(pair[1])}
+    record: dict[str, Any] = {"input_ids": row.ids.tolist(), "labels": row.labels.tolist()}
+    record |= {} if row.weights is None else {"loss_scale": row.weights.tolist()}
+    return record if row.is_desirable is None else record | {"label": row.is_desirable}
+
+
+def _sources(found: Data) -> list[dict[str, Any]]:
+    """What each gives to an epoch."""
+    rows, count = found.documents, len(found.sources)
+    sums = (np.bincount(rows.sources, each, count).astype(int) for each in (None, rows.lengths, rows.trained))
+    return [
+        {"name": str(name), "rows": int(size), "tokens": int(tokens), "tokens_trained": int(trained)}
+        for name, size, tokens, trained in zip(found.sources, *sums, strict=True)
+    ]
+
+
+def _samples(rows: Rows, count: int) -> list[Row]:
+    """The first, the longest, and others from all over the data."""
+    if not rows:
+        return []
+    spread = np.linspace(len(rows) - 1, 0, min(count, len(rows)), dtype=int).tolist()
+    return [rows[at] for at in list(dict.fromkeys([0, int(rows.lengths.argmax()), *spread]))[:count]]
+
+
+def _check_targets(names: list[str | None], found: Data) -> None:
+    for target in (user_path(name) for name in names if name):
+        if target.exists() and any(target.samefile(path) for path in found.paths):
+            raise Refused(f"{target} is one of the data files, and would be overwritten. Name another file.")

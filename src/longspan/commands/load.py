@@ -1,0 +1,187 @@
+"""`longspan.load`: a model that stays on its device, and answers one question after another."""
+
+import gc
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from longspan.dataset.formats.read import read_text
+from longspan.dataset.given import with_rows_saved
+from longspan.evaluation.loaded import session
+from longspan.evaluation.prompt import Prompt, make_prompt
+from longspan.evaluation.reply import Reply, Sampling, reply
+from longspan.evaluation.trained import Trained, find_trained
+from longspan.evaluation import loaded
+from longspan.launch.machines import RankInfo, read_rank_info
+from longspan.launch.world import World
+from longspan.options.commands import InferOptions
+from longspan.options.resolve import check_command_values
+from longspan.utils.errors import Refused, paths_checked
+from longspan.utils.terminal import Terminal
+
+_NEW_TOKENS = 1024
+_OF_ONE_CALL = ("prompt", "file", "result_path", "val_dataset")
+
+StrPath = str | os.PathLike[str]
+
+
+def load(model: StrPath | None = None, adapters: StrPath | None = None, **given: Any) -> "LoadedModel":
+    """Takes the flags of `longspan infer` as keywords. Those of sampling become the defaults of `ask`."""
+    for name in (x for x in _OF_ONE_CALL if given.get(x) is not None):
+        raise Refused(f"`load` asks nothing, so it takes no {name}. Call `ask` on its result, or use `longspan.infer`.")
+    given = with_rows_saved({"model": model, "adapters": adapters} | given)
+    own, asked, notices = check_command_values(given, InferOptions)
+    if asked.sequence_parallel_size > 1 or (read_rank_info() or RankInfo()).ranks > 1:
+        raise Refused(
+            "`load` runs in one process, on one device. Call it without sequence_parallel_size and without torchrun. "
+            "To share a document among N devices, use `longspan infer --sequence_parallel_size N`, "
+            "as a chat or with --val_dataset."
+        )
+    terminal = Terminal(stderr=True)
+    with terminal.showing_warnings():
+        trained = find_trained("infer", own.adapters, asked)
+        for notice in notices + trained.notices:
+            terminal.note(notice)
+        return LoadedModel(trained, World(), sampling_of(own))
+
+
+def sampling_of(options: InferOptions) -> Sampling:
+    most = options.max_new_tokens or _NEW_TOKENS
+    return Sampling(most, options.temperature, options.top_p, options.top_k, options.repetition_penalty)
+
+
+class LoadedModel:
+    """It keeps what it has read, so a second question about a document costs only its own tokens.
+
+    Threads that ask at once take turns.
+    """
+
+    def __init__(self, trained: Trained, world: World, sampling: Sampling) -> None:
+        self.trained, self.sampling = trained, sampling
+        self._lock, self._is_answering, self._turns = threading.RLock(), False, 0
+        with session(trained):
+            self._loaded: loaded.Loaded | None = loaded.load(trained, world)
+
+    def __enter__(self) -> "LoadedModel":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def name(self) -> str:
+        """The checkpoint in use, or else the model."""
+        return self.trained.name
+
+    @property
+    def limit(self) -> int | None:
+        """The most tokens in a prompt and its reply together."""
+        return self.trained.limit
+
+    def ask(
+        self,
+        question: str,
+        *,
+        document: str | None = None,
+        file: StrPath | None = None,
+        history: Iterable[tuple[str, str]] = (),
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        repetition_penalty: float | None = None,
+        on_text: Callable[[str], object] | None = None,
+        on_progress: Callable[[int, int], object] | None = None,
+    ) -> Reply:
+        """`history` has the earlier (question, reply) pairs. The `document`, or the `file`, goes with the first.
+
+        `on_text` gets each piece of the reply, and `on_progress` the prompt's tokens that are read and their total.
+        An exception in either cancels the reply, and what was read until then is kept.
+        """
+        pairs = _checked_turns(question, history)
+        if not isinstance(document, str | None):
+            raise Refused(f"document is a {type(document).__name__}. Give its text, or its path as file.")
+        if document is not None and file is not None:
+            raise Refused("document and file both give the document. Keep one.")
+        values = max_new_tokens, temperature, top_p, top_k, repetition_penalty
+        asked = dict(zip(Sampling._fields, values, strict=True))
+        own, _, _ = check_command_values(asked | {"file": file}, InferOptions)
+        sampling = self.sampling._replace(**own.model_dump(include=set(asked), exclude_none=True))
+        if own.file:
+            with paths_checked():
+                document = read_text(own.file, self.trained.blueprint.options.dataset_encoding)
+        with self._turn():  # the tokenizer serves one thread at a time too
+            prompt = make_prompt(self.trained, question, document, pairs)
+        return self.answer(prompt, sampling, on_text, on_progress)
+
+    def answer(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        on_text: Callable[[str], object] | None = None,
+        on_progress: Callable[[int, int], object] | None = None,
+    ) -> Reply:
+        """`ask`, for a prompt that is already tokens."""
+        total, reported = len(prompt.ids), -1
+
+        def report(done: int) -> None:
+            nonlocal reported
+            if on_progress and done > reported:
+                reported = done
+                on_progress(done, total)
+
+        def write(text: str) -> None:
+            report(total)  # the stock engine tells nothing before its first token
+            if on_text and text:
+                on_text(text)
+
+        with self._turn(), session(self.trained, self._turns):
+            if self._loaded is None:
+                raise Refused("The model is closed. Call `longspan.load` again.")
+            self._turns += 1
+            report(0)
+            return reply(self._loaded, prompt.ids, sampling or self.sampling, write, report, prompt.document_end)
+
+    def close(self) -> None:
+        """Free the weights and the cache. It waits for a reply that another thread has begun."""
+        with self._turn():
+            if self._loaded is None:
+                return
+            _free(self._loaded)
+            self._loaded = None
+            gc.collect()
+            if self.trained.blueprint.placement.device.type == "cuda":
+                torch.cuda.empty_cache()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._lock:
+            if self._is_answering:
+                raise Refused("The model is in the middle of a reply. To end that, raise an exception in the callback.")
+            try:
+                self._is_answering = True
+                yield
+            finally:
+                self._is_answering = False
+
+
+def _checked_turns(question: object, history: Iterable[Any]) -> list[tuple[str, str]]:
+    if not (isinstance(question, str) and question.strip()):
+        raise Refused("The question is empty or is not text. Give it as a str.")
+    pairs = list(history)
+    for number, pair in enumerate(pairs, 1):
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(isinstance(x, str) for x in pair)):
+            raise Refused(f"Entry {number} of history is not a pair of texts. Give (question, reply.response) pairs.")
+    return pairs
+
+
+def _free(model: loaded.Loaded) -> None:
+    """In place: the traceback of a cancelled reply, which a notebook keeps, still refers to the model."""
+    if model.decoder:
+        model.decoder.forget()
+    for tensor in (*model.model.parameters(), *model.model.buffers()):
+        tensor.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)

@@ -1,0 +1,249 @@
+"""`longspan plan`: what a run of `sft` would need, from the model's config.json and without its weights."""
+
+import json
+import math
+import os
+from functools import partial
+from typing import Any
+
+from longspan.dataset.batches import Steps, largest_batch
+from longspan.dataset.encode import Encoder
+from longspan.dataset.given import with_rows_saved, with_system_text
+from longspan.dataset.load import Data, load_data
+from longspan.dataset.sharing.order import SETTLED, step_size, too_few_updates, with_epochs, with_steps
+from longspan.dataset.sharing.saving import Saving, describe_saving, rules_for, shares
+from longspan.engine.hf.embed_and_head import rope_class, steady_length
+from longspan.engine.hf.support import check_model
+from longspan.engine.selfcheck.parity import check_exact
+from longspan.launch.machines import check_sequence_size, read_machines
+from longspan.models.blueprint import Blueprint, make_blueprint
+from longspan.models.placement import choose_placement
+from longspan.models.rope import check_positions, dynamic_reach, takes_any_length, takes_yarn
+from longspan.options.commands import PlanOptions
+from longspan.options.resolve import check_command_values, complete
+from longspan.options.schema import WorkloadOptions
+from longspan.sizing.advice import remedies
+from longspan.sizing.command_line import PLACEHOLDER, command_line, launch_variables
+from longspan.sizing.estimate import Estimator
+from longspan.sizing.layouts import recommend
+from longspan.sizing.limits import least_need, longest_row
+from longspan.sizing.machine import GPUS_EACH, nccl_allowance, overstated_notices, survey, unit_notices
+from longspan.sizing.reference import check_reference
+from longspan.sizing.report import Findings, describe_plan
+from longspan.sizing.timing import Clock
+from longspan.sizing.verdict import verdict
+from longspan.utils.cards import CARDS
+from longspan.utils.devices import GIB
+from longspan.utils.errors import Refused, paths_checked
+from longspan.utils.files import write_result
+from longspan.utils.text import printable
+
+_ASSUMED_REPLY = 2048
+# On a CPU, `sft` has run its kernels' self-checks before it measures its process. They load about 21 MiB of code.
+_SFT_CHECKS = 32 * 2**20
+_MOST_TOKENS = 2**36  # in a call; beyond it the sizes of traced tensors overflow
+
+
+def plan(**given: Any) -> dict[str, Any]:
+    """Print what `sft` would need with these options, and return what `--json` writes. `fits` may be False.
+
+    Takes the options of `sft`, of which `dataset` may be left out, and `device`, `gpu`, `gpus` and `json`.
+    """
+    given = with_rows_saved(given)
+    own, options, notices = check_command_values(given, PlanOptions)
+    if options.resume_from_checkpoint == "auto":  # so that a job script's flags can be planned as they are
+        options = options.updated(resume_from_checkpoint=None)
+        notices.append("A plan does not read checkpoints: this one is for a fresh run.")
+    if options.resume_from_checkpoint:
+        raise Refused("A plan does not read checkpoints. Leave out --resume_from_checkpoint, and name --model.")
+    if own.gpus and own.gpus > GPUS_EACH and own.gpus % GPUS_EACH:
+        raise Refused(
+            f"--gpus assumes machines of {GPUS_EACH}. For others, set NNODES and NPROC_PER_NODE and name a layout."
+        )
+    ranks, ranks_each = (own.gpus, min(own.gpus, GPUS_EACH)) if own.gpus else _ranks(options)
+    check_sequence_size(options.sequence_parallel_size, ranks, options.tp_size)
+    asked, groups = options, ranks // options.ranks_per_row
+    options = complete(options, groups, needs_data=False)
+    card = CARDS[own.gpu] if own.gpu else None
+    if card and own.device == "cpu":
+        raise Refused("--gpu plans for a GPU, and --device cpu for none. Leave one of them out.")
+    device = "cuda" if own.gpus and own.device == "auto" else own.device
+    placement = choose_placement(options.torch_dtype, device_type=device, card=card)
+    with paths_checked():
+        blueprint = make_blueprint(options, placement, needs_weights=False)
+        # `sft --engine stock` runs any model, but a plan has to trace it.
+        check_model(blueprint.skeleton)
+        check_exact(blueprint.skeleton)
+        data, blueprint = _data(blueprint, asked, groups, notices)
+
+    machine = survey(blueprint.options, placement.device, ranks_each, card=card)
+    notices += overstated_notices(machine, placement.device)
+    machine = machine.with_nccl(nccl_allowance(options, ranks))
+    if machine.process:
+        machine = machine._replace(process=machine.process + _SFT_CHECKS)
+    is_fixed = bool(own.gpus or os.environ.get("NPROC_PER_NODE") or ranks > ranks_each)
+    estimator = Estimator(blueprint, machine, groups, has_fixed_ranks=is_fixed)
+    length, tokens = _lengths(estimator, data, notices)
+    added = _rope_flags(blueprint, asked, length, notices)
+    notices += unit_notices(blueprint.options, placement.device)
+    if own.gpus:
+        estimator, layout = recommend(estimator, asked, own.gpus, tokens, data)
+        added |= layout
+    found, result = _assess(estimator, asked, data, length, tokens, _made_for(asked, blueprint))
+    if found.planned.is_bound:
+        notices.append("This model cannot be traced, so its activations are an upper bound. It may need far less.")
+    check_reference(estimator, length, tokens, needs_weights=False)
+
+    variables = launch_variables(ranks, ranks_each) if is_fixed else {}
+    if own.device == "cpu":
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    if ranks > ranks_each:
+        notices.append("Run the command on every machine. Set NODE_RANK from 0, and MASTER_ADDR to that of machine 0.")
+    if not data:
+        notices.append(f"The command trains on {PLACEHOLDER}. Give --dataset for your own data and the run's time.")
+    result |= {"command": command_line(given | added, variables)} | ({"layout": layout} if own.gpus else {})
+    result |= {"notices": notices + blueprint.notices, "verdict": verdict(estimator, found.planned, result, data)}
+    print(printable(describe_plan(estimator, found, result)))
+    if own.json_file:
+        write_result(own.json_file, [json.dumps(result, indent=2) + "\n"])
+    return result
+
+
+def _ranks(options: WorkloadOptions) -> tuple[int, int]:
+    """Of the job that `sft` would start, and on each of its machines. A GPU machine is taken to have 8 at most."""
+    machines = read_machines(options.ranks_per_row)
+    is_told = os.environ.get("NPROC_PER_NODE")
+    return machines.ranks, machines.ranks_each if is_told else min(machines.ranks_each, GPUS_EACH)
+
+
+def _data(
+    blueprint: Blueprint, asked: WorkloadOptions, groups: int, notices: list[str]
+) -> tuple[Data | None, Blueprint]:
+    """With the options that follow from the rows."""
+    if not blueprint.options.dataset:
+        return None, blueprint
+    options, source = with_system_text(blueprint.options), blueprint.source
+    encoder = Encoder(source.tokenizer, source.text.vocab_size, options, stop_tokens=source.stop_tokens)
+    data = load_data(options, encoder)
+    size, rules = step_size(data, options, asked, groups), rules_for(options, partial(rope_class, source.text))
+    data, options = with_steps(data, with_epochs(data, options, asked, size), size, groups, rules)
+    notices += data.notices + too_few_updates(Steps(data.train, options, size), options)
+    return data, blueprint.with_options(**{name: getattr(options, name) for name in SETTLED})
+
+
+def _lengths(estimator: Estimator, data: Data | None, notices: list[str]) -> tuple[int, int]:
+    """The longest row, and the most tokens in one batch."""
+    options = estimator.blueprint.options
+    length = options.max_length or 0
+    tokens = estimator.call_tokens(length, _ASSUMED_REPLY)
+    if data:
+        length = int(data.train.lengths.max())
+        tokens = largest_batch(data.train, options.per_device_train_batch_size, shares(options))
+    elif not length:
+        raise Refused("This model has no length limit of its own to plan for. Give --max_length or --dataset.")
+    elif options.is_paired:
+        notices.append(f"Without data, a rejected reply is taken to have up to {_ASSUMED_REPLY:,} tokens.")
+    if options.has_reference:
+        notices.append("The times leave out one pass of the reference over the rows, which takes a third of an epoch.")
+    if tokens > _MOST_TOKENS:
+        raise Refused(f"A call of {tokens:,} tokens cannot be planned. Lower --max_length or the batch size.")
+    return length, tokens
+
+
+def _rope_flags(blueprint: Blueprint, asked: WorkloadOptions, length: int, notices: list[str]) -> dict[str, Any]:
+    """What the command needs for rows of this `length`. Scaled positions change neither memory nor time."""
+    config = blueprint.source.config
+    limit = max(blueprint.options.max_model_len or 0, dynamic_reach(blueprint.source.text) or 0)
+    if not limit or length <= limit:
+        return {}
+    if asked.max_model_len or blueprint.options.rope_scaling or not takes_any_length(config):
+        check_positions(config, length, blueprint.options)  # no flag that is added would do, so it is refused
+    scaling = "yarn" if takes_yarn(config) else "none"
+    larger = "" if scaling == "yarn" else " To stretch its positions further, give a larger factor there, as JSON."
+    notices.append(f"The model is made for {limit:,} tokens, so the command has --rope_scaling {scaling}.{larger}")
+    return {"rope_scaling": scaling}
+
+
+def _made_for(asked: WorkloadOptions, blueprint: Blueprint) -> int | None:
+    """The most that --max_length may be. A scaling that has no factor of its own stretches to whatever that is."""
+    rope = asked.rope_scaling
+    follows = rope and not asked.max_model_len and (isinstance(rope, str) or "factor" not in rope)
+    return None if follows else blueprint.options.max_model_len
+
+
+def _assess(
+    estimator: Estimator, asked: WorkloadOptions, data: Data | None, length: int, tokens: int, made_for: int | None
+) -> tuple[Findings, dict[str, Any]]:
+    """Memory is that of the largest tree, and a step takes the share of its batches' time that is computed.
+
+    A batch of pairs has each prompt once already.
+    """
+    options, config, said = estimator.blueprint.options, estimator.blueprint.source.text, None
+    saving, rows = Saving(1.0, 1.0, 0), options.rows_per_step * estimator.data_groups
+    steps = None
+    if data:
+        steps = Steps(data.train, options, rows := step_size(data, options, asked, estimator.data_groups))
+        saving = estimator.saving(data, rows)
+        said = describe_saving(saving, options, steady_length(config), int(data.documents.lengths.max()))
+        rows = min(rows, len(data.train))
+    largest = max(tokens, saving.largest_call if shares(options) else 0)
+    planned = estimator.at(largest)
+    is_sure = not (planned.shortage or estimator.unchecked_needs(planned))
+    longest = longest_row(estimator, made_for, length if is_sure else 0, math.inf if data else _ASSUMED_REPLY)
+    peaks = [planned, least_need(estimator, largest), estimator.stock(tokens)]
+    if (steps.total if steps else options.max_steps) == 1 and not planned.shortage:
+        peaks = list(map(estimator.of_one_step, peaks))
+    found = Findings(peaks[0], peaks[1], peaks[2], longest)
+    result = _result(estimator, found, length, tokens) | saving.result(options)
+    if steps:
+        result["steps"] = steps.total
+    if planned.choice:
+        clock = Clock(estimator, planned.choice, largest)
+        timing, share = clock.call(tokens), min(1, result["computed_share"] * (2 if options.is_paired else 1))
+        computed = share * math.ceil(rows / estimator.data_groups / options.per_device_train_batch_size)
+        result |= {"call_seconds": timing.seconds, "step_seconds": computed * timing.seconds + clock.update}
+        result |= {"time_assumes": clock.assumptions(), "sent_gib": computed * timing.sent / GIB}
+        if data and steps:
+            result["run_seconds"] = clock.run(data, steps, share)
+    result |= {"rows_per_step": rows, "sharing": said, "largest_tree": largest if largest > tokens else None}
+    return found, result
+
+
+def _result(estimator: Estimator, found: Findings, length: int, tokens: int) -> dict[str, Any]:
+    options, estimate, on_cpu = estimator.blueprint.options, found.planned, not estimator.machine.host
+    fits = not estimate.shortage
+    result: dict[str, Any] = {
+        "fits": fits,
+        "unchecked": list(estimator.machine.unchecked),
+        "memory_basis": "bound" if estimate.is_bound else "traced",
+        "max_length": length,
+        "shard_len": math.ceil(length / options.sequence_parallel_size),
+        "device": estimator.blueprint.placement.device.type,
+        "device_capacity_gib": estimator.machine.capacity / GIB,
+        "nccl_gib": estimator.machine.nccl / GIB,
+        "device_gib": estimate.device / GIB,
+        "least_device_gib": found.least.device / GIB,
+        "least_device_memory_gib": estimator.machine.whole("device", found.least.required) / GIB,
+        "host_gib": (estimate.device if on_cpu else estimate.host) / GIB,
+        "disk_gib": estimate.disk / GIB,
+        "device_parts_gib": {name: size / GIB for name, size in estimate.parts.items() if size},
+        "baseline_device_gib": found.stock.device / GIB,
+        "max_length_that_fits": found.longest.tokens,
+        "longest_limited_by": found.longest.limited_by,
+        "settings": {
+            name: getattr(options, name)
+            for name in ("engine", "torch_dtype", "sequence_parallel_size", "tp_size", "shard")
+        },
+        "remedies": [] if fits else remedies(estimator, tokens),
+    }
+    if estimate.choice:
+        memory, chosen = estimate.choice.memory, estimate.choice.plan
+        result["settings"] |= {
+            "tile_size": chosen.tile_size,
+            "offload": "disk" if memory.disk else "cpu" if memory.host else "none",
+            "keep_attention": chosen.keep_attention,
+            "keep_layers": chosen.keep_layers,
+            "stream_kv": chosen.stream_kv,
+            "offload_weights": bool(estimator.weights.frozen_on_host),
+        }
+    return result

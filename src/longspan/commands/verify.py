@@ -1,0 +1,145 @@
+"""One rank's part of `verify`. The leader also runs the stock model, and judges."""
+
+import gc
+import json
+import math
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from longspan.engine.hf.recurrence import without_gpu_packages
+from longspan.engine.hf.structure import sizes_of
+from longspan.engine.selfcheck.grad_diff import TOLERANCE, Distance, distance
+from longspan.evaluation.gradients import stock_results, tiled_result
+from longspan.launch.world import World
+from longspan.models.blueprint import Blueprint, make_blueprint
+from longspan.models.placement import choose_placement
+from longspan.models.quantise import require_bitsandbytes
+from longspan.options.commands import VerifyOptions
+from longspan.options.resolve import check_command_values, complete, unused_by
+from longspan.options.schema import WorkloadOptions
+from longspan.sizing.estimate import Estimator
+from longspan.sizing.machine import survey
+from longspan.sizing.out_of_memory import explaining_out_of_memory, smaller_weights
+from longspan.utils.devices import unfragmented
+from longspan.utils.errors import Refused, paths_checked
+from longspan.utils.files import write_result
+from longspan.utils.terminal import Terminal
+from longspan.utils.text import counted
+
+# Tokens. On a GPU only tiles of 1,024 or more have the round blocks that cuDNN computes in a long row.
+_SHORT, _LONG = 512, 4096
+_TILES = 3.5
+_SCORE_BYTES = 16  # that eager attention holds for each score in its backward pass
+# In half precision the engine may be three times as far from eager attention as SDPA is, within these bounds.
+_BOUNDS = {torch.bfloat16: (0.03, 0.3), torch.float16: (0.005, 0.05)}
+
+
+def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
+    terminal = Terminal(quiet=not world.leads)
+    with terminal.showing_warnings():
+        own, blueprint, length = _set_up(given, world, terminal)
+        options, device = blueprint.options, blueprint.placement.device
+        generator = torch.Generator().manual_seed(options.seed)
+        ids = torch.randint(blueprint.source.text.vocab_size, (1, length), generator=generator).to(device)
+        remedies = [
+            "lower --length, because the stock model runs whole on one device",
+            *smaller_weights(options),
+            "verify a smaller model of the same family",
+        ]
+        plain_mixers = without_gpu_packages() if device.type == "cpu" else nullcontext()
+        own_seed = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+        with explaining_out_of_memory(device, remedies), unfragmented(device), plain_mixers, own_seed:
+            eager, sdpa = stock_results(blueprint, ids) if world.leads else (None, None)
+            gc.collect()
+            tiled = tiled_result(blueprint, ids, world)
+
+    result: dict[str, Any] = {}
+    if eager:
+        ours, theirs = distance(tiled, eager), sdpa and distance(sdpa, eager)
+        result = _judge(ours, theirs, blueprint.placement.dtype) | {"loss": eager.loss, "length": length}
+        _report(terminal, result, {"longspan": ours, "stock SDPA": theirs}, blueprint)
+        if own.json_file:
+            write_result(own.json_file, [json.dumps(result, indent=2) + "\n"])
+    return world.everyone.gather(result)[0]
+
+
+def _set_up(given: dict[str, Any], world: World, terminal: Terminal) -> tuple[VerifyOptions, Blueprint, int]:
+    own, asked, notices = check_command_values(given, VerifyOptions)
+    if asked.engine == "stock" or asked.resume_from_checkpoint:
+        flag = "--engine stock" if asked.engine == "stock" else "--resume_from_checkpoint"
+        raise Refused(f"`verify` compares the tiled engine with the stock model, on --model. Leave out {flag}.")
+    unused, more = unused_by("verify", asked)
+    notices += more
+    options = WorkloadOptions(**asked.model_dump(exclude_unset=True, exclude=unused))
+    options = complete(options, world.rank_info.ranks // options.ranks_per_row, needs_data=False)
+    with paths_checked():
+        blueprint = make_blueprint(options, choose_placement(options.torch_dtype, world.rank_info.ranks))
+    options, text, ranks = blueprint.options, blueprint.source.text, options.sequence_parallel_size
+    require_bitsandbytes(options)
+    length = own.length or _usual_length(blueprint, world)
+    if options.max_model_len and length > options.max_model_len:
+        raise Refused(f"The model is made for {options.max_model_len} tokens. Lower --length.")
+    if length < 4 * ranks:
+        raise Refused(f"A row of {length} tokens is too short for several tiles. Set --length {4 * ranks} or more.")
+    tile = math.ceil(length / _TILES / ranks)
+    tile = tile if options.tile_size == "auto" else min(tile, options.tile_size)
+    if (window := getattr(text, "sliding_window", None)) and window >= length:
+        notices.append(f"The row ends within the model's window. Add --length {window + 512} to check that too.")
+    if blueprint.placement.device.type == "cuda" and length < _LONG:
+        notices.append(f"A row of {length} tokens misses cuDNN, which long rows may use. --length {_LONG} has it.")
+    for notice in notices + blueprint.notices:
+        terminal.note(notice)
+    tiles, placement = math.ceil(length / tile / ranks), blueprint.placement
+    terminal.say(
+        f"{options.model}, {options.tuner_type}, {placement.dtype_name} on {placement.device}: {length:,} random tokens"
+        f" in {counted(tiles, 'tile')} on {counted(world.rank_info.ranks, 'rank')}, without dropout"
+        + (f", as a prompt with two replies under {options.rlhf_type}." if options.rlhf_type else ".")
+    )
+    return own, blueprint.with_options(tile_size=tile), length
+
+
+def _usual_length(blueprint: Blueprint, world: World) -> int:
+    """The long one where the leader's GPU has room for the stock model, with eager attention's scores."""
+    options, device = blueprint.options, blueprint.placement.device
+    length = min(_LONG, options.max_length or _LONG)
+    if device.type != "cuda":
+        return min(length, _SHORT)
+    plain = blueprint.with_options(engine="stock", tp_size=1, shard="none", per_device_train_batch_size=1)
+    machine = survey(options, device, world.rank_info.local_ranks, world.nccl_bytes)
+    scores = _SCORE_BYTES * sizes_of(blueprint.source.config).heads * length**2
+    needed = Estimator(plain, machine).at(length * (2 if options.rlhf_type else 1))
+    fits = needed.device - needed.parts["optimizer"] + scores * (2 if options.rlhf_type else 1) <= machine.usable
+    return length if world.everyone.gather(fits)[0] else min(length, _SHORT)
+
+
+def _judge(ours: Distance, sdpa: Distance | None, dtype: torch.dtype) -> dict[str, Any]:
+    if dtype in _BOUNDS:
+        least, most = _BOUNDS[dtype]
+        tolerance = min(max(least, 3 * sdpa.gradient), most) if sdpa else most / 2
+        matches = max(ours.gradient, ours.loss, ours.worst / 3) <= tolerance and math.isfinite(ours.loss)
+    else:
+        tolerance, matches = TOLERANCE, ours.is_rounding
+    errors = {"loss_error": ours.loss, "gradient_error": ours.gradient, "worst_tensor_error": ours.worst}
+    errors |= {"sdpa_loss_error": sdpa.loss, "sdpa_gradient_error": sdpa.gradient} if sdpa else {}
+    finite = {name: error if math.isfinite(error) else None for name, error in errors.items()}  # JSON has no NaN
+    return {"matches": matches, **finite, "worst_tensor": ours.where, "tolerance": tolerance}
+
+
+def _report(
+    terminal: Terminal, result: dict[str, Any], found: dict[str, Distance | None], blueprint: Blueprint
+) -> None:
+    rows = ([name, *(f"{x:.1e}" for x in each[:3])] for name, each in found.items() if each)
+    terminal.table(["Distance from stock eager attention", "loss", "all gradients", "worst tensor"], rows)
+    if result["matches"]:
+        terminal.say(f"Match: within {result['tolerance']:.0e}, which allows for rounding.", "bold green")
+        return
+    remedy = "--attn_impl eager to rule out the kernel"
+    if blueprint.placement.dtype in _BOUNDS:
+        remedy = f"--torch_dtype float32 to rule out rounding, and {remedy}"
+    terminal.say(
+        f"Mismatch: beyond {result['tolerance']:.0e}, most in {result['worst_tensor']}. "
+        f"Do not train with these settings. Try {remedy}.",
+        "bold red",
+    )

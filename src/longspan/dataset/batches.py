@@ -1,0 +1,119 @@
+"""Which rows each step trains on, and how rows become a batch."""
+
+import heapq
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from longspan.batch.row import IGNORE, Row
+from longspan.dataset.rows import Numbers, Rows, best_fit
+from longspan.options.schema import SamplerOptions
+
+_PART_ROWS, _PART_TOKENS = 1024, 2**25
+
+
+class Steps:
+    """A step's rows follow from the seed and the step's number alone, so resuming needs no saved position.
+
+    An epoch's last step may be short; no row is dropped.
+    """
+
+    def __init__(self, rows: Rows, options: SamplerOptions, size: int | None = None) -> None:
+        """`size` is the rows in a step, over all data-parallel groups."""
+        self._rows, self._options = rows, options
+        self.size = size or options.rows_per_step
+        self.per_epoch = math.ceil(len(rows) / self.size)
+        self.total = options.max_steps or math.ceil(round(options.num_train_epochs * self.per_epoch, 6)) or 1
+        self._epoch, self._order = -1, np.arange(len(rows))
+
+    def rows(self, step: int) -> list[Row]:
+        """The rows of the step that follows `step` finished ones."""
+        return [self._rows[at] for at in self.numbers(step)]
+
+    def used_from(self, step: int) -> Numbers:
+        """The numbers of the rows that are still to come after `step` finished steps."""
+        steps = range(step, min(self.total, step + 2 * self.per_epoch))  # which hold a whole epoch
+        return np.unique(np.concatenate([np.zeros(0, np.int64), *map(self.numbers, steps)]))
+
+    def numbers(self, step: int) -> Numbers:
+        """Of the rows that `rows` gives."""
+        epoch, index = divmod(step, self.per_epoch)
+        if epoch != self._epoch:
+            # NumPy promises that RandomState's stream never changes.
+            draw = np.random.RandomState([self._options.seed_of_data, epoch % 2**32])
+            shuffled = draw.permutation if self._options.dataset_shuffle else np.arange
+            self._order, self._epoch = shuffled(len(self._rows)), epoch
+            if self._options.group_by_prefix is True:
+                self._order = _in_groups(self._order, self._rows.groups, self.size, shuffled)
+        return self._order[index * self.size : (index + 1) * self.size]
+
+    def tokens(self, step: int) -> int:
+        """Tokens in the first `step` steps."""
+        epoch, index = divmod(step, self.per_epoch)
+        lengths = self._rows.tokens()
+        return epoch * int(lengths.sum()) + sum(int(lengths[self.numbers(x)].sum()) for x in range(step - index, step))
+
+    def epoch(self, step: int) -> float:
+        """Passes over the data after `step` steps."""
+        epoch, index = divmod(step, self.per_epoch)
+        return epoch + index * self.size / len(self._rows)
+
+
+def _in_groups(order: Numbers, groups: Numbers, size: int, shuffled: Callable[[int], Numbers]) -> Numbers:
+    """Steps are filled with whole groups where they can be. A group of over `size` rows is cut into steps first."""
+    ranks = shuffled(int(groups.max()) + 1)[groups[order]]
+    order, ranks = order[np.argsort(ranks, kind="stable")], np.sort(ranks)
+    begins = (np.arange(len(order)) - np.searchsorted(ranks, ranks)) % size == 0
+    pieces = begins.cumsum() - 1
+    steps = best_fit(np.bincount(pieces), size)[pieces]
+    # The steps that are not full go last, and their rows are cut anew.
+    order = order[np.lexsort((steps, np.bincount(steps)[steps] < size))]
+    whole = len(order) // size
+    return np.concatenate([order[: whole * size].reshape(whole, size)[shuffled(whole)].ravel(), order[whole * size :]])
+
+
+def in_parts(rows: Rows, least: int) -> list[Numbers]:
+    """For a pass in which order does not matter: parts that memory holds, with each group's rows together."""
+    size = max(least, min(_PART_ROWS, _PART_TOKENS // int(rows.lengths.max(initial=1))))
+    order = np.argsort(rows.groups, kind="stable")
+    return [order[start : start + size] for start in range(0, len(rows), size)]
+
+
+def largest_batch(rows: Rows, size: int, shared_once: bool = False) -> int:
+    """The most tokens that `size` of the rows can have. With `shared_once`, a pair's prompt counts once."""
+    return int(np.sort(rows.tokens(shared_once))[-size:].sum())
+
+
+def deal(rows: Sequence[Row], groups: int) -> list[Sequence[Row]]:
+    """Each data-parallel group's rows. The longest go first, each to the group with the fewest tokens so far."""
+    if groups == 1:
+        return [rows]
+    hands: list[list[Row]] = [[] for _ in range(groups)]
+    loads = [(0, group) for group in range(groups)]
+    for row in sorted(rows, key=lambda row: len(row) if row.trained else 0, reverse=True):
+        tokens, group = loads[0]
+        hands[group].append(row)
+        heapq.heapreplace(loads, (tokens + len(row), group))
+    return list(hands)
+
+
+def split(rows: Sequence[Row], size: int) -> list[Sequence[Row]]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def collate(rows: Sequence[Row], device: torch.device) -> dict[str, Tensor]:
+    if rows[0].positions is not None:  # packs follow each other, told apart by their positions
+        columns = {"input_ids": "ids", "labels": "labels", "position_ids": "positions"}
+        joined = {name: np.concatenate([getattr(row, field) for row in rows]) for name, field in columns.items()}
+        return {name: torch.from_numpy(column).to(device, torch.long).unsqueeze(0) for name, column in joined.items()}
+    ids = [torch.from_numpy(row.ids) for row in rows]
+    batch = {
+        "input_ids": pad_sequence(ids, batch_first=True),
+        "labels": pad_sequence([torch.from_numpy(row.labels) for row in rows], batch_first=True, padding_value=IGNORE),
+        "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
+    }
+    return {name: tensor.to(device, torch.long) for name, tensor in batch.items()}

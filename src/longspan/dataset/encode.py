@@ -1,0 +1,329 @@
+"""From examples to token ids and labels."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+from longspan.batch.row import IGNORE, BadRow
+from longspan.dataset.cache import Extras
+from longspan.dataset.oversize import FarOver, check_size
+from longspan.dataset.reading.layouts import Example, Tokens
+from longspan.dataset.reading.messages import Conversation
+from longspan.dataset.templates.chat import ChatTemplate, Rendered
+from longspan.dataset.templates.thinking import TAGS
+from longspan.dataset.templates.trained import trained_in
+from longspan.dataset.tokens import TextTokens
+from longspan.dataset.truncate import CUTTING, kept_tokens, pieces, runs
+from longspan.options.prompting import PLAIN, Prompting
+from longspan.options.schema import DataOptions
+from longspan.utils.errors import Refused
+
+Ids = NDArray[np.int32]
+
+_OPENING = 200  # characters of the first user message, by which it is found
+
+
+class Encoded(NamedTuple):
+    rows: list[tuple[Ids, Ids]]  # ids and labels; several only if it was split
+    length: int  # before any cut
+    is_estimate: bool = False  # it is far over max_length and will be refused or deleted, so it was not tokenised
+    extras: Sequence[Extras] = ()  # for each row, if any has them
+    preamble: int = 0  # tokens of the system prompt and the tool schemas
+
+
+class Whole(NamedTuple):
+    ids: Ids
+    labels: Ids
+    stretches: Callable[[], list[range]]  # the tokens that may be cut
+    is_boundary: Callable[[int], bool] = lambda _: True
+    is_plain: bool = False
+    weights: NDArray[np.float32] | None = None
+    preamble: int = 0
+
+
+class Encoder:
+    """Several threads may use it at once."""
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase | None,
+        vocabulary: int,
+        options: DataOptions,
+        now: datetime | None = None,
+        stop_tokens: Sequence[int] = (),
+        trains: bool = True,
+    ) -> None:
+        """`stop_tokens` are those that the model's generation_config.json names. `trains` is false for inference."""
+        self._tokenizer, self._vocabulary, self._options = tokenizer, vocabulary, options
+        self._now, self._stop_tokens = now or datetime.now(), stop_tokens
+        self.prompting = Prompting(None)
+        if tokenizer is not None:
+            before = Prompting.of(tokenizer)
+            self.prompting = before.under(options)._replace(continues_text=before.continues_text and not trains)
+            tokenizer("a")  # the first call switches off its saved padding and truncation, which threads must not do
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        if self._tokenizer is None:
+            raise Refused(
+                "The input is text, and the model has no tokenizer. Add its files, or give rows of input_ids."
+            )
+        return self._tokenizer
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        template, _, thinks, continues_text = self.prompting
+        template = template or (PLAIN if continues_text else None)
+        variables = {} if thinks is None else {"enable_thinking": thinks}
+        return ChatTemplate(self.tokenizer, self._now, self._stop_tokens, variables, template)
+
+    @property
+    def continues_text(self) -> bool:
+        """Whether a lone prompt is given to the model as it is, and not as a chat's first message."""
+        options = self._options
+        is_pretrained = self.prompting.continues_text and "use_chat_template" not in options.model_fields_set
+        return is_pretrained or not (self.prompting.template and options.use_chat_template)
+
+    @property
+    def may_reason(self) -> bool:
+        """Whether the chat template knows think blocks, and the run has not switched them off."""
+        template = str(self.prompting.template)
+        return self.prompting.enable_thinking is not False and any(tags.closing in template for tags in TAGS)
+
+    def written(self, conversation: Conversation, index: int) -> list[int]:
+        """The tokens of a reply as the model is trained to write it, with its reasoning and its calls."""
+        part = conversation._replace(messages=conversation.messages[: index + 1], replies=[index], marks={}, masks={})
+        whole = self._template.whole(self._template.adapted(self._with_system(part)), set())
+        ((start, stop),) = whole.replies.values()
+        return _tokenised(self.tokenizer, whole.text[start:stop], add_special_tokens=False)["input_ids"]
+
+    def prompt(self, asked: Conversation | str | list[int]) -> list[int]:
+        """The tokens that a reply follows, as in training. Plain text and tokens are continued as they are."""
+        limit = self._options.max_length
+        try:
+            if isinstance(asked, Conversation):
+                tokenizer = self.tokenizer
+                text = self._template.prompt(self._template.adapted(self._with_system(asked)))
+                ids = _tokenised(tokenizer, text, add_special_tokens=False, limit=limit)["input_ids"]
+            else:
+                ids = _plain(self.tokenizer, asked, limit)["input_ids"] if isinstance(asked, str) else asked
+        except FarOver as far_over:
+            raise BadRow(
+                f"has about {far_over.estimate:,} tokens, far over the limit of {limit:,}. "
+                "Shorten it, or raise the limit: --max_length, or --rope_scaling yarn with --max_model_len"
+            ) from None
+        if not ids:
+            raise BadRow("has no tokens before its reply. Add a prompt")
+        self._check(min(ids), max(ids))
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        """Without a tokenizer, the numbers."""
+        ids = [token for token in ids if token != IGNORE]
+        return (
+            " ".join(map(str, ids))
+            if self._tokenizer is None
+            else self._tokenizer.decode(ids, skip_special_tokens=True)
+        )
+
+    def stop_tokens(self) -> list[int]:
+        """Those that training ends replies with, and the model does not name itself."""
+        return [] if self._tokenizer is None else list(self._template.stops.of_template.values())
+
+    def identity(self) -> str:
+        """Changes whenever the same example could give other rows."""
+        return self._identity
+
+    @cached_property
+    def _identity(self) -> str:
+        options, tokenizer = self._options, self._tokenizer
+        facts: list[Any] = [self._vocabulary, self.prompting.system, options.loss_scale, options.split_turns]
+        facts += [list(self._stop_tokens), self.prompting.enable_thinking, options.use_chat_template]
+        if options.truncation_strategy not in ("error", "delete"):
+            facts += [options.truncation_strategy, options.max_length]
+        if tokenizer is not None:
+            backend = getattr(tokenizer, "backend_tokenizer", None)
+            facts += [backend.to_str() if backend else sorted(tokenizer.get_vocab().items()), type(tokenizer).__name__]
+            facts += [tokenizer.special_tokens_map, tokenizer.split_special_tokens, tokenizer("a").input_ids]
+            facts += [self._template.source(tools) for tools in (None, [{"name": "any"}]) if self.prompting.template]
+        return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()
+
+    def encode_each(self, example: Example, notes: set[str], weight: float = 1.0) -> Iterator[Encoded]:
+        """A conversation may give several. `weight` is that of all its labels."""
+        if isinstance(example, Conversation) and not self._options.use_chat_template and len(example.messages) == 1:
+            example = example.messages[0]["content"]  # how ms-swift writes plain text
+        parts: Iterable[Tokens | str | Rendered]
+        parts = self._rendered(example, notes) if isinstance(example, Conversation) else [example]
+        for part in parts:
+            try:
+                if isinstance(part, Tokens):
+                    whole = self._tokens(part)
+                elif isinstance(part, str):
+                    whole = self._text(self.tokenizer, part)
+                else:
+                    whole = self._conversation(part, notes)
+            except FarOver as far_over:
+                yield Encoded([], far_over.estimate, is_estimate=True)
+            else:
+                if weight != 1:
+                    own = np.ones(len(whole.ids), np.float32) if whole.weights is None else whole.weights
+                    whole = whole._replace(weights=own * np.float32(weight))
+                yield self.within_limit(whole)
+
+    def one_row(self, example: Tokens | Conversation, notes: set[str]) -> Whole:
+        """With all its replies, before any cut. Raises `FarOver`."""
+        if isinstance(example, Tokens):
+            return self._tokens(example)
+        rendered, *others = self._rendered(example, notes)
+        if others:
+            raise BadRow(
+                "has several replies to compare, and the chat template shows an earlier one otherwise than the model "
+                "writes it. End the conversation at the first, or add --loss_scale last_round"
+            )
+        whole = self._conversation(rendered, notes)
+        self._check(int(whole.ids.min()), int(whole.ids.max()))
+        return whole
+
+    def within_limit(self, whole: Whole) -> Encoded:
+        ids, labels, weights = whole.ids, whole.labels, whole.weights
+        self._check(int(ids.min()), int(ids.max()))
+        limit, parts = self._options.max_length, list[Any]()
+        if limit and len(ids) > limit and self._options.truncation_strategy == "split" and whole.is_plain:
+            parts += pieces(len(ids), limit)
+        else:
+            parts.append(self.kept_of(whole))
+        extras = [] if weights is None else [Extras(weights[part]) for part in parts]
+        return Encoded([(ids[part], labels[part]) for part in parts], len(ids), extras=extras, preamble=whole.preamble)
+
+    def kept_of(self, whole: Whole) -> NDArray[np.bool_] | slice:
+        """The tokens that stay of it, as one row."""
+        limit, strategy = self._options.max_length, self._options.truncation_strategy
+        if not limit or len(whole.ids) <= limit or strategy in ("error", "delete"):
+            return slice(None)
+        # A piece of a conversation would have a reply without its prompt, so `split` shortens the prompt.
+        side = strategy if strategy in CUTTING else "middle"
+        return kept_tokens(len(whole.ids), limit, side, whole.stretches(), whole.is_boundary)
+
+    @property
+    def _longest_used(self) -> int | None:
+        """A longer row is refused or deleted, so its tokens are not needed."""
+        return self._options.max_length if self._options.truncation_strategy in ("error", "delete") else None
+
+    def _check(self, *tokens: int) -> None:
+        for token in tokens:
+            if not 0 <= token < self._vocabulary:
+                raise BadRow(
+                    f"has the token {token}, outside the model's 0 to {self._vocabulary - 1}. Use its own tokenizer"
+                )
+
+    def _tokens(self, given: Tokens) -> Whole:
+        used = {*given.ids, *(label for label in given.labels if label != IGNORE)}
+        self._check(min(used), max(used))
+        ids, labels = np.array(given.ids, np.int32), np.array(given.labels, np.int32)
+        is_plain = bool((labels[1:] != IGNORE).all())
+
+        def stretches() -> list[range]:
+            added = list(self._tokenizer.added_tokens_decoder) if self._tokenizer else []
+            return runs(((labels == IGNORE) | is_plain) & ~np.isin(ids, added))
+
+        weights = None if given.weights is None else np.array(given.weights, np.float32)
+        return Whole(ids, labels, stretches, is_plain=is_plain, weights=weights)
+
+    def _text(self, tokenizer: PreTrainedTokenizerBase, text: str) -> Whole:
+        encoded = _plain(tokenizer, text, self._longest_used)
+        found, own = encoded["input_ids"], encoded.encodings and encoded.encodings[0]
+        if not found:
+            raise BadRow("has text that gives no tokens. Remove the row")
+        count = len(found)
+        has_stop = found[-1] == tokenizer.eos_token_id or text.rstrip().endswith(self._template.stops.texts)
+        if tokenizer.eos_token_id is not None and not has_stop:
+            found.append(tokenizer.eos_token_id)
+        ids = np.array(found, np.int32)
+
+        def stretches() -> list[range]:
+            return (
+                runs((np.array(own.special_tokens_mask) == 0) & (ids[:count] != tokenizer.bos_token_id))
+                if own
+                else [range(1, count)]
+            )
+
+        return Whole(ids, ids, stretches, _boundaries(own) if own else lambda _: True, is_plain=True)
+
+    def _rendered(self, conversation: Conversation, notes: set[str]) -> Iterable[Rendered]:
+        options, template = self._options, self._template
+        conversation = template.adapted(self._with_system(conversation), notes)
+        if options.enable_thinking is not None and "thinking" not in template.source(conversation.tools):
+            notes.add("get no effect from --enable_thinking, which the chat template does not read")
+        if options.loss_scale.startswith("all"):
+            return [template.whole(conversation, notes)]
+        if options.loss_scale.startswith("last_round"):
+            conversation = conversation._replace(replies=conversation.replies[-1:])
+        return template.rows(conversation, notes, options.split_turns)
+
+    def _conversation(self, rendered: Rendered, notes: set[str]) -> Whole:
+        trained = trained_in(rendered, self._template, self._options.loss_scale, notes)
+        # A reply whose beginning is masked is not generated from there.
+        starts = {start for start, _ in rendered.replies.values()} - {start for start, _ in trained.masked}
+        tokens = TextTokens(self.tokenizer, rendered.text, self._longest_used, sorted(starts))
+        labels = np.full_like(tokens.ids, IGNORE)
+        for span in map(tokens.touching, trained.ranges):
+            labels[span] = tokens.ids[span]
+        for span in map(tokens.within, trained.masked):
+            labels[span] = IGNORE
+        weights = np.ones(len(labels), np.float32) if trained.weights else None
+        for characters, weight in trained.weights:
+            assert weights is not None
+            weights[tokens.touching(characters)] = weight
+        first = next((x["content"].strip() for x in rendered.conversation.messages if x["role"] == "user"), "")
+        preamble = tokens.touching((0, max(0, rendered.text.find(first[:_OPENING])))).stop
+        stretches = partial(self._prompts, rendered, tokens)
+        return Whole(tokens.ids, labels, stretches, tokens.is_boundary, weights=weights, preamble=preamble)
+
+    def _with_system(self, conversation: Conversation) -> Conversation:
+        if not self.prompting.system or conversation.messages[0]["role"] == "system":
+            return conversation
+        return conversation.after({"role": "system", "content": self.prompting.system})
+
+    def _prompts(self, rendered: Rendered, tokens: TextTokens) -> list[range]:
+        """The tokens that lie wholly in a prompt's own text, and are not its question."""
+        conversation, text, unchanged = rendered.conversation, rendered.as_written, rendered.unchanged
+        last = max((x for x, message in enumerate(conversation.messages) if message["role"] != "assistant"), default=0)
+        found = []
+        for index, (start, stop) in self._template.find_contents(conversation, text).items():
+            head, tail = conversation.question if index == last else (0, 0)
+            content = text[start:stop]
+            if head:
+                start += head + len(content) - len(content.lstrip())
+            if tail:
+                stop -= tail + len(content) - len(content.rstrip())
+            inside = tokens.within((start, stop))
+            found.append(range(inside.start, inside.stop if stop <= unchanged else inside.start))
+        return found
+
+
+def _plain(tokenizer: PreTrainedTokenizerBase, text: str, limit: int | None = None) -> Any:
+    """Text that a chat template has already rendered brings its own BOS."""
+    has_start = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+    return _tokenised(tokenizer, text, add_special_tokens=not has_start, limit=limit)
+
+
+def _tokenised(
+    tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool, limit: int | None = None
+) -> Any:
+    check_size(tokenizer, text, limit)
+    return tokenizer(text, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False)
+
+
+def _boundaries(encoding: Any) -> Callable[[int], bool]:
+    def is_boundary(token: int) -> bool:
+        previous, present = encoding.token_to_chars(token - 1), encoding.token_to_chars(token)
+        return not previous or not present or previous[1] <= present[0]
+
+    return is_boundary

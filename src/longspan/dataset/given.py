@@ -1,0 +1,97 @@
+"""What a user may give in another form than the options hold: a system prompt as a file, and rows as objects."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Mapping, Sized
+from datetime import date, time
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, TypeVar
+
+from longspan.dataset.cache import ROWS, cache_folder
+from longspan.dataset.formats.read import read_text
+from longspan.options.schema import DataOptions
+from longspan.utils.errors import Refused, first_line
+from longspan.utils.files import user_path
+
+Options = TypeVar("Options", bound=DataOptions)
+
+
+def with_system_text(options: Options) -> Options:
+    """A `system` that names a .txt file becomes its text, which is then what checkpoints record."""
+    name = options.system or ""
+    if not name.lower().endswith(".txt") or (len(name.split()) > 1 and not os.path.isfile(user_path(name))):  # noqa: PTH113
+        return options
+    return options.updated(system=read_text(name, options.dataset_encoding).rstrip("\n"))
+
+
+def with_rows_saved(given: dict[str, Any]) -> dict[str, Any]:
+    """A `datasets.Dataset` or a list of rows becomes a file in the cache, which ranks and a resumed run can read."""
+    saved = dict(given)
+    for flag in given.keys() & {"dataset", "val_dataset"}:
+        value = given[flag]
+        if value is None or isinstance(value, str | os.PathLike):
+            continue
+        is_several = isinstance(value, list | tuple) and not any(isinstance(each, Mapping) for each in value)
+        saved[flag] = [
+            each if isinstance(each, str | os.PathLike) else _save(each, flag, given.get("dataset_cache_dir"))
+            for each in (value if is_several else [value])
+        ]
+    return saved
+
+
+
+
+def _save(rows: Any, flag: str, cache: str | None) -> Path:
+    """The file is named after its content."""
+    if isinstance(rows, Mapping):
+        raise Refused(
+            f"`{flag}` is a dictionary of {', '.join(map(str, rows))[:80]}. Give one split, or a list of rows."
+        )
+    if not (isinstance(rows, Iterable) and isinstance(rows, Sized)):
+        raise Refused(f"`{flag}` cannot be a {type(rows).__name__}. Give paths, a datasets.Dataset or a list of rows.")
+    folder, digest, is_table = cache_folder(cache) / ROWS, hashlib.sha256(), not isinstance(rows, list | tuple)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # rows may be private
+        with tempfile.TemporaryDirectory(dir=folder) as scratch, (partial := Path(scratch, "rows")).open("wb") as file:
+            for number, row in enumerate(rows, 1):
+                line = _line(_without_nulls(row) if is_table else row, f"Row {number} of `{flag}`")
+                digest.update(line)
+                file.write(line)
+            file.close()
+            if not (path := folder / f"{digest.hexdigest()[:32]}.jsonl").exists():  # a run may be reading it
+                partial.replace(path)
+        path.touch()  # it expires 30 days after its last use
+    except OSError as error:
+        raise Refused(f"Cannot save the rows in {folder}: {error.strerror}. Name another dataset_cache_dir.") from error
+    return path
+
+
+def _line(row: Any, place: str) -> bytes:
+    if not isinstance(row, Mapping):
+        raise Refused(f'{place} is a {type(row).__name__}. Give dictionaries, such as {{"text": ...}}.')
+    try:
+        return json.dumps(dict(row), default=_as_json).encode() + b"\n"
+    except (TypeError, ValueError, RecursionError) as error:
+        raise Refused(f"{place} is not text, numbers and lists ({first_line(error)}). Remove that column.") from error
+
+
+def _as_json(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, date | time | Decimal):
+        return str(value)
+    raise TypeError(f"it has a {type(value).__name__}")
+
+
+def _without_nulls(row: Any) -> Any:
+    """In a table each object gains the keys of all others in its column."""
+
+    def inner(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: inner(each) for key, each in value.items() if each is not None}
+        return [inner(each) for each in value] if isinstance(value, list) else value
+
+    return {key: inner(value) for key, value in row.items()} if isinstance(row, Mapping) else row

@@ -1,0 +1,147 @@
+"""A data set as prompts to reply to. It reads all that training does, and rows that have no reply yet."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from longspan.batch.row import IGNORE, BadRow
+from longspan.dataset.encode import Encoder
+from longspan.dataset.reading.layouts import (
+    Example,
+    Preference,
+    Tokens,
+    other_answers,
+    prompt_hash,
+    read_example,
+    with_reply,
+)
+from longspan.dataset.reading.messages import Conversation, Message
+from longspan.dataset.reading.records import Records
+from longspan.dataset.sources.find import find_files, parse_name
+from longspan.dataset.templates.thinking import THINK, parted
+from longspan.options.schema import DatasetOptions
+from longspan.utils.errors import Refused
+from longspan.utils.text import counted
+
+_UNKNOWN = "\ue000unknown\ue001"
+
+
+class Question(NamedTuple):
+    ids: list[int]
+    answers: list[str]  # that count as right; none if the row gives none
+    messages: list[Message]  # before the reply; none for plain text or tokens
+    place: str
+    answer_tokens: int = 0  # of the row's own reply, with any reasoning
+
+
+def asked_sources(options: DatasetOptions) -> tuple[list[str], str]:
+    """What to measure or answer, and the split to take where there are several."""
+    return (options.val_dataset, "validation") if options.val_dataset else (options.dataset, "train")
+
+
+class Questions:
+    """All rows are checked at once, so that none is refused after hours, and are read again one at a time."""
+
+    def __init__(
+        self,
+        options: DatasetOptions,
+        encoder: Encoder,
+        limit: int | None,
+        every_reply: bool = False,
+        only: set[int] | None = None,
+    ) -> None:
+        """With `every_reply` a conversation is asked at each reply that training counts, and not only at its last.
+
+        `only` are the hashes of the rows to ask, if not all.
+        """
+        self._options, self._encoder, self._limit, self._every_reply = options, encoder, limit, every_reply
+        self._only = only
+        self.prompts: list[int] = []  # the hash of each row that is asked
+        self.notices: list[str] = []
+        names, split = asked_sources(options)
+        self._sources = [
+            Records(name, find_files(name, split, options, self.notices), options, lambda _: None)
+            for name in map(parse_name, names)
+        ]
+        self._skipped: list[str] = []
+        self._unused: set[str] = set()
+        self._columns: set[str] = set()
+        lengths = [question.answer_tokens for question in self]
+        self._count, self.longest_answer = len(lengths), max(lengths, default=0)
+        if not self._count:
+            raise Refused(f"{', '.join(names)} has no usable rows. {(self._skipped or ['Check the file.'])[0]}")
+        self._sources[0].columns.check_found(self._columns)
+        self.notices += dict.fromkeys(note for source in self._sources for note in source.notes)
+        if self._skipped:
+            self.notices.append(f"Skipped {counted(len(self._skipped), 'row')}. The first: {self._skipped[0]}")
+        if self._unused:
+            self.notices.append(f"Keys that are no part of a prompt: {', '.join(sorted(self._unused))}.")
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Question]:
+        self._skipped.clear()
+        self.prompts.clear()
+        for source in self._sources:
+            found = source.examples(partial(with_reply, reply=_UNKNOWN), partial(read_example, wants_text=True))
+            for (file, number, _, part), _, reading, named, _ in found:
+                place = source.place(file, number, part)
+                self._columns.update(named.spelled)
+                if reading is None:
+                    self._skipped.append(f"{place} is empty or masked.")
+                    continue
+                try:
+                    if isinstance(reading, BadRow):
+                        raise reading
+                    assert not isinstance(reading.example, Preference)  # only the reader of `rlhf` gives one
+                    if (prompt := prompt_hash(reading.example)) not in (self._only or [prompt]):
+                        continue
+                    yield from self._questions(reading.example, other_answers(named.given), place)
+                except BadRow as error:
+                    if self._options.strict:
+                        raise Refused(f"{place} {error}. To skip such rows, add --strict false.") from None
+                    self._skipped.append(f"{place} {error}.")
+                else:
+                    self._unused |= reading.unused
+                    self.prompts.append(prompt)
+
+    def _questions(self, example: Example, others: list[str], place: str) -> Iterator[Question]:
+        """Tokens are asked up to their last run of labels. `others` are further answers to the last question."""
+        if isinstance(example, Conversation):
+            last = len(example.messages) - 1
+            asked = [index for index in example.replies if index]
+            for index in asked if self._every_reply and asked else [last]:
+                if not index:
+                    raise BadRow("has nothing before its reply. Add a prompt")
+                earlier, answer = example.messages[:index], parted(example.messages[index])[1]["content"]
+                ids = self._encoder.prompt(Conversation(earlier, [], example.tools, variables=example.variables))
+                own_place = f"{place} message {index + 1}" if self._every_reply and len(asked) > 1 else place
+                written = []
+                if self._every_reply and index in asked and answer != _UNKNOWN:
+                    written = self._encoder.written(example, index)
+                    if "tool_calls" in example.messages[index]:  # each template has its own way to write a call
+                        answer = self._encoder.decode(written).rpartition(THINK.closing)[2]
+                answers = [answer, *(others if index == last else [])]
+                yield self._question(ids, answers, earlier, own_place)._replace(answer_tokens=len(written))
+        elif isinstance(example, Tokens):
+            labels = example.labels
+            starts = (at for at in range(len(labels) - 1, 0, -1) if labels[at] != IGNORE == labels[at - 1])
+            cut = next((at for at in starts if at > 1), len(labels))
+            ids = self._encoder.prompt(example.ids[:cut])
+            question = self._question(ids, [self._encoder.decode(labels[cut:])], [], place)
+            yield question._replace(answer_tokens=len(labels) - cut)
+        else:
+            yield self._question(self._encoder.prompt(example), [""], [], place)
+
+    def _question(self, ids: list[int], answers: list[str], messages: list[Message], place: str) -> Question:
+        check_length(len(ids), self._limit)
+        return Question(ids, answers if answers[0] not in ("", _UNKNOWN) else [], messages, place)
+
+
+def check_length(tokens: int, limit: int | None) -> None:
+    if limit and tokens >= limit:
+        raise BadRow(
+            f"has {tokens:,} tokens, which leaves no room for a reply within the limit of {limit:,}. "
+            f"Shorten it, or raise the limit: --max_length, or --rope_scaling yarn --max_model_len {tokens + 1024}"
+        )

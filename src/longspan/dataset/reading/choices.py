@@ -1,0 +1,73 @@
+"""Multiple-choice options, as the lines that follow their question."""
+
+import re
+from string import ascii_uppercase
+from typing import Any
+
+from longspan.batch.row import BadRow
+from longspan.dataset.reading import keys
+from longspan.dataset.reading.clues import FIRST_OPTION, Doubt
+from longspan.dataset.reading.fields import Fields
+from longspan.dataset.reading.values import as_structure, as_text
+
+_COLUMN = re.compile(r"(?:(?:choice|option|opt|op|answer|ending)_?)?([a-j])|(?:choice|option|opt|ending)_?([0-9]{1,2})")
+
+
+def take_choices(fields: Fields, answer: str) -> tuple[str, str]:
+    """The options under their letters, if there are any, and the answer with a letter in place of an index."""
+    if key := fields.one_of(keys.CHOICES):
+        options = _listed(as_structure(fields.take(key)), f"`{fields.name(key)}`")
+    elif not (options := _from_columns(fields)):
+        return "", answer
+    lines = [text if _has_label(text, label) else f"{label}. {text}" for label, text in options.items()]
+    return "\n".join(lines), _lettered(answer, options, fields)
+
+
+def _listed(value: Any, what: str) -> dict[str, str]:
+    if isinstance(value, dict) and isinstance(value.get("text"), list):
+        labels = value.get("label") or ascii_uppercase
+        value = [{"label": label, "text": text} for label, text in zip(labels, value["text"], strict=False)]
+    if isinstance(value, list) and all(isinstance(each, dict) and {"label", "text"} <= each.keys() for each in value):
+        value = {each["label"]: each["text"] for each in value}
+    if isinstance(value, list) and len(value) <= len(ascii_uppercase):
+        value = dict(zip(ascii_uppercase, value, strict=False))
+    if not isinstance(value, dict):
+        raise BadRow(f"has {what} that is not a list of up to 26 options. Give one, or join it to the question")
+    return {str(label): as_text(text, what) for label, text in value.items()}
+
+
+def _from_columns(fields: Fields) -> dict[str, str]:
+    """As in choice_A, option2 or plain A. Numbered columns keep their numbers."""
+    columns = {(found[1] or found[2]).upper(): key for key in fields.left if (found := _COLUMN.fullmatch(key))}
+    labels = sorted(columns, key=lambda label: (len(label), label))
+    if labels[:2] not in (["A", "B"], ["0", "1"], ["1", "2"]):
+        return {}
+    return {label: fields.text(columns[label]) for label in labels}
+
+
+def _has_label(text: str, label: str) -> bool:
+    return bool(re.match(rf"\s*\(?{re.escape(label)}[.):]\s", text))
+
+
+def _lettered(answer: str, options: dict[str, str], fields: Fields) -> str:
+    if not re.fullmatch("[0-9]{1,3}", answer) or answer in options:
+        return answer
+    labels, index = list(options), int(answer)
+    if answer in options.values():
+        if not index and options[labels[0]] == answer:
+            fields.clues.shown.add(FIRST_OPTION)
+        if index < len(labels) and options[labels[index]] != answer:
+            raise BadRow(f"has the answer {answer}, which may be an option or an option's index. Give its letter")
+        return answer
+    if index >= len(labels):
+        raise BadRow(f"has the answer {answer} for {len(labels)} options, which are counted from 0. Give its letter")
+    if index:
+        problem = (
+            f"has the answer {answer}, and no row has the answer 0, so the options may be counted from 1. "
+            """Give each answer as a letter, or number the options: {"1": "Paris", "2": "Rome"}"""
+        )
+        fields.clues.doubts.append(Doubt(problem, needed=FIRST_OPTION, spoils_source=True))
+    else:
+        fields.clues.shown.add(FIRST_OPTION)
+    fields.notes.add("have a number as their answer, which is counted from 0 and trained as that option's letter")
+    return labels[index]

@@ -1,0 +1,85 @@
+"""Column names in one spelling, and `--columns`, which renames, joins and drops."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from longspan.batch.row import BadRow
+from longspan.dataset.reading.keys import BESIDE_INSTRUCTION
+from longspan.dataset.reading.values import as_text, is_blank, is_empty
+from longspan.utils.errors import Refused
+from longspan.utils.text import did_you_mean, some
+
+DROPPED = "_"
+_FIELD = re.compile(r"\{([^{}]+)\}")
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lstrip("\ufeff").casefold())
+
+
+class Columns:
+    """{"old": "new"} renames. Columns with one new name are joined in that order. {"new": "{a}: {b}"} fills a text."""
+
+    def __init__(self, mapping: Mapping[str, str] | None, known: set[str]) -> None:
+        """`known` are the names that layouts read."""
+        self._known = known
+        pairs = [(plain_name(name), value) for name, value in (mapping or {}).items()]
+        self._texts = {name: value for name, value in pairs if _FIELD.search(value)}
+        self._renames = {name: plain_name(value) for name, value in pairs if name not in self._texts}
+        self.sources = {*self._renames, *(plain_name(x) for text in self._texts.values() for x in _FIELD.findall(text))}
+        self.targets = {*self._renames.values(), *self._texts} - {DROPPED}
+        if both := self._texts.keys() & set(self._renames.values()):
+            raise Refused(f"--columns makes `{both.pop()}` twice, by a name and by a text. Keep one.")
+        if unknown := sorted(self.targets - known):
+            raise Refused(
+                f"--columns makes `{unknown[0]}`, which no layout reads. It goes from the file's name to the role, "
+                "such as context, question, answer, text or messages."
+            )
+
+    def check_found(self, present: Collection[str]) -> None:
+        """`present` are the names that all rows have had between them."""
+        if absent := sorted(self.sources - set(present)):
+            remedy = did_you_mean(absent[0], present, "`{}`") or f" They have {some(sorted(present), 20)}."
+            raise Refused(f"--columns names `{absent[0]}`, which no row has.{remedy}")
+
+    def apply(self, original: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+        """The record under plain names, and how the file spells each name that it has."""
+        record: dict[str, Any] = {}
+        spelled: dict[str, str] = {}
+        for key, value in original.items():
+            if is_empty(record.get(name := plain_name(key))):
+                record[name], spelled[name] = value, key
+            elif name not in self._known | self.sources:  # two keys that no layout reads, such as id and ID
+                record[f"{name} ({key})"], spelled[f"{name} ({key})"] = value, key
+            elif not is_empty(value):
+                raise BadRow(f"has both `{spelled[name]}` and `{key}`, and one would be lost. Keep one")
+
+        made: dict[str, Any] = {}
+        joined: list[str] = []
+        for target in self.targets - self._texts.keys():
+            if found := [name for name, new in self._renames.items() if new == target and name in record]:
+                filled = [name for name in found if not is_empty(record[name])] or found[:1]
+                texts = (as_text(record[name], f"`{spelled[name]}`") for name in filled)
+                made[target] = record[filled[0]] if len(filled) == 1 else "\n\n".join(texts)
+                joined += found if len(found) > 1 else []
+        for target, text in self._texts.items():
+            if any(plain_name(field) in record for field in _FIELD.findall(text)):
+                made[target] = _FIELD.sub(lambda field: _filling(record, field[1]), text)
+                joined += map(plain_name, _FIELD.findall(text))
+        optional = BESIDE_INSTRUCTION if "instruction" in record else ()
+        if blank := next((name for name in joined if is_blank(record[name]) and name not in optional), None):
+            raise BadRow(
+                f"has an empty `{spelled[blank]}`, which --columns needs. Fill it in, or leave that column out"
+            )
+        kept = {name: value for name, value in record.items() if name not in self.sources}
+        if taken := next((name for name in made if not is_empty(kept.get(name))), None):
+            raise BadRow(f'has its own `{spelled[taken]}`, which --columns would replace. Add "{taken}": "{DROPPED}"')
+        renamed = {new: spelled[old] for old, new in self._renames.items() if old in record and old not in joined}
+        return kept | made, spelled | {new: old for new, old in renamed.items() if new in made}
+
+
+def _filling(record: dict[str, Any], field: str) -> str:
+    if (name := plain_name(field)) not in record:
+        raise BadRow(f"has no `{field}`, which --columns puts in a text. Check the name")
+    return "" if is_empty(record[name]) else as_text(record[name], f"`{field}`")

@@ -1,0 +1,141 @@
+"""A document with its questions, as one record for each question."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from longspan.batch.row import BadRow
+from longspan.dataset.reading import keys
+from longspan.dataset.reading.columns import Columns
+from longspan.dataset.reading.messages import are_turns
+from longspan.dataset.reading.values import as_structure, is_empty
+
+_SHORT_NAMES = {"q": "question", "a": "answer"}
+_PLACEHOLDERS = ("none", "null", "n/a", "nan")  # where a table has a column for the answers of other rows
+_ONE_EACH = (*keys.WEIGHTS, *keys.WEIGHT_LISTS, *keys.VERDICTS, *keys.CHOSEN, *keys.REJECTED)  # if they are lists
+
+
+class Named(NamedTuple):
+    given: dict[str, Any]  # under plain names
+    spelled: dict[str, str]  # how the file spells each
+
+
+def each_question(record: Named, columns: Columns) -> Iterator[Named]:
+    """A record that has no list of questions comes back as it is. Lists may be nested, as SQuAD's paragraphs are."""
+    present = {key: value for key, value in record.given.items() if not is_empty(value)}
+    found = None
+    if present.keys().isdisjoint((*keys.TURNS, "input_ids")):
+        found = _from_lists(present, record.spelled) or _from_objects(present, columns)
+    if not found:
+        yield record
+        return
+    used, children = found
+    listed = _for_each_question(
+        {key: x for key, x in present.items() if key not in used}, len(children), record.spelled
+    )
+    shared = {key: value for key, value in present.items() if key not in (*used, *listed)}
+    # The layout must see that a document is missing.
+    empty = {key: value for key, value in record.given.items() if key in keys.DOCUMENTS and key not in present}
+    for at, child in enumerate(children):
+        beside = shared | {keys.WEIGHT_LISTS.get(key, key): values[at] for key, values in listed.items()}
+        if both := [key for key in beside if key in keys.KNOWN and not is_empty(child.given.get(key))]:
+            raise BadRow(f"has `{record.spelled.get(both[0], both[0])}` both in and beside its questions. Keep one")
+        own = {key: value for key, value in child.given.items() if key not in beside or not is_empty(value)}
+        yield from each_question(Named(empty | beside | own, record.spelled | child.spelled), columns)
+
+
+def _for_each_question(beside: dict[str, Any], count: int, spelled: dict[str, str]) -> dict[str, list[Any]]:
+    """The lists that have a value for each of `count` questions."""
+    found = {}
+    for key, value in beside.items():
+        if key not in (*_ONE_EACH, *keys.REASONING, *keys.CHOICES):
+            continue
+        values = _rows_of(as_structure(value))
+        if not isinstance(values, list) or are_turns(values):
+            if key in keys.PAIRED and count > 1:
+                raise BadRow(f"has {count} questions and one `{spelled.get(key, key)}`. Give one for each question")
+        elif len(values) == count and (key not in keys.CHOICES or isinstance(values[0], list | dict)):
+            found[key] = values
+        elif key in _ONE_EACH:
+            raise BadRow(f"has {count} questions but {len(values)} `{spelled.get(key, key)}`. Give one for each")
+    return found
+
+
+def _from_lists(present: dict[str, Any], spelled: dict[str, str]) -> tuple[list[str], list[Named]] | None:
+    """A list of questions, beside a list of answers or of chosen and rejected replies."""
+    lists = {
+        key: found
+        for key, value in present.items()
+        if key in keys.KNOWN and isinstance(found := _rows_of(as_structure(value)), list) and found
+    }
+    asked = next((key for key in (*keys.QUESTION_LISTS, *keys.QUESTIONS) if _are_texts(lists.get(key))), None)
+    answered = next((key for key in (*keys.ANSWER_LISTS, *keys.ANSWERS) if key in lists), None)
+    if not asked:
+        return None
+    count = len(lists[asked])
+    if asked in keys.QUESTIONS and (count == 1 or not (answered or lists.keys() & keys.PAIRED)):
+        return None
+    if answered and len(lists[answered]) != count:
+        counts = f"{count} `{spelled.get(asked, asked)}` but {len(lists[answered])} `{spelled.get(answered, answered)}`"
+        raise BadRow(f"has {counts}. Give one answer for each question")
+    if not answered and _own_answers(present):
+        return None
+    roles = {asked: "question"} | ({answered: "answer"} if answered else {})
+    names = {role: spelled.get(key, key) for key, role in roles.items()}
+    return list(roles), [Named({role: lists[key][at] for key, role in roles.items()}, names) for at in range(count)]
+
+
+def _from_objects(present: dict[str, Any], columns: Columns) -> tuple[list[str], list[Named]] | None:
+    """A list of objects or pairs. Beside an answer of the record's own it is left for the layout to refuse."""
+    if _own_answers(present):
+        return None
+    for key, value in present.items():
+        is_usual = key in (*keys.QUESTION_SETS, *keys.QUESTION_LISTS)
+        if key in keys.KNOWN and not is_usual:
+            continue
+        items = _rows_of(as_structure(value))
+        if is_usual and isinstance(items, dict):
+            items = [items]
+        if not (isinstance(items, list) and items):
+            continue
+        items = [_object(item) for item in items] if is_usual else items
+        if all(isinstance(item, dict) for item in items) and (is_usual or _asks(items[0], columns)):
+            return [key, *(x for x in keys.ANSWERS if x in present)], [_child(x, columns) for x in items]
+    return None
+
+
+def _own_answers(present: dict[str, Any]) -> bool:
+    answers = (present[key] for key in keys.ANSWERS if key in present)
+    return any(not (isinstance(answer, str) and answer.strip().lower() in _PLACEHOLDERS) for answer in answers)
+
+
+def _asks(item: dict[str, Any], columns: Columns) -> bool:
+    """Whether an object has a question, or a list of them."""
+    names = _child(item, columns).given.keys()
+    return not names.isdisjoint((*keys.QUESTIONS, *keys.QUESTION_SETS, *keys.QUESTION_LISTS))
+
+
+def _child(item: dict[Any, Any], columns: Columns) -> Named:
+    given, spelled = columns.apply({str(key): value for key, value in item.items()})
+    names = _SHORT_NAMES if "b" not in given else {"q": "question"}  # beside B, A is an option
+    if "input" in given and given.keys().isdisjoint((*keys.QUESTIONS, "q")):
+        names = names | {"input": "question"}
+    renames = {old: new for old, new in names.items() if new not in given}
+    return Named(*({renames.get(key, key): value for key, value in each.items()} for each in (given, spelled)))
+
+
+def _object(item: Any) -> Any:
+    is_pair = isinstance(item, list | tuple) and len(item) == 2
+    return {"question": item[0], "answer": item[1]} if is_pair else as_structure(item)
+
+
+def _are_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, str) for each in value)
+
+
+def _rows_of(value: Any) -> Any:
+    """`datasets` stores a list of objects as an object of lists."""
+    if not (isinstance(value, dict) and all(isinstance(each, list) for each in value.values())):
+        return value
+    if len({len(each) for each in value.values()}) != 1:
+        return value
+    return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]

@@ -1,0 +1,56 @@
+"""Tool schemas and calls in any common form, as chat templates take them."""
+
+import re
+from typing import Any
+
+from longspan.batch.row import BadRow
+from longspan.dataset.reading.values import as_structure
+
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_SCHEMAS = ("parameters", "input_schema")
+_TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+
+
+def read_tools(given: Any) -> list[dict[str, Any]] | None:
+    if given is None:
+        return None
+    tools = as_structure(given)
+    tools = [as_structure(tool) for tool in tools] if isinstance(tools, list) else [tools]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise BadRow("has `tools` that is not a list of objects. Give a list of JSON schemas")
+    return [_wrapped(tool) for tool in tools] or None
+
+
+def are_tools(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    function = first.get("function", first) if isinstance(first, dict) else None
+    return isinstance(function, dict) and "name" in function and any(key in function for key in _SCHEMAS)
+
+
+def read_calls(given: Any, what: str) -> list[dict[str, Any]]:
+    tagged = _TAGGED_CALL.findall(given) if isinstance(given, str) and not _TAGGED_CALL.sub("", given).strip() else []
+    calls = tagged or as_structure(given)
+    return [_call(as_structure(call), what) for call in (calls if isinstance(calls, list) else [calls])]
+
+
+def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
+    """As servers pass it to a template. A built-in tool has a type of its own, and stays as it is."""
+    if "function" in tool or "name" not in tool or tool.get("type", "function") != "function":
+        return tool
+    function = {"parameters" if key in _SCHEMAS else key: value for key, value in tool.items() if key != "type"}
+    return {"type": "function", "function": function}
+
+
+def _call(call: Any, what: str) -> dict[str, Any]:
+    """Arguments become an object, since templates write them as JSON and would escape JSON text a second time."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRow(f"has `tool_calls` in {what} that are not a list of calls. Give each a function's `name`")
+    named = [key for key in _ARGUMENTS if key in function]
+    if not named and (others := [key for key in function if key not in ("name", "id", "type", "index")]):
+        raise BadRow(f"has a call in {what} with `{others[0]}` and no `arguments`. Put its arguments under that key")
+    arguments = as_structure(next(filter(None, map(function.get, named)), {}))
+    if not isinstance(arguments, dict):
+        raise BadRow(f"has a call's arguments in {what} that are not a JSON object. Mend them")
+    outer = {key: value for key, value in call.items() if key in ("id", "type") or "function" in call}
+    return {"type": "function"} | outer | {"function": {"name": function["name"], "arguments": arguments}}

@@ -1,0 +1,57 @@
+"""Which rows of a data set have a long beginning in common, from one pass that holds one row at a time.
+
+Each row gets a hash of its beginning at a few lengths, which are the same for all rows. Rows with an equal hash are in
+one group. A beginning that every row has, such as a system prompt, tells none apart and does not count.
+"""
+
+import hashlib
+from array import array
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longspan.batch.prefix_tree import Tokens, common_length
+from longspan.batch.row import Row
+
+Numbers = NDArray[np.int64]
+
+LONG = 64  # tokens
+_LEAST_SHARE = 0.4  # of a row. With four lengths to each doubling, half of it is always enough
+_LENGTHS = np.unique(np.round(LONG * 2 ** np.arange(0, 26, 0.25)).astype(np.int64))
+
+
+def prefix_groups(rows: Sequence[Row], lengths: Numbers) -> Numbers:
+    """A number for each row. They count from 0, in the order of the groups' first rows."""
+    owners, hashes, depths = array("q"), array("q"), array("q")
+    common: Tokens | None = None
+    for number in np.flatnonzero(lengths >= LONG).tolist():
+        ids = max(rows[number].documents(), key=len).ids
+        common = ids if common is None else common[: common_length(common, ids)]
+        for depth, digest in beginning_hashes(ids):
+            owners.append(number)
+            hashes.append(digest)
+            depths.append(depth)
+    tells = np.array(depths) > (0 if common is None else len(common))
+    return connected(len(lengths), np.array(owners)[tells], np.array(hashes)[tells])
+
+
+def connected(count: int, rows: Numbers, keys: Numbers) -> Numbers:
+    """Groups of `count` rows, where each of `rows` has that key, and rows with a key in common are in one group."""
+    firsts, keys = np.arange(count), np.unique(keys, return_inverse=True)[1]
+    while True:
+        of_key, before = np.full(len(keys), count), firsts.copy()
+        np.minimum.at(of_key, keys, firsts[rows])
+        np.minimum.at(firsts, before[rows], of_key[keys])
+        while (firsts[firsts] != firsts).any():
+            firsts = firsts[firsts]
+        if (firsts == before).all():
+            return np.unique(firsts, return_inverse=True)[1]
+
+
+def beginning_hashes(ids: Tokens) -> Iterator[tuple[int, int]]:
+    """The length and the hash of each of its long beginnings."""
+    digest, done = hashlib.sha256(), 0
+    for depth in _LENGTHS[slice(*_LENGTHS.searchsorted([int(_LEAST_SHARE * len(ids)), len(ids) + 1]))].tolist():
+        digest.update(ids[done:depth].tobytes())
+        yield (done := depth), int.from_bytes(digest.digest()[:8], "little", signed=True)

@@ -1,0 +1,69 @@
+"""The defaults that follow from the rows: how many are in a step, how often they are seen, and in what order.
+
+docs/performance.md has the measurements behind the numbers.
+"""
+
+import math
+from dataclasses import replace
+from typing import TypeVar
+
+from longspan.dataset.batches import Steps
+from longspan.dataset.load import Data
+from longspan.dataset.rows import Packed
+from longspan.dataset.sharing.calls import SharingRules
+from longspan.dataset.sharing.saving import find_saving, shares
+from longspan.options.schema import ROWS_PER_STEP, SamplerOptions, WorkloadOptions
+from longspan.utils.text import counted
+
+Workload = TypeVar("Workload", bound=WorkloadOptions)
+
+SETTLED = ("gradient_accumulation_steps", "num_train_epochs", "group_by_prefix")
+_ENOUGH_UPDATES, _MOST_EPOCHS = 100, 10
+_FEWEST_UPDATES, _FEWEST_OF_PREFERENCE = 50, 30  # below these, a run says that it may not learn
+_WORTH_GROUPING = 2 / 3  # of the tokens that are computed without it
+
+
+def step_size(data: Data, options: SamplerOptions, asked: SamplerOptions, groups: int) -> int:
+    """The rows in a step, over all data-parallel `groups`. `options` are resolved, and `asked` are the user's own.
+
+    A small data set gets fewer, whatever the devices, so that it still makes enough updates.
+    """
+    batch = options.per_device_train_batch_size
+    small = max(1, int(len(data.train) * asked.num_train_epochs / _ENOUGH_UPDATES / batch)) * batch
+    is_chosen = asked.gradient_accumulation_steps or asked.max_steps
+    return options.rows_per_step * groups if is_chosen or small >= ROWS_PER_STEP else small
+
+
+def with_epochs(data: Data, options: Workload, asked: SamplerOptions, size: int) -> Workload:
+    """More of them, where even the smallest steps leave too few updates to learn replies."""
+    is_chosen = asked.gradient_accumulation_steps or asked.max_steps or "num_train_epochs" in asked.model_fields_set
+    if is_chosen or options.rlhf_type or options.is_pretraining or not data.train:
+        return options
+    needed = math.ceil(_ENOUGH_UPDATES / math.ceil(len(data.train) / size))
+    return options.updated(num_train_epochs=max(options.num_train_epochs, min(needed, _MOST_EPOCHS)))
+
+
+def with_steps(data: Data, options: Workload, size: int, groups: int, rules: SharingRules) -> tuple[Data, Workload]:
+    """The options for steps of `size` rows, with `group_by_prefix` decided, and the data packed to suit."""
+    calls = math.ceil(size / options.per_device_train_batch_size / groups)
+    options = options.updated(gradient_accumulation_steps=calls)
+    if options.group_by_prefix != "auto":
+        return data, options
+    is_worth = False
+    if data.train and options.dataset_shuffle and shares(options):  # without shuffling, the order is the user's
+        saving = find_saving(data, options, size, 1, rules)
+        is_worth = saving.grouped_share <= _WORTH_GROUPING * saving.share
+    if is_worth and isinstance(data.train, Packed) and options.max_length:
+        data = replace(data, train=Packed(data.documents, options.max_length, grouped=True))
+    return data, options.updated(group_by_prefix=is_worth)
+
+
+def too_few_updates(steps: Steps, options: WorkloadOptions) -> list[str]:
+    """A notice, unless the user has named that number of steps."""
+    if options.max_steps or steps.total >= (_FEWEST_OF_PREFERENCE if options.rlhf_type else _FEWEST_UPDATES):
+        return []
+    epochs = f"--num_train_epochs {math.ceil(_ENOUGH_UPDATES / steps.per_epoch)}"
+    return [
+        f"This run makes only {counted(steps.total, 'update')}, which is too few to learn much. For about "
+        f"{_ENOUGH_UPDATES}, add rows{', put fewer in a step' if steps.size > 1 else ''} or set {epochs}."
+    ]

@@ -1,0 +1,82 @@
+"""What sharing will save, from some steps of the first epoch."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from longspan.dataset.batches import Steps
+from longspan.dataset.load import Data
+from longspan.dataset.rows import Packed, Rows
+from longspan.dataset.sharing.calls import SharingRules, plan_calls
+from longspan.options.schema import SamplerOptions, WorkloadOptions
+from longspan.utils.text import percent
+
+_WORTH_GROUPING = 0.9  # of the work that is left without it
+_MOST_STEPS, _MOST_TOKENS = 64, 2**23  # that are read
+
+
+class Saving(NamedTuple):
+    """Shares are of tokens computed, over the tokens in rows that have labels."""
+
+    share: float  # with --share_prefix true
+    grouped_share: float  # with --group_by_prefix true too, if that is worth a change of order
+    largest_call: int  # tokens
+
+    def result(self, options: WorkloadOptions) -> dict[str, float]:
+        """As `data` and `plan` write it."""
+        share, grouped = (self.share, self.grouped_share) if shares(options) else (1.0, 1.0)
+        return {"computed_share": share, "computed_share_if_grouped": grouped}
+
+
+def shares(options: WorkloadOptions) -> bool:
+    return options.share_prefix and options.engine != "stock"
+
+
+def rules_for(
+    options: WorkloadOptions,
+    rope_class: Callable[[int], int] = SharingRules.rope_class,
+    fits: Callable[[int, int], bool] = SharingRules.fits,
+) -> SharingRules:
+    return SharingRules(fits, rope_class, bool(options.router_aux_loss_coef), options.is_paired)
+
+
+def find_saving(data: Data, options: WorkloadOptions, step_size: int, groups: int, rules: SharingRules) -> Saving:
+    """For steps of `step_size` rows over so many data-parallel `groups`."""
+
+    def sample(rows: Rows, options: SamplerOptions) -> tuple[float, int]:
+        steps, computed, tokens, largest = Steps(rows, options, step_size), 0, 0, 0
+        for step in range(0, steps.per_epoch, -(-steps.per_epoch // _MOST_STEPS)):
+            hands = plan_calls(steps.rows(step), options.per_device_train_batch_size, groups, rules)
+            for call in (call for hand in hands for call in hand):
+                computed, tokens, largest = computed + call.computed, tokens + call.tokens, max(largest, call.computed)
+            if tokens > _MOST_TOKENS:
+                break
+        return computed / tokens if tokens else 1.0, largest
+
+    share, largest = sample(data.train, options)
+    if options.group_by_prefix is True or data.documents.groups.max() + 1 == len(data.documents):
+        return Saving(share, share, largest)
+    rows: Rows = data.documents
+    if isinstance(data.train, Packed) and options.max_length:
+        rows = Packed(rows, options.max_length, grouped=True)
+    grouped = sample(rows, options.updated(group_by_prefix=True))[0]
+    return Saving(share, grouped if grouped < _WORTH_GROUPING * share else share, largest)
+
+
+def describe_saving(saving: Saving, options: WorkloadOptions, steady: int | None, longest: int) -> str | None:
+    """None if no rows begin alike. Beyond the `steady` length, RoPE's frequencies follow a row's length."""
+    gains = saving.grouped_share < saving.share
+    if options.share_prefix and steady and longest > steady:
+        limit = f"; beyond {steady:,} tokens a row's length changes RoPE, and rows for which that differs run apart"
+    elif saving.share < 1 or gains:
+        limit = ""
+    else:
+        return None
+    if options.engine == "stock":
+        said = f"none (the stock engine cannot); --engine tiled would compute {percent(saving.share)} of the tokens"
+    elif not options.share_prefix:
+        said = f"none (set by share_prefix); with it, {percent(saving.share)} of the tokens would be computed"
+    else:
+        said = f"about {percent(saving.share)} of the tokens are computed: what a step's rows begin with alike, once"
+    if gains:
+        said += f"; with --group_by_prefix true, {percent(saving.grouped_share)}"
+    return said + limit

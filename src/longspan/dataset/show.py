@@ -1,0 +1,58 @@
+"""Rows and their lengths, for people."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+from rich.text import Text
+from transformers import PreTrainedTokenizerBase
+
+from longspan.batch.row import IGNORE, Row
+from longspan.dataset.rows import Numbers, Rows
+from longspan.utils.text import counted, printable
+
+_EDGE_TOKENS = 24  # shown at each end of a long stretch
+_EDGE_STRETCHES = 3  # shown at each end of a long conversation
+
+
+def marked(row: Row, tokenizer: PreTrainedTokenizerBase | None) -> Text:
+    """The row on one line with its trained stretches marked, and the middle of long ones left out. A pair has two."""
+    if len(pair := row.documents()) == 2:
+        return Text.assemble("chosen:   ", marked(pair[0], tokenizer), "\nrejected: ", marked(pair[1], tokenizer))
+    verdict = {None: "", True: "desirable: ", False: "undesirable: "}[row.is_desirable]
+
+    def decoded(ids: Sequence[int]) -> str:
+        if len(ids) > 3 * _EDGE_TOKENS:
+            head, tail = decoded(ids[:_EDGE_TOKENS]), decoded(ids[-_EDGE_TOKENS:])
+            return f"{head} … {len(ids) - 2 * _EDGE_TOKENS:,} tokens … {tail}"
+        words = " ".join(map(str, ids)) if tokenizer is None else tokenizer.decode(ids)
+        return printable(words).replace("\n", "\\n")
+
+    trained = row.labels != IGNORE
+    edges = np.flatnonzero(np.diff(trained)) + 1
+    stretches = [
+        Text(f"⟦{decoded(ids.tolist())}⟧", "green") if mask[0] else Text(decoded(ids.tolist()), "dim")
+        for ids, mask in zip(np.split(row.ids, edges), np.split(trained, edges), strict=True)
+    ]
+    if len(stretches) > 2 * _EDGE_STRETCHES:
+        stretches[_EDGE_STRETCHES:-_EDGE_STRETCHES] = [Text(" … ", "dim")]
+    return Text(verdict) + Text().join(stretches)
+
+
+def describe_lengths(rows: Rows) -> str:
+    lengths = np.sort(rows.lengths)
+    return (
+        f"{counted(len(rows), 'row')} of {lengths[0]:,} to {lengths[-1]:,} tokens, median "
+        f"{lengths[(len(rows) - 1) // 2]:,}; {rows.trained.sum():,} of {rows.tokens().sum():,} tokens labelled"
+    )
+
+
+def histogram(lengths: Numbers, limit: int | None) -> list[dict[str, int]]:
+    """Bins that end at powers of two, and at `limit`."""
+    low, high = int(lengths.min()) - 1, int(lengths.max())
+    inner = {2**power for power in range(high.bit_length())} | {limit or 0}
+    edges = [low, *sorted(edge for edge in inner if low < edge < high), high]
+    return [
+        {"from": start + 1, "to": stop, "rows": int(np.count_nonzero((lengths > start) & (lengths <= stop)))}
+        for start, stop in pairwise(edges)
+    ]

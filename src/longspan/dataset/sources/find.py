@@ -1,0 +1,175 @@
+"""From `name[:subset][#N]` to files: one file, a glob, a folder, a zip archive, or a data set on a hub."""
+
+import glob
+import re
+import zipfile
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from longspan.dataset.formats.files import COMPRESSED, File
+from longspan.dataset.formats.read import DOCUMENTS, SUFFIXES
+from longspan.dataset.sources.code_base import CODE, files_to_join, is_joined
+from longspan.dataset.sources.hub import SPLITS, hub_files, is_described
+from longspan.options.schema import HubOptions
+from longspan.utils.errors import Refused, first_line
+from longspan.utils.files import user_path
+from longspan.utils.text import counted, some
+
+_HUB_ID = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(chain(*SPLITS.values()))})(?:ing|uation|set|data)?(?![a-z])")
+_ABOUT = ("readme", "license")
+_UNREAD_DOCUMENTS = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub")
+_METADATA = ("state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+
+
+class Name(NamedTuple):
+    place: str  # an absolute path or pattern, or a hub id
+    subset: str | None
+    sample: int | None  # of rows
+
+    def __str__(self) -> str:
+        return (
+            f"{self.place}{f':{self.subset}' if self.subset else ''}{'' if self.sample is None else f'#{self.sample}'}"
+        )
+
+
+def parse_name(name: str) -> Name:
+    """A file's own name may hold : or #, so the longest reading that exists wins."""
+    readings = [Name(name, None, None)]
+    if sampled := re.fullmatch(r"(.+)#([0-9]{1,18})", name, re.DOTALL):
+        readings.append(Name(sampled[1], None, int(sampled[2])))
+    if divided := re.fullmatch(r"(.{2,}):([\w.-]+)", readings[-1].place, re.DOTALL):
+        readings.append(Name(divided[1], divided[2], readings[-1].sample))
+    for reading in readings:
+        if _matches(path := user_path(reading.place)):
+            if reading.subset and not path.is_dir():
+                raise Refused(f"{path} is not a data set's folder, so it has no subset {reading.subset}. Leave it out.")
+            here = glob.escape(str(Path.cwd())) if not path.exists() else Path.cwd()
+            return reading._replace(place=str(Path(here, path)))
+    last = readings[-1]
+    if not _HUB_ID.fullmatch(last.place) or Path(last.place).suffix.lower() in (*SUFFIXES, *COMPRESSED, ".zip"):
+        raise Refused(f"The data file {last.place} does not exist. Give a file, a folder, a pattern or a hub id.")
+    return last
+
+
+def locate(name: str) -> str:
+    """The name as it reads from any folder, once a local one is known to be there."""
+    return str(parse_name(name))
+
+
+def find_files(name: Name, split: str, options: HubOptions, notes: list[str]) -> list[File]:
+    """`split` is "train" or "validation". It chooses among a data set's parts, never among files that were named."""
+    path = Path(name.place)
+    if is_joined(name.place, options):
+        return files_to_join(name.place, _matches(path), notes)
+    if not path.is_absolute() or (path.is_dir() and (name.subset or is_described(path))):
+        found = hub_files(name.place, name.subset, split, options.use_hf, notes)
+        return [file for each in found for file in _unpacked(each, split, notes)]
+    found = []
+    for match in _matches(path):
+        if not match.is_dir():
+            if not match.is_file():
+                raise Refused(f"{match} is not a regular file, and data is read more than once. Save it to a file.")
+            found += _unpacked(File(match, str(match)), split, notes)
+        elif match == path or "**" not in name.place:  # that pattern lists a folder's files by itself
+            inside = sorted(_walk(match, frozenset()))
+            files = [file for x in inside for file in _members(File(x, str(x)))]
+            found += _data_among(files, str(match), split, notes)
+    return found
+
+
+def _matches(path: Path) -> list[Path]:
+    if path.exists():
+        return [path]
+    is_pattern = re.search(r"[*?\[]", str(path))
+    return sorted(map(Path, glob.glob(str(path), recursive=True))) if is_pattern else []  # noqa: PTH207
+
+
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """Through links too, but not round in circles. A broken link is listed, so that it is not lost in silence."""
+    if (real := folder.resolve()) not in above:
+        for path in (x for x in folder.iterdir() if not _is_hidden(PurePosixPath(x.name))):
+            if path.is_dir():
+                yield from _walk(path, above | {real})
+            elif path.is_file() or not path.exists():
+                yield path
+
+
+def _unpacked(file: File, split: str, notes: list[str]) -> list[File]:
+    return _data_among(_members(file), file.name, split, notes) if file.suffix == ".zip" else [file]
+
+
+def _members(file: File) -> list[File]:
+    if file.suffix != ".zip":
+        return [file]
+    try:
+        with zipfile.ZipFile(file.path) as archive:
+            entries = [x for x in archive.infolist() if not x.is_dir() and not _is_hidden(PurePosixPath(x.filename))]
+    except zipfile.BadZipFile as error:
+        raise Refused(f"{file.name} is damaged or cut short ({first_line(error)}). Copy it again.") from error
+    if any(entry.flag_bits & 1 for entry in entries):
+        raise Refused(f"{file.name} is encrypted. Unpack it.")
+    return [File(file.path, f"{file.name}/{name}", name) for name in sorted(entry.filename for entry in entries)]
+
+
+def _data_among(files: Sequence[File], folder: str, split: str, notes: list[str]) -> list[File]:
+    """Of a folder or an archive. Whatever is left out is named."""
+
+    def leave_out(among: Sequence[File], kept: list[File], why: str) -> list[File]:
+        staying = set(kept)
+        if left := [file.name.removeprefix(folder).lstrip("/\\") for file in among if file not in staying]:
+            notes.append(f"Left out {counted(len(left), 'file')} of {folder} ({why}): {some(left)}.")
+        return kept
+
+    if any(Path(file.name).name == "state.json" for file in files):  # `datasets` leaves results of map beside its rows
+        files = leave_out(files, [x for x in files if not Path(x.name).match("cache-*.arrow")], "a cache")
+    files = [file for file in files if Path(file.name).name not in _METADATA]
+    readable = leave_out(files, [file for file in files if file.suffix in SUFFIXES], "not a data format")
+    are_documents = all(file.suffix in DOCUMENTS for file in readable)
+    about = {x for x in readable if Path(x.name).stem.lower() in _ABOUT and x.suffix in DOCUMENTS}
+    # A code base has documents and JSON files too. A data set's scripts are fewer than its files, or stand beside rows.
+    code = sum(file.suffix in CODE for file in files)
+    has_rows = any(
+        file.suffix not in (*DOCUMENTS, ".json") or _SPLIT_WORD.search(Path(file.name).stem) for file in readable
+    )
+    if code > len(readable) - len(about) and not has_rows:
+        raise Refused(
+            f"{folder} is a code base ({counted(code, 'source file')}). Make it one document with --join_files true, "
+            "or name files by a pattern: '**/*.py'."
+        )
+    if not readable:
+        raise Refused(
+            f"{folder} holds no data files ({', '.join(SUFFIXES)}). Name other files by a pattern: '**/*.py'."
+        )
+    # Beside rows they are the rows' sources. Beside documents they are documents too, unless those are their text.
+    converted = {Path(file.name).stem for file in readable}
+    unread = [x.name for x in files if x.suffix in _UNREAD_DOCUMENTS and Path(x.name).stem not in converted]
+    if are_documents and unread:
+        raise Refused(
+            f"{folder} has {counted(len(unread), 'document')} in a format that is not read: {some(unread)}. "
+            f"Save each as .txt or .md, or name only the others by a pattern: '{folder}/**/*{readable[0].suffix}'."
+        )
+    if not are_documents:
+        readable = leave_out(readable, [file for file in readable if file not in about], "about the data")
+    # A document's own name, or a folder of a code base, may say "test" and mean no split.
+    paths = [PurePosixPath(file.name.removeprefix(folder).lower().lstrip("/")) for file in readable]
+    words = [set(_SPLIT_WORD.findall(str(path.parent if are_documents else path))) for path in paths]
+    has_train = any("train" in each for each in words)
+    if split != "train" and has_train and all(each <= {"train"} for each in words):
+        raise Refused(f"{folder} has no validation or test files. Name a file, or use --split_dataset_ratio.")
+    if all(each == words[0] for each in words) or (are_documents and not has_train):
+        return readable
+    if split == "train":
+        # Beside both, a file such as all.jsonl may hold the test rows too.
+        is_divided = has_train and any(each - {"train"} for each in words)
+        chosen = [x for x, each in zip(readable, words, strict=True) if "train" in each or not (each or is_divided)]
+    else:
+        word = next((word for word in SPLITS[split] if any(word in each for each in words)), "")
+        chosen = [x for x, each in zip(readable, words, strict=True) if word in each]
+    return leave_out(readable, chosen, f"not its {split} split")
+
+
+def _is_hidden(relative: PurePosixPath) -> bool:
+    return any(part.startswith((".", "__MACOSX")) for part in relative.parts)

@@ -1,0 +1,90 @@
+"""Which characters of a conversation are trained: by `--loss_scale`, and by the row's own marks, which outrank it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from longspan.batch.row import BadRow
+from longspan.dataset.reading.messages import THOUGHT, CharRange, Mask, Message, reasoning_of
+from longspan.dataset.templates.chat import ChatTemplate, Rendered
+from longspan.dataset.templates.thinking import EMPTY_BLOCK, parted
+
+
+class Trained(NamedTuple):
+    """A token is trained if it has a character in `ranges`, unless it lies wholly in `masked`."""
+
+    ranges: list[CharRange]
+    masked: list[CharRange]
+    weights: Sequence[tuple[CharRange, float]] = ()  # of the replies that do not count once
+
+
+def trained_in(rendered: Rendered, template: ChatTemplate, loss_scale: str, notes: set[str]) -> Trained:
+    conversation, text, replies, as_written = rendered
+    trains_all = loss_scale.startswith("all")
+    ranges, masked = [(0, len(text))] if trains_all else list(replies.values()), []
+    for span in replies.values():
+        if empty := EMPTY_BLOCK.match(text, *span):
+            if loss_scale.endswith("ignore_empty_think"):
+                masked.append(empty.span())
+            else:
+                notes.add(
+                    "have no reasoning, and train an empty think block (--loss_scale ignore_empty_think masks it)"
+                )
+    messages = conversation.messages
+    for index, mask in conversation.masks.items():
+        if index in replies or (trains_all and index < len(messages)):
+            span = replies.get(index) or _untrained_reply(rendered, template, index)
+            masked += _masked_parts(text, span, mask, messages[index], index)
+    # Marks that say what `loss_scale` says anyway need no search.
+    marks = {index: mark for index, mark in conversation.marks.items() if mark != trains_all}
+    prompts = [index for index in marks if messages[index]["role"] != "assistant"]
+    contents = template.find_contents(conversation, as_written) if prompts else {}
+    for index in prompts:
+        if index not in contents or contents[index][1] > rendered.unchanged:
+            raise BadRow(f"marks message {index + 1}, whose text the chat template changes. Remove the mark")
+        (masked if trains_all else ranges).append(contents[index])
+    if trains_all:
+        masked += [_untrained_reply(rendered, template, index) for index in marks if index not in prompts]
+    weights = [
+        (replies.get(index) or _untrained_reply(rendered, template, index), weight)
+        for index, weight in conversation.weights.items()
+        if index in replies or trains_all
+    ]
+    return Trained(ranges, masked, weights)
+
+
+def _untrained_reply(rendered: Rendered, template: ChatTemplate, index: int) -> CharRange:
+    span = template.find_reply(rendered.conversation, index, rendered.as_written)
+    if span[1] > rendered.unchanged:
+        raise BadRow(f"masks message {index + 1}, which the chat template rewrites. Leave out --loss_scale all")
+    return span
+
+
+def _masked_parts(text: str, span: CharRange, mask: Mask, reply: Message, index: int) -> list[CharRange]:
+    """The template may have trimmed the reply, respaced its think block or dropped that."""
+    thought = THOUGHT.match(mask.content)
+    skipped = thought.end() if thought else len(mask.content) - len(mask.content.lstrip())
+    answer, reasoning = parted(reply)[1]["content"].strip(), (thought[1] if thought else reasoning_of(reply)).strip()
+    # A call's name or arguments may repeat the answer, and so may the reasoning.
+    reasoning_at = text.find(reasoning, *span) if reasoning else -1
+    after_reasoning = span[0] if reasoning_at < 0 else reasoning_at + len(reasoning)
+    find = text.find if "tool_calls" in reply else text.rfind
+    closing = EMPTY_BLOCK.match(text, after_reasoning, span[1])
+    answer_at = find(answer, closing.end() if closing else after_reasoning, span[1]) if answer else -1
+    if not answer:
+        answer_at = closing.end() if closing else after_reasoning
+    if answer_at < 0 or not mask.content[skipped:].startswith(answer):
+        raise BadRow(f"masks a part of message {index + 1}, whose text the chat template changes. Mask all or none")
+
+    def place(offset: int) -> int:
+        """In `text`, of a place in the content."""
+        if offset >= skipped:
+            return answer_at + min(offset - skipped, len(answer))
+        if not thought or reasoning_at < 0:
+            return answer_at
+        return reasoning_at + min(max(0, offset - mask.content.find(reasoning)), len(reasoning))
+
+    # What the template puts before a masked beginning, such as an empty think block, is masked with it.
+    has_own_reasoning = reasoning_at >= 0 and not thought
+    beginning = answer_at if has_own_reasoning else span[0]
+    found = [(place(start) if start else beginning, place(stop)) for start, stop in mask.ranges]
+    return [(span[0], answer_at), *found] if mask.reasoning and has_own_reasoning else found

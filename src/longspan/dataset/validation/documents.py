@@ -1,0 +1,53 @@
+"""Which rows are about one document. Rows of any layout are told by their tokens, as messages name no document.
+
+A row's keys are hashes of its prompt: of all of it, and of long stretches at its beginning and at its end, where a
+document stands before or after its question. Rows with a key in common are about one document.
+"""
+
+from array import array
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longspan.batch.row import IGNORE
+from longspan.dataset.rows import Numbers, Stored
+from longspan.dataset.sharing.groups import LONG, beginning_hashes
+
+WHOLE, BEGINNING, END, PREAMBLE = range(4)  # the last is a beginning that lies within the system prompt and the tools
+_MANY = 32  # rows. A system prompt of fewer may be a document
+_NEARLY_ALL = 0.8  # of the rows. A beginning or an end that so many have is an instruction
+
+
+class Keys(NamedTuple):
+    rows: Numbers  # the row that has each key
+    hashes: Numbers
+    kinds: Numbers
+
+    def where(self, mask: NDArray[np.bool_]) -> "Keys":
+        return Keys(*(column[mask] for column in self))
+
+    def telling(self, count: int) -> "Keys":
+        """Without those that are no document's, since too many of the `count` rows have them."""
+        _, numbers, sizes = np.unique(self.hashes, return_inverse=True, return_counts=True)
+        sizes = sizes[numbers]
+        is_common = (sizes > _MANY) & ((sizes > _NEARLY_ALL * count) | (self.kinds == PREAMBLE))
+        return self.where(~is_common & (sizes < count))
+
+
+def keys_of(rows: Stored, among: set[int] | None = None) -> Keys:
+    """All of them, or only those `among` some hashes. It reads one row at a time."""
+    found = array("q")
+    columns = (rows.lengths.tolist(), rows.column("preamble").tolist(), rows.column("prompt").tolist())
+    for number, (length, preamble, whole) in enumerate(zip(*columns, strict=True)):
+        own = [(whole, WHOLE)]
+        if length >= LONG:
+            row = rows[number].documents()[0]
+            first_label = int((row.labels[1:] != IGNORE).argmax())
+            prompt = row.ids[: first_label + 1] if first_label else row.ids
+            own += [(x, PREAMBLE if depth <= preamble else BEGINNING) for depth, x in beginning_hashes(prompt)]
+            own += [(x, END) for _, x in beginning_hashes(prompt[::-1])]
+        for key, kind in own:
+            if among is None or key in among:
+                found.extend((number, key, kind))
+    return Keys(*np.array(found, np.int64).reshape(-1, 3).T)

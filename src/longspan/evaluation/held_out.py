@@ -1,0 +1,53 @@
+"""The rows that `eval` measures when they come from a run's validation split, and not from a file of their own."""
+
+from typing import Any, NamedTuple
+
+from longspan.dataset.load import load_data
+from longspan.dataset.validation.split import prompts_hash
+from longspan.evaluation.trained import Trained, find_trained
+from longspan.options.schema import SftOptions
+from longspan.runs.names import ARGUMENTS, STATE
+from longspan.runs.stored import migrated, read_checkpoint_json
+from longspan.utils.errors import Refused
+
+_SIDES = ("dataset", "val_dataset", "split_dataset_ratio")
+_READING = (
+    *("columns", "strict", "dataset_encoding", "join_files", "use_hf", "truncation_strategy", "loss_scale"),
+    *("split_turns", "split_by", "seed", "data_seed"),
+)
+_LOADING = ("model", "model_revision", "trust_remote_code", "dataset_cache_dir")
+
+
+class HeldOut(NamedTuple):
+    flags: dict[str, Any]  # by which the rows are read
+    prompts: set[int] | None  # the hashes of those that count. None: all
+
+
+def find_held_out(trained: Trained, asked: SftOptions) -> HeldOut | None:
+    """The run's own validation rows if `asked` names no data, or those that its flags split off."""
+    if asked.val_dataset or (asked.dataset and not asked.split_dataset_ratio):
+        return None
+    checkpoint = trained.checkpoint
+    saved = read_checkpoint_json(checkpoint / ARGUMENTS) if checkpoint else {}
+    saved = migrated(saved, checkpoint) if checkpoint and "longspan_version" in saved else {}
+    names = [*_READING, *(() if asked.dataset else _SIDES)]
+    names += [] if saved.get("truncation_strategy", "error") == "error" else ["max_length"]
+    flags = {name: saved[name] for name in names if saved.get(name) is not None and not saved.get("rlhf_type")}
+    flags |= {name: value for name, value in asked.given.items() if name in ("dataset", "split_dataset_ratio")}
+    if flags.get("val_dataset"):
+        return HeldOut(flags | {"dataset": []}, None)
+    if not (flags.get("dataset") and flags.get("split_dataset_ratio")):
+        return None
+    # The split follows from the run's tokens, whatever else this measurement changes.
+    own = asked.given if asked.dataset else {name: x for name, x in asked.given.items() if name in _LOADING}
+    as_run = find_trained("eval", str(checkpoint) if checkpoint else None, SftOptions(**flags | own))
+    try:
+        rows = load_data(as_run.blueprint.options, as_run.encoder, quiet=True).held_out
+        recorded = checkpoint and not asked.dataset and read_checkpoint_json(checkpoint / STATE).get("held_out")
+        if recorded and recorded != prompts_hash(rows):
+            raise Refused(f"{', '.join(flags['dataset'])} has changed since the run.")
+    except Refused as error:
+        if asked.dataset:
+            raise
+        raise Refused(f"Cannot find the run's held-out rows. {error} Give --val_dataset, or --tasks needle.") from error
+    return HeldOut(flags, set(rows.column("prompt").tolist()))

@@ -1,0 +1,93 @@
+"""A trained model on its devices, ready to generate."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import PreTrainedModel
+
+from longspan.engine.generation.decoder import Decoder
+from longspan.engine.hf.dequantising import dequantising_bytes
+from longspan.engine.hf.structure import sizes_of
+from longspan.engine.planner.choose import MemoryBudget
+from longspan.engine.tiled.rank_sync import Parallelism
+from longspan.evaluation.trained import Trained
+from longspan.launch.world import World
+from longspan.models.build import move_ends
+from longspan.parallel.grid import choose_grid
+from longspan.parallel.ranks import Ranks
+from longspan.sizing.machine import survey
+from longspan.sizing.out_of_memory import explaining_out_of_memory, smaller_weights
+from longspan.sizing.weights import weigh
+from longspan.utils.devices import GIB, unfragmented
+from longspan.utils.errors import Refused
+
+
+@dataclass(frozen=True)
+class Loaded:
+    trained: Trained
+    model: Any  # with its adapter
+    decoder: Decoder | None  # None for the stock engine
+    ranks: Ranks  # which all get the same results
+
+    @property
+    def lm(self) -> PreTrainedModel:
+        return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+
+
+def load(trained: Trained, world: World) -> Loaded:
+    """All ranks share each prompt."""
+    blueprint, ranks = trained.blueprint, world.everyone
+    options, device = blueprint.options, blueprint.placement.device
+    blueprint.runner.check_generation(blueprint.skeleton)
+    world.connect(ranks, device, pairwise=True)
+    machine = survey(options, device, world.rank_info.local_ranks, world.nccl_bytes)
+    skeleton = blueprint.compact_skeleton()
+    weights = weigh(skeleton, blueprint.source.config, options, bool(machine.host), 1).weights
+    dequantising = dequantising_bytes(skeleton)
+    if machine.host and weights + dequantising > 0.9 * machine.usable and blueprint.runner.can_offload_weights:
+        warnings.warn("The weights do not fit the device, so they are offloaded (--offload_weights).", stacklevel=1)
+        blueprint = blueprint.with_options(offload_weights=True)
+        trained = replace(trained, blueprint=blueprint)
+        offloaded = weigh(skeleton, blueprint.source.config, blueprint.options, True, 1)
+        if offloaded.host > machine.host:
+            raise Refused(
+                f"The weights do not fit the device, and on the host each rank needs {offloaded.host / GIB:.1f} GiB "
+                f"for them and has {machine.host / GIB:.1f}. "
+                "Use --quant_bits 4 or fewer ranks, or overstate --host_memory."
+            )
+        weights = offloaded.weights
+    lm = trained.load_base(quiet=not world.leads)
+    model = trained.adapt(lm.requires_grad_(False)).requires_grad_(False)
+    move_ends(lm, device)
+    grid = choose_grid("auto", ranks.size, sizes_of(lm.config).heads).grid
+    budget = MemoryBudget(machine.usable - machine.process - weights - dequantising, machine.host, machine.disk)
+    blueprint.runner.attach(model, Parallelism(ranks, grid), budget)
+    return Loaded(trained, model, blueprint.runner.decoder(lm), ranks)
+
+
+
+@contextmanager
+def session(trained: Trained, turn: int = 0) -> Iterator[None]:
+    """Each `turn` draws other random numbers. The caller's own generators are left as they were."""
+    blueprint, device = trained.blueprint, trained.blueprint.placement.device
+    remedies = blueprint.runner.memory_remedies(device, capacity=None, tile_size=None)
+    if device.type == "cuda" and blueprint.runner.can_offload_weights and not blueprint.options.offload_weights:
+        remedies.append("use --offload_weights true")
+    remedies += smaller_weights(blueprint.options)
+    seed = (blueprint.options.seed + turn * 1_000_003) % 2**64
+    with explaining_out_of_memory(device, remedies), unfragmented(device), _seeded(device, seed):
+        yield
+
+
+@contextmanager
+def _seeded(device: torch.device, seed: int) -> Iterator[None]:
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        torch.default_generator.manual_seed(seed)
+        if device.type != "cpu":
+            torch.get_device_module(device).default_generators[device.index].manual_seed(seed)
+        yield

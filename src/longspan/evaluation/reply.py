@@ -1,0 +1,129 @@
+"""One reply. transformers chooses each token and decides when to stop; the engine supplies the logits."""
+
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import StoppingCriteriaList, StopStringCriteria, TextStreamer
+from transformers.generation import BaseStreamer
+
+from longspan.evaluation.loaded import Loaded
+
+
+class Sampling(NamedTuple):
+    """None leaves a setting to the model's generation_config.json."""
+
+    max_new_tokens: int
+    temperature: float | None = 0
+    top_p: float | None = None
+    top_k: int | None = None
+    repetition_penalty: float | None = None
+
+
+class Reply(NamedTuple):
+    response: str
+    finish_reason: str  # stop, or length
+    prompt_tokens: int
+    reused_tokens: int  # of the prompt, that the cache had
+    response_tokens: int
+    first_token_seconds: float
+    tokens_per_second: float | None  # after the first
+
+
+def reply(
+    loaded: Loaded,
+    ids: list[int],
+    sampling: Sampling,
+    on_text: Callable[[str], None] = lambda _: None,
+    on_progress: Callable[[int], None] = lambda _: None,
+    document_end: int = 0,
+) -> Reply:
+    """`ids` must leave room for one token. `on_progress` is told how many of them are read.
+
+    The first `document_end` of them are those that the next question is likely to share.
+    """
+    model, decoder, trained = loaded.lm, loaded.decoder, loaded.trained
+    tokenizer, config = trained.blueprint.source.tokenizer, model.generation_config
+    most = min(sampling.max_new_tokens, (trained.limit or len(ids) + sampling.max_new_tokens) - len(ids))
+    stream = _Stream(tokenizer, on_text)
+    stops = [StopStringCriteria(tokenizer, config.stop_strings)] if config.stop_strings else []
+    arguments = _arguments(sampling, config) | {"max_new_tokens": most, "max_length": None, "stop_strings": None}
+    if decoder:
+        loop = partial(_decode, loaded, stream, partial(decoder.read, ids, on_progress, document_end))
+        arguments |= {"use_cache": False, "cache_implementation": None, "custom_generate": loop}
+    prompt = torch.tensor([ids], device=trained.blueprint.placement.device)
+    with decoder.running() if decoder else nullcontext():
+        whole = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            stopping_criteria=StoppingCriteriaList(stops),
+            streamer=stream,
+            **arguments,
+        )
+    new, (started, first, *_), last = whole[0, len(ids) :].tolist(), stream.times, stream.times[-1]
+    is_ended = new[-1] in (config.eos_token_id or ())
+    return Reply(
+        trained.encoder.decode(new[:-1] if is_ended else new),
+        "stop" if is_ended or len(new) < most else "length",
+        len(ids),
+        decoder.reused if decoder else 0,
+        len(new),
+        first - started,
+        (len(new) - 1) / (last - first) if last > first else None,
+    )
+
+
+def _arguments(sampling: Sampling, config: Any) -> dict[str, Any]:
+    asked = {name: value for name, value in sampling._asdict().items() if value is not None}
+    is_asked = bool(asked.keys() & {"temperature", "top_p", "top_k"})
+    samples = sampling.temperature != 0 and (is_asked or bool(config.do_sample))
+    unused = {} if samples else dict.fromkeys(("temperature", "top_p", "top_k"))
+    padding = {"pad_token_id": (config.eos_token_id or [None])[0]} if config.pad_token_id is None else {}
+    return asked | unused | padding | {"do_sample": samples, "num_beams": 1, "num_return_sequences": 1}
+
+
+def _decode(
+    loaded: Loaded,
+    stream: BaseStreamer,
+    read_prompt: Callable[[], Tensor],
+    _: Any,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    **__: Any,
+) -> Tensor:
+    assert loaded.decoder
+    logits = read_prompt()
+    while True:
+        scores = logits_processor(input_ids, logits.float().unsqueeze(0))
+        token = scores.softmax(-1).multinomial(1) if generation_config.do_sample else scores.argmax(-1, keepdim=True)
+        # All take the first rank's token, so that rounding cannot part them.
+        token = loaded.ranks.sum(token if loaded.ranks.rank == 0 else torch.zeros_like(token))
+        input_ids = torch.cat([input_ids, token], 1)
+        stream.put(token := token[0].cpu())
+        if stopping_criteria(input_ids, scores).all():
+            stream.end()
+            return input_ids
+        logits = loaded.decoder.step(int(token))
+
+
+class _Stream(TextStreamer):
+    """Is given the prompt and then each token, and notes when."""
+
+    def __init__(self, tokenizer: Any, on_text: Callable[[str], None]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self._on_text = on_text
+        self.times: list[float] = []
+
+    def put(self, value: Tensor) -> None:
+        self.times.append(time.perf_counter())
+        if self.tokenizer is not None:
+            super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self._on_text(text)

@@ -1,0 +1,174 @@
+"""The three things that `eval` measures. Each is set up, and so checked, before any weights load."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longspan.dataset.batches import collate, in_parts
+from longspan.dataset.formats.read import read_text
+from longspan.dataset.load import load_data, short_names
+from longspan.dataset.questions import Questions, asked_sources
+from longspan.dataset.rows import Rows
+from longspan.dataset.sharing.calls import Call, SharingRules, plan_calls
+from longspan.dataset.sharing.saving import shares
+from longspan.dataset.templates.thinking import THINK
+from longspan.engine.hf.embed_and_head import rope_class
+from longspan.evaluation.loaded import Loaded
+from longspan.evaluation.needle import Haystack
+from longspan.evaluation.reply import Reply, Sampling, reply
+from longspan.evaluation.scores import exact_match, f1
+from longspan.evaluation.trained import Trained
+from longspan.models.runners.tiled import holds_tree, tree_batch
+from longspan.options.commands import EvalOptions
+from longspan.utils.errors import Failed, Refused
+
+Report = Callable[[int], None]
+
+_BINS, _NEW_TOKENS, _LONGEST_NEEDLE = 16, 64, 8192
+_REASONING = 4096  # tokens more, for a model that may think before it answers
+
+
+class Task(Protocol):
+    size: int  # what `run` reports its progress in
+    notices: list[str]
+    prompts: list[int]  # a hash for each row of the data that it measures
+
+    def run(self, loaded: Loaded, report: Report) -> dict[str, Any]: ...
+
+
+class Loss:
+    """Of the tokens that training would count, through the training engine, which needs no cache."""
+
+    def __init__(self, trained: Trained, _: EvalOptions, only: set[int] | None = None) -> None:
+        sources, split = asked_sources(options := trained.blueprint.options)
+        options = options.updated(dataset=sources, val_dataset=[])
+        data = load_data(options, trained.encoder, quiet=True, split=split)
+        rows = data.documents
+        self._rows = rows if only is None else rows.where(np.isin(rows.column("prompt"), list(only))).once_each()
+        self.notices, self.size = data.notices, int(self._rows.lengths.sum())
+        origins = self._rows.records * 2**32 + self._rows.column("question")  # a text's pieces are one row of the data
+        self.prompts = self._rows.column("prompt")[np.unique(origins, return_index=True)[1]].tolist()
+        self._names = short_names(data.sources)
+
+    @torch.no_grad()
+    def run(self, loaded: Loaded, report: Report) -> dict[str, Any]:
+        longest, device = int(self._rows.lengths.max()), loaded.trained.blueprint.placement.device
+        width, done = math.ceil(longest / _BINS), 0
+        sums = torch.zeros(len(self._names), 2, _BINS, dtype=torch.float64, device=device)  # of losses, and of tokens
+
+        def add(source: int, positions: Tensor, losses: Tensor) -> None:
+            both = torch.stack([losses, torch.ones_like(losses)]).double()
+            sums[source].index_add_(1, (positions + 1) // width, both)
+
+        blueprint, rules = loaded.trained.blueprint, None
+        if shares(blueprint.options):
+            fits = partial(holds_tree, loaded.model, loaded.ranks)
+            rules = SharingRules(fits, partial(rope_class, blueprint.source.text))
+        for source in range(len(self._names)):
+            for call in _calls(self._rows.where(self._rows.sources == source), rules):
+                batch = tree_batch(call.rows, call.batches, device) if call.batches else collate(call.rows, device)
+                blueprint.runner.token_losses(loaded.model, batch, partial(add, source))
+                report(done := done + call.tokens)
+        report(self.size)
+        sums = loaded.ranks.sum(sums) if loaded.decoder else sums
+        losses, counts = sums.sum(0).tolist()
+        sets = {
+            name: {"loss": total / count, "tokens": int(count)}
+            for name, (total, count) in zip(self._names, sums.sum(2).tolist(), strict=True)
+            if count
+        }
+        if not math.isfinite(loss := sum(losses) / sum(counts)):
+            raise Failed("The loss is not finite. Avoid --torch_dtype float16, or use an earlier checkpoint.")
+        bins = [
+            {"from": at * width, "to": min((at + 1) * width, longest) - 1, "tokens": int(count), "loss": total / count}
+            for at, (total, count) in enumerate(zip(losses, counts, strict=True))
+            if count
+        ]
+        whole = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": int(sum(counts))}
+        return whole | {"by_position": bins, "by_set": sets}
+
+
+class Answers:
+    """Of every question. The cache keeps what one shares with the one before it, such as their document."""
+
+    def __init__(self, trained: Trained, options: EvalOptions, only: set[int] | None = None) -> None:
+        self._questions = questions = Questions(trained.blueprint.options, trained.encoder, trained.limit, True, only)
+        if not (questions.longest_answer or options.compare):
+            raise Refused("No row has an answer to compare a reply with. Use --tasks loss, or `infer` for the replies.")
+        room = max(_NEW_TOKENS, 2 * questions.longest_answer) + (_REASONING if trained.encoder.may_reason else 0)
+        self._sampling = Sampling(options.max_new_tokens or room)
+        self.size, self.notices, self.prompts = len(questions), questions.notices, questions.prompts
+
+    def run(self, loaded: Loaded, report: Report) -> dict[str, Any]:
+        rows: list[dict[str, Any]] = []
+        for question in self._questions:
+            found, answers = reply(loaded, question.ids, self._sampling), question.answers
+            said = found.response.rpartition(THINK.closing)[2]
+            scores = {"exact_match": exact_match(said, answers), "f1": f1(said, answers)} if answers else {}
+            rows.append({"source": question.place, "answers": answers, **scores, **found._asdict()})
+            report(len(rows))
+        scored = [row for row in rows if row["answers"]]
+        means = {name: statistics.fmean(row[name] for row in scored) for name in ("exact_match", "f1") if scored}
+        return means | {"rows_scored": len(scored), "replies": rows}
+
+
+class Needles:
+    def __init__(self, trained: Trained, options: EvalOptions, _: set[int] | None = None) -> None:
+        self.prompts: list[int] = []
+        self._options, self._sampling = options, Sampling(options.max_new_tokens or _NEW_TOKENS // 2)
+        most = trained.limit and trained.limit - self._sampling.max_new_tokens
+        top = min(filter(None, [most, _LONGEST_NEEDLE]))
+        self._lengths = sorted(set(options.needle_lengths)) or [top * quarter // 4 for quarter in range(1, 5)]
+        if most is not None and self._lengths[-1] > most:
+            raise Refused(
+                f"With its reply, a prompt of {self._lengths[-1]:,} tokens is over the limit of {trained.limit:,}. "
+                f"Use --needle_lengths up to {most}, or add --rope_scaling yarn --max_model_len N."
+            )
+        text = options.haystack and read_text(options.haystack, trained.blueprint.options.dataset_encoding)
+        self._haystack, self._depths = Haystack(trained, text, self._lengths[-1]), sorted(set(options.needle_depths))
+        self._haystack.check(self._lengths[0])
+        self.size, self.notices = sum(self._lengths) * len(self._depths) * options.needle_trials, list[str]()
+
+    def run(self, loaded: Loaded, report: Report) -> dict[str, Any]:
+        rows: list[dict[str, Any]] = []
+        for length, depth, code, ids in self._haystack.needles(
+            self._lengths, self._depths, self._options.needle_trials
+        ):
+            found = _fresh_reply(loaded, ids, self._sampling)
+            is_found = code in found.response.replace(",", "")
+            rows.append({"length": length, "depth": depth, "code": code, "found": is_found, **found._asdict()})
+            report(sum(row["length"] for row in rows))
+        grid = [
+            [
+                statistics.fmean(x["found"] for x in rows if (x["length"], x["depth"]) == (length, depth))
+                for length in self._lengths
+            ]
+            for depth in self._depths
+        ]
+        accuracy = statistics.fmean(row["found"] for row in rows)
+        return {"accuracy": accuracy, "lengths": self._lengths, "depths": self._depths, "grid": grid, "replies": rows}
+
+
+TASKS: dict[str, Callable[[Trained, EvalOptions, set[int] | None], Task]] = {
+    "loss": Loss,
+    "answers": Answers,
+    "needle": Needles,
+}
+
+
+def _calls(rows: Rows, rules: SharingRules | None) -> Iterator[Call]:
+    for numbers in in_parts(rows, 1):
+        yield from plan_calls([rows[at] for at in numbers], 1, 1, rules)[0]
+
+
+def _fresh_reply(loaded: Loaded, ids: list[int], sampling: Sampling) -> Reply:
+    """With an empty cache, so that the time to the first token is that of the whole prompt."""
+    if loaded.decoder:
+        loaded.decoder.forget()
+    return reply(loaded, ids, sampling)

@@ -1,0 +1,60 @@
+"""The summed log-probabilities of rows, without gradients, by all ranks together."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from longspan.batch.row import IGNORE, Row
+from longspan.dataset.sharing.calls import Call, SharingRules, plan_calls
+from longspan.launch.world import World
+from longspan.models.runners.choose import choose_runner
+from longspan.options.schema import WorkloadOptions
+from longspan.parallel.layout import Layout
+
+KEY_BYTES = 16
+_IDLE_CALL = Call([Row(np.zeros(1, np.int32), np.full(1, IGNORE, np.int32), "")], 1)
+
+
+def row_key(row: Row) -> bytes:
+    """Equal for rows with equal tokens and labels."""
+    return hashlib.sha256(row.ids.tobytes() + row.labels.tobytes()).digest()[:KEY_BYTES]
+
+
+def own_calls(hands: Sequence[Sequence[Call]], layout: Layout, is_sharded: bool) -> list[Call]:
+    """This rank's. With sharded weights all groups gather them together, so all make as many calls."""
+    calls = list(hands[layout.data_rank])
+    return calls + [_IDLE_CALL] * (max(map(len, hands)) - len(calls)) if is_sharded else calls
+
+
+@dataclass(frozen=True)
+class Scorer:
+    model: nn.Module
+    options: WorkloadOptions
+    device: torch.device
+    world: World
+    layout: Layout
+    sharing: SharingRules | None
+
+    @torch.no_grad()
+    def __call__(self, rows: Sequence[Row], report: Callable[[float], None] = lambda _: None) -> dict[bytes, float]:
+        """By `row_key`, for each of their documents. Every rank calls it. `report` is given the share that is done."""
+        options, rules = self.options, self.sharing and replace(self.sharing, keeps_batches=False)
+        hands = plan_calls(rows, options.per_device_train_batch_size, self.layout.data_size, rules)
+        calls, found, done = own_calls(hands, self.layout, options.shard != "none"), dict[bytes, float](), 0
+
+        def advance(share: float) -> None:
+            self.world.heartbeat.beat()
+            report((done + share) / len(calls))
+
+        for call in calls:
+            documents = call.documents
+            scores = choose_runner(options).scores(self.model, documents, call.batches, self.device, False, advance)
+            sums = torch.stack([each.sum(dtype=torch.float64) for each in scores.logprobs]).tolist()
+            found.update(zip(map(row_key, documents), sums, strict=True))
+            done += 1
+        # Tensor ranks may differ in their last bits, so all take the same rank's.
+        return {key: value for each in self.world.everyone.gather(found) for key, value in each.items()}

@@ -1,0 +1,104 @@
+"""How a model is prompted: its chat template, its system prompt and its switch for reasoning.
+
+All three are kept in the tokenizer's chat template, the last two as a few lines of Jinja in front of it. So whatever
+loads the tokenizer of a checkpoint or an export, be it a later run or a server, builds the prompts that were trained.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from transformers import PreTrainedTokenizerBase
+
+from longspan.options.schema import DataOptions
+from longspan.utils.errors import Refused
+from longspan.utils.files import user_path
+
+Template = str | dict[str, str] | None  # a model may have several, by name
+
+# `--chat_template plain`, for a base model: it adds no token that the model has not learnt.
+PLAIN = (
+    "{{ bos_token or '' }}{% for m in messages %}{{ m.content }}"
+    "{{ eos_token if m.role == 'assistant' else '\\n\\n' }}{% endfor %}"
+)
+_CONTINUES = "continues_text"  # in tokenizer_config.json
+_SETTINGS = re.compile(r"\{%- set trained_with = (\{.*\}) %\}\n(?s:.*?)\{#- The model's own template follows\. #\}\n")
+# A request's own system message or switch outranks the run's. DeepSeek's name for the switch is `thinking`.
+_APPLYING = """\
+{%- if trained_with.system is defined and messages[0].role != 'system' %}
+    {%- set as_parts = [{'type': 'text', 'text': trained_with.system}] %}
+    {%- set trained_system = trained_with.system if messages[0].content is string else as_parts %}
+    {%- set messages = [{'role': 'system', 'content': trained_system}] + messages | list %}
+{%- endif %}
+{%- if trained_with.enable_thinking is defined and enable_thinking is not defined %}
+    {%- set enable_thinking = trained_with.enable_thinking %}
+    {%- set thinking = thinking if thinking is defined else enable_thinking %}
+{%- endif %}
+{#- The model's own template follows. #}
+"""
+
+
+class Prompting(NamedTuple):
+    template: Template  # without the lines in front
+    system: str | None = None
+    enable_thinking: bool | None = None
+    continues_text: bool = False  # it was last trained by `pt`, so `infer --prompt` goes on from a bare text
+
+    @classmethod
+    def of(cls, tokenizer: PreTrainedTokenizerBase) -> "Prompting":
+        stored, continues = tokenizer.chat_template, tokenizer.init_kwargs.get(_CONTINUES) is True
+        named = stored if isinstance(stored, dict) else {"": stored or ""}
+        found = _SETTINGS.match(next(iter(named.values()), ""))
+        settings = json.loads(found[1]) if found else {}
+        own = {name: without_settings(text) for name, text in named.items()}
+        template = own if isinstance(stored, dict) else own[""] or None
+        return cls(template, settings.get("system"), settings.get("enable_thinking"), continues)
+
+    def under(self, options: DataOptions) -> "Prompting":
+        """With what the options set. An empty `system` takes an earlier run's away."""
+        template = _read_template(options.chat_template) if options.chat_template else self.template
+        system = self.system if options.system is None else options.system or None
+        thinks = self.enable_thinking if options.enable_thinking is None else options.enable_thinking
+        return Prompting(template if options.use_chat_template else PLAIN, system, thinks, self.continues_text)
+
+    def after(self, options: DataOptions) -> "Prompting":
+        """Of a model that is trained with these options. Plain text teaches no other way to chat."""
+        if not options.is_pretraining:
+            return self.under(options)._replace(continues_text=False)
+        template = _read_template(options.chat_template) if options.chat_template else self.template
+        return self._replace(template=template, continues_text=True)
+
+    def store(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        settings = {"system": self.system, "enable_thinking": self.enable_thinking}
+        settings = {name: value for name, value in settings.items() if value is not None}
+        front = f"{{%- set trained_with = {json.dumps(settings, ensure_ascii=False)} %}}\n{_APPLYING}" * bool(settings)
+        if isinstance(self.template, dict):
+            tokenizer.chat_template = {name: front + text for name, text in self.template.items()}
+        else:
+            tokenizer.chat_template = self.template and front + self.template
+        tokenizer.init_kwargs.pop(_CONTINUES, None)
+        if self.continues_text:
+            tokenizer.init_kwargs[_CONTINUES] = True
+
+
+def without_settings(template: str) -> str:
+    return template[found.end() :] if (found := _SETTINGS.match(template)) else template
+
+
+def adopt_arguments(tokenizer: PreTrainedTokenizerBase, arguments: Mapping[str, Any]) -> None:
+    """ms-swift's checkpoints, and those of longspan 0.1, have the settings only in their args.json."""
+    names = ("system", "enable_thinking", "use_chat_template")
+    recorded = {name: arguments[name] for name in names if arguments.get(name) is not None}
+    if recorded:
+        recorded["loss_scale"] = "all" if arguments.get("loss_scale") == "all" else "default"
+        Prompting.of(tokenizer).after(DataOptions().updated(**recorded)).store(tokenizer)
+
+
+def _read_template(name: str) -> str:
+    if name == "plain":
+        return PLAIN
+    try:
+        return without_settings(user_path(name).read_text("utf-8-sig"))
+    except (OSError, UnicodeError) as error:
+        raise Refused(f"Cannot read --chat_template {name}. Give the path of a Jinja file in UTF-8.") from error

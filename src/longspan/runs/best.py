@@ -1,0 +1,101 @@
+"""Which checkpoint of a run is the best, by the validations in its log. This file imports no torch."""
+
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from longspan.runs.names import ARGUMENTS, LOG, STATE, checkpoints_in, step_of, versions_in
+from longspan.runs.owner import read_object
+from longspan.utils.errors import Refused
+
+Scores = Mapping[int, float | None]  # by step; None where the figure was not finite
+
+
+class Metric(NamedTuple):
+    key: str  # in logging.jsonl
+    greater_is_better: bool
+
+    @classmethod
+    def named(cls, name: str, greater_is_better: bool | None) -> "Metric":
+        """From --metric_for_best_model and --greater_is_better."""
+        is_greater = not name.endswith("loss") if greater_is_better is None else greater_is_better
+        return cls(f"eval_{name.removeprefix('eval_')}", is_greater)
+
+    def best_step(self, scores: Scores) -> int | None:
+        """The earliest, among equals."""
+        known = {step: score for step, score in sorted(scores.items()) if score is not None}
+        choose = max if self.greater_is_better else min
+        return choose(known, key=known.__getitem__) if known else None
+
+
+class Best(NamedTuple):
+    checkpoint: Path
+    key: str
+    score: float
+
+    @property
+    def figure(self) -> str:
+        return f"{self.key} {self.score:.4f}"
+
+
+def logged_scores(run: Path, metric: Metric) -> dict[int, float | None]:
+    """Of the validations after a step. One before the first step has no checkpoint."""
+    scores: dict[int, float | None] = {}
+    with suppress(OSError), (run / LOG).open("rb") as log:
+        for line in log:
+            with suppress(ValueError, KeyError, TypeError):  # cut short by a kill, or without that figure
+                record = json.loads(line)
+                if record["global_step"] > 0:
+                    scores[record["global_step"]] = record[metric.key]
+    return scores
+
+
+def best_among(run: Path, checkpoints: Iterable[Path], metric: Metric) -> Best | None:
+    """Of those that were validated as the newest is. None if there is none.
+
+    A checkpoint records its own loss too, for when the log is lost.
+    """
+    since = {path: compared_after(path) for path in sorted(checkpoints, key=step_of)}
+    newest = next(reversed(since.values()), 0)
+    logged, by_step = logged_scores(run, metric), {step_of(path): path for path in since if since[path] == newest}
+    recorded = {step: read_object(path / STATE).get(metric.key) for step, path in by_step.items()}
+    scores: dict[int, Any] = {step: logged.get(step, recorded[step]) for step in by_step}
+    if (step := metric.best_step(scores)) is None:
+        return None
+    return Best(by_step[step], metric.key, float(scores[step]))
+
+
+def compared_after(checkpoint: Path) -> int:
+    """The step at which its run last resumed with other validation rows or another loss, or 0."""
+    return read_object(checkpoint / STATE).get("compared_after", 0)
+
+
+def best_of(run: Path) -> Best | None:
+    """By the metric that the run was given."""
+    arguments = read_object(run / ARGUMENTS)
+    metric = Metric.named(arguments.get("metric_for_best_model") or "loss", arguments.get("greater_is_better"))
+    return best_among(run, checkpoints_in(run), metric)
+
+
+def choose_checkpoint(folder: Path) -> tuple[Path, list[str]]:
+    """For a run's folder, its best or else its last checkpoint, and a notice. Any other folder stays as it is.
+
+    An --output_dir that holds several runs stands for the latest.
+    """
+    if any((folder / name).is_file() for name in ("adapter_config.json", "config.json")):
+        return folder, []
+    versions = versions_in(folder)
+    run = versions[max(versions)] if versions and not checkpoints_in(folder) else folder
+    if not (found := checkpoints_in(run)):
+        if run != folder:
+            raise Refused(f"The latest run in {folder}, {run.name}, has no checkpoint. Wait for one, or name another.")
+        if (run / LOG).exists():
+            raise Refused(f"The run in {run} has no checkpoint. Wait for one, or name another run.")
+        return folder, []
+    of_run = "the latest run's" if run != folder else "the run's"
+    if not (best := best_of(run)):
+        return found[0], [f"Using {found[0]}, {of_run} last checkpoint."]
+    last = "" if best.checkpoint == found[0] else f" The last is {found[0].name}."
+    return best.checkpoint, [f"Using {best.checkpoint}, {of_run} best checkpoint ({best.figure}).{last}"]

@@ -1,0 +1,264 @@
+"""A run's peaks for a given length, under the plan that its engine will choose."""
+
+import copy
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import NamedTuple
+
+from longspan.dataset.load import Data
+from longspan.dataset.sharing.saving import Saving, find_saving, rules_for, shares
+from longspan.engine.fused.checking import FusedChoice
+from longspan.engine.fused.fla_check import choose_fla
+from longspan.engine.fused.liger_check import choose_liger
+from longspan.engine.hf.embed_and_head import rope_class
+from longspan.engine.hf.structure import layers_of, sizes_of
+from longspan.engine.planner.choose import MemoryBudget, PlanChoice, Planner
+from longspan.engine.planner.footprint import TraceSpec
+from longspan.models.blueprint import Blueprint
+from longspan.models.runners.base import Runner
+from longspan.models.runners.choose import choose_runner
+from longspan.models.runners.tiled import engine_config
+from longspan.parallel.grid import Grid, choose_grid
+from longspan.parallel.ranks import Ranks
+from longspan.parallel.tensor import narrow
+from longspan.sizing.machine import Machine, nccl_allowance
+from longspan.sizing.weights import Weights, weigh
+from longspan.utils.devices import GIB, HEAP_TENSOR
+
+LONGEST = 2**30  # where the search for the longest row stops
+_HOLES = 96 * 2**20  # that tiles leave in a CPU's heap, measured on several shapes
+_HEAP_MARGIN = 1.25  # they vary, so the heap is used only where there is room for this many times the plan
+_ACTIVATIONS = "activations", "tile", "K/V", "positions", "store", "graphs"  # parts that are gone by the update
+_SPARE = 0.8  # of a call's budget. Speed alone is no reason to come close to running out
+
+
+class Estimate(NamedTuple):
+    """Peak bytes of one rank."""
+
+    parts: dict[str, float]  # of the device
+    host: float
+    disk: float
+    shortage: str | None  # what there is too little of
+    choice: PlanChoice | None  # None for the stock engine
+    is_bound: bool = False  # the activations are an upper bound, and not traced
+
+    @property
+    def device(self) -> float:
+        return sum(self.parts.values())
+
+    @property
+    def required(self) -> float:
+        """What must be usable. A run of one step is held to the needs of a longer one, which it may become."""
+        return self.device - self.parts.get("one_step", 0)
+
+
+@dataclass(frozen=True)
+class Estimator:
+    blueprint: Blueprint
+    machine: Machine
+    data_groups: int = 1
+    planner: Planner = field(default_factory=Planner)
+    has_fixed_ranks: bool = False  # their number was given, and does not follow the options
+
+    @property
+    def ranks(self) -> int:
+        return self.data_groups * self.blueprint.options.ranks_per_row
+
+    @cached_property
+    def spec(self) -> TraceSpec:
+        blueprint, options = self.blueprint, self.blueprint.options
+        grid, kind = blueprint.grid.grid if blueprint.grid else Grid(), blueprint.placement.device.type
+        # Rows are dealt out by length, so among several groups one may get more than its number.
+        accumulates = options.gradient_accumulation_steps != 1 or self.data_groups > 1
+        accumulates |= options.shard != "none"  # a call's whole gradients always come on top of the shards
+        model = blueprint.compact_skeleton()
+        if options.tp_size > 1:
+            narrow(layers_of(model := copy.deepcopy(model)), model.config, options.tp_size)
+        is_packed = bool(options.quant_bits)
+        divided = options.tp_size, options.is_divided
+        kernels = self._has_liger, bool(self.fla and self.fla.is_on)
+        return TraceSpec(model, kind, grid, options.attn_impl, is_packed, accumulates, *divided, *kernels)
+
+    @cached_property
+    def fla(self) -> FusedChoice | None:
+        """None for a model without a delta rule."""
+        blueprint, (device, _, dtype, _) = self.blueprint, self.blueprint.placement
+        return choose_fla(blueprint.skeleton, device, dtype, blueprint.options.sequence_parallel_size)
+
+    @property
+    def _has_liger(self) -> bool:
+        """For a GPU that is not here, only if it is asked for. Preference training is planned without."""
+        options, (device, _, dtype, _) = self.blueprint.options, self.blueprint.placement
+        if options.rlhf_type or not self.blueprint.runner.has_planner:
+            return False
+        asked = engine_config(options).use_liger_kernel
+        if not self.machine.is_here:
+            return bool(asked)
+        return choose_liger(asked, self.blueprint.source.config, device, dtype).is_on
+
+    @cached_property
+    def weights(self) -> Weights:
+        options = self.blueprint.options
+        replicas = self.data_groups * options.sequence_parallel_size
+        return weigh(self.spec.model, self.blueprint.source.config, options, bool(self.machine.host), replicas)
+
+    @cached_property
+    def budget(self) -> MemoryBudget:
+        """What is left for a call of the engine."""
+        machine, weights = self.machine, self.weights
+        host = machine.host and max(machine.host - weights.host, 1)
+        taken = machine.process + weights.device + weights.mapped
+        spare = _SPARE * (machine.usable - taken)
+        if not machine.host:  # the heap saves more time than graphs of its size would
+            spare = min(spare, machine.usable / _HEAP_MARGIN - _HOLES - taken - 1)
+        return MemoryBudget(machine.usable + self._yielding - taken, host, machine.disk, max(spare, 0))
+
+    def at(self, tokens: int, exact: bool = True) -> Estimate:
+        """For a call of the model with so many tokens. Without `exact`, one that plainly fits is overestimated."""
+        return self._estimate(tokens, exact, self.blueprint.runner, self.budget)
+
+    def of_one_step(self, estimate: Estimate) -> Estimate:
+        """The optimizer makes its state in its first step, so in a run of one step that never meets the activations."""
+        weights = self.weights
+        moving = sum(estimate.parts.get(name, 0) for name in _ACTIVATIONS)
+        saved = min(weights.optimizer - weights.masters, max(moving - weights.update, 0))
+        if "heap" in estimate.parts:  # which keeps what they took, for small tensors alone
+            trained = (4 * x.numel() for x in self.spec.model.parameters() if x.requires_grad)
+            saved = min(saved, 2 * sum(size for size in trained if size <= HEAP_TENSOR))
+        return estimate._replace(parts=estimate.parts | {"one_step": -saved})
+
+    def fits(self, tokens: int) -> bool:
+        return not self.frugal(tokens).shortage
+
+    def frugal(self, tokens: int) -> Estimate:
+        """With the fewest traces: short rows share theirs, and none is made to spend spare memory."""
+        return self._estimate(tokens, False, self._frugal_runner, self.budget._replace(spare=0))
+
+    def within(self, tokens: int, room: float, tile_size: int | None = None) -> Estimate:
+        """If the call had `room` bytes of the device, and spent none on speed alone."""
+        runner = self._frugal_runner
+        if tile_size:
+            runner = choose_runner(runner.options.updated(tile_size=tile_size))
+        estimate = self._estimate(tokens, True, runner, self.budget._replace(device=room, spare=0))
+        return estimate._replace(parts={name: size for name, size in estimate.parts.items() if name != "heap"})
+
+    @cached_property
+    def known(self) -> "Estimator":
+        """It counts on no host and no disk whose size is unchecked."""
+        machine = self.machine.known()
+        return self if machine == self.machine else replace(self, machine=machine)
+
+    def unchecked_needs(self, estimate: Estimate) -> dict[str, float]:
+        """Bytes that one rank needs of a host or a disk whose size is not known."""
+        needs = {"host": estimate.host, "disk": estimate.disk}
+        return {name: size for name, size in needs.items() if size > 1 and name in self.machine.unchecked}
+
+    def holds_tree(self, tokens: int, longest: int, ranks: Ranks | None = None, has_heap: bool = False) -> bool:
+        """On every one of `ranks`. A run that `has_heap` must leave it its margin."""
+        budget = self.budget._replace(device=self.budget.spare) if has_heap else self.budget
+        own = self.planner.holds_tree(self.spec, tokens, longest, engine_config(self.blueprint.options), budget)
+        return all((ranks or Ranks()).compare([own], self.blueprint.placement.device)[0])
+
+    def saving(self, data: Data, step_size: int) -> Saving:
+        """What sharing prefixes saves on this machine, where some trees may have to be split."""
+        options, config = self.blueprint.options, self.blueprint.source.text
+        rules = rules_for(options, partial(rope_class, config), self.holds_tree)
+        return find_saving(data, options, step_size, self.data_groups, rules)
+
+    @cached_property
+    def _frugal_runner(self) -> Runner:
+        if self.blueprint.options.keep_layers == "auto":
+            return self.blueprint.with_options(keep_layers=0).runner
+        return self.blueprint.runner
+
+    def _estimate(self, tokens: int, exact: bool, runner: Runner, budget: MemoryBudget) -> Estimate:
+        options, machine, weights = self.blueprint.options, self.machine, self.weights
+        parts = {"weights": weights.weights, "gradients": weights.gradients, "optimizer": weights.optimizer}
+        parts["gathered"] = weights.gathered
+        rows = options.per_device_train_batch_size
+        moving, choice, is_bound = runner.activations(self.spec, rows, tokens, self.planner, budget, exact)
+        host, disk = weights.host, 0.0
+        if choice:
+            host, disk = host + choice.memory.host, choice.memory.disk
+        # The optimizer's step comes when the activations are gone.
+        parts |= moving | {"update": max(weights.update - sum(moving.values()), 0), "process": machine.process}
+        parts["file"] = weights.mapped
+        if self.wants_heap(choice) and _HEAP_MARGIN * (sum(parts.values()) + _HOLES) <= machine.usable:
+            parts["heap"] = _HOLES
+        over = {
+            "device": sum(parts.values()) > machine.usable + self._yielding + 1,
+            "host": weights.host > machine.host,
+            "disk": disk > machine.disk,
+        }
+        return Estimate(parts, host, disk, next((name for name in over if over[name]), None), choice, is_bound)
+
+    def wants_heap(self, choice: PlanChoice | None) -> bool:
+        """On a CPU the heap is faster than a mapping for each tensor, and larger. Only `--offload auto` trades so.
+
+        Sharding does not: gathered layers leave holes that can outweigh a rank's whole share.
+        """
+        options = self.blueprint.options
+        is_free = not self.machine.host and options.offload == "auto" and options.shard == "none"
+        return is_free and choice is not None and choice.plan.keep_attention and not choice.memory.disk
+
+    def stock(self, tokens: int) -> Estimate:
+        plain = self.blueprint.with_options(engine="stock", tp_size=1, shard="none", offload_optimizer=False)
+        return replace(self, blueprint=plain).at(tokens)
+
+    def call_tokens(self, length: int, reply: float = math.inf) -> int:
+        """In a batch of rows of this `length`. A pair also has a rejected reply, of up to `reply` tokens."""
+        options = self.blueprint.options
+        rejected = (min(length, reply) if shares(options) else length) if options.is_paired else 0
+        return options.per_device_train_batch_size * int(length + rejected)
+
+    def longest(self, reply: float = math.inf) -> int:
+        """The longest row that memory is known to hold, in a batch of such rows, to within 1%; 0 if it holds none."""
+
+        def fits(length: int) -> bool:
+            return self.known.fits(self.call_tokens(length, reply))
+
+        if self.known.budget.device <= 0 or self.weights.host > self.known.machine.host:  # no need to trace
+            return 0
+        low, high = 0, 2**15
+        while fits(high):
+            if high == LONGEST:
+                return high
+            low, high = high, 2 * high
+        while high - low > max(16, low // 100):
+            middle = (low + high) // 2
+            low, high = (middle, high) if fits(middle) else (low, middle)
+        return low
+
+    def with_options(self, **changes: object) -> "Estimator":
+        """For other options that leave the model's structure as it is."""
+        options, grid = self.blueprint.options.updated(**changes), self.blueprint.grid
+        machine, groups = self.machine, self.data_groups
+        if options.ranks_per_row != (before := self.blueprint.options.ranks_per_row):
+            if self.has_fixed_ranks or groups > 1:
+                groups = self.ranks // options.ranks_per_row
+            else:
+                share = before / options.ranks_per_row  # more ranks on one machine, whose host and disk they share
+                machine = machine._replace(host=machine.host * share, disk=machine.disk * share)
+            machine = machine.with_nccl(nccl_allowance(options, groups * options.ranks_per_row))
+            heads = sizes_of(self.blueprint.source.config).heads
+            grid = choose_grid("auto", options.sequence_parallel_size, heads, options.tp_size)
+        blueprint = replace(self.blueprint, options=options, grid=grid)
+        return replace(self, blueprint=blueprint, machine=machine, data_groups=groups)
+
+    def describe_shortage(self, estimate: Estimate) -> str:
+        machine = self.machine
+        needed, there = {
+            "device": (estimate.device, machine.usable),
+            "host": (estimate.host, machine.host),
+            "disk": (estimate.disk, machine.disk),
+        }[name := str(estimate.shortage)]
+        what = name if name == "disk" else f"{name} memory"
+        source = f"{machine.notes[name]}, {machine.deductions(name)}"
+        verb = "up to " if estimate.is_bound else ""
+        return f"{verb}{needed / GIB:.2f} GiB of {what}, and {there / GIB:.2f} GiB is usable ({source})"
+
+    @property
+    def _yielding(self) -> float:
+        """The system drops a file's pages when memory is short, but they count against a budget of resident size."""
+        return 0 if self.blueprint.options.device_memory else self.weights.mapped

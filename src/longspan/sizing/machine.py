@@ -1,0 +1,135 @@
+"""The memory that one rank may count on: given, detected, or assumed for a GPU that is not here."""
+
+import math
+import re
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from longspan.engine.offload.disk import free_space, offload_folder
+from longspan.options.schema import LengthOptions, WorkloadOptions
+from longspan.options.value_types import to_bytes
+from longspan.utils.cards import CARDS, Card, find_card
+from longspan.utils.devices import GIB, USABLE, free_memory, local_ranks
+
+FLAGS = {"device": "--device_memory", "host": "--host_memory", "disk": "--offload_dir"}  # that tell of each resource
+_CONTEXT = 0.75 * GIB  # of CUDA, with cuBLAS's buffers
+_NCCL = 0.6 * GIB  # for each peer in the machine, and for each further group. Its users report 4.3 GB on 8 H100s
+GPUS_EACH = 8  # taken to be in one machine
+_ASSUMED_GPU = 80 * GIB
+_HOST_PROCESS = 4 * GIB  # what a rank on a GPU needs of the host besides what it offloads
+# On a CPU, what training adds to the process besides tensors: more of the libraries' code, and the maths' own buffers.
+_RUNTIME = 50 * 2**20
+
+
+class Machine(NamedTuple):
+    is_here: bool
+    capacity: float  # of the device, as the user thinks of it
+    usable: float  # of that, what the device's peak may reach
+    process: float  # on a CPU, what the process holds besides tensors
+    host: float  # 0 on a CPU
+    disk: float
+    notes: dict[str, str]  # where the device's, the host's and the disk's figures come from
+    unchecked: tuple[str, ...] = ()  # of those three, the ones whose size is not known
+    ranks: int = 1  # that share the host and the disk
+    context: float = 0  # what is taken off `capacity` for CUDA itself
+    nccl: float = 0  # and for NCCL's buffers
+    card: Card | None = None  # of a GPU whose speed is known
+
+    def with_nccl(self, size: float) -> "Machine":
+        return self._replace(nccl=size, usable=self.usable + USABLE * (self.nccl - size)) if self.host else self
+
+    def known(self) -> "Machine":
+        """Without the host and the disk if they are unchecked. A GPU's host has 1 byte at least."""
+        return self._replace(
+            host=1 if "host" in self.unchecked else self.host, disk=0 if "disk" in self.unchecked else self.disk
+        )
+
+    def whole(self, resource: str, size: float) -> float:
+        """What a device, or a machine's host or disk, must have for a rank to use `size` bytes of it."""
+        if resource == "device":
+            return size / USABLE + (_CONTEXT + self.nccl if self.host else 0)
+        return (size + (_HOST_PROCESS if resource == "host" else 0)) * self.ranks / USABLE
+
+    def deductions(self, resource: str) -> str:
+        """What lies between the size of a resource and its usable part."""
+        taken = [f"{1 - USABLE:.0%} of headroom"]
+        fixed = [f"{x / GIB:.3g} GiB for {name}" for name, x in (("CUDA", self.context), ("NCCL", self.nccl)) if x]
+        if resource == "device" and fixed:
+            taken.insert(0, ", ".join(fixed))
+        if resource == "host":
+            taken.append(f"{_HOST_PROCESS / GIB:g} GiB for {'the' if self.ranks == 1 else 'each'} process")
+        shared = f", shared by {self.ranks} ranks" if resource != "device" and self.ranks > 1 else ""
+        return f"less {' and '.join(taken)}{shared}"
+
+
+def nccl_allowance(options: WorkloadOptions, ranks: int) -> float:
+    """Bytes that NCCL is expected to take of each GPU, outside PyTorch's allocator, in a job of so many `ranks`."""
+    sequence, tensor = options.sequence_parallel_size, options.tp_size
+    further = {("data and sequence", ranks // tensor), ("data and sequence", sequence), ("tensor", tensor)}
+    return _NCCL * (min(ranks, GPUS_EACH) - 1 + sum(1 < size < ranks for _, size in further))
+
+
+def survey(
+    options: LengthOptions, device: torch.device, ranks: int, nccl: float = 0, card: Card | None = None
+) -> Machine:
+    """`ranks` share the machine. It is called before weights load, so what is free now is free for the run.
+
+    NCCL has already taken `nccl` bytes. A `card` is the one that is planned for, if the device is not here.
+    """
+    is_here = device.type == "cpu" or device.index is not None
+    given_device, given_host = (x and to_bytes(x) for x in (options.device_memory, options.host_memory))
+    free_host = free_memory(torch.device("cpu")) * local_ranks()
+    folder = offload_folder(options.offload_dir)
+    disk = free_space(folder) * USABLE / ranks if is_here or options.offload_dir else math.inf
+    notes = {
+        "device": "set by device_memory" if given_device else "free now" if is_here else "assumed: set --gpu",
+        "host": "set by host_memory" if given_host else "free now" if is_here else "not checked: set --host_memory",
+        "disk": f"free in {folder}" if disk < math.inf else "not checked: set --offload_dir",
+    }
+    if device.type == "cpu":
+        resident = psutil.Process().memory_info().rss
+        # Under a launcher every rank already holds as much as this one. Before it, only this process does.
+        capacity = given_device or (free_host + resident * local_ranks()) / ranks
+        return Machine(True, capacity, capacity * USABLE, resident + _RUNTIME, 0, disk, notes, (), ranks)
+
+    if card and not given_device:
+        notes["device"] = card.name
+    if is_here and not given_device:
+        capacity, context, nccl = free_memory(device), 0.0, 0
+    else:
+        capacity, context = given_device or (card.gib * GIB if card else _ASSUMED_GPU), _CONTEXT
+    usable = (capacity - context - nccl) * USABLE
+    if is_here and (key := find_card(torch.cuda.get_device_name(device))):
+        card = CARDS[key]
+    host = max((given_host or (free_host if is_here else math.inf)) * USABLE / ranks - _HOST_PROCESS, 1)
+    given = {"device": given_device or card, "host": given_host, "disk": options.offload_dir}
+    unchecked = tuple(name for name in given if not (is_here or given[name]))
+    return Machine(is_here, capacity, usable, 0, host, disk, notes, unchecked, ranks, context, nccl, card)
+
+
+def overstated_notices(machine: Machine, device: torch.device) -> list[str]:
+    """For a --device_memory above what the GPU has free. It stays as given, since that is a way to try regardless."""
+    if not (machine.is_here and machine.context) or machine.usable <= (free := free_memory(device)):
+        return []
+    return [
+        f"With this --device_memory the run plans for up to {machine.usable / GIB:.1f} GiB, and only {free / GIB:.1f} "
+        "GiB of the GPU is free. If it runs out of memory, leave the flag out."
+    ]
+
+
+def unit_notices(options: LengthOptions, device: torch.device) -> list[str]:
+    """For sizes in powers of ten. Memory is sold in powers of two, under the same names."""
+    sizes = {"device_memory": options.device_memory, "host_memory": device.type != "cpu" and options.host_memory}
+    notices = []
+    for name, size in sizes.items():
+        if size and (decimal := re.fullmatch(r"\s*([\d.]+)\s*([MGT])B?\s*", size, re.IGNORECASE)):
+            number, prefix = decimal[1], decimal[2].upper()
+            binary = f"{number}{prefix}iB"
+            notices.append(
+                f"--{name} {size} is {to_bytes(size) / GIB:,.2f} GiB, which is "
+                f"{(to_bytes(binary) - to_bytes(size)) / GIB:,.2f} GiB less than {binary}. "
+                f"Memory that is sold as {number} {prefix}B is usually {binary}: if yours is, write that."
+            )
+    return notices

@@ -1,0 +1,61 @@
+"""The reference model of DPO and KTO: what it is, and whether it can score the rows."""
+
+from dataclasses import replace
+
+import torch
+
+from longspan.engine.planner.choose import Planner
+from longspan.models.blueprint import Blueprint, make_blueprint
+from longspan.runs.stored import adapter_folder
+from longspan.sizing.estimate import Estimator
+from longspan.utils.errors import Refused
+
+
+def reference_blueprint(policy: Blueprint, needs_weights: bool = True) -> Blueprint:
+    """It is loaded, quantised and stretched as the policy is. Nothing of it trains."""
+    options = policy.options
+    changes: dict[str, object] = {
+        "adapters": options.ref_adapters and str(adapter_folder(options.ref_adapters, "--ref_adapters")),
+        "tuner_type": "lora",
+        "lora_dropout": 0.0,
+        "shard": "full" if options.shard == "full" else "none",
+        "use_galore": False,
+        "offload_optimizer": False,
+        "offload_weights": options.offload_weights and options.tuner_type != "full",
+    }
+    if not options.ref_model:
+        return policy.with_options(**changes)
+    changes |= {"model": options.ref_model, "model_revision": None}
+    changes |= {} if options.rope_scaling else {"max_model_len": None}  # which was only the policy's own limit
+    try:
+        blueprint = make_blueprint(options.updated(**changes), policy.placement, False, needs_weights)
+    except Refused as error:
+        raise Refused(f"--ref_model cannot be used. {error}") from error
+    ours, theirs = policy.source, blueprint.source
+    differs = ours.tokenizer and theirs.tokenizer and ours.tokenizer.get_vocab() != theirs.tokenizer.get_vocab()
+    if differs or ours.text.vocab_size > theirs.text.vocab_size:
+        raise Refused(f"--ref_model {options.ref_model} has another vocabulary than the model. Give one with the same.")
+    return blueprint
+
+
+def reference_estimator(policy: Estimator, reference: Blueprint) -> Estimator:
+    """With the policy's weights, it needs no more than the policy."""
+    return replace(policy, blueprint=reference, planner=Planner()) if policy.blueprint.options.ref_model else policy
+
+
+def check_reference(policy: Estimator, longest: int, tokens: int, needs_weights: bool = True) -> None:
+    """For rows of up to `longest` tokens, in calls of up to `tokens`."""
+    options = policy.blueprint.options
+    reference = reference_blueprint(policy.blueprint, needs_weights) if options.has_reference else None
+    if not (reference and options.ref_model):
+        return
+    estimator, limit = reference_estimator(policy, reference), reference.options.max_model_len
+    with torch.no_grad():
+        if (estimate := estimator.at(tokens, exact=False)).shortage:
+            raise Refused(f"--ref_model needs {estimator.describe_shortage(estimate)}. Give a smaller one.")
+    if limit and longest > limit:
+        unscaled = ", or add --rope_scaling none" if getattr(reference.source.text, "rope_parameters", None) else ""
+        raise Refused(
+            f"The longest row has {longest} tokens, and --ref_model is made for {limit}. "
+            f"Set --max_length {limit}, give another reference{unscaled}."
+        )

@@ -1,0 +1,219 @@
+"""A plan in words."""
+
+import math
+from typing import Any, NamedTuple
+
+from longspan.engine.fused.checking import FusedChoice
+from longspan.engine.planner.choose import PlanChoice
+from longspan.sizing.estimate import LONGEST, Estimate, Estimator
+from longspan.sizing.limits import LongestRow
+from longspan.sizing.machine import FLAGS
+from longspan.sizing.verdict import gib_rounded_up
+from longspan.utils.devices import GIB
+from longspan.utils.text import counted, percent
+
+_PARTS = {
+    "weights": "by arithmetic",
+    "gradients": "by arithmetic, in fp32",
+    "optimizer": "by arithmetic",
+    "gathered": "by arithmetic: sharded weights while they compute, and their gradients",
+    "activations": "{basis}",
+    "tile": "{basis}: one tile's activations or logits, and copies under way",
+    "K/V": "{basis}: one layer's keys and values, and their gradients",
+    "positions": "{basis}: rotary tables and indices",
+    "store": "{basis}: saved for the backward pass, and not offloaded",
+    "graphs": "{basis}: what layers that are not recomputed add (--keep_layers)",
+    "update": "what the optimizer's step needs beyond that",
+    "one_step": "the run has one step, so the optimizer's state comes only when the activations are gone",
+    "file": "the stored form of quantised or stacked weights, which the system drops when it needs the room",
+    "heap": "estimated: freed memory that is kept for reuse, which is faster",
+    "process": "Python and its libraries, estimated from this process",
+}
+# For people, where the key in the JSON is the code's word.
+_LABELS = {"store": "activations", "graphs": "kept layers", "one_step": "one step"}
+_RESOURCES = {"device": "the device's memory", "host": "the host's memory", "disk": "the disk"}
+_UNITS = ("days", 86400), ("h", 3600), ("min", 60)
+
+Lines = list[tuple[str, str]]  # a label, which may be empty, and its text
+
+
+class Findings(NamedTuple):
+    planned: Estimate
+    least: Estimate
+    stock: Estimate
+    longest: LongestRow
+
+
+def describe_store(estimate: Estimate) -> str:
+    assert estimate.choice
+    return describe_choice(estimate.choice)
+
+
+def describe_choice(choice: PlanChoice) -> str:
+    """What is offloaded and what is recomputed."""
+    plan, memory = choice.plan, choice.memory
+    tiers = " and ".join(tier for tier, size in (("the host", memory.host), ("the disk", memory.disk)) if size)
+    if not tiers:
+        words = ["no activations are offloaded"]
+    elif memory.stored:
+        words = [f"some activations are offloaded to {tiers}"]
+    else:
+        words = [f"activations are offloaded to {tiers}"]
+    if plan.keep_layers:
+        words.append(f"{plan.keep_layers:.3g} layers are not recomputed")
+    words.append("attention's outputs are kept" if plan.keep_attention else "attention is recomputed")
+    if plan.stream_kv:
+        words.append("K/V are streamed")
+    return "; ".join(words)
+
+
+def describe_recurrence(fla: FusedChoice) -> str:
+    return f"{'flash-linear-attention' if fla.is_on else 'plain PyTorch'} ({fla.reason})"
+
+
+def describe_length(length: int, ranks: int) -> str:
+    """For `ranks` that share each row."""
+    share = "all of it on one device" if ranks == 1 else f"each of {ranks} devices' share of it"
+    return f"seq_len={length} → shard_len={math.ceil(length / ranks)} (the longest row, and {share})"
+
+
+def describe_plan(estimator: Estimator, found: Findings, result: dict[str, Any]) -> str:
+    outlook = [*_describe_least(estimator, found), *_describe_step(estimator, result)]
+    outlook += _describe_longest(estimator, found.longest)
+    lines = [f"{name:<13}{text}" for name, text in _describe_run(estimator, found.planned, result)]
+    lines += ["", *_table(estimator, found), ""]
+    lines += [f"{name:<13}{text}" for name, text in outlook]
+    lines += [f"note: {notice}" for notice in result["notices"]]
+    return "\n".join([*lines, "", result["verdict"]])
+
+
+def _describe_run(estimator: Estimator, estimate: Estimate, result: dict[str, Any]) -> Lines:
+    blueprint, options, machine = estimator.blueprint, estimator.blueprint.options, estimator.machine
+    tuning = "full tuning" if options.tuner_type == "full" else f"LoRA rank {options.lora_rank}"
+    bits = f" on {options.quant_bits}-bit weights" if options.quant_bits else ""
+    facts = {
+        "model": f"{options.model} ({blueprint.source.config.model_type}), {options.torch_dtype}, {tuning}{bits}",
+        "device": f"{blueprint.placement.device.type}, {machine.capacity / GIB:.1f} GiB ({machine.notes['device']})",
+        "rows": f"{result['max_length']:,} tokens, {options.per_device_train_batch_size} in a batch",
+    }
+    if result.get("largest_tree"):
+        facts["rows"] += f"; planned for a tree of {result['largest_tree']:,}"
+    if result.get("sharing"):
+        facts["sharing"] = result["sharing"]
+    if (ranks := estimator.ranks) > 1:
+        facts["ranks"] = (
+            f"{ranks} = data {estimator.data_groups} x sequence {options.sequence_parallel_size} x tensor "
+            f"{options.tp_size}; --shard {options.shard}"
+        )
+        if "layout" in result:
+            facts["ranks"] += "; recommended"
+    if blueprint.grid:
+        facts["exchange"] = str(blueprint.grid.grid)
+    if estimator.fla:
+        facts["recurrence"] = describe_recurrence(estimator.fla)
+    facts["length"] = describe_length(result["max_length"], options.sequence_parallel_size)
+    if estimate.choice:
+        facts["tile size"] = f"{estimate.choice.plan.tile_size} (the most tokens that a layer sees at once on a device)"
+        facts["settings"] = describe_store(estimate)
+    return list(facts.items())
+
+
+def _table(estimator: Estimator, found: Findings) -> list[str]:
+    machine, planned, least = estimator.machine, found.planned, found.least
+    rows: list[tuple[str, float | None, float, str]] = []
+    for name, text in _PARTS.items():
+        if any(sizes := (least.parts.get(name, 0), planned.parts.get(name, 0))):
+            rows.append((_LABELS.get(name, name), *sizes, text.format(basis=_basis(planned))))
+    usable = f"of {machine.usable / GIB:.2f} usable: {machine.capacity / GIB:.2f} {machine.deductions('device')}"
+    rows.append(("device", least.device, planned.device, usable))
+    for name, there in (("host", machine.host), ("disk", machine.disk)):
+        text = machine.notes[name]
+        if name not in machine.unchecked:
+            text = f"of {there / GIB:.2f} usable: {text}, {machine.deductions(name)}"
+        if name == "disk" or machine.host:
+            rows.append((name, getattr(least, name), getattr(planned, name), text))
+    rows.append(("stock model", None, found.stock.device, f"{_basis(found.stock)}: on one device, with checkpointing"))
+
+    lines = [f"{'GiB a rank':<13}{'least':>9}{'planned':>9}"]
+    for name, low, size, text in rows:
+        lines.append(f"{name:<13}{'' if low is None else f'{low / GIB:,.2f}':>9}{size / GIB:>9,.2f}  {text}")
+    return lines
+
+
+def _basis(estimate: Estimate) -> str:
+    return "upper bound" if estimate.is_bound else "traced"
+
+
+def _describe_least(estimator: Estimator, found: Findings) -> Lines:
+    planned, least, machine = found.planned, found.least, estimator.machine
+    if not (least.choice and planned.choice) or least.disk > machine.disk or estimator.weights.host > machine.host:
+        return []
+    budget = f"--device_memory {gib_rounded_up(machine.whole('device', least.required)):.1f}GiB"
+    lines = [("least", f"with {budget}: tiles of {least.choice.plan.tile_size}; {describe_store(least)}")]
+    if not planned.shortage and (gains := _gains(least, planned)):
+        lines.append(("the rest", f"{(planned.device - least.device) / GIB:,.2f} GiB buys time: {'; '.join(gains)}"))
+    return lines
+
+
+def _gains(least: Estimate, planned: Estimate) -> list[str]:
+    assert least.choice and planned.choice
+    slow, fast = least.choice.plan, planned.choice.plan
+    kept = planned.parts["store"] - least.parts["store"]
+    gains = {
+        f"tiles of {fast.tile_size}": fast.tile_size > slow.tile_size and planned.parts["tile"] > least.parts["tile"],
+        "K/V stay on the device": slow.stream_kv and not fast.stream_kv,
+        f"{kept / GIB:,.2f} GiB less is offloaded": kept > 1,
+        "attention is not recomputed": fast.keep_attention and not slow.keep_attention,
+        f"{fast.keep_layers:.3g} layers are not recomputed": fast.keep_layers > slow.keep_layers,
+        "freed memory is reused": "heap" in planned.parts,
+    }
+    return [text for text, holds in gains.items() if holds]
+
+
+def _describe_step(estimator: Estimator, result: dict[str, Any]) -> Lines:
+    if "step_seconds" not in result:
+        return []
+    options, lines = estimator.blueprint.options, []
+    if result["sent_gib"]:
+        sent = f"{result['sent_gib']:.2f} GiB from each rank in a step's layers"
+        if options.shard == "none":
+            sent += f", and {estimator.weights.gradients / GIB:.2f} GiB of gradients summed"
+        lines.append(("sent", sent))
+    noun = "pair" if options.is_paired else "pack" if options.packing else "row"
+    batch = counted(min(options.per_device_train_batch_size, result["rows_per_step"]), noun)
+    step = counted(result["rows_per_step"], noun)
+    if estimator.data_groups > 1:
+        step += f" over {estimator.data_groups} data-parallel groups"
+    if result["computed_share"] < 1:
+        step += f", of which {percent(result['computed_share'])} is computed"
+    times = f"about {_duration(result['call_seconds'])} for a batch of {batch}"
+    lines.append(("time", f"{times}, {_duration(result['step_seconds'])} for a step of {step}"))
+    lines.append(("", f"estimated, with every {noun} as long as the longest, {result['time_assumes']}"))
+    if "run_seconds" in result:
+        run = f"about {_duration(result['run_seconds'])} for {counted(result['steps'], 'step')}"
+        lines.append(("whole run", f"{run}: estimated from the rows' real lengths, without validation and saving"))
+    return lines
+
+
+def _describe_longest(estimator: Estimator, longest: LongestRow) -> Lines:
+    unchecked, scarce = [x for x in estimator.machine.unchecked if x != "device"], _RESOURCES[longest.scarce]
+    if longest.scarce in unchecked:
+        return [("longest row", f"not known, since {scarce} is not checked: set {FLAGS[longest.scarce]}")]
+    if not longest.tokens:
+        return [("longest row", f"none fits {scarce}")]
+    held = f"{longest.in_memory:,} tokens{' or more' if longest.in_memory >= LONGEST else ''}, limited by {scarce}"
+    if longest.scarce in estimator.machine.unchecked:
+        held += ", which is assumed"
+    lines = [("longest row", held)]
+    if longest.limited_by == "model":
+        lines = [("longest row", f"{longest.tokens:,} tokens, limited by what the model is made for")]
+        lines.append(("", f"memory would hold {held}"))
+    if unchecked and estimator.blueprint.options.offload != "none" and estimator.blueprint.runner.has_planner:
+        flags = " and ".join(FLAGS[name] for name in unchecked)
+        lines.append(("", f"that is with nothing on the {' or the '.join(unchecked)}: set {flags} to count on more"))
+    return lines
+
+
+def _duration(seconds: float) -> str:
+    unit, size = next(((unit, size) for unit, size in _UNITS if seconds >= 2 * size), ("s", 1))
+    return f"{seconds / size:,.{1 if seconds < 10 * size else 0}f} {unit}"

@@ -1,0 +1,151 @@
+"""How long a call, a step and a run will take. Arithmetic on traced counts and assumed rates, not a measurement."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from longspan.attention.sparse import is_gathered
+from longspan.dataset.batches import Steps
+from longspan.dataset.load import Data
+from longspan.dataset.sharing.saving import shares
+from longspan.engine.hf.indexer import is_indexed
+from longspan.engine.hf.structure import sizes_of
+from longspan.engine.planner.choose import PlanChoice
+from longspan.engine.planner.meter import Work
+from longspan.engine.planner.stand_ins import indexer_heads, key_budget
+from longspan.sizing.estimate import Estimator
+from longspan.sizing.rates import Rates, rates_of
+
+_RECOMPUTED = 0.25  # about this share of a layer's work
+_GATHER_PASSES = 17  # over the K/V that sparse attention gathers, forward and backward
+_HOST_UPDATE = 1e9  # parameters a second, for an offloaded optimizer
+_SAMPLED_STEPS = 64
+
+
+class Timing(NamedTuple):
+    seconds: float
+    sent: float  # bytes that a rank sends to the others
+
+
+@dataclass(frozen=True)
+class Clock:
+    """For the settings of `choice`, which were chosen for a call of `planned` tokens."""
+
+    estimator: Estimator
+    choice: PlanChoice
+    planned: int
+
+    @cached_property
+    def rates(self) -> Rates:
+        return rates_of(self.estimator)
+
+    def call(self, tokens: float, length: float | None = None) -> Timing:
+        """Of so many `tokens`, in documents of this `length`. By default they are a batch of equal rows."""
+        options, rates, (plan, _, each) = self.estimator.blueprint.options, self.rates, self.choice
+        layers = self.estimator.blueprint.source.text.num_hidden_layers
+        own = tokens / options.sequence_parallel_size
+        length = length or tokens / options.per_device_train_batch_size
+        kept = min(layers, plan.keep_layers * self.planned / tokens)
+        attention = self._attention(length) * (1 if plan.keep_attention else 4.5 / 3.5)
+        work = (each.layer * (layers - kept * _RECOMPUTED) + each.ends + attention * layers) * own
+        # A short call launches as many kernels as a whole tile does.
+        launches = work.launches * max(min(plan.tile_size, self.planned / options.sequence_parallel_size) / own, 1)
+        busy = max(self._seconds(work), launches / rates.launches, self._copying(tokens, length))
+        # Tensor ranks sum a layer's two blocks three times each, and a sum sends twice the other ranks' share.
+        sent = own * layers * (each.sent + 12 * each.hidden * (1 - 1 / options.tp_size)) + self.estimator.weights.moved
+        return Timing(busy + sent / rates.peer, sent)
+
+    @cached_property
+    def update(self) -> float:
+        """Seconds that each step adds to its calls: the sum of the gradients, and an offloaded optimizer's work."""
+        options, weights = self.estimator.blueprint.options, self.estimator.weights
+        replicas = self.estimator.ranks // options.tp_size
+        summed = 2 * weights.gradients * (1 - 1 / replicas) if options.shard == "none" else 0
+        return summed / self.rates.peer + self._offloaded_parameters * (8 / self.rates.host + 1 / _HOST_UPDATE)
+
+    def run(self, data: Data, steps: Steps, computed_share: float) -> float:
+        """Seconds for all `steps`, from the rows that some of them really have."""
+        options, sizes = self.estimator.blueprint.options, data.train.tokens(shares(self.estimator.blueprint.options))
+        documents = data.documents.lengths.astype(np.float64)
+        lengths = np.full(len(sizes), (documents**2).sum() / documents.sum()) if options.packing else data.train.lengths
+        sampled = range(0, min(steps.total, steps.per_epoch), math.ceil(steps.per_epoch / _SAMPLED_STEPS))
+        times = [self._step(sizes[rows], lengths[rows]) for rows in map(steps.numbers, sampled)]
+        return steps.total * (computed_share * float(np.mean(times)) + self.update)
+
+    def assumptions(self) -> str:
+        rates, memory = self.rates, self.choice.memory
+        said = [f"{rates.flops / 1e12:.3g} TFLOP/s ({rates.source})", "every token labelled"]
+        for is_used, rate, text in (
+            (rates.memory < math.inf, rates.memory, "in the device's memory"),
+            (memory.host or self.estimator.weights.frozen_on_host, rates.host, "to the host, overlapped"),
+            (memory.disk, rates.disk, "to the disk, overlapped"),
+            (self.estimator.ranks > 1, rates.peer, "between ranks"),
+        ):
+            if is_used:
+                said.append(f"{rate / 1e9:,.0f} GB/s {text}")
+        return ", ".join(said)
+
+    def _step(self, sizes: np.ndarray, lengths: np.ndarray) -> float:
+        """Rows are dealt out as in training, the longest first, and the slowest group sets the time."""
+        hands: list[list[int]] = [[] for _ in range(self.estimator.data_groups)]
+        loads = np.zeros(len(hands))
+        for row in np.argsort(-sizes):
+            hands[group := int(loads.argmin())].append(row)
+            loads[group] += sizes[row]
+
+        def seconds(hand: Sequence[int]) -> float:
+            size = self.estimator.blueprint.options.per_device_train_batch_size
+            batches = (list(hand[start : start + size]) for start in range(0, len(hand), size))
+            return sum(self.call(sizes[x].sum(), np.average(lengths[x], weights=sizes[x])).seconds for x in batches)
+
+        return max(map(seconds, hands))
+
+    def _seconds(self, work: Work) -> float:
+        return work.flops / self.rates.flops + work.moved / self.rates.memory
+
+    def _attention(self, length: float) -> Work:
+        """For the mean token in the mean layer: a forward pass, and a backward pass of 2.5 times as much."""
+        config, ranks = self.estimator.blueprint.source.text, self.estimator.blueprint.options.tp_size
+        heads, kv_heads, head, _ = sizes_of(config)
+        window = min(getattr(config, "sliding_window", None) or length, length / 2)
+        chunk = min(getattr(config, "attention_chunk_size", None) or length, length) / 2
+        seen = {"sliding_attention": window, "chunked_attention": chunk, "linear_attention": 0}
+        seen |= dict.fromkeys(("conv", "mlp", "moe"), 0)
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+        by_layer = [seen.get(kind, length / 2) for kind in kinds]
+        keys, attending = sum(by_layer) / len(kinds), sum(map(bool, by_layer)) / len(kinds)
+        if not is_indexed(config):
+            return Work(3.5 * 4 * keys * heads * head / ranks)
+        budget, width = key_budget(config), self.estimator.blueprint.placement.dtype.itemsize
+        scores = indexer_heads(config) * keys
+        indexing = Work(2 * scores * 128, 16 * scores)  # its heads have about 128 channels, and its scores are fp32
+        if is_gathered(int(length / 2), heads, budget, kv_heads):
+            moved = _GATHER_PASSES * attending * budget * 2 * kv_heads * head * width
+            return indexing + Work(3.5 * 4 * attending * budget * heads * head, moved)
+        return indexing + Work(3.5 * 4 * keys * heads * head, _GATHER_PASSES * 4 * keys * heads)
+
+    def _copying(self, tokens: float, length: float) -> float:
+        """Seconds of copies to the host and the disk, which run beside the computation."""
+        (plan, memory, each), blueprint = self.choice, self.estimator.blueprint
+        ranks, layers = blueprint.options.sequence_parallel_size, blueprint.source.text.num_hidden_layers
+        # For each layer: the input goes out and comes back three times, attention's results and the gradient once each.
+        moved = tokens / ranks * layers * (6 * each.hidden + (2 * each.attention if plan.keep_attention else 0))
+        if plan.stream_kv:
+            pairs = tokens / (plan.tile_size * ranks) * length / 2  # of a tile and an earlier token
+            moved += layers * pairs * ((2 if plan.keep_attention else 3) * each.kv + 2 * each.kv_gradients)
+        stored = (memory.stored + memory.host + memory.disk) or 1
+        to_host = moved * memory.host / stored + 2 * self.estimator.weights.frozen_on_host
+        return to_host / self.rates.host + moved * memory.disk / stored / self.rates.disk
+
+    @property
+    def _offloaded_parameters(self) -> float:
+        """This rank's."""
+        options = self.estimator.blueprint.options
+        if not (options.offload_optimizer and self.estimator.machine.host):
+            return 0
+        trained = sum(x.numel() for x in self.estimator.spec.model.parameters() if x.requires_grad)
+        return trained / (1 if options.shard == "none" else self.estimator.ranks // options.tp_size)

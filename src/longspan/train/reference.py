@@ -1,0 +1,185 @@
+"""The reference's log-probabilities: computed before the model loads, kept in the cache, and never computed again."""
+
+import gc
+import hashlib
+import json
+import math
+import struct
+import time
+import warnings
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from filelock import FileLock
+
+from longspan.batch.row import Row
+from longspan.dataset.cache import REFERENCES, cache_folder
+from longspan.dataset.rows import Numbers, Rows
+from longspan.dataset.sharing.saving import rules_for, shares
+from longspan.engine.hf.embed_and_head import rope_class
+from longspan.engine.tiled.rank_sync import Parallelism
+from longspan.launch.world import World
+from longspan.models.blueprint import Blueprint
+from longspan.models.build import build_share
+from longspan.models.compact import is_compact
+from longspan.models.stored import tensor_files, written_config
+from longspan.objectives.scoring import KEY_BYTES, Scorer, row_key
+from longspan.options.schema import WorkloadOptions
+from longspan.parallel.layout import Layout
+from longspan.runs.names import INPUTS
+from longspan.sizing.estimate import Estimator
+from longspan.sizing.reference import reference_blueprint, reference_estimator
+from longspan.train.checkpoints.checkpoint import Checkpoint
+from longspan.utils.errors import Failed, Refused, first_line
+from longspan.utils.terminal import Terminal, progress_bar
+from longspan.utils.text import counted
+
+_RECORD = struct.Struct(f"<{KEY_BYTES}sd")  # then its CRC
+_PART_ROWS, _PART_TOKENS = 256, 2**22  # that are scored and saved together, if there are so many for all ranks
+_ROUNDING = ("torch_dtype", "quant_bits", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "rope_scaling")
+
+
+@dataclass(frozen=True)
+class ReferenceJob:
+    policy: Blueprint
+    estimator: Estimator | None  # None for the stock engine
+    layout: Layout
+    world: World
+    terminal: Terminal
+
+    def run(
+        self, wanted: Sequence[tuple[Rows, Numbers]], resumed: Checkpoint | None
+    ) -> tuple[Path, dict[bytes, float]]:
+        """The reference's file in the cache, and its scores for these rows.
+
+        With all of them in the cache or in its own folder, a resumed run needs none of the reference's files.
+        """
+        world = self.world
+        name = (resumed and resumed.reference) or self._names[0]
+        path = cache_folder(self.policy.options.dataset_cache_dir) / REFERENCES / name
+        known = {}
+        if world.leads:
+            known = _read(path)
+            kept = _read(resumed.folder.parent / INPUTS / name) if resumed else {}
+            if expired := {key: score for key, score in kept.items() if key not in known}:
+                _append(path, expired)
+            known |= expired
+        known = world.everyone.gather(known)[0]
+        missing = [(rows, self._missing(rows, numbers, known)) for rows, numbers in wanted]
+        if total := sum(len(numbers) for _, numbers in missing):
+            blueprint = self._blueprint
+            if set(self._names) != {name}:
+                raise Refused(
+                    f"The reference, {_describe(blueprint.options)}, is not the one that this run began with, or "
+                    "differs between its machines. Restore it, or start a new run."
+                )
+            start = time.perf_counter()
+            for found in self._scores(blueprint, missing, total):
+                known |= found
+                if world.leads:
+                    _append(path, found)
+            gc.collect()
+            torch.cuda.empty_cache()
+            seconds = time.perf_counter() - start
+            self.terminal.say(f"The reference has scored {counted(total, 'row')} in {seconds:,.1f} s.")
+        return path, known
+
+    @cached_property
+    def _blueprint(self) -> Blueprint:
+        return reference_blueprint(self.policy)
+
+    @cached_property
+    def _names(self) -> list[str]:
+        """What each machine's copy of the reference would be called in the cache."""
+        own = None if self.world.rank_info.local_rank else _identity(self._blueprint)
+        return list(filter(None, self.world.everyone.gather(own)))
+
+    def _missing(self, rows: Rows, numbers: Numbers, known: dict[bytes, float]) -> Numbers:
+        """With rows that begin alike together."""
+        if known:
+            numbers = numbers[[any(row_key(x) not in known for x in _documents(rows[at])) for at in numbers]]
+        return numbers[np.argsort(rows.groups[numbers], kind="stable")] if len(numbers) else numbers
+
+    def _scores(
+        self, blueprint: Blueprint, missing: Sequence[tuple[Rows, Numbers]], total: int
+    ) -> Iterator[dict[bytes, float]]:
+        options, world, layout, rules = blueprint.options, self.world, self.layout, None
+        estimator = self.estimator and reference_estimator(self.estimator, blueprint)
+        model, _ = build_share(
+            blueprint.source,
+            options,
+            blueprint.placement,
+            layout,
+            quiet=not world.leads,
+            parallelism=Parallelism.for_training(layout, blueprint.grid),
+            budget=estimator.budget if estimator else None,
+            trains=False,
+        )
+        if estimator and shares(options):
+            fits = partial(estimator.holds_tree, ranks=world.everyone)
+            rules = rules_for(options, partial(rope_class, blueprint.source.text), fits)
+        score, done = Scorer(model, options, blueprint.placement.device, world, layout, rules), 0
+        with progress_bar(self.terminal.console, f"scoring with {_describe(options)}") as bar:
+            for rows, numbers in missing:
+                size = layout.data_size * max(1, min(_PART_ROWS, _PART_TOKENS // int(rows.lengths.max(initial=1))))
+                for start in range(0, len(numbers), size):
+                    part = [rows[at] for at in numbers[start : start + size]]
+                    both = [each for row in part for each in (row, row.mismatched) if each is not None]
+                    found = score(both, lambda share: bar.report((done + share * len(part)) / total))  # noqa: B023
+                    if not all(map(math.isfinite, found.values())):
+                        raise Failed("The reference's log-probabilities are not finite. Avoid --torch_dtype float16.")
+                    done += len(part)
+                    yield found
+
+
+def _documents(row: Row) -> list[Row]:
+    return row.documents() + ([] if row.mismatched is None else [row.mismatched])
+
+
+def _describe(options: WorkloadOptions) -> str:
+    return options.model + (f" with {options.adapters}" if options.adapters else "")
+
+
+def _identity(blueprint: Blueprint) -> str:
+    """Of all that its scores depend on. It reads every weight, since two tunings may differ in only a few."""
+    source, options = blueprint.source, blueprint.options
+    facts = [written_config(source.name, source.revision), *(getattr(options, name) for name in _ROUNDING)]
+    if options.quant_bits and is_compact(blueprint.skeleton, source.config, options):
+        facts.append(options.quant_experts)  # only here, so that other models' scores keep their names
+    files = sorted(set(map(Path, tensor_files(source.name, source.revision).values())))
+    if not files:
+        files, facts = sorted(Path(source.name).glob("*.bin")), [*facts, source.revision]
+    for path in [*files, *(sorted(Path(options.adapters).glob("adapter_*")) if options.adapters else ())]:
+        with path.open("rb") as file:
+            facts.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _read(path: Path) -> dict[bytes, float]:
+    """A record that is damaged is left out, and so scored again."""
+    content, size = b"", _RECORD.size + 4
+    with suppress(OSError):
+        content = path.read_bytes()
+        path.touch()  # it expires 30 days after its last use
+    records = (content[start : start + size] for start in range(0, len(content) - size + 1, size))
+    return dict(_RECORD.unpack(record[:-4]) for record in records if _sealed(record[:-4]) == record)
+
+
+def _append(path: Path, scores: dict[bytes, float]) -> None:
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")), path.open("ab") as file:
+            file.write(bytes(-file.tell() % (_RECORD.size + 4)))  # after a write that was cut short
+            file.write(b"".join(_sealed(_RECORD.pack(*each)) for each in scores.items()))
+    except (OSError, NotImplementedError) as error:
+        warnings.warn(f"Cannot keep the reference's scores in {path.parent} ({first_line(error)}).", stacklevel=1)
+
+
+def _sealed(record: bytes) -> bytes:
+    return record + zlib.crc32(record).to_bytes(4, "little")

@@ -1,0 +1,107 @@
+"""Which hub serves a name. On ModelScope the same name may have another owner, so only --use_hf false asks it."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from typing import Literal, TypeVar
+
+from huggingface_hub import constants
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    HfHubHTTPError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+
+from longspan.utils.errors import Refused, first_line
+
+Fetched = TypeVar("Fetched")
+
+
+def from_a_hub(
+    what: str,
+    use_hf: Literal["auto"] | bool,
+    from_hugging_face: Callable[[], Fetched],
+    from_modelscope: Callable[[bool], Fetched],
+    tell: Callable[[str], None] = lambda note: warnings.warn(note, stacklevel=1),
+) -> Fetched:
+    """`what` is as in "The model a/b". `from_modelscope` is told whether to look in its cache alone."""
+    tried = f"{what} is not a local file or folder"
+    if use_hf is False:
+        return _from_modelscope(what, tried, from_modelscope, tell)
+    try:
+        return from_hugging_face()
+    except Refused:
+        raise
+    except Exception as error:  # those of its transport share no base class with its own
+        why = _why_absent(what, error)
+    elsewhere = "" if use_hf is True else " If it is on ModelScope, add --use_hf false."
+    raise Refused(f"{tried}, and {why}. {_remedy()}{elsewhere}")
+
+
+def _from_modelscope(what: str, tried: str, fetch: Callable[[bool], Fetched], tell: Callable[[str], None]) -> Fetched:
+    if not find_spec("modelscope"):
+        raise Refused(f"{tried}. To look on ModelScope, install the extra longspan[modelscope].")
+    try:
+        return _cached_if_need_be(what, fetch, tell)
+    except Refused:
+        raise
+    except Exception as error:  # its errors share no base class either
+        raise Refused(f"{tried}; ModelScope did not serve it ({first_line(error)}). {_remedy()}") from error
+
+
+def _why_absent(what: str, error: BaseException) -> str:
+    """Refuses with a remedy of its own, unless the hub lacks the name or cannot be reached."""
+    answer = next((each for each in _causes(error) if isinstance(each, HfHubHTTPError)), None)
+    if constants.HF_HUB_OFFLINE:
+        return "it is not in the Hugging Face cache (HF_HUB_OFFLINE is set)"
+    if isinstance(answer, GatedRepoError):
+        raise Refused(f"{what} is gated. Accept its terms on the Hugging Face hub, and run `hf auth login`.") from error
+    if isinstance(answer, RevisionNotFoundError):
+        raise Refused(f"{what} has no such revision on the Hugging Face hub. Check --model_revision.") from error
+    if isinstance(answer, EntryNotFoundError):
+        raise Refused(f"{what} lacks a file that is needed: {answer.response.url}. Check the name.") from error
+    if isinstance(answer, RepositoryNotFoundError):
+        return "the Hugging Face hub has no such name, or keeps it private"
+    if answer:
+        raise Refused(
+            f"{what} was not served: the Hugging Face hub answered {answer.response.status_code} "
+            f"({first_line(answer)}). Try again, or ask ModelScope with --use_hf false."
+        ) from error
+    if any(isinstance(each, ConnectionError | TimeoutError) or _is_of_transport(each) for each in _causes(error)):
+        return "the Hugging Face hub cannot be reached"
+    raise Refused(
+        f"{what} could not be fetched: {first_line(error)}. Check the cache's folder and its disk."
+    ) from error
+
+
+def _is_of_transport(error: BaseException) -> bool:
+    """By name, since huggingface_hub has changed its HTTP library between the versions that are supported."""
+    return any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def _cached_if_need_be(what: str, from_modelscope: Callable[[bool], Fetched], tell: Callable[[str], None]) -> Fetched:
+    if constants.HF_HUB_OFFLINE:
+        return from_modelscope(True)
+    try:
+        return from_modelscope(False)
+    except Exception as error:
+        try:
+            cached = from_modelscope(True)
+        except Exception:
+            raise error from None
+        tell(f"{what} was not served by ModelScope ({first_line(error)}), so its cached version is read.")
+        return cached
+
+
+def _remedy() -> str:
+    if constants.HF_HUB_OFFLINE:
+        return "Run the same command once on a machine with a network that shares this cache."
+    return "Check the name, and run `hf auth login` if it is private."

@@ -1,0 +1,47 @@
+"""The one way to tell the user something that is not an error.
+
+Code calls `notify` and does not care who listens. A command prints each notice once, as "note: ...". Outside a command,
+as under `longspan.prepare`, a notice is a Python warning.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+# A context variable, because the web page checks several forms at once in its threads.
+_listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
+
+
+def notify(*texts: str) -> None:
+    """Tell the user these things. Each text is one or more whole sentences."""
+    for text in texts:
+        if listener := _listener.get():
+            listener(text)
+        else:
+            warnings.warn(text, stacklevel=2)
+
+
+@contextmanager
+def sent_to(listener: Callable[[str], None]) -> Iterator[None]:
+    """Give this block's notices to `listener`. A repeated text is given once."""
+    seen: set[str] = set()
+
+    def once(text: str) -> None:
+        if text not in seen:
+            seen.add(text)
+            listener(text)
+
+    token = _listener.set(once)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+@contextmanager
+def collected() -> Iterator[list[str]]:
+    """Keep this block's notices in a list. Nobody sees them unless the caller passes them on to `notify`."""
+    notices: list[str] = []
+    with sent_to(notices.append):
+        yield notices

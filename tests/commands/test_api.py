@@ -1,0 +1,145 @@
+"""Every command as a function of `longspan`."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from datasets import Dataset
+from transformers.utils import logging
+
+import longspan
+from longspan import Refused
+from longspan.commands.cli import main
+from longspan.utils.terminal import Bar
+from tests.commands.test_infer import GREEDY, adapted, read_lines, stock_reply
+from tests.helpers import chat, write_jsonl
+
+ROWS = [chat("How long?", "Ten days."), chat("Who pays?", "Buyer.")]
+BOTH_USES = """
+import pickle, sys, types
+had_torch = "torch" in sys.modules  # the simulated GPU starts with it
+for name in ("plan", "infer", "data", "verify"):
+    sys.modules[f"longspan.{name}.command"] = types.SimpleNamespace(**{name: lambda name=name, **flags: (name, flags)})
+%s
+import longspan
+for name in ("plan", "infer", "data", "verify"):
+    command = getattr(longspan, name)
+    assert command is sys.modules[f"longspan.{name}"] is pickle.loads(pickle.dumps(command))
+    assert command(model="a") == (name, {"model": "a"})
+import longspan.evaluation.scores
+assert longspan.evaluation.scores.f1("a b", ["b"]) and callable(longspan.infer) and callable(longspan.web_ui)
+assert set(longspan.__all__) <= set(dir(longspan)) and ("torch" in sys.modules) == had_torch
+"""
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        "import longspan.evaluation.scores",
+        "from longspan import infer, plan\nfrom longspan.infer import evaluation\ninfer()",
+    ],
+    ids=["package", "function"],
+)
+def test_a_name_is_a_function_and_a_package_in_any_order(first):
+    """The commands are stood in for, so that a fresh process need not import torch. The next test runs them."""
+    subprocess.run([sys.executable, "-c", BOTH_USES % first], check=True)
+
+
+def process_state():
+    return {
+        "environment": dict(os.environ),
+        "folder": Path.cwd(),
+        "signals": [signal.getsignal(x) for x in (signal.SIGINT, signal.SIGTERM)],
+        "streams": (sys.stdout, sys.stderr),
+        "warnings": (warnings.showwarning, list(warnings.filters)),
+        "transformers": (logging.get_verbosity(), logging.is_progress_bar_enabled()),
+        "torch": (torch.is_grad_enabled(), torch.get_default_dtype(), torch.get_num_threads()),
+        "random": torch.get_rng_state().tolist(),
+        "threads": [x for x in threading.enumerate() if not x.daemon],
+    }
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param("plan", marks=pytest.mark.exhaustive), "data", "verify", "infer", "evaluate", "export"]
+)
+@pytest.mark.slow
+def test_a_call_returns_its_result_twice_and_leaves_the_process_as_it_was(model_folder, train, tmp_path, name):
+    rows, checkpoint = Dataset.from_list(ROWS), train()
+    shared = {"dataset": rows, "dataset_cache_dir": tmp_path / "cache", "torch_dtype": "float32"}
+
+    def call(path):
+        if name == "infer":
+            longspan.infer(adapters=checkpoint, result_path=path, **shared | GREEDY)
+            return [line["response"] for line in read_lines(path)]
+        if name == "export":
+            assert longspan.export(adapters=checkpoint, output_dir=path, **shared) == path
+            return (path / "model.safetensors").read_bytes()
+        own = {"plan": {"device_memory": "8GiB"}, "verify": {"length": 16}}.get(name, {})
+        own |= {"adapters": checkpoint, "output_dir": f"{path}-plots"} if name == "evaluate" else {}
+        result = getattr(longspan, name)(model=model_folder, json=path, **shared | own)
+        assert json.loads(json.dumps(result)) == json.loads(path.read_text())
+        return result[{"plan": "max_length", "data": "tokens_trained", "verify": "loss", "evaluate": "loss"}[name]]
+
+    first = call(tmp_path / "first")  # whose imports may add filters
+    torch.manual_seed(7)
+    before = process_state()
+    assert call(tmp_path / "second") == first
+    assert [key for key, value in process_state().items() if value != before[key]] == []
+    if name == "infer":
+        stock = adapted(model_folder, checkpoint)
+        assert first == [stock_reply(stock, "How long?"), stock_reply(stock, "Who pays?")]
+
+
+def test_a_refusal_is_an_exception():
+    with pytest.raises(Refused, match="needs a user and a password"):
+        longspan.web_ui(login="me")
+    with pytest.raises(Refused, match="No model was named"):
+        longspan.plan()
+
+
+def test_eval_names_each_model_and_its_progress_is_no_score(model_folder, train, tmp_path, capsys, monkeypatch):
+    checkpoint, rows = train(), write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    monkeypatch.setattr(Bar, "__init__", lambda self, *x, start=Bar.__init__: start(self, *x[:4], interval=-1))
+    flags = f"--val_dataset {rows} --compare base --max_new_tokens 2 --output_dir {tmp_path}/out"
+    capsys.readouterr()
+    assert main(["eval", "--adapters", str(checkpoint), *flags.split()]) == 0
+    said = [line for line in capsys.readouterr().err.splitlines() if "%" in line or line.startswith("Measuring")]
+    progress = ["measuring the loss (0% done)", *(f"answering the questions ({x}% done)" for x in (0, 50))]
+    assert all(line.endswith("% done)") for line in said if "%" in line)
+    wanted = [f"Measuring {checkpoint}", *progress, f"Measuring {model_folder} (base model)", *progress]
+    assert [line for line in said if line in wanted] == wanted
+
+
+@pytest.mark.exhaustive
+def test_a_type_checker_knows_both_uses(tmp_path):
+    (path := tmp_path / "use.py").write_text(
+        "import longspan\nimport longspan.commands.plan\nfrom longspan import infer\n"
+        "from longspan.evaluation.scores import f1\n"
+        "a: int = longspan.plan(model='a')\nb: int = infer(model='a')\nc: int = longspan.load('a').ask('b').response\n"
+        "d: float = f1('a', ['b'])\ne = longspan.data(model='a')['longest'], longspan.verify(model='a')['matches']\n"
+    )
+    command = [sys.executable, "-m", "mypy", "--follow-imports", "silent", "--cache-dir", tmp_path / "cache", path]
+    said = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2]).stdout
+    errors = [line for line in said.splitlines() if ": error: " in line]
+    assert [(line.split(":")[1], line.endswith("[assignment]")) for line in errors] == [(x, True) for x in "567"]
+
+
+def test_each_command_says_which_checkpoint_of_a_run_it_takes(train, tmp_path, capsys):
+    checkpoint, rows = train(), write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    calls = [
+        lambda run: longspan.load(adapters=run).close(),
+        lambda run: longspan.infer(adapters=run, prompt="Hi", max_new_tokens=1),
+        lambda run: longspan.evaluate(adapters=run, val_dataset=rows, output_dir=tmp_path / "scores"),
+        lambda run: longspan.export(adapters=run, output_dir=tmp_path / "merged"),
+    ]
+    for call in calls:
+        capsys.readouterr()
+        call(checkpoint.parent)
+        assert "".join(capsys.readouterr()).count(f"note: Using {checkpoint}") == 1
