@@ -31,7 +31,7 @@ test-install: .venv/.has-dev
 	$(BIN)/pytest tests/install.py
 
 docs: .venv/.has-dev
-	$(BIN)/python -m longspan.options.reference > docs/options.md
+	$(BIN)/python -m tools.options > docs/options.md
 
 families: .venv/.has-dev
 	$(BIN)/python -m tools.families $(ARGS)

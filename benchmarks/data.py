@@ -20,6 +20,7 @@ from benchmarks.memory import Bench, run_command, run_parts
 from benchmarks.run import write_rows
 from longspan.dataset.encode import Encoder
 from longspan.dataset.load import load_data
+from longspan.dataset.row_format import RowFormat
 from longspan.options.schema import SftOptions
 
 MOST_PACKING_TIME, MOST_TIME_GROWTH, MOST_MEMORY_GROWTH = 1.1, 12, 1.5
@@ -79,7 +80,7 @@ def turns(bench: Bench) -> Iterator[str]:
                 options = SftOptions(dataset=[str(path)], dataset_cache_dir=cache)
                 (encoder := Encoder(tokenizer, len(tokenizer), options)).identity()  # a cost of start-up
                 start = time.perf_counter()
-                load_data(options, encoder, quiet=True)
+                load_data(RowFormat(options), encoder, quiet=True)
                 rounds.append(time.perf_counter() - start)
         seconds.append(statistics.median(rounds))
         yield f"{count:,} messages: {seconds[-1]:.2f} s"

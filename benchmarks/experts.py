@@ -36,7 +36,7 @@ CASES = [
 def figures(shape: str, flags: dict[str, Any]) -> str:
     """With the settings that `sft` would choose, on a host with room for all that is offloaded."""
     given = {"model": Path(__file__).parent / "shapes" / shape, "max_length": TOKENS, "device_memory": CARD}
-    options = complete(check_values(given | {"host_memory": "1024GiB"} | flags)[0], needs_data=False)
+    options = complete(check_values(given | {"host_memory": "1024GiB"} | flags), needs_data=False)
     blueprint = make_blueprint(options, choose_placement("bfloat16", device_type="cuda"))
     estimator = Estimator(blueprint, survey(blueprint.options, blueprint.placement.device, 1))
     planned, weights = estimator.at(TOKENS), estimator.weights

@@ -4,10 +4,13 @@ import random
 import sys
 from collections.abc import Iterator
 
+import torch
+
 from benchmarks.memory import Bench, run_parts
 from benchmarks.sharing import timed
 from benchmarks.systems import DPO_SYSTEMS
 from benchmarks.traces import GIB, estimator_for
+from longspan.batch.row import Row
 
 PROMPT, REPLY = 16384, 256
 MOST_STEPS, LEAST_SPEED, MOST_MEMORY = 1.6, 4, 1 / 3
@@ -47,12 +50,13 @@ def traced(_: Bench) -> Iterator[str]:
     import numpy as np
 
     from longspan.engine.planner.trace import trace
-    from longspan.engine.shared_prefix import tree_of_rows
+    from longspan.engine.token_batch import TokenBatch
 
     draw, estimator = np.random.default_rng(0), estimator_for({"tuner_type": "qlora", "rlhf_type": "dpo"}, 24 * GIB)
     prompt = draw.integers(20000, size=2**20, dtype=np.int32)
     ids = [np.append(prompt, draw.integers(20000, size=REPLY, dtype=np.int32)) for _ in range(2)]
-    stream = tree_of_rows(ids, [np.where(np.arange(len(x)) < len(prompt), -100, x) for x in ids], [0, 0])[1]
+    rows = [Row(x, np.where(np.arange(len(x)) < len(prompt), -100, x), "") for x in ids]
+    stream = TokenBatch.from_rows(rows, torch.device("cpu"), [0, 0]).stream
     planned = estimator.at(len(stream))
     assert planned.choice
     found = trace(estimator.spec, planned.choice.plan, len(stream), 2, stream=stream, logprobs=True)

@@ -49,7 +49,7 @@ def large(bench: Bench) -> Iterator[str]:
     from longspan.sizing.estimate import Estimator
     from longspan.sizing.machine import survey
 
-    options, cpu = complete(check_values(LARGE)[0], needs_data=False), torch.device("cpu")
+    options, cpu = complete(check_values(LARGE), needs_data=False), torch.device("cpu")
     blueprint = make_blueprint(options, choose_placement("bfloat16", device_type="cuda"))
     estimator = Estimator(blueprint, survey(blueprint.options, blueprint.placement.device, 8))
     dist.init_process_group("fake", rank=0, world_size=64, store=FakeStore())

@@ -12,11 +12,14 @@ import timeit
 from collections.abc import Iterator
 from functools import partial
 
+import torch
+
 from benchmarks.memory import Bench, run_parts
 from benchmarks.report import Measurement
 from benchmarks.run import DEFAULTS, measure
 from benchmarks.systems import SYSTEMS, Job
 from benchmarks.traces import GIB, estimator_for
+from longspan.batch.row import Row
 
 QUESTION, TIMED_ROWS, ROUNDS = 32, 3, 5
 HEADER = "| Shape | Document | Questions | System | Step (s) | Peak (MiB) | Time against the tree |\n"
@@ -101,7 +104,7 @@ def traced(_: Bench) -> Iterator[str]:
     import numpy as np
 
     from longspan.engine.planner.trace import trace
-    from longspan.engine.shared_prefix import tree_of_rows
+    from longspan.engine.token_batch import TokenBatch
 
     draw, estimator = np.random.default_rng(0), estimator_for({"tuner_type": "qlora"}, 24 * GIB)
     document, layers = (
@@ -114,7 +117,8 @@ def traced(_: Bench) -> Iterator[str]:
     for count in (1, 100):
         ids = [np.append(document, draw.integers(20000, size=128, dtype=np.int32)) for _ in range(count)]
         labels = [np.where(np.arange(len(row)) < len(document), -100, row) for row in ids]
-        stream = tree_of_rows(ids, labels, [0] * count)[1]
+        rows = [Row(x, y, "") for x, y in zip(ids, labels, strict=True)]
+        stream = TokenBatch.from_rows(rows, torch.device("cpu"), [0] * count).stream
         planned = estimator.at(len(stream))
         assert planned.choice
         last, two = (trace(estimator.spec, planned.choice.plan, len(stream), x, stream=stream) for x in (1, 2))

@@ -29,7 +29,7 @@ def estimator_for(changes: dict[str, Any], capacity: int) -> "Estimator":
     from longspan.sizing.estimate import Estimator
     from longspan.sizing.machine import Machine
 
-    options = complete(check_values(OPTIONS | changes)[0], needs_data=False)
+    options = complete(check_values(OPTIONS | changes), needs_data=False)
     machine = Machine(False, capacity, capacity, 0, float("inf"), 0, {})
     return Estimator(make_blueprint(options, choose_placement("bfloat16", device_type="cuda")), machine)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from logs import PLACES, make_record, write_records
 
 import longspan
-from longspan.infer.command import evaluate
+from longspan import evaluate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FOLDER = Path("output/demo")

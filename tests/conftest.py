@@ -1,4 +1,6 @@
 import os
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -9,11 +11,12 @@ from transformers.integrations import hub_kernels
 import longspan
 from longspan.attention.select import choose_kernel
 from longspan.dataset.encode import Encoder
-from longspan.dataset.load import load_data
+from longspan.dataset.load import Data, load_data
 from longspan.engine.fused import fla_check, liger_check
+from longspan.objectives.base import objective_for
 from longspan.options.schema import SftOptions
 from tests.dataset.helpers import TOKENIZER
-from tests.helpers import DEVICES, byte_tokenizer, chat, tiny_model, write_jsonl
+from tests.helpers import DEVICES, byte_tokenizer, chat, tiny_model, with_notices, write_jsonl
 from tests.simulated_gpu import is_simulated
 
 settings.register_profile("repeatable", deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
@@ -107,7 +110,6 @@ def options(model_folder, tmp_path):
     }
 
 
-
 @pytest.fixture(scope="session")
 def train(model_folder, tmp_path_factory):
     """Gives the checkpoint of a few large steps with these options."""
@@ -125,7 +127,6 @@ def train(model_folder, tmp_path_factory):
     return run
 
 
-
 @pytest.fixture
 def read(model_folder, tmp_path):
     """The rows that `sft` would train on, from records or from a file, as texts with ⟦ ⟧ around what is trained."""
@@ -138,6 +139,10 @@ def read(model_folder, tmp_path):
     return read
 
 
+@dataclass(frozen=True)
+class DataWithNotices(Data):
+    notices: Sequence[str] = ()
+
 
 @pytest.fixture
 def load(tmp_path):
@@ -148,6 +153,7 @@ def load(tmp_path):
         if content is not None:
             path.write_bytes(content) if isinstance(content, bytes) else write_jsonl(path, content)
         options = SftOptions(**{"dataset": f"{path}{suffix}"} | options)
-        return load_data(options, Encoder(tokenizer, len(tokenizer), options))
+        data, notices = with_notices(load_data, objective_for(options), Encoder(tokenizer, len(tokenizer), options))
+        return DataWithNotices(**vars(data), notices=notices)
 
     return load

@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import longspan
 from longspan.train.setup import set_up
+from longspan.utils.notices import collected
 
 VOCABULARY = 97
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -194,3 +195,9 @@ def rows_of(options):
 
 def flags(options):
     return ["sft", *(word for name, value in options.items() for word in (f"--{name}", str(value)))]
+
+
+def with_notices(function, *arguments, **keywords):
+    """Its result, and what it has told the user."""
+    with collected() as notices:
+        return function(*arguments, **keywords), notices

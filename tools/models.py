@@ -32,7 +32,7 @@ def blueprint_of(name: str, folder: str) -> Blueprint:
     """As `longspan plan --device cuda --tuner_type qlora` makes it, and refused as that would be."""
     family, changes = PUBLISHED[name]
     AutoConfig.for_model(family, **copy.deepcopy(changes), dtype="bfloat16").save_pretrained(folder)
-    options = complete(check_values({"model": folder, "tuner_type": "qlora", "max_length": 1024})[0], needs_data=False)
+    options = complete(check_values({"model": folder, "tuner_type": "qlora", "max_length": 1024}), needs_data=False)
     blueprint = make_blueprint(options, choose_placement("bfloat16", device_type="cuda"), needs_weights=False)
     check_model(blueprint.skeleton)
     check_exact(blueprint.skeleton)

@@ -55,7 +55,7 @@ def random_row(model: Any, length: int) -> torch.Tensor:
 def prepared_as_by_sft(**flags: Any) -> tuple[Any, Estimator]:
     flags |= {"model": SHAPES / SHAPE, "lora_rank": LORA_RANK, "lora_dropout": 0, "gradient_accumulation_steps": 1}
     blueprint = make_blueprint(
-        complete(check_values(flags)[0], needs_data=False), choose_placement(str(DTYPE).split(".")[1])
+        complete(check_values(flags), needs_data=False), choose_placement(str(DTYPE).split(".")[1])
     )
     estimator = Estimator(blueprint, survey(blueprint.options, DEVICE, 1))  # while the device's memory is free
     model = build()

@@ -9,7 +9,16 @@ import pytest
 
 from benchmarks.gpu_check import FAILED, INCOMPLETE, PASSED
 
-SELECTION = ["-m", "cuda and not hub and not simulated", "tests/attention", "tests/gpu", "tests/engine", "tests/train", "tests/models", "tests/objectives"]
+SELECTION = [
+    "-m",
+    "cuda and not hub and not simulated",
+    "tests/attention",
+    "tests/gpu",
+    "tests/engine",
+    "tests/train",
+    "tests/models",
+    "tests/objectives",
+]
 
 
 class Tally:

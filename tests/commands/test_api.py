@@ -22,34 +22,36 @@ from tests.commands.test_infer import GREEDY, adapted, read_lines, stock_reply
 from tests.helpers import chat, write_jsonl
 
 ROWS = [chat("How long?", "Ten days."), chat("Who pays?", "Buyer.")]
-BOTH_USES = """
-import pickle, sys, types
+REFUSING = """
+import inspect, sys, longspan
 had_torch = "torch" in sys.modules  # the simulated GPU starts with it
-for name in ("plan", "infer", "data", "verify"):
-    sys.modules[f"longspan.{name}.command"] = types.SimpleNamespace(**{name: lambda name=name, **flags: (name, flags)})
-%s
-import longspan
-for name in ("plan", "infer", "data", "verify"):
-    command = getattr(longspan, name)
-    assert command is sys.modules[f"longspan.{name}"] is pickle.loads(pickle.dumps(command))
-    assert command(model="a") == (name, {"model": "a"})
-import longspan.evaluation.scores
-assert longspan.evaluation.scores.f1("a b", ["b"]) and callable(longspan.infer) and callable(longspan.web_ui)
-assert set(longspan.__all__) <= set(dir(longspan)) and ("torch" in sys.modules) == had_torch
+assert all(inspect.isfunction(getattr(longspan, name)) for name in ("plan", "data", "verify", "infer"))
+for command, flags in eval(sys.argv[1]):
+    try:
+        getattr(longspan, command)(**{"model": "m"} | flags)
+    except longspan.Refused as error:
+        print(error)
+assert ("torch" in sys.modules) == had_torch
 """
 
 
-@pytest.mark.parametrize(
-    "first",
-    [
-        "import longspan.evaluation.scores",
-        "from longspan import infer, plan\nfrom longspan.infer import evaluation\ninfer()",
-    ],
-    ids=["package", "function"],
-)
-def test_a_name_is_a_function_and_a_package_in_any_order(first):
-    """The commands are stood in for, so that a fresh process need not import torch. The next test runs them."""
-    subprocess.run([sys.executable, "-c", BOTH_USES % first], check=True)
+def test_flags_files_and_formats_are_refused_before_torch_is_imported(tmp_path):
+    for name in ("rows.xlsx", "lease.pdf"):
+        (tmp_path / name).touch()
+    write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    cases = [
+        *((name, {"dataset": "rows.xlsx"}, "Save it as CSV") for name in ("sft", "pt", "rlhf", "plan", "data")),
+        ("sft", {"dataset": "rows.jsonl", "val_dataset": "gone.jsonl"}, "gone.jsonl does not exist"),
+        ("sft", {"dataset": "rows.jsonl", "tuner_type": "full", "quant_bits": 4}, "--quant_bits"),
+        ("sft", {"dataset": "rows.jsonl", "adapters": "nowhere"}, "nowhere"),
+        ("evaluate", {"val_dataset": "rows.xlsx"}, "Save it as CSV"),
+        ("infer", {"file": "lease.pdf"}, "lease.pdf"),
+        ("verify", {"lenght": 9}, "--length"),
+        ("export", {"merge_lora": "perhaps"}, "--merge_lora"),
+    ]
+    command = [sys.executable, "-c", REFUSING, repr([case[:2] for case in cases])]
+    said = subprocess.run(command, check=True, cwd=tmp_path, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    assert [line for line, (*_, wanted) in zip(said, cases, strict=True) if wanted not in line] == []
 
 
 def process_state():
@@ -118,7 +120,7 @@ def test_eval_names_each_model_and_its_progress_is_no_score(model_folder, train,
 
 
 @pytest.mark.exhaustive
-def test_a_type_checker_knows_both_uses(tmp_path):
+def test_a_type_checker_knows_the_results(tmp_path):
     (path := tmp_path / "use.py").write_text(
         "import longspan\nimport longspan.commands.plan\nfrom longspan import infer\n"
         "from longspan.evaluation.scores import f1\n"

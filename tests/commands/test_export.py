@@ -7,10 +7,8 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoTokenizer, BitsAndBytesConfig
 
-from longspan import Failed, Refused
+from longspan import Failed, Refused, evaluate, export
 from longspan.commands.cli import main
-from longspan.commands.export import export
-from longspan.infer.command import evaluate
 from tests.families import family_model
 from tests.helpers import (
     CHATML,

@@ -9,10 +9,9 @@ from peft import PeftModel
 from transformers import AutoTokenizer
 
 import longspan
-from longspan import Refused
-from longspan.commands.cli import main
+from longspan import Refused, infer
 from longspan.commands import load as answering
-from longspan.infer.command import infer
+from longspan.commands.cli import main
 from longspan.utils.text import printable
 from tests.dataset.published import published
 from tests.helpers import SMOLLM, byte_tokenizer, chat, stock_model, tiny_model, write_jsonl

@@ -3,10 +3,9 @@ from unittest import mock
 
 import pytest
 
-from longspan import Refused
+from longspan import Refused, verify
 from longspan.attention import blockwise
 from longspan.commands.cli import main
-from longspan.verify.command import verify
 from tests.families import family_model
 from tests.ranks import on_ranks
 

@@ -6,8 +6,11 @@ import weakref
 import pytest
 import torch
 
+from longspan.batch.row import Row
 from longspan.engine.offload.store import Store
-from longspan.engine.tiled.context import Callbacks
+from longspan.engine.prepare import run
+from longspan.engine.tiled.heads import CrossEntropy
+from longspan.engine.token_batch import TokenBatch
 from tests.helpers import VOCABULARY, Shapes, assert_match, random_ids, reference, step, tiled, tiny_model
 
 
@@ -99,7 +102,8 @@ def test_attention_results_are_dropped_when_memory_is_short(device, stored, monk
 
 def test_progress_rises_to_one_tile_by_tile(device):
     model, ids, shares = tiled(tiny_model(device=device), 8), random_ids(1, 32, device=device), []
-    model(ids, labels=ids, callbacks=Callbacks(on_progress=shares.append)).loss.backward()
+    row = Row(tokens := ids[0].int().cpu().numpy(), tokens, "")
+    run(model, TokenBatch.from_rows([row], device), CrossEntropy(31), shares.append).value.backward()
     assert shares == sorted(set(shares))
     assert len(shares) == 4 * (2 + 1 + 2)
     assert shares[-1] == pytest.approx(1)

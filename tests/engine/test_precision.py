@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from longspan.engine.tiled.loss import first_guesses
+from longspan.engine.tiled.heads import first_guesses
 from tests.helpers import gradients, random_ids, reference, relative_error, tiled, tiny_model
 
 

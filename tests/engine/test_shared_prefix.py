@@ -8,11 +8,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from longspan.batch import prefix_tree
 from longspan.attention.ancestors import rectangles
 from longspan.attention.plain import PlainKernel
+from longspan.batch import prefix_tree
 from longspan.batch.prefix_tree import branches_of, computed
-from longspan.engine.tiled.context import Callbacks
+from longspan.batch.row import Row
+from longspan.engine.token_batch import TokenBatch
+from longspan.objectives.scoring import row_key
 from tests.families import family_model
 from tests.helpers import VOCABULARY, assert_match, batch_of, random_ids, reference, step, tiled, tiny_model
 from tests.ranks import in_group
@@ -133,14 +135,18 @@ def questions(shared, own, count, device="cpu"):
     return [(ids := torch.cat([document, each]), ids.clone()) for each in asked]
 
 
-def test_each_rows_losses_and_hits_are_reported():
-    model, batch, found = tiny_model(), batch_of(questions(40, 5, 3), "right"), []
+def test_hits_in_a_shared_prefix_count_for_each_row():
+    model, batch = tiny_model(), batch_of(questions(40, 5, 3), "right")
     batch["labels"][:2, 9] = model(**batch).logits[0, 8].argmax()
-    output = tiled(model, 16)(**batch, callbacks=Callbacks(on_losses=lambda *both: found.append(both)))
     logits, targets = model(**batch).logits[:, :-1], batch["labels"][:, 1:]
-    sums = torch.zeros(44).index_add_(0, *map(torch.cat, zip(*found, strict=True)))
-    torch.testing.assert_close(sums, torch.nn.functional.cross_entropy(logits.mT, targets, reduction="none").sum(0))
-    assert output.correct_tokens == (logits.argmax(-1) == targets).sum() >= 2
+    assert tiled(model, 16)(**batch).correct_tokens == (logits.argmax(-1) == targets).sum() >= 2
+
+
+def test_rows_with_equal_ids_and_other_keys_share_nothing():
+    ids = random_ids(64).int().numpy()
+    rows = [Row(ids, ids, ""), Row(ids, ids, ""), Row(ids, ids, "", media_keys=ids.astype("int64") + 2**32)]
+    assert len(TokenBatch.from_rows(rows, torch.device("cpu"), [0, 0, 0]).stream) == 2 * 64
+    assert row_key(rows[0]) == row_key(rows[1]) != row_key(rows[2])
 
 
 @pytest.mark.parametrize(

@@ -56,10 +56,10 @@ def waits_of_a_call(model, device):
 
     def watched(*arguments):
         with waits() as found:
-            loss, correct = run_stages(*arguments)
-            loss.backward()
+            output = run_stages(*arguments)
+            output.value.backward()
         counted.update(found)
-        return loss, correct
+        return output
 
     with mock.patch.object(engine, "run_stages", watched):
         model(**batch_of(rows, "packed"))

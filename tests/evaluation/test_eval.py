@@ -8,12 +8,11 @@ import torch
 from longspan.infer.evaluation import tasks
 
 import longspan
-from longspan import Failed, Refused
+from longspan import Failed, Refused, evaluate
 from longspan.commands.cli import main
 from longspan.evaluation.reply import Reply
 from longspan.evaluation.scores import exact_match, f1
-from longspan.infer.command import evaluate
-from longspan.models.runners.stock import StockRunner
+from longspan.models.runner import StockRunner
 from tests.helpers import byte_tokenizer, chat, random_ids, read_log, stock_model, write_jsonl
 from tests.ranks import on_ranks
 
@@ -114,7 +113,7 @@ def test_a_folder_gives_its_validation_split_and_a_failed_comparison_loses_nothi
     (tmp_path / "rows").mkdir()
     for name, length in (("train", 50), ("validation", 20)):
         write_jsonl(tmp_path / "rows" / f"{name}.jsonl", [{"input_ids": random_ids(length).tolist()}])
-    failing = mock.patch.object(StockRunner, "token_losses", side_effect=MemoryError)
+    failing = mock.patch.object(StockRunner, "run", side_effect=MemoryError)
     with failing, pytest.raises(Failed, match=r"Out of memory on .* do without the stock engine"):
         evaluate(
             model=model_folder,

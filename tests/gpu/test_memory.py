@@ -8,7 +8,7 @@ import torch
 
 import longspan
 from longspan import Failed
-from longspan.engine.engine import Engine
+from longspan.engine import arguments
 from longspan.engine.offload.copy_stream import can_pin
 from longspan.engine.prepare import engine_of
 from longspan.train.loop import Loop
@@ -179,5 +179,5 @@ def test_trl_has_room_for_the_hidden_states_that_it_is_given(card, tmp_path, mon
     trainer = trainer_of("SFT", longspan.prepare(model.cuda(), tile_size=128), tmp_path, **changes)
     card.memory = torch.cuda.memory_allocated() + 56 * 2**20
     card.limit(card.memory)
-    with mock.patch.object(Engine, "hidden_states", autospec=True, side_effect=Engine.hidden_states) as hidden_states:
+    with mock.patch.object(arguments, "hidden_states", side_effect=arguments.hidden_states) as hidden_states:
         assert trainer.train().global_step == hidden_states.call_count == 1

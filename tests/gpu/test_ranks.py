@@ -114,12 +114,12 @@ def with_all_of_the_card(options):
     seen, train = [], job._train
 
     def watched(setup, *others):
-        seen.extend([setup.tiling.estimator.machine, 80 * 2**30 - card.memory, setup.notices])
+        seen.extend([setup.tiling.estimator.machine, 80 * 2**30 - card.memory])
         return train(setup, *others)
 
-    with mock.patch.object(job, "_train", watched):
+    with mock.patch.object(job, "_train", watched), mock.patch.object(job, "notify") as notify:
         longspan.sft(**options)
-    return *seen, 80 * 2**30 - card.memory
+    return *seen, notify.call_args_list[0].args, 80 * 2**30 - card.memory
 
 
 @pytest.mark.simulated

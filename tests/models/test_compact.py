@@ -13,16 +13,14 @@ from peft import PeftModel, get_peft_model
 from safetensors.torch import load_file
 
 import longspan
-from longspan import Refused
+from longspan import Refused, evaluate, export
 from longspan.commands.cli import main
-from longspan.commands.export import export
 from longspan.engine.hf import formats
 from longspan.engine.hf.dequantising import dequantise_parameters
 from longspan.engine.planner.footprint import TraceSpec
 from longspan.engine.planner.trace import footprint
-from longspan.infer.command import evaluate
 from longspan.models.blueprint import make_blueprint
-from longspan.models.build import build_model, load_weights
+from longspan.models.build import load_model, load_weights
 from longspan.models.placement import choose_placement
 from longspan.options.resolve import check_values, complete
 from longspan.sizing.weights import weigh
@@ -39,11 +37,12 @@ from tests.helpers import (
     rows_of,
     step,
     stock_model,
+    with_notices,
     write_jsonl,
 )
+from tests.models import compact
 from tests.models.compact import EXPERTS
 from tests.ranks import on_ranks
-from tests.models import compact
 from tests.train.test_layouts import with_gradients
 
 pytest.importorskip("bitsandbytes")
@@ -81,14 +80,14 @@ def checkpoints(tmp_path_factory):
 
 def blueprint_of(given, device="cpu"):
     usual = {"torch_dtype": "float32", "lora_dropout": 0, "lora_rank": 2}
-    options = complete(check_values(usual | given)[0], needs_data=False)
+    options = complete(check_values(usual | given), needs_data=False)
     return make_blueprint(options, choose_placement(options.torch_dtype, device_type=torch.device(device).type))
 
 
 def built(given, plain, device):
     """longspan's model, and stock PEFT's with the same adapter."""
     blueprint = blueprint_of(given, device)
-    model = build_model(blueprint.source, blueprint.options, blueprint.placement)
+    model = load_model(blueprint.source, blueprint.options, blueprint.placement)[0]
     adapter = replace(model.peft_config["default"], base_model_name_or_path=None)
     stock = get_peft_model(stock_model(plain), adapter).to(device).train()
     with torch.no_grad():
@@ -249,14 +248,14 @@ def test_what_cannot_work_is_refused_before_loading(checkpoints):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_plan_has_the_weights_real_size_and_a_layer_of_dequantised_experts(checkpoints, kind):
     given, plain = checkpoints(kind)
-    blueprint = blueprint_of(given)
+    blueprint, notices = with_notices(blueprint_of, given)
     model, skeleton = (
-        build_model(blueprint.source, blueprint.options, blueprint.placement),
+        load_model(blueprint.source, blueprint.options, blueprint.placement)[0],
         blueprint.compact_skeleton(),
     )
     planned = weigh(skeleton, blueprint.source.config, blueprint.options, has_host=True)
     assert planned.weights == sum(x.nbytes for x in model.parameters())
-    assert any("dequantised to float32" in notice for notice in blueprint.notices) == (kind != "nf4")
+    assert any("dequantised to float32" in notice for notice in notices) == (kind != "nf4")
     if kind == "nf4":  # a trace takes a second
         whole = blueprint_of({"model": plain}).skeleton
         experts = sum(x.nbytes for x in whole.model.layers[0].mlp.experts.parameters())

@@ -280,7 +280,7 @@ def test_a_resumed_run_ends_alike_and_the_reference_scores_once(options, tmp_pat
         "val_dataset": options["dataset"],
         "dataset_cache_dir": tmp_path / "cache",
     }
-    with mock.patch.object(reference_module, "build_share", wraps=reference_module.build_share) as built:
+    with mock.patch.object(reference_module, "load_model", wraps=reference_module.load_model) as built:
         run = longspan.rlhf(**options).output_dir
         (weights,), log = (run / "checkpoint-4").glob("*.safetensors"), read_log(run)
         wanted = load_file(weights)

@@ -8,18 +8,19 @@ import pytest
 from longspan import Refused
 from longspan.commands.cli import main
 from longspan.options.read import read_command_line
-from longspan.options.reference import reference
 from longspan.options.resolve import check_values, complete
 from longspan.options.schema import GROUPS
+from tests.helpers import with_notices
+from tools.options import reference
 
 
 def parse(line):
-    options, notices = check_values(read_command_line(["--model", "m", "--dataset", "d", *line.split()]))
+    options, notices = with_notices(check_values, read_command_line(["--model", "m", "--dataset", "d", *line.split()]))
     return complete(options), notices
 
 
 def test_help_lists_every_flag_under_its_group_without_importing_torch():
-    code = "import sys; from longspan.commands.cli import main; main(['rlhf', '--help']); assert 'torch' not in sys.modules"
+    code = "import sys; from longspan.commands.cli import main; main(['rlhf', '-h']); assert 'torch' not in sys.modules"
     text = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     sections = {section.partition(":")[0]: section for section in text.split("\n\n")}
     for title, group in GROUPS.items():
@@ -48,7 +49,7 @@ def test_defaults_that_follow_from_other_options():
 def test_flags_override_the_yaml_file(tmp_path, encoding):
     path = tmp_path / "run.yaml"
     path.write_text("train_type: full\nlearning-rate: 2e-5\nseed: 3\ndataset: [a, b]\nsystem: 你好\n", encoding)
-    options, _ = check_values(read_command_line([str(path), "--seed", "1", "--tuner_type", "lora"]))
+    options = check_values(read_command_line([str(path), "--seed", "1", "--tuner_type", "lora"]))
     assert (options.tuner_type, options.learning_rate, options.seed) == ("lora", 2e-5, 1)
     assert (options.dataset, options.system) == (["a", "b"], "你好")
 
@@ -145,10 +146,11 @@ def test_bad_yaml(tmp_path, content, message):
 
 
 def test_repeated_lists_add_up_and_other_repeats_get_a_notice(tmp_path):
-    path, notices = tmp_path / "run.yaml", []
+    path = tmp_path / "run.yaml"
     path.write_text("dataset: a\nval_dataset: v\nseed: 1\ndataset: [b, c]\nseed: 2\n<<: {dataset: z, lora_rank: 3}\n")
     words = "--target_modules q k --val_dataset w --target-modules=v --train_type full --tuner_type lora"
-    assert read_command_line([str(path), *words.split()], notices) == {
+    given, notices = with_notices(read_command_line, [str(path), *words.split()])
+    assert given == {
         "dataset": ["a", "b", "c"],
         "val_dataset": ["w"],
         "target_modules": ["q", "k", "v"],
@@ -164,7 +166,7 @@ def test_yaml_values_mean_what_they_mean_on_the_command_line(tmp_path):
     (path := tmp_path / "run.yaml").write_text(
         "seed: 0123\noutput_dir: 2024-13-45\nsystem: 2024-01-02\nmax_length: 32_768"
     )
-    options, _ = check_values(read_command_line([str(path)]))
+    options = check_values(read_command_line([str(path)]))
     assert (options.seed, options.output_dir, options.system) == (123, "2024-13-45", "2024-01-02")
     assert options.max_length == 32768
 
@@ -186,7 +188,7 @@ def test_an_unknown_command_is_refused(capsys):
     "path", sorted((Path(__file__).parents[2] / "examples").glob("*.yaml")), ids=lambda path: path.name
 )
 def test_example_configs_are_valid(path):
-    options, notices = check_values(read_command_line([str(path)]))
+    options, notices = with_notices(check_values, read_command_line([str(path)]))
     assert complete(options).model
     assert not notices
 

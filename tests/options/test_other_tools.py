@@ -14,6 +14,7 @@ from longspan.options.read import read_command_line
 from longspan.options.resolve import check_values, complete
 from longspan.options.schema import SftOptions
 from longspan.options.swift import ALIASES, FIXED, IGNORED
+from tests.helpers import with_notices
 
 OF_SWIFT = Path(__file__).with_name("swift_sft_flags.txt").read_text().partition("\n")[2].split()
 OF_TRANSFORMERS = [field.name for field in dataclasses.fields(Seq2SeqTrainingArguments)]
@@ -22,7 +23,7 @@ TRANSLATED = {"bf16": "true", "fp16": "true", "deepspeed": "zero3"}
 
 
 def checked(*words):
-    return check_values(read_command_line(list(words)))
+    return with_notices(check_values, read_command_line(list(words)))
 
 
 def outcome(name):
@@ -130,4 +131,4 @@ def test_all_contradictions_are_named_at_once():
 def test_a_schedule_with_wrong_settings_is_refused(schedule, arguments, message):
     given = {"model": "m", "dataset": "d", "lr_scheduler_type": schedule, "lr_scheduler_kwargs": arguments}
     with pytest.raises(Refused, match=message):
-        complete(check_values(given)[0])
+        complete(check_values(given))

@@ -15,7 +15,7 @@ def flags():
     from longspan.options.kinds import FIELDS, forms
 
     return {
-        "commands": {command: flags_of(group) for command, group in COMMANDS.items()},
+        "commands": {command: flags_of(each.options) for command, each in COMMANDS.items()},
         "flags": {name: [forms(name), field.default] for name, field in FIELDS.items()},
         "translated": [*swift.ALIASES, *swift.IGNORED, *swift.FIXED, *swift.SWITCHES],
     }

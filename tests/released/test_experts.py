@@ -9,8 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import longspan
-from longspan.commands.export import export
-from longspan.infer.command import evaluate
+from longspan import evaluate, export
 from tests.helpers import read_log, reference, relative_error, rows_of, stock_model
 
 pytest.importorskip("bitsandbytes")

@@ -21,7 +21,7 @@ def test_every_flag_is_there_with_its_values_and_default_and_new_ones_are_listed
         assert set(released_forms) <= set(forms(name)), name
         assert FIELDS[name].default == CHANGED_DEFAULTS.get(name, default), name
     for command, flags in RELEASED["commands"].items():
-        assert set(flags) <= set(flags_of(COMMANDS[command])), command
+        assert set(flags) <= set(flags_of(COMMANDS[command].options)), command
     assert set(RELEASED["translated"]) <= {*swift.ALIASES, *swift.IGNORED, *swift.FIXED, *swift.SWITCHES, *FIELDS}
 
 

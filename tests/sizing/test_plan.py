@@ -11,9 +11,8 @@ import pytest
 import torch
 
 import longspan
-from longspan import Failed, Refused
+from longspan import Failed, Refused, plan
 from longspan.commands.cli import main
-from longspan.commands.plan import plan
 from longspan.engine.offload.disk import DiskTier
 from longspan.engine.offload.store import Store
 from longspan.engine.planner.bound import rough_footprint

@@ -8,7 +8,7 @@ import pytest
 
 import longspan
 from longspan import Refused
-from longspan.train.event_log import EventLog
+from longspan.runs.events import EventLog
 from tests.helpers import read_log
 from tests.ranks import on_ranks
 

@@ -33,6 +33,7 @@ from tests.helpers import (
     rows_of,
     stock_model,
     tiny_model,
+    with_notices,
     write_jsonl,
 )
 from tests.ranks import on_ranks
@@ -271,7 +272,7 @@ def test_shards_need_a_folder_that_all_machines_share(options):
 
 def refusals(options, cases):
     for changes, message in cases:
-        with pytest.raises(Refused, match=message), mock.patch("longspan.train.job.build_share", None):
+        with pytest.raises(Refused, match=message), mock.patch("longspan.train.job.load_model", None):
             longspan.sft(**options | changes)
 
 
@@ -293,12 +294,12 @@ def test_a_combination_that_cannot_work_is_refused_with_one_that_can(options):
         ({"deepspeed": "zero3", "engine": "stock"}, "--engine tiled"),
     ]
     on_ranks(4, refusals, options, cases)
-    assert any("--shard has no effect" in notice for notice in set_up(options | {"shard": "full"}).notices)
+    assert any("--shard has no effect" in notice for notice in with_notices(set_up, options | {"shard": "full"})[1])
 
 
 def test_deepspeed_gives_its_stage_and_names_what_it_ignores(tmp_path):
     def read(value):
-        options, notices = check_values({"deepspeed": value})
+        options, notices = with_notices(check_values, {"deepspeed": value})
         return options.shard, options.offload_optimizer, " ".join(notices)
 
     assert read("zero2")[:2] == ("optimizer", False)

@@ -283,7 +283,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_names_the_rows(options, tmp
 
 
 def test_out_of_memory_names_the_setting_to_change(options, capsys, monkeypatch):
-    monkeypatch.setattr("longspan.engine.tiled.loss.run_head", lambda _, hidden: hidden.new_empty(2**58))
+    monkeypatch.setattr("longspan.engine.tiled.heads.run_head", lambda _, hidden: hidden.new_empty(2**58))
     assert main(flags(options)) == 1
     assert "lower --tile_size from 32 to 16" in capsys.readouterr().err.splitlines()[-1]
 

@@ -12,14 +12,11 @@ import torch
 from safetensors.torch import load_file
 
 import longspan
-from longspan import Refused
+from longspan import Refused, data, evaluate, plan
 from longspan.batch.row import Row
-from longspan.commands.data import data
-from longspan.commands.plan import plan
 from longspan.dataset.sharing.calls import SharingRules, plan_calls
 from longspan.dataset.sharing.groups import connected
 from longspan.engine.planner.choose import Planner
-from longspan.infer.command import evaluate
 from longspan.train.setup import set_up
 from longspan.ui.check import describe_plan
 from tests.families import family_model

@@ -4,7 +4,7 @@ import pytest
 
 import longspan
 from longspan.train.setup import set_up
-from tests.helpers import SMOLLM, chat, read_log, write_jsonl
+from tests.helpers import SMOLLM, chat, read_log, with_notices, write_jsonl
 
 LEASE = {
     "Who pays for repairs?": "The tenant.",
@@ -57,11 +57,11 @@ def test_plan_and_a_resumed_run_have_the_same_steps(defaults):
 
 
 def test_a_run_of_too_few_updates_says_so_with_a_remedy_that_works(defaults):
-    (notice,) = set_up(defaults | {"num_train_epochs": 3}).notices
+    (notice,) = with_notices(set_up, defaults | {"num_train_epochs": 3})[1]
     assert "only 15 updates" in notice
     assert notice.endswith("--num_train_epochs 20.")
-    setup = set_up(defaults | {"num_train_epochs": 20})
-    assert (setup.steps.total, setup.notices) == (100, [])
+    setup, notices = with_notices(set_up, defaults | {"num_train_epochs": 20})
+    assert (setup.steps.total, notices) == (100, [])
 
 
 @pytest.mark.parametrize(

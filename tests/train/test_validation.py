@@ -9,7 +9,7 @@ import longspan
 from longspan import Refused
 from longspan.runs.names import checkpoints_in
 from longspan.train.setup import set_up
-from tests.helpers import byte_tokenizer, chat, read_log, write_jsonl
+from tests.helpers import byte_tokenizer, chat, read_log, with_notices, write_jsonl
 
 TOKENIZER = byte_tokenizer()
 LAYOUTS = {
@@ -36,8 +36,8 @@ def steps_saved(run):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_split_keeps_each_document_on_one_side(options, layout):
     write_jsonl(options["dataset"], on_documents(5, 4, layout))
-    setup = set_up(options | {"split_dataset_ratio": 0.2, "group_by_prefix": False})
-    assert (len(setup.data.validation), setup.notices) == (4, [])
+    setup, notices = with_notices(set_up, options | {"split_dataset_ratio": 0.2, "group_by_prefix": False})
+    assert (len(setup.data.validation), notices) == (4, [])
     assert leases_in(setup.data.train).isdisjoint(leases_in(setup.data.validation))
 
 

@@ -58,7 +58,7 @@ def test_an_untouched_form_sets_nothing():
 
 def test_options_survive_the_form_the_command_line_and_yaml(tmp_path):
     assert from_fields(to_fields(OPTIONS)) == OPTIONS
-    assert check_values(read_command_line(to_flags(OPTIONS)))[0] == SftOptions(**OPTIONS)
+    assert check_values(read_command_line(to_flags(OPTIONS))) == SftOptions(**OPTIONS)
     (tmp_path / "run.yaml").write_text(to_yaml(OPTIONS), "utf-8")
     assert from_yaml(tmp_path / "run.yaml") == (OPTIONS, [])
 

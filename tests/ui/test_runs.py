@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from longspan.options.schema import SftOptions
+from longspan.runs.events import EventLog
 from longspan.runs.names import checkpoints_in
 from longspan.train.checkpoints.resume import find_checkpoint
-from longspan.train.event_log import EventLog
 from longspan.ui.charts import curve
 from longspan.ui.check import check, describe_plan
 from longspan.ui.jobs.chat import Chat, Topic

@@ -4,7 +4,6 @@ cuDNN is the fastest kernel on some cards, but builds a plan for each new shape,
 blocks whose queries are a multiple of 1,024 and whose keys are a power of two: 96 shapes at most, for any data.
 """
 
-import warnings
 from functools import partial
 
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch.nn.functional import pad
 
 from longspan.attention.check import MARGIN, Heads, judge, sample, seconds_of
 from longspan.attention.kernel import Causal, Kernel, Runs
+from longspan.utils.notices import notify
 
 UNIT = 1024
 
@@ -83,10 +83,9 @@ class RoundShapes(Kernel):
         cudnn, other = (partial(getattr(x, direction), *tensors, causal, scale) for x in (self._cudnn, self._other))
         verdict = judge(cudnn, other(), f"the {self._other.name} kernel", heads.dtype, timed=self._race)
         if verdict.problem:
-            warnings.warn(
+            notify(
                 f"The {self._cudnn.name} attention kernel {verdict.problem} on {queries} queries and {keys} keys; "
-                f"going on with {self._other.name} alone.",
-                stacklevel=1,
+                f"going on with {self._other.name} alone."
             )
             self._given_up, self._chosen = {"forward", "backward"}, {}
             return False

@@ -25,6 +25,7 @@ from longspan.attention.kernel import Kernel, sum_dtype
 from longspan.attention.plain import PlainKernel
 from longspan.attention.round import RoundShapes
 from longspan.utils.errors import Refused, first_line
+from longspan.utils.notices import notify
 
 _BUILT_IN = (FlashKernel, EfficientKernel, CpuKernel)  # that run any shape without a pause
 _PREFERRED: dict[str, tuple[type[Kernel], ...]] = {
@@ -112,7 +113,7 @@ def _made(kinds: Iterable[type[Kernel]]) -> Iterator[Kernel]:
         try:
             yield kind()
         except Exception as fault:  # a build for another torch or CUDA fails in any way
-            warnings.warn(f"The {kind.name} attention kernel does not load ({first_line(fault)}).", stacklevel=1)
+            notify(f"The {kind.name} attention kernel does not load ({first_line(fault)}).")
 
 
 def _correct(kernels: Iterable[Kernel], heads: Heads) -> Iterator[KernelChoice]:
@@ -149,7 +150,7 @@ def _timed(choices: Sequence[KernelChoice], heads: Heads) -> dict[KernelChoice, 
 
 
 def _pass_over(kernel: Kernel, problem: str) -> None:
-    warnings.warn(f"The {kernel.name} attention kernel {problem}; trying the next one.", stacklevel=1)
+    notify(f"The {kernel.name} attention kernel {problem}; trying the next one.")
 
 
 def _last_resort(heads: Heads) -> KernelChoice:

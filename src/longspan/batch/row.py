@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+IGNORE = -100  # the label of a token that is not trained on, as in transformers
 
 
 class BadRow(ValueError):
@@ -18,8 +21,17 @@ class Row:
     place: str  # file and line
     positions: NDArray[np.int32] | None = None  # of a pack: they begin anew with each document
     weights: NDArray[np.float32] | None = None  # of each label, if some do not count once
-    is_desirable: bool | None = None  # for KTO
-    mismatched: "Row | None" = None  # for KTO: its prompt with another row's reply
+    is_desirable: bool | None = None  # for a reply that is marked good or bad
+    mismatched: "Row | None" = None  # for such a row: its prompt with another row's reply
+    media_keys: NDArray[np.int64] | None = None  # in place of `ids` in `keys`, if some tokens are placeholders
+
+    @property
+    def keys(self) -> NDArray[np.int32] | NDArray[np.int64]:
+        """What each token stands for. Rows share computation, and a cached score, only where their keys are equal.
+
+        For text the keys are the ids. Two different images have the same placeholder ids, so they need other keys.
+        """
+        return self.ids if self.media_keys is None else self.media_keys
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -34,10 +46,6 @@ class Row:
         if self.positions is None:
             return [self]
         parts = (slice(*edges) for edges in pairwise([*np.flatnonzero(self.positions == 0), len(self)]))
-        weights = self.weights
-        return [
-            Row(self.ids[x], self.labels[x], self.place, None, None if weights is None else weights[x]) for x in parts
-        ]
-
-
-IGNORE = -100  # the label of a token that is not trained on, as in transformers
+        columns = {"ids": self.ids, "labels": self.labels, "weights": self.weights, "media_keys": self.media_keys}
+        given: dict[str, Any] = {name: column for name, column in columns.items() if column is not None}
+        return [Row(place=self.place, **{name: column[part] for name, column in given.items()}) for part in parts]

@@ -1,18 +1,30 @@
-"""`longspan.sft`: train in this process, or start the ranks that will."""
+"""Each command as a Python function, which takes the command's flags as keywords.
+
+A function here checks the flags and the files that they name, and only then imports torch, which takes seconds.
+The work itself is in this package's other modules, and for training in `longspan.train`.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from longspan.dataset.given import with_rows_saved
-from longspan.launch.machines import Machines, check_sequence_size, is_first_process, read_machines, read_rank_info
-from longspan.launch.start import Job
-from longspan.options.commands import EventOptions
-from longspan.options.resolve import check_command_values
+from longspan.dataset.formats.read import check_text_file
+from longspan.dataset.given import with_rows_saved, with_system_text
+from longspan.dataset.sources.find import check_files
+from longspan.launch.machines import (
+    Machines,
+    check_sequence_size,
+    is_first_process,
+    read_machines,
+    read_rank_info,
+)
+from longspan.options.commands import COMMANDS, EventOptions
+from longspan.options.resolve import check_command_values, complete
 from longspan.options.schema import TrainOptions
 from longspan.runs.best import best_of
-from longspan.train.event_log import EventLog
-from longspan.utils.errors import Refused
+from longspan.runs.events import EventLog
+from longspan.utils.errors import Refused, paths_checked
+from longspan.utils.notices import collected
 from longspan.utils.streams import lossy_output
 
 
@@ -37,35 +49,113 @@ def sft(**options: Any) -> SftResult:
         Failed: Training began and could not go on.
         KeyboardInterrupt: The run was stopped by a signal, after saving a checkpoint if it was given the time.
     """
-    return _train("sft", "run_job", options)
+    return _train("sft", options)
 
 
 def rlhf(**options: Any) -> SftResult:
     """Tune a model on preferences. Takes the flags of `longspan rlhf` as keywords, and is otherwise like `sft`."""
-    return _train("rlhf", "run_rlhf_job", options)
-
-
-def _train(command: str, function: str, options: dict[str, Any]) -> SftResult:
-    callbacks = options.pop("callbacks", None)
-    options = with_rows_saved(options)
-    own, checked, _ = check_command_values(options, EventOptions, command)
-    if callbacks:
-        from longspan.train.reporting.callbacks import checked_callbacks
-
-        options["callbacks"] = checked_callbacks(callbacks)
-    job = Job(f"longspan.train.job:{function}", options, checked.ddp_timeout)
-    events = EventLog(own.events_file if is_first_process() else None)
-    with lossy_output(), events.recording():
-        rank_info = read_rank_info()
-        checkpoint = Path(job.run_as(rank_info) if rank_info else job.start(_machines(checked, bool(callbacks))))
-    best = best_of(checkpoint.parent)
-    events.write("finished", checkpoint=str(checkpoint), best_checkpoint=best and str(best.checkpoint))
-    return SftResult(checkpoint.parent, checkpoint, best.checkpoint if best else None, best.score if best else None)
+    return _train("rlhf", options)
 
 
 def pt(**options: Any) -> SftResult:
     """`sft` on plain text: all of it is trained, and conversations are written without the chat template."""
-    return sft(**{"use_chat_template": False, "loss_scale": "all"} | options)
+    return _train("pt", {"use_chat_template": False, "loss_scale": "all"} | options)
+
+
+def plan(**options: Any) -> dict[str, Any]:
+    """Print what training would need with these options, and return what `--json` writes. `fits` may be False.
+
+    Takes the options of `sft` or `rlhf`, of which `dataset` may be left out, and `device`, `gpu`, `gpus` and `json`.
+    """
+    given, _ = _checked("plan", options)
+    from longspan.commands.plan import run
+
+    return run(given)
+
+
+def data(**options: Any) -> dict[str, Any]:
+    """Print the layouts, lengths and samples of the data, and return what `--json` writes.
+
+    Takes the options of `sft`, and `samples`, `dump` and `json`.
+    """
+    given, _ = _checked("data", options)
+    from longspan.commands.data import run
+
+    return run(given)
+
+
+def verify(**options: Any) -> dict[str, Any]:
+    """Compare the engine with the stock model, and return what `--json` writes. `matches` may be False.
+
+    Takes the options of `sft`, of which those for data are not used, and `length` and `json`.
+    """
+    given, checked = _checked("verify", options)
+    return _on_ranks("verify", given, checked, checked.tp_size)
+
+
+def infer(**options: Any) -> dict[str, Any]:
+    """Reply to a `prompt`, to each row of a `val_dataset`, or in a chat.
+
+    Returns the last reply as a line of the result file has it, or for a data set `result_path` and `rows`.
+    """
+    return _on_ranks("infer", *_checked("infer", options))
+
+
+def evaluate(**options: Any) -> dict[str, Any]:
+    """Print the tables of `longspan eval`, write its files, and return what `--json` writes."""
+    return _on_ranks("evaluate", *_checked("eval", options))
+
+
+def export(**options: Any) -> Path:
+    """Merge an adapter into its model, on the CPU. Returns the folder that it wrote or pushed."""
+    given, _ = _checked("export", options)
+    from longspan.commands.export import run
+
+    return run(given)
+
+
+def _checked(command: str, given: dict[str, Any]) -> tuple[dict[str, Any], TrainOptions]:
+    """The flags with any rows from Python saved as files, and the shared options. It imports no torch."""
+    given = with_rows_saved(given)
+    with collected(), paths_checked():  # the command's job reads all this again, and gives the notices then
+        own, options = check_command_values(given, COMMANDS[command].options, command)
+        reads_training_rows = command == "data" or COMMANDS[command].uses is None
+        if reads_training_rows and not options.resume_from_checkpoint:
+            complete(with_system_text(options), needs_data=command != "plan")
+        if reads_training_rows:
+            check_files(options.dataset, "train", options)
+        if reads_training_rows or (command in ("infer", "eval") and getattr(own, "tasks", None) != ["needle"]):
+            check_files(options.val_dataset, "validation", options)
+        for text in filter(None, (getattr(own, name, None) for name in ("file", "haystack"))):
+            check_text_file(text)
+    return given, options
+
+
+def _on_ranks(module: str, given: dict[str, Any], options: TrainOptions, tensor_size: int = 1) -> dict[str, Any]:
+    from longspan.launch.start import Job, run_on_ranks
+
+    job = Job(f"longspan.commands.{module}:run_job", given, options.ddp_timeout)
+    return run_on_ranks(job, options.sequence_parallel_size, tensor_size)
+
+
+def _train(command: str, given: dict[str, Any]) -> SftResult:
+    callbacks = given.pop("callbacks", None)
+    own, _ = check_command_values({"events_file": given.get("events_file")}, EventOptions)
+    events = EventLog(own.events_file if is_first_process() else None)
+    with lossy_output(), events.recording():
+        given, options = _checked(command, given)
+        from longspan.launch.start import Job
+
+        if callbacks:
+            from longspan.train.reporting.callbacks import checked_callbacks
+
+            given["callbacks"] = checked_callbacks(callbacks)
+        job = Job("longspan.train.job:run_job", given | {"command": command}, options.ddp_timeout)
+        rank_info = read_rank_info()
+        checkpoint = Path(job.run_as(rank_info) if rank_info else job.start(_machines(options, bool(callbacks))))
+    best = best_of(checkpoint.parent)
+    events.write("finished", checkpoint=str(checkpoint), best_checkpoint=best and str(best.checkpoint))
+    return SftResult(checkpoint.parent, checkpoint, best.checkpoint if best else None, best.score if best else None)
 
 
 def _machines(options: TrainOptions, has_callbacks: bool) -> Machines:

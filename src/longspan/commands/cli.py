@@ -13,23 +13,11 @@ from longspan.options.help import command_help
 from longspan.options.read import read_command_line
 from longspan.options.resolve import check_command_values
 from longspan.utils.errors import BadFlags, Failed, Refused, explain
+from longspan.utils.notices import collected
 from longspan.utils.streams import drop_unwritten_output, fill_closed_descriptors, lossy_output
 from longspan.utils.text import printable
 
 HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # spares a CPU run half its page faults; PyTorch reads it as it is imported
-_FUNCTIONS = {
-    "sft": "longspan.commands.api:sft",
-    "pt": "longspan.commands.api:pt",
-    "rlhf": "longspan.commands.api:rlhf",
-    "plan": "longspan.commands.plan:plan",
-    "verify": "longspan.verify.command:verify",
-    "data": "longspan.commands.data:data",
-    "infer": "longspan.infer.command:infer",
-    "eval": "longspan.infer.command:evaluate",
-    "export": "longspan.commands.export:export",
-    "web-ui": "longspan.ui.command:web_ui",
-}
-_VERDICTS = {"plan": "fits", "verify": "matches"}  # the part of the result that the exit status tells
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -64,18 +52,19 @@ def _run(words: list[str]) -> int:
         _print(command_help(command))
     else:
         given = _read_flags(command, words[1:])
-        module, _, name = _FUNCTIONS[command].partition(":")
+        module, _, name = COMMANDS[command].function.partition(":")
         result = getattr(import_module(module), name)(**given)
-        return int(command in _VERDICTS and not result[_VERDICTS[command]])
+        return int(bool(verdict := COMMANDS[command].verdict) and not result[verdict])
     return 0
 
 
 def _read_flags(command: str, words: list[str]) -> dict[str, Any]:
-    notices: list[str] = []
     problems: list[str] = []
-    given = read_command_line(words, notices, problems)
+    with collected() as notices:
+        given = read_command_line(words, problems)
     try:
-        check_command_values(given, COMMANDS[command], command)
+        with collected():  # the command checks them again, and gives these notices in its own output
+            check_command_values(given, COMMANDS[command].options, command)
     except BadFlags as error:
         problems += error.problems
     if problems:

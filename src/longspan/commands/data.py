@@ -11,7 +11,7 @@ from rich.text import Text
 
 from longspan.batch.row import Row
 from longspan.dataset.encode import Encoder
-from longspan.dataset.given import with_rows_saved, with_system_text
+from longspan.dataset.given import with_system_text
 from longspan.dataset.load import Data, load_data
 from longspan.dataset.rows import Rows
 from longspan.dataset.sharing.order import step_size, with_steps
@@ -20,32 +20,29 @@ from longspan.dataset.show import describe_lengths, histogram, marked
 from longspan.engine.hf.embed_and_head import rope_class, steady_length
 from longspan.models.rope import extend_context
 from longspan.models.source import Source, find_model
+from longspan.objectives.base import objective_for
 from longspan.options.commands import DataCommandOptions
 from longspan.options.resolve import check_command_values, complete
 from longspan.options.schema import WorkloadOptions
 from longspan.utils.errors import Refused, paths_checked
 from longspan.utils.files import user_path, write_result
+from longspan.utils.notices import collected
 from longspan.utils.terminal import Terminal
 from longspan.utils.text import counted, printable
 
 _BAR = 40  # characters
 
 
-def data(**given: Any) -> dict[str, Any]:
-    """Print the layouts, lengths and samples of the data, and return what `--json` writes.
-
-    Takes the options of `sft`, and `samples`, `dump` and `json`.
-    """
-    own, asked, notices = check_command_values(with_rows_saved(given), DataCommandOptions)
-    with paths_checked(), Terminal(stderr=True).showing_warnings():
+def run(given: dict[str, Any]) -> dict[str, Any]:
+    with paths_checked(), Terminal(stderr=True).showing_notices(), collected() as notices:  # they end the report
+        own, asked = check_command_values(given, DataCommandOptions)
         source = find_model(options := complete(with_system_text(asked)), needs_weights=False)
         limit = extend_context(source.config, options).limit
         options = options.updated(max_length=options.max_length or limit)
         encoder = Encoder(source.tokenizer, source.text.vocab_size, options, stop_tokens=source.stop_tokens)
-        found = load_data(options, encoder, lenient=not own.dump)
+        found = load_data(objective_for(options), encoder, lenient=not own.dump)
         _check_targets([own.dump, own.json_file], found)
 
-    notices += found.notices
     lengths = found.found.read.column("whole")
     over = lengths[lengths > (options.max_length or np.inf)]
     samples = _samples(found.documents, own.samples)

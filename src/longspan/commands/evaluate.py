@@ -18,10 +18,11 @@ from longspan.evaluation.trained import Trained, find_trained
 from longspan.launch.world import World
 from longspan.options.commands import EvalOptions
 from longspan.options.resolve import check_command_values
-from longspan.options.schema import SftOptions
+from longspan.options.schema import SftOptions, TrainOptions
 from longspan.runs.stored import trained_prompts
 from longspan.utils.errors import Refused, paths_checked
 from longspan.utils.files import check_new_folder, user_path, write_result
+from longspan.utils.notices import notify
 from longspan.utils.terminal import Terminal, progress_bar
 
 # Of the flags that were given, those that say what the first model is and not how to measure.
@@ -31,27 +32,23 @@ _DOING = {"loss": "measuring the loss", "answers": "answering the questions", "n
 
 
 def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
-    own, asked, notices = check_command_values(given, EvalOptions)
     terminal = Terminal(quiet=not world.leads, stderr=True)
-    with terminal.showing_warnings():
+    with terminal.showing_notices():
+        own, asked = check_command_values(given, EvalOptions)
         with paths_checked():
             name = asked.output_dir or f"eval/{time.strftime('%Y%m%d-%H%M%S')}"
             folder = check_new_folder(name) if world.leads else Path()
             first, only = find_trained("eval", own.adapters, asked), None
             if own.tasks != ["needle"] and (held_out := find_held_out(first, asked)):
-                notices += [] if asked.dataset else ["Measuring on the run's own validation rows."]
+                if not asked.dataset:
+                    notify("Measuring on the run's own validation rows.")
                 asked = SftOptions(**held_out.flags | asked.given).updated(split_dataset_ratio=0)
                 first, only = find_trained("eval", own.adapters, asked), held_out.prompts
-            names = _task_names(own, bool(asked.val_dataset or asked.dataset), notices)
+            names = _task_names(own, bool(asked.val_dataset or asked.dataset))
             models = {first.name: first} | (_other(own.compare, first, asked) if own.compare else {})
             if limit := min(filter(None, (each.limit for each in models.values())), default=None):
                 models = {label: each.within(limit) for label, each in models.items()}  # so both get the same rows
             tasks = {label: {x: TASKS[x](each, own, only) for x in names} for label, each in models.items()}
-        notices += [x for each in models.values() for x in each.notices]
-        for notice in dict.fromkeys(
-            notices + [x for each in tasks.values() for task in each.values() for x in task.notices]
-        ):
-            terminal.note(notice)
         result: dict[str, Any] = {}
         try:
             for label, each in models.items():
@@ -64,20 +61,20 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
     return result
 
 
-def _task_names(own: EvalOptions, has_data: bool, notices: list[str]) -> list[str]:
+def _task_names(own: EvalOptions, has_data: bool) -> list[str]:
     with_data = ["loss", "answers"] if own.compare else ["loss"]
     names = list(dict.fromkeys(own.tasks or (with_data if has_data else ["needle"])))
     if not has_data and names != ["needle"]:
         raise Refused("The tasks loss and answers need data. Add --val_dataset, or use --tasks needle.")
     if "needle" not in names and (idle := sorted(x for x in own.model_fields_set if x.startswith(("needle", "hay")))):
-        notices.append(f"--{idle[0]} has no effect without --tasks needle.")
+        notify(f"--{idle[0]} has no effect without --tasks needle.")
     return names
 
 
 def _publish(result: dict[str, Any], folder: Path, json_file: str | None, terminal: Terminal) -> None:
     show_tables(Terminal(), result)
     if (tokens := result.get("compared", result).get("tokens")) != result.get("tokens"):
-        terminal.note(f"The losses are means over {result['tokens']:,} and {tokens:,} tokens, so they do not compare.")
+        notify(f"The losses are means over {result['tokens']:,} and {tokens:,} tokens, so they do not compare.")
     folder.mkdir(parents=True, exist_ok=True)
     write_result(str(folder / "eval.json"), [text := json.dumps(result, indent=2) + "\n"])
     draw_plots(result, folder)
@@ -86,7 +83,7 @@ def _publish(result: dict[str, Any], folder: Path, json_file: str | None, termin
     terminal.say(f"Results and plots: {folder}", "bold")
 
 
-def _other(name: str, first: Trained, asked: SftOptions) -> dict[str, Trained]:
+def _other(name: str, first: Trained, asked: TrainOptions) -> dict[str, Trained]:
     if name == "base":
         if not first.adapter:
             raise Refused("--compare base needs an adapter to leave out. Name the other model instead.")
@@ -114,7 +111,7 @@ def _measure(trained: Trained, tasks: dict[str, Task], world: World, terminal: T
     if replies := _replies(result):
         result["first_token_seconds"] = statistics.fmean(each["first_token_seconds"] for each in replies)
         if cut := sum(each["finish_reason"] == "length" for each in result.get("answers", {}).get("replies", ())):
-            terminal.note(f"{cut:,} of the replies had not ended at their limit. To read on, raise --max_new_tokens.")
+            notify(f"{cut:,} of the replies had not ended at their limit. To read on, raise --max_new_tokens.")
     return result
 
 

@@ -16,22 +16,25 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from longspan.commands.push import Repository, check_push
-from longspan.dataset.given import with_rows_saved
 from longspan.engine.hf.dequantising import dequantise_parameters
 from longspan.engine.hf.quantised import bits_of, dequantised
 from longspan.engine.hf.structure import text_config
 from longspan.evaluation.trained import Trained, find_trained
+from longspan.models.build import load_weights
+from longspan.models.lora import load_adapter
+from longspan.models.quantise import ready_for_training
 from longspan.models.stored import copy_processors, save_tokenizer, save_whole
 from longspan.options.commands import ExportOptions
-from longspan.options.idle import idle_notices
+from longspan.options.idle import notify_idle
 from longspan.options.resolve import check_command_values
-from longspan.options.schema import SftOptions
+from longspan.options.schema import SftOptions, TrainOptions
 from longspan.runs.card import CARD, Card
 from longspan.runs.manifest import sync
 from longspan.runs.names import ARGUMENTS
 from longspan.runs.stored import read_checkpoint_json
 from longspan.utils.errors import Failed, Refused, first_line, paths_checked
 from longspan.utils.files import check_new_folder, user_path
+from longspan.utils.notices import notify
 from longspan.utils.stopping import terminated_as_interrupted
 from longspan.utils.terminal import Terminal
 
@@ -48,38 +51,38 @@ _UNMERGEABLE = {  # by the key in adapter_config.json
 _UNMERGED = "Load it with PEFT, or push it as it is with --merge_lora false --push_to_hub true."
 
 
-def export(**given: Any) -> Path:
-    """Takes the command's flags as keywords, and returns the folder that it wrote or pushed. It works on the CPU."""
-    own, asked, notices = check_command_values(with_rows_saved(given), ExportOptions)
-    notices += idle_notices(own, [(not own.push_to_hub, _OF_PUSHING, "without --push_to_hub true")])
+def run(given: dict[str, Any]) -> Path:
+    terminal = Terminal()
+    with terminal.showing_notices(), torch.random.fork_rng([]):
+        return _run(*check_command_values(given, ExportOptions), terminal)
+
+
+def _run(own: ExportOptions, asked: TrainOptions, terminal: Terminal) -> Path:
+    notify_idle(own, [(not own.push_to_hub, _OF_PUSHING, "without --push_to_hub true")])
     if own.push_to_hub:
         check_push(own, asked)
     if asked.quant_bits:
         raise Refused("`export` writes unquantised weights. Leave out --quant_bits: a checkpoint has its own.")
-    terminal = Terminal()
-    with terminal.showing_warnings(), torch.random.fork_rng([]):
-        trained = find_trained("export", own.adapters, asked)
-        ready = _ready_to_push(trained, own, asked) if own.push_to_hub else None
-        folder = ready or _new_folder(trained, own, asked)
-        is_adapter = bool(ready and trained.adapter)
-        if trained.adapter and not ready:
-            _check_mergeable(trained.adapter)
-        for notice in notices + trained.notices + _what_is_left_behind(trained, is_adapter):
-            terminal.note(notice)
-        repository = (
-            Repository.open(own, is_adapter, bool(trained.encoder.prompting.system)) if own.push_to_hub else None
-        )
-        if not ready:
-            _export(trained, own, asked, folder, terminal)
-            terminal.say(f"{'Written' if repository else 'Done'}. Model: {folder}", "bold")
-        if repository:
-            card = _card(trained, True, terminal) if is_adapter and not _has_card(folder) else None
-            again = _command_to_push(trained, own, asked, folder, is_adapter)
-            terminal.say(f"Done. Pushed: {repository.push(folder, own.commit_message, card, terminal, again)}", "bold")
+    trained = find_trained("export", own.adapters, asked)
+    ready = _ready_to_push(trained, own, asked) if own.push_to_hub else None
+    folder = ready or _new_folder(trained, own, asked)
+    is_adapter = bool(ready and trained.adapter)
+    if trained.adapter and not ready:
+        _check_mergeable(trained.adapter)
+    if is_adapter and trained.adapter and not Card.read(trained.adapter).base_id:
+        notify("The base model is a local folder, whose path is not pushed. Users must have it, and name it.")
+    repository = Repository.open(own, is_adapter, bool(trained.encoder.prompting.system)) if own.push_to_hub else None
+    if not ready:
+        _export(trained, own, asked, folder)
+        terminal.say(f"{'Written' if repository else 'Done'}. Model: {folder}", "bold")
+    if repository:
+        card = _card(trained, True) if is_adapter and not _has_card(folder) else None
+        again = _command_to_push(trained, own, asked, folder, is_adapter)
+        terminal.say(f"Done. Pushed: {repository.push(folder, own.commit_message, card, terminal, again)}", "bold")
     return folder
 
 
-def _ready_to_push(trained: Trained, own: ExportOptions, asked: SftOptions) -> Path | None:
+def _ready_to_push(trained: Trained, own: ExportOptions, asked: TrainOptions) -> Path | None:
     """An adapter that is not to be merged, or a model's folder that is no checkpoint, such as an earlier export."""
     folder = trained.checkpoint or Path(trained.blueprint.source.name)
     if own.merge_lora if trained.adapter else (folder / ARGUMENTS).exists():
@@ -91,7 +94,7 @@ def _ready_to_push(trained: Trained, own: ExportOptions, asked: SftOptions) -> P
     return folder
 
 
-def _new_folder(trained: Trained, own: ExportOptions, asked: SftOptions) -> Path:
+def _new_folder(trained: Trained, own: ExportOptions, asked: TrainOptions) -> Path:
     if not trained.checkpoint or (trained.adapter and not own.merge_lora):
         raise Refused(
             "There is nothing to export. Give a checkpoint as --adapters, with --merge_lora true. "
@@ -106,12 +109,6 @@ def _new_folder(trained: Trained, own: ExportOptions, asked: SftOptions) -> Path
     return folder
 
 
-def _what_is_left_behind(trained: Trained, is_adapter: bool) -> list[str]:
-    if is_adapter and trained.adapter and not Card.read(trained.adapter).base_id:
-        return ["The base model is a local folder, whose path is not pushed. Users must have it, and name it."]
-    return []
-
-
 def _check_mergeable(adapter: Path) -> None:
     config = read_checkpoint_json(adapter / "adapter_config.json")
     reasons = [reason for key, reason in _UNMERGEABLE.items() if config.get(key)]
@@ -119,8 +116,8 @@ def _check_mergeable(adapter: Path) -> None:
         raise Refused(f"The adapter in {adapter} cannot be merged: it {reasons[0]}. {_UNMERGED}")
 
 
-def _export(trained: Trained, own: ExportOptions, asked: SftOptions, folder: Path, terminal: Terminal) -> None:
-    dtype, card = trained.blueprint.placement.dtype, _card(trained, False, terminal)
+def _export(trained: Trained, own: ExportOptions, asked: TrainOptions, folder: Path) -> None:
+    dtype, card = trained.blueprint.placement.dtype, _card(trained, False)
     if trained.blueprint.options.quant_bits and "torch_dtype" in asked.model_fields_set:
         as_run = asked.model_dump(exclude_unset=True, exclude={"torch_dtype"})  # which quantising starts from
         trained = find_trained("export", str(trained.checkpoint), SftOptions.model_validate(as_run))
@@ -129,7 +126,7 @@ def _export(trained: Trained, own: ExportOptions, asked: SftOptions, folder: Pat
         _write(model, trained, folder, card)
 
 
-def _card(trained: Trained, is_adapter: bool, terminal: Terminal) -> str | None:
+def _card(trained: Trained, is_adapter: bool) -> str | None:
     """With the base that the adapter is merged into, which --model may have changed."""
     assert trained.checkpoint
     source = trained.blueprint.source
@@ -142,7 +139,7 @@ def _card(trained: Trained, is_adapter: bool, terminal: Terminal) -> str | None:
             card = replace(card, arguments=card.arguments | base)
         return card.text(is_adapter, source.auto_class.__name__)
     except (OSError, ValueError, TypeError, KeyError) as error:
-        terminal.note(f"No model card is written, since {trained.checkpoint} has odd records: {first_line(error)}.")
+        notify(f"No model card is written, since {trained.checkpoint} has odd records: {first_line(error)}.")
         return None
 
 
@@ -155,7 +152,7 @@ def _has_card(folder: Path) -> bool:
         return (folder / CARD).is_file() and _BLANK_TITLE not in (folder / CARD).read_bytes()
 
 
-def _command_to_push(trained: Trained, own: ExportOptions, asked: SftOptions, folder: Path, is_adapter: bool) -> str:
+def _command_to_push(trained: Trained, own: ExportOptions, asked: TrainOptions, folder: Path, is_adapter: bool) -> str:
     flags: dict[str, Any] = {"adapters": folder, "merge_lora": "false"} if is_adapter else {"model": folder}
     flags |= {"model": asked.model} if is_adapter and trained.base_is_named else {}
     flags |= {"trust_remote_code": "true"} if asked.trust_remote_code else {}
@@ -168,7 +165,13 @@ def _command_to_push(trained: Trained, own: ExportOptions, asked: SftOptions, fo
 
 def _merged(trained: Trained, dtype: torch.dtype) -> PreTrainedModel:
     """Each update is added in fp32 and rounded once, into the very weights that it was trained against."""
-    model = _as_loaded_by_its_run(trained).load_base()
+    assert trained.checkpoint
+    # The run's engine decides whether longspan or transformers reads a model in FP8 or MXFP4.
+    engine = read_checkpoint_json(trained.checkpoint / ARGUMENTS).get("engine", "tiled")
+    source, options = trained.blueprint.source, trained.options.updated(engine=engine)
+    trained.check_base()
+    ready_for_training(model := load_weights(source.name, source, options, trained.blueprint.placement))
+    trained.set_stop_tokens(model)
     dequantise_parameters(model)
     names = _dequantise(model, loaded := trained.blueprint.placement.dtype)
     for parameter in (x for x in model.parameters() if x.dtype == loaded):
@@ -183,13 +186,6 @@ def _merged(trained: Trained, dtype: torch.dtype) -> PreTrainedModel:
     return model
 
 
-def _as_loaded_by_its_run(trained: Trained) -> Trained:
-    """The engine decides who reads a checkpoint in FP8 or MXFP4."""
-    assert trained.checkpoint
-    engine = read_checkpoint_json(trained.checkpoint / "args.json").get("engine", "tiled")
-    return replace(trained, blueprint=trained.blueprint.with_options(engine=engine))
-
-
 def _with_adapter(model: PreTrainedModel, trained: Trained, dtype: torch.dtype) -> PreTrainedModel:
     head, table = model.get_output_embeddings(), model.get_input_embeddings()
     if was_tied := head.weight is table.weight:  # an update to one of them must not reach the other
@@ -198,7 +194,7 @@ def _with_adapter(model: PreTrainedModel, trained: Trained, dtype: torch.dtype) 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")  # which is decided below
         warnings.filterwarnings("ignore", "`lora_bias=True` was passed")  # merging refuses it
-        adapted = trained.adapt(model, in_fp32=True)
+        adapted = load_adapter(model, trained.options, trains=False, in_fp32=True).eval()
         try:
             model = adapted.merge_and_unload()
         except (RuntimeError, ValueError, AttributeError, NotImplementedError) as error:

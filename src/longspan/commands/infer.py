@@ -19,19 +19,20 @@ from longspan.options.commands import InferOptions
 from longspan.options.resolve import check_command_values
 from longspan.utils.errors import Failed, Refused, paths_checked
 from longspan.utils.files import user_path
+from longspan.utils.notices import notify
 from longspan.utils.terminal import Terminal, progress_bar
 from longspan.utils.text import counted, printable
 
 
 def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
-    own, asked, notices = check_command_values(given, InferOptions)
-    sources = asked.val_dataset or (asked.dataset if own.prompt is None and not own.file else [])
-    if sources and (own.prompt is not None or own.file):
-        raise Refused("--val_dataset asks its own questions. Leave it out, or leave out --prompt and --file.")
-    if own.result_path and not sources:
-        raise Refused("--result_path is for the replies to a data set. Add --val_dataset, or leave it out.")
     terminal = Terminal(quiet=not world.leads, stderr=True)
-    with terminal.showing_warnings():
+    with terminal.showing_notices():
+        own, asked = check_command_values(given, InferOptions)
+        sources = asked.val_dataset or (asked.dataset if own.prompt is None and not own.file else [])
+        if sources and (own.prompt is not None or own.file):
+            raise Refused("--val_dataset asks its own questions. Leave it out, or leave out --prompt and --file.")
+        if own.result_path and not sources:
+            raise Refused("--result_path is for the replies to a data set. Add --val_dataset, or leave it out.")
         trained = find_trained("infer", own.adapters, asked)
         options = trained.blueprint.options
         with paths_checked():
@@ -40,13 +41,9 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
             document = read_text(own.file, options.dataset_encoding) if own.file else None
         if not questions:
             if trained.encoder.continues_text and own.prompt is not None:
-                notices.append(
-                    "The model has no chat template or was last trained on plain text, so it continues the text."
-                )
+                notify("The model has no chat template or was last trained on plain text, so it continues the text.")
             question = "?" if own.prompt is None else own.prompt  # a chat's file is checked before loading too
             prompt = make_prompt(trained, question, document, may_continue=own.prompt is not None)
-        for notice in notices + trained.notices + (questions.notices if questions else []):
-            terminal.note(notice)
         with LoadedModel(trained, world, sampling_of(own)) as model:
             talk = _Talk(model, terminal, world)
             if questions:
@@ -116,7 +113,7 @@ class _Talk:
                 cut += found.finish_reason == "length"
                 bar.report(done)
         if cut:
-            self.terminal.note(f"{cut:,} of the replies were cut short: their finish_reason is length.")
+            notify(f"{cut:,} of the replies were cut short: their finish_reason is length.")
         self.terminal.say(f"Done. Replies: {path}", "bold")
         return self.world.everyone.gather({"result_path": str(path), "rows": len(questions)})[0]
 

@@ -11,11 +11,11 @@ import torch
 
 from longspan.dataset.formats.read import read_text
 from longspan.dataset.given import with_rows_saved
+from longspan.evaluation import loaded
 from longspan.evaluation.loaded import session
 from longspan.evaluation.prompt import Prompt, make_prompt
 from longspan.evaluation.reply import Reply, Sampling, reply
 from longspan.evaluation.trained import Trained, find_trained
-from longspan.evaluation import loaded
 from longspan.launch.machines import RankInfo, read_rank_info
 from longspan.launch.world import World
 from longspan.options.commands import InferOptions
@@ -34,18 +34,15 @@ def load(model: StrPath | None = None, adapters: StrPath | None = None, **given:
     for name in (x for x in _OF_ONE_CALL if given.get(x) is not None):
         raise Refused(f"`load` asks nothing, so it takes no {name}. Call `ask` on its result, or use `longspan.infer`.")
     given = with_rows_saved({"model": model, "adapters": adapters} | given)
-    own, asked, notices = check_command_values(given, InferOptions)
-    if asked.sequence_parallel_size > 1 or (read_rank_info() or RankInfo()).ranks > 1:
-        raise Refused(
-            "`load` runs in one process, on one device. Call it without sequence_parallel_size and without torchrun. "
-            "To share a document among N devices, use `longspan infer --sequence_parallel_size N`, "
-            "as a chat or with --val_dataset."
-        )
-    terminal = Terminal(stderr=True)
-    with terminal.showing_warnings():
+    with Terminal(stderr=True).showing_notices():
+        own, asked = check_command_values(given, InferOptions)
+        if asked.sequence_parallel_size > 1 or (read_rank_info() or RankInfo()).ranks > 1:
+            raise Refused(
+                "`load` runs in one process, on one device. Call it without sequence_parallel_size and without "
+                "torchrun. To share a document among N devices, use `longspan infer --sequence_parallel_size N`, "
+                "as a chat or with --val_dataset."
+            )
         trained = find_trained("infer", own.adapters, asked)
-        for notice in notices + trained.notices:
-            terminal.note(notice)
         return LoadedModel(trained, World(), sampling_of(own))
 
 
@@ -109,7 +106,7 @@ class LoadedModel:
             raise Refused("document and file both give the document. Keep one.")
         values = max_new_tokens, temperature, top_p, top_k, repetition_penalty
         asked = dict(zip(Sampling._fields, values, strict=True))
-        own, _, _ = check_command_values(asked | {"file": file}, InferOptions)
+        own, _ = check_command_values(asked | {"file": file}, InferOptions)
         sampling = self.sampling._replace(**own.model_dump(include=set(asked), exclude_none=True))
         if own.file:
             with paths_checked():

@@ -8,9 +8,9 @@ from typing import Any
 
 from longspan.dataset.batches import Steps, largest_batch
 from longspan.dataset.encode import Encoder
-from longspan.dataset.given import with_rows_saved, with_system_text
+from longspan.dataset.given import with_system_text
 from longspan.dataset.load import Data, load_data
-from longspan.dataset.sharing.order import SETTLED, step_size, too_few_updates, with_epochs, with_steps
+from longspan.dataset.sharing.order import SETTLED, notify_too_few_updates, step_size, with_epochs, with_steps
 from longspan.dataset.sharing.saving import Saving, describe_saving, rules_for, shares
 from longspan.engine.hf.embed_and_head import rope_class, steady_length
 from longspan.engine.hf.support import check_model
@@ -19,6 +19,7 @@ from longspan.launch.machines import check_sequence_size, read_machines
 from longspan.models.blueprint import Blueprint, make_blueprint
 from longspan.models.placement import choose_placement
 from longspan.models.rope import check_positions, dynamic_reach, takes_any_length, takes_yarn
+from longspan.objectives.base import objective_for
 from longspan.options.commands import PlanOptions
 from longspan.options.resolve import check_command_values, complete
 from longspan.options.schema import WorkloadOptions
@@ -27,7 +28,7 @@ from longspan.sizing.command_line import PLACEHOLDER, command_line, launch_varia
 from longspan.sizing.estimate import Estimator
 from longspan.sizing.layouts import recommend
 from longspan.sizing.limits import least_need, longest_row
-from longspan.sizing.machine import GPUS_EACH, nccl_allowance, overstated_notices, survey, unit_notices
+from longspan.sizing.machine import GPUS_EACH, nccl_allowance, notify_decimal_units, notify_overstated_memory, survey
 from longspan.sizing.reference import check_reference
 from longspan.sizing.report import Findings, describe_plan
 from longspan.sizing.timing import Clock
@@ -36,6 +37,7 @@ from longspan.utils.cards import CARDS
 from longspan.utils.devices import GIB
 from longspan.utils.errors import Refused, paths_checked
 from longspan.utils.files import write_result
+from longspan.utils.notices import collected, notify
 from longspan.utils.text import printable
 
 _ASSUMED_REPLY = 2048
@@ -44,16 +46,21 @@ _SFT_CHECKS = 32 * 2**20
 _MOST_TOKENS = 2**36  # in a call; beyond it the sizes of traced tensors overflow
 
 
-def plan(**given: Any) -> dict[str, Any]:
-    """Print what `sft` would need with these options, and return what `--json` writes. `fits` may be False.
+def run(given: dict[str, Any]) -> dict[str, Any]:
+    with collected() as notices:  # they are part of the report
+        own, estimator, found, result = _plan(given)
+    result["notices"] = notices
+    print(printable(describe_plan(estimator, found, result)))
+    if own.json_file:
+        write_result(own.json_file, [json.dumps(result, indent=2) + "\n"])
+    return result
 
-    Takes the options of `sft`, of which `dataset` may be left out, and `device`, `gpu`, `gpus` and `json`.
-    """
-    given = with_rows_saved(given)
-    own, options, notices = check_command_values(given, PlanOptions)
+
+def _plan(given: dict[str, Any]) -> tuple[PlanOptions, Estimator, Findings, dict[str, Any]]:
+    own, options = check_command_values(given, PlanOptions)
     if options.resume_from_checkpoint == "auto":  # so that a job script's flags can be planned as they are
         options = options.updated(resume_from_checkpoint=None)
-        notices.append("A plan does not read checkpoints: this one is for a fresh run.")
+        notify("A plan does not read checkpoints: this one is for a fresh run.")
     if options.resume_from_checkpoint:
         raise Refused("A plan does not read checkpoints. Leave out --resume_from_checkpoint, and name --model.")
     if own.gpus and own.gpus > GPUS_EACH and own.gpus % GPUS_EACH:
@@ -74,39 +81,35 @@ def plan(**given: Any) -> dict[str, Any]:
         # `sft --engine stock` runs any model, but a plan has to trace it.
         check_model(blueprint.skeleton)
         check_exact(blueprint.skeleton)
-        data, blueprint = _data(blueprint, asked, groups, notices)
+        data, blueprint = _data(blueprint, asked, groups)
 
     machine = survey(blueprint.options, placement.device, ranks_each, card=card)
-    notices += overstated_notices(machine, placement.device)
+    notify_overstated_memory(machine, placement.device)
     machine = machine.with_nccl(nccl_allowance(options, ranks))
     if machine.process:
         machine = machine._replace(process=machine.process + _SFT_CHECKS)
     is_fixed = bool(own.gpus or os.environ.get("NPROC_PER_NODE") or ranks > ranks_each)
     estimator = Estimator(blueprint, machine, groups, has_fixed_ranks=is_fixed)
-    length, tokens = _lengths(estimator, data, notices)
-    added = _rope_flags(blueprint, asked, length, notices)
-    notices += unit_notices(blueprint.options, placement.device)
+    length, tokens = _lengths(estimator, data)
+    added = _rope_flags(blueprint, asked, length)
+    notify_decimal_units(blueprint.options, placement.device)
     if own.gpus:
         estimator, layout = recommend(estimator, asked, own.gpus, tokens, data)
         added |= layout
     found, result = _assess(estimator, asked, data, length, tokens, _made_for(asked, blueprint))
     if found.planned.is_bound:
-        notices.append("This model cannot be traced, so its activations are an upper bound. It may need far less.")
+        notify("This model cannot be traced, so its activations are an upper bound. It may need far less.")
     check_reference(estimator, length, tokens, needs_weights=False)
 
     variables = launch_variables(ranks, ranks_each) if is_fixed else {}
     if own.device == "cpu":
         variables["CUDA_VISIBLE_DEVICES"] = ""
     if ranks > ranks_each:
-        notices.append("Run the command on every machine. Set NODE_RANK from 0, and MASTER_ADDR to that of machine 0.")
+        notify("Run the command on every machine. Set NODE_RANK from 0, and MASTER_ADDR to that of machine 0.")
     if not data:
-        notices.append(f"The command trains on {PLACEHOLDER}. Give --dataset for your own data and the run's time.")
+        notify(f"The command trains on {PLACEHOLDER}. Give --dataset for your own data and the run's time.")
     result |= {"command": command_line(given | added, variables)} | ({"layout": layout} if own.gpus else {})
-    result |= {"notices": notices + blueprint.notices, "verdict": verdict(estimator, found.planned, result, data)}
-    print(printable(describe_plan(estimator, found, result)))
-    if own.json_file:
-        write_result(own.json_file, [json.dumps(result, indent=2) + "\n"])
-    return result
+    return own, estimator, found, result | {"verdict": verdict(estimator, found.planned, result, data)}
 
 
 def _ranks(options: WorkloadOptions) -> tuple[int, int]:
@@ -116,22 +119,20 @@ def _ranks(options: WorkloadOptions) -> tuple[int, int]:
     return machines.ranks, machines.ranks_each if is_told else min(machines.ranks_each, GPUS_EACH)
 
 
-def _data(
-    blueprint: Blueprint, asked: WorkloadOptions, groups: int, notices: list[str]
-) -> tuple[Data | None, Blueprint]:
+def _data(blueprint: Blueprint, asked: WorkloadOptions, groups: int) -> tuple[Data | None, Blueprint]:
     """With the options that follow from the rows."""
     if not blueprint.options.dataset:
         return None, blueprint
     options, source = with_system_text(blueprint.options), blueprint.source
     encoder = Encoder(source.tokenizer, source.text.vocab_size, options, stop_tokens=source.stop_tokens)
-    data = load_data(options, encoder)
+    data = load_data(objective_for(options), encoder)
     size, rules = step_size(data, options, asked, groups), rules_for(options, partial(rope_class, source.text))
     data, options = with_steps(data, with_epochs(data, options, asked, size), size, groups, rules)
-    notices += data.notices + too_few_updates(Steps(data.train, options, size), options)
+    notify_too_few_updates(Steps(data.train, options, size), options)
     return data, blueprint.with_options(**{name: getattr(options, name) for name in SETTLED})
 
 
-def _lengths(estimator: Estimator, data: Data | None, notices: list[str]) -> tuple[int, int]:
+def _lengths(estimator: Estimator, data: Data | None) -> tuple[int, int]:
     """The longest row, and the most tokens in one batch."""
     options = estimator.blueprint.options
     length = options.max_length or 0
@@ -141,16 +142,16 @@ def _lengths(estimator: Estimator, data: Data | None, notices: list[str]) -> tup
         tokens = largest_batch(data.train, options.per_device_train_batch_size, shares(options))
     elif not length:
         raise Refused("This model has no length limit of its own to plan for. Give --max_length or --dataset.")
-    elif options.is_paired:
-        notices.append(f"Without data, a rejected reply is taken to have up to {_ASSUMED_REPLY:,} tokens.")
-    if options.has_reference:
-        notices.append("The times leave out one pass of the reference over the rows, which takes a third of an epoch.")
+    elif options.objective.replies > 1:
+        notify(f"Without data, a rejected reply is taken to have up to {_ASSUMED_REPLY:,} tokens.")
+    if options.objective.needs_reference:
+        notify("The times leave out one pass of the reference over the rows, which takes a third of an epoch.")
     if tokens > _MOST_TOKENS:
         raise Refused(f"A call of {tokens:,} tokens cannot be planned. Lower --max_length or the batch size.")
     return length, tokens
 
 
-def _rope_flags(blueprint: Blueprint, asked: WorkloadOptions, length: int, notices: list[str]) -> dict[str, Any]:
+def _rope_flags(blueprint: Blueprint, asked: WorkloadOptions, length: int) -> dict[str, Any]:
     """What the command needs for rows of this `length`. Scaled positions change neither memory nor time."""
     config = blueprint.source.config
     limit = max(blueprint.options.max_model_len or 0, dynamic_reach(blueprint.source.text) or 0)
@@ -160,7 +161,7 @@ def _rope_flags(blueprint: Blueprint, asked: WorkloadOptions, length: int, notic
         check_positions(config, length, blueprint.options)  # no flag that is added would do, so it is refused
     scaling = "yarn" if takes_yarn(config) else "none"
     larger = "" if scaling == "yarn" else " To stretch its positions further, give a larger factor there, as JSON."
-    notices.append(f"The model is made for {limit:,} tokens, so the command has --rope_scaling {scaling}.{larger}")
+    notify(f"The model is made for {limit:,} tokens, so the command has --rope_scaling {scaling}.{larger}")
     return {"rope_scaling": scaling}
 
 
@@ -199,7 +200,7 @@ def _assess(
         result["steps"] = steps.total
     if planned.choice:
         clock = Clock(estimator, planned.choice, largest)
-        timing, share = clock.call(tokens), min(1, result["computed_share"] * (2 if options.is_paired else 1))
+        timing, share = clock.call(tokens), min(1, result["computed_share"] * options.objective.replies)
         computed = share * math.ceil(rows / estimator.data_groups / options.per_device_train_batch_size)
         result |= {"call_seconds": timing.seconds, "step_seconds": computed * timing.seconds + clock.update}
         result |= {"time_assumes": clock.assumptions(), "sent_gib": computed * timing.sent / GIB}

@@ -19,6 +19,7 @@ from longspan.runs.card import CARD
 from longspan.runs.names import ARGUMENTS
 from longspan.runs.stored import read_checkpoint_json
 from longspan.utils.errors import Failed, Refused, first_line
+from longspan.utils.notices import notify
 from longspan.utils.terminal import Terminal
 from longspan.utils.text import some
 
@@ -105,11 +106,11 @@ class Repository:
             files = {x: _content(path) for x, path in names.items() if path.is_file() and _is_among(x, _PUBLISHED)}
             files |= {CARD: card.encode()} if card else {}
             if left := [x for x in names if x not in files and x != "additional_chat_templates"]:
-                terminal.note(f"Not pushed, since they are no known part of a model: {some(left)}.")
+                notify(f"Not pushed, since they are no known part of a model: {some(left)}.")
             # An earlier model.safetensors would be loaded in place of new shards.
             stale = [x for x in self.files if x not in files and _is_among(x, (*_MODEL, *_ADAPTER, *_TEMPLATES))]
             if stale:
-                terminal.note(f"Replacing the earlier {some(stale)}, which the repository's history keeps.")
+                notify(f"Replacing the earlier {some(stale)}, which the repository's history keeps.")
             terminal.say(f"Pushing {folder} to {self.name}")
             changes: list[CommitOperation] = [CommitOperationDelete(name) for name in stale]
             changes += [CommitOperationAdd(name, content) for name, content in files.items()]

@@ -16,6 +16,7 @@ from longspan.launch.world import World
 from longspan.models.blueprint import Blueprint, make_blueprint
 from longspan.models.placement import choose_placement
 from longspan.models.quantise import require_bitsandbytes
+from longspan.objectives.base import objective_for
 from longspan.options.commands import VerifyOptions
 from longspan.options.resolve import check_command_values, complete, unused_by
 from longspan.options.schema import WorkloadOptions
@@ -25,6 +26,7 @@ from longspan.sizing.out_of_memory import explaining_out_of_memory, smaller_weig
 from longspan.utils.devices import unfragmented
 from longspan.utils.errors import Refused, paths_checked
 from longspan.utils.files import write_result
+from longspan.utils.notices import notify
 from longspan.utils.terminal import Terminal
 from longspan.utils.text import counted
 
@@ -38,7 +40,7 @@ _BOUNDS = {torch.bfloat16: (0.03, 0.3), torch.float16: (0.005, 0.05)}
 
 def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
     terminal = Terminal(quiet=not world.leads)
-    with terminal.showing_warnings():
+    with terminal.showing_notices():
         own, blueprint, length = _set_up(given, world, terminal)
         options, device = blueprint.options, blueprint.placement.device
         generator = torch.Generator().manual_seed(options.seed)
@@ -66,12 +68,11 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
 
 
 def _set_up(given: dict[str, Any], world: World, terminal: Terminal) -> tuple[VerifyOptions, Blueprint, int]:
-    own, asked, notices = check_command_values(given, VerifyOptions)
+    own, asked = check_command_values(given, VerifyOptions)
     if asked.engine == "stock" or asked.resume_from_checkpoint:
         flag = "--engine stock" if asked.engine == "stock" else "--resume_from_checkpoint"
         raise Refused(f"`verify` compares the tiled engine with the stock model, on --model. Leave out {flag}.")
-    unused, more = unused_by("verify", asked)
-    notices += more
+    unused = unused_by("verify", asked)
     options = WorkloadOptions(**asked.model_dump(exclude_unset=True, exclude=unused))
     options = complete(options, world.rank_info.ranks // options.ranks_per_row, needs_data=False)
     with paths_checked():
@@ -86,16 +87,15 @@ def _set_up(given: dict[str, Any], world: World, terminal: Terminal) -> tuple[Ve
     tile = math.ceil(length / _TILES / ranks)
     tile = tile if options.tile_size == "auto" else min(tile, options.tile_size)
     if (window := getattr(text, "sliding_window", None)) and window >= length:
-        notices.append(f"The row ends within the model's window. Add --length {window + 512} to check that too.")
+        notify(f"The row ends within the model's window. Add --length {window + 512} to check that too.")
     if blueprint.placement.device.type == "cuda" and length < _LONG:
-        notices.append(f"A row of {length} tokens misses cuDNN, which long rows may use. --length {_LONG} has it.")
-    for notice in notices + blueprint.notices:
-        terminal.note(notice)
+        notify(f"A row of {length} tokens misses cuDNN, which long rows may use. --length {_LONG} has it.")
+    objective = objective_for(options).describe().get("objective")
     tiles, placement = math.ceil(length / tile / ranks), blueprint.placement
     terminal.say(
         f"{options.model}, {options.tuner_type}, {placement.dtype_name} on {placement.device}: {length:,} random tokens"
         f" in {counted(tiles, 'tile')} on {counted(world.rank_info.ranks, 'rank')}, without dropout"
-        + (f", as a prompt with two replies under {options.rlhf_type}." if options.rlhf_type else ".")
+        + (f", as a prompt with two replies ({objective})." if objective else ".")
     )
     return own, blueprint.with_options(tile_size=tile), length
 
@@ -109,8 +109,9 @@ def _usual_length(blueprint: Blueprint, world: World) -> int:
     plain = blueprint.with_options(engine="stock", tp_size=1, shard="none", per_device_train_batch_size=1)
     machine = survey(options, device, world.rank_info.local_ranks, world.nccl_bytes)
     scores = _SCORE_BYTES * sizes_of(blueprint.source.config).heads * length**2
-    needed = Estimator(plain, machine).at(length * (2 if options.rlhf_type else 1))
-    fits = needed.device - needed.parts["optimizer"] + scores * (2 if options.rlhf_type else 1) <= machine.usable
+    copies = 2 if options.objective.compares else 1
+    needed = Estimator(plain, machine).at(length * copies)
+    fits = needed.device - needed.parts["optimizer"] + scores * copies <= machine.usable
     return length if world.everyone.gather(fits)[0] else min(length, _SHORT)
 
 

@@ -5,11 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from longspan.batch.row import IGNORE, Row
+from longspan.batch.row import Row
 from longspan.dataset.rows import Numbers, Rows, best_fit
 from longspan.options.schema import SamplerOptions
 
@@ -103,17 +100,3 @@ def deal(rows: Sequence[Row], groups: int) -> list[Sequence[Row]]:
 
 def split(rows: Sequence[Row], size: int) -> list[Sequence[Row]]:
     return [rows[start : start + size] for start in range(0, len(rows), size)]
-
-
-def collate(rows: Sequence[Row], device: torch.device) -> dict[str, Tensor]:
-    if rows[0].positions is not None:  # packs follow each other, told apart by their positions
-        columns = {"input_ids": "ids", "labels": "labels", "position_ids": "positions"}
-        joined = {name: np.concatenate([getattr(row, field) for row in rows]) for name, field in columns.items()}
-        return {name: torch.from_numpy(column).to(device, torch.long).unsqueeze(0) for name, column in joined.items()}
-    ids = [torch.from_numpy(row.ids) for row in rows]
-    batch = {
-        "input_ids": pad_sequence(ids, batch_first=True),
-        "labels": pad_sequence([torch.from_numpy(row.labels) for row in rows], batch_first=True, padding_value=IGNORE),
-        "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
-    }
-    return {name: tensor.to(device, torch.long) for name, tensor in batch.items()}

@@ -50,7 +50,7 @@ class Extras(NamedTuple):
     weights: np.ndarray | None = None
     chosen: int = 0  # of a pair: the length of its first row
     shared: int = 0  # and the tokens that are computed once for both
-    verdict: int = 0  # for KTO: 1 or -1
+    verdict: int = 0  # 1 for a reply that is marked good, -1 for a bad one
     preamble: int = 0  # tokens before the first user message
     prompt: int = 0  # a hash of what the row asks, whatever the template
 

@@ -42,8 +42,6 @@ def with_rows_saved(given: dict[str, Any]) -> dict[str, Any]:
     return saved
 
 
-
-
 def _save(rows: Any, flag: str, cache: str | None) -> Path:
     """The file is named after its content."""
     if isinstance(rows, Mapping):

@@ -19,14 +19,15 @@ from longspan.dataset.oversize import over_length_advice
 from longspan.dataset.reading.columns import Columns
 from longspan.dataset.reading.keys import KNOWN
 from longspan.dataset.reading.records import Records
+from longspan.dataset.row_format import RowFormat
 from longspan.dataset.rows import Packed, Rows, Stored
 from longspan.dataset.sources.find import Name, find_files, parse_name
 from longspan.dataset.tokenise import Tokeniser
 from longspan.dataset.validation.overlap import check_apart, describe_overlap
 from longspan.dataset.validation.split import held_out
-from longspan.objectives.judged import WithMismatches, check_both_verdicts
 from longspan.options.schema import DatasetOptions
 from longspan.utils.errors import Refused
+from longspan.utils.notices import notify
 from longspan.utils.terminal import progress_bar
 from longspan.utils.text import counted
 
@@ -59,7 +60,6 @@ class Part(NamedTuple):
 class Data:
     train: Rows  # packs, with packing
     validation: Rows
-    notices: list[str]
     documents: Stored  # the training rows before packing, in the files' order
     found: Part  # of --dataset
     paths: set[Path]  # of all files that were read
@@ -73,7 +73,7 @@ class Data:
 
 
 def load_data(
-    options: DatasetOptions,
+    row_format: RowFormat,
     encoder: Encoder,
     quiet: bool = False,
     lenient: bool = False,
@@ -84,10 +84,10 @@ def load_data(
 
     `split` is taken from those of `dataset` that have several. A run that `resumes` keeps the sides that it began with.
     """
-    notices: list[str] = []
+    options, notices = row_format.options, list[str]()
     columns = Columns(options.columns, KNOWN)
     stops_early = options.truncation_strategy == "error" and not lenient
-    loader = _Loader(options, encoder, Console(quiet=quiet), stops_early, notices)
+    loader = _Loader(row_format, encoder, Console(quiet=quiet), stops_early, notices)
     names, held_names = ([parse_name(name) for name in each] for each in (options.dataset, options.val_dataset))
     files = {name: find_files(name, split, options, notices) for name in names}
     held_files = {name: find_files(name, "validation", options, notices) for name in held_names}
@@ -109,14 +109,11 @@ def load_data(
         _check_labels(kind, rows, notices)
     if overlap := describe_overlap(train, validation):
         notices.append(overlap)
-    data = Data(
-        train, validation, notices, train, found, paths, names, _sets(validation, held_names), validation, overlap
-    )
-    if options.rlhf_type == "kto":
-        check_both_verdicts(train)
-        judged = partial(WithMismatches, seed=options.seed_of_data, limit=options.max_length)
-        sets: dict[str, Rows] = {name: judged(rows) for name, rows in data.validation_sets.items()}
-        return replace(data, train=judged(train), validation=judged(validation), validation_sets=sets)
+    row_format.check_training_rows(train)
+    notify(*notices)
+    trained, validated = map(row_format.as_trained, (train, validation))
+    sets = {name: row_format.as_trained(rows) for name, rows in _sets(validation, held_names).items()}
+    data = Data(trained, validated, train, found, paths, names, sets, validation, overlap)
     if not (options.packing and train) or too_long(train, options) or too_long(validation, options):
         return data
     return _packed(data, options.max_length, options.group_by_prefix is True)
@@ -138,7 +135,7 @@ def _packed(data: Data, limit: int | None, grouped: bool) -> Data:
     if not limit:
         raise Refused("--packing needs to know how long a pack may be. Set --max_length.")
     packs = Packed(data.train, limit, grouped)
-    data.notices.append(
+    notify(
         f"Packed {counted(len(data.train), 'row')} into {counted(len(packs), 'pack')}, "
         f"{packs.lengths.mean() / limit:.0%} full. Batches and steps count packs."
     )
@@ -160,7 +157,7 @@ def too_long(rows: Stored, options: DatasetOptions) -> str | None:
 class _Loader:
     """Of sources into the cache, and out of it."""
 
-    options: DatasetOptions
+    row_format: RowFormat
     encoder: Encoder
     console: Console
     stops_early: bool
@@ -168,9 +165,10 @@ class _Loader:
     loaded: int = 0
 
     def entry(self, name: Name, files: Sequence[File]) -> Entry:
-        options = self.options
+        options = self.row_format.options
         with progress_bar(self.console, f"tokenising {name}") as bar:
-            tokeniser = Tokeniser(Records(name, files, options, bar.report), self.encoder, self.stops_early)
+            records = Records(name, files, options, bar.report)
+            tokeniser = Tokeniser(records, self.encoder, self.row_format, self.stops_early)
             entry = cached(
                 cache_folder(options.dataset_cache_dir),
                 tokeniser.key(),

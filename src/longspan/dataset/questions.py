@@ -8,7 +8,6 @@ from longspan.batch.row import IGNORE, BadRow
 from longspan.dataset.encode import Encoder
 from longspan.dataset.reading.layouts import (
     Example,
-    Preference,
     Tokens,
     other_answers,
     prompt_hash,
@@ -21,6 +20,7 @@ from longspan.dataset.sources.find import find_files, parse_name
 from longspan.dataset.templates.thinking import THINK, parted
 from longspan.options.schema import DatasetOptions
 from longspan.utils.errors import Refused
+from longspan.utils.notices import notify
 from longspan.utils.text import counted
 
 _UNKNOWN = "\ue000unknown\ue001"
@@ -57,10 +57,10 @@ class Questions:
         self._options, self._encoder, self._limit, self._every_reply = options, encoder, limit, every_reply
         self._only = only
         self.prompts: list[int] = []  # the hash of each row that is asked
-        self.notices: list[str] = []
+        notices: list[str] = []
         names, split = asked_sources(options)
         self._sources = [
-            Records(name, find_files(name, split, options, self.notices), options, lambda _: None)
+            Records(name, find_files(name, split, options, notices), options, lambda _: None)
             for name in map(parse_name, names)
         ]
         self._skipped: list[str] = []
@@ -71,11 +71,11 @@ class Questions:
         if not self._count:
             raise Refused(f"{', '.join(names)} has no usable rows. {(self._skipped or ['Check the file.'])[0]}")
         self._sources[0].columns.check_found(self._columns)
-        self.notices += dict.fromkeys(note for source in self._sources for note in source.notes)
+        notify(*notices, *(note for source in self._sources for note in source.notes))
         if self._skipped:
-            self.notices.append(f"Skipped {counted(len(self._skipped), 'row')}. The first: {self._skipped[0]}")
+            notify(f"Skipped {counted(len(self._skipped), 'row')}. The first: {self._skipped[0]}")
         if self._unused:
-            self.notices.append(f"Keys that are no part of a prompt: {', '.join(sorted(self._unused))}.")
+            notify(f"Keys that are no part of a prompt: {', '.join(sorted(self._unused))}.")
 
     def __len__(self) -> int:
         return self._count
@@ -94,7 +94,6 @@ class Questions:
                 try:
                     if isinstance(reading, BadRow):
                         raise reading
-                    assert not isinstance(reading.example, Preference)  # only the reader of `rlhf` gives one
                     if (prompt := prompt_hash(reading.example)) not in (self._only or [prompt]):
                         continue
                     yield from self._questions(reading.example, other_answers(named.given), place)

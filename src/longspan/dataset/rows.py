@@ -48,7 +48,7 @@ class Rows(Sequence[Row]):
         """Of the tokens, the labels and their order."""
         digest = hashlib.sha256()
         for row in self:
-            digest.update(len(row).to_bytes(8, "little") + row.ids.tobytes() + row.labels.tobytes())
+            digest.update(len(row).to_bytes(8, "little") + row.keys.tobytes() + row.labels.tobytes())
             digest.update(b"" if row.weights is None else row.weights.tobytes())
             digest.update(b"" if row.is_desirable is None else bytes([row.is_desirable]))
         return digest.hexdigest()

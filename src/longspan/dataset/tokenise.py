@@ -18,10 +18,9 @@ from longspan.dataset.cache import Entry, Extras, Writer
 from longspan.dataset.encode import Encoded, Encoder
 from longspan.dataset.formats.files import File
 from longspan.dataset.oversize import NoRoom, over_length_advice
-from longspan.dataset.reading.layouts import Preference, Reading, prompt_hash
+from longspan.dataset.reading.layouts import Reading, prompt_hash
 from longspan.dataset.reading.records import Found, Origin, Records
-from longspan.objectives.encode import encode_preference
-from longspan.objectives.records import reader_for
+from longspan.dataset.row_format import RowFormat
 from longspan.utils.errors import Refused
 from longspan.utils.text import counted
 
@@ -47,9 +46,9 @@ class _Outcome(NamedTuple):
 
 
 class Tokeniser:
-    def __init__(self, records: Records, encoder: Encoder, stops_early: bool = False) -> None:
+    def __init__(self, records: Records, encoder: Encoder, row_format: RowFormat, stops_early: bool = False) -> None:
         """With `stops_early`, a source that has much text over `max_length` is refused before it is read to its end."""
-        self.records, self.encoder, self._stops_early = records, encoder, stops_early
+        self.records, self.encoder, self._format, self._stops_early = records, encoder, row_format, stops_early
         self.name, self.files, self.options = records.name, records.files, records.options
 
     def key(self) -> str:
@@ -59,7 +58,7 @@ class Tokeniser:
         facts += [[file.name for file in self.files], self.encoder.identity(), _code_identity()]
         facts += [self.name.sample, self.name.sample and options.seed_of_data, options.strict, options.dataset_encoding]
         facts += [list((options.columns or {}).items()), self.records.is_joined and self.name.place]
-        facts += [bool(options.rlhf_type), options.is_paired]
+        facts += [options.objective.implementation]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
     def can_use(self, entry: Entry) -> bool:
@@ -151,7 +150,7 @@ class Tokeniser:
         pending: deque[tuple[Future[list[_Outcome]], int]] = deque()
         with ThreadPoolExecutor(threads, "longspan-tokens") as pool:
             try:
-                for chunk, size in _chunks(self.records.examples(read=reader_for(self.options))):
+                for chunk, size in _chunks(self.records.examples(read=self._format.read)):
                     while pending and (len(pending) > 2 * threads or size + sum(x for _, x in pending) > _IN_FLIGHT):
                         yield from pending.popleft()[0].result()
                     pending.append((pool.submit(lambda each: list(map(self._outcome, each)), chunk), size))
@@ -165,10 +164,7 @@ class Tokeniser:
         if not isinstance(reading, Reading):
             return _Outcome(origin, reading or [], columns=spelled, notes=notes)
         try:
-            if isinstance(reading.example, Preference):
-                encoded = list(encode_preference(self.encoder, reading.example, self.options.is_paired, notes))
-            else:
-                encoded = list(self.encoder.encode_each(reading.example, notes, reading.weight))
+            encoded = list(self._format.encode(self.encoder, reading, notes))
         except BadRow as error:  # without its traceback, which would keep the text in memory
             return _Outcome(origin, type(error)(str(error)), columns=spelled)
         return _Outcome(origin, encoded, reading.layout, spelled, reading.unused, notes, prompt_hash(reading.example))
@@ -186,7 +182,8 @@ def _version_of(path: Path) -> _Version:
 
 @cache
 def _code_identity() -> list[str]:
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    root = Path(__file__).parents[1]
+    sources = sorted(x for name in ("batch", "dataset", "objectives", "options") for x in (root / name).rglob("*.py"))
     return [*(_version_of(path).digest for path in sources), version("transformers"), version("tokenizers")]
 
 

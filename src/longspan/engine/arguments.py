@@ -1,16 +1,27 @@
-"""Read the arguments of a call. One that would change the stock model's loss is either used or refused."""
+"""Calls with transformers' arguments: from a padded batch to a `TokenBatch`, and from the result back to its shape.
+
+An argument that would change the stock model's result is either used or refused.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast, MoeModelOutputWithPast
 
 from longspan.batch.row import IGNORE
+from longspan.engine.engine import Engine
 from longspan.engine.hf.adapters import adapter_names
 from longspan.engine.hf.structure import text_config
+from longspan.engine.selfcheck.padding import stock_positions
+from longspan.engine.tiled.heads import CrossEntropy, HiddenStates, Logprobs, Output
+from longspan.engine.tiled.stream import Stream, make_stream, targets_of
+from longspan.engine.token_batch import TokenBatch
+from longspan.utils.devices import upload
 from longspan.utils.errors import Refused
 
+_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
 # These change nothing about the loss. Collators pass the last ones beside position_ids, which say the same.
 _IDLE = {"use_cache", "return_dict", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
 # These change nothing at one value,
@@ -19,7 +30,67 @@ _NEUTRAL = {"is_causal": True, "ignore_index": IGNORE, "logits_to_keep": 0, "num
 _SWITCHES = ("output_", "return_", "use_", "skip_")
 
 
-def check_others(model: PreTrainedModel, others: dict[str, Any], position_ids: Tensor | None) -> None:
+def loss(engine: Engine, model: PreTrainedModel, arguments: dict[str, Any]) -> Any:
+    """A call of the model with `labels`."""
+    labels, shifted = arguments.pop("labels"), arguments.pop("shift_labels", None)
+    divisor, routers = arguments.pop("num_items_in_batch", None), _wants_routers(model, arguments)
+    batch = _read(engine, model, targets_of(labels) if shifted is None else shifted, arguments)[0]
+    if divisor is None:
+        divisor = int(batch.stream.all_targets()[:, 2].sum())
+    weight = getattr(model, "router_aux_loss_coef", getattr(text_config(model), "router_aux_loss_coef", 0.0))
+    found = engine.run(model, batch, CrossEntropy(divisor, routers, weight))
+    output = CausalLMOutputWithPast(loss=found.value)
+    output.correct_tokens, output.aux_loss = found.correct, found.balance  # Trainer would take fields for logits
+    as_dict = arguments.get("return_dict")
+    return output if (model.config.return_dict if as_dict is None else as_dict) else output.to_tuple()
+
+
+def logprobs(engine: Engine, model: PreTrainedModel, arguments: dict[str, Any], temperature: float) -> Output:
+    """The log-probabilities of `labels[:, 1:]`, with 0 where there is no label."""
+    labels, routers = arguments.pop("labels"), bool(arguments.pop("output_router_logits", False))
+    batch, rows = _read(engine, model, targets_of(labels), arguments)
+    found, labelled = engine.run(model, batch, Logprobs(routers, temperature)), rows.targets != IGNORE
+    numbers = batch.stream.find_targets(torch.cat([*batch.stream.numbers_of_rows()])[labelled], rows.targets[labelled])
+    return Output(_in_batch(found.value, numbers, rows.places[labelled], labels.shape)[:, :-1])
+
+
+def hidden_states(engine: Engine, model: PreTrainedModel, arguments: dict[str, Any]) -> MoeModelOutputWithPast:
+    """A call of the backbone. Padding gets zeros."""
+    given = next((arguments[x] for x in ("input_ids", "inputs_embeds") if arguments.get(x) is not None), None)
+    targets = torch.full(() if given is None else given.shape[:2], IGNORE, device="cpu")
+    head = HiddenStates(targets.numel(), _wants_routers(model, arguments))
+    batch, rows = _read(engine, model, targets, arguments)
+    found, numbers = engine.run(model, batch, head), torch.cat([*batch.stream.numbers_of_rows()])
+    hidden, *routed = (_in_batch(x, numbers, rows.places, targets.shape) for x in (found.value, *found.router_logits))
+    return MoeModelOutputWithPast(hidden, router_logits=tuple(x.flatten(0, 1) for x in routed) or None)
+
+
+def _read(
+    engine: Engine, model: PreTrainedModel, targets: Tensor, arguments: dict[str, Any]
+) -> tuple[TokenBatch, Stream]:
+    """The batch, and the stream of its rows before they share any prefix."""
+    ids, embeds, mask, positions = (arguments.pop(name, None) for name in _INPUTS)
+    positions = stock_positions(model, mask, positions)
+    _check_others(model, arguments, positions)
+    batch = TokenBatch(_flat_tokens(ids, embeds, targets, model.device), make_stream(targets, mask, positions))
+    return batch.with_prefixes_shared() if engine.share_prefix else batch, batch.stream
+
+
+def _wants_routers(model: PreTrainedModel, arguments: dict[str, Any]) -> bool:
+    asked = arguments.pop("output_router_logits", None)
+    return getattr(text_config(model), "output_router_logits", False) if asked is None else asked
+
+
+def _in_batch(values: Tensor, numbers: Tensor, places: Tensor, shape: torch.Size) -> Tensor:
+    """[rows, length, ...], with `values[numbers]` at these `places` of the flattened batch and zeros elsewhere."""
+    if len(values) == shape.numel() and torch.equal(numbers, places) and len(places) == len(values):
+        return values.unflatten(0, shape)
+    index = upload(numbers.new_full([shape.numel()], -1).index_put_([places], numbers).view(shape), values.device)
+    values = values if len(values) else torch.cat([values, values.new_zeros(1, *values.shape[1:])])
+    return values[index].masked_fill_((index < 0).view(*shape, *[1] * (values.ndim - 1)), 0)
+
+
+def _check_others(model: PreTrainedModel, others: dict[str, Any], position_ids: Tensor | None) -> None:
     """`others` are the arguments that the engine does not use."""
     for name, value in others.items():
         if value is None or name in _IDLE or _is_neutral(model, name, value):
@@ -42,7 +113,7 @@ def check_others(model: PreTrainedModel, others: dict[str, Any], position_ids: T
         )
 
 
-def flat_tokens(ids: Tensor | None, embeds: Tensor | None, targets: Tensor, device: torch.device) -> Tensor:
+def _flat_tokens(ids: Tensor | None, embeds: Tensor | None, targets: Tensor, device: torch.device) -> Tensor:
     tokens = embeds if ids is None else ids
     if tokens is None or (ids is not None and embeds is not None):
         raise Refused("Pass exactly one of input_ids and inputs_embeds.")

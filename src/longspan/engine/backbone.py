@@ -1,22 +1,22 @@
 """The backbone of a prepared model. Trainers with a loss of their own call it for the last hidden states."""
 
 import inspect
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
+from longspan.engine import arguments
 from longspan.engine.engine import Engine
 from longspan.engine.frequencies import ExactFrequencies
 from longspan.engine.hf import attention_interface
 from longspan.engine.hf.embed_and_head import steady_length
 from longspan.engine.hf.structure import backbone_of, decoder_of, text_config
 from longspan.engine.hf.support import is_tested
-from longspan.engine.selfcheck.padding import stock_positions
 from longspan.engine.settings import tile_sizes
 from longspan.utils.errors import Refused
+from longspan.utils.notices import notify
 
 _TOKENS = ("input_ids", "inputs_embeds")
 _CACHES = ("cache", "past_key_values")  # its name today, and in transformers 5.17
@@ -44,12 +44,11 @@ class BackboneForward:
         try:
             if named.get("use_cache") or (named.get("use_cache") is None and config.use_cache and not trains):
                 raise Refused("Tiles keep no cache. Pass use_cache=False.")
-            named["position_ids"] = stock_positions(lm, named.get("attention_mask"), named.get("position_ids"))
-            output = self._engine.hidden_states(lm, **named)
+            output = arguments.hidden_states(self._engine, lm, dict(named))
         except Refused as refusal:
             if trains:
                 raise
-            warnings.warn(f"The backbone runs untiled, in the stock model's memory. {refusal}", stacklevel=1)
+            notify(f"The backbone runs untiled, in the stock model's memory. {refusal}")
             return self.__wrapped__(*args, **kwargs)
         return output.to_tuple() if named.get("return_dict") is False else output
 

@@ -3,9 +3,9 @@
 import inspect
 import math
 import os
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import MethodType
 from typing import Any, Literal, TypeVar
 
@@ -13,11 +13,11 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from longspan.attention.select import check_attn_impl
+from longspan.engine import arguments
 from longspan.engine.backbone import BackboneForward
-from longspan.engine.engine import Engine
+from longspan.engine.engine import Engine, Progress
 from longspan.engine.fused.liger import check_liger
 from longspan.engine.hf import attention_interface
 from longspan.engine.hf.hub_kernels import remove_hub_kernels
@@ -26,13 +26,15 @@ from longspan.engine.hf.support import check_adapter, check_model
 from longspan.engine.offload import copy_stream
 from longspan.engine.offload.disk import offload_folder
 from longspan.engine.offload.weights import onload_layers, prefetching_hooks
-from longspan.engine.selfcheck.padding import stock_positions
 from longspan.engine.selfcheck.parity import check_exact
 from longspan.engine.settings import OFFLOADS, EngineConfig
+from longspan.engine.tiled.heads import Head, Output
 from longspan.engine.tiled.rank_sync import Parallelism
+from longspan.engine.token_batch import TokenBatch
 from longspan.parallel.grid import choose_grid
 from longspan.parallel.ranks import Ranks
 from longspan.utils.errors import Refused
+from longspan.utils.notices import notify
 from longspan.utils.swap import swapped
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -127,6 +129,14 @@ def unprepare(model: Model) -> Model:
     return model
 
 
+def run(model: nn.Module, batch: TokenBatch, head: Head, on_progress: Progress | None = None) -> Output:
+    """Compute `head` on `batch` with a prepared model. This is how the commands call the engine.
+
+    The call goes through the model's `__call__`, because FSDP2 gathers the embedding and the LM head there.
+    """
+    return model(tiled_call=lambda engine, lm, _: engine.run(lm, batch, head, on_progress))
+
+
 def engine_of(model: nn.Module) -> Engine:
     return causal_lm(model)._longspan.engine
 
@@ -157,7 +167,8 @@ def token_logprobs(
     if not isinstance(labels, Tensor):
         raise Refused("token_logprobs needs labels: the ids to score, with -100 for all others.")
     inputs |= {"labels": labels} | ({} if input_ids is None else {"input_ids": input_ids})
-    return model(**inputs, attention_mask=attention_mask, logprobs_at=temperature).logprobs
+    call = partial(arguments.logprobs, temperature=temperature)
+    return model(**inputs, attention_mask=attention_mask, tiled_call=call).value
 
 
 class _Guard:
@@ -248,28 +259,21 @@ def _dispatcher(kind: type[PreTrainedModel]) -> Callable[..., Any]:
             return kind.forward(self, *args, **kwargs)
         attachment.backbone.frequencies.restore()
         named = dict(zip(positional, args, strict=False), **kwargs)
-        if named.get("labels") is None:
+        tiled_call = named.pop("tiled_call", None)  # from `run` or `token_logprobs`
+        if tiled_call is None and named.get("labels") is None:
             trains = self.training and torch.is_grad_enabled()
             if trains and attachment.engine.config.offload_weights:
                 raise Refused("With offload_weights a model trains only through the engine. Pass labels.")
             if trains or attachment.backbone.is_long_and_uncached(named):
-                warnings.warn(
+                notify(
                     "Without labels a prepared model runs untiled, in the stock model's memory. For a loss of your "
-                    "own, or to score rows, use longspan.token_logprobs.",
-                    stacklevel=1,
+                    "own, or to score rows, use longspan.token_logprobs."
                 )
             copies = copy_stream.copier_for(self.device)
             weights = prefetching_hooks(attachment.engine.offloaded_layers(self, copies), copies)
             with swapped(attachment.backbone, "is_stock_call", True), weights:
                 return kind.forward(self, *args, **kwargs)
-        named["position_ids"] = stock_positions(self, named.get("attention_mask"), named.get("position_ids"))
-        if (temperature := named.pop("logprobs_at", None)) is not None:
-            return attachment.engine.logprobs(self, temperature=temperature, **named)
-        loss, correct, balance = attachment.engine.loss(self, **named)
-        output = CausalLMOutputWithPast(loss=loss)
-        output.correct_tokens, output.aux_loss = correct, balance  # not fields: Trainer would take them for logits
-        return_dict = named.get("return_dict")
-        return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
+        return (tiled_call or arguments.loss)(attachment.engine, self, named)
 
     vars(forward).update(__signature__=signature, longspan_dispatcher=True)
     return forward

@@ -10,17 +10,19 @@ from peft import PeftModel
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from longspan.batch.row import IGNORE, Row
+from longspan.dataset.sharing.calls import Call
 from longspan.engine.hf.delta_rule import forward_with, rule_mixers
 from longspan.engine.hf.structure import layers_of
 from longspan.engine.selfcheck.grad_diff import LossAndGradients
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.launch.world import World
 from longspan.models.blueprint import Blueprint
-from longspan.models.build import build_model, build_share
-from longspan.models.runners.choose import choose_runner
-from longspan.objectives.losses import kto_losses, nll_weight, pair_losses
+from longspan.models.build import load_model
+from longspan.models.runner import choose_runner
+from longspan.objectives.base import Forward, objective_for
+from longspan.objectives.scoring import Scorer, row_key
 from longspan.options.schema import WorkloadOptions
+from longspan.parallel.layout import Layout
 from longspan.parallel.shard_spec import ShardSpec, local
 from longspan.utils.swap import swapped
 
@@ -30,7 +32,7 @@ _FP16_SCALE = 1024.0
 def stock_results(blueprint: Blueprint, ids: Tensor) -> tuple[LossAndGradients, LossAndGradients | None]:
     """With eager attention, and with SDPA if the model has it."""
     plain = blueprint.options.updated(engine="stock", attn_impl="eager", tp_size=1, shard="none")
-    model = build_model(blueprint.source, plain, blueprint.placement)
+    model, _ = load_model(blueprint.source, plain, blueprint.placement)
     lm = model.get_base_model() if isinstance(model, PeftModel) else model
     _set_going(model, ShardSpec())
 
@@ -40,10 +42,7 @@ def stock_results(blueprint: Blueprint, ids: Tensor) -> tuple[LossAndGradients, 
                 stack.enter_context(swapped(layer, "forward", partial(checkpoint, layer.forward, use_reentrant=False)))
                 for mixer, rule in rule_mixers(layer):  # or a fault of FLA's would be on both sides
                     stack.enter_context(swapped(mixer, "forward", forward_with(mixer, rule, rule.plain)))
-            if plain.rlhf_type:
-                loss = _preference_loss(model, plain, ids)
-            else:
-                loss = model(input_ids=ids, labels=ids, use_cache=False, **_balancing(blueprint)).loss
+            loss = _sample_loss(model, plain, ids, World(), Layout())
             (loss * _scale(blueprint)).backward()
         return _unscaled(LossAndGradients.take(loss.item(), model), blueprint)
 
@@ -59,16 +58,11 @@ def tiled_result(blueprint: Blueprint, ids: Tensor, world: World) -> LossAndGrad
     options, device = blueprint.options, blueprint.placement.device
     layout = world.lay_out(options.sequence_parallel_size, device, options.tp_size, options.shard != "none")
     parallelism, quiet = Parallelism.for_training(layout, blueprint.grid), not world.leads
-    model, shard_spec = build_share(
+    model, shard_spec = load_model(
         blueprint.source, options, blueprint.placement, layout, quiet=quiet, parallelism=parallelism
     )
     trained = _set_going(model, shard_spec)
-    shares = {"num_items_in_batch": (ids.numel() - 1) * layout.data_size, "balance_weight": 1 / layout.data_size}
-    if options.rlhf_type:
-        loss = _preference_loss(model, options, ids) / layout.data_size
-        loss = loss - loss.detach() * (1 - 1 / layout.sequence.size)  # of which every rank has the whole value
-    else:
-        loss = model(input_ids=ids, labels=ids, **shares, **_balancing(blueprint)).loss
+    loss = _sample_loss(model, options, ids, world, layout)
     (loss * _scale(blueprint)).backward()
 
     parts = {name: local(x) for name, x in trained.items()}
@@ -82,22 +76,18 @@ def tiled_result(blueprint: Blueprint, ids: Tensor, world: World) -> LossAndGrad
     return _unscaled(LossAndGradients(sum(losses), gradients), blueprint)
 
 
-def _preference_loss(model: nn.Module, options: WorkloadOptions, ids: Tensor) -> Tensor:
-    """Of two replies: the last quarter of `ids`, and the same backwards. The reference is close to the model."""
-    tokens, prompt = ids[0].cpu().numpy().astype(np.int32), ids.shape[1] * 3 // 4
-    both = tokens, np.concatenate([tokens[:prompt], tokens[prompt:][::-1]])
-    rows = [Row(x, np.where(np.arange(len(x)) < prompt, IGNORE, x), "") for x in both]
-    balances = bool(options.router_aux_loss_coef)
-    scores = choose_runner(options).scores(model, rows, [0, 0], ids.device, balances, lambda _: None)
-    logps = torch.stack([each.sum(dtype=torch.float64) for each in scores.logprobs])
-    reference = (logps.detach() - logps.new_tensor([1, -1])) * options.has_reference
-    if options.is_paired:
-        lengths = torch.full_like(logps, len(tokens) - prompt)
-        loss = pair_losses(options, logps[None], lengths[None], reference[None])[0].sum()
-        loss = loss - nll_weight(options) * logps[0] / lengths[0]
-    else:
-        loss = kto_losses(options, logps - reference, logps.new_tensor([1, 0]).bool(), 0).mean()
-    return loss if scores.balance is None else loss + options.router_aux_loss_coef * scores.balance
+def _sample_loss(model: nn.Module, options: WorkloadOptions, ids: Tensor, world: World, layout: Layout) -> Tensor:
+    """This rank's part of a step in which every data-parallel group has the same rows, made from `ids`."""
+    objective = objective_for(options)
+    rows = objective.sample_rows(ids[0].cpu().numpy().astype(np.int32))
+    documents = [document for row in rows for document in row.documents()]
+    score, reference = Scorer(model, options, world, layout, None), {}
+    if options.objective.needs_reference:  # one that is close to the model, so that the loss is not saturated
+        found = score(rows)
+        reference = {key: found[key] - (-1) ** at for at, key in enumerate(map(row_key, documents))}
+    call, labelled = Call(documents, 0, [0] * len(documents)), sum(row.trained for row in documents) * layout.data_size
+    forward = Forward(model, choose_runner(options), call, labelled, options.router_aux_loss_coef, layout.sequence.size)
+    return objective.step_loss(rows * layout.data_size, score, reference).of(forward)[0]
 
 
 def _set_going(model: nn.Module, shard_spec: ShardSpec) -> dict[str, nn.Parameter]:
@@ -115,10 +105,6 @@ def _set_going(model: nn.Module, shard_spec: ShardSpec) -> dict[str, nn.Paramete
             )
             local(parameter).copy_(whole[shard_spec.box(name)] if partition else whole)
     return trained
-
-
-def _balancing(blueprint: Blueprint) -> dict[str, bool]:
-    return {"output_router_logits": True} if blueprint.options.router_aux_loss_coef else {}
 
 
 def _scale(blueprint: Blueprint) -> float:

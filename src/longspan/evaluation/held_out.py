@@ -3,12 +3,15 @@
 from typing import Any, NamedTuple
 
 from longspan.dataset.load import load_data
+from longspan.dataset.row_format import RowFormat
 from longspan.dataset.validation.split import prompts_hash
 from longspan.evaluation.trained import Trained, find_trained
-from longspan.options.schema import SftOptions
+from longspan.options.objectives import command_for
+from longspan.options.schema import SftOptions, TrainOptions
 from longspan.runs.names import ARGUMENTS, STATE
 from longspan.runs.stored import migrated, read_checkpoint_json
 from longspan.utils.errors import Refused
+from longspan.utils.notices import collected
 
 _SIDES = ("dataset", "val_dataset", "split_dataset_ratio")
 _READING = (
@@ -23,7 +26,7 @@ class HeldOut(NamedTuple):
     prompts: set[int] | None  # the hashes of those that count. None: all
 
 
-def find_held_out(trained: Trained, asked: SftOptions) -> HeldOut | None:
+def find_held_out(trained: Trained, asked: TrainOptions) -> HeldOut | None:
     """The run's own validation rows if `asked` names no data, or those that its flags split off."""
     if asked.val_dataset or (asked.dataset and not asked.split_dataset_ratio):
         return None
@@ -32,7 +35,7 @@ def find_held_out(trained: Trained, asked: SftOptions) -> HeldOut | None:
     saved = migrated(saved, checkpoint) if checkpoint and "longspan_version" in saved else {}
     names = [*_READING, *(() if asked.dataset else _SIDES)]
     names += [] if saved.get("truncation_strategy", "error") == "error" else ["max_length"]
-    flags = {name: saved[name] for name in names if saved.get(name) is not None and not saved.get("rlhf_type")}
+    flags = {name: saved[name] for name in names if saved.get(name) is not None and command_for(saved) == "sft"}
     flags |= {name: value for name, value in asked.given.items() if name in ("dataset", "split_dataset_ratio")}
     if flags.get("val_dataset"):
         return HeldOut(flags | {"dataset": []}, None)
@@ -42,7 +45,8 @@ def find_held_out(trained: Trained, asked: SftOptions) -> HeldOut | None:
     own = asked.given if asked.dataset else {name: x for name, x in asked.given.items() if name in _LOADING}
     as_run = find_trained("eval", str(checkpoint) if checkpoint else None, SftOptions(**flags | own))
     try:
-        rows = load_data(as_run.blueprint.options, as_run.encoder, quiet=True).held_out
+        with collected():  # the task reads the rows again, and gives the same notices
+            rows = load_data(RowFormat(as_run.blueprint.options), as_run.encoder, quiet=True).held_out
         recorded = checkpoint and not asked.dataset and read_checkpoint_json(checkpoint / STATE).get("held_out")
         if recorded and recorded != prompts_hash(rows):
             raise Refused(f"{', '.join(flags['dataset'])} has changed since the run.")

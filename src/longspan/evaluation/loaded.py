@@ -1,30 +1,31 @@
 """A trained model on its devices, ready to generate."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from peft import PeftModel
 from transformers import PreTrainedModel
 
 from longspan.engine.generation.decoder import Decoder
 from longspan.engine.hf.dequantising import dequantising_bytes
 from longspan.engine.hf.structure import sizes_of
 from longspan.engine.planner.choose import MemoryBudget
+from longspan.engine.prepare import causal_lm
+from longspan.engine.selfcheck.parity import check_generation
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.evaluation.trained import Trained
 from longspan.launch.world import World
-from longspan.models.build import move_ends
+from longspan.models.build import load_model
 from longspan.parallel.grid import choose_grid
 from longspan.parallel.ranks import Ranks
 from longspan.sizing.machine import survey
-from longspan.sizing.out_of_memory import explaining_out_of_memory, smaller_weights
+from longspan.sizing.out_of_memory import engine_remedies, explaining_out_of_memory, smaller_weights
 from longspan.sizing.weights import weigh
 from longspan.utils.devices import GIB, unfragmented
 from longspan.utils.errors import Refused
+from longspan.utils.notices import notify
 
 
 @dataclass(frozen=True)
@@ -36,21 +37,22 @@ class Loaded:
 
     @property
     def lm(self) -> PreTrainedModel:
-        return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+        return causal_lm(self.model)
 
 
 def load(trained: Trained, world: World) -> Loaded:
     """All ranks share each prompt."""
     blueprint, ranks = trained.blueprint, world.everyone
     options, device = blueprint.options, blueprint.placement.device
-    blueprint.runner.check_generation(blueprint.skeleton)
+    if options.is_tiled:
+        check_generation(blueprint.skeleton)
     world.connect(ranks, device, pairwise=True)
     machine = survey(options, device, world.rank_info.local_ranks, world.nccl_bytes)
     skeleton = blueprint.compact_skeleton()
     weights = weigh(skeleton, blueprint.source.config, options, bool(machine.host), 1).weights
     dequantising = dequantising_bytes(skeleton)
-    if machine.host and weights + dequantising > 0.9 * machine.usable and blueprint.runner.can_offload_weights:
-        warnings.warn("The weights do not fit the device, so they are offloaded (--offload_weights).", stacklevel=1)
+    if machine.host and weights + dequantising > 0.9 * machine.usable and blueprint.options.can_offload_weights:
+        notify("The weights do not fit the device, so they are offloaded (--offload_weights).")
         blueprint = blueprint.with_options(offload_weights=True)
         trained = replace(trained, blueprint=blueprint)
         offloaded = weigh(skeleton, blueprint.source.config, blueprint.options, True, 1)
@@ -61,22 +63,23 @@ def load(trained: Trained, world: World) -> Loaded:
                 "Use --quant_bits 4 or fewer ranks, or overstate --host_memory."
             )
         weights = offloaded.weights
-    lm = trained.load_base(quiet=not world.leads)
-    model = trained.adapt(lm.requires_grad_(False)).requires_grad_(False)
-    move_ends(lm, device)
-    grid = choose_grid("auto", ranks.size, sizes_of(lm.config).heads).grid
+    grid = choose_grid("auto", ranks.size, sizes_of(blueprint.source.config).heads).grid
     budget = MemoryBudget(machine.usable - machine.process - weights - dequantising, machine.host, machine.disk)
-    blueprint.runner.attach(model, Parallelism(ranks, grid), budget)
+    trained.check_base()
+    source, placement, parallelism = blueprint.source, blueprint.placement, Parallelism(ranks, grid)
+    model, _ = load_model(
+        source, trained.options, placement, quiet=not world.leads, parallelism=parallelism, budget=budget, trains=False
+    )
+    trained.set_stop_tokens(lm := causal_lm(model))
     return Loaded(trained, model, blueprint.runner.decoder(lm), ranks)
-
 
 
 @contextmanager
 def session(trained: Trained, turn: int = 0) -> Iterator[None]:
     """Each `turn` draws other random numbers. The caller's own generators are left as they were."""
     blueprint, device = trained.blueprint, trained.blueprint.placement.device
-    remedies = blueprint.runner.memory_remedies(device, capacity=None, tile_size=None)
-    if device.type == "cuda" and blueprint.runner.can_offload_weights and not blueprint.options.offload_weights:
+    remedies = engine_remedies(blueprint.options, device)
+    if device.type == "cuda" and blueprint.options.can_offload_weights and not blueprint.options.offload_weights:
         remedies.append("use --offload_weights true")
     remedies += smaller_weights(blueprint.options)
     seed = (blueprint.options.seed + turn * 1_000_003) % 2**64

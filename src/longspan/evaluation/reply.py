@@ -1,7 +1,7 @@
 """One reply. transformers chooses each token and decides when to stop; the engine supplies the logits."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import StoppingCriteriaList, StopStringCriteria, TextStreamer
 from transformers.generation import BaseStreamer
 
+from longspan.engine.generation.decoder import Sample, Sampler
 from longspan.evaluation.loaded import Loaded
 
 
@@ -53,7 +54,9 @@ def reply(
     stops = [StopStringCriteria(tokenizer, config.stop_strings)] if config.stop_strings else []
     arguments = _arguments(sampling, config) | {"max_new_tokens": most, "max_length": None, "stop_strings": None}
     if decoder:
-        loop = partial(_decode, loaded, stream, partial(decoder.read, ids, on_progress, document_end))
+        loop = partial(
+            _decode, partial(decoder.sample, ids, on_progress=on_progress, document_end=document_end), stream
+        )
         arguments |= {"use_cache": False, "cache_implementation": None, "custom_generate": loop}
     prompt = torch.tensor([ids], device=trained.blueprint.placement.device)
     with decoder.running() if decoder else nullcontext():
@@ -87,9 +90,8 @@ def _arguments(sampling: Sampling, config: Any) -> dict[str, Any]:
 
 
 def _decode(
-    loaded: Loaded,
+    sample: Callable[..., Iterator[Sample]],
     stream: BaseStreamer,
-    read_prompt: Callable[[], Tensor],
     _: Any,
     input_ids: Tensor,
     logits_processor: Any,
@@ -97,19 +99,10 @@ def _decode(
     generation_config: Any,
     **__: Any,
 ) -> Tensor:
-    assert loaded.decoder
-    logits = read_prompt()
-    while True:
-        scores = logits_processor(input_ids, logits.float().unsqueeze(0))
-        token = scores.softmax(-1).multinomial(1) if generation_config.do_sample else scores.argmax(-1, keepdim=True)
-        # All take the first rank's token, so that rounding cannot part them.
-        token = loaded.ranks.sum(token if loaded.ranks.rank == 0 else torch.zeros_like(token))
-        input_ids = torch.cat([input_ids, token], 1)
-        stream.put(token := token[0].cpu())
-        if stopping_criteria(input_ids, scores).all():
-            stream.end()
-            return input_ids
-        logits = loaded.decoder.step(int(token))
+    """The loop that `generate` calls in place of its own, once it has built the processors and the criteria."""
+    (found,) = sample(Sampler(logits_processor, stopping_criteria, generation_config.do_sample), on_token=stream.put)
+    stream.end()
+    return torch.cat([input_ids, found.tokens.unsqueeze(0)], 1)
 
 
 class _Stream(TextStreamer):

@@ -8,23 +8,25 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from longspan.dataset.batches import collate, in_parts
+from longspan.batch.row import IGNORE
+from longspan.dataset.batches import in_parts
 from longspan.dataset.formats.read import read_text
 from longspan.dataset.load import load_data, short_names
 from longspan.dataset.questions import Questions, asked_sources
+from longspan.dataset.row_format import RowFormat
 from longspan.dataset.rows import Rows
 from longspan.dataset.sharing.calls import Call, SharingRules, plan_calls
 from longspan.dataset.sharing.saving import shares
 from longspan.dataset.templates.thinking import THINK
 from longspan.engine.hf.embed_and_head import rope_class
+from longspan.engine.tiled.heads import Logprobs
 from longspan.evaluation.loaded import Loaded
 from longspan.evaluation.needle import Haystack
 from longspan.evaluation.reply import Reply, Sampling, reply
 from longspan.evaluation.scores import exact_match, f1
 from longspan.evaluation.trained import Trained
-from longspan.models.runners.tiled import holds_tree, tree_batch
+from longspan.models.runner import holds_tree
 from longspan.options.commands import EvalOptions
 from longspan.utils.errors import Failed, Refused
 
@@ -36,7 +38,6 @@ _REASONING = 4096  # tokens more, for a model that may think before it answers
 
 class Task(Protocol):
     size: int  # what `run` reports its progress in
-    notices: list[str]
     prompts: list[int]  # a hash for each row of the data that it measures
 
     def run(self, loaded: Loaded, report: Report) -> dict[str, Any]: ...
@@ -48,35 +49,30 @@ class Loss:
     def __init__(self, trained: Trained, _: EvalOptions, only: set[int] | None = None) -> None:
         sources, split = asked_sources(options := trained.blueprint.options)
         options = options.updated(dataset=sources, val_dataset=[])
-        data = load_data(options, trained.encoder, quiet=True, split=split)
+        data = load_data(RowFormat(options), trained.encoder, quiet=True, split=split)
         rows = data.documents
         self._rows = rows if only is None else rows.where(np.isin(rows.column("prompt"), list(only))).once_each()
-        self.notices, self.size = data.notices, int(self._rows.lengths.sum())
+        self.size = int(self._rows.lengths.sum())
         origins = self._rows.records * 2**32 + self._rows.column("question")  # a text's pieces are one row of the data
         self.prompts = self._rows.column("prompt")[np.unique(origins, return_index=True)[1]].tolist()
         self._names = short_names(data.sources)
 
     @torch.no_grad()
     def run(self, loaded: Loaded, report: Report) -> dict[str, Any]:
-        longest, device = int(self._rows.lengths.max()), loaded.trained.blueprint.placement.device
+        longest = int(self._rows.lengths.max())
         width, done = math.ceil(longest / _BINS), 0
-        sums = torch.zeros(len(self._names), 2, _BINS, dtype=torch.float64, device=device)  # of losses, and of tokens
-
-        def add(source: int, positions: Tensor, losses: Tensor) -> None:
-            both = torch.stack([losses, torch.ones_like(losses)]).double()
-            sums[source].index_add_(1, (positions + 1) // width, both)
-
+        sums = np.zeros((len(self._names), 2, _BINS))  # of losses, and of tokens
         blueprint, rules = loaded.trained.blueprint, None
         if shares(blueprint.options):
             fits = partial(holds_tree, loaded.model, loaded.ranks)
             rules = SharingRules(fits, partial(rope_class, blueprint.source.text))
         for source in range(len(self._names)):
             for call in _calls(self._rows.where(self._rows.sources == source), rules):
-                batch = tree_batch(call.rows, call.batches, device) if call.batches else collate(call.rows, device)
-                blueprint.runner.token_losses(loaded.model, batch, partial(add, source))
+                logprobs = blueprint.runner.run(loaded.model, call.documents, Logprobs(), call.batches).value
+                bins = np.concatenate([1 + np.flatnonzero(row.labels[1:] != IGNORE) for row in call.documents]) // width
+                sums[source] += [np.bincount(bins, x, _BINS) for x in (-logprobs.cpu().double().numpy(), None)]
                 report(done := done + call.tokens)
         report(self.size)
-        sums = loaded.ranks.sum(sums) if loaded.decoder else sums
         losses, counts = sums.sum(0).tolist()
         sets = {
             name: {"loss": total / count, "tokens": int(count)}
@@ -85,13 +81,13 @@ class Loss:
         }
         if not math.isfinite(loss := sum(losses) / sum(counts)):
             raise Failed("The loss is not finite. Avoid --torch_dtype float16, or use an earlier checkpoint.")
-        bins = [
+        by_position = [
             {"from": at * width, "to": min((at + 1) * width, longest) - 1, "tokens": int(count), "loss": total / count}
             for at, (total, count) in enumerate(zip(losses, counts, strict=True))
             if count
         ]
         whole = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": int(sum(counts))}
-        return whole | {"by_position": bins, "by_set": sets}
+        return whole | {"by_position": by_position, "by_set": sets}
 
 
 class Answers:
@@ -103,7 +99,7 @@ class Answers:
             raise Refused("No row has an answer to compare a reply with. Use --tasks loss, or `infer` for the replies.")
         room = max(_NEW_TOKENS, 2 * questions.longest_answer) + (_REASONING if trained.encoder.may_reason else 0)
         self._sampling = Sampling(options.max_new_tokens or room)
-        self.size, self.notices, self.prompts = len(questions), questions.notices, questions.prompts
+        self.size, self.prompts = len(questions), questions.prompts
 
     def run(self, loaded: Loaded, report: Report) -> dict[str, Any]:
         rows: list[dict[str, Any]] = []
@@ -133,7 +129,7 @@ class Needles:
         text = options.haystack and read_text(options.haystack, trained.blueprint.options.dataset_encoding)
         self._haystack, self._depths = Haystack(trained, text, self._lengths[-1]), sorted(set(options.needle_depths))
         self._haystack.check(self._lengths[0])
-        self.size, self.notices = sum(self._lengths) * len(self._depths) * options.needle_trials, list[str]()
+        self.size = sum(self._lengths) * len(self._depths) * options.needle_trials
 
     def run(self, loaded: Loaded, report: Report) -> dict[str, Any]:
         rows: list[dict[str, Any]] = []

@@ -5,8 +5,6 @@ import os
 import sys
 from typing import NamedTuple
 
-import torch
-
 from longspan.utils.errors import Refused
 from longspan.utils.text import counted
 
@@ -102,6 +100,8 @@ def check_sequence_size(sequence_size: int, ranks: int, tensor_size: int = 1) ->
 
 
 def check_gpus(local_ranks: int) -> None:
+    import torch  # not at the top, because `commands/api.py` reads this file before it has checked the flags
+
     if torch.cuda.is_available() and local_ranks > (gpus := torch.cuda.device_count()):
         raise Refused(
             f"{local_ranks} ranks on this machine need a GPU each, and PyTorch sees {gpus}. "

@@ -15,13 +15,13 @@ from longspan.models.compact import describe_frozen_weights, held_formats
 from longspan.models.placement import Placement
 from longspan.models.quantise import settle_quantisation
 from longspan.models.rope import extend_context
-from longspan.models.runners.base import Runner
-from longspan.models.runners.choose import choose_runner
+from longspan.models.runner import Runner, choose_runner
 from longspan.models.source import Source, find_model
 from longspan.options.schema import WorkloadOptions
 from longspan.parallel.grid import GridChoice, choose_grid
 from longspan.utils.errors import Refused
 from longspan.utils.files import user_path
+from longspan.utils.notices import notify
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,6 @@ class Blueprint:
     placement: Placement
     skeleton: PreTrainedModel  # adapted, on the meta device and not quantised
     grid: GridChoice | None  # None without sequence parallelism
-    notices: list[str]
 
     @property
     def runner(self) -> Runner:
@@ -89,10 +88,9 @@ def make_blueprint(
         heads = sizes_of(source.config).heads
         grid = choose_grid(options.sequence_parallel_mode, options.sequence_parallel_size, heads, options.tp_size)
 
-    notices = []
     if asked_revision and not source.revision and user_path(asked_name).exists():
-        notices.append("--model_revision has no effect on a folder.")
-    notices += describe_frozen_weights(skeleton, source.config, options)
+        notify("--model_revision has no effect on a folder.")
+    notify(*describe_frozen_weights(skeleton, source.config, options))
     if placement.device.type == "cpu":
         idle = {
             "--offload cpu": options.offload == "cpu",
@@ -100,10 +98,10 @@ def make_blueprint(
             "--offload_optimizer": options.offload_optimizer,
             "--host_memory": options.host_memory,
         }
-        notices += [f"{flag} has no effect on a CPU, whose memory is the host's." for flag, on in idle.items() if on]
+        notify(*(f"{flag} has no effect on a CPU, whose memory is the host's." for flag, on in idle.items() if on))
     if (options.offload_dir or options.offload == "disk") and is_in_memory(folder):
-        notices.append(f"{folder} is itself in memory, so offloading there frees none. Name a disk as --offload_dir.")
-    return Blueprint(options, source, placement, skeleton, grid, notices)
+        notify(f"{folder} is itself in memory, so offloading there frees none. Name a disk as --offload_dir.")
+    return Blueprint(options, source, placement, skeleton, grid)
 
 
 def _absolute(path: str | None, builtin: str | None = None) -> str | None:

@@ -14,9 +14,10 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from longspan.engine.hf.structure import stack_of, text_config, text_parameters
-from longspan.engine.hf.support import DEQUANTISED, quantisation
+from longspan.engine.hf.support import DEQUANTISED, check_model, quantisation
 from longspan.engine.offload.weights import onload_layers
 from longspan.engine.planner.choose import MemoryBudget, Planner
+from longspan.engine.selfcheck.parity import check_exact
 from longspan.engine.tables import is_table
 from longspan.engine.tiled.moe_aux_loss import routers_of
 from longspan.engine.tiled.rank_sync import Parallelism
@@ -25,10 +26,10 @@ from longspan.models.compact_weights import CompactWeights
 from longspan.models.divide import divide, fill, hollow_model, loads_in_shares, untie_if_stored_apart
 from longspan.models.divisible import check_division
 from longspan.models.hub_code import import_bitsandbytes
-from longspan.models.lora import add_lora, load_lora, tied_transposes
+from longspan.models.lora import add_lora, load_adapter, tied_transposes
 from longspan.models.placement import Placement
 from longspan.models.quantise import loading_arguments, ready_for_training
-from longspan.models.runners.choose import choose_runner
+from longspan.models.runner import choose_runner
 from longspan.models.source import Source
 from longspan.models.stored import StoredWeights, unfitting, unreadable
 from longspan.options.schema import BuildOptions, ObjectiveOptions
@@ -41,18 +42,11 @@ from longspan.utils.terminal import without_progress_bars
 _SAVES_QUANTISED = "--modules_to_save names a quantised matrix, which cannot train. Adapt it instead."
 
 
-def build_model(
-    source: Source, options: BuildOptions, placement: Placement, weights: str | None = None, quiet: bool = False
-) -> PreTrainedModel | PeftModel:
-    """For one rank that holds it all."""
-    return build_share(source, options, placement, Layout(), weights, quiet)[0]
-
-
-def build_share(
+def load_model(
     source: Source,
     options: BuildOptions,
     placement: Placement,
-    layout: Layout,
+    layout: Layout | None = None,
     weights: str | None = None,
     quiet: bool = False,
     *,
@@ -61,31 +55,36 @@ def build_share(
     planner: Planner | None = None,
     trains: bool = True,
 ) -> tuple[PreTrainedModel | PeftModel, ShardSpec]:
-    """Load and quantise, adapt, divide, tile. `weights` is a folder to read the weights from in place of the source.
+    """Load and quantise, adapt, divide, tile: for training, for a reference and for inference alike.
+
+    `weights` is a folder to read the weights from in place of the source.
 
     Adapters start before the division, so that every layout starts alike. The engine comes last, so that it checks the
     model as it will train. It is built with `parallelism`, `budget` and `planner`. Unless it `trains`, it is
     frozen and has no adapter but `options.adapters`.
     """
+    layout = layout or Layout()
     name, stored, shard_spec = weights or source.name, None, ShardSpec(layout)
     if loads_in_shares(options):
         model, stored = _hollow(name, source, options, placement)
     else:
         model = load_weights(name, source, options, placement, quiet)
     ready_for_training(model)
-    torch.manual_seed(options.seed)
-    adapted = _adapt(model, options) if trains or options.adapters else model
-    if not trains:
+    if trains:
+        torch.manual_seed(options.seed)
+        adapted = _adapt(model, options)
+    else:
+        adapted = load_adapter(model, options, trains=False) if options.adapters else model
         adapted.requires_grad_(False)
     if not stored:
-        move_ends(model, placement.device)
+        _move_ends(model, placement.device)
     if options.is_divided:
         shard_spec = divide(adapted, model, source.config, stored, options, layout, placement.device)
     choose_runner(options).attach(adapted, parallelism, budget, planner)
     return adapted.train(trains), shard_spec
 
 
-def move_ends(model: PreTrainedModel, device: torch.device) -> None:
+def _move_ends(model: PreTrainedModel, device: torch.device) -> None:
     """For a model that was loaded on the host, where the engine leaves the layers' weights."""
     if model.device != device:
         with swapped_item((stack := stack_of(model)).owner._modules, stack.name, nn.ModuleList()):
@@ -94,8 +93,7 @@ def move_ends(model: PreTrainedModel, device: torch.device) -> None:
 
 def build_on_meta(source: Source, options: BuildOptions, placement: Placement, trains: bool = True) -> PreTrainedModel:
     """Build the model without weights, so that what cannot work is refused before they load."""
-    runner = choose_runner(options)
-    runner.check_config(source.config, placement.device.type)
+    choose_runner(options).check_config(source.config, placement.device.type)
     import_bitsandbytes(options)
     check_division(source.config, options)
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
@@ -107,7 +105,9 @@ def build_on_meta(source: Source, options: BuildOptions, placement: Placement, t
                 raise Refused("An adapter with tied embeddings cannot be divided. Leave out --shard and --tp_size.")
         else:
             model.requires_grad_(False)
-        runner.check_model(model)
+        if options.is_tiled:
+            check_model(model)
+            check_exact(model)
         if options.router_aux_loss_coef:
             routers_of(model)
         if options.quant_bits:
@@ -139,17 +139,16 @@ def _weightless(source: Source, options: BuildOptions, placement: Placement) -> 
 
 
 def _adapt(model: PreTrainedModel, options: BuildOptions) -> nn.Module:
-    choose_runner(options).before_adapters(model)
     for parameter in set(model.parameters()) - text_parameters(model):  # a vision tower is kept as it is
         parameter.requires_grad = False
     for owner in (model, text_config(model)):
         if options.router_aux_loss_coef and hasattr(owner, "router_aux_loss_coef"):
             owner.router_aux_loss_coef = options.router_aux_loss_coef
-    if isinstance(options, ObjectiveOptions) and options.rlhf_type:
+    if isinstance(options, ObjectiveOptions) and options.objective.compares:
         _switch_off_dropout(model)
     if options.tuner_type == "full":
         return model
-    return (load_lora if options.adapters else add_lora)(model, options, options.model_revision)
+    return load_adapter(model, options) if options.adapters else add_lora(model, options, options.model_revision)
 
 
 def _switch_off_dropout(model: nn.Module) -> None:
@@ -163,7 +162,8 @@ def _switch_off_dropout(model: nn.Module) -> None:
 
 def _arguments(options: BuildOptions, placement: Placement) -> dict[str, object]:
     arguments = {"dtype": placement.dtype, "trust_remote_code": options.trust_remote_code}
-    return arguments | choose_runner(options).loading_arguments()
+    is_chosen = not options.is_tiled and options.attn_impl != "auto"  # the engine brings its own kernels
+    return arguments | ({"attn_implementation": options.attn_impl} if is_chosen else {})
 
 
 def _hollow(
@@ -181,14 +181,14 @@ def _hollow(
 def load_weights(
     name: str, source: Source, options: BuildOptions, placement: Placement, quiet: bool = False
 ) -> PreTrainedModel:
-    offloads = options.offload_weights and choose_runner(options).can_offload_weights and options.tuner_type != "full"
+    offloads = options.offload_weights and options.can_offload_weights and options.tuner_type != "full"
     has_tables = bool(getattr(source.text, "ple_layer_ids", None)) and options.tuner_type != "full"
     device = torch.device("cpu") if offloads or has_tables else placement.device
     model = _read_weights(name, source, options, placement, device, quiet)
     if has_tables and not offloads:
         for table in (x for path, x in model.named_parameters() if is_table(path)):
             table.requires_grad = False
-        move_ends(model, placement.device)
+        _move_ends(model, placement.device)
         onload_layers(list(stack_of(model).layers), placement.device)
     return model
 

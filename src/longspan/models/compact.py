@@ -23,7 +23,7 @@ StoredAs = Callable[[str, torch.Size], Format | None]  # from a parameter's name
 
 def stored_format(config: PreTrainedConfig, options: BuildOptions) -> str | None:
     """The name of the checkpoint's format, if longspan reads it. The stock engine leaves that to transformers."""
-    is_stock = options.engine == "stock" and not options.quant_bits
+    is_stock = not options.is_tiled and not options.quant_bits
     return None if is_stock else DEQUANTISED.get(quantisation(config).get("quant_method", ""))
 
 

@@ -19,7 +19,7 @@ def check_division(config: PreTrainedConfig, options: BuildOptions) -> None:
     without = f"{as_sequence} --shard none" if splits else "--shard none"
     is_quantised = options.quant_bits or (stored_format(config, options) and stays_quantised(options))
     rules = [
-        (options.engine == "stock", "--engine stock", "--engine tiled"),
+        (not options.is_tiled, "--engine stock", "--engine tiled"),
         (options.use_galore, "--use_galore, which needs whole matrices", without),
         (options.optim == "adamw_8bit", "8-bit optimizer state, whose blocks would follow the layout", "--optim adamw"),
         (splits and options.quant_bits, "quantised weights", f"{as_sequence} --shard full"),

@@ -1,7 +1,6 @@
 """The ways in which loading a model would download and run kernels from the hub, and what keeps each from doing so.
 
-The main one is `from_pretrained`'s own, which `load_weights` switches off. `runners/stock.py` has those of the stock
-model.
+The main one is `from_pretrained`'s own, which `load_weights` switches off.
 """
 
 import logging
@@ -9,13 +8,18 @@ import sys
 from importlib import import_module
 from importlib.util import find_spec
 
+import transformers
 from transformers import PreTrainedConfig
 
-from longspan.options.schema import BuildOptions
+from longspan.engine.hf.support import quantisation
+from longspan.options.schema import BuildOptions, ModelOptions
+from longspan.utils.errors import Refused
 from longspan.utils.swap import swapped, swapped_item
 
 _OWN_ATTENTION = (None, "eager", "sdpa", "flex_attention")
 _OWN_EXPERTS = (None, "auto", "eager", "grouped_mm", "batched_mm")
+# Quantisations and model types whose stock code fetches its CUDA kernels.
+_FETCHING = ("mxfp4", "nvfp4", "fp8", "fbgemm_fp8", "eetq", "rwkv")
 
 
 def forget_named_kernels(config: PreTrainedConfig) -> None:
@@ -36,3 +40,22 @@ def import_bitsandbytes(options: BuildOptions) -> None:
         log = logging.getLogger("bitsandbytes.backends.cpu.ops")
         with swapped_item(sys.modules, "kernels", None), swapped(log, "disabled", True):
             import_module("bitsandbytes")
+
+
+def check_stock_kernels(config: PreTrainedConfig, options: ModelOptions, device_type: str) -> None:
+    """Refuse what would download and run a kernel from the hub, unless the user trusts such code."""
+    if options.trust_remote_code:
+        return
+    allow = "To let transformers download and run it, add --trust_remote_code true."
+    if options.attn_impl.startswith("flash_attention_"):
+        kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+        compatible = getattr(kind, "_compatible_flash_implementations", None) or [options.attn_impl]
+        is_installed = getattr(transformers.utils, f"is_flash_attn_{options.attn_impl[-1]}_available")()
+        if not is_installed or options.attn_impl not in compatible:
+            raise Refused(
+                f"With --engine stock, --attn_impl {options.attn_impl} would be a kernel from the hub here. "
+                f"Use --attn_impl sdpa, or install its package. {allow}"
+            )
+    for name in (config.model_type, quantisation(config).get("quant_method")):
+        if device_type == "cuda" and name in _FETCHING:
+            raise Refused(f"On a GPU transformers runs {name} models with a kernel from the hub. {allow}")

@@ -13,6 +13,10 @@ import xxhash
 from longspan.launch.world import World
 from longspan.models.source import Source
 from longspan.models.stored import fingerprint, tensor_files, unreadable, weight_files, written_config
+from longspan.runs.names import STATE
+from longspan.runs.stored import read_checkpoint_json
+from longspan.utils.errors import Refused
+from longspan.utils.notices import notify
 from longspan.utils.text import some
 
 _CHUNK, _MOST_THREADS = 2**20, 8
@@ -46,6 +50,19 @@ def weights_hash(source: Source, world: World | None = None) -> str | None:
     parts = world.everyone.gather((rank_info.first_local, own))
     total = sum(part for machine, part in parts if machine == rank_info.first_local)
     return f"{total % 2**128:032x}" if stretches else None
+
+
+def check_base(source: Source, adapter: Path, is_named: bool, weights: str | None = None) -> None:
+    """Refuse a base model that `adapter` was not trained on. If the user `is_named` it as --model, only say so.
+
+    `weights` is the `weights_hash` of `source`, if the caller has it already.
+    """
+    state = read_checkpoint_json(adapter / STATE)
+    weights = weights or (weights_hash(source) if state.get("weights") else None)
+    if change := find_change(source, weights, state, adapter):
+        if not is_named:
+            raise Refused(f"{change} Give the right model as --model, or this one to use it regardless.")
+        notify(change)
 
 
 def find_change(source: Source, weights: str | None, state: Mapping[str, Any], checkpoint: object) -> str | None:

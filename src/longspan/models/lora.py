@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from longspan.engine.hf.dequantising import adapting
 from longspan.engine.hf.structure import has_stacked_experts, text_parameters
-from longspan.options.schema import TuningOptions
+from longspan.options.schema import BuildOptions, TuningOptions
 from longspan.utils.errors import Refused, first_line
 from longspan.utils.text import did_you_mean, some
 
@@ -95,28 +95,33 @@ def _is_router(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) and type(module).__name__.endswith("Router")
 
 
-def load_lora(model: PreTrainedModel, options: TuningOptions, revision: str | None = None) -> PeftModel:
-    """The adapter in `options.adapters`, ready to train on. A model on the meta device gets only its shape."""
+def load_adapter(
+    model: PreTrainedModel, options: BuildOptions, trains: bool = True, in_fp32: bool = False
+) -> PeftModel:
+    """The adapter in `options.adapters`, in the model's dtype. A model on the meta device gets only its shape."""
     folder, dtype = str(options.adapters), model.dtype
     try:
         config = PeftConfig.from_pretrained(folder)
-        if not isinstance(config, LoraConfig) or config.init_lora_weights not in (True, False, "gaussian"):
-            raise ValueError("it is not a LoRA that leaves its base's weights as they are")
-        own = {"inference_mode": False, "lora_dropout": options.lora_dropout, "base_model_name_or_path": None}
-        config = dataclasses.replace(config, **own, revision=revision, task_type="CAUSAL_LM")
+        own: dict[str, object] = {"inference_mode": False, "base_model_name_or_path": None}
+        own["revision"] = options.model_revision
+        if trains:
+            if not isinstance(config, LoraConfig) or config.init_lora_weights not in (True, False, "gaussian"):
+                raise ValueError("it is not a LoRA that leaves its base's weights as they are")
+            own |= {"lora_dropout": options.lora_dropout, "task_type": "CAUSAL_LM"}
         with adapting(model):
-            adapted = get_peft_model(model, config, autocast_adapter_dtype=False)
+            adapted = get_peft_model(model, dataclasses.replace(config, **own), autocast_adapter_dtype=in_fp32)
         vars(adapted)["_tied_transposes"] = _set_apart_transposes(adapted)
         if not next(model.parameters()).is_meta:
             report = set_peft_model_state_dict(adapted, load_peft_weights(folder, device="cpu"))
-            if unmatched := [key for key in report.missing_keys if ".lora_" in key] + report.unexpected_keys:
+            prefix = getattr(adapted.base_model, "prefix", "lora_")  # PEFT would leave missing weights at zero
+            if unmatched := [key for key in report.missing_keys if f".{prefix}" in key] + report.unexpected_keys:
                 raise ValueError(f"they differ in {some(unmatched)}")
     except (OSError, SafetensorError, ValueError, TypeError, KeyError, RuntimeError) as error:
         raise Refused(
             f"The adapter in {folder} does not load into {model.name_or_path}: {first_line(error)[:200]}. "
-            "Give the model that it was trained on."
+            "Give the model that it was trained on as --model."
         ) from error
-    for parameter in (x for x in adapted.parameters() if x.requires_grad):
+    for parameter in (x for x in adapted.parameters() if x.requires_grad and not in_fp32):
         parameter.data = parameter.data.to(dtype)
     return adapted
 

@@ -28,6 +28,7 @@ from longspan.runs.stored import read_checkpoint_json
 from longspan.utils.errors import Refused, first_line
 from longspan.utils.files import user_path
 from longspan.utils.hubs import from_a_hub
+from longspan.utils.notices import collected
 
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
@@ -108,7 +109,9 @@ def _checked_folder(folder: Path) -> Path:
             f"{folder} holds an adapter, not a model. Give it as --adapters to train it further on any data, "
             "or as --resume_from_checkpoint to finish its run."
         )
-    if not (folder / "config.json").is_file() and (checkpoint := choose_checkpoint(folder)[0]) != folder:
+    with collected():
+        checkpoint = choose_checkpoint(folder)
+    if checkpoint != folder:
         flag = "--adapters" if (checkpoint / "adapter_config.json").exists() else "--model"
         raise Refused(f"{folder} is a run's folder, not a model. Give {flag} {checkpoint}.")
     if not (folder / "config.json").is_file():

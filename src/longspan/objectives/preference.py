@@ -1,85 +1,85 @@
-"""The objectives of `rlhf`. A step's loss is the mean over its pairs, or for KTO over its rows."""
+"""What the objectives of `rlhf` have in common: each compares the summed log-probabilities of replies."""
 
-import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import ClassVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from longspan.batch.row import Row
-from longspan.models.runners.base import Scores
-from longspan.objectives.base import Forward, Objective, Score, StepLoss
-from longspan.objectives.losses import kto_losses, nll_weight, pair_losses
+from longspan.batch.row import IGNORE, BadRow, Row
+from longspan.dataset.encode import Encoded, Encoder, Whole
+from longspan.dataset.oversize import FarOver
+from longspan.dataset.reading.layouts import Reading
+from longspan.objectives.base import Forward, Objective, Scores, StepLoss, TokenScores
 from longspan.objectives.scoring import row_key
-from longspan.objectives.supervised import Supervised
-from longspan.options.schema import PreferenceOptions
 from longspan.utils.devices import upload
 
-Reference = Mapping[bytes, float] | None  # by `row_key`. None for an objective without one
+REPLY_METRICS = ("rewards/chosen", "rewards/rejected", "logps/chosen", "logps/rejected")
+CHOSEN, REJECTED = 1, -1
 
-_OF_REPLIES = ("rewards/chosen", "rewards/rejected", "logps/chosen", "logps/rejected")
-
-
-def objective_for(options: PreferenceOptions, reference: Reference) -> Objective:
-    if not options.rlhf_type:
-        return Supervised
-    return partial(Paired if options.is_paired else Unpaired, options, reference)
+# Is given a call's documents, their summed log-probabilities under the model and the reference, and each token's.
+CallLoss = Callable[[Sequence[Row], Tensor, Tensor, TokenScores], tuple[Tensor, Tensor]]
 
 
-class _Preference(StepLoss):
-    _reference: Reference
+class Preference(Objective):
+    metrics: ClassVar[tuple[str, ...]] = (*REPLY_METRICS, "rewards/margins")
 
-    def of(self, forward: Forward) -> tuple[Tensor, Tensor]:
-        if not any(row.trained for row in forward.call.rows):  # a call that only keeps sharded ranks in step
-            return forward.through(lambda scores: (none := scores.logprobs[0].sum(), none.expand(len(self.counts))))
-        return forward.through(partial(self._find, forward.call.documents))
+    def encode(self, encoder: Encoder, reading: Reading, notes: set[str]) -> Iterator[Encoded]:
+        given = zip((CHOSEN, REJECTED), reading.replies, strict=True)
+        try:
+            sides = {verdict: encoder.one_row(side, notes) for verdict, side in given if side}
+        except FarOver as far_over:
+            yield Encoded([], far_over.estimate, is_estimate=True)
+            return
+        if not all((side.labels[1:] != IGNORE).any() for side in sides.values()):
+            raise BadRow("has a reply of which nothing is trained, so there is nothing to compare. Remove its mask")
+        if len(sides) == 2 and np.array_equal(sides[CHOSEN].ids, sides[REJECTED].ids):
+            raise BadRow("has the same tokens for its chosen and its rejected reply. Remove the row")
+        yield from self.rows_of(encoder, sides)
 
-    def _find(self, rows: Sequence[Row], scores: Scores) -> tuple[Tensor, Tensor]:
+    def rows_of(self, encoder: Encoder, sides: Mapping[int, Whole]) -> Iterator[Encoded]:
+        """The rows to store for one record. `sides` has its tokenised replies, under CHOSEN and REJECTED."""
         raise NotImplementedError
 
-    def _sums(self, rows: Sequence[Row], scores: Scores) -> tuple[Tensor, Tensor]:
-        """Each row's log-probability under the model and under the reference. In fp64: a margin is their small rest."""
+    def describe(self) -> dict[str, str]:
+        options = self.options
+        lines = {"objective": f"{options.rlhf_type}, {options.loss_type or 'odds ratio'} loss, beta {options.beta:g}"}
+        if options.objective.needs_reference:
+            adapter = f"with {options.ref_adapters}" if options.ref_adapters else "without an adapter"
+            lines["reference"] = f"{options.ref_model or options.model}, {adapter}"
+        return lines
+
+    def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+        has_both = "rewards/chosen" in means and "rewards/rejected" in means
+        return {"rewards/margins": means["rewards/chosen"] - means["rewards/rejected"]} if has_both else {}
+
+
+def comparing(loss: CallLoss, reference: Scores, rows: int, counts: Mapping[str, float]) -> StepLoss:
+    """The loss of a step of so many `rows`, from the `loss` of one call."""
+
+    def summed(documents: Sequence[Row], scores: TokenScores) -> tuple[Tensor, Tensor]:
+        if not any(row.trained for row in documents):  # a call that only keeps sharded ranks in step
+            return (zero := scores.logprobs[0].sum()), zero.expand(len(counts))
+        # Sum in fp64, because the margin is a small difference of large sums.
         logps = torch.stack([each.sum(dtype=torch.float64) for each in scores.logprobs])
-        known = [self._reference[row_key(row)] if self._reference is not None else 0.0 for row in rows]
-        return logps, upload(torch.tensor(known, dtype=torch.float64, device="cpu"), logps.device)
+        known = [reference[row_key(row)] if reference else 0.0 for row in documents]
+        return loss(documents, logps, on_device(known, logps), scores)
+
+    def of(forward: Forward) -> tuple[Tensor, Tensor]:
+        return forward.through(partial(summed, forward.call.documents))
+
+    return StepLoss(of, rows, counts)
 
 
-class Paired(_Preference):
-    """An NLL term is the mean over the step's chosen tokens."""
-
-    def __init__(self, options: PreferenceOptions, reference: Reference, rows: Sequence[Row], _: Score) -> None:
-        self._options, self._reference, self.weight = options, reference, len(rows)
-        self._chosen_tokens = sum(row.documents()[0].trained for row in rows)
-        self.counts = dict.fromkeys((*_OF_REPLIES, "rewards/accuracies"), len(rows))
-        self.counts |= dict.fromkeys(("nll_loss", "token_acc"), self._chosen_tokens)
-
-    def _find(self, rows: Sequence[Row], scores: Scores) -> tuple[Tensor, Tensor]:
-        logps, reference = (x.view(-1, 2) for x in self._sums(rows, scores))
-        lengths = upload(torch.tensor(list(map(len, scores.logprobs)), device="cpu"), logps.device).view(-1, 2)
-        losses, rewards = pair_losses(self._options, logps, lengths, reference)
-        nll, margins = -logps[:, 0].sum(), rewards[:, 0] - rewards[:, 1]
-        loss = losses.sum() / self.weight + nll_weight(self._options) * nll / self._chosen_tokens
-        hits = torch.cat(scores.is_first_guess[::2]).sum()
-        return loss, torch.stack([*rewards.sum(0), *logps.sum(0), (margins > 0).sum(), nll, hits])
+def on_device(values: Sequence[float], like: Tensor) -> Tensor:
+    return upload(torch.tensor(values, dtype=like.dtype, device="cpu"), like.device)
 
 
-class Unpaired(_Preference):
-    """KTO. Its KL term is estimated on the step's mismatched rows, in a pass of its own without gradients."""
-
-    def __init__(self, options: PreferenceOptions, reference: Reference, rows: Sequence[Row], score: Score) -> None:
-        assert reference is not None
-        self._options, self._reference, self.weight = options, reference, len(rows)
-        mismatched = [row.mismatched for row in rows if row.mismatched is not None]
-        found = score(mismatched)
-        self._kl = max(0.0, statistics.fmean(found[key] - reference[key] for key in map(row_key, mismatched)))
-        good = sum(bool(row.is_desirable) for row in rows)
-        self.counts = dict(zip(_OF_REPLIES, [good, len(rows) - good] * 2, strict=True)) | {"kl": len(rows)}
-
-    def _find(self, rows: Sequence[Row], scores: Scores) -> tuple[Tensor, Tensor]:
-        logps, reference = self._sums(rows, scores)
-        is_good = upload(torch.tensor([bool(row.is_desirable) for row in rows], device="cpu"), logps.device)
-        loss = kto_losses(self._options, logps - reference, is_good, self._kl).sum() / self.weight
-        rewards = (self._options.beta or 0.0) * (logps - reference)
-        sums = [(values * side).sum() for values in (rewards, logps) for side in (is_good, ~is_good)]
-        return loss, torch.stack([*sums, torch.full_like(loss, self._kl * len(rows))])
+def two_replies(ids: NDArray[np.int32]) -> list[Row]:
+    """One prompt with two replies: the last quarter of `ids`, and the same tokens backwards."""
+    prompt = len(ids) * 3 // 4
+    both = ids, np.concatenate([ids[:prompt], ids[prompt:][::-1]])
+    return [Row(x, np.where(np.arange(len(x)) < prompt, IGNORE, x), "") for x in both]

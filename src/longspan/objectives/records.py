@@ -2,19 +2,16 @@
 
 import re
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from longspan.batch.row import IGNORE, BadRow
 from longspan.dataset.reading import keys
 from longspan.dataset.reading.columns import DROPPED
 from longspan.dataset.reading.fields import Fields
-from longspan.dataset.reading.layouts import Preference, Reading, Tokens, read_example, take_row_weight
+from longspan.dataset.reading.layouts import Reading, Tokens, read_example, take_row_weight
 from longspan.dataset.reading.marks import as_number, looks_like_mark
 from longspan.dataset.reading.messages import Conversation, Message, are_turns, read_turns, role_of
-from longspan.dataset.reading.records import Reader
 from longspan.dataset.reading.values import as_structure, is_blank, is_broken_list
-from longspan.options.schema import DatasetOptions
 
 Side = Tokens | Conversation
 
@@ -23,13 +20,10 @@ _OF_PROMPT = (*keys.DOCUMENTS, *keys.QUESTIONS, "input")
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")  # in a transcript, as Anthropic's HH-RLHF writes it
 
 
-def reader_for(options: DatasetOptions) -> Reader:
-    if options.rlhf_type:
-        return partial(_read, takes_verdicts=options.rlhf_type == "kto")
-    return partial(read_example, wants_text=options.is_pretraining)
-
-
-def _read(given: dict[str, Any], spelled: Mapping[str, str], notes: set[str], takes_verdicts: bool) -> Reading:
+def read_preference(
+    given: dict[str, Any], spelled: Mapping[str, str], notes: set[str], takes_verdicts: bool
+) -> Reading:
+    """Its `replies` are the chosen and the rejected one. With `takes_verdicts`, a record may have only one of them."""
     fields = Fields(given, spelled, notes)
     verdict = fields.one_of(keys.VERDICTS)
     if fields.has(keys.PAIRED) or (given.keys() & keys.PAIRED and not (takes_verdicts and verdict)):
@@ -39,8 +33,7 @@ def _read(given: dict[str, Any], spelled: Mapping[str, str], notes: set[str], ta
                 f"Drop it with {fields.flag({verdict: DROPPED})}"
             )
         reading = _pair_of_ids(fields) if fields.has(keys.PAIRED_IDS) else _pair(fields, spelled)
-        assert isinstance(reading.example, Preference)
-        return reading._replace(example=Preference(*map(_last_reply, reading.example))) if takes_verdicts else reading
+        return reading._replace(replies=tuple(map(_last_reply, reading.replies))) if takes_verdicts else reading
     if not takes_verdicts:
         if verdict:
             raise BadRow(f"has {fields.shown(verdict)} and one reply, which is data for KTO. Add --rlhf_type kto")
@@ -50,8 +43,8 @@ def _read(given: dict[str, Any], spelled: Mapping[str, str], notes: set[str], ta
         raise BadRow(f"has {found}, and KTO needs to know whether its reply is good. Give `label` as true or false")
     reading, side = _side({key: value for key, value in given.items() if key != verdict}, spelled, notes)
     sides = _last_reply(side), None
-    example = Preference(*(sides if as_number(fields.left[verdict]) == 1 else sides[::-1]))
-    return reading._replace(example=example, layout=f"{reading.layout} + {verdict}")
+    replies = sides if as_number(fields.left[verdict]) == 1 else sides[::-1]
+    return reading._replace(replies=replies, layout=f"{reading.layout} + {verdict}")
 
 
 def _last_reply(side: Side | None) -> Side | None:
@@ -84,7 +77,7 @@ def _pair(fields: Fields, spelled: Mapping[str, str]) -> Reading:
     first = _first_difference(chosen, rejected)
     sides = (side._replace(replies=[index for index in side.replies if index >= first]) for side in (chosen, rejected))
     used = [key for key in fields.left if fields.name(key) not in reading.unused]
-    return reading._replace(example=Preference(*sides), layout=" + ".join(used))
+    return reading._replace(replies=tuple(sides), layout=" + ".join(used))
 
 
 def _has_reply(fields: Fields) -> bool:
@@ -180,4 +173,4 @@ def _pair_of_ids(fields: Fields) -> Reading:
     if mask := next((key for key, value in fields.left.items() if looks_like_mark(key, as_structure(value))), None):
         raise BadRow(f"has {fields.shown(mask)}, a mask that is not read. Drop it with {fields.flag({mask: DROPPED})}")
     chosen, rejected = (Tokens(prompt + reply, [IGNORE] * len(prompt) + reply) for reply in replies)
-    return Reading(Preference(chosen, rejected), " + ".join(fields.taken), set(map(fields.name, fields.left)))
+    return Reading(chosen, " + ".join(fields.taken), set(map(fields.name, fields.left)), replies=(chosen, rejected))

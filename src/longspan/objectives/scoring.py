@@ -10,8 +10,9 @@ from torch import nn
 
 from longspan.batch.row import IGNORE, Row
 from longspan.dataset.sharing.calls import Call, SharingRules, plan_calls
+from longspan.engine.tiled.heads import Logprobs
 from longspan.launch.world import World
-from longspan.models.runners.choose import choose_runner
+from longspan.models.runner import choose_runner
 from longspan.options.schema import WorkloadOptions
 from longspan.parallel.layout import Layout
 
@@ -21,7 +22,7 @@ _IDLE_CALL = Call([Row(np.zeros(1, np.int32), np.full(1, IGNORE, np.int32), "")]
 
 def row_key(row: Row) -> bytes:
     """Equal for rows with equal tokens and labels."""
-    return hashlib.sha256(row.ids.tobytes() + row.labels.tobytes()).digest()[:KEY_BYTES]
+    return hashlib.sha256(row.keys.tobytes() + row.labels.tobytes()).digest()[:KEY_BYTES]
 
 
 def own_calls(hands: Sequence[Sequence[Call]], layout: Layout, is_sharded: bool) -> list[Call]:
@@ -34,7 +35,6 @@ def own_calls(hands: Sequence[Sequence[Call]], layout: Layout, is_sharded: bool)
 class Scorer:
     model: nn.Module
     options: WorkloadOptions
-    device: torch.device
     world: World
     layout: Layout
     sharing: SharingRules | None
@@ -52,9 +52,9 @@ class Scorer:
 
         for call in calls:
             documents = call.documents
-            scores = choose_runner(options).scores(self.model, documents, call.batches, self.device, False, advance)
-            sums = torch.stack([each.sum(dtype=torch.float64) for each in scores.logprobs]).tolist()
-            found.update(zip(map(row_key, documents), sums, strict=True))
+            logprobs = choose_runner(options).run(self.model, documents, Logprobs(), call.batches, advance).value
+            sums = torch.stack([x.sum(dtype=torch.float64) for x in logprobs.split([x.trained for x in documents])])
+            found.update(zip(map(row_key, documents), sums.tolist(), strict=True))
             done += 1
         # Tensor ranks may differ in their last bits, so all take the same rank's.
         return {key: value for each in self.world.everyone.gather(found) for key, value in each.items()}

@@ -1,12 +1,11 @@
 """The options that an adapter brings with it, when training starts from one."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, TypeVar
 
 from longspan.options.schema import TuningOptions, WorkloadOptions
 from longspan.runs.best import choose_checkpoint
-from longspan.runs.stored import adapter_folder, had_quantised_experts, read_checkpoint_json
+from longspan.runs.stored import adapter_folder, base_options, read_checkpoint_json
 from longspan.utils.errors import Refused
 from longspan.utils.files import user_path
 
@@ -17,20 +16,16 @@ _OWN = {"lora_rank": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora"
 _LISTS = ("target_modules", "target_parameters", "modules_to_save")
 
 
-
-
-def with_chosen_adapters(options: Workload, names: Iterable[str], notices: list[str]) -> Workload:
+def with_chosen_adapters(options: Workload, names: Iterable[str]) -> Workload:
     """A run's folder becomes one checkpoint, which a resumed run then finds again whatever that run saves later."""
     for name in names:
         if given := getattr(options, name):
-            checkpoint, said = choose_checkpoint(user_path(given).absolute())
-            options = options.updated(**{name: str(checkpoint)})
-            notices += [f"--{name}: {each}" for each in said]
+            options = options.updated(**{name: str(choose_checkpoint(user_path(given).absolute()))})
     return options
 
 
-def adapter_options(options: TuningOptions, has_model: bool, is_resumed: bool) -> dict[str, Any]:
-    """Its shape, and unless the user `has_model` its base. A flag that asks for another shape is refused."""
+def adapter_options(options: TuningOptions, is_resumed: bool) -> dict[str, Any]:
+    """Its shape, and how its base was loaded. A flag that asks for another shape is refused."""
     if not options.adapters:
         return {}
     if options.tuner_type == "full":
@@ -50,24 +45,4 @@ def adapter_options(options: TuningOptions, has_model: bool, is_resumed: bool) -
             raise Refused(f"--{name} is {asked}, and the adapter in {folder} has {own}. Leave it out.")
     if "lora_dropout" not in options.model_fields_set:
         found["lora_dropout"] = config.get("lora_dropout") or 0.0
-    if not has_model:
-        found |= {"model": config.get("base_model_name_or_path") or "", "model_revision": config.get("revision")}
-    return _as_trained(options, folder) | found | {"adapters": str(folder)}
-
-
-def _as_trained(options: TuningOptions, folder: Path) -> dict[str, Any]:
-    """What the adapter saw of its base, where no flag says otherwise. Its tokenizer says how it was prompted."""
-    saved, asked = read_checkpoint_json(folder / "args.json"), options.model_fields_set
-    names = []
-    if saved.get("rope_scaling") and "rope_scaling" not in asked:
-        names += ["rope_scaling", "max_model_len"]
-    if saved.get("quant_bits") and "tuner_type" not in asked:
-        names += ["quant_bits", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant"]
-    found = {name: saved[name] for name in names if name not in asked and saved.get(name) is not None}
-    if saved.get("quant_bits") == 4 and "quant_experts" not in asked:
-        found["quant_experts"] = had_quantised_experts(saved)
-    return found
-
-
-
-
+    return base_options(folder, options.given) | found | {"adapters": str(folder)}

@@ -1,6 +1,6 @@
-"""The options that each command has to itself, and which of the shared ones in `schema.py` it uses."""
+"""The table of commands, and the options that each has besides the shared ones in `schema.py`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
@@ -11,7 +11,10 @@ from longspan.options.schema import (
     ModelOptions,
     PreferenceOptions,
     RanksOptions,
+    RlhfOptions,
     SeedOptions,
+    SftOptions,
+    TrainOptions,
     TuningOptions,
     option,
 )
@@ -133,20 +136,18 @@ class WebUiOptions(Group):
     ui_dir: PathText = option("~/.longspan/web-ui", "Where the list of runs, their logs and uploads are kept.")
 
 
-COMMANDS: dict[str, type[Group]] = {
-    "sft": EventOptions,
-    "pt": EventOptions,
-    "rlhf": EventOptions,
-    "plan": PlanOptions,
-    "verify": VerifyOptions,
-    "data": DataCommandOptions,
-    "infer": InferOptions,
-    "eval": EvalOptions,
-    "export": ExportOptions,
-    "web-ui": WebUiOptions,
-}
+class Command(NamedTuple):
+    function: str  # "module:name". It takes the flags as keywords
+    summary: str
+    usage: str  # what follows the command's name, and any further paragraphs
+    options: type[Group]  # that it alone takes
+    # Of the shared options, those that it uses; None for all. It accepts the others, so that one YAML file serves all.
+    uses: tuple[str, ...] | None = None
+    shared: type[TrainOptions] = SftOptions
+    verdict: str | None = None  # the key of its result that decides between exit status 0 and 1
+    output: str | None = None  # the help of --output_dir, if that is not a run's folder
 
-# The options of `sft` that a command uses, if not all. It accepts the others, so that one YAML file serves all.
+
 _LOADING = (
     *ModelOptions.model_fields,
     "quant_bits",
@@ -161,20 +162,88 @@ _PROMPTING = ("use_chat_template", "enable_thinking", "join_files")
 _TRAINING_ONLY = ("keep_attention", "stream_kv", "keep_layers", "use_liger_kernel")
 _RUNNING = (*(x for x in LengthOptions.model_fields if x not in _TRAINING_ONLY), "sequence_parallel_size")
 _STEP_SIZE = ("per_device_train_batch_size", "gradient_accumulation_steps")
-USED: dict[str, tuple[str, ...]] = {
-    "verify": (
-        *(x for group in (ModelOptions, TuningOptions, RanksOptions) for x in group.model_fields),
-        *(x for x in LengthOptions.model_fields if not x.endswith("_memory")),
-        *(x for x in PreferenceOptions.model_fields if not x.startswith("ref_")),
-        *("max_length", "seed", "router_aux_loss_coef"),
+_VERIFYING = (
+    *(x for group in (ModelOptions, TuningOptions, RanksOptions) for x in group.model_fields),
+    *(x for x in LengthOptions.model_fields if not x.endswith("_memory")),
+    *(x for x in PreferenceOptions.model_fields if not x.startswith("ref_")),
+    *("max_length", "seed", "router_aux_loss_coef"),
+)
+_REPLYING = (*_LOADING, *_READING, *_SEEDS, *_PROMPTING, *_RUNNING)
+_MEASURING = ("truncation_strategy", "loss_scale", "split_turns", "share_prefix", "split_dataset_ratio", "split_by")
+_TRAINING = "[CONFIG.yaml] --model MODEL --dataset FILE [FILE ...] [--flag VALUE ...]"
+_API = "longspan.commands.api"
+
+COMMANDS = {
+    "sft": Command(
+        f"{_API}:sft",
+        "Fine-tune a Hugging Face language model on long text, with exact gradients.",
+        _TRAINING,
+        EventOptions,
     ),
-    "data": (*ModelOptions.model_fields, *DataOptions.model_fields, *_SEEDS, *_STEP_SIZE, "rlhf_type"),
-    "infer": (*_LOADING, *_READING, *_SEEDS, *_PROMPTING, *_RUNNING),
-    "eval": (
-        *(*_LOADING, *_READING, *_SEEDS, *_PROMPTING, *_RUNNING),
-        *("truncation_strategy", "loss_scale", "split_turns", "share_prefix", "dataset_cache_dir", "output_dir"),
-        *("split_dataset_ratio", "split_by"),
+    "pt": Command(
+        f"{_API}:pt",
+        "The same on plain text: all of it is trained, and no chat template is used.",
+        f"{_TRAINING}\n\nIt is sft with --use_chat_template false --loss_scale all.",
+        EventOptions,
     ),
-    "export": (*_LOADING, "system", "use_chat_template", "enable_thinking", "output_dir"),
-    "web-ui": (),
+    "rlhf": Command(
+        f"{_API}:rlhf",
+        "Tune on preferences, by DPO, KTO, ORPO, SimPO or CPO.",
+        "[CONFIG.yaml] --model MODEL --dataset FILE [--rlhf_type dpo] [--flag VALUE ...]",
+        EventOptions,
+        shared=RlhfOptions,
+    ),
+    "plan": Command(
+        f"{_API}:plan",
+        "Say what that run would need and whether it fits, without loading weights.",
+        "[CONFIG.yaml] --model MODEL --max_length N [--flag VALUE ...]\n\n"
+        "The model may be a folder with only config.json. With --dataset, its longest rows are planned for.",
+        PlanOptions,
+        verdict="fits",
+    ),
+    "verify": Command(
+        f"{_API}:verify",
+        "Compare the engine's loss and gradients with the stock model's, on your weights, device and layout.",
+        "[CONFIG.yaml] --model MODEL [--flag VALUE ...]",
+        VerifyOptions,
+        _VERIFYING,
+        verdict="matches",
+    ),
+    "data": Command(
+        f"{_API}:data",
+        "Show the rows that it would train on: their layout, their lengths, and what is learnt.",
+        f"{_TRAINING}\n\nIt needs the model's tokenizer, and not its weights. It also accepts the other flags of sft.",
+        DataCommandOptions,
+        (*ModelOptions.model_fields, *DataOptions.model_fields, *_SEEDS, *_STEP_SIZE, "rlhf_type"),
+    ),
+    "infer": Command(
+        f"{_API}:infer",
+        "Ask a model about a long document, chat with it, or answer a data set.",
+        "(--adapters CHECKPOINT | --model MODEL) [--file FILE] [--prompt TEXT] [--flag ...]",
+        InferOptions,
+        _REPLYING,
+    ),
+    "eval": Command(
+        f"{_API}:evaluate",
+        "Measure loss by position, answers, and retrieval of a hidden fact.",
+        "(--adapters CHECKPOINT | --model MODEL) [--val_dataset FILE] [--flag VALUE ...]",
+        EvalOptions,
+        (*_REPLYING, *_MEASURING, "dataset_cache_dir", "output_dir"),
+        output="A new or empty folder for the results. Default: eval/<time>.",
+    ),
+    "export": Command(
+        f"{_API}:export",
+        "Merge an adapter into its model, as a folder that transformers loads.",
+        "--adapters CHECKPOINT --merge_lora true [--output_dir FOLDER]",
+        ExportOptions,
+        (*_LOADING, "system", "use_chat_template", "enable_thinking", "output_dir"),
+        output="A new or empty folder for the model. Default: <checkpoint>-merged.",
+    ),
+    "web-ui": Command(
+        "longspan.ui.command:web_ui",
+        "Set up, check, start and watch a run in the browser.",
+        "[CONFIG.yaml] [--flag VALUE ...]",
+        WebUiOptions,
+        (),
+    ),
 }

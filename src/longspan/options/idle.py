@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
-from longspan.options.preference import idle_preference_options
+from longspan.options.objectives import idle_objective_options
 from longspan.options.schema import Group, LengthOptions, TrainOptions
+from longspan.utils.notices import notify
 
 _LORA_ONLY = (
     "lora_rank",
@@ -22,13 +23,13 @@ _BEST_ONLY = ("metric_for_best_model", "greater_is_better", "load_best_model_at_
 _VALIDATION_ONLY = ("eval_steps", "eval_on_start", *_BEST_ONLY)
 
 
-def idle_notices(options: Group, rules: Iterable[tuple[object, Iterable[str], str]]) -> list[str]:
+def notify_idle(options: Group, rules: Iterable[tuple[object, Iterable[str], str]]) -> None:
     """Each rule says whether some options are switched off, which, and why."""
     idle = ((name, why) for off, names, why in rules if off for name in names)
-    return [f"--{name} has no effect {why}." for name, why in idle if name in options.model_fields_set]
+    notify(*(f"--{name} has no effect {why}." for name, why in idle if name in options.model_fields_set))
 
 
-def idle_training_options(options: TrainOptions) -> list[str]:
+def notify_idle_training_options(options: TrainOptions) -> None:
     validates = options.val_dataset or options.split_dataset_ratio or options.resume_from_checkpoint
     resumes = options.resume_from_checkpoint
     alone = options.sequence_parallel_size == 1 and not resumes
@@ -68,6 +69,6 @@ def idle_training_options(options: TrainOptions) -> list[str]:
         (validates and strategy == "epoch", ("eval_steps",), because),
         (options.save_strategy != "steps", ("save_steps",), f"with --save_strategy {options.save_strategy}"),
         (not is_tracked, ("run_name", "project"), "without --report_to wandb, swanlab or mlflow"),
-        *(() if resumes else idle_preference_options(options)),
+        *(() if resumes else idle_objective_options(dict(options))),
     ]
-    return idle_notices(options, rules)
+    notify_idle(options, rules)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from longspan.options.commands import COMMANDS
 from longspan.options.schema import Group, SftOptions
 
-_GROUPS: list[type[Group]] = [SftOptions, *COMMANDS.values()]
+_GROUPS: list[type[Group]] = [SftOptions, *(command.options for command in COMMANDS.values())]
 FIELDS = {field.alias or name: field for group in _GROUPS for name, field in group.model_fields.items()}
 _WORDS = {bool: ["true", "false"], int: ["N"], float: ["X"], str: ["TEXT"], dict: ["JSON"], NoneType: []}
 

@@ -6,11 +6,10 @@ from typing import Any
 from longspan.options.kinds import FIELDS, forms, takes_several
 from longspan.options.swift import ALIASES
 from longspan.utils.errors import BadFlags, Refused
+from longspan.utils.notices import notify
 
 
-def read_command_line(
-    words: list[str], notices: list[str] | None = None, problems: list[str] | None = None
-) -> dict[str, Any]:
+def read_command_line(words: list[str], problems: list[str] | None = None) -> dict[str, Any]:
     """Flags override the file. What is given twice in either place is joined by `_gathered`.
 
     A flag with too few or too many values is added to `problems`. Without that list it is raised.
@@ -28,7 +27,7 @@ def read_command_line(
     positional += [file for name, files in flags if name == "config" for file in files]  # ms-swift's way to give it
     if len(positional) > 1:
         raise Refused(f"Unexpected {positional[1]!r}. Only one YAML file may come before the flags.")
-    given = read_config(Path(positional[0]), notices) if positional else {}
+    given = read_config(Path(positional[0])) if positional else {}
     pairs, found = [], []
     for name, values in flags:
         if problem := _count_problem(name, values):
@@ -39,23 +38,23 @@ def read_command_line(
         problems += found
     elif found:
         raise BadFlags(found)
-    return given | _gathered(pairs, notices)
+    return given | _gathered(pairs)
 
 
-def read_config(path: Path, notices: list[str] | None = None) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, Any]:
     from longspan.options.yaml_file import read_pairs
 
-    return _gathered([(_normal(name), value) for name, value in read_pairs(path)], notices)
+    return _gathered([(_normal(name), value) for name, value in read_pairs(path)])
 
 
-def _gathered(pairs: list[tuple[str, Any]], notices: list[str] | None) -> dict[str, Any]:
+def _gathered(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """The values of an option that takes several add up. Of any other the last counts, with a notice."""
     given: dict[str, Any] = {}
     for name, value in pairs:
         if name in given and takes_several(name):
             value = _listed(given[name]) + _listed(value)
-        elif name in given and given[name] != value and notices is not None:
-            notices.append(f"--{name} is given more than once, and only the last value counts.")
+        elif name in given and given[name] != value:
+            notify(f"--{name} is given more than once, and only the last value counts.")
         given[name] = value
     return given
 

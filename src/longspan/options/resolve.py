@@ -8,54 +8,49 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from longspan.options.adapter import adapter_options
-from longspan.options.commands import COMMANDS, USED
-from longspan.options.idle import idle_training_options
+from longspan.options.commands import COMMANDS
+from longspan.options.idle import notify_idle_training_options
 from longspan.options.kinds import flags_of, forms
-from longspan.options.preference import check_rlhf_type, preference_defaults
+from longspan.options.objectives import REFERENCE_FLAGS, check_objective, command_for, objective_defaults
 from longspan.options.rope_keys import check_rope_keys
 from longspan.options.schedules import schedule_problems
 from longspan.options.schema import ROWS_PER_STEP, Group, SftOptions, TrainOptions, WorkloadOptions
 from longspan.options.swift import ALIASES, IGNORED, SWITCHES, translate
 from longspan.utils.errors import BadFlags
 from longspan.utils.files import user_path
+from longspan.utils.notices import notify
 from longspan.utils.text import counted, did_you_mean
 
 Own = TypeVar("Own", bound=Group)
-Training = TypeVar("Training", bound=TrainOptions)
 Workload = TypeVar("Workload", bound=WorkloadOptions)
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = 200
 
 
-def check_values(given: dict[str, Any], others: Iterable[str] = ()) -> tuple[SftOptions, list[str]]:
-    """`check_training_values` for `sft`, whose options all other commands accept too."""
-    return check_training_values(given, SftOptions, others)
+def check_values(given: dict[str, Any], command: str | None = None, others: Iterable[str] = ()) -> TrainOptions:
+    """The options of training, which every command accepts. Only those that were given count as set.
 
-
-def check_training_values(
-    given: dict[str, Any], kind: type[Training], others: Iterable[str] = (), command: str = "sft"
-) -> tuple[Training, list[str]]:
-    """Options in which only what was given counts as set, and notices about flags without effect.
-
-    `others` are the flags that `command` takes besides.
+    `others` are the flags that `command` takes besides. Without a `command`, it is the one that trains with `given`.
     """
-    check_rlhf_type(given.get("rlhf_type"))
+    check_objective(given, command := command or command_for(given))
+    kind = COMMANDS[command].shared
     problems: list[str] = []
-    values, notices = translate(given, problems)
+    values = translate(given, problems)
     problems += [_unknown(name, command, others) for name in values if name not in kind.model_fields]
     values = {name: value for name, value in values.items() if name in kind.model_fields and value is not None}
     options = _validated(kind, values, command, problems)
     if problems:
         raise BadFlags(problems)
-    return options, notices + idle_training_options(options)
+    notify_idle_training_options(options)
+    return options
 
 
 def check_command_values(
     given: dict[str, Any], kind: type[Own], command: str | None = None
-) -> tuple[Own, SftOptions, list[str]]:
+) -> tuple[Own, TrainOptions]:
     """For a command that takes the options in `kind` besides those of `sft`."""
-    command = command or next((name for name, group in COMMANDS.items() if group is kind), "sft")
+    command = command or next(name for name, each in COMMANDS.items() if each.options is kind)
     names, problems = flags_of(kind), []
     own = {name: value for name, value in given.items() if name in names and value is not None}
     for name in own.keys() & {"json", "dump"}:  # now, and not when the work is done
@@ -66,20 +61,21 @@ def check_command_values(
     checked = _validated(kind, own, command, problems)
     shared = {name: value for name, value in given.items() if name not in names}
     try:
-        options, notices = check_training_values(shared, SftOptions, names, command)
+        options = check_values(shared, command, names)
     except BadFlags as error:
         problems += error.problems
     if problems:
         raise BadFlags(problems)
     if isinstance(options.rope_scaling, dict):
         check_rope_keys(options.rope_scaling)
-    return checked, options, notices
+    return checked, options
 
 
-def unused_by(command: str, options: Group) -> tuple[set[str], list[str]]:
-    """The options of `sft` that were set and that `command` has no use for, and a notice if there are any."""
-    unused = options.model_fields_set - {*USED[command], "ddp_timeout"}
-    return unused, [f"`{command}` does not use --{', --'.join(sorted(unused))}."] if unused else []
+def unused_by(command: str, options: Group) -> set[str]:
+    """The options of `sft` that were set and that `command` does not use. The user is told about them."""
+    if unused := options.model_fields_set - {*(COMMANDS[command].uses or ()), "ddp_timeout"}:
+        notify(f"`{command}` does not use --{', --'.join(sorted(unused))}.")
+    return unused
 
 
 def complete(
@@ -87,9 +83,8 @@ def complete(
 ) -> Workload:
     """Check the options against each other, and fill in the defaults that follow from other options."""
     is_resumed = isinstance(options, TrainOptions) and bool(options.resume_from_checkpoint)
-    options = options.updated(
-        **adapter_options(options, bool(options.model), is_resumed) | preference_defaults(options)
-    )
+    given = options.given | options.model_dump(include={"rlhf_type"})
+    options = options.updated(**adapter_options(options, is_resumed) | objective_defaults(given))
     defaults: dict[str, Any] = {
         "quant_bits": 4 if options.tuner_type == "qlora" else None,
         "learning_rate": 1e-5 if options.tuner_type == "full" else 1e-4,
@@ -98,11 +93,7 @@ def complete(
     if isinstance(options, TrainOptions):
         defaults |= _validation_defaults(options)
     # A resumed run has set both to what it began with.
-    if (
-        options.has_reference
-        and options.adapters
-        and options.model_fields_set.isdisjoint({"ref_model", "ref_adapters"})
-    ):
+    if options.objective.needs_reference and options.adapters and options.model_fields_set.isdisjoint(REFERENCE_FLAGS):
         defaults["ref_adapters"] = options.adapters
     if data_groups * options.sequence_parallel_size == 1:  # there is nobody to share with
         options = options.updated(shard="none")
@@ -166,10 +157,11 @@ def _validated(kind: type[Own], values: dict[str, Any], command: str, problems: 
 
 
 def _unknown(name: str, command: str, others: Iterable[str]) -> str:
-    if owners := [other for other, group in COMMANDS.items() if name in flags_of(group)]:
+    if owners := [other for other, each in COMMANDS.items() if name in flags_of(each.options)]:
         return f"--{name} is a flag of `longspan {owners[0]}`, and not of `{command}`. Leave it out."
-    known = [*USED.get(command, SftOptions.model_fields), *others]
-    if command not in USED:
+    uses = COMMANDS[command].uses
+    known = [*(SftOptions.model_fields if uses is None else uses), *others]
+    if uses is None:
         known += [*ALIASES, *SWITCHES, *IGNORED, "deepspeed"]
     return f"Unknown flag --{name}.{did_you_mean(name, known, '--{}')} See `longspan {command} --help`."
 

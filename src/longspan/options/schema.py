@@ -3,7 +3,7 @@
 A component takes the smallest class that has what it reads, and a command is composed of those, at the end of the file.
 """
 
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -17,6 +17,7 @@ from pydantic import (
     ValidationError,
 )
 
+from longspan.options.objectives import OBJECTIVES, SUPERVISED, ObjectiveSpec
 from longspan.options.value_types import (
     LARGEST_FACTOR,
     AttnImpl,
@@ -25,7 +26,6 @@ from longspan.options.value_types import (
     LossScale,
     PathText,
     RankCount,
-    RlhfType,
     RopeScaling,
     Schedule,
     Several,
@@ -189,17 +189,18 @@ class DataOptions(Group):
         return not self.use_chat_template and self.loss_scale == "all"
 
 
+if TYPE_CHECKING:
+    RlhfType = str
+else:
+    RlhfType = Literal[tuple(OBJECTIVES)]
+
+
 class ObjectiveOptions(Group):
     rlhf_type: RlhfType | None = option(None, "The objective of `rlhf`, where the default is dpo.")
 
     @property
-    def is_paired(self) -> bool:
-        """Whether a row of the data is a chosen and a rejected reply."""
-        return self.rlhf_type not in (None, "kto")
-
-    @property
-    def has_reference(self) -> bool:
-        return self.rlhf_type in ("dpo", "kto")
+    def objective(self) -> ObjectiveSpec:
+        return OBJECTIVES[self.rlhf_type] if self.rlhf_type else SUPERVISED
 
 
 class PreferenceOptions(ObjectiveOptions):
@@ -386,6 +387,14 @@ class SamplerOptions(StepsOptions, DataOptions):
 
 class BuildOptions(RanksOptions, LengthOptions, OptimizerOptions, SeedOptions, TuningOptions, ModelOptions):
     """For building a model and its optimizer, and running its layers."""
+
+    @property
+    def is_tiled(self) -> bool:
+        return self.engine == "tiled"
+
+    @property
+    def can_offload_weights(self) -> bool:
+        return self.is_tiled and self.quant_bits != 8
 
 
 class WorkloadOptions(PreferenceOptions, BuildOptions, SamplerOptions, DatasetOptions):

@@ -117,7 +117,6 @@ Schedule = Literal[
 Strategy = Annotated[Literal["steps", "epoch", "no"], spelled(**{"False": "no"})]  # YAML reads `no` as false
 StepsOrShare = Annotated[float, Field(ge=0, le=2**53), AfterValidator(_whole_above_one)]
 Tracker = Literal["tensorboard", "wandb", "swanlab", "mlflow", "none"]
-RlhfType = Literal["dpo", "kto", "orpo", "simpo", "cpo"]
 LossScale = Literal[
     "default",
     "last_round",

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from longspan.runs.names import ARGUMENTS, LOG, STATE, checkpoints_in, step_of, versions_in
 from longspan.runs.owner import read_object
 from longspan.utils.errors import Refused
+from longspan.utils.notices import notify
 
 Scores = Mapping[int, float | None]  # by step; None where the figure was not finite
 
@@ -79,13 +80,13 @@ def best_of(run: Path) -> Best | None:
     return best_among(run, checkpoints_in(run), metric)
 
 
-def choose_checkpoint(folder: Path) -> tuple[Path, list[str]]:
-    """For a run's folder, its best or else its last checkpoint, and a notice. Any other folder stays as it is.
+def choose_checkpoint(folder: Path) -> Path:
+    """For a run's folder, its best or else its last checkpoint. Any other folder stays as it is.
 
     An --output_dir that holds several runs stands for the latest.
     """
     if any((folder / name).is_file() for name in ("adapter_config.json", "config.json")):
-        return folder, []
+        return folder
     versions = versions_in(folder)
     run = versions[max(versions)] if versions and not checkpoints_in(folder) else folder
     if not (found := checkpoints_in(run)):
@@ -93,9 +94,11 @@ def choose_checkpoint(folder: Path) -> tuple[Path, list[str]]:
             raise Refused(f"The latest run in {folder}, {run.name}, has no checkpoint. Wait for one, or name another.")
         if (run / LOG).exists():
             raise Refused(f"The run in {run} has no checkpoint. Wait for one, or name another run.")
-        return folder, []
+        return folder
     of_run = "the latest run's" if run != folder else "the run's"
     if not (best := best_of(run)):
-        return found[0], [f"Using {found[0]}, {of_run} last checkpoint."]
+        notify(f"Using {found[0]}, {of_run} last checkpoint.")
+        return found[0]
     last = "" if best.checkpoint == found[0] else f" The last is {found[0].name}."
-    return best.checkpoint, [f"Using {best.checkpoint}, {of_run} best checkpoint ({best.figure}).{last}"]
+    notify(f"Using {best.checkpoint}, {of_run} best checkpoint ({best.figure}).{last}")
+    return best.checkpoint

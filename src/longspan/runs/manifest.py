@@ -10,8 +10,6 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 
 
-
-
 def find_damage(folder: Path, part: int = 0, parts: int = 1) -> str | None:
     """How the folder differs from its manifest, if it does. Only that part of the files is read."""
     if isinstance(files := _listed_files(folder), str):

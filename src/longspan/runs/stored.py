@@ -1,16 +1,16 @@
 """Reading what a checkpoint has recorded: its JSON files, its options, and the rows that it was trained on."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
-
 from numpy.typing import NDArray
+
 from longspan.runs.best import choose_checkpoint
-from longspan.runs.inputs import with_kept_rows
-from longspan.runs.names import PROMPTS
+from longspan.runs.names import ARGUMENTS, INPUTS, PROMPTS, is_saved_rows
 from longspan.utils.errors import Refused
 from longspan.utils.files import user_path
 
@@ -18,12 +18,31 @@ NAME_A_CHECKPOINT = "Give a run's folder or a checkpoint. For one on the hub, ru
 
 
 def adapter_folder(name: str, flag: str) -> Path:
-    folder, _ = choose_checkpoint(user_path(name).absolute())
+    folder = choose_checkpoint(user_path(name).absolute())
     if not (folder / "adapter_config.json").is_file():
         is_whole = (folder / "config.json").is_file()
         remedy = f"Give it as {flag.replace('adapters', 'model')}" if is_whole else NAME_A_CHECKPOINT
         raise Refused(f"{flag} {folder} {'is a whole model' if is_whole else 'holds no adapter'}. {remedy}.")
     return folder
+
+
+def base_options(adapter: Path, asked: Mapping[str, Any]) -> dict[str, Any]:
+    """How the adapter's run loaded its base model, for every command that loads the adapter again.
+
+    Options that the user has `asked` for are left out. ms-swift's args.json has the same names, and a bare PEFT adapter
+    names its base. `trust_remote_code` is never restored: a folder from someone else must not be able to switch it on.
+    """
+    saved, config = (read_checkpoint_json(adapter / name) for name in (ARGUMENTS, "adapter_config.json"))
+    found = {"model": saved.get("model") or config.get("base_model_name_or_path"), "use_hf": saved.get("use_hf")}
+    if asked.get("model") in (None, "", found["model"]):
+        found["model_revision"] = saved.get("model_revision") or config.get("revision")
+    if saved.get("rope_scaling") and "rope_scaling" not in asked:
+        found |= {name: saved.get(name) for name in ("rope_scaling", "max_model_len")}
+    if saved.get("quant_bits") and "tuner_type" not in asked:
+        found |= {name: saved.get(name) for name in ("quant_bits", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant")}
+    if saved.get("quant_bits") == 4:
+        found["quant_experts"] = had_quantised_experts(saved)
+    return {name: value for name, value in found.items() if value is not None and asked.get(name) in (None, "")}
 
 
 def had_quantised_experts(arguments: dict[str, Any]) -> bool:
@@ -55,3 +74,14 @@ def trained_prompts(checkpoint: Path) -> NDArray[np.int64] | None:
     with suppress(OSError, ValueError):
         return np.load(checkpoint / PROMPTS, allow_pickle=False)
     return None
+
+
+def with_kept_rows(arguments: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
+    """A checkpoint's arguments, with its run's copies in place of the cache's files."""
+
+    def kept(name: str) -> str:
+        copy = checkpoint.parent / INPUTS / PureWindowsPath(name).name
+        return str(copy) if is_saved_rows(name) and copy.is_file() else name
+
+    flags = [flag for flag in ("dataset", "val_dataset") if arguments.get(flag)]
+    return arguments | {flag: list(map(kept, arguments[flag])) for flag in flags}

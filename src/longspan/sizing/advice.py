@@ -19,7 +19,7 @@ def remedies(estimator: Estimator, tokens: int) -> list[str]:
     if not found and (together := _fewest_together(estimator, tokens, steps)):
         found.append(together)
     # Ranks divide the activations, and not the weights.
-    if estimator.blueprint.runner.has_planner and estimator.machine.host and estimator.budget.device > 0:
+    if estimator.blueprint.options.is_tiled and estimator.machine.host and estimator.budget.device > 0:
         more = ({"sequence_parallel_size": x} for x in _larger_sequence_sizes(estimator))
         if fewest := next((changes for changes in more if _fits(estimator, tokens, changes)), None):
             found.append(fewest)

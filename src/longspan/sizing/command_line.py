@@ -6,13 +6,14 @@ from typing import Any
 
 from longspan.options.commands import PlanOptions
 from longspan.options.kinds import flags_of
+from longspan.options.objectives import command_for
 
 PLACEHOLDER = "train.jsonl"  # for a plan without data
 
 
 def command_line(given: dict[str, Any], variables: dict[str, object]) -> str:
     """For a shell. `given` are the options of `plan`, of which its own are left out."""
-    words = ["longspan", "rlhf" if given.get("rlhf_type") else "sft"]
+    words = ["longspan", command_for(given)]
     for name, value in ({"dataset": PLACEHOLDER} | given).items():
         if value is not None and name not in flags_of(PlanOptions):
             values = value if isinstance(value, list | tuple) else [value]

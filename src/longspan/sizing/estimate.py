@@ -15,10 +15,11 @@ from longspan.engine.hf.embed_and_head import rope_class
 from longspan.engine.hf.structure import layers_of, sizes_of
 from longspan.engine.planner.choose import MemoryBudget, PlanChoice, Planner
 from longspan.engine.planner.footprint import TraceSpec
+from longspan.engine.planner.stock import rough_stock_activations, stock_activations
+from longspan.engine.planner.trace import UNTRACEABLE
+from longspan.engine.settings import EngineConfig
 from longspan.models.blueprint import Blueprint
-from longspan.models.runners.base import Runner
-from longspan.models.runners.choose import choose_runner
-from longspan.models.runners.tiled import engine_config
+from longspan.models.runner import engine_config
 from longspan.parallel.grid import Grid, choose_grid
 from longspan.parallel.ranks import Ranks
 from longspan.parallel.tensor import narrow
@@ -90,7 +91,7 @@ class Estimator:
     def _has_liger(self) -> bool:
         """For a GPU that is not here, only if it is asked for. Preference training is planned without."""
         options, (device, _, dtype, _) = self.blueprint.options, self.blueprint.placement
-        if options.rlhf_type or not self.blueprint.runner.has_planner:
+        if options.objective.compares or not options.is_tiled:
             return False
         asked = engine_config(options).use_liger_kernel
         if not self.machine.is_here:
@@ -116,7 +117,7 @@ class Estimator:
 
     def at(self, tokens: int, exact: bool = True) -> Estimate:
         """For a call of the model with so many tokens. Without `exact`, one that plainly fits is overestimated."""
-        return self._estimate(tokens, exact, self.blueprint.runner, self.budget)
+        return self._estimate(tokens, exact, self._config, self.budget)
 
     def of_one_step(self, estimate: Estimate) -> Estimate:
         """The optimizer makes its state in its first step, so in a run of one step that never meets the activations."""
@@ -133,14 +134,12 @@ class Estimator:
 
     def frugal(self, tokens: int) -> Estimate:
         """With the fewest traces: short rows share theirs, and none is made to spend spare memory."""
-        return self._estimate(tokens, False, self._frugal_runner, self.budget._replace(spare=0))
+        return self._estimate(tokens, False, self._frugal_config, self.budget._replace(spare=0))
 
     def within(self, tokens: int, room: float, tile_size: int | None = None) -> Estimate:
         """If the call had `room` bytes of the device, and spent none on speed alone."""
-        runner = self._frugal_runner
-        if tile_size:
-            runner = choose_runner(runner.options.updated(tile_size=tile_size))
-        estimate = self._estimate(tokens, True, runner, self.budget._replace(device=room, spare=0))
+        config = replace(self._frugal_config, tile_size=tile_size) if tile_size else self._frugal_config
+        estimate = self._estimate(tokens, True, config, self.budget._replace(device=room, spare=0))
         return estimate._replace(parts={name: size for name, size in estimate.parts.items() if name != "heap"})
 
     @cached_property
@@ -157,7 +156,7 @@ class Estimator:
     def holds_tree(self, tokens: int, longest: int, ranks: Ranks | None = None, has_heap: bool = False) -> bool:
         """On every one of `ranks`. A run that `has_heap` must leave it its margin."""
         budget = self.budget._replace(device=self.budget.spare) if has_heap else self.budget
-        own = self.planner.holds_tree(self.spec, tokens, longest, engine_config(self.blueprint.options), budget)
+        own = self.planner.holds_tree(self.spec, tokens, longest, self._config, budget)
         return all((ranks or Ranks()).compare([own], self.blueprint.placement.device)[0])
 
     def saving(self, data: Data, step_size: int) -> Saving:
@@ -167,17 +166,19 @@ class Estimator:
         return find_saving(data, options, step_size, self.data_groups, rules)
 
     @cached_property
-    def _frugal_runner(self) -> Runner:
-        if self.blueprint.options.keep_layers == "auto":
-            return self.blueprint.with_options(keep_layers=0).runner
-        return self.blueprint.runner
+    def _config(self) -> EngineConfig:
+        return engine_config(self.blueprint.options)
 
-    def _estimate(self, tokens: int, exact: bool, runner: Runner, budget: MemoryBudget) -> Estimate:
+    @property
+    def _frugal_config(self) -> EngineConfig:
+        return replace(self._config, keep_layers=self._config.keep_layers or 0)
+
+    def _estimate(self, tokens: int, exact: bool, config: EngineConfig, budget: MemoryBudget) -> Estimate:
         options, machine, weights = self.blueprint.options, self.machine, self.weights
         parts = {"weights": weights.weights, "gradients": weights.gradients, "optimizer": weights.optimizer}
         parts["gathered"] = weights.gathered
-        rows = options.per_device_train_batch_size
-        moving, choice, is_bound = runner.activations(self.spec, rows, tokens, self.planner, budget, exact)
+        choice = self.planner.choose(self.spec, tokens, config, budget, exact) if options.is_tiled else None
+        moving, is_bound = _tiled_activations(choice) if choice else self._stock_activations(tokens)
         host, disk = weights.host, 0.0
         if choice:
             host, disk = host + choice.memory.host, choice.memory.disk
@@ -192,6 +193,14 @@ class Estimator:
             "disk": disk > machine.disk,
         }
         return Estimate(parts, host, disk, next((name for name in over if over[name]), None), choice, is_bound)
+
+    def _stock_activations(self, tokens: int) -> tuple[dict[str, float], bool]:
+        """Their bytes, and whether that is only an upper bound."""
+        rows = self.blueprint.options.per_device_train_batch_size
+        try:
+            return {"activations": stock_activations(self.spec, rows, math.ceil(tokens / rows))}, False
+        except UNTRACEABLE:
+            return {"activations": rough_stock_activations(self.spec, rows, math.ceil(tokens / rows))}, True
 
     def wants_heap(self, choice: PlanChoice | None) -> bool:
         """On a CPU the heap is faster than a mapping for each tensor, and larger. Only `--offload auto` trades so.
@@ -209,7 +218,7 @@ class Estimator:
     def call_tokens(self, length: int, reply: float = math.inf) -> int:
         """In a batch of rows of this `length`. A pair also has a rejected reply, of up to `reply` tokens."""
         options = self.blueprint.options
-        rejected = (min(length, reply) if shares(options) else length) if options.is_paired else 0
+        rejected = (options.objective.replies - 1) * (min(length, reply) if shares(options) else length)
         return options.per_device_train_batch_size * int(length + rejected)
 
     def longest(self, reply: float = math.inf) -> int:
@@ -262,3 +271,10 @@ class Estimator:
     def _yielding(self) -> float:
         """The system drops a file's pages when memory is short, but they count against a budget of resident size."""
         return 0 if self.blueprint.options.device_memory else self.weights.mapped
+
+
+def _tiled_activations(choice: PlanChoice) -> tuple[dict[str, float], bool]:
+    """Their bytes on the device by name, and whether those are only an upper bound."""
+    memory = choice.memory
+    parts = {"tile": memory.tile, "K/V": memory.kv, "positions": memory.positions}
+    return parts | {"store": memory.stored, "graphs": memory.graphs}, choice.footprint.is_bound

@@ -12,6 +12,7 @@ from longspan.options.schema import LengthOptions, WorkloadOptions
 from longspan.options.value_types import to_bytes
 from longspan.utils.cards import CARDS, Card, find_card
 from longspan.utils.devices import GIB, USABLE, free_memory, local_ranks
+from longspan.utils.notices import notify
 
 FLAGS = {"device": "--device_memory", "host": "--host_memory", "disk": "--offload_dir"}  # that tell of each resource
 _CONTEXT = 0.75 * GIB  # of CUDA, with cuBLAS's buffers
@@ -109,27 +110,24 @@ def survey(
     return Machine(is_here, capacity, usable, 0, host, disk, notes, unchecked, ranks, context, nccl, card)
 
 
-def overstated_notices(machine: Machine, device: torch.device) -> list[str]:
+def notify_overstated_memory(machine: Machine, device: torch.device) -> None:
     """For a --device_memory above what the GPU has free. It stays as given, since that is a way to try regardless."""
-    if not (machine.is_here and machine.context) or machine.usable <= (free := free_memory(device)):
-        return []
-    return [
-        f"With this --device_memory the run plans for up to {machine.usable / GIB:.1f} GiB, and only {free / GIB:.1f} "
-        "GiB of the GPU is free. If it runs out of memory, leave the flag out."
-    ]
+    if machine.is_here and machine.context and machine.usable > (free := free_memory(device)):
+        notify(
+            f"With this --device_memory the run plans for up to {machine.usable / GIB:.1f} GiB, and only "
+            f"{free / GIB:.1f} GiB of the GPU is free. If it runs out of memory, leave the flag out."
+        )
 
 
-def unit_notices(options: LengthOptions, device: torch.device) -> list[str]:
+def notify_decimal_units(options: LengthOptions, device: torch.device) -> None:
     """For sizes in powers of ten. Memory is sold in powers of two, under the same names."""
     sizes = {"device_memory": options.device_memory, "host_memory": device.type != "cpu" and options.host_memory}
-    notices = []
     for name, size in sizes.items():
         if size and (decimal := re.fullmatch(r"\s*([\d.]+)\s*([MGT])B?\s*", size, re.IGNORECASE)):
             number, prefix = decimal[1], decimal[2].upper()
             binary = f"{number}{prefix}iB"
-            notices.append(
+            notify(
                 f"--{name} {size} is {to_bytes(size) / GIB:,.2f} GiB, which is "
                 f"{(to_bytes(binary) - to_bytes(size)) / GIB:,.2f} GiB less than {binary}. "
                 f"Memory that is sold as {number} {prefix}B is usually {binary}: if yours is, write that."
             )
-    return notices

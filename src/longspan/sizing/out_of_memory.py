@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from longspan.options.schema import BuildOptions
-from longspan.utils.devices import is_out_of_memory
+from longspan.utils.devices import GIB, is_out_of_memory
 from longspan.utils.errors import Failed
 
 
@@ -19,6 +19,22 @@ def explaining_out_of_memory(device: torch.device, remedies: Sequence[str]) -> I
         if not is_out_of_memory(error):
             raise
         raise Failed(f"Out of memory on {device}. Try in turn: {'; '.join(remedies)}.") from error
+
+
+def engine_remedies(
+    options: BuildOptions, device: torch.device, capacity: float | None = None, tile_size: int | None = None
+) -> list[str]:
+    """Remedies that do not change the result. `capacity` and `tile_size` are those of the plan, if they are known."""
+    if not options.is_tiled:
+        return ["do without the stock engine, which holds a whole row's activations (use --engine tiled)"]
+    remedies = ["use --offload auto"] if options.offload == "none" else []
+    lower = f"--device_memory {0.85 * capacity / GIB:.1f}GiB" if capacity else "a lower --device_memory"
+    remedies.append(f"plan for less with {lower}")
+    if tile_size != 1:
+        remedies.append(f"lower --tile_size from {tile_size} to {tile_size // 2}" if tile_size else "lower --tile_size")
+    if device.type == "cuda":
+        remedies.append("share each row among more GPUs with --sequence_parallel_size")
+    return remedies
 
 
 def smaller_weights(options: BuildOptions) -> list[str]:

@@ -1,4 +1,4 @@
-"""The reference model of DPO and KTO: what it is, and whether it can score the rows."""
+"""The reference model of preference tuning: what it is, and whether it can score the rows."""
 
 from dataclasses import replace
 
@@ -46,7 +46,7 @@ def reference_estimator(policy: Estimator, reference: Blueprint) -> Estimator:
 def check_reference(policy: Estimator, longest: int, tokens: int, needs_weights: bool = True) -> None:
     """For rows of up to `longest` tokens, in calls of up to `tokens`."""
     options = policy.blueprint.options
-    reference = reference_blueprint(policy.blueprint, needs_weights) if options.has_reference else None
+    reference = reference_blueprint(policy.blueprint, needs_weights) if options.objective.needs_reference else None
     if not (reference and options.ref_model):
         return
     estimator, limit = reference_estimator(policy, reference), reference.options.max_model_len

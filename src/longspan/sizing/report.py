@@ -179,7 +179,7 @@ def _describe_step(estimator: Estimator, result: dict[str, Any]) -> Lines:
         if options.shard == "none":
             sent += f", and {estimator.weights.gradients / GIB:.2f} GiB of gradients summed"
         lines.append(("sent", sent))
-    noun = "pair" if options.is_paired else "pack" if options.packing else "row"
+    noun = "pack" if options.packing else options.objective.row_noun
     batch = counted(min(options.per_device_train_batch_size, result["rows_per_step"]), noun)
     step = counted(result["rows_per_step"], noun)
     if estimator.data_groups > 1:
@@ -208,7 +208,7 @@ def _describe_longest(estimator: Estimator, longest: LongestRow) -> Lines:
     if longest.limited_by == "model":
         lines = [("longest row", f"{longest.tokens:,} tokens, limited by what the model is made for")]
         lines.append(("", f"memory would hold {held}"))
-    if unchecked and estimator.blueprint.options.offload != "none" and estimator.blueprint.runner.has_planner:
+    if unchecked and estimator.blueprint.options.offload != "none" and estimator.blueprint.options.is_tiled:
         flags = " and ".join(FLAGS[name] for name in unchecked)
         lines.append(("", f"that is with nothing on the {' or the '.join(unchecked)}: set {flags} to count on more"))
     return lines

@@ -16,7 +16,6 @@ from longspan.engine.tables import device_parameters
 from longspan.models.divide import loads_in_shares
 from longspan.models.galore import projected_names, projected_shape
 from longspan.models.quantise import packed_size, quantised_names, with_exact_state
-from longspan.models.runners.choose import choose_runner
 from longspan.options.schema import BuildOptions
 
 _LEAST_8BIT = 4096  # bitsandbytes keeps the state of a smaller tensor in fp32
@@ -69,7 +68,7 @@ def weigh(
     if stays_mapped:
         mapped += _converted(model)
     frozen = [sum(sizes.get(x, 0) for x in layer.parameters() if not x.requires_grad) for layer in layers]
-    offloads_weights = options.offload_weights and has_host and choose_runner(options).can_offload_weights
+    offloads_weights = options.offload_weights and has_host and options.can_offload_weights
     frozen_on_host = sum(frozen) if offloads_weights else 0
     slack = 0.0
     if frozen_on_host and options.shard != "full":

@@ -3,13 +3,11 @@
 from dataclasses import dataclass, field
 
 from longspan.dataset.load import Data
+from longspan.objectives.base import objective_for
 from longspan.options.schema import OutputOptions, TrainOptions
 from longspan.runs.best import Metric
 from longspan.runs.events import Record
 from longspan.utils.errors import Refused
-
-_OF_PREFERENCE = ("rewards/chosen", "rewards/rejected", "rewards/margins", "logps/chosen", "logps/rejected")
-_OF_PAIRS = ("rewards/accuracies", "nll_loss", "token_acc")
 
 
 @dataclass
@@ -67,11 +65,7 @@ def metric_of(options: OutputOptions) -> Metric:
 
 def check_metric(options: TrainOptions, data: Data) -> None:
     """Before training, so that a misspelt name does not show only at the first validation."""
-    names = ["loss", *(f"{name}_loss" for name in data.validation_sets)]
-    if not options.rlhf_type:
-        names.append("token_acc")
-    else:
-        names += [*_OF_PREFERENCE, *(_OF_PAIRS if options.is_paired else ["kl"])]
+    names = ["loss", *(f"{name}_loss" for name in data.validation_sets), *objective_for(options).metrics]
     if data.validation and metric_of(options).key.removeprefix("eval_") not in names:
         raise Refused(
             f"--metric_for_best_model cannot be {options.metric_for_best_model!r}. "

@@ -6,6 +6,7 @@ from longspan.launch.world import World
 from longspan.runs.best import best_among
 from longspan.runs.names import checkpoints_in, step_of
 from longspan.train.cadence import Cadence
+from longspan.utils.notices import notify
 from longspan.utils.terminal import Terminal
 from longspan.utils.text import counted
 
@@ -21,11 +22,11 @@ def conclude(last: Path, cadence: Cadence, terminal: Terminal, world: World, ove
     best_step = metric.best_step(cadence.scores)
     if best and best_step and cadence.scores[best_step] != best.score:
         score = cadence.scores[best_step]
-        terminal.note(f"Step {best_step} had the best {metric.key}, {score:.4f}, and has no checkpoint here.")
+        notify(f"Step {best_step} had the best {metric.key}, {score:.4f}, and has no checkpoint here.")
     if best:
         terminal.say(f"Best checkpoint: {best.checkpoint} ({best.figure})", "bold")
         if overlap:
-            terminal.note(overlap)
+            terminal.note(overlap)  # once more, beside the figure that it qualifies
     result = best.checkpoint if best and options.load_best_model_at_end else last
     terminal.say(f"Done. Checkpoint: {result}", "bold")
     return result

@@ -16,27 +16,22 @@ from longspan.dataset.sharing.saving import rules_for, shares
 from longspan.engine.hf.embed_and_head import rope_class
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.launch.world import World
-from longspan.models.build import build_share
-from longspan.models.identity import find_change, weights_hash
-from longspan.models.runners.choose import choose_runner
+from longspan.models.build import load_model
+from longspan.models.identity import check_base, find_change, weights_hash
 from longspan.models.stored import fingerprint, written_config
-from longspan.objectives.preference import Reference, objective_for
-from longspan.options.schema import RlhfOptions, SftOptions, TrainOptions
+from longspan.objectives.base import Scores
 from longspan.parallel.ranks import Ranks
 from longspan.runs.best import logged_scores
-from longspan.runs.events import Listener
-from longspan.runs.inputs import keep_inputs
-from longspan.runs.names import STATE
+from longspan.runs.events import EventLog, Listener
 from longspan.runs.owner import run_id
-from longspan.runs.stored import read_checkpoint_json, trained_prompts
-from longspan.sizing.out_of_memory import explaining_out_of_memory, smaller_weights
+from longspan.runs.stored import trained_prompts
+from longspan.sizing.out_of_memory import engine_remedies, explaining_out_of_memory, smaller_weights
 from longspan.train.cadence import Cadence
 from longspan.train.checkpoints.checkpoint import Saver
-from longspan.train.checkpoints.folder import check_shared, open_folder
+from longspan.train.checkpoints.folder import check_shared, keep_inputs, open_folder
 from longspan.train.checkpoints.manager import CheckpointManager
 from longspan.train.display import Bystander, Display
 from longspan.train.ending import conclude
-from longspan.train.event_log import EventLog
 from longspan.train.logs import JsonLog, TensorBoardLog
 from longspan.train.loop import Loop
 from longspan.train.optim.optimizer import Optimizer
@@ -46,29 +41,26 @@ from longspan.train.setup import Setup, set_up
 from longspan.train.summary import summary
 from longspan.utils.devices import unfragmented
 from longspan.utils.errors import Refused, paths_checked
+from longspan.utils.notices import collected, notify
 from longspan.utils.stopping import stop_requests
 from longspan.utils.streams import lossy_output
 from longspan.utils.terminal import Terminal
 
-_NO_OPTIONS = ("events_file", "callbacks")
-
-
-def run_rlhf_job(given: dict[str, Any], world: World) -> str:
-    return run_job(given, world, RlhfOptions)
+_NO_OPTIONS = ("events_file", "callbacks", "command")
 
 
 @lossy_output()
-def run_job(given: dict[str, Any], world: World, kind: type[TrainOptions] = SftOptions) -> str:
+def run_job(given: dict[str, Any], world: World) -> str:
     """Returns the last checkpoint, or with `load_best_model_at_end` the best."""
     terminal = Terminal(quiet=not world.leads)
     events = EventLog(given.get("events_file") if world.leads else None)
-    with terminal.showing_warnings():
-        with paths_checked():
-            setup = set_up({name: value for name, value in given.items() if name not in _NO_OPTIONS}, world, kind)
+    with terminal.showing_notices(events.notified):
+        flags = {name: value for name, value in given.items() if name not in _NO_OPTIONS}
+        with paths_checked(), collected() as notices:  # they are shown below the summary
+            setup = set_up(flags, world, given.get("command"))
         events.planned(setup.folder, setup.resumed.step if setup.resumed else 0, setup.steps.total)
         terminal.console.print(summary(setup, world.rank_info.ranks), soft_wrap=True)
-        for notice in dict.fromkeys(setup.notices):
-            terminal.note(notice)
+        notify(*notices)
         _warn_of_restart(setup, world)
         cadence = _cadence(setup, world)
         if setup.resumed and (setup.resumed.step >= setup.steps.total or cadence.has_stalled):
@@ -79,10 +71,10 @@ def run_job(given: dict[str, Any], world: World, kind: type[TrainOptions] = SftO
         has_heap = setup.tiling is not None and setup.tiling.has_heap
         with explaining_out_of_memory(device, _memory_remedies(setup)), unfragmented(device, frugal=not has_heap):
             checkpoint = _train(setup, world, terminal, events, cadence, given.get("callbacks", ()))
-    if isinstance(setup.options.rope_scaling, dict) and setup.options.tuner_type != "full":
-        terminal.note("Load the base model with the same RoPE parameters: they are rope_scaling in args.json.")
-    _warn_of_restart(setup, world)
-    return str(conclude(checkpoint, cadence, terminal, world, setup.data.overlap))
+        if isinstance(setup.options.rope_scaling, dict) and setup.options.tuner_type != "full":
+            notify("Load the base model with the same RoPE parameters: they are rope_scaling in args.json.")
+        _warn_of_restart(setup, world)
+        return str(conclude(checkpoint, cadence, terminal, world, setup.data.overlap))
 
 
 def _cadence(setup: Setup, world: World) -> Cadence:
@@ -111,9 +103,9 @@ def _train(
 ) -> Path:
     options, resumed, device = setup.options, setup.resumed, setup.placement.device
     weights = str(resumed.folder) if resumed and options.tuner_type == "full" else None
-    base = _checked_base(setup, weights, world, terminal)
+    base = _checked_base(setup, weights, world)
     layout, (scores, reference) = setup.layout, _reference(setup, world, terminal)
-    model, shard_spec = build_share(
+    model, shard_spec = load_model(
         setup.source,
         options,
         setup.placement,
@@ -134,7 +126,7 @@ def _train(
         own = stack.enter_context(open_folder(setup.folder, options, resumed)) if world.leads else setup.folder
         step, steps, validation = resumed.step if resumed else 0, setup.steps, setup.data.validation
         if (folder := world.everyone.gather(own)[0]) != setup.folder:
-            terminal.note(f"Another run has taken that output folder. Writing to {folder}.")
+            notify(f"Another run has taken that output folder. Writing to {folder}.")
             events.planned(folder, step, steps.total)
             options = options.updated(output_dir=str(folder))
         if options.is_divided:
@@ -166,10 +158,10 @@ def _train(
                 listeners.append(stack.enter_context(closing(TensorBoardLog(folder, step))))
             for name in TRACKERS:
                 if name in options.report_to:
-                    listeners.append(stack.enter_context(Tracker(name, folder, saver.run_id, options, terminal.note)))
+                    listeners.append(stack.enter_context(Tracker(name, folder, saver.run_id, options)))
             share = setup.saving.result(options)["computed_share"]
             listeners.append(stack.enter_context(Display(terminal, device, steps, step, share)))
-        signalled = stack.enter_context(stop_requests(terminal.note))
+        signalled = stack.enter_context(stop_requests())
         stack.enter_context(world.training(options.ddp_timeout))
         cadence.options = options
         checkpoints = CheckpointManager(saver, world, listeners, step)
@@ -187,7 +179,7 @@ def _train(
             layout,
             validation_sets=setup.data.validation_sets,
             sharing=_sharing_rules(setup, world),
-            objective=objective_for(options, reference),
+            reference=reference,
             cadence=cadence,
             resumed_from=resumed.folder if resumed else None,
             callbacks=callbacks,
@@ -203,7 +195,7 @@ def _train(
     return checkpoint
 
 
-def _checked_base(setup: Setup, resumed_weights: str | None, world: World, terminal: Terminal) -> dict[str, Any]:
+def _checked_base(setup: Setup, resumed_weights: str | None, world: World) -> dict[str, Any]:
     """What checkpoints record of the base model, which must be the one that the run's starting point was trained on."""
     options, source, resumed = setup.options, setup.source, setup.resumed
     loaded = replace(source, name=resumed_weights or source.name)
@@ -217,11 +209,7 @@ def _checked_base(setup: Setup, resumed_weights: str | None, world: World, termi
         if change := find_change(source, frozen, resumed.state, resumed.folder):
             raise Refused(f"{change} Restore it, give that model as --model, or start a new run.")
     elif options.adapters:
-        state = read_checkpoint_json(Path(options.adapters, STATE))
-        if change := find_change(source, frozen, state, options.adapters):
-            if not setup.base_is_named:
-                raise Refused(f"{change} Give the right model as --model, or this one to use it regardless.")
-            terminal.note(change)
+        check_base(source, Path(options.adapters), setup.base_is_named, frozen)
     return {"weights": frozen, "config": written_config(source.name, source.revision)}
 
 
@@ -232,10 +220,10 @@ def _trained_prompts(setup: Setup) -> Numbers:
     return np.unique(own) if earlier is None else np.union1d(own, earlier)
 
 
-def _reference(setup: Setup, world: World, terminal: Terminal) -> tuple[Path | None, Reference]:
+def _reference(setup: Setup, world: World, terminal: Terminal) -> tuple[Path | None, Scores]:
     """Its file in the cache, and its scores for the rows that are still to come."""
-    if not setup.options.has_reference:
-        return None, None
+    if not setup.options.objective.needs_reference:
+        return None, {}
     assert setup.blueprint
     data, resumed = setup.data, setup.resumed
     wanted = [(data.train, setup.steps.used_from(resumed.step if resumed else 0))]
@@ -261,7 +249,7 @@ def _memory_remedies(setup: Setup) -> list[str]:
     capacity = tile_size = None
     if setup.tiling and (choice := setup.tiling.largest.choice):
         capacity, tile_size = setup.tiling.estimator.machine.capacity, choice.plan.tile_size
-    remedies += choose_runner(options).memory_remedies(device, capacity, tile_size)
+    remedies += engine_remedies(options, device, capacity, tile_size)
     if setup.tiling and device.type == "cuda" and options.shard != "full":
         remedies.append("on several GPUs use --shard full")
     remedies += smaller_weights(options)

@@ -3,7 +3,6 @@
 import math
 import statistics
 import time
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -20,12 +19,9 @@ from longspan.dataset.batches import Steps, in_parts
 from longspan.dataset.rows import Rows
 from longspan.dataset.sharing.calls import Call, SharingRules, plan_calls
 from longspan.launch.world import World
-from longspan.models.runners.base import Runner
-from longspan.models.runners.choose import choose_runner
-from longspan.models.runners.tiled import trace_ahead
-from longspan.objectives.base import Forward, Objective, StepLoss
+from longspan.models.runner import choose_runner, trace_ahead
+from longspan.objectives.base import Forward, Objective, Scores, StepLoss, objective_for
 from longspan.objectives.scoring import Scorer, own_calls
-from longspan.objectives.supervised import Supervised
 from longspan.options.schema import TrainOptions
 from longspan.parallel.fsdp_hooks import reshard
 from longspan.parallel.layout import Layout
@@ -38,6 +34,7 @@ from longspan.train.reporting.callbacks import Callbacks
 from longspan.train.retry import retried
 from longspan.utils.devices import GIB, peak_memory
 from longspan.utils.errors import Failed
+from longspan.utils.notices import notify
 
 Metrics = Mapping[str, tuple[float, float]]  # each one's sum, and what that is divided by
 
@@ -89,7 +86,7 @@ class Loop:
     _call_tokens: int = 0  # of the present call
     validation_sets: Mapping[str, Rows] = field(default_factory=dict)  # into which `validation` falls, if several
     sharing: SharingRules | None = None  # None runs the rows apart
-    objective: Objective = Supervised
+    reference: Scores = field(default_factory=dict)  # the reference model's, if the objective has one
     cadence: Cadence | None = None  # with the validations before this process began
     resumed_from: Path | None = None
     callbacks: Sequence[TrainerCallback] = ()
@@ -103,8 +100,8 @@ class Loop:
         return self.checkpoints.step
 
     @cached_property
-    def _runner(self) -> Runner:
-        return choose_runner(self.options)
+    def _objective(self) -> Objective:
+        return objective_for(self.options)
 
     @cached_property
     def _cadence(self) -> Cadence:
@@ -116,8 +113,11 @@ class Loop:
 
     def run(self) -> Path:
         """Train to the last step, or until the run ends early or is asked to stop. Returns that step's checkpoint."""
-        self._runner.watch_layers(self.model, self.world.heartbeat.beat)
-        self._trace_ahead()
+        if self.options.is_tiled:
+            self._trace_ahead()
+        else:  # the engine reports after every tile, but the stock model needs hooks to show that it is alive
+            for layer in (x for each in self.model.modules() if isinstance(each, nn.ModuleList) for x in each):
+                layer.register_forward_pre_hook(lambda *_: self.world.heartbeat.beat())
         self._callbacks.move_to(self.step, self.steps.epoch(self.step))
         self._callbacks.note_best()
         self._callbacks.call("on_init_end")
@@ -137,12 +137,10 @@ class Loop:
 
     def _trace_ahead(self) -> None:
         """For the first step, while no time limit runs. A slow core takes seconds for a trace."""
-        if not self._runner.has_planner:
-            return
         with self.world.heartbeat.unhurried():
             hands = self._hands(self.steps.rows(self.step), self.options.per_device_train_batch_size)
             for call in own_calls(hands, self.layout, self.options.shard != "none"):
-                is_plain = not self.options.rlhf_type and all(row.weights is None for row in call.rows)
+                is_plain = not self.options.objective.compares and all(row.weights is None for row in call.rows)
                 trace_ahead(self.model, call.computed, ends_in_loss=is_plain)
 
     def _after(self, result: StepResult) -> Path | None:
@@ -191,7 +189,7 @@ class Loop:
         reshard(self.model)
         every = [result for each in results.values() for result in each]
         record = {"loss": _mean_loss(every), **{f"{x}_loss": _mean_loss(results[x]) for x in self.validation_sets}}
-        record |= _means([result.metrics for result in every]) | {"runtime": time.perf_counter() - start}
+        record |= _means([x.metrics for x in every], self._objective) | {"runtime": time.perf_counter() - start}
         logged = self._log({f"eval_{name}": value for name, value in record.items()})
         self._cadence.validated(self.step, logged)
         self._callbacks.validated(logged)
@@ -226,7 +224,7 @@ class Loop:
                     break
             if not self.optimizer.can_retry:
                 raise self._not_finite("gradient", rows)
-            warnings.warn(f"Step {self.step + 1} overflowed float16; repeating it at a lower loss scale.", stacklevel=1)
+            notify(f"Step {self.step + 1} overflowed float16; repeating it at a lower loss scale.")
         self.tokens += tokens
         # Ranks do not begin a step together, so one's wait can be longer than another's whole step.
         share = heartbeat.take_waited() / (time.perf_counter() - start)
@@ -264,7 +262,8 @@ class Loop:
         This rank takes its group's rows, and of those its slices. Its gradients are of that part alone.
         """
         options, labelled = self.options, sum(row.trained for row in rows)
-        loss = self.objective(rows, Scorer(self.model, options, self.device, self.world, self.layout, self.sharing))
+        score = Scorer(self.model, options, self.world, self.layout, self.sharing)
+        loss = self._objective.step_loss(rows, score, self.reference)
         hands = self._hands(rows, batch_size)
         own_tokens = sum(call.computed for call in hands[self.layout.data_rank])
         everyones = sum(map(len, rows)) / max(1, own_tokens)  # tokens done, for each that this group computes
@@ -274,7 +273,7 @@ class Loop:
             return self._calls(calls, loss, labelled, lambda done: report(min(done, own_tokens) * everyones))
 
         # Ranks that share rows or weights are inside a collective when one of them runs out, and cannot be called back.
-        if self._runner.has_planner and options.ranks_per_row == 1 and options.shard == "none":
+        if options.is_tiled and options.ranks_per_row == 1 and options.shard == "none":
             own = retried(run, self.model, lambda: self._call_tokens)
         else:
             own = run()
@@ -329,7 +328,7 @@ class Loop:
         self, call: Call, loss: StepLoss, labelled: int, on_progress: Callable[[float], None]
     ) -> tuple[Tensor, Tensor]:
         ranks, balance = self.layout.sequence.size, self._balance_coefficient
-        return loss.of(Forward(self.model, self._runner, self.device, call, labelled, balance, ranks, on_progress))
+        return loss.of(Forward(self.model, choose_runner(self.options), call, labelled, balance, ranks, on_progress))
 
     def _summarise(self, results: list[StepResult]) -> Record:
         seconds, norm = sum(each.seconds for each in results), results[-1].grad_norm
@@ -338,7 +337,7 @@ class Loop:
             "loss": statistics.fmean([each.loss for each in results if each.labelled] or [0.0]),
             "grad_norm": norm,
             "learning_rate": self.optimizer.learning_rate(self.step - 1),
-            **_means([each.metrics for each in results]),
+            **_means([each.metrics for each in results], self._objective),
             "tokens_per_second": sum(each.tokens for each in results) / seconds,
             "computed_share": sum(each.computed for each in results) / sum(each.tokens for each in results),
             "step_time": seconds / len(results),
@@ -371,10 +370,8 @@ def _mean_loss(results: Sequence[PassResult]) -> float:
     return sum(each.loss * each.weight for each in results) / sum(each.weight for each in results)
 
 
-def _means(parts: Sequence[Metrics]) -> dict[str, float]:
+def _means(parts: Sequence[Metrics], objective: Objective) -> dict[str, float]:
     """Without those of which there was nothing to count, except for the accuracy."""
     totals = {name: [sum(x) for x in zip(*(part[name] for part in parts), strict=True)] for name in parts[0]}
     means = {name: total / (count or 1) for name, (total, count) in totals.items() if count or name == "token_acc"}
-    if "rewards/chosen" in means and "rewards/rejected" in means:
-        means["rewards/margins"] = means["rewards/chosen"] - means["rewards/rejected"]
-    return means
+    return means | objective.derived_metrics(means)

@@ -6,7 +6,6 @@ import json
 import math
 import struct
 import time
-import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -26,7 +25,7 @@ from longspan.engine.hf.embed_and_head import rope_class
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.launch.world import World
 from longspan.models.blueprint import Blueprint
-from longspan.models.build import build_share
+from longspan.models.build import load_model
 from longspan.models.compact import is_compact
 from longspan.models.stored import tensor_files, written_config
 from longspan.objectives.scoring import KEY_BYTES, Scorer, row_key
@@ -37,6 +36,7 @@ from longspan.sizing.estimate import Estimator
 from longspan.sizing.reference import reference_blueprint, reference_estimator
 from longspan.train.checkpoints.checkpoint import Checkpoint
 from longspan.utils.errors import Failed, Refused, first_line
+from longspan.utils.notices import notify
 from longspan.utils.terminal import Terminal, progress_bar
 from longspan.utils.text import counted
 
@@ -111,7 +111,7 @@ class ReferenceJob:
     ) -> Iterator[dict[bytes, float]]:
         options, world, layout, rules = blueprint.options, self.world, self.layout, None
         estimator = self.estimator and reference_estimator(self.estimator, blueprint)
-        model, _ = build_share(
+        model, _ = load_model(
             blueprint.source,
             options,
             blueprint.placement,
@@ -124,7 +124,7 @@ class ReferenceJob:
         if estimator and shares(options):
             fits = partial(estimator.holds_tree, ranks=world.everyone)
             rules = rules_for(options, partial(rope_class, blueprint.source.text), fits)
-        score, done = Scorer(model, options, blueprint.placement.device, world, layout, rules), 0
+        score, done = Scorer(model, options, world, layout, rules), 0
         with progress_bar(self.terminal.console, f"scoring with {_describe(options)}") as bar:
             for rows, numbers in missing:
                 size = layout.data_size * max(1, min(_PART_ROWS, _PART_TOKENS // int(rows.lengths.max(initial=1))))
@@ -178,7 +178,7 @@ def _append(path: Path, scores: dict[bytes, float]) -> None:
             file.write(bytes(-file.tell() % (_RECORD.size + 4)))  # after a write that was cut short
             file.write(b"".join(_sealed(_RECORD.pack(*each)) for each in scores.items()))
     except (OSError, NotImplementedError) as error:
-        warnings.warn(f"Cannot keep the reference's scores in {path.parent} ({first_line(error)}).", stacklevel=1)
+        notify(f"Cannot keep the reference's scores in {path.parent} ({first_line(error)}).")
 
 
 def _sealed(record: bytes) -> bytes:

@@ -1,7 +1,6 @@
 """A plan can be wrong, and another program can take memory. A pass that runs out is repeated with less."""
 
 import gc
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ from longspan.engine.prepare import attach, causal_lm, engine_of
 from longspan.engine.tiled.replay import RandomState
 from longspan.sizing.report import describe_choice
 from longspan.utils.devices import GIB, is_gpu_full, is_host_full
+from longspan.utils.notices import notify
 
 Result = TypeVar("Result")
 
@@ -44,11 +44,10 @@ def retried(run: Callable[[], Result], model: Any, tokens: Callable[[], int]) ->
         engine = replace(engine, budget=budget)
         attach(model, engine)
         random_state.restore()
-        warnings.warn(
+        notify(
             f"A batch of {tokens():,} tokens ran out of memory. Repeating the step within "
             f"{budget.device / GIB:.3g} GiB besides the weights: tiles of {choice.plan.tile_size}; "
-            f"{describe_choice(choice)}.",
-            stacklevel=1,
+            f"{describe_choice(choice)}."
         )
     if engine is not usual and engine.budget and usual.budget:
         device = max(engine.budget.device, _KEPT * usual.budget.device)

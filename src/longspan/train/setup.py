@@ -16,13 +16,13 @@ from longspan.dataset.batches import Steps, largest_batch
 from longspan.dataset.encode import Encoder
 from longspan.dataset.given import with_system_text
 from longspan.dataset.load import Data, load_data
-from longspan.dataset.sharing.order import SETTLED, step_size, too_few_updates, with_epochs, with_steps
+from longspan.dataset.sharing.order import SETTLED, notify_too_few_updates, step_size, with_epochs, with_steps
 from longspan.dataset.sharing.saving import Saving, find_saving, rules_for, shares
 from longspan.dataset.sources.find import locate
 from longspan.engine.fused.checking import FusedChoice
 from longspan.engine.fused.fla_check import choose_fla
 from longspan.engine.fused.liger_check import choose_liger
-from longspan.engine.hf.embed_and_head import rope_class, steady_length
+from longspan.engine.hf.embed_and_head import rope_class
 from longspan.engine.hf.structure import sizes_of
 from longspan.engine.planner.choose import Planner
 from longspan.launch.machines import check_sequence_size
@@ -31,20 +31,21 @@ from longspan.models.blueprint import Blueprint, make_blueprint
 from longspan.models.placement import Placement, choose_placement
 from longspan.models.quantise import require_bitsandbytes
 from longspan.models.rope import check_positions, takes_any_length
-from longspan.models.runners.tiled import engine_config
+from longspan.models.runner import engine_config
 from longspan.models.source import Source
+from longspan.objectives.base import objective_for
 from longspan.options.adapter import with_chosen_adapters
-from longspan.options.idle import idle_notices
-from longspan.options.preference import idle_preference_options
+from longspan.options.idle import notify_idle
+from longspan.options.objectives import REFERENCE_FLAGS, idle_objective_options
 from longspan.options.prompting import Prompting
-from longspan.options.resolve import check_training_values, complete
-from longspan.options.schema import ROWS_PER_STEP, SftOptions, TrainOptions
+from longspan.options.resolve import check_values, complete
+from longspan.options.schema import ROWS_PER_STEP, TrainOptions
 from longspan.parallel.exchange import heads_on_rank
 from longspan.parallel.grid import Grid, GridChoice
 from longspan.parallel.layout import Layout
 from longspan.sizing.advice import remedies
 from longspan.sizing.estimate import Estimate, Estimator
-from longspan.sizing.machine import overstated_notices, survey
+from longspan.sizing.machine import notify_decimal_units, notify_overstated_memory, survey
 from longspan.sizing.reference import check_reference
 from longspan.sizing.verdict import refusal
 from longspan.train.cadence import Cadence, check_metric
@@ -62,11 +63,11 @@ from longspan.train.optim.schedule import check_schedule
 from longspan.train.reporting.trackers import check_trackers
 from longspan.utils.errors import Refused
 from longspan.utils.files import user_path
+from longspan.utils.notices import notify
 from longspan.utils.text import counted
 
-_REFERENCE = {"ref_model", "ref_adapters"}
 _LOCAL = {
-    *(*_REFERENCE, "adapters"),
+    *(*REFERENCE_FLAGS, "adapters"),
     *("model", "model_revision", "dataset", "val_dataset", "chat_template", "resume_from_checkpoint"),
     *("offload_dir", "device_memory", "host_memory", "dataset_cache_dir", "dataset_num_proc"),
 }
@@ -86,7 +87,6 @@ class Tiling(NamedTuple):
 @dataclass(frozen=True)
 class Setup:
     options: TrainOptions  # with absolute paths, and all resolved but what the engine chooses for each call
-    notices: list[str]
     folder: Path
     resumed: Checkpoint | None
     source: Source
@@ -107,26 +107,24 @@ class Setup:
     prompting: Prompting = Prompting(None)  # noqa: RUF009
 
 
-def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOptions] = SftOptions) -> Setup:
+def set_up(given: dict[str, Any], world: World | None = None, command: str | None = None) -> Setup:
     """Every rank reads the files for itself. Only the leader looks at the output folder."""
     world = world or World()
-    asked, notices = check_training_values(given, kind)
-    if kind is SftOptions and asked.rlhf_type:
-        raise Refused(f"`sft` trains on replies as they are. For --rlhf_type {asked.rlhf_type}, use `longspan rlhf`.")
+    asked = check_values(given, command)
     asked = with_system_text(asked)
-    asked = asked.updated(**{x: _absolute(getattr(asked, x)) for x in asked.model_fields_set & _REFERENCE})
-    resumed = find_checkpoint(asked, notices, world)
-    asked = with_chosen_adapters(asked, ["ref_adapters"] if resumed else ["adapters", "ref_adapters"], notices)
+    asked = asked.updated(**{x: _absolute(getattr(asked, x)) for x in asked.model_fields_set & {*REFERENCE_FLAGS}})
+    resumed = find_checkpoint(asked, world)
+    asked = with_chosen_adapters(asked, ["ref_adapters"] if resumed else ["adapters", "ref_adapters"])
     options = with_saved_options(asked, resumed) if resumed else asked
     if resumed:
         idle = [(True, ("adapters",), "when resuming, which goes on from the checkpoint's own")]
-        notices += idle_notices(asked, [*idle, *idle_preference_options(options)])
+        notify_idle(asked, [*idle, *idle_objective_options(dict(options))])
     if world.leads:
         check_trackers(options)
     check_sequence_size(options.sequence_parallel_size, world.rank_info.ranks, options.tp_size)
     data_groups = world.rank_info.ranks // options.ranks_per_row
     if asked.shard != "none" and world.rank_info.ranks == options.tp_size:
-        notices.append("--shard has no effect without more ranks to share with. Set NPROC_PER_NODE.")
+        notify("--shard has no effect without more ranks to share with. Set NPROC_PER_NODE.")
     options = complete(options, data_groups, resumed.rows_per_step if resumed else ROWS_PER_STEP)
     folder = choose_folder(options, resumed) if world.leads else Path()
     folder, started = world.everyone.gather((folder, resumed.started if resumed else datetime.now()))[0]
@@ -138,10 +136,10 @@ def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOp
     options = options.updated(**blueprint.options.given | files | {"output_dir": str(folder)})
     require_bitsandbytes(options)
     layout = world.lay_out(options.sequence_parallel_size, placement.device, options.tp_size, options.shard != "none")
-    kernels = _choose_kernels(blueprint, layout) if blueprint.runner.has_planner else None
+    kernels = _choose_kernels(blueprint, layout) if blueprint.options.is_tiled else None
 
     encoder = Encoder(source.tokenizer, source.text.vocab_size, options, started, source.stop_tokens)
-    data = load_data(options, encoder, quiet=not world.leads, resumes=bool(resumed))
+    data = load_data(objective_for(options), encoder, quiet=not world.leads, resumes=bool(resumed))
     if source.tokenizer is not None:  # which checkpoints carry
         Prompting.of(source.tokenizer).after(options).store(source.tokenizer)
     options = options.updated(system=encoder.prompting.system, enable_thinking=encoder.prompting.enable_thinking)
@@ -155,29 +153,31 @@ def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOp
     data, options = with_steps(data, options, rows_per_step, data_groups, rules)
     blueprint = blueprint.with_options(**{name: getattr(options, name) for name in SETTLED})
     longest = int(max(data.documents.lengths.max(), 0 if options.packing else data.validation.lengths.max(initial=0)))
-    if options.rlhf_type:
-        _check_preference(source, data, options)
+    for rows in (data.train, data.validation):
+        objective_for(options).check_rows(rows, source.text)
     fingerprint = data.fingerprint()
     if not (resumed and fingerprint == resumed.data_fingerprint and takes_any_length(source.config)):
         check_positions(source.config, longest, options)
     if resumed:
-        check_same_run(options, rows_per_step, fingerprint, resumed, notices)
+        check_same_run(options, rows_per_step, fingerprint, resumed)
     _check_same_job(world, options, data, fingerprint, resumed)
     steps = Steps(data.train, options, rows_per_step)
-    notices += check_schedule(options, steps.total) + ([] if resumed else too_few_updates(steps, options))
-    validation = validation_facts(options, data, resumed, notices)
+    check_schedule(options, steps.total)
+    if not resumed:
+        notify_too_few_updates(steps, options)
+    validation = validation_facts(options, data, resumed)
     check_metric(options, data)
     if (busy := min(steps.size, len(data.train))) < data_groups:
-        notices.append(
+        notify(
             f"A step has {counted(busy, 'row')} for {data_groups} data-parallel groups, so some ranks stay idle. "
             "Raise --sequence_parallel_size."
         )
-    notices += blueprint.notices + data.notices
     tiling = None
     if kernels:
         # By now NCCL and the kernels have taken what they need outside PyTorch's allocator.
         machine = survey(options, placement.device, world.rank_info.local_ranks, world.nccl_bytes)
-        notices += overstated_notices(machine, placement.device)
+        notify_overstated_memory(machine, placement.device)
+        notify_decimal_units(options, placement.device)
         estimator = Estimator(blueprint, machine, data_groups, Planner(world.heartbeat.beat))
         saving = estimator.saving(data, rows_per_step)
         largest = _check_fit(estimator, data, saving.largest_call if shares(options) else 0)
@@ -190,10 +190,9 @@ def set_up(given: dict[str, Any], world: World | None = None, kind: type[TrainOp
     counts = blueprint.skeleton.num_parameters(only_trainable=True), blueprint.skeleton.num_parameters()
     if world.leads and (steps_left := steps.total - (resumed.step if resumed else 0)) > 0:
         saves = math.ceil(steps_left / Cadence(options, steps.per_epoch, steps.total).save_interval)
-        notices += check_space(folder, options, counts, saves)
+        check_space(folder, options, counts, saves)
     return Setup(
         options=options,
-        notices=notices,
         folder=folder,
         resumed=resumed,
         source=source,
@@ -269,14 +268,3 @@ def _choose_kernels(blueprint: Blueprint, layout: Layout) -> tuple[KernelChoice,
 def _absolute(name: str | None) -> str | None:
     """A hub id stays as it is."""
     return str(user_path(name).absolute()) if name and user_path(name).exists() else name
-
-
-def _check_preference(source: Source, data: Data, options: TrainOptions) -> None:
-    steady = steady_length(source.text)
-    for rows in (data.train, data.validation) if options.is_paired and steady else ():
-        for at, (longer, both) in enumerate(zip(rows.lengths.tolist(), rows.tokens().tolist(), strict=True)):
-            if rope_class(source.text, longer) != rope_class(source.text, both - longer):
-                raise Refused(
-                    f"Beyond {steady} tokens this model's RoPE follows the length, so one reply of {rows[at].place} "
-                    f"would change the other's positions. Set --max_length {steady}, or use --rope_scaling yarn."
-                )

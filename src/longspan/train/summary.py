@@ -7,8 +7,8 @@ from rich.text import Text
 from longspan.dataset.sharing.saving import describe_saving, shares
 from longspan.dataset.show import describe_lengths, marked
 from longspan.engine.hf.embed_and_head import steady_length
+from longspan.objectives.base import objective_for
 from longspan.options.prompting import PLAIN
-from longspan.sizing.machine import unit_notices
 from longspan.sizing.report import describe_length, describe_recurrence, describe_store
 from longspan.train.setup import Setup
 from longspan.utils.devices import GIB
@@ -51,16 +51,10 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
         tree = setup.saving.largest_call if shares(options) and setup.saving.share < 1 else 0
         call = f"a tree of {tree:,} tokens" if tree > longest else "the longest row"
         rows["memory"] += f"for {call} {describe_store(largest)}"
-        for notice in unit_notices(options, placement.device):
-            rows["memory"] += f"\n{'':<12}{notice}"
         rows["length"] = describe_length(longest, options.sequence_parallel_size)
     else:
         rows["engine"] = "stock (the plain model with checkpointing)"
-    if options.rlhf_type:
-        rows["objective"] = f"{options.rlhf_type}, {options.loss_type or 'odds ratio'} loss, beta {options.beta:g}"
-    if options.has_reference:
-        adapter = f"with {options.ref_adapters}" if options.ref_adapters else "without an adapter"
-        rows["reference"] = f"{options.ref_model or options.model}, {adapter}"
+    rows |= objective_for(options).describe()
     if options.adapters and not setup.resumed:
         rows["adapter"] = f"starts from {options.adapters}"
     rows["layout"] = ", ".join(f"{name} ({count:,})" for name, count in data.found.tally.layouts.items())
@@ -69,7 +63,7 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
     rows["training"] = describe_lengths(data.train)
     if data.validation:
         rows["validation"] = describe_lengths(data.validation)
-    size = counted(min(steps.size, len(data.train)), "pair" if options.is_paired else "row")
+    size = counted(min(steps.size, len(data.train)), options.objective.row_noun)
     rows["steps"] = f"{steps.total} of up to {size}; epochs: {steps.epoch(steps.total):.3g}"
     steady = steady_length(setup.source.text)
     if sharing := describe_saving(setup.saving, options, steady, int(data.documents.lengths.max())):

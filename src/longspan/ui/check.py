@@ -7,6 +7,7 @@ from typing import Any
 
 from markupsafe import Markup
 
+from longspan.options.objectives import command_for
 from longspan.ui.charts import Bar, bars
 from longspan.ui.jobs.checks import Check, run_check
 from longspan.ui.jobs.commands import POLL, Commands
@@ -35,7 +36,7 @@ def describe_check(check: Check, is_outdated: bool = False, places: Places | Non
     data = Markup()
     if "data" in results:
         result, printed = results["data"]
-        data = describe_data(result, printed, is_preference=bool(check.options.get("rlhf_type")))
+        data = describe_data(result, printed, is_preference=command_for(check.options) != "sft")
     said = [*output.notes, *(note for result, _ in results.values() for note in result["notices"])]
     if is_outdated:
         return notice("warning", say("The form has changed since this check. Check again.")) + data

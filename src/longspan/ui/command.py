@@ -21,7 +21,7 @@ def web_ui(**given: Any) -> None:
     """Serve the page until Ctrl-C or SIGTERM. Runs go on after that."""
     if foreign := sorted(given.keys() - WebUiOptions.model_fields.keys()):
         raise Refused(f"web-ui does not take {some([f'--{name}' for name in foreign])}. Set that on the page.")
-    options, _, _ = check_command_values(given, WebUiOptions)
+    options, _ = check_command_values(given, WebUiOptions)
     if options.login is not None and not all(options.login.partition(":")):
         raise Refused("--login needs a user and a password. Write it as USER:PASSWORD.")
     if not options.login and not is_loopback(options.server_name):

@@ -17,6 +17,7 @@ from longspan.ui.live import Updates, act, clear_on_input, follow, hidden
 from longspan.ui.markup import explained_in, failure, notes, notice, paragraph, verbatim
 from longspan.ui.values import SHARE_ROWS, SIZE, command_line, from_yaml, to_yaml, training_words
 from longspan.utils.errors import Refused
+from longspan.utils.notices import collected
 
 # The browser makes the file, so the server hands out none.
 _DOWNLOAD = """text => {
@@ -119,7 +120,8 @@ class TrainTab:
     def _start(self, inputs: Updates) -> Updates:
         options = self.form.read(inputs)
         if "resume_from_checkpoint" not in options:  # a checkpoint names the model and the data by itself
-            complete(check_values(options)[0])
+            with collected():  # the run gives these notices itself
+                complete(check_values(options))
         name = self._runs.start_once(options).folder.name
         return {self.message: "", self.started: name, self.awaited: name}
 

@@ -10,10 +10,12 @@ from typing import Any
 import yaml
 
 from longspan.options.kinds import forms, takes_several
+from longspan.options.objectives import command_for
 from longspan.options.read import read_config
 from longspan.options.resolve import check_values
 from longspan.options.schema import SftOptions
 from longspan.utils.errors import Refused
+from longspan.utils.notices import collected
 
 Shown = str | bool  # what a field holds
 
@@ -60,7 +62,8 @@ def from_fields(fields: dict[str, Shown | None]) -> dict[str, Any]:
             several = isinstance(value, str) and takes_several(name)
             given[name] = [line.strip() for line in str(value).split("\n") if line.strip()] if several else value
     given[SIZE] = (fields[SIZE] or 1) if fields[SHARE_ROWS] else None
-    options, _ = _checked(given)
+    with collected():  # the form is read at every keystroke, and the check and the run give the notices
+        options = check_values(given).model_dump(mode="json", exclude_unset=True)
     if options.get(SIZE) == 1:
         raise Refused("Sequence parallelism needs 2 devices or more. Raise the number, or switch it off.")
     return options
@@ -88,7 +91,7 @@ def to_flags(options: dict[str, Any]) -> list[str]:
 
 
 def training_words(options: dict[str, Any]) -> list[str]:
-    return ["rlhf" if options.get("rlhf_type") else "sft", *to_flags(options)]
+    return [command_for(options), *to_flags(options)]
 
 
 def command_line(words: Sequence[str]) -> str:
@@ -102,14 +105,8 @@ def to_yaml(options: dict[str, Any]) -> str:
 
 def from_yaml(path: Path) -> tuple[dict[str, Any], list[str]]:
     """The options, and notices about what the form will not keep."""
-    repeated: list[str] = []
-    options, notices = _checked(read_config(path, repeated))
-    notices += repeated
+    with collected() as notices:
+        options = check_values(read_config(path)).model_dump(mode="json", exclude_unset=True)
     defaults = SftOptions()
     empty = (name for name, value in options.items() if value in ("", []) and value != getattr(defaults, name))
     return options, notices + [f"A value is empty in the file. Here that means its default.\n--{x}" for x in empty]
-
-
-def _checked(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    options, notices = check_values(given)
-    return options.model_dump(mode="json", exclude_unset=True), notices

@@ -1,6 +1,5 @@
 """Which hub serves a name. On ModelScope the same name may have another owner, so only --use_hf false asks it."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import Literal, TypeVar
@@ -15,6 +14,7 @@ from huggingface_hub.errors import (
 )
 
 from longspan.utils.errors import Refused, first_line
+from longspan.utils.notices import notify
 
 Fetched = TypeVar("Fetched")
 
@@ -24,12 +24,11 @@ def from_a_hub(
     use_hf: Literal["auto"] | bool,
     from_hugging_face: Callable[[], Fetched],
     from_modelscope: Callable[[bool], Fetched],
-    tell: Callable[[str], None] = lambda note: warnings.warn(note, stacklevel=1),
 ) -> Fetched:
     """`what` is as in "The model a/b". `from_modelscope` is told whether to look in its cache alone."""
     tried = f"{what} is not a local file or folder"
     if use_hf is False:
-        return _from_modelscope(what, tried, from_modelscope, tell)
+        return _from_modelscope(what, tried, from_modelscope)
     try:
         return from_hugging_face()
     except Refused:
@@ -40,11 +39,11 @@ def from_a_hub(
     raise Refused(f"{tried}, and {why}. {_remedy()}{elsewhere}")
 
 
-def _from_modelscope(what: str, tried: str, fetch: Callable[[bool], Fetched], tell: Callable[[str], None]) -> Fetched:
+def _from_modelscope(what: str, tried: str, fetch: Callable[[bool], Fetched]) -> Fetched:
     if not find_spec("modelscope"):
         raise Refused(f"{tried}. To look on ModelScope, install the extra longspan[modelscope].")
     try:
-        return _cached_if_need_be(what, fetch, tell)
+        return _cached_if_need_be(what, fetch)
     except Refused:
         raise
     except Exception as error:  # its errors share no base class either
@@ -87,7 +86,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _cached_if_need_be(what: str, from_modelscope: Callable[[bool], Fetched], tell: Callable[[str], None]) -> Fetched:
+def _cached_if_need_be(what: str, from_modelscope: Callable[[bool], Fetched]) -> Fetched:
     if constants.HF_HUB_OFFLINE:
         return from_modelscope(True)
     try:
@@ -97,7 +96,7 @@ def _cached_if_need_be(what: str, from_modelscope: Callable[[bool], Fetched], te
             cached = from_modelscope(True)
         except Exception:
             raise error from None
-        tell(f"{what} was not served by ModelScope ({first_line(error)}), so its cached version is read.")
+        notify(f"{what} was not served by ModelScope ({first_line(error)}), so its cached version is read.")
         return cached
 
 

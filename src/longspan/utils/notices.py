@@ -23,8 +23,8 @@ def notify(*texts: str) -> None:
 
 
 @contextmanager
-def sent_to(listener: Callable[[str], None]) -> Iterator[None]:
-    """Give this block's notices to `listener`. A repeated text is given once."""
+def sent_to(listener: Callable[[str], None]) -> Iterator[Callable[[str], None]]:
+    """Give this block's notices to `listener`. A repeated text is given once. It yields the function that does so."""
     seen: set[str] = set()
 
     def once(text: str) -> None:
@@ -34,7 +34,7 @@ def sent_to(listener: Callable[[str], None]) -> Iterator[None]:
 
     token = _listener.set(once)
     try:
-        yield
+        yield once
     finally:
         _listener.reset(token)
 

@@ -5,12 +5,15 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextvars import copy_context
+
+from longspan.utils.notices import notify
 
 STOPPING = "Stopping after this step, with a checkpoint. Press Ctrl-C again to stop now, without one."
 
 
 @contextmanager
-def stop_requests(announce: Callable[[str], None]) -> Iterator[Callable[[], bool]]:
+def stop_requests() -> Iterator[Callable[[], bool]]:
     """Gives a function that tells whether a signal has come. A second Ctrl-C or SIGTERM has its usual effect."""
     requested = False
 
@@ -19,7 +22,7 @@ def stop_requests(announce: Callable[[str], None]) -> Iterator[Callable[[], bool
         requested = True
         handling.close()
         # From a thread: the interrupted code may be in the middle of printing.
-        threading.Thread(target=announce, args=(STOPPING,)).start()
+        threading.Thread(target=copy_context().run, args=(notify, STOPPING)).start()
 
     with _hangups() as has_hung_up, ExitStack() as handling:
         handling.enter_context(_handled(request))

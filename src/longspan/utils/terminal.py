@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 
@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 from transformers.utils import logging
 
+from longspan.utils.notices import sent_to
 from longspan.utils.text import printable
 
 
@@ -36,20 +37,18 @@ class Terminal:
         self.console.print(table)
 
     @contextmanager
-    def showing_warnings(self) -> Iterator[None]:
-        """Show each warning once, as a note. A quiet terminal hides transformers' log too."""
-        seen: set[str] = set()
+    def showing_notices(self, also: Callable[[str], None] = lambda _: None) -> Iterator[None]:
+        """Print each notice and each library's warning once. A quiet terminal hides transformers' log too."""
         level = logging.get_verbosity()
 
-        def show(message: Warning | str, *_: object, **__: object) -> None:
-            if str(message) not in seen:
-                seen.add(str(message))
-                self.note(str(message))
+        def show(text: str) -> None:
+            self.note(text)
+            also(text)
 
         logging.set_verbosity(logging.ERROR if self.console.quiet else level)
         try:
-            with warnings.catch_warnings():
-                warnings.showwarning = show
+            with sent_to(show) as once, warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: once(str(message))
                 yield
         finally:
             logging.set_verbosity(level)
@@ -66,7 +65,6 @@ def without_progress_bars() -> Iterator[None]:
     finally:
         if shown:
             logging.enable_progress_bar()
-
 
 
 class Bar:

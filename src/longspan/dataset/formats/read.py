@@ -30,10 +30,14 @@ def unit_of(file: File) -> str:
     return "row" if file.suffix in ARROW else "line"
 
 
-def read_records(file: File, legacy: str | None, notes: list[str], is_known: Callable[[str], bool]) -> Iterator[Record]:
-    """`legacy` is the encoding of text that is not UTF-8. What a user should know is added to `notes`."""
+def check_format(file: File) -> None:
     if remedy := _FOREIGN.get(file.suffix):
         raise Refused(f"{file.name} is in a format that is not read. {remedy}.")
+
+
+def read_records(file: File, legacy: str | None, notes: list[str], is_known: Callable[[str], bool]) -> Iterator[Record]:
+    """`legacy` is the encoding of text that is not UTF-8. What a user should know is added to `notes`."""
+    check_format(file)
     if file.suffix in ARROW:
         return read_arrow(file)
     kind = file.suffix if file.suffix in JSON + TABLES else _sniff(file, legacy, is_known)
@@ -61,15 +65,19 @@ def _sniff(file: File, legacy: str | None, is_known: Callable[[str], bool]) -> s
     return None
 
 
-def read_text(name: str, legacy: str | None) -> str:
-    """One file as one document, whatever its rows would be."""
+def check_text_file(name: str) -> File:
     file = File(user_path(name), name)
     if file.suffix in _FOREIGN.keys() - {".xml", ".yaml", ".yml"} or file.suffix in ARROW:
         raise Refused(f"{name} is not a text file. Save its text as .txt.")
     if not file.path.is_file():
         raise Refused(f"There is no file {name}. Check the path.")
+    return file
+
+
+def read_text(name: str, legacy: str | None) -> str:
+    """One file as one document, whatever its rows would be."""
     try:
-        return next(_read_document(file, legacy)).read()["text"]
+        return next(_read_document(check_text_file(name), legacy)).read()["text"]
     except StopIteration:
         raise Refused(f"{name} is empty. Check that it is the right file.") from None
     except BadRow as error:

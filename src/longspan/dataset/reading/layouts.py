@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from longspan.batch.row import IGNORE, BadRow
@@ -31,19 +31,13 @@ class Tokens(NamedTuple):
 Example = Tokens | str | Conversation
 
 
-class Preference(NamedTuple):
-    """A good and a bad reply to one prompt. KTO's records have only one of them."""
-
-    chosen: Tokens | Conversation | None
-    rejected: Tokens | Conversation | None
-
-
 class Reading(NamedTuple):
-    example: Example | Preference
+    example: Example
     layout: str  # the keys that it was made of
     unused: set[str]
     weight: float = 1.0  # of the whole record
     clues: Clues | None = None
+    replies: Sequence[Tokens | Conversation | None] = ()  # for an objective that compares several, each with its prompt
 
 
 class LeftOut(BadRow):
@@ -72,9 +66,9 @@ def read_example(
     return Reading(example, " + ".join(fields.taken), unused, weight, fields.clues)
 
 
-def prompt_hash(example: Example | Preference) -> int:
+def prompt_hash(example: Example) -> int:
     """Of all that comes before its last reply. It tells a row again under another template, tokenizer or layout."""
-    asked: Any = (example.chosen or example.rejected) if isinstance(example, Preference) else example
+    asked: Any = example
     if isinstance(asked, Conversation):
         last = max(index for index, message in enumerate(asked.messages) if message["role"] == "assistant")
         asked = [message["content"] for message in asked.messages[: last or 1]]

@@ -68,7 +68,7 @@ class _Tree:
 
     def __init__(self, units: Sequence[Unit]) -> None:
         rows, longest = [row for unit in units for row in unit], [max(unit, key=len) for unit in units]
-        branches = branches_of([row.ids for row in rows])
+        branches = branches_of([row.keys for row in rows])
         owners = np.repeat(np.arange(len(units)), list(map(len, units)))[[branch.row for branch in branches]]
         shared = {at: x.shared for at, x in zip(owners.tolist(), branches, strict=True) if rows[x.row] is longest[at]}
         order, roots = list(shared), np.cumsum([not branch.ancestors for branch in branches])

@@ -26,7 +26,7 @@ def prefix_groups(rows: Sequence[Row], lengths: Numbers) -> Numbers:
     owners, hashes, depths = array("q"), array("q"), array("q")
     common: Tokens | None = None
     for number in np.flatnonzero(lengths >= LONG).tolist():
-        ids = max(rows[number].documents(), key=len).ids
+        ids = max(rows[number].documents(), key=len).keys
         common = ids if common is None else common[: common_length(common, ids)]
         for depth, digest in beginning_hashes(ids):
             owners.append(number)

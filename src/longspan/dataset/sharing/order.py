@@ -13,6 +13,7 @@ from longspan.dataset.rows import Packed
 from longspan.dataset.sharing.calls import SharingRules
 from longspan.dataset.sharing.saving import find_saving, shares
 from longspan.options.schema import ROWS_PER_STEP, SamplerOptions, WorkloadOptions
+from longspan.utils.notices import notify
 from longspan.utils.text import counted
 
 Workload = TypeVar("Workload", bound=WorkloadOptions)
@@ -37,7 +38,7 @@ def step_size(data: Data, options: SamplerOptions, asked: SamplerOptions, groups
 def with_epochs(data: Data, options: Workload, asked: SamplerOptions, size: int) -> Workload:
     """More of them, where even the smallest steps leave too few updates to learn replies."""
     is_chosen = asked.gradient_accumulation_steps or asked.max_steps or "num_train_epochs" in asked.model_fields_set
-    if is_chosen or options.rlhf_type or options.is_pretraining or not data.train:
+    if is_chosen or options.objective.compares or options.is_pretraining or not data.train:
         return options
     needed = math.ceil(_ENOUGH_UPDATES / math.ceil(len(data.train) / size))
     return options.updated(num_train_epochs=max(options.num_train_epochs, min(needed, _MOST_EPOCHS)))
@@ -58,12 +59,13 @@ def with_steps(data: Data, options: Workload, size: int, groups: int, rules: Sha
     return data, options.updated(group_by_prefix=is_worth)
 
 
-def too_few_updates(steps: Steps, options: WorkloadOptions) -> list[str]:
+def notify_too_few_updates(steps: Steps, options: WorkloadOptions) -> None:
     """A notice, unless the user has named that number of steps."""
-    if options.max_steps or steps.total >= (_FEWEST_OF_PREFERENCE if options.rlhf_type else _FEWEST_UPDATES):
-        return []
+    fewest = _FEWEST_OF_PREFERENCE if options.objective.compares else _FEWEST_UPDATES
+    if options.max_steps or steps.total >= fewest:
+        return
     epochs = f"--num_train_epochs {math.ceil(_ENOUGH_UPDATES / steps.per_epoch)}"
-    return [
+    notify(
         f"This run makes only {counted(steps.total, 'update')}, which is too few to learn much. For about "
         f"{_ENOUGH_UPDATES}, add rows{', put fewer in a step' if steps.size > 1 else ''} or set {epochs}."
-    ]
+    )

@@ -28,7 +28,7 @@ class Saving(NamedTuple):
 
 
 def shares(options: WorkloadOptions) -> bool:
-    return options.share_prefix and options.engine != "stock"
+    return options.share_prefix and options.is_tiled
 
 
 def rules_for(
@@ -36,7 +36,7 @@ def rules_for(
     rope_class: Callable[[int], int] = SharingRules.rope_class,
     fits: Callable[[int, int], bool] = SharingRules.fits,
 ) -> SharingRules:
-    return SharingRules(fits, rope_class, bool(options.router_aux_loss_coef), options.is_paired)
+    return SharingRules(fits, rope_class, bool(options.router_aux_loss_coef), options.objective.replies > 1)
 
 
 def find_saving(data: Data, options: WorkloadOptions, step_size: int, groups: int, rules: SharingRules) -> Saving:
@@ -71,7 +71,7 @@ def describe_saving(saving: Saving, options: WorkloadOptions, steady: int | None
         limit = ""
     else:
         return None
-    if options.engine == "stock":
+    if not options.is_tiled:
         said = f"none (the stock engine cannot); --engine tiled would compute {percent(saving.share)} of the tokens"
     elif not options.share_prefix:
         said = f"none (set by share_prefix); with it, {percent(saving.share)} of the tokens would be computed"

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from longspan.dataset.formats.files import COMPRESSED, File
-from longspan.dataset.formats.read import DOCUMENTS, SUFFIXES
+from longspan.dataset.formats.read import DOCUMENTS, SUFFIXES, check_format
 from longspan.dataset.sources.code_base import CODE, files_to_join, is_joined
 from longspan.dataset.sources.hub import SPLITS, hub_files, is_described
 from longspan.options.schema import HubOptions
@@ -64,7 +64,7 @@ def find_files(name: Name, split: str, options: HubOptions, notes: list[str]) ->
     path = Path(name.place)
     if is_joined(name.place, options):
         return files_to_join(name.place, _matches(path), notes)
-    if not path.is_absolute() or (path.is_dir() and (name.subset or is_described(path))):
+    if _is_for_hub_client(name):
         found = hub_files(name.place, name.subset, split, options.use_hf, notes)
         return [file for each in found for file in _unpacked(each, split, notes)]
     found = []
@@ -78,6 +78,20 @@ def find_files(name: Name, split: str, options: HubOptions, notes: list[str]) ->
             files = [file for x in inside for file in _members(File(x, str(x)))]
             found += _data_among(files, str(match), split, notes)
     return found
+
+
+def check_files(names: Sequence[str], split: str, options: HubOptions) -> None:
+    """Refuse a local file that is missing or in a format that is not read. It downloads and tokenises nothing."""
+    for name in map(parse_name, names):
+        if not (is_joined(name.place, options) or _is_for_hub_client(name)):
+            for file in find_files(name, split, options, []):
+                check_format(file)
+
+
+def _is_for_hub_client(name: Name) -> bool:
+    """A hub id, or a folder whose data set card says which files belong to it."""
+    path = Path(name.place)
+    return not path.is_absolute() or (path.is_dir() and bool(name.subset or is_described(path)))
 
 
 def _matches(path: Path) -> list[Path]:

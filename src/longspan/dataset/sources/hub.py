@@ -58,7 +58,7 @@ def hub_files(
 
     if Path(name).is_absolute():
         return in_folder(name)
-    return from_a_hub(f"The data {name}", use_hf, lambda: _from_hugging_face(wanted), from_modelscope, notes.append)
+    return from_a_hub(f"The data {name}", use_hf, lambda: _from_hugging_face(wanted), from_modelscope)
 
 
 def _from_hugging_face(wanted: _Wanted) -> list[File]:

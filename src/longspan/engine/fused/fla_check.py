@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from longspan.engine.fused.fla import fla_rules
 from longspan.engine.hf.delta_rule import DeltaRule, Rule, RuleHeads, heads_of, rule_mixers
 from longspan.engine.hf.mixer_heads import ways_to_divide
 from longspan.engine.hf.structure import layers_of
+from longspan.utils.notices import notify
 
 _RUN = 70  # tokens: one of FLA's chunks of 64, and a part of the next
 
@@ -34,10 +34,9 @@ def choose_fla(model: PreTrainedModel, device: torch.device, dtype: torch.dtype,
     own = heads.share(math.ceil(heads.keys / ways_to_divide(mixer, ranks)))
     if not (problem := _find_fault(rule, own, device, dtype)):
         return FusedChoice(True, "its delta rule matched plain PyTorch, forward and backward")
-    warnings.warn(
+    notify(
         f"flash-linear-attention's {problem}, so linear attention runs in plain PyTorch, which is slower. "
-        "Upgrade fla-core and triton, and see that Triton finds a C compiler.",
-        stacklevel=1,
+        "Upgrade fla-core and triton, and see that Triton finds a C compiler."
     )
     return FusedChoice(False, f"auto: its {problem}")
 

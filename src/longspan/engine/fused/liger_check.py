@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -16,6 +15,7 @@ from longspan.engine.fused.checking import INSTALL, Function, FusedChoice, find_
 from longspan.engine.fused.known_parts import NormForm
 from longspan.engine.hf.structure import Sizes, sizes_of
 from longspan.utils.errors import Refused
+from longspan.utils.notices import notify
 
 _TOKENS = 3
 _NORMS = NormForm(0.1, 0.0, "llama"), NormForm(0.1, 1.0, "gemma")
@@ -40,7 +40,7 @@ def choose_liger(asked: bool | None, config: PreTrainedConfig, device: torch.dev
     remedy = "Upgrade liger-kernel, and see that Triton finds a C compiler."
     if asked:
         raise Refused(f"Liger's {problem}. {remedy} Or leave out use_liger_kernel.")
-    warnings.warn(f"Liger's {problem}, so its kernels are not used. {remedy}", stacklevel=1)
+    notify(f"Liger's {problem}, so its kernels are not used. {remedy}")
     return FusedChoice(False, f"auto: its {problem}")
 
 

@@ -38,6 +38,19 @@ class _Mark(NamedTuple):
     states: dict[nn.Module, Any]  # of mixers and indexers
 
 
+class Sampler(NamedTuple):
+    """How tokens are chosen. The two functions are transformers' own, and take all ids so far and the logits."""
+
+    process: Callable[[Tensor, Tensor], Tensor]  # a LogitsProcessorList
+    stops: Callable[[Tensor, Tensor], Tensor]  # a StoppingCriteriaList
+    is_random: bool  # False takes the most likely token
+
+
+class Sample(NamedTuple):
+    tokens: Tensor  # of the reply alone
+    logprobs: Tensor  # of each, in the distribution that it was drawn from
+
+
 class _Enough(Exception):
     """Ends a pass early."""
 
@@ -131,6 +144,35 @@ class Decoder:
         with self._or_forget():
             self._ids.append(token)
             return self._pass(TokenRun(len(self._ids) - 1, len(self._ids), Ranks()), is_wanted=True)
+
+    def sample(
+        self,
+        ids: Sequence[int],
+        sampler: Sampler,
+        count: int = 1,
+        on_token: Callable[[Tensor], None] = lambda _: None,
+        on_progress: Callable[[int], None] = lambda _: None,
+        document_end: int = 0,
+    ) -> Iterator[Sample]:
+        """`count` replies to one prompt, one after another. The prompt is read once, and its K/V are stored once.
+
+        The last two arguments are as for `read`. After the model's weights have changed, call `forget` first.
+        """
+        for _ in range(count):
+            logits = self.read(ids, on_progress, len(ids) - 1 if count > 1 else document_end)
+            whole, logprobs = torch.tensor([ids], device=logits.device), []
+            while True:
+                scores = sampler.process(whole, logits.float().unsqueeze(0))
+                token = scores.softmax(-1).multinomial(1) if sampler.is_random else scores.argmax(-1, keepdim=True)
+                # All ranks take the first rank's token, so that a difference in rounding cannot part them.
+                token = self._ranks.sum(token if self._ranks.rank == 0 else torch.zeros_like(token))
+                whole = torch.cat([whole, token], 1)
+                logprobs.append(scores.log_softmax(-1).gather(1, token).flatten())
+                on_token(token := token[0].cpu())
+                if sampler.stops(whole, scores).all():
+                    break
+                logits = self.step(int(token))
+            yield Sample(whole[0, len(ids) :], torch.cat(logprobs))
 
     @contextmanager
     def _or_forget(self) -> Iterator[None]:

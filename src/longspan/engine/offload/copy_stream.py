@@ -1,6 +1,5 @@
 """Copies between a device and the host that run beside the computation. The only file that names CUDA streams."""
 
-import warnings
 from collections.abc import Callable
 from itertools import takewhile
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from longspan.utils.devices import free_memory, is_gpu_full
+from longspan.utils.notices import notify
 
 # Orders all later computation after a copy. Until then neither of its tensors may be touched or let go.
 Wait = Callable[[], object]
@@ -91,10 +91,9 @@ def _pinned(size: int) -> Tensor | None:
     except RuntimeError as error:
         if not is_gpu_full(error) and "invalid argument" not in str(error):
             raise
-    warnings.warn(
+    notify(
         "This system allows no more pinned memory (WSL2 allows little). Offloading goes on in ordinary host memory, "
-        "whose copies hold up the computation.",
-        stacklevel=1,
+        "whose copies hold up the computation."
     )
     return None
 

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
@@ -22,6 +21,7 @@ from longspan.engine.settings import PAGE, CallPlan, EngineConfig, larger_tile_s
 from longspan.engine.tables import device_parameters
 from longspan.utils.devices import usable_memory
 from longspan.utils.errors import first_line
+from longspan.utils.notices import notify
 
 Found = TypeVar("Found", Footprint, Graphs)
 
@@ -195,7 +195,7 @@ class Planner:
             try:
                 self._traces[key] = measure(spec._replace(accumulates=True), tile_size, length)
             except UNTRACEABLE as error:
-                warnings.warn(f"Cannot trace this model ({first_line(error)}); using a rough bound.", stacklevel=1)
+                notify(f"Cannot trace this model ({first_line(error)}); using a rough bound.")
                 self._traces[key] = None
             self._on_trace()
         found = self._traces[key]

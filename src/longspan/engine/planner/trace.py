@@ -26,7 +26,6 @@ from longspan.engine.offload.limits import TierLimits
 from longspan.engine.offload.store import Store
 from longspan.engine.offload.tiers import Tier
 from longspan.engine.offload.weights import WeightPrefetcher
-from longspan.engine.outputs.logprobs import TiledLogprobs
 from longspan.engine.planner.bound import INDICES, index_keys
 from longspan.engine.planner.fake_model import make_fake_model
 from longspan.engine.planner.footprint import Footprint, Graphs, Trace, TraceSpec
@@ -39,10 +38,11 @@ from longspan.engine.planner.stand_ins import (
 )
 from longspan.engine.settings import CallPlan, loss_chunk_size
 from longspan.engine.tiled.context import CallContext, Handoff
+from longspan.engine.tiled.heads import CrossEntropy, Logprobs
 from longspan.engine.tiled.progress import ProgressTracker
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.engine.tiled.replay import Autocast
-from longspan.engine.tiled.stages import run_stages, run_up_to
+from longspan.engine.tiled.stages import run_stages
 from longspan.engine.tiled.stream import Stream, cut_tiles, make_stream
 from longspan.parallel.ranks import Ranks
 from longspan.utils.swap import swapped
@@ -117,6 +117,7 @@ def trace(
             loss_chunk=loss_chunk_size(fake, spec.device_type),
             parallelism=Parallelism(ranks, grid, sums=False),
             autocast=autocast,
+            target_count=sum(len(tile.labelled) for tile in tiles) * grid.size,
             sparse_kernel=SparseAttention(spec.device_type, scores),
             fused_loss=fused_cross_entropy if spec.liger else None,
         )
@@ -125,13 +126,10 @@ def trace(
             prefetcher=_LayerWatcher(meter),
             progress=ProgressTracker(config, tiles, True, lambda _: lives.append(meter.live)),
         )
-        divisor = torch.ones((), dtype=sum_dtype(fake.dtype))
 
         def forward() -> Tensor:
-            if not logprobs:
-                return run_stages(context, handoff, ids.flatten(), tokens - 1, divisor)[0]
-            last = TiledLogprobs(context, handoff, sum(len(tile.labelled) for tile in tiles) * grid.size)
-            return run_up_to(last.forward, context, handoff, ids.flatten(), tokens - 1).sum()
+            head = Logprobs() if logprobs else CrossEntropy(divisor=1)
+            return run_stages(context, handoff, head, ids.flatten(), tokens - 1).value.sum()
 
         change(fake, meter)
         with swapped(fake, "forward", forward):

@@ -4,6 +4,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from longspan.batch.row import IGNORE
+from longspan.engine import arguments
 from longspan.engine.engine import Engine
 from longspan.engine.generation.decoder import Decoder
 from longspan.engine.hf.support import cannot, is_tested, stock_class
@@ -85,6 +86,7 @@ def _compare(kind: type[PreTrainedModel], config: PreTrainedConfig, seed: int) -
     wanted = LossAndGradients.take(total, model)
     ids, positions = torch.cat(rows, 1), torch.cat([torch.arange(x.shape[1]) for x in rows]).unsqueeze(0)
     engine = Engine(EngineConfig(_TILE, "none", keep_attention=True, stream_kv=False))
-    loss = engine.loss(model, ids.where(positions > 0, IGNORE), input_ids=ids, position_ids=positions).loss
+    given = {"input_ids": ids, "labels": ids.where(positions > 0, IGNORE), "position_ids": positions}
+    loss = arguments.loss(engine, model, given | {"return_dict": True}).loss
     loss.backward()
     return distance(LossAndGradients.take(loss.item(), model), wanted)

@@ -1,6 +1,5 @@
 """One layer's attention across its tiles and ranks."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +25,7 @@ from longspan.engine.hf.attention_interface import AttentionRequest
 from longspan.engine.tiled.kv_buffer import KVBuffer, WindowKVBuffer
 from longspan.engine.tiled.stream import Tile
 from longspan.parallel.exchange import Exchange
+from longspan.utils.notices import notify
 
 
 class AttentionCall(NamedTuple):
@@ -55,7 +55,7 @@ class AttentionCall(NamedTuple):
 def kernel_for(call: AttentionCall | AttentionRequest, attn_impl: str | Kernel, heads: Heads) -> Kernel:
     if call.dropout or call.softcap:
         what = "attention_dropout, which you can set to 0," if call.dropout else "A soft-cap on attention's scores"
-        warnings.warn(f"{what} runs on the reference kernel, which is slow.", stacklevel=1)
+        notify(f"{what} runs on the reference kernel, which is slow.")
         generator = (
             torch.Generator(heads.device).manual_seed(call.seed)
             if isinstance(call, AttentionCall) and call.dropout

@@ -21,17 +21,10 @@ from longspan.engine.tiled.progress import ProgressTracker
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.engine.tiled.replay import Autocast
 from longspan.engine.tiled.side_tensors import Key
-from longspan.engine.tiled.stream import MixerRun, Tile, forks_in, mixer_runs
+from longspan.engine.tiled.stream import BalanceBatch, MixerRun, Tile, forks_in, mixer_runs
 from longspan.parallel.exchange import Exchange
 from longspan.parallel.fsdp_hooks import ShardingHooks
 from longspan.utils.swap import swapped_item
-
-
-class Callbacks(NamedTuple):
-    """Who follows one call."""
-
-    on_progress: Callable[[float], None] | None = None  # given the share of a forward and backward pass that is done
-    on_losses: Callable[[Tensor, Tensor], None] | None = None  # given positions on this rank, and each one's loss
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +39,8 @@ class CallContext:
     loss_chunk: int  # tokens whose logits exist at once
     parallelism: Parallelism
     autocast: Autocast
-    callbacks: Callbacks = field(default_factory=Callbacks)
+    target_count: int  # on all ranks together
+    balance_batches: Sequence[BalanceBatch] = ()
     holed_length: int = 0  # see `Stream`
     sparse_kernel: SparseKernel = field(default_factory=SparseKernel)
     fused_loss: Callable[..., tuple[Tensor, Tensor]] | None = None  # a trace's stand-in for Liger's

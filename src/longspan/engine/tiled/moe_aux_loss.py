@@ -7,7 +7,6 @@ With shared prefixes a call may hold several batches, and a token counts once fo
 then cut into stretches whose tokens count alike, and the sums are kept for each stretch.
 """
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -41,24 +40,14 @@ def routers_of(model: PreTrainedModel) -> tuple[type[nn.Module], int]:
 
 
 class MoeAuxLoss:
-    def __init__(
-        self,
-        model: PreTrainedModel,
-        ranks: Ranks,
-        weight: float,
-        batches: Sequence[BalanceBatch] = (BalanceBatch(1.0, [range(sys.maxsize)]),),
-        grid: Grid | None = None,
-    ) -> None:
-        """`ranks` share the call's tokens. `weight` multiplies the model's own coefficient."""
-        config = text_config(model)
+    def __init__(self, model: PreTrainedModel, ranks: Ranks, batches: Sequence[BalanceBatch], grid: Grid) -> None:
+        """`ranks` share the call's tokens."""
         self._routers = routers_of(model)
-        self._top, self._ranks, self._grid = config.num_experts_per_tok, ranks, grid or Grid(ranks.size)
-        self.coefficient = weight * getattr(model, "router_aux_loss_coef", config.router_aux_loss_coef)
+        self._top, self._ranks, self._grid = text_config(model).num_experts_per_tok, ranks, grid
         self._shares = torch.tensor([batch.share for batch in batches], dtype=torch.float64, device="cpu")
         self._edges, self._counts = _stretches(batches)
         self._sums: Any = None  # [stretches, choices and probabilities, experts]
         self.scale: Any = None  # the gradient of the balance loss, once the backward pass has begun
-        self.value: Any = None
 
     @contextmanager
     def watching(self, layer: nn.Module, tile: Tile, side: SideTensors) -> Iterator[None]:
@@ -85,8 +74,7 @@ class MoeAuxLoss:
         routed = choices.sum(1) / self._top
         weights = choices * (shares * choices.shape[1] / routed**2).unsqueeze(1)
         self._weights = counts.t() @ weights
-        self.value = (weights * probabilities).sum().float()
-        return self.value
+        return (weights * probabilities).sum().float()
 
     def _add(self, probabilities: Tensor, stretches: Tensor) -> None:
         chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(self._top).indices, 1)

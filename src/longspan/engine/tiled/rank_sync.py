@@ -47,7 +47,7 @@ class Parallelism:
         model: PreTrainedModel,
         tokens: Tensor,
         stream: Stream,
-        divisor: Tensor,
+        divisor: float,
         config: EngineConfig,
         own: CallPlan,
     ) -> EngineConfig:
@@ -61,7 +61,7 @@ class Parallelism:
         exact = {
             "batches. Every rank of the group passes the same whole batch, so sample by data-parallel rank, or with a "
             "Trainer call longspan.share_batches(trainer)": zlib.crc32(torch.cat(batch).numpy().tobytes()),
-            "num_items_in_batch. Count the labels of the whole batch on each": divisor.item(),
+            "num_items_in_batch. Count the labels of the whole batch on each": divisor,
             "settings or trainable parameters. Prepare and call the model in the same way on each": (
                 zlib.crc32(repr((config.tile_size, self.grid, model.dtype, trains)).encode())
             ),
@@ -69,7 +69,7 @@ class Parallelism:
         close = {
             "weights. Load or seed each alike before adding adapters, or wrap the model in DDP": weight_samples(model),
             "inputs_embeds. Every rank of the group passes the same whole batch": (
-                tokens.detach()[:, -1].float() if tokens.is_floating_point() else divisor.new_zeros(1)
+                tokens.detach()[:, -1].float() if tokens.is_floating_point() else tokens.new_zeros(1)
             ),
         }
         sums = torch.stack([x.sum().float() for sample in close.values() for x in (sample, sample.abs())]).tolist()

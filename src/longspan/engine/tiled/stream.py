@@ -6,7 +6,7 @@ stream is a row's own branch, and sees its ancestors too.
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -103,9 +103,9 @@ class Tile:
     documents: list[Span]  # of the whole tile
     continues: bool  # whether its last document goes on in the next tile
     has_labels: bool  # on any rank
-    counts: Tensor | None = None  # how many rows train each target; None if no labelled token is shared
-    ancestors: Ancestors = field(default_factory=dict)  # of the whole stream
-    target_numbers: Tensor | None = None  # where `targets` are in the stream's `all_targets`; on the host
+    counts: Tensor | None  # how many rows train each target; None if no labelled token is shared
+    ancestors: Ancestors  # of the whole stream
+    target_numbers: Tensor  # where `targets` are in the stream's `all_targets`; on the host
 
 
 class MixerRun(NamedTuple):

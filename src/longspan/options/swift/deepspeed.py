@@ -7,6 +7,7 @@ from typing import Any
 
 from longspan.utils.errors import Refused, first_line
 from longspan.utils.files import user_path
+from longspan.utils.notices import notify
 
 _SHARDS = {0: "none", 1: "optimizer", 2: "optimizer", 3: "full"}
 _OFFLOADS = ("offload_optimizer", "offload_param")
@@ -38,8 +39,7 @@ _INSTEAD = {
 }
 
 
-def from_deepspeed(value: Any) -> tuple[dict[str, Any], list[str]]:
-    """The options, and notices."""
+def from_deepspeed(value: Any) -> dict[str, Any]:
     ignored: list[str] = []
     meant: dict[str, Any] = {}
     if named := re.fullmatch(r"zero([0-3])(_offload)?", str(value)):
@@ -60,10 +60,10 @@ def from_deepspeed(value: Any) -> tuple[dict[str, Any], list[str]]:
         meant, ignored = _translated(config)
     options = {"shard": _SHARDS[stage]} | ({"offload_optimizer": True} if offloads else {}) | meant
     flags = " ".join(f"--{name} {str(each).lower()}" for name, each in options.items())
-    notices = [f"--deepspeed means {flags} here: PyTorch's FSDP2 does the work, not DeepSpeed."]
+    notify(f"--deepspeed means {flags} here: PyTorch's FSDP2 does the work, not DeepSpeed.")
     if ignored:
-        notices.append(f"These DeepSpeed keys do not change the result, and are ignored: {', '.join(ignored)}.")
-    return options, notices
+        notify(f"These DeepSpeed keys do not change the result, and are ignored: {', '.join(ignored)}.")
+    return options
 
 
 def _read(value: str) -> Any:

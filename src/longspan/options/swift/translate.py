@@ -9,6 +9,7 @@ from longspan.options.swift.deepspeed import from_deepspeed
 from longspan.options.swift.fixed import FIXED
 from longspan.options.swift.ignored import IGNORED
 from longspan.utils.errors import BadFlags, Refused
+from longspan.utils.notices import notify
 
 ALIASES = {
     "train_type": "tuner_type",
@@ -45,49 +46,46 @@ _SAME_VALUES = {
 _HALF_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
-def translate(given: dict[str, Any], problems: list[str] | None = None) -> tuple[dict[str, Any], list[str]]:
+def translate(given: dict[str, Any], problems: list[str] | None = None) -> dict[str, Any]:
     """`given` under this project's names, and a notice for each flag that was ignored.
 
     What is wrong is added to `problems`. Without that list it is raised.
     """
     values: dict[str, Any] = {}
-    notices: list[str] = []
     found: list[str] = []
     for name, value in given.items():
         try:
-            for target, meant in _meanings(name, value, notices):
+            for target, meant in _meanings(name, value):
                 _set(values, target, meant)
         except Refused as error:
             found.append(str(error))
     try:
-        _set_dtype(values, notices)
+        _set_dtype(values)
     except Refused as error:
         found.append(str(error))
     if problems is not None:
         problems += found
     elif found:
         raise BadFlags(found)
-    return values, notices
+    return values
 
 
-def _meanings(name: str, value: Any, notices: list[str]) -> Iterator[tuple[str, Any]]:
+def _meanings(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     word = str(value).lower()
     is_foreign = name in IGNORED or name in SWITCHES or name == "deepspeed" or _fixed_entry(name)
     if is_foreign and value in (None, []):  # as a saved configuration has it
         return
     if name in IGNORED:
-        notices.append(f"--{name} has no effect here: {IGNORED[name]}.")
+        notify(f"--{name} has no effect here: {IGNORED[name]}.")
     elif name == "deepspeed":
-        flags, said = from_deepspeed(value)
-        notices += said
-        for each in flags.items():
-            yield from _meanings(*each, notices)
+        for each in from_deepspeed(value).items():
+            yield from _meanings(*each)
     elif (name, word) == ("fsdp", "fsdp2"):
         yield "shard", "full"
     elif entry := _fixed_entry(name):
         _check_fixed(name, value, *entry)
         if name == "template":
-            notices.append("--template has no effect here: the model's own chat template is used.")
+            notify("--template has no effect here: the model's own chat template is used.")
     elif name in SWITCHES:
         if word not in ("true", "false"):
             raise Refused(f"--{name} cannot be {value!r}. It takes true or false.")
@@ -120,7 +118,7 @@ def _comparable(value: Any) -> float | str:
     return str(value).lower()
 
 
-def _set_dtype(values: dict[str, Any], notices: list[str]) -> None:
+def _set_dtype(values: dict[str, Any]) -> None:
     """--bf16 and --fp16, which in transformers choose the dtype that is computed in."""
     switches = {name: values.pop(name) for name in _HALF_DTYPES if name in values}
     named = str(values.get("torch_dtype") or "auto").removeprefix("torch.")
@@ -138,8 +136,6 @@ def _set_dtype(values: dict[str, Any], notices: list[str]) -> None:
     if named == "auto" and switches and not any(switches.values()):
         if "bf16" in switches:
             values["torch_dtype"] = "float32"
-            notices.append("--bf16 false means --torch_dtype float32 here.")
+            notify("--bf16 false means --torch_dtype float32 here.")
         else:
-            notices.append(
-                "--fp16 false has no effect here: --torch_dtype auto takes float16 on a GPU without bfloat16."
-            )
+            notify("--fp16 false has no effect here: --torch_dtype auto takes float16 on a GPU without bfloat16.")

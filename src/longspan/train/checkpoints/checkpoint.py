@@ -7,7 +7,6 @@ import re
 import secrets
 import shutil
 import tempfile
-import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -39,6 +38,7 @@ from longspan.train.checkpoints.space import cannot_write
 from longspan.train.checkpoints.state import has_state, read_state, write_state
 from longspan.train.optim.optimizer import Optimizer
 from longspan.utils.errors import Failed, Refused, first_line
+from longspan.utils.notices import notify
 from longspan.utils.swap import swapped
 from longspan.utils.terminal import without_progress_bars
 
@@ -57,7 +57,7 @@ class Checkpoint:
 
     @property
     def reference(self) -> str | None:
-        """Its name in the cache, for DPO and KTO."""
+        """The name of the file with the reference model's scores, if the objective has a reference."""
         return self.state.get("reference")
 
     def restore(self, optimizer: Optimizer) -> None:
@@ -165,8 +165,7 @@ class Saver:
         except Exception as error:
             with suppress(OSError):
                 (folder / CARD).unlink()
-            with suppress(UserWarning):  # where warnings are errors
-                warnings.warn(f"{folder.name} is whole, but has no model card: {first_line(error)}.", stacklevel=1)
+            notify(f"{folder.name} is whole, but has no model card: {first_line(error)}.")
 
     def _write_adapter(self, model: Any, folder: Path) -> None:
         """It is small, so it is saved from its fp32 masters."""
@@ -241,10 +240,6 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         rows,
         state,
     )
-
-
-
-
 
 
 def seal(folder: Path, ranks: Ranks) -> None:

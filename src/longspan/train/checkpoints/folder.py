@@ -4,8 +4,7 @@ import re
 import secrets
 import shutil
 import time
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -14,11 +13,13 @@ from filelock import FileLock, Timeout
 from longspan.launch.world import World
 from longspan.options.schema import TrainOptions
 from longspan.runs.manifest import MANIFEST, find_damage
-from longspan.runs.names import ARGUMENTS, LOG, TRAINING, checkpoints_in, step_of, versions_in
+from longspan.runs.names import ARGUMENTS, INPUTS, LOG, TRAINING, checkpoints_in, is_saved_rows, step_of, versions_in
 from longspan.runs.owner import RUN_FILE, checkpoint_owner, claim, continued_run, read_object
 from longspan.train.checkpoints.checkpoint import Checkpoint, set_aside, write_arguments
+from longspan.train.checkpoints.space import cannot_write
 from longspan.utils.errors import Refused
 from longspan.utils.files import check_writable, user_path
+from longspan.utils.notices import notify
 
 # What a process leaves that is killed while it saves, deletes a checkpoint, or looks whether all ranks see the folder.
 _PARTIAL = re.compile(r"\.partial-([0-9]+-[0-9a-f]{8}|checkpoint-[0-9]+|[0-9a-f]{16})")
@@ -35,7 +36,7 @@ def choose_folder(options: TrainOptions, resumed: Checkpoint | None) -> Path:
         folder = resumed.folder.parent
         if options.add_version and not _is_free_to_resume(folder, resumed):
             other, folder = folder, _next_version(root if options.output_dir else folder)
-            warnings.warn(f"{other} holds files of another run, so this one writes to {folder}.", stacklevel=1)
+            notify(f"{other} holds files of another run, so this one writes to {folder}.")
     else:
         folder = _next_version(root) if options.add_version else root
     _check_nothing_is_lost(folder, options, resumed)
@@ -159,3 +160,18 @@ def _locked(folder: Path) -> Iterator[None]:
 
 def _next_version(root: Path) -> Path:
     return root / f"v{max(versions_in(root), default=-1) + 1}-{time.strftime('%Y%m%d-%H%M%S')}"
+
+
+def keep_inputs(run: Path, sources: Iterable[str], scores: Path | None) -> None:
+    """Copy what resuming needs from the cache, which expires: rows given in Python, and a reference's scores.
+
+    `sources` are the run's data sets. The rows may be private, so only their owner can read the copies.
+    """
+    paths = [Path(name) for name in sources if is_saved_rows(name)] + ([scores] if scores else [])
+    try:
+        for path in (path for path in paths if path.is_file() and path.parent != run / INPUTS):
+            (run / INPUTS).mkdir(mode=0o700, exist_ok=True)
+            shutil.copyfile(path, partial := run / INPUTS / ".partial")
+            partial.replace(run / INPUTS / path.name)
+    except OSError as error:
+        raise cannot_write(str(run / INPUTS), run, error) from error

@@ -11,6 +11,7 @@ from typing import Any
 from longspan.dataset.load import Data
 from longspan.dataset.validation.split import prompts_hash
 from longspan.launch.world import World
+from longspan.options.objectives import command_for
 from longspan.options.schema import PreferenceOptions, TrainOptions, TuningOptions
 from longspan.runs.best import Metric, logged_scores
 from longspan.runs.manifest import find_damage
@@ -19,6 +20,7 @@ from longspan.train.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from longspan.train.checkpoints.folder import output_root
 from longspan.utils.errors import Refused
 from longspan.utils.files import user_path
+from longspan.utils.notices import notify
 from longspan.utils.text import some
 
 # These decide what the saved tensors mean, and which rows the finished steps covered.
@@ -31,7 +33,7 @@ _OF_LOSS = [name for name in PreferenceOptions.model_fields if not name.startswi
 _COMMIT = re.compile("[0-9a-f]{40}")
 
 
-def find_checkpoint(options: TrainOptions, notices: list[str], world: World | None = None) -> Checkpoint | None:
+def find_checkpoint(options: TrainOptions, world: World | None = None) -> Checkpoint | None:
     """All ranks call it. Those of each machine share the reading of its copy."""
     world = world or World()
     if len(set(world.everyone.gather(options.resume_from_checkpoint is None))) > 1:
@@ -68,8 +70,8 @@ def find_checkpoint(options: TrainOptions, notices: list[str], world: World | No
     for folder in sorted((run / name for name in names), key=step_of, reverse=True):
         if not (damage := damage_of(folder)):
             return read_checkpoint(folder)
-        notices.append(f"Passed over {folder}: {damage}.")
-    notices.append(f"No whole checkpoint in {run}: starting afresh.")
+        notify(f"Passed over {folder}: {damage}.")
+    notify(f"No whole checkpoint in {run}: starting afresh.")
     return None
 
 
@@ -127,8 +129,7 @@ def with_saved_options(options: TrainOptions, checkpoint: Checkpoint) -> TrainOp
         del given["group_by_prefix"]
     if "num_train_epochs" in options.model_fields_set:
         del saved["max_steps"]
-    if bool(saved.get("rlhf_type")) != bool(options.rlhf_type):
-        command = "rlhf" if saved.get("rlhf_type") else "sft"
+    if (command := command_for(saved)) != command_for(dict(options)):
         raise Refused(
             f"{checkpoint.folder} is of a run of `longspan {command}`, so resume it with that command. "
             "To start another kind of training from it, give it as --adapters, or a whole model as --model."
@@ -138,9 +139,7 @@ def with_saved_options(options: TrainOptions, checkpoint: Checkpoint) -> TrainOp
     return type(options)(**saved | given)
 
 
-def check_same_run(
-    options: TrainOptions, rows_per_step: int, data_fingerprint: str, checkpoint: Checkpoint, notices: list[str]
-) -> None:
+def check_same_run(options: TrainOptions, rows_per_step: int, data_fingerprint: str, checkpoint: Checkpoint) -> None:
     """`options` are fully resolved, as the checkpoint's are."""
     saved = type(options)(**checkpoint.arguments)
     for name in _FIXED:
@@ -155,10 +154,10 @@ def check_same_run(
             f"{checkpoint.rows_per_step}. Leave out --gradient_accumulation_steps."
         )
     if data_fingerprint != checkpoint.data_fingerprint:
-        _changed_data(options, checkpoint, notices)
+        _changed_data(options, checkpoint)
 
 
-def _changed_data(options: TrainOptions, checkpoint: Checkpoint, notices: list[str]) -> None:
+def _changed_data(options: TrainOptions, checkpoint: Checkpoint) -> None:
     problem = f"The training rows differ from those that {checkpoint.folder} was trained on"
     flag = "--model" if options.tuner_type == "full" else "--adapters"
     way_on = (
@@ -166,7 +165,7 @@ def _changed_data(options: TrainOptions, checkpoint: Checkpoint, notices: list[s
         "To keep its optimizer and its step with the rows as they are now, add --allow_changed_data true."
     )
     if options.allow_changed_data:
-        notices.append(f"{problem}. The run goes on with the new ones, so it may see some twice or miss some.")
+        notify(f"{problem}. The run goes on with the new ones, so it may see some twice or miss some.")
         return
     raise Refused(
         f"{problem}: a file, the template, a data flag or the version of longspan has changed. "
@@ -174,9 +173,7 @@ def _changed_data(options: TrainOptions, checkpoint: Checkpoint, notices: list[s
     )
 
 
-def validation_facts(
-    options: TrainOptions, data: Data, resumed: Checkpoint | None, notices: list[str]
-) -> dict[str, Any]:
+def validation_facts(options: TrainOptions, data: Data, resumed: Checkpoint | None) -> dict[str, Any]:
     """For state.json. Validations up to the step `compared_after` had other rows or another loss, and do not count."""
     settings = [getattr(options, name) for name in _OF_LOSS]
     identity = hashlib.sha256(json.dumps([data.validation.fingerprint(), settings]).encode()).hexdigest()
@@ -184,7 +181,7 @@ def validation_facts(
     if resumed and _is_validated_otherwise(options, identity, data, resumed):
         since = resumed.step
         if logged_scores(resumed.folder.parent, Metric("eval_loss", False)):
-            notices.append(
+            notify(
                 f"The validation rows or the loss have changed, so the best checkpoint is chosen among those after "
                 f"step {since}. The best one up to there is kept."
             )

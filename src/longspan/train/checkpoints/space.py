@@ -10,6 +10,7 @@ from longspan.options.schema import TrainOptions
 from longspan.utils.devices import process_limit
 from longspan.utils.errors import Failed, Refused, first_line
 from longspan.utils.files import nearest_existing
+from longspan.utils.notices import notify
 from longspan.utils.text import sized
 
 _MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2, "sgd": 0}  # for each trained parameter
@@ -27,8 +28,8 @@ def checkpoint_bytes(options: TrainOptions, trained: int, total: int) -> tuple[i
     return weights, trained * (masters + moments)
 
 
-def check_space(folder: Path, options: TrainOptions, parameters: tuple[int, int], saves: int) -> list[str]:
-    """Refuses if not even one checkpoint fits. Returns a notice if those of so many more `saves` do not."""
+def check_space(folder: Path, options: TrainOptions, parameters: tuple[int, int], saves: int) -> None:
+    """Refuses if not even one checkpoint fits. Gives a notice if those of so many more `saves` do not."""
     weights, state = checkpoint_bytes(options, *parameters)
     smaller = "" if options.save_only_model else ", or leave out the optimizer's state with --save_only_model true"
     largest_file = max(0 if options.is_divided else state, 0 if options.tuner_type == "full" else weights)
@@ -39,15 +40,14 @@ def check_space(folder: Path, options: TrainOptions, parameters: tuple[int, int]
         )
     size, disk = weights + state, shutil.disk_usage(nearest_existing(folder))
     if not disk.total:  # a file system that does not tell
-        return []
+        return
     found = f"A checkpoint takes at least {sized(size)}, and the disk of {folder} has {sized(disk.free)} free."
     if size > disk.free:
         raise Refused(f"{found} Free some disk space or give another --output_dir{smaller}.")
     # An old one goes only when a new one is whole.
     held = min(saves, (options.save_total_limit or math.inf) + 1)
     if held * size > disk.free:
-        return [f"{found} The run will hold {held:,} at once: free more, or lower --save_total_limit."]
-    return []
+        notify(f"{found} The run will hold {held:,} at once: free more, or lower --save_total_limit.")
 
 
 def cannot_write(what: str, run: Path, error: Exception) -> Failed:

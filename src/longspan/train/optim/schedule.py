@@ -9,6 +9,7 @@ from transformers import get_scheduler
 from longspan.options.schedules import schedule_arguments
 from longspan.options.schema import OptimizerOptions
 from longspan.utils.errors import Refused
+from longspan.utils.notices import notify
 
 
 def make_schedule(options: OptimizerOptions, total_steps: int) -> Callable[[int], float]:
@@ -26,8 +27,8 @@ def warmup_steps(options: OptimizerOptions, total_steps: int) -> int:
     return math.ceil((options.warmup_steps or options.warmup_ratio) * total_steps)
 
 
-def check_schedule(options: OptimizerOptions, total_steps: int) -> list[str]:
-    """Refuses phases that do not fit into the run, and returns a notice if it ends while warming up."""
+def check_schedule(options: OptimizerOptions, total_steps: int) -> None:
+    """Refuses phases that do not fit into the run, and gives a notice if it ends while warming up."""
     warmup, decay = warmup_steps(options, total_steps), schedule_arguments(options).get("num_decay_steps", 0)
     if decay and warmup + decay > total_steps:
         raise Refused(
@@ -35,5 +36,4 @@ def check_schedule(options: OptimizerOptions, total_steps: int) -> list[str]:
             "Lower num_decay_steps in --lr_scheduler_kwargs."
         )
     if options.warmup_steps >= total_steps and options.lr_scheduler_type != "constant":
-        return [f"--warmup_steps is {warmup} and the run has {total_steps}, so the rate never reaches its peak."]
-    return []
+        notify(f"--warmup_steps is {warmup} and the run has {total_steps}, so the rate never reaches its peak.")

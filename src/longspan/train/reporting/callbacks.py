@@ -1,6 +1,5 @@
 """`callbacks=`: transformers' `TrainerCallback`s, called where its `Trainer` would call them."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from longspan.launch.world import World
 from longspan.runs.events import Record
 from longspan.train.cadence import Cadence
 from longspan.utils.errors import Refused
+from longspan.utils.notices import notify
 
 _EVENTS = (
     *("on_init_end", "on_train_begin", "on_epoch_begin", "on_step_begin", "on_step_end"),
@@ -57,7 +57,7 @@ class Callbacks:
         )
         for callback in callbacks:
             if never := [name for name in _overridden(callback) if name not in _EVENTS]:
-                warnings.warn(f"{type(callback).__name__}: longspan never calls {', '.join(never)}.", stacklevel=1)
+                notify(f"{type(callback).__name__}: longspan never calls {', '.join(never)}.")
 
     def move_to(self, step: int, epoch: float) -> None:
         self._state.global_step, self._state.epoch = step, epoch
@@ -93,7 +93,7 @@ class Callbacks:
             return Requests()
         control = self._control
         if control.should_epoch_stop:
-            warnings.warn("A callback set should_epoch_stop, which has no effect: an epoch is whole.", stacklevel=1)
+            notify("A callback set should_epoch_stop, which has no effect: an epoch is whole.")
         own = control.should_log, control.should_evaluate, control.should_save, control.should_training_stop
         self._control = TrainerControl(should_training_stop=control.should_training_stop)
         return Requests(*map(any, zip(*self._world.everyone.gather(own), strict=True)))

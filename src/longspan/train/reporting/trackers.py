@@ -9,8 +9,8 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable
 from contextlib import suppress
+from contextvars import copy_context
 from importlib.util import find_spec
 from pathlib import Path
 from queue import SimpleQueue
@@ -22,6 +22,7 @@ from longspan.runs.card import public_arguments
 from longspan.runs.events import Listener, Record
 from longspan.train.logs import scalars
 from longspan.utils.errors import Refused, first_line
+from longspan.utils.notices import notify
 
 TRACKERS = ("wandb", "swanlab", "mlflow")
 _CLOSING_SECONDS = 120  # for a client to send what it still has
@@ -38,10 +39,8 @@ def check_trackers(options: TrainOptions) -> None:
 class Tracker(Listener):
     """`run_id` is the run's own, so a resumed run continues the tracker's run."""
 
-    def __init__(
-        self, name: str, folder: Path, run_id: str, options: TrainOptions, note: Callable[[str], None]
-    ) -> None:
-        self._name, self._log, self._note = name, folder / "trackers" / f"{name}.log", note
+    def __init__(self, name: str, folder: Path, run_id: str, options: TrainOptions) -> None:
+        self._name, self._log = name, folder / "trackers" / f"{name}.log"
         self._lines: SimpleQueue[dict[str, Any] | None] = SimpleQueue()
         self._process: subprocess.Popen[str] | None = None
         self._has_failed = False
@@ -54,7 +53,7 @@ class Tracker(Listener):
                 "config": public_arguments(options.model_dump(mode="json")),
             }
         )
-        self._threads = [Thread(target=self._send, daemon=True), Thread(target=self._listen, daemon=True)]
+        self._threads = [Thread(target=copy_context().run, args=[x], daemon=True) for x in (self._send, self._listen)]
 
     def __enter__(self) -> "Tracker":
         try:
@@ -108,11 +107,11 @@ class Tracker(Listener):
                 if "error" in message:
                     self._fail(message["error"])
                 else:
-                    self._note(f"Reporting to {self._name}: {message['place']}")
+                    notify(f"Reporting to {self._name}: {message['place']}")
         if status := self._process.wait():
             self._fail(f"its process ended with status {status}")
 
     def _fail(self, cause: str) -> None:
         if not self._has_failed:
             self._has_failed = True
-            self._note(f"{self._name} failed: {cause}. The run goes on, and logging.jsonl has all. See {self._log}.")
+            notify(f"{self._name} failed: {cause}. The run goes on, and logging.jsonl has all. See {self._log}.")

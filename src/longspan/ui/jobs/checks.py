@@ -8,9 +8,11 @@ from contextlib import redirect_stdout
 from functools import partial
 from typing import Any, NamedTuple
 
+from longspan.commands.api import data, plan
 from longspan.options.resolve import check_values, complete
 from longspan.ui.jobs.commands import Commands, Job
 from longspan.utils.errors import Refused, paths_checked
+from longspan.utils.notices import collected
 
 _KEPT = 50
 
@@ -34,7 +36,8 @@ class Checks:
         """If these options are being checked, it is that check."""
         if options.get("resume_from_checkpoint") not in (None, "auto"):
             raise Refused("Check does not read checkpoints. A run that resumes is checked when you start it.")
-        complete(check_values(options)[0])
+        with collected():
+            complete(check_values(options))
         with self._lock:
             for name, check in self._checks.items():
                 if check.options == options and check.job.state() == "running":
@@ -48,11 +51,10 @@ class Checks:
 
 def run_check(options: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """Each command's result, with what it printed."""
-    from longspan.commands.data import data
-    from longspan.commands.plan import plan
     from longspan.train.checkpoints.folder import choose_folder
 
-    checked = complete(check_values(options)[0])
+    with collected():
+        checked = complete(check_values(options))
     if not checked.resume_from_checkpoint:
         with paths_checked():
             choose_folder(checked, None)

@@ -6,7 +6,7 @@ from typing import Any
 import gradio as gr
 from markupsafe import Markup
 
-from longspan.options.commands import USED
+from longspan.options.commands import COMMANDS
 from longspan.ui.form import option_field
 from longspan.ui.jobs.runs import Runs
 from longspan.ui.language import say
@@ -40,7 +40,7 @@ class Picker:
         self._warning = gr.HTML(elem_id="checkpoint-warning")
         self._options = {}
         with gr.Accordion(_TITLE, open=False), gr.Row(elem_classes="options"):
-            for name in (name for name in USED["infer"] if name not in _LEFT_OUT):
+            for name in (name for name in COMMANDS["infer"].uses or () if name not in _LEFT_OUT):
                 changes = {"info": _OF_CHECKPOINT[name]} if name in _OF_CHECKPOINT else {}
                 self._options[name] = option_field(name, elem_id=f"try-{name}", **changes)
         self.fields = [self.checkpoint, *self._options.values()]
@@ -56,7 +56,7 @@ class Picker:
             raise Refused("No checkpoint was chosen. Train a model first, or type the path of a checkpoint-N folder.")
         if _is_gone(checkpoint):
             raise Refused(f"There is no such folder. It may have been moved or deleted.\n{checkpoint}")
-        typed = {name: inputs[field] for name, field in self._options.items() if name in USED[command]}
+        typed = {name: inputs[field] for name, field in self._options.items() if name in (COMMANDS[command].uses or ())}
         return {"adapters": checkpoint} | from_fields(to_fields({}) | typed)
 
     def _listed(self) -> list[str]:

@@ -1,4 +1,7 @@
-"""A stream in which documents that begin alike have that beginning once. `longspan/prefix_tree.py` lays it out."""
+"""What the engine takes: the tokens of a call, as one stream in which a prefix that rows share appears once.
+
+`batch/prefix_tree.py` decides which tokens are shared. This file builds the stream from that decision.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,8 +14,9 @@ import torch
 from torch import Tensor
 
 from longspan.batch.prefix_tree import Branch, Tokens, branches_of, computed
-from longspan.batch.row import IGNORE
+from longspan.batch.row import IGNORE, Row
 from longspan.engine.tiled.stream import BalanceBatch, Sharing, Stream
+from longspan.utils.devices import upload
 
 
 class Document(NamedTuple):
@@ -22,8 +26,40 @@ class Document(NamedTuple):
     batch: int = 0  # the documents of one batch have one balance loss
 
 
-def with_prefixes_shared(stream: Stream, ids: Tensor) -> Stream:
-    """`ids` is the flattened batch. Tokens are alike if their ids and their positions are."""
+class TokenBatch(NamedTuple):
+    tokens: Tensor  # ids [tokens] or embeddings [tokens, hidden], on the model's device
+    stream: Stream  # its `places` index `tokens`
+
+    @classmethod
+    def from_rows(cls, rows: Sequence[Row], device: torch.device, tree: Sequence[int] | None = None) -> "TokenBatch":
+        """Each row is one document. They are never padded into one tensor, because each may be very long.
+
+        With `tree`, the rows share their prefixes. It has a number for each row, and rows with the same number have
+        one load-balancing loss.
+        """
+        positions, keys = np.arange(max(map(len, rows))), [row.keys for row in rows]
+        documents = [
+            Document(row.ids, positions[: len(row)], row.labels[1:], batch)
+            for row, batch in zip(rows, tree or [0] * len(rows), strict=True)
+        ]
+        stream = _stream_of(documents, branches_of(keys) if tree else _apart(keys))
+        return cls(upload(stream.places, device), replace(stream, places=torch.arange(len(stream), device="cpu")))
+
+    def with_prefixes_shared(self) -> "TokenBatch":
+        """For a batch from a padded tensor. Two tokens are the same if both their ids and their positions are."""
+        return self if self.tokens.is_floating_point() else self._replace(stream=_shared(self.stream, self.tokens))
+
+    def targets_of(self, rows: Sequence[Row]) -> Tensor:
+        """For the rows that it was made from: where in `stream.all_targets` each of their labels is, row by row."""
+        tokens, targets = [], []
+        for row, numbers in zip(rows, self.stream.numbers_of_rows(), strict=True):
+            labels = torch.from_numpy(row.labels[1:])
+            tokens.append(numbers[:-1][labels != IGNORE])
+            targets.append(labels[labels != IGNORE])
+        return upload(self.stream.find_targets(torch.cat(tokens), torch.cat(targets)), self.tokens.device)
+
+
+def _shared(stream: Stream, ids: Tensor) -> Stream:
     parts = [slice(*edges) for edges in pairwise([*stream.origins, len(stream)])]
     if len(parts) == 1:
         return stream
@@ -34,16 +70,6 @@ def with_prefixes_shared(stream: Stream, ids: Tensor) -> Stream:
     places, positions, targets = stream.places.numpy(), stream.positions.numpy(), stream.targets.numpy()
     tree = _stream_of([Document(places[part], positions[part], targets[part]) for part in parts], branches)
     return replace(tree, last_position=stream.last_position, holed_length=stream.holed_length)
-
-
-def tree_of_rows(
-    ids: Sequence[Tokens], labels: Sequence[Tokens], batches: Sequence[int], shares: bool = True
-) -> tuple[Tensor, Stream]:
-    """The tokens and their stream, from rows that were never copied into one tensor: each may be a long document."""
-    positions = np.arange(max(map(len, ids)))
-    documents = [Document(x, positions[: len(x)], y[1:], z) for x, y, z in zip(ids, labels, batches, strict=True)]
-    tree = _stream_of(documents, branches_of(ids) if shares else _apart(ids))
-    return tree.places, replace(tree, places=torch.arange(len(tree), device="cpu"))
 
 
 def _apart(rows: Sequence[Tokens]) -> list[Branch]:

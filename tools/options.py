@@ -1,4 +1,4 @@
-"""The manual's page of options: `python -m longspan.options.reference > docs/options.md`."""
+"""The manual's page of options: `python -m tools.options > docs/options.md`."""
 
 from collections.abc import Iterable, Iterator
 
@@ -24,9 +24,8 @@ def reference() -> str:
     for title, group in GROUPS.items():
         lines += [f"\n## {title}\n", *_table(group)]
     lines.append("\n## Flags of one command")
-    for command, group in COMMANDS.items():
-        if group.model_fields:
-            lines += [f"\n### `{command}`\n", *_table(group)]
+    for name, command in COMMANDS.items():
+        lines += [f"\n### `{name}`\n", *_table(command.options)]
     lines.append("\n## Accepted without effect\n\n| Flags of ms-swift, transformers or TRL | Because |\n|---|---|")
     lines += _grouped((f"`--{name}`", why) for name, why in IGNORED.items())
     lines.append("\n## Refused, with a remedy\n\nA value in brackets says what happens anyway, and is accepted.\n")

@@ -1,0 +1,193 @@
+"""The two ways to run a model's layers: in tiles by the engine, or whole by transformers (`--engine stock`)."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from longspan.batch.row import IGNORE, Row
+from longspan.engine import prepare
+from longspan.engine.engine import Engine, Progress
+from longspan.engine.fused.liger import check_liger
+from longspan.engine.generation.decoder import Decoder
+from longspan.engine.hf import support
+from longspan.engine.hf.embed_and_head import steady_length
+from longspan.engine.hf.structure import text_config
+from longspan.engine.offload import copy_stream
+from longspan.engine.planner.choose import MemoryBudget, Planner
+from longspan.engine.planner.generation import plan_generation
+from longspan.engine.prepare import causal_lm, engine_of
+from longspan.engine.settings import EngineConfig
+from longspan.engine.tiled.heads import CrossEntropy, Head, Output
+from longspan.engine.tiled.rank_sync import Parallelism
+from longspan.engine.token_batch import TokenBatch
+from longspan.models.hub_code import check_stock_kernels
+from longspan.options.schema import BuildOptions, LengthOptions
+from longspan.parallel.ranks import Ranks
+from longspan.utils.errors import Refused
+
+_LOSS_CHUNK = 1024  # tokens whose logits the stock runner converts to fp32 at once
+
+
+@dataclass(frozen=True)
+class Runner(ABC):
+    options: BuildOptions
+
+    @abstractmethod
+    def check_config(self, config: PreTrainedConfig, device_type: str) -> None:
+        """Refuse what the configuration alone rules out."""
+
+    @abstractmethod
+    def attach(
+        self,
+        model: nn.Module,
+        parallelism: Parallelism | None = None,
+        budget: MemoryBudget | None = None,
+        planner: Planner | None = None,
+    ) -> None:
+        """Make the model ready for `run`. This is the last step of building it."""
+
+    @abstractmethod
+    def run(
+        self,
+        model: nn.Module,
+        rows: Sequence[Row],
+        head: Head,
+        tree: Sequence[int] | None = None,
+        on_progress: Progress | None = None,
+    ) -> Output:
+        """One call of the model, on rows that are one document each. `tree` is as for `TokenBatch.from_rows`.
+
+        `head` is `CrossEntropy` or `Logprobs`. The latter gives a value for each label, row after row.
+        """
+
+    def decoder(self, model: PreTrainedModel) -> Decoder | None:
+        """What generates replies with an attached model. None leaves that to transformers."""
+        return None
+
+
+class TiledRunner(Runner):
+    def check_config(self, config: PreTrainedConfig, device_type: str) -> None:
+        support.check_config(config)
+        if self.options.use_liger_kernel is True:
+            check_liger(device_type)
+        if self.options.offload_weights and not self.options.can_offload_weights:
+            raise Refused("--offload_weights cannot move 8-bit weights. Use --quant_bits 4, or leave it out.")
+
+    def attach(
+        self,
+        model: nn.Module,
+        parallelism: Parallelism | None = None,
+        budget: MemoryBudget | None = None,
+        planner: Planner | None = None,
+    ) -> None:
+        config, attn_impl = engine_config(self.options), self.options.attn_impl
+        prepare.attach(model, Engine(config, attn_impl, parallelism or Parallelism(), budget, planner or Planner()))
+
+    def run(
+        self,
+        model: nn.Module,
+        rows: Sequence[Row],
+        head: Head,
+        tree: Sequence[int] | None = None,
+        on_progress: Progress | None = None,
+    ) -> Output:
+        batch = TokenBatch.from_rows(rows, causal_lm(model).device, tree)
+        output = prepare.run(model, batch, head, on_progress)
+        if head.is_scalar:
+            return output
+        places = batch.targets_of(rows)
+        assert output.correct is not None
+        return output._replace(value=output.value[places], correct=output.correct[places])
+
+    def decoder(self, model: PreTrainedModel) -> Decoder:
+        engine, copier = engine_of(model), copy_stream.copier_for(model.device)
+        assert engine.budget
+        ranks = engine.parallelism.ranks
+        plan = plan_generation(model, engine.config, engine.attn_impl, engine.budget, ranks.size)
+        offloaded = engine.offloaded_layers(model, copier)
+        return Decoder(model, plan, copier, ranks, offloaded, steady_length(text_config(model)))
+
+
+class StockRunner(Runner):
+    """The unmodified model on a padded batch, with transformers' own gradient checkpointing."""
+
+    def check_config(self, config: PreTrainedConfig, device_type: str) -> None:
+        check_stock_kernels(config, self.options, device_type)
+
+    def attach(
+        self,
+        model: nn.Module,
+        parallelism: Parallelism | None = None,
+        budget: MemoryBudget | None = None,
+        planner: Planner | None = None,
+    ) -> None:
+        if (lm := causal_lm(model)).supports_gradient_checkpointing:
+            # transformers is renaming this method; 5.17 has only the old name.
+            enable = getattr(lm, "activation_checkpointing_enable", None) or lm.gradient_checkpointing_enable
+            enable({"use_reentrant": False})
+
+    def run(
+        self,
+        model: nn.Module,
+        rows: Sequence[Row],
+        head: Head,
+        tree: Sequence[int] | None = None,
+        on_progress: Progress | None = None,
+    ) -> Output:
+        device = causal_lm(model).device
+
+        def padded(columns: Sequence[Tensor], value: int = 0) -> Tensor:
+            return pad_sequence(list(columns), batch_first=True, padding_value=value).to(device, torch.long)
+
+        ids = [torch.from_numpy(row.ids) for row in rows]
+        labels = padded([torch.from_numpy(row.labels) for row in rows], IGNORE)
+        arguments: dict[str, object] = {
+            "input_ids": padded(ids),
+            "attention_mask": padded(list(map(torch.ones_like, ids))),
+        }
+        if head.routers or getattr(text_config(model), "output_router_logits", False):
+            arguments["output_router_logits"] = head.routers
+        if isinstance(head, CrossEntropy):
+            # The model's loss is a mean over this batch. Not every model heeds `num_items_in_batch`.
+            output = model(**arguments, labels=labels, use_cache=False)
+            correct = (output.logits.argmax(-1)[:, :-1] == labels[:, 1:]).sum()
+            return Output(output.loss * (sum(row.trained for row in rows) / head.divisor), correct)
+        output, is_labelled = model(**arguments, use_cache=False), labels[:, 1:] != IGNORE
+        logits, targets = output.logits[:, :-1][is_labelled], labels[:, 1:][is_labelled]
+        chunks = zip(logits.split(_LOSS_CHUNK), targets.split(_LOSS_CHUNK), strict=True)
+        losses = [nn.functional.cross_entropy(x.float(), y, reduction="none") for x, y in chunks]
+        correct = (logits.argmax(-1) == targets).float()
+        return Output(-torch.cat(losses), correct, output.aux_loss if head.routers else None)
+
+
+def choose_runner(options: BuildOptions) -> Runner:
+    return TiledRunner(options) if options.is_tiled else StockRunner(options)
+
+
+def engine_config(options: LengthOptions) -> EngineConfig:
+    asked = {field.name: getattr(options, field.name) for field in dataclasses.fields(EngineConfig)}
+    return EngineConfig(**{name: value for name, value in asked.items() if value != "auto"})
+
+
+def holds_tree(model: nn.Module, ranks: Ranks, tokens: int, longest: int) -> bool:
+    """Whether every one of `ranks` has room for it, for a model whose weights are not sharded."""
+    engine, lm = engine_of(model), causal_lm(model)
+    assert engine.budget
+    own = engine.planner.holds_tree(engine.spec(lm), tokens, longest, engine.config, engine.budget)
+    return all(ranks.compare([own], lm.device)[0])
+
+
+def trace_ahead(model: nn.Module, tokens: int, ends_in_loss: bool) -> None:
+    """Make the traces that a training call of so many `tokens` will be planned by, as a step's first or a later one."""
+    engine = engine_of(model)
+    assert engine.budget
+    spec = engine.spec(causal_lm(model))
+    spec = spec if ends_in_loss else spec.without_loss()
+    for accumulates in (False, True):
+        engine.planner.choose(spec._replace(accumulates=accumulates), tokens, engine.config, engine.budget)

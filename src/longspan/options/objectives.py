@@ -1,0 +1,90 @@
+"""The table of objectives: what `--rlhf_type` can name, and the facts about each that are needed before torch loads.
+
+The code of each objective is in `longspan/objectives/`. CONTRIBUTING.md says how to add one.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from longspan.utils.errors import Refused
+
+REFERENCE_FLAGS = ("ref_model", "ref_adapters")
+_LOSS_FLAGS = {"sigmoid": ("label_smoothing",), "simpo": ("label_smoothing", "simpo_gamma")}
+_PAIR_LOSSES = ("sigmoid", "ipo", "hinge")
+_ONLY_IN_TRL = ("grpo", "ppo", "gkd", "rm", "rloo", "online_dpo")
+
+
+class ObjectiveSpec(NamedTuple):
+    implementation: str  # "module:class", in `longspan.objectives`
+    flags: tuple[str, ...] = ()  # that it reads, besides `beta` and those of its `loss_type`
+    loss_types: tuple[str, ...] = ()  # the first is the default
+    beta: float = 0.1  # the default
+    replies: int = 2  # in one row of the data
+    # Whether its loss compares log-probabilities. If so it trains without dropout, whose noise would look like a change
+    # in the model, and without packing.
+    compares: bool = True
+
+    @property
+    def needs_reference(self) -> bool:
+        return "ref_model" in self.flags
+
+    @property
+    def row_noun(self) -> str:
+        return "pair" if self.replies == 2 else "row"
+
+
+SUPERVISED = ObjectiveSpec("supervised:Supervised", replies=1, compares=False)
+OBJECTIVES = {
+    "dpo": ObjectiveSpec("pairs:Paired", ("rpo_alpha", *REFERENCE_FLAGS), _PAIR_LOSSES),
+    "kto": ObjectiveSpec("kto:Kto", ("desirable_weight", "undesirable_weight", *REFERENCE_FLAGS), ("kto",), replies=1),
+    "orpo": ObjectiveSpec("pairs:Paired"),
+    "simpo": ObjectiveSpec("pairs:Paired", ("cpo_alpha",), ("simpo",), beta=2.0),
+    "cpo": ObjectiveSpec("pairs:Paired", ("cpo_alpha",), (*_PAIR_LOSSES, "simpo")),
+}
+
+
+def command_for(flags: Mapping[str, Any]) -> str:
+    """The command that trains with these flags, or that wrote this args.json."""
+    return "rlhf" if flags.get("rlhf_type") else "sft"
+
+
+def check_objective(given: Mapping[str, Any], command: str) -> None:
+    """It comes before the other checks, because a command for GRPO has many flags that would be reported as unknown."""
+    name = str(given.get("rlhf_type")).lower()
+    if name in _ONLY_IN_TRL:
+        raise Refused(
+            f"--rlhf_type {name} is not available here: it takes {', '.join(OBJECTIVES)}. TRL's trainers run on a "
+            "prepared model. examples/grpo.py shows that for GRPOTrainer, and docs/library.md says which others do."
+        )
+    if name in OBJECTIVES and command in ("sft", "pt"):
+        raise Refused(f"`sft` trains on replies as they are. For --rlhf_type {name}, use `longspan rlhf`.")
+
+
+def objective_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that follow from the objective. `given` has the options that were set, and must not contradict it."""
+    if not (name := given.get("rlhf_type")):
+        return {}
+    spec, asked = OBJECTIVES[name], given.get("loss_type")
+    if asked and asked not in spec.loss_types:
+        remedy = f"Use {' or '.join(spec.loss_types)}" if spec.loss_types else "Leave it out"
+        raise Refused(f"--loss_type {asked} does not go with --rlhf_type {name}. {remedy}.")
+    if given.get("loss_scale", "").startswith("all"):
+        raise Refused("Preference tuning compares replies, and cannot train on prompts. Leave out --loss_scale all.")
+    values = {"loss_type": asked or next(iter(spec.loss_types), None), "beta": given.get("beta") or spec.beta}
+    return values | {"packing": False, "split_turns": False, "lora_dropout": given.get("lora_dropout", 0.0)}
+
+
+def idle_objective_options(given: Mapping[str, Any]) -> list[tuple[bool, tuple[str, ...], str]]:
+    """Rules for `notify_idle`, about the flags that only other objectives read."""
+    others = tuple(dict.fromkeys(flag for spec in OBJECTIVES.values() for flag in spec.flags))
+    if not (name := given.get("rlhf_type")):
+        return [(True, ("beta", "loss_type", *_LOSS_FLAGS["simpo"], *others), "without `rlhf` or --rlhf_type")]
+    spec, why = OBJECTIVES[name], f"with --rlhf_type {name}"
+    loss_type = given.get("loss_type") or next(iter(spec.loss_types), name)
+    used = (*spec.flags, *_LOSS_FLAGS.get(loss_type, ()))
+    return [
+        (True, ("packing", "split_turns"), f"{why}, where a row is a prompt with its replies"),
+        (True, tuple(x for x in (*others, "simpo_gamma") if x not in (*used, *REFERENCE_FLAGS)), why),
+        (not spec.needs_reference, REFERENCE_FLAGS, f"{why}, which has no reference"),
+        ("label_smoothing" not in used, ("label_smoothing",), f"on the {loss_type} loss"),
+    ]
