@@ -39,7 +39,7 @@ __all__ = [
     "web_ui",
 ]
 
-# Importing torch takes seconds, which `longspan --help` must not pay.
+# These are imported on first use, because torch takes seconds to import and `longspan --help` must be quick.
 _LAZY = {
     **dict.fromkeys(("sft", "pt", "rlhf", "plan", "data", "verify", "infer", "evaluate", "export"), "commands.api"),
     **dict.fromkeys(("load", "LoadedModel"), "commands.load"),

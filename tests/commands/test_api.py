@@ -89,7 +89,7 @@ def test_a_call_returns_its_result_twice_and_leaves_the_process_as_it_was(model_
         assert json.loads(json.dumps(result)) == json.loads(path.read_text())
         return result[{"plan": "max_length", "data": "tokens_trained", "verify": "loss", "evaluate": "loss"}[name]]
 
-    first = call(tmp_path / "first")  # whose imports may add filters
+    first = call(tmp_path / "first")  # the first call's imports may add warning filters
     torch.manual_seed(7)
     before = process_state()
     assert call(tmp_path / "second") == first

@@ -196,7 +196,7 @@ def test_a_data_set_is_not_answered_without_its_documents_in_silence(model_folde
 
 @pytest.mark.slow
 def test_a_model_tuned_under_glms_template_stops_by_itself(tmp_path):
-    """That template writes nothing after a reply: its stop token opens the next turn."""
+    """GLM's template has no end-of-reply token. Its stop token is the one that opens the next turn."""
     tokenizer, stops = published("glm4moe")
     tiny_model("llama", vocab_size=len(tokenizer), initializer_range=0.05, eos_token_id=stops).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)

@@ -70,7 +70,7 @@ MORE = ["mistral", "llama4_text", "gemma4_text", "gpt_oss", "falcon_h1", "nemotr
 @pytest.mark.filterwarnings("ignore:A soft-cap")
 @pytest.mark.slow
 def test_windows_and_recurrent_states_go_back_to_the_end_of_the_document(family, tmp_path):
-    """A question of more tiles than the decoder has marks, and a cancelled one, come between."""
+    """The document stays cached after a question of more tiles than the decoder can rewind, and a cancelled one."""
     stock = saved(tmp_path, family, **{"vocab_size_per_layer_input": 260} if family == "gemma4_text" else {})
     with longspan.load(tmp_path, tile_size=32, **GREEDY) as model:
         model.ask("And " * 40 + "how long?", document=DOCUMENT)
@@ -94,7 +94,7 @@ def test_a_cancelled_reply_keeps_what_was_read(model_folder, engine, callback, k
 
 
 def test_keys_of_a_cancelled_long_prompt_do_not_serve_a_short_one(tmp_path):
-    """LongRoPE turns every key of a long prompt by another table."""
+    """LongRoPE uses other frequencies for a long prompt, so its cached keys are wrong for a short prompt."""
     changes = {"original_max_position_embeddings": 128, "sliding_window": None, "initializer_range": 0.3}
     stock = saved(tmp_path, "phi3", rope_parameters=dict(LONGROPE), **changes)
     with longspan.load(tmp_path, tile_size=32, **GREEDY) as model:
@@ -166,7 +166,7 @@ def test_closing_frees_the_device_even_while_a_traceback_is_kept(model_folder, t
         model.ask("When?", document=DOCUMENT, on_text=cancel_at(0))
     assert torch.cuda.memory_allocated() - before > 10**6
     model.close()
-    assert torch.cuda.memory_allocated() - before < 2 * 10**4  # the prompt and the last logits, in those frames
+    assert torch.cuda.memory_allocated() - before < 2 * 10**4  # the traceback still holds the prompt and last logits
     del kept
     gc.collect()
     assert torch.cuda.memory_allocated() == before

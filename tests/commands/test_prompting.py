@@ -37,7 +37,7 @@ def base(tmp_path_factory):
 
 
 def served_loss(folder):
-    """Of the replies, as a server computes it that knows nothing but the folder."""
+    """The loss on the replies, computed as a server would, from nothing but the model's folder."""
     model, tokenizer = stock_model(folder), AutoTokenizer.from_pretrained(folder)
     losses = []
     for question, answer in ASKED:

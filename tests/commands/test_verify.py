@@ -23,7 +23,7 @@ def test_a_sound_engine_matches(model_folder, tmp_path, capsys, flags):
 @pytest.mark.parametrize("tuner", ["lora", "full"])
 @pytest.mark.slow
 def test_a_fault_in_the_kernel_that_leaves_the_loss_right_is_a_mismatch(model_folder, tmp_path, capsys, dtype, tuner):
-    """The past's keys get no gradient. It shows in rows of more than 200 tokens, so the self-check passes."""
+    """The fault gives earlier tiles' keys no gradient. It needs over 200 tokens, so the self-check misses it."""
     call = blockwise._call
 
     def faulty(method, shape, scale, *tensors):

@@ -13,7 +13,7 @@ import longspan
 from tests.helpers import byte_tokenizer, chat, tiny_model, write_jsonl
 
 SPLIT = {"dataset": "questions.jsonl", "split_dataset_ratio": 0.25}
-# In the order in which they are trained. None of them sets the rows in a step.
+# The runs, in the order in which they are trained. None of them sets the number of rows in a step.
 RUNS = {
     "start": (longspan.sft, {"dataset": "chats.jsonl", "system": "Be brief."}),
     "dpo": (longspan.rlhf, {"dataset": "pairs.jsonl", "adapters": "start/checkpoint-4"}),

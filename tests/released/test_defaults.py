@@ -22,7 +22,7 @@ def released(tmp_path):
 
 
 def moved(released, name):
-    """The flags that name where the run's files are now."""
+    """The flags that point to the run's files in their unpacked location."""
     saved = json.loads((released / name / "args.json").read_text().replace(WRITTEN_IN, str(released)))
     return {flag: saved[flag] for flag in ("model", "dataset", "val_dataset") if saved[flag]}
 
@@ -32,7 +32,7 @@ def test_a_run_resumes_on_its_own_rows_and_reference_to_the_same_weights(release
     run, flags = released / name, moved(released, name) | {"dataset_cache_dir": released / "empty"}
     validated, wanted = [line["eval_loss"] for line in read_log(run, "eval_loss")], interrupt(run)
     command = longspan.rlhf if name == "dpo" else longspan.sft
-    for _ in range(2):  # the second time from a checkpoint of today's
+    for _ in range(2):  # the second time resumes from a checkpoint that the current code wrote
         start = max(run.glob("checkpoint-[23]"))
         command(resume_from_checkpoint=start, save_steps=1, **flags)
         assert_ends_as(run, wanted)

@@ -1,4 +1,7 @@
-"""The first release left stacked experts unquantised, and its runs keep them so. `record_experts.py` wrote one."""
+"""The first release left stacked experts unquantised, and its runs must load that way still.
+
+`record_experts.py` made the archive of such a run.
+"""
 
 import shutil
 import tarfile

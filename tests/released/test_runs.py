@@ -31,7 +31,7 @@ def released(tmp_path):
 
 
 def moved(released):
-    """The checkpoints name the place where they were written."""
+    """The flags that point to the unpacked files. The checkpoints still name the paths where they were written."""
     return {"model": released / "model", "dataset": released / "train.jsonl"}
 
 
@@ -40,7 +40,7 @@ def weights(checkpoint):
 
 
 def interrupt(run):
-    """Returns the weights and the losses that the release went on to."""
+    """Delete the run's last checkpoint. Returns the final weights and the losses of the first release's full run."""
     wanted = weights(run / "checkpoint-4"), [line["loss"] for line in read_log(run)]
     shutil.rmtree(run / "checkpoint-4")
     return wanted
@@ -126,7 +126,7 @@ def test_a_released_runs_own_checkpoints_rotate_and_a_copy_beside_another_runs_d
 
 
 def test_a_run_whose_rows_are_now_read_differently_is_refused_and_can_go_on(released):
-    """The release dropped `loss_mask`, so this file gave it the rows that the run was trained on."""
+    """The first release ignored `loss_mask`, so it read this edited file as the rows that the run was trained on."""
     records = [json.loads(line) for line in (released / "train.jsonl").read_text().splitlines()]
     records[2]["loss_mask"] = [0, 0]
     write_jsonl(released / "train.jsonl", records)

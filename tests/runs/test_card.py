@@ -18,7 +18,7 @@ from tests.helpers import chat, random_ids, write_jsonl
 
 
 def follow(card, folder, base, monkeypatch):
-    """The model that the card's own code gives."""
+    """Run the example code in the model card, and return the model that it loads."""
     monkeypatch.chdir(folder)
     exec(re.search("```python\n(.*?)```", card, re.DOTALL)[1].replace("BASE_MODEL_FOLDER", str(base)), names := {})
     return names["model"]
@@ -70,5 +70,5 @@ def test_a_card_that_fails_costs_no_checkpoint(options, tuner, capsys):
     with mock.patch.object(Card, "text", side_effect=RuntimeError("no ink")):
         checkpoint = longspan.sft(**options | {"max_steps": 1, "tuner_type": tuner}).checkpoint
     assert find_damage(checkpoint) is None and not (checkpoint / "README.md").exists()
-    assert "is whole, but has no model card: no ink" in capsys.readouterr().out
+    assert "was saved, but has no model card: no ink" in capsys.readouterr().out
     assert longspan.infer(adapters=checkpoint, prompt="Hi", **GREEDY)["response_tokens"]

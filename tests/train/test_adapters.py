@@ -1,4 +1,4 @@
-"""`sft --adapters`: going on from an adapter, on other data."""
+"""`sft --adapters`: training an existing adapter further, on other data."""
 
 import pytest
 from peft import PeftModel
@@ -10,7 +10,7 @@ from tests.helpers import chat, flags, read_log, reference, rows_of, stock_model
 
 @pytest.fixture
 def other(options, tmp_path):
-    """One step on new rows. The model is left for the adapter to name."""
+    """Options for one step on new rows. They name no model, so the adapter's own base model is used."""
     rows = write_jsonl(tmp_path / "new.jsonl", [chat("Who pays?", "The tenant."), chat("When?", "In 10 days.")])
     changes = {"dataset": rows, "output_dir": tmp_path / "second", "max_steps": 1, "lora_dropout": 0}
     return {name: value for name, value in options.items() if name != "model"} | changes

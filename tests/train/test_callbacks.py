@@ -1,4 +1,4 @@
-"""`callbacks=`, against what transformers' Trainer does with the same callback."""
+"""`callbacks=`, compared with how transformers' Trainer calls the same callback."""
 
 import pytest
 import torch

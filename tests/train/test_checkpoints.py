@@ -31,7 +31,7 @@ def saved_steps(folder):
 
 @pytest.fixture(autouse=True)
 def on_the_cpu(monkeypatch):
-    """These tests compare bits, and CUDA's attention adds in no fixed order."""
+    """Run on the CPU: these tests compare results bit for bit, and CUDA's attention sums in no fixed order."""
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
 
 

@@ -1,4 +1,4 @@
-"""--events_file."""
+"""The events that a run writes to --events_file."""
 
 import json
 import signal
@@ -19,7 +19,7 @@ def options(options, tmp_path):
 
 
 def read_events(options):
-    """Without `progress`, whose number depends on the time."""
+    """Read the events, leaving out `progress` events, whose number depends on timing."""
     events = map(json.loads, options["events_file"].read_text().splitlines())
     return [event for event in events if event["event"] != "progress"]
 

@@ -33,7 +33,10 @@ OTHERS = [
 
 
 def train(options, victim=None, moment=None, spared=0):
-    """A moment is the count of Python calls since `spared` steps were saved. Returns the count of the last step."""
+    """Train, and kill the rank `victim` at its Python call number `moment`. Returns the number of calls counted.
+
+    Counting starts once `spared` checkpoints have been saved.
+    """
     calls, run, save, saves = itertools.count(), Loop.run, CheckpointManager.save, []
     is_victim = int(os.environ["RANK"]) == victim
 
@@ -78,7 +81,7 @@ def test_a_killed_run_ends_with_the_unbroken_runs_weights(options, tmp_path, lay
     for kill, (ranks, layout) in zip(range(KILLS), itertools.cycle(layouts)):
         if checkpoints_in(folder):
             options.pop("gradient_accumulation_steps", None)
-        elif layout["shard"] == "optimizer":  # two data groups; a first run has no checkpoint to take its step from
+        elif layout["shard"] == "optimizer":  # two data-parallel groups; no checkpoint sets a first run's rows per step
             layout = layout | {"gradient_accumulation_steps": 1}
         victim, moment = chance.randrange(ranks), chance.randrange(int(0.9 * calls / (3 - ranks)))
         with started(ranks, train, options | layout, victim, moment, kill % 3 == 0) as (processes, _):

@@ -1,4 +1,4 @@
-"""Sharding and tensor parallelism through `sft`, against one stock process."""
+"""`sft` with sharding and tensor parallelism, compared with the stock model in one process."""
 
 import json
 import os
@@ -43,7 +43,10 @@ DATA_2 = {"gradient_accumulation_steps": 2}
 
 @pytest.fixture
 def options(options):
-    """One step of four unequal rows, one without labels. With two data groups, one makes more calls than the other."""
+    """Options for one step of four unequal rows, one of them without labels.
+
+    With two data-parallel groups, one group makes more model calls than the other.
+    """
     idle = {"input_ids": [3, 4, 5], "labels": [-100] * 3}
     write_jsonl(options["dataset"], [chat("Clause. " * 9, "Yes."), idle, {"input_ids": [7, 8]}, chat("a", "b")])
     return options | {"gradient_accumulation_steps": 4, "lora_dropout": 0, "tile_size": 16, "max_steps": 2}
@@ -56,7 +59,7 @@ def saved_model(folder, family="qwen2", **changes):
 
 
 def with_gradients(runs):
-    """Each run's last checkpoint, and the whole raw gradients of its last step."""
+    """Return each run's last checkpoint, and the unsharded, unclipped gradients of its last step."""
     step, found, results = Optimizer.step, {}, []
 
     def recording(self, number):
@@ -72,7 +75,7 @@ def with_gradients(runs):
 
 
 def check_against_stock(ranks, runs, tmp_path):
-    """The second step's gradients, at the first step's checkpoint as stock transformers and PEFT load it."""
+    """Compare the second step's gradients with those of stock transformers and PEFT at the first checkpoint."""
     runs = [run | {"output_dir": tmp_path / f"run-{index}", "save_steps": 1} for index, run in enumerate(runs)]
     for run, (checkpoint, found) in zip(runs, on_ranks(ranks, with_gradients, runs)[0], strict=True):
         before = checkpoint.with_name("checkpoint-1")
@@ -118,7 +121,7 @@ def test_every_listed_family_splits_and_adapters_of_every_kind_shard(options, tm
         {"model": saved_model(tmp_path / family, family), "tp_size": 2, "tuner_type": "full"}
         for family in tensor.FAMILIES
     ]
-    apart = saved_model(tmp_path / "apart", "llama")  # its configuration ties two matrices that differ
+    apart = saved_model(tmp_path / "apart", "llama")  # its config says that two matrices are tied, but they differ
     config = json.loads((apart / "config.json").read_text())
     (apart / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
     wide = {"target_modules": ["all-linear", "embed_tokens"], "modules_to_save": ["lm_head", "input_layernorm"]}
@@ -144,7 +147,7 @@ def weights(checkpoint):
 @pytest.mark.ranks
 @pytest.mark.exhaustive
 def test_sharded_runs_end_with_the_weights_of_one_rank(options, tmp_path):
-    """Which also shows that adapters start alike, and that 4-bit weights are the same numbers."""
+    """This also shows that sharding changes neither an adapter's initial values nor the 4-bit weights."""
     pytest.importorskip("bitsandbytes")
     model = saved_model(tmp_path / "wide", hidden_size=64, intermediate_size=128, head_dim=16)
     options |= {

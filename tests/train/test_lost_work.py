@@ -1,4 +1,4 @@
-"""What must not cost a run its steps, or anybody their files."""
+"""Failures and mistakes must not lose a run's finished steps, or destroy anybody's files."""
 
 import contextlib
 import errno
@@ -117,7 +117,7 @@ def test_the_command_with_its_ranks_outlives_its_pipe_and_saves_on_sighup(option
 
 @pytest.fixture
 def copied(options, tmp_path):
-    """A checkpoint that was copied into another folder, of a run that keeps only one."""
+    """A checkpoint that was copied into another folder, from a run that keeps only one checkpoint."""
     run = longspan.sft(**options | {"max_steps": 2, "save_steps": 1, "save_total_limit": 1})
     return Path(shutil.copytree(run.checkpoint, tmp_path / "keep/checkpoint-2"))
 
@@ -231,11 +231,11 @@ def test_starting_again_beside_damaged_checkpoints_is_said_on_stderr_first_and_l
     spoil(longspan.sft(**options).checkpoint, truncate=True)
     assert "WARNING" not in capsys.readouterr().err
     longspan.sft(**options)
-    assert capsys.readouterr().err.count("is whole (checkpoint-1), so this run starts again from step 0") == 2
+    assert capsys.readouterr().err.count("is intact (checkpoint-1), so this run starts again from step 0") == 2
 
 
 def train_by_the_clock(options, minutes_a_step):
-    """The checkpoints that exist as each step begins. Only the last rank's clock moves."""
+    """Train, and return the checkpoints that exist as each step begins. Only the last rank's clock advances."""
     seen, step = [], Loop._train_step
     moves = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
 

@@ -31,7 +31,7 @@ from tests.ranks import on_ranks, started
 
 @pytest.fixture
 def options(options):
-    """SGD without clipping, so that the weights show any error in a gradient's scale."""
+    """Options for SGD without clipping, so that any error in a gradient's scale shows in the weights."""
     idle = {"input_ids": [3, 4, 5], "labels": [-100] * 3}
     records = [chat("Clause. " * (3 * index) + "How long?", f"{10**index} days.") for index in range(4)]
     write_jsonl(options["dataset"], [*records, idle, {"input_ids": [7, 8]}, {"input_ids": list(range(50))}])
@@ -188,7 +188,7 @@ def command_with_fault(options, fault, culprit, folder):
     train_step = Loop._train_step
 
     def impatient_at_the_fault(loop):
-        """Until then the timeout is the default, so that a slow machine is not taken for a stalled one."""
+        """Shorten the timeout only when the fault happens, so that a slow machine is not taken for a stalled one."""
         if loop.step == 2 and fault in ("hangs", "is frozen"):
             loop.world.everyone.gather(None)
             loop.world.heartbeat.timeout = 3
@@ -246,7 +246,7 @@ def test_a_rank_that_dies_before_it_was_ever_seen_alive_is_named(options):
 
 
 def slow_but_well(options):
-    """The test is the watchdog's clock. Returns the faults that it found while this rank took its time."""
+    """Train slowly but without stalling, ticking the watchdog by hand. Returns the stalls that it reported."""
     watchdogs, found = [], {"tokenising": set(), "saving": set(), "computing": set()}
 
     def pass_time(doing, seconds):
@@ -286,7 +286,7 @@ def test_a_rank_that_tokenises_saves_or_works_slowly_has_not_stalled(options):
 
 
 def with_own_clock(options):
-    """The leader's time passes only in a layer. The other rank's passes only in collectives, and far faster."""
+    """Use fake clocks: rank 0's advances only inside a layer, and rank 1's only in collectives, and far faster."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a GPU's waits are timed by its stream
     clock, leads = SimpleNamespace(now=0.0), os.environ["RANK"] == "0"
     clock.perf_counter = lambda: clock.now
@@ -339,7 +339,8 @@ def test_ranks_agree_on_what_is_not_finite(options, tmp_path):
 
 
 def dies_while_saving(options):
-    mock.patch("longspan.launch.status_store.GRACE", 1).start()  # for which a silent saver is waited for
+    # Seconds to wait for a rank that is silent while saving.
+    mock.patch("longspan.launch.status_store.GRACE", 1).start()
     if os.environ["RANK"] == "0":
         mock.patch("longspan.train.checkpoints.checkpoint.seal", lambda *_: FAULTS["is killed"]()).start()
     os._exit(main(flags(options)))

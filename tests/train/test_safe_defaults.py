@@ -125,7 +125,7 @@ def test_deepspeeds_keys_become_flags_or_are_refused(options):
 
 @pytest.mark.parametrize("engine", ["tiled", "stock"])
 def test_4_bit_rows_that_are_not_whole_blocks_are_read_well(options, tmp_path, engine):
-    """bitsandbytes misreads them on a CPU with AVX-512."""
+    """On a CPU with AVX-512, bitsandbytes misreads a 4-bit matrix whose rows are not whole blocks of 64."""
     pytest.importorskip("bitsandbytes")
     tiny_model("llama", vocab_size=260, hidden_size=96, initializer_range=0.1).save_pretrained(tmp_path / "model")
     write_jsonl(options["dataset"], [{"input_ids": random_ids(40).tolist()}])

@@ -1,4 +1,4 @@
-"""The rate's schedule, AdamW's epsilon and the data's own seed, through the command."""
+"""The learning rate schedule, AdamW's epsilon and --data_seed, tested through `sft`."""
 
 import json
 
@@ -32,9 +32,9 @@ def test_rates_are_those_of_transformers(options, schedule, arguments, warmup, s
 def test_phases_that_the_run_has_no_room_for(options, capsys):
     decay = {"lr_scheduler_type": "warmup_stable_decay", "lr_scheduler_kwargs": '{"num_decay_steps": 5}'}
     assert main(flags(options | decay)) == 2
-    assert "5 of decay, and the run only 4" in capsys.readouterr().err
+    assert "5 of decay, but the run has only 4" in capsys.readouterr().err
     assert main(flags(options | {"warmup_steps": 100, "max_steps": 1})) == 0
-    assert "the rate never reaches its peak" in capsys.readouterr().out
+    assert "the learning rate never reaches its peak" in capsys.readouterr().out
 
 
 def test_adam_epsilon_gives_adams_first_update(options):
@@ -58,7 +58,7 @@ def test_data_seed_chooses_sample_split_and_order_and_seed_the_rest(options, tmp
     write_jsonl(options["dataset"], [chat(f"Clause {index}?", f"{index**3} days.") for index in range(20)])
     options |= {"dataset": f"{options['dataset']}#12", "split_dataset_ratio": 0.25, "learning_rate": 0}
 
-    def run(name, **seeds):  # without updates the losses show the rows, and the norms the adapter's start
+    def run(name, **seeds):  # with no updates, losses show the row order, and norms the adapter's start
         folder = longspan.sft(**options | seeds | {"output_dir": tmp_path / name}).output_dir
         log = read_log(folder)
         return [x["loss"] for x in log], read_log(folder, "eval_loss")[0]["eval_loss"], log[0]["grad_norm"]

@@ -1,4 +1,4 @@
-"""The real command, on a tiny model."""
+"""The real `sft` command, on a tiny model."""
 
 import json
 import re
@@ -104,7 +104,7 @@ def test_bf16_full_tuning_keeps_updates_that_bf16_cannot_hold(options, tmp_path)
     for dtype in ("bfloat16", "float32"):
         weights = load_file(longspan.sft(**options | {"torch_dtype": dtype}).checkpoint / "model.safetensors")
         updates.append({name: weights[name].float() - start[name].float() for name in start if "norm" in name})
-    assert relative_error(*updates) < 0.3  # the final rounding; lost updates give 1
+    assert relative_error(*updates) < 0.3  # allows for the final rounding; if updates were lost, the error is 1
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -1,4 +1,4 @@
-"""Shared prefixes in the commands: the same steps as with the rows apart, for a part of the work."""
+"""Prefix sharing in the commands: the steps are the same as without it, but fewer tokens are computed."""
 
 import json
 import random
@@ -27,7 +27,7 @@ DOCUMENT, OWN = 80, 6
 
 
 def records(counts, length=DOCUMENT, system=0):
-    """So many questions on each document, in no order. The token after the system prompt is the document's number."""
+    """Shuffled rows, with `counts[n]` questions on document n. The token after the system prompt is n."""
     draw, rows = random.Random(0), []
     for number, count in enumerate(counts):
         document = [90] * system + [number, *(draw.randrange(90) for _ in range(length - 1))]
@@ -40,7 +40,7 @@ def records(counts, length=DOCUMENT, system=0):
 
 @pytest.fixture
 def shared(options):
-    """One step of plain gradient descent, from which the gradient can be read."""
+    """Options for one step of plain gradient descent, so that the change in the weights gives the gradient."""
     write_jsonl(options["dataset"], records([5, 2, 1]))
     descent = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "weight_decay": 0, "tuner_type": "full"}
     return options | descent | {"max_steps": 1, "gradient_accumulation_steps": 8}

@@ -32,7 +32,7 @@ def offline(monkeypatch, tmp_path):
 
 
 def wandb_records(path):
-    """Read with the reader that SwanLab has for wandb's files."""
+    """Read the records in wandb's offline files, using SwanLab's reader for them."""
     from swanlab.converter.wb.wbdatastore import WBDataStoreReader
     from wandb.proto.wandb_internal_pb2 import Record
 

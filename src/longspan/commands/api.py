@@ -32,8 +32,8 @@ from longspan.utils.streams import lossy_output
 class SftResult:
     output_dir: Path  # the run's own folder, with args.json and logging.jsonl
     checkpoint: Path  # the last one, or with load_best_model_at_end the best
-    best_checkpoint: Path | None = None  # if any was validated
-    best_metric: float | None = None  # its metric_for_best_model
+    best_checkpoint: Path | None = None  # None if no checkpoint was validated
+    best_metric: float | None = None  # the best checkpoint's value of metric_for_best_model
 
 
 def sft(**options: Any) -> SftResult:
@@ -42,12 +42,12 @@ def sft(**options: Any) -> SftResult:
     `dataset` and `val_dataset` may also be a `datasets.Dataset` or a list of rows.
     `callbacks` is a list of `transformers.TrainerCallback`.
 
-    It starts its own ranks if it needs several. Under torchrun it joins those that are there.
+    If the run needs several ranks, this function starts them. Under torchrun it uses torchrun's ranks.
 
     Raises:
         Refused: Bad input. Nothing was written.
         Failed: Training began and could not go on.
-        KeyboardInterrupt: The run was stopped by a signal, after saving a checkpoint if it was given the time.
+        KeyboardInterrupt: A signal stopped the run. A checkpoint was saved first, if there was time.
     """
     return _train("sft", options)
 
@@ -58,14 +58,15 @@ def rlhf(**options: Any) -> SftResult:
 
 
 def pt(**options: Any) -> SftResult:
-    """`sft` on plain text: all of it is trained, and conversations are written without the chat template."""
+    """Train on plain text. Like `sft`, but every token counts in the loss and no chat template is applied."""
     return _train("pt", {"use_chat_template": False, "loss_scale": "all"} | options)
 
 
 def plan(**options: Any) -> dict[str, Any]:
-    """Print what training would need with these options, and return what `--json` writes. `fits` may be False.
+    """Print the memory and time that training would need, and return the dict that `--json` writes.
 
-    Takes the options of `sft` or `rlhf`, of which `dataset` may be left out, and `device`, `gpu`, `gpus` and `json`.
+    A run that does not fit raises no error: `fits` is then False. Takes the options of `sft` or `rlhf` (`dataset` is
+    optional), plus `device`, `gpu`, `gpus` and `json`.
     """
     given, _ = _checked("plan", options)
     from longspan.commands.plan import run
@@ -74,9 +75,9 @@ def plan(**options: Any) -> dict[str, Any]:
 
 
 def data(**options: Any) -> dict[str, Any]:
-    """Print the layouts, lengths and samples of the data, and return what `--json` writes.
+    """Print the data's layouts, row lengths and sample rows, and return the dict that `--json` writes.
 
-    Takes the options of `sft`, and `samples`, `dump` and `json`.
+    Takes the options of `sft`, plus `samples`, `dump` and `json`.
     """
     given, _ = _checked("data", options)
     from longspan.commands.data import run
@@ -85,9 +86,10 @@ def data(**options: Any) -> dict[str, Any]:
 
 
 def verify(**options: Any) -> dict[str, Any]:
-    """Compare the engine with the stock model, and return what `--json` writes. `matches` may be False.
+    """Compare the engine's loss and gradients with the stock model's, and return the dict that `--json` writes.
 
-    Takes the options of `sft`, of which those for data are not used, and `length` and `json`.
+    A mismatch raises no error: `matches` is then False. Takes the options of `sft` (the data options are ignored), plus
+    `length` and `json`.
     """
     given, checked = _checked("verify", options)
     return _on_ranks("verify", given, checked, checked.tp_size)
@@ -96,13 +98,14 @@ def verify(**options: Any) -> dict[str, Any]:
 def infer(**options: Any) -> dict[str, Any]:
     """Reply to a `prompt`, to each row of a `val_dataset`, or in a chat.
 
-    Returns the last reply as a line of the result file has it, or for a data set `result_path` and `rows`.
+    For a prompt or a chat, returns the last `Reply` as a dict. For a data set, returns `result_path` (the file of
+    replies) and `rows` (their number).
     """
     return _on_ranks("infer", *_checked("infer", options))
 
 
 def evaluate(**options: Any) -> dict[str, Any]:
-    """Print the tables of `longspan eval`, write its files, and return what `--json` writes."""
+    """Run `longspan eval`: print its tables, write its files, and return the dict that `--json` writes."""
     return _on_ranks("evaluate", *_checked("eval", options))
 
 
@@ -115,9 +118,12 @@ def export(**options: Any) -> Path:
 
 
 def _checked(command: str, given: dict[str, Any]) -> tuple[dict[str, Any], TrainOptions]:
-    """The flags with any rows from Python saved as files, and the shared options. It imports no torch."""
+    """Check the flags and the files that they name, without importing torch.
+
+    Returns the flags, with any rows given in Python replaced by cache files, and the options that all commands share.
+    """
     given = with_rows_saved(given)
-    with collected(), paths_checked():  # the command's job reads all this again, and gives the notices then
+    with collected(), paths_checked():  # drop the notes: the command checks again and gives them then
         own, options = check_command_values(given, COMMANDS[command].options, command)
         reads_training_rows = command == "data" or COMMANDS[command].uses is None
         if reads_training_rows and not options.resume_from_checkpoint:
@@ -168,7 +174,7 @@ def _machines(options: TrainOptions, has_callbacks: bool) -> Machines:
     check_sequence_size(options.sequence_parallel_size, machines.ranks, options.tp_size)
     if has_callbacks and machines.ranks > 1:
         raise Refused(
-            f"This run starts {machines.ranks} ranks, and callbacks cannot follow it into their processes. "
+            f"This run starts {machines.ranks} ranks as new processes, and callbacks cannot be passed to them. "
             "Start your script with torchrun, or follow the run through events_file."
         )
     return machines

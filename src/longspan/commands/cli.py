@@ -17,17 +17,17 @@ from longspan.utils.notices import collected
 from longspan.utils.streams import drop_unwritten_output, fill_closed_descriptors, lossy_output
 from longspan.utils.text import printable
 
-HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # spares a CPU run half its page faults; PyTorch reads it as it is imported
+HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # halves a CPU run's page faults; must be set before torch is imported
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0 done, 1 failed, 2 refused, 130 interrupted, 141 when a pipe's reader has left."""
+    """Run a command. Returns the exit status: 0 done, 1 failed, 2 refused, 130 interrupted, 141 broken pipe."""
     fill_closed_descriptors()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a user's text may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     if sys.platform == "linux" and "torch" not in sys.modules:
         os.environ.setdefault(HUGE_PAGES, "1")
-    if "pyarrow" not in sys.modules:  # its own allocator reserves 1 GiB of what `ulimit -v` allows
+    if "pyarrow" not in sys.modules:  # pyarrow's default allocator reserves 1 GiB, which counts against `ulimit -v`
         os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     try:
         return _run(list(sys.argv[1:] if arguments is None else arguments))
@@ -63,7 +63,7 @@ def _read_flags(command: str, words: list[str]) -> dict[str, Any]:
     with collected() as notices:
         given = read_command_line(words, problems)
     try:
-        with collected():  # the command checks them again, and gives these notices in its own output
+        with collected():  # drop the notes: the command checks the flags again and gives them then
             check_command_values(given, COMMANDS[command].options, command)
     except BadFlags as error:
         problems += error.problems
@@ -78,7 +78,7 @@ def _read_flags(command: str, words: list[str]) -> dict[str, Any]:
 def _print(text: str) -> None:
     try:
         print(text, flush=True)
-    except BrokenPipeError:  # `head` has all that it asked for
+    except BrokenPipeError:  # the reader, such as `head`, has all the output that it wants
         pass
     except OSError as error:
         raise Failed(f"Cannot write to standard output: {error.strerror}.") from error

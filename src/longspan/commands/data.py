@@ -1,4 +1,4 @@
-"""`longspan data`: what `sft` would train on, with the model's tokenizer and without its weights."""
+"""`longspan data`: shows what `sft` would train on. It loads the model's tokenizer, but not its weights."""
 
 import json
 import math
@@ -30,11 +30,12 @@ from longspan.utils.notices import collected
 from longspan.utils.terminal import Terminal
 from longspan.utils.text import counted, printable
 
-_BAR = 40  # characters
+_BAR = 40  # the width of the histogram's longest bar, in characters
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
-    with paths_checked(), Terminal(stderr=True).showing_notices(), collected() as notices:  # they end the report
+    # Notes are collected, to be printed at the end of the report.
+    with paths_checked(), Terminal(stderr=True).showing_notices(), collected() as notices:
         own, asked = check_command_values(given, DataCommandOptions)
         source = find_model(options := complete(with_system_text(asked)), needs_weights=False)
         limit = extend_context(source.config, options).limit
@@ -120,7 +121,7 @@ def _dumped(row: Row) -> dict[str, Any]:
 
 
 def _sources(found: Data) -> list[dict[str, Any]]:
-    """What each gives to an epoch."""
+    """The rows, tokens and trained tokens that each data set contributes to an epoch."""
     rows, count = found.documents, len(found.sources)
     sums = (np.bincount(rows.sources, each, count).astype(int) for each in (None, rows.lengths, rows.trained))
     return [
@@ -130,7 +131,7 @@ def _sources(found: Data) -> list[dict[str, Any]]:
 
 
 def _samples(rows: Rows, count: int) -> list[Row]:
-    """The first, the longest, and others from all over the data."""
+    """Up to `count` rows to show: the first, the longest, and others spread evenly over the data."""
     if not rows:
         return []
     spread = np.linspace(len(rows) - 1, 0, min(count, len(rows)), dtype=int).tolist()

@@ -1,4 +1,4 @@
-"""One rank's part of `eval`: each task on one model, then on the one that it is compared with."""
+"""One rank's work in `longspan eval`: run each task on the model, and then on the --compare model if there is one."""
 
 import gc
 import json
@@ -25,7 +25,7 @@ from longspan.utils.files import check_new_folder, user_path, write_result
 from longspan.utils.notices import notify
 from longspan.utils.terminal import Terminal, progress_bar
 
-# Of the flags that were given, those that say what the first model is and not how to measure.
+# These flags describe the first model, not the measurement, so the --compare model does not get them.
 _FIRST_ONLY = {"model", "model_revision", "rope_scaling", "max_model_len", "chat_template"}
 _FIRST_ONLY |= {"quant_bits", "quant_experts"}
 _DOING = {"loss": "measuring the loss", "answers": "answering the questions", "needle": "asking for the needles"}
@@ -55,7 +55,7 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
                 terminal.say(f"Measuring {label if label.startswith(each.name) else f'{each.name} ({label})'}")
                 found = {"model": label} | _measure(each, tasks[label], world, terminal)
                 result |= {"compared": found} | _agreement(result, found) if result else found
-        finally:  # the first model's results outlive a failure of the second
+        finally:  # write the first model's results even if the second model fails
             if result and world.leads:
                 _publish(result, folder, own.json_file, terminal)
     return result
@@ -74,7 +74,10 @@ def _task_names(own: EvalOptions, has_data: bool) -> list[str]:
 def _publish(result: dict[str, Any], folder: Path, json_file: str | None, terminal: Terminal) -> None:
     show_tables(Terminal(), result)
     if (tokens := result.get("compared", result).get("tokens")) != result.get("tokens"):
-        notify(f"The losses are means over {result['tokens']:,} and {tokens:,} tokens, so they do not compare.")
+        notify(
+            f"The two models' losses are means over {result['tokens']:,} and {tokens:,} tokens, "
+            "so they are not comparable."
+        )
     folder.mkdir(parents=True, exist_ok=True)
     write_result(str(folder / "eval.json"), [text := json.dumps(result, indent=2) + "\n"])
     draw_plots(result, folder)
@@ -86,7 +89,9 @@ def _publish(result: dict[str, Any], folder: Path, json_file: str | None, termin
 def _other(name: str, first: Trained, asked: TrainOptions) -> dict[str, Trained]:
     if name == "base":
         if not first.adapter:
-            raise Refused("--compare base needs an adapter to leave out. Name the other model instead.")
+            raise Refused(
+                "--compare base needs an adapter, and this is a full model. Give --compare the other model's name."
+            )
         return {"base model": replace(first, adapter=None)}
     if name == "stock":
         return {"stock engine": replace(first, blueprint=first.blueprint.with_options(engine="stock"))}
@@ -97,7 +102,7 @@ def _other(name: str, first: Trained, asked: TrainOptions) -> dict[str, Trained]
 
 
 def _measure(trained: Trained, tasks: dict[str, Task], world: World, terminal: Terminal) -> dict[str, Any]:
-    gc.collect()  # the model before this one
+    gc.collect()  # free the previous model
     result: dict[str, Any] = {}
     with session(trained):
         loaded = load(trained, world)
@@ -111,12 +116,14 @@ def _measure(trained: Trained, tasks: dict[str, Task], world: World, terminal: T
     if replies := _replies(result):
         result["first_token_seconds"] = statistics.fmean(each["first_token_seconds"] for each in replies)
         if cut := sum(each["finish_reason"] == "length" for each in result.get("answers", {}).get("replies", ())):
-            notify(f"{cut:,} of the replies had not ended at their limit. To read on, raise --max_new_tokens.")
+            notify(
+                f"{cut:,} of the replies were cut off at the token limit. For longer replies, raise --max_new_tokens."
+            )
     return result
 
 
 def _trained_on(trained: Trained, prompts: list[int]) -> int | None:
-    """How many of these rows were in its training data. None if it has no record of that, as an export has none."""
+    """How many of `prompts` the model was trained on, or None if it has no record of them (an export has none)."""
     folder = trained.adapter or Path(trained.blueprint.source.name)
     known = trained_prompts(folder)
     return None if known is None else int(np.isin(prompts, known).sum())
@@ -127,7 +134,7 @@ def _replies(result: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _agreement(first: dict[str, Any], second: dict[str, Any]) -> dict[str, float]:
-    """The share of prompts with the same reply. A row that one model has skipped does not count."""
+    """The fraction of prompts to which both models gave the same reply. A row that either skipped does not count."""
 
     def by_prompt(result: dict[str, Any]) -> dict[Any, str]:
         return {each.get("source") or (each["code"], each["depth"]): each["response"] for each in _replies(result)}

@@ -1,4 +1,4 @@
-"""`longspan export`: a checkpoint as a standard model folder, with its adapter merged in, and its upload."""
+"""`longspan export`: merges a checkpoint's adapter, writes a standard model folder, and can push it to the hub."""
 
 import os
 import secrets
@@ -38,12 +38,12 @@ from longspan.utils.notices import notify
 from longspan.utils.stopping import terminated_as_interrupted
 from longspan.utils.terminal import Terminal
 
-# They change what is written, so a folder that is pushed as it is cannot follow them.
+# These flags change the exported files, so they are refused when a folder is pushed unchanged.
 _OF_WRITING = ("output_dir", "torch_dtype", "rope_scaling", "max_model_len", "chat_template")
 _OF_PROMPTING = ("system", "use_chat_template", "enable_thinking")
 _OF_PUSHING = ("hub_model_id", "hub_private_repo", "hub_token", "commit_message")
-_BLANK_TITLE = b"# Model Card for Model ID"  # of the card that PEFT writes
-_UNMERGEABLE = {  # by the key in adapter_config.json
+_BLANK_TITLE = b"# Model Card for Model ID"  # the title of the blank model card that PEFT writes
+_UNMERGEABLE = {  # a key in adapter_config.json -> why such an adapter cannot be merged
     "alora_invocation_tokens": "acts only after certain tokens (aLoRA)",
     "layer_replication": "adds layers to its base",
     "num_virtual_tokens": "is a learned prompt",
@@ -62,7 +62,9 @@ def _run(own: ExportOptions, asked: TrainOptions, terminal: Terminal) -> Path:
     if own.push_to_hub:
         check_push(own, asked)
     if asked.quant_bits:
-        raise Refused("`export` writes unquantised weights. Leave out --quant_bits: a checkpoint has its own.")
+        raise Refused(
+            "`export` writes unquantised weights. Leave out --quant_bits: a checkpoint records how it was quantised."
+        )
     trained = find_trained("export", own.adapters, asked)
     ready = _ready_to_push(trained, own, asked) if own.push_to_hub else None
     folder = ready or _new_folder(trained, own, asked)
@@ -70,7 +72,10 @@ def _run(own: ExportOptions, asked: TrainOptions, terminal: Terminal) -> Path:
     if trained.adapter and not ready:
         _check_mergeable(trained.adapter)
     if is_adapter and trained.adapter and not Card.read(trained.adapter).base_id:
-        notify("The base model is a local folder, whose path is not pushed. Users must have it, and name it.")
+        notify(
+            "The base model is a local folder, and its path is not pushed. "
+            "Users of the adapter need their own copy of that model, and must name it when loading."
+        )
     repository = Repository.open(own, is_adapter, bool(trained.encoder.prompting.system)) if own.push_to_hub else None
     if not ready:
         _export(trained, own, asked, folder)
@@ -83,14 +88,18 @@ def _run(own: ExportOptions, asked: TrainOptions, terminal: Terminal) -> Path:
 
 
 def _ready_to_push(trained: Trained, own: ExportOptions, asked: TrainOptions) -> Path | None:
-    """An adapter that is not to be merged, or a model's folder that is no checkpoint, such as an earlier export."""
+    """Return the folder to push unchanged, or None if an export must be written first.
+
+    An adapter with --merge_lora false is pushed unchanged. So is a model folder that is not a training checkpoint, such
+    as an earlier export.
+    """
     folder = trained.checkpoint or Path(trained.blueprint.source.name)
     if own.merge_lora if trained.adapter else (folder / ARGUMENTS).exists():
         return None
     if not (trained.checkpoint or user_path(asked.model).is_dir()):
-        raise Refused(f"{asked.model} is not a folder here. Give a checkpoint as --adapters, or an export as --model.")
+        raise Refused(f"{asked.model} is not a local folder. Give a checkpoint as --adapters, or an export as --model.")
     for name in (x for x in (*_OF_WRITING, *_OF_PROMPTING) if x in asked.model_fields_set):
-        raise Refused(f"{folder} would be pushed as it is, without --{name}. Leave that out.")
+        raise Refused(f"{folder} would be pushed as it is, so --{name} cannot apply. Leave out that flag.")
     return folder
 
 
@@ -119,7 +128,8 @@ def _check_mergeable(adapter: Path) -> None:
 def _export(trained: Trained, own: ExportOptions, asked: TrainOptions, folder: Path) -> None:
     dtype, card = trained.blueprint.placement.dtype, _card(trained, False)
     if trained.blueprint.options.quant_bits and "torch_dtype" in asked.model_fields_set:
-        as_run = asked.model_dump(exclude_unset=True, exclude={"torch_dtype"})  # which quantising starts from
+        # Quantise from the run's own dtype, to get the weights that it trained on. --torch_dtype is for the output.
+        as_run = asked.model_dump(exclude_unset=True, exclude={"torch_dtype"})
         trained = find_trained("export", str(trained.checkpoint), SftOptions.model_validate(as_run))
     model = _merged(trained, dtype)
     with terminated_as_interrupted():
@@ -127,19 +137,19 @@ def _export(trained: Trained, own: ExportOptions, asked: TrainOptions, folder: P
 
 
 def _card(trained: Trained, is_adapter: bool) -> str | None:
-    """With the base that the adapter is merged into, which --model may have changed."""
+    """The model card's text, or None. A merged model's card names the base model used, which --model may override."""
     assert trained.checkpoint
     source = trained.blueprint.source
     try:
         card = Card.read(trained.checkpoint)
-        if not (trained.adapter or card.arguments["model"]):  # no checkpoint, but a model
+        if not (trained.adapter or card.arguments["model"]):  # a plain model folder, not a training checkpoint
             return _own_card(trained.checkpoint)
         if trained.adapter and not is_adapter:
             base = {"model": source.name, "model_revision": source.revision}
             card = replace(card, arguments=card.arguments | base)
         return card.text(is_adapter, source.auto_class.__name__)
     except (OSError, ValueError, TypeError, KeyError) as error:
-        notify(f"No model card is written, since {trained.checkpoint} has odd records: {first_line(error)}.")
+        notify(f"No model card is written: cannot read the records in {trained.checkpoint}: {first_line(error)}.")
         return None
 
 
@@ -164,7 +174,10 @@ def _command_to_push(trained: Trained, own: ExportOptions, asked: TrainOptions, 
 
 
 def _merged(trained: Trained, dtype: torch.dtype) -> PreTrainedModel:
-    """Each update is added in fp32 and rounded once, into the very weights that it was trained against."""
+    """Load the model, dequantise it and merge in the adapter.
+
+    Each update is added in fp32, to exactly the weights that the adapter was trained against, and is rounded once.
+    """
     assert trained.checkpoint
     # The run's engine decides whether longspan or transformers reads a model in FP8 or MXFP4.
     engine = read_checkpoint_json(trained.checkpoint / ARGUMENTS).get("engine", "tiled")
@@ -179,7 +192,7 @@ def _merged(trained: Trained, dtype: torch.dtype) -> PreTrainedModel:
     if trained.adapter:
         model = _with_adapter(model, trained, dtype)
     for name in (x for x in names if isinstance(trained.blueprint.skeleton.get_submodule(x), Conv1D)):
-        weight = model.get_parameter(f"{name}.weight")  # GPT-2's own layers hold it transposed
+        weight = model.get_parameter(f"{name}.weight")  # GPT-2's Conv1D stores its weight transposed
         weight.data = weight.data.t().contiguous()
     if not all(x.isfinite().all() for x in model.parameters()):
         raise Failed("The merged weights are not finite. Use an earlier checkpoint, or --torch_dtype float32.")
@@ -188,12 +201,12 @@ def _merged(trained: Trained, dtype: torch.dtype) -> PreTrainedModel:
 
 def _with_adapter(model: PreTrainedModel, trained: Trained, dtype: torch.dtype) -> PreTrainedModel:
     head, table = model.get_output_embeddings(), model.get_input_embeddings()
-    if was_tied := head.weight is table.weight:  # an update to one of them must not reach the other
+    if was_tied := head.weight is table.weight:  # untie them, so that an update changes only one
         head.weight = nn.Parameter(head.weight.detach().clone())
     dtypes = {parameter: parameter.dtype for parameter in model.parameters()}
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")  # which is decided below
-        warnings.filterwarnings("ignore", "`lora_bias=True` was passed")  # merging refuses it
+        warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")  # tying is settled below
+        warnings.filterwarnings("ignore", "`lora_bias=True` was passed")  # the merge below raises an error for this
         adapted = load_adapter(model, trained.options, trains=False, in_fp32=True).eval()
         try:
             model = adapted.merge_and_unload()
@@ -210,7 +223,7 @@ def _with_adapter(model: PreTrainedModel, trained: Trained, dtype: torch.dtype) 
 
 
 def _dequantise(model: PreTrainedModel, dtype: torch.dtype) -> list[str]:
-    """Returns the names of the layers that were quantised."""
+    """Replace each quantised layer with a plain `nn.Linear`. Returns the names of those layers."""
     quantised = {name: module for name, module in model.named_modules() if bits_of(module)}
     for name, module in quantised.items():
         plain = nn.Linear(module.in_features, module.out_features, device="meta")
@@ -238,11 +251,11 @@ def _write(model: PreTrainedModel, trained: Trained, folder: Path, card: str | N
             sync(path)
         if os.name != "posix" and folder.exists():
             folder.rmdir()
-        partial.rename(folder)  # which fails if the folder has got any files meanwhile
+        partial.rename(folder)  # fails if something has put files in `folder` meanwhile
         sync(folder.parent)
     except (OSError, SafetensorError) as error:
         raise Failed(
-            f"Could not write {folder}: {first_line(error)}. Free some disk space, or name another."
+            f"Could not write {folder}: {first_line(error)}. Free some disk space, or give another --output_dir."
         ) from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""One rank's part of `infer`. Replies go to stdout, and all else to stderr."""
+"""One rank's work in `longspan infer`. Replies go to stdout, and everything else to stderr."""
 
 import json
 import sys
@@ -30,9 +30,9 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
         own, asked = check_command_values(given, InferOptions)
         sources = asked.val_dataset or (asked.dataset if own.prompt is None and not own.file else [])
         if sources and (own.prompt is not None or own.file):
-            raise Refused("--val_dataset asks its own questions. Leave it out, or leave out --prompt and --file.")
+            raise Refused("--val_dataset has its own questions. Leave it out, or leave out --prompt and --file.")
         if own.result_path and not sources:
-            raise Refused("--result_path is for the replies to a data set. Add --val_dataset, or leave it out.")
+            raise Refused("--result_path is for the replies to a data set. Add --val_dataset, or drop --result_path.")
         trained = find_trained("infer", own.adapters, asked)
         options = trained.blueprint.options
         with paths_checked():
@@ -42,7 +42,7 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
         if not questions:
             if trained.encoder.continues_text and own.prompt is not None:
                 notify("The model has no chat template or was last trained on plain text, so it continues the text.")
-            question = "?" if own.prompt is None else own.prompt  # a chat's file is checked before loading too
+            question = "?" if own.prompt is None else own.prompt  # "?" checks a chat's --file before loading
             prompt = make_prompt(trained, question, document, may_continue=own.prompt is not None)
         with LoadedModel(trained, world, sampling_of(own)) as model:
             talk = _Talk(model, terminal, world)
@@ -99,7 +99,7 @@ class _Talk:
         return last
 
     def answer_all(self, questions: Questions, path: Path | None) -> dict[str, Any]:
-        """Only the leader has a `path`."""
+        """Reply to every question, and append the replies to `path`. On all but the main process, `path` is None."""
         cut = 0
         self.terminal.say(f"Writing the replies to {counted(len(questions), 'row')} into {path}")
         with progress_bar(self.terminal.console, "replying", len(questions)) as bar:
@@ -139,4 +139,4 @@ def _append(path: Path, line: str, number: int) -> None:
         with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(line)
     except OSError as error:
-        raise Failed(f"Cannot write reply {number} to {path}: {error.strerror}. Those before it are there.") from error
+        raise Failed(f"Cannot write reply {number} to {path}: {error.strerror}. Earlier replies are saved.") from error

@@ -30,9 +30,14 @@ StrPath = str | os.PathLike[str]
 
 
 def load(model: StrPath | None = None, adapters: StrPath | None = None, **given: Any) -> "LoadedModel":
-    """Takes the flags of `longspan infer` as keywords. Those of sampling become the defaults of `ask`."""
+    """Load a model, to ask it questions. Takes the flags of `longspan infer` as keywords.
+
+    Sampling flags, such as `temperature`, become the defaults of `ask`.
+    """
     for name in (x for x in _OF_ONE_CALL if given.get(x) is not None):
-        raise Refused(f"`load` asks nothing, so it takes no {name}. Call `ask` on its result, or use `longspan.infer`.")
+        raise Refused(
+            f"`load` only loads the model, so it takes no {name}. Call `ask` on its result, or use `longspan.infer`."
+        )
     given = with_rows_saved({"model": model, "adapters": adapters} | given)
     with Terminal(stderr=True).showing_notices():
         own, asked = check_command_values(given, InferOptions)
@@ -52,9 +57,9 @@ def sampling_of(options: InferOptions) -> Sampling:
 
 
 class LoadedModel:
-    """It keeps what it has read, so a second question about a document costs only its own tokens.
+    """A loaded model that keeps its KV cache, so a second question about a document does not read it again.
 
-    Threads that ask at once take turns.
+    If several threads ask at once, they take turns.
     """
 
     def __init__(self, trained: Trained, world: World, sampling: Sampling) -> None:
@@ -71,7 +76,7 @@ class LoadedModel:
 
     @property
     def name(self) -> str:
-        """The checkpoint in use, or else the model."""
+        """The checkpoint's folder, or the model's name if no checkpoint is in use."""
         return self.trained.name
 
     @property
@@ -94,10 +99,11 @@ class LoadedModel:
         on_text: Callable[[str], object] | None = None,
         on_progress: Callable[[int, int], object] | None = None,
     ) -> Reply:
-        """`history` has the earlier (question, reply) pairs. The `document`, or the `file`, goes with the first.
+        """Reply to `question`. `history` holds the earlier (question, reply) pairs.
 
-        `on_text` gets each piece of the reply, and `on_progress` the prompt's tokens that are read and their total.
-        An exception in either cancels the reply, and what was read until then is kept.
+        The `document`, or the text in `file`, is put before the first question. `on_text` gets each piece of the reply.
+        `on_progress` gets the number of prompt tokens read so far, and their total. An exception in either callback
+        cancels the reply; the tokens read until then stay in the KV cache.
         """
         pairs = _checked_turns(question, history)
         if not isinstance(document, str | None):
@@ -111,7 +117,7 @@ class LoadedModel:
         if own.file:
             with paths_checked():
                 document = read_text(own.file, self.trained.blueprint.options.dataset_encoding)
-        with self._turn():  # the tokenizer serves one thread at a time too
+        with self._turn():  # the tokenizer is not thread-safe either
             prompt = make_prompt(self.trained, question, document, pairs)
         return self.answer(prompt, sampling, on_text, on_progress)
 
@@ -122,7 +128,7 @@ class LoadedModel:
         on_text: Callable[[str], object] | None = None,
         on_progress: Callable[[int, int], object] | None = None,
     ) -> Reply:
-        """`ask`, for a prompt that is already tokens."""
+        """Like `ask`, but for a prompt that is already tokenised."""
         total, reported = len(prompt.ids), -1
 
         def report(done: int) -> None:
@@ -132,7 +138,7 @@ class LoadedModel:
                 on_progress(done, total)
 
         def write(text: str) -> None:
-            report(total)  # the stock engine tells nothing before its first token
+            report(total)  # the stock engine reports no progress before its first token
             if on_text and text:
                 on_text(text)
 
@@ -144,7 +150,7 @@ class LoadedModel:
             return reply(self._loaded, prompt.ids, sampling or self.sampling, write, report, prompt.document_end)
 
     def close(self) -> None:
-        """Free the weights and the cache. It waits for a reply that another thread has begun."""
+        """Free the weights and the KV cache. If another thread is generating a reply, wait for it first."""
         with self._turn():
             if self._loaded is None:
                 return
@@ -158,7 +164,10 @@ class LoadedModel:
     def _turn(self) -> Iterator[None]:
         with self._lock:
             if self._is_answering:
-                raise Refused("The model is in the middle of a reply. To end that, raise an exception in the callback.")
+                raise Refused(
+                    "The model is in the middle of a reply, so a callback cannot use it. "
+                    "To cancel the reply, raise an exception in the callback."
+                )
             try:
                 self._is_answering = True
                 yield
@@ -177,7 +186,10 @@ def _checked_turns(question: object, history: Iterable[Any]) -> list[tuple[str, 
 
 
 def _free(model: loaded.Loaded) -> None:
-    """In place: the traceback of a cancelled reply, which a notebook keeps, still refers to the model."""
+    """Empty the model's tensors in place.
+
+    Dropping the model is not enough: a notebook keeps the traceback of a cancelled reply, which still refers to it.
+    """
     if model.decoder:
         model.decoder.forget()
     for tensor in (*model.model.parameters(), *model.model.buffers()):

@@ -1,4 +1,4 @@
-"""`export --push_to_hub`: a model's or an adapter's folder as one commit on the Hugging Face hub."""
+"""`export --push_to_hub`: uploads a model's or an adapter's folder to the Hugging Face hub, as one commit."""
 
 import json
 import re
@@ -30,13 +30,14 @@ _CONFIGS = (
     *("config.json", "generation_config.json", "tokenizer_config.json", "adapter_config.json"),
     "*processor_config.json",
 )
-# Only these leave the machine: a folder may also hold an optimizer's state, logs and anything else.
+# Only these files are uploaded. A folder may also hold optimizer state, logs or anything else.
 _PUBLISHED = (
     *(*_MODEL, *_ADAPTER, *_TEMPLATES, *_CONFIGS, ARGUMENTS, CARD, "LICENSE*", "NOTICE*"),
     *("tokenizer.json", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "tekken.json", "added_tokens.json"),
     *("special_tokens_map.json", "modeling_*.py", "configuration_*.py", "tokenization_*.py"),
 )
-# Of args.json, what using an adapter depends on. The rest has paths, the data's names and the system prompt.
+# The keys of args.json that are uploaded: those needed to use an adapter. The other keys hold paths, data set names and
+# the system prompt.
 _ARGUMENTS = (
     *("format_version", "longspan_version", "model", "model_revision", "torch_dtype", "engine", "tuner_type"),
     *("rope_scaling", "max_model_len", "use_chat_template", "loss_scale", "enable_thinking"),
@@ -46,7 +47,7 @@ _PATH_KEY = re.compile(r"model|.*(_path|_file|_dir)")
 
 
 def check_push(own: ExportOptions, asked: HubOptions) -> None:
-    """All that can be refused without the network."""
+    """Check the flags and the token for a push, as far as that is possible without the network."""
     if asked.use_hf is False:
         raise Refused(
             "--push_to_hub pushes to the Hugging Face hub only, and --use_hf false asks for ModelScope. "
@@ -61,18 +62,18 @@ def check_push(own: ExportOptions, asked: HubOptions) -> None:
     if not (token := own.hub_token or get_token()):
         raise Refused("--push_to_hub needs a token with write access. Run `hf auth login`, or set HF_TOKEN.")
     if not re.fullmatch("[!-~]+", token):
-        raise Refused("The hub's token has a space or another character that no token has. Copy it again.")
+        raise Refused("The hub token has a space or another character that is not valid in a token. Copy it again.")
 
 
 @dataclass(frozen=True)
 class Repository:
     api: HfApi = field(repr=False)
     name: str
-    files: list[str]  # that it has now
+    files: list[str]  # the files in the repository before the push
 
     @classmethod
     def open(cls, own: ExportOptions, is_adapter: bool, has_system: bool) -> "Repository":
-        """Creates it if need be, so that a token or a name that will not do is refused before any merging."""
+        """Open the repository, and create it if need be, so that a bad token or name is refused before merging."""
         assert own.hub_model_id
         api = HfApi(token=own.hub_token or get_token())
         remedy = "Check the name, the network, and that the token may write there."
@@ -98,19 +99,22 @@ class Repository:
         return cls(api, name, files)
 
     def push(self, folder: Path, message: str, card: str | None, terminal: Terminal, again: str) -> str:
-        """Returns the commit's address. `card` replaces the folder's own, and `again` is the command to retry with."""
-        remedy = f"Nothing is lost: {folder} is whole. Push it with `{again}`."
+        """Upload `folder`, and return the commit's URL.
+
+        `card`, if given, replaces the folder's model card. `again` is the command that an error suggests for retrying.
+        """
+        remedy = f"Nothing is lost: {folder} is complete. Push it with `{again}`."
         with _explained(self.api, Failed, f"Could not push to {self.name}", remedy):
             paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
             names = {path.relative_to(folder).as_posix(): path for path in sorted(paths)}
             files = {x: _content(path) for x, path in names.items() if path.is_file() and _is_among(x, _PUBLISHED)}
             files |= {CARD: card.encode()} if card else {}
             if left := [x for x in names if x not in files and x != "additional_chat_templates"]:
-                notify(f"Not pushed, since they are no known part of a model: {some(left)}.")
+                notify(f"Not pushed, because they are not known model files: {some(left)}.")
             # An earlier model.safetensors would be loaded in place of new shards.
             stale = [x for x in self.files if x not in files and _is_among(x, (*_MODEL, *_ADAPTER, *_TEMPLATES))]
             if stale:
-                notify(f"Replacing the earlier {some(stale)}, which the repository's history keeps.")
+                notify(f"Removing the earlier {some(stale)} from the repository. Its history keeps the old files.")
             terminal.say(f"Pushing {folder} to {self.name}")
             changes: list[CommitOperation] = [CommitOperationDelete(name) for name in stale]
             changes += [CommitOperationAdd(name, content) for name, content in files.items()]
@@ -119,10 +123,13 @@ class Repository:
 
 @contextmanager
 def _explained(api: HfApi, kind: type[Exception], problem: str, remedy: str) -> Iterator[None]:
-    """The cause is not chained, because a server's answer or a client's error may quote the token."""
+    """Turn any error into a `kind` error that gives `problem`, the cause and `remedy`, with the token masked.
+
+    The original error is not chained, because the server's answer or the client's error may quote the token.
+    """
     try:
         yield
-    except Exception as error:  # those of the client's transport share no base class with its own
+    except Exception as error:  # huggingface_hub's errors and its HTTP library's have no common base class
         cause = getattr(error, "server_message", None) or first_line(error)
         raise kind(f"{problem}: {cause.replace(str(api.token), '***').rstrip('.')}. {remedy}") from None
 

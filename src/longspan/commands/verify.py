@@ -1,4 +1,4 @@
-"""One rank's part of `verify`. The leader also runs the stock model, and judges."""
+"""One rank's work in `longspan verify`. The main process also runs the stock model, and compares the results."""
 
 import gc
 import json
@@ -30,11 +30,13 @@ from longspan.utils.notices import notify
 from longspan.utils.terminal import Terminal
 from longspan.utils.text import counted
 
-# Tokens. On a GPU only tiles of 1,024 or more have the round blocks that cuDNN computes in a long row.
+# Default row lengths, in tokens. A GPU needs the long one to test cuDNN, which long rows use: only tiles of 1,024
+# tokens or more have blocks of the round sizes that cuDNN computes.
 _SHORT, _LONG = 512, 4096
 _TILES = 3.5
-_SCORE_BYTES = 16  # that eager attention holds for each score in its backward pass
-# In half precision the engine may be three times as far from eager attention as SDPA is, within these bounds.
+_SCORE_BYTES = 16  # bytes that eager attention holds for each attention score in its backward pass
+# The least and the most tolerance in half precision. Between them, the engine's error against eager attention may be
+# three times SDPA's error.
 _BOUNDS = {torch.bfloat16: (0.03, 0.3), torch.float16: (0.005, 0.05)}
 
 
@@ -87,9 +89,15 @@ def _set_up(given: dict[str, Any], world: World, terminal: Terminal) -> tuple[Ve
     tile = math.ceil(length / _TILES / ranks)
     tile = tile if options.tile_size == "auto" else min(tile, options.tile_size)
     if (window := getattr(text, "sliding_window", None)) and window >= length:
-        notify(f"The row ends within the model's window. Add --length {window + 512} to check that too.")
+        notify(
+            "The test row fits within the model's sliding window, so the window is not tested. "
+            f"Add --length {window + 512} to test it."
+        )
     if blueprint.placement.device.type == "cuda" and length < _LONG:
-        notify(f"A row of {length} tokens misses cuDNN, which long rows may use. --length {_LONG} has it.")
+        notify(
+            f"A row of {length} tokens is too short to test cuDNN attention, which long rows may use. "
+            f"Add --length {_LONG} to test it."
+        )
     objective = objective_for(options).describe().get("objective")
     tiles, placement = math.ceil(length / tile / ranks), blueprint.placement
     terminal.say(
@@ -101,7 +109,7 @@ def _set_up(given: dict[str, Any], world: World, terminal: Terminal) -> tuple[Ve
 
 
 def _usual_length(blueprint: Blueprint, world: World) -> int:
-    """The long one where the leader's GPU has room for the stock model, with eager attention's scores."""
+    """The default --length: `_LONG` if the stock model with eager attention fits the first GPU, or else `_SHORT`."""
     options, device = blueprint.options, blueprint.placement.device
     length = min(_LONG, options.max_length or _LONG)
     if device.type != "cuda":
@@ -140,7 +148,7 @@ def _report(
     if blueprint.placement.dtype in _BOUNDS:
         remedy = f"--torch_dtype float32 to rule out rounding, and {remedy}"
     terminal.say(
-        f"Mismatch: beyond {result['tolerance']:.0e}, most in {result['worst_tensor']}. "
+        f"Mismatch: the error is over {result['tolerance']:.0e}, and is largest in {result['worst_tensor']}. "
         f"Do not train with these settings. Try {remedy}.",
         "bold red",
     )

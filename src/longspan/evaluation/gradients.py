@@ -1,4 +1,4 @@
-"""One row's loss and gradients, from the stock model on one device and from the engine on all ranks."""
+"""The loss and gradients of one row for `verify`: from the stock model on one device, and the engine on all ranks."""
 
 import zlib
 from contextlib import ExitStack
@@ -30,17 +30,17 @@ _FP16_SCALE = 1024.0
 
 
 def stock_results(blueprint: Blueprint, ids: Tensor) -> tuple[LossAndGradients, LossAndGradients | None]:
-    """With eager attention, and with SDPA if the model has it."""
+    """The stock model's loss and gradients with eager attention, and with SDPA (None if the model lacks SDPA)."""
     plain = blueprint.options.updated(engine="stock", attn_impl="eager", tp_size=1, shard="none")
     model, _ = load_model(blueprint.source, plain, blueprint.placement)
     lm = model.get_base_model() if isinstance(model, PeftModel) else model
     _set_going(model, ShardSpec())
 
     def run() -> LossAndGradients:
-        with ExitStack() as stack:  # transformers' own checkpointing works only with dropout on
+        with ExitStack() as stack:  # transformers checkpoints only in training mode, where dropout is on
             for layer in layers_of(lm):
                 stack.enter_context(swapped(layer, "forward", partial(checkpoint, layer.forward, use_reentrant=False)))
-                for mixer, rule in rule_mixers(layer):  # or a fault of FLA's would be on both sides
+                for mixer, rule in rule_mixers(layer):  # avoid FLA's kernels here, or their bugs would cancel out
                     stack.enter_context(swapped(mixer, "forward", forward_with(mixer, rule, rule.plain)))
             loss = _sample_loss(model, plain, ids, World(), Layout())
             (loss * _scale(blueprint)).backward()
@@ -54,7 +54,10 @@ def stock_results(blueprint: Blueprint, ids: Tensor) -> tuple[LossAndGradients, 
 
 
 def tiled_result(blueprint: Blueprint, ids: Tensor, world: World) -> LossAndGradients:
-    """As a step of `sft` finds them, with the row once in each data-parallel group. Only the leader gets gradients."""
+    """The engine's loss and gradients, computed as in a training step. Only the main process gets the gradients.
+
+    Every data-parallel group runs the same row once.
+    """
     options, device = blueprint.options, blueprint.placement.device
     layout = world.lay_out(options.sequence_parallel_size, device, options.tp_size, options.shard != "none")
     parallelism, quiet = Parallelism.for_training(layout, blueprint.grid), not world.leads
@@ -77,12 +80,12 @@ def tiled_result(blueprint: Blueprint, ids: Tensor, world: World) -> LossAndGrad
 
 
 def _sample_loss(model: nn.Module, options: WorkloadOptions, ids: Tensor, world: World, layout: Layout) -> Tensor:
-    """This rank's part of a step in which every data-parallel group has the same rows, made from `ids`."""
+    """This rank's part of the loss of a step in which every data-parallel group has the same rows, made from `ids`."""
     objective = objective_for(options)
     rows = objective.sample_rows(ids[0].cpu().numpy().astype(np.int32))
     documents = [document for row in rows for document in row.documents()]
     score, reference = Scorer(model, options, world, layout, None), {}
-    if options.objective.needs_reference:  # one that is close to the model, so that the loss is not saturated
+    if options.objective.needs_reference:  # fake reference scores near the model's, so the loss is not saturated
         found = score(rows)
         reference = {key: found[key] - (-1) ** at for at, key in enumerate(map(row_key, documents))}
     call, labelled = Call(documents, 0, [0] * len(documents)), sum(row.trained for row in documents) * layout.data_size
@@ -91,7 +94,10 @@ def _sample_loss(model: nn.Module, options: WorkloadOptions, ids: Tensor, world:
 
 
 def _set_going(model: nn.Module, shard_spec: ShardSpec) -> dict[str, nn.Parameter]:
-    """Switch dropout off, and move each LoRA B from zero, where it would hide A's gradient. Returns what trains."""
+    """Switch dropout off, and fill each LoRA B matrix with small random values. Returns the trainable parameters.
+
+    B starts at zero, which would make A's gradient zero and hide any error in it.
+    """
     trained = {name: x for name, x in model.eval().named_parameters() if x.requires_grad}
     for name, parameter in trained.items():
         parameter.grad_dtype = torch.float32

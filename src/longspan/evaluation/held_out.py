@@ -1,4 +1,4 @@
-"""The rows that `eval` measures when they come from a run's validation split, and not from a file of their own."""
+"""Finds the validation rows of a training run again, so that `eval` can measure them without a --val_dataset."""
 
 from typing import Any, NamedTuple
 
@@ -22,12 +22,16 @@ _LOADING = ("model", "model_revision", "trust_remote_code", "dataset_cache_dir")
 
 
 class HeldOut(NamedTuple):
-    flags: dict[str, Any]  # by which the rows are read
-    prompts: set[int] | None  # the hashes of those that count. None: all
+    flags: dict[str, Any]  # the data flags with which to read the rows
+    prompts: set[int] | None  # the prompt hashes of the rows to measure; None means every row
 
 
 def find_held_out(trained: Trained, asked: TrainOptions) -> HeldOut | None:
-    """The run's own validation rows if `asked` names no data, or those that its flags split off."""
+    """Return the validation rows that `eval` should measure, or None if `asked` names them directly.
+
+    If `asked` names no data, they are the run's own validation rows (None if it had none). If `asked` has --dataset and
+    --split_dataset_ratio, they are the rows that this split holds out.
+    """
     if asked.val_dataset or (asked.dataset and not asked.split_dataset_ratio):
         return None
     checkpoint = trained.checkpoint
@@ -41,11 +45,11 @@ def find_held_out(trained: Trained, asked: TrainOptions) -> HeldOut | None:
         return HeldOut(flags | {"dataset": []}, None)
     if not (flags.get("dataset") and flags.get("split_dataset_ratio")):
         return None
-    # The split follows from the run's tokens, whatever else this measurement changes.
+    # The split depends on how the run tokenised its rows, so repeat it with the run's own flags.
     own = asked.given if asked.dataset else {name: x for name, x in asked.given.items() if name in _LOADING}
     as_run = find_trained("eval", str(checkpoint) if checkpoint else None, SftOptions(**flags | own))
     try:
-        with collected():  # the task reads the rows again, and gives the same notices
+        with collected():  # drop the notes: the task reads the rows again and gives them then
             rows = load_data(RowFormat(as_run.blueprint.options), as_run.encoder, quiet=True).held_out
         recorded = checkpoint and not asked.dataset and read_checkpoint_json(checkpoint / STATE).get("held_out")
         if recorded and recorded != prompts_hash(rows):

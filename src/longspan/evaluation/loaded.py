@@ -31,9 +31,9 @@ from longspan.utils.notices import notify
 @dataclass(frozen=True)
 class Loaded:
     trained: Trained
-    model: Any  # with its adapter
+    model: Any  # the model, wrapped with its adapter if it has one
     decoder: Decoder | None  # None for the stock engine
-    ranks: Ranks  # which all get the same results
+    ranks: Ranks  # the ranks that run the model; all get the same results
 
     @property
     def lm(self) -> PreTrainedModel:
@@ -41,7 +41,10 @@ class Loaded:
 
 
 def load(trained: Trained, world: World) -> Loaded:
-    """All ranks share each prompt."""
+    """Load the model's weights, offloading them to CPU memory if need be.
+
+    All ranks then work on each prompt together.
+    """
     blueprint, ranks = trained.blueprint, world.everyone
     options, device = blueprint.options, blueprint.placement.device
     if options.is_tiled:
@@ -58,9 +61,9 @@ def load(trained: Trained, world: World) -> Loaded:
         offloaded = weigh(skeleton, blueprint.source.config, blueprint.options, True, 1)
         if offloaded.host > machine.host:
             raise Refused(
-                f"The weights do not fit the device, and on the host each rank needs {offloaded.host / GIB:.1f} GiB "
-                f"for them and has {machine.host / GIB:.1f}. "
-                "Use --quant_bits 4 or fewer ranks, or overstate --host_memory."
+                "The weights do not fit the device, and cannot be offloaded: "
+                f"each rank needs {offloaded.host / GIB:.1f} GiB of CPU memory and has {machine.host / GIB:.1f}. "
+                "Use --quant_bits 4 or fewer ranks. To try anyway, set --host_memory higher than the real size."
             )
         weights = offloaded.weights
     grid = choose_grid("auto", ranks.size, sizes_of(blueprint.source.config).heads).grid
@@ -76,7 +79,10 @@ def load(trained: Trained, world: World) -> Loaded:
 
 @contextmanager
 def session(trained: Trained, turn: int = 0) -> Iterator[None]:
-    """Each `turn` draws other random numbers. The caller's own generators are left as they were."""
+    """Wrap any use of the model: seed the random generators, and add remedies to an out-of-memory error.
+
+    Each `turn` gets a different seed. The caller's random state is restored afterwards.
+    """
     blueprint, device = trained.blueprint, trained.blueprint.placement.device
     remedies = engine_remedies(blueprint.options, device)
     if device.type == "cuda" and blueprint.options.can_offload_weights and not blueprint.options.offload_weights:

@@ -1,4 +1,4 @@
-"""Retrieval: hide one fact at some depth of a long text, and ask for it."""
+"""The needle-in-a-haystack test: hide one fact at some depth in a long text, and ask the model for it."""
 
 import itertools
 import random
@@ -16,11 +16,11 @@ _STATES = ("was repainted", "stayed open", "lay quiet", "drew a crowd", "was ins
 _TIMES = ("in the spring", "after the rain", "before dawn", "last winter", "during the fair", "at the end of the week")
 _KEYS = ("amber", "cobalt", "crimson", "ivory", "jade", "saffron", "silver", "violet")
 _SENTENCE_END = re.compile(r"[.!?。！？]\s*|\n")  # noqa: RUF001
-_NEAR = 400  # characters within which a needle moves to the end of a sentence
+_NEAR = 400  # a needle is moved to the end of a sentence, if one is within this many characters
 
 
 class Needle(NamedTuple):
-    length: int  # that was asked for; the prompt is a few tokens shorter at most
+    length: int  # the requested prompt length in tokens; the real prompt may be a few tokens shorter
     depth: float
     code: str
     ids: list[int]

@@ -1,4 +1,4 @@
-"""A question, its document and the turns before it, as the tokens that a reply follows."""
+"""Tokenises a prompt: a question, its document and the earlier turns of the chat."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,12 +9,12 @@ from longspan.dataset.reading.messages import Conversation, Message
 from longspan.evaluation.trained import Trained
 from longspan.utils.errors import Refused
 
-_TAIL = 64  # characters of a document that stand for it, so that finding its end does not tokenise all of it again
+_TAIL = 64  # to find the token at which a document ends, only this many of its last characters are tokenised again
 
 
 class Prompt(NamedTuple):
     ids: list[int]
-    document_end: int = 0  # how many of them any other question about the document begins with
+    document_end: int = 0  # the number of leading tokens that every question about this document shares
 
 
 def make_prompt(
@@ -24,7 +24,10 @@ def make_prompt(
     history: Sequence[tuple[str, str]] = (),
     may_continue: bool = False,
 ) -> Prompt:
-    """With `may_continue`, a model without a chat template is given the bare text."""
+    """Tokenise `question`, after the (question, reply) pairs in `history`. `document` opens the first turn.
+
+    With `may_continue`, a model without a chat template gets the bare text, to continue it.
+    """
     first, *later = [*(text for pair in history for text in pair), question]
     is_plain = may_continue and trained.encoder.continues_text
 
@@ -37,12 +40,12 @@ def make_prompt(
     try:
         for text in (document or "", first, *later):
             text.encode()
-        # Joined as a row's document and question are in training.
+        # Join the document and the question as training does.
         ids = encode(f"{document}\n\n{first}" if document else first, *later)
         check_length(len(ids), trained.limit)
         if not (document and (words := len(document.rstrip()))):
             return Prompt(ids)
-        # White space after the last word may be one token with the start of a question.
+        # White space at the document's end may merge into the question's first token, so it does not count as shared.
         start = max(words - _TAIL, 0)
         asked, bare = encode(f"{document[start:]}\n\n{first}", *later), encode(document[start:words])
     except UnicodeEncodeError:

@@ -1,4 +1,4 @@
-"""One reply. transformers chooses each token and decides when to stop; the engine supplies the logits."""
+"""Generates one reply. The engine supplies the logits; transformers chooses each token and decides when to stop."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from longspan.evaluation.loaded import Loaded
 
 
 class Sampling(NamedTuple):
-    """None leaves a setting to the model's generation_config.json."""
+    """The sampling settings. A setting that is None is taken from the model's generation_config.json."""
 
     max_new_tokens: int
     temperature: float | None = 0
@@ -27,12 +27,12 @@ class Sampling(NamedTuple):
 
 class Reply(NamedTuple):
     response: str
-    finish_reason: str  # stop, or length
+    finish_reason: str  # "stop" if the model ended the reply, or "length" if a token limit cut it
     prompt_tokens: int
-    reused_tokens: int  # of the prompt, that the cache had
+    reused_tokens: int  # prompt tokens that were already in the KV cache
     response_tokens: int
     first_token_seconds: float
-    tokens_per_second: float | None  # after the first
+    tokens_per_second: float | None  # the generation speed after the first token
 
 
 def reply(
@@ -43,9 +43,10 @@ def reply(
     on_progress: Callable[[int], None] = lambda _: None,
     document_end: int = 0,
 ) -> Reply:
-    """`ids` must leave room for one token. `on_progress` is told how many of them are read.
+    """Generate the reply to the prompt `ids`, which must be at least one token under the length limit.
 
-    The first `document_end` of them are those that the next question is likely to share.
+    `on_progress` gets the number of prompt tokens read so far. The next question is likely to share the first
+    `document_end` tokens.
     """
     model, decoder, trained = loaded.lm, loaded.decoder, loaded.trained
     tokenizer, config = trained.blueprint.source.tokenizer, model.generation_config
@@ -99,14 +100,14 @@ def _decode(
     generation_config: Any,
     **__: Any,
 ) -> Tensor:
-    """The loop that `generate` calls in place of its own, once it has built the processors and the criteria."""
+    """The decoding loop that `generate` calls in place of its own, with its logits processors and stopping criteria."""
     (found,) = sample(Sampler(logits_processor, stopping_criteria, generation_config.do_sample), on_token=stream.put)
     stream.end()
     return torch.cat([input_ids, found.tokens.unsqueeze(0)], 1)
 
 
 class _Stream(TextStreamer):
-    """Is given the prompt and then each token, and notes when."""
+    """Passes the reply's text to `on_text`, and records the time at which the prompt and each new token arrive."""
 
     def __init__(self, tokenizer: Any, on_text: Callable[[str], None]) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)

@@ -1,11 +1,11 @@
-"""What `eval` has found, as tables and plots."""
+"""Shows the results of `eval` as tables and plots."""
 
 from pathlib import Path
 from typing import Any
 
 from longspan.utils.terminal import Terminal
 
-# The label of each figure, where a model's result has it, and its format.
+# Table label -> (the task that holds the figure, or None for the top level; the figure's key; its format).
 _FIGURES = {
     "loss": (None, "loss", "{:.4f}"),
     "perplexity": (None, "perplexity", "{:,.2f}"),
@@ -84,7 +84,7 @@ def _models(result: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _label(model: dict[str, Any], result: dict[str, Any]) -> str:
-    """The end of its path: as much as tells the models apart."""
+    """A short name for `model`: the fewest trailing parts of its path that tell the compared models apart."""
     paths = [Path(each["model"]).parts for each in _models(result)]
     count = next((n for n in range(1, max(map(len, paths))) if len({x[-n:] for x in paths}) == len(paths)), 99)
     return str(Path(*Path(model["model"]).parts[-count:]))

@@ -1,4 +1,4 @@
-"""The three things that `eval` measures. Each is set up, and so checked, before any weights load."""
+"""The three tasks of `eval`: loss, answers and needle. Each checks its input when built, before any weights load."""
 
 import math
 import statistics
@@ -33,18 +33,18 @@ from longspan.utils.errors import Failed, Refused
 Report = Callable[[int], None]
 
 _BINS, _NEW_TOKENS, _LONGEST_NEEDLE = 16, 64, 8192
-_REASONING = 4096  # tokens more, for a model that may think before it answers
+_REASONING = 4096  # extra reply tokens for a model that may think before it answers
 
 
 class Task(Protocol):
-    size: int  # what `run` reports its progress in
-    prompts: list[int]  # a hash for each row of the data that it measures
+    size: int  # the total amount of work, in the unit in which `run` reports its progress
+    prompts: list[int]  # the prompt hash of each data row that the task measures
 
     def run(self, loaded: Loaded, report: Report) -> dict[str, Any]: ...
 
 
 class Loss:
-    """Of the tokens that training would count, through the training engine, which needs no cache."""
+    """Measures the loss on the tokens that training would count. It uses the training engine, so needs no KV cache."""
 
     def __init__(self, trained: Trained, _: EvalOptions, only: set[int] | None = None) -> None:
         sources, split = asked_sources(options := trained.blueprint.options)
@@ -53,7 +53,8 @@ class Loss:
         rows = data.documents
         self._rows = rows if only is None else rows.where(np.isin(rows.column("prompt"), list(only))).once_each()
         self.size = int(self._rows.lengths.sum())
-        origins = self._rows.records * 2**32 + self._rows.column("question")  # a text's pieces are one row of the data
+        # A long text that was split into pieces counts as one row.
+        origins = self._rows.records * 2**32 + self._rows.column("question")
         self.prompts = self._rows.column("prompt")[np.unique(origins, return_index=True)[1]].tolist()
         self._names = short_names(data.sources)
 
@@ -61,7 +62,7 @@ class Loss:
     def run(self, loaded: Loaded, report: Report) -> dict[str, Any]:
         longest = int(self._rows.lengths.max())
         width, done = math.ceil(longest / _BINS), 0
-        sums = np.zeros((len(self._names), 2, _BINS))  # of losses, and of tokens
+        sums = np.zeros((len(self._names), 2, _BINS))  # [data set, (loss sum, token count), position bin]
         blueprint, rules = loaded.trained.blueprint, None
         if shares(blueprint.options):
             fits = partial(holds_tree, loaded.model, loaded.ranks)
@@ -91,7 +92,10 @@ class Loss:
 
 
 class Answers:
-    """Of every question. The cache keeps what one shares with the one before it, such as their document."""
+    """Generates a reply to every question, and scores it against the row's answers.
+
+    The KV cache keeps the prefix that a question shares with the previous one, such as their document.
+    """
 
     def __init__(self, trained: Trained, options: EvalOptions, only: set[int] | None = None) -> None:
         self._questions = questions = Questions(trained.blueprint.options, trained.encoder, trained.limit, True, only)
@@ -123,7 +127,7 @@ class Needles:
         self._lengths = sorted(set(options.needle_lengths)) or [top * quarter // 4 for quarter in range(1, 5)]
         if most is not None and self._lengths[-1] > most:
             raise Refused(
-                f"With its reply, a prompt of {self._lengths[-1]:,} tokens is over the limit of {trained.limit:,}. "
+                f"A prompt of {self._lengths[-1]:,} tokens plus its reply is over the limit of {trained.limit:,}. "
                 f"Use --needle_lengths up to {most}, or add --rope_scaling yarn --max_model_len N."
             )
         text = options.haystack and read_text(options.haystack, trained.blueprint.options.dataset_encoding)
@@ -164,7 +168,7 @@ def _calls(rows: Rows, rules: SharingRules | None) -> Iterator[Call]:
 
 
 def _fresh_reply(loaded: Loaded, ids: list[int], sampling: Sampling) -> Reply:
-    """With an empty cache, so that the time to the first token is that of the whole prompt."""
+    """Reply from an empty KV cache, so that the time to the first token covers reading the whole prompt."""
     if loaded.decoder:
         loaded.decoder.forget()
     return reply(loaded, ids, sampling)

@@ -1,4 +1,4 @@
-"""From a checkpoint to the model as it was trained: its base, quantisation, template and RoPE scaling."""
+"""Works out from a checkpoint how its model was trained: the base model, quantisation, template and RoPE scaling."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,13 +26,13 @@ from longspan.utils.notices import collected, notify
 
 @dataclass(frozen=True)
 class Trained:
-    """All but the weights."""
+    """Everything about a trained model except its weights, which `loaded.load` reads."""
 
     blueprint: Blueprint
     checkpoint: Path | None
-    adapter: Path | None  # the checkpoint, if that is what it holds
+    adapter: Path | None  # the same as `checkpoint` if that holds an adapter, or else None
     encoder: Encoder
-    base_is_named: bool  # by the user, who then knows better than the checkpoint
+    base_is_named: bool  # the user gave --model, which overrides the base model that the checkpoint names
 
     @property
     def name(self) -> str:
@@ -40,7 +40,7 @@ class Trained:
 
     @property
     def limit(self) -> int | None:
-        """Of a prompt and its reply together."""
+        """The most tokens in a prompt and its reply together."""
         return self.blueprint.options.max_length
 
     def within(self, limit: int) -> "Trained":
@@ -49,7 +49,7 @@ class Trained:
 
     @property
     def options(self) -> WorkloadOptions:
-        """With the adapter, which the blueprint's own options leave out."""
+        """The blueprint's options plus the adapter, which the blueprint leaves out."""
         return self.blueprint.options.updated(adapters=self.adapter)
 
     def check_base(self) -> None:
@@ -57,7 +57,7 @@ class Trained:
             check_base(self.blueprint.source, self.adapter, self.base_is_named)
 
     def set_stop_tokens(self, model: PreTrainedModel) -> None:
-        """Generation must also end at the tokens with which the chat template ends a reply."""
+        """Make generation also stop at the tokens with which the chat template ends a reply."""
         given = model.generation_config.eos_token_id
         stops = list(given) if isinstance(given, list) else [given]
         stops += [getattr(self.blueprint.source.tokenizer, "eos_token_id", None), *self.encoder.stop_tokens()]
@@ -65,7 +65,7 @@ class Trained:
 
 
 def find_trained(command: str, adapters: str | None, asked: TrainOptions) -> Trained:
-    """What is set in `asked` overrides the checkpoint."""
+    """Find the checkpoint or model to use, and its options. Flags set in `asked` override the checkpoint's."""
     given = with_system_text(asked).model_dump(exclude_unset=True)
     if not adapters and asked.model and _is_of_a_run(user_path(asked.model)):
         adapters = given.pop("model")
@@ -78,9 +78,10 @@ def find_trained(command: str, adapters: str | None, asked: TrainOptions) -> Tra
         adapter = checkpoint if checkpoint and (checkpoint / "adapter_config.json").exists() else None
         saved = _saved_options(checkpoint, bool(adapter), given, command) if checkpoint else {}
         if checkpoint and not adapter and given.pop("model", None):
-            notify(f"--model has no effect: {checkpoint} holds every weight.")
-        engine, device_type = ({"engine": "stock"}, "cpu") if command == "export" else ({}, "auto")  # it runs no layer
-        with collected():  # the notices would be about flags that the user did not type
+            notify(f"--model has no effect: {checkpoint} is a full model, not an adapter.")
+        # `export` runs no forward pass, so it needs neither the tiled engine nor a GPU.
+        engine, device_type = ({"engine": "stock"}, "cpu") if command == "export" else ({}, "auto")
+        with collected():  # drop the notes, which would be about flags that the user did not type
             options = complete(check_values(saved | given | engine), needs_data=False)
         placement = choose_placement(options.torch_dtype, device_type=device_type)
         blueprint = make_blueprint(options.updated(adapters=adapter), placement, trains=False)
@@ -114,15 +115,15 @@ def _checked(given: Path) -> Path:
 
 
 def _saved_options(checkpoint: Path, is_adapter: bool, given: dict[str, Any], command: str) -> dict[str, Any]:
-    """What the checkpoint decides, where the `given` flags do not."""
+    """The options to take from the checkpoint. The caller lets the `given` flags override them."""
     arguments = read_checkpoint_json(checkpoint / "args.json")
     if arguments.get("format_version", 0) > FORMAT_VERSION:
         raise Refused(f"{checkpoint} was written by longspan in a newer format. Upgrade longspan.")
-    # Weights are rounded to this dtype before they are quantised.
+    # Quantised weights depend on the dtype that they were rounded to first, so reuse the run's dtype.
     found = {"torch_dtype": arguments.get("torch_dtype")} if arguments.get("quant_bits") or command == "export" else {}
     if is_adapter:
         return found | base_options(checkpoint, given)
-    # A whole model's config.json has its RoPE scaling, but cannot say that there is none on purpose.
+    # A full model's config.json records its RoPE scaling, but not that the run chose `--rope_scaling none`.
     if arguments.get("rope_scaling") == "none" and "rope_scaling" not in given:
         found |= {"rope_scaling": "none", "max_model_len": arguments.get("max_model_len")}
     return found | {"model": str(checkpoint)}

@@ -1,4 +1,4 @@
-"""Which checkpoint of a run is the best, by the validations in its log. This file imports no torch."""
+"""Finds the best checkpoint of a run, by the validation scores in the run's log. This file imports no torch."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -11,21 +11,21 @@ from longspan.runs.owner import read_object
 from longspan.utils.errors import Refused
 from longspan.utils.notices import notify
 
-Scores = Mapping[int, float | None]  # by step; None where the figure was not finite
+Scores = Mapping[int, float | None]  # validation scores by step; None if a score was not finite
 
 
 class Metric(NamedTuple):
-    key: str  # in logging.jsonl
+    key: str  # the metric's key in logging.jsonl, such as eval_loss
     greater_is_better: bool
 
     @classmethod
     def named(cls, name: str, greater_is_better: bool | None) -> "Metric":
-        """From --metric_for_best_model and --greater_is_better."""
+        """Build the metric from the values of --metric_for_best_model and --greater_is_better."""
         is_greater = not name.endswith("loss") if greater_is_better is None else greater_is_better
         return cls(f"eval_{name.removeprefix('eval_')}", is_greater)
 
     def best_step(self, scores: Scores) -> int | None:
-        """The earliest, among equals."""
+        """The step with the best score, or None if there is no score. The earliest step wins a tie."""
         known = {step: score for step, score in sorted(scores.items()) if score is not None}
         choose = max if self.greater_is_better else min
         return choose(known, key=known.__getitem__) if known else None
@@ -42,11 +42,11 @@ class Best(NamedTuple):
 
 
 def logged_scores(run: Path, metric: Metric) -> dict[int, float | None]:
-    """Of the validations after a step. One before the first step has no checkpoint."""
+    """The validation scores in the run's log, by step. Step 0 is left out, because it has no checkpoint."""
     scores: dict[int, float | None] = {}
     with suppress(OSError), (run / LOG).open("rb") as log:
         for line in log:
-            with suppress(ValueError, KeyError, TypeError):  # cut short by a kill, or without that figure
+            with suppress(ValueError, KeyError, TypeError):  # the line is half written, or lacks this metric
                 record = json.loads(line)
                 if record["global_step"] > 0:
                     scores[record["global_step"]] = record[metric.key]
@@ -54,9 +54,10 @@ def logged_scores(run: Path, metric: Metric) -> dict[int, float | None]:
 
 
 def best_among(run: Path, checkpoints: Iterable[Path], metric: Metric) -> Best | None:
-    """Of those that were validated as the newest is. None if there is none.
+    """Return the best of `checkpoints`, or None if none has a validation score.
 
-    A checkpoint records its own loss too, for when the log is lost.
+    Only checkpoints that were validated on the same rows and with the same loss as the newest are compared. Scores come
+    from the log. If the log is lost, the validation loss that each checkpoint records is used.
     """
     since = {path: compared_after(path) for path in sorted(checkpoints, key=step_of)}
     newest = next(reversed(since.values()), 0)
@@ -69,21 +70,21 @@ def best_among(run: Path, checkpoints: Iterable[Path], metric: Metric) -> Best |
 
 
 def compared_after(checkpoint: Path) -> int:
-    """The step at which its run last resumed with other validation rows or another loss, or 0."""
+    """The step at which the checkpoint's run last resumed with other validation rows or another loss, or 0."""
     return read_object(checkpoint / STATE).get("compared_after", 0)
 
 
 def best_of(run: Path) -> Best | None:
-    """By the metric that the run was given."""
+    """The run's best checkpoint by its own --metric_for_best_model, or None if no checkpoint was validated."""
     arguments = read_object(run / ARGUMENTS)
     metric = Metric.named(arguments.get("metric_for_best_model") or "loss", arguments.get("greater_is_better"))
     return best_among(run, checkpoints_in(run), metric)
 
 
 def choose_checkpoint(folder: Path) -> Path:
-    """For a run's folder, its best or else its last checkpoint. Any other folder stays as it is.
+    """Given a run's folder, return its best checkpoint, or its last if none was validated.
 
-    An --output_dir that holds several runs stands for the latest.
+    For an --output_dir that holds several runs, the latest run is used. Any other folder is returned unchanged.
     """
     if any((folder / name).is_file() for name in ("adapter_config.json", "config.json")):
         return folder
@@ -91,7 +92,9 @@ def choose_checkpoint(folder: Path) -> Path:
     run = versions[max(versions)] if versions and not checkpoints_in(folder) else folder
     if not (found := checkpoints_in(run)):
         if run != folder:
-            raise Refused(f"The latest run in {folder}, {run.name}, has no checkpoint. Wait for one, or name another.")
+            raise Refused(
+                f"The latest run in {folder}, {run.name}, has no checkpoint. Wait for one, or name another run."
+            )
         if (run / LOG).exists():
             raise Refused(f"The run in {run} has no checkpoint. Wait for one, or name another run.")
         return folder

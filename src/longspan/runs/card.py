@@ -1,4 +1,4 @@
-"""The model card of a checkpoint or an export. It may be published, so it has no local path and no system prompt."""
+"""The model card of a checkpoint or an export. It may be published, so it omits local paths and the system prompt."""
 
 import json
 import re
@@ -27,11 +27,11 @@ _SETTINGS = (
 
 @dataclass(frozen=True)
 class Card:
-    """From a checkpoint's own files, of which one from another program has fewer."""
+    """The facts for a model card, read from a checkpoint. Another program's checkpoint supplies fewer of them."""
 
     arguments: dict[str, Any]
     state: dict[str, Any]
-    log: list[dict[str, Any]]  # up to its step
+    log: list[dict[str, Any]]  # the lines of logging.jsonl up to the checkpoint's step
 
     @classmethod
     def read(cls, checkpoint: Path) -> "Card":
@@ -43,11 +43,11 @@ class Card:
 
     @property
     def base_id(self) -> str | None:
-        """The base model's name on the Hugging Face hub. A run records any other as an absolute folder."""
+        """The base model's id on the Hugging Face hub, or None. A run records any other model by its absolute path."""
         return _hub_id(self.arguments["model"])
 
     def text(self, is_adapter: bool, auto_class: str) -> str:
-        """`auto_class` is the name of the class of transformers that loads the model."""
+        """The card as Markdown. `auto_class` names the transformers class that loads the model."""
         base = _code(self.base_id) if self.base_id else f"the local model {_code(_last_part(self.arguments['model']))}"
         base = base if self.arguments["model"] else "a model that is not recorded"
         if self.base_id and (revision := self.arguments.get("model_revision")):
@@ -77,7 +77,7 @@ class Card:
         found |= {"pipeline_tag": "text-generation", "tags": tags if self.state else tags[1:-1]}
         if self.base_id:
             found |= {"base_model": self.base_id, "base_model_relation": "adapter" if is_adapter else "finetune"}
-        if self.state and self.arguments.get("use_hf") is not False:  # ModelScope's names have other owners
+        if self.state and self.arguments.get("use_hf") is not False:  # on this hub a ModelScope id is someone else's
             names = map(_data_id, self.arguments.get("dataset", ()))
             found["datasets"] = list(dict.fromkeys(filter(None, names)))
         return {key: value for key, value in found.items() if value}
@@ -92,7 +92,7 @@ class Card:
             base = "" if self.base_id else ', model="BASE_MODEL_FOLDER"'
             lines = ["import longspan", "", 'path = "."  # this folder', f"model = longspan.load(adapters=path{base})"]
             remarks.append(
-                "The base model was quantised or had its positions stretched, which PEFT alone does not restore. "
+                "The base model was quantised or had RoPE scaling, which PEFT alone does not restore. "
                 "`longspan export --adapters .` writes a merged model that transformers loads."
             )
         else:
@@ -105,7 +105,7 @@ class Card:
         if is_plain and self.arguments.get("loss_scale") == "all":
             remarks.append("It was trained on plain text. Its chat template is that of the model it started from.")
         elif is_plain or self.arguments.get("system") or self.arguments.get("enable_thinking") is not None:
-            remarks.append("Its chat template builds prompts as they were trained, with any system prompt.")
+            remarks.append("Its chat template builds prompts as in training, including any system prompt.")
         return "\n\n".join(["\n".join(["```python", *lines, "```"]), *remarks])
 
     def _training(self) -> dict[str, str]:
@@ -128,7 +128,7 @@ class Card:
 
 
 def public_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A run's options as others may see them: without the system prompt, and of each path only its last part."""
+    """A run's options, made safe to publish: `system` and `columns` are dropped, and paths cut to their last part."""
 
     def public(value: Any) -> Any:
         if isinstance(value, list):
@@ -141,7 +141,7 @@ def public_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
 def _records(log: Path, step: int) -> Iterator[dict[str, Any]]:
     with suppress(OSError), log.open("rb") as lines:
         for line in lines:
-            with suppress(ValueError, KeyError, TypeError):  # cut short by a kill
+            with suppress(ValueError, KeyError, TypeError):  # the process was killed while writing this line
                 if (record := json.loads(line))["global_step"] <= step:
                     yield record
 
@@ -151,12 +151,12 @@ def _hub_id(name: object) -> str | None:
 
 
 def _data_id(name: str) -> str | None:
-    """Without its subset and its number of rows."""
+    """A data set's hub id without any `:subset` or `#rows` suffix, or None if `name` is not a hub id."""
     return _hub_id(re.sub(r"(:[\w.-]+)?(#\d+)?$", "", name))
 
 
 def _last_part(path: object) -> str:
-    """With either separator, since the checkpoint may come from another system."""
+    """The last part of a path, split at / or at a backslash, since the checkpoint may come from another system."""
     return PureWindowsPath(str(path)).name
 
 
@@ -167,7 +167,7 @@ def _data_name(name: str) -> str:
 
 
 def _code(value: object) -> str:
-    """A code span on one line, in which nothing is Markdown or HTML."""
+    """`value` as a one-line Markdown code span, so that nothing in it is rendered as Markdown or HTML."""
     text = printable(value if isinstance(value, str) else json.dumps(value)).replace("\n", "\\n")
     fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

@@ -1,4 +1,4 @@
-"""How the terminal and the log files follow a run."""
+"""`Listener`, through which the terminal and the logs follow a run, and `EventLog`, which writes --events_file."""
 
 import json
 import math
@@ -17,30 +17,33 @@ Record = dict[str, float | None]
 
 class Listener:
     def progress(self, steps: float, tokens: float) -> None:
-        """Steps finished, with the fraction of the present one, and the tokens trained on since this process began."""
+        """Called as training advances. `tokens` counts the tokens trained on since this process began.
+
+        `steps` includes a fraction: 2.5 is halfway through the third step.
+        """
 
     def validating(self, share: float) -> None:
-        """Validation has come this far."""
+        """Called as validation advances. `share` goes from 0 to 1."""
 
     def logged(self, record: Record) -> None:
-        """A line of logging.jsonl."""
+        """Called with each line of logging.jsonl."""
 
     def saved(self, checkpoint: Path) -> None:
-        """The checkpoint is whole and on disk."""
+        """Called once a checkpoint is complete and on disk."""
 
 
 _PROGRESS_INTERVAL = 2  # seconds
 
 
 class EventLog(Listener):
-    """Without a file it does nothing, as on every rank but the first."""
+    """Appends events to --events_file as JSON lines. Without a file name, as on most ranks, it does nothing."""
 
     def __init__(self, name: str | None) -> None:
         self._path = user_path(name) if name else None
         self._last_progress = -math.inf
 
     def write(self, event: str, **values: Any) -> None:
-        """A run is worth more than the news of it, so a file that fails ends nothing."""
+        """Append one event. A failed write only gives a note, because training matters more than its event log."""
         try:
             self._append(event, values)
         except OSError as error:
@@ -48,7 +51,7 @@ class EventLog(Listener):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Around a whole run: the first event, and the last if it does not finish."""
+        """Wrap a whole run: write the "started" event, and "stopped" or "failed" if the run does not finish."""
         try:
             self._append("started", {})
         except OSError as error:

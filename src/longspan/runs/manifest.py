@@ -1,4 +1,4 @@
-"""A checkpoint's manifest: the size and SHA-256 of each file. Ranks share the hashing, which is the slow part."""
+"""A checkpoint's manifest, which lists each file's size and SHA-256. Hashing is slow, so the ranks divide it."""
 
 import hashlib
 import json
@@ -11,7 +11,10 @@ MANIFEST = "manifest.json"
 
 
 def find_damage(folder: Path, part: int = 0, parts: int = 1) -> str | None:
-    """How the folder differs from its manifest, if it does. Only that part of the files is read."""
+    """Describe how `folder` differs from its manifest, or return None if it matches.
+
+    To let ranks divide the work, the files are split into `parts` shares, and only share number `part` is hashed.
+    """
     if isinstance(files := _listed_files(folder), str):
         return files
     present = {path.relative_to(folder).as_posix() for path in folder.glob("training/*.safetensors")}
@@ -21,7 +24,7 @@ def find_damage(folder: Path, part: int = 0, parts: int = 1) -> str | None:
 
 
 def find_damaged_weights(folder: Path) -> str | None:
-    """The same for what using the model needs. The folder may have no manifest, or have lost its training state."""
+    """Like `find_damage`, but only for the weights. The manifest and the training state may be absent."""
     if not (folder / MANIFEST).exists():
         return None
     if isinstance(files := _listed_files(folder), str):
@@ -44,7 +47,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def _listed_files(folder: Path) -> dict[str, Any] | str:
-    """Or else what is wrong with the manifest."""
+    """The manifest's entries by file name, or a message if the manifest is missing or unreadable."""
     try:
         return dict(json.loads((folder / MANIFEST).read_text())["files"])
     except FileNotFoundError:

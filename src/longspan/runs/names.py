@@ -1,15 +1,15 @@
-"""Names in a run's folder. The web page reads them too, so this file imports no torch."""
+"""The names of the files in a run's folder. The web page reads them too, so this file imports no torch."""
 
 import re
 from pathlib import Path, PureWindowsPath
 
 LOG = "logging.jsonl"
 ARGUMENTS = "args.json"
-# A subfolder of a checkpoint, because some servers take every safetensors file beside a model for its weights.
+# The training state is in a subfolder, because some servers load every safetensors file beside a model as weights.
 TRAINING = "training"
 STATE = f"{TRAINING}/state.json"
 PROMPTS = f"{TRAINING}/prompts.npy"  # a hash of each training row's prompt
-INPUTS = "inputs"  # in a run's folder: what resuming needs of the cache, which expires
+INPUTS = "inputs"  # in a run's folder: copies of the cache files that resuming needs, as the cache expires
 
 
 def versions_in(root: Path) -> dict[int, Path]:
@@ -19,7 +19,7 @@ def versions_in(root: Path) -> dict[int, Path]:
 
 
 def checkpoints_in(run: Path) -> list[Path]:
-    """Newest first."""
+    """The run's checkpoint-N folders, newest first."""
     found = [path for path in run.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
     return sorted(found, key=step_of, reverse=True)
 
@@ -29,5 +29,5 @@ def step_of(checkpoint: Path) -> int:
 
 
 def is_saved_rows(name: str) -> bool:
-    """Whether a data set's name is that of rows which were given in Python."""
+    """Whether `name` is a cache file of rows that the user passed in Python, as a list or a `Dataset`."""
     return bool(re.fullmatch(r"[0-9a-f]{32}\.jsonl", PureWindowsPath(name).name))

@@ -1,4 +1,4 @@
-"""Which run wrote a folder or a checkpoint. A run deletes and overwrites only what carries its own id."""
+"""Tells which run wrote a folder or a checkpoint. A run deletes and overwrites only what carries its own id."""
 
 import json
 import secrets
@@ -11,7 +11,10 @@ RUN_FILE = ".run.json"
 
 
 def checkpoint_owner(checkpoint: Path) -> str | None:
-    """Checkpoints of the first release have no id. Their run is known by when it began and where it wrote."""
+    """The id of the run that wrote `checkpoint`, or None if it is unknown.
+
+    Checkpoints of longspan 0.1 have no id, so the run's start time and output folder stand in for one.
+    """
     state = read_object(checkpoint / STATE)
     if "run_id" in state or "started" not in state:
         return state.get("run_id")
@@ -30,7 +33,7 @@ def continued_run(folder: Path, checkpoint: Path) -> str | None:
 
 
 def claim(folder: Path, resumed: Path | None) -> None:
-    """Give the folder's run an id: the one that it had if it goes on, and otherwise a new one."""
+    """Record the run's id in `folder`. A run that resumes in its own folder keeps its id; any other gets a new id."""
     continued = continued_run(folder, resumed) if resumed else None
     if continued and (folder / RUN_FILE).exists():
         return
@@ -49,7 +52,7 @@ def new_run_id() -> str:
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    """Empty if the file is missing, damaged or another program's."""
+    """Read a JSON object. Returns {} if the file is missing, damaged or holds something else."""
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError):

@@ -14,7 +14,9 @@ from longspan.runs.names import ARGUMENTS, INPUTS, PROMPTS, is_saved_rows
 from longspan.utils.errors import Refused
 from longspan.utils.files import user_path
 
-NAME_A_CHECKPOINT = "Give a run's folder or a checkpoint. For one on the hub, run `hf download NAME --local-dir DIR`"
+NAME_A_CHECKPOINT = (
+    "Give a run's folder or a checkpoint. If it is on the hub, first run `hf download NAME --local-dir DIR`"
+)
 
 
 def adapter_folder(name: str, flag: str) -> Path:
@@ -27,10 +29,11 @@ def adapter_folder(name: str, flag: str) -> Path:
 
 
 def base_options(adapter: Path, asked: Mapping[str, Any]) -> dict[str, Any]:
-    """How the adapter's run loaded its base model, for every command that loads the adapter again.
+    """Return the options with which the adapter's run loaded its base model, so that it is loaded alike again.
 
-    Options that the user has `asked` for are left out. ms-swift's args.json has the same names, and a bare PEFT adapter
-    names its base. `trust_remote_code` is never restored: a folder from someone else must not be able to switch it on.
+    Options that the user set, in `asked`, are left out. This also works for ms-swift's args.json, which has the same
+    keys, and for a bare PEFT adapter, which names its base model. `trust_remote_code` is never restored: someone else's
+    folder must not be able to switch it on.
     """
     saved, config = (read_checkpoint_json(adapter / name) for name in (ARGUMENTS, "adapter_config.json"))
     found = {"model": saved.get("model") or config.get("base_model_name_or_path"), "use_hf": saved.get("use_hf")}
@@ -46,12 +49,12 @@ def base_options(adapter: Path, asked: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def had_quantised_experts(arguments: dict[str, Any]) -> bool:
-    """Of a quantised run's args.json. 0.1.0 had no such flag, and left stacked experts unquantised."""
+    """Whether a quantised run also quantised its stacked experts. longspan 0.1.0 had no such flag, and never did."""
     return bool(arguments.get("quant_experts"))
 
 
 def read_checkpoint_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Read a checkpoint's JSON file. Returns {} if the file is missing, and raises `Refused` if it is damaged."""
     if not path.exists():
         return {}
     with suppress(ValueError):
@@ -61,7 +64,10 @@ def read_checkpoint_json(path: Path) -> dict[str, Any]:
 
 
 def migrated(arguments: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
-    """A checkpoint's arguments. An option that its version lacked gets the value which that version behaved by."""
+    """Bring a checkpoint's arguments up to date.
+
+    An option that did not exist when the checkpoint was written gets the value that matches the old behaviour.
+    """
     is_grouped = bool(arguments.get("group_by_prefix"))
     earlier = {"group_by_prefix": is_grouped, "split_by": "group" if is_grouped else "record"}
     if arguments.get("quant_bits"):
@@ -70,14 +76,14 @@ def migrated(arguments: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
 
 
 def trained_prompts(checkpoint: Path) -> NDArray[np.int64] | None:
-    """The hashes of the rows that it was trained on, if it has recorded them."""
+    """The prompt hashes of the rows that the checkpoint was trained on, or None if it did not record them."""
     with suppress(OSError, ValueError):
         return np.load(checkpoint / PROMPTS, allow_pickle=False)
     return None
 
 
 def with_kept_rows(arguments: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
-    """A checkpoint's arguments, with its run's copies in place of the cache's files."""
+    """Return `arguments` with each cache file of rows given in Python replaced by its copy in the run's folder."""
 
     def kept(name: str) -> str:
         copy = checkpoint.parent / INPUTS / PureWindowsPath(name).name

@@ -1,7 +1,12 @@
-"""`longspan sft` and `rlhf`: the loop, and what it writes and shows.
+"""Training, as `longspan sft`, `pt` and `rlhf` do it. Read the first three files in order.
 
-Read `run.py` (the way in), `job.py` (one rank's part), `setup.py` (all that is decided before weights load) and
-`loop.py`. The loop minimises one of `objectives/`, updates through `optim/`, saves through `checkpoint_manager.py` into
-`checkpoints/` when `cadence.py` says so, and after running out of memory goes through `retry.py`. `summary.py` opens a
-run and `ending.py` closes it; `display.py`, `logs.py`, `event_log.py` and `reporting/` follow it, through `events.py`.
+- `job.py`: one rank's work from start to end.
+- `setup.py`: every decision and check that comes before the weights load.
+- `loop.py`: the training loop, which minimises an objective from `longspan.objectives`.
+- `cadence.py`: when to log, validate, save and stop early.
+- `retry.py`: repeats a step that ran out of memory.
+- `reference.py`: the reference model's log-probabilities, for preference tuning.
+- `summary.py`, `display.py` and `ending.py`: what is printed before, during and after training.
+- `logs.py`: logging.jsonl and TensorBoard.
+- `optim/`: the optimizer. `checkpoints/`: saving and resuming. `reporting/`: callbacks and experiment trackers.
 """

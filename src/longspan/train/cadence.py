@@ -12,13 +12,16 @@ from longspan.utils.errors import Refused
 
 @dataclass
 class Cadence:
-    """The same on all ranks, which all know each validation's result."""
+    """Decides when to log, validate, save and stop early.
+
+    Every rank sees each validation's result, so all ranks reach the same decisions.
+    """
 
     options: OutputOptions
-    per_epoch: int  # steps
+    per_epoch: int  # steps in an epoch
     total: int
-    scores: dict[int, float | None] = field(default_factory=dict)  # of the validations so far, by step
-    compared_after: int = 0  # the validations up to this step were of other rows, or of another loss
+    scores: dict[int, float | None] = field(default_factory=dict)  # each validation's score so far, by step
+    compared_after: int = 0  # validations up to this step used other rows or another loss, so are ignored
 
     @property
     def metric(self) -> Metric:
@@ -31,7 +34,7 @@ class Cadence:
 
     @property
     def has_stalled(self) -> bool:
-        """Whether `early_stop_interval` validations have followed the best one."""
+        """Whether the last `early_stop_interval` validations have all failed to beat the best score."""
         best, patience = self.metric.best_step(self.scores) or 0, self.options.early_stop_interval
         return bool(patience and sum(step > best for step in self.scores) >= patience)
 
@@ -39,7 +42,7 @@ class Cadence:
         return step in (1, self.total) or step % self.options.logging_steps == 0
 
     def validates(self, step: int) -> bool:
-        """Whether a validation is due after `step` steps, and has not been made."""
+        """Whether a validation is due after `step` steps and has not been run yet."""
         options = self.options
         if options.eval_strategy == "no" or step in self.scores or 0 < step <= self.compared_after:
             return False
@@ -64,7 +67,7 @@ def metric_of(options: OutputOptions) -> Metric:
 
 
 def check_metric(options: TrainOptions, data: Data) -> None:
-    """Before training, so that a misspelt name does not show only at the first validation."""
+    """Refuse an unknown --metric_for_best_model before training, and not only at the first validation."""
     names = ["loss", *(f"{name}_loss" for name in data.validation_sets), *objective_for(options).metrics]
     if data.validation and metric_of(options).key.removeprefix("eval_") not in names:
         raise Refused(

@@ -20,19 +20,22 @@ _BAR_INTERVAL = 0.5
 
 
 class Bystander(Listener):
-    """For a rank that does not print. It saves only when the job has failed, and that must be said."""
+    """The listener of every rank but the main process. It only announces a checkpoint saved after a failure."""
 
     def saved(self, checkpoint: Path) -> None:
         Terminal().say(f"saved {checkpoint}")
 
 
 class Display(Listener):
-    """A bar that moves with every tile, and a line for every logged step."""
+    """Shows a progress bar that moves with every tile, and prints a line for every logged step."""
 
     def __init__(
         self, terminal: Terminal, device: torch.device, steps: Steps, step: int, computed_share: float = 1.0
     ) -> None:
-        """`computed_share` is shown until one is logged."""
+        """`computed_share` estimates the fraction of tokens that prefix sharing leaves to compute.
+
+        The bar shows this estimate until a step logs the measured value.
+        """
         self._computed = _computed(computed_share)
         self._device, self._total = device, steps.total
         self._planned_tokens = steps.tokens(steps.total) - steps.tokens(step)
@@ -47,7 +50,7 @@ class Display(Listener):
         self._visible.close()
 
     def progress(self, steps: float, tokens: float) -> None:
-        if time.monotonic() - self._shown < min(_BAR_INTERVAL, _PLAIN_INTERVAL):  # reading the peak takes host time
+        if time.monotonic() - self._shown < min(_BAR_INTERVAL, _PLAIN_INTERVAL):  # reading peak memory takes CPU time
             return
         self._shown = time.monotonic()
         elapsed = max(self._shown - self._started, 1e-9)
@@ -64,7 +67,7 @@ class Display(Listener):
         self._bar.show(f"validating ({share:.0%} done)")
 
     def logged(self, record: Record) -> None:
-        self._started += record.get("eval_runtime") or 0  # the rate and the time left are of training alone
+        self._started += record.get("eval_runtime") or 0  # tokens/s and the time left exclude validation
         formats = {
             "loss": "loss {:.4f}",
             "token_acc": "acc {:.3f}",

@@ -1,4 +1,4 @@
-"""What a finished run says last: why it ended, and which checkpoint to use."""
+"""The last lines that a run prints: why it ended, and which checkpoint to use."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from longspan.utils.text import counted
 
 
 def conclude(last: Path, cadence: Cadence, terminal: Terminal, world: World, overlap: str | None = None) -> Path:
-    """Returns the run's result: `last`, or with `load_best_model_at_end` the best checkpoint."""
+    """Print the closing lines. Returns `last`, or the best checkpoint if `load_best_model_at_end` is set."""
     options, metric, run = cadence.options, cadence.metric, last.parent
     best = world.everyone.gather(best_among(run, checkpoints_in(run), metric) if world.leads else None)[0]
     if step_of(last) < cadence.total:
@@ -26,7 +26,7 @@ def conclude(last: Path, cadence: Cadence, terminal: Terminal, world: World, ove
     if best:
         terminal.say(f"Best checkpoint: {best.checkpoint} ({best.figure})", "bold")
         if overlap:
-            terminal.note(overlap)  # once more, beside the figure that it qualifies
+            terminal.note(overlap)  # repeat the warning that validation overlaps training, next to the score
     result = best.checkpoint if best and options.load_best_model_at_end else last
     terminal.say(f"Done. Checkpoint: {result}", "bold")
     return result

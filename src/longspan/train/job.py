@@ -1,4 +1,4 @@
-"""One rank's part of a run: set up, build the model, train. The leader also prints and writes."""
+"""One rank's work in a run: set up, build the model and train. The main process also prints and writes the logs."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -51,12 +51,12 @@ _NO_OPTIONS = ("events_file", "callbacks", "command")
 
 @lossy_output()
 def run_job(given: dict[str, Any], world: World) -> str:
-    """Returns the last checkpoint, or with `load_best_model_at_end` the best."""
+    """Train. Returns the last checkpoint's path, or the best one's if `load_best_model_at_end` is set."""
     terminal = Terminal(quiet=not world.leads)
     events = EventLog(given.get("events_file") if world.leads else None)
     with terminal.showing_notices(events.notified):
         flags = {name: value for name, value in given.items() if name not in _NO_OPTIONS}
-        with paths_checked(), collected() as notices:  # they are shown below the summary
+        with paths_checked(), collected() as notices:  # the notes are printed below the summary
             setup = set_up(flags, world, given.get("command"))
         events.planned(setup.folder, setup.resumed.step if setup.resumed else 0, setup.steps.total)
         terminal.console.print(summary(setup, world.rank_info.ranks), soft_wrap=True)
@@ -72,13 +72,19 @@ def run_job(given: dict[str, Any], world: World) -> str:
         with explaining_out_of_memory(device, _memory_remedies(setup)), unfragmented(device, frugal=not has_heap):
             checkpoint = _train(setup, world, terminal, events, cadence, given.get("callbacks", ()))
         if isinstance(setup.options.rope_scaling, dict) and setup.options.tuner_type != "full":
-            notify("Load the base model with the same RoPE parameters: they are rope_scaling in args.json.")
+            notify(
+                "This adapter was trained with RoPE scaling. "
+                "Load its base model with the same RoPE parameters: see rope_scaling in args.json."
+            )
         _warn_of_restart(setup, world)
         return str(conclude(checkpoint, cadence, terminal, world, setup.data.overlap))
 
 
 def _cadence(setup: Setup, world: World) -> Cadence:
-    """A resumed run knows its earlier validations from the log, which only the leader may be able to read."""
+    """Build the run's `Cadence`. A resumed run gets its earlier validation scores from the log.
+
+    Only the main process reads the log, because other machines may not see that file.
+    """
     cadence, resumed = Cadence(setup.options, setup.steps.per_epoch, setup.steps.total), setup.resumed
     if resumed:
         logged = world.everyone.gather(logged_scores(resumed.folder.parent, cadence.metric) if world.leads else {})[0]
@@ -88,7 +94,7 @@ def _cadence(setup: Setup, world: World) -> Cadence:
 
 
 def _warn_of_restart(setup: Setup, world: World) -> None:
-    """On standard error, which a scheduler keeps apart and a redirected run still shows."""
+    """Warn if the run restarts from step 0. The warning goes to stderr, so it shows even if stdout is redirected."""
     if setup.restart_warning:
         Terminal(quiet=not world.leads, stderr=True).say(f"WARNING: {setup.restart_warning}", "bold red")
 
@@ -196,12 +202,15 @@ def _train(
 
 
 def _checked_base(setup: Setup, resumed_weights: str | None, world: World) -> dict[str, Any]:
-    """What checkpoints record of the base model, which must be the one that the run's starting point was trained on."""
+    """Check that the base model is the one that the resumed checkpoint or the starting adapter was trained on.
+
+    Returns the hash of the base model's weights and its config, which every checkpoint records.
+    """
     options, source, resumed = setup.options, setup.source, setup.resumed
     loaded = replace(source, name=resumed_weights or source.name)
     is_needed = options.tuner_type != "full" or world.everyone.size > 1
     whole = weights_hash(loaded, world) if is_needed else None
-    # A machine's ranks have each hashed only a part, so they compare the quick hash too.
+    # Each rank hashed only its share of the weights, so also compare the quick fingerprint of each rank's own files.
     if is_needed and len(set(world.everyone.gather((whole, fingerprint(loaded.name, loaded.revision))))) > 1:
         raise Refused("The ranks have loaded different weights. Give every machine the same --model.")
     frozen = None if options.tuner_type == "full" else whole
@@ -214,14 +223,14 @@ def _checked_base(setup: Setup, resumed_weights: str | None, world: World) -> di
 
 
 def _trained_prompts(setup: Setup) -> Numbers:
-    """With those of the checkpoint that the run starts from."""
+    """The prompt hashes of this run's training rows, plus those recorded by the checkpoint that it starts from."""
     start = setup.resumed.folder if setup.resumed else Path(setup.options.adapters or setup.source.name)
     own, earlier = setup.data.documents.column("prompt"), trained_prompts(start)
     return np.unique(own) if earlier is None else np.union1d(own, earlier)
 
 
 def _reference(setup: Setup, world: World, terminal: Terminal) -> tuple[Path | None, Scores]:
-    """Its file in the cache, and its scores for the rows that are still to come."""
+    """Return the cache file of the reference model's scores, and the scores of the rows that the run still needs."""
     if not setup.options.objective.needs_reference:
         return None, {}
     assert setup.blueprint

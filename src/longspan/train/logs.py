@@ -1,4 +1,4 @@
-"""logging.jsonl and TensorBoard."""
+"""Writes a run's metrics to logging.jsonl and to TensorBoard."""
 
 import json
 from contextlib import suppress
@@ -10,7 +10,7 @@ from longspan.runs.names import LOG
 
 class JsonLog(Listener):
     def __init__(self, folder: Path, step: int) -> None:
-        """Lines after `step` are of work that no checkpoint kept and that is about to be repeated, so they go."""
+        """Drop the log's lines after `step`: no checkpoint kept those steps, so the run will repeat them."""
         self._path = folder / LOG
         lines = self._path.read_text().splitlines(keepends=True) if step and self._path.exists() else []
         rewritten = self._path.with_suffix(".partial")
@@ -34,14 +34,15 @@ class TensorBoardLog(Listener):
         self._writer.flush()
 
     def close(self) -> None:
-        # `logged` has flushed every record. Without its folder, the writer's thread would print a traceback.
+        # `logged` has flushed every record, so closing is optional. If the log folder has been deleted, closing would
+        # make the writer's thread print a traceback.
         if Path(self._writer.get_logdir()).exists():
             with suppress(OSError):
                 self._writer.close()
 
 
 def scalars(record: Record) -> dict[str, float]:
-    """Its figures as charts name them: train/loss, eval/loss."""
+    """The record's metrics under the names that charts use, such as train/loss and eval/loss."""
     group = "eval" if "eval_loss" in record else "train"
     values = {name: value for name, value in record.items() if name != "global_step" and value is not None}
     return {f"{group}/{name.removeprefix('eval_')}": value for name, value in values.items()}
@@ -50,5 +51,5 @@ def scalars(record: Record) -> dict[str, float]:
 def _is_up_to(line: str, step: int) -> bool:
     try:
         return line.endswith("\n") and json.loads(line)["global_step"] <= step
-    except ValueError:  # cut short by a kill
+    except ValueError:  # the process was killed while writing this line
         return False

@@ -36,13 +36,13 @@ from longspan.utils.devices import GIB, peak_memory
 from longspan.utils.errors import Failed
 from longspan.utils.notices import notify
 
-Metrics = Mapping[str, tuple[float, float]]  # each one's sum, and what that is divided by
+Metrics = Mapping[str, tuple[float, float]]  # metric name -> (sum, the count to divide the sum by)
 
-_VALIDATION_BATCHES = 32  # for each data-parallel group, that are read and dealt out at once, at least
+_VALIDATION_BATCHES = 32  # validation reads at least this many batches per data-parallel group at a time
 
 
 class StepResult(NamedTuple):
-    """Of one step, over all ranks. Without labels it has no loss."""
+    """The result of one training step, over all ranks. A step without labelled tokens has no loss."""
 
     loss: float
     correct: int
@@ -50,26 +50,29 @@ class StepResult(NamedTuple):
     tokens: int
     grad_norm: float
     seconds: float
-    comm_share: float  # of a rank's own time for the step, what it spent in collectives: the ranks' mean
-    memory: float  # peak bytes of the largest rank
-    stop: bool  # some rank was asked to
-    is_overdue: bool = False  # a checkpoint, by some rank's clock
-    computed: int = 0  # tokens, of which those that rows share count once
+    comm_share: float  # fraction of the step's time spent in collectives, averaged over the ranks
+    memory: float  # peak memory in bytes, on the rank that used the most
+    stop: bool  # some rank was asked to stop
+    is_overdue: bool = False  # `save_minutes` have passed since the last checkpoint, by some rank's clock
+    computed: int = 0  # tokens computed; a prefix that several rows share counts once
     metrics: Metrics = MappingProxyType({})
 
 
 class PassResult(NamedTuple):
-    """Of some rows, over all ranks."""
+    """The result of one pass over a list of rows, over all ranks."""
 
-    loss: float  # their mean
-    weight: float  # of that mean
+    loss: float  # the mean over the rows
+    weight: float  # the weight of `loss` when several passes are averaged
     metrics: Metrics
-    computed: int  # tokens
+    computed: int  # tokens computed; a prefix that several rows share counts once
 
 
 @dataclass
 class Loop:
-    """Every rank runs it, and takes the same turns: each decision rests on what all ranks have been told."""
+    """The training loop, which every rank runs.
+
+    Each decision uses only values that all ranks have shared, so all ranks take the same branches.
+    """
 
     model: nn.Module
     device: torch.device
@@ -83,20 +86,20 @@ class Loop:
     world: World
     layout: Layout
     tokens: int = 0
-    _call_tokens: int = 0  # of the present call
-    validation_sets: Mapping[str, Rows] = field(default_factory=dict)  # into which `validation` falls, if several
-    sharing: SharingRules | None = None  # None runs the rows apart
-    reference: Scores = field(default_factory=dict)  # the reference model's, if the objective has one
-    cadence: Cadence | None = None  # with the validations before this process began
+    _call_tokens: int = 0  # tokens in the model call that is running
+    validation_sets: Mapping[str, Rows] = field(default_factory=dict)  # `validation` by data set, if several
+    sharing: SharingRules | None = None  # None: shared prefixes are computed again for each row
+    reference: Scores = field(default_factory=dict)  # the reference model's scores, if the objective needs them
+    cadence: Cadence | None = None  # for a resumed run, includes the earlier validations' scores
     resumed_from: Path | None = None
     callbacks: Sequence[TrainerCallback] = ()
     tokenizer: Any = None  # for the callbacks
-    was_interrupted: bool = False  # by a signal, before the last step
+    was_interrupted: bool = False  # a signal stopped the run before its last step
     _unlogged: list[StepResult] = field(default_factory=list)
 
     @property
     def step(self) -> int:
-        """Steps finished."""
+        """The number of steps finished."""
         return self.checkpoints.step
 
     @cached_property
@@ -112,17 +115,18 @@ class Loop:
         return Callbacks(self.callbacks, self._cadence, self.world, model=self.model, processing_class=self.tokenizer)
 
     def run(self) -> Path:
-        """Train to the last step, or until the run ends early or is asked to stop. Returns that step's checkpoint."""
+        """Train until the last step, an early stop or a request to stop. Returns the checkpoint of the final step."""
         if self.options.is_tiled:
             self._trace_ahead()
-        else:  # the engine reports after every tile, but the stock model needs hooks to show that it is alive
+        else:  # the engine sends a heartbeat after every tile; the stock model needs hooks to send any
             for layer in (x for each in self.model.modules() if isinstance(each, nn.ModuleList) for x in each):
                 layer.register_forward_pre_hook(lambda *_: self.world.heartbeat.beat())
         self._callbacks.move_to(self.step, self.steps.epoch(self.step))
         self._callbacks.note_best()
         self._callbacks.call("on_init_end")
         self._callbacks.call("on_train_begin")
-        if self.validation and self._cadence.validates(self.step):  # also one that a signal had put off
+        # Validate first for --eval_on_start, or if a signal stopped the run just before a validation was due.
+        if self.validation and self._cadence.validates(self.step):
             self.validate()
         checkpoint, first = self.resumed_from if self._cadence.has_stalled else None, self.step
         while not checkpoint:
@@ -136,7 +140,7 @@ class Loop:
         return checkpoint
 
     def _trace_ahead(self) -> None:
-        """For the first step, while no time limit runs. A slow core takes seconds for a trace."""
+        """Trace the first step's memory use before the stall timeout applies. On a slow CPU a trace takes seconds."""
         with self.world.heartbeat.unhurried():
             hands = self._hands(self.steps.rows(self.step), self.options.per_device_train_batch_size)
             for call in own_calls(hands, self.layout, self.options.shard != "none"):
@@ -144,7 +148,7 @@ class Loop:
                 trace_ahead(self.model, call.computed, ends_in_loss=is_plain)
 
     def _after(self, result: StepResult) -> Path | None:
-        """Log, validate and save, as far as they are due. Returns the checkpoint if the run ends here."""
+        """After a step, log, validate and save if each is due. Returns the checkpoint if the run ends here."""
         cadence, callbacks, step = self._cadence, self._callbacks, self.step
         self._unlogged.append(result)
         self.was_interrupted = result.stop and step < self.steps.total
@@ -197,7 +201,7 @@ class Loop:
 
     def _train_step(self) -> StepResult:
         start, heartbeat, everyone = time.perf_counter(), self.world.heartbeat, self.world.everyone
-        heartbeat.take_waited()  # what came before is no part of this step
+        heartbeat.take_waited()  # reset the timer of collectives, so that it counts only this step
         with self.checkpoints.saving_on_failure():
             rows = self.steps.rows(self.step)
         tokens, labelled = sum(map(len, rows)), sum(row.trained for row in rows)
@@ -214,10 +218,8 @@ class Loop:
                 raise self._not_finite("loss", rows)
             self.optimizer.sum_gradients()
             self._wait_for_device()
-            with (
-                self.checkpoints.lock,
-                heartbeat.unhurried(self.options.use_galore),
-            ):  # its decompositions can take minutes
+            # GaLore's matrix decompositions can take minutes, which must not count as a stall.
+            with self.checkpoints.lock, heartbeat.unhurried(self.options.use_galore):
                 norm = self.optimizer.step(self.step) if labelled else 0.0
                 if math.isfinite(norm):
                     self.checkpoints.step += 1
@@ -226,7 +228,8 @@ class Loop:
                 raise self._not_finite("gradient", rows)
             notify(f"Step {self.step + 1} overflowed float16; repeating it at a lower loss scale.")
         self.tokens += tokens
-        # Ranks do not begin a step together, so one's wait can be longer than another's whole step.
+        # Each rank divides its wait by its own step time. Ranks start a step at different moments, so one rank's wait
+        # can be longer than another rank's whole step.
         share = heartbeat.take_waited() / (time.perf_counter() - start)
         is_asked = self.signalled() or heartbeat.asked_to_stop
         own = [share, peak_memory(self.device), is_asked, self.checkpoints.is_overdue, self.optimizer.is_whole]
@@ -252,27 +255,33 @@ class Loop:
         )
 
     def _wait_for_device(self) -> None:
-        """A collective that never ends must hold up this thread before it takes the lock that a rescue needs."""
+        """Wait for the GPU before taking the checkpoint lock.
+
+        If a collective hangs, this thread must block here. Blocking while it holds the lock would keep the watchdog
+        from saving an emergency checkpoint.
+        """
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
     def _pass(self, rows: Sequence[Row], batch_size: int, report: Callable[[float], None]) -> PassResult:
-        """The mean loss of `rows` is backpropagated when training.
+        """Compute the mean loss of `rows`, and backpropagate it when training.
 
-        This rank takes its group's rows, and of those its slices. Its gradients are of that part alone.
+        This rank runs only its data-parallel group's rows, and only its own slices of them. Its gradients cover just
+        that part, and still have to be summed over the ranks.
         """
         options, labelled = self.options, sum(row.trained for row in rows)
         score = Scorer(self.model, options, self.world, self.layout, self.sharing)
         loss = self._objective.step_loss(rows, score, self.reference)
         hands = self._hands(rows, batch_size)
         own_tokens = sum(call.computed for call in hands[self.layout.data_rank])
-        everyones = sum(map(len, rows)) / max(1, own_tokens)  # tokens done, for each that this group computes
+        everyones = sum(map(len, rows)) / max(1, own_tokens)  # scales this group's progress to that of all groups
 
         def run() -> list[float]:
             calls = own_calls(hands, self.layout, options.shard != "none")
             return self._calls(calls, loss, labelled, lambda done: report(min(done, own_tokens) * everyones))
 
-        # Ranks that share rows or weights are inside a collective when one of them runs out, and cannot be called back.
+        # Retry after running out of memory only if this rank works alone. Ranks that share a row or weights are already
+        # waiting in a collective when one of them fails, and cannot be told to start again.
         if options.is_tiled and options.ranks_per_row == 1 and options.shard == "none":
             own = retried(run, self.model, lambda: self._call_tokens)
         else:
@@ -284,7 +293,7 @@ class Loop:
         return PassResult(total, loss.weight, metrics, sum(call.computed for hand in hands for call in hand))
 
     def _hands(self, rows: Sequence[Row], batch_size: int) -> list[list[Call]]:
-        """The calls of each data-parallel group."""
+        """Divide `rows` among the data-parallel groups. Returns a list of model calls for each group."""
         rules = self.sharing and replace(self.sharing, keeps_batches=bool(self._balance_coefficient))
         return plan_calls(rows, batch_size, self.layout.data_size, rules)
 
@@ -295,7 +304,7 @@ class Loop:
     def _calls(
         self, calls: Sequence[Call], step_loss: StepLoss, labelled: int, report: Callable[[float], None]
     ) -> list[float]:
-        """This rank's part of the loss, and of each metric's sum."""
+        """Run `calls`. Returns this rank's part of the loss, followed by its part of each metric's sum."""
         totals, done = [0.0] * (1 + len(step_loss.counts)), 0
 
         def advance(share: float) -> None:
@@ -311,11 +320,11 @@ class Loop:
             advance(1)
             done += self._call_tokens
             if loss.requires_grad and number < len(calls) and self._has_overflowed():
-                break  # the step will be repeated, so its other rows would be wasted
+                break  # the step will be repeated, so running its remaining rows would waste time
         return totals
 
     def _has_overflowed(self) -> bool:
-        """In fp16, on any of the ranks that make the same calls as this one."""
+        """Whether an fp16 gradient has overflowed, on any rank that makes the same model calls as this rank."""
         if not self.optimizer.can_retry:
             return False
         found = self.optimizer.has_overflowed()
@@ -346,7 +355,7 @@ class Loop:
         }
 
     def _log(self, values: Record) -> Record:
-        # JSON has no NaN, which a validation loss can be.
+        # A validation loss can be NaN, which JSON cannot hold.
         finite = {name: value if value is not None and math.isfinite(value) else None for name, value in values.items()}
         record: Record = {"global_step": self.step, "epoch": self.steps.epoch(self.step), **finite}
         with self.checkpoints.saving_on_failure():
@@ -362,7 +371,7 @@ class Loop:
         self.checkpoints.save_before_failing()
         return Failed(
             f"The {what} of step {self.step + 1} is not finite, so training stopped before the update. "
-            f"Lower --learning_rate, avoid float16, or check its rows: {'; '.join(row.place for row in rows)}."
+            f"Lower --learning_rate, avoid float16, or check the step's rows: {'; '.join(row.place for row in rows)}."
         )
 
 
@@ -371,7 +380,7 @@ def _mean_loss(results: Sequence[PassResult]) -> float:
 
 
 def _means(parts: Sequence[Metrics], objective: Objective) -> dict[str, float]:
-    """Without those of which there was nothing to count, except for the accuracy."""
+    """Average each metric over `parts`. A metric with a count of zero is left out, except `token_acc`, which is 0."""
     totals = {name: [sum(x) for x in zip(*(part[name] for part in parts), strict=True)] for name in parts[0]}
     means = {name: total / (count or 1) for name, (total, count) in totals.items() if count or name == "token_acc"}
     return means | objective.derived_metrics(means)

@@ -1,4 +1,7 @@
-"""The reference's log-probabilities: computed before the model loads, kept in the cache, and never computed again."""
+"""The reference model's log-probabilities (its "scores"), for preference tuning.
+
+They are computed once, before the model to be trained is loaded, and are then kept in the cache.
+"""
 
 import gc
 import hashlib
@@ -40,8 +43,8 @@ from longspan.utils.notices import notify
 from longspan.utils.terminal import Terminal, progress_bar
 from longspan.utils.text import counted
 
-_RECORD = struct.Struct(f"<{KEY_BYTES}sd")  # then its CRC
-_PART_ROWS, _PART_TOKENS = 256, 2**22  # that are scored and saved together, if there are so many for all ranks
+_RECORD = struct.Struct(f"<{KEY_BYTES}sd")  # a row's key and its score; in the file, a 4-byte CRC follows
+_PART_ROWS, _PART_TOKENS = 256, 2**22  # limits for each data-parallel group on what is scored between two saves
 _ROUNDING = ("torch_dtype", "quant_bits", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "rope_scaling")
 
 
@@ -56,9 +59,10 @@ class ReferenceJob:
     def run(
         self, wanted: Sequence[tuple[Rows, Numbers]], resumed: Checkpoint | None
     ) -> tuple[Path, dict[bytes, float]]:
-        """The reference's file in the cache, and its scores for these rows.
+        """Score the `wanted` rows. Returns the cache file of the scores, and the scores by row key.
 
-        With all of them in the cache or in its own folder, a resumed run needs none of the reference's files.
+        If every score is already in the cache or in the run's folder, a resumed run does not need the reference model's
+        files.
         """
         world = self.world
         name = (resumed and resumed.reference) or self._names[0]
@@ -76,8 +80,8 @@ class ReferenceJob:
             blueprint = self._blueprint
             if set(self._names) != {name}:
                 raise Refused(
-                    f"The reference, {_describe(blueprint.options)}, is not the one that this run began with, or "
-                    "differs between its machines. Restore it, or start a new run."
+                    f"The reference model, {_describe(blueprint.options)}, is not the one that this run began with, "
+                    "or differs between the machines. Restore it, or start a new run."
                 )
             start = time.perf_counter()
             for found in self._scores(blueprint, missing, total):
@@ -96,12 +100,12 @@ class ReferenceJob:
 
     @cached_property
     def _names(self) -> list[str]:
-        """What each machine's copy of the reference would be called in the cache."""
+        """For each machine, the cache file name that its copy of the reference model hashes to."""
         own = None if self.world.rank_info.local_rank else _identity(self._blueprint)
         return list(filter(None, self.world.everyone.gather(own)))
 
     def _missing(self, rows: Rows, numbers: Numbers, known: dict[bytes, float]) -> Numbers:
-        """With rows that begin alike together."""
+        """The numbers of the rows that have no score yet, ordered so that rows with a shared prefix are adjacent."""
         if known:
             numbers = numbers[[any(row_key(x) not in known for x in _documents(rows[at])) for at in numbers]]
         return numbers[np.argsort(rows.groups[numbers], kind="stable")] if len(numbers) else numbers
@@ -133,7 +137,9 @@ class ReferenceJob:
                     both = [each for row in part for each in (row, row.mismatched) if each is not None]
                     found = score(both, lambda share: bar.report((done + share * len(part)) / total))  # noqa: B023
                     if not all(map(math.isfinite, found.values())):
-                        raise Failed("The reference's log-probabilities are not finite. Avoid --torch_dtype float16.")
+                        raise Failed(
+                            "The reference model's log-probabilities are not finite. Avoid --torch_dtype float16."
+                        )
                     done += len(part)
                     yield found
 
@@ -147,11 +153,14 @@ def _describe(options: WorkloadOptions) -> str:
 
 
 def _identity(blueprint: Blueprint) -> str:
-    """Of all that its scores depend on. It reads every weight, since two tunings may differ in only a few."""
+    """A hash of everything that the reference model's scores depend on.
+
+    Every weight is read, because two fine-tunes of a model may differ in only a few.
+    """
     source, options = blueprint.source, blueprint.options
     facts = [written_config(source.name, source.revision), *(getattr(options, name) for name in _ROUNDING)]
     if options.quant_bits and is_compact(blueprint.skeleton, source.config, options):
-        facts.append(options.quant_experts)  # only here, so that other models' scores keep their names
+        facts.append(options.quant_experts)  # added only for these models, so other models' hashes do not change
     files = sorted(set(map(Path, tensor_files(source.name, source.revision).values())))
     if not files:
         files, facts = sorted(Path(source.name).glob("*.bin")), [*facts, source.revision]
@@ -162,11 +171,11 @@ def _identity(blueprint: Blueprint) -> str:
 
 
 def _read(path: Path) -> dict[bytes, float]:
-    """A record that is damaged is left out, and so scored again."""
+    """Read the scores in a cache file. A damaged record is skipped, so its row is scored again."""
     content, size = b"", _RECORD.size + 4
     with suppress(OSError):
         content = path.read_bytes()
-        path.touch()  # it expires 30 days after its last use
+        path.touch()  # the file expires 30 days after its last use
     records = (content[start : start + size] for start in range(0, len(content) - size + 1, size))
     return dict(_RECORD.unpack(record[:-4]) for record in records if _sealed(record[:-4]) == record)
 
@@ -175,10 +184,10 @@ def _append(path: Path, scores: dict[bytes, float]) -> None:
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")), path.open("ab") as file:
-            file.write(bytes(-file.tell() % (_RECORD.size + 4)))  # after a write that was cut short
+            file.write(bytes(-file.tell() % (_RECORD.size + 4)))  # pad out a record that was only half written
             file.write(b"".join(_sealed(_RECORD.pack(*each)) for each in scores.items()))
     except (OSError, NotImplementedError) as error:
-        notify(f"Cannot keep the reference's scores in {path.parent} ({first_line(error)}).")
+        notify(f"Cannot cache the reference model's scores in {path.parent} ({first_line(error)}).")
 
 
 def _sealed(record: bytes) -> bytes:

@@ -1,4 +1,7 @@
-"""A plan can be wrong, and another program can take memory. A pass that runs out is repeated with less."""
+"""Repeats a step that ran out of memory, with a smaller memory budget.
+
+This is needed because the memory plan can be wrong, and another program can take memory during the run.
+"""
 
 import gc
 from collections.abc import Callable
@@ -19,9 +22,10 @@ _KEPT = 0.8
 
 
 def retried(run: Callable[[], Result], model: Any, tokens: Callable[[], int]) -> Result:
-    """The result of `run`, which makes all calls of one step. `tokens` gives the size of the call that failed.
+    """Return `run()`. Whenever it runs out of memory, lower the engine's memory budget and call it again.
 
-    Later steps keep the smaller budget, but lose a fifth at most: a short row's need says nothing of a long one's.
+    `run` makes all the model calls of one step, and `tokens()` gives the size of the call that failed. Later steps keep
+    the lower budget, but at least 80% of the old one: what a short row needed says nothing about a long row.
     """
     lm = causal_lm(model)
     usual = engine = engine_of(model)
@@ -36,7 +40,7 @@ def retried(run: Callable[[], Result], model: Any, tokens: Callable[[], int]) ->
                 raise
             if not (found := engine.planner.more_frugal(engine.spec(lm), tokens(), engine.config, engine.budget)):
                 raise
-        # Outside the handler, because its traceback holds the failed call's tensors.
+        # Clean up outside the `except` block, where the traceback would keep the failed call's tensors alive.
         budget, choice = found
         model.zero_grad()
         gc.collect()

@@ -1,4 +1,4 @@
-"""All that a run decides and checks before its weights load. Cheap checks come first, and nothing is written."""
+"""Everything that a run decides and checks before its weights load. Cheap checks come first. Nothing is written."""
 
 import math
 from dataclasses import dataclass, field
@@ -76,7 +76,7 @@ _LOCAL = {
 class Tiling(NamedTuple):
     kernel: KernelChoice
     estimator: Estimator
-    largest: Estimate  # of the largest batch; an upper bound if that plainly fits
+    largest: Estimate  # the largest batch's memory; only an upper bound if the batch easily fits
     liger: FusedChoice = FusedChoice(False, "")
 
     @property
@@ -86,7 +86,7 @@ class Tiling(NamedTuple):
 
 @dataclass(frozen=True)
 class Setup:
-    options: TrainOptions  # with absolute paths, and all resolved but what the engine chooses for each call
+    options: TrainOptions  # paths are absolute; `auto` remains only where the engine chooses for each call
     folder: Path
     resumed: Checkpoint | None
     source: Source
@@ -94,21 +94,24 @@ class Setup:
     tiling: Tiling | None  # None for the stock engine
     grid: GridChoice | None  # None without sequence parallelism
     data: Data
-    fingerprint: str  # of the training rows
+    fingerprint: str  # a hash of the training rows
     steps: Steps
-    started: datetime  # when the run first began: the date that its chat template sees
-    parameters: tuple[int, int]  # trained, and all
+    started: datetime  # when the run first began; the chat template uses this as today's date
+    parameters: tuple[int, int]  # the number of trainable parameters, and of all parameters
     layout: Layout = field(default_factory=Layout)
     restart_warning: str | None = None
     saving: Saving = Saving(1.0, 1.0, 0)  # noqa: RUF009
     blueprint: Blueprint | None = None
-    validation: dict[str, Any] = field(default_factory=dict)  # what checkpoints record of it
-    base_is_named: bool = False  # by the user, who then knows better than the adapter
+    validation: dict[str, Any] = field(default_factory=dict)  # what checkpoints record about the validation
+    base_is_named: bool = False  # the user gave --model, which overrides the base model that the adapter names
     prompting: Prompting = Prompting(None)  # noqa: RUF009
 
 
 def set_up(given: dict[str, Any], world: World | None = None, command: str | None = None) -> Setup:
-    """Every rank reads the files for itself. Only the leader looks at the output folder."""
+    """Check the flags, load the data and plan the run.
+
+    Every rank reads the model's files and the data for itself. Only the main process looks at the output folder.
+    """
     world = world or World()
     asked = check_values(given, command)
     asked = with_system_text(asked)
@@ -117,14 +120,14 @@ def set_up(given: dict[str, Any], world: World | None = None, command: str | Non
     asked = with_chosen_adapters(asked, ["ref_adapters"] if resumed else ["adapters", "ref_adapters"])
     options = with_saved_options(asked, resumed) if resumed else asked
     if resumed:
-        idle = [(True, ("adapters",), "when resuming, which goes on from the checkpoint's own")]
+        idle = [(True, ("adapters",), "when resuming, because the checkpoint has its own adapter")]
         notify_idle(asked, [*idle, *idle_objective_options(dict(options))])
     if world.leads:
         check_trackers(options)
     check_sequence_size(options.sequence_parallel_size, world.rank_info.ranks, options.tp_size)
     data_groups = world.rank_info.ranks // options.ranks_per_row
     if asked.shard != "none" and world.rank_info.ranks == options.tp_size:
-        notify("--shard has no effect without more ranks to share with. Set NPROC_PER_NODE.")
+        notify("--shard has no effect: there are no other ranks to shard over. Set NPROC_PER_NODE to start more.")
     options = complete(options, data_groups, resumed.rows_per_step if resumed else ROWS_PER_STEP)
     folder = choose_folder(options, resumed) if world.leads else Path()
     folder, started = world.everyone.gather((folder, resumed.started if resumed else datetime.now()))[0]
@@ -140,7 +143,7 @@ def set_up(given: dict[str, Any], world: World | None = None, command: str | Non
 
     encoder = Encoder(source.tokenizer, source.text.vocab_size, options, started, source.stop_tokens)
     data = load_data(objective_for(options), encoder, quiet=not world.leads, resumes=bool(resumed))
-    if source.tokenizer is not None:  # which checkpoints carry
+    if source.tokenizer is not None:  # checkpoints save the tokenizer, and so these prompt settings
         Prompting.of(source.tokenizer).after(options).store(source.tokenizer)
     options = options.updated(system=encoder.prompting.system, enable_thinking=encoder.prompting.enable_thinking)
     if resumed:
@@ -181,7 +184,7 @@ def set_up(given: dict[str, Any], world: World | None = None, command: str | Non
         estimator = Estimator(blueprint, machine, data_groups, Planner(world.heartbeat.beat))
         saving = estimator.saving(data, rows_per_step)
         largest = _check_fit(estimator, data, saving.largest_call if shares(options) else 0)
-        if not resumed:  # which may need none of the reference's files
+        if not resumed:  # a resumed run may have every score cached, and not load the reference model
             tokens = largest_batch(data.train, options.per_device_train_batch_size, shares(options))
             check_reference(estimator, longest, tokens)
         tiling = Tiling(kernels[0], estimator, largest, kernels[1])
@@ -217,18 +220,21 @@ def set_up(given: dict[str, Any], world: World | None = None, command: str | Non
 def _check_fit(estimator: Estimator, data: Data, largest_tree: int) -> Estimate:
     options = estimator.blueprint.options
     tokens = max(largest_batch(data.train, options.per_device_train_batch_size, shares(options)), largest_tree)
-    estimate = estimator.at(tokens, exact=False)  # an upper bound, which may rule out what would fit
+    estimate = estimator.at(tokens, exact=False)  # a quick upper bound, which may exceed the true need
     if estimate.shortage or (estimator.wants_heap(estimate.choice) and "heap" not in estimate.parts):
         estimate = estimator.at(tokens)
     if estimate.shortage:
         message = refusal(estimator, estimate, remedies(estimator, tokens), estimator.longest(), data)
-        raise Refused(f"{message} To try regardless, overstate --device_memory. `longspan plan` shows the parts.")
+        raise Refused(
+            f"{message} To try anyway, set --device_memory higher than the real size. "
+            "`longspan plan` shows what uses the memory."
+        )
     with torch.no_grad():
         tokens = largest_batch(data.validation, options.per_device_eval_batch_size, shares(options))
         if tokens and (other := estimator.at(tokens, exact=False)).shortage:
             raise Refused(
                 f"A validation batch needs {estimator.describe_shortage(other)}. "
-                "Lower --per_device_eval_batch_size, or leave out its longest rows."
+                "Lower --per_device_eval_batch_size, or leave out the longest validation rows."
             )
     return estimate
 
@@ -236,7 +242,10 @@ def _check_fit(estimator: Estimator, data: Data, largest_tree: int) -> Estimate:
 def _check_same_job(
     world: World, options: TrainOptions, data: Data, fingerprint: str, resumed: Checkpoint | None
 ) -> None:
-    """Each machine has its own command line and its own files, whose paths may differ."""
+    """Refuse to run if the ranks differ in their flags, their data or the step to resume from.
+
+    Each machine has its own command line and files. Flags in `_LOCAL`, such as paths, may differ between machines.
+    """
     own = {f"--{name}": value for name, value in options.model_dump(exclude=_LOCAL).items()}
     own["the step to resume from"] = resumed.step if resumed else 0
     own["the training rows' hash"] = fingerprint[:12]
@@ -252,7 +261,10 @@ def _check_same_job(
 
 
 def _choose_kernels(blueprint: Blueprint, layout: Layout) -> tuple[KernelChoice, FusedChoice]:
-    """Attention's, for the heads that this rank attends with, and Liger's. FLA's are checked too, and remembered."""
+    """Choose the attention kernel for this rank's heads, and whether to use Liger's kernels.
+
+    FLA's kernels are checked here too. That result is cached, not returned.
+    """
     options, config, (device, _, dtype, _) = blueprint.options, blueprint.source.config, blueprint.placement
     liger = choose_liger(engine_config(options).use_liger_kernel, config, device, dtype)
     choose_fla(blueprint.skeleton, device, dtype, options.sequence_parallel_size)

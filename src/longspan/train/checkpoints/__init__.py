@@ -1,8 +1,10 @@
-"""A run's folder and its checkpoints.
+"""Writing a run's folder and its checkpoints, and resuming from them. `longspan.runs` has the code that only reads.
 
-Start at `checkpoint.py`, which writes and reads one, with `state.py` for the optimizer and `manifest.py` for checksums.
-`folder.py` chooses and locks the run's folder. `owner.py` tells which run wrote what, and `space.py` whether
-checkpoints fit. `best.py` finds a run's best checkpoint, `rotation.py` deletes old ones, and `resume.py` finds the one
-to go on from. `base.py` tells whether the base model has changed since, and `inputs.py` keeps what resuming needs of
-the cache. `names.py` has the names that other programs look for. `card.py` is the model card.
+- `checkpoint.py`: writes and reads one checkpoint. Start here.
+- `state.py`: the optimizer's state on disk.
+- `manager.py`: which ranks save, both on schedule and after a failure.
+- `folder.py`: chooses and locks the run's folder.
+- `space.py`: checks that the checkpoints will fit on the disk.
+- `rotation.py`: deletes old checkpoints.
+- `resume.py`: finds the checkpoint to resume from, and checks that the flags and the data still match it.
 """

@@ -1,4 +1,7 @@
-"""Checkpoints. One is written under a temporary name and renamed, so a folder called checkpoint-N was once whole."""
+"""Writes and reads checkpoints.
+
+A checkpoint is written under a temporary name and then renamed, so a half-written folder is never called checkpoint-N.
+"""
 
 import itertools
 import json
@@ -45,7 +48,7 @@ from longspan.utils.terminal import without_progress_bars
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One that has been read and found whole."""
+    """A checkpoint that has been read and found undamaged."""
 
     folder: Path
     step: int
@@ -74,16 +77,21 @@ class Saver:
     data_fingerprint: str
     started: datetime
     rows_per_step: int
-    writers: Ranks = field(default_factory=Ranks)  # all of which call `save`; the first writes what is whole
+    writers: Ranks = field(default_factory=Ranks)  # the ranks that call `save`; the first writes the unsharded files
     run_id: str = field(default_factory=new_run_id)
-    facts: Mapping[str, Any] = field(default_factory=dict)  # for state.json: of the base, the reference, the validation
-    prompts: Numbers | None = None  # the hashes of all that the model has been trained on
+    # Extra entries for state.json, about the base model, the reference model and the validation.
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    prompts: Numbers | None = None  # the hash of every prompt that the model has been trained on
 
     def path(self, step: int) -> Path:
         return self.run / f"checkpoint-{step}"
 
     def save(self, step: int, eval_loss: float | None, timed: bool = False) -> Path:
-        """A `timed` checkpoint is one out of turn. Unless it is the best, it is kept until the next one is whole."""
+        """Write the checkpoint of `step`, and return its folder.
+
+        `timed` marks an extra checkpoint, outside the regular schedule. Unless it is the best, it is deleted once the
+        next checkpoint is complete.
+        """
         final, leads = self.path(step), not self.writers.rank
         partial = self.writers.gather(self.run / f".partial-{step}-{secrets.token_hex(4)}")[0]
         try:
@@ -92,7 +100,7 @@ class Saver:
             self.writers.gather(None)
             seal(partial, self.writers)
             if leads:
-                set_aside([final])  # a damaged one, which resuming passed over
+                set_aside([final])  # if this exists, it is a damaged checkpoint that resuming skipped
                 partial.rename(final)
                 sync(self.run)
         except (OSError, SafetensorError) as error:
@@ -105,7 +113,7 @@ class Saver:
         return final
 
     def rehearse(self) -> None:
-        """Write a checkpoint and delete it again, so that one which cannot be saved costs no training."""
+        """Write a trial checkpoint and delete it, so that a run that cannot save fails before it trains."""
         partial = self.writers.gather(self.run / f".partial-0-{secrets.token_hex(4)}")[0]
         try:
             (partial / TRAINING).mkdir(parents=True, exist_ok=True)
@@ -120,7 +128,7 @@ class Saver:
             if isinstance(error, Failed | Refused | torch.OutOfMemoryError | torch.distributed.DistError):
                 raise
             raise Refused(
-                f"This model could not be saved ({first_line(error)}), so it is not trained. "
+                f"This model could not be saved ({first_line(error)}), so training did not start. "
                 "Try other --target_modules or --modules_to_save."
             ) from error
         finally:
@@ -128,12 +136,12 @@ class Saver:
                 shutil.rmtree(partial, ignore_errors=True)
 
     def rotate(self, newest: Path) -> None:
-        """Delete what this run no longer keeps."""
+        """Delete the older checkpoints that this run no longer needs to keep."""
         rotation.rotate(newest, self.run_id, self.options)
 
     def _write(self, folder: Path, step: int, eval_loss: float | None, timed: bool) -> None:
         is_adapter = isinstance(self.model, PeftModel)
-        # Left to itself, transformers saves on rank 0 alone, and writes nothing elsewhere without a word.
+        # By default transformers saves only on rank 0, and silently writes nothing on other ranks.
         with without_progress_bars(), swapped(self.model, "should_save_on_this_rank", bool):
             if is_adapter:
                 self._write_adapter(self.model, folder)
@@ -157,7 +165,7 @@ class Saver:
         write_json(folder / STATE, {"global_step": step, "eval_loss": finite, **run})
 
     def _write_card(self, folder: Path) -> None:
-        """Only when the checkpoint is whole, which nothing here can undo."""
+        """Add a model card to the finished checkpoint. A failure here only gives a note: the checkpoint stays valid."""
         try:
             source = Source(self.options.model, self.model.config, self.tokenizer)
             text = Card.read(folder).text(isinstance(self.model, PeftModel), source.auto_class.__name__)
@@ -165,14 +173,14 @@ class Saver:
         except Exception as error:
             with suppress(OSError):
                 (folder / CARD).unlink()
-            notify(f"{folder.name} is whole, but has no model card: {first_line(error)}.")
+            notify(f"{folder.name} was saved, but has no model card: {first_line(error)}.")
 
     def _write_adapter(self, model: Any, folder: Path) -> None:
-        """It is small, so it is saved from its fp32 masters."""
+        """Save the adapter from its fp32 master weights. It is small, so the full precision costs little space."""
         masters = self._whole(self.optimizer.masters, torch.float32)
         if not self.writers.rank:
             frozen = {} if self.options.is_divided else model.state_dict()
-            with swapped(model, "create_or_update_model_card", lambda _: None):  # PEFT's is blank
+            with swapped(model, "create_or_update_model_card", lambda _: None):  # PEFT's card is a blank form
                 model.save_pretrained(folder, state_dict=frozen | masters)
 
     def _write_model(self, model: Any, folder: Path) -> None:
@@ -184,8 +192,8 @@ class Saver:
             copy_processors(self.options.model, folder, self.options.model_revision)
 
     def _write_gathered(self, model: Any, folder: Path) -> None:
-        """A layer at a time, so that no rank ever holds the model."""
-        room = sum(x.nbytes for x in self.optimizer.masters.values()) // 2  # of what the gradients have left
+        """Gather and write a sharded model one layer at a time, so that no rank ever holds all of it."""
+        room = sum(x.nbytes for x in self.optimizer.masters.values()) // 2  # half the memory that the gradients freed
         writer, dtype = WeightWriter(folder, model, room), getattr(torch, self.options.torch_dtype)
         for _, names in itertools.groupby(self.optimizer.parts, lambda name: re.split(r"(?<=\d)\.", name)[0]):
             tensors = self._whole(names)
@@ -200,7 +208,10 @@ class Saver:
             model.generation_config.to_json_file(folder / "generation_config.json")
 
     def _whole(self, names: Iterable[str], dtype: torch.dtype | None = None) -> dict[str, torch.Tensor]:
-        """On the first rank's host, by default each in its own dtype. The others take part and keep nothing."""
+        """Gather the named tensors from their shards into the first rank's CPU memory. Other ranks return nothing.
+
+        Every rank must call this. Without `dtype`, each tensor keeps its own dtype.
+        """
         optimizer, shard_spec = self.optimizer, self.optimizer.shard_spec
         parts = ((name, optimizer.parts[name].to(dtype or shard_spec.partitions[name].dtype)) for name in names)
         wholes = ((name, shard_spec.whole(name, part, optimizer.device)) for name, part in parts)
@@ -213,7 +224,7 @@ def write_arguments(folder: Path, options: TrainOptions) -> None:
 
 
 def set_aside(paths: Iterable[Path]) -> None:
-    """Move those that exist, all of one run, into a new subfolder of it."""
+    """Move those `paths` that exist into a new `damaged-*` subfolder. All must be in the same run's folder."""
     if found := [path for path in paths if path.exists()]:
         aside = Path(tempfile.mkdtemp(prefix="damaged-", dir=found[0].parent))
         for path in found:
@@ -221,7 +232,7 @@ def set_aside(paths: Iterable[Path]) -> None:
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
-    """`folder` must be free of damage."""
+    """Read a checkpoint's options and state. The caller must already have checked `folder` for damage."""
     arguments = json.loads((folder / ARGUMENTS).read_text())
     writer = arguments.pop("longspan_version")
     if arguments.pop("format_version") > FORMAT_VERSION:
@@ -230,7 +241,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         raise Refused(f"{folder} was saved with --save_only_model and has no optimizer state. Start a new run.")
     arguments = migrated(arguments, folder)
     state = json.loads((folder / STATE).read_text())
-    rows = state.get("rows_per_step") or TrainOptions(**arguments).rows_per_step  # without it, the run had one rank
+    rows = state.get("rows_per_step") or TrainOptions(**arguments).rows_per_step  # only one-rank runs lack this key
     return Checkpoint(
         folder,
         state["global_step"],
@@ -243,10 +254,10 @@ def read_checkpoint(folder: Path) -> Checkpoint:
 
 
 def seal(folder: Path, ranks: Ranks) -> None:
-    """Put every file on the disk, and list it. All of `ranks` call this, when all have written."""
-    # PEFT's model card is left out: users edit it before they publish.
+    """Flush every file to disk and write the manifest. All `ranks` must call this, after all have finished writing."""
+    # The model card is left out of the manifest, because users edit it before they publish.
     files = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    # Each rank's own listing, because a network file system may be slow to show it the files of the others.
+    # Merge all ranks' listings, because a network file system may be slow to show one rank the others' files.
     files = sorted({name for seen in ranks.gather(files) for name in seen} - {"README.md"})
     own = {name: file_facts(folder / name) for name in files[ranks.rank :: ranks.size]}
     for name in own:

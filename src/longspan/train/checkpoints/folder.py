@@ -1,4 +1,4 @@
-"""The folder that a run writes to. No run overwrites another."""
+"""Chooses, creates and locks the folder that a run writes to, so that no run overwrites another."""
 
 import re
 import secrets
@@ -21,7 +21,8 @@ from longspan.utils.errors import Refused
 from longspan.utils.files import check_writable, user_path
 from longspan.utils.notices import notify
 
-# What a process leaves that is killed while it saves, deletes a checkpoint, or looks whether all ranks see the folder.
+# The temporary folders that a process leaves behind if it is killed while it saves a checkpoint, deletes one, or checks
+# that all ranks can see the run's folder.
 _PARTIAL = re.compile(r"\.partial-([0-9]+-[0-9a-f]{8}|checkpoint-[0-9]+|[0-9a-f]{16})")
 
 
@@ -30,7 +31,7 @@ def output_root(options: TrainOptions) -> Path:
 
 
 def choose_folder(options: TrainOptions, resumed: Checkpoint | None) -> Path:
-    """Creates nothing, so a run that is refused later leaves nothing behind."""
+    """Return the folder that the run will write to. Nothing is created, so a refused run leaves nothing behind."""
     root = output_root(options)
     if resumed and (options.output_dir is None or root in resumed.folder.parents[:2]):
         folder = resumed.folder.parent
@@ -50,14 +51,17 @@ def choose_folder(options: TrainOptions, resumed: Checkpoint | None) -> Path:
 
 @contextmanager
 def open_folder(folder: Path, options: TrainOptions, resumed: Checkpoint | None) -> Iterator[Path]:
-    """Create and lock the folder. If it is a new version that a run beside this one has taken, take the next."""
+    """Create and lock the run's folder, and yield it.
+
+    If another run has just taken the same `v<number>-<time>` folder, the next number is used.
+    """
     is_new_version = options.add_version and not (resumed and resumed.folder.parent == folder)
     with ExitStack() as stack:
         while True:
             try:
                 folder.mkdir(parents=True, exist_ok=not is_new_version)
                 stack.enter_context(_locked(folder))
-                _check_nothing_is_lost(folder, options, resumed)  # another run may have come and gone since
+                _check_nothing_is_lost(folder, options, resumed)  # another run may have written here meanwhile
                 if not resumed and _holds_work(folder):
                     set_aside([*checkpoints_in(folder), folder / LOG, folder / ARGUMENTS])
                 claim(folder, resumed.folder if resumed else None)
@@ -83,7 +87,7 @@ def _check_nothing_is_lost(folder: Path, options: TrainOptions, resumed: Checkpo
             if step_of(later) > resumed.step and not _is_damaged(later):
                 raise Refused(
                     f"Resuming from {resumed.folder.name} would overwrite {later}. "
-                    "Resume from that one, or give a new --output_dir."
+                    "Resume from that later checkpoint, or give a new --output_dir."
                 )
         return
     is_ours = "longspan_version" in read_object(folder / ARGUMENTS)
@@ -93,7 +97,8 @@ def _check_nothing_is_lost(folder: Path, options: TrainOptions, resumed: Checkpo
         return
     if options.resume_from_checkpoint != "auto":
         raise Refused(f"{folder} already holds a run. Give another --output_dir, or add --resume_from_checkpoint auto.")
-    # `auto` starts afresh beside a run of ours that has no whole checkpoint, and keeps what is left of it.
+    # With `--resume_from_checkpoint auto`, a longspan run that has no undamaged checkpoint starts again in the same
+    # folder. Its old files are moved aside, not deleted.
     found = checkpoints_in(folder)
     if whole := [path for path in found if not find_damage(path)]:
         raise Refused(
@@ -101,11 +106,13 @@ def _check_nothing_is_lost(folder: Path, options: TrainOptions, resumed: Checkpo
             "Start again to resume from it, or give another --output_dir."
         )
     if not (is_ours or found) or not all(map(_is_damaged, found)):
-        raise Refused(f"{folder} already holds a run. Give another --output_dir: none of its checkpoints is whole.")
+        raise Refused(
+            f"{folder} already holds a run, and none of its checkpoints can be resumed. Give another --output_dir."
+        )
 
 
 def _is_free_to_resume(folder: Path, resumed: Checkpoint) -> bool:
-    """Whether it is the folder of the checkpoint's run, or holds nothing but copies of that run's checkpoints."""
+    """Whether `folder` belongs to the run that wrote `resumed`, or holds only copies of that run's checkpoints."""
     if continued_run(folder, resumed.folder):
         return True
     owners = {checkpoint_owner(path) for path in checkpoints_in(folder)}
@@ -121,13 +128,13 @@ def _has_content(file: Path) -> bool:
 
 
 def _is_damaged(checkpoint: Path) -> bool:
-    """Another program's checkpoint has no manifest either, and is not damaged."""
+    """Whether this is a damaged longspan checkpoint. Another program's has no manifest, but is not damaged."""
     is_ours = (checkpoint / MANIFEST).exists() or (checkpoint / TRAINING).is_dir()
     return is_ours and bool(find_damage(checkpoint))
 
 
 def check_shared(folder: Path, world: World) -> None:
-    """Where each rank writes its own shards, all must write to the same folder."""
+    """Refuse to run unless every rank can see `folder`. Each rank will save its own shards there."""
     mark = folder / f".partial-{world.everyone.gather(secrets.token_hex(8))[0]}"
     if world.leads:
         mark.mkdir()
@@ -144,7 +151,10 @@ def check_shared(folder: Path, world: World) -> None:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """The system drops the lock however the process ends. Some cluster file systems have no locks."""
+    """Hold a lock on `folder`, which the operating system releases however the process ends.
+
+    Some cluster file systems have no locks. There the run goes on without one.
+    """
     lock = FileLock(folder / ".lock", timeout=0)
     try:
         lock.acquire()
@@ -163,9 +173,10 @@ def _next_version(root: Path) -> Path:
 
 
 def keep_inputs(run: Path, sources: Iterable[str], scores: Path | None) -> None:
-    """Copy what resuming needs from the cache, which expires: rows given in Python, and a reference's scores.
+    """Copy what resuming needs into the run's folder, because the cache expires.
 
-    `sources` are the run's data sets. The rows may be private, so only their owner can read the copies.
+    That is any rows given in Python, among the data sets in `sources`, and the reference model's `scores`. The rows may
+    be private, so only the user can read the copies.
     """
     paths = [Path(name) for name in sources if is_saved_rows(name)] + ([scores] if scores else [])
     try:

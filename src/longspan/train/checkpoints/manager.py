@@ -1,4 +1,4 @@
-"""Who saves a checkpoint: the leader as planned, and after a failure any rank that still can."""
+"""Decides which ranks save a checkpoint: normally the main process, and after a failure any rank that still can."""
 
 import threading
 import time
@@ -17,14 +17,17 @@ _clock = time.monotonic
 
 
 class CheckpointManager:
-    """Where every rank holds all weights and optimizer state, saving needs no other rank. Otherwise it needs all."""
+    """Saves checkpoints, on schedule and after a failure.
+
+    If every rank holds all the weights and optimizer state, one rank can save alone. A sharded model needs all ranks.
+    """
 
     def __init__(self, saver: Saver, world: World, listeners: Sequence[Listener], step: int) -> None:
         self._saver, self._world, self._listeners = saver, world, listeners
         self._is_divided = saver.options.is_divided
         self.step = self._saved_step = step  # steps finished
         self._saved_at = _clock()
-        # Held while the weights and `step` change or are written. A watchdog rescues from its own thread.
+        # Held while the weights and `step` are changed or saved, because the watchdog's thread may save at any time.
         self.lock = threading.Lock()
         if not self._is_divided:
             world.heartbeat.rescue = lambda: world.take_turns_at(self._rescue)
@@ -39,23 +42,29 @@ class CheckpointManager:
         return 0 < 60 * self._saver.options.save_minutes <= _clock() - self._saved_at
 
     def save(self, eval_loss: float | None, rotate: bool = True, timed: bool = False) -> Path:
-        """All ranks call it, and go on when the checkpoint is whole."""
+        """Save a checkpoint of the current step. Every rank must call this, and waits until the save is complete."""
         if self._world.leads or self._is_divided:
             with self.lock:
-                self._saved_step = self.step  # a save that fails is not tried again here
+                self._saved_step = self.step  # set first, so that `_rescue` does not repeat a failed save
                 self._write(eval_loss, rotate and self._world.leads, timed)
         self._world.everyone.gather(None)
         self._saved_step, self._saved_at = self.step, _clock()
         return self._saver.path(self.step)
 
     def save_before_failing(self) -> None:
-        """For a fault that all ranks have seen at the same place, which is the only kind that shards can outlive."""
+        """Save a sharded model's unsaved steps before an error is raised.
+
+        A sharded save needs every rank. Call this only when all ranks hit the same error.
+        """
         if self._is_divided and self.step > self._saved_step:
             self.save(None, rotate=False)
 
     @contextmanager
     def saving_on_failure(self) -> Iterator[None]:
-        """Around reading or writing files, with no collective. One rank's failure becomes that of all, so they save."""
+        """If the `with` block raises `Failed` on any rank of a sharded run, save, then raise it on every rank.
+
+        Use it around reading or writing files. The block must not contain a collective.
+        """
         if not self._is_divided:
             yield
             return
@@ -69,7 +78,10 @@ class CheckpointManager:
             raise Failed(failure)
 
     def _rescue(self) -> None:
-        """The finished steps are good, whatever ended the next one. Nothing older is deleted for this checkpoint."""
+        """After a failure, save the steps that had finished, unless another rank already has.
+
+        Those steps are sound, whatever went wrong in the next one. No older checkpoint is deleted to make room.
+        """
         with self.lock:
             if self.step > self._saved_step and self._saver.optimizer.is_whole:
                 by_others = (path for path in checkpoints_in(self._saver.run) if step_of(path) >= self.step)

@@ -1,4 +1,4 @@
-"""Find the checkpoint to resume from, and make sure that the run it continues is the same one."""
+"""Finds the checkpoint to resume from, and checks that the flags and the data still match it."""
 
 import hashlib
 import json
@@ -23,7 +23,7 @@ from longspan.utils.files import user_path
 from longspan.utils.notices import notify
 from longspan.utils.text import some
 
-# These decide what the saved tensors mean, and which rows the finished steps covered.
+# Options that cannot change on resuming: they decide what the saved tensors mean, and which rows were trained on.
 _FIXED = (
     *(name for name in TuningOptions.model_fields if name != "adapters"),
     *("rlhf_type", "ref_model", "ref_adapters"),
@@ -34,7 +34,10 @@ _COMMIT = re.compile("[0-9a-f]{40}")
 
 
 def find_checkpoint(options: TrainOptions, world: World | None = None) -> Checkpoint | None:
-    """All ranks call it. Those of each machine share the reading of its copy."""
+    """Return the undamaged checkpoint to resume from, or None to start at step 0.
+
+    Every rank must call this. The ranks of each machine divide the work of checking that machine's copy.
+    """
     world = world or World()
     if len(set(world.everyone.gather(options.resume_from_checkpoint is None))) > 1:
         raise Refused("The ranks differ in the step to resume from. Give every machine the same flags.")
@@ -52,15 +55,16 @@ def find_checkpoint(options: TrainOptions, world: World | None = None) -> Checkp
         damaged = {machine for machine, damage in found if damage}
         if damaged and (sound := {machine for machine, _ in found} - damaged):
             raise Refused(
-                f"The ranks differ in the step to resume from: {folder.name} is whole on the machine of rank "
-                f"{min(sound)}, and not on that of rank {min(damaged)}. Give every machine the same checkpoints."
+                f"The ranks differ in the step to resume from: {folder.name} is intact on the machine of rank "
+                f"{min(sound)}, but damaged or missing on the machine of rank {min(damaged)}. "
+                "Give every machine the same checkpoints."
             )
         return next((damage for _, damage in found if damage), None)
 
     if options.resume_from_checkpoint != "auto":
         folder = user_path(options.resume_from_checkpoint).absolute()
         if damage := damage_of(folder):
-            remedy = "Name a whole checkpoint-N folder, or use auto"
+            remedy = "Name an intact checkpoint-N folder, or use --resume_from_checkpoint auto"
             if (folder / "adapter_config.json").is_file() and not (folder / TRAINING).exists():
                 remedy = "To train this adapter further with a new optimizer, give it as --adapters"
             raise Refused(f"Cannot resume from {folder}: {damage}. {remedy}.")
@@ -71,26 +75,27 @@ def find_checkpoint(options: TrainOptions, world: World | None = None) -> Checkp
         if not (damage := damage_of(folder)):
             return read_checkpoint(folder)
         notify(f"Passed over {folder}: {damage}.")
-    notify(f"No whole checkpoint in {run}: starting afresh.")
+    notify(f"No intact checkpoint in {run}: starting afresh.")
     return None
 
 
 def restart_warning(options: TrainOptions, resumed: Checkpoint | None) -> str | None:
-    """For when `auto` has found checkpoints, and none that is whole."""
+    """The warning to give if `--resume_from_checkpoint auto` found only damaged checkpoints, or else None."""
     if resumed or options.resume_from_checkpoint != "auto":
         return None
     if not (found := checkpoints_in(_newest_run(options))):
         return None
     return (
-        f"No checkpoint in {found[0].parent} is whole ({some([path.name for path in found])}), so this run starts "
+        f"No checkpoint in {found[0].parent} is intact ({some([path.name for path in found])}), so this run starts "
         "again from step 0. None of them is deleted."
     )
 
 
 def saved_layout(options: TrainOptions) -> tuple[TrainOptions, int]:
-    """`options` with the checkpoint's sizes where none are given, and the ranks to start.
+    """Return `options` with the checkpoint's parallel sizes filled in, and the number of ranks to start.
 
-    It reads no whole checkpoint. The ranks find what is wrong with one.
+    Sizes that the user gave are kept. Only two JSON files are read, and errors are ignored: the ranks check the
+    checkpoint properly once they have started.
     """
     sizes = ("sequence_parallel_size", "tp_size")
     named = str(options.resume_from_checkpoint)
@@ -109,21 +114,24 @@ def saved_layout(options: TrainOptions) -> tuple[TrainOptions, int]:
 
 
 def _newest_run(options: TrainOptions) -> Path:
-    """An older one is another experiment."""
+    """The folder of the latest run in the output folder. Earlier runs are other experiments, so `auto` skips them."""
     root = output_root(options)
     versions = versions_in(root) if options.add_version else {}
     return versions[max(versions)] if versions else root
 
 
 def with_saved_options(options: TrainOptions, checkpoint: Checkpoint) -> TrainOptions:
-    """The checkpoint's options under those that were given. Its place and its split of a step are worked out anew."""
+    """Return the checkpoint's options, overridden by the flags that the user gave.
+
+    A few are not restored but worked out again, such as the output folder and the gradient accumulation steps.
+    """
     anew = ("output_dir", "add_version", "gradient_accumulation_steps", "allow_changed_data")
     saved, given = {name: value for name, value in checkpoint.arguments.items() if name not in anew}, options.given
     if given.get("model") not in (None, saved["model"]):
         saved.pop("model_revision", None)
     elif saved.get("model_revision") and not _COMMIT.fullmatch(options.model_revision or ""):
-        given.pop("model_revision", None)  # the branch may have moved on since
-    if saved.get("chat_template") != "plain":  # the checkpoint has its own copy, and the file may have changed
+        given.pop("model_revision", None)  # keep the saved commit: the branch may have moved since
+    if saved.get("chat_template") != "plain":  # use the checkpoint's copy, as the template's file may have changed
         saved.pop("chat_template", None)
     if given.get("group_by_prefix") == "auto":
         del given["group_by_prefix"]
@@ -131,22 +139,26 @@ def with_saved_options(options: TrainOptions, checkpoint: Checkpoint) -> TrainOp
         del saved["max_steps"]
     if (command := command_for(saved)) != command_for(dict(options)):
         raise Refused(
-            f"{checkpoint.folder} is of a run of `longspan {command}`, so resume it with that command. "
-            "To start another kind of training from it, give it as --adapters, or a whole model as --model."
+            f"{checkpoint.folder} was written by `longspan {command}`, so resume it with that command. "
+            "To start another kind of training from it, give it as --adapters (or as --model, if it is a full model)."
         )
-    if saved.get("adapters") or given.get("adapters"):  # it has that adapter's shape, and the first may be gone
+    if saved.get("adapters") or given.get("adapters"):
+        # The adapter that the run started from may be gone. The checkpoint's adapter has the same shape.
         given["adapters"] = str(checkpoint.folder)
     return type(options)(**saved | given)
 
 
 def check_same_run(options: TrainOptions, rows_per_step: int, data_fingerprint: str, checkpoint: Checkpoint) -> None:
-    """`options` are fully resolved, as the checkpoint's are."""
+    """Refuse to resume if a fixed option, the rows per step or the training data differ from the checkpoint's.
+
+    `options` must be fully resolved, as the checkpoint's options are.
+    """
     saved = type(options)(**checkpoint.arguments)
     for name in _FIXED:
         if getattr(options, name) != getattr(saved, name):
             raise Refused(
                 f"--{name} is {getattr(options, name)}, but {checkpoint.folder} was trained with "
-                f"{getattr(saved, name)}. Leave it out, or start a new run."
+                f"{getattr(saved, name)}. Leave out that flag, or start a new run."
             )
     if rows_per_step != checkpoint.rows_per_step:
         raise Refused(
@@ -161,20 +173,23 @@ def _changed_data(options: TrainOptions, checkpoint: Checkpoint) -> None:
     problem = f"The training rows differ from those that {checkpoint.folder} was trained on"
     flag = "--model" if options.tuner_type == "full" else "--adapters"
     way_on = (
-        f"To train it further on other data, give it as {flag} in place of --resume_from_checkpoint. "
-        "To keep its optimizer and its step with the rows as they are now, add --allow_changed_data true."
+        f"To train the checkpoint further on other data, give it as {flag} in place of --resume_from_checkpoint. "
+        "To resume on the changed rows, keeping the optimizer state and step, add --allow_changed_data true."
     )
     if options.allow_changed_data:
-        notify(f"{problem}. The run goes on with the new ones, so it may see some twice or miss some.")
+        notify(f"{problem}. The run goes on with the new rows, so it may see some twice or miss some.")
         return
     raise Refused(
         f"{problem}: a file, the template, a data flag or the version of longspan has changed. "
-        f"Restore it to resume. {way_on}"
+        f"Undo that change to resume. {way_on}"
     )
 
 
 def validation_facts(options: TrainOptions, data: Data, resumed: Checkpoint | None) -> dict[str, Any]:
-    """For state.json. Validations up to the step `compared_after` had other rows or another loss, and do not count."""
+    """Return what state.json records about the validation.
+
+    Validations up to the step `compared_after` used other rows or another loss, so they cannot be the best.
+    """
     settings = [getattr(options, name) for name in _OF_LOSS]
     identity = hashlib.sha256(json.dumps([data.validation.fingerprint(), settings]).encode()).hexdigest()
     since = resumed.state.get("compared_after", 0) if resumed else 0
@@ -183,7 +198,7 @@ def validation_facts(options: TrainOptions, data: Data, resumed: Checkpoint | No
         if logged_scores(resumed.folder.parent, Metric("eval_loss", False)):
             notify(
                 f"The validation rows or the loss have changed, so the best checkpoint is chosen among those after "
-                f"step {since}. The best one up to there is kept."
+                f"step {since}. The best checkpoint up to that step is kept too."
             )
     return {"validation": identity, "compared_after": since, "held_out": prompts_hash(data.held_out)}
 

@@ -1,4 +1,4 @@
-"""Which of its own checkpoints a run deletes."""
+"""Deletes a run's old checkpoints. Checkpoints that another run wrote are never touched."""
 
 import itertools
 import shutil
@@ -12,9 +12,10 @@ from longspan.runs.owner import checkpoint_owner, read_object
 
 
 def rotate(newest: Path, run_id: str, options: OutputOptions) -> None:
-    """Delete older checkpoints that were saved out of turn, and others beyond `save_total_limit`.
+    """Delete older extra (`timed`) checkpoints, and the regular ones beyond `save_total_limit`.
 
-    The latest that was saved in its turn is spared. So is the best, for each way in which the run has validated.
+    The latest regular checkpoint and the best checkpoint are always kept. If the validation rows or the loss changed
+    when the run resumed, the best from before the change is kept too.
     """
     run = newest.parent
     own = [
@@ -29,5 +30,5 @@ def rotate(newest: Path, run_id: str, options: OutputOptions) -> None:
     if limit := options.save_total_limit:
         doomed += [path for path in counted if path not in kept][max(0, limit - len(kept)) :]
     for path in doomed:
-        with suppress(OSError):  # renamed first, so that a kill leaves no half of a checkpoint under its name
+        with suppress(OSError):  # rename first, so that a kill cannot leave a half-deleted checkpoint-N
             shutil.rmtree(path.rename(path.with_name(f".partial-{path.name}")))

@@ -1,4 +1,4 @@
-"""Whether a run's checkpoints fit its disk, and what to say when one cannot be written."""
+"""Checks that a run's checkpoints fit on the disk, and explains a write that failed."""
 
 import math
 import shutil
@@ -14,11 +14,14 @@ from longspan.utils.notices import notify
 from longspan.utils.text import sized
 
 _MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2, "sgd": 0}  # for each trained parameter
-_FULL = ("no space left", "quota exceeded", "not enough space")  # libraries in Rust give the system's words, no number
+_FULL = ("no space left", "quota exceeded", "not enough space")  # Rust libraries give this text and no errno
 
 
 def checkpoint_bytes(options: TrainOptions, trained: int, total: int) -> tuple[int, int]:
-    """Lower bounds on the weights and on the optimizer's state, for so many parameters. The dtype is resolved."""
+    """Lower bounds on the bytes of a checkpoint's weights and of its optimizer state.
+
+    `trained` and `total` are numbers of parameters. `options.torch_dtype` must already be resolved from `auto`.
+    """
     is_full = options.tuner_type == "full"
     weights = total * getattr(torch, options.torch_dtype).itemsize if is_full else 4 * trained
     if options.save_only_model:
@@ -29,25 +32,25 @@ def checkpoint_bytes(options: TrainOptions, trained: int, total: int) -> tuple[i
 
 
 def check_space(folder: Path, options: TrainOptions, parameters: tuple[int, int], saves: int) -> None:
-    """Refuses if not even one checkpoint fits. Gives a notice if those of so many more `saves` do not."""
+    """Refuse to run if not even one checkpoint fits. Give a note if the disk will fill within `saves` more saves."""
     weights, state = checkpoint_bytes(options, *parameters)
     smaller = "" if options.save_only_model else ", or leave out the optimizer's state with --save_only_model true"
     largest_file = max(0 if options.is_divided else state, 0 if options.tuner_type == "full" else weights)
     if largest_file > (limit := process_limit("RLIMIT_FSIZE")):
         raise Refused(
-            f"A checkpoint has a file of {sized(largest_file)}, and this process may write none over {sized(limit)}. "
+            f"A checkpoint has a file of {sized(largest_file)}, but this process's file size limit is {sized(limit)}. "
             f"Raise `ulimit -f`{smaller}."
         )
     size, disk = weights + state, shutil.disk_usage(nearest_existing(folder))
-    if not disk.total:  # a file system that does not tell
+    if not disk.total:  # this file system does not report its size
         return
     found = f"A checkpoint takes at least {sized(size)}, and the disk of {folder} has {sized(disk.free)} free."
     if size > disk.free:
         raise Refused(f"{found} Free some disk space or give another --output_dir{smaller}.")
-    # An old one goes only when a new one is whole.
+    # An old checkpoint is deleted only after the new one is complete, so the disk briefly holds one more.
     held = min(saves, (options.save_total_limit or math.inf) + 1)
     if held * size > disk.free:
-        notify(f"{found} The run will hold {held:,} at once: free more, or lower --save_total_limit.")
+        notify(f"{found} The run will hold {held:,} at once: free more disk space, or lower --save_total_limit.")
 
 
 def cannot_write(what: str, run: Path, error: Exception) -> Failed:
@@ -56,5 +59,5 @@ def cannot_write(what: str, run: Path, error: Exception) -> Failed:
     elif any(words in str(error).lower() for words in _FULL):
         remedy = "Earlier checkpoints are intact. Free some disk space, then add --resume_from_checkpoint auto"
     else:
-        remedy = f"Earlier checkpoints are intact. Check that {run} can be written, then resume from the newest"
+        remedy = f"Earlier checkpoints are intact. Check that {run} can be written, then resume from the newest one"
     return Failed(f"Could not write {what}: {first_line(error)}. {remedy}.")

@@ -1,7 +1,7 @@
-"""The optimizer's tensors on disk: one safetensors file, or one share for each rank as a distributed checkpoint.
+"""The optimizer's state on disk: one safetensors file, or for a sharded model a PyTorch distributed checkpoint.
 
-PyTorch's distributed checkpoints are written in their safetensors form, because the default one has a pickled index.
-Either form is read on any layout.
+Distributed checkpoints are written as safetensors, because their default format has a pickled index. Either form can be
+read back on any number and layout of ranks.
 """
 
 import itertools
@@ -20,7 +20,8 @@ from longspan.train.optim.optimizer import WEIGHT_SHAPED
 from longspan.utils.errors import Refused
 
 _WHOLE = "optimizer.safetensors"
-_FILE = 2**25  # the least bytes in each of a rank's files. They are built in memory, so a rank has up to 16
+# Each file is built in memory, so a rank splits its state into up to 16 files, of about this many bytes or more.
+_FILE = 2**25
 
 
 def has_state(folder: Path) -> bool:
@@ -28,7 +29,7 @@ def has_state(folder: Path) -> bool:
 
 
 def write_state(folder: Path, tensors: dict[str, Tensor], shard_spec: ShardSpec, writers: Ranks) -> None:
-    """If the model is divided, all ranks are `writers` and call it."""
+    """Write the optimizer's tensors. If the model is sharded, `writers` is all ranks, and all must call this."""
     if not shard_spec.partitions:
         save_file(tensors, folder / _WHOLE)
         return
@@ -38,8 +39,8 @@ def write_state(folder: Path, tensors: dict[str, Tensor], shard_spec: ShardSpec,
     ends = list(itertools.accumulate(x.numel() * x.element_size() // writers.size for x in described.values()))
     size = max([_FILE, *(end // 16 + 1 for end in ends[-1:])])
     files = {key: 1 + end // size for key, end in zip(described, ends, strict=True)}
-    # These are the steps of `dcp.save`, which would gather the plans on rank 0 and scatter them again. For that NCCL
-    # opens connections between pairs of ranks, whose buffers the plan has no room for. All-gathering needs none.
+    # This is `dcp.save`, spelt out so that the ranks' save plans are all-gathered. `dcp.save` gathers and scatters
+    # them, for which NCCL opens connections between pairs of ranks. The memory budget has no room for their buffers.
     planner, writer = dcp.DefaultSavePlanner(), dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
     planner.set_up_planner(described, writer.storage_meta(), is_coordinator=True)
     writer.set_up_storage_writer(is_coordinator=True)
@@ -48,7 +49,7 @@ def write_state(folder: Path, tensors: dict[str, Tensor], shard_spec: ShardSpec,
 
 
 def read_state(folder: Path, shard_spec: ShardSpec) -> dict[str, Tensor]:
-    """This rank's part of each tensor, on the host."""
+    """Read this rank's shard of each optimizer tensor into CPU memory."""
     if not shard_spec.partitions and (folder / _WHOLE).exists():
         return load_file(folder / _WHOLE)
     import torch.distributed.checkpoint as dcp
@@ -65,7 +66,7 @@ def read_state(folder: Path, shard_spec: ShardSpec) -> dict[str, Tensor]:
                 )
             shape = [each.stop - each.start for each in shard_spec.box(name)]
         parts[key] = torch.empty(shape, dtype=saved.properties.dtype, device="cpu")
-    with _first_cause(), warnings.catch_warnings(action="ignore"):  # that it reads without collectives, as asked
+    with _first_cause(), warnings.catch_warnings(action="ignore"):  # dcp warns about `no_dist`, which is deliberate
         dcp.load({key: _described(key, x, shard_spec) for key, x in parts.items()}, storage_reader=reader, no_dist=True)
     return parts
 
@@ -81,5 +82,5 @@ def _first_cause() -> Iterator[None]:
 
     try:
         yield
-    except CheckpointException as error:  # which is no Exception, and wraps each rank's
+    except CheckpointException as error:  # a BaseException that wraps each rank's error
         raise next(iter(error.failures.values()))[0] from None

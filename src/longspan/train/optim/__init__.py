@@ -1,1 +1,1 @@
-"""The update: `optimizer.py`, with `schedule.py` for its rate and `loss_scale.py` for fp16."""
+"""The weight update (`optimizer.py`), its learning rate (`schedule.py`) and fp16 loss scaling (`loss_scale.py`)."""

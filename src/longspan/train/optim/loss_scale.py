@@ -1,4 +1,7 @@
-"""fp16's loss scale. PyTorch's own goes by a rank's gradients, and ranks with different shards would drift apart."""
+"""Dynamic loss scaling for fp16.
+
+PyTorch's GradScaler looks only at one rank's gradients, so ranks with different shards would get different scales.
+"""
 
 from dataclasses import dataclass
 
@@ -10,7 +13,7 @@ _LEAST = 2**-4
 class LossScale:
     is_on: bool
     factor: float = 1.0
-    steady: int = 0  # steps since it changed
+    steady: int = 0  # steps since `factor` last changed
 
     @classmethod
     def start(cls, is_on: bool) -> "LossScale":
@@ -21,7 +24,10 @@ class LossScale:
         return self.is_on and self.factor >= _LEAST
 
     def update(self, is_finite: bool) -> None:
-        """A step that overflows is repeated, which on long rows is costly, so the scale falls fast."""
+        """Double the scale after 2,000 steps without an overflow, and quarter it after an overflow.
+
+        The scale falls fast because a step that overflows is repeated, which is costly on long rows.
+        """
         self.steady = (self.steady + 1) % _STEADY_STEPS if is_finite else 0
         if self.is_on and not self.steady:
             self.factor *= 2 if is_finite else 0.25

@@ -1,4 +1,4 @@
-"""The update: unscale, clip, step, all in fp32 whatever the model's dtype."""
+"""The weight update: unscale the gradients, clip them and step. All of it is in fp32, whatever the model's dtype."""
 
 from typing import Any
 
@@ -18,10 +18,11 @@ WEIGHT_SHAPED = ("master", "exp_avg", "exp_avg_sq", "state1", "state2")
 
 
 class Optimizer:
-    """A half-precision parameter has an fp32 master, which takes the updates, and an fp32 gradient.
+    """Updates the trainable parameters. A half-precision parameter has an fp32 master copy and an fp32 gradient.
 
-    bf16 has 8 bits of precision: added to the parameter itself, an update under 0.2% of it would be rounded away.
-    Masters and state are plain tensors of this rank's parts, so the update itself is the same in every layout.
+    Updates go to the master, because bf16 has only 8 bits of precision: an update under 0.2% of a weight would be
+    rounded away. Masters and optimizer state are plain tensors that hold this rank's shards, so the update is the same
+    however the model is sharded.
     """
 
     def __init__(
@@ -36,20 +37,21 @@ class Optimizer:
         first = next(iter(self._parameters.values()))
         self.shard_spec, self.device = shard_spec or ShardSpec(), device or first.device
         home = "cpu" if options.offload_optimizer else self.device
-        # For an fp32 parameter in that place the master is the same memory.
+        # An fp32 parameter that is already on `home` is its own master: no copy is made.
         self.masters = {name: local(parameter).to(home, torch.float32) for name, parameter in self._parameters.items()}
         for parameter in self._parameters.values():
             parameter.grad_dtype = torch.float32
         divided = ((name, x) for name, x in model.named_parameters() if name in self.shard_spec.partitions)
-        self.parts = {name: local(x) for name, x in divided} | self.masters  # with the frozen ones, for saving
+        self.parts = {name: local(x) for name, x in divided} | self.masters  # for saving; includes frozen parameters
         self._scale = LossScale.start(torch.float16 in (first.dtype, getattr(torch, options.torch_dtype, None)))
         self._max_norm = options.max_grad_norm
-        self.is_whole = True  # False in the middle of an update, and after one that left a weight that is not finite
+        self.is_whole = True  # False during an update, and after an update that left a NaN or infinite weight
 
         self._options, self._transposes = options, tied_transposes(model)
         projected = sorted(projected_names(model)) if options.use_galore else []
         self._projections = {name: Projection(self.masters[name], options.galore_rank) for name in projected}
-        # What the inner optimizer updates and keeps state for. A projected matrix decays outside it.
+        # The tensors that the inner optimizer updates and keeps state for. For a GaLore matrix that is its low-rank
+        # projection, and `Projection.apply` does the weight decay.
         self._stepped = self.masters | {name: each.proxy for name, each in self._projections.items()}
         decays = {name: x.ndim > 1 and name not in self._projections for name, x in self._stepped.items()}
         groups = [
@@ -66,23 +68,24 @@ class Optimizer:
 
             self._inner = AdamW8bit(groups, lr=1.0, **adam)
             for table in (self._stepped[name] for name in with_exact_state(model) & self._stepped.keys()):
-                # State that exists is used in its own dtype. The library's override for this is process-wide.
+                # Keep this embedding's state in fp32: bitsandbytes uses existing state in whatever dtype it has. Its
+                # own override for this would affect the whole process.
                 self._inner.state[table] = {"step": 0, **{x: torch.zeros_like(table) for x in ("state1", "state2")}}
-        else:  # fused, because the other forms allocate temporaries of the parameters' size
+        else:  # fused, because the other implementations allocate temporaries as large as the parameters
             self._inner = torch.optim.AdamW(groups, lr=1.0, fused=True, **adam)
         self._schedule = make_schedule(options, total_steps)
 
     @property
     def can_retry(self) -> bool:
-        """Whether gradients that were not finite may be finite under the loss scale as it is now."""
+        """Whether a step with non-finite gradients is worth repeating: in fp16, until the loss scale is too low."""
         return self._scale.can_retry
 
     def learning_rate(self, step: int) -> float:
-        """The rate of the step that follows `step` finished ones."""
+        """The learning rate of the next step, when `step` steps have finished."""
         return self._peak_rate * self._schedule(step)
 
     def backward(self, loss: Tensor) -> None:
-        # On this thread, so that Ctrl-C is heard during a GPU's backward pass, which can take minutes.
+        # Run the backward pass on this thread, so that Ctrl-C can interrupt it. On a GPU it can take minutes.
         with torch.autograd.set_multithreading_enabled(False):
             (loss * self._scale.factor).backward()
 
@@ -92,7 +95,7 @@ class Optimizer:
         return not nn.utils.get_total_norm([x for x in gradients if x.numel()]).isfinite()
 
     def sum_gradients(self) -> None:
-        """Once a step, over all ranks. Each rank's loss is already its share of the mean."""
+        """Sum the gradients over all ranks, once per step. Each rank's loss is already its share of the mean."""
         for name, parameter in self._parameters.items():
             if parameter.grad is not None:
                 self.masters[name].grad, parameter.grad = local(parameter.grad).to(self.masters[name].device), None
@@ -104,7 +107,7 @@ class Optimizer:
                 self.masters[name].grad = None
 
     def step(self, step: int) -> float:
-        """Returns the gradient's norm before clipping. If that is not finite, no weight has changed."""
+        """Update the weights. Returns the gradient norm before clipping; if that is not finite, nothing is updated."""
         for master in self.masters.values():
             if self._scale.is_on and master.grad is not None:
                 master.grad /= self._scale.factor
@@ -130,11 +133,12 @@ class Optimizer:
         return norm.item()
 
     def state(self, with_masters: bool) -> dict[str, Tensor]:
-        """Tensors named `<kind>/<parameter>`, and the loss scale."""
+        """The state to save: the loss scale, and tensors named `<kind>/<parameter>` (`exp_avg/lm_head.weight`)."""
         tensors = {f"master/{name}": master for name, master in self.masters.items() if with_masters}
         for name, stepped in self._stepped.items():
             for kind, value in self._inner.state.get(stepped, {}).items():
-                # bitsandbytes counts steps in a number, and shares its two code books among all tensors.
+                # The step count of bitsandbytes is a Python int. Its two code books (qmap) are shared by all
+                # parameters, so they are cloned.
                 tensors[f"{kind}/{name}"] = value.clone() if kind.startswith("qmap") else torch.as_tensor(value)
         tensors |= {f"basis/{name}": x.basis for name, x in self._projections.items() if x.basis is not None}
         if self._scale.is_on:
@@ -142,7 +146,7 @@ class Optimizer:
         return tensors
 
     def load_state(self, tensors: dict[str, Tensor]) -> None:
-        """Empties `tensors` as it goes, so that the state never exists twice."""
+        """Load what `state` returned. `tensors` is emptied on the way, so that the state is never in memory twice."""
         while tensors:
             key, value = tensors.popitem()
             kind, _, name = key.partition("/")
@@ -166,7 +170,10 @@ class Optimizer:
 
     @torch.no_grad()
     def _are_weights_finite(self) -> bool:
-        """As the model holds them, since a finite master can overflow float16. The extremes need no temporary."""
+        """Whether the model's weights are finite. A finite fp32 master can still overflow in float16.
+
+        Only each tensor's minimum and maximum are tested, which needs no temporary of the tensor's size.
+        """
         parts = [local(parameter) for parameter in self._parameters.values()]
         extremes = [extreme.float() for part in parts if part.numel() for extreme in part.aminmax()]
         return not extremes or bool(torch.stack(extremes).isfinite().all())

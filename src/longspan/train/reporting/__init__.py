@@ -1,5 +1,6 @@
-"""Other people's code that follows a run.
+"""Reports a run's progress to outside code.
 
-`callbacks.py` calls transformers' `TrainerCallback`s. `trackers.py` feeds wandb, SwanLab and MLflow, each of which runs
-`clients.py` in a process of its own.
+- `callbacks.py`: calls the user's `transformers.TrainerCallback` objects.
+- `trackers.py`: sends metrics to wandb, SwanLab and MLflow.
+- `clients.py`: the separate process in which each of those trackers runs.
 """

@@ -1,4 +1,4 @@
-"""`callbacks=`: transformers' `TrainerCallback`s, called where its `Trainer` would call them."""
+"""The `callbacks=` argument: calls `transformers.TrainerCallback` objects at the points where `Trainer` would."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ class Requests(NamedTuple):
 
 
 def checked_callbacks(given: Any) -> list[TrainerCallback]:
-    """A class is instantiated, as `Trainer` does."""
+    """Return `given` as a list of `TrainerCallback` objects. A class is instantiated, as `Trainer` does."""
     listed = given if isinstance(given, list | tuple) else [given]
     callbacks = [each() if isinstance(each, type) else each for each in listed]
     for callback in callbacks:
@@ -37,9 +37,9 @@ def checked_callbacks(given: Any) -> list[TrainerCallback]:
 
 
 class Callbacks:
-    """All ranks call it at the same places, whether they have callbacks or not.
+    """Calls the user's callbacks. Every rank must use it at the same points, even a rank that has no callbacks.
 
-    A callback gets the run's options as `args`, and `objects` as keywords.
+    A callback gets the run's options as its `args`, and `objects` as keyword arguments.
     """
 
     def __init__(self, callbacks: Sequence[TrainerCallback], cadence: Cadence, world: World, **objects: Any) -> None:
@@ -79,7 +79,7 @@ class Callbacks:
             self.call("on_log", logs=logs)
 
     def validated(self, record: Record) -> None:
-        """`best_metric` leaves this validation out until the callbacks have seen it, as in `Trainer`."""
+        """Call `on_evaluate`, and only then update `best_metric`, in the same order as `Trainer`."""
         self.call("on_evaluate", metrics=dict(record))
         self.note_best()
 
@@ -88,12 +88,15 @@ class Callbacks:
             self._state.best_global_step, self._state.best_metric = step, self._cadence.scores[step]
 
     def take_requests(self) -> Requests:
-        """A request to stop stands. The others are forgotten once they are taken."""
+        """Return what callbacks on any rank have asked for, and clear the requests.
+
+        A request to stop is not cleared.
+        """
         if not self._is_used:
             return Requests()
         control = self._control
         if control.should_epoch_stop:
-            notify("A callback set should_epoch_stop, which has no effect: an epoch is whole.")
+            notify("A callback set should_epoch_stop, which is ignored. To end the run, set should_training_stop.")
         own = control.should_log, control.should_evaluate, control.should_save, control.should_training_stop
         self._control = TrainerControl(should_training_stop=control.should_training_stop)
         return Requests(*map(any, zip(*self._world.everyone.gather(own), strict=True)))

@@ -1,6 +1,7 @@
-"""One tracker's client, as a process: `python -m longspan.train.reporting.clients NAME`.
+"""Runs one tracker's client in its own process: `python -m longspan.train.reporting.clients NAME`.
 
-It reads JSON lines: the run, then its records, and last how it ended. It answers with the run's place, or an error.
+The process reads JSON lines from stdin: first a description of the run, then its metrics, and last how the run ended.
+It writes back where the tracker shows the run (such as a URL), or an error.
 """
 
 import json
@@ -34,10 +35,10 @@ class Wandb:
             dir=os.environ.get("WANDB_DIR") or run.folder,
             config=run.config,
             allow_val_change=True,
-            # They would be this process's paths, and the working folder's repository.
+            # Otherwise wandb would upload this process's paths and the working folder's git details.
             settings=wandb.Settings(x_disable_meta=True, disable_git=True, disable_code=True, console="off"),
         )
-        # wandb's own step may not go back, and a resumed run repeats the steps after its checkpoint.
+        # Plot against our step: a resumed run repeats the steps after its checkpoint, and wandb's step cannot go back.
         self._run.define_metric("*", step_metric="train/global_step")
         self.place = self._run.settings.sync_dir if self._run.offline else self._run.url
 
@@ -59,9 +60,8 @@ class Swanlab:
             project=run.project or os.environ.get("SWANLAB_PROJ_NAME") or _PROJECT,
             log_dir=os.environ.get("SWANLAB_LOG_DIR") or f"{run.folder}/swanlog",
             config=run.config,
-            settings=swanlab.Settings(
-                probe=swanlab.Settings.Probe(runtime=False, git=False, swanlab=False)
-            ),  # which have paths
+            # These probes would upload local paths.
+            settings=swanlab.Settings(probe=swanlab.Settings.Probe(runtime=False, git=False, swanlab=False)),
         )
         self.place = self._run.url if self._run.mode == "online" else str(self._run.dir)
 
@@ -73,17 +73,17 @@ class Swanlab:
 
 
 class Mlflow:
-    """The server chooses a run's id, so ours is a tag."""
+    """MLflow's client. The MLflow server chooses a run's id itself, so longspan's id is stored as a tag."""
 
     def __init__(self, run: Run) -> None:
         import mlflow
 
         mlflow.set_experiment(run.project or os.environ.get("MLFLOW_EXPERIMENT_NAME") or _PROJECT)
         earlier = mlflow.search_runs(filter_string=f"tags.longspan_id = '{run.id}'", output_format="list")
-        if earlier:  # which keeps its parameters: MLflow lets none change
+        if earlier:  # a resumed run keeps its first parameters, because MLflow does not let them change
             active = mlflow.start_run(earlier[0].info.run_id)
         else:
-            tags = {"longspan_id": run.id, "mlflow.source.name": "longspan"}  # by default, this file's path
+            tags = {"longspan_id": run.id, "mlflow.source.name": "longspan"}  # the default name is this file's path
             active = mlflow.start_run(run_name=run.name, tags=tags)
             mlflow.log_params(run.config)
         self._mlflow, self.place = mlflow, f"run {active.info.run_id}"
@@ -99,7 +99,7 @@ _CLIENTS: dict[str, type[Wandb | Swanlab | Mlflow]] = {"wandb": Wandb, "swanlab"
 
 
 def serve(name: str, lines: Iterator[dict[str, Any]], answers: TextIO) -> None:
-    """If the lines end without an ending, the run was killed."""
+    """Pass `lines` on to the tracker. If they stop without an "ending" line, the run was killed: report a failure."""
     try:
         client, ending = _CLIENTS[name](Run(**next(lines))), "failed"
         print(json.dumps({"place": client.place}), file=answers, flush=True)
@@ -115,7 +115,10 @@ def serve(name: str, lines: Iterator[dict[str, Any]], answers: TextIO) -> None:
 
 
 def _take_pipes() -> tuple[TextIO, TextIO]:
-    """From here, a client that asks for a key reads nothing, and what it prints goes to the log."""
+    """Return private copies of stdin and stdout, and redirect the originals.
+
+    After this, a client that prompts for an API key reads nothing, and whatever it prints goes to the tracker's log.
+    """
     pipes = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)

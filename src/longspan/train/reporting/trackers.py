@@ -1,7 +1,7 @@
-"""wandb, SwanLab and MLflow, as the run sees them.
+"""Sends a run's metrics to wandb, SwanLab and MLflow.
 
-Each client has a process of its own. So it cannot stop or stall training, whether it raises, crashes or waits for a
-network, and its signal handlers and its capture of the output stay out of the run's process.
+Each tracker's client runs in its own process (`clients.py`). So a client that raises, crashes or waits for the network
+cannot stop or stall training. Nor can it install signal handlers or capture output in the training process.
 """
 
 import hashlib
@@ -37,7 +37,7 @@ def check_trackers(options: TrainOptions) -> None:
 
 
 class Tracker(Listener):
-    """`run_id` is the run's own, so a resumed run continues the tracker's run."""
+    """Sends the run to one tracker. `run_id` survives resuming, so a resumed run continues the same tracker run."""
 
     def __init__(self, name: str, folder: Path, run_id: str, options: TrainOptions) -> None:
         self._name, self._log = name, folder / "trackers" / f"{name}.log"
@@ -66,7 +66,7 @@ class Tracker(Listener):
                     stderr=log,
                     text=True,
                     env=os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(x).absolute()) for x in sys.path)},
-                    start_new_session=True,  # Ctrl-C is for the run, which then logs its last step
+                    start_new_session=True,  # Ctrl-C must not kill the client before the last step is logged
                 )
         except OSError as error:
             self._fail(first_line(error))
@@ -114,4 +114,6 @@ class Tracker(Listener):
     def _fail(self, cause: str) -> None:
         if not self._has_failed:
             self._has_failed = True
-            notify(f"{self._name} failed: {cause}. The run goes on, and logging.jsonl has all. See {self._log}.")
+            notify(
+                f"{self._name} failed: {cause}. The run goes on, and logging.jsonl has every metric. See {self._log}."
+            )
