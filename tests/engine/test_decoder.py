@@ -37,7 +37,7 @@ def decoder_for(model, tile, limits=TierLimits(), copier=None, ranks=None):  # n
 
 
 def assert_as_stock(model, decoder, ids, count=6):
-    """Returns the prompt with the reply."""
+    """Assert that `decoder` replies as stock `generate` does, and return the prompt followed by the reply."""
     prompt = torch.tensor([ids], device=model.device)
     stock = model.generate(
         prompt,
@@ -59,7 +59,7 @@ def assert_as_stock(model, decoder, ids, count=6):
 
 @pytest.mark.parametrize("family", FEATURES)
 def test_every_family_replies_as_stock(device, family):
-    # The stock cache keeps everything for a window of 1.
+    # With a sliding window of 1 the stock cache wrongly keeps every token, so use 2.
     model = family_model(family, device=device, **{"sliding_window": 2} if family == "qwen3" else {})
     tiles = (1, 5, 64) if family in KINDS else (7,)
     for tile in tiles:
@@ -124,7 +124,7 @@ def test_frequencies_that_follow_the_length(rope):
     for length in (8, 30, 50):
         assert_as_stock(model, decoder, ids[:length])
     assert decoder.reused == (30 if is_long else 0)
-    if is_long:  # past the threshold the whole prompt takes the other table
+    if is_long:  # past its threshold, LongRoPE uses the long frequencies for the whole prompt
         with decoder.running():
             decoder.read(ids[:16])
             found = decoder.step(ids[16])
@@ -133,7 +133,7 @@ def test_frequencies_that_follow_the_length(rope):
 
 def test_nothing_grows_with_the_prompt_and_a_window_forgets():
     decoder, ids = decoder_for(family_model("mistral"), 4), random_ids(200).tolist()
-    with decoder.running():  # the kernel's self-check has sizes of its own
+    with decoder.running():  # run the kernel's self-check now, so that its shapes are not recorded
         decoder.read(ids[:4])
     decoder.forget()
     with decoder.running(), Shapes() as shapes:
@@ -150,8 +150,8 @@ def test_a_new_token_meets_all_keys_on_the_device_in_one_call(device, room, call
     ids = assert_as_stock(model, decoder, random_ids(70).tolist())
     with decoder.running(), mock.patch.object(blockwise, "_one_token", side_effect=blockwise._one_token) as kernel:
         decoder.step(ids[-1])
-    assert kernel.call_count == calls  # of two layers, with ten pages each
-    for length in (60, 30, 5):  # back into the pages, and into the front
+    assert kernel.call_count == calls  # kernel calls for two layers of ten pages each
+    for length in (60, 30, 5):  # rewind into the pages, and then into the cache's front tensor
         assert_as_stock(model, decoder, [*ids[:length], *random_ids(25, seed=length).tolist()])
         assert decoder.reused >= length
 

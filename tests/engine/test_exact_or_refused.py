@@ -36,7 +36,7 @@ def any_model(family, **changes):
 
 
 def masked(mask, ids=IDS):
-    """No label is hidden, or predicted from a hidden token."""
+    """Build a batch with `mask`, without labels on masked tokens or on the tokens that follow them."""
     is_trained = mask.bool() & mask.roll(1, 1).bool()
     return {"input_ids": ids, "labels": ids.where(is_trained, -100), "attention_mask": mask, "use_cache": False}
 
@@ -263,7 +263,7 @@ DRAWN_ADAPTERS = {
     "rsLoRA": {"use_rslora": True, "bias": "all"},
     "VeLoRA": {"velora_config": peft.VeloraConfig(num_groups=2, init_type="batch_average")},
 }
-# Each with whether the engine must accept it.
+# Each entry also says whether the engine must accept the arguments.
 DRAWN_ARGUMENTS = [
     *[({}, True)] * 4,
     ({"num_items_in_batch": 50}, True),
@@ -284,7 +284,7 @@ def drawn_models(family, adapter):
 
 @st.composite
 def drawn_batches(draw):
-    """A batch, the stock model's calls that together mean the same, and whether a row has a hole."""
+    """Draw a batch, the equivalent calls of the stock model, and whether a row has masked tokens in its middle."""
     rows, length = draw(st.integers(1, 2)), draw(st.integers(8, 24))
     ids = random_ids(rows, length, seed=length)
     if draw(st.integers(0, 3)) == 0:  # packed: the stock model carries a recurrent state across documents

@@ -1,4 +1,4 @@
-"""Loss and every gradient against the stock model."""
+"""The loss and every gradient must match the stock model's."""
 
 import copy
 import functools
@@ -93,7 +93,7 @@ def with_checkpointing(model):
 
 
 def with_hook(model, path):
-    """It reads the value of the module's output, which a shortcut would skip or not show."""
+    """Add a hook that reads a module's output, which a fused shortcut would skip or hide."""
     next(module for name, module in model.named_modules() if name.endswith(path)).register_forward_hook(
         lambda _, __, out: out.tanh()
     )

@@ -1,4 +1,4 @@
-"""Every tested family against its stock self, and the trial that any other must pass."""
+"""Every tested family must match its stock model, and any other family must pass the self-check."""
 
 import copy
 from unittest import mock
@@ -52,7 +52,7 @@ MECHANISMS = [
 
 
 def some_rows(device="cpu", lengths=(25, 1, 15)):
-    """The first ends one token into a tile of 4 or 8, and has no labels in its first tiles."""
+    """Return random rows. The first ends one token into a tile of 4 or 8, and has no labels in its first tiles."""
     rows = [(ids := random_ids(length, seed=length, device=device), ids.clone()) for length in lengths]
     rows[0][1][:18] = -100
     return rows
@@ -65,7 +65,7 @@ def test_every_listed_family_is_tested():
 @pytest.mark.parametrize("family", FEATURES)
 def test_gradients_match_with_every_feature_turned_up(device, family):
     rows = some_rows(device)
-    # In the stock model too, learned positions and the temperature count the padding.
+    # Pad these families on the right: left padding shifts learned positions and Llama 4's temperature.
     side = "right" if family in ("gpt2", "llama4_text") else "left"
     for lora, cases in ((True, [(4, "packed", False), (64, side, True)]), (False, [(8, "right", True)])):
         model = family_model(family, lora, device)
@@ -179,7 +179,7 @@ def test_longrope_follows_the_whole_row(length):
 
 
 def test_positions_stay_exact_at_a_million_tokens_in_bf16(tmp_path):
-    """Attention depends on distances alone, so a row far out must give what it gives at the start."""
+    """Attention depends only on distances, so a row at huge positions must give the same result as at position 0."""
     family_model("llama", rope_parameters=None).save_pretrained(tmp_path)
     model, ids = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16), random_ids(1, 40)
     near, far = ({"input_ids": ids, "labels": ids, "position_ids": torch.arange(40)[None] + x} for x in (0, 2**20))

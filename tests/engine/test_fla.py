@@ -1,4 +1,4 @@
-"""The delta rule inside tiles: plain, and on FLA's own kernels, on a GPU or under Triton's interpreter."""
+"""Linear attention in tiles: plain PyTorch, and flash-linear-attention (FLA) on a GPU or Triton's interpreter."""
 
 import os
 import subprocess
@@ -21,16 +21,16 @@ from tests.simulated_gpu import is_simulated
 
 ONE_MIXER = {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
 ONE_MIXER |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
-ONE_MIXER |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}  # the least that Triton multiplies
+ONE_MIXER |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}  # the smallest size that Triton's matmul takes
 
 
 def in_any_dtype():
-    """FLA is otherwise off in fp32, the one dtype in which gradients can be compared closely."""
+    """Allow FLA in fp32. It is normally off there, but only fp32 gradients can be compared closely."""
     return mock.patch.object(fla_check, "_obstacle", lambda *_: None)
 
 
 def forked_rows(device, trunk=20):
-    """Two rows that part after `trunk` tokens."""
+    """Two rows that share their first `trunk` tokens."""
     first = random_ids(trunk + 9, device=device)
     second = torch.cat([first[:trunk], random_ids(5, seed=1, device=device)])
     return [(first, first), (second, second)]
@@ -38,7 +38,7 @@ def forked_rows(device, trunk=20):
 
 @pytest.mark.parametrize("family", [x for x in FEATURES if "linear_num_key_heads" in FEATURES[x][0]])
 def test_the_rule_of_every_tested_family_is_found(family):
-    """Otherwise transformers would call FLA there, unchecked."""
+    """If the engine missed a family's delta rule, transformers would run FLA on it without the engine's check."""
     with torch.device("meta"):
         found = [each for layer in layers_of(bare_model(family)) for each in delta_rule.rule_mixers(layer)]
     assert {delta_rule.heads_of(mixer) for mixer, _ in found} == {(2, 4, 8, 4)}
@@ -57,7 +57,7 @@ class Counting(int):
 
 
 def suit_the_interpreter():
-    """It cannot time a kernel's variants, and it leaves a loop's counter a number where FLA expects a tensor."""
+    """Work around Triton's interpreter: it cannot autotune, and its loop counters are ints where FLA needs tensors."""
     from triton.runtime.autotuner import Autotuner
 
     def untimed(tuner, *args, **named):
@@ -100,7 +100,7 @@ def main():
         backward = chunk.chunk_gated_delta_rule_bwd
         fla_check._find_fault.cache_clear()
         forgetful = mock.patch.object(chunk, backward.__name__, lambda **named: backward(**named | {"dht": None}))
-        with forgetful, warnings.catch_warnings(record=True) as warned:  # of the gradient from later tiles
+        with forgetful, warnings.catch_warnings(record=True) as warned:  # this FLA drops the gradient from later tiles
             assert_match(step(tiled(model, 66), **batch_of(row, "packed")), reference(model, row))
         assert any("chunked kernel differs from plain PyTorch" in str(x.message) for x in warned)
 

@@ -19,7 +19,7 @@ from tests.helpers import Shapes, assert_match, batch_of, random_ids, reference,
 
 @contextmanager
 def as_on_long_rows(workspace=400):
-    """Keys are gathered, an indexer takes a few queries at a time, and its keys are in several pieces."""
+    """Make short rows take the code paths of long ones: gathered keys, and an indexer that works in pieces."""
     with (
         mock.patch.object(sparse, "_GATHER_COST", 0),
         mock.patch.object(indexer, "_SHORT", 3),
@@ -66,7 +66,7 @@ def test_dropout_on_selected_keys_is_refused():
 
 
 def test_in_bf16_it_is_as_near_to_fp32_as_the_stock_model(device):
-    """The budget covers the row, because rounding changes a selection."""
+    """Every key is selected here, because otherwise rounding to bf16 would change which keys are selected."""
     model, rows = family_model("qwen4_text", device=device, indexer_budget=30), some_rows(device)
     exact, half = reference(model, rows)[1], family_model("qwen4_text", device=device, indexer_budget=30).bfloat16()
 

@@ -1,4 +1,4 @@
-"""Layers and tiles that keep their graphs, against the stock model, and how many of them the planner keeps."""
+"""Layers that are not recomputed (`keep_layers`) must match the stock model. Also tests how many the planner keeps."""
 
 import math
 from dataclasses import replace
@@ -29,7 +29,7 @@ MECHANISMS = ["mistral", "gpt_oss", "gemma4_text", "qwen3_5_text"]
 
 def rows_on(device):
     rows = [(ids := random_ids(length, seed=length, device=device), ids.clone()) for length in (19, 8)]
-    rows[0][1][:9] = -100  # so that the last layer has an idle tile
+    rows[0][1][:9] = -100  # so that the last layer has a tile without labels
     return rows
 
 
@@ -58,8 +58,9 @@ def test_a_kept_tile_runs_once_and_dropout_draws_the_same_masks(kept, recomputed
         torch.manual_seed(0)
         with mock.patch.object(StockLayer, "_call", autospec=True, side_effect=StockLayer._call) as run:
             results.append(step(tiled(model, 8, keep_layers=each), input_ids=ids, labels=ids))
-    runs = sum(not is_fake(call.args[2]) for call in run.call_args_list)  # the others are a trace's
-    assert runs == 8 + 2 * recomputed  # as far as its keys and values, and whole
+    # Calls on fake tensors come from the planner's trace.
+    runs = sum(not is_fake(call.args[2]) for call in run.call_args_list)
+    assert runs == 8 + 2 * recomputed  # a recomputed tile runs twice more: once up to its K/V, and once in full
     assert_match(*results)
 
 
@@ -92,7 +93,7 @@ def test_ranks_keep_what_the_one_with_least_room_can():
 
 @pytest.mark.slow
 def test_spare_memory_buys_larger_tiles_and_then_graphs(monkeypatch):
-    # A wide model's sizes.
+    # Use the tile sizes of a wide model.
     monkeypatch.setattr("longspan.engine.planner.choose.tile_sizes", lambda *_: [4096, 2048])
     planner, spec = Planner(), TraceSpec(tiny_model(num_hidden_layers=8), "cuda")
 

@@ -27,15 +27,17 @@ class Number(float):
 
 
 def compare(device, cases, **settings):
-    if device.type == "cpu":  # the interpreter lacks libdevice, where the norm gets its one function
+    if device.type == "cpu":  # the interpreter lacks libdevice, from which the norm kernel takes one function
         import triton.language as tl
 
         liger._op("rms_norm").rsqrt = lambda x: tl.rsqrt(x)
-        liger._op("swiglu").float = Number  # and it leaves a number a number, where a kernel would get a tensor
+        # The interpreter also passes a Python number where a compiled kernel gets a tensor.
+        liger._op("swiglu").float = Number
     for family, lora, kernels in cases:
         model, used, load = family_model(family, lora, device), Counter(), liger._op
         rows = [(ids := random_ids(length, seed=length, device=device), ids) for length in (7, 3)]
-        choose_liger(True, model.config, device, model.dtype)  # its check calls all four
+        # Run the self-check first, because it calls all four kernels.
+        choose_liger(True, model.config, device, model.dtype)
         with mock.patch.object(liger, "_op", lambda name, used=used, load=load: used.update([name]) or load(name)):
             found = step(tiled(model, use_liger_kernel=True, **settings), **batch_of(rows, "packed"))
         assert_match(found, reference(model, rows))
@@ -44,7 +46,7 @@ def compare(device, cases, **settings):
 
 def main():
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-    # Gemma has another activation. Cohere has other norms, and turns its pairs otherwise. Qwen3.5 turns half a head.
+    # Gemma has another activation. Cohere has other norms and another RoPE layout. Qwen3.5 rotates half of each head.
     others = [("gemma3_text", True, ALL - {"swiglu"}), ("cohere", False, {"swiglu", "cross_entropy"})]
     others += [("qwen3_5_text", False, ALL - {"rope"})]
     compare(device, [("qwen3", False, ALL), *others], tile_size=6)

@@ -1,4 +1,4 @@
-"""What the engine allocates, and that it lets go of all of it."""
+"""How much the engine allocates, and that it frees all of it."""
 
 import gc
 import weakref
@@ -18,7 +18,7 @@ from tests.helpers import VOCABULARY, Shapes, assert_match, random_ids, referenc
 def test_nothing_is_length_by_length_or_length_by_vocabulary(device, training):
     length = 400
     model, ids = tiled(tiny_model(device=device), 40), random_ids(1, length, device=device)
-    model(ids, labels=ids)  # the kernel's self-check has tensors of its own
+    model(ids, labels=ids)  # run the kernel's self-check now, so that its tensors are not counted
     with Shapes() as shapes, torch.set_grad_enabled(training):
         loss = model(ids, attention_mask=torch.ones_like(ids), labels=ids).loss
         if training:
@@ -36,11 +36,11 @@ def test_the_embedding_gradient_is_allocated_once():
 
 @pytest.fixture
 def stored(monkeypatch):
-    """Gives the bytes of all tensors ever stored that are still alive, with the cycle collector off."""
+    """Yield a function that counts the bytes of stored tensors that are still alive. The garbage collector is off."""
     storages, put = [], Store.put
 
     def watched(store, key, tensor, often=False):
-        if type(store) is Store:  # not a trace's
+        if type(store) is Store:  # ignore the store of a planner's trace
             storages.append(weakref.ref(tensor.untyped_storage()))
         put(store, key, tensor, often)
 
@@ -82,7 +82,8 @@ def test_an_error_frees_the_store_and_leaves_the_model_whole(device, stored, fai
     with pytest.raises(torch.OutOfMemoryError) as caught:
         model(ids[None], labels=ids[None]).loss.backward()
     assert caught.traceback
-    assert stored() <= 8 * 4 * (32 + 32 + 4)  # the failed frames' own tile: its input, attention's output and LSE
+    # The traceback holds only the failed tile: its input, attention's output and LSE.
+    assert stored() <= 8 * 4 * (32 + 32 + 4)
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     assert model.config._attn_implementation == "eager"
     model.zero_grad()

@@ -1,4 +1,4 @@
-"""The store's host and disk tiers, streamed K/V and parked weights, against the stock model."""
+"""Offloading activations, K/V and weights to CPU memory or disk must give the stock model's results."""
 
 import copy
 import errno
@@ -31,7 +31,7 @@ from tests.ranks import in_group
 
 
 def with_a_host(device):
-    """On a CPU a delayed copier stands for the GPU's. Pages hold a few tiles and slabs a few tensors."""
+    """Simulate offloading on a CPU with a delayed copier. Make K/V pages and pinned slabs small, so there are many."""
     patches = [
         mock.patch("longspan.engine.settings.PAGE", 7),
         mock.patch("longspan.engine.offload.tiers._SLABS", (2**10, 2**13)),
@@ -54,7 +54,7 @@ def host(device):
 
 @pytest.fixture
 def written():
-    """Bytes that each tier has been given."""
+    """Count the bytes written to CPU memory and to disk."""
     sizes = {HostTier: 0, DiskTier: 0}
 
     def counting(kind):
@@ -138,7 +138,7 @@ def across_ranks(device):
     rows = [(ids, ids) for ids in (random_ids(50, device=device), random_ids(9, seed=1, device=device))]
     for lora, mode, offload in itertools.product((None, {}), ("auto", "ulysses", "gather"), ("cpu", "disk")):
         model = tiny_model(lora=lora, device=device, num_attention_heads=6)
-        # Streaming is a rank's own affair.
+        # Ranks need not agree on `stream_kv`.
         wishes = {"stream_kv": dist.get_rank() != 1, "keep_attention": offload == "cpu", "offload_weights": True}
         prepared = tiled(model, 2, offload=offload, group=dist.group.WORLD, sequence_parallel_mode=mode, **wishes)
         assert_match(step(prepared, **batch_of(rows, "packed")), reference(model, rows))
@@ -152,7 +152,7 @@ def test_every_tier_across_ranks():
 @pytest.mark.slow
 def test_streamed_keys_and_values_are_never_whole(host):
     model, ids = tiled(tiny_model(device=host), 4, offload="cpu", stream_kv=True), random_ids(1, 120, device=host)
-    model(ids, labels=ids)  # the kernel's self-check has tensors of its own
+    model(ids, labels=ids)  # run the kernel's self-check now, so that its tensors are not counted
     with Shapes() as shapes:
         model(ids, labels=ids).loss.backward()
     assert max(shape[0] for shape in shapes.seen if shape[1:] == (2, 8)) == 4
@@ -224,7 +224,8 @@ def test_the_file_has_no_name_and_goes_with_the_call(tmp_path):
     try:
         for finish in (lambda loss: loss.backward(), lambda loss: None):
             loss = model(ids, labels=ids).loss
-            assert (len(open_files(tmp_path)), list(tmp_path.iterdir())) == (1, [])  # so a kill leaves nothing either
+            # The open file has no name, so even a killed process leaves nothing behind.
+            assert (len(open_files(tmp_path)), list(tmp_path.iterdir())) == (1, [])
             finish(loss)
             del loss
             assert (open_files(tmp_path), set(threading.enumerate()) - threads) == ([], set())

@@ -21,7 +21,7 @@ def stock_logprobs(model, ids, labels, temperature=1.0):
 
 
 def some_loss(rows):
-    """One that weighs every token otherwise, and mixes the rows."""
+    """A loss that gives every token a different weight, and combines the rows."""
     sums = [(row * torch.linspace(-1, 2, len(row), device=row.device)).sum() for row in rows]
     return torch.stack(sums).div(20).sin().sum()
 
@@ -59,7 +59,7 @@ def test_logprobs_and_any_loss_on_them(device, family, lora, layout, temperature
 
 
 def check_hidden_states(model, rows, **settings):
-    """As TRL uses them: through the head, with the routers' logits beside."""
+    """Check hidden states as TRL uses them: passed through the LM head, and together with the routers' logits."""
     prepared, batch = tiled(model, 4, **settings), batch_of(rows, "right")
     real, routes = batch["attention_mask"].bool(), hasattr(model.config, "router_aux_loss_coef")
     batch = {name: batch[name] for name in ("input_ids", "attention_mask")}

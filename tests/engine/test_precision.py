@@ -1,4 +1,4 @@
-"""In half precision, tiles may add little to the stock model's own distance from fp32."""
+"""In half precision, tiles may add only a little to the error that the stock model has against fp32."""
 
 import copy
 
@@ -17,7 +17,7 @@ def scaled_gradients(model, ids, scale, autocast=None):
 
 
 def errors(model, ids, tile, dtype, scale=1.0, autocast=False):
-    """The whole gradient's error, tiled and stock. Weights are first rounded, so that all three share them."""
+    """Return the tiled and the stock gradient's error against fp32. All three runs use the same rounded weights."""
     model = model.to(dtype).float()
     _, exact = reference(model, [(ids, ids)])
     stock = copy.deepcopy(model)

@@ -1,4 +1,4 @@
-"""Rows that begin alike, against the stock model on one row at a time."""
+"""Rows that share a prefix must give the same results as the stock model run on one row at a time."""
 
 import random
 from unittest import mock
@@ -28,12 +28,12 @@ PAGE = 12
 
 
 def every_fork():
-    """So that tiny trees are deep, and have several pages."""
+    """Share even one-token prefixes, so that tiny test rows make deep trees with several pages."""
     return mock.patch.multiple(prefix_tree, LEAST_SHARED=1, MOST_OWN=10**6)
 
 
 def random_rows(seed, device="cpu"):
-    """Each goes on from an earlier one: at its end, on or beside an edge of tiles and slices, or anywhere."""
+    """Draw rows that each fork from an earlier row: at its end, at or next to a tile or slice boundary, or anywhere."""
     draw = random.Random(seed)
     rows = [[draw.randrange(VOCABULARY) for _ in range(draw.randint(13, 26))]]
     for number in range(6):
@@ -42,7 +42,7 @@ def random_rows(seed, device="cpu"):
         own = [draw.randrange(VOCABULARY) for _ in range(draw.choice([0, 1, 2, 4, 9]) if fork else 3)]
         rows.append(parent[:fork] + own if number else parent)
     draw.shuffle(rows)
-    # Labels inside the shared part, in some of its rows, and now and then not the token itself.
+    # Some rows get labels inside the shared prefix, and some labels differ from the token at their position.
     labels = [
         [draw.choice([x, x, x, -100, -100, 5]) if at >= draw.choice([0, 9]) else -100 for at, x in enumerate(row)]
         for row in rows

@@ -1,4 +1,4 @@
-"""The self-check's copy is shrunk from the user's own configuration, and keeps what that requires."""
+"""The self-check shrinks the user's own config to a tiny model, and must keep that config valid."""
 
 from unittest import mock
 
@@ -14,7 +14,7 @@ from longspan.engine.selfcheck.parity import find_fault
 from longspan.engine.selfcheck.small_copy import small_config
 from longspan.engine.selfcheck.tiny_config import text_size, weightless
 
-# What a checkpoint's config.json supplies, and transformers' default lacks.
+# Values that a real checkpoint's config.json has, but transformers' default config lacks.
 SUPPLIED = {
     "deepseek_v2": {"num_experts_per_tok": 6},
     "hunyuan_v1_dense": {"head_dim": 128},

@@ -37,7 +37,7 @@ def first_letter(completions, **_):
 
 
 def trainer_of(kind, model, folder, other=None, **changes):
-    """`other` is the reference or the teacher. Without it, an adapter is trained."""
+    """Build a TRL trainer. `other` is the reference model or the teacher. Without `other`, an adapter is trained."""
     settings = {"per_device_train_batch_size": 2, "max_steps": 2, "learning_rate": 0.02, "optim": "sgd", "bf16": False}
     settings |= {"logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True, "use_cpu": True}
     config = getattr(trl, f"{kind}Config")(str(folder), **settings | SETTINGS.get(kind, {}) | changes)

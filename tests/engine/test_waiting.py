@@ -1,4 +1,4 @@
-"""Between a call's first tile and its last gradient the host never waits for the device."""
+"""Between a call's first tile and its last gradient, the CPU never waits for the GPU."""
 
 import copy
 from collections import Counter
@@ -21,7 +21,7 @@ from tests.families import family_model
 from tests.helpers import assert_match, batch_of, random_ids, reference, step, tiled
 from tests.ranks import in_group
 
-# What reads a number, or has a result whose size depends on numbers.
+# Ops that make the CPU wait: they read a tensor's value, or their result's size depends on its values.
 OPS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "unique_consecutive", "_coalesce"}
 METHODS = {"item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__"}
 
@@ -82,7 +82,7 @@ def test_no_tile_waits_for_the_host_tier(device):
 
 
 def waits_on_a_rank(device):
-    """As `sft` runs it, which sums once a step."""
+    """Return a rank's waits with the settings of `sft`, which sums gradients over the ranks once a step."""
     model = tiled(family_model("llama", True, device), 8, group=dist.group.WORLD)
     engine = engine_of(model)
     attach(model, replace(engine, parallelism=replace(engine.parallelism, sums=False)))
@@ -95,7 +95,7 @@ def test_no_tile_waits_across_ranks():
 
 
 def test_linear_attention_waits_once_a_tile_and_not_in_its_layers(device):
-    """transformers looks at the padding mask before the first layer."""
+    """The waits come from transformers, which reads the padding mask before the first layer."""
     assert waits_of_a_call(tiled(family_model("qwen3_5_text", True, device), 8), device)["_local_scalar_dense"] <= 5
 
 
@@ -118,7 +118,7 @@ def test_a_call_of_one_tile_recomputes_nothing_unless_it_is_asked_to_save_memory
 @pytest.mark.parametrize("settings", [{}, {"keep_layers": 1}, {"offload": "cpu", "offload_weights": True}], ids=str)
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_moe"])
 def test_with_its_labels_on_the_host_a_whole_call_never_waits_not_even_for_a_copy(card, family, settings):
-    """As under `sft`, which looks for shared prefixes before the ids leave the host."""
+    """This mimics `sft`, which finds shared prefixes while the ids are still on the CPU."""
     model = tiled(family_model(family, True, "cuda").bfloat16(), 8, share_prefix=False, **settings)
     batch = batch_of([(ids := random_ids(length, seed=length), ids) for length in (25, 14)], "packed")
     batch["input_ids"] = batch["input_ids"].cuda()

@@ -1,11 +1,12 @@
-"""Rows that begin alike, as a tree of token runs that is laid out depth first.
+"""Arrange rows that share prefixes as a tree, laid out depth first, so that each shared token appears only once.
 
     A B C D E                       A B C D E | x y | z        in the stream
     A B C x y                       ^^^^^       ^^^
     A B C x z                       ancestors of x y; with x, also of z
 
-Each row adds one **branch**: its tokens after the **fork**, where it leaves the rows before it. At a fork the
-largest subtree goes on without a break, so a row's path through the stream has few pieces however deep the tree is.
+A row's **fork** is the point where it stops matching the rows laid out before it. Its tokens before the fork are its
+**ancestors**. Its tokens after the fork are its **branch**, and only these are added to the stream. At a fork the
+largest subtree is laid out first, so a row's path through the stream has few pieces however deep the tree is.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,14 +21,16 @@ from numpy.typing import NDArray
 Tokens = NDArray[np.integer[Any]]
 Path = tuple[range, ...]  # pieces of the stream, in order
 
-LEAST_SHARED = 32  # tokens between forks. Fewer would not pay for another kernel call
-MOST_OWN = 4  # tokens that a subtree may bring into a tree, for each that it shares. A larger call is slower by itself
+LEAST_SHARED = 32  # the fewest shared tokens between two forks. Sharing fewer would not pay for the extra kernel call
+# A subtree joins a tree only if it adds at most this many tokens for each token that it shares. Otherwise it saves too
+# little, because a larger call is slower in itself.
+MOST_OWN = 4
 
 
 class Branch(NamedTuple):
     row: int
     ancestors: Path  # the row's tokens before its fork. A tree's first row has none
-    own: range  # the others. A row that is the beginning of another has none
+    own: range  # the row's tokens after its fork. Empty if the whole row is a prefix of another row
 
     @property
     def path(self) -> Path:
@@ -53,12 +56,12 @@ class _Node:
 
     @property
     def end(self) -> int:
-        """Tokens that the subtree would have as a tree of its own."""
+        """How many tokens the subtree would have as a separate tree, its prefix included."""
         return self.depth + self.size
 
 
 def branches_of(rows: Sequence[Tokens]) -> list[Branch]:
-    """One for each row, in the order of the stream. Rows that share too little are trees of their own."""
+    """Return a branch for each row, in stream order. A row that shares too few tokens starts a separate tree."""
     branches: list[Branch] = []
 
     def lay_out(node: _Node, ancestors: Path) -> None:
@@ -76,12 +79,15 @@ def branches_of(rows: Sequence[Tokens]) -> list[Branch]:
 
 
 def computed(branches: Sequence[Branch]) -> int:
-    """Tokens in their stream."""
+    """How many tokens are computed for these branches, which is the length of their stream."""
     return branches[-1].own.stop if branches else 0
 
 
 def common_length(one: Tokens, other: Tokens) -> int:
-    """In growing steps, so that the time follows the answer and not the rows' length."""
+    """The length of the common prefix.
+
+    It compares in growing steps, so a short prefix of long rows is found quickly.
+    """
     start, step, length = 0, 256, min(len(one), len(other))
     while start < length:
         stop = min(start + step, length)
@@ -92,7 +98,7 @@ def common_length(one: Tokens, other: Tokens) -> int:
 
 
 def _trie(rows: Sequence[Tokens]) -> _Node:
-    """Once they are sorted, the rows of any node are neighbours."""
+    """Build the rows' prefix tree. The rows are sorted first, which makes the rows under any node neighbours."""
 
     def compare(one: int, other: int) -> int:
         at = common_length(rows[one], rows[other])
@@ -115,7 +121,10 @@ def _trie(rows: Sequence[Tokens]) -> _Node:
 
 
 def _spine(node: _Node) -> tuple[_Node, list[tuple[int, _Node]]]:
-    """The leaf that the largest children lead to, and the other children on the way, each with its parent's depth."""
+    """Follow the largest child down to a leaf.
+
+    Return the leaf, and (parent's depth, child) for each child passed by.
+    """
     others = []
     while node.children:
         largest = max(node.children, key=lambda child: child.end)
@@ -125,12 +134,15 @@ def _spine(node: _Node) -> tuple[_Node, list[tuple[int, _Node]]]:
 
 
 def _forks(first: int, others: list[tuple[int, _Node]]) -> Iterator[tuple[int, _Node]]:
-    """Where each subtree leaves a branch that begins at depth `first`. One that gains too little leaves earlier."""
+    """Yield (fork depth, subtree) for each subtree that leaves a branch which begins at depth `first`.
+
+    A subtree that would gain too little from its own fork uses the previous fork, or starts a separate tree (depth 0).
+    """
     fork = first
     for depth, child in others:
         if not first and (depth < LEAST_SHARED or child.end - depth > MOST_OWN * depth):
             yield 0, child
-        elif child.end == depth:  # it has no tokens of its own, so it needs no fork
+        elif child.end == depth:  # the subtree adds no tokens, so it needs no new fork
             yield depth, child
         else:
             fork = depth if depth - fork >= LEAST_SHARED else fork

@@ -1,4 +1,4 @@
-"""A row is one training example, or several that do not see each other: a pack, or a chosen and a rejected reply."""
+"""A row is one training example. It may hold documents that do not attend to each other: a pack, or a DPO pair."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -11,7 +11,7 @@ IGNORE = -100  # the label of a token that is not trained on, as in transformers
 
 
 class BadRow(ValueError):
-    """What is wrong with one row, and the remedy. Whoever reads the file adds the place."""
+    """Says what is wrong with one row, and the remedy. The code that reads the file adds the file name and line."""
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,12 @@ class Row:
     ids: NDArray[np.int32]
     labels: NDArray[np.int32]  # unshifted; IGNORE where nothing is trained
     place: str  # file and line
-    positions: NDArray[np.int32] | None = None  # of a pack: they begin anew with each document
-    weights: NDArray[np.float32] | None = None  # of each label, if some do not count once
-    is_desirable: bool | None = None  # for a reply that is marked good or bad
-    mismatched: "Row | None" = None  # for such a row: its prompt with another row's reply
-    media_keys: NDArray[np.int64] | None = None  # in place of `ids` in `keys`, if some tokens are placeholders
+    # Only in a pack or a pair: positions, which restart at 0 with each document.
+    positions: NDArray[np.int32] | None = None
+    weights: NDArray[np.float32] | None = None  # each label's weight in the loss; None if all weights are 1
+    is_desirable: bool | None = None  # for KTO: whether the reply is marked good or bad
+    mismatched: "Row | None" = None  # for KTO: this row's prompt with another row's reply
+    media_keys: NDArray[np.int64] | None = None  # used as `keys` if some tokens are placeholders, as for an image
 
     @property
     def keys(self) -> NDArray[np.int32] | NDArray[np.int64]:
@@ -38,11 +39,11 @@ class Row:
 
     @property
     def trained(self) -> int:
-        """How many tokens count in the loss. Nothing predicts the first."""
+        """How many tokens count in the loss. The first token never does, because no token predicts it."""
         return int((self.labels[1:] != IGNORE).sum())
 
     def documents(self) -> list["Row"]:
-        """The rows of a pack or a pair, or else itself."""
+        """Split a pack or a pair into one row per document. Any other row is returned alone."""
         if self.positions is None:
             return [self]
         parts = (slice(*edges) for edges in pairwise([*np.flatnonzero(self.positions == 0), len(self)]))

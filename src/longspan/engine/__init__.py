@@ -1,14 +1,22 @@
 """Run a causal language model layer by layer, then tile by tile, on its own unmodified code.
 
-Read `prepare.py` (the way in; `backbone.py` and `trainer.py` are for trainers), `engine.py` (one call),
-`arguments.py`, `settings.py`, `shared_prefix.py`, `frequencies.py` and `tables.py`, and then `tiled/`, which is the
-algorithm. The other packages serve it, and can be read in any order:
+Start with `prepare.py` and `engine.py`, then read `tiled/`. The other parts can be read in any order.
 
-    hf/          all that knows transformers' insides
-    outputs/     log-probabilities or hidden states in place of the loss
-    fused/       faster forms of LoRA, SwiGLU, norms, RoPE and the loss
-    offload/     activations and weights on the host or the disk
-    planner/     the fastest plan that fits the memory
-    generation/  prefill in tiles, and decoding
-    selfcheck/   an untested family against its own stock gradients
+    prepare.py      the entry point: connects a model's `forward` to the engine
+    engine.py       one call: plans its memory, cuts it into tiles and runs it
+    arguments.py    converts transformers' arguments to a `TokenBatch`, and the result back
+    token_batch.py  the engine's input, in which a prefix that rows share appears once
+    settings.py     the caller's settings, the plan for one call, and the default tile sizes
+    backbone.py     tiles for trainers that call the backbone, as TRL's do
+    trainer.py      sequence parallelism inside transformers' `Trainer`
+    frequencies.py  keeps RoPE's frequencies in fp32
+    tables.py       n-gram embedding tables, which may stay off the device
+
+    tiled/          the algorithm: the forward and backward pass in tiles
+    hf/             all code that depends on transformers' internals
+    fused/          faster forms of LoRA, SwiGLU, norms, RoPE and the loss
+    offload/        keeps activations and weights in CPU memory or on disk
+    planner/        chooses the fastest plan that fits in memory
+    generation/     prefill in tiles, and decoding
+    selfcheck/      compares an untested model family's gradients with the stock model's
 """

@@ -1,6 +1,6 @@
-"""Calls with transformers' arguments: from a padded batch to a `TokenBatch`, and from the result back to its shape.
+"""Convert transformers' arguments (a padded batch) to a `TokenBatch`, and the result back to the batch's shape.
 
-An argument that would change the stock model's result is either used or refused.
+No argument is silently ignored if it would change the stock model's result. It is either used or refused.
 """
 
 from typing import Any
@@ -22,16 +22,17 @@ from longspan.utils.devices import upload
 from longspan.utils.errors import Refused
 
 _INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
-# These change nothing about the loss. Collators pass the last ones beside position_ids, which say the same.
+# Arguments that never affect the loss. Collators pass the cu_seq_lens, max_length and seq_idx ones along with
+# position_ids, which already say where each document begins.
 _IDLE = {"use_cache", "return_dict", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
-# These change nothing at one value,
+# Arguments that are accepted only with the value given here, at which they have no effect.
 _NEUTRAL = {"is_causal": True, "ignore_index": IGNORE, "logits_to_keep": 0, "num_logits_to_keep": 0}
-# and switches that begin like this, when they are off.
+# Flags whose names begin like this are accepted when they are off, as in `output_attentions=False`.
 _SWITCHES = ("output_", "return_", "use_", "skip_")
 
 
 def loss(engine: Engine, model: PreTrainedModel, arguments: dict[str, Any]) -> Any:
-    """A call of the model with `labels`."""
+    """Run a call of the model that has `labels`, and return the loss in transformers' output format."""
     labels, shifted = arguments.pop("labels"), arguments.pop("shift_labels", None)
     divisor, routers = arguments.pop("num_items_in_batch", None), _wants_routers(model, arguments)
     batch = _read(engine, model, targets_of(labels) if shifted is None else shifted, arguments)[0]
@@ -40,7 +41,8 @@ def loss(engine: Engine, model: PreTrainedModel, arguments: dict[str, Any]) -> A
     weight = getattr(model, "router_aux_loss_coef", getattr(text_config(model), "router_aux_loss_coef", 0.0))
     found = engine.run(model, batch, CrossEntropy(divisor, routers, weight))
     output = CausalLMOutputWithPast(loss=found.value)
-    output.correct_tokens, output.aux_loss = found.correct, found.balance  # Trainer would take fields for logits
+    # Set as attributes, because Trainer would mistake extra output fields for logits.
+    output.correct_tokens, output.aux_loss = found.correct, found.balance
     as_dict = arguments.get("return_dict")
     return output if (model.config.return_dict if as_dict is None else as_dict) else output.to_tuple()
 
@@ -55,7 +57,7 @@ def logprobs(engine: Engine, model: PreTrainedModel, arguments: dict[str, Any], 
 
 
 def hidden_states(engine: Engine, model: PreTrainedModel, arguments: dict[str, Any]) -> MoeModelOutputWithPast:
-    """A call of the backbone. Padding gets zeros."""
+    """Run a call of the backbone, and return the last hidden states, with zeros at padding."""
     given = next((arguments[x] for x in ("input_ids", "inputs_embeds") if arguments.get(x) is not None), None)
     targets = torch.full(() if given is None else given.shape[:2], IGNORE, device="cpu")
     head = HiddenStates(targets.numel(), _wants_routers(model, arguments))
@@ -68,7 +70,7 @@ def hidden_states(engine: Engine, model: PreTrainedModel, arguments: dict[str, A
 def _read(
     engine: Engine, model: PreTrainedModel, targets: Tensor, arguments: dict[str, Any]
 ) -> tuple[TokenBatch, Stream]:
-    """The batch, and the stream of its rows before they share any prefix."""
+    """Return the engine's batch, and also the stream as it was before shared prefixes were merged."""
     ids, embeds, mask, positions = (arguments.pop(name, None) for name in _INPUTS)
     positions = stock_positions(model, mask, positions)
     _check_others(model, arguments, positions)
@@ -82,7 +84,7 @@ def _wants_routers(model: PreTrainedModel, arguments: dict[str, Any]) -> bool:
 
 
 def _in_batch(values: Tensor, numbers: Tensor, places: Tensor, shape: torch.Size) -> Tensor:
-    """[rows, length, ...], with `values[numbers]` at these `places` of the flattened batch and zeros elsewhere."""
+    """Scatter `values[numbers]` to `places` of a flattened batch of zeros, and reshape it to [rows, length, ...]."""
     if len(values) == shape.numel() and torch.equal(numbers, places) and len(places) == len(values):
         return values.unflatten(0, shape)
     index = upload(numbers.new_full([shape.numel()], -1).index_put_([places], numbers).view(shape), values.device)
@@ -91,21 +93,21 @@ def _in_batch(values: Tensor, numbers: Tensor, places: Tensor, shape: torch.Size
 
 
 def _check_others(model: PreTrainedModel, others: dict[str, Any], position_ids: Tensor | None) -> None:
-    """`others` are the arguments that the engine does not use."""
+    """Refuse any argument that the engine does not use (`others`) if it would change the stock model's result."""
     for name, value in others.items():
         if value is None or name in _IDLE or _is_neutral(model, name, value):
             continue
         if name in _NEUTRAL:
             raise Refused(
-                f"In tiles, a prepared model takes only `{name}={_NEUTRAL[name]}`. "
+                f"When a prepared model runs in tiles, `{name}` can only be {_NEUTRAL[name]}. "
                 "Leave it out, or call the whole model without labels."
             )
         raise Refused(
-            f"A prepared model cannot take `{name}` in tiles, which keep no other output. "
+            f"A prepared model cannot take `{name}` when it runs in tiles, because tiles keep no extra outputs. "
             "Leave it out, or call the whole model without labels."
         )
     if others.get("cu_seq_lens_q") is not None and position_ids is None:
-        raise Refused("Packed documents are told apart by position_ids. Pass them beside cu_seq_lens_q.")
+        raise Refused("cu_seq_lens_q alone does not separate packed documents. Pass position_ids as well.")
     if len(adapter_names(model) or ()) > 1:
         raise Refused(
             "With labels, a prepared model cannot take `adapter_names` for several rows, because a tile mixes rows. "
@@ -124,14 +126,14 @@ def _flat_tokens(ids: Tensor | None, embeds: Tensor | None, targets: Tensor, dev
         )
     if tokens.device != device:
         raise Refused(
-            f"The inputs are on {tokens.device} and the model is on {device}. Move them there. "
-            "For several GPUs start one process each; nn.DataParallel cannot run a prepared model."
+            f"The inputs are on {tokens.device} and the model is on {device}. Move the inputs to {device}. "
+            "For several GPUs, start one process per GPU: nn.DataParallel cannot run a prepared model."
         )
     return tokens.flatten(0, 1)
 
 
 def _is_neutral(model: PreTrainedModel, name: str, value: Any) -> bool:
-    if name in ("token_type_ids", "mm_token_type_ids"):  # beside a vision tower, 0 marks text
+    if name in ("token_type_ids", "mm_token_type_ids"):  # in a multimodal model, type 0 means text
         return text_config(model) is not model.config and not value.any()
     if not isinstance(value, int):
         return False

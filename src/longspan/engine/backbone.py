@@ -1,4 +1,7 @@
-"""The backbone of a prepared model. Trainers with a loss of their own call it for the last hidden states."""
+"""Run a prepared model's backbone (the model without its LM head) in tiles.
+
+Trainers that compute the loss themselves, as TRL's do, call the backbone to get the last hidden states.
+"""
 
 import inspect
 from typing import Any
@@ -19,7 +22,7 @@ from longspan.utils.errors import Refused
 from longspan.utils.notices import notify
 
 _TOKENS = ("input_ids", "inputs_embeds")
-_CACHES = ("cache", "past_key_values")  # its name today, and in transformers 5.17
+_CACHES = ("cache", "past_key_values")  # the cache argument's current name, and its name in transformers 5.17
 
 
 class BackboneForward:
@@ -29,12 +32,13 @@ class BackboneForward:
         self._lm, self._engine, backbone = lm, engine, backbone_of(lm)
         self.__wrapped__, self.was_patched = backbone.forward, "forward" in vars(backbone)
         self._positional = list(inspect.signature(type(backbone).forward).parameters)[1:]
-        self.is_stock_call = False  # the model around it is running its own code, for logits
+        self.is_stock_call = False  # True while the whole model runs its stock code to compute logits
         self.frequencies = ExactFrequencies(decoder_of(lm))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         lm, config = self._lm, text_config(self._lm)
-        if config._attn_implementation in attention_interface.NAMES:  # the engine is running the two ends
+        # The engine itself is calling, to run the embedding or the head.
+        if config._attn_implementation in attention_interface.NAMES:
             return self.__wrapped__(*args, **kwargs)
         named = dict(zip(self._positional, args, strict=False), **kwargs)
         if self.is_stock_call:
@@ -43,17 +47,17 @@ class BackboneForward:
         trains = lm.training and torch.is_grad_enabled()
         try:
             if named.get("use_cache") or (named.get("use_cache") is None and config.use_cache and not trains):
-                raise Refused("Tiles keep no cache. Pass use_cache=False.")
+                raise Refused("A call in tiles cannot return a KV cache. Pass use_cache=False.")
             output = arguments.hidden_states(self._engine, lm, dict(named))
         except Refused as refusal:
             if trains:
                 raise
-            notify(f"The backbone runs untiled, in the stock model's memory. {refusal}")
+            notify(f"The backbone runs untiled, so it needs as much memory as the stock model. {refusal}")
             return self.__wrapped__(*args, **kwargs)
         return output.to_tuple() if named.get("return_dict") is False else output
 
     def is_long_and_uncached(self, named: dict[str, Any]) -> bool:
-        """Whether a call of the model for its logits would run more than a tile at once."""
+        """Whether a call for logits has more tokens than a tile, and no KV cache that would let it run in parts."""
         return _given(named, _CACHES) is None and self._is_over_a_tile(named)
 
     def _is_over_a_tile(self, named: dict[str, Any]) -> bool:
@@ -61,12 +65,12 @@ class BackboneForward:
         return tokens is not None and tokens.shape[1] > self._tile_length(tokens)
 
     def _tile_length(self, tokens: Tensor) -> int:
-        """For each row."""
+        """How many tokens of each row fit in one tile."""
         size = self._engine.config.tile_size or tile_sizes(self._lm, tokens.device.type)[0]
         return max(1, size // len(tokens))
 
     def _can_prefill_in_tiles(self, named: dict[str, Any]) -> bool:
-        """Whether it is a long prompt of `generate`, with nothing that depends on seeing it whole."""
+        """Whether this call is a long prompt from `generate` that gives the same result when it is run in parts."""
         mask, cache = named.get("attention_mask"), _given(named, _CACHES)
         known = {*_TOKENS, *_CACHES, "attention_mask", "position_ids", "use_cache", "return_dict", "logits_to_keep"}
         return (
@@ -79,7 +83,7 @@ class BackboneForward:
         )
 
     def _prefill(self, named: dict[str, Any]) -> Any:
-        """The stock code, on one part of the prompt after another. The cache carries what they need of each other."""
+        """Run the stock code on the prompt one tile at a time. Each tile sees the earlier ones in the KV cache."""
         tokens, parts = _given(named, _TOKENS), []
         length, size = tokens.shape[1], self._tile_length(tokens)
         for start in range(0, length, size):

@@ -31,22 +31,22 @@ from longspan.engine.token_batch import TokenBatch
 from longspan.parallel.fsdp_hooks import is_fsdp_managed
 from longspan.utils.errors import Refused
 
-Progress = Callable[[float], None]  # is given the share of the forward and backward pass that is done
+Progress = Callable[[float], None]  # called with the fraction (0 to 1) of the forward and backward pass that is done
 
 
 @dataclass
 class Engine:
-    """How a prepared model runs its calls. It holds no state of any call, and is not changed once it is built."""
+    """Runs the calls of a prepared model. It holds settings but no per-call state, and never changes once built."""
 
     config: EngineConfig = field(default_factory=EngineConfig)
     attn_impl: str = "auto"
     parallelism: Parallelism = field(default_factory=Parallelism)
-    budget: MemoryBudget | None = None  # None: what is free at each call
+    budget: MemoryBudget | None = None  # None uses whatever memory is free at each call
     planner: Planner = field(default_factory=Planner)
-    share_prefix: bool = True  # whether it looks for rows that begin alike
+    share_prefix: bool = True  # whether a prefix that rows share is computed only once
 
     def run(self, model: PreTrainedModel, batch: TokenBatch, head: Head, on_progress: Progress | None = None) -> Output:
-        """Call it only from inside the model's `forward`, as `prepare.run` does."""
+        """Compute `head` on `batch`. Call this only from inside the model's `forward`, as `prepare.run` does."""
         config, device, copier = text_config(model), model.device, copy_stream.copier_for(model.device)
         stream, ranks = batch.stream, self.parallelism.ranks
         check_model(model, self.config.offload_weights)
@@ -95,7 +95,7 @@ class Engine:
         )
 
     def offloaded_layers(self, model: PreTrainedModel, copies: copy_stream.Copier) -> Sequence[nn.Module]:
-        """The layers whose frozen weights are on the host, after seeing to it that they are."""
+        """Move the layers' frozen weights to CPU memory if `offload_weights` asks for it, and return those layers."""
         layers = list(layers_of(model)) if self.config.offload_weights and copies.has_host else []
         offload_layers(layers, copies)
         return layers

@@ -63,23 +63,24 @@ def prepare(
     A call of the backbone, as TRL's trainers make, runs in tiles too.
 
     Args:
-        tile_size: Tokens that a layer sees at once on each rank, the whole batch counted. "auto" chooses for each call.
+        tile_size: Tokens that a layer sees at once on each rank, counted over all rows of the batch. "auto" chooses
+            a size for each call.
         offload: Where activations are offloaded until the backward pass: "none", "cpu" or "disk". "auto" keeps them on
-            the device while they fit. All but "none" spill to the next tier when one is full.
+            the device while they fit. Except with "none", they spill from a full device to CPU memory, then to disk.
         group: The ranks that share each call's tokens. Every one of them passes the same whole batch, and gets the
             whole loss and the summed gradients.
         attn_impl: "auto", "flash_attention_2" (or 3, or 4), "cudnn", "sdpa" or "eager".
         keep_attention: Keep attention's outputs for the backward pass (faster) or recompute them (about half the
             memory per token). None keeps them when they fit.
         sequence_parallel_mode: What the group exchanges around attention: "ulysses", "gather", or "auto" for a mix.
-        stream_kv: Offload one layer's keys and values too. None does when they would not fit.
-        offload_weights: Keep the layers' frozen weights on the host, where they may already be.
-        offload_dir: A folder for the "disk" tier. Default: the system's temporary folder.
-        use_liger_kernel: Use Liger's norm, SwiGLU, RoPE and loss kernels inside the tiles. "auto" does on a GPU, if
-            Liger is installed and passes a check.
-        keep_layers: How many layers, or what part of one, keep their activations for the backward pass and are not
-            recomputed. None keeps as many as there is spare memory for, unless `tile_size` is given.
-        share_prefix: Compute once what the rows of a batch, or its packed documents, begin with alike.
+        stream_kv: Offload one layer's keys and values too. None offloads them only when they would not fit.
+        offload_weights: Keep the layers' frozen weights in CPU memory. The model may be passed with them already there.
+        offload_dir: The folder for offloading to disk. Default: the system's temporary folder.
+        use_liger_kernel: Use Liger's norm, SwiGLU, RoPE and loss kernels inside the tiles. "auto" uses them on a GPU,
+            if Liger is installed and passes a check.
+        keep_layers: How many layers keep their activations for the backward pass and are not recomputed. It may be a
+            fraction, such as 2.5. None keeps as many as there is spare memory for, unless `tile_size` is given.
+        share_prefix: If rows of a batch, or packed documents, begin with the same tokens, compute that prefix once.
 
     Raises:
         Refused: The engine cannot run this model exactly, or a setting is not valid.
@@ -88,7 +89,7 @@ def prepare(
     if offload not in OFFLOADS:
         raise Refused(f"offload cannot be {offload!r}. Use one of: {', '.join(OFFLOADS)}.")
     if stream_kv and offload == "none":
-        raise Refused("stream_kv needs a place off the device for keys and values. Set offload to auto, cpu or disk.")
+        raise Refused("stream_kv offloads keys and values, but offload is 'none'. Set offload to auto, cpu or disk.")
     offload_folder(offload_dir)
     check_attn_impl(attn_impl)
     if keep_layers is not None and not (type(keep_layers) in (int, float) and keep_layers >= 0):
@@ -115,7 +116,7 @@ def prepare(
 
 
 def attach(model: nn.Module, engine: Engine) -> None:
-    """`prepare` for a caller who builds the engine. It takes the place of any that the model has."""
+    """Like `prepare`, but with an engine that the caller has built. It replaces any engine that the model has."""
     _attach(_checked_lm(model, engine.config.offload_weights), engine)
 
 
@@ -123,7 +124,7 @@ def unprepare(model: Model) -> Model:
     """Undo `prepare`, in place. A model that is not prepared is returned as it is."""
     lm = causal_lm(model)
     _detach(lm)
-    # Under someone else's wrapper the dispatcher has to stay. Without an engine it only calls the stock forward.
+    # If other code has wrapped our `forward`, ours cannot be removed. With no engine it just calls the stock one.
     if hasattr(lm.forward, "longspan_dispatcher") and not hasattr(lm.forward, "__wrapped__"):
         del lm.forward
     return model
@@ -152,11 +153,11 @@ def token_logprobs(
 ) -> Tensor:
     """The log-probability of each of `labels[:, 1:]`, and 0 where that is -100: [rows, length - 1], in fp32.
 
-    It is under autograd, so any loss can be built on it, and takes the memory of a call with `labels`. With a `group`,
-    every rank gets all of it.
+    The result is differentiable, so any loss can be built on it. The call needs as much memory as an ordinary call
+    with `labels`. If the model was prepared with a `group`, every rank gets the whole result.
 
     Args:
-        model: One that is prepared, or a wrapper around one, such as DDP.
+        model: A prepared model, or a wrapper around one, such as DDP.
         temperature: The logits are divided by it.
         inputs: `position_ids` or `inputs_embeds`.
     """
@@ -165,14 +166,17 @@ def token_logprobs(
     if isinstance(temperature, bool) or not (isinstance(temperature, int | float) and 0 < temperature < math.inf):
         raise Refused(f"temperature must be a number above 0, not {temperature!r}.")
     if not isinstance(labels, Tensor):
-        raise Refused("token_logprobs needs labels: the ids to score, with -100 for all others.")
+        raise Refused("token_logprobs needs labels: the token ids to score, and -100 at all other positions.")
     inputs |= {"labels": labels} | ({} if input_ids is None else {"input_ids": input_ids})
     call = partial(arguments.logprobs, temperature=temperature)
     return model(**inputs, attention_mask=attention_mask, tiled_call=call).value
 
 
 class _Guard:
-    """Stops training that calls the decoder inside a wrapper: it would quietly need all the memory that tiles save."""
+    """Refuses a training call made directly to the text decoder inside a wrapper, such as a multimodal model.
+
+    Such a call would bypass the tiles, and silently need as much memory as the stock model.
+    """
 
     def __init__(self, backbone: BackboneForward) -> None:
         self._backbone = backbone
@@ -188,7 +192,7 @@ class _Guard:
 
 @dataclass
 class _Attachment:
-    """Lives on the model, so that a deep copy of the model gets its own."""
+    """What `prepare` adds to a model. It is stored on the model, so a deep copy of the model gets a separate one."""
 
     engine: Engine
     backbone: BackboneForward
@@ -208,14 +212,15 @@ def _checked_lm(model: nn.Module, offload_weights: bool) -> PreTrainedModel:
 
 def _attach(lm: PreTrainedModel, engine: Engine) -> None:
     if engine.config.use_liger_kernel:
-        mesh = getattr(next(lm.parameters()), "device_mesh", None)  # shards may be offloaded to the host
+        # Ask the mesh for the device, because the shards may be offloaded to CPU memory.
+        mesh = getattr(next(lm.parameters()), "device_mesh", None)
         check_liger(mesh.device_type if mesh else lm.device.type)
     if "forward" not in vars(lm) or getattr(lm.forward, "__func__", None) is type(lm).forward:
         lm.forward = MethodType(_dispatcher(type(lm)), lm)
     elif not hasattr(inspect.unwrap(lm.forward), "longspan_dispatcher"):  # accelerate wraps ours for autocast
         raise Refused(
             "Something has replaced this model's forward (a trainer, a device map, a kernel patch), and the engine "
-            "would skip it. Call longspan.prepare on a freshly loaded model, before those."
+            "would skip the replacement. Call longspan.prepare first, on a freshly loaded model."
         )
     _detach(lm, stay_offloaded=engine.config.offload_weights)
     engine.offloaded_layers(lm, copy_stream.copier_for(lm.device))
@@ -249,7 +254,7 @@ def causal_lm(model: nn.Module) -> PreTrainedModel:
 
 
 def _dispatcher(kind: type[PreTrainedModel]) -> Callable[..., Any]:
-    """A `forward` with the class's own signature, which Trainer and `generate` read."""
+    """Build the `forward` of a prepared model. It keeps the stock signature, which Trainer and `generate` inspect."""
     signature = inspect.signature(kind.forward)
     positional = list(signature.parameters)[1:]
 
@@ -263,11 +268,11 @@ def _dispatcher(kind: type[PreTrainedModel]) -> Callable[..., Any]:
         if tiled_call is None and named.get("labels") is None:
             trains = self.training and torch.is_grad_enabled()
             if trains and attachment.engine.config.offload_weights:
-                raise Refused("With offload_weights a model trains only through the engine. Pass labels.")
+                raise Refused("With offload_weights, training must run in tiles, which needs labels. Pass labels.")
             if trains or attachment.backbone.is_long_and_uncached(named):
                 notify(
-                    "Without labels a prepared model runs untiled, in the stock model's memory. For a loss of your "
-                    "own, or to score rows, use longspan.token_logprobs."
+                    "Without labels a prepared model runs untiled, so it needs as much memory as the stock model. "
+                    "For a custom loss, or to score rows, use longspan.token_logprobs."
                 )
             copies = copy_stream.copier_for(self.device)
             weights = prefetching_hooks(attachment.engine.offloaded_layers(self, copies), copies)

@@ -11,13 +11,19 @@ from longspan.engine.hf.structure import sparsity, text_config
 from longspan.engine.offload.limits import TierLimits
 
 OFFLOADS = ("auto", "none", "cpu", "disk")
-PAGE = 16384  # tokens of streamed K/V that arrive at once: as many as a kernel takes
-_TOKENS_PER_EXPERT = 512  # of a tile. With fewer, a GPU waits for weights or launches for longer than it multiplies
+PAGE = 16384  # tokens in one page of streamed K/V, which is the most that one kernel call takes
+# The fewest tokens that each expert should get from a tile. With fewer, a GPU spends more time reading weights or
+# launching kernels than multiplying.
+_TOKENS_PER_EXPERT = 512
 
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """None stands for auto. `offload` names the store's first tier; all but "none" spill into the next ones."""
+    """The caller's settings, as documented in `prepare`. None means auto.
+
+    `offload` says where the store puts activations first. Except with "none", they spill over when that place is full:
+    from the device to CPU memory, and from there to disk.
+    """
 
     tile_size: int | None = None
     offload: str = "auto"
@@ -36,26 +42,33 @@ class CallPlan:
     stream_kv: bool = False
     limits: TierLimits = field(default_factory=TierLimits)
     attn_impl: str | Kernel = "auto"
-    recompute: bool = True  # False keeps every graph, whatever `keep_layers` is
+    recompute: bool = True  # False recomputes nothing, whatever `keep_layers` is
     liger: bool = False
-    fla: bool = False  # the delta rule runs on flash-linear-attention
-    keep_layers: float = 0  # the last layers keep their graphs; of the one before them, the last tiles
+    fla: bool = False  # whether linear attention (the delta rule) runs on flash-linear-attention's kernels
+    # How many layers keep their autograd graphs and are not recomputed. 2.5 means the last two layers, and the later
+    # half of the tiles in the layer before them.
+    keep_layers: float = 0
 
     def keeps_graph(self, later_layers: int, rest: float) -> bool:
-        """For a tile that has the `rest` of the stream, as a share, from its first token on."""
+        """Whether a tile keeps its autograd graph, so that the backward pass need not recompute it.
+
+        `later_layers` counts the layers after the tile's layer. `rest` is the fraction of the stream from the tile's
+        first token to the end.
+        """
         return not self.recompute or later_layers + rest <= self.keep_layers
 
     def page_size(self, ranks: int) -> int | None:
-        """A whole number of tiles, or None for one page."""
+        """Tokens in a page of streamed K/V, always a whole number of tiles. None if K/V are not streamed."""
         tile = self.tile_size * ranks
         return max(1, PAGE // tile) * tile if self.stream_kv else None
 
 
 def tile_sizes(model: PreTrainedModel, device_type: str) -> list[int]:
-    """What auto tries, in turn. The first gives a CPU its full matmul speed, and hides a GPU's kernel launches.
+    """The tile sizes that auto tries, largest first.
 
-    Those take the host as long for a narrow layer as for a wide one, so a narrow one gets more tokens.
-    So does a mixture of many experts: for each tile, every expert's weights are read and its products are launched.
+    The first size is large enough for full matmul speed on a CPU, and to hide the cost of kernel launches on a GPU. A
+    launch takes as long for a narrow layer as for a wide one, so a narrow model gets larger tiles. So does a mixture of
+    many experts, because every tile reads each expert's weights and launches each expert's matmuls.
     """
     config = text_config(model)
     width = config.hidden_size
@@ -67,15 +80,20 @@ def tile_sizes(model: PreTrainedModel, device_type: str) -> list[int]:
 
 
 def larger_tile_sizes(first: int, device_type: str) -> list[int]:
-    """What auto tries where memory is spare, largest first. On a CPU they would only leave its caches."""
+    """Larger tile sizes that auto tries when memory is spare, largest first.
+
+    A CPU gets none, because larger tiles would only overflow its caches.
+    """
     return [size for size in (4 * first, 2 * first) if size <= Kernel.block_size and device_type != "cpu"]
 
 
 def loss_chunk_size(model: PreTrainedModel, device_type: str) -> int:
-    """How many tokens' logits exist at once, if the tile has that many."""
+    """The most tokens whose logits are computed at once."""
     vocabulary = text_config(model).vocab_size
-    if device_type == "cpu":  # logits of over 32 MiB would be mapped anew for each chunk, whatever the heap has free
+    # Keep a chunk's logits under 32 MiB. Above that, the allocator maps fresh memory for every chunk, which is slow.
+    if device_type == "cpu":
         return max(128, 7 * 2**20 // vocabulary // 128 * 128)
-    # A trained head's dense gradient is added once per chunk, so its chunks are larger, but far from 2^31 logits.
+    # A trained LM head adds its whole weight gradient once per chunk, so it gets fewer, larger chunks. A chunk still
+    # stays far below 2^31 logits.
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in model.get_output_embeddings().parameters())
     return max(1, min(2048 if trains else 1024, 2**29 // vocabulary))

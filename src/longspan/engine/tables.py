@@ -1,4 +1,4 @@
-"""N-gram tables. One may be larger than any device, and its model looks up rows wherever it is."""
+"""N-gram embedding tables. A table may be too large for any device, so the model reads it wherever it is stored."""
 
 from torch import nn
 
@@ -8,5 +8,5 @@ def is_table(name: str) -> bool:
 
 
 def device_parameters(root: nn.Module) -> list[nn.Parameter]:
-    """Those that have to be on the device to compute: all but frozen tables."""
+    """The parameters that must be on the device for `root` to run: all except frozen n-gram tables."""
     return [x for name, x in root.named_parameters() if x.requires_grad or not is_table(name)]

@@ -1,4 +1,4 @@
-"""What the engine takes: the tokens of a call, as one stream in which a prefix that rows share appears once.
+"""The engine's input: the tokens of a call, as one stream in which a prefix that rows share appears only once.
 
 `batch/prefix_tree.py` decides which tokens are shared. This file builds the stream from that decision.
 """
@@ -22,8 +22,8 @@ from longspan.utils.devices import upload
 class Document(NamedTuple):
     places: Tokens
     positions: Tokens
-    targets: Tokens  # the last token's may be left out
-    batch: int = 0  # the documents of one batch have one balance loss
+    targets: Tokens  # what each token predicts; the last token's target may be left out
+    batch: int = 0  # documents with the same number share one load-balancing loss
 
 
 class TokenBatch(NamedTuple):
@@ -32,10 +32,10 @@ class TokenBatch(NamedTuple):
 
     @classmethod
     def from_rows(cls, rows: Sequence[Row], device: torch.device, tree: Sequence[int] | None = None) -> "TokenBatch":
-        """Each row is one document. They are never padded into one tensor, because each may be very long.
+        """Build a batch in which each row is one document. Rows are never padded, because each may be very long.
 
-        With `tree`, the rows share their prefixes. It has a number for each row, and rows with the same number have
-        one load-balancing loss.
+        If `tree` is given, prefixes that rows share are computed once. `tree` has a number for each row, and rows with
+        the same number share one load-balancing loss.
         """
         positions, keys = np.arange(max(map(len, rows))), [row.keys for row in rows]
         documents = [
@@ -46,11 +46,11 @@ class TokenBatch(NamedTuple):
         return cls(upload(stream.places, device), replace(stream, places=torch.arange(len(stream), device="cpu")))
 
     def with_prefixes_shared(self) -> "TokenBatch":
-        """For a batch from a padded tensor. Two tokens are the same if both their ids and their positions are."""
+        """Merge the shared prefixes of a batch that came from a padded tensor. Both ids and positions must match."""
         return self if self.tokens.is_floating_point() else self._replace(stream=_shared(self.stream, self.tokens))
 
     def targets_of(self, rows: Sequence[Row]) -> Tensor:
-        """For the rows that it was made from: where in `stream.all_targets` each of their labels is, row by row."""
+        """The index in `stream.all_targets` of each trained label, row by row. `rows` must be this batch's rows."""
         tokens, targets = [], []
         for row, numbers in zip(rows, self.stream.numbers_of_rows(), strict=True):
             labels = torch.from_numpy(row.labels[1:])
@@ -94,7 +94,7 @@ def _stream_of(documents: Sequence[Document], branches: Sequence[Branch]) -> Str
 
 
 def _targets(documents: Sequence[Document], branches: Sequence[Branch]) -> tuple[Tokens, Tokens, Tokens]:
-    """Each token's first target, how many rows train that one, and the further targets as `Sharing` has them."""
+    """Return each token's first target, how many rows train that target, and the other targets (`Sharing.further`)."""
     targets, counts = np.full(computed(branches), IGNORE, np.int64), np.zeros(computed(branches), np.int64)
     further: Counter[tuple[int, int]] = Counter()
     for branch in branches:

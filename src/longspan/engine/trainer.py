@@ -1,7 +1,8 @@
 """Sequence parallelism inside transformers' `Trainer`, and so inside TRL's.
 
-The ranks of a group get the same batch, and each the whole loss and gradient. To `Trainer` that is data parallelism
-with each batch on several ranks, which changes no mean. So only its data loaders, and what it gathers, need to know.
+All ranks of a group get the same batch, and each rank gets the whole loss and gradient. To `Trainer` this looks like
+data parallelism with each batch repeated on several ranks, which leaves every average unchanged. So only two things
+are patched: the data loaders, and the gathering of results for metrics.
 """
 
 from typing import Any, TypeVar
@@ -21,7 +22,7 @@ AnyTrainer = TypeVar("AnyTrainer", bound=Any)
 
 
 def share_batches(trainer: AnyTrainer) -> AnyTrainer:
-    """Give the ranks that share rows the same batches. Call it on every rank, before `train`. Works in place.
+    """Give all ranks of a sequence-parallel group the same batches, in place. Call it on every rank, before `train`.
 
     The trainer's model must have been prepared with a `group`. A step then has `per_device_train_batch_size` times
     `gradient_accumulation_steps` rows for each group, and not for each rank.
@@ -29,13 +30,13 @@ def share_batches(trainer: AnyTrainer) -> AnyTrainer:
     accelerator = trainer.accelerator
     prepared = next((module for module in trainer.model.modules() if "_longspan" in vars(module)), None)
     if prepared is None or (group := engine_of(prepared).parallelism.ranks.group) is None:
-        raise Refused("share_batches needs a trainer whose model is prepared with a group. Pass one to prepare.")
+        raise Refused("share_batches needs a model that has a group. Call longspan.prepare(model, group=...) first.")
     if accelerator.dispatch_batches or accelerator.split_batches:
         raise Refused("share_batches cannot work with dispatch_batches or split_batches. Switch them off.")
     own_leader = min(dist.get_process_group_ranks(group))
     leaders, sizes = zip(*Ranks(dist.group.WORLD).gather((own_leader, group.size())), strict=True)
     if len(set(sizes)) > 1:
-        raise Refused("share_batches needs groups of one size, or their batches would not weigh alike.")
+        raise Refused("share_batches needs groups of equal size, or a larger group's batches would count for more.")
     leaders = tuple(sorted(set(leaders)))
     gather, gather_for_metrics = accelerator.gather, accelerator.gather_for_metrics
 
@@ -56,7 +57,8 @@ def share_batches(trainer: AnyTrainer) -> AnyTrainer:
                 use_stateful_dataloader=accelerator.use_stateful_dataloader,
             )
             loader._is_accelerate_prepared = True
-        return type(accelerator).prepare_data_loader(accelerator, loader)  # which only registers it
+        # The loader is already prepared, so this only registers it.
+        return type(accelerator).prepare_data_loader(accelerator, loader)
 
     def of_leaders(gathered: Tensor) -> Tensor:
         by_rank = gathered.chunk(accelerator.num_processes)

@@ -1,4 +1,6 @@
-"""Prefill in tiles, and decoding.
+"""Text generation: prefill the prompt in tiles, then decode one token at a time.
 
-Start at `decoder.py`. It attends through `cached_attention.py`, which keeps a `kv_cache.py` for each layer.
+decoder.py           reads prompts and samples replies; start here
+cached_attention.py  attention over the KV cache, which is divided among the ranks
+kv_cache.py          one layer's KV cache, which can spill to CPU memory or disk
 """

@@ -1,8 +1,8 @@
-"""What attention remembers of the tokens that a model has read, and how new tokens attend to it.
+"""Attention of new tokens to the KV cache, during generation.
 
-On N ranks, each keeps the K/V of every Nth token, so the cache divides evenly whatever the number of heads. Each
-attends with all queries to its own keys, and the results are merged. A layer with a window holds little: every rank
-keeps it whole.
+On N ranks, each rank caches the K/V of every Nth token, so the cache divides evenly whatever the number of heads. Each
+rank attends with all queries to its own keys, and the ranks' results are merged. A sliding-window layer has a small
+cache, so every rank keeps all of it.
 """
 
 import itertools
@@ -27,7 +27,7 @@ CACHE_PAGE = 8192  # tokens
 
 
 class TokenRun(NamedTuple):
-    """The tokens of one pass through the model. `sharing` ranks take a slice each, in order."""
+    """The tokens of one forward pass. Each rank in `sharing` takes an equal slice of them, in rank order."""
 
     start: int
     stop: int
@@ -45,7 +45,8 @@ class TokenRun(NamedTuple):
 class CachedAttention:
     def __init__(self, store: Store, ranks: Ranks, attn_impl: str | Kernel) -> None:
         self._store, self._ranks, self._attn_impl = store, ranks, attn_impl
-        self._layers: dict[nn.Module, tuple[KVCache, int | None]] = {}  # with how far back each sees
+        # Each layer's cache, and its window in tokens (None for full attention).
+        self._layers: dict[nn.Module, tuple[KVCache, int | None]] = {}
 
     @property
     def forgets(self) -> bool:
@@ -60,7 +61,7 @@ class CachedAttention:
 
     def _attend_to_all(self, run: TokenRun, request: AttentionRequest) -> tuple[Tensor, Tensor]:
         (cache, reach), q, scale = self._layer(request), request.q.contiguous(), request.scale
-        # PyTorch's own kernel divides a single token's keys among the GPU's multiprocessors.
+        # For a single token use SDPA, whose kernel spreads the keys over the GPU's multiprocessors.
         is_one, asked = run.stop - run.start == 1, self._attn_impl
         asked = "sdpa" if is_one and asked != "eager" else asked
         kernel = kernel_for(request, asked, Heads(q.device, q.dtype, q.shape[1], *request.k.shape[1:]))
@@ -92,7 +93,7 @@ class CachedAttention:
         return self._merged(run, *SparseKernel().attend(run.whole(request.q), pages, own, request.scale))
 
     def keep(self, run: TokenRun, request: AttentionRequest) -> None:
-        """Remember the keys and values without attending."""
+        """Add the keys and values to the cache without computing attention."""
         self._append(run, request, run.whole(request.k), run.whole(request.v))
 
     def truncate(self, length: int) -> None:
@@ -100,7 +101,7 @@ class CachedAttention:
             cache.truncate(length if reach else len(range(self._ranks.rank, length, self._ranks.size)))
 
     def forget(self, before: int) -> None:
-        """Free what no token from `before` on can see."""
+        """In sliding-window layers, free the keys and values that no token from index `before` on can see."""
         for cache, reach in self._layers.values():
             if reach:
                 cache.forget(before - reach)
@@ -119,7 +120,10 @@ class CachedAttention:
         cache.append(k[own], v[own])
 
     def _merged(self, run: TokenRun, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
-        """The results over all ranks' keys for this rank's queries, from those over its keys for all queries."""
+        """Merge the ranks' partial attention results.
+
+        Each rank passes the result of all queries on its own keys, and gets the result of its own queries on all keys.
+        """
         both, size = torch.cat([out.to(lse.dtype), lse.unsqueeze(-1)], -1), self._ranks.size
         parts = both.chunk(size) if run.sharing.size > 1 else [both] * size
         incoming = self._ranks.all_to_all([[x] for x in parts], [[x.shape] for x in parts], both)

@@ -1,4 +1,4 @@
-"""The engine for generation: a prompt goes through all layers a tile at a time, and only its last logits are formed."""
+"""The engine for generation. A prompt runs through all layers a tile at a time; only its last token gets logits."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -32,10 +32,14 @@ from longspan.utils.swap import swapped
 
 
 class _Mark(NamedTuple):
-    """A place to go back to. A recurrent state cannot be wound back, and a window forgets."""
+    """A saved point in the prompt that the decoder can rewind to.
+
+    Some models cannot rewind to just any token: a recurrent state cannot be undone, and a sliding window drops old
+    keys.
+    """
 
     length: int
-    states: dict[nn.Module, Any]  # of mixers and indexers
+    states: dict[nn.Module, Any]  # the state of each recurrent module and each indexer
 
 
 class Sampler(NamedTuple):
@@ -47,8 +51,8 @@ class Sampler(NamedTuple):
 
 
 class Sample(NamedTuple):
-    tokens: Tensor  # of the reply alone
-    logprobs: Tensor  # of each, in the distribution that it was drawn from
+    tokens: Tensor  # the reply, without the prompt
+    logprobs: Tensor  # each token's log-probability in the distribution that it was drawn from
 
 
 class _Enough(Exception):
@@ -56,9 +60,9 @@ class _Enough(Exception):
 
 
 class Decoder:
-    """Remembers the tokens that it has read, so a prompt that begins like the last one costs only its new part.
+    """Generates text. It caches what it has read, so a prefix shared with the last prompt is not computed again.
 
-    All ranks make the same calls, inside `running`, and all get the logits.
+    All ranks must make the same calls, inside `running`, and all of them get the logits.
     """
 
     def __init__(
@@ -79,15 +83,17 @@ class Decoder:
         self._last_layer = set() if mixer_of(self._layers[-1]) else set(self._layers[-1].modules())
         self._has_two_tables = any(getattr(x, "rope_type", "") == "longrope" for x in decoder_of(model).children())
         self._run = TokenRun(0, 0, Ranks())
-        self.reused = 0  # tokens of the last prompt that were not read again
+        self.reused = 0  # how many tokens of the last prompt came from the cache
         self.forget()
 
     def forget(self) -> None:
         self._ids: list[int] = []
         self._states: dict[nn.Module, Any] = {}
-        self._prompt_length = 0  # which chose the rotary frequencies, even if its reading was cancelled
+        # The length that the rotary frequencies were chosen for, even if that prompt's prefill was cancelled.
+        self._prompt_length = 0
         self._marks: deque[_Mark] = deque(maxlen=3)
-        self._document_end: list[_Mark] = []  # at most one, which later marks do not push out
+        # The mark at `document_end`, if any; kept apart so that newer marks do not evict it.
+        self._document_end: list[_Mark] = []
         self._attention = CachedAttention(Store(self._plan.limits, self._copier), self._ranks, self._plan.attn_impl)
 
     @contextmanager
@@ -107,14 +113,17 @@ class Decoder:
     def read(
         self, ids: Sequence[int], on_progress: Callable[[int], None] = lambda _: None, document_end: int = 0
     ) -> Tensor:
-        """The logits for the token after `ids`. Later prompts are expected to share the first `document_end` of them.
+        """Prefill `ids`, and return the logits for the next token.
 
-        `on_progress` is told how many tokens are read. If it raises, those stay in the cache.
+        Later prompts are expected to share the first `document_end` tokens, so the decoder stays able to rewind to
+        there. `on_progress` is called with the number of tokens read so far. If it raises, those tokens stay in the
+        cache.
         """
         with self._or_forget():
             self._go_back(ids)
             self.reused, self._prompt_length = len(self._ids), len(ids)
-        near_end = range(document_end + 1 - self._ranks.size, document_end + 1)  # a run divides among the ranks
+        # A run's length is a multiple of the number of ranks, so it may end a little before `document_end`.
+        near_end = range(document_end + 1 - self._ranks.size, document_end + 1)
         self._document_end = [mark for mark in self._document_end if mark.length in near_end]
         runs = self._runs(self.reused, document_end, len(ids))
         last: deque[Tensor] = deque(maxlen=1)
@@ -138,8 +147,9 @@ class Decoder:
             return run_head(self._model, last.pop())[0]
 
     def step(self, token: int) -> Tensor:
-        """The logits after one more token."""
-        if self._has_two_tables and len(self._ids) == self._steady:  # every key so far was turned by the other table
+        """Read one more token, and return the logits for the next."""
+        # LongRoPE switches to its long frequencies here, so every cached key must be recomputed.
+        if self._has_two_tables and len(self._ids) == self._steady:
             return self.read([*self._ids, token])
         with self._or_forget():
             self._ids.append(token)
@@ -154,7 +164,7 @@ class Decoder:
         on_progress: Callable[[int], None] = lambda _: None,
         document_end: int = 0,
     ) -> Iterator[Sample]:
-        """`count` replies to one prompt, one after another. The prompt is read once, and its K/V are stored once.
+        """Yield `count` replies to one prompt, one after another. The prompt is prefilled and cached only once.
 
         The last two arguments are as for `read`. After the model's weights have changed, call `forget` first.
         """
@@ -164,7 +174,7 @@ class Decoder:
             while True:
                 scores = sampler.process(whole, logits.float().unsqueeze(0))
                 token = scores.softmax(-1).multinomial(1) if sampler.is_random else scores.argmax(-1, keepdim=True)
-                # All ranks take the first rank's token, so that a difference in rounding cannot part them.
+                # All ranks take the first rank's token, so that a difference in rounding cannot make them diverge.
                 token = self._ranks.sum(token if self._ranks.rank == 0 else torch.zeros_like(token))
                 whole = torch.cat([whole, token], 1)
                 logprobs.append(scores.log_softmax(-1).gather(1, token).flatten())
@@ -178,12 +188,15 @@ class Decoder:
     def _or_forget(self) -> Iterator[None]:
         try:
             yield
-        except BaseException:  # some layers have seen tokens that others have not
+        except BaseException:  # only some layers have cached the last tokens, so the cache is unusable
             self.forget()
             raise
 
     def _runs(self, start: int, document_end: int, stop: int) -> list[TokenRun]:
-        """One begins where the document ends. The last tokens are not sliced, so that every rank has the logits."""
+        """Cut the tokens from `start` to `stop` into runs of at most a tile, with a cut near `document_end`.
+
+        The last few tokens are not divided among the ranks, so that every rank gets the final logits.
+        """
         ranks, size = self._ranks, self._plan.tile_size * self._ranks.size
         sliced = stop - 1 - (stop - 1 - start) % ranks.size if ranks.size > 1 else stop
         middle = min(max(start, document_end - (document_end - start) % ranks.size), sliced)
@@ -192,7 +205,10 @@ class Decoder:
         return [*runs, TokenRun(sliced, stop, Ranks())] if sliced < stop else runs
 
     def _go_back(self, ids: Sequence[int]) -> None:
-        """To the latest place that the new prompt shares with what was read. Its last token is always read."""
+        """Rewind the cache to the latest possible point in the prefix that it shares with the new prompt, `ids`.
+
+        The prompt's last token is always read again, because its logits are needed.
+        """
         pairs = enumerate(zip(self._ids, ids[:-1], strict=False))
         shared = next((at for at, (old, new) in pairs if old != new), min(len(self._ids), len(ids) - 1))
         lengths = max(len(self._ids), self._prompt_length), len(ids)
@@ -214,7 +230,8 @@ class Decoder:
 
     def _pass(self, run: TokenRun, is_wanted: bool) -> Tensor:
         def attend(request: AttentionRequest) -> Tensor:
-            if not is_wanted and request.module in self._last_layer:  # nothing after it is remembered
+            # Only the last layer's K/V are needed, so skip the rest of the pass.
+            if not is_wanted and request.module in self._last_layer:
                 self._attention.keep(run, request)
                 raise _Enough
             return self._attention.attend(run, request)

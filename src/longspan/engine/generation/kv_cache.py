@@ -9,18 +9,19 @@ from longspan.engine.offload.store import Store
 
 
 class KVCache:
-    """The **front** is one tensor on the device, so that a new token meets all of it in one call of the kernel.
+    """A KV cache whose first tokens are in one tensor on the device, the **front**, which takes one kernel call.
 
-    It grows by `size` tokens while the store has room there. Later tokens are in pages of that size: the last on the
-    device, and those before it in the store. A cache that `forgets` has only pages.
+    The front grows by `size` tokens at a time while the device has room. Later tokens go into pages of `size` tokens.
+    The last page is on the device, and the pages before it are in the store. A cache that `forgets` old tokens, as for
+    a sliding window, has only pages.
     """
 
     def __init__(self, store: Store, name: Hashable, size: int, like: Tensor, forgets: bool = False) -> None:
-        """`like` is some keys."""
+        """`like` is a sample of keys, which gives the cache its head shape, dtype and device."""
         self._store, self._name, self._size, self._forgets = store, name, size, forgets
         self._front = like.new_empty(2, 0, *like.shape[1:])
-        self._last: Tensor | None = None  # until the front is full
-        self._first = self._start = 0  # where the oldest page that is kept begins, and the last
+        self._last: Tensor | None = None  # the last page; None until the front is full
+        self._first = self._start = 0  # the first token of the oldest page that is kept, and of the last page
         self.length = 0
 
     def append(self, k: Tensor, v: Tensor) -> None:
@@ -31,7 +32,7 @@ class KVCache:
             self.length, k, v = self.length + count, k[count:], v[count:]
 
     def pages(self, first: int = 0) -> Iterator[Page]:
-        """All keys from the `first` on."""
+        """Yield the cached keys and values from token `first` on."""
         front = self._front.shape[1]
         if first < min(front, self.length):
             yield Page(first, *self._front[:, first : self.length])
@@ -55,13 +56,13 @@ class KVCache:
         self.length = length
 
     def forget(self, before: int) -> None:
-        """Free the pages that hold only earlier keys."""
+        """Free the pages whose tokens all come before index `before`."""
         while self._first + self._size <= min(before, self._start):
             self._store.drop((self._name, self._first))
             self._first += self._size
 
     def _free_space(self) -> Tensor:
-        """Where the next tokens go."""
+        """Return a view of the unused space for the next tokens. Grow the front or start a page if there is none."""
         if self._last is None and (self.length < self._front.shape[1] or self._grow_front()):
             return self._front[:, self.length :]
         if self._last is None or self.length == self._start + self._size:

@@ -1,7 +1,15 @@
-"""The fastest plan that fits a call into the memory there is.
+"""Choose the fastest plan that fits a call into the available memory.
 
-Start at `choose.py`. It scales what `trace.py` finds by running the engine on a `fake_model.py` under a `meter.py`,
-with `stand_ins.py` and `rule_stand_in.py` for the kernels. `footprint.py` has what a trace is given and finds, and
-`bound.py` the arithmetic that spares one. `stock.py` traces the stock model in the same way, for comparison, and
-`generation.py` plans for a prompt.
+Memory is predicted by a **trace**: a run of the engine on fake tensors, which have shapes but no data.
+
+    choose.py         scales a trace to the call's length, and picks the plan; start here
+    footprint.py      the input and the results of a trace
+    trace.py          runs a trace
+    fake_model.py     the copy of the model that a trace runs on
+    meter.py          counts the memory and work of a trace
+    stand_ins.py      stand-ins for kernels that cannot run on fake tensors
+    rule_stand_in.py  the stand-in for linear attention's delta rule
+    bound.py          an upper bound by formula, which often makes a trace unnecessary
+    stock.py          traces the stock model, for comparison
+    generation.py     the plan for generating from a prompt
 """

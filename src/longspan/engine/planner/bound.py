@@ -1,4 +1,4 @@
-"""What a call of the engine needs at most, by arithmetic."""
+"""An upper bound on the memory that a call of the engine needs, by formula and without a trace."""
 
 from longspan.attention.plain import PlainKernel
 from longspan.attention.sparse import SparseKernel
@@ -11,11 +11,11 @@ from longspan.engine.planner.stand_ins import SPARSE_BYTES, key_budget
 from longspan.engine.settings import loss_chunk_size
 from longspan.engine.tables import device_parameters
 
-INDICES = 64  # bytes per token of ids, labels, masks and positions, which a trace takes as given
+INDICES = 64  # bytes per token for ids, labels, masks and positions, which a trace does not measure
 
 
 def rough_footprint(spec: TraceSpec, tile_size: int) -> Footprint:
-    """An upper bound by arithmetic. It spares a call that plainly fits the second that a trace takes."""
+    """Return an upper bound by formula. A call that fits even this bound skips the trace, which takes a second."""
     model, config, sizes = spec.model, text_config(spec.model), sizes_of(spec.model.config)
     width, heads, dim = model.dtype.itemsize, sizes.heads, sizes.head
     residual = residual_width(config)
@@ -40,6 +40,6 @@ def rough_footprint(spec: TraceSpec, tile_size: int) -> Footprint:
 
 
 def index_keys(spec: TraceSpec) -> float:
-    """Bytes for each token of a rank's slices. An indexer has the keys of all ranks."""
+    """Bytes of a sparse-attention indexer's keys, per token on this rank. Each rank holds the keys of all ranks."""
     indexers = filter(None, map(indexer_of, layers_of(spec.model))) if is_indexed(text_config(spec.model)) else ()
     return max((bytes_per_token(x, spec.model.dtype.itemsize) for x in indexers), default=0) * spec.grid.size

@@ -1,4 +1,4 @@
-"""The fastest plan that fits a call into the memory there is. `longspan plan` reports the same choice."""
+"""Choose the fastest plan that fits a call into the available memory. `longspan plan` reports the same choice."""
 
 import functools
 import itertools
@@ -25,17 +25,21 @@ from longspan.utils.notices import notify
 
 Found = TypeVar("Found", Footprint, Graphs)
 
-_RETREATS = 0.8, 0.95  # of what a call that ran out of memory was planned to need
-_FINE_STEPS = 8  # traces between a short row's length and twice that, where memory is tight
+_RETREATS = 0.8, 0.95  # after running out of memory, try budgets of these fractions of the failed plan's estimate
+# When memory is tight, short rows are traced at this many lengths between one power of two and the next.
+_FINE_STEPS = 8
 
 
 class MemoryBudget(NamedTuple):
-    """Bytes that one rank's call may use, with headroom already taken off. A CPU has no host apart from its device."""
+    """Bytes that one rank's call may use, with headroom already taken off.
+
+    `host` is the CPU memory that a GPU can offload to. It is 0 when the device is itself the CPU.
+    """
 
     device: float
     host: float = 0
     disk: float = math.inf
-    spare: float = 0  # how much of the device a call may fill for the sake of speed alone
+    spare: float = 0  # how much of `device` a call may fill just to run faster
 
 
 class MemoryEstimate(NamedTuple):
@@ -44,10 +48,10 @@ class MemoryEstimate(NamedTuple):
     tile: float
     kv: float
     positions: float
-    stored: float  # on the device
+    stored: float  # the part of the store that is on the device
     host: float
     disk: float
-    graphs: float = 0  # what the layers that are not recomputed add
+    graphs: float = 0  # extra memory for the layers that keep their graphs and are not recomputed
 
     @property
     def device(self) -> float:
@@ -64,16 +68,18 @@ class PlanChoice(NamedTuple):
 
 
 class Planner:
-    """Remembers its traces, so only the first long call pays for one."""
+    """Chooses a plan for each call. It caches its traces, so only the first long call pays for one."""
 
     def __init__(self, on_trace: Callable[[], None] = lambda: None) -> None:
-        """`on_trace` is called after each trace, as a sign of life."""
+        """`on_trace` is called after each trace, so that the caller can tell that planning has not hung."""
         self._on_trace = on_trace
         self._traces: dict[object, Any] = {}
-        self._host_free: float = 0  # the most that ever was: pinned buffers that wait for reuse count as taken
+        # The most CPU memory ever seen free. Later readings are too low, because pinned buffers that wait for reuse
+        # count as taken.
+        self._host_free: float = 0
 
     def free_budget(self, model: PreTrainedModel, config: EngineConfig, has_host: bool) -> MemoryBudget:
-        """What is free now, less the gradients and the offloaded weights that are about to arrive."""
+        """Return the free memory, less room for the gradients and offloaded weights that the call will add."""
         coming = sum(4 * x.numel() for x in model.parameters() if x.requires_grad and x.grad is None)
         if config.offload_weights and has_host:
             coming += 2 * sum(x.nbytes for x in device_parameters(layers_of(model)[0]))
@@ -86,9 +92,10 @@ class Planner:
     def choose(
         self, spec: TraceSpec, tokens: int, config: EngineConfig, budget: MemoryBudget, exact: bool = False
     ) -> PlanChoice:
-        """For a call with `tokens` over all ranks. If nothing fits, the plan that comes nearest.
+        """Return the fastest plan for a call of `tokens` over all ranks. If none fits, return the nearest to fitting.
 
-        Unless `exact` is asked for, a call that plainly fits is not traced, and its need is an upper bound.
+        Unless `exact` is set, a call that fits even by the rough upper bound is not traced, and that bound is returned
+        as its memory estimate.
         """
         own = math.ceil(tokens / spec.grid.size)
         bound = functools.cache(functools.partial(rough_footprint, spec))  # each walks through the whole model
@@ -114,7 +121,8 @@ class Planner:
 
         plain = plainly_fitting(0)
         choice = plain or self._fitting(spec, tokens, config, budget, most)
-        if not (exact or plain) and _gives_way(choice, spec, config, budget):  # perhaps only to the rounding
+        # Rounding the length up may be the only reason, so round it more finely.
+        if not (exact or plain) and _gives_way(choice, spec, config, budget):
             most = _rounded_up(own, _FINE_STEPS)
             choice = self._fitting(spec, tokens, config, budget, most)
         spare, is_one_tile = _spare(choice, spec, config, budget, own), own <= choice.plan.tile_size
@@ -134,9 +142,9 @@ class Planner:
     def holds_tree(
         self, spec: TraceSpec, tokens: int, longest: int, config: EngineConfig, budget: MemoryBudget
     ) -> bool:
-        """Whether rows of up to `longest` tokens should run as one tree of `tokens`, and not as two.
+        """Whether to run a prefix tree of `tokens` in one call rather than split it. Its longest row has `longest`.
 
-        Only a tree that is mostly one row is worth the disk, which its halves would hardly need less of.
+        A tree that would spill to disk is split, unless one row makes up most of it. Then splitting would save little.
         """
         frugal = replace(config, keep_layers=config.keep_layers or 0)
         memory = self.choose(spec, tokens, frugal, budget._replace(spare=0)).memory
@@ -145,7 +153,7 @@ class Planner:
     def more_frugal(
         self, spec: TraceSpec, tokens: int, config: EngineConfig, budget: MemoryBudget
     ) -> tuple[MemoryBudget, PlanChoice] | None:
-        """After a call has run out of memory: a smaller budget, and its plan. None if nothing needs less."""
+        """After a call has run out of memory, return a smaller budget and its plan. None if no plan needs less."""
         failed = self.choose(spec, tokens, config, budget, exact=True).memory.device
         for share in _RETREATS:
             smaller = budget._replace(device=share * failed, spare=min(budget.spare, share * failed))
@@ -156,7 +164,10 @@ class Planner:
     def _with_larger_tiles(
         self, choice: PlanChoice, spec: TraceSpec, tokens: int, config: EngineConfig, spare: float, most: int
     ) -> PlanChoice:
-        """The largest that fit in `spare` bytes. They come before graphs, which take more and save less."""
+        """Return `choice` with the largest tile size that fits in `spare` bytes.
+
+        Spare memory goes to larger tiles before kept graphs, because graphs take more memory and save less time.
+        """
         first = choice.plan.tile_size
         larger = [] if config.tile_size else larger_tile_sizes(first, spec.device_type)
         for size in [*(x for x in larger if x < 2 * math.ceil(tokens / spec.grid.size)), first]:
@@ -169,14 +180,17 @@ class Planner:
     def _fitting(
         self, spec: TraceSpec, tokens: int, config: EngineConfig, budget: MemoryBudget, most: int
     ) -> PlanChoice:
-        """By traces, of tiles of at `most` so many tokens."""
+        """Return the fastest plan that fits according to traces, or else the nearest.
+
+        A rank has at `most` so many tokens.
+        """
         tried = []
         for alike in _choices(spec, tokens, config, budget, lambda x: self._footprint(spec, x, most)):
             tried += alike
-            # Of these, one that stays off the disk: computing attention again is quicker than a disk.
+            # Prefer a plan that needs no disk: recomputing attention is faster than reading its results from disk.
             if fitting := [choice for choice in alike if choice.memory.fits(budget)]:
                 return next((choice for choice in fitting if not choice.memory.disk), fitting[0])
-            # Before paying for another trace: smaller tiles store as much, and need as much for all else.
+            # Skip further traces if smaller tiles cannot help. They shrink only a tile's working memory.
             is_last = alike[0].plan.stream_kv or config.stream_kv is False or config.offload == "none"
             least = min(x.memory.device - x.memory.tile * 7 / 8 for x in alike)
             if any(x.memory.device <= budget.device + 1 for x in alike) or (is_last and least > budget.device):
@@ -187,7 +201,7 @@ class Planner:
         return self._traced(footprint, spec, tile_size, most) or rough_footprint(spec, min(tile_size, most))
 
     def _traced(self, measure: Callable[..., Found], spec: TraceSpec, tile_size: int, most: int) -> Found | None:
-        """For a call with at `most` so many tokens on a rank."""
+        """Run or reuse the trace `measure` for up to `most` tokens on a rank. None if the model cannot be traced."""
         tile_size = min(tile_size, most)
         length = telling_length(spec, tile_size, most)
         key = measure.__name__, tile_size, length, _what_is_traced(spec)
@@ -195,7 +209,7 @@ class Planner:
             try:
                 self._traces[key] = measure(spec._replace(accumulates=True), tile_size, length)
             except UNTRACEABLE as error:
-                notify(f"Cannot trace this model ({first_line(error)}); using a rough bound.")
+                notify(f"Cannot trace this model ({first_line(error)}), so its memory is only a rough bound.")
                 self._traces[key] = None
             self._on_trace()
         found = self._traces[key]
@@ -203,7 +217,7 @@ class Planner:
 
 
 def _what_is_traced(spec: TraceSpec) -> Hashable:
-    """It is equal for a model's skeleton and for the loaded model, so a run reuses the traces of its set-up."""
+    """The cache key of a trace. It is the same for a model on the meta device and once loaded, so both share traces."""
     model = spec.model
     trained = frozenset(name for name, x in model.named_parameters() if x.requires_grad)
     is_packed = spec.packed or any(map(bits_of, layers_of(model)[0].modules()))
@@ -214,13 +228,13 @@ def _what_is_traced(spec: TraceSpec) -> Hashable:
 def _plainly_fitting(
     spec: TraceSpec, tokens: int, config: EngineConfig, budget: MemoryBudget, bound_at: Callable[[int], Footprint]
 ) -> PlanChoice | None:
-    """The fastest plan of all, if even its upper bound fits in the tier that was asked for."""
+    """Return the fastest plan if even its upper bound fits without any further memory saving. Otherwise None."""
     first = next(_choices(spec, tokens, config, budget, bound_at))[0]
     return None if _gives_way(first, spec, config, budget) else first
 
 
 def _gives_way(choice: PlanChoice, spec: TraceSpec, config: EngineConfig, budget: MemoryBudget) -> bool:
-    """Whether it is short of memory, or saves some in a way that was not asked for."""
+    """Whether `choice` does not fit, or fits only by a memory saving that the caller did not ask for."""
     plan, memory = choice.plan, choice.memory
     spills = (memory.host and config.offload != "cpu") or (memory.disk and config.offload != "disk")
     is_slower = plan.keep_attention == (config.keep_attention is False) or plan.stream_kv != bool(config.stream_kv)
@@ -229,13 +243,16 @@ def _gives_way(choice: PlanChoice, spec: TraceSpec, config: EngineConfig, budget
 
 
 def _rounded_up(tokens: int, steps: int = 1) -> int:
-    """A trace for each power of two, or so many `steps` between two, serves all rows that are shorter than a tile."""
+    """Round `tokens` up to a power of two, or to one of `steps` equal steps between two powers.
+
+    Rows that are shorter than a tile then share a few traces, and do not need one for each length.
+    """
     step = max((1 << (tokens - 1).bit_length()) // (2 * steps), 1)
     return -(-tokens // step) * step
 
 
 def _spare(choice: PlanChoice, spec: TraceSpec, config: EngineConfig, budget: MemoryBudget, own: int) -> float:
-    """Bytes that the call may take for speed alone. Nothing, if it is short of memory or was asked to save some."""
+    """Bytes that the call may fill just to run faster. 0 if it is short of memory or was asked to save memory."""
     is_asked = config.offload in ("cpu", "disk") or config.keep_attention is False or config.offload_weights
     is_tight = choice.memory.host or choice.memory.disk or choice.plan.stream_kv or not choice.plan.keep_attention
     if is_asked or is_tight or _weights_held(spec, config):
@@ -253,9 +270,9 @@ def _weights_held(spec: TraceSpec, config: EngineConfig) -> int:
 
 
 def _keeping(choice: PlanChoice, layers: float, graphs: Graphs, own: int, held: float = 0) -> PlanChoice:
-    """With the graphs of the last `layers`, each of which also holds `held` bytes of weights.
+    """Return `choice` changed to keep the graphs of the last `layers`. Each also holds `held` bytes of weights.
 
-    No tile is recomputed while any graph is left, so graphs take a part of the room that is planned for that tile.
+    Kept graphs are freed before any tile is recomputed, so they can use part of the memory planned for that tile.
     """
     size = _of_last(_added(choice, graphs, own), layers) - max(choice.memory.tile - graphs.beyond, 0)
     memory = choice.memory._replace(graphs=max(size, 0) + layers * held)
@@ -263,7 +280,11 @@ def _keeping(choice: PlanChoice, layers: float, graphs: Graphs, own: int, held: 
 
 
 def _added(choice: PlanChoice, graphs: Graphs, own: int) -> list[float]:
-    """Bytes for each layer. Its graph has the output and attention's results, which the store would have held."""
+    """The extra bytes that keeping its graph costs, for each layer.
+
+    A graph includes the layer's output and attention's results. If the store would have held these on the device
+    anyway, they are not counted again.
+    """
     each, memory = choice.footprint, choice.memory
     stored = each.hidden + (each.attention if choice.plan.keep_attention else 0)
     is_saved = not (memory.host or memory.disk or each.is_bound)
@@ -275,7 +296,7 @@ def _of_last(sizes: Sequence[float], layers: float) -> float:
 
 
 def _layers_within(sizes: Sequence[float], room: float) -> float:
-    """How many of the last layers have `room`, with a share of the one before them."""
+    """How many of the last layers' graphs fit in `room` bytes. The result may be a fraction, such as 2.5."""
     for later, size in enumerate(reversed(sizes)):
         if size > room:
             return later + max(room, 0) / max(size, 1)
@@ -286,7 +307,7 @@ def _layers_within(sizes: Sequence[float], room: float) -> float:
 def _choices(
     spec: TraceSpec, tokens: int, config: EngineConfig, budget: MemoryBudget, footprint_at: Callable[[int], Footprint]
 ) -> Iterator[list[PlanChoice]]:
-    """All that `config` allows, fastest first. Those in one list differ only in keeping attention's results."""
+    """Yield every plan that `config` allows, fastest first. The plans in one list differ only in `keep_attention`."""
     sizes = [config.tile_size] if config.tile_size else tile_sizes(spec.model, spec.device_type)
     if config.stream_kv is not None:
         streams = [config.stream_kv]
@@ -311,8 +332,8 @@ def _choice(
         kv += each.kv_gradients
     page = min(tokens, tried.page_size(spec.grid.size) or tokens)
     streamed = (tokens - page) * kv
-    # The tile's own page, and of streamed ones the one in use, the next, and the last on its way out.
-    # The kernel also makes a block's dK and dV before they are added up, on a GPU at the width of the queries.
+    # Up to four K/V pages are on the device: the tile's own, the one in use, the next, and one being written back.
+    # The kernel also allocates dK and dV for one block. On a GPU these have as many heads as the queries.
     heads, kv_heads, *_ = sizes_of(spec.model.config)
     wider = 1 if spec.device_type == "cpu" else heads / kv_heads
     kv_here = min(tokens, 4 * page) * kv + min(tokens, PAGE) * each.kv * wider
@@ -323,7 +344,8 @@ def _choice(
     here = min(stored + streamed, on_device)
     host = min(stored + streamed - here, on_host)
     memory = MemoryEstimate(working, kv_here, own * each.resident, here, host, stored + streamed - here - host)
-    # The last tier that is needed has no limit, so an estimate that is a little low sends nothing further down.
+    # The slowest tier in use (device, CPU memory or disk) gets no limit. Then an estimate that is a little low does not
+    # make tensors spill to a still slower tier.
     limits = TierLimits()
     if memory.disk:
         limits = TierLimits(on_device, on_host, offload_folder(config.offload_dir), min(streamed, host))

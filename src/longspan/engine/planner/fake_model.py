@@ -23,14 +23,16 @@ from longspan.engine.planner.rule_stand_in import traced_rules
 from longspan.engine.planner.stand_ins import fused_norm
 from longspan.parallel.fsdp_hooks import is_sharded
 
-# Other values of these make a model read numbers, which fake tensors lack. They make no difference to its memory.
+# Settings forced on the copy. With other values the model would read tensor data, which fake tensors do not have. These
+# settings make no difference to memory.
 _NUMBERLESS = {"rope_type": "default", "attention_dropout": 0.0}
 
 
 def make_fake_model(spec: TraceSpec, mode: FakeTensorMode, depths: Container[int], meter: Meter) -> PreTrainedModel:
-    """On the CPU, in training mode and without the caller's hooks. Layers that are not at `depths` are empty.
+    """Return a fake copy of the model: on the CPU, in training mode and without the caller's hooks.
 
-    Stand-ins take the place of kernels, and tell `meter` what work those would do.
+    Only the layers at `depths` are copied, and the others are left empty. Kernels are replaced by stand-ins, which tell
+    `meter` how much work the real kernels would do.
     """
     model, on_gpu, dtype = spec.model, spec.device_type != "cpu", spec.autocast or spec.model.dtype
     config = copy.deepcopy(model.config)
@@ -38,7 +40,8 @@ def make_fake_model(spec: TraceSpec, mode: FakeTensorMode, depths: Container[int
     configs = {id(model.config): config, id(text_config(model)): config.get_text_config(decoder=True)}
     inner = set(layers_of(model).modules())
     skipped = {layer for depth, layer in enumerate(layers_of(model)) if depth not in depths}
-    of_adapters = {x for module in inner for x in getattr(module, "lora_dropout", {}).values()}  # `lora.py` runs them
+    # LoRA's dropout modules stay as they are, because `fused/lora.py` runs them.
+    of_adapters = {x for module in inner for x in getattr(module, "lora_dropout", {}).values()}
     fakes: dict[int, Tensor] = {}
 
     def fake(x: Tensor | None) -> Tensor | None:
@@ -65,7 +68,7 @@ def make_fake_model(spec: TraceSpec, mode: FakeTensorMode, depths: Container[int
         for name in _NUMBERLESS.keys() & vars(module):
             old = vars(module)[name]
             vars(new)[name] = dict.fromkeys(old, _NUMBERLESS[name]) if isinstance(old, dict) else _NUMBERLESS[name]
-        if isinstance(module, nn.Embedding):  # its sparse gradient would search the ids for this one
+        if isinstance(module, nn.Embedding):  # the sparse gradient would read the ids to look for `padding_idx`
             new.padding_idx = None
         if module in skipped:
             vars(new).update(_parameters={}, _buffers={}, _modules={})
@@ -74,10 +77,11 @@ def make_fake_model(spec: TraceSpec, mode: FakeTensorMode, depths: Container[int
             vars(new)["forward"] = partial(fused_norm, new)
         down = getattr(getattr(module, "quantised", module), "down_proj", None)
         are_experts = len(getattr(down, "shape", ())) == 3
-        if are_experts and len(inspect.signature(type(module).forward).parameters) > 2:  # it is told the routes
+        # Its `forward` takes the router's choices.
+        if are_experts and len(inspect.signature(type(module).forward).parameters) > 2:
             vars(new)["forward"] = partial(_one_expert, new)
         vars(new)["_parameters"] = {name: fake(x) for name, x in module._parameters.items()}
-        if bits_of(module):  # DoRA reads the matrix
+        if bits_of(module):  # DoRA reads the weight matrix, so give it one of the unquantised shape
             shape = module.out_features, module.in_features
             with mode:
                 new._parameters["weight"] = nn.Parameter(torch.empty(shape, dtype=model.dtype, device="cpu"), False)
@@ -94,7 +98,10 @@ def make_fake_model(spec: TraceSpec, mode: FakeTensorMode, depths: Container[int
 
 
 def _one_expert(experts: Any, hidden_states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """Routing reads numbers. Sending all choices to one expert takes the same memory and arithmetic."""
+    """Run an MoE block with every token sent to the first expert, which takes the same memory and FLOPs.
+
+    Real routing needs the tensors' values, which a trace does not have.
+    """
     gated = hasattr(experts, "gate_up_proj")
     up, down = (x[0] for x in (experts.gate_up_proj if gated else experts.up_proj, experts.down_proj))
     up, down = (up, down) if getattr(experts, "is_transposed", False) else (up.t(), down.t())
@@ -107,7 +114,7 @@ def _one_expert(experts: Any, hidden_states: Tensor, chosen: Tensor, weights: Te
 
 
 class _GpuDropout(nn.Dropout):
-    """Its mask has a byte for each element. On a CPU the mask has the input's dtype."""
+    """Dropout with a one-byte mask, as on a GPU. On a CPU, `nn.Dropout` makes a mask in the input's dtype."""
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.native_dropout(x, self.p, True)[0] if self.p else x

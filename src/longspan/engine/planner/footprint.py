@@ -1,4 +1,4 @@
-"""What a trace is given, and what it finds."""
+"""The input and the results of a trace: a run of the engine on fake tensors that measures its memory and work."""
 
 import math
 from typing import NamedTuple
@@ -11,57 +11,57 @@ from longspan.parallel.grid import Grid
 
 
 class TraceSpec(NamedTuple):
-    """What is traced."""
+    """The model and the settings to trace."""
 
     model: PreTrainedModel  # real, or on the meta device
-    device_type: str  # that it is meant for
+    device_type: str  # the device that the real run will use
     grid: Grid = Grid()
     attn_impl: str = "auto"
-    packed: bool = False  # its frozen matrices are yet to be quantised
-    accumulates: bool = True  # its parameters already have gradients, as in all calls of a step but the first
-    tensor: int = 1  # ranks that its layers have been split among
-    is_divided: bool = False  # its weights are split or sharded
-    liger: bool = False  # its norms and its loss are Liger's
-    fla: bool = False  # its delta rule is flash-linear-attention's
+    packed: bool = False  # trace the frozen weights as quantised, although they are not quantised yet
+    accumulates: bool = True  # the parameters already have gradients, as in every call of a step but the first
+    tensor: int = 1  # the number of tensor-parallel ranks
+    is_divided: bool = False  # the weights are split by tensor parallelism or sharded
+    liger: bool = False  # the norms and the loss use Liger's kernels
+    fla: bool = False  # linear attention uses flash-linear-attention's kernels
 
     @property
     def autocast(self) -> torch.dtype | None:
-        """The caller's, at this moment."""
+        """The dtype of the autocast that is active now, or None."""
         return torch.get_autocast_dtype(self.device_type) if torch.is_autocast_enabled(self.device_type) else None
 
     def without_loss(self) -> "TraceSpec":
-        """For a call whose last stage is not the loss, and so has no kernel of Liger's to save memory."""
+        """Return the spec for a call that computes something other than the loss, so Liger's loss saves no memory."""
         return self._replace(liger=False)
 
 
 class Footprint(NamedTuple):
-    """Of one rank at one tile size. Bytes and work are per token of the rank's slices, unless it says otherwise."""
+    """The memory and work of one rank at one tile size. Figures are per token on that rank, unless marked otherwise."""
 
-    working: float  # bytes that do not grow with length
-    resident: float  # always on the device: rotary tables and indices
-    hidden: float  # stored for each layer
-    attention: float  # the same, when attention's results are kept
-    kv: float  # per token of the whole stream
-    kv_gradients: float  # the same
-    sent: float = 0  # to other ranks, for each layer
-    layer: Work = Work()  # of the mean layer, forward and backward, without attention's kernel
-    ends: Work = Work()  # of the embedding and the head
-    graph: float = 0  # for each layer, when its graph is kept
-    is_bound: bool = False  # by arithmetic, and not traced
-    traced_tokens: int = 0  # whose keys and values `working` includes
-    first_call_saving: float = 0  # of `working`
+    working: float  # bytes in total, not per token: the working memory, which does not grow with length
+    resident: float  # bytes that are always on the device: rotary tables and indices
+    hidden: float  # bytes stored for each layer: mainly its input
+    attention: float  # further bytes stored for each layer, if attention's results are kept
+    kv: float  # bytes of one layer's keys and values, per token of the whole stream
+    kv_gradients: float  # bytes of the gradients of `kv`, also per token of the whole stream
+    sent: float = 0  # bytes sent to other ranks, for each layer
+    layer: Work = Work()  # work of an average layer, forward and backward, without the attention kernel
+    ends: Work = Work()  # work of the embedding and the head
+    graph: float = 0  # bytes for each layer that keeps its autograd graph
+    is_bound: bool = False  # whether these figures are an upper bound by formula, and not from a trace
+    traced_tokens: int = 0  # `working` already includes the keys and values of this many tokens
+    first_call_saving: float = 0  # how much smaller `working` is in a step's first call
 
     def of_first_call(self) -> "Footprint":
-        """Of a step, which has no gradients yet."""
+        """Return the footprint for the first call of a step, when the parameters have no gradients yet."""
         return self._replace(working=self.working - self.first_call_saving, first_call_saving=0)
 
 
 class Graphs(NamedTuple):
-    """Of layers that are not recomputed."""
+    """The memory of layers that keep their autograd graphs and are not recomputed."""
 
     sizes: tuple[float, ...]  # bytes that each of the model's layers keeps for a token
-    beyond: float = math.inf  # bytes that the loss or a tile's backward pass takes on top of them all
-    first_call_saving: float = 0  # of `beyond`
+    beyond: float = math.inf  # bytes that the loss or one tile's backward pass needs on top of all the graphs
+    first_call_saving: float = 0  # how much smaller `beyond` is in a step's first call
 
     def of_first_call(self) -> "Graphs":
         return self._replace(beyond=self.beyond - self.first_call_saving, first_call_saving=0)
@@ -70,5 +70,5 @@ class Graphs(NamedTuple):
 class Trace(NamedTuple):
     peak: float  # bytes on the device, besides weights and their gradients
     footprint: Footprint
-    flops: float = 0  # of the traced layers and the head, with a fused kernel's attention
+    flops: float = 0  # FLOPs of the traced layers and the head, including attention if its kernel is fused
     graphs: Graphs = Graphs(())

@@ -1,4 +1,4 @@
-"""The tile size for a prompt, and where the K/V cache goes. By arithmetic: nothing is kept for a backward pass."""
+"""Plan generation: the prompt's tile size, and where the KV cache goes. With no backward pass, a formula will do."""
 
 from transformers import PreTrainedModel
 
@@ -16,7 +16,10 @@ from longspan.engine.settings import CallPlan, EngineConfig, tile_sizes
 def plan_generation(
     model: PreTrainedModel, config: EngineConfig, attn_impl: str, budget: MemoryBudget, ranks: int
 ) -> CallPlan:
-    """The largest tile that takes half the budget at most. The cache's pages get the rest, and then the next tier."""
+    """Choose the largest tile that needs at most half of the device's budget.
+
+    The KV cache gets the remaining memory, and spills to CPU memory or disk beyond that.
+    """
     sizes, device_type = sizes_of(model.config), model.device.type
 
     def working(tile: int) -> float:
@@ -26,7 +29,8 @@ def plan_generation(
     tiles = [config.tile_size] if config.tile_size else tile_sizes(model, device_type)
     tile = next((each for each in tiles if working(each) <= budget.device / 2), tiles[-1])
     page = CACHE_PAGE * 2 * sizes.kv_heads * sizes.head * model.dtype.itemsize
-    pages_in_use = text_config(model).num_hidden_layers + 5  # each layer's open one, and those that are being copied
+    # Each layer's last page, and the pages that are being copied.
+    pages_in_use = text_config(model).num_hidden_layers + 5
     limits = tier_limits(config.offload, budget.device - working(tile) - pages_in_use * page, budget.host)
     limits = limits._replace(folder=offload_folder(config.offload_dir))
     fla = choose_fla(model, model.device, model.dtype)

@@ -1,4 +1,4 @@
-"""Counts what traced code allocates, multiplies, moves and launches."""
+"""Count the memory, FLOPs, memory traffic and kernel launches of traced code."""
 
 import math
 import weakref
@@ -19,14 +19,15 @@ _IN_PLACE = (aten.add_.Tensor, aten.mul_.Tensor, aten.lerp_.Tensor, aten.copy_.d
 _PRODUCTS = {aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm, aten.baddbmm_}  # in any overload, as `mm.out`
 _NO_KERNEL = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _NO_KERNEL |= {aten._unsafe_view}
-_GATHERS = {aten.index, aten.index_select, aten.embedding, aten.gather}  # which read only as much as they write
-_THIN = 100  # FLOPs for each byte. A product with fewer, such as LoRA's, waits for memory
+# These ops read only as many bytes as they write.
+_GATHERS = {aten.index, aten.index_select, aten.embedding, aten.gather}
+_THIN = 100  # FLOPs per byte. A matmul with fewer, such as LoRA's, is limited by memory bandwidth
 
 
 @dataclass(frozen=True)
 class Work:
-    flops: float = 0  # of matrix products
-    moved: float = 0  # bytes of the device's memory that all other kernels read and write
+    flops: float = 0  # FLOPs of matmuls
+    moved: float = 0  # bytes read and written by the kernels that memory bandwidth limits
     launches: float = 0
 
     def __add__(self, other: "Work") -> "Work":
@@ -37,7 +38,7 @@ class Work:
 
 
 class Meter(TorchDispatchMode):
-    """`live` and `peak` are bytes of the storages that ops have made. Older tensors, such as weights, do not count."""
+    """Watches every op. `live` and `peak` count bytes allocated under the meter, so not the weights."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -48,7 +49,7 @@ class Meter(TorchDispatchMode):
         self._gradients = self._peak_with_gradients = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # On fake tensors these change nothing, and finding that out is most of a long trace's time.
+        # Skip in-place ops on fake tensors. They change nothing, and running them is most of a long trace's time.
         is_idle = func in _IN_PLACE and isinstance(args[0], FakeTensor)
         result = args[0] if is_idle else func(*args, **kwargs or {})
         if func.is_view or not (results := _tensors(result)):
@@ -74,20 +75,23 @@ class Meter(TorchDispatchMode):
         self._layer = None
 
     def recount(self, storage: torch.UntypedStorage) -> None:
-        """Also for whoever resizes one, which is no op."""
+        """Update the size of `storage`.
+
+        Call this after resizing a storage too, because the meter sees no op for that.
+        """
         if id(storage) in self._counted:
             self.live += storage.nbytes() - self._counted[id(storage)]
             self._counted[id(storage)], self.peak = storage.nbytes(), max(self.peak, self.live)
             self._peak_with_gradients = max(self._peak_with_gradients, self.live + self._gradients)
 
     def gradient_added(self, parameter: Tensor) -> None:
-        """A new gradient was added to an older one, and freed. In a step's first call it would have stayed."""
+        """Note a gradient that was added to `parameter.grad` and freed. A step's first call would have kept it."""
         assert parameter.grad is not None
         self._gradients += parameter.grad.nbytes
 
     @property
     def first_call_saving(self) -> int:
-        """How much lower `peak` is in a step's first call, which can use the room of gradients that are yet to come."""
+        """How much lower `peak` is in a step's first call, which can use the memory of gradients not yet allocated."""
         return self.peak + self._gradients - self._peak_with_gradients
 
     def _freed(self, key: int) -> None:

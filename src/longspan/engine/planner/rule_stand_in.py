@@ -1,6 +1,7 @@
-"""The delta rule in a trace: one op that allocates what the rule does, however long the tile is.
+"""A stand-in for linear attention's delta rule in a trace: one op that allocates as much as the real rule.
 
-FLA cannot run on fake tensors. The plain rule can, but it loops over chunks of 64 tokens, which takes minutes.
+flash-linear-attention (FLA) cannot run on fake tensors. The plain PyTorch rule can, but it loops over chunks of 64
+tokens, which takes minutes.
 """
 
 import functools
@@ -13,24 +14,25 @@ from torch import Tensor
 from longspan.engine.hf.delta_rule import PIECE, DeltaRule, RuleHeads, Rules
 from longspan.engine.planner.meter import Meter, Work
 
-_CHUNK = 64  # tokens. Both forms pad their input to whole chunks
+_CHUNK = 64  # tokens. Both FLA and the plain rule pad their input to whole chunks
 
 
 class _Pass(NamedTuple):
-    """Bytes and work for one token of one value head, but launches for a whole `piece`."""
+    """The cost of one pass, per token and value head. Only `work.launches` is per `_Cost.piece` of tokens."""
 
-    workspace: float  # at the peak, besides the results
+    workspace: float  # peak temporary bytes, not counting the results
     work: Work
 
 
 class _Cost(NamedTuple):
-    saved: float  # for the backward pass, for one token of one value head
-    saved_if_padded: float  # the same in a piece that ends within a chunk, of which the plain rule keeps fewer copies
+    saved: float  # bytes saved for the backward pass, per token and value head
+    # Like `saved`, for a piece whose last chunk is padded. The plain rule keeps fewer copies then.
+    saved_if_padded: float
     without_graph: _Pass
     forward: _Pass
     backward: _Pass
-    piece: float  # the most tokens that have a workspace at once
-    saves_inputs: bool  # v, g and beta as they are, which keeps their storages alive
+    piece: float  # the most tokens that the rule processes at once
+    saves_inputs: bool  # whether the rule saves v, g and beta themselves, which keeps their memory in use
 
 
 def traced_rules(rule: DeltaRule, heads: RuleHeads, dtype: torch.dtype, fla: bool, meter: Meter) -> Rules:
@@ -81,11 +83,12 @@ def _spend(each: _Pass, piece: float, meter: Meter, v: Tensor) -> None:
 
 
 def _fla_cost(rule: DeltaRule, heads: RuleHeads, width: int) -> _Cost:
-    """From the allocations in fla-core 0.6.2, `ops/gated_delta_rule/chunk.py`. `width` is the bytes of a number."""
+    """FLA's cost, from the allocations in fla-core 0.6.2, `ops/gated_delta_rule/chunk.py`. `width` is the itemsize."""
     key, value = heads.key_size * width, heads.value_size * width
-    states = heads.key_size * value / _CHUNK  # one for each chunk
+    states = heads.key_size * value / _CHUNK  # one state is kept per chunk
     decay = 4 * (heads.key_size if rule.variant.decays_by_channel else 1)
-    saved = 2 * (key + 4) * heads.keys / heads.values + _CHUNK * width + decay  # normed q and k, a solved triangle
+    # Normalised q and k, each chunk's solved triangular matrix, and the decay.
+    saved = 2 * (key + 4) * heads.keys / heads.values + _CHUNK * width + decay
     forward = key + 2 * value + states + 4 * _CHUNK + 3 * decay
     backward = 6 * key + 5 * value + 2 * states + 6 * decay
     flops = 6 * heads.key_size * heads.value_size + 2 * _CHUNK * (3 * heads.key_size + 2 * heads.value_size)
@@ -97,7 +100,7 @@ def _fla_cost(rule: DeltaRule, heads: RuleHeads, width: int) -> _Cost:
 @functools.cache
 @torch.autocast("cpu", enabled=False)
 def _plain_cost(rule: DeltaRule, heads: RuleHeads, dtype: torch.dtype) -> _Cost:
-    """Measured on one piece with one key head, since it differs between versions of transformers."""
+    """Measure the plain rule's cost on one piece and one key head. It differs between versions of transformers."""
     inputs, count = [x.requires_grad_() for x in rule.sample(heads, PIECE, dtype)], PIECE * heads.values
 
     def run(tokens: int = PIECE) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Kernels that cannot run on fake tensors. Each stand-in allocates what its kernel does, and computes nothing."""
+"""Stand-ins for kernels that cannot run on fake tensors. Each allocates like its kernel, and computes nothing."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,11 +12,11 @@ from longspan.attention.kernel import Causal, Kernel, sum_dtype
 from longspan.attention.sparse import Block, SparseKernel, is_gathered
 from longspan.engine.hf.structure import sizes_of
 
-SPARSE_BYTES = 16  # that sparse attention or its indexer takes for each element of its workspace, at most
+SPARSE_BYTES = 16  # the most bytes that sparse attention or its indexer needs per element of its workspace
 
 
 class FusedAttention(Kernel):
-    """Allocates what a fused kernel does. A trace would not see the workspace inside the real one."""
+    """Allocates what a fused attention kernel would, including the internal workspace that a trace cannot see."""
 
     name = "traced"
 
@@ -31,7 +31,7 @@ class FusedAttention(Kernel):
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: Causal, scale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         self.flops += (5 if causal else 10) * q.numel() * len(k)
-        # FlashAttention sums dQ in fp32, and forms dK and dV at the width of the queries.
+        # FlashAttention sums dQ in fp32, and allocates dK and dV with as many heads as the queries.
         _workspace = q.new_empty(2 * len(q) + 2 * len(k) if self._on_gpu else 0, *q.shape[1:])
         return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
@@ -48,7 +48,10 @@ def indexer_heads(config: PreTrainedConfig) -> int:
 
 
 def sparse_scores(config: PreTrainedConfig, device_type: str, queries: int, keys: int) -> int | None:
-    """The most in a tile of `queries`, if neither attention nor its indexer fills the workspace. Else None."""
+    """The most scores that sparse attention or its indexer computes for one tile of `queries`.
+
+    Returns None if the row is long enough that the fixed workspace size applies instead.
+    """
     sizes = sizes_of(config)
     rest = keys % queries  # the last tile is short, and the one before it does not see its keys
     pairs = max(queries * (keys - rest), rest * keys)
@@ -58,7 +61,7 @@ def sparse_scores(config: PreTrainedConfig, device_type: str, queries: int, keys
 
 
 class SparseAttention(SparseKernel):
-    """Its blocks depend on numbers, which a trace lacks. So it allocates what the largest takes."""
+    """A stand-in for sparse attention. Block sizes depend on data that a trace lacks, so it allocates the largest."""
 
     def __init__(self, device_type: str, scores: int | None) -> None:
         """`scores` is from `sparse_scores`."""
@@ -76,12 +79,15 @@ class SparseAttention(SparseKernel):
 
 
 def fused_norm(module: Any, x: Tensor) -> Tensor:
-    """Liger's, under the same condition."""
+    """A stand-in for Liger's norm. Like the real one, it is used only if `x` has the weight's dtype."""
     return _Norm.apply(x, module.weight) if x.dtype == module.weight.dtype else type(module).forward(module, x)
 
 
 class _Norm(torch.autograd.Function):
-    """It saves its input as it is. The stock norm saves a copy in fp32, and its result too if the weight trains."""
+    """Saves its input uncopied, as Liger does.
+
+    The stock norm saves an fp32 copy, and its result if the weight trains.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
@@ -96,5 +102,5 @@ class _Norm(torch.autograd.Function):
 
 
 def fused_cross_entropy(logits: Tensor, targets: Tensor, _: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Liger's, which writes the gradient over the logits."""
+    """A stand-in for Liger's loss, which writes the gradient over the logits and so allocates no copy of them."""
     return logits.new_empty(len(targets), dtype=torch.float32), torch.empty_like(targets)

@@ -1,4 +1,4 @@
-"""What the stock model needs with ordinary checkpointing and fused attention, by the same kind of trace."""
+"""Estimate the stock model's memory with gradient checkpointing and fused attention, for comparison."""
 
 from typing import Any
 
@@ -16,13 +16,16 @@ _NAME = "longspan_unmasked"
 
 
 def stock_activations(spec: TraceSpec, rows: int, length: int) -> float:
-    """Peak bytes besides weights, gradients and the optimizer. A layer of each kind is traced; others keep an input."""
+    """Return the stock model's peak bytes, not counting weights, gradients and the optimizer.
+
+    One layer of each kind is traced. Every other layer adds only its checkpointed input.
+    """
     config = text_config(spec.model)
     depths = {*kinds_of_layers(spec.model), *range(min(2, config.num_hidden_layers))}
     AttentionInterface.register(_NAME, _attention)
     with tracing(spec, depths) as (fake, meter):
         vars(text_config(fake)).update(_attn_implementation_internal=_NAME, output_router_logits=False)
-        last: list[Any] = []  # the result of the last layer that ran, which the others hand on
+        last: list[Any] = []  # the result of the last traced layer, which the skipped layers return unchanged
         for depth, layer in enumerate(layers_of(fake)):
             vars(layer)["forward"] = _checkpointed(layer.forward, last) if depth in depths else lambda *_, **__: last[0]
         ids = torch.zeros(rows, length, dtype=torch.long, device="cpu")
@@ -38,7 +41,7 @@ def stock_activations(spec: TraceSpec, rows: int, length: int) -> float:
 
 
 def rough_stock_activations(spec: TraceSpec, rows: int, length: int) -> float:
-    """An upper bound by arithmetic: the row as one tile, every layer's input, and all logits with their gradients."""
+    """An upper bound by formula: the whole batch as one tile, every layer's input, and all logits with gradients."""
     config, tokens = text_config(spec.model), rows * length
     each = rough_footprint(spec, tokens)
     return each.working + tokens * (each.resident + config.num_hidden_layers * each.hidden + 16 * config.vocab_size)

@@ -1,4 +1,4 @@
-"""What a call of the engine needs, found by running the engine itself on a fake copy of the model."""
+"""Measure what a call needs by **tracing** it: running the engine on a copy of the model that has fake tensors."""
 
 import math
 import sys
@@ -47,20 +47,24 @@ from longspan.engine.tiled.stream import Stream, cut_tiles, make_stream
 from longspan.parallel.ranks import Ranks
 from longspan.utils.swap import swapped
 
-UNTRACEABLE = (RuntimeError, TypeError, AttributeError, LookupError)  # from a module that reads its tensors' numbers
+# Raised by a module that reads tensor data, which fake tensors do not have.
+UNTRACEABLE = (RuntimeError, TypeError, AttributeError, LookupError)
 
 
 def telling_length(spec: TraceSpec, tile_size: int, length: int) -> int | None:
-    """A rank's `length`, if that is so short that it needs less than a long row with tiles of this size."""
+    """Return `length` (tokens per rank) if it is so short that the call needs less working memory than a long one.
+
+    Otherwise return None: all longer calls can share one trace at this tile size.
+    """
     config, ranks = text_config(spec.model), spec.grid.size
     is_short = is_indexed(config) and sparse_scores(config, spec.device_type, tile_size * ranks, length * ranks)
     return length if length <= tile_size or is_short else None
 
 
 def footprint(spec: TraceSpec, tile_size: int, length: int | None = None) -> Footprint:
-    """From two tiles through a layer of each kind, with nothing stored on the device. No more of either change it.
+    """Trace two tiles through one layer of each kind, with the store off the device, and return the footprint.
 
-    `length` is from `telling_length`.
+    More tiles or layers would give the same footprint. `length` is from `telling_length`.
     """
     plan = CallPlan(tile_size, keep_attention=True, limits=TierLimits(0))
     own = min(max(length, tile_size), 2 * tile_size) if length else 2 * tile_size
@@ -68,7 +72,7 @@ def footprint(spec: TraceSpec, tile_size: int, length: int | None = None) -> Foo
 
 
 def kept_graphs(spec: TraceSpec, tile_size: int, length: int | None = None) -> Graphs:
-    """From one tile through a layer of each kind."""
+    """Trace one tile through one layer of each kind, and return the memory that their autograd graphs keep."""
     plan = CallPlan(tile_size, keep_attention=True, recompute=False)
     return trace(spec, plan, tile_size * spec.grid.size, depth=2, length=length).graphs
 
@@ -83,10 +87,11 @@ def trace(
     logprobs: bool = False,
     length: int | None = None,
 ) -> Trace:
-    """A forward and backward pass of one labelled row, or of `stream`. What the plan offloads goes nowhere.
+    """Trace a forward and backward pass of one fully labelled row, or of `stream`. Offloaded tensors are discarded.
 
-    `change` is given the fake model and the meter first, and what it allocates counts. With `logprobs` the last stage
-    is theirs, and not the loss. Sparse attention is sized for a rank's `length`, or else for any.
+    `change` is called first, with the fake model and the meter, and whatever it allocates is counted. With `logprobs`
+    the call computes log-probabilities instead of the loss. Sparse attention is sized for `length` tokens on a rank, or
+    for the worst case if `length` is None.
     """
     model, grid, cpu = spec.model, spec.grid, torch.device("cpu")
     config, firsts = text_config(model), first_of_kind(model)
@@ -107,7 +112,7 @@ def trace(
         autocast.enabled, autocast.dtype = True, spec.autocast
 
     with tracing(spec, depths) as (fake, meter):
-        lives: list[int] = []  # after each tile of each stage
+        lives: list[int] = []  # live bytes after each tile of each stage
         context = CallContext(
             model=fake,
             device=cpu,
@@ -142,7 +147,7 @@ def trace(
     own = sum(len(tile.places) for tile in tiles)
 
     def mean(*names: str) -> float:
-        """Stored for a token and layer, over all layers of the model."""
+        """Bytes stored under these key `names` per token and layer, averaged over all layers of the model."""
         total = sum(count * store.sizes[name, depths.index(first)] for first, count in kinds.items() for name in names)
         return total / own / config.num_hidden_layers
 
@@ -154,7 +159,8 @@ def trace(
     shared = sum(size for (name, _), size in store.sizes.items() if name == "shared") / own / config.num_hidden_layers
     grown = dict(zip(depths, ((after - before) / own for before, after in pairwise([0, *after_layers])), strict=True))
     like = {firsts[at]: size for at, size in grown.items()}
-    worked = {firsts[at]: meter.work[index] for index, at in enumerate(depths)}  # by kind, of its last traced layer
+    # The work of each kind of layer, taken from the last traced layer of that kind.
+    worked = {firsts[at]: meter.work[index] for index, at in enumerate(depths)}
     layer = sum((worked[first] * count for first, count in kinds.items()), Work()) * (1 / config.num_hidden_layers)
     working, saving = meter.peak + windows * (width + wide), meter.first_call_saving
     each = Footprint(
@@ -171,7 +177,7 @@ def trace(
         traced_tokens=tokens,
         first_call_saving=saving,
     )
-    # In a step's first call, a layer's gradients come only as its graph goes.
+    # In a step's first call, a layer's gradients are allocated only when its graph is being freed.
     others = (x for at, layer in enumerate(layers_of(model)) if at not in grown for x in layer.parameters())
     coming = wide * sum(x.numel() for x in others if x.requires_grad)
     sizes = tuple(grown.get(at, like[first]) for at, first in enumerate(firsts))
@@ -184,7 +190,7 @@ def trace(
 
 @contextmanager
 def tracing(spec: TraceSpec, depths: Container[int]) -> Iterator[tuple[PreTrainedModel, Meter]]:
-    """A fake model whose parameters have gradients already, and a meter for what runs in the block."""
+    """Yield a fake model whose parameters already have gradients, and a meter that counts what runs in the block."""
     mode, meter = FakeTensorMode(allow_non_fake_inputs=True), Meter()
     with torch.inference_mode(False), torch.enable_grad(), without_gpu_packages(), _without_fallback_notices():
         fake = make_fake_model(spec, mode, depths, meter)
@@ -198,12 +204,15 @@ def tracing(spec: TraceSpec, depths: Container[int]) -> Iterator[tuple[PreTraine
 
 
 def _without_fallback_notices() -> AbstractContextManager[None]:
-    """transformers would say that a kernel's package is missing, because the fake model is on the CPU."""
+    """Silence transformers' warning that a kernel package is missing.
+
+    It only appears since the fake model is on CPU.
+    """
     return swapped(hub_kernels.logger, "warning_once", lambda *_: None)
 
 
 class _LayerWatcher(WeightPrefetcher):
-    """Every layer announces itself to the prefetcher. This one fetches nothing, and tells the meter."""
+    """A prefetcher that fetches nothing. Every layer calls it, so it can tell the meter which layer is running."""
 
     def __init__(self, meter: Meter) -> None:
         super().__init__((), Copier(torch.device("cpu")))
@@ -226,7 +235,7 @@ class _Nowhere(Tier[None]):
 
 
 class _Sink(Store):
-    """Adds up what is stored, by kind and layer."""
+    """A store that adds up the bytes put into it, by kind and layer, and discards whatever it offloads."""
 
     def __init__(self, limits: TierLimits) -> None:
         super().__init__(limits)
@@ -242,7 +251,7 @@ class _Sink(Store):
 
 
 class _Peers(Ranks):
-    """Rank 0 of a group that is not there."""
+    """Pretends to be rank 0 of a group of `size` ranks. It counts the bytes that it would send, and sends nothing."""
 
     def __init__(self, size: int) -> None:
         super().__init__()

@@ -37,13 +37,13 @@ class AttentionCall(NamedTuple):
     window: int | None
     softcap: float | None
     dropout: float
-    seed: int  # of the dropout masks
+    seed: int  # seeds the dropout masks
     ancestors: Ancestors = NO_ANCESTORS
-    selection: Tensor | None = None  # of this rank's slice
+    selection: Tensor | None = None  # for sparse attention: the keys that each query of this rank's slice sees
 
     @classmethod
     def draw(cls, tile: Tile, request: AttentionRequest) -> "AttentionCall":
-        """The seed comes from the host's generator, which a recomputation replays."""
+        """Build the call. Its dropout seed is drawn from the CPU's generator, so a recomputation gets the same seed."""
         seed = int(torch.randint(2**62, (), device="cpu")) if request.dropout else 0
         spans, ancestors, size = tile.spans, tile.ancestors, request.chunk
         if size:
@@ -54,7 +54,7 @@ class AttentionCall(NamedTuple):
 
 def kernel_for(call: AttentionCall | AttentionRequest, attn_impl: str | Kernel, heads: Heads) -> Kernel:
     if call.dropout or call.softcap:
-        what = "attention_dropout, which you can set to 0," if call.dropout else "A soft-cap on attention's scores"
+        what = "attention_dropout, which you can set to 0," if call.dropout else "A soft-cap on attention scores"
         notify(f"{what} runs on the reference kernel, which is slow.")
         generator = (
             torch.Generator(heads.device).manual_seed(call.seed)
@@ -66,9 +66,10 @@ def kernel_for(call: AttentionCall | AttentionRequest, attn_impl: str | Kernel, 
 
 
 class LayerAttention:
-    """Tensors come and go as this rank's slice with all heads.
+    """Attention for one layer. Inputs and outputs hold this rank's slice of the tile, with all heads.
 
-    Between the exchanges they have this rank's heads, and so do the pages. The LSE never travels, and keeps that form.
+    Inside, an exchange trades tokens for heads, so attention and the K/V pages have only this rank's heads. The
+    log-sum-exp (LSE) is never exchanged, so it is returned with only this rank's heads too.
     """
 
     def __init__(
@@ -85,7 +86,7 @@ class LayerAttention:
         self.pages.append(tile, *self._exchange.scatter_heads([], [k.detach(), v.detach()]))
 
     def forward(self, call: AttentionCall, q: Tensor, sinks: Tensor | None, *new: Tensor) -> tuple[Tensor, Tensor]:
-        """The output and LSE. `new` is the tile's K and V, unless they have been appended."""
+        """Return attention's output and LSE. Pass the tile's K and V as `new`, unless they are already appended."""
         q, *arrived = self._exchange.scatter_heads([q.detach()], [x.detach() for x in new])
         if arrived:
             self.pages.append(call.tile, *arrived)
@@ -99,15 +100,15 @@ class LayerAttention:
         return self._exchange.gather_heads([out])[0], lse
 
     def attach(self, call: AttentionCall, request: AttentionRequest, out: Tensor, lse: Tensor) -> Tensor:
-        """`out`, as a function of the tile's recomputed queries, keys, values and sinks."""
+        """Join the computed `out` to autograd, so that its gradient flows to the tile's Q, K, V and sinks."""
         return _Attached.apply(self, call, request.q, request.k, request.v, request.sinks, out, lse)
 
     def backward(
         self, call: AttentionCall, grad: Tensor, q: Tensor, sinks: Tensor | None, out: Tensor, lse: Tensor
     ) -> list[Tensor | None]:
-        """dQ, dK and dV of the tile, and this rank's part of the sinks' gradient.
+        """Return the tile's dQ, dK and dV, and this rank's part of the attention sinks' gradient.
 
-        Later tiles have already added their part, so its dK and dV are complete.
+        Tiles are backpropagated last to first, so all later tiles have already added to this tile's dK and dV.
         """
         grad, q, out = self._exchange.scatter_heads([grad, q, out])
         pages = self.pages.seen_by(call.tile, _earliest(call), gradients=True)
@@ -123,7 +124,7 @@ class LayerAttention:
         return [*self._exchange.gather_heads([dq], self.pages.gradients(call.tile)), sinks]
 
     def key_gradients(self, tile: Tile) -> list[Tensor]:
-        """dK and dV of a tile whose own queries reach no loss."""
+        """Return dK and dV for a tile whose queries do not affect the loss, so that only later tiles contribute."""
         return self._exchange.gather_heads([], self.pages.gradients(tile))
 
     def _kernel(self, call: AttentionCall, q: Tensor) -> Kernel:
@@ -131,7 +132,7 @@ class LayerAttention:
 
 
 def _earliest(call: AttentionCall) -> int:
-    """The first key that any of its queries sees."""
+    """The index in the stream of the first key that any query of `call` attends to."""
     own = [max(span.origin, span.start + 1 - (call.window or span.start + 1)) for span in call.spans]
     return min(own + [keys.start for span in call.spans for keys in ancestors_seen(span, call.ancestors, call.window)])
 

@@ -1,8 +1,10 @@
 """How the engine's stages appear to autograd.
 
-The embedding, each layer and the loss are one node each, chained by a scalar link. Hidden states and their gradients
-travel through the store instead. A node takes its trainable parameters as inputs and returns their gradients once,
-so gradient hooks (DDP's too) fire once however many tiles there are.
+The embedding, each layer and the head are one autograd node each. A dummy scalar, the **link**, chains the nodes so
+that they run in order. Hidden states and their gradients travel through the store, not through the graph.
+
+A node takes its trainable parameters as inputs and returns their gradients once, so gradient hooks (DDP's too) fire
+once however many tiles there are.
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -29,7 +31,11 @@ def trainable(parameters: Iterable[nn.Parameter]) -> list[Tensor]:
 def node(
     value: Tensor, link: Tensor | None, inputs: Sequence[Tensor], backward: Callable[[Tensor], Gradients]
 ) -> Tensor:
-    """`value`, joined to the graph. `backward` maps its gradient to those of `inputs`, and runs before `link`'s."""
+    """Return `value` as the output of a new autograd node.
+
+    `backward` takes the gradient of `value` and returns the gradients of `inputs`. It runs before the backward pass of
+    the node that made `link`.
+    """
     return _Node.apply(value, backward, link, *inputs)
 
 
@@ -43,18 +49,19 @@ class _Node(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        # Letting go of the stage frees it, even while the caller keeps the loss.
+        # Drop the reference to the stage, so that its memory is freed even if the caller keeps the loss.
         backward, ctx.pending = ctx.pending, None
         if backward is None:
-            raise RuntimeError("A tiled loss can be backpropagated only once. Call the model again for another.")
+            raise RuntimeError("A tiled loss can be backpropagated only once. Call the model again for a new loss.")
         link, *_ = ctx.saved_tensors  # raises if a parameter was changed in place since the forward pass
         return None, None, None if link is None else torch.zeros_like(link), *backward(grad)
 
 
 class GradientSums:
-    """Detached aliases of some tensors, which share their data and add up gradients in fp32, tile after tile.
+    """Sums gradients over tiles in fp32, on detached aliases that share their data with the original tensors.
 
-    Backpropagating to the parameters themselves would fire their hooks for every tile and sum in their dtype.
+    Backpropagating to the parameters themselves would fire their hooks for every tile, and would sum in the parameters'
+    dtype, such as bf16.
     """
 
     def __init__(self, originals: Sequence[Tensor]) -> None:
@@ -65,7 +72,7 @@ class GradientSums:
 
     @contextmanager
     def installed(self, root: nn.Module) -> Iterator[None]:
-        """Let `root` compute with the aliases."""
+        """Replace the parameters of `root` with their aliases for the length of the `with` block."""
         if not self.aliases:
             yield
             return
@@ -77,13 +84,16 @@ class GradientSums:
             yield
 
     def fill(self, but: Container[int] = ()) -> None:
-        """Give zeros to those that have no gradient, `but` for the originals with these ids."""
+        """Give a zero gradient to each alias that has none, except where the original's `id()` is in `but`."""
         for original, alias in self._alias_of.items():
             if alias.grad is None and original not in but:
                 alias.grad = torch.zeros_like(alias, dtype=alias.grad_dtype)
 
     def take(self, ranks: Ranks) -> list[Tensor | None]:
-        """The sums over tiles and ranks; None for an unused tensor. Autograd adopts an unshared one without a copy."""
+        """Return and clear the gradients, summed over tiles and ranks. An unused tensor gets None.
+
+        Clearing leaves no other reference to a gradient, so autograd can use it as `.grad` without a copy.
+        """
         sums = [alias.grad for alias in self.aliases]
         for alias in self.aliases:
             alias.grad = None
@@ -91,7 +101,10 @@ class GradientSums:
 
 
 def check_leaves(results: Iterable[Tensor], known: Iterable[Tensor]) -> None:
-    """Refuse results that depend on a trained tensor besides the `known`: a node returns only its inputs' gradients."""
+    """Refuse `results` that depend on a trainable tensor that is not in `known`.
+
+    A stage's node returns gradients only for its inputs, so that tensor's gradient would be lost.
+    """
     allowed = {id(x) for x in known}
     results = [x for x in results if x.requires_grad]
     leaves = [x for x in results if x.grad_fn is None]
@@ -109,6 +122,6 @@ def check_leaves(results: Iterable[Tensor], known: Iterable[Tensor]) -> None:
         if id(leaf) not in allowed:
             raise Refused(
                 f"A hook or a patched forward uses a trained tensor of shape {tuple(leaf.shape)} from outside its own "
-                "module, whose gradient would be lost in tiles. Register it as a parameter of the hooked module, and "
-                "read it from there. Otherwise run the model unprepared."
+                "module. In tiles that tensor would get no gradient. Register it as a parameter of the hooked module, "
+                "and read it from there. Otherwise run the model unprepared."
             )

@@ -1,4 +1,4 @@
-"""What a call of the model is given, and what its stages hand each other."""
+"""The fixed inputs of one engine call (`CallContext`), and the state that its stages pass on (`Handoff`)."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,11 +29,11 @@ from longspan.utils.swap import swapped_item
 
 @dataclass(frozen=True, kw_only=True)
 class CallContext:
-    """What a call is given. No stage changes it."""
+    """The inputs of one engine call. No stage changes them."""
 
     model: PreTrainedModel
     device: torch.device
-    depths: Sequence[int]  # of the layers to run: all, but for a trace
+    depths: Sequence[int]  # indices of the layers to run: all of them, except in the planner's traces
     tiles: list[Tile]
     plan: CallPlan
     loss_chunk: int  # tokens whose logits exist at once
@@ -43,7 +43,7 @@ class CallContext:
     balance_batches: Sequence[BalanceBatch] = ()
     holed_length: int = 0  # see `Stream`
     sparse_kernel: SparseKernel = field(default_factory=SparseKernel)
-    fused_loss: Callable[..., tuple[Tensor, Tensor]] | None = None  # a trace's stand-in for Liger's
+    fused_loss: Callable[..., tuple[Tensor, Tensor]] | None = None  # replaces Liger's loss in a planner's trace
 
     @cached_property
     def config(self) -> PreTrainedConfig:
@@ -60,9 +60,9 @@ class CallContext:
 
     @cached_property
     def outer_parameters(self) -> list[nn.Parameter]:
-        """Those of the model's two ends: embeddings, final norm, head, and adapters on them."""
+        """The parameters outside the decoder layers: embeddings, final norm, LM head, and any adapters on them."""
         owner, name, _ = stack_of(self.model)
-        with swapped_item(owner._modules, name, nn.ModuleList()):  # the layers are most of what there is to search
+        with swapped_item(owner._modules, name, nn.ModuleList()):  # hide the layers, to make the search quick
             outer = text_parameters(self.model)
             return [parameter for parameter in self.model.parameters() if parameter in outer]
 
@@ -100,35 +100,38 @@ class CallContext:
 class KVExtent(NamedTuple):
     """How much K/V a layer holds."""
 
-    elements: int  # for each token
-    reach: int | None  # tokens that are kept; None for all
+    elements: int  # numbers in one token's keys and values
+    reach: int | None  # how many recent tokens are kept, as for a sliding window; None keeps all
 
 
 @dataclass(kw_only=True)
 class Handoff:
-    """What the stages of one call leave for each other. Tensors go through the store, under these keys:
+    """The state that the stages of one call pass to each other. Tensors go through the store, under these keys:
 
-    ("hidden", layer, tile)                      that layer's input; one past the last layer, the loss's input
+    ("hidden", layer, tile)                      the layer's input; the index after the last layer is the head's input
     ("out" or "lse", layer, tile)                attention's results, when the plan keeps them
-    ("gradient", tile)                           of the hidden states, at the layer that backward has reached
-    ("k", "v", "dk" or "dv", first token)        a page of the present layer's, when they are streamed
+    ("gradient", tile)                           the hidden states' gradient, at the layer that backward has reached
+    ("k", "v", "dk" or "dv", first token)        a page of the current layer's K/V or their gradients, when streamed
     ("state", "shared" or "argument", ...)       see `side_tensors.py`; with "gradient" in front, their gradients
-    ("selection" or "returned", layer, ...)      the same
+    ("selection" or "returned", layer, ...)      also see `side_tensors.py`
     """
 
     store: Store
     prefetcher: WeightPrefetcher  # each layer starts the copy of the next one's weights
     progress: ProgressTracker
-    aux_loss: MoeAuxLoss | None = None  # the layers add to it, and the loss finishes it
-    router_logits: RouterLogits | None = None  # for a caller who makes the balance loss itself
-    arguments: list[list[Arguments]] = field(default_factory=list)  # from the embedding: by tile, then by layer
-    returned: dict[tuple[int, int, int], Key] = field(default_factory=dict)  # by layer, tile and place in its result
-    pending_scales: dict[int, Tensor] = field(default_factory=dict)  # from the loss: a factor for a tile's gradient
-    exchanges: dict[tuple[int, int], Exchange] = field(default_factory=dict)  # by query heads and K/V heads
-    kv_extents: dict[int, KVExtent] = field(default_factory=dict)  # by layer, for a trace to read
+    aux_loss: MoeAuxLoss | None = None  # the load-balancing loss: the layers add to it, and the head finishes it
+    router_logits: RouterLogits | None = None  # for a caller who computes its own load-balancing loss
+    arguments: list[list[Arguments]] = field(default_factory=list)  # the layers' arguments, as `[tile][layer]`
+    # Store keys of a layer's extra results, by (layer, tile, index in the returned tuple).
+    returned: dict[tuple[int, int, int], Key] = field(default_factory=dict)
+    # By tile: a factor from the loss that the tile's stored gradient must still be multiplied by.
+    pending_scales: dict[int, Tensor] = field(default_factory=dict)
+    # One exchange for each (number of query heads, number of K/V heads).
+    exchanges: dict[tuple[int, int], Exchange] = field(default_factory=dict)
+    kv_extents: dict[int, KVExtent] = field(default_factory=dict)  # by layer; read by the planner's traces
 
     def take_gradient(self, index: int, of: Tensor) -> Tensor:
-        """The gradient of a tile's hidden states, `of`, that the next stage has left."""
+        """Take the gradient of tile `index`'s hidden states, `of`, from the store. Return zeros if none is stored."""
         if ("gradient", index) not in self.store:  # the tile has no labels
             return torch.zeros_like(of)
         gradient = self.store.take(("gradient", index))
@@ -139,10 +142,13 @@ class Handoff:
 
 @contextmanager
 def running_stage(context: CallContext, handoff: Handoff) -> Iterator[None]:
-    """A traceback keeps the call alive, and whoever catches an error needs the memory back."""
+    """Run a stage on the model's device with FSDP's hooks hidden, and free the call's tensors if it fails.
+
+    An exception's traceback keeps the call alive, so a caller who catches it would otherwise not get the memory back.
+    """
     device = context.device
     try:
-        # Triton launches on the current device, whichever its tensors are on.
+        # Triton launches kernels on the current device, even if their tensors are on another.
         with context.sharding.hidden(), torch.cuda.device(device if device.type == "cuda" else -1):
             yield
     except BaseException:

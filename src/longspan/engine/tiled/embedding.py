@@ -1,4 +1,4 @@
-"""The first stage: from tokens to the first layer's input, and to any inputs that layers have of their own."""
+"""The first stage: embed each tile's tokens, and record the other arguments that the model passes to each layer."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,7 +20,7 @@ from longspan.utils.swap import swapped
 
 
 class StoredArgument(NamedTuple):
-    """Stands for a layer's argument that is in the store."""
+    """A placeholder for a layer's argument whose tensor is in the store."""
 
     key: Key
     needs_gradient: bool
@@ -42,7 +42,10 @@ class TiledEmbedding:
         self.state = ModuleState(context.outer_modules if self.inputs else (), context.sharding.are_sharded)
 
     def forward(self) -> Tensor | None:
-        """Store each tile's hidden states and record its layers' arguments. Returns a link if anything here trains."""
+        """Store each tile's hidden states and record its layers' arguments.
+
+        Returns the link for the next stage (see `autograd.py`), or None if nothing in this stage needs a gradient.
+        """
         context, store = self.context, self.handoff.store
         trains = False
         with self._running():
@@ -73,7 +76,10 @@ class TiledEmbedding:
 
     @contextmanager
     def _running(self) -> Iterator[list[Tensor]]:
-        """Gives the aliases that get a few rows of gradient from a tile, and not a dense vocabulary x hidden."""
+        """Set the model up to embed tiles, and yield the aliases of the embedding tables that train.
+
+        These tables get a sparse gradient from each tile: a few rows, not a dense [vocabulary, hidden] tensor.
+        """
         model = self.context.model
         tables = [self.tokens] if self.tokens.requires_grad else []
         with ExitStack() as stack:
@@ -103,7 +109,10 @@ class TiledEmbedding:
                 side.write(key, value)
                 return StoredArgument(key, value.requires_grad)
             if isinstance(value, tuple) and any(getattr(x, "requires_grad", False) for x in value):
-                raise Refused(f"The layers of {type(context.model).__name__} are passed trainable tables.")
+                raise Refused(
+                    f"{type(context.model).__name__} passes its layers a tuple of trainable tensors, such as position "
+                    "tables, which cannot get gradients in tiles."
+                )
             return value
 
         return hidden, [calls[each].map(partial(keep, depth)) for depth, each in enumerate(context.depths)]
@@ -111,7 +120,7 @@ class TiledEmbedding:
 
 @contextmanager
 def _made_leaves(model: PreTrainedModel) -> Iterator[list[Tensor]]:
-    """Gives the embedding's outputs that `enable_input_require_grads` makes leaves. Nobody wants their gradient."""
+    """Collect the embedding outputs that `enable_input_require_grads` turns into leaves. Their gradient is unused."""
     leaves: list[Tensor] = []
 
     def note(_: nn.Module, __: Any, output: Any) -> None:

@@ -13,7 +13,7 @@ from longspan.engine.tiled.stream import Tile
 
 
 class HeadStage:
-    """In general the backward pass computes the logits a second time.
+    """Runs a head on the last layer's output. Logits are not kept, so in general the backward pass recomputes them.
 
     A scalar loss avoids that: its gradients are computed in the forward pass, while a chunk's logits exist, and the
     backward pass only scales them. fp16 cannot use this shortcut, because its gradients stay in range only under the
@@ -31,7 +31,7 @@ class HeadStage:
         self.state = ModuleState(context.outer_modules if self.recomputes else (), context.sharding.are_sharded)
 
     def forward(self) -> Tensor:
-        """The head's result. A load-balancing loss is appended to it, so that one autograd node serves both."""
+        """Return the head's result, with any load-balancing loss appended so that one autograd node serves both."""
         takes_shortcut = self.trains and not self.recomputes
         one = torch.ones((), device=self.context.device) if takes_shortcut else None
         self._sweep(one, is_forward=True)
@@ -57,7 +57,7 @@ class HeadStage:
             return [None if total is None else total.mul_(gradient) for total in self.sums.take(ranks)]
 
     def _sweep(self, gradient: Tensor | None, is_forward: bool) -> None:
-        """Show the head every chunk. Given the `gradient` of its result, store that of the last layer's output."""
+        """Run the head on every chunk. Given the `gradient` of its result, also store the hidden states' gradient."""
         context, store, depth = self.context, self.handoff.store, len(self.context.layers)
         with torch.no_grad(), self.sums.installed(context.model):
             for index in store.ahead(range(len(context.tiles)), lambda index: [("hidden", depth, index)]):
@@ -93,5 +93,5 @@ class HeadStage:
 
 
 def split_balance(both: Tensor, head: Head) -> tuple[Tensor, Tensor]:
-    """The head's result, and the load-balancing loss that `HeadStage.forward` has appended to it."""
+    """Split the output of `HeadStage.forward` into the head's result and the load-balancing loss."""
     return both[0] if head.is_scalar else both[:-1], both[-1]

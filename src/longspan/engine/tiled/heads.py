@@ -30,13 +30,14 @@ class Output(NamedTuple):
     """The result of a call. It is a tuple, in which DDP and FSDP find the tensors to put their hooks on."""
 
     value: Tensor  # the loss, the log-probabilities or the hidden states, under autograd
-    correct: Tensor | None = None  # targets that were the most likely token: a count, or 1 or 0 for each
+    # Whether targets were the most likely token: a count with the loss, or 1 or 0 per target with log-probabilities.
+    correct: Tensor | None = None
     balance: Tensor | None = None  # the experts' load-balancing loss, if it was asked for
     router_logits: Sequence[Tensor] = ()
 
 
 class Head(ABC):
-    divisor: Tensor | int = 1  # of a mean. Ranks that share a call check that they have the same
+    divisor: Tensor | int = 1  # what the summed loss is divided by. Ranks that share a call check that they agree on it
     is_scalar = False  # a scalar's gradients can be computed in the forward pass, and scaled later
     uses_lm_head = True
 
@@ -56,13 +57,16 @@ class Head(ABC):
             handoff.aux_loss = MoeAuxLoss(context.model, parallelism.ranks, context.balance_batches, parallelism.grid)
 
     def chunks(self, tile: Tile) -> Iterator[tuple[Tensor, slice]]:
-        """The rows of this rank's slice that each chunk reads, and which of the tile's targets they predict."""
+        """Yield, for each chunk, its tokens' indices in this rank's slice and its part of `tile.targets`."""
         size = self.context.loss_chunk
         for start in range(0, len(tile.labelled), size):
             yield tile.labelled[start : start + size], slice(start, start + size)
 
     def project(self, hidden: Tensor) -> Tensor:
-        """The model's own code after the last layer. Autograd differentiates this part."""
+        """Run the model's own code after the last layer: the final norm and the LM head.
+
+        Autograd differentiates this.
+        """
         return run_head(self.context.model, hidden)
 
     @abstractmethod
@@ -74,11 +78,11 @@ class Head(ABC):
 
     @abstractmethod
     def result(self, link: Tensor | None) -> Tensor:
-        """The value, after the last chunk. `link` is the last layer's autograd link."""
+        """Return the head's value, once every chunk has been read. `link` is the last layer's autograd link."""
 
     @abstractmethod
     def output(self, value: Tensor, balance: Tensor | None) -> Output:
-        """What the caller gets. `value` is the result, now under autograd."""
+        """Build the caller's `Output`. `value` is what `result` returned, now joined to the autograd graph."""
 
 
 class CrossEntropy(Head):
@@ -158,9 +162,9 @@ class Logprobs(Head):
 
 
 class HiddenStates(Head):
-    """What the backbone returns: a row for each token of the stream, and for the padding of the last tile.
+    """The backbone's output: a hidden state for each token of the stream, and for the last tile's padding.
 
-    With `routers` it returns the routers' logits, from which the caller computes a load-balancing loss of its own.
+    With `routers` it also returns the MoE routers' logits, from which the caller computes a load-balancing loss.
     """
 
     uses_lm_head = False
@@ -171,7 +175,10 @@ class HiddenStates(Head):
         self._whole: Tensor | None = None
 
     def reserved_bytes(self, model: PreTrainedModel) -> int:
-        """TRL holds the result, a copy of its labelled rows, and that copy's gradient both in fp32 and rounded."""
+        """Leave room for what TRL holds: the result, a copy of its labelled tokens, and that copy's gradient.
+
+        The gradient is held twice, in fp32 and in the model's dtype.
+        """
         config = text_config(model)
         logits = config.num_hidden_layers * count_experts(config) if self.routers else 0
         return self._padded_tokens * (config.hidden_size + logits) * (3 * model.dtype.itemsize + 4)
@@ -215,15 +222,16 @@ class HiddenStates(Head):
 
 
 def part_of(whole: Tensor, ranks: int) -> Tensor:
-    """For a value that each of `ranks` has whole, while each has only its own part of the gradient.
+    """Return `whole` with its value divided by `ranks` and its gradient unchanged.
 
-    The result has the same gradient and 1 / `ranks` of the value, so that both can be summed over the ranks.
+    Use it when every rank has the full value but only its own part of the gradient. Summing over the ranks then gives
+    the right value and the right gradient.
     """
     return whole if ranks == 1 else whole - whole.detach() * (1 - 1 / ranks)
 
 
 def first_guesses(logits: Tensor) -> Tensor:
-    """By groups, because a CPU finds a largest value several times faster than its place."""
+    """Return `logits.argmax(-1)`. It finds the best group of logits first, since on a CPU `amax` is much faster."""
     if (size := math.gcd(logits.shape[1], 128)) < 16:
         return logits.argmax(-1)
     groups = logits.unflatten(1, (-1, size))
@@ -232,13 +240,13 @@ def first_guesses(logits: Tensor) -> Tensor:
 
 
 def losses_and_gradient(logits: Tensor, targets: Tensor, guesses: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and the gradient of their sum, which takes the place of fp32 logits."""
+    """Return each token's cross-entropy, and the gradient of their sum. The gradient overwrites fp32 `logits`."""
     wide, targets, guesses = sum_dtype(logits.dtype), targets.unsqueeze(1), guesses.unsqueeze(1)
     margins = logits.gather(1, guesses).to(wide) - logits.gather(1, targets)
     if logits.dtype == wide:
         probabilities = torch.softmax(logits, -1, out=logits.detach())
     else:
         probabilities = logits.softmax(-1, dtype=wide)
-    # The largest probability cannot underflow as the target's can, so the normaliser is read from it.
+    # The target's probability may underflow to 0, but the largest cannot. So compute the loss from the largest.
     losses = margins - probabilities.gather(1, guesses).log()
     return losses.squeeze(1), probabilities.scatter_add_(1, targets, torch.full_like(losses, -1))

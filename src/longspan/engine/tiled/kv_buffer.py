@@ -1,7 +1,8 @@
-"""One layer's keys and values, and their gradients, in pages. The page of the present tile is on the device.
+"""One layer's keys and values (K/V), and their gradients, held in pages. A page covers consecutive tokens.
 
-Usually one page holds the whole stream. When K/V are streamed, the earlier pages wait in the store and pass through.
-A layer with a short window keeps a page for each tile, and only those within the reach of a later one.
+The current tile's page is on the device. Usually one page holds the whole stream. With `stream_kv`, earlier pages wait
+in the store and are fetched in turn. A layer with a short sliding window has one page per tile, and keeps only the
+pages that a later tile can still see.
 """
 
 import itertools
@@ -21,11 +22,14 @@ _VALUES, _GRADIENTS = ("k", "v"), ("dk", "dv")
 
 
 class KVBuffer:
-    """Tiles are appended first to last, and backpropagated last to first. No tile crosses the end of a page."""
+    """A layer's K/V for the whole stream, in pages of equal size. No tile crosses the end of a page.
+
+    Tiles are appended first to last, and backpropagated last to first.
+    """
 
     def __init__(self, length: int, size: int | None, store: Store) -> None:
         self._length, self._size, self._store = length, size or length, store
-        self._start = 0  # of the page that is here
+        self._start = 0  # the first token of the page that is on the device
         self._here: dict[str, Tensor] = {}
 
     @property
@@ -42,11 +46,11 @@ class KVBuffer:
         self._here["v"][self._rows(tile)] = v
 
     def to_rebuild(self, tiles: Sequence[Tile], index: int, built: int) -> range:
-        """The tiles to append before tile `index` is backpropagated, when those from `built` on have been."""
+        """The tiles whose K/V must be rebuilt before tile `index` is backpropagated. Tiles from `built` on are done."""
         return range(built)
 
     def seen_by(self, tile: Tile, earliest: int, gradients: bool = False) -> Iterator[Page]:
-        """The tile's own page, then the earlier ones back to that of the `earliest` key, latest first."""
+        """Yield the tile's own page, then earlier pages, latest first, back to the page with the `earliest` key."""
         store = self._store
         names = _VALUES + _GRADIENTS if gradients else _VALUES
         self._turn_to(tile, gradients)
@@ -69,7 +73,10 @@ class KVBuffer:
         return [self._here[name][self._rows(tile)].to(self._here["k"].dtype, copy=True) for name in _GRADIENTS]
 
     def discard(self) -> None:
-        """At the end of a pass. The backward pass builds them again, and never needs them if only the MLP trains."""
+        """Free all pages, at the end of a pass.
+
+        The backward pass rebuilds them. If only the MLP trains it never reads them, so some may still be in the store.
+        """
         for key in itertools.product(_VALUES + _GRADIENTS, range(0, self._start, self._size)):
             if key in self._store:
                 self._store.drop(key)
@@ -91,12 +98,13 @@ class KVBuffer:
 
 
 class WindowKVBuffer:
-    """The same for a layer that sees no further back than `reach`. Its backward pass appends tiles last to first."""
+    """Like `KVBuffer`, for a layer that sees at most `reach` tokens back. Backward appends tiles last to first."""
 
     def __init__(self, reach: int, tiles: Sequence[Tile] = ()) -> None:
         self._reach = reach
         self._pages: dict[int, dict[str, Tensor]] = {}
-        # The pages before a fork stay until the last branch that sees them. Both are given by their first token.
+        # A page of a shared prefix is kept until the last tile that attends to it. This maps the page's first token to
+        # that tile's first token.
         self._last_reader = {
             tiles[seen].start: tile.start for tile in tiles for seen in self._before_forks(tiles, tile)
         }
@@ -104,7 +112,7 @@ class WindowKVBuffer:
 
     @property
     def is_small(self) -> bool:
-        """Whether it holds only a few pages at a time. If not, a `KVBuffer` is better, because it can be streamed."""
+        """Whether this buffer holds only a few pages at a time. If not, use a `KVBuffer`, which can be offloaded."""
         change = Counter(self._last_reader.keys())
         change.subtract(self._last_reader.values())
         held = itertools.accumulate(change[tile.start] * self._tiles[0].stop for tile in self._tiles)
@@ -140,7 +148,7 @@ class WindowKVBuffer:
         self._pages.clear()
 
     def _before_forks(self, tiles: Sequence[Tile], tile: Tile) -> set[int]:
-        """The tiles that have the ancestors which this one sees."""
+        """The indices of the tiles that hold the shared-prefix tokens which `tile` attends to."""
         size = tiles[0].stop
         seen = (keys for span in tile.documents for keys in ancestors_seen(span, tile.ancestors, self._reach))
         return {index for keys in seen for index in range(keys[0] // size, keys[-1] // size + 1)}

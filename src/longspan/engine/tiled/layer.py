@@ -1,6 +1,6 @@
 """One decoder layer, run tile by tile: forward without a graph, backward by recomputing one tile at a time.
 
-Where memory is spare, a tile keeps its graph instead.
+When memory is spare, a tile keeps its autograd graph from the forward pass and is not recomputed.
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -27,12 +27,12 @@ class _Graph(NamedTuple):
     hidden: Tensor
     output: Tensor
     side: SideTensors
-    request: AttentionRequest | None = None  # of a kept graph, which has the tile's keys and values
+    request: AttentionRequest | None = None  # set only for a kept graph; holds the tile's keys and values
 
 
 class TiledLayer:
     def __init__(self, context: CallContext, handoff: Handoff, depth: int, link: Tensor | None) -> None:
-        """`link` is the previous stage's, or None if nothing before this layer trains."""
+        """`link` is the previous stage's autograd link, or None if nothing before this layer trains."""
         self.context, self.handoff, self.store = context, handoff, handoff.store
         self.depth, self.link = depth, link
         self.stock = StockLayer(context, handoff, depth)
@@ -40,14 +40,15 @@ class TiledLayer:
         self.parameters = trainable(self.module.parameters())
         self.trains = link is not None or bool(self.parameters)
         self.keeps_attention = self.trains and context.plan.keep_attention
-        self.attention: LayerAttention | None = None  # until the layer has asked for it
+        self.attention: LayerAttention | None = None  # None until the layer first calls attention
         self.random_states: list[RandomState] = []
-        self.state: ModuleState  # as the forward pass leaves it
+        self.state: ModuleState  # the modules' state at the end of the forward pass
         if (self.stock.mixers or self.stock.tempered) and context.holed_length:
-            raise _holes_refused("a recurrence, which" if self.stock.mixers else "a temperature, which")
+            raise _holes_refused("a recurrent layer" if self.stock.mixers else "a temperature that grows with position")
         self.kept: dict[int, _Graph] = {}  # by tile
-        self.sums: GradientSums | None = None  # whose aliases the kept graphs lead to
-        # After the last layer only labelled tokens matter. Of a tile without any it needs just the keys and values.
+        self.sums: GradientSums | None = None  # set if any graph is kept, because kept graphs are built on its aliases
+        # Only labelled tokens need the last layer's output. There, a tile with no labels is "idle": it computes only
+        # its keys and values.
         only_attends = not (self.stock.mixers or self.stock.is_tokenwise or handoff.aux_loss)
         is_last = depth == len(context.layers) - 1 and only_attends
         self.is_idle = [is_last and not x.has_labels and context.has_labels for x in context.tiles]
@@ -65,7 +66,8 @@ class TiledLayer:
             stack.enter_context(self.stock.adapted())
             for index in self._reading(range(len(tiles)), then=[("hidden", self.depth + 1, 0)]):
                 self.random_states.append(RandomState(context.device))
-                # Where nothing trains, autograd records nothing, unless a hook brings in a trained tensor.
+                # Leave autograd on in a frozen layer. It records nothing there unless a hook uses a trainable tensor,
+                # which `check_leaves` then refuses.
                 with torch.set_grad_enabled(keeps[index] or (torch.is_grad_enabled() and not self.trains)):
                     if keeps[index]:
                         self._forward_with_graph(index)
@@ -136,7 +138,7 @@ class TiledLayer:
     def _backpropagate_tiles(self, sums: GradientSums) -> None:
         tiles = self.context.tiles
         next_layer = None if self.link is None else self.depth - 1
-        rebuilt_from = len(tiles)  # the first tile whose keys and values are there
+        rebuilt_from = len(tiles)  # the first tile whose keys and values have been rebuilt
         with ExitStack() as stack:
             stack.enter_context(self.handoff.prefetcher.present(self.depth, then=next_layer))
             if len(self.kept) < len(tiles):
@@ -154,14 +156,15 @@ class TiledLayer:
                     self._backpropagate(index, self._recompute(index), sums.aliases)
 
     def _rebuild_keys_and_values(self, indices: Sequence[int], next_tile: int) -> None:
-        """Run each tile as far as attention, which costs little beside storing every layer's K/V."""
+        """Recompute these tiles' K/V by running each as far as attention. That is cheap, and saves storing K/V."""
         for index in self._reading(indices):
             if index in self.kept and (request := self.kept[index].request):
                 self._append(index, request)
                 continue
             with self.random_states[index].replayed():
                 hidden = self.store.peek(("hidden", self.depth, index))
-                self.store.prefetch([("hidden", self.depth, next_tile)])  # again, if that was it
+                # Prefetch again, in case this `peek` used up that tile's prefetched copy.
+                self.store.prefetch([("hidden", self.depth, next_tile)])
                 self._append(index, self.stock.run_to_attention(index, hidden, SideTensors(self.store, Pass.AGAIN)))
 
     def _recompute(self, index: int) -> _Graph:
@@ -198,7 +201,7 @@ class TiledLayer:
     # Both passes.
 
     def _attention(self, request: AttentionRequest) -> LayerAttention:
-        """Layers differ in their heads and their reach, which only their first request tells."""
+        """Return this layer's `LayerAttention`. It is built at the first request, which gives the heads and window."""
         if self.attention:
             return self.attention
         context, exchanges, grid = self.context, self.handoff.exchanges, self.context.parallelism.grid
@@ -207,7 +210,7 @@ class TiledLayer:
             exchanges[heads] = Exchange(context.parallelism.ranks, grid, *heads, context.device)
         reach = request.window or request.chunk
         if reach and reach < context.holed_length:
-            raise _holes_refused(f"attention that is limited to {reach} tokens, which")
+            raise _holes_refused(f"attention that is limited to {reach} tokens")
         buffer: KVBuffer | WindowKVBuffer | None = WindowKVBuffer(reach, context.tiles) if reach else None
         if not isinstance(buffer, WindowKVBuffer) or not buffer.is_small:
             reach = None
@@ -224,12 +227,12 @@ class TiledLayer:
             self.attention.pages.discard()
 
     def _reading(self, indices: Sequence[int], then: Iterable[Hashable] = ()) -> Iterator[int]:
-        """The tiles' numbers, with their inputs fetched ahead."""
+        """Yield `indices`, while prefetching the next tile's input from the store."""
         return self.store.ahead(indices, lambda index: [("hidden", self.depth, index)], then)
 
 
 def _holes_refused(what: str) -> Refused:
     return Refused(
-        f"attention_mask hides tokens between real ones. This model has {what} counts hidden tokens, and the tiled "
-        "engine drops them. Move each row's padding to its end or its start."
+        "attention_mask hides tokens between real ones. The tiled engine drops hidden tokens, which would change the "
+        f"result because this model has {what}. Move each row's padding to its end or its start."
     )

@@ -1,10 +1,12 @@
-"""The balance loss of a mixture of experts, which is defined over all tokens and layers of a call together.
+"""The load-balancing loss of a mixture of experts, which is defined over all tokens and layers of a call together.
 
-It is experts x Σ (share of choices) x (mean probability). The forward pass adds up both. The choices have no gradient,
-so in the backward pass each router's probabilities simply have known weights.
+    loss = number of experts x sum over experts of (how often it is chosen per token) x (its mean probability)
 
-With shared prefixes a call may hold several batches, and a token counts once for each row that has it. The stream is
-then cut into stretches whose tokens count alike, and the sums are kept for each stretch.
+The forward pass adds up the choices and the probabilities. The choices have no gradient, so in the backward pass the
+loss is just a weighted sum of the routers' probabilities, with known weights.
+
+With shared prefixes a call may hold several batches, and a shared token counts once for each row that has it. So the
+stream is cut into **stretches**, runs of tokens that belong to the same rows, and the sums are kept per stretch.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +27,7 @@ from longspan.utils.errors import Refused
 
 
 def routers_of(model: PreTrainedModel) -> tuple[type[nn.Module], int]:
-    """The class of the routers, and which of their results is the logits."""
+    """Return the class of the model's MoE routers, and the index of the logits in a router's output."""
     found: Any = (getattr(decoder_of(model), "_can_record_outputs", None) or {}).get("router_logits")
     config, kind = text_config(model), getattr(found, "target_class", None)
     has_loss = all(hasattr(config, name) for name in ("router_aux_loss_coef", "num_experts_per_tok"))
@@ -33,7 +35,7 @@ def routers_of(model: PreTrainedModel) -> tuple[type[nn.Module], int]:
         has_loss and kind and kind is not nn.Linear and any(isinstance(x, kind) for x in layers_of(model).modules())
     ):
         raise Refused(
-            f"This {config.model_type} model has no balance loss in transformers. "
+            f"This {config.model_type} model has no load-balancing loss in transformers. "
             "Leave out router_aux_loss_coef and output_router_logits."
         )
     return kind, found.index
@@ -41,13 +43,13 @@ def routers_of(model: PreTrainedModel) -> tuple[type[nn.Module], int]:
 
 class MoeAuxLoss:
     def __init__(self, model: PreTrainedModel, ranks: Ranks, batches: Sequence[BalanceBatch], grid: Grid) -> None:
-        """`ranks` share the call's tokens."""
+        """`ranks` are the sequence-parallel ranks, among which the call's tokens are divided."""
         self._routers = routers_of(model)
         self._top, self._ranks, self._grid = text_config(model).num_experts_per_tok, ranks, grid
         self._shares = torch.tensor([batch.share for batch in batches], dtype=torch.float64, device="cpu")
         self._edges, self._counts = _stretches(batches)
         self._sums: Any = None  # [stretches, choices and probabilities, experts]
-        self.scale: Any = None  # the gradient of the balance loss, once the backward pass has begun
+        self.scale: Any = None  # the gradient of the load-balancing loss, once the backward pass has begun
 
     @contextmanager
     def watching(self, layer: nn.Module, tile: Tile, side: SideTensors) -> Iterator[None]:
@@ -67,7 +69,7 @@ class MoeAuxLoss:
             yield
 
     def finish(self) -> Tensor:
-        """The balance loss, after the last layer's forward pass: the batches' mean, by their shares."""
+        """Return the load-balancing loss, averaged over the batches by their shares. Call it after the last layer."""
         sums = self._ranks.sum(self._sums)
         counts, shares = upload(self._counts, sums.device), upload(self._shares, sums.device)
         choices, probabilities = counts @ sums[:, 0], counts @ sums[:, 1]  # [batches, experts]
@@ -85,7 +87,7 @@ class MoeAuxLoss:
 
 
 class RouterLogits:
-    """Each router's logits for this rank's slices, by the tile's first token, and later their gradients."""
+    """Records each MoE router's logits on this rank, and later their gradients, keyed by the tile's first token."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._routers = routers_of(model)
@@ -111,7 +113,7 @@ class RouterLogits:
 def _watching_routers(
     layer: nn.Module, kind: type[nn.Module], index: int, note: Callable[[nn.Module, Tensor], None]
 ) -> Iterator[None]:
-    """`note` is given a router and its logits, [tokens, experts]."""
+    """Call `note(router, logits)` whenever a router in `layer` runs. The logits are [tokens, experts]."""
 
     def hook(router: nn.Module, _: Any, output: Any) -> None:
         note(router, (output[index] if isinstance(output, tuple) else output).flatten(0, -2))
@@ -123,7 +125,7 @@ def _watching_routers(
 
 
 def _stretches(batches: Sequence[BalanceBatch]) -> tuple[Tensor, Tensor]:
-    """Where each but the first begins, and for each batch how often it counts each one's tokens."""
+    """Return where each stretch after the first begins, and [batches, stretches] counts of the rows that have it."""
     edges = sorted({edge for batch in batches for piece in batch.pieces for edge in (piece.start, piece.stop)})
     numbers = {edge: number for number, edge in enumerate(edges)}
     counts = torch.zeros(len(batches), len(edges), dtype=torch.float64, device="cpu")

@@ -1,4 +1,4 @@
-"""How far one call of the model has come, weighted by arithmetic: late tiles attend to more keys than early ones."""
+"""Estimate how much of a call is done. Tiles are weighted by FLOPs, because late tiles attend to more keys."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 from longspan.engine.hf.structure import sizes_of
 from longspan.engine.tiled.stream import Tile
 
-_BACKWARD_COST = 2.3  # of a layer, in forward passes
+_BACKWARD_COST = 2.3  # a layer's backward pass takes as long as this many forward passes
 
 
 class ProgressTracker:
@@ -31,7 +31,7 @@ class ProgressTracker:
         if self._report:
             self._report(min(self._done / self._total, 1.0))
 
-    # Costs are multiply-adds over the hidden size.
+    # A cost is the number of multiply-adds, divided by the hidden size.
 
     def _layer_cost(self, tile: Tile) -> float:
         team = 0

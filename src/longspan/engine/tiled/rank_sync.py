@@ -17,10 +17,10 @@ from longspan.utils.errors import Refused
 
 
 def weight_samples(model: nn.Module) -> Tensor:
-    """One number from each parameter, which is enough to tell another seed or checkpoint."""
+    """Take one number from each parameter, which is enough to detect ranks with a different seed or checkpoint."""
     samples = [x.data[(-1,) * x.ndim].float() for x in model.parameters() if x.numel() and not is_sharded(x)]
     samples = samples or [torch.zeros((), device=next(model.parameters()).device)]
-    places = dict.fromkeys(x.device for x in samples)  # some may be offloaded to the host
+    places = dict.fromkeys(x.device for x in samples)  # some parameters may be offloaded to CPU memory
     return torch.cat([torch.stack([x for x in samples if x.device == place]).to(samples[0].device) for place in places])
 
 
@@ -28,13 +28,14 @@ def weight_samples(model: nn.Module) -> Tensor:
 class Parallelism:
     ranks: Ranks = field(default_factory=Ranks)
     grid: Grid = field(default_factory=Grid)
-    # False leaves each rank its part of the loss and gradients, for a caller who sums them once for many calls.
+    # Whether each call sums its loss and gradients over `ranks`. With False each rank keeps its own part, and the
+    # caller sums once for many calls.
     sums: bool = True
-    tensor: Ranks = field(default_factory=Ranks)  # that split each layer, and see the same tokens
+    tensor: Ranks = field(default_factory=Ranks)  # the tensor-parallel ranks, which all see the same tokens
 
     @classmethod
     def for_training(cls, layout: Layout, grid: GridChoice | None) -> "Parallelism":
-        """A step sums the gradients once, over sequence and data ranks together."""
+        """The setting for longspan's training loop, which sums gradients itself: once a step, over all ranks."""
         return cls(layout.sequence, grid.grid if grid else Grid(), sums=False, tensor=layout.tensor)
 
     @property
@@ -51,24 +52,26 @@ class Parallelism:
         config: EngineConfig,
         own: CallPlan,
     ) -> EngineConfig:
-        """`config` with the least of the ranks' `own` choices where all must do alike.
+        """Check that all ranks are making the same call, and return `config` with the settings that they must share.
 
-        Ranks with other rows or weights would give a wrong result, or wait for ever.
+        Each rank passes its `own` plan, and the lowest `tile_size`, `keep_attention` and `keep_layers` win. Ranks with
+        different rows or weights are refused, because they would give a wrong result or hang.
         """
         trains = [parameter.requires_grad and torch.is_grad_enabled() for parameter in model.parameters()]
         ids = tokens.new_empty(0, dtype=torch.long) if tokens.is_floating_point() else tokens.cpu()[stream.places]
         batch = [ids.long(), stream.positions.long(), stream.all_targets().flatten(), torch.tensor(stream.origins)]
         exact = {
-            "batches. Every rank of the group passes the same whole batch, so sample by data-parallel rank, or with a "
+            "batches. Pass the same whole batch to every rank of the group: sample by data-parallel rank, or with a "
             "Trainer call longspan.share_batches(trainer)": zlib.crc32(torch.cat(batch).numpy().tobytes()),
-            "num_items_in_batch. Count the labels of the whole batch on each": divisor,
-            "settings or trainable parameters. Prepare and call the model in the same way on each": (
+            "num_items_in_batch. Count the labels of the whole batch on each rank": divisor,
+            "settings or trainable parameters. Prepare and call the model in the same way on each rank": (
                 zlib.crc32(repr((config.tile_size, self.grid, model.dtype, trains)).encode())
             ),
         }
         close = {
-            "weights. Load or seed each alike before adding adapters, or wrap the model in DDP": weight_samples(model),
-            "inputs_embeds. Every rank of the group passes the same whole batch": (
+            "weights. Load the same checkpoint and set the same seed on each rank before adding adapters, or wrap the "
+            "model in DDP": weight_samples(model),
+            "inputs_embeds. Pass the same whole batch to every rank of the group": (
                 tokens.detach()[:, -1].float() if tokens.is_floating_point() else tokens.new_zeros(1)
             ),
         }

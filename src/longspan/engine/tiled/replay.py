@@ -13,12 +13,12 @@ from longspan.utils.swap import swapped
 _PLAIN = {bool, int, float, str}
 _TABLES = (
     *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks", "_forward_hooks_with_kwargs"),
-    "scaling",  # PEFT's, by adapter
+    "scaling",  # PEFT's LoRA scale for each adapter
 )
 
 
 class RandomState:
-    """The state of the host's and the device's generators when this object was made."""
+    """A snapshot of the CPU's and the device's random number generators."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -32,7 +32,7 @@ class RandomState:
 
     @contextmanager
     def replayed(self) -> Iterator[None]:
-        """Draw the same numbers again, and leave the generators where they were."""
+        """Restore the snapshot inside the `with` block, and put the generators back as they were afterwards."""
         present = RandomState(self._device)
         self.restore()
         try:
@@ -55,10 +55,10 @@ class Autocast:
 
 
 class ModuleState:
-    """Some modules as they were when this object was made. A caller may change them before the backward pass.
+    """A snapshot of some modules' state, in case the caller changes them between the forward and backward pass.
 
-    Hooks and plain settings, such as LoRA's scale, are put back for the recomputation. Weights cannot be, and PEFT's
-    switches go with which weights train, so a change to either is refused.
+    Hooks and plain settings, such as LoRA's scale, are restored for the recomputation. Weights cannot be restored, and
+    neither can PEFT's choice of active adapters, which decides which weights train. A change to either is refused.
     """
 
     def __init__(self, modules: Iterable[nn.Module], are_sharded: bool) -> None:
@@ -70,13 +70,13 @@ class ModuleState:
     def replayed(self) -> Iterator[None]:
         if list(map(_switches, self._modules)) != self._switches:
             raise Refused(
-                "The model's mode or adapters changed between its forward and backward pass, which recomputes "
-                "each layer. Call backward() before train(), eval(), or switching or merging adapters."
+                "The model's mode or adapters changed between its forward and backward pass, so the layers "
+                "cannot be recomputed. Call backward() before train(), eval(), or switching or merging adapters."
             )
         if self._versions() != self._weights:
             raise Refused(
-                "A weight or buffer of the model changed between its forward and backward pass, which recomputes "
-                "each layer. Call backward() first."
+                "A weight or buffer of the model changed between its forward and backward pass, so the layers "
+                "cannot be recomputed. Call backward() before changing the model."
             )
         with ExitStack() as stack:
             for module, settings in zip(self._modules, self._settings, strict=True):
@@ -86,14 +86,14 @@ class ModuleState:
             yield
 
     def _versions(self) -> list[tuple[int, int]]:
-        if self._are_sharded:  # gathering writes to them
+        if self._are_sharded:  # gathering sharded weights writes to them, so their versions always change
             return []
-        # Dynamic RoPE replaces its frequencies in every call, and the engine sets them again.
-        # LoRA on stacked experts registers their weights anew in every call.
+        # Skip modules whose tensors change in every call. Dynamic RoPE replaces its frequencies (which the engine sets
+        # again itself), and LoRA on stacked experts registers the experts' weights anew.
         stacked = {module.get_base_layer() for module in self._modules if isinstance(module, ParamWrapper)}
         modules = (module for module in self._modules if "rope_type" not in vars(module) and module not in stacked)
         tensors = (x for module in modules for x in (*module._parameters.values(), *module._buffers.values()))
-        # Not quantised weights, which DoRA wraps anew in every call.
+        # Skip quantised weights too, because DoRA wraps them anew in every call.
         plain = (x for x in tensors if x is not None and type(x) in (nn.Parameter, Tensor))
         return [(id(x), x._version) for x in plain if not x.is_inference()]
 
@@ -107,6 +107,6 @@ def _switches(module: nn.Module) -> tuple[object, ...]:
 def _settings(module: nn.Module) -> dict[str, object]:
     found = vars(module)
     settings = {name: value for name, value in found.items() if type(value) in _PLAIN}
-    if "rope_type" in found:  # its lengths go with its frequencies
+    if "rope_type" in found:  # a RoPE module's cached lengths must match its current frequencies, so never restore them
         settings.clear()
     return settings | {name: found[name].copy() for name in _TABLES if isinstance(found.get(name), dict)}

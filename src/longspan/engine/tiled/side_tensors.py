@@ -1,8 +1,11 @@
-"""What one run of a stage on one tile takes and gives besides the hidden states.
+"""Tensors other than the hidden states that a stage reads or writes while it runs on one tile.
 
-A recurrent state goes to the next tile, a selection of keys to the backward pass, shared keys and values to later
-layers, and per-layer inputs from the embedding to a layer. All wait in the store, and their gradients return through it
-to whoever wrote them.
+- a recurrent state, passed to the next tile
+- the keys that sparse attention selected, passed to the backward pass
+- shared keys and values, passed to later layers
+- per-layer inputs, passed from the embedding to a layer
+
+All of these wait in the store, and their gradients return through the store to the stage that wrote them.
 """
 
 from collections import UserDict
@@ -20,9 +23,9 @@ Key = tuple[Hashable, ...]
 
 
 class Pass(Enum):
-    FORWARD = auto()  # what is written is stored
-    AGAIN = auto()  # nothing is kept
-    BACKWARD = auto()  # with a graph
+    FORWARD = auto()  # the forward pass: written tensors go to the store
+    AGAIN = auto()  # a rerun that only rebuilds K/V: written tensors are dropped
+    BACKWARD = auto()  # the recomputation in the backward pass, which builds an autograd graph
 
 
 class SideTensors:
@@ -30,8 +33,9 @@ class SideTensors:
         self._store, self.kind = store, kind
         self._read: dict[Key, Tensor] = {}
         self._written: dict[Key, Tensor] = {}
-        self.roots: list[tuple[Tensor, Tensor]] = []  # results that have a gradient, with it
-        self.late_roots: list[tuple[Tensor, Callable[[], Tensor]]] = []  # the same, if it is not yet known
+        self.roots: list[tuple[Tensor, Tensor]] = []  # extra (result, gradient) pairs to backpropagate
+        # Like `roots`, but each gradient is not yet known, so a function returns it later.
+        self.late_roots: list[tuple[Tensor, Callable[[], Tensor]]] = []
 
     def read(self, key: Key, needs_gradient: bool = True) -> Tensor:
         if key not in self._read:
@@ -47,15 +51,18 @@ class SideTensors:
             self._written[key] = tensor
 
     def key_of(self, tensor: Tensor) -> Key | None:
-        """Under which it has been read or written."""
+        """The key under which `tensor` was read or written, or None."""
         return next((key for key, x in (*self._read.items(), *self._written.items()) if x is tensor), None)
 
     def check_leaves(self, results: Sequence[Tensor], inputs: Sequence[Tensor] = ()) -> None:
-        """Refuse `results`, and what was written, if they depend on a trained tensor that is no input."""
+        """Refuse if `results` or a written tensor depend on a trainable tensor that is neither in `inputs` nor read."""
         check_leaves([*results, *self._written.values()], [*inputs, *self._read.values()])
 
     def backward(self, roots: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor]) -> None:
-        """Backpropagate `roots` and all that was written, whose readers are done by now."""
+        """Backpropagate the (result, gradient) pairs in `roots`, and the tensors that this run wrote.
+
+        Every reader of a written tensor has been backpropagated by now, so its gradient in the store is complete.
+        """
         store, roots = self._store, [*roots, *self.roots, *((x, gradient()) for x, gradient in self.late_roots)]
         for key, tensor in self._written.items():
             store.drop(key)
@@ -64,7 +71,7 @@ class SideTensors:
         roots = [(tensor, gradient) for tensor, gradient in roots if tensor.requires_grad]
         leaves = [x for x in (*inputs, *self._read.values()) if x.requires_grad]
         check_leaves((x for x, _ in roots), leaves)
-        if roots and leaves:  # not if the only trainable parameters are an inactive adapter's
+        if roots and leaves:  # there may be none, if only an inactive adapter has trainable parameters
             torch.autograd.backward([x for x, _ in roots], [x for _, x in roots], inputs=leaves)
         for key, leaf in self._read.items():
             if (total := leaf.grad) is not None:
@@ -74,7 +81,7 @@ class SideTensors:
 
 
 class SharedKV(UserDict[str, tuple[Tensor, ...]]):
-    """Stands for the mapping through which a model's layers share one tile's keys and values."""
+    """Replaces the dict through which a model's layers share keys and values, and keeps one tile's in the store."""
 
     def __init__(self, side: SideTensors, tile: int) -> None:
         super().__init__()

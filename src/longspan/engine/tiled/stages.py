@@ -12,7 +12,7 @@ from longspan.engine.tiled.layer import TiledLayer
 
 
 def run_stages(context: CallContext, handoff: Handoff, head: Head, tokens: Tensor, last_position: int) -> Output:
-    """The forward pass. Each stage leaves an autograd node, which later runs that stage's `backward`."""
+    """Run the forward pass. Each stage leaves an autograd node, which later runs that stage's `backward`."""
 
     def run_layer(depth: int, link: Tensor | None) -> Tensor | None:
         return TiledLayer(context, handoff, depth, link).forward()

@@ -46,7 +46,10 @@ class StockLayer:
 
     @contextmanager
     def adapted(self, graph_only: bool = False) -> Iterator[None]:
-        """For a whole pass over the tiles. With `graph_only`, nobody reads the layer's output."""
+        """Install the fused and quantised forwards for a whole pass over the tiles.
+
+        `graph_only` says that only the autograd graph is needed, so the value of the layer's output may be skipped.
+        """
         context, plan = self._context, self._context.plan
         skips_output = graph_only and context.config.model_type in ENDS_IN_A_SUM
         fused = fused_forwards(self.module, context.autocast.enabled, context.dtype, skips_output, plan.liger, plan.fla)
@@ -54,7 +57,7 @@ class StockLayer:
             yield
 
     def run(self, index: int, hidden: Tensor, side: SideTensors, attend: Attend) -> Tensor:
-        """The layer's output for tile `index`. Its attention is answered by `attend`."""
+        """Return the layer's output for tile `index`. When the layer calls attention, `attend` computes it."""
         calls = 0
 
         def attend_once(request: AttentionRequest) -> Tensor:
@@ -76,7 +79,7 @@ class StockLayer:
         return result[0]
 
     def run_to_attention(self, index: int, hidden: Tensor, side: SideTensors) -> AttentionRequest:
-        """The tile's queries, keys and values. The rest of the layer does not run."""
+        """Run the layer only as far as attention, and return the tile's queries, keys and values."""
         requests = []
 
         def stop(request: AttentionRequest) -> Tensor:
@@ -99,7 +102,8 @@ class StockLayer:
             # Trainer may have switched checkpointing on, which would only repeat the tile.
             stack.enter_context(swapped(self.module, "gradient_checkpointing", False))
             if context.config._experts_implementation == "auto":
-                # Without gradients a GPU would get batched_mm for a short tile, which copies an expert for each token.
+                # With gradients off, transformers would pick batched_mm for a short tile on a GPU. That copies an
+                # expert's weights for each token.
                 stack.enter_context(swapped(context.config, "_experts_implementation_internal", "grouped_mm"))
             for mixer in self.mixers:
                 forward = partial(mixer.run, mixer.module.forward, index, side)
@@ -123,7 +127,7 @@ class StockLayer:
         return SharedKV(side, index) if isinstance(value, UserDict) else value
 
     def _pass_on(self, index: int, side: SideTensors, result: tuple[Any, ...]) -> None:
-        """Store what the next layer takes of the result, unless it is stored already."""
+        """Store the extra results of this layer that the next layer takes as arguments, unless already stored."""
         for args, kwargs in self._handoff.arguments[index][self._depth + 1 : self._depth + 2]:
             for place in {x.place for x in (*args, *kwargs.values()) if isinstance(x, Returned)}:
                 if result[place] is None:

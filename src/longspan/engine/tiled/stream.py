@@ -1,7 +1,8 @@
-"""A batch as one stream of tokens: padding is dropped, and rows and packed documents follow each other.
+"""Turn a batch into one **stream** of tokens, without padding, and cut the stream into tiles.
 
-Attention then needs no mask, only the places where documents begin. Where they share a prefix, a document in the
-stream is a row's own branch, and sees its ancestors too.
+Rows and packed documents follow each other in the stream, so attention needs no mask, only the index at which each
+document begins. If rows share a prefix, a document holds only the tokens after that prefix (its branch), and also
+attends to the prefix (its ancestors). See `batch/prefix_tree.py`.
 """
 
 from bisect import bisect_left, bisect_right
@@ -23,33 +24,34 @@ from longspan.utils.errors import Refused
 
 
 class BalanceBatch(NamedTuple):
-    """Rows that have one balance loss."""
+    """A group of rows over which one load-balancing loss is computed."""
 
-    share: float  # of the call's labelled tokens
-    pieces: Sequence[range]  # of the stream, which come once for each row that has them
+    share: float  # these rows' fraction of the call's labelled tokens
+    pieces: Sequence[range]  # these rows' ranges of the stream; a shared range is listed once per row
 
 
 @dataclass(frozen=True)
 class Sharing:
-    """What a stream with shared prefixes needs to give the loss of its rows taken one by one."""
+    """What a stream with shared prefixes needs to give the same loss as its rows would give separately."""
 
     ancestors: Ancestors
     counts: Tensor  # [tokens]: how many rows train each token's target
-    further: Tensor  # [any, 3]: a token, another target that it has in some rows, and in how many
+    further: Tensor  # [n, 3]: a shared token's index, another target that it has, and how many rows train that
     batches: Sequence[BalanceBatch]
-    paths: Sequence[Sequence[range]]  # of each row, in the order in which they were given
+    paths: Sequence[Sequence[range]]  # each row's ranges of the stream, with the rows in their original order
 
 
 @dataclass(frozen=True)
 class Stream:
-    """All tensors are [tokens] and on the host, so that cutting them up never waits for a GPU."""
+    """A batch's tokens in one sequence. Tensors are [tokens] and on the CPU, so slicing never waits for a GPU."""
 
     places: Tensor  # each token's index in the flattened batch
     positions: Tensor
     targets: Tensor  # the token to predict, or IGNORE
     origins: list[int]  # where each document begins
-    last_position: int  # the largest in the batch, padding included: dynamic RoPE depends on it
-    holed_length: int = 0  # of the longest row that has hidden tokens between real ones, with those counted
+    last_position: int  # the batch's largest position, padding included, which dynamic RoPE depends on
+    # If the mask hides tokens in the middle of any row: the longest such row's length, hidden tokens included.
+    holed_length: int = 0
     sharing: Sharing | None = None
 
     def __len__(self) -> int:
@@ -60,7 +62,7 @@ class Stream:
         return self.sharing.batches if self.sharing else [BalanceBatch(1.0, [range(len(self))])]
 
     def all_targets(self) -> Tensor:
-        """[targets, 3], by token: its number in the stream, a target, and how many rows train that."""
+        """Return [targets, 3], sorted by token: the token's stream index, a target, and how many rows train it."""
         tokens = (self.targets != IGNORE).nonzero().flatten()
         if not self.sharing:
             return torch.stack([tokens, self.targets[tokens], torch.ones_like(tokens)], 1)
@@ -69,18 +71,18 @@ class Stream:
         return every[every[:, 0].argsort(stable=True)]
 
     def numbers_of_rows(self) -> Iterator[Tensor]:
-        """For each row that it was made of, the numbers in the stream of that row's tokens."""
+        """Yield, for each original row, the indices of its tokens in the stream."""
         paths = self.sharing.paths if self.sharing else ([range(*x)] for x in pairwise([*self.origins, len(self)]))
         return (torch.cat([torch.arange(x.start, x.stop, device="cpu") for x in path]) for path in paths)
 
     def find_targets(self, tokens: Tensor, targets: Tensor) -> Tensor:
-        """Where in `all_targets` these are."""
+        """Return the index in `all_targets` of each (token, target) pair."""
         every = self.all_targets()
         keys, order = (every[:, 0] * 2**32 + every[:, 1]).sort()
         return order[torch.searchsorted(keys, tokens * 2**32 + targets)]
 
     def filled(self, count: int) -> "Stream":
-        """With a last document of `count` unlabelled tokens, which changes no result."""
+        """Return the stream padded with a last document of `count` unlabelled tokens, which changes no result."""
         if not count:
             return self
         places = torch.cat([self.places, self.places[:1].expand(count)])
@@ -90,31 +92,34 @@ class Stream:
 
 @dataclass(frozen=True)
 class Tile:
-    """The run of tokens that the ranks' layers see at once. Tensors are of this rank's slice, on the model's device."""
+    """The tokens that a layer sees at once, over all ranks. Tensors cover this rank's slice, and are on the device."""
 
     start: int
     stop: int
-    spans: list[Span]  # of the queries that this rank attends with
+    spans: list[Span]  # the tokens whose queries this rank computes attention for, split by document
     places: Tensor
     positions: Tensor
-    labelled: Tensor  # the rows of the slice that have a target, once for each that they have
-    targets: Tensor  # those targets
-    real: Tensor | None  # the rows of the slice that are no filler; None if all are
-    documents: list[Span]  # of the whole tile
+    labelled: Tensor  # indices in the slice of the tokens that have a target, repeated if a token has several
+    targets: Tensor  # the target for each entry of `labelled`
+    real: Tensor | None  # indices in the slice of the tokens that are not padding; None if there is no padding
+    documents: list[Span]  # the documents in the whole tile, not only in this rank's slice
     continues: bool  # whether its last document goes on in the next tile
-    has_labels: bool  # on any rank
+    has_labels: bool  # whether any rank's slice has a label
     counts: Tensor | None  # how many rows train each target; None if no labelled token is shared
-    ancestors: Ancestors  # of the whole stream
-    target_numbers: Tensor  # where `targets` are in the stream's `all_targets`; on the host
+    ancestors: Ancestors  # the shared prefix that each document attends to, for the whole stream
+    target_numbers: Tensor  # the index of each of `targets` in `Stream.all_targets`; on the CPU
 
 
 class MixerRun(NamedTuple):
-    """Tokens that a mixer or an indexer takes at once. A state is named by the `stop` of the run that leaves it."""
+    """A run of tokens that a recurrent module (a mixer) or sparse attention's indexer processes in one call.
+
+    The state after a run is identified by that run's `stop`.
+    """
 
     start: int
     stop: int
-    source: int | None  # the state that it begins with
-    is_kept: bool  # whether a later tile needs the state after it
+    source: int | None  # the `stop` of the run whose state this run starts from; None at the start of a row
+    is_kept: bool  # whether a later tile needs the state after this run
 
 
 def targets_of(labels: Tensor) -> Tensor:
@@ -139,13 +144,16 @@ def make_stream(targets: Tensor, attention_mask: Tensor | None, position_ids: Te
 
 
 def holed_length(real: Tensor) -> int:
-    """From the first real token to the last, in the longest row that has hidden ones between them. 0 if none has."""
+    """The length of the longest row that has masked tokens between real ones, or 0 if there is no such row.
+
+    The length runs from the row's first real token to its last.
+    """
     lengths = ((real.cumsum(1) > 0) & (real.flip(1).cumsum(1) > 0).flip(1)).sum(1)
     return int(lengths.where(lengths > real.sum(1), 0).max())
 
 
 def cut_tiles(stream: Stream, size: int, device: torch.device, grid: Grid, rank: int) -> list[Tile]:
-    """Tiles of `size` tokens for each rank. The last is as short as it can be with equal slices."""
+    """Cut the stream into tiles of `size` tokens per rank. The last tile is padded only until its slices are equal."""
     length, stream, tiles = len(stream), stream.filled(-len(stream) % grid.size), []
     origins, ancestors = {*stream.origins, len(stream)}, stream.sharing.ancestors if stream.sharing else {}
     starts, every_target = range(0, len(stream), size * grid.size), stream.all_targets()
@@ -180,12 +188,12 @@ def cut_tiles(stream: Stream, size: int, device: torch.device, grid: Grid, rank:
 
 
 def forks_in(tiles: Sequence[Tile]) -> set[int]:
-    """For each token that a branch goes on from, the number of the next one in the stream."""
+    """The stream indices at which rows fork: one past the last token of each shared prefix."""
     return {path[-1].stop for path in tiles[0].ancestors.values()}
 
 
 def mixer_runs(tiles: Sequence[Tile]) -> list[list[MixerRun]]:
-    """Each tile's documents, cut at the forks, where a recurrent state is needed."""
+    """Split each tile's documents into runs that end at the forks, since a branch needs the recurrent state there."""
     forks = sorted(forks_in(tiles))
     sources: list[list[tuple[int, int, int | None]]] = []
     for tile in tiles:
@@ -199,19 +207,19 @@ def mixer_runs(tiles: Sequence[Tile]) -> list[list[MixerRun]]:
 
 
 def depths_in(tile: Tile) -> Tensor:
-    """For each token of the whole tile, how many come before it in its row. On the host."""
+    """For each token of the whole tile, how many tokens come before it in its row. The result is on the CPU."""
     firsts = (sum(map(len, tile.ancestors.get(origin, ()))) + start - origin for origin, start, _ in tile.documents)
     runs = zip(firsts, tile.documents, strict=True)
     return torch.cat([torch.arange(first, first + x.stop - x.start, device="cpu") for first, x in runs])
 
 
 def slice_numbers(start: int, stop: int, grid: Grid, rank: int) -> Tensor:
-    """Which tokens of the stream a rank has of that tile, on the host."""
+    """The stream indices in `rank`'s slice of the tile from `start` to `stop`. The result is on the CPU."""
     return grid.deal(torch.arange(start, stop, device="cpu")).chunk(grid.size)[rank]
 
 
 def _rows_in_slice(tokens: Tensor, numbers: Tensor, start: int, stop: int) -> Tensor:
-    """Of some tokens of a tile, in the slice that has these `numbers`; -1 for those of another rank."""
+    """Convert a tile's `tokens` from stream indices to indices in the slice `numbers`; -1 if another rank has one."""
     row_of = numbers.new_full([stop - start], -1)
     row_of[numbers - start] = torch.arange(len(numbers), device="cpu")
     return row_of[tokens - start]
@@ -221,7 +229,7 @@ def _checked_positions(position_ids: Tensor, targets: Tensor) -> Tensor:
     rows, length = targets.shape
     if not isinstance(position_ids, Tensor) or position_ids.shape not in ((rows, length), (1, length), (length,)):
         raise Refused(
-            f"position_ids must be a tensor of the labels' shape, {(rows, length)}, or one row of it. "
+            f"position_ids must be a tensor of the labels' shape, {(rows, length)}, or a single row of that length. "
             "Text needs no separate positions for time, height and width."
         )
     return position_ids.cpu()
@@ -236,7 +244,8 @@ def _checked_mask(attention_mask: Tensor, targets: Tensor) -> Tensor:
     real = attention_mask.cpu().bool()
     if not real.any():
         raise Refused("attention_mask hides every token of the batch. Mark real tokens with 1.")
-    # Left padding has a target too, the row's first token. It is dropped: that row alone would not train on it.
+    # The last token of left padding has a target too: the row's first real token. That target is dropped rather than
+    # refused, because the same row without padding would not train on it.
     stray = ~real & (real.cumsum(1) > 0) & (targets != IGNORE)
     if stray.any():
         row, column = stray.nonzero()[0].tolist()

@@ -1,4 +1,7 @@
-"""Parts of a layer that carry a state from tile to tile: `mixer.py` and `indexer.py`.
+"""Modules of a layer that carry a state from tile to tile.
 
-Each stands in for the part's `forward`, and runs it on one document's tokens at a time.
+    mixer.py    a mixer: a recurrent module, such as linear attention, Mamba-2 or a convolution
+    indexer.py  an indexer: the module that selects the keys for sparse attention
+
+Each file replaces the module's `forward`, and runs the original on one document's tokens at a time.
 """

@@ -1,4 +1,7 @@
-"""One indexer across its layer's tiles. It runs in the forward pass alone: its selections wait in the store."""
+"""Run a sparse-attention indexer across a layer's tiles.
+
+The indexer runs only in the forward pass. The keys that it selects wait in the store for the backward pass.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,18 +16,18 @@ from longspan.parallel.exchange import whole_tile
 
 
 class TiledIndexer:
-    """Every rank keeps all keys, and selects for its own slice."""
+    """Every rank keeps all of the indexer's keys, but selects only for the queries of its own slice."""
 
     def __init__(self, context: CallContext, module: nn.Module, depth: int) -> None:
         self._context, self.module, self._depth = context, module, depth
-        self._states: dict[int, IndexState] = {}  # by how many tokens of the stream are before them
+        self._states: dict[int, IndexState] = {}  # keyed by the stream index at which the state was taken
 
     def run(
         self, forward: Callable[..., Tensor], index: int, side: SideTensors, attends: bool, /, **arguments: Any
     ) -> Tensor:
-        """The selection of this rank's slice of tile `index`, [1, slice, budget], if the layer `attends` with it.
+        """Return the keys selected for this rank's slice of tile `index`, as [1, slice, keys per query].
 
-        Otherwise it is run only for its keys and values, and gets an empty one.
+        If `attends` is False, the layer is being run only for its keys and values, so the selection is empty.
         """
         found = self._select(forward, index, attends, arguments) if side.kind is Pass.FORWARD else None
         if not attends:

@@ -1,4 +1,4 @@
-"""One mixer across its layer's tiles. Its states go through the store, and so do their gradients."""
+"""Run a recurrent module (a mixer) across a layer's tiles. Its states and their gradients go through the store."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,11 +15,11 @@ from longspan.parallel.exchange import own_slice, whole_tile
 
 class TiledMixer:
     def __init__(self, context: CallContext, module: nn.Module, depth: int, number: int) -> None:
-        """It is the `number`th of its layer."""
+        """`number` is the index of this mixer among the mixers of layer `depth`."""
         self._context, self.module, self._key = context, module, ("state", depth, number)
         self._sharing = context.parallelism.ranks, context.parallelism.grid
         self._divided = divide(module, *self._sharing)
-        self._state_names: dict[int, list[str]] = {}  # by how many tokens of the stream are before the state
+        self._state_names: dict[int, list[str]] = {}  # keyed by the stream index at which the state was taken
 
     def run(
         self,
@@ -30,7 +30,7 @@ class TiledMixer:
         *args: Any,
         **kw: Any,
     ) -> Tensor:
-        """The output for this rank's slice of tile `index`. `forward` is the mixer's own."""
+        """Return the mixer's output for this rank's slice of tile `index`. `forward` is its original `forward`."""
         if self._divided:
             projected = self._divided.scatter(hidden_states)
             with self._divided.narrowed():
@@ -41,7 +41,7 @@ class TiledMixer:
         return own_slice(*self._sharing, self._run_tile(forward, index, side, *whole)).unsqueeze(0)
 
     def _run_tile(self, forward: Callable[..., Tensor], index: int, side: SideTensors, *inputs: Tensor) -> Tensor:
-        """Run each run of the tile from the state before it, and keep the states that later tiles need."""
+        """Run the mixer on each `MixerRun` of the tile in turn, and store the states that later tiles need."""
         context, states, outputs = self._context, dict[int, State](), []
         first = context.tiles[index].start
         for start, stop, source, is_kept in context.mixer_runs[index]:
