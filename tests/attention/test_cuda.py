@@ -1,4 +1,4 @@
-"""The CUDA kernels: their calls on fake tensors anywhere, and their results on a GPU or the simulated one."""
+"""The CUDA kernels. Their calls are checked on fake tensors, and their results on a real or simulated GPU."""
 
 import inspect
 from unittest import mock
@@ -54,7 +54,7 @@ def test_flash_takes_all_documents_and_the_window_in_one_call(card, family, tile
     assert_match(step(prepared, **batch_of(rows, "packed")), reference(model, rows))
     card.calls.clear()
     step(prepared, **batch_of(rows, "packed"))
-    assert tile == 7 or card.calls["flash"] == card.calls["flash backward"] == 2  # layers
+    assert tile == 7 or card.calls["flash"] == card.calls["flash backward"] == 2  # one call per layer
 
 
 def passes_self_check(kernel):

@@ -1,4 +1,4 @@
-"""Round blocks for cuDNN: exact however a row is cut, in few shapes, each checked when it is first used."""
+"""cuDNN's round blocks: results are exact however a row is cut, shapes are few, and each is checked at first use."""
 
 import random
 from unittest import mock

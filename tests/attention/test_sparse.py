@@ -1,4 +1,4 @@
-"""Attention to selected keys, against a dense mask under autograd."""
+"""Sparse attention, compared with autograd on attention with a dense mask."""
 
 from unittest import mock
 
@@ -12,7 +12,7 @@ from longspan.attention.sparse import SparseKernel
 
 
 def problem(length, kv_heads=2, device="cpu", queries=9, budget=5):
-    """The first query sees one key, and the others leave some places unused."""
+    """Return random inputs. The first query selects one key, and the others leave some selection slots unused."""
     torch.manual_seed(0)
     q, grad = torch.randn(2, queries, 4, 8, dtype=torch.float64)
     k, v = torch.randn(2, length, kv_heads, 8, dtype=torch.float64)

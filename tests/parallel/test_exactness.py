@@ -1,4 +1,4 @@
-"""`prepare(model, group=...)` in real processes, against one stock process."""
+"""`prepare(model, group=...)` in real processes, compared with the stock model in one process."""
 
 import copy
 import itertools
@@ -58,7 +58,7 @@ def any_batches(device, layouts):
             assert_match(step(prepared, **batch), reference(model, rows))
 
 
-# Query heads, K/V heads, the mode, and the (ulysses, gather) that it comes to.
+# Keyed by the number of ranks: query heads, K/V heads, the mode, and the expected (ulysses, gather) grid.
 LAYOUTS = {
     2: [(4, 2, "auto", (2, 1)), (8, 1, "ulysses", (2, 1)), (9, 3, "auto", (1, 2)), (9, 3, "ulysses", (2, 1))],
     3: [(6, 2, "auto", (3, 1)), (4, 2, "ulysses", (3, 1)), (4, 4, "auto", (1, 3)), (9, 3, "gather", (1, 3))],
@@ -141,7 +141,7 @@ def test_half_precision_is_as_close_as_the_stock_models():
 
 
 def data_beside_sequence(device):
-    # Transposed, so that no rank's number in its group is its number in the world.
+    # The mesh is transposed, so that the ranks of a sequence group are not consecutive global ranks.
     mesh = init_device_mesh(device.type, (2, 2), mesh_dim_names=("sequence", "data"))
     rows = [(ids, ids) for ids in (random_ids(37, device=device), random_ids(6, seed=1, device=device))]
     for lora, mode in ((None, "ulysses"), ({}, "gather")):
@@ -215,7 +215,7 @@ def disagreements(device):
     groups = [dist.new_group([0]), dist.new_group([1])]
     with pytest.raises(Refused, match="belongs to"):
         tiled(model, 4, group=groups[1 - rank])
-    # Ranks may differ in free memory: then none keeps attention's results.
+    # Ranks may have different amounts of free memory. If one cannot keep attention's results, none keeps them.
     got = step(spread(model, 4, keep_attention=rank == 0), input_ids=ids, labels=ids)
     assert_match(got, reference(model, [(ids[0], ids[0])]))
 
@@ -241,7 +241,8 @@ def traffic(device):
             assert {call.args[2].shape[1] for call in stored.mock_calls if call.args[1][0] == "hidden"} == {
                 -(-length // 4)
             }
-    assert counts == {"ulysses": (2, 3), "gather": (1, 2), "auto": (2, 3)}  # for each layer and tile
+    # All-to-alls per layer and tile: (forward, backward).
+    assert counts == {"ulysses": (2, 3), "gather": (1, 2), "auto": (2, 3)}
 
 
 @pytest.mark.ranks

@@ -1,4 +1,4 @@
-"""Mixers divided among ranks by heads."""
+"""Linear attention and Mamba-2 modules (mixers), split by heads among ranks."""
 
 from unittest import mock
 
@@ -22,7 +22,7 @@ def heads_of_states(device, families):
     found, update = {}, recurrence._Carry.update_recurrent_state
     for number, family in enumerate(families):
         mode, model = ["auto", "gather"][number % 2], family_model(family, number % 2, device)
-        tiled(model, 4)  # a self-check runs on one rank
+        tiled(model, 4)  # run any self-check now, so that the spy does not record its unsplit heads
         with mock.patch.object(recurrence._Carry, "update_recurrent_state", autospec=True, side_effect=update) as spy:
             check_tree(model, number, device, group=dist.group.WORLD, sequence_parallel_mode=mode)
         found[family] = {call.args[1].shape[1] for call in spy.call_args_list}

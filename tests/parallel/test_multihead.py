@@ -19,7 +19,7 @@ def pair(*arguments, world_size=None, group=None, **keywords):
     native = nn.MultiheadAttention(*arguments, **keywords)
     with torch.no_grad():
         for parameter in native.parameters():
-            if parameter.ndim == 1:  # biases start at zero, which would hide them
+            if parameter.ndim == 1:  # biases start at zero, which would hide errors in handling them
                 parameter.normal_(std=0.3)
     ours = UlyssesMultiheadAttention(*arguments, **keywords, world_size=world_size, group=group)
     ours.load_state_dict(native.state_dict())
@@ -86,7 +86,7 @@ def cases(device, count):
 
 
 def run(module, inputs, which, called):
-    """The results and the inputs' gradients, under a loss in which every element counts differently."""
+    """Return the module's results and its inputs' gradients, for a loss that weights every element differently."""
     leaves = [x.clone().requires_grad_() for x in inputs]
     results = [x for x in module(*(leaves[index] for index in which), **called) if x is not None]
     sum((3 * x).sin().sum() for x in results).backward()
@@ -120,7 +120,7 @@ def every_argument(device):
         axis, salt = int(made["batch_first"] and inputs[0].ndim == 3), draw.random()
 
         def mine(x, axis=axis, salt=salt):
-            """Slices of any length, empty ones too."""
+            """Return this rank's slice of `x`. The slices have random lengths, and may be empty."""
             edges = sorted(random.Random(salt).choices(range(x.shape[axis] + 1), k=size - 1))
             start, stop = list(itertools.pairwise([0, *edges, x.shape[axis]]))[rank]
             return x.narrow(axis, start, stop - start)
@@ -137,7 +137,7 @@ def every_argument(device):
     shared, x = copy.deepcopy(layer), torch.randn(2, 4 * size, 16, device=device)
     shared.self_attn = UlyssesMultiheadAttention(16, 4, batch_first=True, device=device, group=dist.group.WORLD).eval()
     shared.self_attn.load_state_dict(layer.self_attn.state_dict())
-    with torch.no_grad():  # where the layer has a fused path that would skip its attention module
+    with torch.no_grad():  # without gradients, the layer has a fused path that would skip its attention module
         assert_close(copy.deepcopy(shared)(x.chunk(size, 1)[rank]), layer(x).chunk(size, 1)[rank])
 
     same = nn.MultiheadAttention(4 * size, size, dropout=0.5, device=device).state_dict()

@@ -1,4 +1,4 @@
-"""A prepared model under its user's own FSDP2 or DeepSpeed. The ranks' rows differ in their number of tiles."""
+"""A prepared model that the user shards with FSDP2 or DeepSpeed. The ranks' rows have different numbers of tiles."""
 
 import copy
 import os
@@ -20,7 +20,10 @@ CASES = [(None, False), (None, True), ({}, False), ({"modules_to_save": ["lm_hea
 
 
 def rows_and_reference(model, device):
-    """A row for each rank, and the stock gradients of both. Sharders average, so each rank's loss is doubled."""
+    """Return this rank's batch, and the stock model's loss and gradients for both ranks' rows.
+
+    FSDP2 and DeepSpeed average gradients over the two ranks, so each rank's loss is doubled.
+    """
     rows = [(ids := random_ids(length, seed=length, device=device), ids) for length in (29, 6)]
     ids = rows[dist.get_rank()][0][None]
     return {"input_ids": ids, "labels": ids, "num_items_in_batch": 33 / 2}, reference(copy.deepcopy(model), rows)
@@ -62,7 +65,8 @@ def under_deepspeed(device):
     os.environ["DS_ACCELERATOR"] = device.type
     import deepspeed
 
-    # A shortcut for CPUs, which takes minutes to compile. As an attribute, deepspeed.comm.torch is PyTorch itself.
+    # Skip DeepSpeed's shared-memory op for CPUs, which takes minutes to compile. `import_module` is needed because the
+    # attribute `deepspeed.comm.torch` is PyTorch itself.
     import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     for stage in (2, 3):
         for lora, tied in CASES[1:]:
@@ -81,7 +85,7 @@ def under_deepspeed(device):
             engine, *_ = deepspeed.initialize(
                 model=longspan.prepare(model, tile_size=8), optimizer=optimizer, config=config
             )
-            for call in range(4):  # two steps, because ZeRO-3 plans its second by its first
+            for call in range(4):  # two steps, because ZeRO-3 plans its second step from a trace of the first
                 engine.backward(loss := engine(**batch).loss)
                 if call % 2:
                     found = {name: deepspeed.utils.safe_get_full_grad(x) for name, x in trained.items()}

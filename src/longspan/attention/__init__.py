@@ -1,8 +1,14 @@
 """Causal attention computed block by block, on any device.
 
-Tensors here have no batch: queries, keys and values are [tokens, heads, dim], log-sum-exp (LSE) is [tokens, heads].
+Tensors here have no batch dimension. Queries, keys and values are [tokens, heads, dim]. The log-sum-exp of each query's
+scores (LSE) is [tokens, heads].
 
-Read `kernel.py` (one block), `plain.py` (the reference kernel) and `blockwise.py` (many blocks), which takes
-shared prefixes from `ancestors.py`. `select.py` chooses among the fused kernels of `cpu.py`, `cuda.py` and
-`round.py`, with `check.py`. `sparse.py` attends to selected keys.
+- `kernel.py`: the interface of a kernel, which attends to one block of keys. Start here.
+- `plain.py`: the reference kernel, in plain PyTorch.
+- `blockwise.py`: attention over many blocks, forward and backward.
+- `ancestors.py`: which keys a row sees when it shares a prefix with other rows.
+- `cpu.py`, `cuda.py`: the fused kernels.
+- `round.py`: limits cuDNN to a few block shapes.
+- `select.py`: chooses a kernel, after testing and timing it with `check.py`.
+- `sparse.py`: attention in which each query sees only selected keys.
 """

@@ -1,25 +1,28 @@
-"""The keys that a document sees besides its own, when it is a branch that shares its beginning with others.
+"""Which keys a row sees when it shares a prefix with other rows.
 
-Distances are then counted along a document's path, and not in the stream.
+A shared prefix is stored once. The tokens that a row adds after the prefix are its branch, which attention treats as a
+document. The branch also sees the prefix's keys, which are its ancestors. The ancestors need not be next to the branch
+in the token stream, so they are given as a path: a list of ranges of keys. Distances, such as a sliding window's, are
+counted along that path.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
-Ancestors = Mapping[int, Sequence[range]]  # by where a document begins: the keys that come before it, in order
+Ancestors = Mapping[int, Sequence[range]]  # maps a branch's first token to the key ranges of its prefix, in order
 NO_ANCESTORS: Ancestors = MappingProxyType({})
 
 
 class Rectangle(NamedTuple):
-    """Each of these queries sees all of these keys."""
+    """An unmasked part of the attention matrix: every query in `rows` sees every key in `keys`."""
 
     rows: range
     keys: range
 
 
 def last_keys(path: Sequence[range], count: int) -> list[range]:
-    """The path's last `count`, or all."""
+    """Return the last `count` keys of `path` as ranges, or the whole path if it is shorter."""
     found = []
     for piece in reversed(path):
         if count > 0:
@@ -29,8 +32,11 @@ def last_keys(path: Sequence[range], count: int) -> list[range]:
 
 
 def rectangles(paths: Sequence[tuple[range, Sequence[range]]]) -> Iterator[Rectangle]:
-    """For runs of rows, each with the keys that it sees. What neighbours both see is in one rectangle."""
-    stack: list[Rectangle] = []  # of those that may go on into the next run, with the keys of the last run in order
+    """Cover `paths`, which are pairs of (a range of queries, the keys that they see), with rectangles.
+
+    Where neighbouring ranges of queries see the same keys, they share one rectangle, which saves kernel calls.
+    """
+    stack: list[Rectangle] = []  # rectangles that the next queries may extend, in the order of their keys
     end = 0
     for rows, path in [*paths, (range(0), [])]:
         rest, kept = list(path), 0

@@ -1,7 +1,7 @@
-"""Exact causal attention over any number of key blocks, merged by log-sum-exp.
+"""Exact causal attention over any number of key blocks, whose results are merged by log-sum-exp (LSE).
 
-No kernel differentiates its LSE, so merging under autograd would give wrong gradients without an error.
-The backward pass is therefore written out here, and neither function builds a graph.
+No kernel has a gradient for its LSE, so merging under autograd would silently give wrong gradients. The backward pass
+is therefore written out in `attend_backward`. Neither that function nor `attend` builds an autograd graph.
 """
 
 import sys
@@ -19,7 +19,7 @@ from longspan.attention.kernel import Kernel, Runs, sum_dtype
 
 
 class Span(NamedTuple):
-    """Queries `start` to `stop` of one document, which begins at `origin`. All three index the keys."""
+    """Queries `start` to `stop` of a document that begins at `origin`. All three are indices into the keys."""
 
     origin: int
     start: int
@@ -27,7 +27,7 @@ class Span(NamedTuple):
 
 
 class Page(NamedTuple):
-    """Keys and values from `start` on, and for a backward pass the sums that their gradients are added to."""
+    """A run of keys and values that begins at token `start`. The backward pass adds to `dk` and `dv`."""
 
     start: int
     k: Tensor
@@ -37,7 +37,10 @@ class Page(NamedTuple):
 
 
 def spans_between(origins: Sequence[int], start: int, stop: int) -> list[Span]:
-    """Tokens `start` to `stop`, cut wherever a document begins. `origins` is sorted and begins with 0."""
+    """Split tokens `start` to `stop` into one span per document.
+
+    `origins` holds the first token of each document. It is sorted and begins with 0.
+    """
     first = bisect_right(origins, start) - 1
     documents = origins[first : bisect_left(origins, stop)]
     edges = pairwise([start, *documents[1:], stop])
@@ -45,7 +48,10 @@ def spans_between(origins: Sequence[int], start: int, stop: int) -> list[Span]:
 
 
 def in_chunks(spans: Sequence[Span], size: int, ancestors: Ancestors = NO_ANCESTORS) -> list[Span]:
-    """Each run of `size` tokens of a document as a document of its own. The `ancestors` count as its beginning."""
+    """Split `spans` for chunked attention, which treats every `size` tokens of a document as a separate document.
+
+    For a row with a shared prefix, chunks are counted from the start of that prefix (its `ancestors`).
+    """
     found = []
     for span in spans:
         depth = sum(map(len, ancestors.get(span.origin, ()))) + span.start - span.origin
@@ -55,13 +61,13 @@ def in_chunks(spans: Sequence[Span], size: int, ancestors: Ancestors = NO_ANCEST
 
 
 def ancestors_in_chunks(spans: Sequence[Span], size: int, ancestors: Ancestors) -> Ancestors:
-    """Those that are in the same chunk as their branch's first token."""
+    """For chunked attention, keep only the shared-prefix keys that are in the same chunk as a branch's first token."""
     paths = {span.origin: ancestors[span.origin] for span in spans if span.origin in ancestors}
     return {origin: last_keys(path, sum(map(len, path)) % size) for origin, path in paths.items()}
 
 
 def ancestors_seen(span: Span, ancestors: Ancestors, window: int | None) -> Sequence[range]:
-    """By the span's first query, which sees the furthest back."""
+    """Return the shared-prefix keys within the window of the span's first query, which sees the furthest back."""
     path = ancestors.get(span.origin, ())
     return last_keys(path, window - 1 - (span.start - span.origin)) if window else path
 
@@ -75,10 +81,10 @@ def attend(
     window: int | None = None,
     ancestors: Ancestors = NO_ANCESTORS,
 ) -> tuple[Tensor, Tensor]:
-    """The output and LSE of `q`, which holds the queries of `spans` one after another.
+    """Return attention's output and LSE for `q`, which holds the queries of `spans` one after another.
 
-    The first page holds the spans' own keys. With the others it holds all keys that they see.
-    With a `window`, a query sees only so many keys, its own the last.
+    The first page must hold the keys of the spans' own tokens. All pages together must hold every key that the queries
+    see. With a sliding `window`, a query sees only the last `window` keys, counting its own.
     """
     wide = sum_dtype(q.dtype)
     out, lse = q.new_empty(q.shape, dtype=wide), q.new_empty(q.shape[:2], dtype=wide)
@@ -94,7 +100,7 @@ def attend(
 
 
 def attend_to_past(kernel: Kernel, q: Tensor, pages: Iterable[Page], scale: float) -> tuple[Tensor, Tensor]:
-    """The output and LSE over keys that every query sees. With no keys they are 0 and minus infinity."""
+    """Return the output and LSE of unmasked attention to `pages`. With no keys, they are 0 and minus infinity."""
     if len(q) == 1 and (found := [_one_token(kernel, q, page, scale) for page in pages]):
         out, lse = found[0] if len(found) == 1 else merged(*map(torch.stack, zip(*found, strict=True)))
         return out.transpose(0, 1).reshape(q.shape), lse.t().reshape(1, -1)
@@ -108,7 +114,7 @@ def attend_to_past(kernel: Kernel, q: Tensor, pages: Iterable[Page], scale: floa
 
 
 def _one_token(kernel: Kernel, q: Tensor, page: Page, scale: float) -> tuple[Tensor, Tensor]:
-    """Heads that share a K/V head pass for tokens, so that the kernel reads each key once."""
+    """Attend with one token. Query heads that share a K/V head are passed as tokens, so each key is read once."""
     return kernel.forward(q.view(page.k.shape[1], -1, q.shape[2]).transpose(0, 1), page.k, page.v, False, scale)
 
 
@@ -133,44 +139,51 @@ def attend_backward(
             parts = _call(kernel.backward, shape, scale, grad[rows], q[rows], k[keys], v[keys], out[rows], lse[rows])
             for total, part in zip((dq[rows], dk[keys], dv[keys]), parts, strict=True):
                 total.add_(part)
-            del parts, part  # before the next block's are made
+            del parts, part  # free these gradients before the next block's are allocated
     return dq.to(q.dtype)
 
 
 def merge(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> None:
-    """Make `out` and `lse` cover the other's keys too, in place."""
+    """Merge the attention result for another set of keys into `out` and `lse`, in place."""
     out.lerp_(other_out.to(out.dtype), torch.sigmoid(other_lse - lse).unsqueeze(-1))
     torch.logaddexp(lse, other_lse, out=lse)
 
 
 def merged(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
-    """The same for any number of results, stacked."""
+    """Merge attention results for several sets of keys, stacked along dimension 0, into one output and LSE."""
     return (outs * lses.softmax(0).unsqueeze(-1)).sum(0), lses.logsumexp(0)
 
 
 def with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
-    """A sink is one more key for each head, whose value is zero. The blocks' backward pass needs only the results."""
+    """Return the output and LSE with attention sinks included. A sink is one extra key per head, whose value is zero.
+
+    `attend_backward` needs no change for sinks, as long as it is given these two results.
+    """
     return (out * torch.sigmoid(lse - sinks).unsqueeze(-1)).to(out.dtype), torch.logaddexp(lse, sinks.to(lse.dtype))
 
 
 def sink_gradient(grad: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
-    """`out` and `lse` include the sinks."""
+    """Return the gradient of `sinks`. `out` and `lse` must already include the sinks (see `with_sinks`)."""
     return -((sinks - lse).exp() * (grad.to(lse.dtype) * out).sum(-1)).sum(0)
 
 
 class _Shape(Enum):
-    DIAGONAL = auto()  # a square, in which a query sees the keys up to its own place
+    DIAGONAL = auto()  # a causal square: query i sees keys 0 to i
     FULL = auto()
-    EDGE = auto()  # a square at the far end of a window, in which a query sees the keys from its own place on
+    EDGE = auto()  # a square at the old end of a sliding window: query i sees key i and all later keys
 
 
-_Block = tuple[int, int, int, int, _Shape]  # first and last query, first and last key
+_Block = tuple[int, int, int, int, _Shape]  # start and stop of the queries, start and stop of the keys, shape
 
 
 def _call(
     method: Callable[..., Sequence[Tensor]], shape: _Shape | Runs, scale: float, *tensors: Tensor
 ) -> Sequence[Tensor]:
-    """Read backwards an edge is causal, so every kernel can do windows."""
+    """Call a kernel's forward or backward `method` on one block.
+
+    A block at the edge of a sliding window is causal once its tokens are reversed. So a kernel needs no support for
+    windows.
+    """
     if shape is _Shape.EDGE:
         return [x.flip(0) for x in method(*(x.flip(0) for x in tensors), True, scale)]
     return method(*tensors, shape if isinstance(shape, Runs) else shape is _Shape.DIAGONAL, scale)
@@ -179,9 +192,10 @@ def _call(
 def _blocks(
     pages: Iterable[Page], spans: Sequence[Span], kernel: Kernel, window: int | None, ancestors: Ancestors
 ) -> Iterator[tuple[Page, slice, slice, _Shape | Runs]]:
-    """(page, query rows, its keys, their shape) for each kernel call. A run of queries meets its diagonal first.
+    """Yield (page, slice of the queries, slice of the page's keys, mask shape) for each kernel call.
 
-    Every query sees at least one key of every block that it meets, so no LSE is ever that of an empty row.
+    For any query, the block on the diagonal comes first. Every query sees at least one key in each of its blocks, so no
+    kernel has to compute an LSE over no keys.
     """
     rows = accumulate((span.stop - span.start for span in spans), initial=0)
     first_rows, joined = dict(zip(spans, rows, strict=False)), _joined(spans, kernel, window)
@@ -206,7 +220,11 @@ def _blocks(
 def _sort_branches(
     first_rows: dict[Span, int], ancestors: Ancestors, window: int | None
 ) -> tuple[list[Rectangle], dict[Span, int]]:
-    """Branches that see all their ancestors meet them together. The others, which a window cuts off, each alone."""
+    """Sort the spans that have a shared prefix into two groups, and return both.
+
+    Spans that see their whole prefix become rectangles, and so share kernel calls. Spans whose sliding window hides a
+    part of the prefix need separate calls, and are returned with the index of their first query.
+    """
     paths, apart = [], {}
     for span, row in first_rows.items():
         if not (path := ancestors.get(span.origin)):
@@ -229,7 +247,11 @@ def _whole(page: Page, rectangle: Rectangle, kernel: Kernel) -> Iterator[tuple[P
 def _within_window(
     page: Page, span: Span, row: int, path: Sequence[range], kernel: Kernel, window: int
 ) -> Iterator[tuple[Page, slice, slice, _Shape]]:
-    """Each piece of the path is cut as if the stream had nothing between it and the branch but the path's rest."""
+    """Yield the blocks in which `span` attends to its shared prefix, `path`, under a sliding window.
+
+    Other rows' tokens may lie between the pieces of the prefix, and must not count towards the window. So each piece is
+    shifted to close those gaps, cut into blocks, and shifted back.
+    """
     end = span.origin
     for piece in reversed(path):
         shift, keys, end = end - piece.stop, _in_page(piece, page), end - len(piece)
@@ -245,7 +267,7 @@ def _in_page(keys: range, page: Page) -> range:
 
 
 def _joined(spans: Sequence[Span], kernel: Kernel, window: int | None) -> Sequence[Span]:
-    """The spans whose diagonals the kernel takes several at a time."""
+    """Return the spans whose diagonal blocks can be batched into variable-length kernel calls (`Runs`)."""
     if not kernel.takes_runs:
         return []
     if window:
@@ -255,7 +277,10 @@ def _joined(spans: Sequence[Span], kernel: Kernel, window: int | None) -> Sequen
 
 
 def _cut(span: Span, keys: range, kernel: Kernel, reach: int) -> Iterator[_Block]:
-    """The blocks in which a span meets `keys`, which end before it or hold all of it."""
+    """Yield the blocks in which `span` attends to `keys`. Each query sees at most `reach` keys.
+
+    `keys` must either end before the span starts, or include the whole span.
+    """
     earliest = max(span.origin, keys.start)
     sizes = kernel.query_blocks(span.stop - span.start, min(kernel.block_size, reach))
     for start, stop in pairwise(accumulate(sizes, initial=span.start)):
@@ -274,7 +299,11 @@ def _cut(span: Span, keys: range, kernel: Kernel, reach: int) -> Iterator[_Block
 def _runs(
     page: Page, spans: Sequence[Span], first_rows: dict[Span, int], window: int | None
 ) -> Iterator[tuple[Page, slice, slice, Runs]]:
-    """One call for the diagonals of documents that follow each other, with all of a window that is in this page."""
+    """Yield one variable-length kernel call for each group of adjacent documents.
+
+    The call covers their diagonal blocks. With a sliding window, it also covers the earlier keys in this page that are
+    within the window.
+    """
     breaks = [at for at, span in enumerate(spans) if not at or not spans[at - 1].stop == span.origin == span.start]
     for group in (spans[slice(*edges)] for edges in pairwise([*breaks, len(spans)])):
         (origin, start, _), stop, row = group[0], group[-1].stop, first_rows[group[0]]

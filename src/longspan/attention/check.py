@@ -1,4 +1,4 @@
-"""What it takes to judge a kernel: random inputs, the distance from a reference, and a clock."""
+"""Tools to test and time a kernel: random inputs, a comparison with reference results, and a timer."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -11,13 +11,13 @@ from longspan.attention.kernel import sum_dtype
 from longspan.utils.devices import is_out_of_memory
 from longspan.utils.errors import first_line
 
-# Relative error allowed: several times what rounding gives, and below what a fault gives.
+# The largest relative error allowed: several times the rounding error, but less than a faulty kernel's error.
 TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4, torch.float64: 1e-10}
-MARGIN = 0.95  # a later kernel must take less than this share of the time, so that noise does not choose
+MARGIN = 0.95  # To be chosen over another, a kernel must take under 95% of its time. Smaller gains may be noise.
 
 
 class Heads(NamedTuple):
-    """All that decides whether a kernel applies."""
+    """The device, dtype and head shape, which together decide whether a kernel can run."""
 
     device: torch.device
     dtype: torch.dtype
@@ -27,13 +27,13 @@ class Heads(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    problem: str | None  # completes "The kernel ..."
+    problem: str | None  # None if the kernel passed; otherwise words that complete the sentence "The kernel ..."
     error: float = 0
     seconds: float = 0
 
 
 def sample(heads: Heads, queries: int, keys: int) -> list[Tensor]:
-    """An output gradient, queries, keys and values, drawn without touching the global random state."""
+    """Return a random output gradient, queries, keys and values, without touching the global random state."""
     generator = torch.Generator(heads.device).manual_seed(0)
     shapes = [(queries, heads.query_heads, heads.dim)] * 2 + [(keys, heads.kv_heads, heads.dim)] * 2
     return [torch.randn(shape, generator=generator, device=heads.device, dtype=heads.dtype) for shape in shapes]
@@ -46,20 +46,23 @@ def judge(
     dtype: torch.dtype,
     timed: bool = False,
 ) -> Verdict:
-    """Whether `run` gives `wanted`, which the `reference` found, up to the rounding of `dtype`."""
+    """Check that `run()` returns `wanted`, within the tolerance for `dtype`, and optionally time it.
+
+    `reference` names the source of `wanted`, for the message.
+    """
     try:
         error = torch.stack([_distance(*pair) for pair in zip(run(), wanted, strict=True)]).max().item()
         if not error <= TOLERANCE[dtype]:
             return Verdict(f"differs from {reference} by {error:.1e}", error)
         return Verdict(None, error, seconds_of(run, wanted[0].device) if timed else 0)
-    except Exception as fault:  # another package's kernel raises whatever its compiler does
+    except Exception as fault:  # another package's kernel can raise any exception while it compiles
         if is_out_of_memory(fault):
             raise
         return Verdict(f"failed ({first_line(fault)})")
 
 
 def seconds_of(run: Callable[[], object], device: torch.device) -> float:
-    """The better of two runs. The caller has made a first one, which may compile."""
+    """Time `run` twice and return the shorter time. Call `run` once beforehand, since its first call may compile."""
     times = []
     for _ in range(2):
         if device.type == "cuda":

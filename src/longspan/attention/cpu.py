@@ -1,4 +1,4 @@
-"""PyTorch's fused CPU attention. The ops are private, so they are named in this file only."""
+"""PyTorch's fused CPU attention. Its ops are private to PyTorch, so only this file calls them."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ aten = torch.ops.aten
 
 class CpuKernel(Kernel):
     name = "cpu-flash"
-    block_size = 4096  # as fast as larger ones, whose dK and dV take memory
+    block_size = 4096  # larger blocks are no faster, and their dK and dV take more memory
 
     def accepts(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
         return q.is_cpu and k.shape[-1] == v.shape[-1]

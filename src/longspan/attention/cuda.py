@@ -1,7 +1,7 @@
-"""PyTorch's fused CUDA attention. The ops are private, so they are named in this file only.
+"""PyTorch's fused CUDA attention. Its ops are private to PyTorch, so only this file calls them.
 
-Their backward ops read LSE as packed [1, heads, tokens] whatever its strides say, and take the forward's random
-state, which they do not read without dropout.
+The backward ops have two quirks. They read the LSE as a contiguous [1, heads, tokens] tensor, whatever its strides.
+They also require the forward pass's random state, but read it only for dropout, so we pass empty tensors.
 """
 
 from collections.abc import Callable, Sequence
@@ -50,9 +50,9 @@ class FlashKernel(Kernel):
 
 
 class NewerFlashKernel(FlashKernel):
-    """From a package of its own."""
+    """A FlashAttention version that is installed as a separate package."""
 
-    package: str  # the module that it installs
+    package: str  # the name to import
     install: str
     capabilities: tuple[int, ...]
 
@@ -61,7 +61,10 @@ class NewerFlashKernel(FlashKernel):
 
 
 class Flash3Kernel(NewerFlashKernel):
-    """Through PyTorch's adapter. Activating that would replace the built-in op for the whole process."""
+    """FlashAttention 3, by calling the functions of PyTorch's adapter directly.
+
+    Activating the adapter would instead replace the built-in op for the whole process.
+    """
 
     name, package, capabilities = "flash-3", "flash_attn_interface", (9,)
     install = "pip install --no-build-isolation 'git+https://github.com/Dao-AILab/flash-attention#subdirectory=hopper'"
@@ -74,7 +77,10 @@ class Flash3Kernel(NewerFlashKernel):
 
 
 class Flash4Kernel(NewerFlashKernel):
-    """Called directly: torch 2.13's adapter does not fit flash-attn-4 since 4.0.0b19, which returns more."""
+    """FlashAttention 4, called without PyTorch's adapter.
+
+    Since 4.0.0b19, flash-attn-4 returns more values than the adapter in torch 2.13 expects.
+    """
 
     name, package, capabilities = "flash-4", "flash_attn.cute", (9, 10)
     install = "pip install --pre flash-attn-4"
@@ -98,7 +104,7 @@ class Flash4Kernel(NewerFlashKernel):
 
 
 class CudnnKernel(Kernel):
-    """cuDNN's attention: fp16 and bf16. It builds a plan for each new shape, and has none for a single key."""
+    """cuDNN's attention: fp16 and bf16. cuDNN builds a plan for each new shape, and cannot run a single key."""
 
     name = "cudnn"
 
@@ -127,7 +133,10 @@ class CudnnKernel(Kernel):
 
 
 class EfficientKernel(Kernel):
-    """The memory-efficient kernel: also fp32 and older cards. It has no grouped K/V before torch 2.14."""
+    """PyTorch's memory-efficient kernel, which also runs in fp32 and on older GPUs.
+
+    Before torch 2.14 it has no grouped-query attention, so K/V heads are repeated for it.
+    """
 
     name = "efficient"
 
@@ -144,7 +153,8 @@ class EfficientKernel(Kernel):
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: Causal, scale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         seed = torch.empty((), dtype=torch.int64)
-        lse = pad(_packed(lse), (0, -len(q) % 32), value=torch.inf)  # as its forward returns it
+        # The forward op pads the LSE to a multiple of 32, and the backward op expects the same.
+        lse = pad(_packed(lse), (0, -len(q) % 32), value=torch.inf)
         dq, *shared, _ = aten._scaled_dot_product_efficient_attention_backward(
             *to_batched(grad, q, *_ungrouped(q, k, v)), None, *to_batched(out), lse, seed, seed, 0.0,
             [True, True, True, False], causal, scale=scale,
@@ -156,7 +166,11 @@ class EfficientKernel(Kernel):
 def _flash_arguments(
     tensors: list[Tensor], causal: Causal, queries: int, keys: int
 ) -> tuple[list[Tensor], tuple[Any, ...], dict[str, int]]:
-    """The tensors; the edges, longest lengths, dropout and causality; and the window."""
+    """Return the arguments for a FlashAttention op, in three parts.
+
+    The parts are the tensors, the other positional arguments (cumulative lengths, maximum lengths, dropout and the
+    causal flag), and the keyword arguments for a sliding window.
+    """
     if not isinstance(causal, Runs):
         return [x.unsqueeze(0) for x in tensors], (None, None, queries, keys, 0.0, causal), {}
     device = tensors[0].device
@@ -167,7 +181,7 @@ def _flash_arguments(
 
 
 def _params(q: Tensor, k: Tensor, v: Tensor) -> cuda.SDPAParams:
-    # Some cards run a head size forward only, and say so only for inputs that need gradients.
+    # On some GPUs, certain head sizes have no backward pass. PyTorch reports that only if the inputs need gradients.
     with torch.enable_grad():
         q, k, v = to_batched(*(x.detach().requires_grad_() for x in (q, k, v)))
     return cuda.SDPAParams(q, k, v, None, 0.0, True, q.shape[1] != k.shape[1])

@@ -8,9 +8,11 @@ from torch import Tensor
 
 
 class Runs(NamedTuple):
-    """Documents that follow each other, by where each begins and the last ends among the queries and among the keys.
+    """Describes several adjacent documents for one variable-length kernel call.
 
-    A document's last query is at its last key. Each query sees the keys up to its own, and `window` of them at most.
+    `queries` and `keys` are cumulative lengths, like FlashAttention's `cu_seqlens`: (0, 9, 50) means two documents, of
+    9 and 41 tokens. A document's last query lines up with its last key. Each query sees the keys up to its own, and at
+    most `window` of them.
     """
 
     queries: tuple[int, ...]
@@ -18,7 +20,7 @@ class Runs(NamedTuple):
     window: int | None
 
 
-Causal = Any  # a bool, or `Runs` for a kernel that takes them
+Causal = Any  # a bool, or `Runs` if the kernel has `takes_runs`
 
 
 class Kernel(ABC):
@@ -29,24 +31,26 @@ class Kernel(ABC):
     """
 
     name: str
-    # The most queries or keys in one call. CUDA's backward allocates dK and dV for a block at query-head width.
+    # The most queries or keys in one call. This bounds memory: CUDA's backward pass allocates a block's dK and dV
+    # for every query head, and not just for every K/V head.
     block_size = 16384
-    takes_runs = False  # whether `causal` may be `Runs`, which saves a call for each document and each window's length
+    # Whether `causal` may be `Runs`, so that one call covers many documents or a whole sliding window.
+    takes_runs = False
 
     def accepts(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
         """Whether the kernel claims to run this device, dtype and head shape."""
         return True
 
     def query_blocks(self, count: int, most: int) -> list[int]:
-        """The sizes, up to `most`, into which a document's `count` queries are cut."""
+        """Split a document's `count` queries into blocks of at most `most`, and return the blocks' sizes."""
         return _cut_into(count, most)
 
     def key_blocks(self, count: int, queries: int) -> list[int]:
-        """The sizes into which `count` earlier keys are cut, for a block of `queries`."""
+        """Split `count` earlier keys into blocks for a call with `queries` queries, and return the blocks' sizes."""
         return _cut_into(count, self.block_size)
 
     def wants_alone(self, queries: int) -> bool:
-        """Whether a packed document with so many queries gets calls of its own, and not a part of `Runs`."""
+        """Whether a packed document with this many queries should get separate calls, instead of joining `Runs`."""
         return False
 
     @abstractmethod
@@ -57,7 +61,7 @@ class Kernel(ABC):
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: Causal, scale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """This block's share of dQ, and its dK and dV, given the output and LSE over *all* blocks."""
+        """Return this block's contribution to dQ, and its dK and dV. `out` and `lse` must cover *all* blocks."""
 
 
 def _cut_into(count: int, size: int) -> list[int]:
@@ -70,7 +74,7 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def to_batched(*tensors: Tensor) -> list[Tensor]:
-    """[tokens, heads, ...] as the [1, heads, tokens, ...] views that PyTorch's attention ops take."""
+    """View [tokens, heads, ...] tensors as [1, heads, tokens, ...], the layout of PyTorch's attention ops."""
     return [tensor.unsqueeze(0).transpose(1, 2) for tensor in tensors]
 
 
@@ -80,5 +84,8 @@ def from_batched(tensor: Tensor) -> Tensor:
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`. On a GPU, torch 2.13 would give an inner size of 1 to Triton, which needs a C compiler."""
+    """Return `left @ right`, using a plain multiplication when the inner size is 1.
+
+    On a GPU, torch 2.13 runs such a matmul with Triton, which needs a C compiler.
+    """
     return left * right if left.shape[-1] == 1 else left @ right

@@ -1,4 +1,4 @@
-"""The reference kernel, in plain PyTorch. Fused kernels are checked against it, and it runs where none applies."""
+"""The reference kernel, in plain PyTorch. Fused kernels are checked against it, and it is their fallback."""
 
 import torch
 from torch import Tensor
@@ -7,10 +7,10 @@ from longspan.attention.kernel import Causal, Kernel, product, sum_dtype
 
 
 class PlainKernel(Kernel):
-    """Holds a block's scores in fp32, so its blocks are small. The only kernel with dropout and soft-caps.
+    """The only kernel with attention dropout and soft-capping. Its blocks are small, as it holds their fp32 scores.
 
-    Dropout masks come from `generator`, one per call. A backward pass therefore needs a generator in the state
-    that the forward pass began with, and the same order of blocks.
+    Each call draws one dropout mask from `generator`. To get the same masks, the backward pass must start from the same
+    generator state as the forward pass, and visit the blocks in the same order.
     """
 
     name = "plain"
@@ -58,7 +58,7 @@ class PlainKernel(Kernel):
 
 
 def _grouped(kv_heads: int, *tensors: Tensor) -> list[Tensor]:
-    """[tokens, heads, dim] as [K/V heads, heads that share one, tokens, dim], in fp32."""
+    """Reshape [tokens, heads, dim] to [K/V heads, heads per K/V head, tokens, dim], in at least fp32."""
     return [x.to(sum_dtype(x.dtype)).transpose(0, 1).unflatten(0, (kv_heads, -1)) for x in tensors]
 
 

@@ -1,7 +1,8 @@
-"""cuDNN for the round blocks that make up most of a long row, and another kernel for the rest.
+"""Run blocks of round sizes on cuDNN, and all other blocks on a second kernel.
 
-cuDNN is the fastest kernel on some cards, but builds a plan for each new shape, in about a second. So it only gets
-blocks whose queries are a multiple of 1,024 and whose keys are a power of two: 96 shapes at most, for any data.
+cuDNN is the fastest kernel on some GPUs, but takes about a second to build a plan for each new shape. So it gets only
+round blocks: the number of queries is a multiple of 1,024, and the number of keys is a power of two. Such blocks make
+up most of a long row, and have at most 96 shapes for any data.
 """
 
 from functools import partial
@@ -17,17 +18,18 @@ UNIT = 1024
 
 
 class RoundShapes(Kernel):
-    """Each shape is compared with the other kernel when it is first needed, so no plan is built for a check alone.
+    """A kernel that sends round blocks to `cudnn` and all others to `other`.
 
-    If they `race`, cuDNN keeps only the shapes on which it is also faster.
+    cuDNN's results are checked against `other` when a shape is first needed, so no plan is built only for a check. If
+    `race` is true, both are also timed, and cuDNN gets only the shapes on which it is faster.
     """
 
     def __init__(self, cudnn: Kernel, other: Kernel, race: bool = False) -> None:
         self._cudnn, self._other, self._race = cudnn, other, race
         self.name = f"{cudnn.name} + {other.name}"
         self.takes_runs, self.block_size = other.takes_runs, other.block_size
-        self._chosen: dict[tuple[object, ...], bool] = {}  # whether cuDNN runs it, by pass and shape
-        self._given_up: set[str] = set()  # the passes for which no new shape is tried
+        self._chosen: dict[tuple[object, ...], bool] = {}  # for each pass and block shape, whether cuDNN runs it
+        self._given_up: set[str] = set()  # the passes ("forward", "backward") in which cuDNN gets no new shapes
 
     def query_blocks(self, count: int, most: int) -> list[int]:
         *whole, last = super().query_blocks(count, most)
@@ -67,7 +69,7 @@ class RoundShapes(Kernel):
         return len(self._given_up) == 2
 
     def _round_size(self, direction: str, q: Tensor, k: Tensor, causal: Causal, scale: float) -> int | None:
-        """The number of queries that cuDNN takes this block with, if it takes it."""
+        """Return the padded number of queries if cuDNN should run this block, and None otherwise."""
         size = padded_size(len(q))
         if not size or isinstance(causal, Runs) or not (causal or (len(k) >= UNIT and len(k).bit_count() == 1)):
             return None
@@ -85,19 +87,19 @@ class RoundShapes(Kernel):
         if verdict.problem:
             notify(
                 f"The {self._cudnn.name} attention kernel {verdict.problem} on {queries} queries and {keys} keys; "
-                f"going on with {self._other.name} alone."
+                f"only the {self._other.name} kernel is used from now on."
             )
             self._given_up, self._chosen = {"forward", "backward"}, {}
             return False
         if self._race and verdict.seconds >= MARGIN * seconds_of(other, heads.device):
-            if min(queries, keys) >= 4 * UNIT:  # a smaller block says more about the launch than about the kernel
+            if min(queries, keys) >= 4 * UNIT:  # the time of a smaller block is mostly launch overhead
                 self._given_up.add(direction)
             return False
         return True
 
 
 def padded_size(queries: int) -> int | None:
-    """The round number that a block's queries are filled up to, if that costs less than another call for the rest."""
+    """Round `queries` up to a multiple of 1,024. Return None if a second call for the remainder would be cheaper."""
     rest, missing = queries % UNIT, -queries % UNIT
     if not rest or (rest >= UNIT // 8 and missing <= queries // 4):
         return queries + missing
@@ -105,5 +107,8 @@ def padded_size(queries: int) -> int | None:
 
 
 def _padded(x: Tensor, rows: int) -> Tensor:
-    """Added queries have no gradient, and only they see added keys. A plan is also for one set of strides."""
+    """Pad `x` with zeros to `rows` tokens, and make it contiguous, since a cuDNN plan fits only one set of strides.
+
+    Padding changes no result: padded queries have zero gradient, and no real query sees a padded key.
+    """
     return x.contiguous() if len(x) == rows else pad(x, (0, 0) * (x.ndim - 1) + (0, rows - len(x))).contiguous()

@@ -27,7 +27,7 @@ from longspan.attention.round import RoundShapes
 from longspan.utils.errors import Refused, first_line
 from longspan.utils.notices import notify
 
-_BUILT_IN = (FlashKernel, EfficientKernel, CpuKernel)  # that run any shape without a pause
+_BUILT_IN = (FlashKernel, EfficientKernel, CpuKernel)  # kernels that need no set-up time for a new shape
 _PREFERRED: dict[str, tuple[type[Kernel], ...]] = {
     "auto": (FlashKernel, Flash3Kernel, Flash4Kernel),
     "sdpa": _BUILT_IN,
@@ -38,10 +38,12 @@ _PREFERRED: dict[str, tuple[type[Kernel], ...]] = {
     "cudnn": (CudnnKernel,),
     "eager": (PlainKernel,),
 }
-_TIMED_TOKENS = 4096  # a tile, which meets its diagonal and a past of twice its length
-# Two documents; the first has a past that is longer than its queries. No length is a multiple of a kernel's block.
+_TIMED_TOKENS = 4096  # kernels are timed on a tile of this length, with twice as many earlier keys
+# The self-check uses two documents. The first has more earlier keys than queries. No length is a multiple of a kernel's
+# block size.
 _SPANS = (Span(0, 83, 150), Span(150, 150, 171))
-_CASES = ((_SPANS[:1], None), (_SPANS, None), (_SPANS, 19))  # with a window short enough that one key too many shows
+# The sliding window of 19 is short enough that one extra key changes the result.
+_CASES = ((_SPANS[:1], None), (_SPANS, None), (_SPANS, 19))
 
 
 class KernelChoice(NamedTuple):
@@ -54,12 +56,12 @@ def check_attn_impl(attn_impl: str) -> None:
         raise Refused(f"attn_impl {attn_impl!r} is not available. Use one of: {', '.join(_PREFERRED)}.")
     kind = _PREFERRED[attn_impl][0]
     if issubclass(kind, NewerFlashKernel) and not _is_installed(kind):
-        raise Refused(f"attn_impl {attn_impl} needs its package: `{kind.install}`. Or use attn_impl auto.")
+        raise Refused(f"attn_impl {attn_impl} needs a package. Run `{kind.install}`, or use attn_impl auto.")
 
 
 @functools.cache
 def choose_kernel(attn_impl: str, heads: Heads) -> KernelChoice:
-    """The first kernel that passes the self-check, or for `auto` the fastest. Each failure gets a warning."""
+    """Return the first kernel that passes the self-check, or the fastest for `auto`. Warn of each that fails."""
     check_attn_impl(attn_impl)
     if attn_impl == "eager":
         return KernelChoice(PlainKernel(), "set by attn_impl")
@@ -67,7 +69,7 @@ def choose_kernel(attn_impl: str, heads: Heads) -> KernelChoice:
     if len(preferred) == 1 and not any(each.accepts(*probe) for each in _made(preferred)):
         raise Refused(
             f"attn_impl {attn_impl} cannot run {heads.dtype} heads of size {heads.dim} on {heads.device}: "
-            "it needs an NVIDIA GPU that it was made for, and bf16 or fp16. Use attn_impl auto."
+            "it needs bf16 or fp16, and an NVIDIA GPU that this kernel supports. Use attn_impl auto."
         )
     if heads.device.type != "cuda":
         return first_correct([CpuKernel()], heads)
@@ -78,8 +80,8 @@ def choose_kernel(attn_impl: str, heads: Heads) -> KernelChoice:
         kernel, reason = first_correct(chain(_made(x for x in preferred if x is not CudnnKernel), others), heads)
     if attn_impl in ("auto", "cudnn") and CudnnKernel().accepts(*probe):
         races = attn_impl == "auto"
-        condition = "agrees with it and is faster" if races else "agrees with it"
-        reason = f"{kernel.name}: {reason}; cudnn takes each round shape on which it {condition}"
+        condition = "gives the same results faster" if races else "gives the same results"
+        reason = f"{kernel.name}: {reason}; cudnn runs the blocks of round sizes where it {condition}"
         kernel = RoundShapes(CudnnKernel(), kernel, races)
     return KernelChoice(kernel, reason)
 
@@ -89,7 +91,7 @@ def first_correct(kernels: Iterable[Kernel], heads: Heads) -> KernelChoice:
 
 
 def fastest_correct(kernels: Iterable[Kernel], heads: Heads, otherwise: Iterable[Kernel] = ()) -> KernelChoice:
-    """If none of `kernels` is correct, the first of `otherwise` that is."""
+    """Return the fastest correct kernel in `kernels`. If there is none, return the first correct one in `otherwise`."""
     passed = list(_correct(kernels, heads))
     if len(passed) == 1:
         return passed[0]
@@ -112,7 +114,7 @@ def _made(kinds: Iterable[type[Kernel]]) -> Iterator[Kernel]:
     for kind in (x for x in kinds if not issubclass(x, NewerFlashKernel) or _is_installed(x)):
         try:
             yield kind()
-        except Exception as fault:  # a build for another torch or CUDA fails in any way
+        except Exception as fault:  # a build for another torch or CUDA version can raise any exception
             notify(f"The {kind.name} attention kernel does not load ({first_line(fault)}).")
 
 
@@ -122,7 +124,7 @@ def _correct(kernels: Iterable[Kernel], heads: Heads) -> Iterator[KernelChoice]:
     def results(kernel: Kernel, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [x for spans, window in _CASES for x in _run(kernel, spans, window, *tensors)]
 
-    # In fp64 on the host, because a GPU's fp32 matmul may be TF32.
+    # Compute the reference in fp64 on the CPU, because a GPU may run an fp32 matmul in the less precise TF32.
     wanted = functools.cache(lambda: results(PlainKernel(), [x.cpu().double() for x in inputs]))
     for kernel in (each for each in kernels if each.accepts(*inputs[1:])):
         verdict = judge(functools.partial(results, kernel, inputs), wanted(), "the reference kernel", heads.dtype)
@@ -135,7 +137,7 @@ def _correct(kernels: Iterable[Kernel], heads: Heads) -> Iterator[KernelChoice]:
 
 
 def _timed(choices: Sequence[KernelChoice], heads: Heads) -> dict[KernelChoice, float]:
-    """Seconds for a whole tile, of those that are correct at that size too."""
+    """Return each kernel's time for a full-size tile. Kernels whose results are wrong at that size are left out."""
     length, seconds = 3 * _TIMED_TOKENS, {}
     spans, inputs = [Span(0, length - _TIMED_TOKENS, length)], sample(heads, length, length)
     wanted = _run(PlainKernel(), spans, None, *inputs)

@@ -1,8 +1,8 @@
 """Attention in which each query sees only the keys that were selected for it.
 
-A **selection** is [queries, budget]: the numbers of a query's keys, with -1 in the places that it leaves unused.
-Each query's keys are gathered, so the arithmetic follows the budget and not the row's length. Where the queries have
-few keys to choose from, it is quicker to score them all and mask. Products round as in eager attention.
+A selection is a [queries, budget] tensor of key indices, in which -1 marks an unused slot. Each query's keys are
+gathered, so the cost grows with the budget and not with the row's length. When there are few keys to choose from, it is
+faster to score them all and mask the unselected ones. Matrix products are rounded as in eager attention.
 """
 
 from collections.abc import Iterable, Iterator
@@ -14,29 +14,33 @@ from torch import Tensor
 from longspan.attention.blockwise import Page, merge
 from longspan.attention.kernel import product, sum_dtype
 
-_GATHER_COST = 24  # on a CPU, gathering a key takes about as long as multiplying so many query heads by it
-_MASKED_QUERIES = 256  # at least so many meet the same keys
+_GATHER_COST = 24  # on a CPU, gathering a key takes about as long as scoring it against this many query heads
+_MASKED_QUERIES = 256  # when scoring all keys and masking, size the blocks to fit at least this many queries
 
 
 class Block(NamedTuple):
-    """Some queries, in batches that each meet keys of their own: a batch for each query, or one for all."""
+    """The queries and keys for one batched matrix product.
+
+    When keys are gathered, each query is a separate batch with its own keys. When keys are masked, all queries form one
+    batch.
+    """
 
     rows: slice
     kv_heads: int
-    keys: Tensor | slice  # of the page: [batches, keys], or those of the one batch
-    hidden: Tensor  # [batches, queries, keys]: which of them a query does not see
+    keys: Tensor | slice  # indices into the page: [batches, keys] when gathered, or a slice when masked
+    hidden: Tensor  # [batches, queries, keys]: True where a query does not see a key
 
     def of_queries(self, x: Tensor) -> Tensor:
-        """From [all queries, heads, dim] to [batches, K/V heads, queries x heads of a group, dim]."""
+        """Take this block's queries from [queries, heads, dim], as [batches, K/V heads, queries x group size, dim]."""
         grouped = x[self.rows].unflatten(1, (self.kv_heads, -1))
         return grouped.unflatten(0, self.hidden.shape[:2]).transpose(1, 2).flatten(2, 3)
 
     def to_queries(self, x: Tensor) -> Tensor:
-        """The inverse, for these rows."""
+        """Undo `of_queries`: reshape `x` to [this block's queries, heads, dim]."""
         return x.unflatten(2, (self.hidden.shape[1], -1)).transpose(1, 2).flatten(0, 1).flatten(1, 2)
 
     def of_keys(self, x: Tensor) -> Tensor:
-        """From [page, K/V heads, dim] to [batches, K/V heads, keys, dim]."""
+        """Take this block's keys from a page's [tokens, K/V heads, dim], as [batches, K/V heads, keys, dim]."""
         if isinstance(self.keys, slice):
             return x[self.keys].transpose(0, 1).unsqueeze(0)
         places = self._places(self.keys)
@@ -50,24 +54,30 @@ class Block(NamedTuple):
             total.view(-1, total.shape[2]).index_add_(0, places, x.flatten(0, 2).to(total.dtype))
 
     def scores(self, q: Tensor, k: Tensor, scale: float) -> Tensor:
-        """Hidden ones are the least finite number, since a query may see no key of this block."""
+        """Return the scaled attention scores, with masked ones set to the lowest finite number.
+
+        Minus infinity would give NaN for a query that sees no key in this block.
+        """
         scores = product(q, k.mT).to(sum_dtype(q.dtype)).mul_(scale)
         by_query = scores.unflatten(2, (self.hidden.shape[1], -1))
         by_query.masked_fill_(self.hidden[:, None, :, None], torch.finfo(scores.dtype).min)
         return scores
 
     def _places(self, keys: Tensor) -> Tensor:
-        """[batches, K/V heads, keys], in a page whose tokens and heads are flattened."""
+        """Return the [batches, K/V heads, keys] indices of `keys` in a page whose tokens and heads are flattened."""
         return keys.unsqueeze(1) * self.kv_heads + torch.arange(self.kv_heads, device=keys.device).unsqueeze(1)
 
 
 class SparseKernel:
     def workspace(self, device_type: str) -> int:
-        """Elements of the largest tensor of a block: enough to hide a GPU's launches, or to stay in a CPU's cache."""
+        """Return the most elements that any tensor of a block may have.
+
+        On a CPU the limit is small enough to fit the cache. On a GPU it is large enough to hide the launch overhead.
+        """
         return 2**20 if device_type == "cpu" else 2**26
 
     def attend(self, q: Tensor, pages: Iterable[Page], selection: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        """The output and LSE. A query that sees none of the pages' keys gets an LSE that gives it no weight."""
+        """Return the output and LSE. A query that sees no key gets the lowest LSE, so a later merge ignores it."""
         wide = sum_dtype(q.dtype)
         out, lse = torch.zeros_like(q, dtype=wide), q.new_full(q.shape[:2], torch.finfo(wide).min, dtype=wide)
         with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
@@ -100,7 +110,7 @@ class SparseKernel:
         return dq.to(q.dtype)
 
     def blocks(self, q: Tensor, page: Page, selection: Tensor) -> Iterator[Block]:
-        """This waits for the device, to learn how much of the selection is in the page."""
+        """Yield the blocks for one page of keys. This synchronises with the device, to count the selected keys."""
         length, workspace = len(page.k), self.workspace(q.device.type)
         is_inside = (selection >= page.start) & (selection < page.start + length)
         own = (selection - page.start).where(is_inside, -1)
@@ -120,7 +130,7 @@ def is_gathered(keys: int, heads: int, selected: int, kv_heads: int) -> bool:
 
 
 def _gathered(selection: Tensor, most: int, heads: int, kv_shape: torch.Size, workspace: int) -> Iterator[Block]:
-    """No query uses more than `most` of its places."""
+    """Yield blocks in which each query's keys are gathered. No query has more than `most` selected keys."""
     size = max(1, workspace // (most * max(heads, kv_shape.numel())))
     if most < selection.shape[1]:
         selection = selection.topk(most, sorted=False).values
@@ -132,7 +142,7 @@ def _masked(selection: Tensor, keys: range, heads: int, kv_shape: torch.Size, wo
     width = min(len(keys), max(1, workspace // max(heads * _MASKED_QUERIES, kv_shape.numel())))
     size = max(1, workspace // (heads * width))
     for rows in (slice(start, start + size) for start in range(0, len(selection), size)):
-        columns = (selection[rows] + 1 - keys.start).clamp_min_(0).long()  # the first takes the unused places
+        columns = (selection[rows] + 1 - keys.start).clamp_min_(0).long()  # column 0 absorbs the unused slots (-1)
         hidden = columns.new_ones(len(columns), 1 + len(keys), dtype=torch.bool).scatter_(1, columns, False)[:, 1:]
         for left, part in zip(keys[::width], hidden.split(width, 1), strict=True):
             yield Block(rows, kv_shape[0], slice(left, left + part.shape[1]), part.unsqueeze(0))

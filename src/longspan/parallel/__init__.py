@@ -1,9 +1,14 @@
-"""The maths of several ranks: what they exchange, and which part of each weight they hold.
+"""Training on several ranks: which tensors the ranks exchange, and which part of each weight a rank holds.
 
-Read `ranks.py` (the collectives), `all_to_all.py` (one of them under autograd) and `layout.py`. Sequence parallelism is
-`grid.py` and `exchange.py`, and tensor parallelism is `tensor.py`. ZeRO is `shards.py`, with `fsdp_hooks.py` to gather
-a layer once for all its tiles. `shard_spec.py` knows which rank holds what. `multihead.py` is a module for users' own
-models.
+- `ranks.py`: the collectives on one process group. Start here.
+- `all_to_all.py`: all-to-all and all-gather with gradients.
+- `layout.py`: a rank's data-, sequence- and tensor-parallel groups.
+- `grid.py`, `exchange.py`: sequence parallelism.
+- `tensor.py`: tensor parallelism.
+- `shards.py`: ZeRO-style sharding with FSDP2.
+- `fsdp_hooks.py`: gathers a sharded layer once for all its tiles.
+- `shard_spec.py`: which part of each parameter a rank holds.
+- `multihead.py`: a sequence-parallel `nn.MultiheadAttention` for users' own models.
 """
 
 from longspan.parallel.multihead import UlyssesMultiheadAttention

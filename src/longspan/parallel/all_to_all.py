@@ -1,4 +1,4 @@
-"""`Ranks.all_to_all` under autograd: gradients go back the way that the tensors came."""
+"""Differentiable all-to-all and all-gather. Each gradient is sent back to the rank that its tensor came from."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,13 +13,14 @@ from longspan.parallel.ranks import Ranks, Shape
 def all_to_all(
     ranks: Ranks, outgoing: Sequence[Sequence[Tensor]], shapes: Sequence[Sequence[Shape]]
 ) -> list[list[Tensor]]:
-    """Send `outgoing[r]` to rank r, and receive tensors of `shapes[r]` from it. Each rank gets equally many."""
+    """Send `outgoing[r]` to rank r, and receive tensors of `shapes[r]` from it. All these lists are equally long."""
     return _by_rank(_AllToAll.apply(ranks, shapes, *(x for tensors in outgoing for x in tensors)), ranks)
 
 
 def all_gather(ranks: Ranks, own: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
-    """Every rank's tensor, of these `shapes`. The gradient of `own` is the sum of what all ranks find for it."""
-    # Through `expand`, whose backward adds in fp32. Autograd would add the uses of one tensor in its own dtype.
+    """Return every rank's `own` tensor, given all their `shapes`. The backward pass sums gradients over the ranks."""
+    # Copy with `expand`, whose backward pass sums in fp32. If `own` were simply used several times, autograd would sum
+    # its gradients in its own dtype, such as bf16.
     copies = own.expand(ranks.size, *own.shape).unbind()
     return [x for (x,) in all_to_all(ranks, [[x] for x in copies], [[shape] for shape in shapes])]
 
@@ -30,7 +31,7 @@ def _by_rank(tensors: Sequence[Tensor], ranks: Ranks) -> list[list[Tensor]]:
 
 
 class _AllToAll(torch.autograd.Function):
-    """Autograd follows only tensors that are arguments themselves, so they are listed flat, rank by rank."""
+    """Takes the tensors as flat arguments, rank by rank, because autograd does not track tensors inside lists."""
 
     @staticmethod
     def forward(ctx: Any, ranks: Ranks, shapes: Sequence[Sequence[Shape]], *tensors: Tensor) -> tuple[Tensor, ...]:

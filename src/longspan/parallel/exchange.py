@@ -1,10 +1,13 @@
-"""The exchange around attention: from each rank's slice of a tile to the heads that it attends with, and back.
+"""Move tensors between ranks before and after attention, for sequence parallelism.
+
+Outside attention, a rank has all heads for its slice of a tile. Inside, it has some heads for more tokens:
 
     in a slice      queries [slice, all heads, dim]         keys [slice, all K/V heads, dim]
     at attention    queries [team's tokens, my heads, dim]  keys [whole tile, my K/V heads, dim]
 
-Queries move within a team: that is Ulysses. Keys go to every team, and their gradients come back to be summed: that is
-an all-gather and a reduce-scatter. Both ride in one all-to-all, so a mix costs no more round trips and no sub-groups.
+A team is a group of ranks that split the heads among them (see `grid.py`). Queries move only within a team, as in
+Ulysses. Keys go to every team (an all-gather), and their gradients come back to be summed (a reduce-scatter). Queries
+and keys travel in the same all-to-all, so combining both methods needs no extra round trips or process groups.
 """
 
 import math
@@ -22,12 +25,16 @@ from longspan.utils.devices import upload
 
 
 class Exchange:
-    """`queries` below are any tensors with a row per query, such as outputs, and `keys` any with a row per key."""
+    """Moves tensors between the two layouts in this module's docstring.
+
+    In the methods, `queries` means any tensors with one entry per query, such as attention's output. `keys` means any
+    tensors with one entry per key, such as the values.
+    """
 
     def __init__(self, ranks: Ranks, grid: Grid, query_heads: int, kv_heads: int, device: torch.device) -> None:
         self.ranks, self.grid, self._kv_heads = ranks, grid, kv_heads
         self.team, self._member = divmod(ranks.rank, grid.ulysses)
-        # By member of a team.
+        # The next three lists have one entry for each rank of a team.
         self._heads = shares(query_heads, grid.ulysses)
         needed = [_kv_heads_of(heads, query_heads // kv_heads) for heads in self._heads]
         self._kv = [upload(torch.tensor(heads, device="cpu"), device) for heads in needed]
@@ -39,11 +46,11 @@ class Exchange:
 
     @property
     def most_kv_heads(self) -> int:
-        """That any rank attends with."""
+        """The largest number of K/V heads on any rank during attention."""
         return max(map(len, self._kv))
 
     def scatter_heads(self, queries: Sequence[Tensor], keys: Sequence[Tensor] = ()) -> list[Tensor]:
-        """From slices to attention: the queries, then the keys."""
+        """Trade this rank's slice, with all heads, for its heads of more tokens. Return the queries, then the keys."""
         staying, queries = self._sort(queries)
         if self.ranks.size == 1 or not (queries or keys):
             return [*staying, *keys]
@@ -59,7 +66,7 @@ class Exchange:
         return [*staying, *map(torch.cat, query_parts), *(self.grid.undeal(torch.cat(parts)) for parts in key_parts)]
 
     def for_team(self, own: Tensor) -> Tensor:
-        """From slices to attention, for what belongs to a query and is the same for all its heads."""
+        """Concatenate `own` over the ranks of this team. For per-query data that is the same for all heads."""
         if self.grid.ulysses == 1:
             return own
         outgoing = [[own] if is_mate else [] for _, is_mate in self._peers()]
@@ -67,7 +74,7 @@ class Exchange:
         return torch.cat([x for each in incoming for x in each])
 
     def gather_heads(self, queries: Sequence[Tensor], keys: Sequence[Tensor] = ()) -> list[Tensor]:
-        """From attention to slices. A key's copies are summed, as its gradients must be."""
+        """Undo `scatter_heads`. Where several ranks hold the same key, their tensors are summed, as gradients need."""
         staying, queries = self._sort(queries)
         if self.ranks.size == 1 or not (queries or keys):
             return [*staying, *keys]
@@ -84,15 +91,15 @@ class Exchange:
         return [*staying, *(torch.cat(parts, 1) for parts in query_parts), *map(self._summed, key_parts)]
 
     def _sort(self, queries: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        """The queries that stay, and those that travel."""
+        """Return (queries that stay on this rank, queries to send). In a team of one rank, all stay."""
         return (queries, ()) if self.grid.ulysses == 1 else ((), queries)
 
     def _peers(self) -> list[tuple[int, bool]]:
-        """Each rank's place in its team, and whether it is in this rank's team."""
+        """Return, for every rank, its index within its team and whether it is in this rank's team."""
         return [(member, team == self.team) for team in range(self.grid.gather) for member in range(self.grid.ulysses)]
 
     def _by_tensor(self, incoming: list[list[Tensor]], keys: int) -> tuple[list[list[Tensor]], list[list[Tensor]]]:
-        """What came, as each key tensor's parts from all ranks and each query tensor's parts from the team."""
+        """Regroup the received parts by tensor: each key tensor's from all ranks, each query tensor's from the team."""
         count = len(incoming[self.ranks.rank])
         parts = [[tensors[index] for tensors in incoming if index < len(tensors)] for index in range(count)]
         return parts[:keys], parts[keys:]
@@ -110,7 +117,7 @@ def heads_on_rank(grid: Grid, rank: int, query_heads: int, kv_heads: int) -> tup
 
 
 def whole_tile(ranks: Ranks, grid: Grid, own: Tensor) -> Tensor:
-    """All ranks' slices in the tile's order. Each rank's gradient for a token goes back to its owner."""
+    """Gather all ranks' slices into the whole tile, in token order. Gradients return to each token's rank."""
     if ranks.size == 1:
         return own
     return grid.undeal(torch.cat(all_gather(ranks, own, [own.shape] * ranks.size)))
@@ -121,7 +128,11 @@ def own_slice(ranks: Ranks, grid: Grid, whole: Tensor) -> Tensor:
 
 
 def _kv_heads_of(heads: slice, group: int) -> list[int]:
-    """The K/V heads that these query heads need. Kernels take only equal groups, so a head may be listed again."""
+    """Return the K/V heads that the query `heads` need, when `group` query heads share each K/V head.
+
+    Kernels need equally many query heads for every K/V head, so a K/V head may be repeated. For example, query heads 0
+    to 5 with a `group` of 4 get [0, 0, 1].
+    """
     served = Counter(head // group for head in range(heads.start, heads.stop))
     unit = math.gcd(*served.values())
     return [kv_head for kv_head, count in served.items() for _ in range(count // unit)]

@@ -1,7 +1,9 @@
-"""Sharded weights. FSDP2 and DeepSpeed's ZeRO-3 gather a module's weights whenever it is called.
+"""Run tiles on sharded weights, under FSDP2 or DeepSpeed's ZeRO-3.
 
-Once for each tile that would be slow, and would hang ranks whose rows differ. So their hooks are hidden from the
-tiles, and each layer is gathered once for its forward pass and once for its backward pass. The two ends stay gathered.
+Both libraries use hooks to gather a module's weights on every call. Gathering for every tile would be slow, and would
+hang if ranks had different numbers of tiles. So the hooks are removed while tiles run, and each layer is gathered once
+for its forward pass and once for its backward pass. The weights outside the layers (the embedding, final norm and head)
+stay gathered.
 """
 
 from collections import OrderedDict
@@ -15,14 +17,16 @@ from torch import Tensor, nn
 from longspan.utils.errors import Refused
 from longspan.utils.swap import swapped
 
-Stage = Callable[[Tensor | None], Tensor | None]  # from the previous stage's link to its own
+# Runs one layer on all tiles. It takes and returns a link: the tensor that connects consecutive stages in the autograd
+# graph.
+Stage = Callable[[Tensor | None], Tensor | None]
 
 _FSDP, _ZERO = ("torch.distributed.fsdp",), ("deepspeed.runtime.zero", "deepspeed.utils.nvtx")
 _KINDS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 class _Hooks(NamedTuple):
-    """One module's, by kind."""
+    """A module's hooks, split into the sharding library's and all others. The keys are the names in `_KINDS`."""
 
     sharding: dict[str, OrderedDict[int, Any]]
     others: dict[str, OrderedDict[int, Any]]
@@ -33,14 +37,15 @@ def is_sharded(parameter: Tensor) -> bool:
 
 
 def is_fsdp_managed(layer: nn.Module) -> bool:
-    """Whether its weights are gathered for each pass, even if they are whole just now."""
+    """Whether FSDP2 or ZeRO-3 shards this layer's weights, even if they are gathered at the moment."""
     return hasattr(layer, "unshard") or any(map(is_sharded, layer.parameters()))
 
 
 def reshard(model: nn.Module) -> None:
-    """FSDP2 leaves weights gathered after a forward pass that has no backward pass. All ranks must free them together.
+    """Free the weights that FSDP2 leaves gathered after a forward pass with no backward pass. Call this on all ranks.
 
-    Otherwise `state_dict()` frees them on the rank that calls it, which then gathers alone.
+    Otherwise `state_dict()` would free them only on the rank that calls it. That rank would then start the next
+    all-gather without the others.
     """
     units: list[Any] = [module for module in model.modules() if hasattr(module, "reshard")]
     for unit in units:
@@ -48,7 +53,7 @@ def reshard(model: nn.Module) -> None:
 
 
 class ShardingHooks:
-    """Of one call of the model. With no sharded weights it does nothing."""
+    """Controls when sharded weights are gathered during one call of the model. Does nothing if none are sharded."""
 
     def __init__(self, model: nn.Module, layers: Sequence[nn.Module]) -> None:
         self._hooks = {x: _sort_hooks(x) for x in model.modules() if _has_hook(x, _FSDP) or _has_hook(x, _ZERO)}
@@ -63,14 +68,14 @@ class ShardingHooks:
 
     @contextmanager
     def hidden(self) -> Iterator[None]:
-        """For every stage, forward and backward."""
+        """Remove the sharding hooks inside this context. Every stage must run in it, forward and backward."""
         with ExitStack() as stack:
             for module, hooks in self._hooks.items():
                 stack.enter_context(_with_hooks(module, hooks.others))
             yield
 
     def ends(self, parameters: Sequence[Tensor], stages: Callable[[], Tensor]) -> Tensor:
-        """Run all stages, which give the loss, with the two ends' parameters gathered."""
+        """Run `stages` and return their loss, with the `parameters` outside the layers (embedding, head) gathered."""
         _check_gathered(parameters)
         if not self._is_zero:
             return stages()
@@ -103,14 +108,15 @@ class ShardingHooks:
             with _with_hooks(layer, self._hooks[layer].others), swapped(layer, "forward", forward):
                 return checked(link)
 
-        # FSDP2 sees one call, from link to link, and hangs its backward hooks on those.
+        # FSDP2 sees the whole stage as one call of the layer, and attaches its backward hooks to the input and output
+        # links.
         forward = layer.forward
         with _with_hooks(layer, self._hooks[layer].sharding), swapped(layer, "forward", inside):
             return nn.Module.__call__(layer, link)
 
     def _zero_layer(self, parameters: Sequence[Tensor], link: Tensor | None, stage: Stage) -> Tensor | None:
         def gather(_: Tensor) -> None:
-            self._visiting.close()  # the layer after this one has handed over its gradients by now
+            self._visiting.close()  # free the next layer's weights: its backward pass has finished by now
             self._visiting.enter_context(_gathered(parameters))
 
         with _gathered(parameters):
@@ -129,8 +135,9 @@ def _gathered(parameters: Sequence[Tensor]) -> Any:
 def _check_gathered(parameters: Iterable[Tensor]) -> None:
     if any(hasattr(x, "device_mesh") or hasattr(x, "_fsdp_flattened") for x in parameters):
         raise Refused(
-            "The tiled engine cannot run weights that stay sharded while they compute (DTensor tensor parallelism), or "
-            "FSDP 1. Use fully_shard on each decoder layer and on the whole model, or `longspan sft --tp_size`."
+            "The tiled engine does not support FSDP 1, or weights that stay sharded during the forward pass (DTensor "
+            "tensor parallelism). "
+            "Use fully_shard on each decoder layer and on the whole model, or `longspan sft --tp_size`."
         )
 
 

@@ -1,4 +1,4 @@
-"""A rank's place on the mesh of data, sequence and tensor ranks."""
+"""A rank's position in the mesh of data, sequence and tensor parallelism."""
 
 import functools
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from longspan.parallel.ranks import Ranks
 
 
 class Layout(NamedTuple):
-    """The rank's sequence and tensor groups share each of its rows."""
+    """This rank's process groups. All ranks in its `sequence` and `tensor` groups work on the same rows."""
 
     sequence: Ranks = Ranks()
     data_rank: int = 0
@@ -20,7 +20,7 @@ class Layout(NamedTuple):
     replicas: Ranks = Ranks()  # data x sequence: the ranks that compute with the same part of the weights
 
     def weight_mesh(self, device_type: str) -> DeviceMesh:
-        """Tensor x replicas: the order in which a parameter is cut."""
+        """Return the (tensor, replicas) device mesh. A parameter is split over tensor ranks first, then replicas."""
         return _weight_mesh(self.tensor.group, self.replicas.group, device_type)
 
 

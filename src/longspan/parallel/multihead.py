@@ -16,22 +16,22 @@ from longspan.utils.errors import Refused
 
 
 class _Masks(NamedTuple):
-    """What is added to the scores of the given keys."""
+    """The masks of one call, as numbers to add to the attention scores."""
 
     pairs: Tensor | None  # [batch, heads, queries, keys], where batch and heads may be 1
     padding: Tensor | None  # [batch, 1, 1, keys]
-    causal: bool  # left to the kernel: there is no other mask
+    causal: bool  # whether the kernel applies its own causal mask; then the other two are None
 
 
 class UlyssesMultiheadAttention(nn.MultiheadAttention):
-    """Takes the arguments, parameters and call of `nn.MultiheadAttention`, and attends one shard of heads at a time.
+    """A drop-in replacement for `nn.MultiheadAttention` that splits the heads into shards.
 
     Args:
         world_size: The number of shards, which need not divide the heads. Default: the group's size, or 1.
-        group: Without one, whole tensors go in and out and the shards run in turn. With one, each rank passes and gets
-            its contiguous slice of the tokens, in rank order and of any length, and runs one shard. `attn_mask` is
-            then the whole mask, and `key_padding_mask` is whole or sliced. A rank's parameter gradients are its
-            part of the whole: sum them over the group.
+        group: A process group. Without a group, inputs and outputs are whole, and the shards run one after another.
+            With a group, each rank runs one shard. Each rank passes a contiguous slice of the tokens (in rank order, of
+            any length) and gets the output for that slice. `attn_mask` must be the whole mask, and `key_padding_mask`
+            may be whole or sliced. Each rank gets only a part of the parameters' gradients: sum them over the group.
 
     Unlike the native module, `need_weights` is False by default and `is_causal` needs no `attn_mask` beside it.
     """
@@ -51,7 +51,9 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
         if type(self.world_size) is not int or self.world_size < 1:
             raise Refused(f"world_size must be a positive whole number, not {world_size!r}.")
         if group is not None and self.world_size != self._ranks.size:
-            raise Refused(f"world_size is {world_size}, and the group has {self._ranks.size} ranks. Leave it out.")
+            raise Refused(
+                f"world_size is {world_size}, but the group has {self._ranks.size} ranks. Leave out world_size."
+            )
         # Without a hook here, nn.TransformerEncoderLayer's inference path would read the weights and skip `forward`.
         self.register_forward_pre_hook(_keep_forward)
 
@@ -97,7 +99,10 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
         return out, found if batched else found.squeeze(0)
 
     def _project(self, *inputs: Tensor) -> list[Tensor]:
-        """Q, K and V as [tokens, batch, heads, dim], from the native module's matrix products, so with its bits."""
+        """Return Q, K and V as [tokens, batch, heads, dim].
+
+        The matrix products are the same as in `nn.MultiheadAttention`, so the results are equal bit for bit.
+        """
         if any(x.is_nested for x in inputs):
             raise Refused("Nested tensors are not supported. Give nn.TransformerEncoder enable_nested_tensor=False.")
         shapes = ", ".join(str(tuple(x.shape)) for x in inputs)
@@ -113,12 +118,13 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
             or widths != tuple(x.shape[-1] for x in inputs)
         ):
             raise Refused(
-                f"query, key and value need one batch size and the widths {widths}, and key and value one length. "
-                f"They are {shapes}, with batch_first={self.batch_first}."
+                f"query, key and value must share one batch size and have the last dimensions {widths}. "
+                "key and value must also share one length. "
+                f"The given shapes are {shapes}, with batch_first={self.batch_first}."
             )
         packed = self.in_proj_weight is not None
         sources = [query, key, value]
-        if packed and inputs[1] is inputs[2]:  # one product serves all that come from the same tensor
+        if packed and inputs[1] is inputs[2]:  # inputs that are the same tensor share one matrix product
             sources = [query] if inputs[0] is inputs[1] else [query, key]
         rows = [self.embed_dim] * (len(sources) - 1) + [self.embed_dim * (4 - len(sources))]
         weights = (
@@ -129,12 +135,12 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
         return [x.unflatten(2, (self.num_heads, -1)) for product in products for x in product.split(self.embed_dim, 2)]
 
     def _survey(self, q: Tensor, k: Tensor, padding: Tensor | None) -> tuple[list[int], list[int], Tensor | None]:
-        """Each rank's count of queries and of keys, and the whole padding mask as numbers to add."""
+        """Return every rank's number of queries, every rank's number of keys, and the whole additive padding mask."""
         width = -1 if padding is None else padding.shape[-1]
         facts = self._ranks.compare([len(q), len(k), q.shape[1], width], q.device)
         lengths, key_lengths, batches, widths = ([int(number) for number in fact] for fact in facts)
         if len(set(batches)) > 1:
-            raise Refused(f"The ranks have batches of {batches} rows. Give each its slice of the same rows.")
+            raise Refused(f"The ranks have batches of {batches} rows. Give every rank a slice of the same rows.")
         if set(widths) == {-1}:
             return lengths, key_lengths, None
         is_whole = set(widths) == {sum(key_lengths)}
@@ -159,7 +165,7 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
         masks: _Masks,
         need_weights: bool,
     ) -> list[list[Tensor]]:
-        """Every shard's results for this rank's queries: tokens are traded for heads, and back."""
+        """Exchange tokens for heads, attend, and exchange back. Return each shard's results for this rank's queries."""
         ranks, batch = self._ranks, q.shape[1]
         mine = heads[ranks.rank]
         row = batch, mine.stop - mine.start, self.head_dim
@@ -174,7 +180,7 @@ class UlyssesMultiheadAttention(nn.MultiheadAttention):
         return all_to_all(ranks, list(zip(*(x.split(lengths) for x in results), strict=True)), shapes)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, heads: slice, masks: _Masks, need_weights: bool) -> list[Tensor]:
-        """One shard's output and, if needed, its weights, each [queries, batch, heads, dim or keys]."""
+        """Attend with one shard of heads. Return [output] or [output, weights], each [queries, batch, heads, ...]."""
         given = len(k)
         if self.bias_k is not None and self.bias_v is not None:
             k, v = (
@@ -214,7 +220,10 @@ def _with_weights(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout:
 def _read_masks(
     pairs: Tensor | None, padding: Tensor | None, causal: bool, need_weights: bool, scores: Sequence[int], like: Tensor
 ) -> _Masks:
-    """As in the native module, `is_causal` promises that `attn_mask`, if there is one, is the causal mask."""
+    """Check the masks' shapes, and convert them to additive masks.
+
+    As in `nn.MultiheadAttention`, `causal` is a promise that `attn_mask` (here `pairs`), if given, is the causal mask.
+    """
     batch, heads, queries, keys = scores
     if pairs is not None and pairs.shape not in ((queries, keys), (batch * heads, queries, keys)):
         raise Refused(
@@ -235,5 +244,5 @@ def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     if mask.dtype == torch.bool:
         return torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, -math.inf)
     if not mask.is_floating_point():
-        raise Refused(f"A mask must be bool, with True for hidden, or floating point, not {mask.dtype}.")
+        raise Refused(f"A mask must be bool (True hides a key) or floating point, not {mask.dtype}.")
     return mask.to(dtype)

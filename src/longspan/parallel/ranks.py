@@ -15,14 +15,15 @@ from longspan.utils.errors import Refused
 Shape = Sequence[int]
 Value = TypeVar("Value")
 
-_BUCKET = 2**23  # small gradients travel together, up to this many elements
-_PROBE = 2**18  # elements for each rank, enough for NCCL to use all its channels
+_BUCKET = 2**23  # small gradients are summed in one all-reduce, up to this many elements
+_PROBE = 2**18  # elements per rank in the warm-up collective: enough for NCCL to use all its channels
 
 
 class Ranks:
-    """A process group, or with None this process alone. Every rank of it must make the same calls in the same order.
+    """Wraps a process group, or this process alone if `group` is None.
 
-    `around` gives a context to enter for each collective.
+    All ranks of the group must make the same calls in the same order. Each collective runs inside the context manager
+    that `around()` returns.
     """
 
     def __init__(
@@ -39,7 +40,7 @@ class Ranks:
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
 
     def __deepcopy__(self, _: Any) -> "Ranks":
-        """A copy of a model works with the same ranks."""
+        """Return `self`, so that a deep copy of a model uses the same process group."""
         return self
 
     def all_to_all(
@@ -47,7 +48,8 @@ class Ranks:
     ) -> list[list[Tensor]]:
         """In one collective, send `outgoing[r]` to rank r and receive tensors of `shapes[r]` from it.
 
-        All have the dtype and device of `like`. Any list or tensor may be empty. A rank's own part is not copied.
+        All tensors have the dtype and device of `like`. Any list or tensor may be empty.
+        What a rank sends to itself is returned without a copy.
         """
         own = list(outgoing[self.rank])
         outgoing, shapes = (_without(self.rank, each) for each in (outgoing, shapes))
@@ -66,21 +68,21 @@ class Ranks:
             dist.all_to_all_single(received, sent, received_counts, sent_counts, self.group)
 
     def connect(self, device: torch.device, pairwise: bool = False) -> None:
-        """Have NCCL allocate now what it would at the first sum, and if `pairwise` at the first all-to-all."""
+        """Make NCCL allocate its buffers now, by running an all-reduce and, if `pairwise`, an all-to-all."""
         if self.size > 1 and device.type == "cuda":
             probe = self.sum(torch.zeros(self.size * _PROBE, device=device))
             if pairwise:
                 self._swap(torch.empty_like(probe), probe, [_PROBE] * self.size, [_PROBE] * self.size)
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """The sum over the ranks, in place. `tensor` must be contiguous."""
+        """Sum `tensor` over the ranks in place, and return it. `tensor` must be contiguous."""
         if self.size > 1:
             with self.around():
                 dist.all_reduce(tensor, group=self.group)
         return tensor
 
     def compare(self, values: Sequence[float], device: torch.device) -> list[tuple[float, ...]]:
-        """For each of `values`, what every rank has in its place. This waits for the device."""
+        """Gather `values` from all ranks: `result[i][r]` is rank r's `values[i]`. This synchronises with the device."""
         if self.size == 1:
             return [(value,) for value in values]
         table = torch.zeros(len(values), self.size, dtype=torch.float64, device="cpu")
@@ -90,7 +92,7 @@ class Ranks:
             return [tuple(row) for row in table.tolist()]
 
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's small Python `value`. No rank goes on before all have come."""
+        """Return every rank's `value`, a small Python object. This also acts as a barrier."""
         values = [value] * self.size
         if self.size > 1:
             with self.around():
@@ -100,9 +102,10 @@ class Ranks:
     def sum_gradients(
         self, gradients: Sequence[Tensor | None], of: Sequence[Tensor], device: torch.device | None = None
     ) -> list[Tensor | None]:
-        """The sums of fp32 `gradients`, which may be overwritten. One is None only if it is None on every rank.
+        """Sum the fp32 `gradients` of the parameters `of` over the ranks. The inputs may be overwritten.
 
-        Which gradients a rank has depends on its data: the head has none in a slice without labels.
+        A sum is None only if that gradient is None on every rank. Ranks can differ in which gradients they have: for
+        example, the output head has none on a rank whose slice has no labels.
         """
         if self.size == 1 or not of:
             return list(gradients)
@@ -127,7 +130,7 @@ class Ranks:
     def per_rank_rng(self, device: torch.device) -> Iterator[None]:
         """Give each rank random numbers of its own, so that equally seeded ranks do not share dropout masks.
 
-        Afterwards such ranks are in step again, however many numbers each drew.
+        Afterwards those ranks have the same random state again, however many numbers each drew.
         """
         if self.size == 1:
             yield
@@ -145,7 +148,10 @@ def _without(rank: int, parts: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:
 
 
 def _buffer(shapes: Sequence[Sequence[Shape]], like: Tensor) -> tuple[Tensor, list[list[Tensor]], list[int]]:
-    """One contiguous buffer (gloo is silently wrong with any other), its views by rank, and each rank's elements."""
+    """Allocate one buffer for tensors of `shapes`. Return it, its views for each rank, and each rank's element count.
+
+    The buffer is contiguous, because gloo silently gives wrong results otherwise.
+    """
     sizes = [[math.prod(shape) for shape in rank_shapes] for rank_shapes in shapes]
     buffer = like.new_empty(sum(map(sum, sizes)))
     pieces = iter(buffer.split([size for rank_sizes in sizes for size in rank_sizes]))

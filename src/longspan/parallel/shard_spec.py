@@ -1,4 +1,4 @@
-"""Which part of each parameter a rank holds, and what follows for its gradient and its checkpoint."""
+"""Which part of each parameter a rank holds, and how the parts are combined for gradients and checkpoints."""
 
 import math
 from collections.abc import Mapping
@@ -15,29 +15,35 @@ if TYPE_CHECKING:
 
 
 class Partition(NamedTuple):
-    """Tensor ranks split a parameter along `dimension`. Replicas then shard each part's rows."""
+    """How one parameter is divided among ranks.
 
-    shape: torch.Size  # of the whole
+    Tensor parallelism splits it along `dimension`, unless that is None. If `is_sharded`, the replicas then shard each
+    part along dimension 0.
+    """
+
+    shape: torch.Size  # of the whole parameter
     dimension: int | None = None
     is_sharded: bool = False
-    is_partial: bool = False  # not split, but inside a block: each tensor rank finds a part of its gradient
-    dtype: torch.dtype = torch.float32  # that it computes in, and that a whole model is saved in
+    # Whether the parameter is unsplit but inside a split attention or MLP. Each tensor rank then computes only a part
+    # of its gradient.
+    is_partial: bool = False
+    dtype: torch.dtype = torch.float32  # the dtype for computing, and for saving a whole model
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's shard of what FSDP2 holds, or a plain tensor itself. It shares its memory."""
+    """Return this rank's shard of an FSDP2 tensor, or a plain tensor whole. The result shares memory with `tensor`."""
     return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """Without `partitions`, every rank holds everything."""
+    """How all of a model's parameters are divided. If `partitions` is empty, every rank holds every parameter whole."""
 
     layout: Layout = field(default_factory=Layout)
     partitions: Mapping[str, Partition] = field(default_factory=dict)
 
     def box(self, name: str) -> tuple[slice, ...]:
-        """Where this rank's part lies in the whole."""
+        """Return the slices that select this rank's part from the whole parameter `name`."""
         partition = self.partitions[name]
         ranges = [range(size) for size in partition.shape]
         for dimension, ranks in (
@@ -50,7 +56,7 @@ class ShardSpec:
         return tuple(slice(each.start, each.stop) for each in ranges)
 
     def described(self, name: str, part: Tensor) -> "DTensor":
-        """`part`, which has the shape of this rank's part of the parameter, as a DTensor of the whole."""
+        """Wrap `part` in a DTensor with the shape of the whole parameter. `part` is shaped like this rank's shard."""
         from torch.distributed.tensor import DTensor, Replicate, Shard
 
         partition = self.partitions[name]
@@ -61,7 +67,7 @@ class ShardSpec:
         return DTensor.from_local(part, mesh, placements, shape=partition.shape, stride=stride)
 
     def whole(self, name: str, part: Tensor, device: torch.device) -> Tensor:
-        """All ranks call it."""
+        """Gather every rank's `part` of the parameter `name` into the whole tensor. All ranks must call this."""
         if not self.partitions:
             return part
         with self.layout.replicas.around():
@@ -69,11 +75,12 @@ class ShardSpec:
             return whole.wait() if hasattr(whole, "wait") else whole
 
     def sum_gradients(self, parts: Mapping[str, Tensor], device: torch.device) -> None:
-        """Complete the `grad` of this rank's parts, after a step's last backward pass."""
+        """Combine each part's `grad` across the ranks that hold that part. Call after a step's last backward pass."""
         replicas, tensor = self.layout.replicas, self.layout.tensor
         partitions = {name: self.partitions.get(name, Partition(part.shape)) for name, part in parts.items()}
         whole_on_replicas = [name for name in parts if not partitions[name].is_sharded]
-        # Outside the blocks all tensor ranks find the same gradient, but for rounding, which would drive them apart.
+        # Outside attention and the MLP, all tensor ranks compute the same gradient up to rounding. Average it anyway,
+        # or their copies of the weight would drift apart.
         whole_on_tensor_ranks = [name for name in parts if partitions[name].dimension is None]
         for ranks, names in ((replicas, whole_on_replicas), (tensor, whole_on_tensor_ranks)):
             own = [parts[name] for name in names] if ranks.size > 1 else []
@@ -84,7 +91,7 @@ class ShardSpec:
                 part.grad = total if total is None else total.to(part.device)
 
     def norm(self, parts: Mapping[str, Tensor], device: torch.device) -> Tensor:
-        """Of all `grad`s together, with each number counted once however many ranks hold it."""
+        """Return the global gradient norm. Each element counts once, however many ranks hold a copy."""
         counted = [x.grad for name, x in parts.items() if x.grad is not None and self._counts(name)]
         norm = torch.nn.utils.get_total_norm([x for x in counted if x.numel()])
         if not self.partitions:

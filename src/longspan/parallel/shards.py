@@ -1,4 +1,8 @@
-"""ZeRO through FSDP2. Each layer is a unit, with its tiles inside it, and the model's two ends are the root's."""
+"""ZeRO-style sharding with FSDP2.
+
+Each decoder layer is one FSDP2 unit, gathered once for all its tiles. The embedding and the head belong to the root
+unit.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,10 +27,10 @@ def shard(
     offload: bool,
     pin: bool = True,
 ) -> None:
-    """Shard the parameters that are on the meta device, and give them memory, which the caller fills.
+    """Shard the parameters that are on the meta device, and allocate their memory. The caller loads the values.
 
-    Trained ones must be in fp32: they are the optimizer's masters, and are rounded to `dtype` as they are gathered.
-    Without `full`, a layer stays gathered from its forward pass to its backward pass.
+    Trainable parameters must be in fp32. They are the optimizer's master weights, and are cast to `dtype` when
+    gathered. If `full` is false, a layer stays gathered from its forward pass until its backward pass.
     """
     settings: dict[str, Any] = {
         "mesh": mesh,
@@ -45,7 +49,7 @@ def shard(
 
 
 def keep_gradients_wide(model: nn.Module) -> None:
-    """Autograd would round a layer's fp32 gradients to the gathered weights' dtype before FSDP2 sums them."""
+    """Keep gradients in fp32. Otherwise autograd rounds them to the gathered weights' dtype before FSDP2 sums them."""
     units: list[Any] = [module for module in model.modules() if hasattr(module, "unshard")]
     for unit in units:
         unit.unshard()
@@ -56,7 +60,7 @@ def keep_gradients_wide(model: nn.Module) -> None:
 
 
 class _Watched:
-    """FSDP2's two collectives, inside the context that tells the watchdog and `comm_share` of them."""
+    """Runs FSDP2's all-gather and reduce-scatter inside `Ranks.around`, so the watchdog and `comm_share` see them."""
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
@@ -65,7 +69,7 @@ class _Watched:
         return torch.empty(size, dtype=dtype, device=device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any = None, **_: Any) -> None:
-        # torch 2.13 renames both.
+        # torch 2.13 renamed both collectives.
         gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
         scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
         with self._ranks.around():

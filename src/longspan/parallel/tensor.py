@@ -1,7 +1,8 @@
-"""Tensor parallelism: a layer's heads and its MLP's width are split over ranks, by the model's own plan.
+"""Tensor parallelism: split each layer's heads and MLP width over ranks, following the model's `base_model_tp_plan`.
 
-A rank holds a narrower layer of ordinary tensors, so tiles, LoRA and FSDP2 treat it as any other. A **block** is the
-attention or the MLP: it takes the whole hidden states, and the ranks' outputs are summed.
+A rank holds a narrower layer made of ordinary tensors, so tiles, LoRA and FSDP2 need no special handling. In this file,
+a block is a layer's attention or its MLP. Every rank gives a block the whole hidden states, and the ranks' outputs are
+summed.
 """
 
 from collections.abc import Iterator
@@ -14,13 +15,13 @@ from torch import Tensor, nn
 from longspan.parallel.ranks import Ranks
 from longspan.utils.errors import Refused
 
-# Families whose gradients the tests compare with the stock model's when split.
+# Model families whose tensor-parallel gradients are tested against the stock model's.
 FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "granite", "cohere")
-_DIMENSIONS = {"colwise": 0, "rowwise": 1}  # of a linear layer's weight
+_DIMENSIONS = {"colwise": 0, "rowwise": 1}  # the dimension along which a linear layer's weight is split
 
 
 def tensor_sizes(config: Any) -> list[int]:
-    """Those that the model can be split by."""
+    """Return the values of `--tp_size` that this model supports."""
     config = config.get_text_config(decoder=True)
     if config.model_type not in FAMILIES or getattr(config, "use_qk_norm", False):
         return [1]
@@ -33,17 +34,23 @@ def check_tensor_size(config: Any, size: int, sequence_size: int) -> None:
         return
     config = config.get_text_config(decoder=True)
     best = max(each for each in sizes if size * sequence_size % each == 0 and each < size)
-    cause = f"it splits {', '.join(FAMILIES)} models whose heads are independent"
+    cause = f"it supports only {', '.join(FAMILIES)} models whose heads are independent"
     if len(sizes) > 1 or config.model_type in FAMILIES:
-        cause = f"it must divide the {config.num_key_value_heads} K/V heads and the MLP's {config.intermediate_size}"
+        cause = (
+            f"it must divide the {config.num_key_value_heads} K/V heads "
+            f"and the MLP's width of {config.intermediate_size}"
+        )
     raise Refused(
-        f"--tp_size {size} cannot split this {config.model_type} model: {cause}. On as many ranks, use "
+        f"--tp_size {size} cannot split this {config.model_type} model: {cause}. For the same number of ranks, use "
         f"--tp_size {best} --sequence_parallel_size {size * sequence_size // best} --shard full."
     )
 
 
 def split_dimensions(layers: nn.ModuleList, config: Any) -> dict[nn.Parameter, int]:
-    """The parameters that are split, and along what. Of LoRA's two matrices, the one that faces the split side."""
+    """Map each parameter that is split to the dimension along which it is split.
+
+    Only one of LoRA's matrices is split: B if the base layer's outputs are split, and A if its inputs are.
+    """
     found = {}
     for planned, dimension in _planned(layers, config):
         for name, parameter in planned.named_parameters():
@@ -54,13 +61,13 @@ def split_dimensions(layers: nn.ModuleList, config: Any) -> dict[nn.Parameter, i
 
 
 def blocks_of(layers: nn.ModuleList, config: Any) -> list[nn.Module]:
-    """A parameter in one of these that is not split gets only this rank's part of its gradient."""
+    """Return every layer's attention and MLP. An unsplit parameter in these gets a partial gradient on each rank."""
     names = dict.fromkeys(path.split(".")[2] for path in _plan_of(config) if path.startswith("layers."))
     return [layer.get_submodule(name) for layer in layers for name in names]
 
 
 def narrow(layers: nn.ModuleList, config: Any, size: int) -> None:
-    """Give the split parameters one rank's shape, on the meta device."""
+    """Replace each parameter that is split with a meta tensor in the shape of one rank's part."""
     dimensions = split_dimensions(layers, config)
     for module in layers.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
@@ -96,7 +103,7 @@ def _planned(layers: nn.ModuleList, config: Any) -> Iterator[tuple[nn.Module, in
 
 
 def _without_bias(linear: nn.Linear, x: Tensor) -> Tensor:
-    """The first rank adds it for all."""
+    """Apply `linear` without its bias. The ranks' outputs are summed, so only rank 0 may add the bias."""
     return nn.functional.linear(x, linear.weight, linear.bias * 0)
 
 

@@ -1,6 +1,9 @@
-"""Faster forms of a layer's parts, with the same gradients. The engine is exact without any of them.
+"""Faster implementations of a layer's parts, with the same gradients. All of them are optional.
 
-Start at `inplace_ops.py`, which puts them into a layer for one stage. `known_parts.py` tells which parts they apply to.
-`lora.py` is LoRA as one autograd function. `liger.py` and `fla.py` call the Triton kernels of Liger and of
-flash-linear-attention, once `liger_check.py` and `fla_check.py` have passed them. `checking.py` has what both use.
+- `inplace_ops.py`: swaps them into a layer while it runs. Start here.
+- `known_parts.py`: recognises the modules that can be replaced.
+- `lora.py`: LoRA as one autograd function.
+- `liger.py`, `fla.py`: call the Triton kernels of Liger and of flash-linear-attention (FLA).
+- `liger_check.py`, `fla_check.py`: test those kernels against plain PyTorch before they are used.
+- `checking.py`: helpers for both tests.
 """

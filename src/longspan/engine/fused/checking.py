@@ -1,4 +1,4 @@
-"""What the start-up checks of Liger and of flash-linear-attention share."""
+"""Helpers for the start-up checks of Liger's and flash-linear-attention's kernels."""
 
 import functools
 import os
@@ -17,7 +17,7 @@ Function = Callable[..., Sequence[Tensor]]
 
 
 class FusedChoice(NamedTuple):
-    """Whether a package's kernels run."""
+    """Whether a package's kernels are used, and the reason to show the user."""
 
     is_on: bool
     reason: str
@@ -25,14 +25,17 @@ class FusedChoice(NamedTuple):
 
 @functools.cache
 def is_installed(package: str) -> bool:
-    """Under Triton's interpreter no package counts, since its kernels are far slower than plain PyTorch."""
+    """Whether `package` is installed. Always False under Triton's interpreter, which is far slower than PyTorch."""
     return find_spec(package) is not None and os.environ.get("TRITON_INTERPRET") != "1"
 
 
 def find_problem(
     fused: Function, plain: Function, inputs: Sequence[Tensor], device: torch.device, dtype: torch.dtype
 ) -> str | None:
-    """How `fused` on `device` differs from `plain` on the host, beyond the rounding of `dtype`. None if it does not."""
+    """Compare `fused` on `device` with `plain` in fp64 on the CPU, within the tolerance for `dtype`.
+
+    Return a description of the mismatch or error, or None if they agree.
+    """
 
     def run() -> Sequence[Tensor]:
         with torch.cuda.device(device if device.type == "cuda" else -1):  # Triton launches on the current device
@@ -43,7 +46,7 @@ def find_problem(
 
 
 def with_gradients(function: Function) -> Function:
-    """Its results, and then its inputs' gradients for a random sum of them."""
+    """Wrap `function` to return its results and then its inputs' gradients, for random output gradients."""
 
     def run(*inputs: Tensor) -> list[Tensor]:
         results = function(*(x.requires_grad_().clone() for x in inputs))  # some kernels write over their inputs

@@ -1,4 +1,4 @@
-"""The delta rule on the Triton kernels of flash-linear-attention (FLA)."""
+"""Run the delta rule (the recurrence in linear attention) on the Triton kernels of flash-linear-attention (FLA)."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +13,10 @@ _ARGUMENTS = "g", "beta", "initial_state", "output_final_state", "use_qk_l2norm_
 
 
 def mixer_forwards(layer: nn.Module, fla: bool) -> dict[nn.Module, Callable[..., Tensor]]:
-    """For its mixers that have a delta rule: with FLA's kernels, or else with plain PyTorch whatever is installed."""
+    """Return a replacement `forward` for each of the layer's linear-attention modules that uses the delta rule.
+
+    The replacement uses FLA's kernels if `fla` is true. Otherwise it uses plain PyTorch, even if FLA is installed.
+    """
     rules_for = fla_rules if fla else plain_rules
     return {x: forward_with(x, rule, rules_for(rule)) for x, rule in rule_mixers(layer) if "forward" not in vars(x)}
 
@@ -23,6 +26,9 @@ def fla_rules(rule: DeltaRule) -> Rules:
 
 
 def _call(path: str, q: Tensor, k: Tensor, v: Tensor, **named: Any) -> tuple[Tensor, Tensor]:
-    """A mixer also passes on whatever its layer was given, which FLA may read as settings of its own."""
+    """Call the FLA function at `path`, with only the keyword arguments in `_ARGUMENTS`.
+
+    The calling module also passes on its layer's keyword arguments, which FLA could mistake for its own settings.
+    """
     module, name = path.split(".")
     return getattr(import_module(f"fla.ops.{module}"), name)(q, k, v, **{x: named[x] for x in _ARGUMENTS if x in named})

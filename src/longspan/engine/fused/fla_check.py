@@ -1,4 +1,7 @@
-"""Whether FLA's kernels run: only after they have matched the plain rule on this device, at the model's heads."""
+"""Decide whether to use flash-linear-attention (FLA).
+
+Its kernels must first match plain PyTorch on this device, with the model's head shapes.
+"""
 
 import functools
 import math
@@ -18,9 +21,10 @@ _RUN = 70  # tokens: one of FLA's chunks of 64, and a part of the next
 
 
 def choose_fla(model: PreTrainedModel, device: torch.device, dtype: torch.dtype, ranks: int = 1) -> FusedChoice | None:
-    """None if the model has no delta rule. It computes in `dtype`, and `ranks` share each row.
+    """Decide whether to use FLA for a model that computes in `dtype`, with `ranks` ranks sharing each row.
 
-    A GPU without a number is one that is only planned for. It is taken to have FLA.
+    Return None if the model has no delta rule. A CUDA device without an index stands for a GPU that `longspan plan`
+    only estimates for, and is assumed to have FLA.
     """
     found = next((each for layer in layers_of(model) for each in rule_mixers(layer)), None)
     if not found:
@@ -30,13 +34,13 @@ def choose_fla(model: PreTrainedModel, device: torch.device, dtype: torch.dtype,
     if device.type == "cuda" and device.index is None:
         return FusedChoice(True, "assumed: it comes with the extra longspan[gpu]")
     (mixer, rule), heads = found, heads_of(found[0])
-    # FLA compiles and tunes its kernels for each number of heads, so the check has those that a rank will run.
+    # FLA compiles and tunes its kernels for each number of heads, so check with the number that one rank will run.
     own = heads.share(math.ceil(heads.keys / ways_to_divide(mixer, ranks)))
     if not (problem := _find_fault(rule, own, device, dtype)):
         return FusedChoice(True, "its delta rule matched plain PyTorch, forward and backward")
     notify(
         f"flash-linear-attention's {problem}, so linear attention runs in plain PyTorch, which is slower. "
-        "Upgrade fla-core and triton, and see that Triton finds a C compiler."
+        "Upgrade fla-core and triton, and make sure that Triton can find a C compiler."
     )
     return FusedChoice(False, f"auto: its {problem}")
 
@@ -61,7 +65,10 @@ def _find_fault(rule: DeltaRule, heads: RuleHeads, device: torch.device, dtype: 
 
 
 def _in_two_runs(first: Rule, second: Rule, second_length: int) -> Function:
-    """Like two tiles: the first run begins without a state, and hands its own to the second."""
+    """Return a function that runs its input in two parts, like two tiles.
+
+    `first` starts without a state. `second` continues from its final state, on the last `second_length` tokens.
+    """
 
     def run(*inputs: Tensor) -> list[Tensor]:
         results: list[Tensor] = []

@@ -1,4 +1,4 @@
-"""Less work and memory inside a layer, for the same gradients. Each applies only to the exact modules it knows."""
+"""Swap faster, leaner `forward` methods into a layer. Gradients stay the same, and unknown modules are left alone."""
 
 from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,7 +16,7 @@ from longspan.engine.fused.liger import liger_forwards, swiglu
 from longspan.engine.fused.lora import lora_forward, plain_adapter
 from longspan.utils.swap import swapped
 
-# Families whose layers only add the MLP's last product to other things. Others put a norm after it.
+# Families in which the MLP's output is simply added to the residual stream. Some others apply a norm to it first.
 ENDS_IN_A_SUM = {"llama", "qwen2", "qwen3", "mistral", "phi3", "granite", "cohere", "qwen3_5_text"}
 
 
@@ -24,11 +24,13 @@ ENDS_IN_A_SUM = {"llama", "qwen2", "qwen3", "mistral", "phi3", "granite", "coher
 def fused_forwards(
     layer: Any, autocast: bool, dtype: torch.dtype, graph_only: bool = False, liger: bool = False, fla: bool = False
 ) -> Iterator[None]:
-    """Run plain LoRA as one function. Gate the MLP in place, which spares five of its wide tensors.
+    """Inside this context, run plain LoRA as one function, and apply the MLP's gate in place.
 
-    With `graph_only` the caller wants the layer's graph and not its output. The MLP's last product is only ever added
-    to other things, so no gradient depends on it, and it is skipped. It comes out as NaN, so that a gradient which did
-    depend on it could not go unnoticed.
+    The in-place gate saves five tensors of the MLP's width. `liger` and `fla` turn on those packages' kernels.
+
+    Set `graph_only` when only the layer's autograd graph is needed, and not its output. The MLP's last matmul is then
+    skipped: its result is only added to the residual stream, so no gradient depends on it. The result is filled with
+    NaN, so that any gradient which did depend on it would be noticed.
     """
     adapters = {module: name for module in layer.modules() if (name := plain_adapter(module, autocast, dtype))}
     forwards: dict[Any, Any] = {module: partial(lora_forward, module, name) for module, name in adapters.items()}
@@ -52,7 +54,7 @@ def fused_forwards(
 
 
 def _is_fresh(linear: nn.Module, adapters: Container[nn.Module]) -> bool:
-    """Whether nothing else can hold on to its output."""
+    """Whether the output of `linear` is safe to overwrite, because no hook or other code can keep a reference to it."""
     return linear in adapters or (type(linear) is nn.Linear and is_untouched(linear))
 
 
@@ -65,7 +67,7 @@ def _swiglu_forward(mlp: Any, liger: bool, x: Tensor) -> Tensor:
 
 
 class _Gated(torch.autograd.Function):
-    """silu(gate) * up, by autograd's own formulas. The gradients are written over the inputs."""
+    """Computes silu(gate) * up with autograd's formulas, but writes the gradients over the inputs to save memory."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
@@ -85,7 +87,7 @@ def _graph_only(linear: nn.Linear, x: Tensor) -> Tensor:
 
 
 class _MatmulsSkipped(TorchDispatchMode):
-    """Sits below autograd, which therefore records the usual backward."""
+    """Makes matmuls return NaN without computing. It acts below autograd, which still records the usual backward."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):

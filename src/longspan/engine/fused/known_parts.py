@@ -1,6 +1,7 @@
-"""Whether a model's part is one that the engine knows, and so may run in another way.
+"""Recognise the norms and MLPs that can be replaced with a faster implementation.
 
-Most families copy Llama's norm and MLP to the letter. Gemma's and Qwen3.5's norms are recognised by what they compute.
+Most families copy Llama's norm and MLP exactly, so these are recognised by their bytecode. Gemma's and Qwen3.5's norms
+are recognised by their results on a test input.
 """
 
 import functools
@@ -13,11 +14,11 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 
 class NormForm(NamedTuple):
-    """x / sqrt(mean(x²) + epsilon) * (offset + weight)."""
+    """Describes an RMS norm that computes x / sqrt(mean(x²) + epsilon) * (offset + weight)."""
 
     epsilon: float
     offset: float
-    casting: str  # Liger's name: "llama" rounds before it multiplies by the weight, and "gemma" after
+    casting: str  # Liger's casting mode: "llama" rounds before multiplying by the weight, and "gemma" after
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -29,7 +30,7 @@ def is_untouched(module: nn.Module) -> bool:
 
 
 def norm_form(module: Any) -> NormForm | None:
-    """None unless it is an RMS norm with a weight."""
+    """Describe `module` if it is an RMS norm with a weight. Otherwise return None."""
     kind = module.__class__
     if _has_forward_of(kind, LlamaRMSNorm):
         return NormForm(module.variance_epsilon, 0.0, "llama")
@@ -52,7 +53,7 @@ def _has_forward_of(kind: Any, original: Any) -> bool:
 
 @functools.cache
 def _probed_form(kind: Any, settings: tuple[tuple[str, Any], ...], shape: tuple[int, ...]) -> NormForm | None:
-    """A twin of the norm runs on two tokens, one of them so small that epsilon matters."""
+    """Work out a norm's formula by running a copy of it on two tokens, one so small that epsilon matters."""
     twin = object.__new__(kind)
     vars(twin).update(settings, weight=torch.arange(shape[-1], dtype=torch.float32, device="cpu").cos())
     epsilon = getattr(twin, "eps", getattr(twin, "variance_epsilon", None))
@@ -61,7 +62,7 @@ def _probed_form(kind: Any, settings: tuple[tuple[str, Any], ...], shape: tuple[
     x = torch.stack([100 * (twin.weight + 2), epsilon**0.5 * (twin.weight - 2)])
     try:
         found = kind.forward(twin, x)
-    except (TypeError, AttributeError, RuntimeError):  # it takes other arguments, or has other parts
+    except (TypeError, AttributeError, RuntimeError):  # this norm needs other arguments or attributes
         return None
     for offset in (0.0, 1.0):
         if torch.allclose(found, nn.functional.rms_norm(x, shape, offset + twin.weight, epsilon), atol=1e-6):

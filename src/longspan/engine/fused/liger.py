@@ -1,7 +1,7 @@
-"""Liger's kernels for a layer's norms, SwiGLU and RoPE, and for the loss, on one model and for one stage at a time.
+"""Liger's kernels for a layer's norms, SwiGLU and RoPE, and for the loss.
 
-Liger's own entry points patch transformers' classes, family by family. Here a part is replaced only if it is known
-to compute the same, and any other keeps its own code.
+Liger's own entry points patch transformers' classes for the whole process. Here the kernels are swapped into one model,
+and only while a layer runs. A module is replaced only if it is known to compute the same as the kernel.
 """
 
 import functools
@@ -29,13 +29,13 @@ _ROPE = "apply_rotary_pos_emb"
 
 def check_liger(device_type: str) -> None:
     if not find_spec("liger_kernel"):
-        raise Refused("use_liger_kernel needs its package. Run `pip install liger-kernel`, or leave it out.")
+        raise Refused("use_liger_kernel needs a package. Run `pip install liger-kernel`, or leave out the option.")
     if device_type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
         raise Refused("Liger's kernels need a GPU, and this model is on the CPU. Leave out use_liger_kernel.")
 
 
 def liger_forwards(layer: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
-    """For its norms and its attention."""
+    """Return a `forward` that uses Liger for each of the layer's norms and attention modules that can use it."""
     found: dict[nn.Module, Callable[..., Any]] = {}
     for module in (x for x in layer.modules() if "forward" not in vars(x)):
         kind: Any = type(module)
@@ -47,31 +47,33 @@ def liger_forwards(layer: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
 
 
 def _norm_forward(module: Any, form: NormForm, x: Tensor) -> Tensor:
-    if x.dtype != module.weight.dtype:  # the stock result may then be of the wider one, and Liger's is not
+    if x.dtype != module.weight.dtype:  # the stock norm may then return the wider dtype, and Liger would not
         return type(module).forward(module, x)
     return rms_norm(x, module.weight, form)
 
 
 def rms_norm(x: Tensor, weight: Tensor, form: NormForm) -> Tensor:
-    """Not in place: a residual connection shares the gradient."""
+    """Run Liger's RMS norm. Its backward pass is not in place, because a residual connection uses the same gradient."""
     return _op("rms_norm").LigerRMSNormFunction.apply(x, weight, form.epsilon, form.offset, form.casting, False)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """The backward pass writes over both."""
+    """Return silu(gate) * up. The backward pass overwrites `gate` and `up`."""
     return _op("swiglu").LigerSiLUMulFunction.apply(gate, up)
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """In place. It reads only the first half of each table."""
+    """Apply RoPE to `q` and `k` in place. The kernel reads only the first half of the channels of `cos` and `sin`."""
     return _op("rope").LigerRopeFunction.apply(q, k, cos, sin)
 
 
 def weighted_cross_entropy(logits: Tensor, targets: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each token's loss in fp32, and its first guess. Given a `weight`, the gradient of the losses' sum times that
-    weight is written over the contiguous `logits`, rounded once.
+    """Return each token's cross-entropy loss in fp32, and its most likely prediction.
 
-    The kernel is launched from here because Liger's own function waits for the device three times.
+    If `weight` is given, `logits` is overwritten with the gradient of `weight * losses.sum()`, rounded only once.
+    `logits` must be contiguous.
+
+    The kernel is launched directly, because Liger's wrapper synchronises with the device three times.
     """
     (tokens, vocabulary), op = logits.shape, _op("cross_entropy")
     losses, guesses = logits.new_empty(tokens, dtype=torch.float32), torch.empty_like(targets)
@@ -89,12 +91,12 @@ def weighted_cross_entropy(logits: Tensor, targets: Tensor, weight: Tensor | Non
     )  # fmt: skip
     if weight is None:
         return losses, guesses
-    torch.autograd.graph.increment_version(logits)  # so that a graph which has saved them raises an error
+    torch.autograd.graph.increment_version(logits)  # so that autograd raises an error if it had saved the logits
     return losses / weight, guesses
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """Each token's loss. If `logits` needs a gradient, their sum's is written over it."""
+    """Return each token's loss. If `logits` needs a gradient, overwrite it with the gradient of the summed loss."""
     return weighted_cross_entropy(logits, targets, logits.new_ones(()) if logits.requires_grad else None)[0]
 
 
@@ -103,7 +105,11 @@ def _op(name: str) -> Any:
 
 
 def _may_rotate_in_place(module: nn.Module) -> bool:
-    """Only the tested families are known to have tables of two equal halves, and no other use for what is turned."""
+    """Whether Liger's in-place RoPE is safe in `module`.
+
+    `cos` and `sin` must each have two equal halves, and nothing else may use the unrotated queries and keys. That is
+    known only for the tested families, and only if no submodule has a hook.
+    """
     family, origin = getattr(getattr(module, "config", None), "model_type", None), type(module).__module__
     is_tested = family in FAMILIES and origin.startswith("transformers.models.")
     return is_tested and not any(has_hooks(part) for child in module.children() for part in child.modules())
@@ -111,7 +117,7 @@ def _may_rotate_in_place(module: nn.Module) -> bool:
 
 @functools.cache
 def _with_rope(kind: Any) -> Callable[..., Any] | None:
-    """The class's `forward`, among globals in which its rotary function is Liger's, if that does what Llama's does."""
+    """Return a copy of the class's `forward` that calls Liger's RoPE. None if the class's RoPE is not Llama's."""
     forward = inspect.unwrap(kind.forward)
     if not isinstance(forward, FunctionType) or _ROPE not in forward.__code__.co_names:
         return None
@@ -120,7 +126,7 @@ def _with_rope(kind: Any) -> Callable[..., Any] | None:
     try:
         if not all(map(torch.allclose, own(q, q, cos, sin), llama.apply_rotary_pos_emb(q, q, cos, sin))):
             return None
-    except (TypeError, RuntimeError):  # it takes other arguments
+    except (TypeError, RuntimeError):  # this family's RoPE function has another signature
         return None
 
     def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, **others: Any) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Whether Liger's kernels run: only after they have matched plain PyTorch on this device, at the model's widths."""
+"""Decide whether to use Liger. Its kernels must first match plain PyTorch on this device, at the model's widths."""
 
 import functools
 import itertools
@@ -19,13 +19,16 @@ from longspan.utils.notices import notify
 
 _TOKENS = 3
 _NORMS = NormForm(0.1, 0.0, "llama"), NormForm(0.1, 1.0, "gemma")
-_MANY_ROWS = 2**15  # from here on Liger has another kernel for narrow rows, such as a tile's heads
+_MANY_ROWS = 2**15  # From this many rows on, Liger uses a different kernel for narrow inputs, such as a per-head norm.
 
-Case = tuple[str, Function, Function, list[list[int]]]  # a kernel's name, it, what it should equal, the inputs' shapes
+Case = tuple[str, Function, Function, list[list[int]]]  # (kernel's name, kernel, plain reference, input shapes)
 
 
 def choose_liger(asked: bool | None, config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> FusedChoice:
-    """None stands for auto, which goes on without Liger where True is refused."""
+    """Decide whether to use Liger. `asked` is the `use_liger_kernel` option, where None means auto.
+
+    If Liger cannot run or fails its check, auto continues without it, while True raises `Refused`.
+    """
     if asked is False:
         return FusedChoice(False, "set by use_liger_kernel")
     if asked:
@@ -37,7 +40,7 @@ def choose_liger(asked: bool | None, config: PreTrainedConfig, device: torch.dev
     text = config.get_text_config(decoder=True)
     if not (problem := _find_fault(device, dtype, text.hidden_size, text.vocab_size, sizes_of(config))):
         return FusedChoice(True, "norm, RoPE, SwiGLU and loss matched plain PyTorch")
-    remedy = "Upgrade liger-kernel, and see that Triton finds a C compiler."
+    remedy = "Upgrade liger-kernel, and make sure that Triton can find a C compiler."
     if asked:
         raise Refused(f"Liger's {problem}. {remedy} Or leave out use_liger_kernel.")
     notify(f"Liger's {problem}, so its kernels are not used. {remedy}")

@@ -1,7 +1,8 @@
 """A frozen linear layer with plain LoRA, as one autograd function.
 
-PEFT writes the adapter's product, scales it and adds it, which makes three more tensors of the output's size, and
-autograd does the like with the input's gradient. Here both are added into the base layer's result in place.
+PEFT computes the adapter's output, scales it and adds it, which allocates three more tensors of the output's size.
+Autograd does much the same for the input's gradient. Here the adapter's part of both is added in place to the base
+layer's result.
 """
 
 from typing import Any
@@ -15,7 +16,10 @@ from longspan.engine.hf.quantised import PackedLinear, QuantisedLinear, bits_of,
 
 
 def plain_adapter(module: Any, autocast: bool, dtype: torch.dtype) -> str | None:
-    """The name of the module's one active adapter, if it is ordinary LoRA on a frozen or quantised linear layer."""
+    """Return the name of the module's only active adapter, or None unless it is plain LoRA on a frozen linear layer.
+
+    The linear layer may be quantised.
+    """
     kind = type(module)
     is_lora = kind is lora.Linear or (kind.__module__ == f"{lora.__name__}.bnb" and kind.__name__.startswith("Linear"))
     if not is_lora or module.disable_adapters or module.merged or not is_untouched(module):
@@ -37,14 +41,14 @@ def plain_adapter(module: Any, autocast: bool, dtype: torch.dtype) -> str | None
 
 
 def lora_forward(module: Any, name: str, x: Tensor, graph_only: bool = False) -> Tensor:
-    """With `graph_only` the result is NaN, and only what the gradients need is computed."""
+    """Run the LoRA layer `module` on `x`. With `graph_only`, compute only what the gradients need and return NaN."""
     dropout, a, b = module.lora_dropout[name], module.lora_A[name].weight, module.lora_B[name].weight
     rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
     return _Lora.apply(x, a, b, module.base_layer, module.scaling[name], rate, graph_only).unflatten(0, x.shape[:-1])
 
 
 class _Lora(torch.autograd.Function):
-    """The result is [tokens, features], because autograd lets nothing write into a view that a function returns."""
+    """Returns a flat [tokens, features] tensor, because autograd forbids in-place changes to a returned view."""
 
     @staticmethod
     def forward(
@@ -67,11 +71,12 @@ class _Lora(torch.autograd.Function):
         dropped, mask, low, a, b = ctx.saved_tensors
         wants_x, wants_a, wants_b, *_ = ctx.needs_input_grad
         with torch.autocast(grad.device.type, enabled=False):
-            # With beta 0 the first argument gives only the shape, and the scale costs no launch.
+            # With beta=0, addmm uses its first argument only for the shape. Scaling through alpha saves a kernel
+            # launch.
             low_grad = torch.addmm(low, grad, b, beta=0, alpha=ctx.scale)
             a_grad = low_grad.t() @ dropped if wants_a else None
             b_grad = torch.addmm(b.t(), low.t(), grad, beta=0, alpha=ctx.scale).t() if wants_b else None
-            x_grad = grad.new_empty(ctx.shape) if wants_x else None  # no view, so that autograd adds to it in place
+            x_grad = grad.new_empty(ctx.shape) if wants_x else None  # not a view, so autograd can add in place
             if x_grad is not None:
                 rows = torch.mm(grad, matrix_of(ctx.base, grad.dtype), out=x_grad.flatten(0, -2))
                 if mask is None:
@@ -82,7 +87,10 @@ class _Lora(torch.autograd.Function):
 
 
 def _added_to(parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
-    """What is left for autograd to add to a stage's fp32 sum. It would take one more launch, to cast it first."""
+    """Add `gradient` to the parameter's fp32 `grad` and return None. If there is no `grad` yet, return `gradient`.
+
+    Leaving the addition to autograd would cost one more kernel launch, to cast the gradient first.
+    """
     if gradient is None or parameter.grad is None:
         return gradient
     parameter.grad.add_(gradient)

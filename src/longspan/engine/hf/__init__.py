@@ -1,12 +1,20 @@
-"""All that knows transformers' insides.
+"""The code that depends on the internals of transformers, PEFT and bitsandbytes.
 
-Read `structure.py` (where a model keeps its parts), `attention_interface.py` (how a stock layer reaches our attention)
-and `embed_and_head.py`, with `layer_results.py`. `support.py` says what is refused, `adapters.py` which of PEFT's
-settings are known, and `hub_kernels.py` takes downloaded kernels out.
+Running a stock model in tiles:
+- `structure.py`: finds a model's layers and sizes. Start here.
+- `attention_interface.py`: routes a stock layer's attention to the engine.
+- `embed_and_head.py`: runs the parts before the first layer and after the last.
+- `layer_results.py`: handles layers that return a tuple.
+- `support.py`, `adapters.py`: which models and PEFT settings are refused.
+- `hub_kernels.py`: removes kernels that transformers downloaded from the hub.
 
-Parts that see other tokens: `recurrence.py`, `delta_rule.py` and `mixer_heads.py` (linear attention, Mamba-2),
-`indexer.py` (sparse attention) and `temperature.py`.
+Other modules that depend on earlier tokens:
+- `recurrence.py`, `delta_rule.py`, `mixer_heads.py`: linear attention and Mamba-2.
+- `indexer.py`: the selection of keys for sparse attention.
+- `temperature.py`: Llama 4's scaling of queries by position.
 
-Quantised weights: `quantised.py` runs bitsandbytes' layers, `formats.py` holds NF4, FP8 and MXFP4, and
-`dequantising.py` gives those to stock modules.
+Quantised weights:
+- `quantised.py`: quantised linear layers, including bitsandbytes'.
+- `formats.py`: stores and decodes NF4, FP8 and MXFP4.
+- `dequantising.py`: lets stock modules use weights in those formats.
 """

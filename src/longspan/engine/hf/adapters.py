@@ -1,4 +1,4 @@
-"""The PEFT settings that tiles are known to run exactly. PEFT adds new ones often, and those are refused."""
+"""The PEFT settings that are known to give exact results in tiles. Any other, such as a new one, is refused."""
 
 import dataclasses
 from typing import Any
@@ -11,9 +11,9 @@ _KNOWN = {
     *("task_type", "peft_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
     *("inference_mode", "runtime_config", "target_modules", "exclude_modules", "target_parameters"),
     *("layers_to_transform", "layers_pattern", "modules_to_save", "trainable_token_indices", "ensure_weight_tying"),
-    # Its first values.
+    # How the adapter is initialised.
     *("init_lora_weights", "loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
-    # What it computes, which is the same for a token whatever tile it is in.
+    # What the adapter computes. None of these makes a token's result depend on its tile.
     *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "lora_dropout", "fan_in_fan_out", "bias", "lora_bias"),
     *("use_rslora", "use_dora", "use_bdlora", "kasa_config", "arrow_config", "use_qalora", "qalora_group_size"),
 }
@@ -30,8 +30,11 @@ def has_adapted_convolution(layers: nn.Module) -> bool:
 
 
 def adapter_names(model: nn.Module) -> list[str] | None:
-    """A call's `adapter_names`, one for each row. PEFT keeps them from the model, and gives them to hooks."""
-    if model.training:  # PEFT refuses them
+    """Return the `adapter_names` argument of the current call, with one name per row, or None.
+
+    PEFT does not pass this argument to the model, so it is read from the hooks that PEFT installs.
+    """
+    if model.training:  # PEFT refuses `adapter_names` in training mode
         return None
     hooks = (hook for module in model.modules() for hook in module._forward_pre_hooks.values())
     found = (getattr(hook, "keywords", {}).get("adapter_names") for hook in hooks)

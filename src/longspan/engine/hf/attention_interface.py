@@ -1,4 +1,7 @@
-"""The engine's entry in transformers' attention registries, which a model uses only while the engine runs it."""
+"""Route a stock layer's attention to the engine, through transformers' registries of attention and mask functions.
+
+A model uses these functions only while the engine runs it.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -18,13 +21,14 @@ from longspan.utils.errors import Refused
 from longspan.utils.swap import swapped
 
 NAME = "longspan"
-_INDEXED_NAME = "longspan_flash"  # by that word transformers knows that attention takes a selection, and builds no mask
+# With "flash" in the name, transformers passes sparse attention the selected keys and builds no mask.
+_INDEXED_NAME = "longspan_flash"
 NAMES = NAME, _INDEXED_NAME
-_PASSED_THROUGH = {"position_ids", "cache_position", "input_ids"}  # tensors that reach attention and mean nothing to it
+_PASSED_THROUGH = {"position_ids", "cache_position", "input_ids"}  # tensor arguments that attention can ignore
 
 
 class AttentionRequest(NamedTuple):
-    """What a layer asks of attention. `q`, `k` and `v` are [tokens, heads, dim], all of one dim."""
+    """The arguments of one attention call. `q`, `k` and `v` are [tokens, heads, dim], all with the same dim."""
 
     module: nn.Module
     q: Tensor
@@ -32,10 +36,10 @@ class AttentionRequest(NamedTuple):
     v: Tensor
     scale: float
     dropout: float = 0.0
-    window: int | None = None  # a query sees so many keys, its own the last
-    chunk: int | None = None  # a document is cut into runs of so many tokens, which do not see each other
+    window: int | None = None  # sliding window: a query sees this many keys, counting its own
+    chunk: int | None = None  # chunked attention: a query sees only keys in its own chunk of this many tokens
     softcap: float | None = None
-    sinks: Tensor | None = None  # [heads]: a score that takes its share of the softmax and has no value
+    sinks: Tensor | None = None  # [heads]: attention sinks, each an extra softmax score with no value
     selection: Tensor | None = None  # [tokens, budget]: the only keys that each query sees, as in `sparse.py`
 
 
@@ -44,7 +48,10 @@ Attend = Callable[[AttentionRequest], Tensor]
 
 @dataclass(frozen=True)
 class Mask:
-    """Describes a mask, so that none is ever built. Every layer hands it on, so it also leads back to the engine."""
+    """Stands in for an attention mask, so that no mask tensor is ever built.
+
+    Every layer passes its mask to attention, so attention also finds the engine through the mask's `config`.
+    """
 
     config: PreTrainedConfig
     window: int | None = None
@@ -58,14 +65,14 @@ class Mask:
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
         raise Refused(
-            "A layer computes attention by itself, so its tiles would not see each other. If it was copied, give it "
-            "the model's own config again. Otherwise run the model unprepared."
+            "A layer computes attention by itself, so its tiles would not see each other. If you copied the layer, "
+            "give it the model's own config object again. Otherwise run the model without `longspan.prepare`."
         )
 
 
 @contextmanager
 def tiled_attention(config: PreTrainedConfig, attend: Attend | None = None) -> Iterator[None]:
-    """`config` is the language model's."""
+    """Inside this context, the model's attention calls go to `attend`. `config` is the language model's config."""
     name = _INDEXED_NAME if is_indexed(config) else NAME
     AttentionInterface.register(name, _attention)
     AttentionMaskInterface.register(name, _describe_mask)
@@ -103,20 +110,23 @@ def _attention(
     indices: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """As in eager attention, the mask alone gives the window."""
+    """The attention function that transformers calls. As in eager attention, only the mask sets the window."""
     unknown = [name for name, x in others.items() if isinstance(x, Tensor) and name not in _PASSED_THROUGH]
     config = vars(module).get("config")
     mask = Mask(config) if attention_mask is None and indices is not None and config else attention_mask
     if unknown or not isinstance(mask, Mask):
-        raise Refused(f"{type(module).__name__} passes attention {(unknown or ['a mask of its own'])[0]}.")
+        raise Refused(
+            f"{type(module).__name__} passes attention {(unknown or ['a mask of its own'])[0]}, "
+            "which tiles do not support."
+        )
     if indices is not None and (dropout or softcap or mask is attention_mask):
         raise Refused(
-            "Sparse attention runs without attention_dropout, a soft-cap or a mask. Set attention_dropout to 0 in "
-            "the model's configuration, or run it unprepared."
+            "Sparse attention does not support attention_dropout, a soft-cap or a mask. Set attention_dropout to 0 in "
+            "the model's configuration, or run the model without `longspan.prepare`."
         )
     device, width = query.device.type, max(query.shape[-1], value.shape[-1])
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
-    # Fused kernels want keys and values of one width, and zeros change no product.
+    # Fused kernels need keys and values of the same width. Padding with zeros does not change the result.
     q, k, v = (
         from_batched(x if x.shape[-1] == width else pad(x, (0, width - x.shape[-1]))).to(dtype)
         for x in (query, key, value)

@@ -1,7 +1,8 @@
 """The delta rule, which is the recurrence inside the linear attention of Qwen3.5, Qwen4 and Kimi.
 
-A mixer calls it through two global functions of its module. transformers binds those to any flash-linear-attention
-(FLA) that imports, unchecked. The engine runs the mixer's own `forward` with functions of its choice instead.
+A linear-attention module (a mixer) calls the rule through two global functions in its source file. transformers points
+those at flash-linear-attention (FLA) whenever that package imports, without testing it. The engine instead runs the
+mixer's `forward` with those two globals replaced by functions that it chooses.
 """
 
 import functools
@@ -19,7 +20,7 @@ from longspan.utils.swap import with_globals
 # write strength `beta` and `initial_state`. Returns the output, shaped like v, and the fp32 state after it.
 Rule = Callable[..., tuple[Tensor, Tensor]]
 
-PIECE = 1024  # tokens that the plain rule gets at once
+PIECE = 1024  # the most tokens in one call of the plain PyTorch rule
 
 
 class Rules(NamedTuple):
@@ -28,9 +29,9 @@ class Rules(NamedTuple):
 
 
 class Variant(NamedTuple):
-    globals: tuple[str, str]  # the names of its `Rules` in transformers
-    in_fla: tuple[str, str]  # and in `fla.ops`
-    decays_by_channel: bool  # `g` has a number for each channel of a key, and not one for each head
+    globals: tuple[str, str]  # the names of the chunked and the recurrent function in transformers
+    in_fla: tuple[str, str]  # their names in `fla.ops`
+    decays_by_channel: bool  # whether the decay `g` has a value per key channel, instead of one per head
 
 
 _VARIANTS = (
@@ -54,18 +55,18 @@ class RuleHeads(NamedTuple):
     value_size: int
 
     def share(self, keys: int) -> "RuleHeads":
-        """So many of the key heads, with the value heads that they serve."""
+        """Return the head counts for `keys` key heads, together with the value heads that belong to them."""
         return self._replace(keys=keys, values=self.values // self.keys * keys)
 
 
 class DeltaRule(NamedTuple):
-    """What one class of mixer calls."""
+    """The delta-rule functions that one class of linear-attention module calls."""
 
     variant: Variant
-    plain: Rules  # transformers' own, in PyTorch
+    plain: Rules  # transformers' implementations in plain PyTorch
 
     def sample(self, heads: RuleHeads, tokens: int, dtype: torch.dtype) -> list[Tensor]:
-        """Random q, k, v, g and beta on the host. The decay is slow, so that the state matters to the last token."""
+        """Return random q, k, v, g and beta on the CPU. The decay is slow, so the state affects even the last token."""
         draw = functools.partial(torch.randn, 1, tokens, generator=torch.Generator().manual_seed(0), device="cpu")
         q, k = draw(heads.keys, heads.key_size), draw(heads.keys, heads.key_size)
         v, beta = draw(heads.values, heads.value_size), draw(heads.values).sigmoid()
@@ -87,7 +88,7 @@ def heads_of(mixer: Any) -> RuleHeads:
 
 
 def forward_with(mixer: nn.Module, rule: DeltaRule, rules: Rules) -> Callable[..., Tensor]:
-    """The mixer's own `forward`, calling `rules`."""
+    """Return the mixer's stock `forward`, changed to call `rules` for the delta rule."""
     names = dict(zip(rule.variant.globals, rules, strict=True))
     return MethodType(with_globals(inspect.unwrap(type(mixer).forward), names), mixer)
 
@@ -99,9 +100,10 @@ def plain_rules(rule: DeltaRule) -> Rules:
 def _in_pieces(
     rule: Rule, q: Tensor, k: Tensor, v: Tensor, *, g: Tensor, beta: Tensor, initial_state: Tensor | None, **named: Any
 ) -> tuple[Tensor, Tensor]:
-    """The plain rule's backward pass fills a gradient of its whole input for every 64 tokens.
+    """Run the plain `rule` on `PIECE` tokens at a time, carrying the state from piece to piece.
 
-    In pieces, its time grows with the tile and not with the tile's square.
+    For every 64 tokens, the plain rule's backward pass fills a gradient the size of its whole input. Its time is
+    therefore quadratic in the input's length. Running in pieces makes the time linear.
     """
     if q.shape[1] <= PIECE:
         return rule(q, k, v, g=g, beta=beta, initial_state=initial_state, **named)
@@ -115,7 +117,10 @@ def _in_pieces(
 
 @functools.cache
 def _rule_of(kind: Any) -> DeltaRule | None:
-    """Only in transformers' own classes. Code from the hub that has these names may mean something else by them."""
+    """Return the delta rule that the module class `kind` calls, or None.
+
+    Only transformers' own classes are recognised. Remote code could use the same function names for something else.
+    """
     if not kind.__module__.startswith("transformers.models."):
         return None
     forward = inspect.unwrap(kind.forward)
@@ -126,7 +131,10 @@ def _rule_of(kind: Any) -> DeltaRule | None:
 
 
 def _undecorated(function: Any) -> Rule:
-    """Where the package `kernels` is installed, the function has become a module whose `forward` calls it."""
+    """Return the plain function behind transformers' decorators.
+
+    If the `kernels` package is installed, the function is also wrapped in a module whose `forward` calls it.
+    """
     if isinstance(function, nn.Module):
         function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
     return inspect.unwrap(function)

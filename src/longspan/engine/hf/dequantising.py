@@ -1,7 +1,8 @@
-"""Stock modules whose frozen weights are a `QuantisedTensor`: linear layers and stacked experts.
+"""Let stock linear layers and stacked MoE experts use frozen weights that are stored as a `QuantisedTensor`.
 
-Experts keep their own code and PEFT's. Their parameters are None between calls, and dequantised for each.
-bitsandbytes' parametrisation would not do: PEFT 0.22 never takes its own off a parameter that already has one.
+Experts still run transformers' and PEFT's code. Their parameters are None between calls, and are dequantised for each
+call. bitsandbytes' parametrisation cannot be used for this: PEFT 0.22 never removes its own parametrisation from a
+parameter that already has another.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,11 +20,11 @@ from longspan.utils.devices import upload
 from longspan.utils.errors import Refused
 from longspan.utils.swap import swapped_item
 
-_READ_ONLY_THE_CHOSEN = ("auto", "grouped_mm", "batched_mm")  # of transformers' ways to run experts
+_READ_ONLY_THE_CHOSEN = ("auto", "grouped_mm", "batched_mm")  # expert implementations that read only the routed experts
 
 
 def quantise_parameters(model: nn.Module, formats: dict[str, Format]) -> None:
-    """Put a `QuantisedTensor` that is yet to be loaded in the place of each of these parameters."""
+    """Replace each parameter named in `formats` with an empty `QuantisedTensor`, to be loaded later."""
     for path, kind in formats.items():
         owner_name, _, name = path.rpartition(".")
         owner = model.get_submodule(owner_name)
@@ -39,7 +40,7 @@ def quantise_parameters(model: nn.Module, formats: dict[str, Format]) -> None:
 
 
 def dequantise_parameters(model: nn.Module) -> None:
-    """Give the stock modules back, with ordinary weights."""
+    """Undo `quantise_parameters`: restore the stock modules, with dequantised weights."""
     _disconnect_experts(model)
     for path, module in _owners(model).items():
         values = {name: nn.Parameter(x.dequantise().contiguous()) for name, x in _tensors_of(module).items()}
@@ -57,16 +58,21 @@ def has_quantised_tensors(model: nn.Module) -> bool:
 
 
 def dequantising_bytes(model: nn.Module) -> int:
-    """At most, for one module at a time: its weights, and under LoRA their sum with the update and its gradient."""
+    """Return an upper bound on the temporary memory for dequantising, which happens one module at a time.
+
+    That is three times the largest module's weights: the weights, their sum with the LoRA update, and that sum's
+    gradient.
+    """
     owners = (_tensors_of(module).values() for module in model.modules())
     return 3 * max(sum(x.shape.numel() * x.dtype.itemsize for x in tensors) for tensors in owners)
 
 
 @contextmanager
 def adapting(model: nn.Module, reads_matrices: bool = False) -> Iterator[None]:
-    """For PEFT to add adapters in. It finds a parameter of the right shape, dtype and device, which has one number.
+    """A context in which PEFT can add adapters to quantised modules.
 
-    If it `reads_matrices`, as DoRA's first values do, linear layers show their real ones.
+    Each quantised weight appears as a placeholder parameter with the right shape, dtype and device, backed by a single
+    number. With `reads_matrices`, linear layers show their real weights instead, which DoRA's initialisation needs.
     """
     _disconnect_experts(model)
     with ExitStack() as stack:
@@ -80,13 +86,16 @@ def adapting(model: nn.Module, reads_matrices: bool = False) -> Iterator[None]:
     connect_experts(model)
     if any(is_misread(x.base_layer) for x in model.modules() if getattr(x, "lora_magnitude_vector", None)):
         raise Refused(
-            "On this CPU, DoRA would read wrong 4-bit weights, as the model has a width that is no multiple of 64. "
-            "Use a GPU, or leave out --use_dora or the 4 bits."
+            "On this CPU, DoRA would read the 4-bit weights wrongly, because a layer's width is not a multiple of 64. "
+            "Use a GPU, leave out --use_dora, or do not quantise to 4 bits."
         )
 
 
 def connect_experts(module: nn.Module) -> None:
-    """Have each call of quantised experts dequantise them. That is outside PEFT's wrappers, which read the weights."""
+    """Wrap the `forward` of all quantised experts in `module`, so that each call dequantises them first.
+
+    The wrapping goes around PEFT's wrappers, because those read the weights too.
+    """
     experts = module.get_base_layer() if isinstance(module, ParamWrapper) else module
     if _tensors_of(experts) and not isinstance(experts, QuantisedLinear):
         if not _is_connected(module):
@@ -98,7 +107,10 @@ def connect_experts(module: nn.Module) -> None:
 
 @contextmanager
 def experts_held(layer: nn.Module) -> Iterator[None]:
-    """For a layer's pass over all tiles, which then dequantises its experts once. No graph keeps the result."""
+    """Inside this context, dequantise the layer's experts only once, instead of once for each tile.
+
+    Autograd graphs do not keep the dequantised weights, so they are freed when the context ends.
+    """
     with ExitStack() as stack:
         for module in _owners(layer).values():
             if not isinstance(module, QuantisedLinear):
@@ -113,7 +125,8 @@ def _call_experts(experts: nn.Module, forward: Callable[..., Tensor], *args: Any
     with ExitStack() as stack:
         for name, tensor in tensors.items():
             stack.enter_context(swapped_item(experts._parameters, name, nn.Parameter(values[tensor], False)))
-        # Under transformers' checkpointing these hooks would replace its own, and so keep the activations.
+        # Add these hooks only inside `experts_held`. Under transformers' gradient checkpointing they would override its
+        # hooks, and all activations would be kept.
         if torch.is_grad_enabled() and all(tensor.is_held for tensor in values):
             storages = {x.untyped_storage()._cdata: tensor for tensor, x in values.items()}
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(partial(_save, storages), _restore))
@@ -121,7 +134,10 @@ def _call_experts(experts: nn.Module, forward: Callable[..., Tensor], *args: Any
 
 
 def _few_chosen(experts: Any, tensor: QuantisedTensor, args: tuple[Any, ...]) -> Tensor | None:
-    """The experts that a call routes to, if they are few, as they are for one new token."""
+    """Return the indices of the experts that this call routes to, if they are few, as when generating one token.
+
+    None means that all experts must be dequantised.
+    """
     way = getattr(getattr(experts, "config", None), "_experts_implementation", None)
     if torch.is_grad_enabled() or way not in _READ_ONLY_THE_CHOSEN or len(args) != 3:
         return None
@@ -132,13 +148,13 @@ def _few_chosen(experts: Any, tensor: QuantisedTensor, args: tuple[Any, ...]) ->
 
 
 class _View(NamedTuple):
-    """What a graph keeps in the place of dequantised weights."""
+    """What autograd saves instead of dequantised weights: enough to rebuild them in the backward pass."""
 
     tensor: QuantisedTensor
     shape: torch.Size
     strides: tuple[int, ...]
     offset: int
-    expert: int | None  # if it is of one alone
+    expert: int | None  # the expert's index, if the view covers only one expert
 
 
 def _save(storages: dict[int, QuantisedTensor], x: Tensor) -> Tensor | _View:
@@ -161,7 +177,7 @@ def _owners(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def _tensors_of(module: nn.Module) -> dict[str, QuantisedTensor]:
-    """By the names of the parameters that they stand for."""
+    """Return the module's quantised tensors, keyed by the names of the parameters that they replace."""
     holder = module._modules.get("quantised")
     return {name: x for name, x in holder.named_children() if isinstance(x, QuantisedTensor)} if holder else {}
 

@@ -1,6 +1,7 @@
-"""The two ends of a model, run by its own `forward` with stand-ins where its layers are.
+"""Run the parts of a model before its first layer (the embedding) and after its last (the final norm and head).
 
-What comes before the first layer and after the last differs from family to family. This way none of it is copied.
+These parts differ between model families. To avoid copying their code, the model's own `forward` is run with stand-ins
+in place of its layers.
 """
 
 from collections.abc import Callable, Iterator
@@ -25,7 +26,7 @@ class Arguments(NamedTuple):
     kwargs: dict[str, Any]
 
     def map(self, change: Callable[[int | str, Any], Any]) -> "Arguments":
-        """`change` is given each one's place or name, and its value."""
+        """Return new arguments, with each replaced by `change(its index or keyword, its value)`."""
         args = tuple(change(*each) for each in enumerate(self.args))
         return Arguments(args, {name: change(name, value) for name, value in self.kwargs.items()})
 
@@ -35,14 +36,14 @@ class _ReachedLastLayer(Exception):
 
 
 class _StandIn:
-    """Has the layer's attributes, and fires none of its hooks."""
+    """Replaces a layer with `call`. It exposes the layer's attributes, but runs none of the layer's hooks."""
 
     def __init__(self, layer: nn.Module, depth: int, call: Callable[..., Tensor]) -> None:
         self._layer, self._depth, self._call = layer, depth, call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(x, Returned) and x.depth != self._depth - 1 for x in (*args, *kwargs.values())):
-            raise Refused("its layers pass results to others than the next")
+            raise Refused("a layer's result is used by a layer other than the next one")
         return stand_in_result(self._layer, self._depth, self._call(*args, **kwargs))
 
     def __getattr__(self, name: str) -> Any:
@@ -50,7 +51,10 @@ class _StandIn:
 
 
 def run_embedding(model: PreTrainedModel, tokens: Tensor, positions: Tensor) -> tuple[Tensor, list[Arguments]]:
-    """The first layer's input, [1, tokens, hidden], and every layer's arguments, for token ids or embeddings."""
+    """Embed `tokens` (ids or embeddings). Return the first layer's input and every layer's other arguments.
+
+    The first layer's input is [1, tokens, hidden].
+    """
     inputs: list[Tensor] = []
     calls: list[Arguments] = []
     count = text_config(model).num_hidden_layers
@@ -70,14 +74,17 @@ def run_embedding(model: PreTrainedModel, tokens: Tensor, positions: Tensor) -> 
 
 
 def run_head(model: PreTrainedModel, hidden: Tensor) -> Tensor:
-    """The logits, [tokens, vocabulary], for the last layer's output, [tokens, hidden]. The front gets one token."""
+    """Return the logits, [tokens, vocabulary], for the last layer's output, [tokens, hidden].
+
+    The model's `forward` also runs the embedding, so it is given one dummy token.
+    """
     zero = hidden.new_zeros(1, dtype=torch.long)
     with _standing_in(model, lambda *_, **__: hidden.unsqueeze(0)):
         return run_stock(model, zero, zero).flatten(0, -2)
 
 
 def run_final_norm(model: PreTrainedModel, hidden: Tensor) -> Tensor:
-    """The same for the backbone's last hidden states, [tokens, hidden]."""
+    """Return the backbone's `last_hidden_state` for the last layer's output. Both are [tokens, hidden]."""
     zero = hidden.new_zeros(1, dtype=torch.long)
     with _standing_in(model, lambda *_, **__: hidden.unsqueeze(0)):
         return _own_forward(model, backbone_of(model), zero, zero).last_hidden_state.flatten(0, -2)
@@ -105,13 +112,13 @@ def _own_forward(
 
 
 def follows_length(rope_type: Any) -> bool:
-    """Whether the frequencies depend on the largest position. There may be a type for each kind of layer."""
+    """Whether the RoPE frequencies depend on the row's length. `rope_type` may be a dict by kind of layer."""
     kinds = rope_type.values() if isinstance(rope_type, dict) else [rope_type]
     return any(kind in ("dynamic", "longrope") for kind in kinds)
 
 
 def steady_length(config: PreTrainedConfig) -> int | None:
-    """The longest row up to which the rotary frequencies stay the same, if there is such a limit."""
+    """Return the row length beyond which the RoPE frequencies change, or None if they never do."""
     rope = far_reaching_rope(config)
     if rope.get("rope_type") == "longrope":
         return rope["original_max_position_embeddings"]
@@ -119,25 +126,29 @@ def steady_length(config: PreTrainedConfig) -> int | None:
 
 
 def rope_class(config: PreTrainedConfig, length: int) -> int:
-    """A number that is equal for the lengths of rows which get the same rotary frequencies."""
+    """Return a key for grouping rows by `length`: rows with the same key get the same RoPE frequencies."""
     if length <= (steady_length(config) or length):
         return 0
     return 1 if far_reaching_rope(config)["rope_type"] == "longrope" else length
 
 
 def far_reaching_rope(config: PreTrainedConfig) -> dict[str, Any]:
-    """The RoPE parameters of the layers that see the whole row. Those with a window need no scaling."""
+    """Return the RoPE parameters of the full-attention layers. Sliding-window layers need no RoPE scaling."""
     rope = getattr(config, "rope_parameters", None) or {}
     return rope.get("full_attention", rope)
 
 
 @contextmanager
 def whole_row_frequencies(model: PreTrainedModel, last_position: int) -> Iterator[None]:
-    """Show the rotary module the batch's last position in every call: dynamic and longrope scaling depend on it."""
+    """Inside this context, every tile gets the RoPE frequencies of the whole batch.
+
+    Dynamic and longrope scaling depend on the largest position in a call. So `last_position` is appended to the
+    positions of every call, and removed from the result.
+    """
 
     def whole(forward: Callable[..., Any]) -> Callable[..., Any]:
         def run(x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-            # Dynamic scaling keeps the frequencies of an earlier, longer row until it sees a short one.
+            # Reset with a short call first. Otherwise dynamic scaling keeps the frequencies of an earlier, longer row.
             forward(x, torch.zeros_like(position_ids[..., :1]), *args, **kwargs)
             tables = forward(x, nn.functional.pad(position_ids, (0, 1), value=last_position), *args, **kwargs)
             return tuple(table[..., :-1, :] for table in tables)

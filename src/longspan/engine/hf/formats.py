@@ -1,6 +1,6 @@
-"""Frozen matrices that are held in NF4, block FP8 or MXFP4, and dequantised when they are needed.
+"""Frozen matrices that are stored in NF4, block FP8 or MXFP4, and dequantised when they are needed.
 
-A format knows a stack of matrices, such as a layer's experts. Each matrix has its own scales, so any of them can be
+A `Format` works on a stack of matrices, such as a layer's experts. Each matrix has its own scales, so it can be
 dequantised without the others.
 """
 
@@ -17,29 +17,32 @@ from torch._subclasses.fake_tensor import FakeTensor
 from longspan.utils.devices import upload
 from longspan.utils.swap import swapped
 
-Parts = Mapping[str, Tensor]  # bytes, with one row for each matrix
+Parts = Mapping[str, Tensor]  # the stored parts, such as "codes" and "scales", each as [matrices, bytes]
 
 
 class Format:
-    # Numbers that are decoded at once. bitsandbytes' CUDA kernels count them in an int32.
+    # The most elements to decode in one call. bitsandbytes' CUDA kernels count elements in an int32.
     most_numbers: ClassVar[int] = 2**30
 
     def sizes(self, rows: int, columns: int) -> dict[str, int]:
-        """Bytes of each part of one matrix."""
+        """Return the size in bytes of each stored part (codes, scales and so on) of one matrix."""
         raise NotImplementedError
 
     def decode(self, parts: Parts, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-        """[matrices, ...], contiguous and laid out as they are stored."""
+        """Dequantise `parts` to a contiguous [matrices, ...] tensor, still in the stored layout. See `view`."""
         raise NotImplementedError
 
     def view(self, decoded: Tensor, rows: int, columns: int) -> Tensor:
-        """[matrices, rows, columns]."""
+        """View the result of `decode` as [matrices, rows, columns]."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Bnb4bit(Format):
-    """What bitsandbytes makes of each matrix: a scale for 64 numbers, and if `is_nested` a scale for 256 of those."""
+    """bitsandbytes' 4-bit format, with one scale per 64 numbers.
+
+    If `is_nested`, the scales are quantised too, with one second-level scale per 256 of them.
+    """
 
     quant_type: str
     is_nested: bool
@@ -68,7 +71,7 @@ class Bnb4bit(Format):
     def decode(self, parts: Parts, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         codes, scales = parts["codes"], self._scales(parts)
         shape = torch.Size([len(codes), 2 * codes.shape[1]])
-        if isinstance(codes, FakeTensor):  # a plan needs no bitsandbytes
+        if isinstance(codes, FakeTensor):  # `longspan plan` uses fake tensors, and must work without bitsandbytes
             return codes.new_empty(shape, dtype=dtype)
         from bitsandbytes.functional import QuantState, dequantize_4bit
 
@@ -88,10 +91,10 @@ class Bnb4bit(Format):
 
 @dataclass(frozen=True)
 class BlockFp8(Format):
-    """E4M3 numbers, with an fp32 scale for each block. The last blocks are filled up with zeros."""
+    """FP8 (E4M3) numbers, with an fp32 scale for each block. The matrix is padded with zeros to whole blocks."""
 
     block: tuple[int, int]
-    most_numbers: ClassVar[int] = 2**27  # a CPU scales them in a copy in fp32
+    most_numbers: ClassVar[int] = 2**27  # lower, because a CPU makes an fp32 copy to apply the scales
 
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
         return math.ceil(rows / self.block[0]), math.ceil(columns / self.block[1])
@@ -101,7 +104,7 @@ class BlockFp8(Format):
         return {"codes": blocks * math.prod(self.block), "scales": 4 * blocks}
 
     def parts(self, numbers: Tensor, scales: Tensor) -> dict[str, Tensor]:
-        """From a checkpoint's tensors."""
+        """Convert a checkpoint's FP8 numbers and scales to this format's stored parts."""
         rows, columns = numbers.shape[-2:]
         filling = (0, -columns % self.block[1], 0, -rows % self.block[0])
         scales = _power_of_two(scales) if scales.dtype == torch.uint8 else scales.float()
@@ -120,10 +123,13 @@ class BlockFp8(Format):
 
 @dataclass(frozen=True)
 class Mxfp4(Format):
-    """E2M1 numbers, the low half of a byte first, with a power of two for each 32. Matrices are stored transposed."""
+    """4-bit (E2M1) numbers, with a power-of-two scale for every 32.
+
+    Each byte holds two numbers, the first in its low four bits. Matrices are stored transposed.
+    """
 
     block: ClassVar[int] = 32
-    most_numbers: ClassVar[int] = 2**26  # their indices take as much again as the result
+    most_numbers: ClassVar[int] = 2**26  # lower, because the lookup indices take as much memory as the result
 
     def sizes(self, rows: int, columns: int) -> dict[str, int]:
         return {"codes": rows * columns // 2, "scales": rows * columns // self.block}
@@ -131,7 +137,7 @@ class Mxfp4(Format):
     def decode(self, parts: Parts, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=dtype, device="cpu")
         levels, codes = torch.cat([magnitudes, -magnitudes]), parts["codes"]
-        pairs = torch.stack([levels.repeat(16), levels.repeat_interleave(16)], 1)  # by byte
+        pairs = torch.stack([levels.repeat(16), levels.repeat_interleave(16)], 1)  # the two numbers for each byte value
         numbers = nn.functional.embedding(codes.int(), upload(pairs, codes.device)).view(-1, self.block)
         return numbers.mul_(_power_of_two(parts["scales"]).view(-1, 1)).view(-1, columns, rows)
 
@@ -140,7 +146,10 @@ class Mxfp4(Format):
 
 
 def _power_of_two(exponents: Tensor) -> Tensor:
-    """E8M0, which is the exponent field of an fp32 number. Its least value is a subnormal one there."""
+    """Decode E8M0 scales to fp32, by moving each byte into the exponent field of an fp32 number.
+
+    Byte 0 means 2**-127, which is subnormal in fp32. The clamp produces that value.
+    """
     return (exponents.int() * 2**23).clamp_(min=2**22).view(torch.float32)
 
 
@@ -149,12 +158,12 @@ def flat_bytes(tensor: Tensor) -> Tensor:
 
 
 class QuantisedTensor(nn.Module):
-    """A matrix, or a stack of them. Its parts are flat parameters of bytes, which can be offloaded and sharded."""
+    """A quantised matrix or stack of matrices, kept in flat uint8 parameters that can be offloaded or sharded."""
 
     _held: list[Tensor] | None = None
 
     def __init__(self, like: Tensor, kind: Format) -> None:
-        """Each part has one byte until it is loaded."""
+        """Take the shape and dtype of `like`. Until it is loaded, each part is a placeholder that uses one byte."""
         super().__init__()
         self.shape, self.dtype, self.kind = like.shape, like.dtype, kind
         self.count = like.shape[:-2].numel()
@@ -172,12 +181,12 @@ class QuantisedTensor(nn.Module):
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Within it the tensor is dequantised once, when it is first asked for."""
+        """Inside this context, `dequantise` computes its result once and then reuses it."""
         with swapped(self, "_held", []):
             yield
 
     def dequantise(self, chosen: Tensor | None = None) -> Tensor:
-        """With `chosen`, the matrices at all other indices may be uninitialised."""
+        """Return the dequantised tensor. If `chosen` lists some matrices' indices, the others may be uninitialised."""
         parts = {name: x.data.view(self.count, -1) for name, x in self.named_parameters()}
         if self._held is None:
             return self._decode(parts, chosen)
@@ -194,7 +203,7 @@ class QuantisedTensor(nn.Module):
 
 
 def decode(kind: Format, parts: Parts, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    """A matrix or a stack of `shape`, a few matrices at a time."""
+    """Dequantise `parts` to a matrix or stack of `shape`, a few matrices at a time."""
     count, (rows, columns) = shape[:-2].numel(), shape[-2:]
     step = max(1, kind.most_numbers // (rows * columns))
 

@@ -1,6 +1,7 @@
-"""On a GPU, transformers 5.27 swaps kernels from the hub into a model as it loads, and again on `train` and `eval`.
+"""Remove the kernels that transformers downloads from the hub, so that the engine runs the model's own code.
 
-No test, trace or self-check has seen that code, so the engine runs the model's own.
+On a GPU, transformers 5.27 swaps such kernels into a model when it loads, and again on `train()` and `eval()`. Our
+tests, memory estimates and self-checks do not cover them.
 """
 
 import warnings
@@ -14,7 +15,10 @@ _REMEDY = "Load the model with use_kernels=False."
 
 
 def remove_hub_kernels(model: PreTrainedModel) -> None:
-    """Also ends the swapping, which would begin on a model that was loaded on the CPU once it has moved."""
+    """Restore the model's own code, and turn off future swaps.
+
+    A model that was loaded on the CPU has no hub kernels yet, but would get them after moving to a GPU.
+    """
     is_swapped = any(map(_has_hub_kernel, model.modules()))
     if not (is_swapped or getattr(model, "use_kernels", False)):
         return
@@ -34,6 +38,9 @@ def check_no_hub_kernels(model: PreTrainedModel) -> None:
 
 
 def _has_hub_kernel(module: nn.Module) -> bool:
-    """A function that can be swapped, such as RoPE, is wrapped in a module that its caller holds."""
+    """Whether a hub kernel has replaced `module`, or a function that it calls.
+
+    transformers wraps replaceable functions, such as RoPE, in modules that the caller keeps in `_kernel_funcs`.
+    """
     parts = [module, *vars(module).get("_kernel_funcs", {}).values()]
     return any(hasattr(type(x), "kernel_layer_name") and "_kernel_repo" in vars(x) for x in parts)

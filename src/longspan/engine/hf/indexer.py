@@ -1,7 +1,7 @@
-"""Indexed sparse attention: a layer's **indexer** scores all earlier keys cheaply, and selects a budget of them.
+"""Run the indexer of sparse attention: the module that cheaply scores all earlier keys and selects the best ones.
 
-The model's own indexer runs on a few queries at a time, so that its scores stay small. It is handed the keys of the
-tokens before them as if it were generating. No gradient passes through a selection, in the stock model either.
+The model's own indexer runs on a few queries at a time, so that its score matrix stays small. It gets the earlier
+tokens' keys through a cache, as in generation. No gradient flows through the selection, just as in the stock model.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,19 +16,20 @@ from transformers import PreTrainedConfig
 
 from longspan.utils.errors import Refused
 
-_SHORT = 1024  # a piece with fewer keys is joined with the next, so that generation does not leave one for each token
+# A piece with fewer keys than this is merged with the next. Otherwise generation would leave one piece per token.
+_SHORT = 1024
 
 
 class IndexState(NamedTuple):
-    """What an indexer knows of a document so far. States that go on from one share its pieces."""
+    """An indexer's cached keys for a document so far. States that continue from this one share its tensors."""
 
-    path: tuple[range, ...] = ()  # the tokens' numbers in the stream
-    pieces: tuple[Tensor, ...] = ()  # of the keys, each [1, keys, dim]
-    tail: Tensor | None = None  # where a key stands for a group of tokens: those of the group that is not yet full
+    path: tuple[range, ...] = ()  # the document's tokens, as indices into the token stream
+    pieces: tuple[Tensor, ...] = ()  # the cached keys, in pieces of [1, keys, dim]
+    tail: Tensor | None = None  # if each key pools a group of tokens: the tokens of the last, incomplete group
 
 
 class _HasKeys(Exception):
-    """Ends a call whose selection nobody wants."""
+    """Raised to stop the indexer once it has cached its keys, when its selection is not needed."""
 
 
 def is_indexed(config: PreTrainedConfig) -> bool:
@@ -36,7 +37,10 @@ def is_indexed(config: PreTrainedConfig) -> bool:
 
 
 def bytes_per_token(indexer: nn.Module, itemsize: int) -> float:
-    """On the device while its layer runs: the keys in pieces, joined and in fp32, and each token's number and count."""
+    """Return the device memory per token that `indexer` needs while its layer runs.
+
+    That is three copies of the keys (in pieces, concatenated, and in fp32), and each token's index and count.
+    """
     width = getattr(indexer, "index_head_dim", None) or getattr(indexer, "head_dim", 0)
     return width * (2 * itemsize + 4) / getattr(indexer, "compress_ratio", 1) + 16
 
@@ -46,18 +50,18 @@ def indexer_of(layer: nn.Module) -> nn.Module | None:
 
 
 def map_tokens(change: Callable[[Tensor], Tensor], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """A call's `arguments`, with `change` made to those that are [1, tokens, ...]."""
+    """Return `arguments` with `change` applied to every tensor of shape [1, tokens, ...]."""
     shape = arguments["hidden_states"].shape[:2]
     return tree_map(lambda x: change(x) if isinstance(x, Tensor) and x.shape[:2] == shape else x, dict(arguments))
 
 
 class IndexerCall:
-    """One call of the indexer by its layer, with the arguments of all of a tile's tokens."""
+    """A layer's call of its indexer for a whole tile, which `select` runs a few queries at a time."""
 
     def __init__(
         self, indexer: nn.Module, forward: Callable[..., Tensor], arguments: Mapping[str, Any], start: int
     ) -> None:
-        """`forward` is the indexer's own, and `start` the number of the first token."""
+        """`forward` is the indexer's stock method. `start` is the index of the call's first token in the stream."""
         self._forward, self._arguments, self._start = forward, arguments, start
         self._device = arguments["hidden_states"].device
         self._heads = getattr(indexer, "index_n_heads", None) or getattr(indexer, "n_heads", 1)
@@ -66,14 +70,15 @@ class IndexerCall:
     def select(
         self, run: range, wanted: Sequence[range], state: IndexState, workspace: int
     ) -> tuple[list[Tensor], IndexState]:
-        """The selections of those tokens of `run` that are `wanted`, in blocks, and the state after it.
+        """Run the indexer on the tokens in `run`, continuing from `state`.
 
-        `run` goes on from `state`. The scores of a block have at most `workspace` elements, or are of one query.
+        Return the selected keys for the `wanted` tokens, as one tensor per group of queries, and the state after `run`.
+        Each group is small enough that its scores have at most `workspace` elements, but has at least one query.
         """
         depth = sum(map(len, state.path))
         path = _extended(state.path, run)
         pieces = [torch.arange(x.start, x.stop, dtype=torch.int32, device=self._device) for x in path]
-        numbers = torch.cat([*pieces, pieces[0].new_full([1], -1)])  # an unused place picks the last
+        numbers = torch.cat([*pieces, pieces[0].new_full([1], -1)])  # an unused slot (-1) then maps to -1
         counts = torch.arange(len(numbers), device=self._device).unsqueeze(0)  # transformers' mask for an indexer
         cache, selections = _KeyCache(state, self._group, depth + len(run)), []
         size = max(1, workspace // (self._heads * -(-len(numbers) // self._group)))
@@ -104,10 +109,10 @@ def _blocks(run: range, wanted: Sequence[range], size: int) -> Iterator[tuple[ra
 
 
 class _KeyCache:
-    """As much of transformers' cache as an indexer uses, for one run of tokens."""
+    """Implements the part of transformers' cache interface that an indexer uses, for one run of tokens."""
 
     def __init__(self, before: IndexState, group: int, length: int) -> None:
-        """`length` is the document's, in tokens, at the end of the run."""
+        """`length` is the number of tokens that the document will have at the end of this run."""
         self._before, self._group, self._length = before, group, length
         self._tail = before.tail
         self._keys: Tensor | None = None
@@ -126,9 +131,9 @@ class _KeyCache:
         tail: Tensor | None = None,
         **__: Any,
     ) -> Tensor:
-        """All keys so far. The last of the `new` ones is dropped if its group is not full."""
+        """Append the `new` keys and return all keys so far. A last key whose token group is incomplete is left out."""
         if group_size != self._group:
-            raise Refused(f"Its indexer pools {group_size} tokens for a key, and does not say so in compress_ratio.")
+            raise Refused(f"The model's indexer pools {group_size} tokens per key, but its compress_ratio differs.")
         if self._keys is None:
             old = self._before.pieces
             room = self._length // group_size - sum(x.shape[1] for x in old)
@@ -142,7 +147,7 @@ class _KeyCache:
 
     def state(self, path: tuple[range, ...]) -> IndexState:
         if self._keys is None:
-            raise Refused("Its indexer does not put its keys in the cache, so they cannot be carried between tiles.")
+            raise Refused("The model's indexer does not cache its keys, so they cannot be carried between tiles.")
         kept = self._before.pieces
         if kept and kept[-1].shape[1] < _SHORT:
             kept = kept[:-1]

@@ -13,17 +13,17 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class Returned:
-    """Stands for a part of a layer's result."""
+    """A placeholder for item `place` of the tuple that layer `depth` returns."""
 
     depth: int
     place: int
 
 
 def result_length(layer: nn.Module) -> int | None:
-    """Of the tuple that a layer's `forward` ends by returning. None if it is no tuple.
+    """Return the length of the tuple that the layer's `forward` returns, or None if it does not return a tuple.
 
-    A stand-in needs this before any layer has run, and the annotations are often out of date. So it is read from the
-    source, and compared with each real result.
+    A layer's stand-in needs the length before any layer has run, and type annotations are often out of date. So the
+    length is read from the last `return` in the source code, and later checked against each real result.
     """
     return _returned_by(type(layer).forward)
 
@@ -32,7 +32,7 @@ def result_length(layer: nn.Module) -> int | None:
 def _returned_by(forward: Callable[..., Any]) -> int | None:
     try:
         source = inspect.getsource(forward)
-    except OSError:  # a class that was typed at a prompt
+    except OSError:  # no source is available, as for a class defined in the REPL
         return None
     holder: Any = ast.parse("class Layer:\n" + textwrap.indent(source, " ")).body[0]
     last = holder.body[0].body[-1]

@@ -1,7 +1,8 @@
-"""A mixer divided among sequence ranks: as around attention, tokens are exchanged for heads.
+"""Split a mixer (linear attention or Mamba-2) by heads among sequence-parallel ranks, as Ulysses does for attention.
 
-Its projections run on each rank's slice. Between them the model's own code runs on the whole tile, as a mixer with
-only this rank's heads. That takes knowing which channels belong to which head, so other mixers are not divided.
+The input and output projections run on each rank's slice of the tile. Between them, the ranks exchange tokens for
+heads, and the model's own code runs on the whole tile with only this rank's heads. This requires knowing which channels
+belong to which head, so only the mixers in `LAYOUTS` are split.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,13 +20,16 @@ from longspan.utils.swap import swapped
 
 
 class HeadLayout(NamedTuple):
-    """A tensor is made of sections, and each section of an equal part for each group of heads."""
+    """Says which of a mixer's channels belong to which group of heads.
 
-    groups: int  # which do not meet before `out_proj`
-    projections: Mapping[str, Sequence[int]]  # the widths of each one's sections
-    convolution: Sequence[int]  # the same
-    parameters: Sequence[str]  # others, of one section
-    sizes: Sequence[str]  # attributes that grow with the number of groups
+    A tensor's channels consist of sections, such as Q, K and V. Each section is divided equally among the groups.
+    """
+
+    groups: int  # the number of head groups, which are independent of each other until `out_proj`
+    projections: Mapping[str, Sequence[int]]  # for each input projection, the widths of its sections
+    convolution: Sequence[int]  # the widths of the convolution's sections
+    parameters: Sequence[str]  # the names of other per-head parameters, each of which is a single section
+    sizes: Sequence[str]  # the names of attributes that are proportional to the number of groups
 
 
 def _gated_delta_net(mixer: Any) -> HeadLayout:
@@ -57,7 +61,10 @@ LAYOUTS: dict[str, Callable[[Any], HeadLayout]] = {
 
 
 def divide(mixer: nn.Module, ranks: Ranks, grid: Grid) -> "DividedMixer | None":
-    """Into the most ways that its heads allow. With more ranks than that, each team of so many repeats the work."""
+    """Split `mixer` into as many parts as its heads and the number of ranks allow. Return None if it cannot be split.
+
+    With more ranks than parts, the work is repeated: with 4 ranks and 2 parts, two ranks compute each part.
+    """
     ways = ways_to_divide(mixer, ranks.size)
     return DividedMixer(mixer, LAYOUTS[type(mixer).__name__](mixer), ways, ranks, grid) if ways > 1 else None
 
@@ -78,7 +85,10 @@ class DividedMixer:
         self._own = self._groups[ranks.rank]
 
     def scatter(self, hidden: Tensor) -> Tensor:
-        """From a slice, [1, slice, hidden], to the projections of this rank's heads, [1, tile, all side by side]."""
+        """Project this rank's slice, [1, slice, hidden], and exchange tokens for heads.
+
+        Return [1, tile, channels]: the outputs of all input projections for this rank's heads, concatenated.
+        """
         projections = self._layout.projections
         projected = [self._mixer.get_submodule(name)(hidden)[0] for name in projections]
         sections = [x for y, widths in zip(projected, projections.values(), strict=True) for x in y.split(widths, 1)]
@@ -89,7 +99,10 @@ class DividedMixer:
 
     @contextmanager
     def narrowed(self) -> Iterator[None]:
-        """Meanwhile the mixer has only this rank's heads, and leads from `scatter` to `gather`."""
+        """Inside this context, the mixer has only this rank's heads, and skips its input and output projections.
+
+        It then takes the result of `scatter`, and returns the input for `gather`.
+        """
         mixer, layout, convolution = self._mixer, self._layout, self._mixer.conv1d
         widths = [self._share(sum(sections), self._own) for sections in layout.projections.values()]
         with ExitStack() as stack:
@@ -109,7 +122,7 @@ class DividedMixer:
             yield
 
     def gather(self, mixed: Tensor) -> Tensor:
-        """From this rank's heads, [tile, channels], to the mixer's output for its slice, [1, slice, hidden]."""
+        """Exchange heads for tokens, and apply `out_proj`: from [tile, this rank's channels] to [1, slice, hidden]."""
         slices, width = self._grid.deal(mixed).chunk(self._ranks.size), self._mixer.out_proj.in_features
         outgoing = [[x if is_mate else x[:, :0]] for x, is_mate in zip(slices, self._is_mate, strict=True)]
         shapes = [
@@ -128,7 +141,7 @@ class DividedMixer:
 
 
 class _Columns(NamedTuple):
-    """Stands for a projection that has been done."""
+    """Replaces a projection that is computed elsewhere. It only selects `columns` from its input."""
 
     columns: slice
 

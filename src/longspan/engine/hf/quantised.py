@@ -1,4 +1,4 @@
-"""Quantised linear layers under the engine. bitsandbytes' own are known by name, since the package is optional."""
+"""Run quantised linear layers in tiles. bitsandbytes is optional, so its layers are recognised by class name."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,37 +22,43 @@ def bits_of(module: nn.Module) -> int | None:
 
 
 def is_misread(module: Any) -> bool:
-    """With AVX-512, bitsandbytes 0.50 takes each row of a 4-bit matrix to begin a block of 64, and so its scale."""
+    """Whether bitsandbytes would dequantise this 4-bit layer wrongly.
+
+    On a CPU with AVX-512, bitsandbytes 0.50 assumes that every matrix row starts a new block of 64 numbers. If the
+    width is not a multiple of 64, it uses the wrong scales.
+    """
     is_on_cpu = bits_of(module) == 4 and type(module) is not Sharded4bit and module.weight.device.type == "cpu"
     return is_on_cpu and module.in_features % 64 > 0 and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 @contextmanager
 def exact_quantised_layers(layer: nn.Module) -> Iterator[None]:
-    """Without this, tiles would change an 8-bit layer's results, and a 4-bit one could lose its gradients.
+    """Inside this context, the layer's bitsandbytes modules give exact results and gradients in tiles.
 
-    Enter it after `fused_forwards`, which leaves alone any module whose `forward` has been replaced.
+    Without it, an 8-bit module's results would depend on the tile, and a 4-bit module could lose its gradients. Enter
+    it after `fused_forwards`, which skips any module whose `forward` has already been replaced.
     """
     with ExitStack() as stack:
         for module in layer.modules():
             if bits_of(module) == 8 or is_misread(module):
                 stack.enter_context(swapped(module, "forward", partial(dequantised_forward, module)))
-            elif bits_of(module):  # on some CPUs it would repack its weights, for good, into a form without gradients
+            # Stop bitsandbytes from permanently repacking the weights, on some CPUs, into a form with no backward pass.
+            elif bits_of(module):
                 stack.enter_context(swapped(module, "support_avx512bf16_for_cpu", False))
         yield
 
 
 def dequantised_forward(module: Any, x: Tensor) -> Tensor:
-    """The product with the dequantised weights, as bitsandbytes itself trains 8-bit layers on a CPU.
+    """Multiply `x` by the module's dequantised weights, as bitsandbytes does to train 8-bit layers on a CPU.
 
-    On a GPU it would also round the input to 8 bits, except for columns with an outlier in any token of the call.
-    A token's result would then depend on its tile.
+    On a GPU, bitsandbytes would also round the input to 8 bits, except in columns where any token of the call has an
+    outlier. A token's result would then depend on the other tokens in its tile.
     """
     return dequantised_linear(x, partial(dequantised, module), module.bias)
 
 
 def dequantised(module: Any, dtype: torch.dtype) -> Tensor:
-    """The matrix that one of bitsandbytes' layers computes with."""
+    """Return the dequantised weight matrix of a bitsandbytes layer."""
     if bits_of(module) == 4:
         return _from_4_bits(module.weight.data, module.weight.quant_state).to(dtype)
     scales = module.state.SCB if module.weight.SCB is None else module.weight.SCB
@@ -60,7 +66,7 @@ def dequantised(module: Any, dtype: torch.dtype) -> Tensor:
 
 
 def _from_4_bits(packed: Tensor, state: Any) -> Tensor:
-    """Rows that are not whole blocks are read as one long row. See `is_misread`."""
+    """Dequantise a 4-bit matrix. If its rows are not whole blocks, decode it as one long row (see `is_misread`)."""
     from bitsandbytes.functional import dequantize_4bit
 
     shape = torch.Size(state.shape)
@@ -71,14 +77,14 @@ def _from_4_bits(packed: Tensor, state: Any) -> Tensor:
 
 
 def matrix_of(linear: Any, dtype: torch.dtype) -> Tensor:
-    """The matrix of a linear layer of any kind."""
+    """Return the weight matrix of a plain or quantised linear layer, in `dtype`."""
     if isinstance(linear, PackedLinear | Sharded4bit | QuantisedLinear):
         return linear.matrix(dtype)
     return dequantised(linear, dtype) if bits_of(linear) else linear.weight.to(dtype)
 
 
 def dequantised_linear(x: Tensor, weight: Callable[[torch.dtype], Tensor], bias: Tensor | None) -> Tensor:
-    """`weight` makes the frozen matrix in a dtype. It is made again for the backward pass, and never kept."""
+    """Apply a frozen linear layer with the matrix `weight(dtype)`. To save memory, the backward pass rebuilds it."""
     product = _Dequantised.apply(x.flatten(0, -2), weight)
     product = product if bias is None else product.add_(bias)
     return product if x.ndim == 2 else product.unflatten(0, x.shape[:-1])
@@ -96,7 +102,7 @@ class _Dequantised(torch.autograd.Function):
 
 
 class PackedLinear(nn.Linear):
-    """Stands for a quantised layer in a trace: it allocates what one does, and holds no numbers."""
+    """Replaces a quantised layer when the planner traces memory. It makes the same allocations, but has no values."""
 
     def forward(self, x: Tensor) -> Tensor:
         return dequantised_linear(x, self.matrix, self.bias)
@@ -106,7 +112,7 @@ class PackedLinear(nn.Linear):
 
 
 class QuantisedLinear(nn.Linear):
-    """Its matrix is a `QuantisedTensor`. Whoever reads `weight`, as DoRA and some layers do, gets it dequantised."""
+    """A linear layer stored as a `QuantisedTensor`. Reading `weight`, as DoRA and some layers do, dequantises it."""
 
     def __init__(self, tensor: QuantisedTensor, bias: nn.Parameter | None) -> None:
         nn.Module.__init__(self)
@@ -129,7 +135,8 @@ class QuantisedLinear(nn.Linear):
 class Sharded4bit(nn.Linear):
     """A 4-bit layer whose packed bytes are an ordinary parameter, which FSDP2 can shard.
 
-    They must not pose as floats: on a GPU it copies those through fp32, which changes any bytes that spell a NaN.
+    The bytes must be stored as uint8, and not viewed as floats. On a GPU, FSDP2 copies floats through fp32, which
+    would change any bytes that happen to encode a NaN.
     """
 
     quant_state: Any  # bitsandbytes' scales, whole on every rank

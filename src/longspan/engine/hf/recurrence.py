@@ -1,7 +1,8 @@
-"""What sees the past through a state and not through attention: linear attention, Mamba-2 and short convolutions.
+"""Run mixers in tiles. A mixer is a module that sees earlier tokens through a state, instead of through attention.
 
-Such a **mixer** runs on one document's part of a tile at a time, and is handed the state as if it were generating.
-On several ranks each runs it on the whole tile and keeps its own slice, unless `mixer_heads.py` divides it.
+Linear attention, Mamba-2 and short convolutions are mixers. A mixer runs on one document's part of a tile at a time,
+and gets its state through a cache, as in generation. With several ranks, every rank runs it on the whole tile and keeps
+only its own slice of the output, unless `mixer_heads.py` splits it by heads.
 """
 
 import inspect
@@ -23,11 +24,12 @@ from longspan.utils.swap import swapped
 
 State = dict[str, Tensor]
 
-_WAITING = "waiting", "waiting ids"  # in a state: the inputs of a token that the rest of it does not have yet
+# State keys for the hidden states and id of a single token that has yet to update the state (see `mix_run`).
+_WAITING = "waiting", "waiting ids"
 
 
 def mixers_of(layer: nn.Module) -> list[nn.Module]:
-    """Every known one has a convolution over time."""
+    """Return the layer's mixers. They are recognised by their `nn.Conv1d`, which every known mixer has."""
     return [x for x in layer.children() if any(isinstance(part, nn.Conv1d) for part in x.modules())]
 
 
@@ -36,14 +38,20 @@ def mixer_of(layer: nn.Module) -> nn.Module | None:
 
 
 def token_ids_in(mixer: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
-    """The ids among what its layer passes after the hidden states, if it takes them. Qwen4's n-gram layer does."""
+    """Return `[input_ids]` from a mixer's arguments if it takes them, as Qwen4's n-gram layer does. Otherwise `[]`.
+
+    `args` are the positional arguments after the hidden states.
+    """
     _, _, *names = inspect.signature(type(mixer).forward).parameters
     given = dict(zip(names, args, strict=False)) | dict(kwargs)
     return [given["input_ids"]] if "input_ids" in names else []
 
 
 def without_gpu_packages() -> AbstractContextManager[None]:
-    """For a model on the CPU. transformers 5.17 would call flash-linear-attention there, unless it is exporting."""
+    """Return a context that stops transformers 5.17 from calling flash-linear-attention for a model on the CPU.
+
+    That version skips the package only while exporting a model, so the context pretends to export.
+    """
     if hasattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES"):  # later versions look at the device
         return nullcontext()
     return swapped(hub_kernels, "is_torchdynamo_exporting", lambda: True)
@@ -60,9 +68,10 @@ def mix(
     hidden: Tensor,
     *ids: Tensor,
 ) -> tuple[Tensor, State]:
-    """The mixer's output for this rank's slice, and the state after the tile. For generation.
+    """Run a mixer on one tile during generation. Return the output for this rank's slice, and the new state.
 
-    `forward` is the mixer's own. `documents` are the tile's, and the last one `continues` in the next tile or not.
+    `forward` is the mixer's stock method. `documents` are the tile's documents, and `continues` says whether the last
+    of them continues in the next tile.
     """
     whole = [whole_tile(ranks, grid, x[0]).unsqueeze(0) for x in (hidden, *ids)]
     step, first, outputs = _advance if continues else mix_run, documents[0].start, []
@@ -76,11 +85,13 @@ def mix(
 def mix_run(
     mixer: nn.Module, forward: Callable[..., Tensor], run: Sequence[Tensor], state: State
 ) -> tuple[Tensor, State]:
-    """The output, [tokens, hidden], and the state after it. For training.
+    """Run a mixer on consecutive tokens during training. Return the output, [tokens, hidden], and the new state.
 
-    `run` is the hidden states, [1, tokens, hidden], and the ids if the mixer takes them.
-    One token after a state would take the kernel for decoding, whose GPU form has no backward pass. So it is run
-    twice over for its output, and then waits in the state to be run again in front of the next tokens.
+    `run` holds the hidden states, [1, tokens, hidden], followed by the token ids if the mixer takes them.
+
+    A single token needs a workaround. The mixer would use its decoding kernel, which has no backward pass on a GPU. So
+    the token is duplicated, and only the first output is kept. The state is not advanced. Instead the token is saved in
+    it, and is run again in front of the next tokens.
     """
     count, earlier = run[0].shape[1], {name: x for name, x in state.items() if name not in _WAITING}
     if _WAITING[0] in state:
@@ -104,9 +115,13 @@ def _advance(
 
 
 class _Carry:
-    """As much of transformers' cache as a mixer uses, in 5.17 and since. That one would write in place."""
+    """Implements the part of transformers' cache interface (5.17 and later) that a mixer uses.
 
-    record_past = True  # which steers mixers away from their in-place path
+    transformers' cache updates states in place. This class leaves the old state unchanged, and collects the new one in
+    `after`.
+    """
+
+    record_past = True  # makes mixers avoid their in-place code path
 
     def __init__(self, before: State) -> None:
         self._before = before
@@ -136,7 +151,7 @@ class _Carry:
         return self._before.get(f"recurrent {state_idx}")
 
     def update_conv_state(self, new: Tensor, _: int, state_idx: int = 0, *, conv_kernel_size: int) -> Tensor:
-        """[1, channels, tokens] or [1, tokens], after the inputs that came before them."""
+        """Return `new` ([1, channels, tokens] or [1, tokens]) with the convolution's earlier inputs put in front."""
         past = self.get_conv_state(state_idx=state_idx)
         whole = torch.cat([new.new_zeros(*new.shape[:-1], conv_kernel_size) if past is None else past, new], -1)
         self.after[f"conv {state_idx}"] = whole[..., -conv_kernel_size:].contiguous()

@@ -1,4 +1,4 @@
-"""Where a model keeps its parts. Families differ, so they are found by their shape and not by their names."""
+"""Find a model's parts and sizes. Names differ between families, so parts are found by their structure."""
 
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
@@ -12,7 +12,7 @@ from longspan.utils.swap import swapped
 
 
 class Stack(NamedTuple):
-    """The decoder layers, which are `owner`'s attribute `name`."""
+    """A model's decoder layers, and where they are kept: `layers` is `getattr(owner, name)`."""
 
     owner: nn.Module
     name: str
@@ -20,12 +20,15 @@ class Stack(NamedTuple):
 
 
 def text_config(model: PreTrainedModel) -> PreTrainedConfig:
-    """Of the language model, if it comes wrapped with a vision tower."""
+    """Return the language model's config. In a multimodal model, that is a sub-config."""
     return model.config.get_text_config(decoder=True)
 
 
 def text_only(config: PreTrainedConfig) -> AbstractContextManager[None]:
-    """For a call without images. Gemma 4's unified class would still ask for a mask in which an image sees itself."""
+    """Return a context that turns off bidirectional attention for images, for a call that has only text.
+
+    Gemma 4's unified class would otherwise ask for a mask with bidirectional image tokens, even without images.
+    """
     is_for_images = getattr(config, "use_bidirectional_attention", None) == "vision"
     return swapped(config, "use_bidirectional_attention", None) if is_for_images else nullcontext()
 
@@ -38,7 +41,7 @@ def decoder_of(model: PreTrainedModel) -> Any:
 
 
 def backbone_of(model: PreTrainedModel) -> Any:
-    """What trainers call for the last hidden states. Beside a vision tower it wraps the decoder."""
+    """Return the module that trainers call for the last hidden states. In a multimodal model it wraps the decoder."""
     return decoder_of(model) if model.base_model is model else model.base_model
 
 
@@ -57,7 +60,7 @@ def layers_of(model: PreTrainedModel) -> nn.ModuleList:
 
 
 def text_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
-    """All that text passes through."""
+    """Return the parameters that text passes through, which leaves out any vision or audio tower."""
     if text_config(model) is model.config:
         return set(model.parameters())
     return {*decoder_of(model).parameters(), *model.get_output_embeddings().parameters()}
@@ -68,12 +71,12 @@ def has_stacked_experts(model: PreTrainedModel) -> bool:
 
 
 def kinds_of_layers(model: PreTrainedModel) -> dict[int, int]:
-    """The first layer of each kind, and how many there are of that kind."""
+    """Map the index of the first layer of each kind to the number of layers of that kind."""
     return dict(Counter(first_of_kind(model)))
 
 
 def first_of_kind(model: PreTrainedModel) -> list[int]:
-    """For each layer, the first one of its kind."""
+    """Return, for each layer, the index of the first layer with the same type, parameter shapes and boolean flags."""
     firsts: dict[object, int] = {}
     found = []
     types = getattr(text_config(model), "layer_types", None)
@@ -85,17 +88,17 @@ def first_of_kind(model: PreTrainedModel) -> list[int]:
 
 
 def residual_width(config: PreTrainedConfig) -> int:
-    """Of what one layer hands the next, which may be several streams side by side."""
+    """Return the width of the hidden states between layers. Some models have several residual streams side by side."""
     return config.hidden_size * getattr(config, "hc_count", 1)
 
 
 class Sizes(NamedTuple):
-    """What estimates need of a configuration. Where layers differ, the largest."""
+    """The sizes from a model's config that estimates need. Where layers differ, each is the largest."""
 
     heads: int
     kv_heads: int
     head: int
-    mlp: int  # the width that one token passes through
+    mlp: int  # the MLP's inner width; with experts, the total width of those that one token is routed to
 
 
 def sizes_of(config: PreTrainedConfig) -> Sizes:
@@ -106,7 +109,7 @@ def sizes_of(config: PreTrainedConfig) -> Sizes:
         sizes = []
         for name in names:
             value = given.get(config.attribute_map.get(name, name))
-            sizes += value if isinstance(value, list) else [value]  # some have one for each layer
+            sizes += value if isinstance(value, list) else [value]  # some configs give a value per layer
         return max(filter(None, sizes), default=0)
 
     heads = most("num_attention_heads") or 1
@@ -119,12 +122,12 @@ def sizes_of(config: PreTrainedConfig) -> Sizes:
 
 
 def count_experts(config: PreTrainedConfig) -> int:
-    """Of one layer. 0 for a dense model."""
+    """Return the number of experts in one layer, or 0 for a dense model."""
     counts = (getattr(config, name, None) for name in ("num_experts", "num_local_experts", "n_routed_experts"))
     return next((x for x in counts if isinstance(x, int)), 0)
 
 
 def sparsity(config: PreTrainedConfig) -> float:
-    """A layer's experts for each one that a token goes to: 16 for 8 of 128, and 1 without experts."""
+    """Return total experts / experts per token: 16 if a token uses 8 of 128, and 1 for a dense model."""
     chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
     return max(count_experts(config) / chosen, 1) if isinstance(chosen, int) and chosen else 1

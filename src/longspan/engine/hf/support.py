@@ -1,4 +1,4 @@
-"""What the engine refuses by name, and which families need no self-check."""
+"""The models and settings that the engine refuses, and the families that are tested and so need no self-check."""
 
 from typing import Any
 
@@ -15,29 +15,29 @@ from longspan.engine.tables import device_parameters
 from longspan.parallel.fsdp_hooks import is_sharded
 from longspan.utils.errors import Refused
 
-# Families whose gradients the tests compare with the stock model's, with each of their features turned up.
+# Families whose gradients are tested against the stock model's, with settings that exercise each of their features.
 FAMILIES = (
     *("llama", "qwen2", "qwen3", "mistral", "phi3", "olmo2", "glm4", "gpt2", "granite", "cohere"),
     *("gemma2", "gemma3_text", "gemma3", "gemma4_text", "gpt_oss", "deepseek_v3"),
     *("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5", "qwen3_5_moe_text"),
     *("qwen4_text", "qwen4", "qwen4_moe_text", "qwen4_moe", "deepseek_v32", "glm_moe_dsa"),
 )
-# By `quant_method`: checkpoints that the commands read themselves, and dequantise a layer at a time.
+# The `quant_method`s of checkpoints that longspan's commands load themselves, and dequantise one layer at a time.
 DEQUANTISED = {"fp8": "FP8", "mxfp4": "MXFP4"}
 _HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 def check_config(config: PreTrainedConfig) -> None:
-    """What can be told before any weights load."""
+    """Refuse a model whose config shows that it is unsupported. This can run before any weights load."""
     family, text = config.model_type, config.get_text_config(decoder=True)
     if not getattr(text, "is_causal", True) or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
         raise cannot(f"this {family} model's bidirectional attention")
     if (method := quantisation(config).get("quant_method")) not in (None, "bitsandbytes", *DEQUANTISED):
-        raise cannot(f"this {family} model's {method} weights", "it needs a copy in bf16, or one by bitsandbytes")
+        raise cannot(f"this {family} model's {method} weights", "it needs a bf16 or bitsandbytes checkpoint")
 
 
 def stock_class(model: PreTrainedModel) -> type[PreTrainedModel]:
-    """The class whose `forward` it has. FSDP2 gives a model a subclass."""
+    """Return the class that defines the model's `forward`. That skips the subclass which FSDP2 creates."""
     return next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
 
 
@@ -48,7 +48,7 @@ def is_tested(model: PreTrainedModel) -> bool:
 
 
 def quantisation(config: PreTrainedConfig) -> dict[str, Any]:
-    """How the weights that go with `config` are quantised. Empty if they are not."""
+    """Return the quantisation settings in `config` as a dict, which is empty for an unquantised model."""
     found = getattr(config, "quantization_config", None) or {}
     found = dict(found if isinstance(found, dict) else found.to_dict())
     method = found.get(
@@ -58,7 +58,7 @@ def quantisation(config: PreTrainedConfig) -> dict[str, Any]:
 
 
 def check_model(model: PreTrainedModel, offload_weights: bool = False) -> None:
-    """Runs before every call, because adapters and wrappers can be added after `prepare`."""
+    """Refuse an unsupported model. This runs before every call, as adapters and wrappers can be added at any time."""
     check_config(model.config)
     if name := DEQUANTISED.get(quantisation(model.config).get("quant_method", "")):
         raise Refused(
@@ -108,7 +108,7 @@ def _check_quantised(model: PreTrainedModel, offload_weights: bool) -> None:
         if getattr(getattr(module.weight, "quant_state", None), "packing_format_for_cpu", False):
             raise Refused("bitsandbytes has repacked this model's weights for inference on a CPU. Load it again.")
         if offload_weights and bits_of(module) == 8:
-            raise Refused("offload_weights cannot move 8-bit weights. Use 4 bits, or leave it out.")
+            raise Refused("offload_weights cannot move 8-bit weights. Use 4 bits, or leave out offload_weights.")
 
 
 def _check_placement(model: PreTrainedModel, offload_weights: bool) -> None:
@@ -127,5 +127,5 @@ def _check_placement(model: PreTrainedModel, offload_weights: bool) -> None:
 def cannot(what: str, why: str | None = None) -> Refused:
     return Refused(
         f"The tiled engine cannot yet run {what} exactly{f': {why}' if why else ''}. "
-        "Do without it: `--engine stock` on the command line, or no `longspan.prepare` in Python."
+        "To run without tiles, pass `--engine stock` on the command line, or do not call `longspan.prepare` in Python."
     )

@@ -1,6 +1,9 @@
-"""Activations and frozen weights that are kept off the device.
+"""Offloading: keep activations and frozen weights in CPU memory or on disk. "Host" means the CPU.
 
-Start at `store.py`, which holds tensors between the forward and the backward pass. `limits.py` says how much each tier
-takes. The tiers are in `tiers.py` (pinned host memory) and `disk.py`, and `copy_stream.py` moves bytes beside the
-computation. `weights.py` does the same for the layers' frozen weights, which `packing.py` lays out.
+- `store.py`: holds tensors between the forward and the backward pass. Start here.
+- `limits.py`: how many bytes the store may keep on the device and in CPU memory.
+- `tiers.py`, `disk.py`: the store's two tiers off the device, pinned CPU memory and a file.
+- `copy_stream.py`: copies between GPU and CPU that overlap with computation.
+- `weights.py`: keeps the layers' frozen weights in CPU memory.
+- `packing.py`: lays those weights out in pinned buffers.
 """

@@ -1,4 +1,4 @@
-"""Copies between a device and the host that run beside the computation. The only file that names CUDA streams."""
+"""Copies between a GPU and CPU memory that overlap with computation."""
 
 from collections.abc import Callable
 from itertools import takewhile
@@ -9,16 +9,17 @@ from torch import Tensor
 from longspan.utils.devices import free_memory, is_gpu_full
 from longspan.utils.notices import notify
 
-# Orders all later computation after a copy. Until then neither of its tensors may be touched or let go.
+# Calling a copy's `Wait` makes all later computation wait for that copy. Until then, do not use or free the copy's
+# source or target.
 Wait = Callable[[], object]
 
 _PROBE = 2**26
 
 
 class Copier:
-    """For a device whose memory is the host's: a copy is done when it returns."""
+    """The copier for a CPU device, where every copy is synchronous. `StreamCopier` is the GPU version."""
 
-    has_host = False  # whether the host's memory is other than the device's
+    has_host = False  # whether CPU memory is separate from the device's memory
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -27,17 +28,17 @@ class Copier:
         return torch.empty(size, dtype=torch.uint8, device="cpu")
 
     def copy(self, target: Tensor, source: Tensor) -> Wait:
-        """Copies run in order, each after the computation that was queued before it."""
+        """Start copying `source` to `target`. Copies run in order, each after the computation queued before it."""
         target.copy_(source)
         return lambda: None
 
     def for_thread(self) -> Callable[[Tensor, Tensor], object]:
-        """A copy function for another thread. It follows the computation queued so far, and returns when done."""
+        """Return a blocking copy function for another thread. Its copies run after the computation queued so far."""
         return Tensor.copy_
 
 
 class StreamCopier(Copier):
-    """A GPU's copy stream. `copy` and its `Wait` order the two streams by events, and never hold up the host."""
+    """Copies on a separate CUDA stream. Events synchronise it with the compute stream, so the CPU never waits."""
 
     has_host = True
 
@@ -47,13 +48,16 @@ class StreamCopier(Copier):
         self._can_pin = True
 
     def host_buffer(self, size: int) -> Tensor:
-        """PyTorch keeps freed pinned buffers and hands them out again, so only a run's first steps pin memory."""
+        """Allocate `size` bytes of CPU memory, pinned if possible.
+
+        PyTorch reuses freed pinned buffers, so only a run's first steps pay for pinning.
+        """
         buffer = _pinned(size) if self._can_pin else None
         self._can_pin = buffer is not None
         return super().host_buffer(size) if buffer is None else buffer
 
     def copy(self, target: Tensor, source: Tensor) -> Wait:
-        # Also before a read: its target may be memory that queued kernels have yet to finish with.
+        # A copy to the GPU must also wait for queued kernels, because they may still be using the target's memory.
         done = self._enqueue(self._computed(), target, source)
         return lambda: torch.cuda.current_stream(self.device).wait_event(done)
 
@@ -66,17 +70,17 @@ class StreamCopier(Copier):
 
     def _enqueue(self, ready: torch.cuda.Event, target: Tensor, source: Tensor) -> torch.cuda.Event:
         self._stream.wait_event(ready)
-        # A new thread is on device 0, and leaving the stream would open a context there.
+        # Select the device first. A new thread defaults to GPU 0, and leaving the stream would create a CUDA context
+        # there.
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             target.copy_(source, non_blocking=True)
         return self._stream.record_event()
 
 
 def can_pin(size: int) -> bool:
-    """For a library that pins `size` bytes by itself, and would fail in the middle of a step."""
-    size = int(
-        min(size, free_memory(torch.device("cpu")) / 2)
-    )  # beyond its memory the system kills, and does not refuse
+    """Test whether `size` bytes can be pinned, before a library tries that in the middle of a step and fails."""
+    # Try at most half the free RAM. Running out of RAM would kill the process instead of raising an error.
+    size = int(min(size, free_memory(torch.device("cpu")) / 2))
     buffers = list(takewhile(torch.is_tensor, (_pinned(_PROBE) for _ in range(0, size, _PROBE))))
     is_enough = len(buffers) * _PROBE >= size
     buffers.clear()
@@ -85,15 +89,18 @@ def can_pin(size: int) -> bool:
 
 
 def _pinned(size: int) -> Tensor | None:
-    """The driver reports its limit, which under WSL2 can be below 1 GiB, as if the GPU were full."""
+    """Return a pinned buffer of `size` bytes, or None with a note if the system's limit on pinned memory is reached.
+
+    Under WSL2 the limit can be below 1 GiB. The driver reports it with the same error as a full GPU.
+    """
     try:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
     except RuntimeError as error:
         if not is_gpu_full(error) and "invalid argument" not in str(error):
             raise
     notify(
-        "This system allows no more pinned memory (WSL2 allows little). Offloading goes on in ordinary host memory, "
-        "whose copies hold up the computation."
+        "This system allows no more pinned memory (WSL2 allows little). Offloading continues in ordinary CPU memory. "
+        "That is slower, because the GPU waits for each copy."
     )
     return None
 

@@ -1,4 +1,4 @@
-"""The store's disk tier: one file without a name, which the system removes however the process ends."""
+"""The store's disk tier. It uses one unnamed temporary file, which the system deletes even if the process is killed."""
 
 import math
 import os
@@ -19,14 +19,17 @@ from longspan.utils.devices import GIB
 from longspan.utils.errors import Failed, first_line
 from longspan.utils.files import check_writable, nearest_existing, user_path
 
-_STAGE = 2**26  # bytes that pass through the host at a time, between a GPU and the file
+_STAGE = 2**26  # bytes in the CPU buffer through which data moves between a GPU and the file
 _REMEDY = "Free some space, name a larger disk as --offload_dir, or lower --max_length."
 
 Copy = Callable[[Tensor, Tensor], object]
 
 
 def offload_folder(named: str | os.PathLike[str] | None) -> Path:
-    """It need not exist yet. By default the system's temporary folder, unless that is itself in memory."""
+    """Return the folder to offload to, which need not exist yet.
+
+    The default is the system's temporary folder, or /var/tmp if the temporary folder is in RAM (tmpfs).
+    """
     if named is None:
         usual, other = Path(tempfile.gettempdir()), Path("/var/tmp")
         return other if is_in_memory(usual) and os.access(other, os.W_OK) else usual
@@ -47,11 +50,13 @@ def free_space(folder: Path) -> int:
 
 def check_space(folder: Path, size: float) -> None:
     if size > (free := free_space(folder)):
-        raise Failed(f"Offloading needs {size / GIB:.2f} GiB in {folder}, which has {free / GIB:.2f} free. {_REMEDY}")
+        raise Failed(
+            f"Offloading needs {size / GIB:.2f} GiB in {folder}, but only {free / GIB:.2f} GiB is free. {_REMEDY}",
+        )
 
 
 class DiskTier(Tier[int]):
-    """A place is an offset. One thread does all reads and writes; the store bounds how many are waiting for it."""
+    """Keeps tensors at offsets in a file. One thread does all reads and writes, and the store limits its queue."""
 
     def __init__(self, folder: Path, copier: Copier) -> None:
         super().__init__(math.inf)
@@ -73,7 +78,7 @@ class DiskTier(Tier[int]):
 
     def close(self) -> None:
         super().close()
-        with suppress(RuntimeError):  # the garbage collector may call this from that very thread
+        with suppress(RuntimeError):  # the garbage collector may call this on the disk thread, which cannot join itself
             self._thread.shutdown(cancel_futures=True)
         self._file.close()
 
@@ -86,7 +91,7 @@ class DiskTier(Tier[int]):
 
         def work() -> None:
             try:
-                if self._fault is None:  # after a write has failed, a read could return something else
+                if self._fault is None:  # after a failed write, a read could return the wrong bytes
                     with torch.inference_mode():
                         self._file.seek(place)
                         parts = [data] if self._stage is None else data.split(len(self._stage))

@@ -1,4 +1,4 @@
-"""How much of the store each tier takes. Training and generation choose in the same way."""
+"""How many bytes the store may keep on the device and in CPU memory. Training and generation use the same rule."""
 
 import math
 from pathlib import Path
@@ -6,16 +6,19 @@ from typing import NamedTuple
 
 
 class TierLimits(NamedTuple):
-    """Bytes that the store may keep on the device and on the host. The rest goes to a file in `folder`."""
+    """Bytes that the store may keep on the device and in CPU memory. Anything more goes to a file in `folder`."""
 
     device: float = math.inf
     host: float = 0
     folder: Path | None = None
-    spare: float = 0  # the part of `host` that is kept for entries which are read often
+    spare: float = 0  # the part of `host` that is reserved for entries which are read often, such as streamed K/V
 
 
 def tier_limits(offload: str, device: float, host: float) -> TierLimits:
-    """For an `offload` option, given the bytes that are free. A CPU has no `host` apart from its device."""
+    """Return the limits for a value of `--offload`, given the free bytes on the device and in CPU memory (`host`).
+
+    When the device is itself the CPU, `host` is 0.
+    """
     if offload == "none":
         return TierLimits(math.inf, host)
     if offload == "disk":

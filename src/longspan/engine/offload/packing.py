@@ -1,6 +1,7 @@
-"""Where offloaded weights lie in pinned memory. `plan` counts by the same packing.
+"""Lay out offloaded weights in large pinned buffers (slabs). `longspan plan` uses the same layout for its estimate.
 
-A weight cannot span slabs, and a slab's size is a power of two, so the size is chosen that leaves the least unused.
+Each weight must fit in one slab, and each slab's size is a power of two. `pack` tries several slab sizes, and takes the
+one that wastes the least memory.
 """
 
 from collections.abc import Sequence
@@ -9,17 +10,18 @@ from typing import NamedTuple
 from longspan.engine.offload.tiers import aligned, power_of_two
 
 _LARGEST = 2**33
-# A slab is pinned whole before the weights that it takes in are freed, so it is at most this share of them all.
+# A slab is allocated before the weights that move into it are freed. To limit that peak, a slab is at most this
+# fraction of all the weights.
 _MOST_SHARE = 1 / 6
 
 
 class Packing(NamedTuple):
-    slabs: list[int]  # bytes
-    places: list[tuple[int, int]]  # of each weight: its slab, and its offset there
+    slabs: list[int]  # the size of each slab, in bytes
+    places: list[tuple[int, int]]  # for each weight: the index of its slab, and its offset in that slab
 
 
 def pack(sizes: Sequence[int]) -> Packing:
-    """For weights of these `sizes` in bytes, which are moved in this order."""
+    """Assign each weight to a slab. `sizes` are the weights' bytes, in the order in which they will be moved."""
     limits = [power_of_two(max(sizes, default=0))]
     while 2 * limits[-1] <= min(_LARGEST, _MOST_SHARE * sum(sizes)):
         limits.append(2 * limits[-1])

@@ -1,4 +1,7 @@
-"""The store holds tensors between the forward and the backward pass: on the device, else the host, else the disk."""
+"""The store holds tensors between the forward and the backward pass.
+
+It fills the device first, then CPU memory, then the disk.
+"""
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -18,7 +21,7 @@ from longspan.utils.errors import Failed
 
 Step = TypeVar("Step")
 
-_LEAVING = 3  # tensors that may be on their way out: what one tile of one layer stores
+_LEAVING = 3  # the most offloading copies in flight at once; one tile of one layer stores this many tensors
 
 
 class _Moving(NamedTuple):
@@ -36,9 +39,9 @@ class _Away:
 
 
 class Store:
-    """Each entry is put once and taken once, so a finished backward pass leaves nothing behind.
+    """Holds tensors by key. Each is put once and taken once, so the store is empty after the backward pass.
 
-    A store belongs to one call of the model and dies with that call's graph.
+    Each call of the model has a new store, which is freed with that call's autograd graph.
     """
 
     def __init__(self, limits: TierLimits | None = None, copier: Copier | None = None) -> None:
@@ -55,7 +58,10 @@ class Store:
         self.clear()
 
     def put(self, key: Hashable, tensor: Tensor, often: bool = False) -> None:
-        """`tensor` must not be written to afterwards."""
+        """Store `tensor`, which must not be modified afterwards.
+
+        Set `often` for an entry that is read many times. It may then use the CPU memory reserved by `TierLimits.spare`.
+        """
         assert key not in self._entries, f"{key} is already stored"
         tensor = tensor.detach()
         if self.reserve(tensor.nbytes):
@@ -70,7 +76,7 @@ class Store:
             self._leaving.popleft()
 
     def reserve(self, size: int) -> bool:
-        """Take `size` bytes of the store's room on the device, if it has them."""
+        """Claim `size` bytes of the store's device budget. Return False, and claim nothing, if too little is left."""
         if size > self._room:
             return False
         self._room -= size
@@ -80,7 +86,7 @@ class Store:
         self._room += size
 
     def prefetch(self, keys: Iterable[Hashable]) -> None:
-        """Begin to bring these entries back, if they exist and are away."""
+        """Start copying these entries back to the device. Keys that are missing or not offloaded are skipped."""
         for entry in map(self._entries.get, keys):
             if isinstance(entry, _Away) and entry.arriving is None:
                 tensor = torch.empty(entry.shape, dtype=entry.dtype, device=self._copier.device)
@@ -89,14 +95,14 @@ class Store:
     def ahead(
         self, steps: Sequence[Step], keys: Callable[[Step], Iterable[Hashable]], then: Iterable[Hashable] = ()
     ) -> Iterator[Step]:
-        """`steps`, with each one's `keys` fetched during the one before, and `then` during the last."""
+        """Yield each of `steps`, while prefetching the next step's `keys`. During the last step, prefetch `then`."""
         for index, step in enumerate(steps):
             self.prefetch(keys(step))
             self.prefetch(keys(steps[index + 1]) if index + 1 < len(steps) else then)
             yield step
 
     def peek(self, key: Hashable) -> Tensor:
-        """The entry, which stays stored and must not be written to."""
+        """Return the entry for `key` without removing it. The caller must not modify the tensor."""
         entry = self._entries[key]
         if not isinstance(entry, _Away):
             return entry
@@ -121,7 +127,7 @@ class Store:
         entry.tier.release(entry.place, entry.shape.numel() * entry.dtype.itemsize)
 
     def clear(self) -> None:
-        """Let go of everything, each tensor only when no copy is using it."""
+        """Free all entries, after waiting for the copies that still use them."""
         while self._disk:
             self._disk.pop().close()
         arriving = [x.arriving for x in self._entries.values() if isinstance(x, _Away) and x.arriving]

@@ -1,4 +1,4 @@
-"""Where the store keeps what does not stay on the device. A tier holds bytes, and moves them in the background."""
+"""A tier is a place off the device where the store keeps tensors. It holds raw bytes, and copies in the background."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,13 +14,15 @@ from longspan.engine.offload.copy_stream import Copier, Wait
 Place = TypeVar("Place")
 
 _ALIGNMENT = 512
-_SLABS = 2**24, 2**30  # bytes of the smallest and the largest
+_SLABS = 2**24, 2**30  # the smallest and the largest size of a pinned buffer (slab), in bytes
 
 
 class Tier(ABC, Generic[Place]):
-    """Reads and writes happen in the order of the calls, so a place can be released as soon as its read has begun.
+    """Hands out places for tensors, and copies bytes to and from them.
 
-    A call of the model stores tensors of only a few sizes, so a released place waits for another of its size.
+    Reads and writes run in the order of the calls, so a place can be released as soon as its read has started. A
+    released place is reused only for a tensor of the same size. That works well because a call of the model stores only
+    a few different sizes.
     """
 
     def __init__(self, room: float) -> None:
@@ -49,15 +51,16 @@ class Tier(ABC, Generic[Place]):
 
 
 class HostTier(Tier[list[Tensor]]):
-    """Pinned memory, cut from slabs: PyTorch rounds each pinned buffer up to a power of two, wasting up to half.
+    """Keeps tensors in pinned CPU memory, packed into large buffers (slabs).
 
-    A place may span slabs, so only the last slab has an unused end.
+    One buffer per tensor could waste half the memory, because PyTorch rounds each pinned buffer up to a power of two. A
+    tensor may span slabs, so only the last slab has unused space.
     """
 
     def __init__(self, room: float, copier: Copier) -> None:
         super().__init__(room)
         self._copier, self._pinned = copier, 0
-        self._rest: Tensor | None = None  # of the last slab
+        self._rest: Tensor | None = None  # the unused part of the last slab
 
     def write(self, place: list[Tensor], data: Tensor) -> Wait:
         return self._copy(zip(place, data.split(list(map(len, place))), strict=True))
@@ -70,7 +73,7 @@ class HostTier(Tier[list[Tensor]]):
         self._rest, self._pinned = None, 0
 
     def _copy(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Wait:
-        """Copies run in order, so waiting for the last is enough."""
+        """Start all the copies, and return the last one's `Wait`. Copies run in order, so that covers them all."""
         return [self._copier.copy(target, source) for target, source in pairs][-1]
 
     def _new_place(self, size: int) -> list[Tensor]:
@@ -83,8 +86,9 @@ class HostTier(Tier[list[Tensor]]):
         return pieces
 
     def _new_slab(self) -> Tensor:
-        """At most a 64th of those before it. Every call asks for the same sizes in the same order, and PyTorch keeps
-        a freed slab for another of its size.
+        """Allocate a slab of at most 1/64 of the bytes pinned so far, but within the limits in `_SLABS`.
+
+        Every call of the model thus asks for the same sizes in the same order, so PyTorch can reuse the freed slabs.
         """
         least, most = _SLABS
         size = min(max(power_of_two(self._pinned // 128), least), most)
@@ -93,7 +97,7 @@ class HostTier(Tier[list[Tensor]]):
 
 
 def power_of_two(size: float) -> int:
-    """What PyTorch pins for a buffer of `size` bytes."""
+    """Round `size` up to a power of two, as PyTorch does for a pinned buffer."""
     return 1 << max(math.ceil(size) - 1, 0).bit_length()
 
 
@@ -102,5 +106,5 @@ def aligned(size: int) -> int:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """A view, if `tensor` is contiguous."""
+    """Return `tensor` as flat bytes: a view if it is contiguous, and otherwise a copy."""
     return tensor.contiguous().view(-1).view(torch.uint8)

@@ -1,6 +1,6 @@
-"""`offload_weights`: the layers' frozen weights wait in pinned host memory, and arrive one layer ahead of their use.
+"""`offload_weights`: keep the layers' frozen weights in pinned CPU memory, and prefetch them one layer ahead.
 
-A frozen n-gram table stays where it is.
+A frozen n-gram embedding table (see `engine/tables.py`) is never moved.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,9 +17,10 @@ from longspan.utils.swap import swapped_item
 
 
 def offload_layers(layers: Sequence[nn.Module], copier: Copier) -> None:
-    """Move the layers' frozen parameters to the host and all else in them to the device, a layer at a time.
+    """Move the layers' frozen parameters to CPU memory and their other tensors to the device, one layer at a time.
 
-    Parameters keep their identity and value. Ones that a caller has since moved, replaced or unfrozen are seen to.
+    The parameter objects and their values stay the same. Calling this again handles any parameter that has been moved,
+    replaced or unfrozen since.
     """
     moving = [layer for layer in layers if any(_is_offloaded(x) == x.requires_grad for x in device_parameters(layer))]
     packing = pack([x.nbytes for layer in moving for x in frozen_parameters(layer)])
@@ -35,7 +36,7 @@ def offload_layers(layers: Sequence[nn.Module], copier: Copier) -> None:
 
 
 def frozen_parameters(layer: nn.Module) -> list[nn.Parameter]:
-    """Those that are offloaded."""
+    """Return the layer's parameters that get offloaded: all frozen ones except n-gram tables."""
     return [x for x in device_parameters(layer) if not x.requires_grad]
 
 
@@ -66,10 +67,10 @@ class WeightPrefetcher:
 
     @contextmanager
     def present(self, depth: int, then: int | None = None) -> Iterator[None]:
-        """Let layer `depth` compute, while layer `then` is on its way."""
+        """Put the weights of layer `depth` on the device inside this context, and start prefetching layer `then`."""
         for each in (depth, then):
             if each is not None and 0 <= each < len(self._layers) and each not in self._coming:
-                sent = self._coming[each] = []  # one by one, so that after an error `clear` can wait for them
+                sent = self._coming[each] = []  # filled one by one, so that `clear` can wait for them after an error
                 sent.extend(self._send(x) for x in self._layers[each].parameters() if _is_offloaded(x))
         with ExitStack() as stack:
             for parameter, copy, wait in self._coming.pop(depth, ()):
@@ -90,7 +91,7 @@ class WeightPrefetcher:
 
 @contextmanager
 def prefetching_hooks(layers: Sequence[nn.Module], copier: Copier) -> Iterator[None]:
-    """For the stock forward, as in `generate`: each layer fetches its weights when it is called."""
+    """Add hooks that fetch each layer's offloaded weights when it is called, for a stock forward as in `generate`."""
     prefetcher = WeightPrefetcher(layers, copier)
     with ExitStack() as hooks, ExitStack() as inside:
         for depth, layer in enumerate(layers):
@@ -99,6 +100,7 @@ def prefetching_hooks(layers: Sequence[nn.Module], copier: Copier) -> Iterator[N
                 inside.enter_context(prefetcher.present(depth, depth + 1))
 
             hooks.enter_context(layer.register_forward_pre_hook(enter))
-            # Also when the layer is left early, or the next one would take its copy for the offloaded weights.
+            # Run this hook after an exception too. Otherwise the layer's device copy would later be mistaken for its
+            # offloaded weights.
             hooks.enter_context(layer.register_forward_hook(lambda *_: inside.close(), always_call=True))
         yield

@@ -1,6 +1,11 @@
-"""A family that the tests do not cover must first match its own stock gradients, on a tiny copy.
+"""The self-check for model families that the tests do not cover.
 
-Start at `parity.py`. `small_copy.py` finds how far the model can be shrunk, by the rules of `sizes.py` and `depth.py`.
-`tiny_config.py` builds the copy, and `grad_diff.py` measures the difference. `padding.py` finds what the family makes
-of hidden tokens.
+Before such a model runs, a tiny copy of it must give the same gradients in tiles as with its stock code.
+
+- `parity.py`: runs the check. Start here.
+- `small_copy.py`: finds the smallest config that still runs.
+- `sizes.py`, `depth.py`: the rules for shrinking sizes and for dropping layers.
+- `tiny_config.py`: builds the small config and its model.
+- `grad_diff.py`: measures the difference between two sets of gradients.
+- `padding.py`: finds out how the family treats padding before real tokens.
 """

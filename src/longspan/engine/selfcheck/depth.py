@@ -1,4 +1,4 @@
-"""A configuration with fewer layers, and still one of each kind."""
+"""Reduce a model's number of layers, while keeping at least one layer of each kind."""
 
 import re
 from contextlib import suppress
@@ -12,18 +12,21 @@ from longspan.engine.selfcheck.tiny_config import weightless, with_text
 
 
 def shallower(model: PreTrainedModel) -> PreTrainedModel:
-    """The shortest run of its first layers that has every kind, and a layer after the last new one. Without weights."""
+    """Return a weightless model with only the first layers of `model`, or `model` itself if none can be dropped.
+
+    It has the fewest layers that include every kind of layer, with at least one more after the last kind first appears.
+    """
     kinds, text = _kinds(model), text_config(model)
     for depth in range(max(map(kinds.index, kinds)) + 2, len(kinds)):
-        with suppress(Exception):  # a configuration can refuse a depth in any way
+        with suppress(Exception):  # a config can reject a number of layers with any exception
             cut = weightless(type(model), with_text(model.config, type(text).from_dict(_cut(text, depth))))
-            if set(_kinds(cut)) == set(kinds):  # some kinds are counted from the last layer
+            if set(_kinds(cut)) == set(kinds):  # a layer's kind may depend on its distance from the last layer
                 return cut
     return model
 
 
 def _kinds(model: PreTrainedModel) -> list[str]:
-    """A layer's kind is its modules, shapes and settings, and its entry in each of the configuration's lists."""
+    """Return a string per layer, equal for layers with the same modules, shapes, settings and per-layer config."""
     layers, values = layers_of(model), text_config(model).to_dict()
     lists = [x for name, x in values.items() if _has_one_each(x, len(layers)) and not _names_layers(name, x)]
     return [repr((_described(layer), [x[depth] for x in lists])) for depth, layer in enumerate(layers)]
@@ -56,6 +59,6 @@ def _has_one_each(value: object, depth: int) -> bool:
 
 
 def _names_layers(name: str, value: object) -> bool:
-    """Whether it is a list of some layers' indices."""
+    """Whether the config entry `name` looks like a list of layer indices."""
     is_numbers = isinstance(value, list) and all(type(x) is int for x in value) and len(set(value)) == len(value)
     return is_numbers and bool(re.search("layer|idx", name))

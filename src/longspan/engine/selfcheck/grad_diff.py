@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-TOLERANCE = 1e-4  # in fp32; about a hundred times what rounding gives
+TOLERANCE = 1e-4  # for fp32; about a hundred times the rounding error
 
 
 class LossAndGradients(NamedTuple):
@@ -15,26 +15,26 @@ class LossAndGradients(NamedTuple):
 
     @classmethod
     def take(cls, loss: float, model: nn.Module) -> "LossAndGradients":
-        """The gradients move out of the model, to the host."""
+        """Move the model's gradients to the CPU, and clear them in the model."""
         found = {name: x.grad.cpu() for name, x in model.named_parameters() if x.grad is not None}
         model.zero_grad()
         return cls(loss, found)
 
 
 class Distance(NamedTuple):
-    loss: float  # absolute
-    gradient: float  # of all together, relative
-    worst: float  # of one tensor, relative to its own norm plus a hundredth of the whole
-    where: str
+    loss: float  # the absolute difference of the losses
+    gradient: float  # the relative error of all gradients together
+    worst: float  # the largest error of any one tensor, relative to its norm plus 1% of the total gradient norm
+    where: str  # the name of that tensor
 
     @property
     def is_rounding(self) -> bool:
-        """In fp32."""
+        """Whether the differences are small enough to be fp32 rounding error."""
         return self.loss <= TOLERANCE and self.worst <= TOLERANCE
 
 
 def distance(got: LossAndGradients, want: LossAndGradients) -> Distance:
-    """A gradient that is absent counts as zero, and one that is not finite as infinitely far."""
+    """Measure how far `got` is from `want`. A missing gradient counts as zero, and NaN or inf as an infinite error."""
     zero, names = torch.zeros(()), sorted({*got.gradients, *want.gradients})
     wanted = [want.gradients.get(name, zero) for name in names]
     norms = torch.stack([x.double().norm() for x in wanted])

@@ -1,6 +1,7 @@
-"""What an untested family makes of hidden tokens that come before real ones, which the engine drops.
+"""Find out how an untested model family treats padding that comes before real tokens. The engine drops such padding.
 
-Most count them as positions, some count only real tokens, and some let them into a state. A small copy tells which.
+Most families count padding in the positions of later tokens, and some count only real tokens. Some let padding change a
+recurrent state, so that dropping it is not exact. Running a small copy of the model shows which applies.
 """
 
 import torch
@@ -14,14 +15,17 @@ from longspan.engine.selfcheck.tiny_config import small_model
 from longspan.engine.tiled.stream import holed_length
 from longspan.utils.errors import Refused
 
-# Masks of one row, no longer than a small copy's window.
+# Test masks, with padding on the left and in the middle. Neither is longer than a small copy's sliding window.
 _LEFT, _HOLED = (0, 0, 1, 1, 1), (1, 1, 0, 1, 1)
 _GIVEN, _ALL, _REAL = "the positions that are given", "all tokens count", "real tokens count"
 _findings: dict[tuple[type, str, tuple[int, ...]], set[str]] = {}
 
 
 def stock_positions(model: PreTrainedModel, attention_mask: object, position_ids: Tensor | None) -> Tensor | None:
-    """`position_ids`, or else those that the stock model would take from this mask. None stands for 0, 1, 2…"""
+    """Return `position_ids` if given, or else the positions that the stock model would use with this mask.
+
+    None stands for 0, 1, 2… Raise `Refused` if dropping the padding would change the model's result.
+    """
     if is_tested(model) or not isinstance(attention_mask, Tensor) or attention_mask.ndim != 2:
         return position_ids
     real = attention_mask.cpu().bool()
@@ -34,14 +38,14 @@ def stock_positions(model: PreTrainedModel, attention_mask: object, position_ids
         rules &= _exact_rules(model, _HOLED)
     if not rules:
         raise Refused(
-            f"attention_mask hides tokens before real ones. They would change this {model.config.model_type} model's "
-            "result, and the tiled engine drops them. Move each row's padding to its end."
+            "attention_mask hides tokens before real ones. The tiled engine drops hidden tokens, which would change "
+            f"this {model.config.model_type} model's result. Move each row's padding to its end."
         )
     return _counting(real) if rules == {_REAL} else position_ids
 
 
 def _exact_rules(model: PreTrainedModel, pattern: tuple[int, ...]) -> set[str]:
-    """The rules for positions under which the real tokens alone get the logits that they get under that mask."""
+    """Return the ways of numbering positions under which dropping the padding in `pattern` changes no logits."""
     key = kind, _, _ = stock_class(model), identity(model.config), pattern
     if key not in _findings:
         with undisturbed(), torch.no_grad():

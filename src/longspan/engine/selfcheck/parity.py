@@ -1,4 +1,4 @@
-"""A family that the tests do not cover must first match its own stock gradients, on a small copy."""
+"""Check an untested model family: a small copy must give the same results in tiles as with its stock code."""
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -21,7 +21,7 @@ _verdicts: dict[tuple[type, str], str | None] = {}
 
 
 def check_exact(model: PreTrainedModel) -> None:
-    """`model` may be on the meta device. The verdict is remembered."""
+    """Refuse `model` if a small copy's gradients differ in tiles. The result is cached. `model` needs no weights."""
     if is_tested(model):
         return
     key = kind, _ = stock_class(model), identity(model.config)
@@ -29,13 +29,16 @@ def check_exact(model: PreTrainedModel) -> None:
         try:
             _verdicts[key] = find_fault(kind, small_config(kind, model.config))
         except NotSmall as error:
-            _verdicts[key] = f"its stock code trains no small copy on text alone, so it cannot be checked ({error})"
+            _verdicts[key] = f"it cannot be checked, as no small copy of it trains on text with stock code ({error})"
     if _verdicts[key]:
         raise cannot(f"this {model.config.model_type} model", _verdicts[key])
 
 
 def check_generation(model: PreTrainedModel) -> None:
-    """The same for the logits of a prompt in tiles and of single tokens after it, which may take other paths."""
+    """Refuse `model` if a small copy's logits differ when it generates in tiles.
+
+    This covers a tiled prompt and single tokens after it, which may take other code paths than training.
+    """
     if is_tested(model):
         return
     try:
@@ -46,16 +49,17 @@ def check_generation(model: PreTrainedModel) -> None:
             decoder = Decoder(small, CallPlan(_TILE, False), Copier(small.device))
             with decoder.running():
                 found = torch.stack([decoder.read(ids[:-2]), *map(decoder.step, ids[-2:])])
-    except Exception as error:  # whatever the model's own code makes of the engine's stand-ins
+    except Exception as error:  # the engine's stand-ins can make the model's code raise any exception
         raise cannot(f"this {model.config.model_type} model's generation", first_line(error)) from error
     if not (found - wanted).norm() <= TOLERANCE * wanted.norm():
         raise cannot(f"this {model.config.model_type} model's generation", "a small copy's logits differ in tiles")
 
 
 def find_fault(kind: type[PreTrainedModel], config: PreTrainedConfig) -> str | None:
-    """Why the engine is not exact for a small `config`, if it is not.
+    """Return the reason why the engine is not exact for the small `config`, or None if it is exact.
 
-    A difference gets a second draw of weights: rounding can send a token to another expert, and a fault shows again.
+    A mismatch is retried once with other random weights. Rounding can route a token to a different expert by chance,
+    whereas a real fault shows both times.
     """
     for seed in (0, 1):
         try:
@@ -63,7 +67,7 @@ def find_fault(kind: type[PreTrainedModel], config: PreTrainedConfig) -> str | N
                 found = _compare(kind, config, seed)
         except NotSmall:
             raise
-        except Exception as error:  # whatever the model's own code makes of the engine's stand-ins
+        except Exception as error:  # the engine's stand-ins can make the model's code raise any exception
             return f"it does not run in tiles ({first_line(error)})"
         if found.is_rounding:
             return None
@@ -71,10 +75,13 @@ def find_fault(kind: type[PreTrainedModel], config: PreTrainedConfig) -> str | N
 
 
 def _compare(kind: type[PreTrainedModel], config: PreTrainedConfig, seed: int) -> Distance:
-    """Two rows, packed and in tiles, against each alone. Then the balance loss, where the model asks for one."""
+    """Compare two rows, packed and run in tiles, with the stock model's results on each row separately.
+
+    If the model adds a load-balancing loss, only one row is used.
+    """
     rows = torch.randint(2, VOCABULARY - 1, (1, sum(_LENGTHS)), generator=torch.Generator().manual_seed(seed))
     rows, balances = rows.split(_LENGTHS, 1), getattr(config.get_text_config(), "output_router_logits", False)
-    rows = rows[:1] if balances else rows  # that loss is of the whole call
+    rows = rows[:1] if balances else rows  # the load-balancing loss depends on all rows in a call
     try:
         model, total = small_model(kind, config, seed), 0.0
         for ids in rows:

@@ -1,8 +1,8 @@
-"""What each number of a configuration becomes in a small copy. Its name tells what it is.
+"""Rules that shrink each number in a model's config for the self-check. A number's role is guessed from its name.
 
-Head counts are divided by one number, head widths by another and the model's width by both, so that a width which was
-heads x head width still is. Other sizes are capped. A number of no known kind may be a length at which something
-begins, and is brought within a short row.
+Head counts are divided by one factor, head widths by another, and the hidden size by both. So if hidden size = heads x
+head width, that still holds. Other sizes are capped. A number with an unknown name may be a token count at which some
+feature turns on, so it is capped at 8, which the short test rows exceed.
 """
 
 import math
@@ -21,7 +21,7 @@ class Role(Enum):
     VOCABULARY = auto()
     HEADS = auto()
     INDEXER_HEADS = auto()
-    GROUPS = auto()  # of heads, which they divide
+    GROUPS = auto()  # a number of head groups, such as K/V heads, which must divide the number of heads
     HEAD_WIDTH = auto()
     WIDTH = auto()
 
@@ -38,7 +38,8 @@ _ROLES: dict[str, Role | int] = {
     r".*head_?(dim|size)|.*(d|dim)_head|kv_channels|rotary_dim|query_pre_attn_scalar": Role.HEAD_WIDTH,
     _MODEL_WIDTH + r"|(attention|out)_hidden_size|.*embed(ding)?(_proj)?_(dim|size)|.*d_ssm|lru_width": Role.WIDTH,
     r"max_(position_embeddings|seq_len.*|target_positions)|n_positions|n_ctx|(seq|model_max)_length": 128,
-    # Sparse attention chooses 8 keys, or 2 blocks of 4. No block or chunk ends where the self-check's first tile does.
+    # Sparse attention selects 8 keys, or 2 blocks of 4. The sizes are chosen so that no block or chunk ends exactly
+    # where the self-check's first tile does.
     r".*(topk_blocks|(local|sink)_tokens)": 2,
     r"index(er)?_(topk|budget)": _THRESHOLD,
     r".*(compress|kpool|block_size|chunk).*": 4,
@@ -51,7 +52,7 @@ _ROLES: dict[str, Role | int] = {
 
 
 class Shrink(NamedTuple):
-    """How far to go."""
+    """Which of a config's sizes to shrink."""
 
     heads: bool = True
     head_widths: bool = True
@@ -61,12 +62,15 @@ class Shrink(NamedTuple):
 class _Divisors(NamedTuple):
     heads: int = 1
     head_width: int = 1
-    counts: Collection[int] = ()  # of heads, before they are divided
-    width: int = 0  # the model's, before it is divided
+    counts: Collection[int] = ()  # the original head counts
+    width: int = 0  # the original hidden size
 
 
 def shrink_values(values: dict[str, Any], text: dict[str, Any], shrink: Shrink) -> dict[str, Any]:
-    """`values` are of the language model's configuration, `text`, or of one around it."""
+    """Return the config dict `values` with small sizes, by factors that come from the language model's config `text`.
+
+    `values` is either `text` itself, or the multimodal config that contains it.
+    """
     return _shrunk(values, shrink, _divisors(text, shrink) or _Divisors())
 
 
@@ -75,7 +79,7 @@ def _shrunk(values: dict[str, Any], shrink: Shrink, by: _Divisors) -> dict[str, 
 
 
 def capped_names(values: dict[str, Any]) -> list[str]:
-    """Of the numbers that a small copy lowers without regard to any other."""
+    """Return the names of the integers in `values` that shrinking would lower to a fixed cap."""
     caps = {name: _role(name) for name, value in values.items() if type(value) is int}
     return [name for name, cap in caps.items() if isinstance(cap, int) and values[name] > cap]
 
@@ -85,7 +89,7 @@ def _role(name: str) -> Role | int:
 
 
 def _numbers(values: dict[str, Any], role: Role) -> Iterator[int]:
-    """With those that single layers override."""
+    """Yield the config's positive integers that have this `role`, including per-layer overrides."""
     for each in (values, *(values.get("per_layer_config") or {}).values()):
         for name, value in each.items():
             if _role(str(name)) is role and name != "query_pre_attn_scalar":
@@ -93,7 +97,7 @@ def _numbers(values: dict[str, Any], role: Role) -> Iterator[int]:
 
 
 def _divisors(values: dict[str, Any], shrink: Shrink) -> _Divisors | None:
-    """None for a dictionary that describes no model."""
+    """Choose the factors by which to divide head counts and head widths. None if `values` is not a model's config."""
     width = next((x for name, x in values.items() if re.fullmatch(_MODEL_WIDTH, str(name))), None)
     counts, head_widths = list(_numbers(values, Role.HEADS)), list(_numbers(values, Role.HEAD_WIDTH))
     if type(width) is not int or not (counts or ("model_type" in values and "vocab_size" in values)):
@@ -113,7 +117,10 @@ def _divisors(values: dict[str, Any], shrink: Shrink) -> _Divisors | None:
 
 
 def _common_divisor(numbers: list[int], most: int) -> int:
-    """The largest up to `most` that leaves even numbers even: RoPE turns pairs, and heads stay in two groups."""
+    """Return the largest common divisor of `numbers`, up to `most`, that leaves even numbers even.
+
+    RoPE rotates pairs of channels, and heads must still divide into two groups.
+    """
     common = math.gcd(*(x if x % 2 else x // 2 for x in numbers))
     return max((x for x in range(1, most + 1) if common % x == 0), default=1)
 
@@ -131,7 +138,7 @@ def _value(name: str, value: Any, shrink: Shrink, by: _Divisors) -> Any:
         return 1.0
     if name in ("short_factor", "long_factor") and value:  # one for each rotary frequency
         return value[:: by.head_width]
-    if name == "mrope_section" and value:  # the rotary frequencies, dealt out
+    if name == "mrope_section" and value:  # how many RoPE frequencies each section gets
         firsts = [x // by.head_width for x in value[:-1]]
         return [*firsts, sum(value) // by.head_width - sum(firsts)]
     role = _role(name)
@@ -148,12 +155,12 @@ def _number(x: Any, role: Role | int, by: _Divisors) -> Any:
     if role is Role.HEAD_WIDTH:
         return max(x // by.head_width, 1)
     if role is Role.WIDTH:
-        # Some configurations insist that the heads divide the model's width, even where heads have their own.
-        # Experts' grouped products need rows of whole 16 bytes.
+        # Some configs require the head count to divide the hidden size, even if they set a separate head width.
+        # The experts' grouped matmuls need each matrix row to be a multiple of 16 bytes.
         unit = math.lcm(4, *(count // by.heads for count in by.counts if x == by.width and x % count == 0))
         return math.ceil(x / (by.heads * by.head_width * unit)) * unit
     if by.heads == 1:
         return x
-    if role is Role.INDEXER_HEADS:  # with few, many keys score exactly 0, and a tie may fall either way
+    if role is Role.INDEXER_HEADS:  # with few heads, many keys score exactly 0, and ties break unpredictably
         return _INDEXER_HEADS
     return max(x // by.heads, 1) if role is Role.HEADS or x in by.counts else math.gcd(x, 2)

@@ -1,4 +1,4 @@
-"""The smallest relative of a user's configuration that the stock code runs. Where one does not, it is shrunk less."""
+"""Find the smallest version of a model's config that the stock code can run, trying the smallest first."""
 
 import copy
 import logging
@@ -16,16 +16,19 @@ from longspan.engine.selfcheck.sizes import Shrink, capped_names
 from longspan.engine.selfcheck.tiny_config import shrunk, small_model, text_size, weightless
 from longspan.utils.errors import Refused, first_line
 
-_ALL_LAYERS = 2e7  # a copy with up to so many parameters keeps every layer
+_ALL_LAYERS = 2e7  # a small copy with at most this many parameters keeps all its layers
 _found: dict[tuple[type, str], PreTrainedConfig] = {}
 
 
 class NotSmall(Exception):
-    """No small copy can be built that the stock code trains."""
+    """No small copy of the model could be built and trained with its stock code."""
 
 
 def small_config(kind: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedConfig:
-    """Vocabulary, experts, windows, budgets and thresholds are small in every one that is tried. It is remembered."""
+    """Return the smallest version of `config` that runs, or raise `NotSmall`. The result is cached.
+
+    Every candidate has a small vocabulary, few experts, and small windows, sparse-attention budgets and thresholds.
+    """
     key = kind, identity(config)
     if key in _found:
         return _found[key]
@@ -35,9 +38,9 @@ def small_config(kind: type[PreTrainedModel], config: PreTrainedConfig) -> PreTr
             try:
                 _found[key] = _tried(kind, shrunk(config, shrink))
                 return _found[key]
-            except TypeError as error:  # no size causes one: an input or a value is missing
+            except TypeError as error:  # an input or a value is missing, so other sizes would not help
                 raise NotSmall(first_line(error)) from error
-            except Exception as error:  # a model can refuse its small sizes in any way
+            except Exception as error:  # a model can reject small sizes with any exception
                 reasons.append(first_line(error.__cause__ or error))
     raise NotSmall(max(reasons, key=reasons.count))
 
@@ -47,28 +50,31 @@ def identity(config: PreTrainedConfig) -> str:
 
 
 def _shrinks(kind: type[PreTrainedModel], config: PreTrainedConfig) -> Iterator[Shrink]:
-    """From the smallest to one that keeps every width."""
+    """Yield the ways to shrink `config`, from the smallest result to one that keeps every width."""
     yield Shrink()
     yield Shrink(head_widths=False)
     yield Shrink(heads=False)
     yield Shrink(heads=False, head_widths=False)
     try:
         kept = _names_of_widths(weightless(kind, config))
-    except Exception:  # the configuration does not build as it is, for a reason that has been found above
+    except Exception:  # even the original config does not build; the earlier attempts have recorded why
         return
     yield Shrink(kept=kept)
     yield Shrink(heads=False, head_widths=False, kept=kept)
 
 
 def _names_of_widths(model: PreTrainedModel) -> set[str]:
-    """Of the capped numbers, those that shape a weight. A threshold shapes none, so it is still lowered."""
+    """Return the names of the capped config values that determine a weight's shape, found by doubling each in turn.
+
+    A threshold, such as a window's length, shapes no weight. So it is not returned, and is still lowered.
+    """
     model = _shallow(model)
     shapes, values, names = [x.shape for x in model.parameters()], text_config(model).to_dict(), set()
     for name in capped_names(values):
         if "expert" in name and "size" not in name:
             continue
         changed = copy.deepcopy(model.config)
-        with suppress(Exception):  # a number that cannot change alone is not known to be a width
+        with suppress(Exception):  # if the model does not build with this value doubled, skip it
             setattr(changed.get_text_config(decoder=True), name, 2 * values[name])
             if [x.shape for x in weightless(type(model), changed).parameters()] != shapes:
                 names.add(name)
@@ -95,7 +101,10 @@ def _tried(kind: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedC
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """By the caller's modes, and without a word or a draw from the caller's generator."""
+    """Isolate a check from its caller: run on the CPU, with gradients on and autocast off.
+
+    Warnings are silenced, and the caller's random state is left unchanged.
+    """
     silenced = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

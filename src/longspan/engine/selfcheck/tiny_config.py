@@ -1,4 +1,4 @@
-"""A configuration's small relative, with the same layers and switches, and a model of it with telling weights."""
+"""Build a small config with the same layers and features as the original, and a model from it with random weights."""
 
 import copy
 import re
@@ -13,18 +13,22 @@ from longspan.utils.devices import GIB, free_memory
 
 __all__ = ["VOCABULARY", "shrunk", "small_model", "text_size", "weightless", "with_text"]
 
-_SMALL = 5e7  # parameters. Beyond them a copy is built only if there is room
-_BYTES = 32  # for each parameter: it and three gradients in fp32, and as much again to spare
-_HOLLOW = 2**15  # elements, from which a tensor outside the language model is hollow too
+_SMALL = 5e7  # a copy with more parameters than this is built only if enough RAM is free
+_BYTES = 32  # bytes per parameter: the weight and three gradients in fp32, doubled for safety
+_HOLLOW = 2**15  # outside the language model, a tensor with at least this many elements gets no real memory
 
 
 def shrunk(config: PreTrainedConfig, shrink: Shrink | None = None) -> PreTrainedConfig:
-    """It may not make a valid model, for a family whose sizes are related in ways that their names do not tell."""
+    """Return a copy of `config` with small sizes.
+
+    The copy may be invalid, if the family's sizes depend on each other in ways that their names do not show.
+    """
     text, shrink = config.get_text_config(decoder=True), shrink or Shrink()
     if not any(x is text for x in vars(config).values()):
         values = config.to_dict()
         return type(config).from_dict(copy.deepcopy(shrink_values(values, values, shrink)))
-    # Text never enters a tower, so towers keep their sizes, whose constraints are many, and `small_model` hollows them.
+    # Vision and audio towers keep their sizes, which have many constraints. Text never passes through them, so
+    # `small_model` gives their weights no real memory.
     small = with_text(config, shrunk(text, shrink))
     own = {name: x for name, x in vars(small).items() if not isinstance(x, dict | PreTrainedConfig)}
     vars(small).update(shrink_values(own, text.to_dict(), shrink))
@@ -49,16 +53,16 @@ def text_size(model: PreTrainedModel) -> int:
 
 
 def small_model(kind: type[PreTrainedModel], config: PreTrainedConfig, seed: int = 0) -> PreTrainedModel:
-    """In fp32 with eager attention. Its weights are large enough that a wrong mask or a lost state shows."""
+    """Build a model in fp32 with eager attention, with random weights large enough to expose a wrong mask or state."""
     generator, model = torch.Generator().manual_seed(seed), weightless(kind, config)
     if (count := text_size(model)) > _SMALL and count * _BYTES > free_memory(torch.device("cpu")):
-        raise ValueError(f"it needs {count * _BYTES / GIB:.0f} GiB of free host memory")
+        raise ValueError(f"it needs {count * _BYTES / GIB:.0f} GiB of free CPU memory")
     with torch.device("cpu"), torch.random.fork_rng([]):
         if count < model.num_parameters():
             _fill_all_but_towers(model)
         else:
             model = kind._from_config(copy.deepcopy(config), attn_implementation="eager", dtype=torch.float32)
-    # Each layer adds little to the hidden states, or a deep stack would blow rounding up into a difference.
+    # Scale down each layer's output. Otherwise a deep model would amplify rounding errors until the check failed.
     depth = getattr(config.get_text_config(), "num_hidden_layers", 1)
     ending_in_norms = tuple(
         name.split("post_feedforward")[0] for name in model.state_dict() if "post_feedforward" in name
@@ -66,10 +70,10 @@ def small_model(kind: type[PreTrainedModel], config: PreTrainedConfig, seed: int
     norms, matrices = r"post_(attention|feedforward)_layernorm\.weight$", r"(o|out|down)_proj(\.weight)?$"
     with torch.no_grad():
         for name, x in model.named_parameters():
-            if 0 in x.stride():  # hollow
+            if 0 in x.stride():  # a placeholder with no real memory
                 continue
             noise = torch.randn(x.shape, generator=generator, device="cpu")
-            if name.endswith(("A_log", "dt_bias")):  # a state that fades within a token would hide its loss
+            if name.endswith(("A_log", "dt_bias")):  # decay slowly, or a state lost between tiles would go unnoticed
                 x.copy_(noise / 2 - 1)
             else:
                 x.copy_(noise * x.shape[-1] ** -0.5 if x.ndim > 1 else x + noise / 5)
@@ -78,19 +82,19 @@ def small_model(kind: type[PreTrainedModel], config: PreTrainedConfig, seed: int
 
 
 def _fill_all_but_towers(model: PreTrainedModel) -> None:
-    """Give a weightless model its tensors. A tower's weights are frozen views of a single zero."""
+    """Allocate a weightless model's tensors. Those of vision and audio towers become frozen views of a single zero."""
     text = text_parameters(model)
     towers = [x for x in model.modules() if isinstance(x, PreTrainedModel) and text.isdisjoint(x.parameters())]
     hollow = {x for tower in towers for x in (*tower.parameters(), *tower.buffers())}
     hollow |= {x for x in model.parameters() if x not in text and x.numel() >= _HOLLOW}
     solid = {*model.parameters(), *model.buffers()} - hollow
     _replace_tensors(model, {x: torch.zeros(x.shape, dtype=x.dtype) for x in solid}, trains=True)
-    model.initialize_weights()  # buffers too, as when a checkpoint loads
+    model.initialize_weights()  # this also initialises buffers, as loading a checkpoint does
     _replace_tensors(model, {x: torch.zeros((), dtype=x.dtype).expand(x.shape) for x in hollow}, trains=False)
 
 
 def _replace_tensors(model: nn.Module, new: dict[Tensor, Tensor], trains: bool) -> None:
-    """Tied weights stay tied."""
+    """Replace the model's parameters and buffers according to the mapping `new`. Tied weights stay tied."""
     weights = {x: nn.Parameter(new[x], trains and x.requires_grad) for x in model.parameters() if x in new}
     for module in model.modules():
         module._parameters.update({name: weights[x] for name, x in module._parameters.items() if x in weights})
