@@ -36,7 +36,7 @@ except BaseException as error:
     explain(error)
     sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
 """
-# torchrun takes over a store that is already there. Its own would listen on every interface.
+# Give torchrun a TCPStore on loopback to reuse. The one it would create listens on every interface.
 TORCHRUN = """
 import socket, sys, torch.distributed.run
 server = socket.create_server(("127.0.0.1", 0))
@@ -44,7 +44,7 @@ host, port = server.getsockname()
 store = torch.distributed.TCPStore(host, port, is_master=True, multi_tenant=True, master_listen_fd=server.detach())
 torch.distributed.run.main(["--master-addr", host, "--master-port", str(port), *sys.argv[1:]])
 """
-LONGEST = 60  # seconds; not a measure of speed, only the line between ending and hanging
+LONGEST = 60  # seconds; a job that takes longer counts as hanging
 
 
 @pytest.fixture(autouse=True)
@@ -70,7 +70,7 @@ def is_gone(process):
 
 @contextmanager
 def commands(*each):
-    """Processes for (arguments, variables), ended with all that they started."""
+    """Start a Python process for each (arguments, variables). Afterwards, kill them and their children."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": Path(__file__).parents[2]}
     processes = [psutil.Popen([sys.executable, *words], env=os.environ | added, **pipes) for words, added in each]
     try:
@@ -90,9 +90,9 @@ def two_machines():
 
 @contextmanager
 def job(folder, timeout=LONGEST, heeds=True, machines=({},)):
-    """The launchers and their two ranks, once those are at work. No rank may outlive the block.
+    """Yield the launchers and their two ranks once the ranks are working. No rank may outlive the block.
 
-    `timeout` is for a stall or a silent store. Starting may take as long as the machine needs.
+    `timeout` applies to a stall or a silent TCPStore. Start-up may take as long as the machine needs.
     """
     words = ["-uc", LAUNCHER, str(folder), str(timeout), str(heeds)]
     with commands(*((words, variables) for variables in machines)) as launchers:

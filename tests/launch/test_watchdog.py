@@ -1,4 +1,4 @@
-"""The watchdogs' verdicts. They count their looks as time, so the test makes the looks and no time passes."""
+"""Which faults the watchdogs report. They measure time by counting checks, so the tests call those without waiting."""
 
 import pytest
 import torch.distributed as dist
@@ -12,7 +12,7 @@ TIMEOUT = 10
 
 
 def first_verdict(*doings):
-    """Each rank does one thing throughout. Returns the seconds that passed and the fault, if one is found."""
+    """Simulate ranks that each keep doing one of `doings`. Return the simulated seconds and the fault found, if any."""
     store, ranks = dist.HashStore(), []
     for rank, doing in enumerate(doings):
         heartbeat = Heartbeat(TIMEOUT)

@@ -1,6 +1,6 @@
-"""Tiny checkpoints with stacked experts, in FP8 and in MXFP4, each beside a plain one with the dequantised weights.
+"""Tiny checkpoints with stacked experts, in FP8 and in MXFP4, each with a plain twin of dequantised weights.
 
-The plain ones are made by bitsandbytes and transformers, and with none of longspan's code.
+The twins are made by bitsandbytes and transformers, with none of longspan's code.
 """
 
 import json
@@ -30,7 +30,7 @@ def plain_checkpoint(folder, family="qwen3_moe", **changes):
 
 
 def through_4_bits(origin, folder, experts=True, quant_type="nf4", nested=True, dtype=torch.float32, device="cpu"):
-    """bitsandbytes may round a scale differently on another `device`."""
+    """Round the weights to 4 bits and back, on `device`: bitsandbytes may round a scale differently on another."""
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     model = stock_model(origin, dtype=dtype)
@@ -55,7 +55,7 @@ def rewritten(origin, folder, tensors, quantization_config=None):
 
 
 def fp8_tensors(origin, block=BLOCK):
-    """As Qwen3 and DeepSeek-V3 store them, and their values. Without a `block`, a matrix has one scale."""
+    """FP8 tensors as Qwen3 and DeepSeek-V3 store them, and their dequantised values. No `block` means one scale."""
     stored, values = (load_file(origin / "model.safetensors") for _ in range(2))
     for key in [x for x in stored if "_proj" in x and x.endswith(".weight")]:
         matrix, (height, width) = stored[key], block or stored[key].shape
@@ -73,7 +73,7 @@ def fp8_checkpoint(origin, folder, block=BLOCK, tensors=None):
 
 
 def mxfp4_checkpoint(origin, folder):
-    """As gpt-oss is published. The numbers are random, and so use every code."""
+    """MXFP4 experts in gpt-oss's published format. The values are random, so every 4-bit code occurs."""
     tensors, generator = load_file(origin / "model.safetensors"), torch.Generator().manual_seed(0)
     for key in [x for x in tensors if x.endswith(tuple(EXPERTS))]:
         count, rows, columns = tensors.pop(key).shape

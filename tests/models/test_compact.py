@@ -54,7 +54,7 @@ exhaustive = pytest.mark.exhaustive
 
 @pytest.fixture(scope="module")
 def checkpoints(tmp_path_factory):
-    """Gives the options that load a kind of model, and a folder with its dequantised weights."""
+    """A function that returns the options to load a kind of model, and a folder with its dequantised weights."""
 
     @cache
     def make(kind, device="cpu"):
@@ -212,7 +212,7 @@ def test_in_bf16_the_weights_are_rounded_as_the_libraries_round_them(checkpoints
 
 @pytest.mark.parametrize("block", [(12, 20), None], ids=str)
 def test_fp8_with_ragged_blocks_or_one_scale(tmp_path, block):
-    """An expert's gate and up matrices then cannot be joined in FP8, and are dequantised as they load."""
+    """If joining an expert's gate and up matrices would cut through an FP8 block, they are dequantised on loading."""
     origin = compact.plain_checkpoint(tmp_path / "origin")
     plain = compact.rewritten(origin, tmp_path / "plain", compact.fp8_tensors(origin, block)[1])
     found = dequantised_state({"model": compact.fp8_checkpoint(origin, tmp_path / "packed", block)})

@@ -17,7 +17,7 @@ MISMATCH = "echo 'Failed to initialize NVML: Driver/library version mismatch'; e
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """Makes one, in which PyTorch sees no GPU."""
+    """A function that fakes a machine on which PyTorch sees no GPU."""
 
     def make(smi=None, cuda="13.0", vendor="0x10de", visible=None):
         (slot := tmp_path / "pci/0000:01:00.0").mkdir(parents=True)
@@ -43,7 +43,8 @@ def machine(tmp_path, monkeypatch):
         ({"smi": ANSWERS}, r"RTX 4090.* CUDA 13\.0, which needs driver 580 or newer, and the driver is 535\.183"),
         ({"smi": ANSWERS, "cuda": None}, "is built without CUDA. Install a CUDA build"),
         ({"smi": ANSWERS, "cuda": "12.8", "visible": "7"}, "CUDA_VISIBLE_DEVICES is '7': unset it"),
-        ({"smi": ANSWERS, "cuda": "12.8", "vendor": "0x1414"}, "does not start on driver 535"),  # WSL2 has no such slot
+        # WSL2 shows no NVIDIA PCI device.
+        ({"smi": ANSWERS, "cuda": "12.8", "vendor": "0x1414"}, "does not start on driver 535"),
         ({"smi": MISMATCH}, "Driver/library version mismatch. Reboot"),
         ({}, "driver was not found.*--gpus all"),
     ],

@@ -1,4 +1,4 @@
-"""Families with sparse attention, Mamba-2 or a tower, through the commands with their default adapters."""
+"""Runs the commands, with default adapters, on models with sparse attention, Mamba-2 or a vision tower."""
 
 import json
 

@@ -50,7 +50,7 @@ KINDS = {
 
 @pytest.fixture(scope="module")
 def wide_folder(tmp_path_factory):
-    """Wide enough for bitsandbytes' blocks of 64, and for 8-bit optimizer state."""
+    """A model wide enough for bitsandbytes' blocks of 64, and for 8-bit optimizer state."""
     folder = tmp_path_factory.mktemp("models") / "wide"
     sizes = {"vocab_size": 260, "hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
     tiny_model("qwen2", initializer_range=0.1, **sizes).save_pretrained(folder)
@@ -138,7 +138,7 @@ def test_with_sequence_parallelism_and_parked_weights(wide_folder):
 )
 @pytest.mark.slow
 def test_stock_peft_loads_the_adapter_on_quantised_weights(options, wide_folder, tmp_path, monkeypatch, kind, changes):
-    """Without changes the checkpoint is already quantised."""
+    """The case with no `changes` starts from a checkpoint that is already quantised."""
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     options |= {"model": wide_folder, "val_dataset": options["dataset"], "eval_on_start": True, "lora_dropout": 0}
     rows, base = rows_of(options), quantised(wide_folder, kind).train()
@@ -193,7 +193,7 @@ def test_8_bit_adamw_follows_adamw_in_less_state_except_for_embeddings(options, 
 
 
 def test_galore_follows_its_paper(options, wide_folder):
-    """Adam on the projected gradient, written out here with the stock model."""
+    """The reference is Adam on the projected gradient, written out here with the stock model."""
     options |= {"model": wide_folder, "tuner_type": "full", "dataset_shuffle": False, "max_grad_norm": 0}
     options |= {"lr_scheduler_type": "constant", "learning_rate": 1e-3, "gradient_accumulation_steps": 5}
     galore = {"use_galore": True, "galore_rank": 4, "galore_update_proj_gap": 3, "galore_scale": 0.5}

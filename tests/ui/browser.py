@@ -1,4 +1,4 @@
-"""The page in headless Chromium: the fixtures of a module that shares one server, and a user's moves."""
+"""Fixtures and user actions for testing the page in headless Chromium. A test module shares one server."""
 
 import json
 import shutil
@@ -25,7 +25,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def window():
-    """One for all tests, since a page loads in half the time the second time."""
+    """All tests share this browser window, because its cache halves the time that the page takes to load."""
     expect.set_options(timeout=PATIENCE * 1000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=BROWSER, args=["--disable-gpu"])
@@ -36,7 +36,7 @@ def window():
 
 @pytest.fixture
 def page(server, window):
-    """The page, open. It must ask no other host for anything, no request may fail, and no script may open a dialog."""
+    """The open page. The test fails if it contacts another host, a request fails, or a script opens a dialog."""
     requests, faults = [], []
     listeners = {
         "request": lambda request: requests.append(request.url),
@@ -53,7 +53,7 @@ def page(server, window):
         window.remove_listener(event, listener)
     window.context.set_offline(False)
     window.unroute_all()
-    window.goto(f"{server.url}/gradio_api/app_id")  # where no script saves the form again
+    window.goto(f"{server.url}/gradio_api/app_id")  # leave the page, or its script would save the form again
     window.evaluate("localStorage.clear(), sessionStorage.clear()")
     end_runs(server.runs)
     shutil.rmtree(server.runs.folder, ignore_errors=True)
@@ -63,7 +63,7 @@ def page(server, window):
 
 
 def settle(page):
-    """Until the server has answered every click."""
+    """Wait until the server has answered every click."""
     expect(page.locator("body.waiting")).to_have_count(0)
 
 
@@ -106,7 +106,7 @@ def command(page):
 
 
 def shows(page, name, text):
-    """As it is seen, in the page's language."""
+    """Expect element `name` to show `text`. Only visible text counts, so the hidden language does not."""
     expect(page.locator(f"#{name}")).to_contain_text(text, use_inner_text=True)
 
 

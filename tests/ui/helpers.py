@@ -35,7 +35,7 @@ class Server:
         self.start()
 
     def start(self):
-        """The second time, on the same port."""
+        """Start the server. A restart uses the same port."""
         path = os.pathsep.join(filter(None, [str(self.folder / "gate"), os.environ.get("PYTHONPATH")]))
         self.process = subprocess.Popen(
             [sys.executable, "-m", "longspan", "web-ui", "--server_port", self.port, "--ui_dir", "ui", *self.flags],
@@ -55,7 +55,7 @@ class Server:
 
     @contextmanager
     def holding(self):
-        """A process that starts meanwhile does nothing, so a test need not be quicker than it."""
+        """Hold every process that the server starts during the block, so that a test need not race it."""
         (self.folder / "gate/hold").touch()
         try:
             yield
@@ -63,7 +63,7 @@ class Server:
             (self.folder / "gate/hold").unlink()
 
     def jobs(self, word=""):
-        """Its living processes that have this word in their command."""
+        """The server's live child processes whose command line contains the word."""
         found = []
         for process in psutil.Process(self.process.pid).children():
             with suppress(psutil.NoSuchProcess):
@@ -84,7 +84,7 @@ def until(condition):
 
 
 def recorded_run(runs, options, pid=0):
-    """A run's folder as the page leaves it, without a process."""
+    """Create a run's folder as the page would, without starting a process."""
     folder = new_folder(runs.folder)
     record = {"options": options, "directory": str(folder), "started": "2001-02-03 04:05:06", "log_start": 0}
     (folder / "run.json").write_text(json.dumps(record | {"pid": pid}, default=str))
@@ -94,7 +94,7 @@ def recorded_run(runs, options, pid=0):
 
 
 def stopped_run(runs, options):
-    """It is trained in this process, which has imported torch already."""
+    """Create a run by training in this process, which is quicker because torch is already imported."""
     run = recorded_run(runs, options | {"dataset": [options["dataset"]], "report_to": ["none"]})
     longspan.sft(**options, events_file=run.folder / "events.jsonl")
     (run.folder / "status").write_text("130")
@@ -102,7 +102,7 @@ def stopped_run(runs, options):
 
 
 def idle_run(runs, options, events):
-    """A run that is going, with a process that only holds its lock."""
+    """A run that looks alive, because a dummy process holds its lock."""
     run = recorded_run(runs, options)
     with (run.folder / "lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -121,7 +121,7 @@ def damage(checkpoint):
 
 
 def processes_of(run):
-    """The command, then its ranks."""
+    """The run's main process, followed by its ranks."""
     command = psutil.Process(json.loads((run.folder / "run.json").read_text())["pid"])
     return [command, *command.children(recursive=True)]
 

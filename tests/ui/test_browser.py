@@ -143,7 +143,7 @@ def test_every_click_shows_at_once_and_counts_once(page, server, options, tmp_pa
         (first,) = server.jobs("run_check")
         fill(page, max_length=99)
         shows(page, "report", "The form has changed")
-        click(page, "Check")  # which does not wait for the first
+        click(page, "Check")  # the second check does not wait for the first
         shows(page, "report", "Reading the data…")
         until(lambda: have_ended([first]))
         click(page, "Cancel")

@@ -117,7 +117,10 @@ def test_an_upload_replaces_the_one_with_its_name_or_content_and_overwrites_noth
 
 
 def own_texts():
-    """What the source gives to `say`, and the first line of its refusals. `command.py` speaks to a terminal."""
+    """Yield each text that the page passes to `say`, and the first line of each refusal.
+
+    `command.py` is skipped, because its messages go to a terminal.
+    """
     folder = Path(ui.__file__).parent
     for path in set(folder.rglob("*.py")) - {folder / "command.py"}:
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):

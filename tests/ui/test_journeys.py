@@ -1,4 +1,4 @@
-"""The costliest ways through the page, each with several real processes."""
+"""The slowest end-to-end tests of the page, each with several real processes."""
 
 import os
 import re
@@ -82,7 +82,7 @@ def follow_the_advice_for_a_long_question(page):
 
 
 def test_two_ranks_from_the_form_to_a_reply_through_a_reload_and_a_server_restart(page, server, model_folder, tmp_path):
-    """One run for all of it, since each process takes seconds to import torch."""
+    """One run covers all these steps, because each new process takes seconds to import torch."""
     fill_and_check(page, model_folder, tmp_path)
     click(page, "Start training")
     status = page.locator("#status")

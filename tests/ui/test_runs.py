@@ -32,7 +32,7 @@ def runs(tmp_path):
 
 def test_a_second_click_starts_nothing_and_an_early_stop_is_no_failure(runs, options):
     run = runs.start(options := json.loads(json.dumps(options, default=str)))
-    with pytest.raises(Refused, match="these very settings"):
+    with pytest.raises(Refused, match="the same settings"):
         runs.start(options)
     run.stop()
     until(lambda: not run.is_alive())

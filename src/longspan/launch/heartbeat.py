@@ -1,4 +1,4 @@
-"""What a rank's main thread is doing: working, waiting in a collective, or at a task that has no time limit."""
+"""Records what a rank's main thread is doing: working, waiting in a collective, or on a task with no time limit."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -11,11 +11,14 @@ from longspan.utils.devices import is_out_of_memory
 
 
 class LostContact(RuntimeError):
-    """A collective failed, which nearly always means that another rank has."""
+    """A collective failed, which nearly always means that another rank has failed first."""
 
 
 class Heartbeat:
-    """The main thread writes it and the watchdog's thread reads it, except for `failure` and `asked_to_stop`."""
+    """The state that a rank's main thread shares with its watchdog thread.
+
+    The watchdog writes `failure` and `asked_to_stop`. The main thread writes all the other fields.
+    """
 
     def __init__(self, timeout: int = 0) -> None:
         self.timeout = timeout  # seconds without a beat that count as a stall
@@ -23,17 +26,17 @@ class Heartbeat:
         self.beats = 0
         self.is_unhurried = True
         self.is_waiting = False
-        self.mates: Sequence[int] = ()  # the ranks that make the same beats
-        self.is_coupled = False  # whether it also waits, in every layer, for ranks with other rows
-        self.rescue: Callable[[], None] = lambda: None  # saves what can be saved; must work from any thread
+        self.mates: Sequence[int] = ()  # the ranks that share this rank's rows, and so count the same beats
+        self.is_coupled = False  # whether sharding makes this rank also wait for ranks with other rows
+        self.rescue: Callable[[], None] = lambda: None  # saves a checkpoint after a failure, from any thread
         self.failure: Failure | None = None
         self.asked_to_stop = False
-        self._is_timed = False  # until someone asks, or a GPU's events would pile up
+        self._is_timed = False  # off until the first `take_waited`, or unread CUDA events would pile up
         self._waited = 0.0
         self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
 
     def beat(self) -> None:
-        """Some work is done. If the job has failed meanwhile, no more is begun."""
+        """Record that some work is done. If the job has failed meanwhile, raise its error so that work stops."""
         self.beats += 1
         if self.failure:
             raise self.failure.error()
@@ -48,9 +51,10 @@ class Heartbeat:
 
     @contextmanager
     def collective(self) -> Iterator[None]:
-        """NCCL's calls return at once and make the GPU's stream wait, so there the stream is timed.
+        """Wrap a collective: mark this rank as waiting, time the wait, and raise `LostContact` if it fails.
 
-        FSDP2 has streams of its own, which wait beside the computation and do not count.
+        NCCL's calls return at once and make the GPU's stream wait, so on a GPU the wait is timed with CUDA events.
+        Waits on FSDP2's separate streams overlap with computation, and are not counted.
         """
         self.beat()
         began = self._mark()

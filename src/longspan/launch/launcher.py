@@ -26,7 +26,7 @@ from longspan.utils.text import show_cursor
 
 
 def launch(module: str, job: Any, machines: Machines, timeout: int, announce: Callable[[str], None]) -> Any:
-    """Run `module`, which calls `serve`, in every rank. Returns its result, or raises the job's first failure.
+    """Run `module`, which calls `serve`, in every rank. Return the job's result, or raise its first failure.
 
     `job` and the result travel as JSON. Ranks are new interpreters, so the caller needs no `__main__` guard.
     """
@@ -36,9 +36,9 @@ def launch(module: str, job: Any, machines: Machines, timeout: int, announce: Ca
         local = range(machines.ranks_each)
         arguments = dict.fromkeys(local, ("-P", "-m", module, scratch, str(os.getpid())))
         variables = {index: _variables(machines, index, port) for index in local}
-        with handlers_kept():  # elastic sets its own, and leaves them
+        with handlers_kept():  # `start_processes` installs signal handlers and never removes them
             context = start_processes("rank", sys.executable, arguments, variables, DefaultLogsSpecs(scratch))
-        # Not `context.wait`, which ends the other ranks 30 seconds after the first, even in the middle of a checkpoint.
+        # Avoid `context.wait`: it kills the other ranks 30 seconds after the first ends, even while they save.
         handlers = cast(SubprocessContext, context).subprocess_handlers
         processes = {int(variables[index]["RANK"]): handler.proc for index, handler in handlers.items()}
         try:
@@ -56,7 +56,10 @@ def launch(module: str, job: Any, machines: Machines, timeout: int, announce: Ca
 
 
 def serve(work: Callable[[Any], Any]) -> NoReturn:
-    """The whole life of a rank that `launch` started. It exits without clean-up, where a backend can hang."""
+    """Run `work` in a rank that `launch` started, then exit.
+
+    Clean-up is skipped, because NCCL or gloo can hang in it.
+    """
     scratch, launcher = Path(sys.argv[1]), int(sys.argv[2])
     status = 1
     try:
@@ -74,7 +77,7 @@ def serve(work: Callable[[Any], Any]) -> NoReturn:
 
 
 def _variables(machines: Machines, local_rank: int, port: int) -> dict[str, str]:
-    """Those that torchrun sets, so that a rank has one way to join."""
+    """A rank's environment variables. They match torchrun's, so a rank joins in the same way under either launcher."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = max(1, min(cores, torch.get_num_threads()) // machines.ranks_each)
     defaults = {"OMP_NUM_THREADS": threads, "TORCH_CPP_LOG_LEVEL": "ERROR"}
@@ -99,7 +102,7 @@ def _supervise(
     signalled: Callable[[], bool],
     announce: Callable[[str], None],
 ) -> Failure | None:
-    """Wait until the ranks have ended, or have had their time."""
+    """Wait until the ranks end, or until the grace period after a failure is over. Return the failure, if any."""
     failure, failed_at, saved_at, asked = None, 0.0, 0.0, False
     while True:
         statuses = {rank: process.poll() for rank, process in processes.items()}
@@ -108,9 +111,8 @@ def _supervise(
         if signalled() and not status_store.count(STARTED):
             raise KeyboardInterrupt
         if signalled() and not asked:
-            asked = bool(
-                status_store.count(STOP, 1)
-            )  # not by signal: a scheduler's own would then be each rank's second
+            # Do not forward the signal. A scheduler may signal the ranks too, and a second signal stops them unsaved.
+            asked = bool(status_store.count(STOP, 1))
             announce(STOPPING)
         if not failure:
             for rank, status in statuses.items():
@@ -136,7 +138,7 @@ def _death(rank: int, status: int) -> str:
 
 
 def _reap(processes: Mapping[int, Popen[bytes]]) -> None:
-    """With a limit, because a process that is stuck in a GPU's driver cannot be killed."""
+    """Wait up to `GRACE` seconds for the processes to exit. A process stuck in a GPU driver cannot be killed."""
     deadline = time.monotonic() + GRACE
     while any(process.poll() is None for process in processes.values()) and time.monotonic() < deadline:
         time.sleep(0.02)

@@ -1,4 +1,4 @@
-"""What the environment says about the job: how many machines, how many ranks on each, and where they meet."""
+"""Reads from environment variables how many machines a job has, how many ranks on each, and where they meet."""
 
 import math
 import os
@@ -11,10 +11,10 @@ from longspan.utils.text import counted
 
 class Machines(NamedTuple):
     nodes: int
-    node: int  # this one
+    node: int  # this machine's index
     ranks_each: int
     address: str
-    port: int  # 0: any free one
+    port: int  # 0 means any free port
 
     @property
     def ranks(self) -> int:
@@ -31,12 +31,16 @@ class RankInfo(NamedTuple):
 
     @property
     def first_local(self) -> int:
-        """The lowest rank on this machine, which stands for the machine."""
+        """The lowest rank on this machine. Its number also serves to identify the machine."""
         return self.rank - self.local_rank
 
 
 def read_rank_info() -> RankInfo | None:
-    """None if no launcher started this process. Some clusters set WORLD_SIZE and RANK to count machines instead."""
+    """This process's place in the job, or None if no launcher started it.
+
+    Some clusters set WORLD_SIZE and RANK to count machines, not ranks. So with NPROC_PER_NODE or NNODES set and no
+    LOCAL_RANK, this process is taken to be the launcher.
+    """
     asks_to_launch = os.environ.get("NPROC_PER_NODE") or os.environ.get("NNODES")
     if not os.environ.get("LOCAL_RANK") and (asks_to_launch or _number("WORLD_SIZE", 1, least=1) == 1):
         return None
@@ -54,7 +58,7 @@ def read_rank_info() -> RankInfo | None:
 
 
 def is_first_process() -> bool:
-    """Whether this is rank 0, or the command that will start it."""
+    """Whether this process is rank 0, or the launcher that will start rank 0."""
     rank_info = read_rank_info()
     return rank_info.rank == 0 if rank_info else _number("NODE_RANK", 0) == 0
 
@@ -110,7 +114,7 @@ def check_gpus(local_ranks: int) -> None:
 
 
 def loopback_variables() -> dict[str, str]:
-    """What keeps gloo's and NCCL's own sockets off the network, unless the user has chosen an interface."""
+    """Environment variables that keep gloo and NCCL on the loopback interface, unless the user has chosen another."""
     interface = "lo0" if sys.platform == "darwin" else "lo"
     names = () if sys.platform == "win32" else ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
     return {name: os.environ.get(name) or interface for name in names}

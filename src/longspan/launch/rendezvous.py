@@ -1,4 +1,4 @@
-"""How the launchers of a job find each other. The first hosts the store that they and the ranks meet at."""
+"""How a job's launchers find each other. Machine 0 hosts the TCPStore that all launchers and ranks connect to."""
 
 import socket
 import time
@@ -16,7 +16,7 @@ from longspan.utils.errors import Failed, Refused
 
 @contextmanager
 def rendezvous(machines: Machines, timeout: int, announce: Callable[[str], None]) -> Iterator[tuple[StatusStore, int]]:
-    """The status store and its port, once every machine has come."""
+    """Wait until every machine has connected, then yield the status store and its port."""
     place = f"{machines.address}:{machines.port}"
     if machines.nodes > 1:
         reach = " No other machine can reach that address." if is_loopback(machines.address) else ""
@@ -41,12 +41,12 @@ def rendezvous(machines: Machines, timeout: int, announce: Callable[[str], None]
         raise
     finally:
         status_store.count("left", 1)
-        if machines.node == 0:  # the others have yet to read how the job ended
+        if machines.node == 0:  # keep the TCPStore up until the other machines have read how the job ended
             _wait(lambda: status_store.count("left") >= status_store.count("came"), GRACE)
 
 
 def _host(machines: Machines, timeout: int) -> "dist.TCPStore":
-    """Left to itself, the store listens on every interface whatever address it is given."""
+    """Start the TCPStore on a socket that is bound here. TCPStore itself would listen on every interface."""
     host = machines.address if is_loopback(machines.address) else ""
     both = not host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
@@ -71,12 +71,13 @@ def _connect(machines: Machines, timeout: int) -> "dist.TCPStore":
         return dist.TCPStore(machines.address, machines.port, timeout=timedelta(seconds=timeout))
     except RuntimeError as error:
         raise Failed(
-            f"What listens at {machines.address}:{machines.port} is not this job. Check MASTER_ADDR and MASTER_PORT."
+            f"The program listening at {machines.address}:{machines.port} is not this job. "
+            "Check MASTER_ADDR and MASTER_PORT."
         ) from error
 
 
 def _is_listening(machines: Machines) -> bool:
-    """The store's own retries fill the terminal, and Ctrl-C does not reach them."""
+    """Whether machine 0's port is open yet. TCPStore can retry too, but it floods the terminal and ignores Ctrl-C."""
     try:
         socket.create_connection((machines.address, machines.port), timeout=2).close()
     except OSError:
@@ -86,12 +87,16 @@ def _is_listening(machines: Machines) -> bool:
 
 def _sign_in(status_store: StatusStore, machines: Machines) -> None:
     if status_store.count(f"machine/{machines.node}", 1) > 1:
-        if status_store.count("came") == machines.nodes:  # a job that is under way is not ended by a stray command
+        if status_store.count("came") == machines.nodes:  # a stray command must not end a job that is already running
             status_store.count("came", 1)
             raise Refused(f"A job at that address already has NODE_RANK {machines.node}. Set another MASTER_PORT.")
-        status_store.report(Failure(2, f"Two machines have NODE_RANK {machines.node}. Give each its own, from 0."))
+        status_store.report(
+            Failure(2, f"Two machines have NODE_RANK {machines.node}. Give each a different number, from 0.")
+        )
     if not status_store.is_first("shape", f"{machines.nodes} x {machines.ranks_each}"):
-        status_store.report(Failure(2, "The machines differ in NNODES or in their number of ranks. Start each alike."))
+        status_store.report(
+            Failure(2, "The machines differ in NNODES or in their number of ranks. Make both the same everywhere.")
+        )
     status_store.count("came", 1)
 
 

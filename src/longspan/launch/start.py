@@ -1,4 +1,4 @@
-"""Run a command's job in this process, or start the ranks that will. As a module, it is what those ranks run."""
+"""Run a command's job in this process, or start ranks to run it. Those ranks run this file as their main module."""
 
 import json
 from importlib import import_module
@@ -12,10 +12,11 @@ from longspan.utils.text import printable
 
 
 class Job(NamedTuple):
-    """`function` is "module:name", takes `given` and a `World`, and returns what JSON can carry.
+    """A function to run on every rank, with its argument.
 
-    It is named and not imported: transformers takes seconds and memory, which a launcher need not pay and a watchdog
-    should cover.
+    `function` is "module:name". It takes `given` and a `World`, and returns a JSON-serialisable result. It is passed by
+    name so that only the ranks import it. Importing transformers takes seconds and memory, which the launcher can do
+    without, and in a rank the watchdog is already running by then.
     """
 
     function: str
@@ -36,7 +37,10 @@ class Job(NamedTuple):
 
 
 def run_on_ranks(job: Job, sequence_size: int, tensor_size: int = 1) -> Any:
-    """Join the ranks that a launcher has started, or start as many as the sizes or the environment ask for."""
+    """Run `job`.
+
+    Join the other ranks if a launcher started this process. Otherwise start as many ranks as are needed.
+    """
     rank_info = read_rank_info()
     machines = None if rank_info else read_machines(sequence_size * tensor_size)
     check_sequence_size(sequence_size, (machines or rank_info or RankInfo()).ranks, tensor_size)

@@ -1,6 +1,6 @@
-"""What a job's ranks and launchers tell each other outside collectives, through the rendezvous store.
+"""The status that a job's ranks and launchers share through the rendezvous TCPStore, such as failures.
 
-A collective is no use for bad news: it needs every rank to be well, and to be at the same place.
+A collective cannot report a failure: it needs every rank to be healthy and at the same point in the code.
 """
 
 import json
@@ -15,18 +15,18 @@ import torch.distributed as dist
 
 from longspan.utils.errors import Failed, Refused
 
-# Names of counts.
-STOP = "stop"  # someone asks the job to save and stop
-STARTED = "started"  # ranks that have work to lose
+# Names of shared counters.
+STOP = "stop"  # above 0 once the job has been asked to save and stop
+STARTED = "started"  # how many ranks have begun training, and so have work to lose
 
 GRACE = 10  # seconds that ranks have to end after a failure
-SAVING_GRACE = 300  # the same, while one of them writes a checkpoint
+SAVING_GRACE = 300  # the longer limit that applies while a rank writes a checkpoint
 
 
 class Failure(NamedTuple):
     """Why a job ends early."""
 
-    status: int  # as the command exits: 1 failed, 2 refused, 130 interrupted
+    status: int  # the command's exit status: 1 failed, 2 refused, 130 interrupted
     message: str = ""
     machine: int = -1  # the lowest rank of the machine that reported it
 
@@ -39,7 +39,10 @@ _CUT_OFF = Failure(1, "Lost contact with the launcher on machine 0. See its outp
 
 
 class StatusStore:
-    """Once the store is out of reach, or has not answered for `timeout` seconds, that is the failure."""
+    """Counters and the first failure, shared by all processes of a job.
+
+    If the TCPStore is unreachable, or silent for `timeout` seconds, `failure` reports lost contact with machine 0.
+    """
 
     def __init__(self, store: "dist.Store", timeout: int, job: int = 1) -> None:
         """`job` numbers the jobs that the same ranks run one after another."""
@@ -48,15 +51,18 @@ class StatusStore:
         self._saver_pulse, self._saver_heard = 0, time.monotonic()
 
     def count(self, name: str, add: int = 0) -> int:
-        """The count, or 0 if the store is out of reach."""
+        """Add `add` to the counter `name` and return its value, or 0 if the TCPStore is unreachable."""
         return self._ask(self.store.add, name, add) or 0
 
     def is_first(self, name: str, value: str) -> bool:
-        """Offer a value. Whether it is the one that the name got first."""
+        """Set `name` to `value` unless it is already set. Return whether it now holds `value`."""
         return self._ask(self.store.compare_set, name, "", value) == value.encode()
 
     def report(self, failure: Failure) -> bool:
-        """Whether it is the job's first. Later ones only follow from that, and are dropped."""
+        """Record `failure`, and return whether it is the job's first.
+
+        Later failures are consequences, and are dropped.
+        """
         return self.is_first("failure", json.dumps([*failure, os.getpid()]))
 
     def failure(self) -> Failure | None:
@@ -66,7 +72,10 @@ class StatusStore:
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        """Tell the others to wait. A pulse goes with it, so that they do not wait for a process that has died."""
+        """Tell the other processes to wait while this rank saves a checkpoint.
+
+        A thread raises a counter every second, so that they can tell if this rank dies and stop waiting.
+        """
         done = threading.Event()
 
         def pulse() -> None:
@@ -87,7 +96,10 @@ class StatusStore:
         return self.count("saving") > 0 and time.monotonic() - self._saver_heard < GRACE
 
     def _ask(self, operation: Callable[..., Any], *arguments: Any) -> Any:
-        """From another thread, because the store's calls have no time limit and do not hear Ctrl-C."""
+        """Call a TCPStore method, or return None if it fails or times out.
+
+        The call runs in another thread, because TCPStore's calls have no time limit and ignore Ctrl-C.
+        """
         answers = []
 
         def ask() -> None:

@@ -1,7 +1,7 @@
 """A thread in every rank that notices when the job cannot go on, and ends the rank even if its main thread is stuck.
 
-A stall is told from progress, not from how long a collective takes: ranks may rightly wait an hour for one with a
-longer row, or for one that is tokenising or saving.
+A stall is detected by lack of progress, not by how long a collective takes. A rank may rightly wait an hour for another
+rank that has a longer row, or is tokenising or saving.
 """
 
 import os
@@ -18,12 +18,15 @@ from longspan.launch.status_store import INTERRUPTED, SAVING_GRACE, STOP, Failur
 from longspan.utils.errors import Failed, Refused, explain
 from longspan.utils.text import show_cursor
 
-TICK = 0.5  # seconds between looks
-_COURTESY = 4  # seconds to wait for someone who knows more, or for the main thread to leave by itself
+TICK = 0.5  # seconds between checks
+_COURTESY = 4  # seconds to wait for another process to report the real cause, or for the main thread to exit
 
 
 class _Stillness:
-    """For how long a value has not changed. It counts looks, so a job that is suspended as a whole is not at fault."""
+    """Measures how long a value has stayed the same.
+
+    It counts checks, not clock time, so a job that is suspended as a whole (Ctrl-Z) does not look stalled.
+    """
 
     def __init__(self) -> None:
         self._value: object = None
@@ -36,7 +39,7 @@ class _Stillness:
 
 class Watchdog:
     def __init__(self, rank_info: RankInfo, heartbeat: Heartbeat, status_store: StatusStore, quiet: bool) -> None:
-        """`status_store` is for this object alone. With `quiet` the launcher shows a failure."""
+        """`status_store` must not be shared with other code. With `quiet`, the launcher prints failures instead."""
         self._rank_info, self._heartbeat, self._status_store, self._quiet = rank_info, heartbeat, status_store, quiet
         self._main = threading.get_ident()
         self._launcher = os.getppid() if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else None
@@ -55,7 +58,7 @@ class Watchdog:
         self._thread.join()
 
     def conclude(self, error: BaseException) -> Failure:
-        """After an error of the main thread: the job's first failure, once it is shown and the work is saved."""
+        """Handle an error of the main thread: find the job's first failure, print it, save the work, and return it."""
         self.dismiss()
         deadline = time.monotonic() + (_COURTESY if isinstance(error, LostContact) else 0)
         while not (known := self._heartbeat.failure or self._status_store.failure()) and time.monotonic() < deadline:
@@ -80,14 +83,14 @@ class Watchdog:
                     os._exit(failure.status)
 
     def _find_death(self) -> str | None:
-        """Of the launcher, or of the next rank on this machine, which NCCL does not notice."""
+        """A message if the launcher or the next rank on this machine has died. NCCL notices neither."""
         if self._launcher is None:
             return None
         if self._launcher != os.getppid():
             return f"The launcher of rank {self._rank_info.rank} was killed."
         rank = self._rank_info.first_local + (self._rank_info.local_rank + 1) % self._rank_info.local_ranks
         is_gone = self._is_gone(rank)
-        # Not at the first look: a launcher of ours also knows how it died.
+        # Wait a few checks first. longspan's launcher gives a better report, because it knows how the rank died.
         if self._sibling_gone.seconds(is_gone) > TICK and is_gone:
             return f"Rank {rank} has died without an error of its own: it was killed, or it crashed."
         return None
@@ -97,18 +100,22 @@ class Watchdog:
             if self._sibling is None and (pid := self._status_store.count(f"pid/{sibling}")):
                 self._sibling = psutil.Process(pid)
             return self._sibling is not None and self._sibling.status() == psutil.STATUS_ZOMBIE
-        except psutil.Error as error:  # also if it died before the first look
+        except psutil.Error as error:  # the process may also have died before the first check
             return isinstance(error, psutil.NoSuchProcess)
 
     def _find_stall(self) -> str | None:
-        """It asks the GPU nothing: such a call can hang behind the main thread's, and hold the interpreter's lock."""
+        """A message if this rank has stalled, the next rank is silent, or all ranks are waiting for each other.
+
+        This must make no CUDA call, which could hang behind the main thread's call while it holds the GIL.
+        """
         heartbeat, status_store, (rank, ranks, *_) = self._heartbeat, self._status_store, self._rank_info
         pulse, neighbour = status_store.count(f"pulse/{rank}", 1), (rank + 1) % ranks
         new, self._beats = (beats := heartbeat.beats) - self._beats, beats
         status_store.count(f"beats/{rank}", new)
         advanced = new > 0 or (heartbeat.is_unhurried and not heartbeat.is_waiting)
         limit, remedy = heartbeat.timeout, "If it is only slow, raise --ddp_timeout."
-        # With NCCL a rank waits for its mates outside any collective. The one at fault has come least far.
+        # With NCCL, a rank that waits for its mates can block outside any collective, and so looks stalled too. Only
+        # the rank with the fewest beats reports itself.
         is_still = self._own.seconds(pulse if advanced or heartbeat.is_waiting else 0) > limit
         all_still = self._everyones.seconds(status_store.count("progress", advanced))
         is_still &= not heartbeat.is_coupled or all_still > limit
@@ -132,7 +139,7 @@ class Watchdog:
         return self._status_store.failure() or failure
 
     def _wind_up(self, failure: Failure) -> None:
-        """Show the failure, once on each machine, and then save. Neither may keep the process for ever."""
+        """Print the failure, once on each machine, and then save. Exit if that takes over `SAVING_GRACE` seconds."""
         limit = threading.Timer(SAVING_GRACE, os._exit, [failure.status])
         limit.daemon = True
         limit.start()
@@ -147,7 +154,7 @@ class Watchdog:
 def _describe(error: BaseException, rank_info: RankInfo) -> Failure:
     if isinstance(error, KeyboardInterrupt):
         return INTERRUPTED
-    if isinstance(error, Refused):  # on one machine every rank finds the same
+    if isinstance(error, Refused):  # on a single machine all ranks refuse alike, so no rank is named
         return Failure(2, f"Rank {rank_info.rank}: {error}" if rank_info.first_local else str(error))
     if isinstance(error, Failed):
         return Failure(1, f"Rank {rank_info.rank}: {error}")

@@ -1,4 +1,4 @@
-"""All ranks of a job, as one of them sees it. `join` is the way in for a process that a launcher has started."""
+"""One rank's view of the whole job. A process that a launcher has started calls `join` to get it."""
 
 import os
 import time
@@ -21,19 +21,19 @@ from longspan.utils.devices import free_memory
 from longspan.utils.errors import Failed, first_line, shown_elsewhere
 from longspan.utils.swap import swapped_item
 
-_NO_TIMEOUT = timedelta(days=20)  # for collectives: the watchdog judges stalls
+_NO_TIMEOUT = timedelta(days=20)  # the timeout of collectives, in effect none: the watchdog detects stalls
 
 
 @dataclass
 class World:
-    """By default, one process alone."""
+    """This rank's place in the job, and its links to the other ranks. The defaults describe a single process."""
 
     rank_info: RankInfo = field(default_factory=RankInfo)
     everyone: Ranks = field(default_factory=Ranks)
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     status_store: StatusStore | None = None
-    room_at_start: int = 0  # bytes of this rank's GPU, before it met the others
-    nccl_bytes: int = 0  # of those, what connecting was seen to take
+    room_at_start: int = 0  # bytes available on this rank's GPU before it connected to the other ranks
+    nccl_bytes: int = 0  # how many of those bytes NCCL has taken since
 
     @property
     def leads(self) -> bool:
@@ -41,7 +41,10 @@ class World:
         return self.rank_info.rank == 0
 
     def lay_out(self, sequence_size: int, device: torch.device, tensor_size: int = 1, shards: bool = False) -> Layout:
-        """Data x sequence x tensor. The ranks that talk most are neighbours, and so share a machine."""
+        """Arrange the ranks as data x sequence x tensor parallel, and create their process groups.
+
+        The ranks that communicate most get adjacent numbers, so that they share a machine.
+        """
         row_size = sequence_size * tensor_size
         self.connect(self.everyone, device)
         data_size = self.rank_info.ranks // row_size
@@ -59,10 +62,10 @@ class World:
         return Layout(sequence, self.rank_info.rank // row_size, data_size, tensor, replicas)
 
     def _groups(self, tables: Sequence[Tensor]) -> Iterator["dist.ProcessGroup"]:
-        """For each table, the group of the row that has this rank.
+        """For each table of ranks, create a process group per table row, and yield the group that contains this rank.
 
-        Equal tables share a group, because each group has NCCL buffers of its own. They are made one by one, because
-        those of `init_device_mesh` have the default timeout.
+        Equal tables share their groups, because every group costs NCCL buffers. `init_device_mesh` is not used, because
+        its groups have the default timeout.
         """
         made = {str([list(range(self.rank_info.ranks))]): self.everyone.group} if self.everyone.group else {}
         for rows in (table.tolist() for table in tables):
@@ -78,7 +81,7 @@ class World:
 
     @contextmanager
     def training(self, timeout: int) -> Iterator[None]:
-        """From here a rank that does nothing for `timeout` seconds has stalled, and a request to stop is heeded."""
+        """Mark the training phase. In it, a rank idle for `timeout` seconds has stalled, and Ctrl-C saves first."""
         self._count(STARTED, 1)
         self.heartbeat.timeout = timeout
         with self.heartbeat.unhurried(False):
@@ -86,17 +89,17 @@ class World:
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        """Takes as long as it takes. If the job fails meanwhile, launchers wait longer for it."""
+        """Mark a checkpoint save. It has no stall timeout, and if the job fails meanwhile, launchers wait longer."""
         with self.status_store.saving() if self.status_store else nullcontext(), self.heartbeat.unhurried():
             yield
 
     def take_turns_at(self, rescue: Callable[[], None]) -> None:
-        """After a failure, the first rank of machine 0 to come here calls `rescue`. So does the second, after it.
+        """After a failure, let the first two ranks of machine 0 that arrive here call `rescue`, one after the other.
 
-        The others stay until both are done, because torchrun and NCCL end a job soon after any rank has left.
+        All other ranks wait until both are done, because torchrun and NCCL end a job soon after any rank exits.
         """
         own = 0 if self.rank_info.first_local else self._count("rescuers", 1) or int(self.leads)
-        gpu = self.heartbeat.gpu  # its usual stream may be stuck behind a collective
+        gpu = self.heartbeat.gpu  # save on a new stream: the default one may be stuck behind a collective
         for turn in (1, 2):
             self._wait_for_savers()
             if turn == own:
@@ -126,10 +129,10 @@ def alone() -> Iterator[World]:
 
 @contextmanager
 def join(rank_info: RankInfo, timeout: int, quiet: bool = False) -> Iterator[World]:
-    """Meet the other ranks, on NCCL or gloo. Whatever ends one rank's block early ends them all, with that error.
+    """Connect to the other ranks over NCCL or gloo. An error in one rank's `with` block ends all ranks with that error.
 
-    A rank that is stuck then exits without leaving the block. The error is printed once on each machine.
-    `quiet` is for a rank of our own launcher, which prints it instead, and whose ranks exit without clean-up.
+    A rank that is stuck at that point is ended by its watchdog, without unwinding. The error is printed once on each
+    machine. `quiet` is for ranks of longspan's launcher: the launcher prints the error, and the ranks skip clean-up.
     """
     try:
         store, _, _ = next(
@@ -156,14 +159,13 @@ def join(rank_info: RankInfo, timeout: int, quiet: bool = False) -> Iterator[Wor
             world = World(rank_info, Ranks(dist.group.WORLD, heartbeat.collective), heartbeat, status_store, room)
             yield world
         status_store.count("finished", 1)
-        while (
-            0 < status_store.count("finished") < rank_info.ranks
-        ):  # no rank leaves while another may need what it sent
+        # Wait for all ranks to finish, because another rank may still be receiving data from this one.
+        while 0 < status_store.count("finished") < rank_info.ranks:
             heartbeat.beat()
             time.sleep(0.02)
     except BaseException as error:
         failure = watchdog.conclude(error)
-        # NCCL would wait here for collectives that can never end.
+        # Skipped on a GPU, where NCCL would wait for collectives that can never finish.
         if is_ours and dist.is_initialized() and not heartbeat.gpu:
             dist.destroy_process_group()
         raise shown_elsewhere(failure.error()) from error
@@ -184,11 +186,15 @@ def _connect(rank_info: RankInfo, store: "dist.Store", gpu: torch.device | None)
 
 @contextmanager
 def _backend_variables(rank_info: RankInfo) -> Iterator[None]:
-    """A job on one machine opens no port to the network, whoever launched it. NCCL leaves failures to the watchdog."""
+    """Set the environment for gloo and NCCL: loopback only for a job on one machine, and no NCCL error handling.
+
+    This applies under any launcher. Failures are left to the watchdog.
+    """
     added = loopback_variables() if os.environ.get("LOCAL_WORLD_SIZE") == str(rank_info.ranks) else {}
     added = {name: value for name, value in added.items() if name not in os.environ}
     with ExitStack() as stack:
-        # Even if it is set: torchrun sets it to end a rank a minute after an error, which would cut a rescue short.
+        # Override the variable even if it is set. torchrun's value ends a rank a minute after an error, which would
+        # interrupt the checkpoint that is saved after a failure.
         for name, value in (added | {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}).items():
             stack.enter_context(swapped_item(os.environ, name, value))
         yield

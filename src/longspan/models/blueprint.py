@@ -26,10 +26,10 @@ from longspan.utils.notices import notify
 
 @dataclass(frozen=True)
 class Blueprint:
-    options: WorkloadOptions  # with what the model decides filled in
+    options: WorkloadOptions  # with the values that depend on the model filled in
     source: Source
     placement: Placement
-    skeleton: PreTrainedModel  # adapted, on the meta device and not quantised
+    skeleton: PreTrainedModel  # the model with its adapters, on the meta device and not quantised
     grid: GridChoice | None  # None without sequence parallelism
 
     @property
@@ -37,14 +37,17 @@ class Blueprint:
         return choose_runner(self.options)
 
     def compact_skeleton(self) -> PreTrainedModel:
-        """With the tensors that longspan itself holds quantised. What transformers quantises is as in `skeleton`."""
+        """`skeleton` with the weights that longspan quantises itself (see `compact.py`) in their quantised form.
+
+        Weights that transformers quantises are left unquantised.
+        """
         if not (formats := held_formats(self.skeleton, self.source.config, self.options)):
             return self.skeleton
         quantise_parameters(model := copy.deepcopy(self.skeleton), formats)
         return model
 
     def with_options(self, **changes: object) -> "Blueprint":
-        """For changes that leave the model's structure and the grid as they are."""
+        """A copy with changed options. The changes must not affect the model's structure or the grid."""
         return replace(self, options=self.options.updated(**changes))
 
 
@@ -55,7 +58,10 @@ def make_blueprint(
     needs_weights: bool = True,
     resumed: Path | None = None,
 ) -> Blueprint:
-    """Unless it `trains`, the skeleton is frozen and has no adapters. `resumed` is as for `find_model`."""
+    """Find the model, fill in the options that depend on it, and build its skeleton, all without loading weights.
+
+    If `trains` is false, the skeleton is frozen and has no adapters. `resumed` is the checkpoint being resumed.
+    """
     source, asked_name, asked_revision = (
         find_model(options, needs_weights, resumed),
         options.model,
@@ -66,8 +72,9 @@ def make_blueprint(
     most, joins = steady_length(source.text), options.packing or batch > 1
     if joins and most and (options.max_length or context.limit or 0) > most:
         raise Refused(
-            f"Beyond {most} tokens this model's RoPE follows the length, so the longest row of a pack or a batch would "
-            f"change the others' positions. Leave out --packing and use batches of 1, or set --max_length {most}."
+            f"Beyond {most} tokens this model's RoPE frequencies depend on the length, so the longest row of a pack "
+            "or a batch would change how the other rows' positions are encoded. "
+            f"Leave out --packing and use batches of 1, or set --max_length {most}."
         )
     folder = offload_folder(options.offload_dir)
     options = options.updated(
@@ -89,7 +96,7 @@ def make_blueprint(
         grid = choose_grid(options.sequence_parallel_mode, options.sequence_parallel_size, heads, options.tp_size)
 
     if asked_revision and not source.revision and user_path(asked_name).exists():
-        notify("--model_revision has no effect on a folder.")
+        notify("--model_revision has no effect on a folder, only on a hub id.")
     notify(*describe_frozen_weights(skeleton, source.config, options))
     if placement.device.type == "cpu":
         idle = {
@@ -98,9 +105,13 @@ def make_blueprint(
             "--offload_optimizer": options.offload_optimizer,
             "--host_memory": options.host_memory,
         }
-        notify(*(f"{flag} has no effect on a CPU, whose memory is the host's." for flag, on in idle.items() if on))
+        notify(
+            *(f"{flag} has no effect on a CPU, where everything is already in RAM." for flag, on in idle.items() if on)
+        )
     if (options.offload_dir or options.offload == "disk") and is_in_memory(folder):
-        notify(f"{folder} is itself in memory, so offloading there frees none. Name a disk as --offload_dir.")
+        notify(
+            f"{folder} is itself in memory, so offloading there frees no RAM. Name a folder on a disk as --offload_dir."
+        )
     return Blueprint(options, source, placement, skeleton, grid)
 
 

@@ -1,4 +1,4 @@
-"""From a source to a model that is ready to train."""
+"""Loads a model's weights and makes the model ready to train."""
 
 import copy
 import sys
@@ -39,7 +39,7 @@ from longspan.utils.errors import Refused, first_line
 from longspan.utils.swap import swapped_item
 from longspan.utils.terminal import without_progress_bars
 
-_SAVES_QUANTISED = "--modules_to_save names a quantised matrix, which cannot train. Adapt it instead."
+_SAVES_QUANTISED = "--modules_to_save names a quantised matrix, which cannot train. Put it in --target_modules instead."
 
 
 def load_model(
@@ -55,13 +55,13 @@ def load_model(
     planner: Planner | None = None,
     trains: bool = True,
 ) -> tuple[PreTrainedModel | PeftModel, ShardSpec]:
-    """Load and quantise, adapt, divide, tile: for training, for a reference and for inference alike.
+    """Load and quantise a model, add its adapters, split it over the ranks, and attach the engine, in that order.
 
-    `weights` is a folder to read the weights from in place of the source.
+    Training, reference models and inference all use this. Adapters are initialised before the split, so that they start
+    with the same values in every parallel layout. The engine comes last, so that it checks the final model.
 
-    Adapters start before the division, so that every layout starts alike. The engine comes last, so that it checks the
-    model as it will train. It is built with `parallelism`, `budget` and `planner`. Unless it `trains`, it is
-    frozen and has no adapter but `options.adapters`.
+    `weights` is a folder to read the weights from in place of the source. `parallelism`, `budget` and `planner` go to
+    the engine. If `trains` is false, the model is frozen and its only adapter is `options.adapters`, if given.
     """
     layout = layout or Layout()
     name, stored, shard_spec = weights or source.name, None, ShardSpec(layout)
@@ -85,7 +85,7 @@ def load_model(
 
 
 def _move_ends(model: PreTrainedModel, device: torch.device) -> None:
-    """For a model that was loaded on the host, where the engine leaves the layers' weights."""
+    """Move everything but the decoder layers to `device`, for a model that was loaded into CPU memory."""
     if model.device != device:
         with swapped_item((stack := stack_of(model)).owner._modules, stack.name, nn.ModuleList()):
             nn.Module.to(model, device)
@@ -118,7 +118,7 @@ def build_on_meta(source: Source, options: BuildOptions, placement: Placement, t
 
 
 def _check_saved_modules(model: PreTrainedModel) -> None:
-    """All linear layers inside the decoder layers are about to be quantised."""
+    """Refuse --modules_to_save on a linear layer inside the decoder layers, since all of those will be quantised."""
     inner: list[Any] = [x for part in model.modules() if isinstance(part, nn.ModuleList) for x in part.modules()]
     for saved in (x.original_module for x in inner if hasattr(x, "original_module")):
         if any(isinstance(part, nn.Linear) for part in saved.modules()):
@@ -139,7 +139,7 @@ def _weightless(source: Source, options: BuildOptions, placement: Placement) -> 
 
 
 def _adapt(model: PreTrainedModel, options: BuildOptions) -> nn.Module:
-    for parameter in set(model.parameters()) - text_parameters(model):  # a vision tower is kept as it is
+    for parameter in set(model.parameters()) - text_parameters(model):  # a vision tower stays frozen
         parameter.requires_grad = False
     for owner in (model, text_config(model)):
         if options.router_aux_loss_coef and hasattr(owner, "router_aux_loss_coef"):
@@ -152,7 +152,7 @@ def _adapt(model: PreTrainedModel, options: BuildOptions) -> nn.Module:
 
 
 def _switch_off_dropout(model: nn.Module) -> None:
-    """A preference loss compares log-probabilities, and would take the noise for a change in the model."""
+    """Set all dropout and router jitter to 0. A preference loss would mistake their noise for a change in the model."""
     for module in model.modules():
         for name, value in vars(module).items():
             is_rate = name.endswith(("dropout", "jitter_noise")) or (isinstance(module, nn.Dropout) and name == "p")
@@ -215,13 +215,13 @@ def _read_weights(
                 device_map={"": device},
                 output_loading_info=True,
                 use_kernels=False,  # on a GPU it would download kernels from the hub, and swap them in
-                ignore_mismatched_sizes=True,  # reported below, with the names
+                ignore_mismatched_sizes=True,  # mismatches are refused below, by name
                 **_arguments(options, placement),
                 **quantising,
             )
     except (OSError, SafetensorError) as error:
         raise unreadable(name, error) from error
-    # transformers fills these with random numbers and goes on.
+    # transformers would fill missing or mismatched weights with random numbers and carry on.
     if lacking := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
         raise unfitting(name, lacking)
     return model

@@ -1,7 +1,7 @@
-"""The models that longspan loads itself: stacked experts in 4 bits, and checkpoints in block FP8 or MXFP4.
+""" "Compact" models, which longspan loads itself: those with 4-bit stacked experts, or stored in block FP8 or MXFP4.
 
-transformers quantises only linear layers, and runs the other two formats with kernels from the hub.
-Throughout, `model` is not quantised, and `config` is its checkpoint's own.
+transformers cannot serve here. It quantises only linear layers, and runs FP8 and MXFP4 with kernels from the hub. In
+this file, `model` is always unquantised, and `config` is the configuration stored with its checkpoint.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,11 +18,14 @@ from longspan.engine.hf.structure import has_stacked_experts, layers_of
 from longspan.engine.hf.support import DEQUANTISED, quantisation
 from longspan.options.schema import BuildOptions
 
-StoredAs = Callable[[str, torch.Size], Format | None]  # from a parameter's name and shape
+StoredAs = Callable[[str, torch.Size], Format | None]  # (parameter name, shape) -> its format in the checkpoint
 
 
 def stored_format(config: PreTrainedConfig, options: BuildOptions) -> str | None:
-    """The name of the checkpoint's format, if longspan reads it. The stock engine leaves that to transformers."""
+    """ "FP8" or "MXFP4" if longspan reads the checkpoint in that format itself, or else None.
+
+    With --engine stock and no --quant_bits, transformers reads the checkpoint.
+    """
     is_stock = not options.is_tiled and not options.quant_bits
     return None if is_stock else DEQUANTISED.get(quantisation(config).get("quant_method", ""))
 
@@ -34,14 +37,17 @@ def is_compact(model: PreTrainedModel, config: PreTrainedConfig, options: BuildO
 
 
 def stays_quantised(options: BuildOptions) -> bool:
-    """Weights that train, or are split among ranks, are dequantised as they load."""
+    """Whether the weights stay quantised in memory. Full tuning and tensor parallelism dequantise them on loading."""
     return options.tuner_type != "full" and options.tp_size == 1
 
 
 def held_formats(
     model: PreTrainedModel, config: PreTrainedConfig, options: BuildOptions, stored_as: StoredAs | None = None
 ) -> dict[str, Format]:
-    """What each parameter is held in. Without `stored_as`, the checkpoint is taken to be as `config` says."""
+    """The format of each parameter that longspan keeps quantised in memory, by parameter name.
+
+    `stored_as` gives a parameter's format in the checkpoint. Without it, the formats are inferred from `config`.
+    """
     if not (is_compact(model, config, options) and stays_quantised(options)):
         return {}
     stored_as = stored_as or partial(_as_configured, quantisation(config))
@@ -58,34 +64,34 @@ def held_formats(
 
 
 def fp8_format(saved: dict[str, Any], rows: int, columns: int) -> BlockFp8:
-    """Without a block size, a matrix has one scale."""
+    """The FP8 format of a matrix, from the quantization_config `saved`. A null block size means one scale in all."""
     height, width = saved.get("weight_block_size", (128, 128)) or (rows, columns)
     return BlockFp8((min(height, rows), min(width, columns)))
 
 
 def describe_frozen_weights(model: PreTrainedModel, config: PreTrainedConfig, options: BuildOptions) -> list[str]:
-    """Notices of what stays unquantised, and of what dequantising costs."""
+    """Notes for the user on which weights stay unquantised, and on what dequantising costs."""
     name, dtype = stored_format(config, options), options.torch_dtype
     if name and not stays_quantised(options):
         cause = "--tuner_type full" if options.tuner_type == "full" else "--tp_size"
         factor = model.dtype.itemsize / (1 if name == "FP8" else 1 / 2 + 1 / Mxfp4.block)
         return [
             f"With {cause} the {name} weights are dequantised to {dtype} as they load, "
-            f"and take {factor:.2g} times their memory."
+            f"and take {factor:.2g} times as much memory."
         ]
     if name == "FP8" and options.quant_bits:
-        return ["The FP8 weights are rounded again, to 4 bits. Without --quant_bits they stay as they are."]
+        return ["The FP8 weights are rounded again, to 4 bits. To keep them in FP8, leave out --quant_bits."]
     if name:
         return [
-            f"The {name} weights stay as they are, and each layer's are dequantised to {dtype} while it computes. "
-            f"That takes the memory of one such layer and some time, and has none of the speed of {name} arithmetic."
+            f"The {name} weights stay as they are, and each layer is dequantised to {dtype} while it computes. "
+            f"That costs some time and the memory of one {dtype} layer. Faster {name} arithmetic is not used."
         ]
     if not options.quant_bits or not has_stacked_experts(model) or is_compact(model, config, options):
         return []
     if quantisation(config):
-        remedy = "To have them in 4 bits, start from the unquantised model"
+        remedy = "To quantise them to 4 bits, start from the unquantised model"
     else:
-        remedy = "A new run has them in 4 bits with --quant_bits 4 --quant_experts true"
+        remedy = "To quantise them to 4 bits, start a new run with --quant_bits 4 --quant_experts true"
     return [f"The stacked experts, which are most of this model, stay in {dtype}. {remedy}."]
 
 
@@ -98,7 +104,7 @@ def _as_configured(saved: dict[str, Any], name: str, shape: torch.Size) -> Forma
 
 
 def _frozen_matrices(model: PreTrainedModel) -> Iterator[tuple[str, nn.Parameter]]:
-    """The layers' linear weights and stacked experts, without adapters and what is kept in fp32."""
+    """Yield the decoder layers' linear weights and stacked experts, except adapters and weights kept in fp32."""
     inner = set(layers_of(model).modules())
     for path, module in model.named_modules():
         if module not in inner or ".lora_" in path:

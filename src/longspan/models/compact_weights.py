@@ -1,4 +1,4 @@
-"""Reads the weights of the models in `compact.py`, a tensor at a time, so that none is ever whole in 16 bits."""
+"""Reads the models of `compact.py` one tensor at a time, so that the whole model is never in memory in 16 bits."""
 
 import torch
 from torch import Tensor
@@ -15,19 +15,22 @@ from longspan.models.stored import Box, StoredWeights, pickled_tensors, tensor_f
 from longspan.options.schema import BuildOptions
 from longspan.utils.errors import Refused
 
-_FP8_SCALES, _MXFP4_CODES, _MXFP4_SCALES = "_scale_inv", "_blocks", "_scales"  # after a weight's key
+_FP8_SCALES, _MXFP4_CODES, _MXFP4_SCALES = "_scale_inv", "_blocks", "_scales"  # suffixes of a weight's key
 
 
 class CompactWeights(StoredWeights):
-    """It also reads the parts of a `QuantisedTensor`. Any other tensor comes dequantised, however it is stored."""
+    """A `StoredWeights` that can also read the parts (codes and scales) of a `QuantisedTensor`.
+
+    Any other tensor is returned dequantised, whatever its format in the checkpoint.
+    """
 
     def __init__(
         self, name: str, model: PreTrainedModel, source: Source, options: BuildOptions, placement: Placement
     ) -> None:
-        """`model` is hollow. It is given a `QuantisedTensor` for each weight that is to be held quantised."""
+        """`model` comes from `hollow_model`. Each weight of it that stays quantised becomes a `QuantisedTensor`."""
         self._saved, self._placement = quantisation(source.config), placement
-        self._parts: dict[str, Tensor] = {}  # of the tensor that is being read
-        self._pickled: dict[str, Tensor] = {}  # of a model without safetensors
+        self._parts: dict[str, Tensor] = {}  # the unread parts of the quantised tensor that is being loaded
+        self._pickled: dict[str, Tensor] = {}  # all tensors, if the model has no safetensors files
         super().__init__(name, model, source.revision)
         quantise_parameters(model, held_formats(model, source.config, options, self._format_of))
         self._tensors = {path: x for path, x in model.named_modules() if isinstance(x, QuantisedTensor)}
@@ -54,7 +57,7 @@ class CompactWeights(StoredWeights):
         return self._pickled[key] if self._pickled else super()._mapped(key)
 
     def _keys(self) -> set[str]:
-        """Scales are no weights, and MXFP4 has no key of the weight's own."""
+        """The keys of the weights, without those of scales. MXFP4's `x_blocks` and `x_scales` count as one key, `x`."""
         keys = {key for key in self._files if not key.endswith((_FP8_SCALES, "activation_scale", "input_scale"))}
         for key in [x.removesuffix(_MXFP4_CODES) for x in keys if x.endswith(_MXFP4_CODES)]:
             if key + _MXFP4_SCALES in keys:
@@ -77,7 +80,10 @@ class CompactWeights(StoredWeights):
         return decode(kind, rows, shape, self._placement.dtype).contiguous()
 
     def _format_of(self, name: str, shape: torch.Size) -> Format | None:
-        """None if it is not stored quantised, or if joining what is stored would cut through blocks."""
+        """The format in which the checkpoint stores parameter `name`, or None if it is stored unquantised.
+
+        Also None if the parameter is joined from several stored matrices and the join would cut through an FP8 block.
+        """
         sources = self._sources.get(name, [])
         if not sources:
             return None
@@ -120,14 +126,17 @@ class CompactWeights(StoredWeights):
         return {"codes": codes, "scales": scales}
 
     def _is_fp8(self, key: str) -> bool:
-        """Also if it lacks its scales, without which a cast would give wrong weights."""
+        """Whether the tensor `key` is stored in FP8.
+
+        True even if its scales are missing, so that it is refused. A plain cast would give wrong weights.
+        """
         if not self._saved:
             return False
         dtype = self._mapped(key).dtype
         return key + _FP8_SCALES in self._files or (dtype.itemsize == 1 and dtype != torch.bool)
 
     def _fp8_scales(self, key: str) -> Tensor:
-        """[..., blocks down, blocks across]."""
+        """The scales of the FP8 tensor `key`, one for each block: [..., blocks down, blocks across]."""
         numbers = self._mapped(key)
         if numbers.dtype != torch.float8_e4m3fn or numbers.ndim not in (2, 3):
             raise self._unknown(key, f"it is {numbers.dtype}, and not a matrix in E4M3")

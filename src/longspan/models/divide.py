@@ -1,4 +1,4 @@
-"""Split and shard a model's parameters over the ranks, each of which reads only its own share."""
+"""Split (tensor parallelism) and shard (ZeRO) a model's parameters over the ranks. Each rank reads only its part."""
 
 import copy
 import re
@@ -32,12 +32,15 @@ _ADDED_BY_PEFT = re.compile(r"^base_model\.model\.|\.(base_layer|original_module
 
 
 def loads_in_shares(options: BuildOptions) -> bool:
-    """Otherwise the frozen weights are whole on every rank, and transformers loads them."""
+    """Whether each rank reads only its part of the weights. If not, transformers loads them whole on every rank."""
     return options.tp_size > 1 or options.shard == "full" or (options.is_divided and options.tuner_type == "full")
 
 
 def hollow_model(name: str, source: Source, **arguments: Any) -> PreTrainedModel:
-    """Its parameters have one number each. Unlike on the meta device, adapters then start as on a loaded model."""
+    """Build a "hollow" model: each parameter has its full shape, but is one number expanded, and takes no memory.
+
+    Unlike on the meta device, adapters added to it get the same initial values as on a loaded model.
+    """
     config = copy.deepcopy(source.config)
     vars(config).pop("quantization_config", None)
     config.name_or_path = name
@@ -55,7 +58,7 @@ def hollow_model(name: str, source: Source, **arguments: Any) -> PreTrainedModel
 
 
 def _kept_in_fp32(model: PreTrainedModel) -> set[Tensor]:
-    """What `from_pretrained` would not round to half precision, such as a router. `from_config` does not know of it."""
+    """The tensors that `from_pretrained` would keep in fp32, such as a router's. `from_config` ignores that rule."""
     if not (patterns := list(model._get_dtype_plan(model.dtype))):
         return set()
     pattern = build_glob_alternation(patterns)[0]
@@ -63,7 +66,7 @@ def _kept_in_fp32(model: PreTrainedModel) -> set[Tensor]:
 
 
 def untie_if_stored_apart(model: PreTrainedModel, stored: StoredWeights) -> None:
-    """As transformers does when a configuration ties two matrices that differ in the files."""
+    """Untie two matrices that the configuration ties but whose stored values differ, as transformers does."""
     for target, origin in list(model.all_tied_weights_keys.items()):
         if target in stored and origin in stored and not torch.equal(stored.read(target), stored.read(origin)):
             owner, _, name = target.rpartition(".")
@@ -73,7 +76,7 @@ def untie_if_stored_apart(model: PreTrainedModel, stored: StoredWeights) -> None
 
 
 def fill(model: PreTrainedModel, stored: StoredWeights, name: str, device: torch.device) -> None:
-    """Load all of a hollow model from `name`."""
+    """Load every parameter and buffer of a model from `hollow_model`. `name` is the model's name, for errors."""
     saved = model.state_dict().keys()
     if lacking := [key for key, _ in model.named_buffers() if key in saved and key not in stored]:
         raise unfitting(name, lacking)
@@ -94,7 +97,11 @@ def divide(
     layout: Layout,
     device: torch.device,
 ) -> ShardSpec:
-    """`model` is what `adapted` wraps, and `config` its checkpoint's. With `stored` it is hollow."""
+    """Split and shard the parameters of `adapted`, fill in this rank's parts, and return how they are divided.
+
+    `model` is the base model inside `adapted`, and `config` is the checkpoint's configuration. If `stored` is given,
+    `model` comes from `hollow_model` and its weights are read from `stored`.
+    """
     layers, dtype, shards = layers_of(model), model.dtype, options.shard != "none"
     quantised = quantised_names(model, config, options) if stored else []
     for name in quantised:
@@ -107,7 +114,8 @@ def divide(
     divided = {name: x for name, x in adapted.named_parameters() if stored or x.requires_grad}
 
     def is_sharded(x: Tensor) -> bool:
-        is_wide = x.is_floating_point() and x.dtype != dtype  # FSDP2 would round it as it gathers it
+        # Such as an fp32 router, which FSDP2 would round to `dtype`.
+        is_wide = x.is_floating_point() and x.dtype != dtype
         return shards and (x.requires_grad or options.shard == "full") and not is_wide
 
     partitions = {
@@ -119,7 +127,8 @@ def divide(
     if stored:
         _load_buffers(model, stored, device)
 
-    # From here a parameter has this rank's shape. A trained one that is sharded is its own fp32 master.
+    # From here on, each parameter has the shape of this rank's part. A trained parameter that is sharded is kept in
+    # fp32, so it needs no separate master copy.
     is_master = {x: x.requires_grad and is_sharded(x) for x in divided.values()}
     _replace(
         adapted,
@@ -131,7 +140,7 @@ def divide(
     whole = [x for name, x in adapted.named_parameters() if name in partitions and not partitions[name].is_sharded]
     _replace(adapted, {x: torch.empty_like(x, device=device) for x in whole})
     if shards:
-        # FSDP2 pins each shard and each gradient, and PyTorch rounds them up to as much as twice their size.
+        # FSDP2 pins each shard and each gradient in RAM, and PyTorch rounds pinned allocations up by as much as 2x.
         sharded = sum(x.nbytes * (1 + x.requires_grad) for x in adapted.parameters() if x.is_meta)
         pins = options.offload_optimizer and device.type == "cuda" and can_pin(2 * sharded // layout.replicas.size)
         shard(
@@ -148,7 +157,7 @@ def divide(
     for name, parameter in adapted.named_parameters():
         if name in readers:
             part = readers.pop(name)(shard_spec.box(name))
-            local(parameter).copy_(part.to(divided.pop(name).dtype))  # rounded as on one rank
+            local(parameter).copy_(part.to(divided.pop(name).dtype))  # round as a single-rank run would
     if shards and dtype != torch.float32:
         keep_gradients_wide(adapted)
     return shard_spec
@@ -179,7 +188,7 @@ def _reader(
 
 
 def _stored_name(model: PreTrainedModel, name: str, stored: StoredWeights) -> str:
-    """A tied matrix is stored under one of its names."""
+    """The name under which parameter `name` is stored. A tied matrix is stored under only one of its names."""
     tied = (x for pair in model.all_tied_weights_keys.items() if name in pair for x in pair)
     return next((x for x in (name, *tied) if x in stored), name)
 
@@ -187,7 +196,10 @@ def _stored_name(model: PreTrainedModel, name: str, stored: StoredWeights) -> st
 def _quantise(
     linear: Sharded4bit, key: str, stored: StoredWeights, is_packed: bool, options: BuildOptions, device: torch.device
 ) -> Tensor:
-    """The whole matrix, because the scales of its blocks are quantised together."""
+    """Return a matrix's packed 4-bit bytes, and set `linear.quant_state`.
+
+    Every rank quantises the whole matrix, not just its shard, because the block scales are quantised together.
+    """
     from bitsandbytes import functional
 
     dtype = getattr(torch, options.torch_dtype)
@@ -211,7 +223,7 @@ def _load_buffers(model: PreTrainedModel, stored: StoredWeights, device: torch.d
 
 
 def _replace(model: nn.Module, values: dict[Any, Tensor]) -> None:
-    """New parameters for old ones. Tied ones stay tied."""
+    """Replace each parameter that is a key of `values` by a new parameter with that value. Tied ones stay tied."""
     new = {old: nn.Parameter(value, old.requires_grad) for old, value in values.items()}
     for module in model.modules():
         for name, old in module._parameters.items():

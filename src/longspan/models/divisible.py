@@ -1,4 +1,4 @@
-"""Which runs can have their parameters split or sharded."""
+"""Checks that a run's other flags are compatible with --tp_size and --shard."""
 
 import torch
 from transformers import PreTrainedConfig
@@ -10,7 +10,7 @@ from longspan.utils.errors import Refused
 
 
 def check_division(config: PreTrainedConfig, options: BuildOptions) -> None:
-    """Refuse what cannot be split or sharded, with what can."""
+    """Refuse options that do not work with --tp_size or --shard, and name flags that do work."""
     if not options.is_divided:
         return
     splits, shards_all = options.tp_size > 1, options.shard == "full"
@@ -21,7 +21,11 @@ def check_division(config: PreTrainedConfig, options: BuildOptions) -> None:
     rules = [
         (not options.is_tiled, "--engine stock", "--engine tiled"),
         (options.use_galore, "--use_galore, which needs whole matrices", without),
-        (options.optim == "adamw_8bit", "8-bit optimizer state, whose blocks would follow the layout", "--optim adamw"),
+        (
+            options.optim == "adamw_8bit",
+            "8-bit optimizer state, whose rounding would vary with the split",
+            "--optim adamw",
+        ),
         (splits and options.quant_bits, "quantised weights", f"{as_sequence} --shard full"),
         (splits and options.use_dora, "DoRA, whose norms span the ranks", f"{as_sequence} --shard full"),
         (shards_all and options.quant_bits == 8, "8-bit weights", "--quant_bits 4, or --shard optimizer"),

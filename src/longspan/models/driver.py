@@ -1,4 +1,4 @@
-"""An NVIDIA card that PyTorch cannot use. Left alone, a run would take the CPU and be about 100 times slower."""
+"""Detects an NVIDIA card that PyTorch cannot use. A run would otherwise use the CPU, and be about 100 times slower."""
 
 import functools
 import os
@@ -16,7 +16,7 @@ from longspan.utils.errors import Refused, first_line
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _PCI = Path("/sys/bus/pci/devices")
-_NVIDIA, _DISPLAY = "0x10de", "0x03"  # a PCI vendor, and a class
+_NVIDIA, _DISPLAY = "0x10de", "0x03"  # NVIDIA's PCI vendor id, and the PCI class of display controllers
 _LEAST_DRIVER = {12: 525, 13: 580}  # by CUDA's major version
 _INSTALL = "https://pytorch.org/get-started/locally"
 _ON_CPU = f"To run on the CPU, put {_VISIBLE}= before the command."
@@ -24,12 +24,12 @@ _ON_CPU = f"To run on the CPU, put {_VISIBLE}= before the command."
 
 class Found(NamedTuple):
     card: str
-    driver: str | None = None  # its version, if it answers
-    fault: str | None = None  # what nvidia-smi says instead
+    driver: str | None = None  # the driver's version, if nvidia-smi gives it
+    fault: str | None = None  # nvidia-smi's error, if it fails
 
 
 def refuse_unusable_card() -> None:
-    """For a run that is about to take the CPU. Hiding every card is the way to ask for that."""
+    """Refuse to fall back to the CPU on a machine with an NVIDIA card, unless CUDA_VISIBLE_DEVICES hides all cards."""
     if os.environ.get(_VISIBLE, "0").strip() in ("", "-1") or not (found := _find_card()):
         return
     raise Refused(f"This machine has {found.card}, but PyTorch cannot use it. {_cause(found)} {_ON_CPU}")
@@ -37,7 +37,7 @@ def refuse_unusable_card() -> None:
 
 @functools.cache
 def check_card_computes(device: torch.device) -> None:
-    """PyTorch offers a card that is too old or too new for its build, and fails at the first kernel."""
+    """Run one small kernel. PyTorch lists a card that is too old or too new for its build, and fails only in use."""
     try:
         torch.ones(1, device=device).add_(1).item()
     except RuntimeError as error:
@@ -51,7 +51,10 @@ def check_card_computes(device: torch.device) -> None:
 
 
 def _find_card() -> Found | None:
-    """A container may have nvidia-smi without a card, and a machine a card without its driver."""
+    """Look for a card with nvidia-smi, and then on the PCI bus.
+
+    Both are needed: a container may have nvidia-smi but no card, and a machine may have a card but no driver.
+    """
     fault = None
     with suppress(OSError, subprocess.TimeoutExpired):
         query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
@@ -67,7 +70,7 @@ def _find_card() -> Found | None:
 
 
 def _cause(found: Found) -> str:
-    """With its remedy."""
+    """Say why PyTorch cannot use the card, and what to do about it."""
     if found.fault:
         return (
             f"nvidia-smi says: {found.fault.rstrip('.')}. Reboot if the driver was updated, or install it anew. "

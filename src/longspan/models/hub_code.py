@@ -1,6 +1,6 @@
-"""The ways in which loading a model would download and run kernels from the hub, and what keeps each from doing so.
+"""Stops model loading from downloading and running kernels from the hub.
 
-The main one is `from_pretrained`'s own, which `load_weights` switches off.
+The main route, `from_pretrained`'s `use_kernels`, is switched off in `build.py`. This file closes the others.
 """
 
 import logging
@@ -23,7 +23,7 @@ _FETCHING = ("mxfp4", "nvfp4", "fp8", "fbgemm_fp8", "eetq", "rwkv")
 
 
 def forget_named_kernels(config: PreTrainedConfig) -> None:
-    """A config.json can name a repository as its attention, or a kernel from one for its experts."""
+    """Reset the attention and experts implementations in `config` unless built in. They could name hub kernels."""
     if config._attn_implementation not in _OWN_ATTENTION:
         config._attn_implementation = None
     if config._experts_implementation not in _OWN_EXPERTS:
@@ -34,7 +34,10 @@ def forget_named_kernels(config: PreTrainedConfig) -> None:
 
 
 def import_bitsandbytes(options: BuildOptions) -> None:
-    """Before PEFT does. On a CPU with AVX-512 BF16, importing bitsandbytes 0.50 fetches a kernel that we never use."""
+    """Import bitsandbytes with the `kernels` package hidden, before PEFT imports it.
+
+    On a CPU with AVX-512 BF16, importing bitsandbytes 0.50 would download a kernel that longspan never uses.
+    """
     is_needed = options.tuner_type != "full" or options.optim == "adamw_8bit"
     if is_needed and "bitsandbytes" not in sys.modules and find_spec("bitsandbytes"):
         log = logging.getLogger("bitsandbytes.backends.cpu.ops")

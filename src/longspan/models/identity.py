@@ -20,7 +20,7 @@ from longspan.utils.notices import notify
 from longspan.utils.text import some
 
 _CHUNK, _MOST_THREADS = 2**20, 8
-# They change nothing that the model computes in use. So does any key that names a kind of dropout.
+# Keys of config.json that do not affect the model's output at inference. Dropout keys are ignored too.
 _HARMLESS = {
     *("architectures", "attn_implementation", "dtype", "torch_dtype", "initializer_range", "transformers_version"),
     *("bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "return_dict", "output_attentions"),
@@ -29,7 +29,7 @@ _HARMLESS = {
 
 
 class _Stretch(NamedTuple):
-    """Of a file: one tensor, or all of it."""
+    """A range of bytes in a weight file: one tensor, or the whole file if it is not safetensors."""
 
     label: str
     file: Path
@@ -38,7 +38,10 @@ class _Stretch(NamedTuple):
 
 
 def weights_hash(source: Source, world: World | None = None) -> str | None:
-    """Of every byte of every tensor, however they are divided into files. A machine's ranks share the reading."""
+    """A hash of every byte of the model's tensors, or None if there are no weight files.
+
+    For safetensors, it does not depend on how the tensors are split into files. A machine's ranks share the reading.
+    """
     world = world or World()
     rank_info = world.rank_info
     try:
@@ -53,23 +56,29 @@ def weights_hash(source: Source, world: World | None = None) -> str | None:
 
 
 def check_base(source: Source, adapter: Path, is_named: bool, weights: str | None = None) -> None:
-    """Refuse a base model that `adapter` was not trained on. If the user `is_named` it as --model, only say so.
+    """Refuse a base model that `adapter` was not trained on.
 
-    `weights` is the `weights_hash` of `source`, if the caller has it already.
+    If the user named the model with --model (`is_named`), give a note instead. `weights` is the `weights_hash` of
+    `source`, if the caller has it already.
     """
     state = read_checkpoint_json(adapter / STATE)
     weights = weights or (weights_hash(source) if state.get("weights") else None)
     if change := find_change(source, weights, state, adapter):
         if not is_named:
-            raise Refused(f"{change} Give the right model as --model, or this one to use it regardless.")
+            raise Refused(
+                f"{change} Give the right model as --model. To use the changed model anyway, give that as --model."
+            )
         notify(change)
 
 
 def find_change(source: Source, weights: str | None, state: Mapping[str, Any], checkpoint: object) -> str | None:
-    """`weights` is the `weights_hash` of `source`, and `state` the checkpoint's state.json."""
+    """A sentence on how the base model has changed since `checkpoint` was trained, or None if it has not.
+
+    `weights` is the `weights_hash` of `source`, and `state` is the content of the checkpoint's state.json.
+    """
     if state.get("weights"):
         differs = weights not in (None, state["weights"])
-    else:  # longspan 0.1 recorded the quicker hash
+    else:  # longspan 0.1 recorded only the quicker `fingerprint`
         differs = bool(state.get("model")) and fingerprint(source.name, source.revision) not in (None, state["model"])
     if differs:
         return f"The weights of {source.name} differ from those that {checkpoint} was trained on."
@@ -84,7 +93,7 @@ def find_change(source: Source, weights: str | None, state: Mapping[str, Any], c
 
 
 def _parsed(source: Source, written: dict[str, Any]) -> dict[str, Any]:
-    """So that a file which another version of transformers has saved again, under other keys, is the same."""
+    """Normalise a config.json through its class, so that keys renamed by another transformers version still match."""
     with suppress(Exception):  # a class may reject another model's values in any way
         return type(source.config).from_dict(json.loads(json.dumps(written))).to_dict()
     return written
@@ -99,7 +108,7 @@ def _settings(config: Mapping[str, Any], above: str = "") -> Iterator[tuple[str,
 
 
 def _stretches(source: Source) -> Iterator[_Stretch]:
-    is_safe = bool(tensor_files(source.name, source.revision))  # which refuses a damaged header
+    is_safe = bool(tensor_files(source.name, source.revision))  # this call also refuses a damaged header
     for file in map(Path, weight_files(source.name, source.revision)):
         if not is_safe:
             yield _Stretch("", file, 0, file.stat().st_size)
@@ -113,7 +122,7 @@ def _stretches(source: Source) -> Iterator[_Stretch]:
 
 
 def _hash(stretch: _Stretch) -> int:
-    """Read, and not mapped, so that the pages do not count as this process's memory."""
+    """Hash a range of a file. It is read, not memory-mapped, so its pages do not count as this process's memory."""
     digest = xxhash.xxh3_128(stretch.label.encode())
     with stretch.file.open("rb") as stream:
         stream.seek(stretch.start)

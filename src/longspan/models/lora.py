@@ -19,7 +19,10 @@ _MAMBA = "nemotron_h", "falcon_h1", "mamba", "mamba2", "falcon_mamba"  # as PEFT
 
 
 def add_lora(model: PreTrainedModel, options: TuningOptions, revision: str | None = None) -> PeftModel:
-    """Adapters take the model's dtype. The optimizer holds them in fp32. `revision` is recorded as their base's."""
+    """Add new LoRA adapters to `model`, in the model's dtype. The optimizer keeps fp32 copies of them.
+
+    `revision` is recorded in the adapter's configuration as the base model's revision.
+    """
     with adapting(model, reads_matrices=options.use_dora):
         return _add_lora(model, options, revision)
 
@@ -45,7 +48,7 @@ def _add_lora(model: PreTrainedModel, options: TuningOptions, revision: str | No
             raise Refused(
                 f"PEFT cannot adapt {name}, which also chooses the experts. Leave it out of --target_modules."
             )
-    # A vision tower's modules have the same last names.
+    # Exclude a vision tower's modules, whose names can end like the targets' (q_proj, for example).
     others = {name.rpartition(".")[0] for name, x in model.named_parameters() if x not in text}
     excluded = sorted(name for name in others if _is_named(name, targets))
     config = LoraConfig(
@@ -74,31 +77,40 @@ def _add_lora(model: PreTrainedModel, options: TuningOptions, revision: str | No
 
 
 def _is_named(path: str, names: list[str]) -> bool:
-    """As PEFT matches: by the path's last parts."""
+    """Whether the dotted `path` ends in one of `names`, which is how PEFT matches target modules."""
     return any(f".{path}".endswith(f".{name}") for name in names)
 
 
 def _ending(name: str, has_stacks: bool) -> str:
-    """PEFT would take a bare gate_proj, up_proj or down_proj for the stacked experts' too, and a number for a layer."""
+    """The end of a module's name to give PEFT as a target: its last part, or the last two where one is ambiguous.
+
+    PEFT would match a bare gate_proj, up_proj or down_proj to stacked experts too, and a bare number to a whole layer.
+    """
     parts = name.split(".")
     return ".".join(parts[-2:]) if has_stacks or parts[-1].isdigit() else parts[-1]
 
 
 def _is_passed_over(model: PreTrainedModel, name: str) -> bool:
-    """No gradient reaches an indexer. A fused Mamba kernel reads out_proj's weight, so PEFT refuses to adapt it."""
+    """Whether `all-linear` skips this module: a sparse attention's indexer, or Mamba's out_proj.
+
+    No gradient reaches an indexer. PEFT refuses out_proj, because a fused Mamba kernel reads its weight directly.
+    """
     parts = name.split(".")
     return "indexer" in parts or (parts[-1] == "out_proj" and model.config.model_type in _MAMBA)
 
 
 def _is_router(module: nn.Module) -> bool:
-    """Llama 4's and Phi-MoE's are linear layers by their class, but return several tensors."""
+    """Whether `module` is an MoE router that subclasses nn.Linear but returns several tensors (Llama 4, Phi-MoE)."""
     return isinstance(module, nn.Linear) and type(module).__name__.endswith("Router")
 
 
 def load_adapter(
     model: PreTrainedModel, options: BuildOptions, trains: bool = True, in_fp32: bool = False
 ) -> PeftModel:
-    """The adapter in `options.adapters`, in the model's dtype. A model on the meta device gets only its shape."""
+    """Load the adapter `options.adapters` onto `model`, in the model's dtype unless `in_fp32`.
+
+    On the meta device, the adapter's layers are added but its weights are not read.
+    """
     folder, dtype = str(options.adapters), model.dtype
     try:
         config = PeftConfig.from_pretrained(folder)
@@ -106,7 +118,7 @@ def load_adapter(
         own["revision"] = options.model_revision
         if trains:
             if not isinstance(config, LoraConfig) or config.init_lora_weights not in (True, False, "gaussian"):
-                raise ValueError("it is not a LoRA that leaves its base's weights as they are")
+                raise ValueError("it is not a LoRA, or its initialisation changes the base model's weights")
             own |= {"lora_dropout": options.lora_dropout, "task_type": "CAUSAL_LM"}
         with adapting(model):
             adapted = get_peft_model(model, dataclasses.replace(config, **own), autocast_adapter_dtype=in_fp32)
@@ -115,7 +127,7 @@ def load_adapter(
             report = set_peft_model_state_dict(adapted, load_peft_weights(folder, device="cpu"))
             prefix = getattr(adapted.base_model, "prefix", "lora_")  # PEFT would leave missing weights at zero
             if unmatched := [key for key in report.missing_keys if f".{prefix}" in key] + report.unexpected_keys:
-                raise ValueError(f"they differ in {some(unmatched)}")
+                raise ValueError(f"the adapter and the model differ in {some(unmatched)}")
     except (OSError, SafetensorError, ValueError, TypeError, KeyError, RuntimeError) as error:
         raise Refused(
             f"The adapter in {folder} does not load into {model.name_or_path}: {first_line(error)[:200]}. "
@@ -127,9 +139,10 @@ def load_adapter(
 
 
 def _set_apart_transposes(adapted: PeftModel) -> dict[str, str]:
-    """With `ensure_weight_tying`, the head's adapter is the embedding's transposed: other parameters, the same memory.
+    """Give separate memory to each adapter matrix that is a transposed view of another. Return {view: original}.
 
-    That would not outlive a cast or a move, and cannot be saved. So each gets a copy, which the optimizer keeps equal.
+    With PEFT's `ensure_weight_tying`, the head's adapter is such a view of the embedding's adapter. The sharing would
+    not survive a cast or a move, and cannot be saved. The optimizer keeps the copies equal instead.
     """
     owners: dict[object, str] = {}
     transposes = {}
@@ -142,12 +155,12 @@ def _set_apart_transposes(adapted: PeftModel) -> dict[str, str]:
 
 
 def tied_transposes(model: nn.Module) -> dict[str, str]:
-    """For each trained parameter that is another's transpose, the name of that one."""
+    """Map the name of each trained parameter that is tied to another's transpose to the name of that other one."""
     return vars(model).get("_tied_transposes", {})
 
 
 def _check_names(model: PreTrainedModel, flag: str, names: list[str]) -> None:
-    """PEFT passes over a misspelt name as long as another one matches."""
+    """Refuse a name that matches nothing in the model. PEFT ignores a misspelt name as long as another name matches."""
     named = model.named_parameters() if flag == "target_parameters" else model.named_modules()
     paths = [path for path, _ in named]
     for name in names:

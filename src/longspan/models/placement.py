@@ -23,14 +23,14 @@ class Placement(NamedTuple):
 
     @property
     def is_here(self) -> bool:
-        """A GPU that is only planned for has no number."""
+        """Whether the device exists on this machine. A GPU that `plan` only assumes has no index."""
         return self.device.type == "cpu" or self.device.index is not None
 
 
 def choose_placement(
     torch_dtype: str, ranks: int = 1, device_type: str = "auto", card: Card | None = None
 ) -> Placement:
-    """A `card`, or a `device_type` that is not here, can only be planned for."""
+    """Choose the device and dtype. With `card`, or "cuda" on a machine without a GPU, the result is only for `plan`."""
     if card or (device_type == "cuda" and not torch.cuda.is_available()):
         device, where = torch.device("cuda"), "not here"
         dtype, why = torch.bfloat16, "auto: most GPUs have it"

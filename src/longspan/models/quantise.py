@@ -17,7 +17,7 @@ from longspan.utils.errors import Refused
 
 
 def settle_quantisation(config: PreTrainedConfig, options: BuildOptions) -> dict[str, Any]:
-    """The options that follow from a checkpoint which is already quantised, and so cannot be quantised otherwise."""
+    """Return the quantisation options that an already quantised checkpoint fixes, and refuse flags that conflict."""
     saved = quantisation(config)
     if saved.get("quant_method") != "bitsandbytes":
         can_be_read = options.quant_bits == 4 and saved.get("quant_method") in DEQUANTISED
@@ -44,8 +44,9 @@ def require_bitsandbytes(options: BuildOptions) -> None:
 
 
 def loading_arguments(model: PreTrainedModel, options: BuildOptions) -> dict[str, Any]:
-    """For `from_pretrained`, which quantises a tensor at a time. `model` is weightless, and shows what to leave as it
-    is: all outside the decoder layers, such as the head or a vision tower.
+    """The arguments that make `from_pretrained` quantise the decoder layers, one tensor at a time.
+
+    `model` is a weightless copy. It shows which linear layers to skip, such as the head or a vision tower.
     """
     inner = set(layers_of(model).modules())
     kept = [name for name, x in model.named_modules() if isinstance(x, nn.Linear) and x not in inner]
@@ -63,14 +64,14 @@ def loading_arguments(model: PreTrainedModel, options: BuildOptions) -> dict[str
 def ready_for_training(model: Any) -> None:
     for module in model.modules():
         if hasattr(module, "compute_type_is_set"):
-            module.compute_dtype, module.compute_type_is_set = model.dtype, True  # whatever a checkpoint says
-            module.support_avx512bf16_for_cpu = False  # validation would repack it into a form without gradients
+            module.compute_dtype, module.compute_type_is_set = model.dtype, True  # override the checkpoint's setting
+            module.support_avx512bf16_for_cpu = False  # or validation would repack the weight, and break backward
         if is_misread(module):
             module.forward = partial(dequantised_forward, module)
 
 
 def packed_size(linear: nn.Linear, options: BuildOptions) -> float:
-    """Bytes of its matrix once quantised: the numbers, and a scale for each row or each block of 64."""
+    """Bytes of `linear`'s matrix once quantised, with a scale per matrix row (8 bits) or per 64 values (4 bits)."""
     count = linear.in_features * linear.out_features
     if options.quant_bits == 8:
         return count + 4 * linear.out_features
@@ -78,7 +79,7 @@ def packed_size(linear: nn.Linear, options: BuildOptions) -> float:
 
 
 def with_exact_state(model: nn.Module) -> set[str]:
-    """Parameters whose optimizer state is never in 8 bits: embeddings, whose rare rows make that unstable."""
+    """The names of the embeddings, whose optimizer state is never in 8 bits: rare tokens would make it unstable."""
     tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
     return {name for name, parameter in model.named_parameters() if id(parameter) in tables}
 

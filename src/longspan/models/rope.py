@@ -1,4 +1,4 @@
-"""Longer rows than a model was built for, by scaling its rotary positions."""
+"""RoPE scaling, which lets a model take longer rows than it was built for."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +14,7 @@ _WITHOUT_LIMIT = ("default", "linear", "llama3")  # kinds of RoPE whose frequenc
 
 class Context(NamedTuple):
     limit: int | None  # the longest row that the model is made for, after scaling
-    rope: dict[str, Any] | Literal["none"] | None  # its new RoPE parameters
+    rope: dict[str, Any] | Literal["none"] | None  # the model's new RoPE parameters
 
 
 def extend_context(config: PreTrainedConfig, options: WorkloadOptions) -> Context:
@@ -39,7 +39,7 @@ def extend_context(config: PreTrainedConfig, options: WorkloadOptions) -> Contex
     if isinstance(options.rope_scaling, str) and present.get("rope_type", "default") != "default":
         raise Refused(
             f"The model already scales positions ({present['rope_type']}), which --rope_scaling {options.rope_scaling} "
-            "would undo. Leave it out, or give the whole new setting as JSON."
+            "would undo. Leave the flag out, or give the whole new setting as JSON."
         )
     asked = options.rope_scaling
     rope: dict[str, Any] = {"rope_type": asked} if isinstance(asked, str) else dict(asked)
@@ -66,7 +66,7 @@ def extend_context(config: PreTrainedConfig, options: WorkloadOptions) -> Contex
     present.clear()
     present.update(kept | rope)
     limit = options.max_model_len or reach
-    if rope["rope_type"] != "dynamic":  # which starts to scale at max_position_embeddings
+    if rope["rope_type"] != "dynamic":  # dynamic scaling begins at max_position_embeddings, so that must stay
         config.max_position_embeddings = limit
     try:
         config.validate_rope()
@@ -76,7 +76,7 @@ def extend_context(config: PreTrainedConfig, options: WorkloadOptions) -> Contex
 
 
 def check_positions(config: PreTrainedConfig, longest: int, options: WorkloadOptions) -> None:
-    """Rows beyond what the model is made for need the user's choice. `options` are resolved."""
+    """Refuse rows longer than the model is made for. `options` must come from a `Blueprint`."""
     config = config.get_text_config(decoder=True)
     limit = max(options.max_model_len or 0, dynamic_reach(config) or 0)
     if limit and longest > limit:
@@ -88,7 +88,7 @@ def check_positions(config: PreTrainedConfig, longest: int, options: WorkloadOpt
 
 
 def takes_any_length(config: PreTrainedConfig) -> bool:
-    """Whether it has rotary positions. Learned ones end with their table."""
+    """Whether the model has rotary positions. Learned position embeddings cannot go past the end of their table."""
     return "rope_theta" in far_reaching_rope(config.get_text_config(decoder=True))
 
 
@@ -100,7 +100,10 @@ def way_to_extend(config: PreTrainedConfig) -> str:
 
 
 def dynamic_reach(config: PreTrainedConfig) -> int | None:
-    """The length that dynamic scaling is made for. Unlike the others, it leaves the model's own limit in the config."""
+    """The length that dynamic RoPE scaling is made for, or None for other kinds of RoPE.
+
+    Unlike other scalings, dynamic scaling leaves the unscaled limit in `max_position_embeddings`.
+    """
     rope = far_reaching_rope(config)
     return round(rope["factor"] * config.max_position_embeddings) if rope.get("rope_type") == "dynamic" else None
 

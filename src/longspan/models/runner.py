@@ -61,13 +61,17 @@ class Runner(ABC):
         tree: Sequence[int] | None = None,
         on_progress: Progress | None = None,
     ) -> Output:
-        """One call of the model, on rows that are one document each. `tree` is as for `TokenBatch.from_rows`.
+        """Run one forward pass on `rows`, each a single document. `tree` is as for `TokenBatch.from_rows`.
 
-        `head` is `CrossEntropy` or `Logprobs`. The latter gives a value for each label, row after row.
+        `head` is `CrossEntropy`, which gives one loss, or `Logprobs`, which gives a value for each label, row after
+        row.
         """
 
     def decoder(self, model: PreTrainedModel) -> Decoder | None:
-        """What generates replies with an attached model. None leaves that to transformers."""
+        """The decoder that generates replies with a model after `attach`.
+
+        None means that transformers generates them.
+        """
         return None
 
 
@@ -176,7 +180,10 @@ def engine_config(options: LengthOptions) -> EngineConfig:
 
 
 def holds_tree(model: nn.Module, ranks: Ranks, tokens: int, longest: int) -> bool:
-    """Whether every one of `ranks` has room for it, for a model whose weights are not sharded."""
+    """Whether all `ranks` have the memory to run a prefix tree of `tokens` tokens in one pass.
+
+    `longest` is the length of the tree's longest row. The model's weights must not be sharded.
+    """
     engine, lm = engine_of(model), causal_lm(model)
     assert engine.budget
     own = engine.planner.holds_tree(engine.spec(lm), tokens, longest, engine.config, engine.budget)
@@ -184,7 +191,10 @@ def holds_tree(model: nn.Module, ranks: Ranks, tokens: int, longest: int) -> boo
 
 
 def trace_ahead(model: nn.Module, tokens: int, ends_in_loss: bool) -> None:
-    """Make the traces that a training call of so many `tokens` will be planned by, as a step's first or a later one."""
+    """Trace the memory of a training pass of `tokens` tokens now, so that the planner has it cached.
+
+    Two cases are traced: a step's first pass, and a later pass that adds to existing gradients.
+    """
     engine = engine_of(model)
     assert engine.budget
     spec = engine.spec(causal_lm(model))

@@ -38,24 +38,28 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.tx
 class Source:
     name: str  # a hub id or an absolute folder, for `from_pretrained`
     config: PreTrainedConfig
-    tokenizer: PreTrainedTokenizerBase | None  # rows of input_ids need none
+    tokenizer: PreTrainedTokenizerBase | None  # None if the model has none; pre-tokenised rows still work
     revision: str | None = None  # the commit on the Hugging Face hub, from which every file is read
-    stop_tokens: tuple[int, ...] = ()  # on which the model's own settings end generation
+    stop_tokens: tuple[int, ...] = ()  # the token ids that end generation, by the model's settings
 
     @property
     def text(self) -> PreTrainedConfig:
-        """The language model's configuration, which a checkpoint with a vision tower has inside its own."""
+        """The language model's configuration. In a model with a vision tower, it is nested inside `config`."""
         return self.config.get_text_config(decoder=True)
 
     @property
     def auto_class(self) -> Any:
-        """That loads all of the checkpoint, so that what is saved is of the same class."""
+        """The Auto class that loads the whole checkpoint, vision tower included, so that it is saved whole too."""
         is_wrapped = self.text is not self.config and type(self.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         return AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
 
 
 def find_model(options: WorkloadOptions, needs_weights: bool = True, resumed: Path | None = None) -> Source:
-    """With the tokenizer of the adapter or of the `resumed` checkpoint, which says how that is prompted."""
+    """Find the model, and read its configuration and tokenizer.
+
+    If the adapter or the `resumed` checkpoint has a tokenizer, that is used instead, because it records how prompts
+    were formatted in training.
+    """
     source, checkpoint = (
         _find(options, needs_weights),
         resumed or (Path(options.adapters) if options.adapters else None),
@@ -79,7 +83,10 @@ def _read_tokenizer(folder: Path, options: ModelOptions) -> PreTrainedTokenizerB
 
 
 def _find(options: ModelOptions, needs_weights: bool) -> Source:
-    """ModelScope downloads a whole folder at once, so it is told if the weights can be left out."""
+    """Find the model in a folder or on a hub.
+
+    `needs_weights` matters only for ModelScope, which downloads the whole folder at once but can skip the weights.
+    """
     name, folder = options.model, user_path(options.model)
     if folder.exists():
         return _read(str(_checked_folder(folder)), options)
@@ -142,7 +149,7 @@ def _read(name: str, options: ModelOptions, revision: str | None = None) -> Sour
 
 
 def _stop_tokens(name: str, revision: str | None, config: PreTrainedConfig) -> tuple[int, ...]:
-    """As `from_pretrained` finds them."""
+    """The EOS token ids from generation_config.json, or else config.json, as `from_pretrained` finds them."""
     try:
         settings = GenerationConfig.from_pretrained(name, revision=revision)
     except (OSError, ValueError):

@@ -1,4 +1,4 @@
-"""A model's safetensors files, read one part of one tensor at a time."""
+"""Reads and writes a model's weight files a tensor at a time, or a part of a tensor at a time."""
 
 import copy
 import hashlib
@@ -38,7 +38,7 @@ def tensor_files(name: str, revision: str | None = None) -> dict[str, str]:
 
 
 def pickled_tensors(name: str, revision: str | None = None) -> dict[str, Tensor]:
-    """Of a model in PyTorch's own format, as views of its files."""
+    """All tensors of a model that is stored as pytorch_model.bin, memory-mapped from its files."""
     try:
         if not (files := _weight_files(name, revision, WEIGHTS_NAME)):
             raise FileNotFoundError(f"there is no {SAFE_WEIGHTS_NAME}")
@@ -49,7 +49,7 @@ def pickled_tensors(name: str, revision: str | None = None) -> dict[str, Tensor]
 
 
 def _weight_files(name: str, revision: str | None, single: str) -> list[str]:
-    """That one file, or those that its index names."""
+    """The path of the weight file `single`, or else the paths of the shards that its index file lists."""
 
     def find(file: str) -> str | None:
         return cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
@@ -74,11 +74,11 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     except Exception as error:
         if type(error) is not Exception:
             raise
-        raise OSError(first_line(error)) from error  # which is how `tokenizers` reports a full disk
+        raise OSError(first_line(error)) from error  # `tokenizers` raises a bare Exception for a full disk
 
 
 def copy_processors(name: str, folder: Path, revision: str | None = None) -> None:
-    """A model with a vision tower needs them beside its weights, though training on text never reads them."""
+    """Copy a vision model's processor files to `folder`. Its users need them, though text training does not."""
     if "vision_config" not in json.loads((folder / "config.json").read_text()):
         return
     for file in ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"):
@@ -98,7 +98,7 @@ def unfitting(name: str, keys: list[str]) -> Refused:
 
 
 def weight_files(name: str, revision: str | None = None) -> list[str]:
-    """Those that loading reads: safetensors, or else PyTorch's own format."""
+    """The paths of the weight files that loading reads: safetensors if there are any, or else PyTorch's .bin files."""
     try:
         return _weight_files(name, revision, SAFE_WEIGHTS_NAME) or _weight_files(name, revision, WEIGHTS_NAME)
     except (OSError, ValueError, KeyError) as error:
@@ -106,7 +106,7 @@ def weight_files(name: str, revision: str | None = None) -> list[str]:
 
 
 def fingerprint(name: str, revision: str | None = None) -> str | None:
-    """A hash of a few numbers from every tensor. It takes a moment, and misses a change to only some of them."""
+    """A quick hash of one corner of every tensor. It misses changes elsewhere in a tensor."""
     digest, files = hashlib.sha256(), tensor_files(name, revision)
     for key, file in sorted(files.items()):
         stored = safe_open(file, "pt").get_slice(key)
@@ -116,13 +116,16 @@ def fingerprint(name: str, revision: str | None = None) -> str | None:
 
 
 def written_config(name: str, revision: str | None = None) -> dict[str, Any]:
-    """config.json as it is written: a parsed one gains keys from version to version of transformers."""
+    """The raw content of config.json. A parsed configuration would gain keys with each version of transformers."""
     written = json.loads(Path(cached_file(name, CONFIG_NAME, revision=revision)).read_bytes())
     return {key: value for key, value in written.items() if key not in ("transformers_version", "_name_or_path")}
 
 
 class StoredWeights:
-    """By the names that `model` has for them. A file is mapped for one read only, so its pages do not stay resident."""
+    """Reads a checkpoint's tensors by the names they have in `model`, which may differ from the stored keys.
+
+    A file is memory-mapped for one read only, so that its pages do not stay resident.
+    """
 
     def __init__(self, name: str, model: PreTrainedModel, revision: str | None = None) -> None:
         self._name, self._model, self._files = name, model, self._find_files(name, revision)
@@ -144,13 +147,13 @@ class StoredWeights:
             outputs = self._converters[pattern].target_patterns if pattern else [target]
             for output in outputs:
                 self._sources.setdefault(target.replace(outputs[0], output), []).append((target, key, pattern))
-        vars(model)["_weight_conversions"] = [rule for rule in rules if rule.was_used()]  # which saving undoes
+        vars(model)["_weight_conversions"] = [rule for rule in rules if rule.was_used()]  # saving reverses these
 
     def __contains__(self, name: str) -> bool:
         return name in self._sources
 
     def read(self, name: str, shape: torch.Size | None = None, box: Box = ()) -> Tensor:
-        """The part of a tensor whose whole must have `shape`."""
+        """Return the part `box` of the tensor `name`. Refuse if the whole tensor does not have `shape`."""
         if name not in self._sources:
             raise unfitting(self._name, [name])
         whole = self._joined(name, self._value)
@@ -159,16 +162,16 @@ class StoredWeights:
         return whole[box]
 
     def beside(self, name: str) -> dict[str, Tensor]:
-        """What bitsandbytes stores beside a quantised matrix."""
+        """The quantisation state, such as scales, that bitsandbytes stores beside the matrix `name`."""
         key = self._sources[name][0][1] if name in self else name
         return {x.removeprefix(f"{key}."): self._mapped(x).clone() for x in self._files if x.startswith(f"{key}.")}
 
     def is_joined(self, name: str) -> bool:
-        """Whether reading it makes a new tensor. Others are views of their files."""
+        """Whether `name` is joined from several stored tensors, so that `read` gives a copy, not a file view."""
         return len(self._sources.get(name, ())) > 1
 
     def _joined(self, name: str, value: Callable[[str], Tensor]) -> Tensor:
-        """What transformers makes of the `value` of each key that `name` is stored under."""
+        """Assemble the tensor `name` from its stored keys, as transformers does. `value` reads one key."""
         first, key, pattern = self._sources[name][0]
         if not pattern:
             return value(key)
@@ -195,14 +198,14 @@ class WeightWriter:
     """Writes a whole model as `save_pretrained` does, but is given its tensors a few at a time."""
 
     def __init__(self, folder: Path, model: PreTrainedModel, room: int) -> None:
-        """About `room` bytes are gathered on the host for each file."""
+        """About `room` bytes of tensors are collected in CPU memory, and then written as one file."""
         self._folder, self._model, self._room = folder, model, min(max(room, _LEAST_FILE), _MOST_FILE)
         self._waiting: dict[str, Tensor] = {}
         self._files: dict[str, str] = {}
         self._bytes = 0
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
-        """`tensors` are whole modules, because some are stored joined or apart."""
+        """Add tensors to write. Pass all of a module's tensors together, because saving may join or split them."""
         stored = loading.revert_weight_conversion(self._model, dict(tensors))
         self._waiting |= {
             key: x.to("cpu", memory_format=torch.contiguous_format, copy=True) for key, x in stored.items()

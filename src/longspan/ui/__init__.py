@@ -1,6 +1,7 @@
 """`longspan web-ui`. The page trains nothing itself: the server runs the other commands, and the page shows them.
 
-Read `command.py`, `server.py` (behind `guard.py`), `live.py` and `page.py`, and then a tab: `train_tab.py` (with
-`form.py`, `values.py` and `check.py`), `runs_tab.py` (with `status.py`) or `try_tab.py` (with `try_panels/`). They
-start processes through `jobs/`, and draw with `markup.py`, `charts.py` and `language.py`.
+`command.py` checks the flags, `server.py` starts Gradio, and `guard.py` controls access to it. `page.py` builds the
+page, and `live.py` and `page.js` keep it up to date. The tabs are `train_tab.py` (with `form.py`, `values.py` and
+`check.py`), `runs_tab.py` (with `status.py`) and `try_tab.py` (with `try_panels/`). They start processes through
+`jobs/`, and draw with `markup.py` and `charts.py`. `language.py` translates with `zh.yaml`.
 """

@@ -20,7 +20,7 @@ class Bar(NamedTuple):
 
 
 def bars(rows: Sequence[Bar], limit: float | None = None) -> Markup:
-    """On one scale, with a line at `limit`."""
+    """Draw horizontal bars on a common scale, with a vertical line at `limit`."""
     scale = 100 / (max(limit or 0, *(row.size for row in rows)) or 1)
     line = Markup('<i class="limit" style="left:{:.1f}%"></i>').format(limit * scale) if limit else ""
     template = Markup('<div>{}</div><div class="track"><i class="{}" style="width:{:.1f}%"></i>{}</div><div>{}</div>')
@@ -29,16 +29,16 @@ def bars(rows: Sequence[Bar], limit: float | None = None) -> Markup:
 
 
 def curve(title: str, main: Sequence[Point], second: Sequence[Point] = (), from_zero: bool = True) -> Markup:
-    """Values by step. `main` must have a point."""
+    """Draw values against the training step, with the latest value in the caption. `main` must not be empty."""
     value = main[-1][1]
     latest = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
     plot = _plot(tuple(main), tuple(second), from_zero)
     return Markup("<figure><figcaption>{} <b>{}</b></figcaption>{}</figure>").format(title, latest, plot)
 
 
-@lru_cache(16)  # the page asks every few seconds, and a step takes longer
+@lru_cache(16)  # the page polls every few seconds, usually more often than the points change
 def _plot(main: tuple[Point, ...], second: tuple[Point, ...], from_zero: bool) -> Markup:
-    """Only numbers go in, so the SVG is safe as it is. Its greys suit a light page and a dark one."""
+    """Draw the curves as SVG. It contains no user text, so it needs no escaping. The greys suit both page themes."""
     figure = Figure(figsize=(5, 2.15))
     axes = figure.add_axes((0.14, 0.12, 0.82, 0.8), frame_on=False)
     for points, colour in ((main, "#3b82f6"), (second, "#f59e0b")):

@@ -1,4 +1,4 @@
-"""The check before a run, drawn: what `longspan data` and `longspan plan` say."""
+"""Draws the result of the Check button: the reports of `longspan data` and `longspan plan`."""
 
 import re
 import time
@@ -19,7 +19,7 @@ Result = dict[str, Any]
 
 
 def check(commands: Commands, options: dict[str, Any]) -> Iterator[Markup]:
-    """The report as it grows, for a program that waits for it."""
+    """Run a check, and yield its report again and again until it ends. This is for callers other than the page."""
     started = Check(options, commands.call(run_check, options))
     try:
         while started.job.is_alive():
@@ -31,7 +31,7 @@ def check(commands: Commands, options: dict[str, Any]) -> Iterator[Markup]:
 
 
 def describe_check(check: Check, is_outdated: bool = False, places: Places | None = None) -> Markup:
-    """Once the form has changed, its verdict and its errors are no longer shown."""
+    """Draw a check as far as it has got. If the form has changed since (`is_outdated`), hide its verdict and errors."""
     state, results, output = check.job.state(), check.job.results(), check.job.output()
     data = Markup()
     if "data" in results:
@@ -45,7 +45,7 @@ def describe_check(check: Check, is_outdated: bool = False, places: Places | Non
             return notice("busy", say("Working out the memory…") if data else say("Reading the data…")) + data
         case "done":
             return describe_plan(*results["plan"]) + notes(said) + data
-        case "failed":  # `data` warns of what `plan` refuses, in the same words
+        case "failed":  # drop a note from `data` that only repeats the error from `plan`
             said = [note for note in said if output.error.removeprefix("longspan: ") not in note]
             return failure(say("The check found a problem."), output.error, places) + notes(said) + data
     return notice("warning", say("Cancelled."))
@@ -60,7 +60,7 @@ def describe_data(result: Result, printed: str, is_preference: bool = False) -> 
     ]
     if over:
         count = say("Rows over --max_length ({limit:,}), in red: {rows:,}.", limit=limit, rows=over)
-        remedy = say("Under Advanced settings > Data, --truncation_strategy says what becomes of them.")
+        remedy = say("To choose what happens to them, set --truncation_strategy under Advanced settings > Data.")
         verdict = notice("warning", count + " " + remedy)
     else:
         verdict = paragraph(say("No row is over --max_length ({limit}).", limit=f"{limit:,}" if limit else "∞"))
@@ -84,7 +84,7 @@ def _describe_verdict(result: Result) -> Markup:
     if not result["fits"]:
         return failure(say("It does not fit."), result["verdict"].removeprefix("It does not fit: "))
     if unchecked := result.get("unchecked"):
-        names = {"device": say("the device's memory"), "host": say("the host's memory"), "disk": say("the disk")}
+        names = {"device": say("the device's memory"), "host": say("CPU memory (RAM)"), "disk": say("the disk")}
         said = say("Whether it fits is not known, since this was not checked:")
         return notice("warning", said + " " + Markup(", ").join(names[name] for name in unchecked))
     longest = result["max_length_that_fits"]
@@ -99,16 +99,16 @@ def _describe_verdict(result: Result) -> Markup:
 def _describe_memory(result: Result) -> Markup:
     size = round(result["device_capacity_gib"], 1)
     needs = {
-        say("The least it needs"): (least := result.get("least_device_gib")),
+        say("Minimum for this run"): (least := result.get("least_device_gib")),
         say("This run"): result["device_gib"],
         say("Stock model"): result["baseline_device_gib"],
     }
     rows = [Bar(label, gib, f"{gib:,.2f} GiB", gib > size) for label, gib in needs.items() if gib is not None]
-    said = say("The line is what the device ({kind}) has: {size} GiB.", kind=result["device"], size=size)
+    said = say("The line marks the memory of the device ({kind}): {size} GiB.", kind=result["device"], size=size)
     if result["fits"] and least and round(least, 2) < round(result["device_gib"], 2):
-        said += " " + say("This run spends spare memory on speed. --device_memory limits that.")
+        said += " " + say("This run uses spare memory to go faster. To limit that, set --device_memory.")
     if result.get("memory_basis") == "bound":
-        said += " " + say("These are upper bounds: it may need far less.")
+        said += " " + say("These are upper bounds: the run may need far less.")
     return heading(say("Memory on each device")) + bars(rows, size) + paragraph(said)
 
 
@@ -118,7 +118,9 @@ def _describe_lengths(result: Result) -> Markup:
         split = f"seq_len {result['max_length']:,} → shard_len {shard:,}"
         lines.append(Markup("<b>{}</b> {}").format(split, say("(the longest row, and each device's share)")))
     if tile := result["settings"].get("tile_size"):
-        lines.append(Markup("<b>tile_size {:,}</b> {}").format(tile, say("(the most that a layer sees at once)")))
+        lines.append(
+            Markup("<b>tile_size {:,}</b> {}").format(tile, say("(the most tokens that a layer sees at once)"))
+        )
     return paragraph(Markup("<br>").join(lines))
 
 
@@ -126,7 +128,7 @@ def _describe_saving(result: Result) -> Markup:
     share, grouped, report = result.get("computed_share", 1), result.get("computed_share_if_grouped", 1), Markup()
     if share < 1:
         said = say(
-            "Rows of a step begin alike, so only about {share} of their tokens are computed.", share=percent(share)
+            "Rows in a step share prefixes, so only about {share} of their tokens are computed.", share=percent(share)
         )
         report += paragraph(said)
     if grouped < share:

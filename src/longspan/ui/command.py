@@ -1,4 +1,4 @@
-"""`longspan web-ui`: check the flags and take the port, before Gradio's slow import."""
+"""`longspan web-ui`: check the flags and bind the port first, so that errors come before Gradio's slow import."""
 
 import os
 import re
@@ -18,7 +18,7 @@ from longspan.utils.text import some
 
 
 def web_ui(**given: Any) -> None:
-    """Serve the page until Ctrl-C or SIGTERM. Runs go on after that."""
+    """Serve the page until Ctrl-C or SIGTERM. Training runs continue after the server ends."""
     if foreign := sorted(given.keys() - WebUiOptions.model_fields.keys()):
         raise Refused(f"web-ui does not take {some([f'--{name}' for name in foreign])}. Set that on the page.")
     options, _ = check_command_values(given, WebUiOptions)
@@ -45,7 +45,11 @@ def web_ui(**given: Any) -> None:
 
 
 def _token(path: Path) -> str:
-    """It is kept, so that an open page goes on after a restart. One that others could have read is replaced."""
+    """Read the access token from `path`, or create one.
+
+    The token is kept so that an open page still works after a restart. It is replaced if other users could have read
+    it.
+    """
     with suppress(OSError, ValueError):
         status, token = path.lstat(), path.read_text()
         if status.st_uid == os.getuid() and not status.st_mode & 0o077 and re.fullmatch("[0-9a-f]{48}", token):

@@ -1,4 +1,4 @@
-"""A field for every option of `sft`, made from the schema. Each label has the flag that errors call it by."""
+"""The training form: a field for every option of `sft`, made from the schema. Each label shows its flag."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _TITLES = {"Preference": "Preference tuning", "Ranks": "Parallel strategy", "Len
 
 
 class Form:
-    """It draws itself where it is made."""
+    """The form's fields. Creating a `Form` adds them to the current Gradio container."""
 
     def __init__(self) -> None:
         self.fields: dict[str, Component] = {}
@@ -28,7 +28,7 @@ class Form:
             self._add(
                 "rlhf_type",
                 label="Objective (--rlhf_type)",
-                info="sft learns the replies. The others learn from preferences.",
+                info="sft trains on the replies. The other objectives train on preferences.",
                 choices=[("sft", ""), *choices("rlhf_type")],
             )
         with gr.Row():
@@ -37,12 +37,12 @@ class Form:
         self._add(
             "adapters",
             label="Go on from an adapter (--adapters)",
-            info="A checkpoint to train further. Model may then stay empty.",
+            info="A checkpoint to train further. The Model field may then stay empty.",
         )
         self._add(
             "group_by_prefix",
             label="Group rows by document (--group_by_prefix)",
-            info="Rows about one document go into one step, which reads it once. Check shows the saving.",
+            info="Rows about one document share a step, so the document is computed once. Check shows the saving.",
         )
         self._add_advanced()
 
@@ -62,7 +62,7 @@ class Form:
         return from_fields({name: inputs[field] for name, field in self.fields.items()})
 
     def fill(self, options: dict[str, Any]) -> dict[Component, Any]:
-        """Updates for all fields, so that nothing is left of what the form held."""
+        """Updates that set the form to `options`. Every other field is reset, so no old value remains."""
         return {self.fields[name]: value for name, value in to_fields(options).items()}
 
     def _add_sequence_parallelism(self) -> None:
@@ -79,7 +79,7 @@ class Form:
 
 
 def option_field(name: str, **changes: Any) -> Component:
-    """Numbers are typed as text, so the schema alone says which are allowed."""
+    """Create the field for an option. Numbers get a text box, so that only the schema validates them."""
     common = {"value": to_fields({})[name], "label": f"--{name}", "info": option_help(name), "elem_id": name}
     common["interactive"] = True
     default = SftOptions.model_fields[name].default

@@ -1,4 +1,4 @@
-"""What a request must pass before Gradio sees it. Whoever can use the page can run code as the server's user."""
+"""Access control in front of Gradio. Whoever can use the page can run code as the server's user."""
 
 import base64
 import re
@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from longspan.utils.addresses import is_loopback
 
-# All that the page uses. Gradio also has routes that hand out files, fetch URLs and call components' methods.
+# The only routes that the page needs. Gradio's others hand out files, fetch URLs and call components' methods.
 _ROUTES = re.compile(
     r"/(|config|theme\.css|favicon\.ico|manifest\.json|(assets|static|svelte)/.+)"
     r"|/gradio_api/(info|app_id|run/\w+|queue/join|queue/data|heartbeat/\w+|upload|upload_progress|cancel|reset)"
@@ -25,8 +25,8 @@ _POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-a
 class Guard:
     app: ASGIApp
     login: str | None  # USER:PASSWORD
-    token: str | None  # in its place: the address has it once, and then a cookie does
-    cookie: str = "longspan"  # the name of that
+    token: str | None  # used when there is no login: sent once in the URL, and then in a cookie
+    cookie: str = "longspan"  # the cookie's name
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_policy(message: Message) -> None:
@@ -40,7 +40,7 @@ class Guard:
     def _refusal(self, request: HTTPConnection) -> Response | None:
         headers = request.headers
         host = headers.get("host", "")
-        # Gradio's own check trusts every port of localhost, and every origin once the host is another.
+        # Gradio's origin check is too lax: it trusts every port of localhost, and any origin on other hosts.
         if headers.get("origin") not in (None, f"http://{host}", f"https://{host}"):
             return PlainTextResponse("Requests from other sites are refused.", 403)
         if self.login:
@@ -48,11 +48,11 @@ class Guard:
             if not secrets.compare_digest(headers.get("authorization", "").encode(), expected):
                 challenge = {"WWW-Authenticate": 'Basic realm="longspan", charset="UTF-8"'}
                 return PlainTextResponse("Log in with the user and password of --login.", 401, challenge)
-        # A site that points its own name at 127.0.0.1 would count as the same origin.
+        # Block DNS rebinding: a site that points its name at 127.0.0.1 would pass the origin check.
         elif not is_loopback(re.sub(r":[0-9]+$", "", host).strip("[]")):
             return PlainTextResponse("Open this page as localhost, or start the server with --login.", 403)
         elif self._is_token(request.query_params.get("token")):
-            # So that the token does not stay in the address bar.
+            # Move the token into a cookie and redirect, so that it does not stay in the address bar.
             others = request.url.remove_query_params("token").query
             response = RedirectResponse(f"./?{others}" if others else "./", 303)
             response.set_cookie(self.cookie, str(self.token), httponly=True, samesite="lax")

@@ -21,7 +21,7 @@ _APPLY = (
 
 @cache
 def chinese() -> dict[str, str]:
-    """By the English text. An option's help is filed under its name, so that the English can be reworded."""
+    """The Chinese for each English text. zh.yaml keys an option's help by its name, so the English can be reworded."""
     book = yaml.safe_load(Path(__file__).with_name("zh.yaml").read_text("utf-8"))
     known = book["options"].keys() & SftOptions.model_fields.keys()
     helps = {option_help(name): literal(book["options"][name]) for name in known}
@@ -37,20 +37,20 @@ def option_help(name: str) -> str:
 
 
 def literal(text: str) -> str:
-    """Gradio 6.34 reads a help as Markdown, which has no escape there.
+    """Stop Gradio 6.34 from reading a help text as Markdown, which cannot be escaped there.
 
-    A mark followed by a line break opens nothing, and the style sheet hides the break.
+    A line break is put after each character that could start markup, which disables it. style.css hides the breaks.
     """
     return re.sub(r"(?<![A-Za-z0-9])_|\*|\](?=\()", "\\g<0>\n", text)
 
 
 def say(text: str, **values: object) -> Markup:
-    """Escaped text in both languages. The style sheet hides one, so results switch with the rest."""
+    """Format `text` as escaped HTML in both languages. style.css hides one, so switching language needs no redraw."""
     return _in_both(lambda code: translate(text, code).format(**values))
 
 
 def retell(message: str) -> Markup:
-    """An error or a note. The lines that zh.yaml has are translated, and the others stay in the command's English."""
+    """A command's error or note as HTML. Lines that zh.yaml has are translated, and the others stay in English."""
     lines = message.removeprefix("longspan: ").split("\n")
     return Markup("\n").join(_in_both(partial(translate, line)) if line in chinese() else line for line in lines)
 
@@ -67,7 +67,10 @@ def language_switch() -> gr.Radio:
 
 
 def connect(switch: gr.Radio, page: gr.Blocks) -> None:
-    """Call it when the page is complete. It changes the components' wording and never their content."""
+    """Make `switch` translate the page's labels, hints and buttons, but not its values.
+
+    Call it on the finished page.
+    """
     english = wording(page)
 
     def reword(inputs: dict[gr.Radio, str]) -> dict[gr.blocks.Block, object]:

@@ -1,7 +1,7 @@
-"""How the page and the server talk. `page.js` is the other half.
+"""How the page and the server talk. `page.js` is the browser's half.
 
-A button only tells the server what to do (`act`). What then happens is the server's to know, and the page keeps asking
-what to show (`follow`). No request lasts, so a reload or a network cut interrupts nothing. What the user has typed or
+A button only tells the server what to do (`act`). The server keeps all job state, and the page polls it for what to
+show (`follow`). Every request is short, so a reload or a network cut interrupts nothing. What the user has typed or
 chosen stays in the browser (`remember`).
 """
 
@@ -19,16 +19,17 @@ Handler = Callable[[Updates], Updates]
 
 
 def act(trigger: Any, handler: Handler, inputs: Collection[Component], outputs: Collection[Component]) -> Any:
-    """`handler` must return at once. Every view is brought up to date after it."""
+    """Call `handler` when `trigger` fires, and then refresh every view. `handler` must return at once."""
     return _connect(trigger, "act", handler, inputs, outputs)
 
 
 def follow(
     name: str, view: Handler, inputs: Collection[Component], outputs: Collection[Component], seconds: float = 1
 ) -> Any:
-    """Show what `view` returns while this tab is open, and at once when an input changes. Returns that event.
+    """Show what `view` returns, every `seconds` while this tab is open and whenever an input changes.
 
-    A view never sets what the user can: its answer may be older than their typing.
+    Returns the Gradio event. `view` must never set a value that the user can edit, because its answer may be older than
+    their typing.
     """
     script = f"longspan.poll('{name}', {seconds}, element, () => trigger('click'))"
     shown = gr.HTML("", html_template="", js_on_load=script, elem_classes="unseen")  # a digest of the last answer
@@ -43,12 +44,15 @@ def follow(
 
 
 def hidden(name: str | None = None, value: str = "") -> gr.Textbox:
-    """A value that the page holds for the server. With a name, it is remembered."""
+    """An invisible field that holds a value for the server. With a `name`, the value survives a reload."""
     return gr.Textbox(value, visible="hidden", container=False, show_label=False, elem_id=name)
 
 
 def clear_on_input(box: gr.HTML, fields: Collection[Component]) -> None:
-    """A message is about the fields as they were. Gradio's own event for typing misses deleting and pasting."""
+    """Clear the message in `box` when the user edits one of `fields`, since it was about their old values.
+
+    This uses the browser's input event, because Gradio's misses deleting and pasting.
+    """
     selector = ", ".join(f"#{field.elem_id}" for field in fields)
     box.js_on_load = f"addEventListener('input', event => event.target.closest('{selector}') && trigger('click'))"
     chosen = [field.input for field in fields if isinstance(field, gr.Dropdown)]
@@ -56,9 +60,10 @@ def clear_on_input(box: gr.HTML, fields: Collection[Component]) -> None:
 
 
 def remember(page: gr.Blocks, regularly: Any) -> Any:
-    """Keep every field that has an id through a reload, apart for each browser tab. Returns the event that restores.
+    """Keep the value of every field that has an id through a reload, separately for each browser tab.
 
-    A field in a section that was never opened does not report its changes, so they are also saved after `regularly`.
+    Returns the event that restores the values. A field in a section that was never opened does not report its changes,
+    so all values are also saved each time the event `regularly` fires.
     """
     kinds = (gr.Textbox, gr.Checkbox, gr.Dropdown, gr.Radio)
     fields = [x for x in page.blocks.values() if isinstance(x, kinds) and x.elem_id]
@@ -82,7 +87,7 @@ def _connect(
     def serve(*values: Any) -> Any:
         return handler(dict(zip(inputs, values, strict=True))) or gr.skip()
 
-    # Not preprocessed: Gradio would refuse a choice that it has not offered in this session.
+    # Skip preprocessing, in which Gradio would refuse a choice that it has not offered in this session.
     route = gr.on([], serve, inputs, outputs, api_name=name or handler.__name__.strip("_"), preprocess=False)
     script = f"(...data) => longspan.{manner}('{route['api_name']}', data.slice(0, {len(inputs)}))"
     return connect(None, inputs, outputs, js=script)

@@ -14,7 +14,7 @@ from longspan.ui.language import retell, say
 from longspan.utils.errors import Failed, Refused
 
 Kind = Literal["good", "busy", "warning", "error"]
-Places = Mapping[str, Sequence[str]]  # for each flag on a tab, the titles of the sections that hide its field
+Places = Mapping[str, Sequence[str]]  # flag -> the titles of the collapsible sections that contain its field
 
 _FLAG = re.compile(r"(?<![A-Za-z0-9/-])--([a-z][a-z0-9_]+)")
 
@@ -25,7 +25,7 @@ def notice(kind: Kind, text: str) -> Markup:
 
 
 def _with_whole_flags(text: str) -> Markup:
-    """A line may otherwise break after a flag's dashes."""
+    """Wrap each --flag in a span, so that the browser does not break a line after the dashes."""
     return Markup(_FLAG.sub(r'<span class="flag">\g<0></span>', str(escape(text))))
 
 
@@ -46,7 +46,7 @@ def folded(title: str, content: Markup) -> Markup:
 
 
 def failure(verdict: Markup, error: str, places: Places | None = None) -> Markup:
-    """The page's verdict, the error in the command's words, and where to find the flags that those name."""
+    """An error box with `verdict`, the command's error, and where on the page to find the flags that it names."""
     text = Markup("<b>{}</b>\n{}").format(verdict, retell(error))
     return notice("error", text + (_directions(error, places) if places else ""))
 
@@ -70,7 +70,7 @@ def refusal(error: Exception, places: Places | None = None) -> Markup:
 
 
 def explained_in(box: gr.HTML, places: Places | None = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Show a handler's refusal in `box`, one of its outputs."""
+    """A decorator that shows a handler's `Refused` or `Failed` error in `box`, which must be one of its outputs."""
 
     def decorate(handler: Callable[..., Any]) -> Callable[..., Any]:
         def at_once(*inputs: Any) -> Any:

@@ -4,16 +4,16 @@ window.longspan = (() => {
     const saved = JSON.parse(sessionStorage[KEY] ?? "{}"), views = {}, broken = new Set();
     let isRestored = false, actions = 0;
 
-    // Each of these classes shows a banner.
+    // Set or clear a class on the body, such as "offline". style.css shows a banner for each class.
     const mark = (name, isOn) => document.body.classList.toggle(name, isOn);
     const refresh = () => dispatchEvent(new Event("longspan"));
 
-    // Gradio's own client reloads the page after any request that fails, and ignores typing until then.
+    // Call the server directly. After a failed request, Gradio's client would ignore typing and then reload the page.
     async function call(name, data, signal) {
         try {
             const request = {method: "POST", headers: {"Content-Type": "application/json"}, signal};
             const url = new URL(`gradio_api/run/${name}`, location.origin + location.pathname);
-            // Nothing is kept in the session. Without one, Gradio copies the whole page for each request.
+            // Share one unused session. With no session, Gradio copies the whole page for each request.
             const response = await fetch(url, {...request, body: JSON.stringify({data, session_hash: "shared"})});
             const answer = await response.json();
             mark("offline", false);
@@ -32,7 +32,7 @@ window.longspan = (() => {
         return updates ?? [];
     }
 
-    // Gradio 6.34 does not tie these to their labels: a group of radio buttons, and a box with a copy button.
+    // Add the ARIA labels that Gradio 6.34 leaves off radio groups and text boxes with a copy button.
     function tieLabels() {
         for (const control of document.querySelectorAll("fieldset, label textarea:disabled"))
             control.ariaLabel = control.closest(".block").querySelector("[data-testid=block-info]")?.textContent;

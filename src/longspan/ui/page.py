@@ -1,4 +1,4 @@
-"""The page: three tabs, what leads from one to another, and what concerns them all."""
+"""Builds the page: its three tabs, the buttons that lead between them, and the header and banners."""
 
 import secrets
 from pathlib import Path
@@ -50,7 +50,7 @@ def build_page(home: Path, commands: Commands) -> gr.Blocks:
         _link_tabs(tabs, train, watch, trial)
 
         def choose_run(inputs: Updates) -> Updates:
-            """On a first visit: the newest that is going, and then on the Runs tab, or else the newest."""
+            """On a first visit, select the newest live run and open the Runs tab. With none, select the newest run."""
             listed = runs.listed()
             if inputs[watch.chosen] or not listed:
                 return {}
@@ -69,11 +69,13 @@ def build_page(home: Path, commands: Commands) -> gr.Blocks:
 
 
 def _banners() -> Markup:
-    """page.js says which are shown."""
+    """All the banners about the connection and uploads. page.js decides which are visible."""
     texts = {
-        "offline": notice("error", say("No connection to the server, so this page is not up to date. Jobs go on.")),
-        "lost": notice("error", say("The server did not answer your last click. See whether it had its effect.")),
-        "broken": notice("error", say("The server cannot bring this page up to date. Its terminal says why.")),
+        "offline": notice(
+            "error", say("No connection to the server, so this page is not up to date. Jobs keep running.")
+        ),
+        "lost": notice("error", say("The server did not answer your last click. Check whether it took effect.")),
+        "broken": notice("error", say("The server cannot update this page. The error is in the server's terminal.")),
         "uploading": notice("busy", say("Uploading…")),
         "waiting": notice("busy", say("Waiting for the server…")),
     }
@@ -81,7 +83,7 @@ def _banners() -> Markup:
 
 
 def _remembered(tabs: gr.Tabs, name: str) -> gr.Textbox:
-    """The id of the tab that is open."""
+    """A hidden field that holds the id of the open tab, so that a reload returns to that tab."""
     box = hidden(name)
     for tab in tabs.children:
         tab.select(None, outputs=box, js=f"() => (setTimeout(longspan.refresh), '{tab.id}')")
@@ -110,7 +112,7 @@ def _link_tabs(tabs: gr.Tabs, train: TrainTab, watch: RunsTab, trial: TryTab) ->
     act(watch.copy_button.click, explained(copy_settings), [watch.chosen], [tabs, watch.message, *form])
     act(watch.further_button.click, explained(train_further), [watch.chosen], [tabs, watch.message, *form])
     act(watch.try_button.click, explained(try_run), [watch.chosen], [tabs, watch.message, trial.picker.checkpoint])
-    # The Runs tab opens when a new run has begun. That run becomes the chosen one as the Train tab is left.
+    # Open the Runs tab once a new run has passed its checks. Leaving the Train tab selects that run.
     train.begun.change(None, train.begun, tabs, js=f"name => ({_SELECT})(name && 'runs')")
     leaving = [tab.select for tab in tabs.children[1:]]
     script = "name => [name || {__type__: 'update'}, '']"
@@ -126,7 +128,7 @@ def _result_of(run: Run) -> Path:
 
 
 def _follow_server(chat: Chat, held: gr.Row, holding: gr.HTML, free_button: gr.Button) -> Any:
-    """On every tab: what the chat keeps on the device, and whether this is still the server that made the page."""
+    """Poll the server on every tab: show which model the chat has loaded, and reload the page after a restart."""
     identity = secrets.token_hex(8)
     server = hidden(value=identity)
     server.change(None, server, js=f"identity => {{ if (identity !== '{identity}') location.reload() }}")

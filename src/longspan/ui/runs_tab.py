@@ -1,4 +1,4 @@
-"""The Runs tab. It only looks at the runs' folders, so no run depends on its being open."""
+"""The Runs tab. It reads all state from the runs' folders, so runs continue when the page is closed."""
 
 from pathlib import Path
 from typing import Any
@@ -47,11 +47,11 @@ class RunsTab:
                 self._status = gr.HTML(elem_id="status")
                 self._settings = gr.HTML(elem_id="settings")
                 self._log = gr.HTML(elem_id="log")
-        self._asked = hidden()  # the run that the question is about
+        self._asked = hidden()  # the run that the "Start over" confirmation is about
         self._connect()
 
     def choose(self, run: Run | None, language: str) -> Any:
-        """An update of the list. Without `run`, the choice stays as it is."""
+        """An update that refreshes the list of runs and selects `run`. Without `run`, the selection stays."""
         names = [(_entry(each, language), each.folder.name) for each in self._runs.listed()]
         return gr.update(choices=names, value=run.folder.name) if run else gr.update(choices=names)
 
@@ -87,9 +87,9 @@ class RunsTab:
         return {self.message: ""}
 
     def _resume(self, inputs: Updates) -> Updates:
-        if not (run := self.chosen_run(inputs)).is_alive():  # or else this is a second click
+        if not (run := self.chosen_run(inputs)).is_alive():  # if it is alive, this is a double click
             if not (checkpoint := self._resumptions.of(run).checkpoint):
-                raise Refused("Its checkpoints have just changed. See below what can be done now.")
+                raise Refused("This run's checkpoints have just changed. See its new status below.")
             run.resume(checkpoint)
         return {self.message: ""}
 
@@ -127,7 +127,10 @@ class RunsTab:
         }
 
     def _describe_unlisted(self, chosen: Run | None) -> Markup:
-        """For whoever closed the page before the refusal came."""
+        """Show the newest run's error if its start was refused.
+
+        The user may have closed the page before it appeared.
+        """
         run = next(iter(self._runs.all()), None)
         if not run or run == chosen or not run.never_began() or run.state() != "failed":
             return Markup()

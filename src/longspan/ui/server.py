@@ -1,4 +1,4 @@
-"""Gradio behind the guard, on a socket that is already listening."""
+"""Serves the Gradio app through `Guard`, on a socket that is already listening."""
 
 import os
 import signal
@@ -19,7 +19,7 @@ from longspan.utils.stopping import handlers_kept
 
 def serve(listener: socket.socket, home: Path, login: str | None, token: str | None) -> None:
     with tempfile.TemporaryDirectory(prefix="longspan-ui-") as scratch, closing(Commands()) as commands:
-        # Gradio has no argument for this. Left alone, it keeps uploads for good in a folder that all users can read.
+        # Gradio takes its upload folder only from this variable. By default it keeps uploads forever, readable by all.
         os.environ["GRADIO_TEMP_DIR"] = scratch
         app = gr.mount_gradio_app(
             FastAPI(openapi_url=None),
@@ -35,8 +35,8 @@ def serve(listener: socket.socket, home: Path, login: str | None, token: str | N
             pwa=False,
         )
         name, port = listener.getsockname()[:2]
-        guard = Guard(app, login, token, f"longspan-{port}")  # a browser sends a cookie to every port of its host
-        # An open page never closes its connection, so a shutdown does not wait for that.
+        guard = Guard(app, login, token, f"longspan-{port}")  # cookies are shared by all ports, so name it by port
+        # An open page never closes its connection, so wait only 1 second for connections at shutdown.
         config = uvicorn.Config(guard, log_level="warning", ws="none", timeout_graceful_shutdown=1)
         address = f"[{name}]:{port}" if ":" in name else f"{name}:{port}"
         address += f"/?token={token}" if token else ""

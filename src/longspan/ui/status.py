@@ -1,4 +1,4 @@
-"""A run, drawn: its state, what Resume would do, its progress, its curves and its settings."""
+"""Draws a run: its state, what Resume would do, its progress, its curves and its settings."""
 
 import math
 from datetime import timedelta
@@ -19,7 +19,7 @@ from longspan.ui.values import as_text
 def describe_run(run: Run, state: State, resumption: Resumption | None = None) -> Markup:
     events, output = run.events(), run.output()
     report, progress = _describe_state(run, state, events), progress_of(events)
-    # The folder is made when the weights have loaded.
+    # The output folder is created only after the weights load, so it counts as missing only once steps are done.
     if output and progress and progress.steps and not output.exists():
         said = say("The output folder has been moved or deleted. To resume the run here, move it back.")
         report += notice(
@@ -75,7 +75,7 @@ def _describe_resumption(found: Resumption) -> Markup:
     name = found.checkpoint.name if found.checkpoint else ""
     match found.verdict:
         case "reading":
-            return notice("busy", say("Reading the checkpoints, to see where it can go on from…"))
+            return notice("busy", say("Reading the checkpoints, to find one to resume from…"))
         case "whole":
             said = say("Resume goes on from {name}.", name=name)
             return (

@@ -1,4 +1,4 @@
-"""The Train tab: the form, the check, a run's start, and the way in and out of YAML."""
+"""The Train tab: the form, the Check and Start buttons, and saving and loading YAML."""
 
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from longspan.ui.values import SHARE_ROWS, SIZE, command_line, from_yaml, to_yam
 from longspan.utils.errors import Refused
 from longspan.utils.notices import collected
 
-# The browser makes the file, so the server hands out none.
+# The browser creates the YAML download itself, so that the server never has to serve files.
 _DOWNLOAD = """text => {
     const link = {href: URL.createObjectURL(new Blob([text])), download: "longspan.yaml"};
     if (text) Object.assign(document.createElement("a"), link).click();
@@ -52,8 +52,9 @@ class TrainTab:
                 self._report = gr.HTML(elem_id="report")
         self._yaml, self._check_name = hidden(), hidden("check-name")
         self.started = hidden("started-run")  # the run that Start has launched
-        self.awaited = hidden()  # the same, until the user leaves the tab
-        self.unrefused, self.begun = hidden(), hidden()  # the same again: unless it fails its checks, and after them
+        self.awaited = hidden()  # that run's name, until the user leaves the tab
+        # `unrefused` is `awaited` unless that run has failed its checks. `begun` is `awaited` once it has passed them.
+        self.unrefused, self.begun = hidden(), hidden()
         self._connect()
 
     def _connect(self) -> None:
@@ -80,7 +81,7 @@ class TrainTab:
             options, command = {}, "\n".join(f"# {line}" for line in str(error).splitlines())
         check, run = self._checks.named(inputs[self._check_name]), self._runs.named(inputs[self.started])
         is_over = bool(run and run.never_began())
-        if run and is_over and run.options == options and run.state() == "failed":  # which outdates any check
+        if run and is_over and run.options == options and run.state() == "failed":  # the run's error replaces the check
             report = Markup()
         elif check:
             report = describe_check(check, check.options != options, self.form.places)
@@ -100,7 +101,10 @@ class TrainTab:
         }
 
     def _describe_start(self, run: Run, is_of_form: bool) -> Markup:
-        """A run checks all that it can before it loads weights or writes, so those checks are not repeated here."""
+        """Draw the state of the run that Start launched. `is_of_form` says whether the form still has its options.
+
+        A run checks all that it can before it loads weights or writes files, so the page only shows the outcome.
+        """
         if _is_starting(run):
             printed = last_lines(run.log().partition("\n")[2], 3)
             return notice("busy", say("Checking the model, the data and the output folder…")) + verbatim(printed)

@@ -1,4 +1,4 @@
-"""Between the form's fields, the options of `sft`, its command line and its YAML file."""
+"""Converts between the form's fields, the options of `sft`, its command line and its YAML file."""
 
 import json
 import re
@@ -21,7 +21,7 @@ Shown = str | bool  # what a field holds
 
 SHARE_ROWS = "share_rows"  # the checkbox for sequence parallelism, which is not an option
 SIZE = "sequence_parallel_size"
-VERBATIM = ("system",)  # spaces around these are part of the value
+VERBATIM = ("system",)  # options whose leading and trailing spaces are kept
 
 
 def is_switch(name: str) -> bool:
@@ -29,7 +29,7 @@ def is_switch(name: str) -> bool:
 
 
 def choices(name: str) -> list[str]:
-    """The values that an option lists. It may also take others, such as a number."""
+    """The fixed choices of an option, such as "auto". The option may also take other values, such as a number."""
     return [] if takes_several(name) else [form for form in forms(name) if not form.isupper()]
 
 
@@ -42,7 +42,7 @@ def as_text(value: Any) -> str:
 
 
 def to_fields(options: dict[str, Any]) -> dict[str, Shown]:
-    """Every field. An option that is not given leaves its box empty, or its switch or list at the default."""
+    """The value of every field for `options`. An absent option gives an empty box, or a switch's or list's default."""
     fields: dict[str, Shown] = {}
     for name, field in SftOptions.model_fields.items():
         value = options.get(name, field.default if choices(name) else None)
@@ -62,7 +62,7 @@ def from_fields(fields: dict[str, Shown | None]) -> dict[str, Any]:
             several = isinstance(value, str) and takes_several(name)
             given[name] = [line.strip() for line in str(value).split("\n") if line.strip()] if several else value
     given[SIZE] = (fields[SIZE] or 1) if fields[SHARE_ROWS] else None
-    with collected():  # the form is read at every keystroke, and the check and the run give the notices
+    with collected():  # hide notes: this runs at every keystroke, and Check and Start show them anyway
         options = check_values(given).model_dump(mode="json", exclude_unset=True)
     if options.get(SIZE) == 1:
         raise Refused("Sequence parallelism needs 2 devices or more. Raise the number, or switch it off.")
@@ -70,14 +70,14 @@ def from_fields(fields: dict[str, Shown | None]) -> dict[str, Any]:
 
 
 def numbers(text: str) -> list[str]:
-    """Parted by spaces or commas. 16,384 could be one number or two."""
+    """Split `text` into numbers at spaces or commas. Refuse "16,384", which could be one number or two."""
     if unclear := re.search(r"(?<![0-9.,])[1-9][0-9]?,[0-9]{3}\b|[0-9]+,0[0-9]{2}\b", text):
         raise Refused(f"Write thousands without a comma, and put a space between two numbers.\n{unclear[0]}")
     return re.findall(r"[^\s,;\uff0c\u3001]+", text)
 
 
 def to_flags(options: dict[str, Any]) -> list[str]:
-    """No value can pass for a flag, nor for -h."""
+    """Turn options into command-line words. A value that begins with "-" is written as --name=value."""
     words = []
     for name, value in options.items():
         values = list(map(str, value)) if isinstance(value, list) else [as_text(value)]
@@ -95,7 +95,7 @@ def training_words(options: dict[str, Any]) -> list[str]:
 
 
 def command_line(words: Sequence[str]) -> str:
-    """For people to read and paste. It is never run."""
+    """The command as shell text, for people to read and paste. The server never runs this text."""
     return shlex.join(["longspan", *words])
 
 
@@ -104,9 +104,9 @@ def to_yaml(options: dict[str, Any]) -> str:
 
 
 def from_yaml(path: Path) -> tuple[dict[str, Any], list[str]]:
-    """The options, and notices about what the form will not keep."""
+    """Read a YAML config. Return its options, and notes about values that the form cannot hold."""
     with collected() as notices:
         options = check_values(read_config(path)).model_dump(mode="json", exclude_unset=True)
     defaults = SftOptions()
     empty = (name for name, value in options.items() if value in ("", []) and value != getattr(defaults, name))
-    return options, notices + [f"A value is empty in the file. Here that means its default.\n--{x}" for x in empty]
+    return options, notices + [f"This flag is empty in the file, so the form uses its default.\n--{x}" for x in empty]

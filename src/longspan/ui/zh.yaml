@@ -1,14 +1,14 @@
 # Whatever is missing here is shown in English.
 
-page: # by the English text
+page: # keyed by the English text
   Fine-tune language models on very long text: 用超长文本微调语言模型
   Language: 语言
   Train: 训练
   Runs: 任务
   Try: 试用
-  No connection to the server, so this page is not up to date. Jobs go on.: 与服务器的连接已断开，页面内容不是最新的。任务仍在继续。
-  The server did not answer your last click. See whether it had its effect.: 服务器没有响应上一次点击。请确认它是否已生效。
-  The server cannot bring this page up to date. Its terminal says why.: 服务器无法更新本页面。原因见它的终端输出。
+  No connection to the server, so this page is not up to date. Jobs keep running.: 与服务器的连接已断开，页面内容不是最新的。任务仍在继续。
+  The server did not answer your last click. Check whether it took effect.: 服务器没有响应上一次点击。请确认它是否已生效。
+  The server cannot update this page. The error is in the server's terminal.: 服务器无法更新本页面。原因见它的终端输出。
   Uploading…: 正在上传…
   Waiting for the server…: 正在等待服务器…
   The chat keeps {name} loaded.: 对话使用的 {name} 仍占用着设备。
@@ -35,13 +35,13 @@ page: # by the English text
   Uploaded {name}, in place of the one with its name or content.: 已上传 {name}，并替换了同名或内容相同的文件。
   Tuning type (--tuner_type): 微调方式（--tuner_type）
   Objective (--rlhf_type): 训练目标（--rlhf_type）
-  sft learns the replies. The others learn from preferences.: sft 学习回答本身，其余的从偏好中学习。
+  sft trains on the replies. The other objectives train on preferences.: sft 学习回答本身，其余的从偏好中学习。
   Longest row (--max_length): 最大长度（--max_length）
   Output folder (--output_dir): 输出目录（--output_dir）
   Go on from an adapter (--adapters): 在已有适配器上训练（--adapters）
-  A checkpoint to train further. Model may then stay empty.: 要进一步训练的检查点。此时“模型”可以留空。
+  A checkpoint to train further. The Model field may then stay empty.: 要进一步训练的检查点。此时“模型”可以留空。
   Group rows by document (--group_by_prefix): 按文档分组（--group_by_prefix）
-  Rows about one document go into one step, which reads it once. Check shows the saving.: 同一文档的样本放进同一步，文档只读一次。“检查”会显示能节省多少。
+  Rows about one document share a step, so the document is computed once. Check shows the saving.: 同一文档的样本放进同一步，文档只读一次。“检查”会显示能节省多少。
   Advanced settings: 高级设置
   Tuning: 微调
   Data: 数据
@@ -61,7 +61,7 @@ page: # by the English text
   Save as YAML: 保存为 YAML
   Load YAML: 加载 YAML
   Loaded {name}.: 已加载 {name}。
-  A value is empty in the file. Here that means its default.: 文件中有一个值为空。在这里表示使用默认值。
+  This flag is empty in the file, so the form uses its default.: 文件中这个选项的值为空，因此表单使用它的默认值。
   A value begins with -, like a flag. If it is a file, put ./ before it.: 有一个值以 - 开头，会被当作选项。如果它是文件，请在前面加上 ./。
   Sequence parallelism needs 2 devices or more. Raise the number, or switch it off.: 序列并行至少需要 2 个设备。请增加设备数量，或将其关闭。
   No model was named. Add --model with a hub id or a folder.: 还没有指定模型。请在 --model 中填写 Hub ID 或目录。
@@ -70,7 +70,7 @@ page: # by the English text
   No run was started.: 没有启动任务。
   Cancelled. No run was started.: 已取消，没有启动任务。
   These settings were started at {time}. See the Runs tab.: 这组设置已于 {time} 开始训练。请查看“任务”页。
-  A run with these very settings is going. See the Runs tab.: 已有设置完全相同的任务在运行。请查看“任务”页。
+  A run with the same settings is still going. See the Runs tab.: 已有设置完全相同的任务在运行。请查看“任务”页。
 
   Name a model and data. Check then shows what would be learnt, and whether it fits.: 填好模型和数据后点击“检查”，可以看到模型将学习的内容，以及显存是否够用。
   Check does not read checkpoints. A run that resumes is checked when you start it.: “检查”不读取检查点。继续训练的任务会在开始时检查。
@@ -80,7 +80,7 @@ page: # by the English text
   Working out the memory…: 正在估算显存…
   Rows by length in tokens: 样本长度分布（token 数）
   "Rows over --max_length ({limit:,}), in red: {rows:,}.": 超过 --max_length（{limit:,}）的样本有 {rows:,} 条，以红色标出。
-  Under Advanced settings > Data, --truncation_strategy says what becomes of them.: 处理方式由“高级设置 > 数据”中的 --truncation_strategy 决定。
+  To choose what happens to them, set --truncation_strategy under Advanced settings > Data.: 处理方式由“高级设置 > 数据”中的 --truncation_strategy 决定。
   No row is over --max_length ({limit}).: 没有样本超过 --max_length（{limit}）。
   "A sample row: the model learns the marked part": 样本示例：模型学习高亮的部分
   "A sample row: the marked replies are scored": 样本示例：高亮的回答会被打分
@@ -90,19 +90,19 @@ page: # by the English text
   It does not fit.: 放不下。
   "Whether it fits is not known, since this was not checked:": 无法确定是否放得下，因为没有检查：
   the device's memory: 设备显存
-  the host's memory: 主机内存
+  CPU memory (RAM): 主机内存
   the disk: 磁盘
   Memory on each device: 每个设备的显存（CPU 上为内存）
   This run: 本次训练
-  The least it needs: 最少需要
-  This run spends spare memory on speed. --device_memory limits that.: 本次训练用富余的显存换取速度，可用 --device_memory 加以限制。
+  Minimum for this run: 本次训练最少需要
+  This run uses spare memory to go faster. To limit that, set --device_memory.: 本次训练用富余的显存换取速度，可用 --device_memory 加以限制。
   Stock model: 原生模型
-  "The line is what the device ({kind}) has: {size} GiB.": 竖线是设备（{kind}）的容量：{size} GiB。
-  "These are upper bounds: it may need far less.": 这些是上界，实际可能少得多。
-  "Rows of a step begin alike, so only about {share} of their tokens are computed.": 同一步中的样本开头相同，因此只需计算约 {share} 的 token。
+  "The line marks the memory of the device ({kind}): {size} GiB.": 竖线是设备（{kind}）的容量：{size} GiB。
+  "These are upper bounds: the run may need far less.": 这些是上界，实际可能少得多。
+  "Rows in a step share prefixes, so only about {share} of their tokens are computed.": 同一步中的样本开头相同，因此只需计算约 {share} 的 token。
   "With rows grouped by document, about {share} of the tokens would be computed.": 若按文档分组，则只需计算约 {share} 的 token。
   (the longest row, and each device's share): （最长的样本，以及每个设备分到的长度）
-  (the most that a layer sees at once): （每层一次最多处理的长度）
+  (the most tokens that a layer sees at once): （每层一次最多处理的 token 数）
   The whole plan: 完整的估算结果
   The whole report: 完整的数据报告
 
@@ -133,14 +133,14 @@ page: # by the English text
   Stopped.: 已停止。
   Finished.: 已完成。
   Finished early, since validation no longer improved.: 验证指标不再提升，已提前完成。
-  Reading the checkpoints, to see where it can go on from…: 正在读取检查点，确定可以从哪里继续…
+  Reading the checkpoints, to find one to resume from…: 正在读取检查点，确定可以从哪里继续…
   Resume goes on from {name}.: 点击“继续训练”将从 {name} 继续。
   "Newer ones are damaged:": 更新的检查点已损坏：
   "It cannot be resumed: with --save_only_model, its checkpoints have no optimizer state.": 无法继续训练：由于设置了 --save_only_model，检查点中没有优化器状态。
   "It cannot be resumed: all its checkpoints are damaged.": 无法继续训练：所有检查点都已损坏。
   "It cannot be resumed: it has no checkpoint.": 无法继续训练：没有检查点。
   Its checkpoints could not be checked. Resume tries {name}.: 未能校验检查点。点击“继续训练”将尝试 {name}。
-  Its checkpoints have just changed. See below what can be done now.: 检查点刚刚发生了变化。现在可以做什么，请见下方。
+  This run's checkpoints have just changed. See its new status below.: 这个任务的检查点刚刚发生了变化。最新状态请见下方。
   The output folder has been moved or deleted.: 输出目录已被移动或删除。
   The output folder has been moved or deleted. To resume the run here, move it back.: 输出目录已被移动或删除。要在这里继续训练，请把它移回原处。
   This run has no checkpoint.: 这个任务没有检查点。
@@ -167,7 +167,7 @@ page: # by the English text
   The base model, if it has moved since training.: 基座模型。训练之后位置有变时才需要填写。
   "Most tokens in a prompt and its reply. Default: the model's limit.": 提示词加回答最多的 token 数。默认为模型的上限。
   "Checkpoint: {path}": 检查点：{path}
-  Another one is still going. Wait for it, or cancel it.: 上一个还在进行。请等它结束，或将其取消。
+  The previous job on this tab is still running. Wait for it, or cancel it.: 本页的上一个任务还在进行。请等它结束，或将其取消。
   Saved in {path}: 已保存到 {path}
 
   Ask: 提问
@@ -182,7 +182,7 @@ page: # by the English text
   New chat: 新对话
   The first question loads the model. It then stays on the device, with what it has read.: 第一次提问会加载模型。之后模型和它读过的内容都会留在设备上。
   "Document: {path}": 文档：{path}
-  Waiting for the reply before it…: 正在等待上一个回答…
+  Waiting for the previous reply…: 正在等待上一个回答…
   Loading the model…: 正在加载模型…
   "Reading: {done:,} of {total:,} tokens…": 正在阅读：{done:,} / {total:,} 个 token…
   Writing…: 正在回答…
@@ -200,7 +200,7 @@ page: # by the English text
   Depths (--needle_depths): 深度（--needle_depths）
   0 is the start of the text, and 1 is its end.: 0 为文本开头，1 为结尾。
   Text to hide it in (--haystack): 背景文本（--haystack）
-  "Optional: a text file like those that you work with.": 可选：与实际使用场景相近的文本文件。
+  "Optional: a text file similar to your real documents.": 可选：与实际使用场景相近的文本文件。
   Run the test: 开始测试
 
   Export: 导出
@@ -209,7 +209,7 @@ page: # by the English text
   A new or empty folder on the server.: 服务器上的新目录或空目录。
   No folder was named. Name a new or empty one.: 还没有指定目录。请填写一个新目录或空目录。
 
-options: # the help of each, by its name
+options: # each option's help, keyed by the option's name
   model: 因果语言模型的 Hub ID 或本地目录。必填。
   torch_dtype: 权重和激活的数据类型。auto：GPU 上为 bfloat16（旧卡为 float16），CPU 上为 float32。
   attn_impl: 注意力算子。auto：通过自检的最快算子。sdpa：PyTorch 自带算子中第一个通过自检的。

@@ -4,7 +4,7 @@ import ipaddress
 
 
 def is_loopback(name: str) -> bool:
-    """By its spelling: what another name resolves to depends on where it is asked, and on whoever owns it."""
+    """Whether `name` is "localhost" or a loopback IP address. Names are not resolved, since DNS cannot be trusted."""
     try:
         return ipaddress.ip_address(name).is_loopback
     except ValueError:

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 class Card(NamedTuple):
     name: str
-    gib: float  # as CUDA reports it, which is less than the card is sold with
+    gib: float  # memory as CUDA reports it, which is less than the advertised size
     half_tflops: float  # dense bf16 or fp16, summed in fp32
     single_tflops: float  # fp32, without TF32
     memory_rate: float  # GB/s
     host_rate: float  # GB/s over PCIe, estimated for a long copy
-    peer_rate: float  # GB/s to another card of the machine, estimated likewise: over NVLink, or else through the host
+    peer_rate: float  # estimated GB/s to another card in the machine, over NVLink or else through CPU memory
     has_bfloat16: bool = True
 
 
@@ -33,7 +33,7 @@ CARDS = {
     "h200": Card("H200", 139.7, 989, 67, 4800, 40, 350),
     "b200": Card("B200", 178.3, 2250, 75, 8000, 40, 650),
 }
-USUAL_CARD = CARDS["a100"]  # whose rates stand for those of a card that is not known
+USUAL_CARD = CARDS["a100"]  # its speeds are assumed for a card that is not in the table
 
 
 def find_card(name: str) -> str | None:
@@ -47,4 +47,6 @@ def find_card(name: str) -> str | None:
 def card_key(name: str) -> str:
     if key := find_card(name):
         return key
-    raise ValueError(f"it must be one of {', '.join(CARDS)}. For another card, take a similar one and --device_memory")
+    raise ValueError(
+        f"it must be one of {', '.join(CARDS)}. For another card, name a similar one and set --device_memory"
+    )

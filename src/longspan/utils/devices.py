@@ -15,7 +15,7 @@ import torch
 GIB = 2**30
 # The share of free memory that a plan may count on. The rest is for fragmentation and for what the trace cannot see.
 USABLE = 0.92
-# Versions 2 and 1: the folder, the file with the limit, and the memory that cannot be reclaimed.
+# For cgroup v2 and v1: the folder, the file with the limit, and the memory.stat keys of unreclaimable memory.
 _CGROUPS = {
     "": (Path("/sys/fs/cgroup"), "memory.max", ("anon", "shmem")),
     "memory": (Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes", ("total_rss", "total_shmem")),
@@ -40,7 +40,7 @@ def usable_memory(device: torch.device) -> float:
 
 
 def process_limit(name: str) -> int:
-    """What `ulimit` allows, such as RLIMIT_AS."""
+    """The limit that `ulimit` sets on a resource such as "RLIMIT_AS", or `sys.maxsize` if there is none."""
     if sys.platform == "win32":
         return sys.maxsize
     import resource
@@ -50,13 +50,16 @@ def process_limit(name: str) -> int:
 
 
 def local_ranks() -> int:
-    """The ranks that share this machine's memory and disks."""
+    """The number of ranks that share this machine's memory and disks."""
     count = os.environ.get("LOCAL_WORLD_SIZE", "")
     return max(1, int(count)) if count.isdecimal() else 1
 
 
 def _left_in_container() -> int:
-    """A container or a Slurm job is ended at its own limit, whatever the machine has free. Cached files give way."""
+    """Bytes left under this process's cgroup memory limits. The file cache counts as free.
+
+    A container or a Slurm job is killed at its limit, however much RAM the machine has free.
+    """
     left = sys.maxsize
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
@@ -64,7 +67,7 @@ def _left_in_container() -> int:
             if controller in _CGROUPS:
                 root, limit, held = _CGROUPS[controller]
                 for folder in (root / x.relative_to("/") for x in (Path(group), *Path(group).parents)):
-                    with suppress(OSError, ValueError, KeyError):  # no limit reads "max"
+                    with suppress(OSError, ValueError, KeyError):  # the file holds "max" if there is no limit
                         used = dict(each.split() for each in (folder / "memory.stat").read_text().splitlines())
                         left = min(left, int((folder / limit).read_text()) - sum(int(used[x]) for x in held))
     return max(left, 0)
@@ -86,7 +89,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """`tensor` on `device`. An ordinary copy from the host would wait for all work that is queued there."""
+    """Move `tensor` to `device` without blocking. An ordinary copy from the CPU would wait for all queued GPU work."""
     return tensor.to(device, non_blocking=tensor.is_cpu)
 
 
@@ -99,8 +102,10 @@ def is_host_full(error: BaseException) -> bool:
 
 
 def is_gpu_full(error: BaseException) -> bool:
-    """Only PyTorch's allocator raises OutOfMemoryError. The driver and the libraries that allocate for themselves
-    report it in words.
+    """Whether `error` means that the GPU is out of memory.
+
+    Only PyTorch's allocator raises OutOfMemoryError. The driver and libraries such as cuBLAS raise a RuntimeError,
+    which is recognised by its text.
     """
     is_reported = isinstance(error, RuntimeError) and bool(_GPU_FULL.search(str(error)))
     return is_reported or isinstance(error, torch.OutOfMemoryError)
@@ -115,10 +120,11 @@ def unfragmented(device: torch.device, frugal: bool = True) -> Iterator[None]:
 
 @contextmanager
 def _mapped_tensors(frugal: bool) -> Iterator[None]:
-    """Under glibc, a `frugal` run gives each large tensor its own mapping, which freeing it returns.
+    """Tune glibc's malloc for CPU tensors.
 
-    Otherwise tensors of up to 32 MiB share the heap, which never shrinks. Reusing it costs no page faults.
-    The setting is the whole process's, so it ends with the values that glibc reaches by itself.
+    With `frugal`, each tensor of 1 MiB or more gets its own mmap, so freeing it returns the memory to the system.
+    Otherwise tensors of up to 32 MiB share the heap, which never shrinks but is reused without page faults. The setting
+    affects the whole process, so on exit it is set to the values that glibc would reach by itself.
     """
     if platform.libc_ver()[0] != "glibc":
         yield
@@ -135,9 +141,10 @@ def _mapped_tensors(frugal: bool) -> Iterator[None]:
 
 @contextmanager
 def _expandable_segments(device: torch.device) -> Iterator[None]:
-    """Without them, gigabytes that rows of other lengths have freed stay reserved in pieces that are too small.
+    """Turn on the CUDA allocator's expandable segments, where they work and the user has not configured it.
 
-    They need the driver's virtual memory, which virtual GPUs lack and which under WSL2 fails only after a while.
+    Without them, rows of varying length leave gigabytes reserved in fragments that are too small to reuse. They need
+    the driver's virtual memory API. Virtual GPUs lack it, and under WSL2 it fails only after a while.
     """
     is_supported = sys.platform == "linux" and "microsoft" not in platform.release().lower() and not torch.version.hip
     if not is_supported or _is_allocator_configured():
@@ -157,7 +164,7 @@ def _expandable_segments(device: torch.device) -> Iterator[None]:
 
 
 def _is_allocator_configured() -> bool:
-    # torch 2.11 does not tell what a program has set.
+    # torch 2.11 has no function that reads the allocator settings which a program has made.
     in_program = getattr(torch._C, "_accelerator_getAllocatorSettings", str)() not in ("", f"{_EXPANDABLE}:False")
     in_environment = any(os.environ.get(name) for name in _ALLOCATOR_VARIABLES)
     return in_program or in_environment or torch.cuda.get_allocator_backend() != "native"

@@ -12,7 +12,7 @@ class Refused(ValueError):
 
 
 class BadFlags(Refused):
-    """All that is wrong with some flags, one problem to a line."""
+    """Every problem found in the flags, one to a line."""
 
     def __init__(self, problems: list[str]) -> None:
         super().__init__(problems)
@@ -33,7 +33,7 @@ def first_line(error: BaseException) -> str:
 
 @contextmanager
 def paths_checked() -> Iterator[None]:
-    """For set-up, where whatever the system refuses is something that the user has named."""
+    """Turn an OSError into `Refused`. Use it during set-up, where every path comes from the user."""
     try:
         yield
     except OSError as error:
@@ -43,16 +43,16 @@ def paths_checked() -> Iterator[None]:
 
 
 def explain(error: BaseException) -> None:
-    """Print one of those errors, or an interruption, as the command does."""
+    """Print a `Refused`, `Failed` or KeyboardInterrupt to stderr as "longspan: ...", unless another process does."""
     if not is_shown_elsewhere(error):
         message = "interrupted." if isinstance(error, KeyboardInterrupt) else printable(str(error))
-        with suppress(OSError):  # the exit status must still tell
+        with suppress(OSError):  # a broken stderr must not change the exit status
             for line in message.split("\n") if isinstance(error, BadFlags) else [message]:
                 print(f"longspan: {line}", file=sys.stderr, flush=True)
 
 
 def shown_elsewhere(error: BaseException) -> BaseException:
-    """Mark an error that every rank raises, and that another process prints."""
+    """Mark `error` so that this process does not print it. Every rank raises it, and another process prints it."""
     vars(error)["is_shown_elsewhere"] = True
     return error
 

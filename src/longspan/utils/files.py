@@ -8,12 +8,15 @@ from longspan.utils.errors import Failed, Refused
 
 
 def user_path(name: str | os.PathLike[str]) -> Path:
-    """With ~ expanded. `Path.expanduser` would raise for ~name, which is more often a slip than a user."""
+    """The path with ~ expanded. `Path.expanduser` would raise for an unknown ~name, which is usually just a typo."""
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def write_result(name: str, lines: Iterable[str]) -> None:
-    """Under another name first, so that nothing half-written is left. A pipe or a terminal is written to directly."""
+    """Write `lines` to a temporary file and rename it to `name`, so that no half-written file is left.
+
+    A symlink, a pipe or a terminal is written to directly.
+    """
     path = user_path(name)
     partial = (
         path
@@ -33,7 +36,7 @@ def write_result(name: str, lines: Iterable[str]) -> None:
 
 
 def check_new_folder(name: str) -> Path:
-    """An --output_dir that holds nothing yet and can be written. It is not created."""
+    """Return the path of an --output_dir, or refuse it if it has files or is not writable. It is not created."""
     folder = user_path(name).resolve()
     check_writable(folder)
     if folder.exists() and any(folder.iterdir()):
@@ -42,7 +45,7 @@ def check_new_folder(name: str) -> Path:
 
 
 def check_writable(folder: Path, doing: str = "write", flag: str = "--output_dir") -> None:
-    """It need not exist yet."""
+    """Refuse `folder` unless it is writable or could be created."""
     if not (existing := nearest_existing(folder)).is_dir() or not os.access(existing, os.W_OK):
         raise Refused(f"Cannot {doing} to {folder}: {existing} is not a writable folder. Give another {flag}.")
 

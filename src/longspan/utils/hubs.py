@@ -1,4 +1,7 @@
-"""Which hub serves a name. On ModelScope the same name may have another owner, so only --use_hf false asks it."""
+"""Fetching from the Hugging Face hub or ModelScope, with errors that say why a fetch failed.
+
+ModelScope is used only with --use_hf false, never as a fallback: the same name may have another owner there.
+"""
 
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
@@ -25,7 +28,10 @@ def from_a_hub(
     from_hugging_face: Callable[[], Fetched],
     from_modelscope: Callable[[bool], Fetched],
 ) -> Fetched:
-    """`what` is as in "The model a/b". `from_modelscope` is told whether to look in its cache alone."""
+    """Fetch from the hub that `use_hf` selects, and turn any failure into `Refused`.
+
+    `what` begins the messages, as in "The model a/b". `from_modelscope(True)` must read only the local cache.
+    """
     tried = f"{what} is not a local file or folder"
     if use_hf is False:
         return _from_modelscope(what, tried, from_modelscope)
@@ -33,7 +39,7 @@ def from_a_hub(
         return from_hugging_face()
     except Refused:
         raise
-    except Exception as error:  # those of its transport share no base class with its own
+    except Exception as error:  # huggingface_hub's errors and its HTTP library's have no common base class
         why = _why_absent(what, error)
     elsewhere = "" if use_hf is True else " If it is on ModelScope, add --use_hf false."
     raise Refused(f"{tried}, and {why}. {_remedy()}{elsewhere}")
@@ -46,12 +52,12 @@ def _from_modelscope(what: str, tried: str, fetch: Callable[[bool], Fetched]) ->
         return _cached_if_need_be(what, fetch)
     except Refused:
         raise
-    except Exception as error:  # its errors share no base class either
+    except Exception as error:  # ModelScope's errors have no common base class
         raise Refused(f"{tried}; ModelScope did not serve it ({first_line(error)}). {_remedy()}") from error
 
 
 def _why_absent(what: str, error: BaseException) -> str:
-    """Refuses with a remedy of its own, unless the hub lacks the name or cannot be reached."""
+    """The reason for a failed fetch, if the name is unknown or the hub unreachable. Other causes raise `Refused`."""
     answer = next((each for each in _causes(error) if isinstance(each, HfHubHTTPError)), None)
     if constants.HF_HUB_OFFLINE:
         return "it is not in the Hugging Face cache (HF_HUB_OFFLINE is set)"
@@ -71,12 +77,12 @@ def _why_absent(what: str, error: BaseException) -> str:
     if any(isinstance(each, ConnectionError | TimeoutError) or _is_of_transport(each) for each in _causes(error)):
         return "the Hugging Face hub cannot be reached"
     raise Refused(
-        f"{what} could not be fetched: {first_line(error)}. Check the cache's folder and its disk."
+        f"{what} could not be fetched: {first_line(error)}. Check the Hugging Face cache folder and its disk."
     ) from error
 
 
 def _is_of_transport(error: BaseException) -> bool:
-    """By name, since huggingface_hub has changed its HTTP library between the versions that are supported."""
+    """Whether `error` is a network error. It goes by class name, as huggingface_hub has changed its HTTP library."""
     return any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
 
 

@@ -24,7 +24,7 @@ def notify(*texts: str) -> None:
 
 @contextmanager
 def sent_to(listener: Callable[[str], None]) -> Iterator[Callable[[str], None]]:
-    """Give this block's notices to `listener`. A repeated text is given once. It yields the function that does so."""
+    """Send the notices of a `with` block to `listener`, each distinct text once. Yields the function that sends."""
     seen: set[str] = set()
 
     def once(text: str) -> None:

@@ -14,14 +14,14 @@ STOPPING = "Stopping after this step, with a checkpoint. Press Ctrl-C again to s
 
 @contextmanager
 def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Gives a function that tells whether a signal has come. A second Ctrl-C or SIGTERM has its usual effect."""
+    """Yield a function that says whether a stop signal has arrived. A second Ctrl-C or SIGTERM acts as usual."""
     requested = False
 
     def request(*_: object) -> None:
         nonlocal requested
         requested = True
         handling.close()
-        # From a thread: the interrupted code may be in the middle of printing.
+        # Print from a new thread, because the signal may have interrupted another print.
         threading.Thread(target=copy_context().run, args=(notify, STOPPING)).start()
 
     with _hangups() as has_hung_up, ExitStack() as handling:
@@ -31,7 +31,7 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
 
 @contextmanager
 def first_signal() -> Iterator[Callable[[], bool]]:
-    """The same for a launcher, which must clean up after a second signal: that raises KeyboardInterrupt."""
+    """Like `stop_requests`, for a launcher. A second signal raises KeyboardInterrupt, so that it can clean up."""
     signals: list[int] = []
 
     def note(number: int, _: object) -> None:
@@ -44,13 +44,13 @@ def first_signal() -> Iterator[Callable[[], bool]]:
 
 
 def terminated_as_interrupted() -> AbstractContextManager[None]:
-    """SIGTERM raises KeyboardInterrupt too, so that what is half-written is cleaned up."""
+    """Make SIGTERM raise KeyboardInterrupt as Ctrl-C does, so that half-written files are cleaned up."""
     return _handled(signal.default_int_handler)  # type: ignore[arg-type]
 
 
 @contextmanager
 def suspending(pids: Iterable[int]) -> Iterator[None]:
-    """Let Ctrl-Z reach these processes too, which are out of the terminal's reach."""
+    """Make Ctrl-Z also suspend the processes `pids`, which do not get the terminal's signals."""
     children = list(pids)
 
     def suspend(*_: object) -> None:
@@ -82,7 +82,10 @@ def handlers_kept() -> Iterator[None]:
 
 @contextmanager
 def _hangups() -> Iterator[Callable[[], bool]]:
-    """A closed terminal sends SIGHUP more than once, so it never counts as a second signal. `nohup` is respected."""
+    """Yield a function that says whether SIGHUP has arrived. Under `nohup` the signal stays ignored.
+
+    A closed terminal sends SIGHUP more than once, so a repeat never counts as the second signal that stops a run.
+    """
     hangups: list[int] = []
     with handlers_kept():
         if _may_handle() and hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:

@@ -1,4 +1,4 @@
-"""Standard output and error that are closed, full, or on a terminal that has gone."""
+"""Handling for a stdout or stderr that is closed, on a full disk, or on a terminal that has gone."""
 
 import os
 import sys
@@ -29,7 +29,7 @@ class _Lossy:
 
 @contextmanager
 def lossy_output() -> Iterator[None]:
-    """For a training run, whose results are files: it is worth more than what it prints."""
+    """Ignore errors in writing to stdout and stderr. A training run must not die because it cannot print."""
     with Path(os.devnull).open("w") as nowhere:  # for a stream that was closed at start-up, and is None
         out, err = (cast(TextIO, _Lossy(stream or nowhere)) for stream in (sys.stdout, sys.stderr))
         with redirect_stdout(out), redirect_stderr(err):
@@ -37,14 +37,20 @@ def lossy_output() -> Iterator[None]:
 
 
 def fill_closed_descriptors() -> None:
-    """At the start of a command. A file or a socket would otherwise become descriptor 1, where libraries print."""
+    """Open /dev/null on any of stdin, stdout and stderr that is closed. Call this at the start of a command.
+
+    Otherwise the next file or socket to be opened could become descriptor 1, and libraries would print into it.
+    """
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
 
 
 def drop_unwritten_output() -> None:
-    """At the end of a command. Python would try to write it again as it exits, and change the status to 120."""
+    """Flush stdout and stderr, and discard what cannot be written. Call this at the end of a command.
+
+    Otherwise Python would try to write it again on exit, fail, and change the exit status to 120.
+    """
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

@@ -1,4 +1,4 @@
-"""Changes to one object that last for one `with` block. The engine makes no other change to a model's parts."""
+"""Temporary patches that last for one `with` block. The engine patches a model's modules only in this way."""
 
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, contextmanager
@@ -20,12 +20,12 @@ def swapped_item(mapping: MutableMapping[str, Any], key: str, value: Any) -> Ite
 
 
 def swapped(owner: object, name: str, value: Any) -> AbstractContextManager[None]:
-    """Shadow an attribute. A module's registered children and parameters stay registered meanwhile."""
+    """Override an attribute of `owner` for a `with` block. A submodule or parameter of that name stays registered."""
     return swapped_item(vars(owner), name, value)
 
 
 def with_globals(function: Any, names: Mapping[str, Any]) -> FunctionType:
-    """A copy of `function` to which these global `names` mean something else. Its module stays as it is."""
+    """A copy of `function` that sees `names` in place of those globals. The function's module is not changed."""
     scope = function.__globals__ | dict(names)
     copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__

@@ -1,4 +1,4 @@
-"""What a command says. Everything is printed as `Text`, so nothing in a user's data is read as markup."""
+"""A command's terminal output. All is printed as rich's `Text`, so a user's data is never read as markup."""
 
 import time
 import warnings
@@ -28,7 +28,7 @@ class Terminal:
         self.say(f"note: {text}", "yellow")
 
     def table(self, heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-        """The first column is text, and the others are figures."""
+        """Print a table, with the first column aligned left and the others, which hold figures, aligned right."""
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
         for index, head in enumerate(heads):
             table.add_column(Text(printable(head)), justify="right" if index else "left", overflow="fold")
@@ -68,10 +68,13 @@ def without_progress_bars() -> Iterator[None]:
 
 
 class Bar:
-    """It appears at the first report, and goes when `shown` is closed."""
+    """A progress bar, or occasional plain lines where the output is not a terminal.
+
+    The bar appears at the first report, and disappears when the ExitStack `shown` is closed.
+    """
 
     def __init__(self, console: Console, title: str, total: float, shown: ExitStack, interval: float = 10) -> None:
-        """`interval` is the seconds between plain lines."""
+        """`interval` is the least number of seconds between plain lines, where no bar can be drawn."""
         self._console, self._title, self._total, self._shown = console, printable(title), total, shown
         self._interval = interval
         self._bar = Progress(
@@ -80,15 +83,15 @@ class Bar:
             console=console,
             transient=True,
             refresh_per_second=2,
-            redirect_stdout=not console.stderr,  # beside a bar on stderr, stdout holds a result
+            redirect_stdout=not console.stderr,  # if the bar is on stderr, stdout holds results: leave it alone
         )
         self._task = self._bar.add_task(self._title, total=total)
         self._printed = time.monotonic()
 
     def report(self, done: float, remark: str = "") -> None:
-        """The title with the share that is done, or else with `remark`. The bar goes when `total` is reached.
+        """Show "title (40% done)", or "title (remark)" if there is a remark. Remove the bar when `done` is `total`.
 
-        A title says what is being done, as "measuring the loss" does, so that the line is not taken for a result.
+        A title should name an activity, such as "measuring the loss", so that the line is not mistaken for a result.
         """
         if done >= self._total:
             self._shown.close()
@@ -99,7 +102,7 @@ class Bar:
         self.show(status, done)
 
     def show(self, status: str, done: float | None = None) -> None:
-        """A status in the caller's own words."""
+        """Show `status` as it is, without the title or a percentage."""
         self._bar.update(self._task, description=status, completed=done)
         if self._console.is_interactive and not self._console.quiet:
             if not self._bar.live.is_started:
@@ -108,7 +111,7 @@ class Bar:
             self.print(status)
 
     def print(self, line: str) -> None:
-        """Above the bar. It counts as a sign of life, and so puts off the next plain line."""
+        """Print a line above the bar. This shows that work goes on, so it postpones the next plain progress line."""
         self._console.out(printable(line), highlight=False)
         self._printed = time.monotonic()
 

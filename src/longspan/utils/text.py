@@ -6,7 +6,7 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
-_CLOSE = 0.75  # the least share of their letters that a typo and its word have in common
+_CLOSE = 0.75  # how similar a typo must be to a name (difflib's ratio) for that name to be suggested
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -20,7 +20,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def sized(size: float) -> str:
-    """Bytes, in the unit that suits them."""
+    """Format a number of bytes in KiB, MiB or GiB, such as "1.5 GiB"."""
     unit, scale = next((x for x in (("GiB", 2**30), ("MiB", 2**20)) if size >= x[1]), ("KiB", 2**10))
     return f"{size / scale:,.1f} {unit}"
 
@@ -34,7 +34,10 @@ def nearest(name: str, names: Iterable[str]) -> str:
 
 
 def did_you_mean(name: str, names: Collection[str], form: str = "{!r}") -> str:
-    """A question to add to a message, if one of `names` is close to `name`, or alone ends with it."""
+    """Return " Did you mean ...?" for a message, or "" if there is nothing to suggest.
+
+    It suggests the closest of `names` if that is similar to `name`, or else the only one that ends in "_" + `name`.
+    """
     close = [other for other in names if other.endswith(f"_{name}")]
     if names and difflib.SequenceMatcher(None, name, found := nearest(name, names)).ratio() >= _CLOSE:
         close = [found]
@@ -42,7 +45,7 @@ def did_you_mean(name: str, names: Collection[str], form: str = "{!r}") -> str:
 
 
 def show_cursor() -> None:
-    """A progress bar hides it, and a process that is ended at once cannot bring it back."""
+    """Show the terminal's cursor again. A progress bar hides it, and a killed process cannot restore it."""
     with suppress(OSError, ValueError):
         print("\x1b[?25h" if sys.stdout and sys.stdout.isatty() else "", end="", flush=True)
 

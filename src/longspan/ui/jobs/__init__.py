@@ -1,6 +1,9 @@
-"""The processes that the page starts, and what it knows of them. Nothing here draws, and nothing needs an open page.
+"""The processes that the page starts, and their state. Nothing here draws, and nothing needs an open page.
 
-Start at `runs.py`. A run is started through `recorded.py`, and `progress.py` reads its events, or `old_logs.py` if it
-has none. `commands.py` starts all other jobs, which end with the server: commands, and through `worker.py` the
-functions of `checks.py` and `resumption.py`. `chat.py` talks to `chat_worker.py`. `folders.py` keeps their files.
+`runs.py` manages training runs, which outlive the server. A run's process is `recorded.py`. `progress.py` reads its
+events, and `old_logs.py` derives events from the log of a run that has none.
+
+`commands.py` starts all other jobs, which end with the server. They are longspan commands, or functions from
+`checks.py` and `resumption.py` that `worker.py` runs. `chat.py` talks to the model in `chat_worker.py`. `folders.py`
+keeps uploads and makes folders for results.
 """

@@ -11,11 +11,11 @@ from longspan.utils.errors import Refused
 
 
 class Topic(NamedTuple):
-    """Questions in a row with one topic are a conversation."""
+    """The model and the document that a question is about. Consecutive questions on one topic are a conversation."""
 
     loading: dict[str, Any]  # the keywords of `longspan.load`
     file: str | None
-    saved: int = 0  # when the checkpoint was, since another may take its name
+    saved: int = 0  # the checkpoint's modification time, since a newer checkpoint may reuse its path
 
 
 @dataclass(eq=False)
@@ -25,7 +25,7 @@ class Turn:
     sampling: dict[str, Any]
     state: Literal["waiting", "loading", "answering", "done", "cancelled", "failed"] = "waiting"
     is_cancelled: bool = False
-    read: tuple[int, int] = (0, 0)  # tokens of the prompt, and all of them
+    read: tuple[int, int] = (0, 0)  # prompt tokens read so far, and their total
     text: str = ""
     reply: dict[str, Any] = field(default_factory=dict)
     error: str = ""
@@ -39,14 +39,14 @@ class Turn:
 class _Worker:
     def __init__(self, commands: Commands, topic: Topic) -> None:
         self.model = topic.loading, topic.saved
-        self.name: str | None = None  # until it is loaded
+        self.name: str | None = None  # the model's name, or None until it has loaded
         self.connection, theirs = Pipe()
         with theirs:
             number = theirs.fileno()
             self.job = commands.start([str(number)], "longspan.ui.jobs.chat_worker", pass_fds=[number])
 
     def end(self) -> None:
-        """It has nothing to save."""
+        """Kill the worker process, which has nothing to save."""
         self.job.process.kill()
         self.job.process.wait()
 
@@ -62,12 +62,12 @@ class Chat:
         threading.Thread(target=self._answer_all, daemon=True).start()
 
     def held(self) -> str | None:
-        """The model on the device."""
+        """The name of the model that the chat has loaded, or None."""
         worker = self._worker
         return worker.name if worker and worker.job.is_alive() else None
 
     def ask(self, topic: Topic, question: str, sampling: dict[str, Any]) -> None:
-        """A question that is being answered is not asked again."""
+        """Queue a question, unless the same question is already waiting or being answered."""
         with self._lock:
             going = (turn for turn in self.turns if turn.is_open and not turn.is_cancelled)
             if not any((x.topic, x.question, x.sampling) == (topic, question, sampling) for x in going):
@@ -75,7 +75,7 @@ class Chat:
                 self._waiting.put(turn)
 
     def cancel(self) -> None:
-        """Every open question. A model that is loaded stays."""
+        """Cancel every unanswered question. A model that has finished loading stays loaded."""
         with self._lock:
             for turn in (turn for turn in self.turns if turn.is_open):
                 turn.is_cancelled = True
@@ -90,7 +90,7 @@ class Chat:
             self.turns = []
 
     def free(self) -> None:
-        """The conversation stays, and the next question loads the model again."""
+        """Unload the model. The conversation is kept, and the next question loads the model again."""
         with self._lock:
             self.cancel()
             if self._worker:
@@ -124,7 +124,7 @@ class Chat:
         turn.state = "failed" if turn.error else "done" if turn.reply else "cancelled"
 
     def _worker_for(self, topic: Topic) -> _Worker:
-        """Another model gets a new process, after the old one has left the device."""
+        """Return a worker for the topic's model. A worker with another model is ended first, to free the device."""
         if worker := self._worker:
             if self.held() and worker.model == (topic.loading, topic.saved):
                 return worker

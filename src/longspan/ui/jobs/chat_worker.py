@@ -1,7 +1,7 @@
-"""The process that holds the chat's model and what it has read. It ends when the server closes their connection.
+"""The process that holds the chat's model and its KV cache. It ends when the server closes the connection.
 
-The server sends a question. This sends news of the reply, each of which is answered with whether to go on, and last
-either "reply" or "error".
+For each question from the server, it sends "progress" and "text" messages, and finally "reply" or "error". The server
+answers each "progress" and "text" with True to continue or False to cancel.
 """
 
 import sys

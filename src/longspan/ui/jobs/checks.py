@@ -1,4 +1,4 @@
-"""The check before a run: its output folder, `longspan data` and `longspan plan`, in one process."""
+"""The job behind the Check button: it checks the output folder, then runs `longspan data` and `longspan plan`."""
 
 import io
 import secrets
@@ -23,7 +23,10 @@ class Check(NamedTuple):
 
 
 class Checks:
-    """By name. Each page remembers the name of its own, and none waits for another's."""
+    """The recent checks, each under a random name.
+
+    Each open page remembers its check's name, and checks run in parallel.
+    """
 
     def __init__(self, commands: Commands) -> None:
         self._commands, self._lock = commands, threading.Lock()
@@ -33,7 +36,10 @@ class Checks:
         return self._checks.get(name)
 
     def start(self, options: dict[str, Any], replacing: str = "") -> str:
-        """If these options are being checked, it is that check."""
+        """Start a check and return its name, cancelling the check `replacing`.
+
+        A running check of `options` is reused.
+        """
         if options.get("resume_from_checkpoint") not in (None, "auto"):
             raise Refused("Check does not read checkpoints. A run that resumes is checked when you start it.")
         with collected():
@@ -50,7 +56,7 @@ class Checks:
 
 
 def run_check(options: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Each command's result, with what it printed."""
+    """Yield ("data", ...) and then ("plan", ...), each with the command's result and what it printed."""
     from longspan.train.checkpoints.folder import choose_folder
 
     with collected():

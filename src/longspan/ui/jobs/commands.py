@@ -1,4 +1,4 @@
-"""The processes that end with the server: all but runs."""
+"""Starts and tracks the processes that end with the server, which is all of them except training runs."""
 
 import codecs
 import json
@@ -11,7 +11,6 @@ import tempfile
 import threading
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -43,7 +42,7 @@ class Output(NamedTuple):
 
 
 class Job:
-    """A process that belongs to the server, so no page has to stay open for it. Its state is that of the process."""
+    """A child process of the server, with its output in temporary files. It keeps running if the page is closed."""
 
     def __init__(self, module: str, words: Sequence[str], **arguments: Any) -> None:
         self._folder, self._is_cancelled = Path(tempfile.mkdtemp(prefix="longspan-job-")), False
@@ -57,12 +56,12 @@ class Job:
     def state(self) -> JobState:
         if self.is_alive():
             return "cancelling" if self._is_cancelled else "running"
-        if self.process.returncode == 0:  # also if it was cancelled too late
+        if self.process.returncode == 0:  # even if a cancel came too late to stop it
             return "done"
         return "cancelled" if self._is_cancelled else "failed"
 
     def output(self) -> Output:
-        status = self.process.poll()  # first, so that a job that has ended has all its output
+        status = self.process.poll()  # poll before reading, so that a finished job's output is complete
         return Output(read_so_far(self._folder / "stdout"), read_so_far(self._folder / "stderr"), status)
 
     def results(self) -> dict[str, Any]:
@@ -87,11 +86,11 @@ class Commands:
         return job
 
     def call(self, function: Callable[..., Iterator[tuple[str, Any]]], *values: Any) -> Job:
-        """Run a generator of (name, result) in a process of its own, because it imports torch."""
+        """Run `function`, a generator of (name, result), in a new process, so that the server need not import torch."""
         return self.start([function.__module__, function.__name__, json.dumps(values)], "longspan.ui.jobs.worker")
 
     def stream(self, words: Sequence[str]) -> Iterator[Output]:
-        """All that `longspan WORDS` has printed so far, again and again. Dropping the iterator ends the command."""
+        """Run `longspan WORDS`, and keep yielding all its output so far. Dropping the iterator ends the command."""
         job = self.start(words)
         try:
             while (output := job.output()).status is None:
@@ -101,16 +100,13 @@ class Commands:
         finally:
             job.cancel()
 
-    def run(self, words: Sequence[str]) -> Output:
-        return deque(self.stream(words), maxlen=1)[0]
-
     def close(self) -> None:
         for job in self._jobs:
             job.cancel()
 
 
 def spawn(module: str, words: Sequence[str], **arguments: Any) -> subprocess.Popen[bytes]:
-    """Every process of the page starts here: from a list of arguments, with no shell, printing plain UTF-8 at once."""
+    """Start `python -m module words` without a shell, with plain unbuffered UTF-8 output. All jobs start here."""
     inherited = {name: value for name, value in os.environ.items() if name not in ("FORCE_COLOR", "TTY_COMPATIBLE")}
     environment = inherited | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
     command = [sys.executable, "-P", "-m", module, *words]
@@ -121,17 +117,17 @@ def spawn(module: str, words: Sequence[str], **arguments: Any) -> subprocess.Pop
 
 
 def read_so_far(path: Path, start: int = 0) -> str:
-    """A file that is being written, up to its last whole character."""
+    """Read a file that is still being written, from byte `start` up to its last complete character."""
     return codecs.getincrementaldecoder("utf-8")("replace").decode(path.read_bytes()[start:])
 
 
 def last_lines(printed: str, count: int) -> str:
-    """As a terminal would show them: a progress bar that has redrawn itself appears once."""
+    """The last `count` lines as a terminal would show them, so a redrawn progress bar appears only once."""
     lines = printed.rstrip().split("\n")[-count:]
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
 
 
 def last_error(printed: str) -> str:
-    """The command's own message, or else the end of what it printed."""
+    """The last "longspan: ..." error in a command's output, or else the output's last 5 lines."""
     _, found, message = f"\n{printed}".rpartition("\nlongspan: ")
     return f"longspan: {message.strip()}" if found else last_lines(printed, 5)

@@ -11,7 +11,7 @@ from longspan.utils.errors import paths_checked
 
 
 def new_folder(parent: Path) -> Path:
-    """Names sort by age."""
+    """Create a folder in `parent` that is named after the current time, so that the names sort by age."""
     folder = parent / datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")
     with paths_checked():
         folder.mkdir(parents=True)
@@ -19,9 +19,10 @@ def new_folder(parent: Path) -> Path:
 
 
 def keep_upload(home: Path, upload: str) -> str:
-    """Gradio's copy goes with the server, and a run that resumes reads its data again.
+    """Copy an uploaded file into --ui_dir, and return the copy's path.
 
-    The folder is named after the content, so a file that comes again gets the same path.
+    Gradio's copy is deleted when the server ends, but a resumed run must read its data again. The folder is named after
+    a hash of the content, so uploading the same file again gives the same path.
     """
     with paths_checked(), Path(upload).open("rb") as file:
         folder = home / "uploads" / hashlib.file_digest(file, "sha256").hexdigest()[:16]
@@ -37,7 +38,10 @@ def keep_upload(home: Path, upload: str) -> str:
 
 
 def with_upload(listed: list[str], upload: str) -> list[str]:
-    """The data sets with this one added. It takes the place, and the #N, of an upload with its name or content."""
+    """Return the data sets `listed` with `upload` added.
+
+    An earlier upload with the same name or content is replaced instead. Its #N suffix (the number of rows) is kept.
+    """
     new = Path(upload)
 
     def renewed(line: str) -> str:

@@ -1,4 +1,4 @@
-"""A run that the first release's page started has no events. They are read from what it printed."""
+"""Derives events from a run's printed log. Runs started by the first release's page have no events file."""
 
 import re
 from pathlib import Path

@@ -15,7 +15,7 @@ _OF_TRAINING = ("progress", "logged")
 
 
 class Progress(NamedTuple):
-    steps: float  # with the fraction of the present one
+    steps: float  # includes the finished fraction of the current step
     total: int
 
 
@@ -25,7 +25,7 @@ def latest(events: Sequence[Event], key: str) -> Any:
 
 
 def progress_of(events: Sequence[Event]) -> Progress | None:
-    """None until the run has read its data."""
+    """The steps done and the total, or None until the run has read its data."""
     total = latest(events, "total_steps")
     return Progress(latest(events, "step"), total) if total else None
 
@@ -36,12 +36,15 @@ def output_of(events: Sequence[Event]) -> Path | None:
 
 
 def has_trained(events: Sequence[Event]) -> bool:
-    """Whether the latest process is past loading its weights."""
+    """Whether the run has got past loading its weights since it was last started or resumed."""
     return any(event["event"] in _OF_TRAINING for event in events)
 
 
 def seconds_left(events: Sequence[Event]) -> float | None:
-    """At the pace of the latest process, with its saving and validation. None until that has made some way."""
+    """Estimate the seconds left, or None before any progress.
+
+    It uses the pace since the run was last started or resumed, including the time spent saving and validating.
+    """
     marks, progress = [event for event in events if event["event"] in _OF_TRAINING], progress_of(events)
     if not (marks and progress) or (steps := marks[-1]["step"] - marks[0]["step"]) <= 0:
         return None
@@ -56,6 +59,6 @@ def read_json_lines(path: Path) -> list[Any]:
     values = []
     with suppress(OSError):
         for line in path.read_bytes().splitlines():
-            with suppress(ValueError):  # being written, or cut short by a kill
+            with suppress(ValueError):  # skip a line that is still being written, or that a kill cut short
                 values.append(json.loads(line))
     return values

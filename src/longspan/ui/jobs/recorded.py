@@ -1,4 +1,7 @@
-"""`longspan`, leaving its exit status in a file. A run outlives the server, so no parent is there to collect it."""
+"""Runs a `longspan` command, and writes its exit status to a file.
+
+A training run can outlive the server, so there may be no parent process to collect the status.
+"""
 
 import sys
 from pathlib import Path

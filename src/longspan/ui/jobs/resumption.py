@@ -1,4 +1,7 @@
-"""Which checkpoint a run would resume from. That takes reading all of it, so it is a job, done once for its files."""
+"""Finds the checkpoint that a run would resume from.
+
+Verifying a checkpoint reads all of it. So that runs as a background job, and again only when the files change.
+"""
 
 import threading
 from collections.abc import Iterator
@@ -13,8 +16,8 @@ from longspan.ui.jobs.runs import Run
 
 class Resumption(NamedTuple):
     verdict: Literal["reading", "whole", "damaged", "weights only", "no checkpoint", "unknown"]
-    checkpoint: Path | None = None  # to resume from
-    problems: tuple[str, ...] = ()  # of the newer ones, or why the verdict is unknown
+    checkpoint: Path | None = None  # the checkpoint to resume from
+    problems: tuple[str, ...] = ()  # the damage in newer checkpoints, or why the verdict is unknown
 
 
 class Resumptions:
@@ -49,14 +52,14 @@ class Resumptions:
 
 def _files(checkpoints: list[Path]) -> Iterator[tuple[Path, int, int]]:
     for checkpoint in checkpoints:
-        with suppress(OSError):  # it is being moved
+        with suppress(OSError):  # the checkpoint is being moved
             for path in checkpoint.rglob("*"):
                 facts = path.stat()
                 yield path, facts.st_size, facts.st_ctime_ns
 
 
 def find_whole(checkpoints: list[str]) -> Iterator[tuple[str, Any]]:
-    """The first that is whole, as `--resume_from_checkpoint auto` looks for it."""
+    """Find the first undamaged checkpoint in `checkpoints`, as `--resume_from_checkpoint auto` does."""
     from longspan.runs.manifest import find_damage
 
     problems: list[str] = []

@@ -1,11 +1,11 @@
-"""The runs that the page has started. All that is known of one is in its folder, so a new server knows as much.
+"""The training runs that the page has started. A run's whole state is in its folder, so it survives a server restart.
 
-run.json       the options, the working directory, and the latest process with the place where its log begins
+run.json       the options, the working directory, and the latest process's pid and start offset in log.txt
 events.jsonl   the --events_file of that process
 log.txt        all that the run has printed
-lock           held by its process. The system lets go however that ends, so a dead run cannot pass for a live one
-stop           it has been asked to stop
-status         its exit status, unless it was killed
+lock           locked by the process. The system unlocks it on any exit, so a dead run never looks alive
+stop           exists if the run has been asked to stop
+status         the exit status; missing if the process was killed
 """
 
 import fcntl
@@ -33,7 +33,7 @@ from longspan.utils.text import printable
 State = Literal["running", "stopping", "stopped", "finished", "failed"]
 
 _EVENTS = "events.jsonl"
-# Looking at a run's lock takes it for a moment, which another thread must not mistake for a process.
+# Testing a run's file lock holds it for a moment. This mutex stops another thread from mistaking that for a live run.
 _turn = threading.RLock()
 
 
@@ -47,7 +47,7 @@ class Run:
 
     @property
     def name(self) -> str:
-        """Its run_name, or else what it trains."""
+        """The run's --run_name, or else the name of the model, adapter or checkpoint that it trains."""
         options = self.options
         sources = (options.get(name) for name in ("model", "adapters", "resume_from_checkpoint"))
         return options.get("run_name") or Path(next(filter(None, sources), "")).name
@@ -66,7 +66,7 @@ class Run:
             if self.is_alive():
                 return "stopping" if was_asked else "running"
             status = self._status()
-        if status == "130" or (was_asked and not status):  # before training begins, a signal simply kills it
+        if status == "130" or (was_asked and not status):  # before training begins, SIGTERM leaves no status
             return "stopped"
         return "finished" if status == "0" else "failed"
 
@@ -79,11 +79,11 @@ class Run:
             return False
 
     def never_began(self) -> bool:
-        """Whether it ended during its own checks, before which it writes nothing to its output folder."""
+        """Whether the run ended during its start-up checks, and so wrote nothing to its output folder."""
         return (self.folder / _EVENTS).exists() and not self.is_alive() and not self.output()
 
     def error(self) -> str:
-        """Why it has failed."""
+        """The error message of a run that has failed."""
         if message := latest(self.events(), "message"):
             return f"longspan: {printable(message)}"
         said = last_error(read_so_far(self.folder / "log.txt", self._record()["log_start"]))
@@ -97,7 +97,7 @@ class Run:
         return read_json_lines(path) if path.exists() else events_in(self.log())
 
     def output(self) -> Path | None:
-        """None until it has checked its model, its data and this folder."""
+        """The run's output folder, or None until the run has checked its model, its data and that folder."""
         files = [path.stat() for path in (self.folder / _EVENTS, self.folder / "log.txt") if path.exists()]
         return _output(self, tuple((file.st_size, file.st_mtime_ns) for file in files))
 
@@ -106,7 +106,10 @@ class Run:
         return checkpoints_in(output) if output else []
 
     def stop(self, at_once: bool = False) -> None:
-        """`sft` saves after its first signal and gives up at its second, so asking twice sends only one."""
+        """Ask the run to save and stop. With `at_once`, make a run that is already stopping quit without saving.
+
+        `sft` saves after a first signal and quits at a second, so a repeated ordinary request sends no signal.
+        """
         with _turn:
             if self.state() == ("stopping" if at_once else "running"):
                 (self.folder / "stop").touch()
@@ -114,14 +117,17 @@ class Run:
                     os.kill(self._record()["pid"], signal.SIGTERM)
 
     def resume(self, checkpoint: Path | None = None) -> None:
-        """A `checkpoint` that is damaged fails the run. Without one it takes the newest whole one, or starts afresh."""
+        """Resume from `checkpoint`. The run fails if that is damaged.
+
+        Without `checkpoint`, the run takes the newest undamaged one, or starts from the beginning if there is none.
+        """
         if not (checkpoints := self.checkpoints()):
             raise Refused("This run has no checkpoint to resume from. Start it again from the Train tab.")
         place = {"output_dir": str(checkpoints[0].parent), "add_version": False}
         self.launch(self._record(), self.options | place | {"resume_from_checkpoint": str(checkpoint or "auto")})
 
     def start_over(self) -> "Run":
-        """A new run in a new folder, so that what this one wrote stays as it is."""
+        """Start a new run with the same options in a new folder. This run's files stay as they are."""
         options = {name: value for name, value in self.options.items() if name != "add_version"}
         if options.get("resume_from_checkpoint") == "auto":
             del options["resume_from_checkpoint"]
@@ -137,10 +143,10 @@ class Run:
             for name in ("stop", "status"):
                 (self.folder / name).unlink(missing_ok=True)
             self._restart_events()
-            # On one line, or a line of a system prompt could pass for the run's own.
+            # Log the command on one line, or a line of its system prompt could be mistaken for the run's output.
             log.write(f"$ {command_line(words)}".replace("\n", "\\n").encode(errors="replace") + b"\n")
             record = record | {"log_start": log.tell()}
-            # Its own session, and a file rather than a pipe: nothing that befalls the server or the tab reaches it.
+            # Use a new session and a log file, not a pipe, so that the run survives the end of the server.
             process = spawn(
                 "longspan.ui.jobs.recorded",
                 [str(self.folder / "status"), *words, f"--events_file={(self.folder / _EVENTS).absolute()}"],
@@ -154,7 +160,10 @@ class Run:
             write_result(str(self.folder / "run.json"), [json.dumps(record | {"pid": process.pid}, indent=2)])
 
     def _restart_events(self) -> None:
-        """A new process may fail before it names its folder, so where the last one stood is kept."""
+        """Empty the events file for a new process, but keep the output folder and the step count.
+
+        The new process may fail before it reports them, and the page would then lose track of the checkpoints.
+        """
         events = self.events()
         place = {key: latest(events, key) for key in ("output_dir", "step", "total_steps")}
         kept = [{"event": "planned", **place}] if place["output_dir"] else []
@@ -178,7 +187,7 @@ class Runs:
     folder: Path
 
     def all(self) -> list[Run]:
-        """Newest first. A power cut can leave an empty record, which must not hide the others."""
+        """All runs, newest first. A run whose run.json is empty, as after a power cut, is skipped."""
         records = sorted(self.folder.glob("*/run.json"), reverse=True)
         return [Run(record.parent) for record in records if record.stat().st_size]
 
@@ -191,14 +200,14 @@ class Runs:
     def start(self, options: dict[str, Any], directory: str | None = None) -> Run:
         with _turn:
             if any(run.options == options and run.is_alive() for run in self.all()):
-                raise Refused("A run with these very settings is going. See the Runs tab.")
+                raise Refused("A run with the same settings is still going. See the Runs tab.")
             run = Run(new_folder(self.folder))
             started = time.strftime("%Y-%m-%d %H:%M:%S")
             run.launch({"options": options, "directory": directory or str(Path.cwd()), "started": started}, options)
         return run
 
     def start_once(self, options: dict[str, Any]) -> Run:
-        """A second click gives the run that the first is starting."""
+        """Start a run, or return the run that is already starting with these options, as after a double click."""
         with _turn:
             starting = (run for run in self.all() if run.state() == "running" and not run.output())
             return next((run for run in starting if run.options == options), None) or self.start(options)

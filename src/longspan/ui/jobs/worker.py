@@ -1,4 +1,4 @@
-"""The process of `Commands.call`. Each result is a line of JSON on standard output, and all else is standard error."""
+"""The process that `Commands.call` starts. It prints each result as a JSON line on stdout, and all else on stderr."""
 
 import json
 import sys

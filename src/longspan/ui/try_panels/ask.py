@@ -1,4 +1,4 @@
-"""The chat, drawn."""
+"""The Ask panel, which draws the chat and takes its questions."""
 
 import itertools
 from pathlib import Path
@@ -18,7 +18,8 @@ from longspan.utils.errors import Refused, paths_checked
 from longspan.utils.files import user_path
 
 _INTERVAL = 0.5  # seconds
-_CLEAR = "(typed, taken) => [typed === taken ? '' : {__type__: 'update'}, '']"  # unless the next one has been begun
+# Clears the question box, unless the user has already begun to type the next question.
+_CLEAR = "(typed, taken) => [typed === taken ? '' : {__type__: 'update'}, '']"
 
 
 class AskPanel:
@@ -104,7 +105,7 @@ class AskPanel:
             case _ if turn.is_cancelled:
                 return notice("busy", say("Cancelling…"))
             case "waiting":
-                return notice("busy", say("Waiting for the reply before it…"))
+                return notice("busy", say("Waiting for the previous reply…"))
             case "loading":
                 return notice("busy", say("Loading the model…"))
         done, total = turn.read

@@ -1,4 +1,4 @@
-"""What the needle test and the export share: one command at a time, and the results of the last few."""
+"""The panel that the needle test and the export share. It runs one command at a time, and keeps the last 4 results."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ class Attempt(NamedTuple):
 
 
 class CommandPanel:
-    """It draws its buttons where it is made, and `connect` gives it a place for the results."""
+    """Start and Cancel buttons, added to the current Gradio container. `connect` says where the results go."""
 
     def __init__(self, commands: Commands, command: str, button: str, places: Places) -> None:
         self._commands, self._command, self._places = commands, command, places
@@ -45,7 +45,7 @@ class CommandPanel:
         describe: Callable[[Attempt], Markup],
         results: gr.HTML,
     ) -> None:
-        """`read` gives the command's options, and `describe` draws an attempt that has succeeded."""
+        """Wire up the buttons. `read` returns the command's options, and `describe` draws a successful attempt."""
 
         def start_command(inputs: Updates) -> Updates:
             self._start(read(inputs), choose_folder)
@@ -74,7 +74,7 @@ class CommandPanel:
             if going := next((attempt for attempt in self._attempts if attempt.job.is_alive()), None):
                 if going.options == options:  # a second click
                     return
-                raise Refused("Another one is still going. Wait for it, or cancel it.")
+                raise Refused("The previous job on this tab is still running. Wait for it, or cancel it.")
             folder = choose_folder(options)
             job = self._commands.start([self._command, *to_flags(options | {"output_dir": str(folder)})])
             done = [attempt for attempt in self._attempts if attempt.job.state() == "done"]

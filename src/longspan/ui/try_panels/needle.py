@@ -44,7 +44,7 @@ class NeedlePanel:
                     interactive=True,
                     elem_id="needle_depths",
                 )
-                label, info = "Text to hide it in (--haystack)", "Optional: a text file like those that you work with."
+                label, info = "Text to hide it in (--haystack)", "Optional: a text file similar to your real documents."
                 self._haystack = document_field(home, "haystack", label, info)
                 panel = CommandPanel(commands, "eval", "Run the test", places)
             with gr.Column():
@@ -65,7 +65,7 @@ class NeedlePanel:
 
 def _describe(attempt: Attempt) -> Markup:
     report = verbatim(attempt.job.output().stdout)
-    with suppress(OSError):  # its folder has been deleted
+    with suppress(OSError):  # the result's folder may have been deleted
         picture = base64.b64encode((attempt.folder / "needle.png").read_bytes()).decode()
         heat_map = Markup('<img alt="Heat map" src="data:image/png;base64,{}">').format(picture)
         report = heat_map + report + paragraph(say("Saved in {path}", path=attempt.folder))

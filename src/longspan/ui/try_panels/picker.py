@@ -1,4 +1,4 @@
-"""The checkpoint to try, and the options of loading it. Only the user changes the choice."""
+"""The Try tab's choice of checkpoint, and the options for loading it. A new checkpoint never changes the choice."""
 
 import os
 from typing import Any
@@ -17,7 +17,7 @@ from longspan.utils.errors import Refused
 from longspan.utils.files import user_path
 
 _TITLE = "Loading options"
-_LEFT_OUT = ("dataset", "val_dataset", "columns", "strict", "join_files", SIZE)  # of data sets and of several devices
+_LEFT_OUT = ("dataset", "val_dataset", "columns", "strict", "join_files", SIZE)  # data set and multi-device flags
 _IF_EMPTY = "(chosen, newest) => chosen || !newest ? {__type__: 'update'} : newest"
 _OF_CHECKPOINT = {
     "model": "The base model, if it has moved since training.",
@@ -51,7 +51,7 @@ class Picker:
         listed.then(None, [self.checkpoint, self._newest], self.checkpoint, js=_IF_EMPTY)
 
     def read(self, inputs: Updates, command: str) -> dict[str, Any]:
-        """The options that name the model and load it, as far as `command` uses them."""
+        """The chosen checkpoint as `adapters`, and those loading options that `command` accepts."""
         if not (checkpoint := (inputs[self.checkpoint] or "").strip()):
             raise Refused("No checkpoint was chosen. Train a model first, or type the path of a checkpoint-N folder.")
         if _is_gone(checkpoint):
@@ -73,5 +73,5 @@ class Picker:
 
 
 def _is_gone(checkpoint: str) -> bool:
-    """`Path.is_dir` would raise for a name that is too long."""
+    """Whether the checkpoint's folder is missing. `Path.is_dir` would raise for a name that is too long."""
     return not os.path.isdir(user_path(checkpoint))  # noqa: PTH112
