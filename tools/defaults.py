@@ -1,4 +1,4 @@
-"""transformers' default configuration of each model type, made to run where it does not as it is."""
+"""Build each model type from transformers' default configuration, and complete the defaults that do not run."""
 
 import copy
 from typing import Any
@@ -13,7 +13,7 @@ _INDEXER |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 _COMPASS = {"rope_parameters": {"full_attention": _ROPE}}
 _GLM_4V = {"text_config": {"rope_parameters": _ROPE | {"partial_rotary_factor": 0.5, "mrope_section": [8, 12, 12]}}}
-# What a default lacks, or has at odds with itself, and a checkpoint's config.json supplies.
+# Values that are missing or inconsistent in a default configuration. A real checkpoint's config.json supplies them.
 FILLED: dict[str, dict[str, Any]] = {
     "aya_vision": {"vision_config": {"model_type": "siglip_vision_model"}},
     "cohere_compass": {"text_config": _COMPASS},
@@ -42,7 +42,7 @@ FILLED: dict[str, dict[str, Any]] = {
 
 
 def default_model(family: str) -> PreTrainedModel:
-    """Of the class that the commands load, without weights."""
+    """Build a model of this type without weights, as the class that the commands would load."""
     config = AutoConfig.for_model(family, **copy.deepcopy(FILLED.get(family, {})))
     with torch.device("meta"):
         return Source(family, config, None).auto_class.from_config(config)

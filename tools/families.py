@@ -1,8 +1,8 @@
-"""Try every model type of the installed transformers that writes text, and write the list in docs/models.md.
+"""Try every text-generating model type of the installed transformers, and write the list in docs/models.md.
 
-Each is built as the class that `longspan sft` would load, and given to `longspan.prepare` in its default
-configuration, without weights. One that is accepted is then checked apart from the trial that accepted it: other
-weights, longer rows, padding, another tile size.
+Each type is built from its default configuration, without weights, as the class that `longspan sft` would load. It is
+then passed to `longspan.prepare`. If `prepare` accepts it, its gradients are compared with the stock model's again,
+independently of `prepare`'s self-check: with other weights, longer rows, padding and another tile size.
 """
 
 import argparse
@@ -45,7 +45,7 @@ def all_types() -> list[str]:
 
 
 def try_family(family: str) -> tuple[str, str]:
-    """Its verdict and the reason."""
+    """Return the verdict on one model type (exact, wrong, refused, unbuilt or unloaded), and the reason."""
     try:
         whole = default_model(family)
     except Exception as error:
@@ -56,7 +56,7 @@ def try_family(family: str) -> tuple[str, str]:
         return "refused", str(error).partition(". Do without")[0]
     kind = type(whole)
     config = shallower(weightless(kind, small_config(kind, whole.config))).config
-    for seed in (7, 8):  # rounding can send a token to another expert; a fault shows again
+    for seed in (7, 8):  # rounding may route a token to another expert once, but a real bug fails with both seeds
         if (found := compare(small_model(kind, config, seed), seed)).is_rounding:
             break
     return "exact" if found.is_rounding else "wrong", f"{found.worst:.0e} in {found.where}"
@@ -79,7 +79,7 @@ def compare(model: transformers.PreTrainedModel, seed: int) -> Distance:
 
 
 def in_child(family: str) -> tuple[str, str]:
-    """Some classes take all memory or time however small their configuration."""
+    """Run `try_family` in a child process with limited memory and time. Some classes use up both even when tiny."""
 
     def work(pipe: Connection) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
@@ -103,14 +103,16 @@ def in_child(family: str) -> tuple[str, str]:
 
 def kind_of_refusal(reason: str) -> str:
     kinds = {
-        "bidirectional|not causal, sliding": "Their attention is not causal, sliding or chunked",
-        "no small copy": "Their stock code does not run on token ids alone",
-        "gradients differ": "In tiles their gradients differ",
-        "no list of|in turn|returns more": "Their layers are not a plain stack",
-        "mask of its own|passes attention|cut up|Mask": "They build or change the mask themselves",
-        "attention interface": "They bypass transformers' attention interface, or call it twice in a layer",
+        "bidirectional|not causal, sliding": "Attention is not causal, sliding-window or chunked",
+        "no small copy": "The stock model does not run on token ids alone",
+        "gradients differ": "Gradients in tiles differ from the stock model's",
+        "no list of|in turn|returns more": "The layers do not run as one plain stack",
+        "mask of its own|passes attention|cut up|Mask": "The model builds or changes the attention mask itself",
+        "attention interface": "A layer bypasses transformers' attention interface, or calls it twice",
     }
-    return next((kind for pattern, kind in kinds.items() if re.search(pattern, reason)), "They do not run in tiles")
+    return next(
+        (kind for pattern, kind in kinds.items() if re.search(pattern, reason)), "The model does not run in tiles"
+    )
 
 
 def render(results: dict[str, tuple[str, str]]) -> str:
@@ -126,44 +128,44 @@ def render(results: dict[str, tuple[str, str]]) -> str:
 
     causal = results.keys() & MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     table = [
-        "| Model types | Tried | Exact | Refused | Default does not build |\n|---|--:|--:|--:|--:|",
+        "| Model types | Tried | Exact | Refused | Default configuration does not build |\n|---|--:|--:|--:|--:|",
         row("With a causal language model class", causal),
         row("With only an image-text-to-text class", results.keys() - causal),
         row("All", set(results)),
     ]
-    groups["The commands load no class for them"] = unloaded
+    groups["The Auto classes that the commands use cannot load the model"] = unloaded
     lines = [
-        f"Measured with transformers {transformers.__version__}. Each `model_type` counts once, so a wrapper and the "
-        "language model inside it are two.",
+        f"Measured with transformers {transformers.__version__}. Each `model_type` counts once, so a vision-language "
+        "model and the language model inside it count as two.",
         "\n".join(table),
         "**Exact.** " + ", ".join(f"**{x}**" if x in FAMILIES else x for x in exact) + ".",
         "**Refused.**",
         "\n".join(f"- {kind}: {', '.join(families)}." for kind, families in sorted(groups.items()) if families),
-        "**The default does not build** in transformers itself, or needs timm, so there is no verdict. A checkpoint "
-        f"gets its own: {', '.join(unbuilt)}.",
-        "**Completed defaults.** These defaults do not run as they are, and get the values that a checkpoint would "
-        f"supply, from `benchmarks/defaults.py`: {', '.join(sorted(FILLED))}.",
+        "**No verdict.** transformers cannot build these types from their default configuration, or needs timm to do "
+        f"so. A real checkpoint of one gets the self-check: {', '.join(unbuilt)}.",
+        "**Completed defaults.** The default configurations of these types do not run as they are. They were tried "
+        f"with the values that a checkpoint would supply, from `tools/defaults.py`: {', '.join(sorted(FILLED))}.",
     ]
     return "\n" + "\n\n".join(lines) + "\n"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("families", nargs="*", help="model types to try, without writing the list")
+    parser.add_argument("families", nargs="*", help="try only these model types, and do not write docs/models.md")
     asked = parser.parse_args().families
     if unknown := sorted(set(asked) - set(all_types())):
-        parser.error(f"transformers has no model type that writes text called {', '.join(unknown)}")
+        parser.error(f"transformers has no text-generating model type called {', '.join(unknown)}")
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    import_module("longspan.engine.prepare")  # once, for all children
+    import_module("longspan.engine.prepare")  # import it before forking, so that no child process has to
     results = {}
     for family in asked or all_types():
         start = time.perf_counter()
         results[family] = in_child(family)
         print(family, f"{time.perf_counter() - start:.0f} s", *results[family], sep="\t", flush=True)
     if faulty := [family for family, (verdict, _) in results.items() if verdict in ("wrong", "crashed")]:
-        print(f"Accepted and not exact, or crashed: {', '.join(faulty)}", file=sys.stderr)
+        print(f"These types crashed, or were accepted but gave wrong gradients: {', '.join(faulty)}", file=sys.stderr)
     elif not asked:
         DOC.write_text(DOC.read_text().partition(MARK)[0] + MARK + render(results))
     return int(bool(faulty))

@@ -1,4 +1,4 @@
-"""Write the table of well-known models in docs/models.md: whether each trains, and its longest row by `plan`."""
+"""Write the table of well-known models in docs/models.md: whether each trains, and the longest row that fits."""
 
 import argparse
 import copy
@@ -24,12 +24,12 @@ from tools.published import PUBLISHED
 
 DOC = Path(__file__).parents[1] / "docs" / "models.md"
 START, END = "<!-- The table is written by `make benchmark-models`. -->\n", "<!-- End of the table. -->\n"
-MACHINES = {24: 128, 80: 512}  # GiB of the GPU, and of its host
-GAIN = 1.1  # for which --offload_weights is worth naming
+MACHINES = {24: 128, 80: 512}  # GiB of GPU memory: GiB of CPU memory
+GAIN = 1.1  # the table uses --offload_weights only where it makes the longest row over this many times as long
 
 
 def blueprint_of(name: str, folder: str) -> Blueprint:
-    """As `longspan plan --device cuda --tuner_type qlora` makes it, and refused as that would be."""
+    """Make the blueprint that `longspan plan --device cuda --tuner_type qlora` would, or raise the same refusal."""
     family, changes = PUBLISHED[name]
     AutoConfig.for_model(family, **copy.deepcopy(changes), dtype="bfloat16").save_pretrained(folder)
     options = complete(check_values({"model": folder, "tuner_type": "qlora", "max_length": 1024}), needs_data=False)
@@ -40,7 +40,10 @@ def blueprint_of(name: str, folder: str) -> Blueprint:
 
 
 def longest_row(estimator: Estimator, gpu: int, host: int) -> str:
-    """And what there is too little of for a longer one. There is no disk, so what would go there needs the host."""
+    """Return a table cell: the longest row that fits, and whether GPU or host memory limits it.
+
+    The machine is given no disk, so a shortage of disk is reported as a shortage of host memory.
+    """
     options = estimator.blueprint.options.updated(device_memory=f"{gpu}GiB", host_memory=f"{host}GiB")
     plain = replace(estimator, machine=survey(options, estimator.blueprint.placement.device, 1)._replace(disk=0))
     offloaded = plain.with_options(offload_weights=True)
@@ -67,11 +70,11 @@ def row(name: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="parts of names to print, without writing the table")
+    parser.add_argument("names", nargs="*", help="only print the models whose names contain one of these words")
     asked = parser.parse_args().names
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    warnings.filterwarnings("error", "Cannot trace")  # a rough bound must not pass for a trace
+    warnings.filterwarnings("error", "Cannot trace")  # the table says "traced", so fail rather than use a rough bound
     machines = " | ".join(f"{gpu} GiB GPU, {host} GiB host" for gpu, host in MACHINES.items())
     lines = [f"| Model | Parameters | Trains | {machines} |", f"|---|--:|---|{'--:|' * len(MACHINES)}"]
     for name in PUBLISHED:

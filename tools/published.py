@@ -1,7 +1,7 @@
-"""The shapes of well-known checkpoints, as changes to transformers' default configurations.
+"""The dimensions of well-known checkpoints, as changes to transformers' default configurations.
 
-They are written from memory of the published config.json files, which could not be downloaded. The table that
-`models.py` writes gives each one's parameters, to hold against its name.
+They were recalled, not copied from the published config.json files. As a rough check, the table that `models.py` writes
+gives each model's parameter count, which should match its name: 8.0B for Llama 3.1 8B.
 """
 
 from typing import Any
@@ -34,7 +34,7 @@ _GEMMA_3 = {
 _FALCON_H1 = {"head_dim": 128, "mamba_d_ssm": 3072, "mamba_n_heads": 24, "mamba_d_head": 128, "mamba_rms_norm": True}
 _NEMOTRON_H = {"hybrid_override_pattern": "M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M-"}
 
-# The name, the model type, and what differs from its default.
+# For each checkpoint's name: its model type, and the values that differ from that type's default configuration.
 PUBLISHED: dict[str, tuple[str, dict[str, Any]]] = {
     "Llama 3.1 8B": ("llama", _sizes(32, 4096, 14336, 32, 8, 128256)),
     "Llama 3.3 70B": ("llama", _sizes(80, 8192, 28672, 64, 8, 128256)),
