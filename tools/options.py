@@ -1,4 +1,4 @@
-"""The manual's page of options: `python -m tools.options > docs/options.md`."""
+"""Generates the reference of all flags: `python -m tools.options > docs/options.md`."""
 
 from collections.abc import Iterable, Iterator
 
@@ -14,9 +14,9 @@ _OPENING = """\
 <!-- Written by `make docs` from the schema. -->
 
 The same names work as flags, in a YAML file and as keywords in Python. `--flag-name` works as well as `--flag_name`.
-N is a whole number, X any number, and `...` stands for several values. `rlhf` and `plan` take all the groups below, and
-`sft` all but Preference. Others take some of these. Each command also has [its own](#flags-of-one-command): see
-`longspan COMMAND --help`."""
+N is a whole number, X is any number, and `...` stands for several values. `rlhf` and `plan` take all the groups below,
+and `sft` takes all but Preference. The other commands use only some of these flags. Each command also has
+[flags of its own](#flags-of-one-command). `longspan COMMAND --help` lists all that a command uses."""
 
 
 def reference() -> str:
@@ -28,7 +28,10 @@ def reference() -> str:
         lines += [f"\n### `{name}`\n", *_table(command.options)]
     lines.append("\n## Accepted without effect\n\n| Flags of ms-swift, transformers or TRL | Because |\n|---|---|")
     lines += _grouped((f"`--{name}`", why) for name, why in IGNORED.items())
-    lines.append("\n## Refused, with a remedy\n\nA value in brackets says what happens anyway, and is accepted.\n")
+    lines.append(
+        "\n## Refused, with a remedy\n\n"
+        "A value in brackets is accepted, because it describes what longspan does anyway.\n"
+    )
     lines.append("| Flags of ms-swift, transformers or TRL | Instead |\n|---|---|")
     lines += _grouped(
         (f"`--{name}`" + (f" ({', '.join(accepted)})" if accepted else ""), f"{remedy}.")
@@ -38,7 +41,7 @@ def reference() -> str:
 
 
 def _grouped(flags: Iterable[tuple[str, str]]) -> list[str]:
-    """One line for all flags of which the same is said."""
+    """Return table rows from (flag, text) pairs. Flags that have the same text share a row."""
     names: dict[str, list[str]] = {}
     for name, text in flags:
         names.setdefault(text, []).append(name)

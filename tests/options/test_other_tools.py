@@ -1,4 +1,4 @@
-"""The flags of ms-swift and transformers, and what is said about bad ones."""
+"""How the flags of ms-swift and transformers are handled, and the errors for bad flags."""
 
 import dataclasses
 import re
@@ -27,7 +27,7 @@ def checked(*words):
 
 
 def outcome(name):
-    """What becomes of the flag with a value that is not its default."""
+    """Give the flag a value other than its default, and return "works", "noted", "refused" or what went wrong."""
     target, usual = ALIASES.get(name, name), SftOptions().model_dump()
     values = [SAMPLES.get(x, x) for x in forms(target)] if target in usual else [TRANSLATED.get(name, "7")]
     for value in values:
@@ -122,7 +122,7 @@ def test_all_contradictions_are_named_at_once():
         ("constant", {"speed": 1}, "It takes none"),
         ("cosine_with_min_lr", None, "needs either min_lr or min_lr_rate"),
         ("cosine_with_min_lr", {"min_lr": 1e-6, "min_lr_rate": 0.1}, "needs either"),
-        ("cosine_with_min_lr", {"min_lr": 0.1}, "the peak rate only 0.0001"),
+        ("cosine_with_min_lr", {"min_lr": 0.1}, "below the learning rate, 0.0001"),
         ("cosine_with_min_lr", {"min_lr_rate": "low"}, "valid number"),
         ("polynomial", {"power": float("nan")}, "finite"),
         ("warmup_stable_decay", None, "num_decay_steps"),

@@ -15,7 +15,7 @@ class Planned(NamedTuple):
     shown: str
 
     def line(self, label):
-        """With those below it that have no label."""
+        """Return the text of the report's line with this label, joined with the unlabelled lines below it."""
         return " ".join(re.search(rf"^{label}  +(.*(\n  .*)*)", self.shown, re.MULTILINE)[1].split())
 
 

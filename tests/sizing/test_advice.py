@@ -1,4 +1,4 @@
-"""What `plan` advises can be followed."""
+"""The advice that `plan` gives works when it is followed."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""What a trace and a plan count, against closed formulas and against what really happens."""
+"""Compares the FLOPs and memory that traces and plans count with closed formulas and with real calls."""
 
 import math
 from pathlib import Path
@@ -36,8 +36,10 @@ def on_meta(shape, **changes):
 
 @pytest.mark.parametrize("rank", [None, 8, 64])
 def test_traced_flops_follow_the_closed_formula(rank):
-    """A product of n weights takes 2n FLOPs for a token. A layer runs forward, again, and backward, and for the keys
-    and values a third time up to attention. The second run leaves out the last product, which no gradient needs.
+    """A matrix product with n weights takes 2n FLOPs per token.
+
+    A layer runs forward, is recomputed, and runs backward. The part before attention runs a third time, for the keys
+    and values. The recomputation skips the last product, because no gradient needs its result.
     """
     model = on_meta("qwen2.5-7b", num_hidden_layers=2, layer_types=["full_attention"] * 2)
     linears = {name: x.weight for name, x in layers_of(model)[0].named_modules() if isinstance(x, torch.nn.Linear)}
@@ -56,7 +58,7 @@ def test_traced_flops_follow_the_closed_formula(rank):
 def test_a_trace_of_a_hybrid_has_as_many_ops_for_any_tile_and_says_nothing(caplog, monkeypatch, fla):
     monkeypatch.setattr("longspan.engine.planner.trace.loss_chunk_size", lambda *_: 2**20)
     spec, counts = TraceSpec(family_model("qwen3_5_text").bfloat16(), "cuda", Grid(2), fla=fla), []
-    for tile in (64, 64, 4096):  # the first also measures the plain rule
+    for tile in (64, 64, 4096):  # the first trace also measures the plain PyTorch delta rule
         with mock.patch.object(Meter, "__torch_dispatch__", autospec=True, side_effect=Meter.__torch_dispatch__) as op:
             footprint(spec, tile)
         counts.append(op.call_count)
@@ -99,7 +101,7 @@ def test_many_experts_get_larger_tiles_and_can_still_have_small_ones():
 
 
 class Pinning(Copier):
-    """Adds up what PyTorch would pin, and allocates nothing."""
+    """A copier that adds up the memory that PyTorch would pin, without allocating any."""
 
     has_host, pinned = True, 0
 

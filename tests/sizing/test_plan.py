@@ -1,4 +1,4 @@
-"""The planner against the engine that it describes, and the `plan` command."""
+"""Compares the planner's predictions with the real engine, and tests the `plan` command."""
 
 import errno
 import json
@@ -94,7 +94,7 @@ def test_a_trace_leaves_the_model_as_it_was_and_the_rough_bound_is_above_it(vari
 def test_auto_gives_up_speed_step_by_step_as_room_shrinks(monkeypatch):
     monkeypatch.setattr(
         "longspan.engine.planner.choose.tile_sizes", lambda *_: [4096, 2048, 1024, 512]
-    )  # a wide model's
+    )  # the tile sizes of a wide model
     planner, spec, tokens = Planner(), TraceSpec(tiny_model(num_hidden_layers=8), "cuda"), 400_000
     whole = planner.choose(spec, tokens, EngineConfig(), MemoryBudget(math.inf), exact=True).memory
     bare = whole.device - whole.stored
@@ -116,7 +116,7 @@ def test_auto_gives_up_speed_step_by_step_as_room_shrinks(monkeypatch):
 
 @pytest.mark.slow
 def test_sft_chooses_for_each_step(options, monkeypatch):
-    """Only the long row goes to the disk, and the losses are those of a run with room for all."""
+    """Only the long row is offloaded to the disk, and the losses equal those of a run that offloads nothing."""
     write_jsonl(options["dataset"], [{"input_ids": [index % 250 for index in range(x)]} for x in (20, 500, 30)])
     options |= {"gradient_accumulation_steps": 1, "max_steps": 3, "dataset_shuffle": False, "add_version": True}
     want, init, folders = read_log(longspan.sft(**options).output_dir), Store.__init__, []

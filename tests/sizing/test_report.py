@@ -1,4 +1,4 @@
-"""What the `plan` command says: each figure is put to the command again, or compared with a real call."""
+"""Checks the figures that `plan` prints, by planning again with them or by comparing them with a real call."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from tests.helpers import byte_tokenizer, chat, random_ids, read_log, tiled, tin
 from tools.defaults import FILLED
 
 pytestmark = pytest.mark.slow
-# Its layers are as cheap to trace as any, and so many that 32,768 tokens save 4 GiB of activations.
+# A model that is cheap to trace, but has so many layers that a row of 32,768 tokens stores 4 GiB of activations.
 DEEP = {"hidden_size": 1024, "head_dim": 256, "num_hidden_layers": 32, "max_position_embeddings": 32768}
 ON_GPU = "--device cuda --tile_size 1024 --target_modules q_proj"
 
@@ -28,10 +28,10 @@ def test_the_least_memory_is_enough_and_a_little_less_is_not(plan, is_enough):
     roomy = plan(f"{flags} 3GiB")
     least, budget = roomy.result["least_device_gib"], roomy.result["least_device_memory_gib"]
     assert least < roomy.result["device_gib"] / 2
-    assert re.search(rf"\ndevice +{least:.2f} +{roomy.result['device_gib']:.2f}  of ", roomy.shown)
+    assert re.search(rf"\ndevice +{least:.2f} +{roomy.result['device_gib']:.2f}  total, of ", roomy.shown)
     assert budget <= float(re.search(r"--device_memory ([\d.]+)GiB", roomy.line("least"))[1]) < budget + 0.1
-    assert roomy.line("the rest").startswith(f"{roomy.result['device_gib'] - least:.2f} GiB buys time: ")
-    assert "GiB less is offloaded" in roomy.line("the rest")
+    assert roomy.line("planned").startswith(f"uses {roomy.result['device_gib'] - least:.2f} GiB more, to run faster: ")
+    assert "GiB less is offloaded" in roomy.line("planned")
     tight = plan(f"{flags} {budget + (0.001 if is_enough else -0.01):.4f}GiB").result
     assert (tight["fits"], "a larger GPU" in tight["verdict"]) == (is_enough, not is_enough)
     assert tight["device_gib"] == pytest.approx(least, rel=0.01)
@@ -192,7 +192,10 @@ UNTRACED = {
 @pytest.mark.filterwarnings("ignore:Cannot trace")
 @pytest.mark.parametrize("family", ["jetmoe", pytest.param("dbrx", marks=pytest.mark.exhaustive)])
 def test_a_model_that_cannot_be_traced_gets_a_bound_that_is_called_one_and_holds(plan, family):
-    """Their experts read the routes' numbers. Wide experts are most of the memory, so a bound must know them."""
+    """These models cannot be traced, because their experts read the router's actual values.
+
+    Their wide experts take most of the memory, so the upper bound holds only if it counts the experts.
+    """
     model, ids = tiny_model(family, **UNTRACED[family]), random_ids(1, 500)
     found = plan("--tuner_type full --max_length 500 --tile_size 256 --keep_layers 0", model.config)
     assert (found.status, found.result["memory_basis"]) == (0, "bound")
@@ -231,7 +234,7 @@ def test_sharded_ranks_on_a_cpu_keep_no_heap(plan, shard, has_heap):
 @pytest.mark.simulated
 @pytest.mark.parametrize("steps", [1, 2])
 def test_full_tuning_is_planned_for_the_steps_that_it_has(options, tmp_path, card, steps):
-    """The optimizer's state is as large as the activations here, and a first step has only one of them at a time."""
+    """The optimizer's state is as large as the activations here, and the first step never holds both at once."""
     sizes = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 6, "max_position_embeddings": 2048}
     tiny_model(**sizes).save_pretrained(tmp_path / "m")
     byte_tokenizer().save_pretrained(tmp_path / "m")

@@ -1,4 +1,4 @@
-"""`longspan plan`: what a run of `sft` would need, from the model's config.json and without its weights."""
+"""`longspan plan`: estimate the memory and time of a training run from the model's config.json, without its weights."""
 
 import json
 import math
@@ -43,11 +43,11 @@ from longspan.utils.text import printable
 _ASSUMED_REPLY = 2048
 # On a CPU, `sft` has run its kernels' self-checks before it measures its process. They load about 21 MiB of code.
 _SFT_CHECKS = 32 * 2**20
-_MOST_TOKENS = 2**36  # in a call; beyond it the sizes of traced tensors overflow
+_MOST_TOKENS = 2**36  # the most tokens in one call of the model. With more, the sizes of traced tensors overflow
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
-    with collected() as notices:  # they are part of the report
+    with collected() as notices:  # the notes are printed as part of the report
         own, estimator, found, result = _plan(given)
     result["notices"] = notices
     print(printable(describe_plan(estimator, found, result)))
@@ -60,12 +60,14 @@ def _plan(given: dict[str, Any]) -> tuple[PlanOptions, Estimator, Findings, dict
     own, options = check_command_values(given, PlanOptions)
     if options.resume_from_checkpoint == "auto":  # so that a job script's flags can be planned as they are
         options = options.updated(resume_from_checkpoint=None)
-        notify("A plan does not read checkpoints: this one is for a fresh run.")
+        notify("`plan` does not read checkpoints, so this plan is for a fresh run.")
     if options.resume_from_checkpoint:
-        raise Refused("A plan does not read checkpoints. Leave out --resume_from_checkpoint, and name --model.")
+        raise Refused("A plan does not read checkpoints. Leave out --resume_from_checkpoint, and give --model.")
     if own.gpus and own.gpus > GPUS_EACH and own.gpus % GPUS_EACH:
         raise Refused(
-            f"--gpus assumes machines of {GPUS_EACH}. For others, set NNODES and NPROC_PER_NODE and name a layout."
+            f"--gpus assumes machines of {GPUS_EACH} GPUs, so above {GPUS_EACH} it must be a multiple of {GPUS_EACH}. "
+            "For other machines, leave it out, set NNODES and NPROC_PER_NODE, and give the layout yourself, "
+            "for example with --sequence_parallel_size."
         )
     ranks, ranks_each = (own.gpus, min(own.gpus, GPUS_EACH)) if own.gpus else _ranks(options)
     check_sequence_size(options.sequence_parallel_size, ranks, options.tp_size)
@@ -73,7 +75,7 @@ def _plan(given: dict[str, Any]) -> tuple[PlanOptions, Estimator, Findings, dict
     options = complete(options, groups, needs_data=False)
     card = CARDS[own.gpu] if own.gpu else None
     if card and own.device == "cpu":
-        raise Refused("--gpu plans for a GPU, and --device cpu for none. Leave one of them out.")
+        raise Refused("--gpu plans for a GPU, but --device cpu plans for a CPU. Leave one of them out.")
     device = "cuda" if own.gpus and own.device == "auto" else own.device
     placement = choose_placement(options.torch_dtype, device_type=device, card=card)
     with paths_checked():
@@ -98,29 +100,38 @@ def _plan(given: dict[str, Any]) -> tuple[PlanOptions, Estimator, Findings, dict
         added |= layout
     found, result = _assess(estimator, asked, data, length, tokens, _made_for(asked, blueprint))
     if found.planned.is_bound:
-        notify("This model cannot be traced, so its activations are an upper bound. It may need far less.")
+        notify(
+            "This model cannot be traced, so the memory shown for its activations is an upper bound. "
+            "The run may need far less."
+        )
     check_reference(estimator, length, tokens, needs_weights=False)
 
     variables = launch_variables(ranks, ranks_each) if is_fixed else {}
     if own.device == "cpu":
         variables["CUDA_VISIBLE_DEVICES"] = ""
     if ranks > ranks_each:
-        notify("Run the command on every machine. Set NODE_RANK from 0, and MASTER_ADDR to that of machine 0.")
+        notify(
+            "Run the command on every machine. Set NODE_RANK to each machine's number, counting from 0, "
+            "and MASTER_ADDR to the address of machine 0."
+        )
     if not data:
-        notify(f"The command trains on {PLACEHOLDER}. Give --dataset for your own data and the run's time.")
+        notify(
+            f"In the command, {PLACEHOLDER} is a placeholder. "
+            "Give --dataset to plan for your own rows and to estimate the time of the whole run."
+        )
     result |= {"command": command_line(given | added, variables)} | ({"layout": layout} if own.gpus else {})
     return own, estimator, found, result | {"verdict": verdict(estimator, found.planned, result, data)}
 
 
 def _ranks(options: WorkloadOptions) -> tuple[int, int]:
-    """Of the job that `sft` would start, and on each of its machines. A GPU machine is taken to have 8 at most."""
+    """Return how many ranks `sft` would start: in total, and on each machine (at most 8 without NPROC_PER_NODE)."""
     machines = read_machines(options.ranks_per_row)
     is_told = os.environ.get("NPROC_PER_NODE")
     return machines.ranks, machines.ranks_each if is_told else min(machines.ranks_each, GPUS_EACH)
 
 
 def _data(blueprint: Blueprint, asked: WorkloadOptions, groups: int) -> tuple[Data | None, Blueprint]:
-    """With the options that follow from the rows."""
+    """Load the data, if any. Also return the blueprint with the defaults that depend on it, such as the step size."""
     if not blueprint.options.dataset:
         return None, blueprint
     options, source = with_system_text(blueprint.options), blueprint.source
@@ -133,7 +144,7 @@ def _data(blueprint: Blueprint, asked: WorkloadOptions, groups: int) -> tuple[Da
 
 
 def _lengths(estimator: Estimator, data: Data | None) -> tuple[int, int]:
-    """The longest row, and the most tokens in one batch."""
+    """Return the tokens in the longest row, and the tokens in the largest batch."""
     options = estimator.blueprint.options
     length = options.max_length or 0
     tokens = estimator.call_tokens(length, _ASSUMED_REPLY)
@@ -143,30 +154,39 @@ def _lengths(estimator: Estimator, data: Data | None) -> tuple[int, int]:
     elif not length:
         raise Refused("This model has no length limit of its own to plan for. Give --max_length or --dataset.")
     elif options.objective.replies > 1:
-        notify(f"Without data, a rejected reply is taken to have up to {_ASSUMED_REPLY:,} tokens.")
+        notify(f"Without data, a rejected reply is assumed to have up to {_ASSUMED_REPLY:,} tokens.")
     if options.objective.needs_reference:
-        notify("The times leave out one pass of the reference over the rows, which takes a third of an epoch.")
+        notify(
+            "The times leave out the reference model's one pass over the rows, which takes about a third of an epoch."
+        )
     if tokens > _MOST_TOKENS:
-        raise Refused(f"A call of {tokens:,} tokens cannot be planned. Lower --max_length or the batch size.")
+        raise Refused(f"A batch of {tokens:,} tokens is too large to plan. Lower --max_length or the batch size.")
     return length, tokens
 
 
 def _rope_flags(blueprint: Blueprint, asked: WorkloadOptions, length: int) -> dict[str, Any]:
-    """What the command needs for rows of this `length`. Scaled positions change neither memory nor time."""
+    """Return the --rope_scaling that rows of this `length` need, if any. It changes neither memory nor time."""
     config = blueprint.source.config
     limit = max(blueprint.options.max_model_len or 0, dynamic_reach(blueprint.source.text) or 0)
     if not limit or length <= limit:
         return {}
     if asked.max_model_len or blueprint.options.rope_scaling or not takes_any_length(config):
-        check_positions(config, length, blueprint.options)  # no flag that is added would do, so it is refused
+        check_positions(config, length, blueprint.options)  # adding a flag cannot help, so this refuses the length
     scaling = "yarn" if takes_yarn(config) else "none"
-    larger = "" if scaling == "yarn" else " To stretch its positions further, give a larger factor there, as JSON."
+    larger = (
+        ""
+        if scaling == "yarn"
+        else " To stretch its positions further, give --rope_scaling as JSON with a larger factor."
+    )
     notify(f"The model is made for {limit:,} tokens, so the command has --rope_scaling {scaling}.{larger}")
     return {"rope_scaling": scaling}
 
 
 def _made_for(asked: WorkloadOptions, blueprint: Blueprint) -> int | None:
-    """The most that --max_length may be. A scaling that has no factor of its own stretches to whatever that is."""
+    """Return the largest --max_length that the model allows, or None if there is no limit.
+
+    There is none when --rope_scaling has no fixed factor, because it then stretches to any --max_length.
+    """
     rope = asked.rope_scaling
     follows = rope and not asked.max_model_len and (isinstance(rope, str) or "factor" not in rope)
     return None if follows else blueprint.options.max_model_len
@@ -175,9 +195,10 @@ def _made_for(asked: WorkloadOptions, blueprint: Blueprint) -> int | None:
 def _assess(
     estimator: Estimator, asked: WorkloadOptions, data: Data | None, length: int, tokens: int, made_for: int | None
 ) -> tuple[Findings, dict[str, Any]]:
-    """Memory is that of the largest tree, and a step takes the share of its batches' time that is computed.
+    """Estimate memory and time, and return the findings for the report together with the JSON result.
 
-    A batch of pairs has each prompt once already.
+    With shared prefixes, memory is planned for the largest prefix tree, and a step's time is scaled by the share of its
+    tokens that are computed. A batch of pairs already counts each prompt only once.
     """
     options, config, said = estimator.blueprint.options, estimator.blueprint.source.text, None
     saving, rows = Saving(1.0, 1.0, 0), options.rows_per_step * estimator.data_groups

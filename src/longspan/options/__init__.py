@@ -1,7 +1,12 @@
-"""Every option, declared once. Nothing here imports torch.
+"""The options of all commands: their declarations, parsing, validation and help. Nothing here imports torch.
 
-Read `schema.py` (the groups, with `value_types.py`) and `commands.py` (what each command takes). `read.py` parses a
-command line, with `yaml_file.py`. `swift/` translates other tools' flags. `resolve.py` validates,
-with `rope_keys.py` and `schedules.py`, and `idle.py` names the flags without effect. `help.py` and `reference.py`
-describe them, with `kinds.py`. `preference.py` has the rules of `rlhf`, and `adapter.py` what `--adapters` brings.
+Start with `schema.py`, which declares the shared options in groups with the types from `value_types.py`. `commands.py`
+lists the commands and their own options, and `objectives.py` lists the objectives of `rlhf`.
+
+`read.py` parses a command line, and `yaml_file.py` a YAML file. `swift/` translates other tools' flags. `resolve.py`
+validates the values and fills in defaults, helped by `adapter.py` (--adapters), `rope_keys.py` (--rope_scaling) and
+`schedules.py` (--lr_scheduler_kwargs). `idle.py` gives notes on flags that have no effect.
+
+`help.py` writes --help, and `kinds.py` says which values each flag takes. `prompting.py` stores the chat template and
+the system prompt in the tokenizer.
 """

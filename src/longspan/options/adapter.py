@@ -1,4 +1,4 @@
-"""The options that an adapter brings with it, when training starts from one."""
+"""The options that are read from an adapter's files when training starts from it (--adapters)."""
 
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -11,13 +11,16 @@ from longspan.utils.files import user_path
 
 Workload = TypeVar("Workload", bound=WorkloadOptions)
 
-# Their names in adapter_config.json.
+# For each of our options, its key in PEFT's adapter_config.json.
 _OWN = {"lora_rank": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora", "use_dora": "use_dora"}
 _LISTS = ("target_modules", "target_parameters", "modules_to_save")
 
 
 def with_chosen_adapters(options: Workload, names: Iterable[str]) -> Workload:
-    """A run's folder becomes one checkpoint, which a resumed run then finds again whatever that run saves later."""
+    """In the options called `names`, replace a run's folder by the path of one checkpoint in it.
+
+    A resumed run then loads the same checkpoint, even if the other run has saved more since.
+    """
     for name in names:
         if given := getattr(options, name):
             options = options.updated(**{name: str(choose_checkpoint(user_path(given).absolute()))})
@@ -25,12 +28,16 @@ def with_chosen_adapters(options: Workload, names: Iterable[str]) -> Workload:
 
 
 def adapter_options(options: TuningOptions, is_resumed: bool) -> dict[str, Any]:
-    """Its shape, and how its base was loaded. A flag that asks for another shape is refused."""
+    """Return the options that --adapters implies: its LoRA settings, and how its base model was loaded.
+
+    A flag that contradicts the adapter, such as a different --lora_rank, is refused.
+    """
     if not options.adapters:
         return {}
     if options.tuner_type == "full":
         raise Refused(
-            "--tuner_type full cannot start from an adapter. Merge it with `longspan export`, and use --model."
+            "--tuner_type full cannot start from an adapter. "
+            "Merge the adapter with `longspan export`, and give the result as --model."
         )
     folder = adapter_folder(options.adapters, "--adapters")
     config = read_checkpoint_json(folder / "adapter_config.json")
@@ -42,7 +49,7 @@ def adapter_options(options: TuningOptions, is_resumed: bool) -> dict[str, Any]:
         if name in _LISTS and (is_resumed or asked == ["all-linear"]):
             continue  # PEFT may save a list in another form than it was given
         if (sorted(asked) if name in _LISTS else asked) != own:
-            raise Refused(f"--{name} is {asked}, and the adapter in {folder} has {own}. Leave it out.")
+            raise Refused(f"--{name} is {asked}, and the adapter in {folder} has {own}. Leave out --{name}.")
     if "lora_dropout" not in options.model_fields_set:
         found["lora_dropout"] = config.get("lora_dropout") or 0.0
     return base_options(folder, options.given) | found | {"adapters": str(folder)}

@@ -23,31 +23,37 @@ from longspan.utils.cards import CARDS, card_key
 
 
 class EventOptions(Group):
-    """What a command that trains takes besides the options that its checkpoints record."""
+    """The options of a training command that are not recorded in its checkpoints."""
 
-    events_file: PathText | None = option(None, "Append the run's events to this file as JSON lines, for a program.")
+    events_file: PathText | None = option(
+        None, "Append the run's events to this file as JSON lines, so that another program can follow the run."
+    )
 
 
 class ResultOptions(Group):
-    json_file: PathText | None = Field(None, alias="json", description="Also write the result to this file.")
+    json_file: PathText | None = Field(None, alias="json", description="Also write the result to this file, as JSON.")
 
 
 class PlanOptions(ResultOptions):
     """What `plan` takes besides the options of `sft`."""
 
-    device: Literal["auto", "cpu", "cuda"] = option("auto", "Plan for this kind of device, even if it is not here.")
+    device: Literal["auto", "cpu", "cuda"] = option(
+        "auto", "Plan for this kind of device, even if this machine does not have one."
+    )
     gpu: Annotated[str, BeforeValidator(str), AfterValidator(card_key)] | None = option(
-        None, f"Plan for this card's memory and speed: {', '.join(CARDS)}."
+        None, f"Plan for the memory and speed of this GPU, even on another machine: {', '.join(CARDS)}."
     )
     gpus: PositiveInt | None = option(
-        None, "Recommend the fastest layout for this many GPUs. Ranks flags that you give are kept."
+        None,
+        "Recommend the fastest layout for this many GPUs. Any of --sequence_parallel_size, --tp_size, --shard and "
+        "--offload_optimizer that you give are kept.",
     )
 
 
 class DataCommandOptions(ResultOptions):
     """What `data` takes besides the options of `sft`."""
 
-    samples: NonNegativeInt = option(3, "Rows to show.")
+    samples: NonNegativeInt = option(3, "Number of sample rows to print.")
     dump: PathText | None = option(None, "Write the training rows' input_ids and labels to this file, as JSONL.")
 
 
@@ -55,7 +61,9 @@ class VerifyOptions(ResultOptions):
     """What `verify` takes besides the options of `sft`."""
 
     length: PositiveInt | None = option(
-        None, "Tokens in the row. Default: 4096 on a GPU that has room for it, and otherwise 512, up to max_length."
+        None,
+        "Tokens in the test row. Default: 4096 on a GPU that has room for it, and otherwise 512, but at most "
+        "max_length.",
     )
 
 
@@ -65,12 +73,14 @@ class TrainedOptions(Group):
 
 class ReplyOptions(TrainedOptions):
     max_new_tokens: PositiveInt | None = option(
-        None, "Most tokens in a reply. Default: 1024 for infer; in eval, twice the longest answer, and 32 for needles."
+        None,
+        "The most tokens in a reply. Default: 1024 in `infer`. In `eval`, twice the longest expected answer, or 32 "
+        "for the needle task.",
     )
 
 
 def _zero_if_tiny(temperature: float) -> float:
-    """Dividing by it would overflow float32, and would otherwise choose the likeliest token too."""
+    """Treat a tiny temperature as 0. Both pick the likeliest token, but dividing by a tiny one overflows float32."""
     return temperature if temperature > 1e-15 else 0.0
 
 
@@ -83,12 +93,14 @@ class InferOptions(ReplyOptions):
         None, "A new JSONL file for the replies to val_dataset. Default: result/<time>.jsonl."
     )
     temperature: Annotated[NonNegativeFloat, AfterValidator(_zero_if_tiny)] | None = option(
-        None, "0 takes the likeliest token. Default: the model's setting."
+        None, "Sampling temperature. 0 always picks the likeliest token. Default: the model's setting."
     )
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = option(None, "Sample among tokens with this much probability.")
-    top_k: PositiveInt | None = option(None, "Sample among so many tokens.")
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = option(
+        None, "Sample only from the likeliest tokens whose probabilities add up to this value."
+    )
+    top_k: PositiveInt | None = option(None, "Sample only from this many of the likeliest tokens.")
     repetition_penalty: Annotated[float, Field(ge=1e-15)] | None = option(
-        None, "Above 1, make tokens that have appeared less likely."
+        None, "A value above 1 makes tokens that have already appeared less likely."
     )
 
 
@@ -99,15 +111,25 @@ class EvalOptions(ReplyOptions, ResultOptions):
         [], "What to measure. Default: loss with a data set or the run's held-out rows, and otherwise needle."
     )
     needle_lengths: Annotated[list[PositiveInt], BeforeValidator(as_several)] = option(
-        [], "Tokens in the prompts that hide a needle. Default: four lengths up to 8192, or the model's limit."
+        [],
+        "Prompt lengths in tokens for the needle task, which hides a fact in a long text. Default: four lengths up to "
+        "8192, or up to the model's limit.",
     )
     needle_depths: Annotated[
         list[Annotated[float, Field(ge=0, le=1)]], BeforeValidator(as_several), Field(min_length=1)
-    ] = option([0, 0.25, 0.5, 0.75, 1], "Where it is hidden, from 0 (the start) to 1.")
-    needle_trials: Annotated[int, Field(gt=0, le=10**6)] = option(1, "Needles for each length and depth.")
-    haystack: PathText | None = option(None, "A text file to hide the needles in. Default: generated sentences.")
+    ] = option(
+        [0, 0.25, 0.5, 0.75, 1], "Where in the text the needle task hides its fact, from 0 (the start) to 1 (the end)."
+    )
+    needle_trials: Annotated[int, Field(gt=0, le=10**6)] = option(
+        1, "How many times the needle task is run for each length and depth."
+    )
+    haystack: PathText | None = option(
+        None, "A text file in which the needle task hides its facts. Default: generated sentences."
+    )
     compare: PathText | None = option(
-        None, "Measure this too: a model, a checkpoint, base (without the adapter), or stock (the plain engine)."
+        None,
+        "A second model to measure for comparison: a model, a checkpoint, base (this model without its adapter), or "
+        "stock (this model on the stock engine).",
     )
 
 
@@ -116,36 +138,49 @@ class ExportOptions(TrainedOptions):
 
     merge_lora: bool = option(True, "Merge the adapter into the weights. false: push the adapter as it is.")
     push_to_hub: bool = option(False, "Upload the result, or an earlier export, to the Hugging Face hub.")
-    hub_model_id: PathText | None = option(None, "The repository there, as USER/NAME or NAME. It is created if new.")
+    hub_model_id: PathText | None = option(
+        None, "The hub repository to push to, as USER/NAME or NAME. It is created if it does not exist."
+    )
     hub_private_repo: bool | None = option(
-        None, "Default: create a new one as private. true: also refuse one that is public. false: create it as public."
+        None,
+        "Whether the hub repository is private. By default a new repository is private. true: also refuse to push to "
+        "a public one. false: make a new repository public.",
     )
-    # Any value is taken here and checked later, because a refusal of a value quotes it.
+    # Any value is accepted here and checked later, because a validation error would print the token.
     hub_token: Annotated[str, BeforeValidator(str)] | None = Field(
-        None, description="A token with write access. Default: $HF_TOKEN, or that of `hf auth login`.", repr=False
+        None,
+        description="A hub token with write access. Default: $HF_TOKEN, or the token that `hf auth login` saved.",
+        repr=False,
     )
-    commit_message: Annotated[Text, Field(min_length=1)] = option("update files", "The message of that commit.")
+    commit_message: Annotated[Text, Field(min_length=1)] = option(
+        "update files", "The commit message for the upload to the hub."
+    )
 
 
 class WebUiOptions(Group):
-    """All that `web-ui` takes."""
+    """The options of `web-ui`, which uses none of the shared options."""
 
-    server_name: PathText = option("127.0.0.1", "The address to listen on. Any but a loopback one needs --login.")
-    server_port: Annotated[int, Field(ge=0, lt=2**16)] = option(7860, "The port. 0 takes any free one.")
-    login: Text | None = option(None, "USER:PASSWORD that the browser must give. A YAML file keeps it out of `ps`.")
+    server_name: PathText = option(
+        "127.0.0.1", "The address to listen on. An address that other machines can reach needs --login."
+    )
+    server_port: Annotated[int, Field(ge=0, lt=2**16)] = option(7860, "The port to listen on. 0 picks any free port.")
+    login: Text | None = option(
+        None, "The USER:PASSWORD that the browser must give. Put it in a YAML file to hide it from `ps`."
+    )
     ui_dir: PathText = option("~/.longspan/web-ui", "Where the list of runs, their logs and uploads are kept.")
 
 
 class Command(NamedTuple):
-    function: str  # "module:name". It takes the flags as keywords
+    function: str  # "module:name" of the function to call, with the flags as keyword arguments
     summary: str
     usage: str  # what follows the command's name, and any further paragraphs
-    options: type[Group]  # that it alone takes
-    # Of the shared options, those that it uses; None for all. It accepts the others, so that one YAML file serves all.
+    options: type[Group]  # the options that only this command takes
+    # The shared options that the command uses, or None for all. It accepts the others too, so that one YAML file works
+    # for every command.
     uses: tuple[str, ...] | None = None
     shared: type[TrainOptions] = SftOptions
-    verdict: str | None = None  # the key of its result that decides between exit status 0 and 1
-    output: str | None = None  # the help of --output_dir, if that is not a run's folder
+    verdict: str | None = None  # the key in the command's result that decides between exit status 0 and 1
+    output: str | None = None  # the help text of --output_dir, for a command that does not write a training run there
 
 
 _LOADING = (
@@ -182,7 +217,7 @@ COMMANDS = {
     ),
     "pt": Command(
         f"{_API}:pt",
-        "The same on plain text: all of it is trained, and no chat template is used.",
+        "Train on plain text: every token counts in the loss, and no chat template is used.",
         f"{_TRAINING}\n\nIt is sft with --use_chat_template false --loss_scale all.",
         EventOptions,
     ),
@@ -195,9 +230,9 @@ COMMANDS = {
     ),
     "plan": Command(
         f"{_API}:plan",
-        "Say what that run would need and whether it fits, without loading weights.",
+        "Estimate a training run's memory and time, and say whether it fits, without loading weights.",
         "[CONFIG.yaml] --model MODEL --max_length N [--flag VALUE ...]\n\n"
-        "The model may be a folder with only config.json. With --dataset, its longest rows are planned for.",
+        "The model may be a folder with only config.json. With --dataset, the plan is for the longest rows in it.",
         PlanOptions,
         verdict="fits",
     ),
@@ -211,7 +246,7 @@ COMMANDS = {
     ),
     "data": Command(
         f"{_API}:data",
-        "Show the rows that it would train on: their layout, their lengths, and what is learnt.",
+        "Show the training rows: their layout, their lengths, and which tokens count in the loss.",
         f"{_TRAINING}\n\nIt needs the model's tokenizer, and not its weights. It also accepts the other flags of sft.",
         DataCommandOptions,
         (*ModelOptions.model_fields, *DataOptions.model_fields, *_SEEDS, *_STEP_SIZE, "rlhf_type"),
@@ -225,7 +260,7 @@ COMMANDS = {
     ),
     "eval": Command(
         f"{_API}:evaluate",
-        "Measure loss by position, answers, and retrieval of a hidden fact.",
+        "Measure a model: its loss by position, its answers, and whether it finds a fact hidden in a long text.",
         "(--adapters CHECKPOINT | --model MODEL) [--val_dataset FILE] [--flag VALUE ...]",
         EvalOptions,
         (*_REPLYING, *_MEASURING, "dataset_cache_dir", "output_dir"),

@@ -8,12 +8,12 @@ from longspan.options.kinds import FIELDS, flags_of, forms, takes_several
 from longspan.options.schema import GROUPS
 from longspan.options.swift import ALIASES
 
-_FLAGS = "Flags are ms-swift's; --flag-name works as well as --flag_name. They override the YAML file."
+_FLAGS = "The flags have ms-swift's names, and override the YAML file. --flag-name works as well as --flag_name."
 _INDENT = 36
 
 
 def command_help(command: str | None) -> str:
-    """Without a command, the list of commands and then the help of `sft`."""
+    """Return the help of `command`. For None, return the list of commands followed by the help of `sft`."""
     width = min(max(shutil.get_terminal_size((120, 24)).columns, 72), 120)
     about = COMMANDS[command or "sft"]
     listed = [f"  {name:<6} {each.summary}" for name, each in COMMANDS.items()]
@@ -35,18 +35,18 @@ def command_help(command: str | None) -> str:
 
 
 def describe_flag(name: str) -> tuple[str, str]:
-    """What it takes, and what it means."""
+    """Return the values that a flag takes, such as "auto|N", and its help text with its default and aliases."""
     field = FIELDS[name]
     text = str(field.description)
     if field.default not in (None, "", []):
         default = " ".join(map(str, field.default)) if isinstance(field.default, list) else str(field.default).lower()
         text += f" Default: {default}."
-    text += "".join(f" Also --{alias}." for alias, target in ALIASES.items() if target == name)
+    text += "".join(f" Alias: --{alias}." for alias, target in ALIASES.items() if target == name)
     if name == "shard":
-        text += " Also --deepspeed zero2, zero3, their _offload forms, or a JSON file."
+        text += " --deepspeed also sets this: zero2, zero3, zero2_offload, zero3_offload or a JSON file."
     if name == "torch_dtype":
-        text += " Also --bf16 or --fp16."
+        text += " --bf16 and --fp16 also set this."
     if name == "engine":
-        text += " Also --ulysses_seq_parallel true or false."
+        text += " --ulysses_seq_parallel true means tiled, and false means stock."
     takes = "|".join(forms(name))
     return f"{takes} ..." if takes_several(name) else takes, text

@@ -1,4 +1,4 @@
-"""Notices about options that were set, and that another one switches off."""
+"""Notes about flags that the user set but that have no effect, such as --lora_rank with --tuner_type full."""
 
 from collections.abc import Iterable
 
@@ -24,7 +24,7 @@ _VALIDATION_ONLY = ("eval_steps", "eval_on_start", *_BEST_ONLY)
 
 
 def notify_idle(options: Group, rules: Iterable[tuple[object, Iterable[str], str]]) -> None:
-    """Each rule says whether some options are switched off, which, and why."""
+    """Give a note for each flag that was set but has no effect. A rule is (whether it applies, flag names, reason)."""
     idle = ((name, why) for off, names, why in rules if off for name in names)
     notify(*(f"--{name} has no effect {why}." for name, why in idle if name in options.model_fields_set))
 
@@ -36,7 +36,7 @@ def notify_idle_training_options(options: TrainOptions) -> None:
     is_4bit = options.quant_bits == 4 or (options.quant_bits is None and options.tuner_type == "qlora")
     strategy = options.eval_strategy or ("epoch" if options.save_strategy == "epoch" and not resumes else "steps")
     because = f"with --{'eval' if options.eval_strategy else 'save'}_strategy {strategy}"
-    because += "" if options.eval_strategy else ", which --eval_strategy follows"
+    because += "" if options.eval_strategy else ", which also sets the default of --eval_strategy"
     is_tracked = resumes or {"wandb", "swanlab", "mlflow"} & set(options.report_to)
     rules = [
         (options.tuner_type == "full", _LORA_ONLY, "with --tuner_type full"),
@@ -60,11 +60,15 @@ def notify_idle_training_options(options: TrainOptions) -> None:
             ("warmup_ratio", "warmup_steps"),
             "on a constant schedule: use constant_with_warmup",
         ),
-        (options.warmup_steps, ("warmup_ratio",), "beside --warmup_steps"),
+        (options.warmup_steps, ("warmup_ratio",), "when --warmup_steps is set"),
         (not validates, _VALIDATION_ONLY, "without --val_dataset or --split_dataset_ratio"),
         (not validates and strategy != "no", ("eval_strategy",), "without --val_dataset or --split_dataset_ratio"),
         (validates and strategy == "no", ("val_dataset", *_VALIDATION_ONLY), because),
-        (options.split_dataset_ratio and strategy == "no", ("split_dataset_ratio",), f"{because}, but to lose rows"),
+        (
+            options.split_dataset_ratio and strategy == "no",
+            ("split_dataset_ratio",),
+            f"{because}: the held-out rows are neither trained on nor validated. Use --eval_strategy steps",
+        ),
         (not (resumes or options.split_dataset_ratio), ("split_by",), "without --split_dataset_ratio"),
         (validates and strategy == "epoch", ("eval_steps",), because),
         (options.save_strategy != "steps", ("save_steps",), f"with --save_strategy {options.save_strategy}"),

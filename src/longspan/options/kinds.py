@@ -1,4 +1,4 @@
-"""What an option takes, in words, read from its type."""
+"""Which values each option takes, in the words that the help uses. They are derived from the option's type."""
 
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -21,7 +21,7 @@ def takes_several(name: str) -> bool:
 
 
 def forms(name: str) -> list[str]:
-    """Its literal values, and N, X, TEXT or JSON for a whole number, a number, text or an object."""
+    """Return the values that an option takes: literals, or N (whole number), X (any number), TEXT or JSON."""
     found = _forms(FIELDS[name].annotation)
     return [form for form in found if form != "N" or "X" not in found]
 

@@ -16,12 +16,12 @@ _ONLY_IN_TRL = ("grpo", "ppo", "gkd", "rm", "rloo", "online_dpo")
 
 class ObjectiveSpec(NamedTuple):
     implementation: str  # "module:class", in `longspan.objectives`
-    flags: tuple[str, ...] = ()  # that it reads, besides `beta` and those of its `loss_type`
+    flags: tuple[str, ...] = ()  # the options that the objective reads, besides `beta` and the options of its loss type
     loss_types: tuple[str, ...] = ()  # the first is the default
-    beta: float = 0.1  # the default
-    replies: int = 2  # in one row of the data
-    # Whether its loss compares log-probabilities. If so it trains without dropout, whose noise would look like a change
-    # in the model, and without packing.
+    beta: float = 0.1  # the default of --beta
+    replies: int = 2  # how many replies one row of the data has
+    # Whether the loss compares log-probabilities. Such an objective trains without packing, and without dropout, whose
+    # noise would look like a change in the model.
     compares: bool = True
 
     @property
@@ -49,19 +49,23 @@ def command_for(flags: Mapping[str, Any]) -> str:
 
 
 def check_objective(given: Mapping[str, Any], command: str) -> None:
-    """It comes before the other checks, because a command for GRPO has many flags that would be reported as unknown."""
+    """Refuse an --rlhf_type that `command` cannot train.
+
+    Run this before the other checks. Otherwise a GRPO command line would get an error for each of its many unknown
+    flags.
+    """
     name = str(given.get("rlhf_type")).lower()
     if name in _ONLY_IN_TRL:
         raise Refused(
-            f"--rlhf_type {name} is not available here: it takes {', '.join(OBJECTIVES)}. TRL's trainers run on a "
-            "prepared model. examples/grpo.py shows that for GRPOTrainer, and docs/library.md says which others do."
+            f"--rlhf_type {name} is not available here: it takes {', '.join(OBJECTIVES)}. Use TRL's trainer on a "
+            "model from longspan.prepare, as examples/grpo.py does. docs/library.md lists the trainers that work."
         )
     if name in OBJECTIVES and command in ("sft", "pt"):
-        raise Refused(f"`sft` trains on replies as they are. For --rlhf_type {name}, use `longspan rlhf`.")
+        raise Refused(f"`sft` does supervised training only. For --rlhf_type {name}, use `longspan rlhf`.")
 
 
 def objective_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The values that follow from the objective. `given` has the options that were set, and must not contradict it."""
+    """Return the option values that the objective implies, and refuse any `given` option that contradicts it."""
     if not (name := given.get("rlhf_type")):
         return {}
     spec, asked = OBJECTIVES[name], given.get("loss_type")
@@ -75,7 +79,7 @@ def objective_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def idle_objective_options(given: Mapping[str, Any]) -> list[tuple[bool, tuple[str, ...], str]]:
-    """Rules for `notify_idle`, about the flags that only other objectives read."""
+    """Return the rules for `notify_idle` that cover flags which the chosen objective does not read."""
     others = tuple(dict.fromkeys(flag for spec in OBJECTIVES.values() for flag in spec.flags))
     if not (name := given.get("rlhf_type")):
         return [(True, ("beta", "loss_type", *_LOSS_FLAGS["simpo"], *others), "without `rlhf` or --rlhf_type")]
@@ -85,6 +89,6 @@ def idle_objective_options(given: Mapping[str, Any]) -> list[tuple[bool, tuple[s
     return [
         (True, ("packing", "split_turns"), f"{why}, where a row is a prompt with its replies"),
         (True, tuple(x for x in (*others, "simpo_gamma") if x not in (*used, *REFERENCE_FLAGS)), why),
-        (not spec.needs_reference, REFERENCE_FLAGS, f"{why}, which has no reference"),
+        (not spec.needs_reference, REFERENCE_FLAGS, f"{why}, which uses no reference model"),
         ("label_smoothing" not in used, ("label_smoothing",), f"on the {loss_type} loss"),
     ]

@@ -1,7 +1,8 @@
-"""How a model is prompted: its chat template, its system prompt and its switch for reasoning.
+"""How a model is prompted: its chat template, its system prompt and its enable_thinking switch.
 
-All three are kept in the tokenizer's chat template, the last two as a few lines of Jinja in front of it. So whatever
-loads the tokenizer of a checkpoint or an export, be it a later run or a server, builds the prompts that were trained.
+All three are stored in the tokenizer's chat template, the last two as a few lines of Jinja at its start. So any program
+that loads the tokenizer of a checkpoint or an export, such as a later run or a server, builds the same prompts as
+training did.
 """
 
 import json
@@ -24,7 +25,7 @@ PLAIN = (
 )
 _CONTINUES = "continues_text"  # in tokenizer_config.json
 _SETTINGS = re.compile(r"\{%- set trained_with = (\{.*\}) %\}\n(?s:.*?)\{#- The model's own template follows\. #\}\n")
-# A request's own system message or switch outranks the run's. DeepSeek's name for the switch is `thinking`.
+# A request's own system message or enable_thinking overrides the trained setting. DeepSeek calls the switch `thinking`.
 _APPLYING = """\
 {%- if trained_with.system is defined and messages[0].role != 'system' %}
     {%- set as_parts = [{'type': 'text', 'text': trained_with.system}] %}
@@ -40,10 +41,10 @@ _APPLYING = """\
 
 
 class Prompting(NamedTuple):
-    template: Template  # without the lines in front
+    template: Template  # without the lines of Jinja that `store` puts in front
     system: str | None = None
     enable_thinking: bool | None = None
-    continues_text: bool = False  # it was last trained by `pt`, so `infer --prompt` goes on from a bare text
+    continues_text: bool = False  # the model was last trained by `pt`, so `infer --prompt` continues plain text
 
     @classmethod
     def of(cls, tokenizer: PreTrainedTokenizerBase) -> "Prompting":
@@ -56,14 +57,17 @@ class Prompting(NamedTuple):
         return cls(template, settings.get("system"), settings.get("enable_thinking"), continues)
 
     def under(self, options: DataOptions) -> "Prompting":
-        """With what the options set. An empty `system` takes an earlier run's away."""
+        """Return these settings with the user's options applied. An empty --system removes an earlier run's prompt."""
         template = _read_template(options.chat_template) if options.chat_template else self.template
         system = self.system if options.system is None else options.system or None
         thinks = self.enable_thinking if options.enable_thinking is None else options.enable_thinking
         return Prompting(template if options.use_chat_template else PLAIN, system, thinks, self.continues_text)
 
     def after(self, options: DataOptions) -> "Prompting":
-        """Of a model that is trained with these options. Plain text teaches no other way to chat."""
+        """Return the settings to save with a model that is trained with `options`.
+
+        Training on plain text (`pt`) does not change how the model chats, so only --chat_template is applied then.
+        """
         if not options.is_pretraining:
             return self.under(options)._replace(continues_text=False)
         template = _read_template(options.chat_template) if options.chat_template else self.template
@@ -87,7 +91,7 @@ def without_settings(template: str) -> str:
 
 
 def adopt_arguments(tokenizer: PreTrainedTokenizerBase, arguments: Mapping[str, Any]) -> None:
-    """ms-swift's checkpoints, and those of longspan 0.1, have the settings only in their args.json."""
+    """Copy the prompt settings from args.json into the tokenizer. ms-swift and longspan 0.1 saved them only there."""
     names = ("system", "enable_thinking", "use_chat_template")
     recorded = {name: arguments[name] for name in names if arguments.get(name) is not None}
     if recorded:

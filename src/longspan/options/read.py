@@ -1,4 +1,4 @@
-"""From a command line, and the YAML file that it may begin with, to names and unchecked values."""
+"""Parses a command line, and the YAML file that it may name, into option names and unvalidated values."""
 
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,9 @@ from longspan.utils.notices import notify
 
 
 def read_command_line(words: list[str], problems: list[str] | None = None) -> dict[str, Any]:
-    """Flags override the file. What is given twice in either place is joined by `_gathered`.
+    """Return the options on a command line by name. Flags override the YAML file, and `_gathered` handles repeats.
 
-    A flag with too few or too many values is added to `problems`. Without that list it is raised.
+    An error for a flag with too few or too many values is appended to `problems`, or raised if `problems` is None.
     """
     positional: list[str] = []
     flags: list[tuple[str, list[str]]] = []
@@ -48,7 +48,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def _gathered(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """The values of an option that takes several add up. Of any other the last counts, with a notice."""
+    """Merge repeated options. Lists such as --dataset are joined. Otherwise the last value wins, with a note."""
     given: dict[str, Any] = {}
     for name, value in pairs:
         if name in given and takes_several(name):

@@ -1,4 +1,4 @@
-"""From names and unchecked values to options, with one message for all that is wrong."""
+"""Validates raw option values and fills in defaults. All the problems found are reported in one error."""
 
 import math
 import reprlib
@@ -29,9 +29,10 @@ _BRIEF.maxstring = 200
 
 
 def check_values(given: dict[str, Any], command: str | None = None, others: Iterable[str] = ()) -> TrainOptions:
-    """The options of training, which every command accepts. Only those that were given count as set.
+    """Validate the training options, which every command accepts. Only the options in `given` count as set.
 
-    `others` are the flags that `command` takes besides. Without a `command`, it is the one that trains with `given`.
+    `others` names the extra flags of `command`, for suggestions after a typo. If `command` is None, it is `sft` or
+    `rlhf`, whichever trains with `given`.
     """
     check_objective(given, command := command or command_for(given))
     kind = COMMANDS[command].shared
@@ -49,11 +50,11 @@ def check_values(given: dict[str, Any], command: str | None = None, others: Iter
 def check_command_values(
     given: dict[str, Any], kind: type[Own], command: str | None = None
 ) -> tuple[Own, TrainOptions]:
-    """For a command that takes the options in `kind` besides those of `sft`."""
+    """Validate and return a command's own options, of class `kind`, and the training options that it also accepts."""
     command = command or next(name for name, each in COMMANDS.items() if each.options is kind)
     names, problems = flags_of(kind), []
     own = {name: value for name, value in given.items() if name in names and value is not None}
-    for name in own.keys() & {"json", "dump"}:  # now, and not when the work is done
+    for name in own.keys() & {"json", "dump"}:  # check the folder now, so as not to fail after all the work
         if not (folder := user_path(str(own[name])).parent).is_dir():
             problems.append(
                 f"--{name} cannot be written: there is no folder {folder}. Create it, or name another file."
@@ -72,7 +73,7 @@ def check_command_values(
 
 
 def unused_by(command: str, options: Group) -> set[str]:
-    """The options of `sft` that were set and that `command` does not use. The user is told about them."""
+    """Return the options of `sft` that were set but that `command` does not use, and name them in a note."""
     if unused := options.model_fields_set - {*(COMMANDS[command].uses or ()), "ddp_timeout"}:
         notify(f"`{command}` does not use --{', --'.join(sorted(unused))}.")
     return unused
@@ -92,10 +93,10 @@ def complete(
     }
     if isinstance(options, TrainOptions):
         defaults |= _validation_defaults(options)
-    # A resumed run has set both to what it began with.
+    # A resumed run already has --ref_model and --ref_adapters set to the values that it began with.
     if options.objective.needs_reference and options.adapters and options.model_fields_set.isdisjoint(REFERENCE_FLAGS):
         defaults["ref_adapters"] = options.adapters
-    if data_groups * options.sequence_parallel_size == 1:  # there is nobody to share with
+    if data_groups * options.sequence_parallel_size == 1:  # there are no other ranks to shard across
         options = options.updated(shard="none")
     options = options.updated(**{name: value for name, value in defaults.items() if getattr(options, name) is None})
     if problems := list(_contradictions(options, needs_data)):
@@ -104,7 +105,7 @@ def complete(
 
 
 def _validation_defaults(options: TrainOptions) -> dict[str, Any]:
-    """A run validates when it saves. One that saves only after its last step has no interval."""
+    """By default, validate at every save. With --save_strategy no, that means only after the last step."""
     if options.save_strategy == "no" and options.eval_strategy is None:
         return {"eval_strategy": "steps", "eval_steps": options.eval_steps}
     interval = {} if "eval_steps" in options.model_fields_set else {"eval_steps": options.save_steps}
@@ -135,14 +136,14 @@ def _contradictions(options: WorkloadOptions, needs_data: bool) -> Iterator[str]
     if options.packing and options.engine == "stock":
         yield "Only the tiled engine keeps packed rows apart. Leave out --packing or --engine stock."
     if options.use_galore and options.tuner_type != "full":
-        yield "--use_galore is a way to train every weight. Add --tuner_type full, or leave it out."
+        yield "--use_galore works only in full tuning. Add --tuner_type full, or leave out --use_galore."
     if options.stream_kv is True and options.offload == "none":
-        yield "--stream_kv needs a place off the device for keys and values. Leave out --offload none."
+        yield "--stream_kv needs to offload keys and values. Leave out --offload none."
     yield from schedule_problems(options, options.learning_rate or 0.0)
 
 
 def _validated(kind: type[Own], values: dict[str, Any], command: str, problems: list[str]) -> Own:
-    """Without the values that are wrong, each of which adds to `problems`."""
+    """Build `kind` from the valid `values`, and append an error to `problems` for each invalid value."""
     wrong = {
         name: f"--{name} cannot be {str(value).lower()}. See `longspan {command} --help`."
         for name, value in values.items()

@@ -1,4 +1,4 @@
-"""The keys of --rope_scaling as JSON. transformers passes over one that it does not know, and uses the default."""
+"""Checks the keys of a JSON --rope_scaling, because transformers ignores an unknown key and uses the default value."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from longspan.utils.errors import Refused
 from longspan.utils.text import did_you_mean
 
 _SHARED = ("rope_type", "type", "factor", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
-# Read by the code of some families, whatever the type.
+# Keys that some model families read, whatever the type of scaling.
 _OF_FAMILIES = (
     *("mrope_section", "mrope_interleaved", "interleaved", "llama_4_scaling_beta", "max_position_embeddings"),
     *("alpha", "short_mscale", "long_mscale"),
@@ -22,9 +22,9 @@ _OF_TYPES = {
 
 
 def check_rope_keys(rope: dict[str, Any]) -> None:
-    """For what a user gives. A checkpoint's parameters may hold others, which came from its model."""
+    """Refuse unknown keys in the user's --rope_scaling. Do not use this on a checkpoint, whose model may add keys."""
     kind = str(rope.get("rope_type", rope.get("type")))
-    if kind not in _OF_TYPES:  # refused when the model is known, unless transformers has gained that type
+    if kind not in _OF_TYPES:  # an unknown type is refused later, with the model, unless transformers supports it
         return
     known = [*_SHARED, *_OF_TYPES[kind], *_OF_FAMILIES]
     for key in sorted(rope.keys() - known):

@@ -1,4 +1,4 @@
-"""--lr_scheduler_kwargs: what each of transformers' schedules takes. It would pass over some keys without a word."""
+"""Checks the keys and values of --lr_scheduler_kwargs, because transformers silently ignores some wrong keys."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, Positiv
 
 from longspan.options.schema import OptimizerOptions
 
-_Part = Annotated[float, Field(ge=0, le=1)]  # of the peak rate
+_Part = Annotated[float, Field(ge=0, le=1)]  # a fraction of the peak learning rate
 _Curve = Literal["linear", "cosine", "1-sqrt"]
 _WITH_MIN_LR = {"min_lr": NonNegativeFloat, "min_lr_rate": _Part, "num_cycles": PositiveFloat}
 _KEYS: dict[str, dict[str, Any]] = {
@@ -28,7 +28,10 @@ _KEYS: dict[str, dict[str, Any]] = {
 
 
 def schedule_arguments(options: OptimizerOptions) -> dict[str, Any]:
-    """For `get_scheduler`, once there are no `schedule_problems`. YAML leaves 1e-6 as text, and here it is a number."""
+    """Return the keyword arguments for transformers' `get_scheduler`. Check `schedule_problems` first.
+
+    The values are converted to their types, because YAML reads 1e-6 as text.
+    """
     kinds = _KEYS.get(options.lr_scheduler_type, {})
     return {key: _checked(kinds[key], value) for key, value in (options.lr_scheduler_kwargs or {}).items()}
 
@@ -48,11 +51,14 @@ def schedule_problems(options: OptimizerOptions, peak_rate: float) -> Iterator[s
             yield f"{key} in --lr_scheduler_kwargs cannot be {value!r}. {error.errors()[0]['msg']}."
             continue
         if key in ("min_lr", "lr_end") and number >= peak_rate:
-            yield f"{key} in --lr_scheduler_kwargs is {number:g}, and the peak rate only {peak_rate:g}. Lower it."
+            yield f"{key} in --lr_scheduler_kwargs is {number:g}. It must be below the learning rate, {peak_rate:g}."
     if "min_lr" in kinds and ("min_lr" in given) == ("min_lr_rate" in given):
         yield f'The {name} schedule needs either min_lr or min_lr_rate, as in --lr_scheduler_kwargs {{"min_lr": 1e-6}}.'
     if "num_decay_steps" in kinds and "num_decay_steps" not in given:
-        yield f'The {name} schedule needs its last phase, as in --lr_scheduler_kwargs {{"num_decay_steps": 100}}.'
+        yield (
+            f"The {name} schedule needs the length of its decay phase, "
+            'as in --lr_scheduler_kwargs {"num_decay_steps": 100}.'
+        )
 
 
 def _checked(kind: Any, value: Any) -> Any:

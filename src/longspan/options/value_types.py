@@ -45,7 +45,7 @@ def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _checked_text(text: str) -> str:
-    """Python keeps a byte of the command line that it cannot decode as a lone surrogate, which no tokenizer takes."""
+    """Refuse text with bytes that are not UTF-8. Python turns them into lone surrogates, which tokenizers reject."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -58,7 +58,7 @@ def spelled(**spellings: object) -> BeforeValidator:
 
 
 def to_bytes(size: str) -> int:
-    """24GiB is 24 x 2^30, and 24GB is 24 x 10^9."""
+    """Convert a size to bytes: 24GiB is 24 x 2^30, and 24GB is 24 x 10^9."""
     return TypeAdapter(ByteSize).validate_python(size)
 
 
@@ -89,7 +89,7 @@ Size = Annotated[str, BeforeValidator(str), AfterValidator(_checked_size)]
 Text = Annotated[str, AfterValidator(_checked_text)]
 PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 Several = Annotated[list[PathText], BeforeValidator(as_list)]
-LARGEST_FACTOR = 1e30  # PyTorch takes such a number as a float32
+LARGEST_FACTOR = 1e30  # PyTorch converts factors such as the learning rate to float32, so they must fit in one
 Factor = Annotated[float, Field(gt=0, le=LARGEST_FACTOR)]
 RankCount = Annotated[int, Field(gt=0, le=2**16)]
 Share = Annotated[float, Field(ge=0, lt=1)]

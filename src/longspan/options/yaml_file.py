@@ -1,4 +1,4 @@
-"""A YAML file as names and values, with repeated names kept, and numbers as people write them."""
+"""Reads a YAML config as (name, value) pairs. Repeated names are kept, and values are read as on a command line."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ from longspan.utils.errors import Refused
 from longspan.utils.files import user_path
 
 _TAG = "tag:yaml.org,2002:"
-_MOST_VALUES = 1_000_000  # with aliases written out: a few lines of them can stand for billions
+_MOST_VALUES = 1_000_000  # counted with YAML aliases expanded, because a few lines of aliases can stand for billions
 _OCTAL_OR_BASE_60 = re.compile(r"[-+]?0[0-9_]+|.*:.*")
 
 
@@ -25,7 +25,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_pairs(path: Path) -> list[tuple[str, Any]]:
-    """The file's own entries in order, after those that a merge key (<<) brings and it does not override."""
+    """Return the file's entries in order. Entries from a merge key (<<) come first, unless the file overrides them."""
     try:
         with user_path(path).open("rb") as file:
             loader = _Loader(file)
@@ -43,7 +43,7 @@ def read_pairs(path: Path) -> list[tuple[str, Any]]:
         raise Refused(f"Cannot read the config {path}: {error.strerror}. Give a YAML file, or only flags.") from error
     except RecursionError:
         raise Refused(f"{path} is nested too deeply. Check its brackets.") from None
-    except (yaml.YAMLError, ValueError, TypeError, KeyError) as error:  # the others come from a tag such as !!int
+    except (yaml.YAMLError, ValueError, TypeError, KeyError) as error:  # a bad tag such as !!int raises the last three
         raise Refused(f"{path} is not valid YAML: {' '.join(str(error).split())}. Mend that line.") from error
 
 

@@ -1,7 +1,12 @@
-"""What a run will need, and whether it fits. The activations' part comes from the engine's own planner.
+"""Estimates of the memory and time that a run needs, and whether it fits. `commands/plan.py` is the main caller.
 
-Read `command.py` and then `estimate.py`, which adds `weights.py` to the planner's figures and compares the sum with
-`machine.py`. `advice.py` and `layouts.py` search for flags that fit, `limits.py` for the least memory and the longest
-row, and `timing.py` estimates time from `rates.py`. `report.py`, `verdict.py` and `command_line.py` print.
-`out_of_memory.py` is the advice for when a plan was wrong. `reference.py` sizes the reference model of `rlhf`.
+Start with `estimate.py`. It adds the weights and optimizer state (`weights.py`) to the activations, which come from the
+engine's planner, and compares the sum with the available memory (`machine.py`).
+
+`advice.py` finds flags that make a run fit, and `layouts.py` finds the fastest layout on several GPUs. `limits.py`
+finds the least memory for a row, and the longest row that fits. `timing.py` estimates time from the speeds in
+`rates.py`. `reference.py` checks the reference model of `rlhf`.
+
+`report.py`, `verdict.py` and `command_line.py` write the text of a plan. `out_of_memory.py` gives advice when a run
+runs out of memory anyway.
 """

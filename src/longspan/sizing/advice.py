@@ -1,4 +1,4 @@
-"""What would make a run fit."""
+"""The search for flags that would make a run fit in memory."""
 
 import math
 from collections.abc import Iterator
@@ -13,12 +13,15 @@ from longspan.utils.errors import Refused
 
 
 def remedies(estimator: Estimator, tokens: int) -> list[str]:
-    """Flags that the estimator has found to fit: each remedy alone, or failing that the fewest of them together."""
+    """Return flags with which the run is estimated to fit.
+
+    Each change is tried alone. If no single change is enough, the result is a combination of as few as will do.
+    """
     steps = list(_steps(estimator))
     found = [changes for changes in steps if _fits(estimator, tokens, changes)]
     if not found and (together := _fewest_together(estimator, tokens, steps)):
         found.append(together)
-    # Ranks divide the activations, and not the weights.
+    # Sequence parallelism divides the activations but not the weights, so it helps only if the weights fit.
     if estimator.blueprint.options.is_tiled and estimator.machine.host and estimator.budget.device > 0:
         more = ({"sequence_parallel_size": x} for x in _larger_sequence_sizes(estimator))
         if fewest := next((changes for changes in more if _fits(estimator, tokens, changes)), None):
@@ -27,7 +30,10 @@ def remedies(estimator: Estimator, tokens: int) -> list[str]:
 
 
 def _larger_sequence_sizes(estimator: Estimator) -> list[int]:
-    """Those that the job can start with: they divide a given number of ranks, or else one machine has their GPUs."""
+    """Return the larger values of --sequence_parallel_size that the job could start with.
+
+    If the number of ranks is fixed, a value must divide it. Otherwise one machine must have enough GPUs for the value.
+    """
     options = estimator.blueprint.options
     if estimator.has_fixed_ranks or estimator.data_groups > 1:
         most = estimator.ranks // options.tp_size
@@ -46,7 +52,7 @@ def _fewest_together(estimator: Estimator, tokens: int, steps: list[dict[str, An
             break
     else:
         return None
-    for each in steps:  # drop what the last one has made needless
+    for each in steps:  # drop any earlier change that the last change has made unnecessary
         without = {name: value for name, value in together.items() if name not in each}
         if _fits(estimator, tokens, without):
             together = without
@@ -64,7 +70,7 @@ def _fits(estimator: Estimator, tokens: int, changes: dict[str, Any]) -> bool:
 
 
 def _steps(estimator: Estimator) -> Iterator[dict[str, Any]]:
-    """Those that leave the result as it is come first."""
+    """Yield option changes that save memory. The changes that do not alter the training result come first."""
     options, on_gpu = estimator.blueprint.options, bool(estimator.machine.host)
     exact = {"engine": "tiled", "per_device_train_batch_size": 1, "tile_size": "auto"}
     for name, value in exact.items():

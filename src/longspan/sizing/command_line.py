@@ -8,11 +8,11 @@ from longspan.options.commands import PlanOptions
 from longspan.options.kinds import flags_of
 from longspan.options.objectives import command_for
 
-PLACEHOLDER = "train.jsonl"  # for a plan without data
+PLACEHOLDER = "train.jsonl"  # the data set that the command names when `plan` was given none
 
 
 def command_line(given: dict[str, Any], variables: dict[str, object]) -> str:
-    """For a shell. `given` are the options of `plan`, of which its own are left out."""
+    """Return the shell command that trains with the `given` options, without the flags that only `plan` takes."""
     words = ["longspan", command_for(given)]
     for name, value in ({"dataset": PLACEHOLDER} | given).items():
         if value is not None and name not in flags_of(PlanOptions):
@@ -22,7 +22,7 @@ def command_line(given: dict[str, Any], variables: dict[str, object]) -> str:
 
 
 def launch_variables(ranks: int, ranks_each: int) -> dict[str, object]:
-    """For a job of so many `ranks`, with `ranks_each` on a machine."""
+    """Return the environment variables that start `ranks` processes, with `ranks_each` on each machine."""
     if ranks == ranks_each:
         return {"NPROC_PER_NODE": ranks}
     own = {name: f"${name}" for name in ("NODE_RANK", "MASTER_ADDR")}

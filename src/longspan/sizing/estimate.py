@@ -1,4 +1,4 @@
-"""A run's peaks for a given length, under the plan that its engine will choose."""
+"""Estimates of a run's peak memory for a given number of tokens, with the settings that the engine will choose."""
 
 import copy
 import math
@@ -28,21 +28,22 @@ from longspan.sizing.weights import Weights, weigh
 from longspan.utils.devices import GIB, HEAP_TENSOR
 
 LONGEST = 2**30  # where the search for the longest row stops
-_HOLES = 96 * 2**20  # that tiles leave in a CPU's heap, measured on several shapes
-_HEAP_MARGIN = 1.25  # they vary, so the heap is used only where there is room for this many times the plan
-_ACTIVATIONS = "activations", "tile", "K/V", "positions", "store", "graphs"  # parts that are gone by the update
-_SPARE = 0.8  # of a call's budget. Speed alone is no reason to come close to running out
+_HOLES = 96 * 2**20  # bytes that tiles waste by fragmenting the heap on a CPU, measured on several model shapes
+_HEAP_MARGIN = 1.25  # fragmentation varies, so the heap is used only if 1.25 times the planned memory is available
+_ACTIVATIONS = "activations", "tile", "K/V", "positions", "store", "graphs"  # freed before the optimizer step
+# At most this share of a call's memory budget is filled just to go faster, so that speed never risks running out.
+_SPARE = 0.8
 
 
 class Estimate(NamedTuple):
-    """Peak bytes of one rank."""
+    """One rank's peak use of device memory, CPU memory (`host`) and disk, in bytes."""
 
-    parts: dict[str, float]  # of the device
+    parts: dict[str, float]  # device memory by purpose, such as "weights" or "tile"
     host: float
     disk: float
-    shortage: str | None  # what there is too little of
+    shortage: str | None  # the resource that is too small: "device", "host" or "disk". None if the run fits
     choice: PlanChoice | None  # None for the stock engine
-    is_bound: bool = False  # the activations are an upper bound, and not traced
+    is_bound: bool = False  # true if the activations could not be traced, so that their figure is an upper bound
 
     @property
     def device(self) -> float:
@@ -50,7 +51,10 @@ class Estimate(NamedTuple):
 
     @property
     def required(self) -> float:
-        """What must be usable. A run of one step is held to the needs of a longer one, which it may become."""
+        """The device memory that must be usable.
+
+        The saving of a one-step run does not count here, because the run may be resumed for more steps.
+        """
         return self.device - self.parts.get("one_step", 0)
 
 
@@ -60,7 +64,7 @@ class Estimator:
     machine: Machine
     data_groups: int = 1
     planner: Planner = field(default_factory=Planner)
-    has_fixed_ranks: bool = False  # their number was given, and does not follow the options
+    has_fixed_ranks: bool = False  # the user gave the number of ranks, so it stays when the options change
 
     @property
     def ranks(self) -> int:
@@ -70,9 +74,9 @@ class Estimator:
     def spec(self) -> TraceSpec:
         blueprint, options = self.blueprint, self.blueprint.options
         grid, kind = blueprint.grid.grid if blueprint.grid else Grid(), blueprint.placement.device.type
-        # Rows are dealt out by length, so among several groups one may get more than its number.
+        # Rows are distributed by length, so a data-parallel group may get extra batches and have to accumulate.
         accumulates = options.gradient_accumulation_steps != 1 or self.data_groups > 1
-        accumulates |= options.shard != "none"  # a call's whole gradients always come on top of the shards
+        accumulates |= options.shard != "none"  # a call's full gradients are always held in addition to the shards
         model = blueprint.compact_skeleton()
         if options.tp_size > 1:
             narrow(layers_of(model := copy.deepcopy(model)), model.config, options.tp_size)
@@ -83,13 +87,17 @@ class Estimator:
 
     @cached_property
     def fla(self) -> FusedChoice | None:
-        """None for a model without a delta rule."""
+        """Whether flash-linear-attention's kernels are used, and why. None for a model without delta-rule layers."""
         blueprint, (device, _, dtype, _) = self.blueprint, self.blueprint.placement
         return choose_fla(blueprint.skeleton, device, dtype, blueprint.options.sequence_parallel_size)
 
     @property
     def _has_liger(self) -> bool:
-        """For a GPU that is not here, only if it is asked for. Preference training is planned without."""
+        """Whether the plan counts on Liger's kernels.
+
+        It never does for preference training. For a GPU that is not in this machine, it does only if the user asks for
+        them.
+        """
         options, (device, _, dtype, _) = self.blueprint.options, self.blueprint.placement
         if options.objective.compares or not options.is_tiled:
             return False
@@ -106,25 +114,32 @@ class Estimator:
 
     @cached_property
     def budget(self) -> MemoryBudget:
-        """What is left for a call of the engine."""
+        """The memory that is left for one call of the engine, after weights, gradients and optimizer state."""
         machine, weights = self.machine, self.weights
         host = machine.host and max(machine.host - weights.host, 1)
         taken = machine.process + weights.device + weights.mapped
         spare = _SPARE * (machine.usable - taken)
-        if not machine.host:  # the heap saves more time than graphs of its size would
+        if not machine.host:  # leave room for the heap: it saves more time than keeping layers in that memory would
             spare = min(spare, machine.usable / _HEAP_MARGIN - _HOLES - taken - 1)
         return MemoryBudget(machine.usable + self._yielding - taken, host, machine.disk, max(spare, 0))
 
     def at(self, tokens: int, exact: bool = True) -> Estimate:
-        """For a call of the model with so many tokens. Without `exact`, one that plainly fits is overestimated."""
+        """Estimate the peak memory of one call of the model on `tokens` tokens.
+
+        With `exact=False`, a call that clearly fits is not traced, and gets an upper bound instead.
+        """
         return self._estimate(tokens, exact, self._config, self.budget)
 
     def of_one_step(self, estimate: Estimate) -> Estimate:
-        """The optimizer makes its state in its first step, so in a run of one step that never meets the activations."""
+        """Lower `estimate` for a run that has only one step.
+
+        The optimizer creates its state in its first update, after the activations are freed. A one-step run therefore
+        never holds both at once.
+        """
         weights = self.weights
         moving = sum(estimate.parts.get(name, 0) for name in _ACTIVATIONS)
         saved = min(weights.optimizer - weights.masters, max(moving - weights.update, 0))
-        if "heap" in estimate.parts:  # which keeps what they took, for small tensors alone
+        if "heap" in estimate.parts:  # the heap keeps the activations' memory, and only small tensors can reuse it
             trained = (4 * x.numel() for x in self.spec.model.parameters() if x.requires_grad)
             saved = min(saved, 2 * sum(size for size in trained if size <= HEAP_TENSOR))
         return estimate._replace(parts=estimate.parts | {"one_step": -saved})
@@ -133,34 +148,37 @@ class Estimator:
         return not self.frugal(tokens).shortage
 
     def frugal(self, tokens: int) -> Estimate:
-        """With the fewest traces: short rows share theirs, and none is made to spend spare memory."""
+        """Estimate with as few traces as possible: short rows share a trace, and no spare memory is used for speed."""
         return self._estimate(tokens, False, self._frugal_config, self.budget._replace(spare=0))
 
     def within(self, tokens: int, room: float, tile_size: int | None = None) -> Estimate:
-        """If the call had `room` bytes of the device, and spent none on speed alone."""
+        """Estimate a call that has `room` bytes of device memory and uses none of it just to go faster."""
         config = replace(self._frugal_config, tile_size=tile_size) if tile_size else self._frugal_config
         estimate = self._estimate(tokens, True, config, self.budget._replace(device=room, spare=0))
         return estimate._replace(parts={name: size for name, size in estimate.parts.items() if name != "heap"})
 
     @cached_property
     def known(self) -> "Estimator":
-        """It counts on no host and no disk whose size is unchecked."""
+        """An estimator that never offloads to a host or a disk whose size is unknown."""
         machine = self.machine.known()
         return self if machine == self.machine else replace(self, machine=machine)
 
     def unchecked_needs(self, estimate: Estimate) -> dict[str, float]:
-        """Bytes that one rank needs of a host or a disk whose size is not known."""
+        """Return the bytes that one rank needs on each resource, host or disk, whose size is unknown."""
         needs = {"host": estimate.host, "disk": estimate.disk}
         return {name: size for name, size in needs.items() if size > 1 and name in self.machine.unchecked}
 
     def holds_tree(self, tokens: int, longest: int, ranks: Ranks | None = None, has_heap: bool = False) -> bool:
-        """On every one of `ranks`. A run that `has_heap` must leave it its margin."""
+        """Return whether a prefix tree of `tokens` tokens fits in memory on all `ranks`.
+
+        `longest` is the tree's longest row. With `has_heap`, the tree must also leave a margin for heap fragmentation.
+        """
         budget = self.budget._replace(device=self.budget.spare) if has_heap else self.budget
         own = self.planner.holds_tree(self.spec, tokens, longest, self._config, budget)
         return all((ranks or Ranks()).compare([own], self.blueprint.placement.device)[0])
 
     def saving(self, data: Data, step_size: int) -> Saving:
-        """What sharing prefixes saves on this machine, where some trees may have to be split."""
+        """Return what sharing prefixes saves on this machine, where a prefix tree that is too large is split."""
         options, config = self.blueprint.options, self.blueprint.source.text
         rules = rules_for(options, partial(rope_class, config), self.holds_tree)
         return find_saving(data, options, step_size, self.data_groups, rules)
@@ -182,7 +200,7 @@ class Estimator:
         host, disk = weights.host, 0.0
         if choice:
             host, disk = host + choice.memory.host, choice.memory.disk
-        # The optimizer's step comes when the activations are gone.
+        # The optimizer step runs after the activations are freed, so it can reuse their memory.
         parts |= moving | {"update": max(weights.update - sum(moving.values()), 0), "process": machine.process}
         parts["file"] = weights.mapped
         if self.wants_heap(choice) and _HEAP_MARGIN * (sum(parts.values()) + _HOLES) <= machine.usable:
@@ -195,7 +213,7 @@ class Estimator:
         return Estimate(parts, host, disk, next((name for name in over if over[name]), None), choice, is_bound)
 
     def _stock_activations(self, tokens: int) -> tuple[dict[str, float], bool]:
-        """Their bytes, and whether that is only an upper bound."""
+        """Return the bytes of the stock engine's activations, and whether that figure is only an upper bound."""
         rows = self.blueprint.options.per_device_train_batch_size
         try:
             return {"activations": stock_activations(self.spec, rows, math.ceil(tokens / rows))}, False
@@ -203,9 +221,10 @@ class Estimator:
             return {"activations": rough_stock_activations(self.spec, rows, math.ceil(tokens / rows))}, True
 
     def wants_heap(self, choice: PlanChoice | None) -> bool:
-        """On a CPU the heap is faster than a mapping for each tensor, and larger. Only `--offload auto` trades so.
+        """Return whether a CPU run should allocate its tensors on the heap, and not map memory for each tensor.
 
-        Sharding does not: gathered layers leave holes that can outweigh a rank's whole share.
+        The heap is faster but takes more memory, and only `--offload auto` makes that trade. A sharded run never does,
+        because gathered layers fragment the heap and can waste more than a rank's whole shard.
         """
         options = self.blueprint.options
         is_free = not self.machine.host and options.offload == "auto" and options.shard == "none"
@@ -216,13 +235,13 @@ class Estimator:
         return replace(self, blueprint=plain).at(tokens)
 
     def call_tokens(self, length: int, reply: float = math.inf) -> int:
-        """In a batch of rows of this `length`. A pair also has a rejected reply, of up to `reply` tokens."""
+        """Return the tokens in a batch of rows of this `length`. A pair adds a rejected reply of up to `reply`."""
         options = self.blueprint.options
         rejected = (options.objective.replies - 1) * (min(length, reply) if shares(options) else length)
         return options.per_device_train_batch_size * int(length + rejected)
 
     def longest(self, reply: float = math.inf) -> int:
-        """The longest row that memory is known to hold, in a batch of such rows, to within 1%; 0 if it holds none."""
+        """Return the longest row length at which a whole batch is known to fit, to within 1%. 0 if no row fits."""
 
         def fits(length: int) -> bool:
             return self.known.fits(self.call_tokens(length, reply))
@@ -240,14 +259,14 @@ class Estimator:
         return low
 
     def with_options(self, **changes: object) -> "Estimator":
-        """For other options that leave the model's structure as it is."""
+        """Return an estimator for changed options. The changes must not alter the model's structure."""
         options, grid = self.blueprint.options.updated(**changes), self.blueprint.grid
         machine, groups = self.machine, self.data_groups
         if options.ranks_per_row != (before := self.blueprint.options.ranks_per_row):
             if self.has_fixed_ranks or groups > 1:
                 groups = self.ranks // options.ranks_per_row
             else:
-                share = before / options.ranks_per_row  # more ranks on one machine, whose host and disk they share
+                share = before / options.ranks_per_row  # more ranks share the same machine's host memory and disk
                 machine = machine._replace(host=machine.host * share, disk=machine.disk * share)
             machine = machine.with_nccl(nccl_allowance(options, groups * options.ranks_per_row))
             heads = sizes_of(self.blueprint.source.config).heads
@@ -269,12 +288,16 @@ class Estimator:
 
     @property
     def _yielding(self) -> float:
-        """The system drops a file's pages when memory is short, but they count against a budget of resident size."""
+        """The bytes of memory-mapped weights that may exceed the usable memory.
+
+        The system frees a file's pages when memory is short. But --device_memory is a budget for resident size, which
+        includes those pages, so with that flag the result is 0.
+        """
         return 0 if self.blueprint.options.device_memory else self.weights.mapped
 
 
 def _tiled_activations(choice: PlanChoice) -> tuple[dict[str, float], bool]:
-    """Their bytes on the device by name, and whether those are only an upper bound."""
+    """Return the tiled engine's activations on the device, in bytes by part, and whether they are an upper bound."""
     memory = choice.memory
     parts = {"tile": memory.tile, "K/V": memory.kv, "positions": memory.positions}
     return parts | {"store": memory.stored, "graphs": memory.graphs}, choice.footprint.is_bound

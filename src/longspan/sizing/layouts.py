@@ -1,4 +1,4 @@
-"""The fastest layout on a given number of GPUs."""
+"""The search for the fastest mix of data, sequence and tensor parallelism on a given number of GPUs."""
 
 import itertools
 import math
@@ -21,8 +21,9 @@ from longspan.sizing.machine import GPUS_EACH, nccl_allowance
 from longspan.sizing.timing import Clock
 from longspan.utils.errors import Refused
 
-_MARGIN = 1.02  # a later layout, which sends more, must be faster by this factor. The estimates are no finer
-_UNCHECKED = 1.1  # the same for one that needs a host or a disk whose size is not known
+# A layout that communicates more is chosen only if it is at least 2% faster. The estimates are no more exact than that.
+_MARGIN = 1.02
+_UNCHECKED = 1.1  # a layout counts as 10% slower for each resource of unknown size (host or disk) that it needs
 
 Flags = dict[str, Any]
 
@@ -30,17 +31,17 @@ Flags = dict[str, Any]
 class _Tried(NamedTuple):
     estimator: Estimator
     flags: Flags
-    shortfall: tuple[int, float]  # (0, 0) if it fits. Otherwise the less, the nearer it comes
-    cost: float = math.inf  # seconds for a row
-    is_roomy: bool = False  # it shards nothing, offloads nothing and keeps attention's outputs
+    shortfall: tuple[int, float]  # (0, 0) if the layout fits. Otherwise, smaller means closer to fitting
+    cost: float = math.inf  # seconds per row
+    is_roomy: bool = False  # the layout fits without sharding, offloading or recomputing attention
 
 
 def recommend(
     estimator: Estimator, asked: WorkloadOptions, gpus: int, tokens: int, data: Data | None
 ) -> tuple[Estimator, Flags]:
-    """Of the layouts that fit, the one that takes least time for a row. If none fits, the one that comes nearest.
+    """Return the fastest layout that fits, as an estimator and flags. If none fits, return the closest to fitting.
 
-    Each size of group has to be traced, so the search ends where larger groups have stopped paying.
+    Each sequence and tensor size needs its own trace, so the search stops once larger sizes no longer help.
     """
     best: _Tried | None = None
     for tensor, of_tensor in itertools.groupby(_layouts(estimator, asked, gpus), itemgetter("tp_size")):
@@ -50,18 +51,21 @@ def recommend(
                     tried = _try(_on(estimator, asked, flags, gpus), asked, flags, tokens, data)
                     if not best or (tried.shortfall, _MARGIN * tried.cost) < (best.shortfall, best.cost):
                         best = tried
-            # Real rows may be too few or too unequal for the groups, whatever memory they have.
+            # With real data, search on: the rows may be too few or too unequal to keep all data-parallel groups busy.
             if best and best.is_roomy and not data and best.flags["sequence_parallel_size"] < sequence:
                 break
         if best and (best.is_roomy or (best.cost < math.inf and best.flags["tp_size"] < tensor)):
             break
     if not best:
-        raise Refused(f"This model cannot be laid out on {gpus} GPUs with these flags. Leave out the ranks' flags.")
+        raise Refused(
+            f"This model cannot be laid out on {gpus} GPUs with these flags. "
+            "Leave out --sequence_parallel_size, --tp_size and --shard, so that `plan` can choose them."
+        )
     return best.estimator, best.flags
 
 
 def _try(estimator: Estimator, asked: WorkloadOptions, flags: Flags, tokens: int, data: Data | None) -> _Tried:
-    if estimator.budget.device <= 0:  # no need to trace: the weights alone are too much
+    if estimator.budget.device <= 0:  # no need to trace: the weights alone do not fit
         return _Tried(estimator, flags, (2, -estimator.budget.device))
     estimate, options = estimator.at(tokens), estimator.blueprint.options
     if estimate.shortage:
@@ -80,9 +84,11 @@ def _try(estimator: Estimator, asked: WorkloadOptions, flags: Flags, tokens: int
 
 
 def _layouts(estimator: Estimator, asked: WorkloadOptions, gpus: int) -> list[Flags]:
-    """Those that send least come first: data ranks talk once a step, sequence ranks in attention, tensor ranks most.
+    """Return the layouts to try, with those that communicate least first.
 
-    A step has 16 rows unless the user has set it, so no more groups than that are formed.
+    Data parallelism communicates once a step, sequence parallelism in every attention layer, and tensor parallelism
+    most. Unless the user has set --gradient_accumulation_steps, a step has 16 rows, so a layout may have at most 16
+    data-parallel groups.
     """
     choices: dict[str, list[Any]] = {
         "tp_size": [x for x in tensor_sizes(estimator.blueprint.source.config) if x <= GPUS_EACH],

@@ -1,4 +1,4 @@
-"""The two ends of what can run: the least memory for a row, and the longest row for the memory."""
+"""Two limits that `plan` reports: the least memory that a row needs, and the longest row that the memory holds."""
 
 import math
 from typing import NamedTuple
@@ -6,18 +6,21 @@ from typing import NamedTuple
 from longspan.engine.settings import tile_sizes
 from longspan.sizing.estimate import Estimate, Estimator
 
-_CLOSE = 0.002  # of the least memory, where its search stops
+_CLOSE = 0.002  # the search for the least memory stops when it is within 0.2%
 
 
 class LongestRow(NamedTuple):
-    tokens: int  # 0 if none is known to fit
+    tokens: int  # 0 if no row is known to fit
     limited_by: str  # "device", "host", "disk" or "model"
-    in_memory: int  # whatever the model is made for
+    in_memory: int  # the longest row that memory holds, ignoring the model's context length
     scarce: str  # the resource that limits `in_memory`
 
 
 def least_need(estimator: Estimator, tokens: int) -> Estimate:
-    """What `auto` chooses on the smallest device that it can do with. The user's flags, host and disk stay."""
+    """Return the estimate for the smallest device on which a call of `tokens` tokens fits.
+
+    Only the options that are `auto` adapt to that device. The user's other flags, the host and the disk stay the same.
+    """
     spec, asked = estimator.spec, estimator.blueprint.options.tile_size
     floor = estimator.within(tokens, 0, tile_sizes(spec.model, spec.device_type)[-1] if asked == "auto" else asked)
     if not floor.choice or _holds(estimator, floor, math.inf):
@@ -41,7 +44,11 @@ def _holds(estimator: Estimator, estimate: Estimate, room: float) -> bool:
 
 
 def longest_row(estimator: Estimator, made_for: int | None, fitting: int = 0, reply: float = math.inf) -> LongestRow:
-    """A row of `fitting` tokens is known to fit. Of a pair, the rejected reply has up to `reply` tokens."""
+    """Find the longest row that fits, and the resource that limits it.
+
+    `made_for` is the model's context length, and `fitting` is a length that is already known to fit. For preference
+    pairs, the rejected reply has up to `reply` tokens.
+    """
     known = estimator.known
     in_memory = max(known.longest(reply), fitting)
     beyond = known.frugal(known.call_tokens(int(1.02 * in_memory) + 17, reply))
@@ -52,7 +59,11 @@ def longest_row(estimator: Estimator, made_for: int | None, fitting: int = 0, re
 
 
 def _scarce(estimator: Estimator, shortage: str) -> str:
-    """Activations overflow into the disk. Where that is unchecked, what binds is the last tier that has any room."""
+    """Return the resource to name as the limit on row length.
+
+    Activations overflow from the device to the host, and then to the disk, so a shortage shows up on the disk. If the
+    disk's size is unknown, the real limit is the last of the other two that has any room.
+    """
     unchecked, offload = estimator.machine.unchecked, estimator.blueprint.options.offload
     if shortage != "disk" or "disk" not in unchecked or offload == "disk":
         return shortage

@@ -1,4 +1,4 @@
-"""The memory that one rank may count on: given, detected, or assumed for a GPU that is not here."""
+"""The memory that one rank may use. It is set by flags, detected, or assumed for a GPU that this machine lacks."""
 
 import math
 import re
@@ -14,47 +14,52 @@ from longspan.utils.cards import CARDS, Card, find_card
 from longspan.utils.devices import GIB, USABLE, free_memory, local_ranks
 from longspan.utils.notices import notify
 
-FLAGS = {"device": "--device_memory", "host": "--host_memory", "disk": "--offload_dir"}  # that tell of each resource
-_CONTEXT = 0.75 * GIB  # of CUDA, with cuBLAS's buffers
-_NCCL = 0.6 * GIB  # for each peer in the machine, and for each further group. Its users report 4.3 GB on 8 H100s
-GPUS_EACH = 8  # taken to be in one machine
+# The flag that tells a plan how large each resource is.
+FLAGS = {"device": "--device_memory", "host": "--host_memory", "disk": "--offload_dir"}
+_CONTEXT = 0.75 * GIB  # the GPU memory that the CUDA context and cuBLAS's buffers take
+# NCCL's buffers for each other GPU in the machine, and for each extra process group. Users report 4.3 GB on 8 H100s.
+_NCCL = 0.6 * GIB
+GPUS_EACH = 8  # the number of GPUs that one machine is assumed to have
 _ASSUMED_GPU = 80 * GIB
-_HOST_PROCESS = 4 * GIB  # what a rank on a GPU needs of the host besides what it offloads
-# On a CPU, what training adds to the process besides tensors: more of the libraries' code, and the maths' own buffers.
+_HOST_PROCESS = 4 * GIB  # the CPU memory that a GPU rank needs, not counting what it offloads
+# On a CPU, the memory that training adds to the process besides tensors: library code and the maths libraries' buffers.
 _RUNTIME = 50 * 2**20
 
 
 class Machine(NamedTuple):
-    is_here: bool
-    capacity: float  # of the device, as the user thinks of it
-    usable: float  # of that, what the device's peak may reach
-    process: float  # on a CPU, what the process holds besides tensors
-    host: float  # 0 on a CPU
+    is_here: bool  # false when planning for a GPU that this machine does not have
+    capacity: float  # the device's memory in bytes, before any deductions
+    usable: float  # the part of `capacity` that the run's peak may use
+    process: float  # on a CPU, the memory that the process uses besides tensors
+    host: float  # the CPU memory that one GPU rank may use; 0 when the device itself is a CPU
     disk: float
     notes: dict[str, str]  # where the device's, the host's and the disk's figures come from
-    unchecked: tuple[str, ...] = ()  # of those three, the ones whose size is not known
-    ranks: int = 1  # that share the host and the disk
-    context: float = 0  # what is taken off `capacity` for CUDA itself
-    nccl: float = 0  # and for NCCL's buffers
-    card: Card | None = None  # of a GPU whose speed is known
+    unchecked: tuple[str, ...] = ()  # which of "device", "host" and "disk" have an unknown size
+    ranks: int = 1  # how many ranks share the host and the disk
+    context: float = 0  # bytes deducted from `capacity` for the CUDA context
+    nccl: float = 0  # bytes deducted from `capacity` for NCCL's buffers
+    card: Card | None = None  # the GPU's data sheet, if it is known
 
     def with_nccl(self, size: float) -> "Machine":
         return self._replace(nccl=size, usable=self.usable + USABLE * (self.nccl - size)) if self.host else self
 
     def known(self) -> "Machine":
-        """Without the host and the disk if they are unchecked. A GPU's host has 1 byte at least."""
+        """Return this machine with no room on a host or disk of unknown size.
+
+        Such a host keeps 1 byte, because `host == 0` means that the device is a CPU.
+        """
         return self._replace(
             host=1 if "host" in self.unchecked else self.host, disk=0 if "disk" in self.unchecked else self.disk
         )
 
     def whole(self, resource: str, size: float) -> float:
-        """What a device, or a machine's host or disk, must have for a rank to use `size` bytes of it."""
+        """Return the size that a device, host or disk must have for each rank to get `size` usable bytes of it."""
         if resource == "device":
             return size / USABLE + (_CONTEXT + self.nccl if self.host else 0)
         return (size + (_HOST_PROCESS if resource == "host" else 0)) * self.ranks / USABLE
 
     def deductions(self, resource: str) -> str:
-        """What lies between the size of a resource and its usable part."""
+        """Describe what is deducted from a resource's size to get its usable part, such as "less 8% of headroom"."""
         taken = [f"{1 - USABLE:.0%} of headroom"]
         fixed = [f"{x / GIB:.3g} GiB for {name}" for name, x in (("CUDA", self.context), ("NCCL", self.nccl)) if x]
         if resource == "device" and fixed:
@@ -75,9 +80,10 @@ def nccl_allowance(options: WorkloadOptions, ranks: int) -> float:
 def survey(
     options: LengthOptions, device: torch.device, ranks: int, nccl: float = 0, card: Card | None = None
 ) -> Machine:
-    """`ranks` share the machine. It is called before weights load, so what is free now is free for the run.
+    """Measure or assume the memory of a machine that `ranks` ranks share.
 
-    NCCL has already taken `nccl` bytes. A `card` is the one that is planned for, if the device is not here.
+    Call this before the weights load, so that whatever is free now is free for the run. `nccl` is the bytes that NCCL
+    has already taken. `card` is the GPU to plan for when this machine does not have it.
     """
     is_here = device.type == "cpu" or device.index is not None
     given_device, given_host = (x and to_bytes(x) for x in (options.device_memory, options.host_memory))
@@ -111,16 +117,19 @@ def survey(
 
 
 def notify_overstated_memory(machine: Machine, device: torch.device) -> None:
-    """For a --device_memory above what the GPU has free. It stays as given, since that is a way to try regardless."""
+    """Give a note if --device_memory exceeds the GPU's free memory.
+
+    The value is still used, because overstating it is how a user tries a run that would otherwise be refused.
+    """
     if machine.is_here and machine.context and machine.usable > (free := free_memory(device)):
         notify(
             f"With this --device_memory the run plans for up to {machine.usable / GIB:.1f} GiB, and only "
-            f"{free / GIB:.1f} GiB of the GPU is free. If it runs out of memory, leave the flag out."
+            f"{free / GIB:.1f} GiB of the GPU is free. If it runs out of memory, leave out --device_memory."
         )
 
 
 def notify_decimal_units(options: LengthOptions, device: torch.device) -> None:
-    """For sizes in powers of ten. Memory is sold in powers of two, under the same names."""
+    """Give a note for a size such as 24GB, because memory that is sold as 24 GB usually has 24 GiB, which is more."""
     sizes = {"device_memory": options.device_memory, "host_memory": device.type != "cpu" and options.host_memory}
     for name, size in sizes.items():
         if size and (decimal := re.fullmatch(r"\s*([\d.]+)\s*([MGT])B?\s*", size, re.IGNORECASE)):
@@ -129,5 +138,5 @@ def notify_decimal_units(options: LengthOptions, device: torch.device) -> None:
             notify(
                 f"--{name} {size} is {to_bytes(size) / GIB:,.2f} GiB, which is "
                 f"{(to_bytes(binary) - to_bytes(size)) / GIB:,.2f} GiB less than {binary}. "
-                f"Memory that is sold as {number} {prefix}B is usually {binary}: if yours is, write that."
+                f"Memory that is sold as {number} {prefix}B is usually {binary}: if yours is, write {binary}."
             )

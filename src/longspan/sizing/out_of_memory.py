@@ -1,4 +1,4 @@
-"""What a command says when memory has run out, in spite of any plan."""
+"""The error and the advice that a command gives when it runs out of memory."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from longspan.utils.errors import Failed
 
 @contextmanager
 def explaining_out_of_memory(device: torch.device, remedies: Sequence[str]) -> Iterator[None]:
-    """`remedies` are in the order to try them: first those that change no result."""
+    """Turn an out-of-memory error into a message with `remedies`. List first the remedies that keep the result."""
     try:
         yield
     except Exception as error:
@@ -24,12 +24,12 @@ def explaining_out_of_memory(device: torch.device, remedies: Sequence[str]) -> I
 def engine_remedies(
     options: BuildOptions, device: torch.device, capacity: float | None = None, tile_size: int | None = None
 ) -> list[str]:
-    """Remedies that do not change the result. `capacity` and `tile_size` are those of the plan, if they are known."""
+    """Return ways to save memory that do not change the result. `capacity` and `tile_size` are the planned values."""
     if not options.is_tiled:
         return ["do without the stock engine, which holds a whole row's activations (use --engine tiled)"]
     remedies = ["use --offload auto"] if options.offload == "none" else []
     lower = f"--device_memory {0.85 * capacity / GIB:.1f}GiB" if capacity else "a lower --device_memory"
-    remedies.append(f"plan for less with {lower}")
+    remedies.append(f"leave more memory free with {lower}")
     if tile_size != 1:
         remedies.append(f"lower --tile_size from {tile_size} to {tile_size // 2}" if tile_size else "lower --tile_size")
     if device.type == "cuda":
@@ -38,7 +38,7 @@ def engine_remedies(
 
 
 def smaller_weights(options: BuildOptions) -> list[str]:
-    """Remedies that any command has. They change the result."""
+    """Return ways to shrink the weights and their optimizer state. They work in any command, but change the result."""
     remedies = []
     if options.tuner_type == "full":
         remedies.append("use --tuner_type lora")

@@ -1,4 +1,4 @@
-"""The reference model of preference tuning: what it is, and whether it can score the rows."""
+"""The reference model of preference tuning: how it is loaded, and whether it can score the rows."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from longspan.utils.errors import Refused
 
 
 def reference_blueprint(policy: Blueprint, needs_weights: bool = True) -> Blueprint:
-    """It is loaded, quantised and stretched as the policy is. Nothing of it trains."""
+    """Return the reference model's blueprint. It has the policy's quantisation and RoPE scaling, and is frozen."""
     options = policy.options
     changes: dict[str, object] = {
         "adapters": options.ref_adapters and str(adapter_folder(options.ref_adapters, "--ref_adapters")),
@@ -26,7 +26,7 @@ def reference_blueprint(policy: Blueprint, needs_weights: bool = True) -> Bluepr
     if not options.ref_model:
         return policy.with_options(**changes)
     changes |= {"model": options.ref_model, "model_revision": None}
-    changes |= {} if options.rope_scaling else {"max_model_len": None}  # which was only the policy's own limit
+    changes |= {} if options.rope_scaling else {"max_model_len": None}  # that limit came from the policy's config
     try:
         blueprint = make_blueprint(options.updated(**changes), policy.placement, False, needs_weights)
     except Refused as error:
@@ -34,17 +34,24 @@ def reference_blueprint(policy: Blueprint, needs_weights: bool = True) -> Bluepr
     ours, theirs = policy.source, blueprint.source
     differs = ours.tokenizer and theirs.tokenizer and ours.tokenizer.get_vocab() != theirs.tokenizer.get_vocab()
     if differs or ours.text.vocab_size > theirs.text.vocab_size:
-        raise Refused(f"--ref_model {options.ref_model} has another vocabulary than the model. Give one with the same.")
+        raise Refused(
+            f"--ref_model {options.ref_model} has another vocabulary than the model being trained. "
+            "Give a reference model with the same vocabulary."
+        )
     return blueprint
 
 
 def reference_estimator(policy: Estimator, reference: Blueprint) -> Estimator:
-    """With the policy's weights, it needs no more than the policy."""
+    """Return an estimator for the reference model.
+
+    Without --ref_model the reference has the policy's weights and needs no more memory, so the policy's estimator
+    serves.
+    """
     return replace(policy, blueprint=reference, planner=Planner()) if policy.blueprint.options.ref_model else policy
 
 
 def check_reference(policy: Estimator, longest: int, tokens: int, needs_weights: bool = True) -> None:
-    """For rows of up to `longest` tokens, in calls of up to `tokens`."""
+    """Refuse a --ref_model that cannot take rows of `longest` tokens, or has no room for batches of `tokens` tokens."""
     options = policy.blueprint.options
     reference = reference_blueprint(policy.blueprint, needs_weights) if options.objective.needs_reference else None
     if not (reference and options.ref_model):
@@ -52,10 +59,10 @@ def check_reference(policy: Estimator, longest: int, tokens: int, needs_weights:
     estimator, limit = reference_estimator(policy, reference), reference.options.max_model_len
     with torch.no_grad():
         if (estimate := estimator.at(tokens, exact=False)).shortage:
-            raise Refused(f"--ref_model needs {estimator.describe_shortage(estimate)}. Give a smaller one.")
+            raise Refused(f"--ref_model needs {estimator.describe_shortage(estimate)}. Give a smaller reference model.")
     if limit and longest > limit:
         unscaled = ", or add --rope_scaling none" if getattr(reference.source.text, "rope_parameters", None) else ""
         raise Refused(
             f"The longest row has {longest} tokens, and --ref_model is made for {limit}. "
-            f"Set --max_length {limit}, give another reference{unscaled}."
+            f"Set --max_length {limit}, or give another reference model{unscaled}."
         )

@@ -1,4 +1,4 @@
-"""A plan in words."""
+"""The text that `longspan plan` prints. The start-up summary of a training run reuses some of its lines."""
 
 import math
 from typing import Any, NamedTuple
@@ -13,24 +13,25 @@ from longspan.utils.devices import GIB
 from longspan.utils.text import counted, percent
 
 _PARTS = {
-    "weights": "by arithmetic",
-    "gradients": "by arithmetic, in fp32",
-    "optimizer": "by arithmetic",
-    "gathered": "by arithmetic: sharded weights while they compute, and their gradients",
+    "weights": "calculated from the model's shapes",
+    "gradients": "calculated, in fp32",
+    "optimizer": "calculated: the optimizer's state",
+    "gathered": "calculated: full copies of the sharded weights that are in use, and their gradients",
     "activations": "{basis}",
-    "tile": "{basis}: one tile's activations or logits, and copies under way",
+    "tile": "{basis}: one tile's activations or logits, and copies in progress",
     "K/V": "{basis}: one layer's keys and values, and their gradients",
-    "positions": "{basis}: rotary tables and indices",
-    "store": "{basis}: saved for the backward pass, and not offloaded",
-    "graphs": "{basis}: what layers that are not recomputed add (--keep_layers)",
-    "update": "what the optimizer's step needs beyond that",
-    "one_step": "the run has one step, so the optimizer's state comes only when the activations are gone",
-    "file": "the stored form of quantised or stacked weights, which the system drops when it needs the room",
-    "heap": "estimated: freed memory that is kept for reuse, which is faster",
+    "positions": "{basis}: RoPE tables and position indices",
+    "store": "{basis}: saved on the device for the backward pass",
+    "graphs": "{basis}: extra activations of the layers that are not recomputed (--keep_layers)",
+    "update": "extra memory that the optimizer step needs for a moment",
+    "one_step": "subtracted: in a one-step run, the optimizer's state is created after the activations are freed",
+    "file": "cached file pages of weights that were quantised or stacked; the system frees them if memory is short",
+    "heap": "estimated: freed memory that the allocator keeps, because reusing it is faster",
     "process": "Python and its libraries, estimated from this process",
 }
-# For people, where the key in the JSON is the code's word.
+# The label that is printed for a part, where it differs from the part's key in the JSON result.
 _LABELS = {"store": "activations", "graphs": "kept layers", "one_step": "one step"}
+_STOCK = "for comparison, the unmodified model on one device with gradient checkpointing"
 _RESOURCES = {"device": "the device's memory", "host": "the host's memory", "disk": "the disk"}
 _UNITS = ("days", 86400), ("h", 3600), ("min", 60)
 
@@ -50,7 +51,7 @@ def describe_store(estimate: Estimate) -> str:
 
 
 def describe_choice(choice: PlanChoice) -> str:
-    """What is offloaded and what is recomputed."""
+    """Say what the chosen plan offloads and what it recomputes."""
     plan, memory = choice.plan, choice.memory
     tiers = " and ".join(tier for tier, size in (("the host", memory.host), ("the disk", memory.disk)) if size)
     if not tiers:
@@ -63,7 +64,7 @@ def describe_choice(choice: PlanChoice) -> str:
         words.append(f"{plan.keep_layers:.3g} layers are not recomputed")
     words.append("attention's outputs are kept" if plan.keep_attention else "attention is recomputed")
     if plan.stream_kv:
-        words.append("K/V are streamed")
+        words.append("the current layer's keys and values are offloaded")
     return "; ".join(words)
 
 
@@ -72,9 +73,9 @@ def describe_recurrence(fla: FusedChoice) -> str:
 
 
 def describe_length(length: int, ranks: int) -> str:
-    """For `ranks` that share each row."""
-    share = "all of it on one device" if ranks == 1 else f"each of {ranks} devices' share of it"
-    return f"seq_len={length} → shard_len={math.ceil(length / ranks)} (the longest row, and {share})"
+    """Give a row's length, and each device's part of it when `ranks` devices share the row."""
+    share = "all on one device" if ranks == 1 else f"split among {ranks} devices"
+    return f"seq_len={length} → shard_len={math.ceil(length / ranks)} (tokens in the longest row, {share})"
 
 
 def describe_plan(estimator: Estimator, found: Findings, result: dict[str, Any]) -> str:
@@ -94,10 +95,10 @@ def _describe_run(estimator: Estimator, estimate: Estimate, result: dict[str, An
     facts = {
         "model": f"{options.model} ({blueprint.source.config.model_type}), {options.torch_dtype}, {tuning}{bits}",
         "device": f"{blueprint.placement.device.type}, {machine.capacity / GIB:.1f} GiB ({machine.notes['device']})",
-        "rows": f"{result['max_length']:,} tokens, {options.per_device_train_batch_size} in a batch",
+        "rows": f"{result['max_length']:,} tokens, batch size {options.per_device_train_batch_size}",
     }
     if result.get("largest_tree"):
-        facts["rows"] += f"; planned for a tree of {result['largest_tree']:,}"
+        facts["rows"] += f"; memory is planned for {result['largest_tree']:,} tokens of rows that share a prefix"
     if result.get("sharing"):
         facts["sharing"] = result["sharing"]
     if (ranks := estimator.ranks) > 1:
@@ -106,7 +107,7 @@ def _describe_run(estimator: Estimator, estimate: Estimate, result: dict[str, An
             f"{options.tp_size}; --shard {options.shard}"
         )
         if "layout" in result:
-            facts["ranks"] += "; recommended"
+            facts["ranks"] += " (the recommended layout)"
     if blueprint.grid:
         facts["exchange"] = str(blueprint.grid.grid)
     if estimator.fla:
@@ -124,7 +125,7 @@ def _table(estimator: Estimator, found: Findings) -> list[str]:
     for name, text in _PARTS.items():
         if any(sizes := (least.parts.get(name, 0), planned.parts.get(name, 0))):
             rows.append((_LABELS.get(name, name), *sizes, text.format(basis=_basis(planned))))
-    usable = f"of {machine.usable / GIB:.2f} usable: {machine.capacity / GIB:.2f} {machine.deductions('device')}"
+    usable = f"total, of {machine.usable / GIB:.2f} usable: {machine.capacity / GIB:.2f} {machine.deductions('device')}"
     rows.append(("device", least.device, planned.device, usable))
     for name, there in (("host", machine.host), ("disk", machine.disk)):
         text = machine.notes[name]
@@ -132,9 +133,9 @@ def _table(estimator: Estimator, found: Findings) -> list[str]:
             text = f"of {there / GIB:.2f} usable: {text}, {machine.deductions(name)}"
         if name == "disk" or machine.host:
             rows.append((name, getattr(least, name), getattr(planned, name), text))
-    rows.append(("stock model", None, found.stock.device, f"{_basis(found.stock)}: on one device, with checkpointing"))
+    rows.append(("stock model", None, found.stock.device, f"{_basis(found.stock)}: {_STOCK}"))
 
-    lines = [f"{'GiB a rank':<13}{'least':>9}{'planned':>9}"]
+    lines = [f"{'GiB per rank':<13}{'least':>9}{'planned':>9}"]
     for name, low, size, text in rows:
         lines.append(f"{name:<13}{'' if low is None else f'{low / GIB:,.2f}':>9}{size / GIB:>9,.2f}  {text}")
     return lines
@@ -149,9 +150,17 @@ def _describe_least(estimator: Estimator, found: Findings) -> Lines:
     if not (least.choice and planned.choice) or least.disk > machine.disk or estimator.weights.host > machine.host:
         return []
     budget = f"--device_memory {gib_rounded_up(machine.whole('device', least.required)):.1f}GiB"
-    lines = [("least", f"with {budget}: tiles of {least.choice.plan.tile_size}; {describe_store(least)}")]
+    lines = [
+        ("least", f"the smallest device on which this run fits: {budget}"),
+        ("", f"it would use tiles of {least.choice.plan.tile_size}; {describe_store(least)}"),
+    ]
     if not planned.shortage and (gains := _gains(least, planned)):
-        lines.append(("the rest", f"{(planned.device - least.device) / GIB:,.2f} GiB buys time: {'; '.join(gains)}"))
+        lines.append(
+            (
+                "planned",
+                f"uses {(planned.device - least.device) / GIB:,.2f} GiB more, to run faster: {'; '.join(gains)}",
+            )
+        )
     return lines
 
 
@@ -161,7 +170,7 @@ def _gains(least: Estimate, planned: Estimate) -> list[str]:
     kept = planned.parts["store"] - least.parts["store"]
     gains = {
         f"tiles of {fast.tile_size}": fast.tile_size > slow.tile_size and planned.parts["tile"] > least.parts["tile"],
-        "K/V stay on the device": slow.stream_kv and not fast.stream_kv,
+        "keys and values stay on the device": slow.stream_kv and not fast.stream_kv,
         f"{kept / GIB:,.2f} GiB less is offloaded": kept > 1,
         "attention is not recomputed": fast.keep_attention and not slow.keep_attention,
         f"{fast.keep_layers:.3g} layers are not recomputed": fast.keep_layers > slow.keep_layers,
@@ -175,9 +184,9 @@ def _describe_step(estimator: Estimator, result: dict[str, Any]) -> Lines:
         return []
     options, lines = estimator.blueprint.options, []
     if result["sent_gib"]:
-        sent = f"{result['sent_gib']:.2f} GiB from each rank in a step's layers"
+        sent = f"{result['sent_gib']:.2f} GiB per rank in each step's forward and backward passes"
         if options.shard == "none":
-            sent += f", and {estimator.weights.gradients / GIB:.2f} GiB of gradients summed"
+            sent += f", and {estimator.weights.gradients / GIB:.2f} GiB of gradients are summed across ranks"
         lines.append(("sent", sent))
     noun = "pack" if options.packing else options.objective.row_noun
     batch = counted(min(options.per_device_train_batch_size, result["rows_per_step"]), noun)
@@ -185,10 +194,10 @@ def _describe_step(estimator: Estimator, result: dict[str, Any]) -> Lines:
     if estimator.data_groups > 1:
         step += f" over {estimator.data_groups} data-parallel groups"
     if result["computed_share"] < 1:
-        step += f", of which {percent(result['computed_share'])} is computed"
+        step += f" (shared prefixes leave {percent(result['computed_share'])} of the tokens to compute)"
     times = f"about {_duration(result['call_seconds'])} for a batch of {batch}"
     lines.append(("time", f"{times}, {_duration(result['step_seconds'])} for a step of {step}"))
-    lines.append(("", f"estimated, with every {noun} as long as the longest, {result['time_assumes']}"))
+    lines.append(("", f"assuming that every {noun} is as long as the longest; {result['time_assumes']}"))
     if "run_seconds" in result:
         run = f"about {_duration(result['run_seconds'])} for {counted(result['steps'], 'step')}"
         lines.append(("whole run", f"{run}: estimated from the rows' real lengths, without validation and saving"))
@@ -200,17 +209,19 @@ def _describe_longest(estimator: Estimator, longest: LongestRow) -> Lines:
     if longest.scarce in unchecked:
         return [("longest row", f"not known, since {scarce} is not checked: set {FLAGS[longest.scarce]}")]
     if not longest.tokens:
-        return [("longest row", f"none fits {scarce}")]
+        return [("longest row", f"none fits in {scarce}")]
     held = f"{longest.in_memory:,} tokens{' or more' if longest.in_memory >= LONGEST else ''}, limited by {scarce}"
     if longest.scarce in estimator.machine.unchecked:
-        held += ", which is assumed"
+        held += ", whose size is assumed"
     lines = [("longest row", held)]
     if longest.limited_by == "model":
-        lines = [("longest row", f"{longest.tokens:,} tokens, limited by what the model is made for")]
+        lines = [
+            ("longest row", f"{longest.tokens:,} tokens, limited by the context length that the model is made for")
+        ]
         lines.append(("", f"memory would hold {held}"))
     if unchecked and estimator.blueprint.options.offload != "none" and estimator.blueprint.options.is_tiled:
         flags = " and ".join(FLAGS[name] for name in unchecked)
-        lines.append(("", f"that is with nothing on the {' or the '.join(unchecked)}: set {flags} to count on more"))
+        lines.append(("", f"this assumes no offloading to the {' or the '.join(unchecked)}: set {flags} to allow it"))
     return lines
 
 

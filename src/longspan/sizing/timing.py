@@ -1,4 +1,4 @@
-"""How long a call, a step and a run will take. Arithmetic on traced counts and assumed rates, not a measurement."""
+"""Time estimates for a call of the model, a step and a run, calculated from traced counts and assumed speeds."""
 
 import math
 from collections.abc import Sequence
@@ -20,9 +20,9 @@ from longspan.engine.planner.stand_ins import indexer_heads, key_budget
 from longspan.sizing.estimate import Estimator
 from longspan.sizing.rates import Rates, rates_of
 
-_RECOMPUTED = 0.25  # about this share of a layer's work
-_GATHER_PASSES = 17  # over the K/V that sparse attention gathers, forward and backward
-_HOST_UPDATE = 1e9  # parameters a second, for an offloaded optimizer
+_RECOMPUTED = 0.25  # roughly the share of a layer's work that goes into recomputing its forward pass
+_GATHER_PASSES = 17  # memory passes over the K/V that sparse attention gathers, forward and backward together
+_HOST_UPDATE = 1e9  # parameters that an offloaded optimizer updates per second
 _SAMPLED_STEPS = 64
 
 
@@ -33,7 +33,7 @@ class Timing(NamedTuple):
 
 @dataclass(frozen=True)
 class Clock:
-    """For the settings of `choice`, which were chosen for a call of `planned` tokens."""
+    """Estimates time under the settings in `choice`, which were chosen for a call of `planned` tokens."""
 
     estimator: Estimator
     choice: PlanChoice
@@ -44,7 +44,7 @@ class Clock:
         return rates_of(self.estimator)
 
     def call(self, tokens: float, length: float | None = None) -> Timing:
-        """Of so many `tokens`, in documents of this `length`. By default they are a batch of equal rows."""
+        """Estimate one call on `tokens` tokens, in documents of `length` tokens (by default, a batch of equal rows)."""
         options, rates, (plan, _, each) = self.estimator.blueprint.options, self.rates, self.choice
         layers = self.estimator.blueprint.source.text.num_hidden_layers
         own = tokens / options.sequence_parallel_size
@@ -55,20 +55,21 @@ class Clock:
         # A short call launches as many kernels as a whole tile does.
         launches = work.launches * max(min(plan.tile_size, self.planned / options.sequence_parallel_size) / own, 1)
         busy = max(self._seconds(work), launches / rates.launches, self._copying(tokens, length))
-        # Tensor ranks sum a layer's two blocks three times each, and a sum sends twice the other ranks' share.
+        # Tensor parallelism does 6 all-reduces per layer: 3 for attention and 3 for the MLP. Each all-reduce sends
+        # 2 * (1 - 1 / tp_size) times the size of the hidden states.
         sent = own * layers * (each.sent + 12 * each.hidden * (1 - 1 / options.tp_size)) + self.estimator.weights.moved
         return Timing(busy + sent / rates.peer, sent)
 
     @cached_property
     def update(self) -> float:
-        """Seconds that each step adds to its calls: the sum of the gradients, and an offloaded optimizer's work."""
+        """Seconds that each step takes after its calls, to sum the gradients and to run an offloaded optimizer."""
         options, weights = self.estimator.blueprint.options, self.estimator.weights
         replicas = self.estimator.ranks // options.tp_size
         summed = 2 * weights.gradients * (1 - 1 / replicas) if options.shard == "none" else 0
         return summed / self.rates.peer + self._offloaded_parameters * (8 / self.rates.host + 1 / _HOST_UPDATE)
 
     def run(self, data: Data, steps: Steps, computed_share: float) -> float:
-        """Seconds for all `steps`, from the rows that some of them really have."""
+        """Estimate the seconds for all `steps`, from the real rows in a sample of up to 64 steps."""
         options, sizes = self.estimator.blueprint.options, data.train.tokens(shares(self.estimator.blueprint.options))
         documents = data.documents.lengths.astype(np.float64)
         lengths = np.full(len(sizes), (documents**2).sum() / documents.sum()) if options.packing else data.train.lengths
@@ -78,19 +79,23 @@ class Clock:
 
     def assumptions(self) -> str:
         rates, memory = self.rates, self.choice.memory
-        said = [f"{rates.flops / 1e12:.3g} TFLOP/s ({rates.source})", "every token labelled"]
+        said = [f"{rates.flops / 1e12:.3g} TFLOP/s ({rates.source})", "the loss is computed on every token"]
         for is_used, rate, text in (
-            (rates.memory < math.inf, rates.memory, "in the device's memory"),
-            (memory.host or self.estimator.weights.frozen_on_host, rates.host, "to the host, overlapped"),
-            (memory.disk, rates.disk, "to the disk, overlapped"),
+            (rates.memory < math.inf, rates.memory, "of device memory bandwidth"),
+            (
+                memory.host or self.estimator.weights.frozen_on_host,
+                rates.host,
+                "to the host, overlapped with computation",
+            ),
+            (memory.disk, rates.disk, "to the disk, overlapped with computation"),
             (self.estimator.ranks > 1, rates.peer, "between ranks"),
         ):
             if is_used:
                 said.append(f"{rate / 1e9:,.0f} GB/s {text}")
-        return ", ".join(said)
+        return "; ".join(said)
 
     def _step(self, sizes: np.ndarray, lengths: np.ndarray) -> float:
-        """Rows are dealt out as in training, the longest first, and the slowest group sets the time."""
+        """Estimate one step's seconds. As in training, the longest rows go out first, and the slowest group decides."""
         hands: list[list[int]] = [[] for _ in range(self.estimator.data_groups)]
         loads = np.zeros(len(hands))
         for row in np.argsort(-sizes):
@@ -108,7 +113,7 @@ class Clock:
         return work.flops / self.rates.flops + work.moved / self.rates.memory
 
     def _attention(self, length: float) -> Work:
-        """For the mean token in the mean layer: a forward pass, and a backward pass of 2.5 times as much."""
+        """Return attention's average work per token and layer. The backward pass counts as 2.5 forward passes."""
         config, ranks = self.estimator.blueprint.source.text, self.estimator.blueprint.options.tp_size
         heads, kv_heads, head, _ = sizes_of(config)
         window = min(getattr(config, "sliding_window", None) or length, length / 2)
@@ -122,20 +127,20 @@ class Clock:
             return Work(3.5 * 4 * keys * heads * head / ranks)
         budget, width = key_budget(config), self.estimator.blueprint.placement.dtype.itemsize
         scores = indexer_heads(config) * keys
-        indexing = Work(2 * scores * 128, 16 * scores)  # its heads have about 128 channels, and its scores are fp32
+        indexing = Work(2 * scores * 128, 16 * scores)  # the indexer has about 128 channels per head, and fp32 scores
         if is_gathered(int(length / 2), heads, budget, kv_heads):
             moved = _GATHER_PASSES * attending * budget * 2 * kv_heads * head * width
             return indexing + Work(3.5 * 4 * attending * budget * heads * head, moved)
         return indexing + Work(3.5 * 4 * keys * heads * head, _GATHER_PASSES * 4 * keys * heads)
 
     def _copying(self, tokens: float, length: float) -> float:
-        """Seconds of copies to the host and the disk, which run beside the computation."""
+        """Return the seconds spent on copies to and from the host and the disk, which overlap with computation."""
         (plan, memory, each), blueprint = self.choice, self.estimator.blueprint
         ranks, layers = blueprint.options.sequence_parallel_size, blueprint.source.text.num_hidden_layers
-        # For each layer: the input goes out and comes back three times, attention's results and the gradient once each.
+        # Copies per layer: 4 of its input (out once, back three times), 2 of the gradient and 2 of attention's outputs.
         moved = tokens / ranks * layers * (6 * each.hidden + (2 * each.attention if plan.keep_attention else 0))
         if plan.stream_kv:
-            pairs = tokens / (plan.tile_size * ranks) * length / 2  # of a tile and an earlier token
+            pairs = tokens / (plan.tile_size * ranks) * length / 2  # each tile reads the K/V of every earlier token
             moved += layers * pairs * ((2 if plan.keep_attention else 3) * each.kv + 2 * each.kv_gradients)
         stored = (memory.stored + memory.host + memory.disk) or 1
         to_host = moved * memory.host / stored + 2 * self.estimator.weights.frozen_on_host
@@ -143,7 +148,7 @@ class Clock:
 
     @property
     def _offloaded_parameters(self) -> float:
-        """This rank's."""
+        """How many parameters this rank's offloaded optimizer updates on the CPU."""
         options = self.estimator.blueprint.options
         if not (options.offload_optimizer and self.estimator.machine.host):
             return 0

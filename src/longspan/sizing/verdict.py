@@ -1,4 +1,4 @@
-"""A plan's last lines: the command to run, or what is short and what would help."""
+"""The last lines of a plan: the command to run, or else which resource is too small and what would help."""
 
 import math
 from typing import Any
@@ -21,11 +21,11 @@ def verdict(estimator: Estimator, estimate: Estimate, result: dict[str, Any], da
         needs, wanted = {"device": 0} | needs, [f"a GPU of {machine.capacity / GIB:.0f} GiB", *wanted]
     flags = " and ".join(FLAGS[name] for name in needs).replace(FLAGS["device"], "--device_memory or --gpu")
     said = f"This plan needs {' and '.join(wanted)}, which was not checked: set {flags}."
-    return f"{said} Where there is that much, run:\n  {result['command']}"
+    return f"{said} If you have that much, run:\n  {result['command']}"
 
 
 def refusal(estimator: Estimator, estimate: Estimate, remedies: list[str], longest: int, data: Data | None) -> str:
-    """`longest` is the longest row that fits, or 0."""
+    """Explain why the run does not fit and what would help. `longest` is the longest row that fits, or 0."""
     options, machine = estimator.blueprint.options, estimator.machine
     said = [f"It does not fit: it needs {estimator.describe_shortage(estimate)}."]
     if estimate.shortage == "device" and estimator.weights.host > machine.host:
@@ -41,17 +41,17 @@ def refusal(estimator: Estimator, estimate: Estimate, remedies: list[str], longe
     unchecked = [name for name in machine.unchecked if name != "device"]
     if remedies and unchecked:
         flags = " and ".join(FLAGS[name] for name in unchecked)
-        said.append(f"Try: {'; or '.join(ways)}. What that offloads was not checked: set {flags}.")
+        said.append(f"Try: {'; or '.join(ways)}. The room for offloading was not checked: set {flags}.")
     elif ways:
         said.append(f"It would fit with: {'; or '.join(ways)}.")
     said.append(f"{'Or use' if ways else 'Use a smaller model, or'} {_more_of(estimator, estimate)}.")
     if options.tuner_type == "full":
-        said.append("--tuner_type lora needs far less.")
+        said.append("--tuner_type lora needs far less memory.")
     return " ".join(said)
 
 
 def _shorter_rows(options: WorkloadOptions, longest: int, data: Data | None) -> str | None:
-    """Flags that keep rows within `longest` tokens. None if they would drop every row."""
+    """Return the flags that keep rows within `longest` tokens, or None if that would drop every row."""
     flags = f"--max_length {longest}"
     if not data:
         return f"rows of up to {longest:,} tokens ({flags})"
@@ -62,7 +62,7 @@ def _shorter_rows(options: WorkloadOptions, longest: int, data: Data | None) -> 
 
 
 def _more_of(estimator: Estimator, estimate: Estimate) -> str:
-    """The hardware that would end this shortage."""
+    """Describe the hardware on which the run would fit, such as a larger GPU or a larger disk."""
     machine = estimator.machine
     if estimate.shortage == "host":
         return _at_least(machine, "host", estimate.host)
@@ -79,5 +79,5 @@ def _at_least(machine: Machine, resource: str, size: float) -> str:
 
 
 def gib_rounded_up(size: float) -> float:
-    """To a tenth."""
+    """Convert bytes to GiB, rounded up to one decimal place."""
     return math.ceil(10 * size / GIB) / 10

@@ -1,4 +1,4 @@
-"""What a rank holds whatever the length: weights, gradients and the optimizer's state. By arithmetic on shapes."""
+"""The memory that does not depend on row length: weights, gradients and optimizer state, calculated from shapes."""
 
 from typing import Any, NamedTuple
 
@@ -22,21 +22,21 @@ _LEAST_8BIT = 4096  # bitsandbytes keeps the state of a smaller tensor in fp32
 
 
 class Weights(NamedTuple):
-    """Bytes."""
+    """One rank's memory for weights, gradients and optimizer state, in bytes."""
 
     weights: float  # on the device
     gradients: float
-    optimizer: float  # with the fp32 masters
+    optimizer: float  # the optimizer's state, including the fp32 master weights
     frozen_on_host: float
-    update: float  # for a moment, in the optimizer's step
-    mapped: float  # on a CPU, the file's pages that were read to be quantised or stacked
+    update: float  # temporary memory during the optimizer step
+    mapped: float  # on a CPU, the memory-mapped file pages of weights that were then quantised or stacked
 
-    gathered: float = 0  # sharded weights while they compute, with their gradients
-    offloaded: float = 0  # on the host: the optimizer and any shards
-    moved: float = 0  # of shards, by this rank in one call
-    tables: float = 0  # of n-grams, which stay on the host
-    slack: float = 0  # of pinned buffers, which are powers of two
-    masters: float = 0  # of `optimizer`, the part that is there before its first step
+    gathered: float = 0  # full copies of the sharded weights that are in use, and their gradients
+    offloaded: float = 0  # the optimizer's state and any shards that are kept in CPU memory
+    moved: float = 0  # the shards that this rank sends in one call of the model
+    tables: float = 0  # n-gram embedding tables, which stay in CPU memory
+    slack: float = 0  # wasted because pinned buffers are rounded up to a power of two
+    masters: float = 0  # the fp32 master weights: the part of `optimizer` that exists before the first step
 
     @property
     def device(self) -> float:
@@ -50,19 +50,23 @@ class Weights(NamedTuple):
 def weigh(
     model: PreTrainedModel, config: PreTrainedConfig, options: BuildOptions, has_host: bool, replicas: int = 1
 ) -> Weights:
-    """`model` is a compact skeleton, split as on one tensor rank. `config` is the checkpoint's own."""
+    """Calculate one rank's memory for weights, gradients and optimizer state.
+
+    `model` is a compact skeleton (shapes without data), already split for one tensor-parallel rank. `config` is the
+    checkpoint's unchanged config.
+    """
     layers = layers_of(model)
     placed = device_parameters(model) if has_host and not loads_in_shares(options) else model.parameters()
     sizes: dict[Tensor, float] = {x: x.nbytes for x in placed}
     scales = mapped = 0.0
-    # The other weights are views of the file if they keep its dtype, and then all of it stays mapped.
+    # Weights that keep the file's dtype are views of the memory-mapped file, and then the whole file stays mapped.
     stays_mapped = not (has_host or quantisation(config) or options.shard == "full") and config.dtype in (
         model.dtype,
         None,
     )
     for module in map(model.get_submodule, quantised_names(model, config, options)):
         sizes[module.weight] = module.weight.numel() * (options.quant_bits or 0) / 8
-        scales += packed_size(module, options) - sizes[module.weight]  # which are never offloaded or sharded
+        scales += packed_size(module, options) - sizes[module.weight]  # scales are never offloaded or sharded
         if stays_mapped:
             mapped += module.weight.nbytes
     if stays_mapped:
@@ -89,7 +93,7 @@ def weigh(
             rows, rank = projected_shape(parameter, options.galore_rank)
             update = max(update, 4 * 5 * min(parameter.shape) ** 2)  # a square matrix, its eigenvectors and workspace
             count = rows * rank
-            optimizer += 4 * (count + min(parameter.shape) * rank)  # the proxy and the basis
+            optimizer += 4 * (count + min(parameter.shape) * rank)  # GaLore's low-rank stand-in and its projection
         is_8bit = options.optim == "adamw_8bit" and count >= _LEAST_8BIT and name not in exact
         optimizer += count * (0 if options.optim == "sgd" else 2 * (1 + 4 / 256) if is_8bit else 8)
         if is_8bit and not has_host:  # a CPU takes the step on fp32 copies of the state
@@ -107,7 +111,7 @@ def weigh(
 
 
 def _converted(model: PreTrainedModel) -> int:
-    """Bytes that transformers copies as it loads them, because a checkpoint has them in pieces, as it has experts."""
+    """Return the bytes of weights that transformers must assemble while loading, such as experts stored one by one."""
     rules = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightConverter)]
     targets = tuple(target for rule in rules for target in rule.target_patterns)
     return sum(x.nbytes for name, x in model.named_parameters() if name.replace(".base_layer", "").endswith(targets))
@@ -121,7 +125,11 @@ def _sharded(
     replicas: int,
     offloads: bool,
 ) -> Weights:
-    """A trained parameter's shard is its fp32 master. The two ends are one unit, which stays gathered."""
+    """Return one rank's memory when FSDP2 shards `whole` among `replicas` ranks.
+
+    A trained parameter's shard is also its fp32 master weight. The parameters outside the layers (`ends`: mainly the
+    embedding and the head) form one FSDP unit, which stays gathered.
+    """
     inner = set(layers.parameters())
     units: list[list[Any]] = [[x for x in sizes if x not in inner], *(list(layer.parameters()) for layer in layers)]
     is_full = options.shard == "full"
@@ -130,8 +138,10 @@ def _sharded(
     frozen = sum(size for x, size in sizes.items() if is_full and not x.requires_grad)
     state = 0 if options.optim == "sgd" else 2 * whole.gradients
     shards = [size / replicas for size in (frozen + whole.gradients, whole.gradients, state)]
-    # The layer that computes and the next, whose buffer is copied out; or all layers. Gradients are copied into the
-    # buffer that is reduced: a layer's while the last one's is still under way, and those of the ends at the very end.
+    # With --shard full, three layers' worth of weights are gathered at once: the current layer, the next layer, and the
+    # buffer that the next is copied out of. Otherwise all layers are gathered, plus one buffer.
+    # Gradients are copied into a buffer to be reduced. Two layers' reductions overlap, and the gradients of the
+    # embedding and the head are reduced last.
     present = 3 * max(each) if is_full else sum(each) + max(each)
     during = present + 2 * max(gradients) + ends_gradients / 2
     gathered = ends + max(during, ends, ends_gradients * (1.5 + 1 / replicas))

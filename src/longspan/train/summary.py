@@ -1,4 +1,4 @@
-"""What a run says about itself before its weights load."""
+"""The summary that a training run prints at start-up, before its weights load."""
 
 import textwrap
 
@@ -23,7 +23,7 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
         "dtype": f"{placement.dtype_name} ({placement.dtype_reason})",
     }
     if options.quant_bits:
-        rows["dtype"] += f"; the layers' frozen weights in {options.quant_bits} bits"
+        rows["dtype"] += f"; the layers' frozen weights are quantised to {options.quant_bits} bits"
     if ranks > 1:
         sequence = options.sequence_parallel_size
         backend = "NCCL" if placement.device.type == "cuda" else "gloo"
@@ -32,8 +32,8 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
             rows["ranks"] += f" x tensor {options.tp_size}"
         rows["ranks"] += f" ({backend})"
     if options.shard != "none":
-        what = "weights, gradients and optimizer" if options.shard == "full" else "gradients and optimizer"
-        rows["shard"] = f"{what} over {ranks // options.tp_size} ranks (FSDP2)"
+        what = "weights, gradients" if options.shard == "full" else "gradients"
+        rows["shard"] = f"{what} and optimizer state are divided among {ranks // options.tp_size} ranks (FSDP2)"
     if setup.grid:
         rows["exchange"] = f"{setup.grid.grid} ({setup.grid.reason})"
     if setup.tiling:
@@ -49,11 +49,13 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
         rows["tile size"] = f"{tile} ({reason})"
         rows["memory"] = f"{estimator.machine.capacity / GIB:.1f} GiB ({estimator.machine.notes['device']}); "
         tree = setup.saving.largest_call if shares(options) and setup.saving.share < 1 else 0
-        call = f"a tree of {tree:,} tokens" if tree > longest else "the longest row"
-        rows["memory"] += f"for {call} {describe_store(largest)}"
+        call = (
+            f"the largest group of rows that share a prefix ({tree:,} tokens)" if tree > longest else "the longest row"
+        )
+        rows["memory"] += f"for {call}, {describe_store(largest)}"
         rows["length"] = describe_length(longest, options.sequence_parallel_size)
     else:
-        rows["engine"] = "stock (the plain model with checkpointing)"
+        rows["engine"] = "stock (the unmodified model, with gradient checkpointing)"
     rows |= objective_for(options).describe()
     if options.adapters and not setup.resumed:
         rows["adapter"] = f"starts from {options.adapters}"
@@ -64,7 +66,7 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
     if data.validation:
         rows["validation"] = describe_lengths(data.validation)
     size = counted(min(steps.size, len(data.train)), options.objective.row_noun)
-    rows["steps"] = f"{steps.total} of up to {size}; epochs: {steps.epoch(steps.total):.3g}"
+    rows["steps"] = f"{steps.total} in total, with up to {size} in each; epochs: {steps.epoch(steps.total):.3g}"
     steady = steady_length(setup.source.text)
     if sharing := describe_saving(setup.saving, options, steady, int(data.documents.lengths.max())):
         rows["sharing"] = sharing
@@ -76,7 +78,7 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
     for name, value in rows.items():
         text.append(f"{name:<12}", "bold").append(printable(value) + "\n")
     sample = data.documents[int(data.documents.trained.nonzero()[0][0])]
-    text.append(f"{'one row':<12}", "bold").append(f"{printable(sample.place)}, trained on what is in ⟦ ⟧\n")
+    text.append(f"{'sample row':<12}", "bold").append(f"{printable(sample.place)}; the text inside ⟦ ⟧ is trained on\n")
     return text.append(marked(sample, setup.source.tokenizer))
 
 
@@ -87,8 +89,6 @@ def _describe_prompting(setup: Setup) -> str | None:
     if template == PLAIN:
         said = "none: messages are written as plain text"
     else:
-        said = (
-            options.chat_template or f"that of {'the checkpoint' if options.adapters or setup.resumed else 'the model'}"
-        )
+        said = options.chat_template or f"from {'the checkpoint' if options.adapters or setup.resumed else 'the model'}"
     said += f"; system prompt {textwrap.shorten(system, 60)!r}" if system else ""
     return said + ("" if thinks is None else f"; thinking {'on' if thinks else 'off'}")

@@ -1,7 +1,8 @@
-"""What becomes of the flags of ms-swift, transformers and TRL that are not options here.
+"""Handles the flags of ms-swift, transformers and TRL that are not longspan options.
 
-`translate.py` renames some. It accepts those in `ignored.py` with a notice, and those in `fixed.py` only with the
-values that say what happens here anyway. `deepspeed.py` turns a DeepSpeed configuration into flags.
+`translate.py` is the entry point, and renames the flags that have an equivalent here. The flags in `ignored.py` are
+accepted with a note. The flags in `fixed.py` are refused, unless their value describes what longspan does anyway.
+`deepspeed.py` turns a DeepSpeed configuration into flags.
 """
 
 from longspan.options.swift.fixed import FIXED

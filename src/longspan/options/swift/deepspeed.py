@@ -1,4 +1,4 @@
-"""`--deepspeed`: a stage's name or a DeepSpeed JSON file, as the flags that mean the same."""
+"""Translates `--deepspeed`, which is a name such as zero3 or a DeepSpeed JSON file, into longspan's flags."""
 
 import json
 import re
@@ -25,7 +25,7 @@ _FLAGS = {
     "tensor_parallel.autotp_size": "tp_size",
     "sequence_parallel_size": "sequence_parallel_size",
 }
-# Keys that begin so change speed, memory or logging, and not what is learned.
+# Keys with these prefixes affect only speed, memory or logging, and not what the model learns.
 _HARMLESS = (
     *("zero_", "fp16.", "bf16.", "bfloat16.", "activation_checkpointing", "aio", "checkpoint", "comms_logger"),
     *("communication_data_type", "compile", "csv_monitor", "data_types", "dump_state", "flops_profiler", "wandb"),
@@ -56,7 +56,10 @@ def from_deepspeed(value: Any) -> dict[str, Any]:
         if stage not in _SHARDS:
             raise Refused(f"--deepspeed {value} has no valid zero_optimization with a stage from 0 to 3. {_REMEDY}")
         if "nvme" in places:
-            raise Refused("The optimizer can be offloaded to the host, and not to NVMe. Set its device to cpu.")
+            raise Refused(
+                "The optimizer can be offloaded to CPU memory, but not to NVMe. "
+                "In the DeepSpeed configuration, set the offload device to cpu."
+            )
         meant, ignored = _translated(config)
     options = {"shard": _SHARDS[stage]} | ({"offload_optimizer": True} if offloads else {}) | meant
     flags = " ".join(f"--{name} {str(each).lower()}" for name, each in options.items())
@@ -74,7 +77,10 @@ def _read(value: str) -> Any:
 
 
 def _translated(config: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The flags that its keys stand for, and the keys that need none. "auto" leaves a value to the flags."""
+    """Return the flags that a DeepSpeed configuration stands for, and the keys that are safe to ignore.
+
+    A key whose value is "auto" is skipped, so that the user's flags decide.
+    """
     meant: dict[str, Any] = {}
     ignored = []
     values = {key: value for key, value in _flattened(config) if value != "auto"}
@@ -91,7 +97,7 @@ def _translated(config: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         elif values.get(f"{key.partition('.')[0]}.enabled") is not False:
             instead = _INSTEAD.get(key.partition(".")[0])
             raise Refused(
-                f"--deepspeed sets {key}, which would change the result and has no equal here. "
+                f"--deepspeed sets {key}, which would change the result and has no equivalent here. "
                 + (f'Remove it or set it to "auto", and use {instead}.' if instead else "Remove it.")
             )
     return {name: value for name, value in meant.items() if (name, value) != ("fp16", False)}, ignored

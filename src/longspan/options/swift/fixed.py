@@ -1,12 +1,15 @@
-"""Flags for what longspan does not do. Each is refused with a remedy, unless its value says what happens anyway."""
+"""Other tools' flags for features that longspan lacks.
 
-# The remedy, and its flags. `name=a,b` is accepted with the values a and b, and `name_*` stands for a family.
+Each is refused with a remedy, unless its value describes what longspan does anyway, as `--streaming false` does.
+"""
+
+# Each remedy, and the flags that get it. `name=a,b` means that the values a and b are accepted. `name_*` is a wildcard.
 _REMEDIES = {
     # The model
     "The model's own chat template is used. For another, give --chat_template FILE": (
         "template=default,auto agent_template response_prefix chat_template_path"
     ),
-    "The chat template decides what becomes of reasoning. See --enable_thinking, --split_turns and --loss_scale": (
+    "The chat template decides how reasoning is kept. See --enable_thinking, --split_turns and --loss_scale": (
         "preserve_thinking add_non_thinking_prefix disable_ignore_empty_think"
     ),
     "Only causal language models are trained. Leave it out": (
@@ -21,12 +24,12 @@ _REMEDIES = {
     "To use the CPU, set CUDA_VISIBLE_DEVICES to nothing": "use_cpu=false no_cuda=false",
     "Use --shard optimizer or --shard full": "fsdp=false fsdp_config accelerator_config",
     "Start the ranks with NPROC_PER_NODE and NNODES, or with torchrun": "use_ray=false ray_exp_name device_groups",
-    "bitsandbytes quantises, when the model is loaded. Use --quant_bits 4 or 8": (
+    "The weights are quantised by bitsandbytes as the model loads. Use --quant_bits 4 or 8": (
         "hqq_axis load_in_4bit=false load_in_8bit=false quant_n_samples quant_batch_size group_size"
     ),
     # What is trained
-    "Adapters are PEFT's. Use --tuner_type": "tuner_backend=peft use_swift_lora=false use_peft=true",
-    "The engine runs no other kind of adapter. Use --tuner_type lora": (
+    "Adapters are always made with PEFT. Use --tuner_type": "tuner_backend=peft use_swift_lora=false use_peft=true",
+    "The engine runs only LoRA adapters. Use --tuner_type lora": (
         "adalora_* boft_* vera_* fourier_* reft_* llamapro_* adapter_act adapter_length"
     ),
     "Make such an adapter with PEFT, and train it under transformers' Trainer with longspan.prepare": (
@@ -51,23 +54,23 @@ _REMEDIES = {
         "callbacks external_plugins custom_register_path custom_dataset_info decision_*"
     ),
     # Data and steps
-    "Give the files as --dataset. Their tokens are cached by themselves, and `longspan data` fills the cache": (
+    "Give the files as --dataset. Their tokens are cached automatically, and `longspan data` fills the cache": (
         "cached_dataset cached_val_dataset to_cached_dataset=false template_mode"
     ),
-    "Tokens are read from a cache on disk, whatever their number. Leave it out, and take a sample with NAME#N": (
+    "Data of any size is read from a cache on disk. Leave the flag out. To sample N rows, write NAME#N": (
         "streaming=false val_dataset_sample"
     ),
     "Delete the data set from the hub's cache to fetch it again": "download_mode=reuse_dataset_if_exists",
     "Use --columns to give columns their roles": "disable_auto_column_mapping=false dataset_text_field=text",
-    "Replies alone are trained by default. See --loss_scale": "assistant_only_loss=true completion_only_loss=true",
+    "By default, only replies are trained on. See --loss_scale": "assistant_only_loss=true completion_only_loss=true",
     "Give the data as --dataset or --val_dataset": "load_data_args=false",
-    "Packs have --max_length tokens. Use that": "packing_length",
+    "Use --max_length, which also sets the length of a pack": "packing_length",
     "Use --dataset_shuffle": "train_sampling_strategy=random",
-    "No row is dropped, and a short last step has its right weight. Leave it out": "dataloader_drop_last=false",
+    "No row is dropped, and a short last step is weighted correctly. Leave it out": "dataloader_drop_last=false",
     "Use --num_train_epochs or --max_steps": "max_epochs",
     "Use --per_device_train_batch_size and --gradient_accumulation_steps": "global_batch_size",
     'Use --lr_scheduler_type cosine_with_min_lr with --lr_scheduler_kwargs {"min_lr": X}': "min_lr",
-    "Some GPU kernels add in no fixed order. --seed fixes all else": "full_determinism=false",
+    "Some GPU kernels add numbers in no fixed order. --seed makes everything else repeatable": "full_determinism=false",
     # Validating, saving and reporting
     "Validation measures the loss. For replies and their scores, run `longspan eval` on a checkpoint": (
         "predict_with_generate=false generation_max_length generation_num_beams generation_config metric eval_metric"
@@ -82,7 +85,7 @@ _REMEDIES = {
         "resume_only_model=false ignore_data_skip=false"
     ),
     "Use --save_only_model": "no_save_optim=false no_save_rng=false",
-    "One machine saves. Give an --output_dir that all can read": "save_on_each_node=false",
+    "Only one machine saves checkpoints. Give an --output_dir that all machines can read": "save_on_each_node=false",
     "Train first, and then run `longspan export --adapters RUN --push_to_hub true --hub_model_id NAME`": (
         "push_to_hub=false hub_model_id hub_private_repo hub_strategy hub_always_push=false hub_revision commit_message"
     ),
@@ -96,7 +99,7 @@ _REMEDIES = {
     "Use --report_to wandb, swanlab, mlflow or tensorboard": "trackio_*",
     # Other commands
     "To merge an adapter, run `longspan export`": "merge_lora=false",
-    "To serve a model with another engine, export it": (
+    "To serve a model with another engine, first export it with `longspan export`": (
         "infer_backend=pt,transformers vllm_* sglang_* lmdeploy_* host port api_key served_model_name owned_by "
         "ssl_keyfile ssl_certfile max_logprobs log_interval verbose"
     ),
@@ -109,10 +112,10 @@ _REMEDIES = {
     ),
     "Forward the port with ssh, or use --server_name with --login": "share=false",
     "Download that revision, and give its folder as --ref_model": "ref_model_revision",
-    "`rlhf` has one loss at a time, without this setting. Use TRL's trainer with longspan.prepare": (
+    "`rlhf` trains with a single loss and lacks this setting. Use TRL's trainer with longspan.prepare": (
         "ld_alpha discopop_tau loss_weights sync_ref_model=false ref_model_sync_steps ref_model_mixup_alpha"
     ),
-    "It belongs to GRPO, PPO, GKD or reward modelling. Use TRL's trainer with longspan.prepare": (
+    "This flag is for GRPO, PPO, GKD or reward modelling. Use TRL's trainer with longspan.prepare": (
         "reward_* teacher_* use_vllm=false num_generations max_completion_length log_completions num_iterations "
         "epsilon epsilon_high delta advantage_* chord_* cosine_max_len* cosine_min_len* fipo_* rlsd_* rollout_* sdar_* "
         "async_generate completion_length_limit_scope dynamic_sample enable_flattened_weight_sync gym_env use_gym_env "
@@ -137,4 +140,4 @@ def _by_flag() -> dict[str, tuple[tuple[str, ...], str]]:
     return table
 
 
-FIXED = _by_flag()  # the accepted values, and the remedy
+FIXED = _by_flag()  # for each flag: the values that are accepted, and the remedy for any other value

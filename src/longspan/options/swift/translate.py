@@ -1,4 +1,4 @@
-"""From other tools' flags to this project's."""
+"""Translates the flags of ms-swift, transformers and TRL into longspan's options."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -32,10 +32,10 @@ ALIASES = {
     "lora_r": "lora_rank",
     "lora_target_modules": "target_modules",
 }
-# Those that take true or false, and stand for a value of another option.
+# Flags that take true or false and stand for a value of another option: --bf16 true is --torch_dtype bfloat16.
 SWITCHES = ("ulysses_seq_parallel", "bf16", "fp16")
 
-# Values that mean what one of ours does. None leaves the option unset.
+# Other tools' values, and our value with the same meaning. None leaves the option unset.
 _SAME_VALUES = {
     ("max_steps", "-1"): None,
     ("save_total_limit", "-1"): None,
@@ -47,9 +47,9 @@ _HALF_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
 def translate(given: dict[str, Any], problems: list[str] | None = None) -> dict[str, Any]:
-    """`given` under this project's names, and a notice for each flag that was ignored.
+    """Return `given` with longspan's option names, and give a note for each flag that is ignored.
 
-    What is wrong is added to `problems`. Without that list it is raised.
+    Errors are appended to `problems`, or raised if `problems` is None.
     """
     values: dict[str, Any] = {}
     found: list[str] = []
@@ -73,7 +73,7 @@ def translate(given: dict[str, Any], problems: list[str] | None = None) -> dict[
 def _meanings(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     word = str(value).lower()
     is_foreign = name in IGNORED or name in SWITCHES or name == "deepspeed" or _fixed_entry(name)
-    if is_foreign and value in (None, []):  # as a saved configuration has it
+    if is_foreign and value in (None, []):  # saved configurations write unset flags in this way
         return
     if name in IGNORED:
         notify(f"--{name} has no effect here: {IGNORED[name]}.")
@@ -100,7 +100,7 @@ def _fixed_entry(name: str) -> tuple[tuple[str, ...], str] | None:
 
 
 def _check_fixed(name: str, value: Any, accepted: tuple[str, ...], remedy: str) -> None:
-    """The value is named only if another would do, so that no token or secret is printed."""
+    """Refuse a value that is not `accepted`. If no value is accepted, do not print it: it may be a secret token."""
     if str(value).lower().removesuffix(".0") not in accepted:
         shown = f" {str(value).lower() if isinstance(value, bool) else value}" if accepted else ""
         raise Refused(f"--{name}{shown} is not available here. {remedy}.")
@@ -112,14 +112,14 @@ def _set(values: dict[str, Any], name: str, value: Any) -> None:
 
 
 def _comparable(value: Any) -> float | str:
-    """The command line's "2e-5" is a file's 0.00002."""
+    """Normalise a value for comparison, so that "2e-5" on the command line equals 0.00002 in a file."""
     with suppress(ValueError):
         return float(str(value)) if "nan" not in str(value).lower() else "nan"
     return str(value).lower()
 
 
 def _set_dtype(values: dict[str, Any]) -> None:
-    """--bf16 and --fp16, which in transformers choose the dtype that is computed in."""
+    """Replace transformers' --bf16 and --fp16 in `values` by the --torch_dtype that they stand for."""
     switches = {name: values.pop(name) for name in _HALF_DTYPES if name in values}
     named = str(values.get("torch_dtype") or "auto").removeprefix("torch.")
     named = _HALF_DTYPES.get(named, named)
