@@ -53,7 +53,7 @@ def try_family(family: str) -> tuple[str, str]:
     try:
         longspan.prepare(whole)
     except longspan.Refused as error:
-        return "refused", str(error).partition(". Do without")[0]
+        return "refused", str(error).partition(". To run without tiles")[0]
     kind = type(whole)
     config = shallower(weightless(kind, small_config(kind, whole.config))).config
     for seed in (7, 8):  # rounding may route a token to another expert once, but a real bug fails with both seeds

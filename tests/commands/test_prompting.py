@@ -122,7 +122,7 @@ def test_sft_after_pt_trains_chats_under_the_template_and_pt_keeps_it(base, tmp_
     capsys.readouterr()
     second = longspan.sft(adapters=first.checkpoint, dataset=CHATS, output_dir=tmp_path / "b", **QUICK)
     printed = capsys.readouterr().out
-    assert "template    that of the checkpoint" in printed
+    assert "template    from the checkpoint" in printed
     assert "<|im_start|>assistant\\n⟦The tenant." in printed
     assert longspan.infer(adapters=second.checkpoint, **asked)["prompt_tokens"] > 20
 

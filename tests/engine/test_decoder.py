@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from longspan.attention import blockwise
 from longspan.engine.generation import cached_attention
-from longspan.engine.generation.decoder import Decoder
+from longspan.engine.generation.decoder import Decoder, Sampler
 from longspan.engine.hf.embed_and_head import steady_length
 from longspan.engine.offload.copy_stream import copier_for
 from longspan.engine.offload.limits import TierLimits
@@ -64,6 +64,20 @@ def test_every_family_replies_as_stock(device, family):
     tiles = (1, 5, 64) if family in KINDS else (7,)
     for tile in tiles:
         assert_as_stock(model, decoder_for(model, tile), random_ids(43).tolist())
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_several_replies_to_one_prompt_read_it_once_and_have_the_stock_log_probabilities(device, family):
+    model, ids = family_model(family, device=device), random_ids(43).tolist()
+    decoder, read = decoder_for(model, 7), []
+    sampler = Sampler(lambda _, logits: logits / 0.7, lambda whole, _: torch.tensor(whole.shape[1] == 43 + 12), True)
+    with decoder.running():
+        samples = list(decoder.sample(ids, sampler, count=4, on_progress=read.append))
+    assert read == [7, 14, 21, 28, 35, 42, 43, 43, 43, 43]
+    assert len({tuple(sample.tokens.tolist()) for sample in samples}) == 4
+    for tokens, logprobs in samples:
+        logits = model(torch.tensor([ids + tokens.tolist()], device=device)).logits[0, 42:-1] / 0.7
+        torch.testing.assert_close(logprobs, logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", KINDS)

@@ -195,8 +195,8 @@ def test_positions_stay_exact_at_a_million_tokens_in_bf16(tmp_path):
         )
         > 0.5
     )
-    with pytest.warns(UserWarning, match="rotary frequencies were cast"):
-        longspan.prepare(copy.deepcopy(model).to(torch.bfloat16))
+    cast = copy.deepcopy(model).to(torch.bfloat16)  # which rounds the rotary frequencies too
+    assert relative_error(step(tiled(cast, 8), **far)[1], wanted) < 0.1
 
 
 def full_size(family, **changes):

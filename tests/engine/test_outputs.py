@@ -105,8 +105,7 @@ def test_half_precision_is_as_good_as_the_stock_models(device, dtype):
     wanted = result_of(model, stock_logprobs(model, ids, ids).sum())[1]
     model = model.to(dtype)
     theirs = result_of(model, stock_logprobs(model, ids, ids).sum())[1]
-    with pytest.warns(UserWarning, match="rotary"):
-        prepared = tiled(model, 8)
+    prepared = tiled(model, 8)
     ours = result_of(prepared, longspan.token_logprobs(prepared, ids[None], labels=ids[None]).sum())[1]
     assert relative_error(ours, wanted) <= 1.5 * relative_error(theirs, wanted)
 

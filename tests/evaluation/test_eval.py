@@ -5,11 +5,11 @@ from unittest import mock
 
 import pytest
 import torch
-from longspan.infer.evaluation import tasks
 
 import longspan
 from longspan import Failed, Refused, evaluate
 from longspan.commands.cli import main
+from longspan.evaluation import tasks
 from longspan.evaluation.reply import Reply
 from longspan.evaluation.scores import exact_match, f1
 from longspan.models.runner import StockRunner

@@ -137,7 +137,7 @@ def test_verify_reaches_cudnn_by_default_or_says_that_it_did_not(card, tmp_path,
     model = tiny_model(max_position_embeddings=4096, num_hidden_layers=1, num_attention_heads=6, initializer_range=0.1)
     model.save_pretrained(tmp_path)
     assert longspan.verify(model=tmp_path)["length"] == 4096
-    assert card.plans and "misses cuDNN" not in capsys.readouterr().out
+    assert card.plans and "too short to test cuDNN" not in capsys.readouterr().out
     card.memory = 3 * 2**29
     assert longspan.verify(model=tmp_path)["length"] == 512
-    assert "misses cuDNN" in capsys.readouterr().out
+    assert "too short to test cuDNN" in capsys.readouterr().out

@@ -97,7 +97,8 @@ def test_the_command_has_the_ranks_that_were_planned_for_and_no_yarn_that_sft_wo
     scaled = tiny_config(rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0})
     monkeypatch.setenv("NPROC_PER_NODE", "4")
     assert re.fullmatch(
-        "NPROC_PER_NODE=4 longspan sft .* 600", plan(f"{ON_GPU} --max_length 600", scaled).result["command"]
+        "NPROC_PER_NODE=4 longspan sft .* 600 --rope_scaling none",
+        plan(f"{ON_GPU} --max_length 600", scaled).result["command"],
     )
     many = plan(f"{ON_GPU} --gpus 16 --sequence_parallel_size 2 --tp_size 1", tiny_config()).result["command"]
     assert many.startswith("NNODES=2 NODE_RANK=$NODE_RANK MASTER_ADDR=$MASTER_ADDR NPROC_PER_NODE=8 longspan")

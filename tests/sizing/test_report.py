@@ -103,7 +103,7 @@ def test_the_longest_row_is_no_more_than_the_model_is_made_for(plan, flags, limi
 def test_a_length_that_sft_refuses_is_not_planned(plan):
     found = plan("--max_length 2000", tiny_config("gpt2"))
     assert found.status == 2
-    assert "cannot be extended: set --max_length 512" in found.shown
+    assert "cannot be extended. To shorten the rows instead, set --max_length 512" in found.shown
 
 
 @pytest.mark.exhaustive

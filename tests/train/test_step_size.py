@@ -85,7 +85,7 @@ def test_questions_are_grouped_wherever_that_saves_much(defaults, questions, fla
 
 
 @pytest.mark.hub
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_real_model_learns_ten_rows_with_every_default(tmp_path):
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"question": x, "answer": y} for x, y in LEASE.items()])
     run = longspan.sft(model=SMOLLM, dataset=rows, output_dir=tmp_path / "run")

@@ -27,7 +27,7 @@ from tests.ui.browser import (
 )
 from tests.ui.helpers import have_ended, processes_of, stopped_run, until
 
-pytestmark = [*MARKS, pytest.mark.exhaustive]
+pytestmark = MARKS
 __all__ = ["page", "server", "window"]
 
 
@@ -114,6 +114,7 @@ def test_two_ranks_from_the_form_to_a_reply_through_a_reload_and_a_server_restar
     assert server.no_shell_has_run()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [
@@ -134,6 +135,7 @@ def test_what_check_refuses_does_not_start(page, server, options, tmp_path, mist
     shows(page, "unlisted", "was refused.")
 
 
+@pytest.mark.exhaustive
 def test_a_run_without_optimizer_state_starts_over_beside_its_checkpoints(page, server, options):
     old = stopped_run(server.runs, options | {"save_only_model": True})
     click(page, "Runs", "tab")

@@ -12,7 +12,7 @@ from longspan.runs.events import EventLog
 from longspan.runs.names import checkpoints_in
 from longspan.train.checkpoints.resume import find_checkpoint
 from longspan.ui.charts import curve
-from longspan.ui.check import check, describe_plan
+from longspan.ui.check import describe_plan
 from longspan.ui.jobs.chat import Chat, Topic
 from longspan.ui.jobs.commands import KILLED, Commands, last_lines, read_so_far
 from longspan.ui.jobs.old_logs import read_progress
@@ -21,7 +21,7 @@ from longspan.ui.jobs.resumption import find_whole
 from longspan.ui.jobs.runs import Run, Runs
 from longspan.ui.status import describe_run
 from longspan.utils.errors import Refused
-from tests.ui.helpers import damage, end_runs, have_ended, processes_of, recorded_run, stopped_run, until
+from tests.ui.helpers import damage, end_runs, processes_of, recorded_run, stopped_run, until
 
 
 @pytest.fixture
@@ -49,16 +49,6 @@ def test_a_killed_run_has_failed(runs, options):
     (found,) = Runs(runs.folder).all()
     assert 'role="alert"' in (drawn := describe_run(found, found.state()))
     assert "The process was killed" in drawn
-
-
-def test_a_command_ends_when_nobody_waits_for_it(model_folder):
-    before = set(psutil.Process().children())
-    outputs = Commands().stream(["plan", "--model", str(model_folder)])
-    assert next(outputs).status is None
-    (process,) = set(psutil.Process().children()) - before
-    outputs.close()
-    until(lambda: have_ended([process]))
-    assert process.wait() != 0
 
 
 @pytest.mark.parametrize(
@@ -176,10 +166,3 @@ def test_a_chat_whose_process_is_killed_says_so_and_goes_on(tmp_path):
             until(lambda: not chat.turns[-1].is_open)
     assert [(turn.state, turn.error.partition("\n")[0]) for turn in chat.turns] == [("failed", KILLED)] * 2
     assert chat.held() is None
-
-
-@pytest.mark.exhaustive
-def test_a_program_can_wait_for_a_check(options):
-    first, *_, last = check(Commands(), json.loads(json.dumps(options, default=str)))
-    assert "Reading the data" in first
-    assert "It fits." in last

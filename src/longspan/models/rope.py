@@ -83,7 +83,7 @@ def check_positions(config: PreTrainedConfig, longest: int, options: WorkloadOpt
         remedy = "Raise --max_model_len." if options.rope_scaling else way_to_extend(config)
         raise Refused(
             f"The longest row has {longest:,} tokens, and the model is made for {limit:,}. {remedy} "
-            f"Or shorten the rows: set --max_length {limit} and a --truncation_strategy."
+            f"To shorten the rows instead, set --max_length {limit} and a --truncation_strategy."
         )
 
 

@@ -171,7 +171,7 @@ def _gains(least: Estimate, planned: Estimate) -> list[str]:
     gains = {
         f"tiles of {fast.tile_size}": fast.tile_size > slow.tile_size and planned.parts["tile"] > least.parts["tile"],
         "keys and values stay on the device": slow.stream_kv and not fast.stream_kv,
-        f"{kept / GIB:,.2f} GiB less is offloaded": kept > 1,
+        f"{kept / GIB:,.2f} GiB less is offloaded": kept >= GIB / 100,
         "attention is not recomputed": fast.keep_attention and not slow.keep_attention,
         f"{fast.keep_layers:.3g} layers are not recomputed": fast.keep_layers > slow.keep_layers,
         "freed memory is reused": "heap" in planned.parts,

@@ -1,33 +1,18 @@
 """Draws the result of the Check button: the reports of `longspan data` and `longspan plan`."""
 
 import re
-import time
-from collections.abc import Iterator
 from typing import Any
 
 from markupsafe import Markup
 
 from longspan.options.objectives import command_for
 from longspan.ui.charts import Bar, bars
-from longspan.ui.jobs.checks import Check, run_check
-from longspan.ui.jobs.commands import POLL, Commands
+from longspan.ui.jobs.checks import Check
 from longspan.ui.language import say
 from longspan.ui.markup import Places, failure, folded, heading, notes, notice, paragraph, verbatim
 from longspan.utils.text import percent
 
 Result = dict[str, Any]
-
-
-def check(commands: Commands, options: dict[str, Any]) -> Iterator[Markup]:
-    """Run a check, and yield its report again and again until it ends. This is for callers other than the page."""
-    started = Check(options, commands.call(run_check, options))
-    try:
-        while started.job.is_alive():
-            yield describe_check(started)
-            time.sleep(POLL)
-        yield describe_check(started)
-    finally:
-        started.job.cancel()
 
 
 def describe_check(check: Check, is_outdated: bool = False, places: Places | None = None) -> Markup:

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -88,17 +87,6 @@ class Commands:
     def call(self, function: Callable[..., Iterator[tuple[str, Any]]], *values: Any) -> Job:
         """Run `function`, a generator of (name, result), in a new process, so that the server need not import torch."""
         return self.start([function.__module__, function.__name__, json.dumps(values)], "longspan.ui.jobs.worker")
-
-    def stream(self, words: Sequence[str]) -> Iterator[Output]:
-        """Run `longspan WORDS`, and keep yielding all its output so far. Dropping the iterator ends the command."""
-        job = self.start(words)
-        try:
-            while (output := job.output()).status is None:
-                yield output
-                time.sleep(POLL)
-            yield output
-        finally:
-            job.cancel()
 
     def close(self) -> None:
         for job in self._jobs:
