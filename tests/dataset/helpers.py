@@ -22,6 +22,6 @@ def decoded(row, tokenizer=TOKENIZER):
 
 
 def turns(*texts):
-    """As ChatML renders a user and an assistant in turn."""
+    """Return the texts as ChatML renders them, as alternating user and assistant messages."""
     roles = itertools.cycle(["user", "assistant"])
     return "".join(f"<|im_start|>{role}\n{text}{END}\n" for text, role in zip(texts, roles, strict=False))

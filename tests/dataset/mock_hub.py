@@ -1,4 +1,4 @@
-"""The Hugging Face hub and ModelScope on loopback, as far as their real clients ask for files and push them."""
+"""Local mocks of the Hugging Face hub and ModelScope. They serve the real clients' downloads and uploads."""
 
 import base64
 import hashlib
@@ -29,11 +29,11 @@ class Hubs:
         self.modelscope = {}  # by name: the files
         self.errors = {}  # by name: the status and the code that the Hugging Face hub answers with
         self.asked = []
-        self.most_siblings = 1000  # files that a repository's summary lists
-        self.token = "hf_onlyForTheMockHub"  # of the user `me`, who may write
+        self.most_siblings = 1000  # the most files that a repository's summary lists
+        self.token = "hf_onlyForTheMockHub"  # the token of the user `me`, who may write
         self.private = set()
-        self.messages = []  # of the commits that were pushed
-        self.failing = None  # a part of the paths that are answered with a 400, which quotes the token
+        self.messages = []  # the messages of the commits that were pushed
+        self.failing = None  # a request whose path contains this text gets a 400 error that quotes the token
         self._large = {}  # by hash
 
     def push(self, name, files, branch="main"):
@@ -49,7 +49,7 @@ class Hubs:
     def move_hugging_face(self, address):
         self._patch.setattr(constants, "ENDPOINT", address)
         self._patch.setattr("huggingface_hub.hf_api.api.endpoint", address)
-        self._patch.setattr("transformers.utils.hub._hf_api", None, raising=False)  # it keeps the first address
+        self._patch.setattr("transformers.utils.hub._hf_api", None, raising=False)  # it caches the first address
         self._patch.setattr(
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
         )
@@ -59,7 +59,7 @@ class Hubs:
         return any(path.startswith("/api/v1/") for path in self.asked)
 
     def answer(self, url):
-        """The status, the headers and the body."""
+        """Return the status, the headers and the body of the response to a request."""
         self.asked.append(path := unquote(url.path))
         if found := _MODELSCOPE.fullmatch(path):
             return self._from_modelscope(*found.groups(), parse_qs(url.query))
@@ -69,7 +69,7 @@ class Hubs:
         return self._from_hugging_face(*found.groups()) if found else (404, {}, b"")
 
     def take(self, url, headers, body):
-        """The same for a request of a push. Weights come through LFS, as they do without Xet."""
+        """Like `answer`, for a request that uploads. Weights arrive through LFS, as they do without Xet."""
         self.asked.append(path := unquote(url.path))
         if self.failing and self.failing in path:
             return 400, {"X-Error-Message": f"No room for {self.token}"}, b"{}"
@@ -152,7 +152,10 @@ class Hubs:
 
 @contextmanager
 def mock_hubs(cache):
-    """Both clients talk to it and keep their files in `cache`. Any other address fails the test."""
+    """Point both hub clients at the mock, with their caches in `cache`.
+
+    A request to any other address fails the test.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -189,7 +192,7 @@ def mock_hubs(cache):
         hubs.move_hugging_face(address)
         for name, value in {"ENDPOINT": address, "CACHE": cache / "modelscope", "HOME": cache / "settings"}.items():
             patch.setenv(f"MODELSCOPE_{name}", str(value))
-        patch.setattr("modelscope_hub.config._default_config", None)  # so that it reads those again
+        patch.setattr("modelscope_hub.config._default_config", None)  # so that the settings are read again
         patch.setenv("NO_PROXY", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:

@@ -34,7 +34,7 @@ _SPECIAL = re.compile(r"<\|[\w/]+\|?>|<\w+\|>|<｜[^｜<>]+｜>|\[/?[A-Z_]{4,}\]
 
 
 def published(name):
-    """The tokenizer, and the ids of the stop tokens."""
+    """Return the tokenizer for a template, and the ids of its stop tokens."""
     template = (FOLDER / f"{name}.jinja").read_text()
     stops = next(stops for start, stops in STOPS.items() if name.startswith(start))
     tokenizer = byte_tokenizer(template)

@@ -11,11 +11,14 @@ import pytest
 
 from longspan import Failed, Refused
 from longspan.commands.cli import main
+from longspan.dataset.encode import Encoder
+from longspan.dataset.questions import Questions
 from longspan.dataset.reading.records import Records
 from longspan.dataset.tokenise import Tokeniser
+from longspan.options.schema import SftOptions
 from longspan.train.setup import set_up
 from tests.dataset.helpers import decoded
-from tests.helpers import CHATML, byte_tokenizer, chat, flags, write_jsonl
+from tests.helpers import CHATML, byte_tokenizer, chat, flags, with_notices, write_jsonl
 
 
 @pytest.fixture
@@ -50,6 +53,17 @@ def test_rows_are_tokenised_once_and_again_when_anything_changes(load, builds, t
     ]
     changes += [{"columns": {"id": "system"}}]
     assert len({load([record], **change).fingerprint() for change in [{}, *changes]}) == 6
+
+
+def test_a_notice_about_rows_is_counted_once_cached_and_kept_from_inference(load, builds, tmp_path):
+    # A lone `document` makes the reader scan the source a second time. The other notice comes from a worker thread.
+    weighted = chat("a", "b<|im_end|>c") | {"loss_weight": 2}
+    first, again, path = load([{"document": "a"}, *[weighted] * 70]), load(None), tmp_path / "rows.jsonl"
+    assert [f"(70 rows, the first at {path} line 2)." in notice for notice in first.notices] == [True, True]
+    assert (len(builds), again.notices) == (1, first.notices)
+    options, tokenizer = SftOptions(dataset=str(path)), byte_tokenizer()
+    questions, notices = with_notices(Questions, options, Encoder(tokenizer, len(tokenizer), options), None, True)
+    assert (len(questions), notices) == (71, [])
 
 
 def test_a_damaged_cleared_or_unusable_cache_changes_nothing(load, builds, tmp_path):

@@ -1,4 +1,4 @@
-"""Forms of data that were once trained wrongly or refused, through the command. ⟦ ⟧ marks what is trained."""
+"""Data layouts that are easy to train wrongly, run through `longspan data`. ⟦ ⟧ marks what is trained."""
 
 import itertools
 import json
@@ -40,7 +40,7 @@ def asking(*questions):
 
 
 BOTH = (ASKED, REPLY), SECOND
-# The template, the record, the flags, and a part of each row that holds all that is trained in it.
+# Each case: the template, the record, the flags, and for each row an excerpt with all its trained text.
 CASES = {
     "a masked part": (
         "qwen2_5",

@@ -86,7 +86,7 @@ def test_templates_that_rewrite_turns(load, tmp_path, template, expected):
         ("{% for", "not valid Jinja"),
         ("{{ raise_exception('roles must alternate') }}", "line 1 was rejected.*roles must alternate"),
         (CHATML.replace("in messages", "in messages if m.role != 'system'"), "system message 1 .*leaves out"),
-        (CHATML.replace("in messages", "in messages if m.role != 'assistant'"), "cannot be told apart"),
+        (CHATML.replace("in messages", "in messages if m.role != 'assistant'"), "cannot be found in the rendered text"),
     ],
 )
 def test_unusable_templates(load, template, message):

@@ -13,6 +13,7 @@ from longspan.batch.row import BadRow
 from longspan.dataset.encode import Encoder
 from longspan.dataset.reading.layouts import read_example
 from longspan.options.schema import SftOptions
+from longspan.utils.notices import collected
 from tests.dataset.published import NAMES, published
 from tests.helpers import chat
 
@@ -32,7 +33,7 @@ CONVERSATIONS = {
     "reasoning": {"messages": [message | thought for message, thought in zip(PLAIN, THOUGHTS, strict=True)]},
     "tools": {"messages": CALLING, "tools": TOOLS},
 }
-# One for each way in which a template has got this wrong.
+# One template for each way in which this can go wrong.
 USUAL = [
     *("qwen2_5", "qwen3", "qwen3_5_think", "qwen3_5_nothink", "glm4moe", "glm5", "gptoss", "gemma4_v6"),
     *("deepseek_r1_distill", "cohere2"),
@@ -40,7 +41,7 @@ USUAL = [
 
 
 def spellings(messages):
-    """The ways in which a client might pass them."""
+    """Return the forms in which a client might pass these messages to the template."""
     choices = [("reasoning_content", "thinking", "reasoning", "inline"), *[(False, True)] * 3]
     for key, arguments_as_text, none_beside_call, as_parts in itertools.product(*choices):
         spelled = json.loads(json.dumps(messages))
@@ -65,11 +66,11 @@ def renderings(tokenizer, messages, tools, **arguments):
 
 
 def trained_replies(tokenizer, stops, record, **options):
-    """Each as the text before it, its own text, and its last token."""
+    """Yield the text before each trained reply, the reply's text, and its last token."""
     encoder = Encoder(tokenizer, len(tokenizer), SftOptions(**options), stop_tokens=stops)
-    for ids, labels in (
-        row for x in encoder.encode_each(read_example(record, {}, set()).example, set()) for row in x.rows
-    ):
+    with collected():
+        rows = [row for x in encoder.encode_each(read_example(record, {}).example) for row in x.rows]
+    for ids, labels in rows:
         assert (labels[labels != -100] == ids[labels != -100]).all()
         for is_trained, run in itertools.groupby(range(len(ids)), lambda at, labels=labels: labels[at] != -100):
             if is_trained:
@@ -91,11 +92,11 @@ def check_trained(tokenizer, stops, record, split_turns, **variables):
             assert messages[index].get("reasoning_content", "") in reply
         last_turn = before[before.rindex(messages[index - 1]["content"]) :] + reply
         assert re.findall("</?think>", last_turn) in ([], ["</think>"], ["<think>", "</think>"])
-        assert not ("<think>" in reply and "<channel|>" in tokenizer.chat_template)  # which has tags of its own
+        assert not ("<think>" in reply and "<channel|>" in tokenizer.chat_template)  # Gemma 4 has its own tags
 
 
 def outcome(name, kind):
-    """What became of the conversation. A refusal's cause is checked with the template itself."""
+    """Return whether the conversation was trained or refused. A refusal's cause is checked against the template."""
     (tokenizer, stops), record = published(name), CONVERSATIONS[kind]
     try:
         for split_turns in (False, True):

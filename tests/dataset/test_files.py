@@ -1,4 +1,4 @@
-"""Files as they are saved, and the ways to name them."""
+"""Data files in every format and encoding, and the ways to name a source."""
 
 import bz2
 import csv
@@ -130,7 +130,7 @@ def test_a_legacy_encoding_is_named_and_then_read_right(load, text, encoding, na
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", table() + "only,two\n", "line 6 has 2 cells, and the header 3"),
+        ("a.csv", table() + "only,two\n", "line 6 has 2 cells, and the header has 3"),
         ("a.csv", table() + "one,comma,too,many\n", "line 6 has 4 cells"),
         ("a.csv", table() + 'a,b,"never closed\n', "line 6 is not a whole row"),
         ("a.csv", "text,text\na,b\n", "two columns called 'text'"),

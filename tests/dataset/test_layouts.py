@@ -1,4 +1,4 @@
-"""The same example in the layouts that people have, and `--columns` for the others."""
+"""The same example in every supported layout, and `--columns` for other layouts."""
 
 import json
 
@@ -125,7 +125,7 @@ def test_columns_rename_join_fill_and_drop(load, columns, prompt):
     ("columns", "message"),
     [
         ({"titel": "context"}, "Did you mean `title`"),
-        ({"context": "title"}, "from the file's name to the role"),
+        ({"context": "title"}, "Map each column's name to its role"),
         ({"title": "question"}, "has its own `question`"),
         ({"context": "{title} {absent}"}, "has no `absent`"),
     ],
@@ -165,14 +165,14 @@ def test_a_document_that_ends_with_its_answer_is_no_copy_of_the_row(load):
 
 def test_empty_rows_are_counted(load):
     data = load([{"text": ""}, {"text": "a"}, {"text": None}])
-    assert (len(data.train), data.notices[0][:37]) == (1, "Rows that are empty, and left out: 2,")
+    assert (len(data.train), data.notices[0][:34]) == (1, "An empty row is left out (2 rows, ")
 
 
 @pytest.mark.parametrize(
     ("record", "columns", "note"),
     [
         ({"text": ["a", "b"]}, None, "joined into one text"),
-        ({"messages": [USER, REPLY | {"rating": 5}]}, None, "`rating` in a message"),
+        ({"messages": [USER, REPLY | {"rating": 5}]}, None, "A message has the key `rating`"),
     ],
     ids=str,
 )

@@ -1,4 +1,4 @@
-"""A long conversation is examined in windows. It must give the rows that it gives as a whole, in linear work."""
+"""A long conversation is examined in windows. That must give the same rows as examining it whole, in linear time."""
 
 import random
 
@@ -12,7 +12,7 @@ from tests.helpers import CHATML, byte_tokenizer, chat
 
 
 def conversation(rounds, calls=0, reasoning=False):
-    """Replies repeat and are quoted by prompts. Up to `calls` tool calls come before each, and some are masked."""
+    """Build a chat whose replies repeat, are quoted by prompts, follow up to `calls` tool calls, and may be masked."""
     draw, messages = random.Random(rounds), []
     for number in range(rounds):
         messages.append({"role": "user", "content": f"Reply {number % 3}. " * draw.choice([1, 1, 40]) + "And?"})
@@ -26,7 +26,7 @@ def conversation(rounds, calls=0, reasoning=False):
 
 @pytest.fixture
 def rendered(monkeypatch):
-    """The characters of every text that a template has written."""
+    """Record the length of every text that a chat template renders."""
     sizes, apply = [], PreTrainedTokenizerBase.apply_chat_template
 
     def counted(*arguments, **keywords):

@@ -1,4 +1,4 @@
-"""A row that would teach something else than was meant is read as it was meant, or refused with a remedy that works."""
+"""A row that could be misread is either read as it was meant, or refused with a remedy that works."""
 
 import csv
 import json

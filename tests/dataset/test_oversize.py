@@ -17,7 +17,7 @@ HUGE = "clause " * (ALWAYS_TOKENISED // 6)
 
 @pytest.fixture
 def tokenised(monkeypatch):
-    """The characters of every text that a tokenizer was given."""
+    """Record the length of every text that is given to the tokenizer."""
     sizes, call = [], PreTrainedTokenizerBase.__call__
 
     def counted(tokenizer, text, **keywords):

@@ -116,7 +116,7 @@ def test_a_key_that_would_change_what_is_trained_is_not_dropped(load, record, me
 def test_weights_and_masks_of_rows_and_tokens_are_obeyed(load):
     data = load([PLAIN | {"weight": "0"}, PLAIN | {"weight": 1.0}, {"input_ids": [5, 6], "completion_mask": [0, 1]}])
     assert (trained(data.train[0]), data.train[1].labels.tolist(), len(data.train)) == (["b" + END], [-100, 6], 2)
-    assert "masked by their `weight`, and left out: 1" in " ".join(data.notices)
+    assert "left out because its `weight` masks it (1 row, at" in " ".join(data.notices)
 
 
 def test_no_token_spans_the_end_of_the_prompt(load):

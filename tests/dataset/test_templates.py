@@ -41,7 +41,7 @@ CALLED = {
 
 
 def published(name):
-    """Without the model's own stop tokens, which the template must then supply."""
+    """Return a tokenizer with the named template. It declares no stop tokens, so the template must supply them."""
     return with_stops(name)[0]
 
 
@@ -54,7 +54,7 @@ def test_replies_and_their_end_are_trained_and_nothing_else(load, name):
     if name != "gemma":  # which has no system role
         record["messages"].insert(0, {"role": "system", "content": "Be brief."})
     rows = load([record], tokenizer).train
-    assert len(rows) == (2 if name == "gptoss" else 1)  # its earlier replies end in a token that stops nothing
+    assert len(rows) == (2 if name == "gptoss" else 1)  # gpt-oss ends earlier replies with a non-stop token
     assert rows[-1].ids.tolist() == tokenizer.apply_chat_template(record["messages"], return_dict=False)
     assert [x for row in rows for x in trained(row, tokenizer)] == [
         earlier.format("90 days."),
@@ -101,7 +101,8 @@ def test_reasoning_under_any_name_is_trained_where_the_template_shows_it(load, k
     record["messages"][1][key], record["messages"][3][key] = "First.", "Second."
     data = load([record], tokenizer := published("qwen3"))
     assert trained(data.train[0], tokenizer) == ["One.<|im_end|>", "<think>\nSecond.\n</think>\n\nTwo.<|im_end|>"]
-    assert "such as the reasoning (--split_turns true trains it): 1" in data.notices[0]
+    assert "such as the reasoning (1 row, at " in data.notices[0]
+    assert data.notices[0].endswith("). To train that part too, add --split_turns true.")
     form = "<|channel|>analysis<|message|>{}<|end|><|start|>assistant" + FINAL + "{}<|return|>"
     rows = load([record], tokenizer := published("gptoss")).train
     assert [trained(row, tokenizer) for row in rows] == [

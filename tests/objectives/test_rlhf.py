@@ -45,7 +45,7 @@ DESCENT = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "weight_dec
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory, model_folder):
-    """Another model as the reference, and an adapter that is not zero."""
+    """Save a second model to serve as the reference, and an adapter whose weights are not zero."""
     folder = tmp_path_factory.mktemp("others")
     other = stock_model(model_folder)
     other.model.norm.weight.data *= 1.5
@@ -62,7 +62,7 @@ def paired(options):
 
 
 def tuned(paired, folders, tuner):
-    """The options, and the stock policy and reference."""
+    """Return the options, and the policy and reference as stock models."""
     if tuner == "full":
         more = {"tuner_type": "full", "ref_model": folders / "other"}
         return paired | more, stock_model(paired["model"]), stock_model(folders / "other")

@@ -1,9 +1,14 @@
-"""From files to rows of tokens and labels, and from rows to the batches of each step.
+"""Turns data files into rows of tokens and labels, and rows into the batches of each step.
 
-Start at `dataset.py`. It gets examples from `reading/`, which reads the files of `sources/` through `formats/`.
-`tokenise.py` runs `encode.py` over them (with `templates/`, `tokens.py`, `oversize.py` and `truncate.py`) into
-`cache.py`. `rows.py` reads each `row.py` back, `mix.py` repeats and mixes them, `validation/` holds some out, and
-`batches.py` makes the steps. `sharing/` finds the rows that begin alike. `questions.py` reads the same sources as
-prompts. `given.py` takes rows from Python. `preference/` reads the rows of `rlhf`. `command.py` and `show.py` display
-rows.
+A source is one entry of `--dataset`. A record is one JSON object or table row in its files. An example is what a record
+means: tokens, plain text or a conversation. A row is a tokenised example.
+
+Start at `load.py`. It finds the files (`sources/`), parses them into records (`formats/`) and reads the examples
+(`reading/`). `tokenise.py` runs `encode.py` over the examples and writes the rows to the token cache (`cache.py`).
+Encoding uses `templates/`, `tokens.py`, `oversize.py` and `truncate.py`. `row_format.py` has the steps that an
+objective can override.
+
+`rows.py` reads the cached rows back, `mix.py` repeats and mixes them, `validation/` holds some out, and `batches.py`
+assigns them to steps. `sharing/` finds rows with a common prefix. `questions.py` reads the same sources as prompts for
+inference. `given.py` accepts rows as Python objects, and `show.py` displays rows.
 """

@@ -14,13 +14,14 @@ _PART_ROWS, _PART_TOKENS = 1024, 2**25
 
 
 class Steps:
-    """A step's rows follow from the seed and the step's number alone, so resuming needs no saved position.
+    """Chooses the rows of each optimizer step.
 
-    An epoch's last step may be short; no row is dropped.
+    The choice depends only on the seed and the step's number, so a resumed run needs no saved position in the data. An
+    epoch's last step may be short; no row is dropped.
     """
 
     def __init__(self, rows: Rows, options: SamplerOptions, size: int | None = None) -> None:
-        """`size` is the rows in a step, over all data-parallel groups."""
+        """`size` is the number of rows in a step, summed over all data-parallel groups."""
         self._rows, self._options = rows, options
         self.size = size or options.rows_per_step
         self.per_epoch = math.ceil(len(rows) / self.size)
@@ -28,16 +29,17 @@ class Steps:
         self._epoch, self._order = -1, np.arange(len(rows))
 
     def rows(self, step: int) -> list[Row]:
-        """The rows of the step that follows `step` finished ones."""
+        """Return the rows of a step. Steps are counted from 0."""
         return [self._rows[at] for at in self.numbers(step)]
 
     def used_from(self, step: int) -> Numbers:
-        """The numbers of the rows that are still to come after `step` finished steps."""
-        steps = range(step, min(self.total, step + 2 * self.per_epoch))  # which hold a whole epoch
+        """Return the indices of the rows that the run will still train on after `step` finished steps."""
+        # Two epochs' steps always include one whole epoch.
+        steps = range(step, min(self.total, step + 2 * self.per_epoch))
         return np.unique(np.concatenate([np.zeros(0, np.int64), *map(self.numbers, steps)]))
 
     def numbers(self, step: int) -> Numbers:
-        """Of the rows that `rows` gives."""
+        """Return the indices of the rows of a step. Steps are counted from 0."""
         epoch, index = divmod(step, self.per_epoch)
         if epoch != self._epoch:
             # NumPy promises that RandomState's stream never changes.
@@ -49,44 +51,53 @@ class Steps:
         return self._order[index * self.size : (index + 1) * self.size]
 
     def tokens(self, step: int) -> int:
-        """Tokens in the first `step` steps."""
+        """Count the tokens in the first `step` steps."""
         epoch, index = divmod(step, self.per_epoch)
         lengths = self._rows.tokens()
         return epoch * int(lengths.sum()) + sum(int(lengths[self.numbers(x)].sum()) for x in range(step - index, step))
 
     def epoch(self, step: int) -> float:
-        """Passes over the data after `step` steps."""
+        """Return how many epochs are done after `step` steps, such as 1.5."""
         epoch, index = divmod(step, self.per_epoch)
         return epoch + index * self.size / len(self._rows)
 
 
 def _in_groups(order: Numbers, groups: Numbers, size: int, shuffled: Callable[[int], Numbers]) -> Numbers:
-    """Steps are filled with whole groups where they can be. A group of over `size` rows is cut into steps first."""
+    """Reorder an epoch's rows so that rows with a shared prefix (a group) fall in the same step where possible.
+
+    A group with more than `size` rows is first cut into pieces of `size` rows.
+    """
     ranks = shuffled(int(groups.max()) + 1)[groups[order]]
     order, ranks = order[np.argsort(ranks, kind="stable")], np.sort(ranks)
     begins = (np.arange(len(order)) - np.searchsorted(ranks, ranks)) % size == 0
     pieces = begins.cumsum() - 1
     steps = best_fit(np.bincount(pieces), size)[pieces]
-    # The steps that are not full go last, and their rows are cut anew.
+    # The steps that are not full go last, and their rows are divided again into steps of `size`.
     order = order[np.lexsort((steps, np.bincount(steps)[steps] < size))]
     whole = len(order) // size
     return np.concatenate([order[: whole * size].reshape(whole, size)[shuffled(whole)].ravel(), order[whole * size :]])
 
 
 def in_parts(rows: Rows, least: int) -> list[Numbers]:
-    """For a pass in which order does not matter: parts that memory holds, with each group's rows together."""
+    """Divide the rows' indices into parts that fit in RAM, with rows that share a prefix next to each other.
+
+    This is for passes over the data in which order does not matter. A part has at least `least` rows, except the last.
+    """
     size = max(least, min(_PART_ROWS, _PART_TOKENS // int(rows.lengths.max(initial=1))))
     order = np.argsort(rows.groups, kind="stable")
     return [order[start : start + size] for start in range(0, len(rows), size)]
 
 
 def largest_batch(rows: Rows, size: int, shared_once: bool = False) -> int:
-    """The most tokens that `size` of the rows can have. With `shared_once`, a pair's prompt counts once."""
+    """Return the most tokens that a batch of `size` rows can have.
+
+    With `shared_once`, the prompt of a preference pair counts once, and not once for each reply.
+    """
     return int(np.sort(rows.tokens(shared_once))[-size:].sum())
 
 
 def deal(rows: Sequence[Row], groups: int) -> list[Sequence[Row]]:
-    """Each data-parallel group's rows. The longest go first, each to the group with the fewest tokens so far."""
+    """Divide rows among the data-parallel groups: longest first, each to the group with the fewest tokens so far."""
     if groups == 1:
         return [rows]
     hands: list[list[Row]] = [[] for _ in range(groups)]

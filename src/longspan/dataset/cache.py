@@ -1,8 +1,10 @@
-"""Tokenised sources on disk. An entry's name is a hash of all that made it, so it is never out of date.
+"""The token cache: one folder (an entry) on disk for each tokenised source.
+
+An entry's name is a hash of everything that affects its tokens, so it is never out of date. It holds three files:
 
 tokens      each row's ids and then its labels, as int32, and any weights, as float32
 index       an INDEX record for each row
-about.json  what reading found, and a checksum of the other two
+about.json  the counts, file names and notices from reading the source, and checksums of the other two files
 """
 
 import hashlib
@@ -26,16 +28,18 @@ from longspan.batch.row import IGNORE, Row
 from longspan.dataset.reading.records import Origin, place_in
 from longspan.utils.errors import Failed, Refused, first_line
 from longspan.utils.files import user_path
+from longspan.utils.notices import notify
 
-# `whole` is the length before any cut. Of a row that was split, the first piece has it and the others 0.
-# The last four are its `Origin`.
+# `whole` is the row's length before truncation. If a row was split, its first piece has that length and the other
+# pieces have 0.
+# The last four fields are the row's `Origin`.
 _COUNTS = ("length", "trained", "whole", "file", "number", "record", "question")
 _EXTRAS = [("chosen", "<i4"), ("shared", "<i4"), ("verdict", "i1"), ("preamble", "<i4"), ("prompt", "<i8")]
 _EXTRAS += [("is_weighted", "i1")]  # see `Extras`
 INDEX = np.dtype([("offset", "<i8"), *((name, "<i4") for name in _COUNTS), *_EXTRAS, ("crc", "<u4")])
 UNTOKENISED = -1  # the offset of a row that is far over max_length: it has an estimated length and no tokens
-_KEPT_DAYS = 30  # since an entry was last used
-ROWS, REFERENCES = "rows", "references"  # the cache's other folders
+_KEPT_DAYS = 30  # an entry is deleted after this many days without use
+ROWS, REFERENCES = "rows", "references"  # folders for rows given in Python, and for the reference's scores
 _OURS = re.compile(r"[0-9a-f]{32}(\.jsonl|\.lock)?")  # --dataset_cache_dir may name a folder with the user's own files
 
 
@@ -45,14 +49,14 @@ def cache_folder(named: str | None) -> Path:
 
 
 class Extras(NamedTuple):
-    """What a row has besides its tokens and its place."""
+    """The facts that the cache stores about a row besides its tokens and its origin."""
 
     weights: np.ndarray | None = None
-    chosen: int = 0  # of a pair: the length of its first row
-    shared: int = 0  # and the tokens that are computed once for both
-    verdict: int = 0  # 1 for a reply that is marked good, -1 for a bad one
+    chosen: int = 0  # in a preference pair: the length of the chosen sequence, which comes first
+    shared: int = 0  # in a preference pair: the tokens of the prefix that is computed once for both replies
+    verdict: int = 0  # for KTO: 1 for a reply that is marked good, -1 for a bad one
     preamble: int = 0  # tokens before the first user message
-    prompt: int = 0  # a hash of what the row asks, whatever the template
+    prompt: int = 0  # a hash of the row's prompt, which does not depend on the chat template
 
 
 class Writer:
@@ -86,10 +90,17 @@ class Writer:
 
 
 class Entry:
-    """Rows are read, not mapped, so nothing piles up. Each is checked as it is read: a run can last for weeks."""
+    """One tokenised source in the cache.
+
+    Rows are read from the file and not memory-mapped, so RAM use does not grow. Each read verifies the row's checksum,
+    because the file may be damaged during a run that lasts weeks.
+    """
 
     def __init__(self, folder: Path, stays_open: bool = True) -> None:
-        """An entry that `stays_open` outlives the cache being cleared, and takes one of the process's descriptors."""
+        """With `stays_open`, the tokens file stays open: it can still be read after the cache is cleared.
+
+        That costs one of the process's file descriptors.
+        """
         self.about: dict[str, Any] = json.loads((folder / "about.json").read_text())
         if self.about.pop("checksum") != _checksum(folder):
             raise ValueError(f"{folder} is damaged")
@@ -117,7 +128,7 @@ class Entry:
         if not is_whole:
             raise Failed(
                 f"The cached tokens of {self.place(row)} were damaged or deleted while in use ({self._path}). "
-                "Run again, with --resume_from_checkpoint auto if it was training: they are then made anew."
+                "Run again, with --resume_from_checkpoint auto if it was training. The data is then tokenised again."
             )
         positions = (
             np.concatenate([np.arange(x, dtype=np.int32) for x in (chosen, length - chosen)]) if chosen else None
@@ -131,20 +142,21 @@ def cached(
     key: str,
     build: Callable[[Writer], dict[str, Any]],
     waiting: Callable[[], None],
-    notices: list[str],
     is_usable: Callable[[Entry], bool] = lambda _: True,
     stays_open: bool = True,
 ) -> Entry:
-    """The entry, built by whichever process comes first. `build` returns what goes into about.json."""
+    """Return the cache entry for `key`, and build it first if it is missing, damaged or not usable.
+
+    `build` writes the rows and returns the content of about.json. Only one process builds an entry. The others call
+    `waiting` once a second until it is done.
+    """
     try:
         (folder := root / "tokens").mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / f"{key}.lock")
         while not (held := _try(lock)):
             waiting()
     except (OSError, NotImplementedError) as error:
-        notice = f"Cannot keep tokens in {root} ({first_line(error)}). Name another --dataset_cache_dir."
-        if notice not in notices:
-            notices.append(notice)
+        notify(f"Cannot keep tokens in {root} ({first_line(error)}). Name another --dataset_cache_dir.")
         return _built_in_scratch(build, stays_open)
     with held:
         with suppress(OSError, ValueError, KeyError):
@@ -158,7 +170,7 @@ def _built_in_scratch(build: Callable[[Writer], dict[str, Any]], stays_open: boo
     scratch = Path(tempfile.mkdtemp(prefix="longspan-tokens-"))
     entry = _built(scratch, build, stays_open)
     remove = weakref.finalize(entry, shutil.rmtree, scratch, ignore_errors=True)
-    if stays_open:  # now, so that a kill leaves nothing
+    if stays_open:  # the open file stays readable, so delete the folder now: a killed process then leaves nothing
         remove()
     return entry
 
@@ -171,10 +183,10 @@ def _try(lock: BaseFileLock) -> AbstractContextManager[object] | None:
 
 
 def _built(folder: Path, build: Callable[[Writer], dict[str, Any]], stays_open: bool) -> Entry:
-    """about.json comes last, so an entry that a kill has cut short is never taken for whole."""
+    """Build an entry in `folder`. about.json is written last, so an interrupted build never looks complete."""
     try:
         shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(mode=0o700)  # tokens are as private as their text
+        folder.mkdir(mode=0o700)  # for the owner only, because tokens reveal the text
         with (folder / "tokens").open("wb") as tokens, (folder / "index").open("wb") as index:
             about = build(Writer(tokens, index))
         (folder / "about.json").write_text(json.dumps(about | {"checksum": _checksum(folder)}))
@@ -194,7 +206,7 @@ def _checksum(folder: Path) -> list[str]:
 
 
 def prune(root: Path) -> None:
-    """Delete what has not been used for a long time: tokens, rows that were given in Python, and references' scores."""
+    """Delete what has been unused for 30 days: tokens, rows given in Python, and scores of reference models."""
     oldest = time.time() - _KEPT_DAYS * 86400
     for lock in root.glob("tokens/*.lock"):
         with suppress(OSError):

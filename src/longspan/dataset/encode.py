@@ -1,4 +1,4 @@
-"""From examples to token ids and labels."""
+"""Turns examples into token ids and labels."""
 
 import hashlib
 import json
@@ -24,24 +24,29 @@ from longspan.dataset.truncate import CUTTING, kept_tokens, pieces, runs
 from longspan.options.prompting import PLAIN, Prompting
 from longspan.options.schema import DataOptions
 from longspan.utils.errors import Refused
+from longspan.utils.notices import collected, notify
 
 Ids = NDArray[np.int32]
 
-_OPENING = 200  # characters of the first user message, by which it is found
+_OPENING = 200  # the first user message is found in the rendered text by this many of its first characters
 
 
 class Encoded(NamedTuple):
-    rows: list[tuple[Ids, Ids]]  # ids and labels; several only if it was split
-    length: int  # before any cut
-    is_estimate: bool = False  # it is far over max_length and will be refused or deleted, so it was not tokenised
-    extras: Sequence[Extras] = ()  # for each row, if any has them
+    """An example as the cache stores it, after truncation or splitting."""
+
+    rows: list[tuple[Ids, Ids]]  # ids and labels; several pairs only if the example was split
+    length: int  # tokens before truncation
+    is_estimate: bool = False  # true if it was too far over max_length to tokenise, so `length` is estimated
+    extras: Sequence[Extras] = ()  # one for each of `rows`, or empty
     preamble: int = 0  # tokens of the system prompt and the tool schemas
 
 
 class Whole(NamedTuple):
+    """A tokenised example, before truncation."""
+
     ids: Ids
     labels: Ids
-    stretches: Callable[[], list[range]]  # the tokens that may be cut
+    stretches: Callable[[], list[range]]  # returns the ranges of tokens that truncation may remove
     is_boundary: Callable[[int], bool] = lambda _: True
     is_plain: bool = False
     weights: NDArray[np.float32] | None = None
@@ -49,7 +54,7 @@ class Whole(NamedTuple):
 
 
 class Encoder:
-    """Several threads may use it at once."""
+    """Applies the chat template and the tokenizer to examples. Several threads may use one encoder at once."""
 
     def __init__(
         self,
@@ -60,14 +65,16 @@ class Encoder:
         stop_tokens: Sequence[int] = (),
         trains: bool = True,
     ) -> None:
-        """`stop_tokens` are those that the model's generation_config.json names. `trains` is false for inference."""
+        """`stop_tokens` come from the model's generation_config.json. `trains` is false for inference."""
         self._tokenizer, self._vocabulary, self._options = tokenizer, vocabulary, options
         self._now, self._stop_tokens = now or datetime.now(), stop_tokens
         self.prompting = Prompting(None)
         if tokenizer is not None:
             before = Prompting.of(tokenizer)
             self.prompting = before.under(options)._replace(continues_text=before.continues_text and not trains)
-            tokenizer("a")  # the first call switches off its saved padding and truncation, which threads must not do
+            # A tokenizer's first call switches off its saved padding and truncation settings. That is not thread-safe,
+            # so it is done here.
+            tokenizer("a")
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -86,7 +93,7 @@ class Encoder:
 
     @property
     def continues_text(self) -> bool:
-        """Whether a lone prompt is given to the model as it is, and not as a chat's first message."""
+        """Whether a single prompt goes to the model as plain text to continue, and not as a chat message."""
         options = self._options
         is_pretrained = self.prompting.continues_text and "use_chat_template" not in options.model_fields_set
         return is_pretrained or not (self.prompting.template and options.use_chat_template)
@@ -98,19 +105,24 @@ class Encoder:
         return self.prompting.enable_thinking is not False and any(tags.closing in template for tags in TAGS)
 
     def written(self, conversation: Conversation, index: int) -> list[int]:
-        """The tokens of a reply as the model is trained to write it, with its reasoning and its calls."""
+        """Return the tokens that training teaches for the reply at `index`, with its reasoning and tool calls."""
         part = conversation._replace(messages=conversation.messages[: index + 1], replies=[index], marks={}, masks={})
-        whole = self._template.whole(self._template.adapted(self._with_system(part)), set())
+        with collected():  # the template's notices are about training, so they are dropped
+            whole = self._template.whole(self._template.adapted(self._with_system(part)))
         ((start, stop),) = whole.replies.values()
         return _tokenised(self.tokenizer, whole.text[start:stop], add_special_tokens=False)["input_ids"]
 
     def prompt(self, asked: Conversation | str | list[int]) -> list[int]:
-        """The tokens that a reply follows, as in training. Plain text and tokens are continued as they are."""
+        """Return the tokens from which the model generates a reply.
+
+        A conversation goes through the chat template, as in training. Plain text and token ids get no template.
+        """
         limit = self._options.max_length
         try:
             if isinstance(asked, Conversation):
                 tokenizer = self.tokenizer
-                text = self._template.prompt(self._template.adapted(self._with_system(asked)))
+                with collected():  # the template's notices are about training, so they are dropped
+                    text = self._template.prompt(self._template.adapted(self._with_system(asked)))
                 ids = _tokenised(tokenizer, text, add_special_tokens=False, limit=limit)["input_ids"]
             else:
                 ids = _plain(self.tokenizer, asked, limit)["input_ids"] if isinstance(asked, str) else asked
@@ -125,7 +137,7 @@ class Encoder:
         return ids
 
     def decode(self, ids: list[int]) -> str:
-        """Without a tokenizer, the numbers."""
+        """Return the text of the tokens, or their ids as text if the model has no tokenizer."""
         ids = [token for token in ids if token != IGNORE]
         return (
             " ".join(map(str, ids))
@@ -134,11 +146,11 @@ class Encoder:
         )
 
     def stop_tokens(self) -> list[int]:
-        """Those that training ends replies with, and the model does not name itself."""
+        """Return the tokens with which the chat template ends replies, but which the model does not declare."""
         return [] if self._tokenizer is None else list(self._template.stops.of_template.values())
 
     def identity(self) -> str:
-        """Changes whenever the same example could give other rows."""
+        """Return a hash of all settings of this encoder that affect the rows. It is part of the token cache's key."""
         return self._identity
 
     @cached_property
@@ -155,12 +167,15 @@ class Encoder:
             facts += [self._template.source(tools) for tools in (None, [{"name": "any"}]) if self.prompting.template]
         return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()
 
-    def encode_each(self, example: Example, notes: set[str], weight: float = 1.0) -> Iterator[Encoded]:
-        """A conversation may give several. `weight` is that of all its labels."""
+    def encode_each(self, example: Example, weight: float = 1.0) -> Iterator[Encoded]:
+        """Encode an example. A conversation gives several results if some of its replies need a row of their own.
+
+        `weight` multiplies the loss of all the example's labels.
+        """
         if isinstance(example, Conversation) and not self._options.use_chat_template and len(example.messages) == 1:
             example = example.messages[0]["content"]  # how ms-swift writes plain text
         parts: Iterable[Tokens | str | Rendered]
-        parts = self._rendered(example, notes) if isinstance(example, Conversation) else [example]
+        parts = self._rendered(example) if isinstance(example, Conversation) else [example]
         for part in parts:
             try:
                 if isinstance(part, Tokens):
@@ -168,7 +183,7 @@ class Encoder:
                 elif isinstance(part, str):
                     whole = self._text(self.tokenizer, part)
                 else:
-                    whole = self._conversation(part, notes)
+                    whole = self._conversation(part)
             except FarOver as far_over:
                 yield Encoded([], far_over.estimate, is_estimate=True)
             else:
@@ -177,17 +192,20 @@ class Encoder:
                     whole = whole._replace(weights=own * np.float32(weight))
                 yield self.within_limit(whole)
 
-    def one_row(self, example: Tokens | Conversation, notes: set[str]) -> Whole:
-        """With all its replies, before any cut. Raises `FarOver`."""
+    def one_row(self, example: Tokens | Conversation) -> Whole:
+        """Encode an example as a single untruncated row that holds all its replies.
+
+        Raises `FarOver` if the text is so far over `max_length` that it was not tokenised.
+        """
         if isinstance(example, Tokens):
             return self._tokens(example)
-        rendered, *others = self._rendered(example, notes)
+        rendered, *others = self._rendered(example)
         if others:
             raise BadRow(
-                "has several replies to compare, and the chat template shows an earlier one otherwise than the model "
-                "writes it. End the conversation at the first, or add --loss_scale last_round"
+                "has several replies to compare, and the chat template rewrites the earlier ones once more messages "
+                "follow. End the conversation at the first of them, or add --loss_scale last_round"
             )
-        whole = self._conversation(rendered, notes)
+        whole = self._conversation(rendered)
         self._check(int(whole.ids.min()), int(whole.ids.max()))
         return whole
 
@@ -203,17 +221,18 @@ class Encoder:
         return Encoded([(ids[part], labels[part]) for part in parts], len(ids), extras=extras, preamble=whole.preamble)
 
     def kept_of(self, whole: Whole) -> NDArray[np.bool_] | slice:
-        """The tokens that stay of it, as one row."""
+        """Return a mask or slice of the tokens that remain when the example is truncated to one row of `max_length`."""
         limit, strategy = self._options.max_length, self._options.truncation_strategy
         if not limit or len(whole.ids) <= limit or strategy in ("error", "delete"):
             return slice(None)
-        # A piece of a conversation would have a reply without its prompt, so `split` shortens the prompt.
+        # Splitting a conversation would separate a reply from its prompt, so there `split` cuts the middle of the
+        # prompt instead.
         side = strategy if strategy in CUTTING else "middle"
         return kept_tokens(len(whole.ids), limit, side, whole.stretches(), whole.is_boundary)
 
     @property
     def _longest_used(self) -> int | None:
-        """A longer row is refused or deleted, so its tokens are not needed."""
+        """The length above which a row is refused or deleted, and so need not be tokenised. None if rows are cut."""
         return self._options.max_length if self._options.truncation_strategy in ("error", "delete") else None
 
     def _check(self, *tokens: int) -> None:
@@ -256,20 +275,21 @@ class Encoder:
 
         return Whole(ids, ids, stretches, _boundaries(own) if own else lambda _: True, is_plain=True)
 
-    def _rendered(self, conversation: Conversation, notes: set[str]) -> Iterable[Rendered]:
+    def _rendered(self, conversation: Conversation) -> Iterable[Rendered]:
         options, template = self._options, self._template
-        conversation = template.adapted(self._with_system(conversation), notes)
+        conversation = template.adapted(self._with_system(conversation))
         if options.enable_thinking is not None and "thinking" not in template.source(conversation.tools):
-            notes.add("get no effect from --enable_thinking, which the chat template does not read")
+            notify("--enable_thinking has no effect, because the chat template does not read it.")
         if options.loss_scale.startswith("all"):
-            return [template.whole(conversation, notes)]
+            return [template.whole(conversation)]
         if options.loss_scale.startswith("last_round"):
             conversation = conversation._replace(replies=conversation.replies[-1:])
-        return template.rows(conversation, notes, options.split_turns)
+        return template.rows(conversation, options.split_turns)
 
-    def _conversation(self, rendered: Rendered, notes: set[str]) -> Whole:
-        trained = trained_in(rendered, self._template, self._options.loss_scale, notes)
-        # A reply whose beginning is masked is not generated from there.
+    def _conversation(self, rendered: Rendered) -> Whole:
+        trained = trained_in(rendered, self._template, self._options.loss_scale)
+        # Force a token boundary where each reply starts, as in generation. A reply whose beginning is masked is exempt,
+        # because the model does not learn to generate from there.
         starts = {start for start, _ in rendered.replies.values()} - {start for start, _ in trained.masked}
         tokens = TextTokens(self.tokenizer, rendered.text, self._longest_used, sorted(starts))
         labels = np.full_like(tokens.ids, IGNORE)
@@ -292,7 +312,10 @@ class Encoder:
         return conversation.after({"role": "system", "content": self.prompting.system})
 
     def _prompts(self, rendered: Rendered, tokens: TextTokens) -> list[range]:
-        """The tokens that lie wholly in a prompt's own text, and are not its question."""
+        """Return the token ranges that truncation may remove: the text of the messages that are not replies.
+
+        The template's own tokens and the question that is asked about a document are not included.
+        """
         conversation, text, unchanged = rendered.conversation, rendered.as_written, rendered.unchanged
         last = max((x for x, message in enumerate(conversation.messages) if message["role"] != "assistant"), default=0)
         found = []
@@ -309,7 +332,7 @@ class Encoder:
 
 
 def _plain(tokenizer: PreTrainedTokenizerBase, text: str, limit: int | None = None) -> Any:
-    """Text that a chat template has already rendered brings its own BOS."""
+    """Tokenise plain text. BOS is not added if the text starts with it, as text from a chat template often does."""
     has_start = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
     return _tokenised(tokenizer, text, add_special_tokens=not has_start, limit=limit)
 

@@ -1,4 +1,4 @@
-"""What a user may give in another form than the options hold: a system prompt as a file, and rows as objects."""
+"""Converts two kinds of input into option values: a system prompt given as a file, and rows given in Python."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ Options = TypeVar("Options", bound=DataOptions)
 
 
 def with_system_text(options: Options) -> Options:
-    """A `system` that names a .txt file becomes its text, which is then what checkpoints record."""
+    """If `system` names a .txt file, replace it by the file's text, so that checkpoints record the text."""
     name = options.system or ""
     if not name.lower().endswith(".txt") or (len(name.split()) > 1 and not os.path.isfile(user_path(name))):  # noqa: PTH113
         return options
@@ -28,7 +28,10 @@ def with_system_text(options: Options) -> Options:
 
 
 def with_rows_saved(given: dict[str, Any]) -> dict[str, Any]:
-    """A `datasets.Dataset` or a list of rows becomes a file in the cache, which ranks and a resumed run can read."""
+    """Save any `datasets.Dataset` or list of rows in the options as a file in the cache, and put in its path.
+
+    Other ranks and resumed runs can read a file, but not this process's Python objects.
+    """
     saved = dict(given)
     for flag in given.keys() & {"dataset", "val_dataset"}:
         value = given[flag]
@@ -43,7 +46,7 @@ def with_rows_saved(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _save(rows: Any, flag: str, cache: str | None) -> Path:
-    """The file is named after its content."""
+    """Write the rows to a JSONL file that is named by a hash of its content, and return its path."""
     if isinstance(rows, Mapping):
         raise Refused(
             f"`{flag}` is a dictionary of {', '.join(map(str, rows))[:80]}. Give one split, or a list of rows."
@@ -73,7 +76,9 @@ def _line(row: Any, place: str) -> bytes:
     try:
         return json.dumps(dict(row), default=_as_json).encode() + b"\n"
     except (TypeError, ValueError, RecursionError) as error:
-        raise Refused(f"{place} is not text, numbers and lists ({first_line(error)}). Remove that column.") from error
+        raise Refused(
+            f"{place} holds something other than text, numbers and lists ({first_line(error)}). Remove that column."
+        ) from error
 
 
 def _as_json(value: Any) -> Any:
@@ -85,7 +90,7 @@ def _as_json(value: Any) -> Any:
 
 
 def _without_nulls(row: Any) -> Any:
-    """In a table each object gains the keys of all others in its column."""
+    """Remove null keys from nested objects. A table adds them, to give all objects in a column the same keys."""
 
     def inner(value: Any) -> Any:
         if isinstance(value, dict):

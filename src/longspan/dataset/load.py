@@ -1,4 +1,4 @@
-"""The rows of a run, from all its sources. A row is kept, refused or counted: none is lost in silence."""
+"""Loads the rows of a run from all its sources. A row that is not kept is always refused or reported."""
 
 import re
 from collections import Counter
@@ -27,15 +27,15 @@ from longspan.dataset.validation.overlap import check_apart, describe_overlap
 from longspan.dataset.validation.split import held_out
 from longspan.options.schema import DatasetOptions
 from longspan.utils.errors import Refused
-from longspan.utils.notices import notify
+from longspan.utils.notices import collected, notify
 from longspan.utils.terminal import progress_bar
 from longspan.utils.text import counted
 
-_MOST_OPEN = 100  # sources whose tokens stay open. A process may have as few as 256 files open
+_MOST_OPEN = 100  # only this many sources keep their tokens file open: a process may be limited to 256 open files
 
 
 class Tally(NamedTuple):
-    """What became of one flag's sources. Tokens read are tokens kept, cut and deleted."""
+    """Counts of what happened to the rows of `--dataset` or `--val_dataset`. Tokens read = kept + cut + deleted."""
 
     layouts: dict[str, int]
     rows_skipped: int
@@ -51,22 +51,22 @@ class Tally(NamedTuple):
 
 
 class Part(NamedTuple):
-    read: Stored  # with the rows that are too long
+    read: Stored  # all rows, including those over max_length
     kept: Stored
     tally: Tally
 
 
 @dataclass(frozen=True)
 class Data:
-    train: Rows  # packs, with packing
+    train: Rows  # with --packing, each item is a pack of rows
     validation: Rows
     documents: Stored  # the training rows before packing, in the files' order
-    found: Part  # of --dataset
-    paths: set[Path]  # of all files that were read
-    sources: list[Name] = field(default_factory=list)  # of --dataset, as `documents.sources` numbers them
-    validation_sets: dict[str, Rows] = field(default_factory=dict)  # by a short name, if there are several
+    found: Part  # the rows of --dataset as read and as kept, with their counts
+    paths: set[Path]  # every file that was read
+    sources: list[Name] = field(default_factory=list)  # the entries of --dataset; `documents.sources` indexes this
+    validation_sets: dict[str, Rows] = field(default_factory=dict)  # by source, if there are several
     held_out: Stored = field(default_factory=lambda: Stored([]))  # the validation rows before packing
-    overlap: str | None = None  # what of the validation rows training has too
+    overlap: str | None = None  # a notice, if validation rows or their documents also occur in training
 
     def fingerprint(self) -> str:
         return self.train.fingerprint()
@@ -80,36 +80,39 @@ def load_data(
     split: str = "train",
     resumes: bool = False,
 ) -> Data:
-    """With `lenient`, rows over `max_length` that nothing deals with are kept if they were tokenised, with a notice.
+    """Read, tokenise, check, split and pack the training and validation data.
 
-    `split` is taken from those of `dataset` that have several. A run that `resumes` keeps the sides that it began with.
+    With `lenient`, rows over `max_length` give a notice where they would give an error, and are kept if they were
+    tokenised. `split` is the split to take from a source in `--dataset` that has several. With `resumes`, a file that
+    is in both the training and the validation data is accepted, because the run began that way.
     """
-    options, notices = row_format.options, list[str]()
+    options = row_format.options
     columns = Columns(options.columns, KNOWN)
     stops_early = options.truncation_strategy == "error" and not lenient
-    loader = _Loader(row_format, encoder, Console(quiet=quiet), stops_early, notices)
+    loader = _Loader(row_format, encoder, Console(quiet=quiet), stops_early)
     names, held_names = ([parse_name(name) for name in each] for each in (options.dataset, options.val_dataset))
-    files = {name: find_files(name, split, options, notices) for name in names}
-    held_files = {name: find_files(name, "validation", options, notices) for name in held_names}
-    if not resumes:
-        check_apart(files, held_files)
-    entries = [loader.entry(name, files[name]) for name in names]
-    held_entries = [loader.entry(name, held_files[name]) for name in held_names]
-    prune(cache_folder(options.dataset_cache_dir))
-    paths = {Path(path) for entry in entries + held_entries for path in entry.about["paths"]}
-    columns.check_found({name for entry in entries + held_entries for name in entry.about["columns"]})
-    found = _within_max_length(entries, options, lenient, notices)
-    train = repeated(found.kept, names, [entry.about["records"] for entry in entries], options.seed_of_data, notices)
-    validation = _within_max_length(held_entries, options, lenient, notices).kept
-    if options.split_dataset_ratio and train:
-        (train, validation), held_names = held_out(train, options), names
-    if options.interleave_prob and train:
-        train = interleaved(train, names, options, notices)
-    for kind, rows in (("training", train), ("validation", validation)):
-        _check_labels(kind, rows, notices)
-    if overlap := describe_overlap(train, validation):
-        notices.append(overlap)
-    row_format.check_training_rows(train)
+    with collected() as notices:  # the notices are shown only if the data is accepted
+        files = {name: find_files(name, split, options) for name in names}
+        held_files = {name: find_files(name, "validation", options) for name in held_names}
+        if not resumes:
+            check_apart(files, held_files)
+        entries = [loader.entry(name, files[name]) for name in names]
+        held_entries = [loader.entry(name, held_files[name]) for name in held_names]
+        prune(cache_folder(options.dataset_cache_dir))
+        paths = {Path(path) for entry in entries + held_entries for path in entry.about["paths"]}
+        columns.check_found({name for entry in entries + held_entries for name in entry.about["columns"]})
+        found = _within_max_length(entries, options, lenient)
+        train = repeated(found.kept, names, [entry.about["records"] for entry in entries], options.seed_of_data)
+        validation = _within_max_length(held_entries, options, lenient).kept
+        if options.split_dataset_ratio and train:
+            (train, validation), held_names = held_out(train, options), names
+        if options.interleave_prob and train:
+            train = interleaved(train, names, options)
+        for kind, rows in (("training", train), ("validation", validation)):
+            _check_labels(kind, rows)
+        if overlap := describe_overlap(train, validation):
+            notify(overlap)
+        row_format.check_training_rows(train)
     notify(*notices)
     trained, validated = map(row_format.as_trained, (train, validation))
     sets = {name: row_format.as_trained(rows) for name, rows in _sets(validation, held_names).items()}
@@ -126,7 +129,7 @@ def _sets(validation: Stored, names: Sequence[Name]) -> dict[str, Rows]:
 
 
 def short_names(names: Sequence[Name]) -> list[str]:
-    """For logs: the last part of each, with its number if another has the same."""
+    """Return a name for each source in the logs: its subset or its file's stem, numbered if two are equal."""
     ends = [re.sub(r"\W+", "_", name.subset or Path(name.place).name.partition(".")[0]).strip("_") for name in names]
     return [end if end and ends.count(end) == 1 else f"{end or 'set'}_{number}" for number, end in enumerate(ends, 1)]
 
@@ -144,7 +147,7 @@ def _packed(data: Data, limit: int | None, grouped: bool) -> Data:
 
 
 def too_long(rows: Stored, options: DatasetOptions) -> str | None:
-    """Why rows that are over `max_length` cannot be trained on as the options stand."""
+    """Return the error message for rows over `max_length`, or None if there are none or they can be deleted."""
     over = np.flatnonzero(rows.lengths > (options.max_length or np.inf))
     if not len(over) or (options.truncation_strategy == "delete" and len(over) < len(rows)):
         return None
@@ -155,13 +158,12 @@ def too_long(rows: Stored, options: DatasetOptions) -> str | None:
 
 @dataclass
 class _Loader:
-    """Of sources into the cache, and out of it."""
+    """Gets each source's entry from the token cache, and tokenises the source first if necessary."""
 
     row_format: RowFormat
     encoder: Encoder
     console: Console
     stops_early: bool
-    notices: list[str]
     loaded: int = 0
 
     def entry(self, name: Name, files: Sequence[File]) -> Entry:
@@ -174,30 +176,29 @@ class _Loader:
                 tokeniser.key(),
                 tokeniser.build,
                 waiting=partial(bar.report, 0, "in another process"),
-                notices=self.notices,
                 is_usable=tokeniser.can_use,
                 stays_open=self.loaded < _MOST_OPEN,
             )
         self.loaded += 1
-        self.notices += entry.about["notices"]
+        notify(*entry.about["notices"])
         return entry
 
 
-def _within_max_length(entries: Sequence[Entry], options: DatasetOptions, lenient: bool, notices: list[str]) -> Part:
+def _within_max_length(entries: Sequence[Entry], options: DatasetOptions, lenient: bool) -> Part:
     read = Stored(entries)
     untokenised = read.untokenised
     if (problem := too_long(read, options)) and not lenient:
         raise Refused(problem)
     if problem:
-        notices.append(f"`sft` would refuse this data. {problem}")
+        notify(f"`sft` would refuse this data. {problem}")
     whole, lengths, limit = read.column("whole"), read.lengths, options.max_length or np.inf
     deleted, is_split = (lengths > limit) & (not problem), np.append(whole[1:] == 0, False)[: len(whole)] & (whole > 0)
     is_cut = (whole > lengths) & ~is_split
     kept = read.where(~(deleted | untokenised))
     if untokenised.any():
-        notices.append(
-            f"The lengths of {counted(int(untokenised.sum()), 'row')} far over max_length are estimated from their "
-            "beginnings. They were not tokenised."
+        notify(
+            f"The lengths of {counted(int(untokenised.sum()), 'row')} far over max_length are estimated from the "
+            "start of their text, because those rows were not tokenised in full."
         )
     tally = Tally(
         layouts=sum((Counter(entry.about["layouts"]) for entry in entries), Counter()),
@@ -220,7 +221,7 @@ def _within_max_length(entries: Sequence[Entry], options: DatasetOptions, lenien
     ]
     for changed, verb, tokens in changes:
         if changed.any():
-            notices.append(
+            notify(
                 f"{verb} {changed.sum():,} of {counted(tally.rows_read, 'row')} over max_length {limit} ({tokens}), "
                 f"first at {read.place(int(changed.argmax()))}. Kept {counted(len(kept), 'row')} "
                 f"and {tally.tokens_kept:,} of {counted(tally.tokens_read, 'token')}."
@@ -228,7 +229,7 @@ def _within_max_length(entries: Sequence[Entry], options: DatasetOptions, lenien
     return Part(read, kept, tally)
 
 
-def _check_labels(kind: str, rows: Stored, notices: list[str]) -> None:
+def _check_labels(kind: str, rows: Stored) -> None:
     idle = np.flatnonzero(rows.trained == 0)
     if len(idle) == len(rows) > 0:
         raise Refused(
@@ -236,4 +237,4 @@ def _check_labels(kind: str, rows: Stored, notices: list[str]) -> None:
             "Give them replies with weight 1, or labels other than -100 after the first token."
         )
     if len(idle):
-        notices.append(f"No labels in {counted(len(idle), f'{kind} row')}, first at {rows[int(idle[0])].place}.")
+        notify(f"No labels in {counted(len(idle), f'{kind} row')}, first at {rows[int(idle[0])].place}.")

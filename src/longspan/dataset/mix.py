@@ -1,4 +1,4 @@
-"""How often each row is trained in an epoch: `#N` above a source's size, and `--interleave_prob`."""
+"""Repeats and mixes rows, for `--interleave_prob` and for `name#N` where N is more than the source has."""
 
 import random
 from collections.abc import Sequence
@@ -9,13 +9,17 @@ from longspan.dataset.rows import Numbers, Stored
 from longspan.dataset.sources.find import Name
 from longspan.options.schema import DatasetOptions
 from longspan.utils.errors import Refused
+from longspan.utils.notices import notify
 from longspan.utils.text import counted
 
-MOST_ROWS = 10**8  # after repeating; each takes memory
+MOST_ROWS = 10**8  # the limit after repeating, because each repeat takes some RAM
 
 
-def repeated(rows: Stored, names: Sequence[Name], records: Sequence[int], seed: int, notices: list[str]) -> Stored:
-    """`records` says how many each source has. Those of a source that is asked for more come equally often."""
+def repeated(rows: Stored, names: Sequence[Name], records: Sequence[int], seed: int) -> Stored:
+    """Repeat the rows of each source whose `#N` asks for more records than it has. `records` has the sources' sizes.
+
+    For example, `#250` on 100 records uses each record twice, and 50 random ones a third time.
+    """
     parts, sources, numbers = [np.zeros(0, np.int64)], rows.sources, rows.column("record")
     for source, (name, total) in enumerate(zip(names, records, strict=True)):
         own = np.flatnonzero(sources == source)
@@ -26,12 +30,12 @@ def repeated(rows: Stored, names: Sequence[Name], records: Sequence[int], seed: 
         _check_size(times * len(own), str(name))
         once_more = np.isin(numbers[own], random.Random(seed).sample(range(total), rest))
         parts += [np.tile(own, times), own[once_more]]
-        notices.append(f"{name.place} has {counted(total, 'row')}, and rows repeat to make {name.sample:,}.")
+        notify(f"{name.place} has {counted(total, 'row')}, and rows repeat to make {name.sample:,}.")
     return rows.where(np.concatenate(parts))
 
 
-def interleaved(rows: Stored, names: Sequence[Name], options: DatasetOptions, notices: list[str]) -> Stored:
-    """The sources' rows in the shares of `interleave_prob`, mixed at random, each source's in its own order."""
+def interleaved(rows: Stored, names: Sequence[Name], options: DatasetOptions) -> Stored:
+    """Mix the sources' rows at random, in the proportions of `interleave_prob`. Each source keeps its own order."""
     owns = [np.flatnonzero(rows.sources == source) for source in range(len(names))]
     if empty := [name for name, own in zip(names, owns, strict=True) if not len(own)]:
         raise Refused(f"No training row of {empty[0]} is left to mix. Leave it out of --dataset and --interleave_prob.")
@@ -45,12 +49,12 @@ def interleaved(rows: Stored, names: Sequence[Name], options: DatasetOptions, no
     for source, (name, own, count) in enumerate(zip(names, owns, counts, strict=True)):
         mixed[turns == source] = _drawn(own, count, draw)
         if count < len(own):
-            notices.append(
+            notify(
                 f"--interleave_prob leaves out {len(own) - count:,} of {counted(len(own), 'row')} of {name}. "
                 "To repeat the other sources instead, add --stopping_strategy all_exhausted."
             )
         elif count > len(own):
-            notices.append(f"--interleave_prob repeats the {counted(len(own), 'row')} of {name} to make {count:,}.")
+            notify(f"--interleave_prob repeats the {counted(len(own), 'row')} of {name} to make {count:,}.")
     return rows.where(mixed)
 
 

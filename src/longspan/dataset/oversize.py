@@ -1,4 +1,4 @@
-"""Texts that are too long to hand to a tokenizer, which ends the whole process when it runs out of memory."""
+"""Checks huge texts before they are tokenised, because a tokenizer that runs out of memory kills the process."""
 
 from collections.abc import Iterator
 
@@ -10,25 +10,31 @@ from longspan.batch.row import BadRow
 from longspan.utils.devices import free_memory, process_limit
 from longspan.utils.text import sized
 
-ALWAYS_TOKENISED = 2**19  # characters
-_PIECE = 2**13  # characters
-_SEAM_TOKENS = 16  # that cutting a text in two can add; real tokenizers add one or two
-_BYTES_PER_BYTE, _BYTES_PER_TOKEN = 100, 200  # a tokenizer's peak, for each byte of the text and each token of it
+ALWAYS_TOKENISED = 2**19  # a text of up to this many characters is not checked
+_PIECE = 2**13  # the check tokenises this many characters at a time
+_SEAM_TOKENS = 16  # the most tokens that cutting a text in two can add; real tokenizers add one or two
+_BYTES_PER_BYTE, _BYTES_PER_TOKEN = 100, 200  # a tokenizer's peak RAM, per byte and per token of the text
 
 
 class FarOver(Exception):
-    """A text has more tokens than the limit, as its beginning alone shows."""
+    """The first part of a text already has more tokens than the limit, so the rest was not tokenised."""
 
     def __init__(self, estimate: int) -> None:
         self.estimate = estimate
 
 
 class NoRoom(BadRow):
-    """A text cannot be tokenised in the memory that is free. That depends on the machine, so it is never skipped."""
+    """A text is too large to tokenise in the free RAM.
+
+    `--strict false` never skips such a row, or the data would depend on the machine.
+    """
 
 
 def check_size(tokenizer: PreTrainedTokenizerBase, text: str, limit: int | None) -> None:
-    """`limit` is the most tokens with which the text could be used. The work done here grows with it, not the text."""
+    """Raise `FarOver` if the text has far more than `limit` tokens, or `NoRoom` if RAM is too small to tokenise it.
+
+    Only the start of the text is tokenised, so the time taken depends on `limit` and not on the text's length.
+    """
     if len(text) <= ALWAYS_TOKENISED:
         return
     tokens = characters = at_least = 0
@@ -37,7 +43,7 @@ def check_size(tokenizer: PreTrainedTokenizerBase, text: str, limit: int | None)
         estimate = round(tokens * len(text) / characters)
         if limit and at_least > limit:
             raise FarOver(estimate)
-        if characters >= 8 * _PIECE and (not limit or estimate < limit / 2):  # enough for the memory's estimate
+        if characters >= 8 * _PIECE and (not limit or estimate < limit / 2):  # enough to estimate the RAM
             break
     size = len(text) if text.isascii() else len(text.encode())
     if (needed := _BYTES_PER_BYTE * size + _BYTES_PER_TOKEN * estimate) > (free := _free_memory()):
@@ -48,7 +54,7 @@ def check_size(tokenizer: PreTrainedTokenizerBase, text: str, limit: int | None)
 
 
 def over_length_advice(length: int, is_estimate: bool, place: str, can_delete: bool) -> str:
-    """For the longest of the rows that are over `max_length`."""
+    """Return the end of the error about rows over `max_length`: where the longest is, and the remedies."""
     if is_estimate:
         found = f"has about {length:,} tokens. Raise --max_length"
     else:

@@ -1,4 +1,4 @@
-"""A data set as prompts to reply to. It reads all that training does, and rows that have no reply yet."""
+"""Reads a data set as prompts for `infer` and `eval`. It accepts every training layout, and rows without a reply."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -20,7 +20,7 @@ from longspan.dataset.sources.find import find_files, parse_name
 from longspan.dataset.templates.thinking import THINK, parted
 from longspan.options.schema import DatasetOptions
 from longspan.utils.errors import Refused
-from longspan.utils.notices import notify
+from longspan.utils.notices import collected, notify
 from longspan.utils.text import counted
 
 _UNKNOWN = "\ue000unknown\ue001"
@@ -28,19 +28,23 @@ _UNKNOWN = "\ue000unknown\ue001"
 
 class Question(NamedTuple):
     ids: list[int]
-    answers: list[str]  # that count as right; none if the row gives none
-    messages: list[Message]  # before the reply; none for plain text or tokens
+    answers: list[str]  # the answers that count as right; empty if the row gives none
+    messages: list[Message]  # the messages before the reply; empty for plain text or tokens
     place: str
-    answer_tokens: int = 0  # of the row's own reply, with any reasoning
+    answer_tokens: int = 0  # the length of the row's own reply, with any reasoning
 
 
 def asked_sources(options: DatasetOptions) -> tuple[list[str], str]:
-    """What to measure or answer, and the split to take where there are several."""
+    """Return the sources to measure or answer, and the split to take from a source that has several."""
     return (options.val_dataset, "validation") if options.val_dataset else (options.dataset, "train")
 
 
 class Questions:
-    """All rows are checked at once, so that none is refused after hours, and are read again one at a time."""
+    """The prompts of a data set.
+
+    The constructor checks every row, so that a bad row cannot stop a run after hours. Iterating reads the rows again,
+    one at a time.
+    """
 
     def __init__(
         self,
@@ -50,32 +54,32 @@ class Questions:
         every_reply: bool = False,
         only: set[int] | None = None,
     ) -> None:
-        """With `every_reply` a conversation is asked at each reply that training counts, and not only at its last.
+        """With `every_reply`, each trained reply of a conversation gives a question, and not only the last.
 
-        `only` are the hashes of the rows to ask, if not all.
+        If `only` is given, only the rows whose `prompt_hash` is in it are asked.
         """
         self._options, self._encoder, self._limit, self._every_reply = options, encoder, limit, every_reply
         self._only = only
         self.prompts: list[int] = []  # the hash of each row that is asked
-        notices: list[str] = []
         names, split = asked_sources(options)
-        self._sources = [
-            Records(name, find_files(name, split, options, notices), options, lambda _: None)
-            for name in map(parse_name, names)
-        ]
         self._skipped: list[str] = []
         self._unused: set[str] = set()
         self._columns: set[str] = set()
-        lengths = [question.answer_tokens for question in self]
+        with collected() as notices:  # the notices are shown only if the data is accepted
+            self._sources = [
+                Records(name, find_files(name, split, options), options, lambda _: None)
+                for name in map(parse_name, names)
+            ]
+            lengths = [question.answer_tokens for question in self]
         self._count, self.longest_answer = len(lengths), max(lengths, default=0)
         if not self._count:
             raise Refused(f"{', '.join(names)} has no usable rows. {(self._skipped or ['Check the file.'])[0]}")
         self._sources[0].columns.check_found(self._columns)
-        notify(*notices, *(note for source in self._sources for note in source.notes))
+        notify(*notices)
         if self._skipped:
             notify(f"Skipped {counted(len(self._skipped), 'row')}. The first: {self._skipped[0]}")
         if self._unused:
-            notify(f"Keys that are no part of a prompt: {', '.join(sorted(self._unused))}.")
+            notify(f"Keys that are not used in the prompts: {', '.join(sorted(self._unused))}.")
 
     def __len__(self) -> int:
         return self._count
@@ -85,6 +89,7 @@ class Questions:
         self.prompts.clear()
         for source in self._sources:
             found = source.examples(partial(with_reply, reply=_UNKNOWN), partial(read_example, wants_text=True))
+            # The notices about each record concern training, so they are dropped.
             for (file, number, _, part), _, reading, named, _ in found:
                 place = source.place(file, number, part)
                 self._columns.update(named.spelled)
@@ -106,7 +111,10 @@ class Questions:
                     self.prompts.append(prompt)
 
     def _questions(self, example: Example, others: list[str], place: str) -> Iterator[Question]:
-        """Tokens are asked up to their last run of labels. `others` are further answers to the last question."""
+        """Yield the questions in one example. `others` are further right answers to its last question.
+
+        In a row of token ids, the last run of labelled tokens is the answer, and all before it is the prompt.
+        """
         if isinstance(example, Conversation):
             last = len(example.messages) - 1
             asked = [index for index in example.replies if index]
@@ -119,7 +127,7 @@ class Questions:
                 written = []
                 if self._every_reply and index in asked and answer != _UNKNOWN:
                     written = self._encoder.written(example, index)
-                    if "tool_calls" in example.messages[index]:  # each template has its own way to write a call
+                    if "tool_calls" in example.messages[index]:  # templates write tool calls differently
                         answer = self._encoder.decode(written).rpartition(THINK.closing)[2]
                 answers = [answer, *(others if index == last else [])]
                 yield self._question(ids, answers, earlier, own_place)._replace(answer_tokens=len(written))

@@ -15,16 +15,16 @@ class RowFormat:
     def __init__(self, options: DatasetOptions) -> None:
         self.options = options
 
-    def read(self, record: dict[str, Any], spelled: Mapping[str, str], notes: set[str]) -> Reading:
-        """`record` has normalised keys, and `spelled` gives the file's own spelling of each."""
-        return read_example(record, spelled, notes, wants_text=self.options.is_pretraining)
+    def read(self, record: dict[str, Any], spelled: Mapping[str, str]) -> Reading:
+        """Turn a record into an example. `record` has normalised keys; `spelled` maps them to the file's spelling."""
+        return read_example(record, spelled, wants_text=self.options.is_pretraining)
 
-    def encode(self, encoder: Encoder, reading: Reading, notes: set[str]) -> Iterable[Encoded]:
-        return encoder.encode_each(reading.example, notes, reading.weight)
+    def encode(self, encoder: Encoder, reading: Reading) -> Iterable[Encoded]:
+        return encoder.encode_each(reading.example, reading.weight)
 
     def check_training_rows(self, rows: Stored) -> None:
         """Refuse a set of rows from which nothing can be learned, although each row is valid."""
 
     def as_trained(self, rows: Rows) -> Rows:
-        """The rows of one set, with anything that they need from each other."""
+        """Return the training or validation rows in the form that the loss needs. KTO adds mismatched replies here."""
         return rows

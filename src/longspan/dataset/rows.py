@@ -19,7 +19,7 @@ Numbers = NDArray[np.int64]
 
 
 class Rows(Sequence[Row]):
-    """`lengths` and `trained` say of every row what would otherwise take reading it."""
+    """A sequence of rows. `lengths` and `trained` give each row's token and label count without reading the row."""
 
     lengths: Numbers
     trained: Numbers
@@ -36,16 +36,19 @@ class Rows(Sequence[Row]):
     def _read(self, at: int) -> Row: ...
 
     def tokens(self, shared_once: bool = False) -> Numbers:
-        """In each row. `lengths` has only the longer of a pair, and this has both."""
+        """Return each row's token count. For a preference pair this counts both sequences, and `lengths` the longer.
+
+        With `shared_once`, the prefix that the two sequences share counts once.
+        """
         return self.lengths
 
     @cached_property
     def groups(self) -> Numbers:
-        """Numbers from 0 that are equal for the rows which `--group_by_prefix` puts in one step."""
+        """A group number for each row, from 0. `--group_by_prefix` puts the rows of a group in the same step."""
         return prefix_groups(self, self.lengths)
 
     def fingerprint(self) -> str:
-        """Of the tokens, the labels and their order."""
+        """Return a hash of all rows' tokens, labels and weights, and of their order."""
         digest = hashlib.sha256()
         for row in self:
             digest.update(len(row).to_bytes(8, "little") + row.keys.tobytes() + row.labels.tobytes())
@@ -55,8 +58,10 @@ class Rows(Sequence[Row]):
 
 
 class Stored(Rows):
+    """Rows that are read from the token cache."""
+
     def __init__(self, entries: Sequence[Entry], chosen: Numbers | None = None) -> None:
-        """`chosen` are numbers among all rows of all entries."""
+        """`chosen` selects rows by their index among the rows of all `entries` together. None selects all."""
         self._entries, self._firsts = entries, np.cumsum([0, *(len(entry.index) for entry in entries)])
         self._chosen = np.arange(self._firsts[-1]) if chosen is None else chosen
         chosen_lengths, self.trained = self.column("chosen"), self.column("trained")
@@ -69,9 +74,9 @@ class Stored(Rows):
         return np.concatenate([np.zeros(0, np.int64), *(entry.index[name] for entry in self._entries)])[self._chosen]
 
     def where(self, mask: NDArray[np.bool_] | Numbers) -> "Stored":
-        """The rows that a mask keeps, or that numbers name, which may repeat."""
+        """Select rows by a boolean mask or by indices. An index may repeat."""
         rows = Stored(self._entries, self._chosen[mask])
-        if "beginnings" in vars(self):  # which take a pass over all rows to find
+        if "beginnings" in vars(self):  # reuse them, since finding them takes a pass over all rows
             rows.beginnings = self.beginnings[mask]
         return rows
 
@@ -80,30 +85,30 @@ class Stored(Rows):
 
     @property
     def sources(self) -> Numbers:
-        """The number of each row's entry."""
+        """For each row, the index of the source (the cache entry) that it came from."""
         return np.searchsorted(self._firsts, self._chosen, "right") - 1
 
     @property
     def records(self) -> Numbers:
-        """Numbers from 0, in the files' order, that are equal for the rows which one record has given."""
+        """For each row, the number of the record that it came from. Records are numbered from 0 in file order."""
         return np.unique(self.sources * 2**32 + self.column("record"), return_inverse=True)[1]
 
     @cached_property
     def beginnings(self) -> Numbers:
-        """Numbers that are equal for rows with a long beginning in common."""
+        """A number for each row, which is equal for rows that share a long prefix."""
         distinct = self.once_each()
         return prefix_groups(distinct, distinct.lengths)[np.searchsorted(distinct._chosen, self._chosen)]
 
     @cached_property
     def groups(self) -> Numbers:
-        """A row's repeats are in other groups than itself, or one step would have them all."""
+        """Like `beginnings`, but each repeat of a row is in another group, or all its repeats would share one step."""
         order, repeat = np.argsort(self._chosen, kind="stable"), np.zeros(len(self), np.int64)
         repeat[order] = np.arange(len(self)) - np.searchsorted(self._chosen[order], self._chosen[order])
         return np.unique(repeat * 2**32 + self.beginnings, return_inverse=True)[1]
 
     @property
     def untokenised(self) -> NDArray[np.bool_]:
-        """The rows that have only a place and an estimated length."""
+        """A mask of the rows that were too long to tokenise. They have only an origin and an estimated length."""
         return self.column("offset") == UNTOKENISED
 
     def place(self, at: int) -> str:
@@ -120,10 +125,10 @@ class Stored(Rows):
 
 
 class Packed(Rows):
-    """Rows put together into packs of up to `limit` tokens: the longest first, each into the fullest pack with room."""
+    """Rows joined into packs of up to `limit` tokens. The longest go first, each into the fullest pack with room."""
 
     def __init__(self, rows: Rows, limit: int, grouped: bool = False) -> None:
-        """If `grouped`, a group's rows come one after another, where its longest would."""
+        """With `grouped`, rows that share a prefix are packed one after another, when the longest has its turn."""
         order = np.argsort(-rows.lengths, kind="stable")
         if grouped:
             firsts = np.unique(rows.groups[order], return_index=True)[1]
@@ -139,7 +144,7 @@ class Packed(Rows):
 
     @cached_property
     def groups(self) -> Numbers:
-        """A pack is in the group of its longest row."""
+        """A pack belongs to the prefix group of its longest row."""
         rows = np.split(self._order, self._edges[1:-1])
         longest = [each[self._rows.lengths[each].argmax()] for each in rows]
         return np.unique(self._rows.groups[longest], return_inverse=True)[1]
@@ -157,10 +162,10 @@ class Packed(Rows):
 
 
 def best_fit(sizes: Numbers, limit: int) -> Numbers:
-    """The number of a bin for each size in turn: the fullest that has room, or else a new one."""
+    """Best-fit bin packing: return a bin number for each size, the fullest bin with room or else a new bin."""
     bins, count = np.zeros(len(sizes), np.int64), 0
     with_room: dict[int, list[int]] = {}
-    rooms: list[int] = []  # the keys, sorted
+    rooms: list[int] = []  # the keys of `with_room`, sorted
     for at, size in enumerate(map(int, sizes)):
         if (fitting := bisect_left(rooms, size)) < len(rooms):
             bins[at] = with_room[room := rooms[fitting]].pop()

@@ -1,4 +1,4 @@
-"""Rows and their lengths, for people."""
+"""Formats rows and their lengths for display."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -11,12 +11,12 @@ from longspan.batch.row import IGNORE, Row
 from longspan.dataset.rows import Numbers, Rows
 from longspan.utils.text import counted, printable
 
-_EDGE_TOKENS = 24  # shown at each end of a long stretch
-_EDGE_STRETCHES = 3  # shown at each end of a long conversation
+_EDGE_TOKENS = 24  # tokens shown at each end of a long run of trained or untrained tokens
+_EDGE_STRETCHES = 3  # such runs shown at each end of a long conversation
 
 
 def marked(row: Row, tokenizer: PreTrainedTokenizerBase | None) -> Text:
-    """The row on one line with its trained stretches marked, and the middle of long ones left out. A pair has two."""
+    """Return the row as one line, with trained text in ⟦ ⟧ and long passages shortened. A pair takes two lines."""
     if len(pair := row.documents()) == 2:
         return Text.assemble("chosen:   ", marked(pair[0], tokenizer), "\nrejected: ", marked(pair[1], tokenizer))
     verdict = {None: "", True: "desirable: ", False: "undesirable: "}[row.is_desirable]
@@ -48,7 +48,7 @@ def describe_lengths(rows: Rows) -> str:
 
 
 def histogram(lengths: Numbers, limit: int | None) -> list[dict[str, int]]:
-    """Bins that end at powers of two, and at `limit`."""
+    """Count the lengths in bins whose edges are the powers of two and `limit`."""
     low, high = int(lengths.min()) - 1, int(lengths.max())
     inner = {2**power for power in range(high.bit_length())} | {limit or 0}
     edges = [low, *sorted(edge for edge in inner if low < edge < high), high]

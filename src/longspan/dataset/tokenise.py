@@ -1,4 +1,4 @@
-"""Read one source into the cache, on several threads, in bounded memory. Every record is kept, refused or counted."""
+"""Tokenises one source into the cache, on several threads, in bounded memory. No record is dropped silently."""
 
 import hashlib
 import json
@@ -22,17 +22,18 @@ from longspan.dataset.reading.layouts import Reading, prompt_hash
 from longspan.dataset.reading.records import Found, Origin, Records
 from longspan.dataset.row_format import RowFormat
 from longspan.utils.errors import Refused
+from longspan.utils.notices import collected, notify
 from longspan.utils.text import counted
 
-_CHUNK_ROWS, _CHUNK_SIZE = 64, 2**16  # a thread's job is this many records, or characters
-_IN_FLIGHT = 2**24  # characters that all threads may hold, unless one record has more
-_MOST_NAMES = 50  # of columns, that are remembered for messages
-_MOST_TOKENS_OVER = 2**20  # in rows that will be refused: a few seconds' work
+_CHUNK_ROWS, _CHUNK_SIZE = 64, 2**16  # a thread's job ends at this many records or this many characters
+_IN_FLIGHT = 2**24  # the most characters that all threads hold together, unless one record is larger
+_MOST_NAMES = 50  # the most column names that are remembered for messages
+_MOST_TOKENS_OVER = 2**20  # reading stops once rows that will be refused have this many tokens (seconds of work)
 
 
 class _Version(NamedTuple):
     digest: str
-    modified: int  # which tells an edit that was undone again
+    modified: int  # the file's modification time, which reveals an edit that was undone again
 
 
 class _Outcome(NamedTuple):
@@ -41,18 +42,18 @@ class _Outcome(NamedTuple):
     layout: str = ""
     columns: Iterable[str] = ()
     unused: Iterable[str] = ()
-    notes: Iterable[str] = ()
+    notices: Iterable[str] = ()  # collected while this example was read and encoded
     prompt: int = 0
 
 
 class Tokeniser:
     def __init__(self, records: Records, encoder: Encoder, row_format: RowFormat, stops_early: bool = False) -> None:
-        """With `stops_early`, a source that has much text over `max_length` is refused before it is read to its end."""
+        """With `stops_early`, a source is refused before its end once its rows over `max_length` hold 2**20 tokens."""
         self.records, self.encoder, self._format, self._stops_early = records, encoder, row_format, stops_early
         self.name, self.files, self.options = records.name, records.files, records.options
 
     def key(self) -> str:
-        """Of the files' content, the tokenizer, the template, the options, and the code that applies them."""
+        """Return the cache key: a hash of the files' content, the tokenizer, the template, the options and our code."""
         options = self.options
         facts: list[Any] = [sorted((str(path), each.digest) for path, each in self._versions.items())]
         facts += [[file.name for file in self.files], self.encoder.identity(), _code_identity()]
@@ -62,28 +63,28 @@ class Tokeniser:
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
     def can_use(self, entry: Entry) -> bool:
-        """Rows that were left untokenised for one `max_length` may fit a greater one."""
-        limit = entry.about["untokenised_over"]
-        return limit is None or (self.options.max_length or math.inf) <= limit
+        """Whether a cached entry suits this `max_length`. Rows that were too long to tokenise may fit a greater one."""
+        return (self.options.max_length or math.inf) <= (entry.about["untokenised_over"] or math.inf)
 
     def build(self, writer: Writer) -> dict[str, Any]:
         versions = self._versions
         try:
-            return self._build(writer)
+            with collected() as notices:  # stored with the tokens, so that a cache hit can give them again
+                return self._build(writer) | {"notices": notices}
         except MemoryError:
             raise Refused(f"Out of memory while reading {self.name}. Divide its longest rows.") from None
-        finally:  # also after a refusal, since a file that is being written ends in half a line
+        finally:  # also after an error, whose real cause may be a file that is still being written
             for path, before in versions.items():
                 if _version_of(path) != before:
                     raise Refused(f"{path} changed while it was being read. Run again when it is complete.")
 
     @cached_property
     def _versions(self) -> dict[Path, _Version]:
-        """The files as they were when the key was made."""
+        """Each file's hash and modification time, from when the cache key was computed."""
         return {path: _version_of(path) for path in {file.path for file in self.files}}
 
     def _build(self, writer: Writer) -> dict[str, Any]:
-        layouts, unused, notes, columns = Counter[str](), Counter[str](), Counter[str](), set[str]()
+        layouts, unused, counts, columns = Counter[str](), Counter[str](), Counter[str](), set[str]()
         broken, first_broken, firsts = 0, "", dict[str, str]()
         untokenised_over, records = None, 0
         for outcome in self._until_too_much_is_over(self._outcomes()):
@@ -108,17 +109,16 @@ class Tokeniser:
                     writer.add(ids, labels, 0 if index else encoded.length, *outcome.origin, extras)
             layouts.update([outcome.layout] if outcome.layout else [])
             unused.update(key for key in outcome.unused if key in unused or len(unused) < _MOST_NAMES)
-            notes.update(outcome.notes)
-            firsts |= {note: place for note in outcome.notes if note not in firsts}
+            counts.update(outcome.notices)
+            firsts |= {notice: place for notice in outcome.notices if notice not in firsts}
         if not layouts:
-            why = first_broken or next((f"Its rows {x}." for x in notes if "left out" in x), "")
+            why = first_broken or next((notice for notice in counts if "left out" in notice), "")
             raise Refused(f"{self.name} has no usable rows. {why or 'Check that it is the right file.'}")
-        notices = []
         if broken:
-            notices.append(f"Skipped {counted(broken, 'broken row')}. The first: {first_broken}")
+            notify(f"Skipped {counted(broken, 'broken row')}. The first: {first_broken}")
         if unused:
-            notices.append(f"Keys of {self.name} that are not trained on: {', '.join(sorted(unused))}.")
-        notices += [f"Rows that {note}: {count:,}, first at {firsts[note]}." for note, count in sorted(notes.items())]
+            notify(f"Keys of {self.name} that are not trained on: {', '.join(sorted(unused))}.")
+        notify(*(_with_count(notice, count, firsts[notice]) for notice, count in sorted(counts.items())))
         return {
             "files": self.records.units,
             "records": records,
@@ -127,7 +127,6 @@ class Tokeniser:
             "columns": sorted(columns),
             "skipped": broken,
             "untokenised_over": untokenised_over,
-            "notices": notices + list(dict.fromkeys(self.records.notes)),
         }
 
     def _until_too_much_is_over(self, outcomes: Generator[_Outcome, None, None]) -> Iterator[_Outcome]:
@@ -139,13 +138,16 @@ class Tokeniser:
                     longest = max(longest, (encoded.length, encoded.is_estimate, self._place(outcome)))
                     if (tokens := tokens + encoded.length) > _MOST_TOKENS_OVER:
                         raise Refused(
-                            f"Stopped reading after {counted(count, 'row')}, for those over max_length {limit}; "
+                            f"Stopped reading after {counted(count, 'row')}, because some are over max_length {limit}; "
                             f"{over_length_advice(*longest, can_delete=True)} `longspan data` shows all lengths."
                         )
                 yield outcome
 
     def _outcomes(self) -> Generator[_Outcome, None, None]:
-        """In the files' order. Threads are enough: the tokenizer, where the time goes, works outside Python's lock."""
+        """Yield each example's outcome in file order.
+
+        Threads suffice: most time is in the tokenizer, without the GIL.
+        """
         threads = self.options.dataset_num_proc or min(8, os.cpu_count() or 1)
         pending: deque[tuple[Future[list[_Outcome]], int]] = deque()
         with ThreadPoolExecutor(threads, "longspan-tokens") as pool:
@@ -160,18 +162,26 @@ class Tokeniser:
                 pool.shutdown(cancel_futures=True)
 
     def _outcome(self, found: Found) -> _Outcome:
-        origin, _, reading, (_, spelled), notes = found
+        origin, _, reading, (_, spelled), of_reading = found
         if not isinstance(reading, Reading):
-            return _Outcome(origin, reading or [], columns=spelled, notes=notes)
+            return _Outcome(origin, reading or [], columns=spelled, notices=of_reading)
         try:
-            encoded = list(self._format.encode(self.encoder, reading, notes))
-        except BadRow as error:  # without its traceback, which would keep the text in memory
+            with collected() as of_encoding:  # in the worker thread, which does not inherit the build's listener
+                encoded = list(self._format.encode(self.encoder, reading))
+        except BadRow as error:  # copy it without its traceback, which would keep the text in memory
             return _Outcome(origin, type(error)(str(error)), columns=spelled)
-        return _Outcome(origin, encoded, reading.layout, spelled, reading.unused, notes, prompt_hash(reading.example))
+        notices, prompt = {*of_reading, *of_encoding}, prompt_hash(reading.example)
+        return _Outcome(origin, encoded, reading.layout, spelled, reading.unused, notices, prompt)
 
     def _place(self, outcome: _Outcome) -> str:
         file, number, _, question = outcome.origin
         return self.records.place(file, number, question)
+
+
+def _with_count(notice: str, rows: int, first: str) -> str:
+    """Add "(3 rows, the first at a.jsonl line 7)" to the first sentence of a notice about one row."""
+    finding, _, advice = f"{notice} ".partition(". ")
+    return f"{finding} ({counted(rows, 'row')}, {'the first ' if rows > 1 else ''}at {first}). {advice}".rstrip()
 
 
 def _version_of(path: Path) -> _Version:

@@ -1,4 +1,4 @@
-"""A text as tokens that know their characters."""
+"""Tokenises a text, and maps between character positions and tokens."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
@@ -12,40 +12,45 @@ from longspan.dataset.oversize import check_size
 from longspan.dataset.reading.messages import CharRange
 from longspan.utils.errors import Refused
 
-_AROUND = 32  # characters on each side of a place, which decide the tokens there
+_AROUND = 32  # this many characters on each side of a position decide how it is tokenised
 
 
 class TextTokens:
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, text: str, limit: int | None, breaks: Iterable[int] = ()
     ) -> None:
-        """No token spans one of `breaks`, as none spans the end of a prompt in inference.
+        """Tokenise `text` so that no token crosses a position in `breaks`.
 
-        The template writes BOS itself. `limit` is as for `check_size`.
+        The breaks are where replies start: in inference, no token can cross the end of the prompt. BOS is not added,
+        because the chat template writes it. `limit` is passed to `check_size`.
         """
         check_size(tokenizer, text, limit)
         self._starts = [0, *(at for at in breaks if _is_inside_token(tokenizer, text, at))]
         pieces = [_encoded(tokenizer, text[start:stop]) for start, stop in pairwise([*self._starts, len(text)])]
         if not all(piece.encodings for piece in pieces):
             raise Refused(
-                "The model's tokenizer gives no offsets, which finding replies needs. Add its tokenizer.json."
+                "The model's tokenizer gives no offsets, which are needed to find the replies in the text. "
+                "Add its tokenizer.json."
             )
         self._encodings = [piece.encodings[0] for piece in pieces]
         self._firsts = [0, *accumulate(map(len, self._encodings))]
         self.ids = np.concatenate([np.array(piece["input_ids"], np.int32) for piece in pieces])
 
     def touching(self, span: CharRange) -> slice:
-        """The tokens with a character in `span`. By bisection: a long row's offsets would take gigabytes as a list."""
+        """Return the tokens that have at least one character in `span`.
+
+        It uses bisection, because a list of all offsets of a long row would take gigabytes.
+        """
         tokens = range(len(self.ids))
         first = bisect_right(tokens, span[0], key=lambda token: self._characters(token)[1])
         return slice(first, bisect_left(tokens, span[1], key=lambda token: self._characters(token)[0]))
 
     def within(self, span: CharRange) -> slice:
-        """The tokens that have no character outside it."""
+        """Return the tokens whose characters all lie in `span`."""
         return slice(self.touching((0, span[0])).stop, self.touching((span[1], span[1] + 1)).start)
 
     def is_boundary(self, token: int) -> bool:
-        """Whether it begins a character."""
+        """Whether the token starts a new character. One character, such as an emoji, can take several tokens."""
         return not 0 < token < len(self.ids) or self._characters(token - 1)[1] <= self._characters(token)[0]
 
     def _characters(self, token: int) -> CharRange:
@@ -55,7 +60,10 @@ class TextTokens:
 
 
 def _is_inside_token(tokenizer: PreTrainedTokenizerBase, text: str, at: int) -> bool:
-    """False too if the halves would spell another text, as where a tokenizer puts a space before each."""
+    """Whether position `at` falls inside a token, and the text can safely be tokenised in two halves there.
+
+    That is not safe if the halves decode to a different text, as with a tokenizer that puts a space before each input.
+    """
     before, after = text[max(0, at - _AROUND) : at], text[at : at + _AROUND]
     left, whole = _ids(tokenizer, before), _ids(tokenizer, before + after)
     if whole[: len(left)] == left:

@@ -1,4 +1,4 @@
-"""Bring a row within `max_length`. Only tokens of a prompt's own text go, never a reply's or the template's."""
+"""Shortens a row to `max_length`. Only a prompt's text is cut, never a reply or the chat template's tokens."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -14,18 +14,20 @@ CUTTING = ("left", "right", "middle")
 def kept_tokens(
     length: int, limit: int, side: str, stretches: Sequence[range], is_boundary: Callable[[int], bool]
 ) -> NDArray[np.bool_]:
-    """Which tokens stay when the longest of `stretches` lose that side, and are cut down to one length if need be.
+    """Return a mask of the tokens that remain when a row of `length` tokens is cut to `limit`.
 
-    `is_boundary` says whether a token begins a character. A cut grows to such a place.
+    `stretches` are the ranges that may be cut. Tokens are removed at the given `side` of the longest ones, which end up
+    equally long: to remove 80 tokens from ranges of 100, 60 and 10, they are cut to 40, 40 and 10. A cut is widened so
+    that it never splits a character; `is_boundary` says whether a token starts one.
     """
     excess, kept = length - limit, np.ones(length, bool)
     sizes = np.array([len(stretch) for stretch in stretches], np.int64)
     if (spare := int(np.maximum(sizes - 1, 0).sum())) < excess:
         raise BadRow(
-            f"has {length} tokens, of which {length - spare} are replies, questions and the template's own, which are "
+            f"has {length} tokens, of which {length - spare} are replies, questions and template tokens, which are "
             f"never cut. Set --max_length well above {length - spare}, or use --truncation_strategy delete"
         )
-    low, high = 1, int(sizes.max())  # the greatest length that all can be cut down to
+    low, high = 1, int(sizes.max())  # search for the greatest range length that removes enough tokens
     while low < high:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if np.maximum(sizes - middle, 0).sum() >= excess else (low, middle - 1)
@@ -44,7 +46,7 @@ def kept_tokens(
 
 
 def pieces(length: int, limit: int) -> list[slice]:
-    """Consecutive rows. The last gets two tokens at least, since nothing predicts a row's first."""
+    """Split a row into consecutive pieces. The last gets at least two tokens, since a first token has no loss."""
     edges = [*range(0, length, limit), length]
     if edges[-1] - edges[-2] == 1 and limit > 2:
         edges[-2] -= 1

@@ -1,6 +1,6 @@
-"""What the loop minimises.
+"""The losses that training minimises.
 
-`base.py` says what an objective is. `supervised.py` is that of `sft`, and `preference.py` has those of `rlhf`, whose
-formulas are in `losses.py`. `scoring.py` scores rows without gradients, and `reference.py` does so once with the
-reference model.
+`base.py` defines what an objective is. `supervised.py` is the objective of `sft` and `pt`. `rlhf` uses `pairs.py` (DPO,
+CPO, SimPO and ORPO) and `kto.py`. Those two build on `preference.py`, and read their data with `records.py`.
+`scoring.py` computes rows' log-probabilities without gradients.
 """

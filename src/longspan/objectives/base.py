@@ -1,4 +1,4 @@
-"""What an objective is: how it reads its data, and the loss of one step."""
+"""The base class of objectives. An objective says how its data is read, and what the loss of one step is."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -20,11 +20,11 @@ from longspan.models.runner import Runner
 from longspan.options.schema import WorkloadOptions
 
 Scores = Mapping[bytes, float]  # each document's summed log-probability, by its `row_key`
-Score = Callable[[Sequence[Row]], Scores]  # computes them with the model in training, without gradients
+Score = Callable[[Sequence[Row]], Scores]  # scores rows with the model that is being trained, without gradients
 
 
 class TokenScores(NamedTuple):
-    """One tensor for each document of a call, with a value for each of its labels."""
+    """The model's results for one call: a tensor for each sequence, with one value for each labelled token."""
 
     logprobs: Sequence[Tensor]
     correct: Sequence[Tensor]  # 1 where the label was the most likely token
@@ -32,25 +32,29 @@ class TokenScores(NamedTuple):
 
 @dataclass(frozen=True)
 class Forward:
-    """One call of the model. Both methods return a loss and sums for metrics, which add up over calls and ranks."""
+    """One forward pass of the model.
+
+    Both methods return this call's part of the step's loss, and of the metrics' sums. The parts add up over all calls
+    and ranks.
+    """
 
     model: nn.Module
     runner: Runner
     call: Call
     labelled: int  # tokens with a label in the whole step
-    balance_coefficient: float  # of the experts' load-balancing loss
-    ranks: int = 1  # that share this call
+    balance_coefficient: float  # the weight of the experts' load-balancing loss
+    ranks: int = 1  # the number of ranks that compute this call together
     on_progress: Callable[[float], None] | None = None
 
     def cross_entropy(self) -> tuple[Tensor, Tensor]:
-        """The call's part of the step's mean cross-entropy, and the number of labels that were predicted right."""
+        """Return this call's part of the step's mean cross-entropy, and the number of labels predicted right."""
         head = CrossEntropy(self.labelled, bool(self.balance_coefficient), self._balance_weight)
         output = self.runner.run(self.model, self.call.documents, head, self.call.batches, self.on_progress)
         assert output.correct is not None
         return output.value, output.correct
 
     def through(self, loss_of: Callable[[TokenScores], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-        """Any loss of the log-probabilities of `call.documents`. It computes the logits twice."""
+        """Compute any loss of the log-probabilities of `call.documents`. The backward pass recomputes the logits."""
         documents, head = self.call.documents, Logprobs(bool(self.balance_coefficient))
         output = self.runner.run(self.model, documents, head, self.call.batches, self.on_progress)
         assert output.correct is not None
@@ -68,35 +72,35 @@ class Forward:
 class StepLoss(NamedTuple):
     """The loss of one step's rows. It must not depend on how they are divided into calls."""
 
-    of: Callable[[Forward], tuple[Tensor, Tensor]]  # a call's part of the mean loss, and of each metric's sum
-    weight: float  # what the loss is a mean over, such as tokens or pairs
-    counts: Mapping[str, float]  # for each metric, in the order of the sums: what its sum is divided by
+    of: Callable[[Forward], tuple[Tensor, Tensor]]  # returns a call's part of the mean loss and of the metrics' sums
+    weight: float  # the number of items, such as tokens or pairs, that the loss is a mean over
+    counts: Mapping[str, float]  # each metric's divisor, in the order of the sums that `of` returns
 
 
 class Objective(RowFormat, ABC):
-    """A subclass has a line in the table of `options/objectives.py`."""
+    """The base class of objectives. Register a subclass in the table in `options/objectives.py`."""
 
     options: WorkloadOptions
-    metrics: ClassVar[tuple[str, ...]]  # that it logs besides the loss
+    metrics: ClassVar[tuple[str, ...]]  # the names of the metrics that are logged besides the loss
 
     def check_rows(self, rows: Rows, config: PreTrainedConfig) -> None:
         """Refuse rows on which this model would not give the exact loss."""
 
     def describe(self) -> dict[str, str]:
-        """Lines for the summary that a run starts with."""
+        """Return this objective's lines for the summary that is printed when a run starts."""
         return {}
 
     @abstractmethod
     def step_loss(self, rows: Sequence[Row], score: Score, reference: Scores) -> StepLoss:
-        """`reference` has the reference model's scores, and is empty for an objective without one."""
+        """Define the loss of one step. `reference` has the reference model's scores, or is empty if there is none."""
 
     def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
-        """Those of `metrics` that follow from the means of the others."""
+        """Return the metrics that are computed from the means of other metrics, such as `rewards/margins`."""
         return {}
 
     @abstractmethod
     def sample_rows(self, ids: NDArray[np.int32]) -> list[Row]:
-        """Rows in this objective's form, made from random tokens. `verify` compares gradients on them."""
+        """Build rows for this objective from the random tokens `ids`. `verify` compares gradients on them."""
 
 
 def objective_for(options: WorkloadOptions) -> Objective:

@@ -26,8 +26,8 @@ from longspan.utils.errors import Refused
 class Kto(Preference):
     metrics = (*Preference.metrics, "kl")
 
-    def read(self, record: dict[str, Any], spelled: Mapping[str, str], notes: set[str]) -> Reading:
-        return read_preference(record, spelled, notes, takes_verdicts=True)
+    def read(self, record: dict[str, Any], spelled: Mapping[str, str]) -> Reading:
+        return read_preference(record, spelled, takes_verdicts=True)
 
     def rows_of(self, encoder: Encoder, sides: Mapping[int, Whole]) -> Iterator[Encoded]:
         for verdict, whole in sides.items():
@@ -45,7 +45,7 @@ class Kto(Preference):
         return WithMismatches(rows, self.options.seed_of_data, self.options.max_length)
 
     def step_loss(self, rows: Sequence[Row], score: Score, reference: Scores) -> StepLoss:
-        """The KL term is estimated first, on the step's mismatched rows, in a pass without gradients."""
+        """Define the step's loss. First a pass without gradients over the mismatched rows estimates the KL term."""
         options, beta = self.options, self.options.beta or 0.0
         mismatched = [row.mismatched for row in rows if row.mismatched is not None]
         found = score(mismatched)
@@ -68,9 +68,10 @@ class Kto(Preference):
 
 
 class WithMismatches(Rows):
-    """Each row also has its prompt with another row's reply, by which KTO estimates how far the model has drifted.
+    """Adds to each row a mismatched row: the same prompt with another row's reply.
 
-    That row is drawn once, so the reference needs to score the mismatch only once.
+    KTO uses these to estimate the KL divergence from the reference model. The other row is chosen once for the whole
+    run, so the reference model scores each mismatched row only once.
     """
 
     def __init__(self, rows: Rows, seed: int, limit: int | None) -> None:

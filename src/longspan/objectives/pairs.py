@@ -1,7 +1,7 @@
 """DPO, CPO, SimPO and ORPO: objectives on a chosen and a rejected reply to one prompt.
 
-A pair is stored as one row of two documents, so that no shuffle or split can part it. A step's loss is the mean over
-its pairs. An added NLL term is the mean over the step's chosen tokens.
+A pair is stored as one row that holds two sequences, so that no shuffle or split can separate them. A step's loss is
+the mean over its pairs. Any added NLL term is the mean over the tokens of the step's chosen replies.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -38,8 +38,8 @@ from longspan.utils.errors import Refused
 class Paired(Preference):
     metrics = (*Preference.metrics, "rewards/accuracies", "nll_loss", "token_acc")
 
-    def read(self, record: dict[str, Any], spelled: Mapping[str, str], notes: set[str]) -> Reading:
-        return read_preference(record, spelled, notes, takes_verdicts=False)
+    def read(self, record: dict[str, Any], spelled: Mapping[str, str]) -> Reading:
+        return read_preference(record, spelled, takes_verdicts=False)
 
     def rows_of(self, encoder: Encoder, sides: Mapping[int, Whole]) -> Iterator[Encoded]:
         yield _pair(encoder, sides[CHOSEN], sides[REJECTED])
@@ -50,8 +50,9 @@ class Paired(Preference):
         for at, (longer, both) in enumerate(zip(rows.lengths.tolist(), rows.tokens().tolist(), strict=True)):
             if rope_class(config, longer) != rope_class(config, both - longer):
                 raise Refused(
-                    f"Beyond {steady} tokens this model's RoPE follows the length, so one reply of {rows[at].place} "
-                    f"would change the other's positions. Set --max_length {steady}, or use --rope_scaling yarn."
+                    f"Beyond {steady} tokens this model's RoPE depends on the length, so the two replies of "
+                    f"{rows[at].place} need different RoPE frequencies and cannot run together. "
+                    f"Set --max_length {steady}, or use --rope_scaling yarn."
                 )
 
     def step_loss(self, rows: Sequence[Row], score: Score, reference: Scores) -> StepLoss:
@@ -70,16 +71,17 @@ class Paired(Preference):
         return comparing(loss, reference, len(rows), counts | dict.fromkeys(("nll_loss", "token_acc"), chosen_tokens))
 
     def pair_losses(self, logps: Tensor, lengths: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
-        """Each pair's loss without any NLL term, and its rewards. The arguments are [pairs, 2], chosen first.
+        """Return each pair's loss, without any NLL term, and its two rewards.
 
-        `reference` is zero for an objective without one.
+        Each argument has the shape [pairs, 2], with the chosen reply first. `reference` is zero if there is no
+        reference model.
         """
         options, beta, totals = self.options, self.options.beta or 0.0, logps - reference
         by_token = options.loss_type in ("ipo", "simpo") or options.rlhf_type == "orpo"
         scores = totals / lengths.clamp(min=1) if by_token else totals
         rewards, margins = beta * (totals if options.rlhf_type == "dpo" else scores), scores[:, 0] - scores[:, 1]
         if options.rlhf_type == "orpo":
-            # A reply that is certain within rounding would have infinite odds.
+            # The clamp keeps the odds finite for a reply whose probability rounds to 1.
             odds = scores - torch.log(-torch.expm1(scores.clamp(max=-torch.finfo(scores.dtype).eps)))
             return -beta * logsigmoid(odds[:, 0] - odds[:, 1]), rewards
         if options.loss_type == "ipo":
@@ -97,7 +99,7 @@ class Paired(Preference):
 
 
 def _pair(encoder: Encoder, chosen: Whole, rejected: Whole) -> Encoded:
-    """Both lose the same tokens of their prompt: as many as the longer must."""
+    """Join two sequences into one row. Truncation cuts the same prompt tokens from both, until the longer one fits."""
     common, longer = common_length(chosen.ids, rejected.ids), max(chosen, rejected, key=lambda x: len(x.ids))
 
     def in_common() -> list[range]:

@@ -20,28 +20,29 @@ from longspan.utils.devices import upload
 REPLY_METRICS = ("rewards/chosen", "rewards/rejected", "logps/chosen", "logps/rejected")
 CHOSEN, REJECTED = 1, -1
 
-# Is given a call's documents, their summed log-probabilities under the model and the reference, and each token's.
+# The loss of one call. Its arguments are the call's sequences, their summed log-probabilities under the model and under
+# the reference model, and the model's scores for each token.
 CallLoss = Callable[[Sequence[Row], Tensor, Tensor, TokenScores], tuple[Tensor, Tensor]]
 
 
 class Preference(Objective):
     metrics: ClassVar[tuple[str, ...]] = (*REPLY_METRICS, "rewards/margins")
 
-    def encode(self, encoder: Encoder, reading: Reading, notes: set[str]) -> Iterator[Encoded]:
+    def encode(self, encoder: Encoder, reading: Reading) -> Iterator[Encoded]:
         given = zip((CHOSEN, REJECTED), reading.replies, strict=True)
         try:
-            sides = {verdict: encoder.one_row(side, notes) for verdict, side in given if side}
+            sides = {verdict: encoder.one_row(side) for verdict, side in given if side}
         except FarOver as far_over:
             yield Encoded([], far_over.estimate, is_estimate=True)
             return
         if not all((side.labels[1:] != IGNORE).any() for side in sides.values()):
-            raise BadRow("has a reply of which nothing is trained, so there is nothing to compare. Remove its mask")
+            raise BadRow("has a fully masked reply, so there is nothing to compare. Remove its mask")
         if len(sides) == 2 and np.array_equal(sides[CHOSEN].ids, sides[REJECTED].ids):
             raise BadRow("has the same tokens for its chosen and its rejected reply. Remove the row")
         yield from self.rows_of(encoder, sides)
 
     def rows_of(self, encoder: Encoder, sides: Mapping[int, Whole]) -> Iterator[Encoded]:
-        """The rows to store for one record. `sides` has its tokenised replies, under CHOSEN and REJECTED."""
+        """Yield the rows to store for one record. `sides` has its tokenised replies, under CHOSEN and REJECTED."""
         raise NotImplementedError
 
     def describe(self) -> dict[str, str]:
@@ -58,10 +59,10 @@ class Preference(Objective):
 
 
 def comparing(loss: CallLoss, reference: Scores, rows: int, counts: Mapping[str, float]) -> StepLoss:
-    """The loss of a step of so many `rows`, from the `loss` of one call."""
+    """Build the `StepLoss` for a step of `rows` rows, from the function that gives the `loss` of one call."""
 
     def summed(documents: Sequence[Row], scores: TokenScores) -> tuple[Tensor, Tensor]:
-        if not any(row.trained for row in documents):  # a call that only keeps sharded ranks in step
+        if not any(row.trained for row in documents):  # a dummy call, so that sharded ranks make equally many
             return (zero := scores.logprobs[0].sum()), zero.expand(len(counts))
         # Sum in fp64, because the margin is a small difference of large sums.
         logps = torch.stack([each.sum(dtype=torch.float64) for each in scores.logprobs])
@@ -79,7 +80,7 @@ def on_device(values: Sequence[float], like: Tensor) -> Tensor:
 
 
 def two_replies(ids: NDArray[np.int32]) -> list[Row]:
-    """One prompt with two replies: the last quarter of `ids`, and the same tokens backwards."""
+    """Build two rows with the same prompt. One reply is the last quarter of `ids`, and the other is its reverse."""
     prompt = len(ids) * 3 // 4
     both = ids, np.concatenate([ids[:prompt], ids[prompt:][::-1]])
     return [Row(x, np.where(np.arange(len(x)) < prompt, IGNORE, x), "") for x in both]

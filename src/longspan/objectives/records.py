@@ -1,4 +1,4 @@
-"""A preference record, read as one ordinary record for each of its replies."""
+"""Reads preference data. Each reply of a record is joined to the prompt, and read as an ordinary `sft` record."""
 
 import re
 from collections.abc import Mapping
@@ -20,11 +20,12 @@ _OF_PROMPT = (*keys.DOCUMENTS, *keys.QUESTIONS, "input")
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")  # in a transcript, as Anthropic's HH-RLHF writes it
 
 
-def read_preference(
-    given: dict[str, Any], spelled: Mapping[str, str], notes: set[str], takes_verdicts: bool
-) -> Reading:
-    """Its `replies` are the chosen and the rejected one. With `takes_verdicts`, a record may have only one of them."""
-    fields = Fields(given, spelled, notes)
+def read_preference(given: dict[str, Any], spelled: Mapping[str, str], takes_verdicts: bool) -> Reading:
+    """Read a record into a `Reading` whose `replies` are the chosen and the rejected reply.
+
+    With `takes_verdicts` (KTO), a record may instead have one reply and a good/bad label. The other reply is then None.
+    """
+    fields = Fields(given, spelled)
     verdict = fields.one_of(keys.VERDICTS)
     if fields.has(keys.PAIRED) or (given.keys() & keys.PAIRED and not (takes_verdicts and verdict)):
         if verdict and as_number(fields.left[verdict]) in (0, -1):
@@ -41,7 +42,7 @@ def read_preference(
     if not verdict or as_number(fields.left[verdict]) not in (1, 0, -1):
         found = fields.shown(verdict) if verdict else "no `label`"
         raise BadRow(f"has {found}, and KTO needs to know whether its reply is good. Give `label` as true or false")
-    reading, side = _side({key: value for key, value in given.items() if key != verdict}, spelled, notes)
+    reading, side = _side({key: value for key, value in given.items() if key != verdict}, spelled)
     sides = _last_reply(side), None
     replies = sides if as_number(fields.left[verdict]) == 1 else sides[::-1]
     return reading._replace(replies=replies, layout=f"{reading.layout} + {verdict}")
@@ -60,7 +61,7 @@ def _pair(fields: Fields, spelled: Mapping[str, str]) -> Reading:
     if not bad:
         raise BadRow(f"has `{fields.name(str(good))}` and no `rejected`. Add the worse reply")
     rest = {key: value for key, value in fields.left.items() if key not in (good, bad)}
-    # Without a `chosen`, these keys are the chosen reply.
+    # In a record without `chosen`, the ordinary answer and reasoning keys hold the chosen reply.
     own = [key for key in rest if key in (*keys.ANSWERS, *keys.REASONING)]
     for key in own:
         if good and rest[key] not in (fields.left[good], fields.left[bad]):
@@ -71,7 +72,7 @@ def _pair(fields: Fields, spelled: Mapping[str, str]) -> Reading:
     prompt = {key: value for key, value in rest.items() if key not in own}
     records = [_with_reply(prompt, fields.left[key], stands_alone=not good) if key else rest for key in (good, bad)]
     empty = {key: x for key, x in fields.given.items() if key in _OF_PROMPT and key not in fields.left}
-    (reading, chosen), (_, rejected) = (_side(empty | record, spelled, fields.notes) for record in records)
+    (reading, chosen), (_, rejected) = (_side(empty | record, spelled) for record in records)
     if not (isinstance(chosen, Conversation) and isinstance(rejected, Conversation)):
         raise BadRow(f"has `input_ids` beside `{fields.name(bad)}`. Give tokens as {', '.join(keys.PAIRED_IDS)}")
     first = _first_difference(chosen, rejected)
@@ -84,8 +85,8 @@ def _has_reply(fields: Fields) -> bool:
     return fields.has({*keys.TURNS, *keys.ANSWERS})
 
 
-def _side(record: dict[str, Any], spelled: Mapping[str, str], notes: set[str]) -> tuple[Reading, Side]:
-    reading = read_example(record, spelled, notes, wants_text=True)
+def _side(record: dict[str, Any], spelled: Mapping[str, str]) -> tuple[Reading, Side]:
+    reading = read_example(record, spelled, wants_text=True)
     if not isinstance(side := reading.example, Tokens | Conversation):
         raise BadRow("is plain text, with no reply to judge. Give a `prompt` and a `completion`, or `messages`")
     if reading.weight != 1 or side.weights:
@@ -94,9 +95,10 @@ def _side(record: dict[str, Any], spelled: Mapping[str, str], notes: set[str]) -
 
 
 def _with_reply(record: dict[str, Any], reply: Any, stands_alone: bool) -> dict[str, Any]:
-    """With `reply` in place of its own last one. That may be text, a message, several, or a whole conversation.
+    """Return the record with `reply` in place of its last reply.
 
-    If it `stands_alone`, a conversation is never what follows the record's own.
+    `reply` may be text, one message, several messages or a whole conversation. With `stands_alone`, a whole
+    conversation replaces the record's messages. Otherwise it is appended to them, unless it repeats them.
     """
     turns = _as_turns(reply)
     listed = (key for key in record if key in keys.TURNS or (key in keys.QUESTIONS and are_turns(record[key])))
@@ -118,7 +120,7 @@ def _with_reply(record: dict[str, Any], reply: Any, stands_alone: bool) -> dict[
 
 
 def _after(history: list[Message], turns: list[Message]) -> list[Message]:
-    """`turns` after `history`, unless they repeat it. Either may have the system message."""
+    """Append `turns` to `history`, unless `turns` already repeats it. Either list may hold the system message."""
     systems = [[turn for turn in each[:1] if role_of(turn) == "system"] for each in (history, turns)]
     earlier, own = history[len(systems[0]) :], turns[len(systems[1]) :]
     if all(systems) and _said(systems[0]) != _said(systems[1]):
@@ -136,7 +138,7 @@ def _said(turns: list[Message]) -> list[tuple[str | None, Any]]:
 
 
 def _as_turns(reply: Any) -> list[Message]:
-    """No turns for text, which may look like JSON."""
+    """Return a reply as a list of messages, or an empty list if it is plain text (which may look like JSON)."""
     if is_broken_list(reply):
         raise BadRow("has a list of messages that cannot be read. Save the table as JSONL or Parquet")
     if isinstance(reply, str) and reply.startswith("\n\nHuman:"):
@@ -148,16 +150,17 @@ def _as_turns(reply: Any) -> list[Message]:
 
 
 def _first_difference(chosen: Conversation, rejected: Conversation) -> int:
-    """The message from which on the two are compared."""
+    """Return the index of the first message in which the two conversations differ. It must be a reply."""
     pairs = enumerate(zip(chosen.messages, rejected.messages, strict=False))
     first = next((index for index, (one, other) in pairs if one != other), None)
     if first is None:
         if len(chosen.messages) == len(rejected.messages):
             raise BadRow("has the same reply as chosen and as rejected. Remove the row")
-        raise BadRow("has one conversation that only goes on where the other ends. Give two replies to one prompt")
+        raise BadRow("has one conversation that only continues the other. Give two different replies to one prompt")
     if any(side.messages[first]["role"] != "assistant" for side in (chosen, rejected)):
         raise BadRow(
-            f"has different prompts for its chosen and rejected reply, from message {first + 1}. Give both one"
+            f"has different prompts for its chosen and rejected reply, from message {first + 1}. "
+            "Give both the same prompt"
         )
     return first
 

@@ -1,4 +1,4 @@
-"""The summed log-probabilities of rows, without gradients, by all ranks together."""
+"""Computes the summed log-probabilities of rows, without gradients, on all ranks together."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -21,12 +21,15 @@ _IDLE_CALL = Call([Row(np.zeros(1, np.int32), np.full(1, IGNORE, np.int32), "")]
 
 
 def row_key(row: Row) -> bytes:
-    """Equal for rows with equal tokens and labels."""
+    """Return a hash of the row's tokens and labels."""
     return hashlib.sha256(row.keys.tobytes() + row.labels.tobytes()).digest()[:KEY_BYTES]
 
 
 def own_calls(hands: Sequence[Sequence[Call]], layout: Layout, is_sharded: bool) -> list[Call]:
-    """This rank's. With sharded weights all groups gather them together, so all make as many calls."""
+    """Return the calls of this rank's data-parallel group.
+
+    Sharded weights are gathered by all groups together, so dummy calls are then added until all have equally many.
+    """
     calls = list(hands[layout.data_rank])
     return calls + [_IDLE_CALL] * (max(map(len, hands)) - len(calls)) if is_sharded else calls
 
@@ -41,7 +44,10 @@ class Scorer:
 
     @torch.no_grad()
     def __call__(self, rows: Sequence[Row], report: Callable[[float], None] = lambda _: None) -> dict[bytes, float]:
-        """By `row_key`, for each of their documents. Every rank calls it. `report` is given the share that is done."""
+        """Return the summed log-probability of each sequence in `rows`, by `row_key`.
+
+        Every rank must call this. `report` is called with the share of the work that is done.
+        """
         options, rules = self.options, self.sharing and replace(self.sharing, keeps_batches=False)
         hands = plan_calls(rows, options.per_device_train_batch_size, self.layout.data_size, rules)
         calls, found, done = own_calls(hands, self.layout, options.shard != "none"), dict[bytes, float](), 0
@@ -56,5 +62,5 @@ class Scorer:
             sums = torch.stack([x.sum(dtype=torch.float64) for x in logprobs.split([x.trained for x in documents])])
             found.update(zip(map(row_key, documents), sums.tolist(), strict=True))
             done += 1
-        # Tensor ranks may differ in their last bits, so all take the same rank's.
+        # Tensor-parallel ranks may differ in their last bits, so every rank takes the values of the same rank.
         return {key: value for each in self.world.everyone.gather(found) for key, value in each.items()}

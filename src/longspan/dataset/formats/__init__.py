@@ -1,5 +1,5 @@
-"""From files to records. Nothing here knows what a record's keys mean, except to find a table's header.
+"""Parses files into records. Nothing here interprets a record's keys, except to find a table's header.
 
-Start at `read.py`. It opens `files.py`, decodes them with `encodings.py`, and parses them with `json_rows.py`,
-`tables.py` or `arrow.py`.
+Start at `read.py`, which picks the parser: `json_rows.py`, `tables.py` (CSV and TSV) or `arrow.py` (Parquet and Arrow).
+`files.py` opens a file, decompresses it and detects its text encoding.
 """

@@ -1,4 +1,4 @@
-"""Parquet and Arrow files, a few rows at a time."""
+"""Reads Parquet and Arrow files, a few rows at a time."""
 
 from collections.abc import Iterator
 from datetime import date, datetime, time
@@ -11,7 +11,9 @@ from longspan.dataset.formats.json_rows import check_depth, parse
 from longspan.utils.errors import Refused, first_line
 
 _BATCH = 16
-_LONG_ROW = 2**12  # bytes on average as they are stored, where a value that many rows share counts once
+# Parquet rows are read one at a time if their mean stored size is over this many bytes. A value that many rows share is
+# stored only once, so rows can be far larger than this when read.
+_LONG_ROW = 2**12
 
 
 def read_arrow(file: File) -> Iterator[Record]:
@@ -53,7 +55,10 @@ def _record(row: dict[str, Any], schema: Any) -> dict[str, Any]:
 
 
 def _as_written(value: Any, kind: Any) -> Any:
-    """A column has one type. So each object in it gains every other's keys, or else is stored as JSON text."""
+    """Undo what Arrow did to a value to give its column one type.
+
+    Arrow either fills each object with nulls for the keys of the column's other objects, or stores it as JSON text.
+    """
     if value is not None and getattr(kind, "extension_name", None) == "arrow.json":
         return parse(value)
     if isinstance(value, dict):
@@ -61,6 +66,6 @@ def _as_written(value: Any, kind: Any) -> Any:
         return {key: _as_written(each, kinds.get(key)) for key, each in value.items() if each is not None}
     if isinstance(value, list) and not (value and isinstance(value[0], int)):
         return [_as_written(each, getattr(kind, "value_type", None)) for each in value]
-    if isinstance(value, datetime) and not value.tzinfo and value.time() == time():  # Arrow's reading of a bare date
+    if isinstance(value, datetime) and not value.tzinfo and value.time() == time():  # Arrow adds 00:00 to a date
         return value.date().isoformat()
     return str(value) if isinstance(value, date | time | Decimal) else value

@@ -1,8 +1,14 @@
-"""One data file as bytes or text, however it was compressed or encoded."""
+"""Opens a data file as bytes or text, whatever its compression or encoding.
+
+A legacy encoding, such as cp1252, is never guessed, because a wrong guess garbles the text without any error.
+"""
 
 import bz2
+import codecs
 import gzip
 import io
+import itertools
+import json
 import lzma
 import zipfile
 import zlib
@@ -12,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
-from longspan.dataset.formats.encodings import encoding_of
+from longspan.batch.row import BadRow
 from longspan.utils.errors import Refused, first_line
 
 LONGEST_ROW = 2**28  # characters
@@ -20,7 +26,7 @@ COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 
 
 class Record(NamedTuple):
-    number: int  # of its line or row; 0 for a whole file
+    number: int  # the record's line or row number; 0 if the record is a whole file
     size: int  # in characters, roughly
     read: Callable[[], dict[str, Any]]  # may raise BadRow
 
@@ -28,8 +34,8 @@ class Record(NamedTuple):
 @dataclass(eq=False)
 class File:
     path: Path
-    name: str  # as messages show it; its ending tells the format
-    member: str | None = None  # of a zip archive
+    name: str  # the name that messages show; its extension gives the format
+    member: str | None = None  # the file's name inside a zip archive, if `path` is one
     _opened: IO[bytes] | None = None
 
     @property
@@ -54,7 +60,7 @@ class File:
 
     @contextmanager
     def binary(self) -> Iterator[IO[bytes]]:
-        """Compression is told by the content, since downloads often lose or keep their ending wrongly."""
+        """Open the file decompressed. The first bytes tell the compression, since downloads are often misnamed."""
         try:
             with self.raw() as stream, ExitStack() as stack:
                 if self.member:
@@ -65,7 +71,10 @@ class File:
 
     @contextmanager
     def text(self, legacy: str | None) -> Iterator[IO[str]]:
-        """With every line ending as \\n. Bytes that are not UTF-8 are left for `check_text` to name."""
+        """Open the file as text, with \\n for every line ending.
+
+        `check_text` later reports bytes that are not UTF-8.
+        """
         with self.binary() as stream:
             encoding = encoding_of(stream, legacy)
         errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
@@ -73,7 +82,7 @@ class File:
             with self.binary() as stream:
                 yield io.TextIOWrapper(stream, encoding, errors)
         except UnicodeError as error:
-            raise Refused(f"{self.name} is not whole {encoding} text. Save it again as UTF-8.") from error
+            raise Refused(f"{self.name} is not valid {encoding} text. Save it again as UTF-8.") from error
 
 
 def lines(file: File, text: IO[str]) -> Iterator[str]:
@@ -88,7 +97,7 @@ def too_long(place: str) -> Refused:
 
 
 def _decompressed(stream: Any) -> Any:
-    """pyarrow, fsspec and the standard library choose a codec by name or by ending, and none by the first bytes."""
+    """Choose a decompressor by the stream's first bytes. pyarrow, fsspec and the standard library go by name only."""
     start = stream.peek(10)[:10]
     if start.startswith(b"\x1f\x8b"):
         return gzip.open(stream)
@@ -101,3 +110,39 @@ def _decompressed(stream: Any) -> Any:
 
         return io.BufferedReader(pyarrow.CompressedInputStream(stream, "zstd"))
     return stream
+
+
+def encoding_of(stream: IO[bytes], legacy: str | None) -> str:
+    """Return the stream's encoding. `legacy` is `--dataset_encoding`, used only if the text is not Unicode."""
+    start = stream.read(16)
+    if (marked := json.detect_encoding(start)) in ("utf-8-sig", "utf-16", "utf-32"):
+        return marked
+    # Without a byte-order mark, `json` detects UTF-16 only if the first character is ASCII. A table may start with any
+    # character, so look at several.
+    for name in ("utf-16-le", "utf-16-be"):
+        if sum("\0" < character < "\u0100" for character in start.decode(name, "ignore")) > 3:
+            return name
+    return legacy if legacy and not _is_mostly_utf_8(start, stream) else "utf-8-sig"
+
+
+def check_text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise BadRow(
+            "is not UTF-8 text. Name its encoding with --dataset_encoding, such as gb18030 or cp1252, "
+            "or save it as UTF-8"
+        ) from None
+    if "\0" in text:
+        raise BadRow("is not UTF-8 text: it has NUL bytes. Save the file as UTF-8")
+    return text
+
+
+def _is_mostly_utf_8(start: bytes, rest: IO[bytes]) -> bool:
+    """Whether the text is UTF-8 but for a few damaged bytes. A legacy encoding would garble all of such a file."""
+    chunks = itertools.chain([start], iter(lambda: rest.read(2**20), b""))
+    foreign = damaged = 0
+    for text in codecs.iterdecode(chunks, "utf-8", "replace"):
+        foreign += len(text) - len(text.encode("ascii", "ignore"))
+        damaged += text.count("\ufffd")
+    return 3 * damaged <= foreign

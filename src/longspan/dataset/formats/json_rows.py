@@ -1,4 +1,4 @@
-"""JSON Lines, a JSON array of any size, and objects that follow each other. The content decides, not the ending."""
+"""Reads JSON Lines, a JSON array of any size, or concatenated JSON objects. The content tells which it is."""
 
 import itertools
 import json
@@ -9,9 +9,9 @@ from typing import IO, Any
 
 from longspan.batch.row import BadRow
 from longspan.dataset.formats import files
-from longspan.dataset.formats.encodings import check_text
-from longspan.dataset.formats.files import File, Record
+from longspan.dataset.formats.files import File, Record, check_text
 from longspan.utils.errors import Refused
+from longspan.utils.notices import notify
 
 DEEPEST = 100  # levels of nesting in a row
 
@@ -20,7 +20,7 @@ _BETWEEN = re.compile(r"[\s,\ufeff]*")
 
 
 class Number(float):
-    """Remembers how it was written, so that the answer 4.50 is not trained on as 4.5."""
+    """A float that remembers how it was written, so that the answer 4.50 is not trained on as 4.5."""
 
     text: str
 
@@ -31,19 +31,19 @@ class Number(float):
         return number
 
 
-def read_json(file: File, legacy: str | None, notes: list[str]) -> Iterator[Record]:
+def read_json(file: File, legacy: str | None) -> Iterator[Record]:
     with file.text(legacy) as text:
         start = text.read(2**16).lstrip("\ufeff \t\n")
         is_lines = _is_lines(start, file.suffix)
     with file.text(legacy) as text:
         if is_lines:
             for number, line in enumerate(files.lines(file, text), 1):
-                if line := line.lstrip("\ufeff").strip():  # joined files have a byte-order mark each
+                if line := line.lstrip("\ufeff").strip():  # concatenated files may each have a byte-order mark
                     yield Record(number, len(line), partial(parse_object, line))
             return
         values = _values(file, text)
         first = list(itertools.islice(values, 2))
-        if len(first) == 1 and not start.startswith("[") and (rows := _wrapper(*first[0], file, notes)):
+        if len(first) == 1 and not start.startswith("[") and (rows := _wrapper(*first[0], file)):
             yield from (Record(first[0][0], 1000, partial(_object, row)) for row in rows)
         else:
             for number, source in itertools.chain(first, values):
@@ -94,9 +94,10 @@ def _is_lines(start: str, suffix: str) -> bool:
 
 
 def _values(file: File, text: IO[str]) -> Iterator[tuple[int, str]]:
-    """The line and the source of each member of the outer arrays, and of each value outside one.
+    """Yield the line number and JSON text of each item of a top-level array, and of each other top-level value.
 
-    `json` parses; this only feeds it. Streaming parsers give no line numbers, and refuse the NaN that pandas writes.
+    It feeds the standard `json` decoder piece by piece. Streaming parsers give no line numbers, and refuse the NaN that
+    pandas writes.
     """
     decoder, buffer, at, number = json.JSONDecoder(), "", 0, 1
     in_array = ended = False
@@ -125,13 +126,13 @@ def _values(file: File, text: IO[str]) -> Iterator[tuple[int, str]]:
             raise Refused(f"{file.name} line {line} is not valid JSON ({fault.msg.removesuffix(' at')}). Mend it.")
         elif len(buffer) - at > files.LONGEST_ROW:
             raise files.too_long(f"{file.name} line {number}")
-        else:  # twice as much each time, so that a long value is parsed only a few times
+        else:  # double the buffer, so that a long value is parsed only a few times
             more = text.read(max(2**16, len(buffer) - at))
             buffer, at, ended = buffer[at:] + more, 0, not more
 
 
-def _wrapper(number: int, source: str, file: File, notes: list[str]) -> list[Any]:
-    """The rows of a file that is one object, such as {"version": 2, "data": [...]}."""
+def _wrapper(number: int, source: str, file: File) -> list[Any]:
+    """Return the rows of a file that wraps them in one object, such as {"version": 2, "data": [...]}, or else []."""
     try:
         outer = parse_object(source)
     except BadRow as error:
@@ -140,8 +141,7 @@ def _wrapper(number: int, source: str, file: File, notes: list[str]) -> list[Any
     if len(lists) != 1 or lists[0].lower() not in _WRAPPERS:
         return []
     others = ", ".join(key for key in outer if key != lists[0])
-    without = f", without {others}" if others else ""
-    notes.append(f"The rows of {file.name} are those under `{lists[0]}`{without}.")
+    notify(f"The rows of {file.name} are those under `{lists[0]}`.{others and f' Ignored keys: {others}.'}")
     return outer[lists[0]]
 
 

@@ -1,4 +1,4 @@
-"""Which reader a file gets."""
+"""Chooses the parser for a file."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -7,12 +7,12 @@ from contextlib import suppress
 from longspan.batch.row import BadRow
 from longspan.dataset.formats import files
 from longspan.dataset.formats.arrow import read_arrow
-from longspan.dataset.formats.encodings import check_text
-from longspan.dataset.formats.files import File, Record
+from longspan.dataset.formats.files import File, Record, check_text
 from longspan.dataset.formats.json_rows import parse_object, read_json
 from longspan.dataset.formats.tables import read_table
 from longspan.utils.errors import Refused
 from longspan.utils.files import user_path
+from longspan.utils.notices import notify
 
 JSON, TABLES, ARROW = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv", ".tab"), (".parquet", ".arrow", ".feather")
 DOCUMENTS = (".txt", ".md", ".markdown")
@@ -35,23 +35,29 @@ def check_format(file: File) -> None:
         raise Refused(f"{file.name} is in a format that is not read. {remedy}.")
 
 
-def read_records(file: File, legacy: str | None, notes: list[str], is_known: Callable[[str], bool]) -> Iterator[Record]:
-    """`legacy` is the encoding of text that is not UTF-8. What a user should know is added to `notes`."""
+def read_records(file: File, legacy: str | None, is_known: Callable[[str], bool]) -> Iterator[Record]:
+    """Return the file's records.
+
+    `legacy` is the encoding of text that is not Unicode. `is_known` says whether a layout reads a column name.
+    """
     check_format(file)
     if file.suffix in ARROW:
         return read_arrow(file)
     kind = file.suffix if file.suffix in JSON + TABLES else _sniff(file, legacy, is_known)
     if kind in TABLES:
-        return read_table(file, legacy, notes, is_known)
+        return read_table(file, legacy, is_known)
     if kind in JSON:
-        return read_json(file, legacy, notes)
+        return read_json(file, legacy)
     if file.suffix not in DOCUMENTS:
-        notes.append(f"Each file that ends in {file.suffix or 'no suffix'} is read as one document of plain text.")
+        notify(f"Each file that ends in {file.suffix or 'no suffix'} is read as one document of plain text.")
     return _read_document(file, legacy)
 
 
 def _sniff(file: File, legacy: str | None, is_known: Callable[[str], bool]) -> str | None:
-    """Rows under another ending, as Excel's Unicode Text is. It takes known names: a document may begin with {."""
+    """Detect JSON or TSV rows in a file with another extension, such as Excel's "Unicode Text" (.txt).
+
+    A .txt or .md file counts as rows only if it has known column names, since a document may begin with { too.
+    """
     with file.text(legacy) as text:
         first = next(filter(None, map(str.strip, files.lines(file, text))), "")
         start = first[:1000] + text.read(1000)
@@ -75,7 +81,7 @@ def check_text_file(name: str) -> File:
 
 
 def read_text(name: str, legacy: str | None) -> str:
-    """One file as one document, whatever its rows would be."""
+    """Return a file's whole text, without parsing it into rows."""
     try:
         return next(_read_document(check_text_file(name), legacy)).read()["text"]
     except StopIteration:

@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets save them."""
+"""Reads CSV and TSV files, as spreadsheets save them."""
 
 import csv
 import itertools
@@ -10,9 +10,9 @@ from typing import Any
 
 from longspan.batch.row import BadRow
 from longspan.dataset.formats import files
-from longspan.dataset.formats.encodings import check_text
-from longspan.dataset.formats.files import File, Record
+from longspan.dataset.formats.files import File, Record, check_text
 from longspan.utils.errors import Refused
+from longspan.utils.notices import notify
 from longspan.utils.text import counted
 
 _SEPARATORS = ",;\t|"
@@ -20,17 +20,15 @@ _ABOVE = 20  # lines that may come before the header
 _EXCEL_CELL = 32767
 
 
-def read_table(file: File, legacy: str | None, notes: list[str], is_known: Callable[[str], bool]) -> Iterator[Record]:
-    """`is_known` tells the column names by which the header is found."""
+def read_table(file: File, legacy: str | None, is_known: Callable[[str], bool]) -> Iterator[Record]:
+    """Yield the table's rows. `is_known` recognises column names, which is how the header line is found."""
     csv.field_size_limit(max(csv.field_size_limit(), files.LONGEST_ROW))  # the module has no setting for one reader
     with file.text(legacy) as text:
         lines = (line.removeprefix("\ufeff") for line in files.lines(file, text))
         top = list(itertools.islice(lines, _ABOVE))
         skipped, separator = _find_header(top, "\t" + _SEPARATORS if file.suffix != ".csv" else _SEPARATORS, is_known)
         if titles := [line for line in top[:skipped] if line.strip(f'{_SEPARATORS}" \n') and line[:4] != "sep="]:
-            notes.append(
-                f"Left out {counted(len(titles), 'line')} above the header of {file.name}, line {skipped + 1}."
-            )
+            notify(f"Left out {counted(len(titles), 'line')} above the header of {file.name}, line {skipped + 1}.")
         spaced = any(f"{separator} " in line for line in top[skipped : skipped + 1])  # typed as `a, b, c`
         rest = itertools.chain(top[skipped:], lines)
         reader = csv.reader(rest, delimiter=separator, skipinitialspace=spaced, strict=True)
@@ -39,7 +37,7 @@ def read_table(file: File, legacy: str | None, notes: list[str], is_known: Calla
             for cells in reader:
                 if header is None:
                     header, names = cells, _names(cells, f"{file.name} line {number}")
-                elif any(map(str.strip, cells)) and cells != header:  # joined files have a header each
+                elif any(map(str.strip, cells)) and cells != header:  # concatenated files repeat the header
                     yield Record(number, sum(map(len, cells)), partial(_record, names, cells, is_known))
                 number = skipped + reader.line_num + 1
         except csv.Error as error:
@@ -50,15 +48,16 @@ def read_table(file: File, legacy: str | None, notes: list[str], is_known: Calla
 
 
 def _find_header(top: list[str], separators: str, is_known: Callable[[str], bool]) -> tuple[int, str]:
-    """The first line with the most known names, under the separator that gives them.
+    """Return the header's line index and the separator: the first combination that gives the most known names.
 
-    Below a line with a known name only one with several can win, so that a cell which says "text" is not the header.
+    Once a line has one known name, a later line needs at least two to win. So a data cell that says "text" is not taken
+    for the header.
     """
     best, found = (0, 0), (0, separators[0])
     if top and (named := re.fullmatch(r'"?sep=(.)"?\s*', top[0])):
         return 1 + _find_header(top[1:], named[1], is_known)[0], named[1]
     for index, line in enumerate(top):
-        if best[0] and "".join(top[found[0] : index]).count('"') % 2:  # inside a cell
+        if best[0] and "".join(top[found[0] : index]).count('"') % 2:  # this line is inside a quoted cell
             break
         for separator in separators:
             with suppress(csv.Error):
@@ -86,7 +85,7 @@ def _record(names: list[str], cells: list[str], is_known: Callable[[str], bool])
     missing = [name for name in names[len(cells) :] if not name.startswith("column ")]
     if missing or any(map(str.strip, cells[len(names) :])):
         raise BadRow(
-            f"has {counted(len(cells), 'cell')}, and the header {len(names)}. "
+            f"has {counted(len(cells), 'cell')}, and the header has {len(names)}. "
             "Put cells with separators or line breaks in quotes"
         )
     record = dict(zip(names, cells, strict=False))
@@ -99,5 +98,5 @@ def _record(names: list[str], cells: list[str], is_known: Callable[[str], bool])
 
 
 def _is_cut_by_excel(cell: str) -> bool:
-    """Excel counts in UTF-16, where an emoji is two."""
+    """Whether the cell is exactly as long as Excel's limit. Excel counts UTF-16 units, so an emoji counts as two."""
     return len(cell) <= _EXCEL_CELL <= 2 * len(cell) and _EXCEL_CELL in (len(cell), len(cell.encode("utf-16-le")) // 2)

@@ -1,8 +1,11 @@
-"""From a source's files to examples: tokens, plain text or a conversation.
+"""Turns the records of a source into examples: token ids, plain text or a conversation.
 
-`records.py` reads the records. `nested.py` makes one record of each question on a document, and `layouts.py` says what
-a record means. It takes keys by the names in `keys.py` out of `fields.py`, and refuses to leave out what matters, such
-as a picture (`media.py`) or a missing part (`blanks.py`). `clues.py` is for what only the whole source can tell.
-`choices.py` reads multiple-choice options, `messages.py` turns, `beside.py` what stands beside them, `tools.py` schemas
-and calls, and `marks.py` masks and weights. `columns.py` and `values.py` bring names and cells into one form.
+Start at `records.py`, which walks through the records. `nested.py` makes one record for each question about a document.
+`layouts.py` recognises a record's layout from the key names in `keys.py`, and reads it. `fields.py` tracks which keys
+were used, and refuses a record if an important key was not. `blanks.py` detects a missing document or question, and
+`clues.py` handles checks that need the whole source.
+
+`messages.py` reads a conversation's turns, `beside.py` the keys beside them, `tools.py` tool schemas and calls,
+`marks.py` masks and weights, and `choices.py` multiple-choice options. `columns.py` normalises column names.
+`values.py` reads cell values, and detects pictures and file names among them.
 """

@@ -1,4 +1,4 @@
-"""The keys that any conversation may have beside its turns: a system prompt, tools, reasoning, masks and a verdict."""
+"""Reads the keys beside a conversation's turns: system prompt, tools, reasoning, masks and a good/bad label."""
 
 from typing import Any
 
@@ -10,17 +10,18 @@ from longspan.dataset.reading.marks import as_number, take_weight, weight_of
 from longspan.dataset.reading.messages import REASONING, THOUGHT, Conversation, Message, read_conversation, role_of
 from longspan.dataset.reading.values import as_structure, as_text
 
-_SWITCHES = ("on", "off", "true", "false", "low", "medium", "high")  # in a column that only says how much to reason
+# Values of a `reasoning` column that is a setting, and not the reasoning itself.
+_SWITCHES = ("on", "off", "true", "false", "low", "medium", "high")
 _TURN_MASKS = (*keys.WEIGHTS, *keys.WEIGHT_LISTS)
 
 
 def conversation_of(fields: Fields, turns: list[Message], untrained: int = 0) -> Conversation:
-    """The first `untrained` turns are context, whoever speaks in them."""
+    """Build a conversation from `turns` and the keys beside them. The first `untrained` turns are only context."""
     check_verdict(fields)
     turns = _with_reasoning(fields, _with_masks(fields, turns))
     system = fields.take(fields.one_of(keys.SYSTEM))
     tools = fields.take(fields.one_of(keys.TOOLS))
-    conversation = read_conversation(turns, system, tools, untrained, fields.notes)
+    conversation = read_conversation(turns, system, tools, untrained)
     return conversation._replace(variables=_variables(fields))
 
 
@@ -37,7 +38,7 @@ def check_verdict(fields: Fields) -> None:
 
 
 def _with_masks(fields: Fields, turns: list[Message]) -> list[Message]:
-    """From a list that has a weight for each turn, or for each reply."""
+    """Apply any list of weights beside the turns, such as `loss_mask`. It has one value per turn or per reply."""
     for key in [key for key in _TURN_MASKS if isinstance(as_structure(fields.left.get(key)), list)]:
         marks, what = as_structure(fields.take(key)), f"`{fields.name(key)}`"
         replies = [index for index, turn in enumerate(turns) if role_of(turn) == "assistant"]
@@ -54,7 +55,7 @@ def _with_masks(fields: Fields, turns: list[Message]) -> list[Message]:
 
 
 def _with_reasoning(fields: Fields, turns: list[Message]) -> list[Message]:
-    """It leads to the last reply."""
+    """Attach the record's reasoning column, if it has one, to the last reply."""
     named = [key for key in keys.REASONING if key in fields.left and not _is_switch(fields.left[key])]
     if not (turns and role_of(turns[-1]) == "assistant" and (key := fields.one_of(named))):
         return turns
@@ -81,6 +82,6 @@ def _variables(fields: Fields) -> dict[str, Any]:
     if not isinstance(variables, dict):
         raise BadRow("has `chat_template_kwargs` that is not an object. Mend the row")
     variables = variables | {key: fields.take(key) for key in keys.TEMPLATE_VARIABLES if key in fields.left}
-    if (thinks := as_number(variables.get("enable_thinking"))) is not None:  # a table's cell has it as text
+    if (thinks := as_number(variables.get("enable_thinking"))) is not None:  # CSV gives it as text
         variables["enable_thinking"] = bool(thinks)
     return variables

@@ -1,18 +1,17 @@
-"""Rows that lack a part which their keys have a place for: a question without its document, or the reverse."""
+"""Refuses rows with a missing part: a question without its document, or a document without its question."""
 
 from longspan.batch.row import BadRow
 from longspan.dataset.reading import keys
 from longspan.dataset.reading.clues import QUESTIONS, Doubt, documents_in, plain_text_in
 from longspan.dataset.reading.columns import DROPPED
 from longspan.dataset.reading.fields import Fields
-from longspan.dataset.reading.media import names_document
-from longspan.dataset.reading.values import is_blank
+from longspan.dataset.reading.values import is_blank, names_document
 
 _OF_QUESTIONS = (*keys.QUESTION_SETS, *keys.QUESTION_LISTS, *keys.QUESTIONS, *keys.ANSWERS, *keys.TURNS)
 
 
 def check_parts(fields: Fields, document: str | None, asked: str | None) -> None:
-    """For a row with an answer. Trained without its document, it would teach the model to make answers up."""
+    """Refuse an answer whose document or question is empty. It would teach the model to make answers up."""
     fields.clues.shown |= {QUESTIONS, documents_in(document or "")}
     if document:
         _check_is_text(fields, document)
@@ -25,7 +24,7 @@ def check_parts(fields: Fields, document: str | None, asked: str | None) -> None
     lacks_question = not (has_question or (has_input and has_document))
     for key in blanks:
         problem = (
-            f"has an empty `{fields.name(key)}`, so the model would have to answer without that. "
+            f"has an empty `{fields.name(key)}`, so the model would have to answer without it. "
             f"Fill it in, or if no row needs it drop it with {fields.flag({key: DROPPED})}"
         )
         if key in keys.DOCUMENTS and lacks_document:
@@ -37,7 +36,10 @@ def check_parts(fields: Fields, document: str | None, asked: str | None) -> None
 
 
 def check_plain(fields: Fields) -> None:
-    """For a row of plain text or tokens, where replies are to be trained. One document outweighs many answers."""
+    """Refuse plain text or tokens that look like a class-labelled row, or a document that lost its question.
+
+    Such a document would be trained on in full, and its loss would outweigh many short answers.
+    """
     key = fields.taken[0]
     if "labels" not in fields.taken and (label := next((x for x in keys.CLASSES if x in fields.left), None)):
         as_reply = f"To have the model reply with it, add {fields.flag({label: 'answer'})}. " * (key != "input_ids")
@@ -54,7 +56,7 @@ def check_plain(fields: Fields) -> None:
         f"has a `{fields.name(key)}` and {f'an empty `{fields.name(lost)}`' if lost else 'no question'}, so all of it "
         "would be trained as plain text. Add its question and answer, or train on such texts with `longspan pt`"
     )
-    # `text` and `content` alone are how a corpus is written, which needs no second look.
+    # A lone `text` or `content` key is the usual form of a corpus, so it needs no check against other rows.
     if lost or key == "document":
         fields.clues.doubts.append(Doubt(problem, needed=lost and QUESTIONS, barred=documents_in(key)))
 

@@ -1,4 +1,4 @@
-"""Multiple-choice options, as the lines that follow their question."""
+"""Reads multiple-choice options, and formats them as lines to put after the question."""
 
 import re
 from string import ascii_uppercase
@@ -9,12 +9,13 @@ from longspan.dataset.reading import keys
 from longspan.dataset.reading.clues import FIRST_OPTION, Doubt
 from longspan.dataset.reading.fields import Fields
 from longspan.dataset.reading.values import as_structure, as_text
+from longspan.utils.notices import notify
 
 _COLUMN = re.compile(r"(?:(?:choice|option|opt|op|answer|ending)_?)?([a-j])|(?:choice|option|opt|ending)_?([0-9]{1,2})")
 
 
 def take_choices(fields: Fields, answer: str) -> tuple[str, str]:
-    """The options under their letters, if there are any, and the answer with a letter in place of an index."""
+    """Return the options as lines such as "A. Paris" (or ""), and the answer with any index turned into a letter."""
     if key := fields.one_of(keys.CHOICES):
         options = _listed(as_structure(fields.take(key)), f"`{fields.name(key)}`")
     elif not (options := _from_columns(fields)):
@@ -37,7 +38,7 @@ def _listed(value: Any, what: str) -> dict[str, str]:
 
 
 def _from_columns(fields: Fields) -> dict[str, str]:
-    """As in choice_A, option2 or plain A. Numbered columns keep their numbers."""
+    """Read options from columns such as choice_A, option2 or A. Numbered columns keep their numbers as labels."""
     columns = {(found[1] or found[2]).upper(): key for key in fields.left if (found := _COLUMN.fullmatch(key))}
     labels = sorted(columns, key=lambda label: (len(label), label))
     if labels[:2] not in (["A", "B"], ["0", "1"], ["1", "2"]):
@@ -69,5 +70,5 @@ def _lettered(answer: str, options: dict[str, str], fields: Fields) -> str:
         fields.clues.doubts.append(Doubt(problem, needed=FIRST_OPTION, spoils_source=True))
     else:
         fields.clues.shown.add(FIRST_OPTION)
-    fields.notes.add("have a number as their answer, which is counted from 0 and trained as that option's letter")
+    notify("An answer is a number, so it is read as an option's index, counted from 0, and trained as its letter.")
     return labels[index]

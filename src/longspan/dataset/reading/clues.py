@@ -1,7 +1,8 @@
-"""What one record cannot tell by itself, and the other records of its source can.
+"""Checks on a record that depend on the other records of its source.
 
-A table of mixed layouts gives every row every column. `{"text": "…", "question": null}` is then plain text if the
-table's questions have their documents in another column, and otherwise a document whose question was lost.
+A table of mixed layouts gives every row every column. So `{"text": "…", "question": null}` can mean two things. If the
+table's other rows keep their documents in another column, it is plain text. If they keep them in `text`, it is a
+document whose question was lost. A clue is a fact of that kind, which some record shows about its source.
 """
 
 from collections.abc import Set
@@ -21,12 +22,12 @@ def plain_text_in(key: str) -> str:
 
 
 class Doubt(NamedTuple):
-    """A record is right if its source shows what is `needed`, and not what is `barred`."""
+    """A condition on a record: it is valid only if its source shows the `needed` clue and not the `barred` clue."""
 
-    problem: str  # with its remedy, as a `BadRow` has it
+    problem: str  # the error and its remedy, worded as for `BadRow`
     needed: str | None = None
     barred: str | None = None
-    spoils_source: bool = False  # skipping this record would not mend it
+    spoils_source: bool = False  # refuse the whole source, even with --strict false
 
     def is_met(self, shown: Set[str]) -> bool:
         return (not self.needed or self.needed in shown) and self.barred not in shown
@@ -34,7 +35,7 @@ class Doubt(NamedTuple):
 
 @dataclass
 class Clues:
-    """Of one record."""
+    """The clues that one record shows about its source, and the conditions under which the record is valid."""
 
     shown: set[str] = field(default_factory=set)
     doubts: list[Doubt] = field(default_factory=list)

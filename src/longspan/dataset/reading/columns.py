@@ -1,4 +1,4 @@
-"""Column names in one spelling, and `--columns`, which renames, joins and drops."""
+"""Normalises column names, and applies `--columns`, which renames, joins and drops columns."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -19,10 +19,14 @@ def plain_name(name: str) -> str:
 
 
 class Columns:
-    """{"old": "new"} renames. Columns with one new name are joined in that order. {"new": "{a}: {b}"} fills a text."""
+    """The mapping of `--columns`.
+
+    {"old": "new"} renames a column. Columns that get the same new name are joined, in the mapping's order. {"new":
+    "{a}: {b}"} builds a column from a text template.
+    """
 
     def __init__(self, mapping: Mapping[str, str] | None, known: set[str]) -> None:
-        """`known` are the names that layouts read."""
+        """`known` are the column names that layouts read."""
         self._known = known
         pairs = [(plain_name(name), value) for name, value in (mapping or {}).items()]
         self._texts = {name: value for name, value in pairs if _FIELD.search(value)}
@@ -30,21 +34,21 @@ class Columns:
         self.sources = {*self._renames, *(plain_name(x) for text in self._texts.values() for x in _FIELD.findall(text))}
         self.targets = {*self._renames.values(), *self._texts} - {DROPPED}
         if both := self._texts.keys() & set(self._renames.values()):
-            raise Refused(f"--columns makes `{both.pop()}` twice, by a name and by a text. Keep one.")
+            raise Refused(f"--columns makes `{both.pop()}` twice, by renaming and by a template. Keep one.")
         if unknown := sorted(self.targets - known):
             raise Refused(
-                f"--columns makes `{unknown[0]}`, which no layout reads. It goes from the file's name to the role, "
+                f"--columns makes `{unknown[0]}`, which no layout reads. Map each column's name to its role, "
                 "such as context, question, answer, text or messages."
             )
 
     def check_found(self, present: Collection[str]) -> None:
-        """`present` are the names that all rows have had between them."""
+        """Refuse a column in `--columns` that is not in `present`, the names found in any row."""
         if absent := sorted(self.sources - set(present)):
             remedy = did_you_mean(absent[0], present, "`{}`") or f" They have {some(sorted(present), 20)}."
             raise Refused(f"--columns names `{absent[0]}`, which no row has.{remedy}")
 
     def apply(self, original: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-        """The record under plain names, and how the file spells each name that it has."""
+        """Return the record with normalised and mapped keys, and the file's own spelling of each key."""
         record: dict[str, Any] = {}
         spelled: dict[str, str] = {}
         for key, value in original.items():
@@ -81,5 +85,5 @@ class Columns:
 
 def _filling(record: dict[str, Any], field: str) -> str:
     if (name := plain_name(field)) not in record:
-        raise BadRow(f"has no `{field}`, which --columns puts in a text. Check the name")
+        raise BadRow(f"has no `{field}`, which a template in --columns uses. Check the name")
     return "" if is_empty(record[name]) else as_text(record[name], f"`{field}`")

@@ -1,4 +1,4 @@
-"""The keys of one record as a layout takes them, and the check that none which matters is left over."""
+"""Tracks which keys of a record its layout has read, and refuses the record if an important key is left over."""
 
 import json
 from collections.abc import Callable, Collection, Mapping
@@ -9,10 +9,17 @@ from longspan.dataset.reading import keys
 from longspan.dataset.reading.clues import Clues
 from longspan.dataset.reading.columns import DROPPED, plain_name
 from longspan.dataset.reading.marks import looks_like_mark
-from longspan.dataset.reading.media import is_media, names_document
 from longspan.dataset.reading.messages import are_turns
 from longspan.dataset.reading.tools import are_tools
-from longspan.dataset.reading.values import as_structure, as_text, is_broken_list, is_empty, preview
+from longspan.dataset.reading.values import (
+    as_structure,
+    as_text,
+    is_broken_list,
+    is_empty,
+    is_media,
+    names_document,
+    preview,
+)
 from longspan.utils.text import some
 
 _LONG_TEXT, _SENTENCE = 1000, 80  # characters
@@ -20,10 +27,11 @@ _THINKING_WORDS = {"reasoning", "thinking", "thought", "thoughts", "cot", "ratio
 
 
 class Fields:
-    def __init__(self, given: dict[str, Any], spelled: Mapping[str, str], notes: set[str]) -> None:
-        """`given` has plain names, and `spelled` the file's own. What a user should know is added to `notes`."""
-        self.given, self._spelled, self.notes = given, spelled, notes
-        # Tables give every row every key. Empty labels are not absent ones, though: those would train on every token.
+    def __init__(self, given: dict[str, Any], spelled: Mapping[str, str]) -> None:
+        """`given` has normalised keys, and `spelled` maps them to the file's spelling."""
+        self.given, self._spelled = given, spelled
+        # Empty values count as absent, because a table gives every row every key. An empty `labels` list is the
+        # exception: without labels, every token would be trained.
         self.left = {
             key: value for key, value in given.items() if not _is_absent(key, value) or (key, value) == ("labels", [])
         }
@@ -38,7 +46,7 @@ class Fields:
         return f"`{self.name(key)}` ({preview(self.given[key])})"
 
     def is_called(self, key: str, names: Collection[str]) -> bool:
-        """In the file, or by --columns."""
+        """Whether the key has one of `names`, either in the file or after `--columns`."""
         return key in names or plain_name(self.name(key)) in names
 
     def flag(self, mapping: Mapping[str, str]) -> str:
@@ -76,14 +84,14 @@ class Fields:
         return found[0] if found else None
 
     def unknown(self) -> BadRow:
-        """Only the user knows which column is which."""
+        """Return the error for a record that matches no layout. It lists the keys, for the user to assign roles."""
         return BadRow(
             f"has no known layout. Its keys with a value: {some(list(map(self.shown, self.left)), 20) or 'none'}. "
             """Give each that is needed its role (context, question, answer or text): --columns '{"KEY": "ROLE"}'"""
         )
 
     def check_no_media(self) -> None:
-        """Among the keys that no layout has taken."""
+        """Refuse the record if a key that was not read holds a picture, a video or a sound."""
         for key, value in self.left.items():
             if is_media(key, value):
                 raise BadRow(
@@ -92,7 +100,7 @@ class Fields:
                 )
 
     def check_left_over(self, used: int) -> None:
-        """`used` is the length of the text that the layout has made of the other keys."""
+        """Refuse the record if a key that was not read looks important. `used` counts the characters that were read."""
         for key, given in self.left.items():
             left_over = _LeftOver(key, as_structure(given), used, self.taken)
             for is_found, what, remedy in _MUST_NOT_BE_LOST:
@@ -104,7 +112,7 @@ class Fields:
 
 
 def _is_absent(key: str, value: Any) -> bool:
-    """A table's cell spells an empty list of questions as text."""
+    """Whether a value is empty. That includes an empty list of questions that a CSV cell spells as "[]"."""
     return is_empty(value) or (key in (*keys.QUESTION_SETS, *keys.QUESTION_LISTS) and is_empty(as_structure(value)))
 
 
@@ -141,14 +149,14 @@ def _has_questions(value: Any, is_inside: bool = False) -> bool:
     return is_inside and isinstance(value, str) and value.rstrip().endswith(("?", "\uff1f"))
 
 
-# How to tell a key that would change what is trained, what it is, and what to do with it.
+# Unread keys that would change what is trained. Each entry has a test, a description and a remedy.
 _MUST_NOT_BE_LOST: list[tuple[Callable[[_LeftOver], bool], str, str]] = [
     (lambda x: x.key in keys.PAIRED, "preference data", "Use `longspan rlhf`, train on the preferred reply alone"),
     (lambda x: is_broken_list(x.value), "a list that cannot be read", "Save the table as JSONL or Parquet"),
-    (lambda x: x.key in keys.CONTENT, "a part of an example", "Move its text there"),
+    (lambda x: x.key in keys.CONTENT, "a part of an example", "Move its text into those keys"),
     (lambda x: looks_like_mark(x.key, x.value), "a mask", "Give a 0 or 1 for each turn as `loss_mask`"),
     (lambda x: are_tools(x.value), "tool schemas", "Call it `tools`"),
-    (lambda x: are_turns(x.value), "a conversation", "Move its turns there"),
+    (lambda x: are_turns(x.value), "a conversation", "Move its turns into those keys"),
     (lambda x: _has_questions(x.value), "further questions", "List objects with `question` and `answer` as `qas`"),
     (_is_reasoning, "reasoning", "Call it `reasoning`"),
     (_is_file, "a document's file, which is not opened", "Put its text in `document`"),

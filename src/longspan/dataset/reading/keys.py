@@ -1,4 +1,4 @@
-"""What the keys of a record are called, by their role. To read another name, add it here and to docs/data.md."""
+"""The key names that are recognised in a record, by role. To accept another name, add it here and to docs/data.md."""
 
 TURNS = ("messages", "conversations", "conversation")
 PLAIN = ("text", "content", "document")
@@ -21,27 +21,28 @@ REASONING = (
 CHOICES = ("choices", "options", "answer_choices", "answer_options")
 SYSTEM = ("system", "system_prompt")
 TOOLS = ("tools", "functions", "available_tools")
-TEMPLATE_VARIABLES = ("enable_thinking", "reasoning_effort")  # and any inside `chat_template_kwargs`
+TEMPLATE_VARIABLES = ("enable_thinking", "reasoning_effort")  # any key inside `chat_template_kwargs` is one too
 
 # A document's questions: as objects or pairs under one key, or as a list beside a list of answers.
 QUESTION_SETS = ("qas", "qa", "qa_pairs", "qa_list", "qna", "question_answer_pairs", "questions_and_answers")
 QUESTION_LISTS = ("questions", "queries", "prompts", "instructions", "problems")
 ANSWER_LISTS = ("answers", "responses", "completions", "outputs", "replies", "targets", "solutions")
 
-# Of a row, a turn or a part. All but the last say that it is trained.
+# Keys that mask or weight a row, a turn or a part of a turn. True means "train on this", except for `masked`.
 WEIGHTS = (
     *("weight", "loss", "loss_scale", "loss_mask", "loss_weight", "sample_weight", "step_loss_mask", "train"),
     *("training", "trainable", "train_on", "masked"),
 )
-FACTORS = ("loss_scale", "loss_weight", "sample_weight")  # only these may be other numbers than 0 and 1
-WEIGHT_LISTS = {"weights": "weight", "loss_masks": "loss_mask", "loss_weights": "loss_weight"}  # and what each lists
+FACTORS = ("loss_scale", "loss_weight", "sample_weight")  # only these may hold numbers other than 0 and 1
+# Keys that hold a list of weights, each with the key for a single weight.
+WEIGHT_LISTS = {"weights": "weight", "loss_masks": "loss_mask", "loss_weights": "loss_weight"}
 TOKEN_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
 TOKEN_WEIGHTS = ("loss_scale", "loss_weight", "loss_weights", "weight", "weights", "token_weights")
 VERDICTS = ("label", "kto_tag", "kto_label", "desirable", "is_desirable", "preferred", "is_preferred", "thumbs_up")
-CLASSES = ("label", "label_name", "label_text", "class", "class_label", "class_name", "sentiment")  # of a text
+CLASSES = ("label", "label_name", "label_text", "class", "class_label", "class_name", "sentiment")  # class labels
 FILES = ("file", "files", "filename", "file_name", "path", "filepath", "file_path", "pdf", "attachment", "attachments")
 
-# These plainly hold part of an example. Leaving one out would train on something else than was meant.
+# Keys that clearly hold part of an example. A record is refused if its layout would ignore one of them.
 CONTENT = {
     *(*TURNS, *DOCUMENTS, *QUESTIONS, *ANSWERS, *CHOICES, *SYSTEM, *TOOLS, *QUESTION_LISTS, *QUESTION_SETS),
     *("history", "input", "labels", "attention_mask"),

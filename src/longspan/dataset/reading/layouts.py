@@ -1,4 +1,4 @@
-"""Tell a record's layout from its keys, and turn it into tokens, plain text or a conversation. See `LAYOUTS`."""
+"""Recognises a record's layout by its keys, and turns it into tokens, plain text or a conversation. See `LAYOUTS`."""
 
 import hashlib
 import json
@@ -17,15 +17,16 @@ from longspan.dataset.reading.keys import KNOWN
 from longspan.dataset.reading.marks import MOST_WEIGHT, as_number, weight_of
 from longspan.dataset.reading.messages import Conversation, Message, are_turns, pair, read_turns, role_of
 from longspan.dataset.reading.values import as_structure, as_text, is_broken_list, is_empty
+from longspan.utils.notices import notify
 
-_FRAME = 300  # characters
+_FRAME = 300  # the most characters that a prompt template such as Alpaca's adds around an example
 _TOKEN_LAYOUTS = ("position_ids", "seq_lengths")
 
 
 class Tokens(NamedTuple):
     ids: list[int]
     labels: list[int]
-    weights: list[float] | None = None  # of each label
+    weights: list[float] | None = None  # a loss weight for each label
 
 
 Example = Tokens | str | Conversation
@@ -33,25 +34,24 @@ Example = Tokens | str | Conversation
 
 class Reading(NamedTuple):
     example: Example
-    layout: str  # the keys that it was made of
+    layout: str  # the keys that were read, such as "question + answer"
     unused: set[str]
-    weight: float = 1.0  # of the whole record
+    weight: float = 1.0  # multiplies the loss of the whole record
     clues: Clues | None = None
-    replies: Sequence[Tokens | Conversation | None] = ()  # for an objective that compares several, each with its prompt
+    # For `rlhf`: the chosen and the rejected reply, each with its prompt.
+    replies: Sequence[Tokens | Conversation | None] = ()
 
 
 class LeftOut(BadRow):
-    """The record says itself that it is not to be trained on. The message is a note."""
+    """The record is masked as a whole, so it is skipped. The message is a sentence for `notify`."""
 
 
-def read_example(
-    given: dict[str, Any], spelled: Mapping[str, str], notes: set[str], wants_text: bool = False
-) -> Reading:
-    """`given` has plain names, and `spelled` the file's own. What a user should know is added to `notes`.
+def read_example(given: dict[str, Any], spelled: Mapping[str, str], wants_text: bool = False) -> Reading:
+    """Turn a record into an example. `given` has normalised keys, and `spelled` maps them to the file's spelling.
 
-    A command that `wants_text`, as `pt` does, takes a text whatever question or class it was meant to go with.
+    With `wants_text`, as in `pt`, plain text is accepted even if it has a class label or its question is missing.
     """
-    fields = Fields(given, spelled, notes)
+    fields = Fields(given, spelled)
     weight = take_row_weight(fields)
     read = next(layout.read for layout in LAYOUTS if layout.is_found(fields))
     example = read(fields)
@@ -67,7 +67,10 @@ def read_example(
 
 
 def prompt_hash(example: Example) -> int:
-    """Of all that comes before its last reply. It tells a row again under another template, tokenizer or layout."""
+    """Hash all that comes before the example's last reply.
+
+    The hash identifies a row whatever the chat template, the tokenizer or the layout.
+    """
     asked: Any = example
     if isinstance(asked, Conversation):
         last = max(index for index, message in enumerate(asked.messages) if message["role"] == "assistant")
@@ -78,7 +81,7 @@ def prompt_hash(example: Example) -> int:
 
 
 def with_reply(given: dict[str, Any], reply: str) -> dict[str, Any]:
-    """A record that ends with a question, with `reply` after it. Any other as it is."""
+    """Add `reply` to a record that ends with an unanswered question. Return any other record unchanged."""
     present = {key: value for key, value in given.items() if not is_empty(value)}
     if key := next((key for key in keys.TURNS if key in present), None):
         turns = read_turns(present[key], key)
@@ -89,7 +92,7 @@ def with_reply(given: dict[str, Any], reply: str) -> dict[str, Any]:
 
 
 def other_answers(given: dict[str, Any]) -> list[str]:
-    """Those after the first that a question set counts as right."""
+    """Return the right answers after the first, if the record lists several, as SQuAD does."""
     value = _unwrapped(as_structure(given.get("answers") or given.get("answer")))
     others = value[1:] if isinstance(value, list) and ("answers" in given or isinstance(given["answer"], list)) else []
     return [as_text(_unwrapped(x), "`answers`") for x in others if not are_turns([x])]
@@ -100,14 +103,16 @@ def take_row_weight(fields: Fields) -> float:
     for key in [key for key in keys.WEIGHTS if as_number(fields.left.get(key)) is not None]:
         weight *= (own := weight_of(key, fields.left.pop(key), "the row"))
         if not own:
-            raise LeftOut(f"are masked by their `{fields.name(key)}`, and left out")
+            raise LeftOut(f"A row is left out because its `{fields.name(key)}` masks it.")
         if own != 1:
-            fields.notes.add(f"have their loss multiplied by their `{fields.name(key)}` (--columns can drop it)")
+            notify(
+                f"A row's loss is multiplied by its `{fields.name(key)}`. If that is not meant, drop it with --columns."
+            )
     return weight
 
 
 def _token_weights(fields: Fields, count: int) -> list[float] | None:
-    """The product of its masks and weights, each of which has a number for each token."""
+    """Return each token's weight: the product of the record's per-token masks and weights. None if it has none."""
     names = [x for x in (*keys.TOKEN_MASKS, *keys.TOKEN_WEIGHTS) if x in fields.left]
     product = [1.0] * count if names else None
     for name in names:
@@ -118,13 +123,13 @@ def _token_weights(fields: Fields, count: int) -> list[float] | None:
         if name in keys.TOKEN_MASKS and not set(weights) <= {0, 1}:
             raise BadRow(f"has a value other than 0 or 1 in `{name}`. Give weights as `loss_scale`")
         if len(weights) != count:
-            raise BadRow(f"has {count} input_ids but {len(weights)} {name}. Give one each")
+            raise BadRow(f"has {count} input_ids but {len(weights)} {name}. Give one value for each token")
         product = [x * (y or 0) for x, y in zip(product or (), weights, strict=True)]
     return product
 
 
 def _tokens(fields: Fields) -> Tokens:
-    """Beside input_ids the text that they came from is harmless."""
+    """Read a record of `input_ids`. Any text columns beside them are ignored, as the text that was tokenised."""
     names = [name for name in ("input_ids", "labels", "attention_mask") if name in fields.left]
     columns = {name: as_structure(fields.take(name)) for name in names}
     if isinstance(fields.left.get("label"), bool):
@@ -134,7 +139,10 @@ def _tokens(fields: Fields) -> Tokens:
         if not isinstance(column, list) or set(map(type, column)) - ({int, bool} if "mask" in name else {int}):
             raise BadRow(f"has `{name}` that is not a list of whole numbers. Mend the row")
         if len(column) != len(ids):
-            raise BadRow(f"has {len(ids)} input_ids but {len(column)} {name}. Give one each, with {IGNORE} to mask")
+            raise BadRow(
+                f"has {len(ids)} input_ids but {len(column)} {name}. "
+                f"Give one value for each token, with {IGNORE} to mask"
+            )
     if not ids:
         raise BadRow("has no input_ids. Remove the row")
     if not all(columns.get("attention_mask", ())):
@@ -171,7 +179,11 @@ def _are_labels_of(labels: list[int], ids: list[int]) -> bool:
 
 
 def _turns_key(fields: Fields) -> str | None:
-    """A usual name, or else the only list of messages in a record that has no other text to train on."""
+    """Return the key that holds the conversation, or None.
+
+    That is a usual name such as `messages`, or else the only list of messages in a record with no other text to train
+    on.
+    """
     if key := fields.one_of(keys.TURNS):
         return key
     if fields.has({*keys.ANSWERS, *keys.PAIRED, *keys.PLAIN}):
@@ -241,7 +253,7 @@ def _answered(fields: Fields) -> Conversation:
     options, reply = take_choices(fields, reply)
     if options:
         prompt, tail = f"{prompt.rstrip()}\n{options}", tail + 1 + len(options.rstrip())
-    # The parts of a reply may have marks of their own.
+    # A reply that is a list of parts is passed on as a list, because each part may have its own mask.
     turns = [*_history(fields), *pair(prompt, value if _are_parts(value := fields.take(answer)) else reply)]
     return conversation_of(fields, turns)._replace(question=(head, tail))
 
@@ -263,7 +275,8 @@ def _plain(fields: Fields) -> str:
             f"has `{paired}`, so it is preference data, for `longspan rlhf`. To train on the preferred reply alone, "
             """give it its role and drop the other: --columns '{"PREFERRED": "answer", "OTHER": "_"}'"""
         )
-    # In a table of mixed layouts a row of plain text has an empty answer too, but then also an empty question.
+    # In a table of mixed layouts, a row of plain text has an empty answer column too. But then it also has an empty
+    # question column.
     is_unanswered = expected in given and not given.keys() & {*keys.QUESTIONS, "input", *keys.TURNS}
     if (asked or is_unanswered) and (expected in given or fields.left.keys() <= KNOWN):
         raise BadRow(f"has no `{fields.name(expected)}` to train on. Add the reply")
@@ -271,17 +284,17 @@ def _plain(fields: Fields) -> str:
         raise BadRow('is one message and not a conversation. Write each row as {"messages": [...]}')
     if not asked and (key := fields.one_of(keys.PLAIN)):
         if isinstance(fields.left[key], list) and len(fields.left[key]) > 1:
-            fields.notes.add(f"have a list as `{fields.name(key)}`, which is joined into one text")
+            notify(f"`{fields.name(key)}` holds a list, which is joined into one text.")
         return fields.text(key)
     raise fields.unknown()
 
 
 class Layout(NamedTuple):
     is_found: Callable[[Fields], bool]
-    read: Callable[[Fields], Example]  # takes the keys that it uses
+    read: Callable[[Fields], Example]  # removes the keys that it uses from `fields.left`
 
 
-# The first that is found reads the record.
+# The first layout that matches reads the record.
 LAYOUTS = [
     Layout(lambda fields: "input_ids" in fields.left, _tokens),
     Layout(lambda fields: _turns_key(fields) is not None, _messages),
@@ -292,7 +305,7 @@ LAYOUTS = [
 
 
 def _repeats(text: Any, parts: list[Any]) -> bool:
-    """Whether `text` is the whole example in a short frame, as in Alpaca's own files, and not a document."""
+    """Whether `text` only repeats the question and answer in a short template, as Alpaca's `text` column does."""
     if not all(isinstance(x, str) for x in (text, *parts)) or len(text) > sum(map(len, parts)) + _FRAME:
         return False
     return text.rstrip().endswith(parts[-1].strip()) and all(part in text for part in parts[:-1])
@@ -303,7 +316,7 @@ def _are_parts(value: Any) -> bool:
 
 
 def _first_answer(fields: Fields, key: str) -> str:
-    """Question sets list the answers that count as right."""
+    """Return the answer as text. If the record lists several right answers, return the first."""
     value, name = fields.left[key], fields.name(key)
     if fields.is_called(key, ["answers"]):
         value = as_structure(value)
@@ -315,11 +328,11 @@ def _first_answer(fields: Fields, key: str) -> str:
         if not value:
             raise BadRow(f"has no answer in `{name}`. Add the reply")
         if any(each != value[0] for each in value):
-            fields.notes.add(f"have several `{name}`, and are trained on the first")
+            notify(f"A row has several `{name}`, and only the first is trained on.")
         value = _unwrapped(value[0])
     return as_text(value, f"`{name}`")
 
 
 def _unwrapped(answer: Any) -> Any:
-    """SQuAD and its like give an answer's text beside its place."""
+    """Return the text of an answer that is an object, as in SQuAD: {"text": ..., "answer_start": ...}."""
     return answer.get("text", answer.get("input_text", answer)) if isinstance(answer, dict) else answer

@@ -1,4 +1,4 @@
-"""The masks and weights by which a row, a turn or a part of one says how much it is trained."""
+"""Reads masks and loss weights, which a row, a turn or a part of a turn can have."""
 
 import math
 from contextlib import suppress
@@ -15,7 +15,7 @@ _MARKING_WORDS = {"mask", "masks", "masked", "weight", "weights", "loss", "train
 
 
 def as_number(value: Any) -> float | None:
-    """A number or a truth value, also as a table's cell spells it. None for anything else."""
+    """Return a number or a boolean as a float, also from text such as "0.5" or "true". None for anything else."""
     if isinstance(value, str):
         value = _WORDS.get(value.strip().lower(), value)
     with suppress(ValueError, TypeError, OverflowError):
@@ -24,7 +24,11 @@ def as_number(value: Any) -> float | None:
 
 
 def weight_of(key: str, value: Any, what: str) -> float:
-    """By one of `keys.WEIGHTS`. A `loss` of 2.31 may be a filter's, and a `weight` of 5 a parcel's."""
+    """Return the loss weight that `value` gives under `key`, which is one of `keys.WEIGHTS`.
+
+    Only the keys in `keys.FACTORS` may hold numbers other than 0 and 1. Under other keys such a number may mean
+    something else: a `loss` of 2.31 may be a data filter's score, and a `weight` of 5 a parcel's weight.
+    """
     weight, found = as_number(value), f"has {preview(value)} as `{key}` in {what}"
     if key in keys.FACTORS:
         if weight is None or not 0 <= weight <= MOST_WEIGHT:
@@ -38,7 +42,7 @@ def weight_of(key: str, value: Any, what: str) -> float:
 
 
 def take_weight(given: dict[str, Any], what: str) -> float | None:
-    """The product of the keys that can weigh a turn or a part, or None if it has none. They are removed."""
+    """Remove the weight keys from a turn or a part, and return their product. None if there are no such keys."""
     found = {key: given.pop(key) for key in keys.WEIGHTS if key in given}
     for key, value in given.items():
         if looks_like_mark(key, value):
@@ -50,7 +54,7 @@ def take_weight(given: dict[str, Any], what: str) -> float | None:
 
 
 def looks_like_mark(key: str, value: Any) -> bool:
-    """By its name and by what it holds: a `weight` of "5 kg" is none."""
+    """Whether a key's name and value both suggest a mask or a loss weight. A `weight` of "5 kg" does not."""
     if is_empty(value) or _MARKING_WORDS.isdisjoint(key.split("_")):
         return False
     return isinstance(value, list | dict) or as_number(value) is not None or "mask" in key

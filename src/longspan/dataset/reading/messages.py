@@ -1,4 +1,4 @@
-"""A list of turns in any common form, as the messages that chat templates take."""
+"""Converts a list of turns, in any common form, into the messages that chat templates take."""
 
 import re
 from collections.abc import Mapping
@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from longspan.batch.row import BadRow
 from longspan.dataset.reading import keys
 from longspan.dataset.reading.marks import take_weight
-from longspan.dataset.reading.media import is_media
 from longspan.dataset.reading.tools import read_calls, read_tools
-from longspan.dataset.reading.values import as_structure, as_text, is_empty, part_text
+from longspan.dataset.reading.values import as_structure, as_text, is_empty, is_media, part_text
+from longspan.utils.notices import notify
 
 Message = dict[str, Any]
 CharRange = tuple[int, int]
@@ -29,26 +29,27 @@ _PAIRS = (("human", "assistant"), ("user", "assistant"), ("input", "output"), ("
 
 
 class Mask(NamedTuple):
-    """What is not trained of a reply that is trained."""
+    """The parts of a trained reply that are excluded from the loss."""
 
-    content: str  # as it was read
-    ranges: tuple[CharRange, ...] = ()  # of it
+    content: str  # the reply's text, as it was read
+    ranges: tuple[CharRange, ...] = ()  # the masked characters of `content`
     reasoning: bool = False
 
 
 class Conversation(NamedTuple):
     messages: list[Message]
-    replies: list[int]  # the assistant messages to train on
+    replies: list[int]  # the indices of the assistant messages to train on
     tools: list[Any] | None = None
-    # Of the last user message, the characters at each end that are the question and not the document.
+    # How many characters at the start and at the end of the last user message are the question, and not the document.
+    # Truncation never cuts them.
     question: tuple[int, int] = (0, 0)
-    marks: Mapping[int, bool] = MappingProxyType({})  # the messages that say themselves whether they are trained
+    marks: Mapping[int, bool] = MappingProxyType({})  # by message index: whether it is trained, if the row says so
     masks: Mapping[int, Mask] = MappingProxyType({})
-    variables: Mapping[str, Any] = MappingProxyType({})  # for the template
-    weights: Mapping[int, float] = MappingProxyType({})  # of the replies whose loss does not count once
+    variables: Mapping[str, Any] = MappingProxyType({})  # passed to the chat template
+    weights: Mapping[int, float] = MappingProxyType({})  # by message index: loss weights other than 1
 
     def after(self, first: Message) -> "Conversation":
-        """With one more message at its start."""
+        """Return the conversation with `first` inserted as its first message."""
         return self._replace(
             messages=[first, *self.messages],
             replies=[index + 1 for index in self.replies],
@@ -62,13 +63,13 @@ class _Part(NamedTuple):
     text: str
     is_reasoning: bool
     mark: bool | None
-    weight: float = 1.0  # if it is trained
+    weight: float = 1.0  # multiplies the loss, if the part is trained
 
 
 class _Turn(NamedTuple):
-    """One or more of the file's messages."""
+    """One message, which may have been joined from several consecutive messages in the file."""
 
-    message: Message  # without its text
+    message: Message  # without its text, which is in `parts`
     parts: list[_Part]
     call_mark: bool | None
     number: int
@@ -110,17 +111,14 @@ def reasoning_of(message: Message) -> str:
     return next((message[key] for key in REASONING if isinstance(message.get(key), str)), "")
 
 
-def read_conversation(
-    turns: list[Message], system: Any, tools: Any, untrained: int = 0, notes: set[str] | None = None
-) -> Conversation:
-    """The first `untrained` turns are context, whoever speaks in them."""
-    notes = set() if notes is None else notes
+def read_conversation(turns: list[Message], system: Any, tools: Any, untrained: int = 0) -> Conversation:
+    """Check the turns and build a conversation. Replies among the first `untrained` turns are only context."""
     if system is not None:
         if turns and str(turns[0].get("role")).lower() == "system":
             raise BadRow("has both a `system` key and a system message. Keep one")
         turns, untrained = [{"role": "system", "content": system}, *turns], untrained + 1
     messages, replies, marks, masks, weights = [], [], {}, {}, {}
-    for index, turn in enumerate(_joined(turns, untrained, notes)):
+    for index, turn in enumerate(_joined(turns, untrained)):
         message, mark, mask = _finished(turn)
         messages.append(message)
         if mark is not None:
@@ -129,11 +127,13 @@ def read_conversation(
             weights[index] = weight
         if message["role"] != "assistant":
             if mask:
-                raise BadRow(f"marks only a part of message {turn.number}, which is no reply. Mark all or none of it")
+                raise BadRow(
+                    f"marks only a part of message {turn.number}, which is not a reply. Mark all or none of it"
+                )
             if message["role"] == "user" and not message["content"].strip():
                 raise BadRow(f"has an empty user message, number {turn.number}. Write the question")
             if mark:
-                notes.add("have a prompt that is marked to be trained on, and is")
+                notify("A prompt is marked for training, so its tokens count in the loss.")
         elif mark is not False and turn.number > untrained:
             if not message["content"].strip() and "tool_calls" not in message:
                 raise BadRow(f"has an empty reply in message {turn.number}. Write the reply")
@@ -145,8 +145,11 @@ def read_conversation(
     return Conversation(messages, replies, read_tools(tools), marks=marks, masks=masks, weights=weights)
 
 
-def _joined(given: list[Message], untrained: int, notes: set[str]) -> list[_Turn]:
-    """A reply may be written as several messages: to mark its parts apart, or for each call."""
+def _joined(given: list[Message], untrained: int) -> list[_Turn]:
+    """Join consecutive assistant messages into one turn.
+
+    Data sets split a reply to mask its parts separately, or to give each tool call a message.
+    """
     turns: list[_Turn] = []
     for number, each in enumerate(given, 1):
         turn, is_call = _turn(each, number), str(each.get("role")).lower().endswith("_call")
@@ -161,7 +164,7 @@ def _joined(given: list[Message], untrained: int, notes: set[str]) -> list[_Turn
                 raise _unlike(number)
             message["tool_calls"] = last.message["tool_calls"] + turn.message["tool_calls"]
         if not is_call:
-            notes.add("have a reply in several messages, which are joined")
+            notify("A reply is written as several messages, which are joined into one.")
         turns.append(_Turn(message, parts + turn.parts, turn.call_mark, number, turn.call_weight))
     return turns
 
@@ -199,7 +202,7 @@ def _turn(given: Message, number: int) -> _Turn:
 
 
 def _part(given: Any, weight: float | None, what: str) -> _Part:
-    """Its own weight outranks its message's."""
+    """Read one part of a message's content. The part's own weight, if it has one, overrides the message's."""
     if not isinstance(given, dict):
         return _weighed(as_text(given, what), False, weight)
     own = take_weight(dict(given), f"a part of {what}")
@@ -213,18 +216,21 @@ def _weighed(text: str, is_reasoning: bool, weight: float | None) -> _Part:
 
 
 def _weight_of(turn: _Turn) -> float:
-    """Of what is trained of it."""
+    """Return the loss weight of a turn. All its trained parts must have the same weight."""
     found = {part.weight for part in turn.parts if part.text and part.mark is not False}
     found |= {turn.call_weight} if "tool_calls" in turn.message and turn.call_mark is not False else set()
     if len(found) > 1:
         raise BadRow(f"weighs the parts of message {turn.number} differently. Give each 0, or one weight for all")
     if found - {1} and turn.message["role"] != "assistant":
-        raise BadRow(f"has a weight other than 0 or 1 in message {turn.number}, which is no reply. Use 0 or 1 there")
+        raise BadRow(f"has a weight other than 0 or 1 in message {turn.number}, which is not a reply. Use 0 or 1 there")
     return found.pop() if found else 1.0
 
 
 def _finished(turn: _Turn) -> tuple[Message, bool | None, Mask | None]:
-    """The message, whether it says that any of it is trained, and what of it is then masked."""
+    """Join a turn's parts into a message.
+
+    Returns the message, whether it is trained (None if the row does not say), and a mask if only some parts are.
+    """
     content, reasoning, ranges = "", "", []
     for part in turn.parts:
         if part.is_reasoning:

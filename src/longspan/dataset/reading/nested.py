@@ -1,4 +1,4 @@
-"""A document with its questions, as one record for each question."""
+"""Expands a record that has a document and several questions into one record for each question."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,17 +10,21 @@ from longspan.dataset.reading.messages import are_turns
 from longspan.dataset.reading.values import as_structure, is_empty
 
 _SHORT_NAMES = {"q": "question", "a": "answer"}
-_PLACEHOLDERS = ("none", "null", "n/a", "nan")  # where a table has a column for the answers of other rows
-_ONE_EACH = (*keys.WEIGHTS, *keys.WEIGHT_LISTS, *keys.VERDICTS, *keys.CHOSEN, *keys.REJECTED)  # if they are lists
+_PLACEHOLDERS = ("none", "null", "n/a", "nan")  # fillers in an answer column that only other rows of the table use
+# If one of these keys holds a list, it needs one value for each question.
+_ONE_EACH = (*keys.WEIGHTS, *keys.WEIGHT_LISTS, *keys.VERDICTS, *keys.CHOSEN, *keys.REJECTED)
 
 
 class Named(NamedTuple):
-    given: dict[str, Any]  # under plain names
-    spelled: dict[str, str]  # how the file spells each
+    given: dict[str, Any]  # the record, with normalised keys
+    spelled: dict[str, str]  # the file's own spelling of each key
 
 
 def each_question(record: Named, columns: Columns) -> Iterator[Named]:
-    """A record that has no list of questions comes back as it is. Lists may be nested, as SQuAD's paragraphs are."""
+    """Yield one record for each question, or the record itself if it has no list of questions.
+
+    Lists may be nested, as SQuAD's questions are inside its paragraphs.
+    """
     present = {key: value for key, value in record.given.items() if not is_empty(value)}
     found = None
     if present.keys().isdisjoint((*keys.TURNS, "input_ids")):
@@ -33,7 +37,7 @@ def each_question(record: Named, columns: Columns) -> Iterator[Named]:
         {key: x for key, x in present.items() if key not in used}, len(children), record.spelled
     )
     shared = {key: value for key, value in present.items() if key not in (*used, *listed)}
-    # The layout must see that a document is missing.
+    # Keep empty document keys, so that the layout can report a missing document.
     empty = {key: value for key, value in record.given.items() if key in keys.DOCUMENTS and key not in present}
     for at, child in enumerate(children):
         beside = shared | {keys.WEIGHT_LISTS.get(key, key): values[at] for key, values in listed.items()}
@@ -44,7 +48,7 @@ def each_question(record: Named, columns: Columns) -> Iterator[Named]:
 
 
 def _for_each_question(beside: dict[str, Any], count: int, spelled: dict[str, str]) -> dict[str, list[Any]]:
-    """The lists that have a value for each of `count` questions."""
+    """Return the keys whose lists have one value for each of the `count` questions, such as `loss_mask`."""
     found = {}
     for key, value in beside.items():
         if key not in (*_ONE_EACH, *keys.REASONING, *keys.CHOICES):
@@ -61,7 +65,10 @@ def _for_each_question(beside: dict[str, Any], count: int, spelled: dict[str, st
 
 
 def _from_lists(present: dict[str, Any], spelled: dict[str, str]) -> tuple[list[str], list[Named]] | None:
-    """A list of questions, beside a list of answers or of chosen and rejected replies."""
+    """Expand a list of questions that stands beside a list of answers, or of chosen and rejected replies.
+
+    Returns the keys that were used and a record for each question, or None if there is no such list.
+    """
     lists = {
         key: found
         for key, value in present.items()
@@ -85,7 +92,10 @@ def _from_lists(present: dict[str, Any], spelled: dict[str, str]) -> tuple[list[
 
 
 def _from_objects(present: dict[str, Any], columns: Columns) -> tuple[list[str], list[Named]] | None:
-    """A list of objects or pairs. Beside an answer of the record's own it is left for the layout to refuse."""
+    """Expand a list of question-and-answer objects or pairs, such as `qas`. Returns as `_from_lists` does.
+
+    If the record also has an answer of its own, the list is left alone, and the layout then refuses the record.
+    """
     if _own_answers(present):
         return None
     for key, value in present.items():
@@ -116,7 +126,7 @@ def _asks(item: dict[str, Any], columns: Columns) -> bool:
 
 def _child(item: dict[Any, Any], columns: Columns) -> Named:
     given, spelled = columns.apply({str(key): value for key, value in item.items()})
-    names = _SHORT_NAMES if "b" not in given else {"q": "question"}  # beside B, A is an option
+    names = _SHORT_NAMES if "b" not in given else {"q": "question"}  # next to a key B, A is an option and not "answer"
     if "input" in given and given.keys().isdisjoint((*keys.QUESTIONS, "q")):
         names = names | {"input": "question"}
     renames = {old: new for old, new in names.items() if new not in given}
@@ -133,7 +143,7 @@ def _are_texts(value: Any) -> bool:
 
 
 def _rows_of(value: Any) -> Any:
-    """`datasets` stores a list of objects as an object of lists."""
+    """Turn an object of equally long lists back into a list of objects. `datasets` stores such lists that way."""
     if not (isinstance(value, dict) and all(isinstance(each, list) for each in value.values())):
         return value
     if len({len(each) for each in value.values()}) != 1:

@@ -1,8 +1,8 @@
-"""The records of one source in its files' order, and the examples in them."""
+"""Reads the records of one source in file order, and the examples in them."""
 
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -19,30 +19,32 @@ from longspan.dataset.sources.code_base import is_joined, joined_record
 from longspan.dataset.sources.find import Name
 from longspan.options.schema import DatasetOptions
 from longspan.utils.errors import Refused
+from longspan.utils.notices import collected, notify
 from longspan.utils.text import counted
 
-Numbered = tuple[int, Record]  # with the number of its file
-Reader = Callable[[dict[str, Any], Mapping[str, str], set[str]], Reading]
+Numbered = tuple[int, Record]  # a record with the index of its file
+Reader = Callable[[dict[str, Any], Mapping[str, str]], Reading]
 Completer = Callable[[dict[str, Any]], dict[str, Any]]
 
-_REPORT_ROWS, _REPORT_SIZE = 64, 2**16  # progress is told after so many records, or one of so many characters
+# Progress is reported every 64 records, and at each record larger than 2**16 characters.
+_REPORT_ROWS, _REPORT_SIZE = 64, 2**16
 
 
 class Origin(NamedTuple):
     file: int
-    number: int  # of its line or row in the file
-    record: int  # among those that are read, from 0
-    question: int = 0  # in a record that has several, from 1
+    number: int  # the line or row number in the file
+    record: int  # the record's index among all that are read from the source
+    question: int = 0  # the question's number, from 1, if the record has several
 
 
 class Found(NamedTuple):
-    """One example, or why there is none."""
+    """One example, or the reason why a record gives none."""
 
     origin: Origin
     size: int  # in characters, roughly
-    reading: Reading | BadRow | None  # None if it is left out, as a note says
+    reading: Reading | BadRow | None  # None if the record is left out; a notice then says why
     named: Named
-    notes: set[str]
+    notices: Sequence[str] = ()  # collected while this example was read. The caller counts them or drops them
 
 
 @dataclass
@@ -50,15 +52,14 @@ class Records:
     name: Name
     files: Sequence[File]
     options: DatasetOptions
-    report: Callable[[float], None]  # given the share that is read
-    notes: list[str] = field(default_factory=list)
+    report: Callable[[float], None]  # is called with the share of the source that has been read
 
     def __post_init__(self) -> None:
         self.columns = Columns(self.options.columns, KNOWN)
         self.is_joined = is_joined(self.name.place, self.options)
 
     def __iter__(self) -> Iterator[Numbered]:
-        """Each at most once, also if the name asks for more than there are."""
+        """Yield the records, or a random `#N` of them. None is repeated here: `mix.py` does that if N is too large."""
         if (count := self.name.sample) is None:
             return self._all()
         if not count:
@@ -68,9 +69,10 @@ class Records:
         return (record for index, record in enumerate(self._all()) if index in chosen)
 
     def examples(self, completed: Completer = lambda given: given, read: Reader = read_example) -> Iterator[Found]:
-        """`completed` may add to a record before `read` tells its layout.
+        """Yield the source's examples. `completed` may add keys to a record before `read` recognises its layout.
 
-        The source is read once more if a record cannot be judged without the others.
+        If a record cannot be judged without the others (see `clues.py`), the source is scanned a second time. That
+        scan's notices about records are dropped, so they are not counted twice.
         """
 
         @cache
@@ -95,24 +97,24 @@ class Records:
             try:
                 named = Named(*self.columns.apply(found := record.read()))
                 if found and all(map(is_empty, found.values())):
-                    yield Found(origin, 0, None, named, {"are empty, and left out"})
+                    yield Found(origin, 0, None, named, ["An empty row is left out."])
                     continue
                 questions = list(each_question(named, self.columns))
             except BadRow as error:
-                yield Found(origin, 0, _bare(error), named, set())
+                yield Found(origin, 0, _bare(error), named)
                 continue
             for number, each in enumerate(questions, 1):
-                notes: set[str] = set()
-                reading = _reading(each, completed, read, notes)
+                with collected() as notices:  # never yield inside this block: the caller's notices would land in it
+                    reading = _reading(each, completed, read)
                 own = origin._replace(question=number if len(questions) > 1 else 0)
-                yield Found(own, record.size, reading, each, notes)
+                yield Found(own, record.size, reading, each, notices)
 
     def place(self, file: int, number: int, question: int = 0) -> str:
         return place_in(*self.units[file], number, question)
 
     @cached_property
     def units(self) -> list[tuple[str, str]]:
-        """The name of each file, and what its records are counted in."""
+        """Each file's name, and the word for a position in it: "line" or "row"."""
         return [(self.name.place, "")] if self.is_joined else [(file.name, unit_of(file)) for file in self.files]
 
     def _all(self) -> Iterator[Numbered]:
@@ -120,18 +122,18 @@ class Records:
             return plain_name(column) in KNOWN or plain_name(column) in self.columns.sources
 
         if self.is_joined:
-            yield 0, joined_record(self.name.place, self.files, self.options.dataset_encoding, self.notes)
+            yield 0, joined_record(self.name.place, self.files, self.options.dataset_encoding)
             return
         empty = []
         for index, file in enumerate(self.files):
             count = 0
-            for count, record in enumerate(read_records(file, self.options.dataset_encoding, self.notes, is_known), 1):
+            for count, record in enumerate(read_records(file, self.options.dataset_encoding, is_known), 1):
                 if count % _REPORT_ROWS == 1 or record.size > _REPORT_SIZE:
                     self.report((index + file.share_read) / len(self.files))
                 yield index, record
             empty += [] if count else [file.name]
         if empty:
-            self.notes.append(f"No rows in {counted(len(empty), 'file')}, first {empty[0]}.")
+            notify(f"No rows in {counted(len(empty), 'file')}, first {empty[0]}.")
 
 
 def place_in(name: str, unit: str, number: int, question: int) -> str:
@@ -142,16 +144,16 @@ def _clues_of(found: Found) -> Clues:
     return (found.reading.clues if isinstance(found.reading, Reading) else None) or Clues()
 
 
-def _reading(named: Named, completed: Completer, read: Reader, notes: set[str]) -> Reading | BadRow | None:
+def _reading(named: Named, completed: Completer, read: Reader) -> Reading | BadRow | None:
     try:
-        return read(completed(named.given), named.spelled, notes)
+        return read(completed(named.given), named.spelled)
     except LeftOut as why:
-        notes.add(str(why))
+        notify(str(why))
         return None
     except BadRow as error:
         return _bare(error)
 
 
 def _bare(error: BadRow) -> BadRow:
-    """Without its traceback, which would keep the record in memory."""
+    """Copy the error without its traceback, which would keep the record in memory."""
     return type(error)(str(error))

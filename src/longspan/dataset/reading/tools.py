@@ -1,4 +1,4 @@
-"""Tool schemas and calls in any common form, as chat templates take them."""
+"""Converts tool schemas and tool calls, in any common form, into the form that chat templates take."""
 
 import re
 from typing import Any
@@ -34,7 +34,7 @@ def read_calls(given: Any, what: str) -> list[dict[str, Any]]:
 
 
 def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
-    """As servers pass it to a template. A built-in tool has a type of its own, and stays as it is."""
+    """Wrap a bare schema as {"type": "function", "function": ...}, as servers do. Built-in tools are unchanged."""
     if "function" in tool or "name" not in tool or tool.get("type", "function") != "function":
         return tool
     function = {"parameters" if key in _SCHEMAS else key: value for key, value in tool.items() if key != "type"}
@@ -42,7 +42,7 @@ def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 def _call(call: Any, what: str) -> dict[str, Any]:
-    """Arguments become an object, since templates write them as JSON and would escape JSON text a second time."""
+    """Normalise a tool call. Arguments in JSON text are parsed, or the template would escape them a second time."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow(f"has `tool_calls` in {what} that are not a list of calls. Give each a function's `name`")

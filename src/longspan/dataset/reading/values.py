@@ -1,4 +1,4 @@
-"""The text or the list in a cell, however a format has stored it."""
+"""Tells what a cell holds, however the file format stored it: text, a list, or the name of a picture or file."""
 
 import ast
 import json
@@ -20,7 +20,14 @@ _NUMPY = re.compile(
     re.DOTALL,
 )
 _OF_EXAMPLES = re.compile(r"""\s*\[\s*\{.{0,200}?['"](role|from|content|question|answer|q)['"]\s*:""", re.DOTALL)
-_PARSING = threading.Lock()  # that parser is not safe for threads in Python 3.11
+_PARSING = threading.Lock()  # `ast.literal_eval` is not thread-safe in Python 3.11
+_MEDIA_KEY = re.compile(
+    r"(^|_)(images?|imgs?|pictures?|photos?|screenshots?|videos?|audios?|pixel_values|input_features)"
+    r"_?([0-9]*|urls?|uris?|paths?|files?|names?|filenames?|bytes|data|base64|b64|grid_thw|embeds|features)$"
+)
+_MEDIA_FILE = "png|jpe?g|gif|webp|bmp|tiff?|heic|mp[34]|mov|avi|mkv|webm|wav|flac|ogg|m4a"
+_TEXT_FILE = "pdf|docx?|odt|rtf|txt|md|markdown|html?|epub|pptx?|xlsx?|eml"
+_MOST_WORDS = 10  # in a file name. A longer text is a sentence that happens to end in a file name
 
 
 def is_empty(value: Any) -> bool:
@@ -52,7 +59,7 @@ def part_text(part: dict[str, Any], what: str) -> str:
 
 
 def preview(value: Any) -> str:
-    """A few characters of a value, by which a user can tell a column."""
+    """Return the first few characters of a value, so that a user can recognise the column in a message."""
     if isinstance(value, bool | int | float):
         return json.dumps(value)[:_PREVIEW]
     text = value[:_PREVIEW] if isinstance(value, str) else reprlib.repr(value)[:_PREVIEW]
@@ -60,7 +67,7 @@ def preview(value: Any) -> str:
 
 
 def as_structure(value: Any) -> Any:
-    """A table's cell holds a list or an object as JSON, or as Python prints it. Any other text stays as it is."""
+    """Parse text that spells a list or an object, in JSON or as Python prints it. Return other values unchanged."""
     if not isinstance(value, str) or value.lstrip()[:1] not in ("[", "{"):
         return value
     with suppress(BadRow):
@@ -74,7 +81,7 @@ def as_structure(value: Any) -> Any:
 
 
 def is_broken_list(value: Any) -> bool:
-    """Whether it is text that begins as a list of messages or questions does, and is cut short or garbled."""
+    """Whether the value is text that starts like a list of messages or questions, but cannot be parsed."""
     return isinstance(value, str) and bool(_OF_EXAMPLES.match(value)) and isinstance(as_structure(value), str)
 
 
@@ -82,3 +89,27 @@ def _as_python(found: re.Match[str]) -> str:
     if found["value"] == "...":  # NumPy has left out the middle of a long list, so the text must not parse
         return "?"
     return (found["value"] or "") + ("," if found["gap"] else "")
+
+
+def is_media(key: str, value: Any) -> bool:
+    """Whether the key's name or its value refers to a picture, video or sound. A flag like `has_image` does not."""
+    if isinstance(value, bool | int | float) or (isinstance(value, str) and _is_number_or_switch(value)):
+        return False
+    return (bool(_MEDIA_KEY.search(key)) and not is_blank(as_structure(value))) or _names_file(value, _MEDIA_FILE)
+
+
+def names_document(value: Any) -> bool:
+    """Whether the value is only a file name or a web address, and not a document's text."""
+    is_address = isinstance(value, str) and re.fullmatch(r"\s*(https?|s3|gs|file)://\S+\s*", value)
+    return bool(is_address) or _names_file(value, f"{_TEXT_FILE}|{_MEDIA_FILE}")
+
+
+def _names_file(value: Any, endings: str) -> bool:
+    if isinstance(value := as_structure(value), list):
+        return bool(value) and all(isinstance(each, str) and _names_file(each, endings) for each in value)
+    found = isinstance(value, str) and re.fullmatch(rf"\s*(.{{1,400}}\.({endings}))\s*", value, re.IGNORECASE)
+    return bool(found and len(found[1].split()) <= _MOST_WORDS)
+
+
+def _is_number_or_switch(cell: str) -> bool:
+    return cell.isdigit() or cell.lower() in ("true", "false", "yes", "no")

@@ -1,6 +1,6 @@
-"""Rows that begin alike are computed together.
+"""Prefix sharing: rows with a common prefix run together, so that the prefix is computed once.
 
-`calls.py` makes trees of one step's rows, and deals them out. `groups.py` finds long common beginnings in a whole
-data set, for `--group_by_prefix`. `saving.py` says beforehand what both will save, and `order.py` chooses a step's
-size and whether to group.
+`calls.py` builds prefix trees from one step's rows and divides them among the data-parallel groups. `groups.py` finds
+long shared prefixes in a whole data set, for `--group_by_prefix`. `saving.py` estimates how many tokens both will save.
+`order.py` chooses the rows per step, the number of epochs and whether to group.
 """

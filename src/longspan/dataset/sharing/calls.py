@@ -1,4 +1,4 @@
-"""The calls of the model that a step's rows make, for each data-parallel group."""
+"""Divides a step's rows into calls of the model (forward passes), for each data-parallel group."""
 
 import heapq
 from collections.abc import Callable, Iterator, Sequence
@@ -17,12 +17,14 @@ Unit = Sequence[Row]  # rows that must stay in one call
 
 class Call(NamedTuple):
     rows: Sequence[Row]
-    computed: int  # tokens
-    batches: Sequence[int] | None = None  # of a tree: the batch of each row, for the balance loss. None for one batch
+    computed: int  # tokens to compute, with each shared prefix counted once
+    # In a prefix tree, the batch that each row belongs to, for the load-balancing loss. None if the call is one
+    # ordinary batch.
+    batches: Sequence[int] | None = None
 
     @property
     def documents(self) -> list[Row]:
-        """Those of a pair follow each other."""
+        """The call's sequences, with packs and preference pairs taken apart. The two of a pair are adjacent."""
         return [document for row in self.rows for document in row.documents()]
 
     @property
@@ -32,14 +34,20 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True)
 class SharingRules:
-    fits: Callable[[int, int], bool] = lambda *_: True  # a tree of so many tokens, whose longest row has so many
-    rope_class: Callable[[int], int] = lambda _: 0  # of a row's length: equal where the RoPE frequencies are
-    keeps_batches: bool = False  # the balance loss is defined on a batch, so none may be divided
-    keeps_pairs: bool = False  # the rows are pairs, and not packs
+    # Whether a prefix tree fits in memory, given its tokens and the length of its longest row.
+    fits: Callable[[int, int], bool] = lambda *_: True
+    # Maps a row's length to a number that is equal for lengths with the same RoPE frequencies.
+    rope_class: Callable[[int], int] = lambda _: 0
+    keeps_batches: bool = False  # never divide a batch, because the load-balancing loss is defined per batch
+    keeps_pairs: bool = False  # the rows are preference pairs, whose two sequences must stay in one call
 
 
 def plan_calls(rows: Sequence[Row], batch_size: int, groups: int, rules: SharingRules | None) -> list[list[Call]]:
-    """Rows that share nothing stay in batches of `batch_size`. Nothing is computed of a call without labels."""
+    """Return the calls of each data-parallel group for one step.
+
+    If the rows share no prefix, or `rules` is None, each call is a batch of `batch_size` rows. A batch without labels
+    is skipped.
+    """
     hands = [
         [Call(x, sum(map(len, x))) for x in split(hand, batch_size) if _is_trained(x)] for hand in deal(rows, groups)
     ]
@@ -57,14 +65,17 @@ def plan_calls(rows: Sequence[Row], batch_size: int, groups: int, rules: Sharing
     if sum(forest.computed for forest in forests) == sum(len(row) for unit in units for row in unit):
         return hands
     usual = max(call.computed for call in batches)
-    if rules.keeps_pairs:  # which are planned for with their prompt once
+    if rules.keeps_pairs:  # the memory plan counts a pair's prompt once
         usual = max(sum(_Tree([row.documents()]).computed for row in call.rows) for call in batches)
     parts = [part for forest in forests for tree in forest.apart() for part in _fitting(tree, usual, rules)]
     return [list(_joined(hand, usual, rules)) for hand in _balanced(parts, groups)]
 
 
 class _Tree:
-    """One or several. Its units are in the order of the stream, each where its longest row is."""
+    """One prefix tree, or several, over some units.
+
+    The units are sorted by the position of their longest row in the tree's depth-first order.
+    """
 
     def __init__(self, units: Sequence[Unit]) -> None:
         rows, longest = [row for unit in units for row in unit], [max(unit, key=len) for unit in units]
@@ -78,21 +89,21 @@ class _Tree:
         self.computed, self.longest = computed(branches), max(map(len, longest))
 
     def apart(self) -> list["_Tree"]:
-        """The parts that share nothing with each other."""
+        """Split into the trees that share no prefix with each other."""
         parts: dict[int, list[Unit]] = {}
         for number, unit in zip(self._trees.tolist(), self.units, strict=True):
             parts.setdefault(number, []).append(unit)
         return [self] if len(parts) == 1 else list(map(_Tree, parts.values()))
 
     def halves(self) -> list["_Tree"]:
-        """Cut where the larger half is least. The second computes again what it had from the first."""
+        """Split in two so that the larger half is as small as possible. Both halves compute the prefix they share."""
         before = self._own.cumsum()[:-1]
         at = 1 + int(np.maximum(before, self.computed - before + self._shared[1:]).argmin())
         return [_Tree(self.units[:at]), _Tree(self.units[at:])]
 
 
 def _forests(units: Sequence[Unit], rules: SharingRules) -> list[_Tree]:
-    """One for each class of RoPE frequencies."""
+    """Build one `_Tree` for each set of RoPE frequencies, since rows with different ones cannot share a prefix."""
     alike: dict[int, list[Unit]] = {}
     for unit in units:
         alike.setdefault(rules.rope_class(max(map(len, unit))), []).append(unit)
@@ -100,7 +111,11 @@ def _forests(units: Sequence[Unit], rules: SharingRules) -> list[_Tree]:
 
 
 def _fitting(tree: _Tree, usual: int, rules: SharingRules) -> Iterator[_Tree]:
-    """A call of the `usual` size has to fit anyway."""
+    """Halve the tree until each part fits in memory.
+
+    A part of up to `usual` tokens is never halved: that is the size of the largest ordinary batch, which must fit
+    anyway.
+    """
     if len(tree.units) == 1 or tree.computed <= usual or rules.fits(tree.computed, tree.longest):
         yield tree
     else:
@@ -109,7 +124,10 @@ def _fitting(tree: _Tree, usual: int, rules: SharingRules) -> Iterator[_Tree]:
 
 
 def _balanced(trees: list[_Tree], groups: int) -> list[list[_Tree]]:
-    """The busiest group's largest tree is halved for as long as that shortens the step or a group is idle."""
+    """Divide the trees evenly among the data-parallel groups.
+
+    The busiest group's largest tree is halved for as long as that shortens the step or some group has no work.
+    """
     hands = _dealt(trees, groups)
     while groups > 1 and (divisible := [tree for tree in max(hands, key=_load) if len(tree.units) > 1]):
         trees = [tree for tree in trees if tree is not divisible[0]] + divisible[0].halves()
@@ -121,7 +139,7 @@ def _balanced(trees: list[_Tree], groups: int) -> list[list[_Tree]]:
 
 
 def _dealt(trees: list[_Tree], groups: int) -> list[list[_Tree]]:
-    """The largest first, each to the group with the least work so far."""
+    """Assign trees to data-parallel groups: the largest first, each to the group with the least work so far."""
     hands: list[list[_Tree]] = [[] for _ in range(groups)]
     loads = [(0, group) for group in range(groups)]
     for tree in sorted(trees, key=lambda tree: -tree.computed):
@@ -132,7 +150,7 @@ def _dealt(trees: list[_Tree], groups: int) -> list[list[_Tree]]:
 
 
 def _joined(trees: list[_Tree], usual: int, rules: SharingRules) -> Iterator[Call]:
-    """Small trees go together, up to the `usual` size of a call."""
+    """Turn trees into calls. Small trees are combined into one call of up to `usual` tokens."""
     calls: list[list[_Tree]] = []
     room, rope_class = 0, 0
     for tree in trees:

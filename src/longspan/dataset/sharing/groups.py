@@ -1,7 +1,7 @@
-"""Which rows of a data set have a long beginning in common, from one pass that holds one row at a time.
+"""Finds the rows of a data set that share a long prefix, in one pass that holds one row at a time.
 
-Each row gets a hash of its beginning at a few lengths, which are the same for all rows. Rows with an equal hash are in
-one group. A beginning that every row has, such as a system prompt, tells none apart and does not count.
+Each row's prefix is hashed at a few fixed lengths (64, 76, 91, ... tokens). Rows with an equal hash form a group. A
+prefix that every row has, such as a system prompt, is ignored, since it would put all rows in one group.
 """
 
 import hashlib
@@ -16,13 +16,15 @@ from longspan.batch.row import Row
 
 Numbers = NDArray[np.int64]
 
-LONG = 64  # tokens
-_LEAST_SHARE = 0.4  # of a row. With four lengths to each doubling, half of it is always enough
+LONG = 64  # the shortest prefix that counts, in tokens
+# A prefix must be this share of its row. There are four lengths per doubling, so a prefix of half the row is always
+# found.
+_LEAST_SHARE = 0.4
 _LENGTHS = np.unique(np.round(LONG * 2 ** np.arange(0, 26, 0.25)).astype(np.int64))
 
 
 def prefix_groups(rows: Sequence[Row], lengths: Numbers) -> Numbers:
-    """A number for each row. They count from 0, in the order of the groups' first rows."""
+    """Return a group number for each row. Groups are numbered from 0, in the order of their first rows."""
     owners, hashes, depths = array("q"), array("q"), array("q")
     common: Tokens | None = None
     for number in np.flatnonzero(lengths >= LONG).tolist():
@@ -37,7 +39,10 @@ def prefix_groups(rows: Sequence[Row], lengths: Numbers) -> Numbers:
 
 
 def connected(count: int, rows: Numbers, keys: Numbers) -> Numbers:
-    """Groups of `count` rows, where each of `rows` has that key, and rows with a key in common are in one group."""
+    """Return a group number for each of `count` rows, such that rows with a key in common are in the same group.
+
+    Row `rows[i]` has the key `keys[i]`. A row may have several keys, so the groups are connected components.
+    """
     firsts, keys = np.arange(count), np.unique(keys, return_inverse=True)[1]
     while True:
         of_key, before = np.full(len(keys), count), firsts.copy()
@@ -50,7 +55,7 @@ def connected(count: int, rows: Numbers, keys: Numbers) -> Numbers:
 
 
 def beginning_hashes(ids: Tokens) -> Iterator[tuple[int, int]]:
-    """The length and the hash of each of its long beginnings."""
+    """Yield the length and hash of each prefix of `ids` that is long enough to count."""
     digest, done = hashlib.sha256(), 0
     for depth in _LENGTHS[slice(*_LENGTHS.searchsorted([int(_LEAST_SHARE * len(ids)), len(ids) + 1]))].tolist():
         digest.update(ids[done:depth].tobytes())

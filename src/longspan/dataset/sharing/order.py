@@ -1,4 +1,4 @@
-"""The defaults that follow from the rows: how many are in a step, how often they are seen, and in what order.
+"""Chooses the defaults that depend on the data: rows per step, number of epochs, and grouping by prefix.
 
 docs/performance.md has the measurements behind the numbers.
 """
@@ -20,14 +20,15 @@ Workload = TypeVar("Workload", bound=WorkloadOptions)
 
 SETTLED = ("gradient_accumulation_steps", "num_train_epochs", "group_by_prefix")
 _ENOUGH_UPDATES, _MOST_EPOCHS = 100, 10
-_FEWEST_UPDATES, _FEWEST_OF_PREFERENCE = 50, 30  # below these, a run says that it may not learn
-_WORTH_GROUPING = 2 / 3  # of the tokens that are computed without it
+_FEWEST_UPDATES, _FEWEST_OF_PREFERENCE = 50, 30  # fewer updates give a notice, in `sft` and in `rlhf`
+_WORTH_GROUPING = 2 / 3  # `auto` groups rows if that leaves at most this share of the tokens to compute
 
 
 def step_size(data: Data, options: SamplerOptions, asked: SamplerOptions, groups: int) -> int:
-    """The rows in a step, over all data-parallel `groups`. `options` are resolved, and `asked` are the user's own.
+    """Return the number of rows in a step, summed over all data-parallel `groups`.
 
-    A small data set gets fewer, whatever the devices, so that it still makes enough updates.
+    A small data set gets smaller steps, whatever the number of devices, so that the run still makes about 100 updates.
+    `options` have their defaults filled in, and `asked` are the options as the user gave them.
     """
     batch = options.per_device_train_batch_size
     small = max(1, int(len(data.train) * asked.num_train_epochs / _ENOUGH_UPDATES / batch)) * batch
@@ -36,7 +37,7 @@ def step_size(data: Data, options: SamplerOptions, asked: SamplerOptions, groups
 
 
 def with_epochs(data: Data, options: Workload, asked: SamplerOptions, size: int) -> Workload:
-    """More of them, where even the smallest steps leave too few updates to learn replies."""
+    """Raise the default number of epochs, up to 10, if supervised tuning would make fewer than 100 updates."""
     is_chosen = asked.gradient_accumulation_steps or asked.max_steps or "num_train_epochs" in asked.model_fields_set
     if is_chosen or options.objective.compares or options.is_pretraining or not data.train:
         return options
@@ -45,13 +46,16 @@ def with_epochs(data: Data, options: Workload, asked: SamplerOptions, size: int)
 
 
 def with_steps(data: Data, options: Workload, size: int, groups: int, rules: SharingRules) -> tuple[Data, Workload]:
-    """The options for steps of `size` rows, with `group_by_prefix` decided, and the data packed to suit."""
+    """Set gradient accumulation for steps of `size` rows, and decide `--group_by_prefix auto`.
+
+    If rows are now grouped, packed data is packed again by group.
+    """
     calls = math.ceil(size / options.per_device_train_batch_size / groups)
     options = options.updated(gradient_accumulation_steps=calls)
     if options.group_by_prefix != "auto":
         return data, options
     is_worth = False
-    if data.train and options.dataset_shuffle and shares(options):  # without shuffling, the order is the user's
+    if data.train and options.dataset_shuffle and shares(options):  # unshuffled rows keep the user's order
         saving = find_saving(data, options, size, 1, rules)
         is_worth = saving.grouped_share <= _WORTH_GROUPING * saving.share
     if is_worth and isinstance(data.train, Packed) and options.max_length:
@@ -60,7 +64,7 @@ def with_steps(data: Data, options: Workload, size: int, groups: int, rules: Sha
 
 
 def notify_too_few_updates(steps: Steps, options: WorkloadOptions) -> None:
-    """A notice, unless the user has named that number of steps."""
+    """Give a notice if the run makes too few updates to learn much, unless the user has set `--max_steps`."""
     fewest = _FEWEST_OF_PREFERENCE if options.objective.compares else _FEWEST_UPDATES
     if options.max_steps or steps.total >= fewest:
         return

@@ -1,4 +1,4 @@
-"""What sharing will save, from some steps of the first epoch."""
+"""Estimates how many tokens prefix sharing will save, from a sample of the first epoch's steps."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,19 +10,19 @@ from longspan.dataset.sharing.calls import SharingRules, plan_calls
 from longspan.options.schema import SamplerOptions, WorkloadOptions
 from longspan.utils.text import percent
 
-_WORTH_GROUPING = 0.9  # of the work that is left without it
-_MOST_STEPS, _MOST_TOKENS = 64, 2**23  # that are read
+_WORTH_GROUPING = 0.9  # grouping is reported only if it leaves less than this share of the tokens to compute
+_MOST_STEPS, _MOST_TOKENS = 64, 2**23  # the size of the sample
 
 
 class Saving(NamedTuple):
-    """Shares are of tokens computed, over the tokens in rows that have labels."""
+    """The effect of prefix sharing. A share is the tokens computed, divided by all tokens in rows with labels."""
 
     share: float  # with --share_prefix true
-    grouped_share: float  # with --group_by_prefix true too, if that is worth a change of order
+    grouped_share: float  # with --group_by_prefix true too; equal to `share` if grouping gains little
     largest_call: int  # tokens
 
     def result(self, options: WorkloadOptions) -> dict[str, float]:
-        """As `data` and `plan` write it."""
+        """Return the shares as they appear in the JSON output of `data` and `plan`."""
         share, grouped = (self.share, self.grouped_share) if shares(options) else (1.0, 1.0)
         return {"computed_share": share, "computed_share_if_grouped": grouped}
 
@@ -40,7 +40,7 @@ def rules_for(
 
 
 def find_saving(data: Data, options: WorkloadOptions, step_size: int, groups: int, rules: SharingRules) -> Saving:
-    """For steps of `step_size` rows over so many data-parallel `groups`."""
+    """Estimate the saving for steps of `step_size` rows, divided among `groups` data-parallel groups."""
 
     def sample(rows: Rows, options: SamplerOptions) -> tuple[float, int]:
         steps, computed, tokens, largest = Steps(rows, options, step_size), 0, 0, 0
@@ -63,20 +63,25 @@ def find_saving(data: Data, options: WorkloadOptions, step_size: int, groups: in
 
 
 def describe_saving(saving: Saving, options: WorkloadOptions, steady: int | None, longest: int) -> str | None:
-    """None if no rows begin alike. Beyond the `steady` length, RoPE's frequencies follow a row's length."""
+    """Return the summary's line on prefix sharing, or None if there is nothing to say.
+
+    `steady` is the length beyond which the model's RoPE frequencies depend on a row's length.
+    """
     gains = saving.grouped_share < saving.share
     if options.share_prefix and steady and longest > steady:
-        limit = f"; beyond {steady:,} tokens a row's length changes RoPE, and rows for which that differs run apart"
+        limit = f"; beyond {steady:,} tokens RoPE depends on a row's length, and rows with different RoPE cannot share"
     elif saving.share < 1 or gains:
         limit = ""
     else:
         return None
     if not options.is_tiled:
-        said = f"none (the stock engine cannot); --engine tiled would compute {percent(saving.share)} of the tokens"
+        said = (
+            f"none (the stock engine cannot share); --engine tiled would compute {percent(saving.share)} of the tokens"
+        )
     elif not options.share_prefix:
-        said = f"none (set by share_prefix); with it, {percent(saving.share)} of the tokens would be computed"
+        said = f"none (--share_prefix false); sharing would compute {percent(saving.share)} of the tokens"
     else:
-        said = f"about {percent(saving.share)} of the tokens are computed: what a step's rows begin with alike, once"
+        said = f"about {percent(saving.share)} of the tokens are computed, since shared prefixes run once per step"
     if gains:
         said += f"; with --group_by_prefix true, {percent(saving.grouped_share)}"
     return said + limit

@@ -1,4 +1,4 @@
-"""`--join_files`: a folder or a pattern as one long document, each file under its path."""
+"""`--join_files`: joins the files of a folder or pattern into one long document, each headed by its path."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -9,21 +9,21 @@ from pathspec import GitIgnoreSpec
 
 from longspan.batch.row import BadRow
 from longspan.dataset.formats import files
-from longspan.dataset.formats.encodings import check_text
-from longspan.dataset.formats.files import File, Record
+from longspan.dataset.formats.files import File, Record, check_text
 from longspan.options.schema import DataOptions, HubOptions
 from longspan.utils.errors import Refused
+from longspan.utils.notices import notify
 from longspan.utils.text import counted, some
 
 CODE = (
     *(".py", ".ipynb", ".js", ".jsx", ".ts", ".tsx", ".c", ".h", ".cc", ".cpp", ".hpp", ".cu", ".rs", ".go", ".java"),
     *(".kt", ".scala", ".cs", ".swift", ".rb", ".php", ".lua", ".sh", ".sql", ".r", ".jl", ".hs", ".ml", ".vue"),
 )
-_SNIFFED = 2**13  # bytes in which git too looks for a NUL
+_SNIFFED = 2**13  # a NUL in this many first bytes marks a binary file, as in git
 
 
 def is_joined(place: str, options: HubOptions) -> bool:
-    """A single file and a data set on a hub are read as they always are, so that they can be mixed in."""
+    """Whether `--join_files` applies to this source. Single files and hub data sets are still read as rows."""
     return (
         isinstance(options, DataOptions)
         and options.join_files
@@ -32,8 +32,8 @@ def is_joined(place: str, options: HubOptions) -> bool:
     )
 
 
-def files_to_join(place: str, matches: Sequence[Path], notes: list[str]) -> list[File]:
-    """Those of `matches`, or in them, that git would not ignore. Hidden files may hold secrets, and stay out too."""
+def files_to_join(place: str, matches: Sequence[Path]) -> list[File]:
+    """List the files in or under `matches`, without links, git-ignored files and hidden files (they may be secret)."""
     root, left_out = _root(place), []
     ignores = _Ignores(root)
 
@@ -48,13 +48,13 @@ def files_to_join(place: str, matches: Sequence[Path], notes: list[str]) -> list
 
     found = sorted({path for match in matches for path in walk(match)})
     if left_out := sorted(set(left_out) - {".git", ".gitignore"}):
-        notes.append(f"Left out of {place} as hidden, linked or in .gitignore: {some(left_out)}.")
+        notify(f"Left out of {place} as hidden, linked or in .gitignore: {some(left_out)}.")
     if not found:
         raise Refused(f"{place} has no files to join that are not hidden or in .gitignore. Check the path.")
     return [File(path, str(path)) for path in found]
 
 
-def joined_record(place: str, found: Sequence[File], legacy: str | None, notes: list[str]) -> Record:
+def joined_record(place: str, found: Sequence[File], legacy: str | None) -> Record:
     root, texts, size, unread = _root(place), [], 0, []
     for file in found:
         path = file.path.relative_to(root).as_posix()
@@ -65,18 +65,18 @@ def joined_record(place: str, found: Sequence[File], legacy: str | None, notes: 
         if (size := size + len(text)) > files.LONGEST_ROW:
             raise files.too_long(place)
     if unread:
-        notes.append(
+        notify(
             f"Left out {counted(len(unread), 'file')} of {place} that is not UTF-8 text (see --dataset_encoding): "
             f"{some(unread)}."
         )
     if not texts:
         raise Refused(f"{place} has no text files to join. Check the path.")
-    notes.append(f"Joined {counted(len(texts), 'file')} of {place} into one document.")
+    notify(f"Joined {counted(len(texts), 'file')} of {place} into one document.")
     return Record(0, size, lambda: {"text": "\n".join(texts)})
 
 
 def _text_of(file: File, path: str, legacy: str | None) -> str | None:
-    """Under its path. None if it is no text."""
+    """Return the file's text with its path as the first line, or None if it is not a text file."""
     with file.raw() as stream:
         start = stream.read(_SNIFFED)
     if b"\0" in start and not start.startswith((b"\xff\xfe", b"\xfe\xff")):
@@ -89,7 +89,7 @@ def _text_of(file: File, path: str, legacy: str | None) -> str | None:
 
 
 def _root(place: str) -> Path:
-    """The folder, or the part of a pattern before its first wildcard."""
+    """Return the source's folder. For a pattern, that is the folder before its first wildcard."""
     path = Path(place)
     if path.is_dir():
         return path
@@ -98,10 +98,10 @@ def _root(place: str) -> Path:
 
 
 class _Ignores:
-    """The rules of each folder's .gitignore, up to the repository's top. A deeper one outranks a higher one."""
+    """The .gitignore rules of every folder up to the repository's top. A deeper folder's rules take precedence."""
 
     def __init__(self, root: Path) -> None:
-        """`root` was asked for, so it is never ignored itself."""
+        """`root` is the folder that the user named, so it is never ignored itself."""
         self._root = root
         self._top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
         self._rules, self.has = cache(self._read), cache(self._has)
@@ -123,4 +123,4 @@ class _Ignores:
         try:
             return GitIgnoreSpec.from_lines(lines)
         except ValueError as error:
-            raise Refused(f"{lists[-1]} has a line that is no pattern ({error}). Mend it.") from error
+            raise Refused(f"{lists[-1]} has a line that is not a valid pattern ({error}). Mend it.") from error

@@ -1,4 +1,4 @@
-"""From `name[:subset][#N]` to files: one file, a glob, a folder, a zip archive, or a data set on a hub."""
+"""Resolves `name[:subset][#N]` to files. The name is a file, a glob, a folder, a zip archive or a hub id."""
 
 import glob
 import re
@@ -15,6 +15,7 @@ from longspan.dataset.sources.hub import SPLITS, hub_files, is_described
 from longspan.options.schema import HubOptions
 from longspan.utils.errors import Refused, first_line
 from longspan.utils.files import user_path
+from longspan.utils.notices import notify
 from longspan.utils.text import counted, some
 
 _HUB_ID = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
@@ -27,7 +28,7 @@ _METADATA = ("state.json", "dataset_info.json", "dataset_infos.json", "dataset_d
 class Name(NamedTuple):
     place: str  # an absolute path or pattern, or a hub id
     subset: str | None
-    sample: int | None  # of rows
+    sample: int | None  # the N of `#N`: how many records to take
 
     def __str__(self) -> str:
         return (
@@ -36,7 +37,7 @@ class Name(NamedTuple):
 
 
 def parse_name(name: str) -> Name:
-    """A file's own name may hold : or #, so the longest reading that exists wins."""
+    """Split `name[:subset][#N]` into its parts. A file's name may contain : or #, so the longest existing path wins."""
     readings = [Name(name, None, None)]
     if sampled := re.fullmatch(r"(.+)#([0-9]{1,18})", name, re.DOTALL):
         readings.append(Name(sampled[1], None, int(sampled[2])))
@@ -55,28 +56,32 @@ def parse_name(name: str) -> Name:
 
 
 def locate(name: str) -> str:
-    """The name as it reads from any folder, once a local one is known to be there."""
+    """Return the source's name with any local path made absolute. A missing file is refused."""
     return str(parse_name(name))
 
 
-def find_files(name: Name, split: str, options: HubOptions, notes: list[str]) -> list[File]:
-    """`split` is "train" or "validation". It chooses among a data set's parts, never among files that were named."""
+def find_files(name: Name, split: str, options: HubOptions) -> list[File]:
+    """Return a source's files.
+
+    `split` is "train" or "validation". It selects among the files of a folder, an archive or a hub data set. Files that
+    the user named are always taken.
+    """
     path = Path(name.place)
     if is_joined(name.place, options):
-        return files_to_join(name.place, _matches(path), notes)
+        return files_to_join(name.place, _matches(path))
     if _is_for_hub_client(name):
-        found = hub_files(name.place, name.subset, split, options.use_hf, notes)
-        return [file for each in found for file in _unpacked(each, split, notes)]
+        found = hub_files(name.place, name.subset, split, options.use_hf)
+        return [file for each in found for file in _unpacked(each, split)]
     found = []
     for match in _matches(path):
         if not match.is_dir():
             if not match.is_file():
                 raise Refused(f"{match} is not a regular file, and data is read more than once. Save it to a file.")
-            found += _unpacked(File(match, str(match)), split, notes)
-        elif match == path or "**" not in name.place:  # that pattern lists a folder's files by itself
+            found += _unpacked(File(match, str(match)), split)
+        elif match == path or "**" not in name.place:  # a ** pattern already lists the folder's files
             inside = sorted(_walk(match, frozenset()))
             files = [file for x in inside for file in _members(File(x, str(x)))]
-            found += _data_among(files, str(match), split, notes)
+            found += _data_among(files, str(match), split)
     return found
 
 
@@ -84,12 +89,12 @@ def check_files(names: Sequence[str], split: str, options: HubOptions) -> None:
     """Refuse a local file that is missing or in a format that is not read. It downloads and tokenises nothing."""
     for name in map(parse_name, names):
         if not (is_joined(name.place, options) or _is_for_hub_client(name)):
-            for file in find_files(name, split, options, []):
+            for file in find_files(name, split, options):
                 check_format(file)
 
 
 def _is_for_hub_client(name: Name) -> bool:
-    """A hub id, or a folder whose data set card says which files belong to it."""
+    """Whether `hub.py` finds the files: for a hub id, or a folder with a subset or a card that lists its files."""
     path = Path(name.place)
     return not path.is_absolute() or (path.is_dir() and bool(name.subset or is_described(path)))
 
@@ -102,7 +107,7 @@ def _matches(path: Path) -> list[Path]:
 
 
 def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
-    """Through links too, but not round in circles. A broken link is listed, so that it is not lost in silence."""
+    """Yield the folder's files, following links but not link cycles. Broken links are yielded too, to be reported."""
     if (real := folder.resolve()) not in above:
         for path in (x for x in folder.iterdir() if not _is_hidden(PurePosixPath(x.name))):
             if path.is_dir():
@@ -111,8 +116,8 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
                 yield path
 
 
-def _unpacked(file: File, split: str, notes: list[str]) -> list[File]:
-    return _data_among(_members(file), file.name, split, notes) if file.suffix == ".zip" else [file]
+def _unpacked(file: File, split: str) -> list[File]:
+    return _data_among(_members(file), file.name, split) if file.suffix == ".zip" else [file]
 
 
 def _members(file: File) -> list[File]:
@@ -128,22 +133,23 @@ def _members(file: File) -> list[File]:
     return [File(file.path, f"{file.name}/{name}", name) for name in sorted(entry.filename for entry in entries)]
 
 
-def _data_among(files: Sequence[File], folder: str, split: str, notes: list[str]) -> list[File]:
-    """Of a folder or an archive. Whatever is left out is named."""
+def _data_among(files: Sequence[File], folder: str, split: str) -> list[File]:
+    """Select the data files of `split` among the files of a folder or archive. Notices name the files left out."""
 
     def leave_out(among: Sequence[File], kept: list[File], why: str) -> list[File]:
         staying = set(kept)
         if left := [file.name.removeprefix(folder).lstrip("/\\") for file in among if file not in staying]:
-            notes.append(f"Left out {counted(len(left), 'file')} of {folder} ({why}): {some(left)}.")
+            notify(f"Left out {counted(len(left), 'file')} of {folder} ({why}): {some(left)}.")
         return kept
 
-    if any(Path(file.name).name == "state.json" for file in files):  # `datasets` leaves results of map beside its rows
+    if any(Path(file.name).name == "state.json" for file in files):  # `datasets` saves its `map` caches here
         files = leave_out(files, [x for x in files if not Path(x.name).match("cache-*.arrow")], "a cache")
     files = [file for file in files if Path(file.name).name not in _METADATA]
     readable = leave_out(files, [file for file in files if file.suffix in SUFFIXES], "not a data format")
     are_documents = all(file.suffix in DOCUMENTS for file in readable)
     about = {x for x in readable if Path(x.name).stem.lower() in _ABOUT and x.suffix in DOCUMENTS}
-    # A code base has documents and JSON files too. A data set's scripts are fewer than its files, or stand beside rows.
+    # A code base has .md and .json files too. So a folder counts as one only if its source files outnumber its readable
+    # files, and no file looks like rows of data.
     code = sum(file.suffix in CODE for file in files)
     has_rows = any(
         file.suffix not in (*DOCUMENTS, ".json") or _SPLIT_WORD.search(Path(file.name).stem) for file in readable
@@ -157,7 +163,8 @@ def _data_among(files: Sequence[File], folder: str, split: str, notes: list[str]
         raise Refused(
             f"{folder} holds no data files ({', '.join(SUFFIXES)}). Name other files by a pattern: '**/*.py'."
         )
-    # Beside rows they are the rows' sources. Beside documents they are documents too, unless those are their text.
+    # PDF and Word files beside rows of data are probably what the rows were made from. Beside .txt or .md documents
+    # they are documents that would be lost, unless each has a text file of the same name.
     converted = {Path(file.name).stem for file in readable}
     unread = [x.name for x in files if x.suffix in _UNREAD_DOCUMENTS and Path(x.name).stem not in converted]
     if are_documents and unread:
@@ -167,7 +174,7 @@ def _data_among(files: Sequence[File], folder: str, split: str, notes: list[str]
         )
     if not are_documents:
         readable = leave_out(readable, [file for file in readable if file not in about], "about the data")
-    # A document's own name, or a folder of a code base, may say "test" and mean no split.
+    # The word "test" in a document's file name, or in a code base's folder name, need not mean a split.
     paths = [PurePosixPath(file.name.removeprefix(folder).lower().lstrip("/")) for file in readable]
     words = [set(_SPLIT_WORD.findall(str(path.parent if are_documents else path))) for path in paths]
     has_train = any("train" in each for each in words)
@@ -176,7 +183,7 @@ def _data_among(files: Sequence[File], folder: str, split: str, notes: list[str]
     if all(each == words[0] for each in words) or (are_documents and not has_train):
         return readable
     if split == "train":
-        # Beside both, a file such as all.jsonl may hold the test rows too.
+        # If there are both train and test files, skip a file such as all.jsonl, which may hold the test rows too.
         is_divided = has_train and any(each - {"train"} for each in words)
         chosen = [x for x, each in zip(readable, words, strict=True) if "train" in each or not (each or is_divided)]
     else:

@@ -1,7 +1,7 @@
-"""A data set on a hub, or a local folder laid out like one.
+"""Finds the files of a data set on a hub, or in a local folder with the same layout.
 
-`datasets` says which files are a split's, and our own readers read them. Its conversion to Arrow would turn some
-answers into dates or floats, and give tool arguments keys that they never had.
+The `datasets` library says which files belong to a split, but our own parsers read them. The library's conversion to
+Arrow would turn some answers into dates or floats, and add keys to the arguments of tool calls.
 """
 
 import glob
@@ -22,6 +22,7 @@ from longspan.dataset.formats.read import SUFFIXES
 from longspan.utils.errors import Refused, first_line
 from longspan.utils.files import write_result
 from longspan.utils.hubs import from_a_hub
+from longspan.utils.notices import notify
 from longspan.utils.text import counted, some
 
 SPLITS = {"train": ("train",), "validation": ("validation", "valid", "val", "dev", "eval", "test")}
@@ -33,20 +34,17 @@ class _Wanted(NamedTuple):
     name: str
     subset: str | None
     split: str
-    notes: list[str]
 
 
 def is_described(folder: Path) -> bool:
-    """Whether its README.md is a data set card that lists the files."""
+    """Whether the folder's README.md is a data set card that lists the data files."""
     card = folder / _CARD
     text = card.read_text("utf-8", "replace").lstrip("\ufeff") if card.is_file() else ""
     return text.startswith("---") and "\nconfigs:" in text[3:].partition("\n---")[0]
 
 
-def hub_files(
-    name: str, subset: str | None, split: str, use_hf: Literal["auto"] | bool, notes: list[str]
-) -> list[File]:
-    wanted = _Wanted(name, subset, split, notes)
+def hub_files(name: str, subset: str | None, split: str, use_hf: Literal["auto"] | bool) -> list[File]:
+    wanted = _Wanted(name, subset, split)
 
     def in_folder(folder: str) -> list[File]:
         return [File(Path(folder, path), f"{name}/{path}") for path in _chosen(Path(folder), wanted)]
@@ -62,12 +60,12 @@ def hub_files(
 
 
 def _from_hugging_face(wanted: _Wanted) -> list[File]:
-    """Only the split's own files are fetched. The list of all is kept, so that the same ones are chosen offline."""
+    """Download only the split's files. The list of all files is cached, so that an offline run picks the same ones."""
     name = wanted.name
     kept = cached_assets_path("longspan", name, "listing") / "files.json"
     try:
         commit = HfApi().dataset_info(name).sha
-        # Not the info's `siblings`, which the hub cuts short for a large repository.
+        # `dataset_info` lists files too (`siblings`), but the hub truncates that list for a large repository.
         paths = HfApi().list_repo_files(name, revision=commit, repo_type="dataset")
     except Exception as error:
         if not kept.exists():
@@ -78,7 +76,7 @@ def _from_hugging_face(wanted: _Wanted) -> list[File]:
                     f"of them. Run once with a network, or if they are all there give {folder} as the data set."
                 ) from error
             raise
-        wanted.notes.append(f"The hub did not list {name} ({first_line(error)}), so its cached version is read.")
+        notify(f"The hub did not list {name} ({first_line(error)}), so its cached version is read.")
         listing, is_listed = json.loads(kept.read_text()), False
     else:
         listing, is_listed = {"commit": commit, "files": paths}, True
@@ -97,7 +95,7 @@ def _from_hugging_face(wanted: _Wanted) -> list[File]:
 
 
 def _chosen(folder: Path, wanted: _Wanted) -> list[str]:
-    """The paths within `folder`. Of its files only the card is read."""
+    """Return the relative paths of the wanted split's files. Only the card is opened, so the others may be empty."""
     from datasets.data_files import get_data_patterns, resolve_pattern, sanitize_patterns
 
     name, config, root = wanted.name, _config(folder, wanted), folder.resolve()
@@ -121,7 +119,7 @@ def _chosen(folder: Path, wanted: _Wanted) -> list[str]:
 
 
 def _config(folder: Path, wanted: _Wanted) -> dict[str, Any]:
-    """The card's entry for the subset. Without any, a subset is a folder."""
+    """Return the card's config for the wanted subset. If the card has no configs, a subset is a subfolder."""
     name, subset = wanted.name, wanted.subset
     try:
         card = metadata_load(folder / _CARD) if (folder / _CARD).is_file() else None
@@ -142,7 +140,7 @@ def _config(folder: Path, wanted: _Wanted) -> dict[str, Any]:
 
 
 def _split_among(splits: list[str], wanted: _Wanted) -> str:
-    name, _, split, notes = wanted
+    name, _, split = wanted
     named = [x for each in SPLITS[split] for x in splits if x == each]
     named += [x for each in SPLITS[split] for x in splits if x.startswith(f"{each}_")]  # such as train_sft
     if not named and (len(splits) != 1 or "train" in splits):
@@ -150,12 +148,15 @@ def _split_among(splits: list[str], wanted: _Wanted) -> str:
         raise Refused(f"{name} has no {split} split, only {', '.join(splits) or 'none'}. {remedy}.")
     chosen = (named or splits)[0]
     if len(splits) > 1 or chosen != split:
-        notes.append(f"Of the splits of {name} ({', '.join(splits)}), {chosen} is used for {split}.")
+        notify(f"Of the splits of {name} ({', '.join(splits)}), {chosen} is used for {split}.")
     return chosen
 
 
 def _of_one_format(paths: list[str], wanted: _Wanted, is_listed: bool) -> list[str]:
-    """Unless the card lists them: a repository often has the same rows in two formats, and metadata as JSON."""
+    """Keep the files of the most common format, or of all readable formats if the card lists the files.
+
+    A repository often has the same rows in two formats, and metadata as JSON.
+    """
     suffixes = {path: File(Path(path), path).suffix for path in paths}
     order = [".parquet", ".arrow", ".jsonl", *SUFFIXES, ".zip"]
     counts = Counter(suffix for suffix in suffixes.values() if suffix in order)
@@ -167,7 +168,5 @@ def _of_one_format(paths: list[str], wanted: _Wanted, is_listed: bool) -> list[s
         del counts[".json"]
     formats = counts.keys() if is_listed else {max(counts, key=lambda x: (counts[x], -order.index(x)))}
     if others := [path for path in paths if suffixes[path] not in formats]:
-        wanted.notes.append(
-            f"Left out {counted(len(others), 'file')} of {wanted.name} in other formats: {some(others)}."
-        )
+        notify(f"Left out {counted(len(others), 'file')} of {wanted.name} in other formats: {some(others)}.")
     return [path for path in paths if suffixes[path] in formats]

@@ -1,6 +1,6 @@
-"""From a conversation to texts, and the characters of them that are trained.
+"""Renders a conversation with the chat template, and finds which characters of the text are trained.
 
-Start at `chat.py`. It runs the model's template through `render.py`, ends replies by `stops.py`, and places reasoning
-by `thinking.py`. `windows.py` keeps that linear for long conversations. `trained.py` applies masks and `--loss_scale`.
-`prompting.py` keeps a run's system prompt and switches in the template that is saved with it.
+Start at `chat.py`. It runs the template through `render.py`, finds each reply's stop token with `stops.py`, and places
+reasoning with `thinking.py`. `windows.py` keeps the time linear in the number of messages. `trained.py` applies masks
+and `--loss_scale`.
 """

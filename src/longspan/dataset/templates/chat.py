@@ -1,10 +1,11 @@
-"""Render a conversation with the model's own chat template, so that each reply is trained as it must be generated.
+"""Renders a conversation with the model's chat template, so that each reply is trained as it must be generated.
 
-A reply must follow the prompt that inference builds for it, and end in a token that generation stops on. Where the
-template writes it otherwise, a last reply is written to fit, and an earlier one gets a text in which it is the last.
+A reply must follow exactly the prompt that inference builds for it, and end in a token that stops generation. Some
+templates break that rule. If it happens to the last reply, we rewrite that reply's text. If it happens to an earlier
+reply, that reply gets a row of its own, in which it comes last.
 
-A message is found by rendering again with a marker in its place and comparing the two texts. That needs no generation
-markers in the template, and is not misled by a prompt that quotes the reply or holds special-token text.
+A message is located by rendering again with a marker in its place and comparing the two texts. That needs no `{%
+generation %}` tags in the template, and is not misled by a prompt that quotes the reply or a special token.
 """
 
 import re
@@ -23,22 +24,23 @@ from longspan.dataset.templates.stops import Stops, untold
 from longspan.dataset.templates.thinking import TAGS, THINK, Prompt, Tags, parted, placed, read_prompt, written_after
 from longspan.dataset.templates.windows import Window, cut_windows, whole_window
 from longspan.options.prompting import Template
+from longspan.utils.notices import notify
 
 _USUAL_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", *REASONING}
 _CONTENT_KEYS = {"context", "contexts", "document", "documents", "attachments", "tools", "functions"}
-_OPENING = 24  # characters at the end of a generation prompt, by which its turn is found
+_OPENING = 24  # a reply's start is found by this many characters from the end of its generation prompt
 _REMEDY = "Remove that, or pass a --chat_template that shows it"
 
 
 class Rendered(NamedTuple):
     conversation: Conversation
     text: str
-    replies: dict[int, CharRange]  # by message, from the end of its prompt to the end of its stop token
-    as_written: str  # by the template. It differs from `text` if the last reply had to be written to fit
+    replies: dict[int, CharRange]  # by message index: from the end of the reply's prompt to the end of its stop token
+    as_written: str  # the template's own output. It differs from `text` if we had to rewrite the last reply
 
     @property
     def unchanged(self) -> int:
-        """Up to here, a place in `as_written` is the same in `text`."""
+        """The length of the common prefix of `text` and `as_written`. Positions before it are valid in both."""
         return _common_start(self.text, self.as_written)
 
 
@@ -51,60 +53,57 @@ class ChatTemplate:
         variables: Mapping[str, Any] = MappingProxyType({}),
         template: Template = None,
     ) -> None:
-        """`stop_tokens` are those that the model declares."""
+        """`stop_tokens` come from the model's generation_config.json."""
         self._renderer = Renderer(tokenizer, now, variables, template)
         self.stops = Stops(self._renderer, tokenizer, stop_tokens)
         special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
 
     def source(self, tools: list[Any] | None = None) -> str:
-        """The template, with its clock stopped."""
+        """Return the template's Jinja source, with any call for today's date replaced by a fixed date."""
         return self._renderer.source(tools)
 
-    def adapted(self, conversation: Conversation, notes: set[str] | None = None) -> Conversation:
-        """With reasoning where this template takes it, and without stop tokens that the replies bring themselves."""
-        notes = set() if notes is None else notes
-        messages = [self._reply_adapted(x, notes) if x["role"] == "assistant" else x for x in conversation.messages]
+    def adapted(self, conversation: Conversation) -> Conversation:
+        """Move each reply's reasoning to where this template expects it, and strip any stop token at a reply's end."""
+        messages = [self._reply_adapted(x) if x["role"] == "assistant" else x for x in conversation.messages]
         return conversation._replace(messages=messages)
 
-    def rows(self, conversation: Conversation, notes: set[str], split_turns: bool = False) -> Iterator[Rendered]:
-        """Between them they train each reply once."""
+    def rows(self, conversation: Conversation, split_turns: bool = False) -> Iterator[Rendered]:
+        """Yield the texts to train on: usually one, or more if some replies need their own.
+
+        Each reply is trained once.
+        """
         apart, whole = conversation.replies, None
         if not (split_turns and apart):
-            whole = self.whole(conversation, notes)
+            whole = self.whole(conversation)
             apart = [index for index in apart if index not in whole.replies]
             if apart:
-                notes.add(
-                    "have earlier replies that the chat template shows otherwise than the model writes them, "
-                    "so that each of those is trained in a row of its own"
+                notify(
+                    "The chat template rewrites an earlier reply once more messages follow, so each such reply is "
+                    "trained in a row of its own, as the model would write it."
                 )
                 whole = whole if whole.replies else None
         for index in apart:
-            yield self.whole(_up_to(conversation, index, is_last=not whole and index == apart[-1]), notes)
+            yield self.whole(_up_to(conversation, index, is_last=not whole and index == apart[-1]))
         if whole:
             yield whole
 
-    def render(self, conversation: Conversation, notes: set[str]) -> tuple[str, list[CharRange]]:
-        """The text, and the characters of the replies that can be trained in it."""
-        whole = self.whole(conversation, notes)
-        return whole.text, list(whole.replies.values())
-
-    def whole(self, conversation: Conversation, notes: set[str]) -> Rendered:
-        """The conversation as one text, with those of its replies that can be trained there."""
+    def whole(self, conversation: Conversation) -> Rendered:
+        """Render the conversation as one text, and locate the replies that can be trained in that text."""
         last, earlier = len(conversation.messages) - 1, set(conversation.replies)
         text = as_written = self._renderer.text(conversation)
         if conversation.tools and text == self._renderer.text(conversation._replace(tools=None)):
             raise BadRow(f"has `tools`, which the chat template leaves out. {_REMEDY}")
-        self._check_keys(conversation, notes)
+        self._check_keys(conversation)
         spans, everything = {}, whole_window(conversation, text)
         for window in self._windows(conversation, text):
             for index in (index for index in window.own if index != last or last not in earlier):
                 try:
-                    spans[index] = self._examine(window, index, index in earlier, notes)
-                except BadRow:  # the whole text has the last word, and numbers the messages as the user does
-                    spans[index] = self._examine(everything, index, index in earlier, notes)
+                    spans[index] = self._examine(window, index, index in earlier)
+                except BadRow:  # retry on the whole text, whose errors have the right message numbers
+                    spans[index] = self._examine(everything, index, index in earlier)
         if last in earlier:
-            text, last_span = self._last_reply(conversation, text, notes)
+            text, last_span = self._last_reply(conversation, text)
             unchanged = _common_start(text, as_written)
             spans = {index: span if span and span[1] <= unchanged else None for index, span in spans.items()}
             spans[last] = last_span
@@ -112,12 +111,12 @@ class ChatTemplate:
         return Rendered(conversation, text, replies, as_written)
 
     def prompt(self, conversation: Conversation) -> str:
-        """The text that a reply would follow."""
-        self.whole(conversation._replace(replies=[]), set())  # refuses what the template would drop
+        """Return the generation prompt for a reply to the conversation."""
+        self.whole(conversation._replace(replies=[]))  # raises if the template would drop any content
         return self._renderer.prompt(conversation, len(conversation.messages))
 
     def find_contents(self, conversation: Conversation, text: str) -> dict[int, CharRange]:
-        """`find_content` for every message that is no reply, where it finds one."""
+        """Run `find_content` for every message that is not a reply. Messages that are not found are left out."""
         spans = {}
         for window in self._windows(conversation, text):
             for number, index in window.own.items():
@@ -128,7 +127,7 @@ class ChatTemplate:
         return spans
 
     def find_content(self, conversation: Conversation, index: int, text: str) -> CharRange | None:
-        """The characters of a message's own text, without any of the template's."""
+        """Return where a message's content is in `text`, without the template's own text, or None if not found."""
         with suppress(BadRow):
             found = self._renderer.around(conversation, index, conversation.messages[index] | {"content": MARKER})
             if found and text.startswith(found[0]) and text.endswith(found[1]):
@@ -136,10 +135,10 @@ class ChatTemplate:
         return None
 
     def find_reply(self, conversation: Conversation, index: int, text: str) -> CharRange:
-        """The characters of any reply as the template has written it, with the token that closes its turn."""
+        """Return where a reply, trained or not, is in `text`, including the token that ends its turn."""
         before, after = self._around(conversation, index)
         head = self._prompt_of(conversation, index).head
-        # Earlier turns may be rewritten, but this one opens as its prompt ends.
+        # The template may rewrite earlier turns, so search for the end of this reply's generation prompt.
         opening = before.rfind(head[-_OPENING:])
         start = _common_start(before, text) if opening < 0 else opening + len(head[-_OPENING:])
         start = len(before) - len(before[start:].lstrip())
@@ -148,19 +147,20 @@ class ChatTemplate:
             stop = token.end() if (token := self._special.match(text, stop)) else stop
         return min(start, _common_start(before, text)), stop
 
-    def _reply_adapted(self, reply: Message, notes: set[str]) -> Message:
+    def _reply_adapted(self, reply: Message) -> Message:
         content = reply["content"].rstrip()
         if stop := next((stop for stop in self.stops.texts if content.endswith(stop)), None):
             reply = reply | {"content": content.removesuffix(stop)}
         if self.stops.pattern.search(reply["content"]):
-            notes.add("have a stop token's text inside a reply, where generation would end")
+            notify("A reply contains a stop token's text, so generation would end at that point.")
         if not (reasoning_of(reply) or THINK.closing in content):
             return reply
-        # Tags of the template's own are written around it later, if the template does not do so itself.
+        # If the template uses tags other than <think>, keep the reasoning under a key. `_rewritten` adds the tags
+        # later, unless the template does.
         key = self._renderer.reasoning_key or (None if self._tags() is THINK else REASONING[0])
         moved = placed(reply, key)
         if not key and THINK.closing not in self.source() and moved["content"] != reply["content"]:
-            notes.add("have reasoning, for which the chat template has no place: it is trained inside <think> tags")
+            notify("The chat template has no place for reasoning, so the reasoning is trained inside <think> tags.")
         return moved
 
     def _windows(self, conversation: Conversation, text: str) -> list[Window]:
@@ -171,8 +171,12 @@ class ChatTemplate:
 
         return cut_windows(conversation, text, self._renderer.text, end_of_reply)
 
-    def _examine(self, window: Window, number: int, is_trained: bool, notes: set[str]) -> CharRange | None:
-        """Check that a message reached the text. Returns its place in the whole text if it can be trained there."""
+    def _examine(self, window: Window, number: int, is_trained: bool) -> CharRange | None:
+        """Check that the template has rendered message `number`.
+
+        For a reply that can be trained in the whole conversation's text, return its position there. Otherwise return
+        None.
+        """
         conversation, text, index = window.conversation, window.text, window.own[number]
         message, span, rendered = conversation.messages[index], None, text
         if is_trained:
@@ -182,35 +186,35 @@ class ChatTemplate:
             if not span:
                 raise BadRow("has a reply outside its window")
         if message["role"] != "assistant" and self._special.search(message["content"]):
-            notes.add("have a special token's text in a prompt: it becomes that token, and is not trained on")
+            notify("A prompt contains a special token's text, which becomes that token and is not trained on.")
         if _is_shown(message, rendered) and self._has_place(conversation, index, text):
             return span
-        # Many templates drop the reasoning of earlier replies, as they will in use.
+        # Many templates drop the reasoning of earlier replies. They do so in inference too, so that is no error.
         if message["role"] != "assistant" or not all(_shown(name, rendered) for name in _called(message)):
             raise _left_out(message, number)
         if is_trained:
-            notes.add(
-                "have earlier replies of which the chat template leaves out a part, such as the reasoning "
-                "(--split_turns true trains it)"
+            notify(
+                "The chat template leaves out part of an earlier reply, such as the reasoning. "
+                "To train that part too, add --split_turns true."
             )
         return span
 
     def _earlier_reply(self, conversation: Conversation, index: int, text: str) -> CharRange | None:
-        """None unless the text has it after its own prompt, and with a stop token."""
+        """Locate an earlier reply. None unless it directly follows its own generation prompt and has a stop token."""
         prompt = self._prompt_of(conversation, index)
         if not (text.startswith(prompt.text) and (stop := self._end_in(conversation, index, text))):
             return None
         return (len(prompt.text), stop) if _goes_on(prompt, text[len(prompt.text) : stop]) else None
 
     def _end_in(self, conversation: Conversation, index: int, text: str) -> int | None:
-        """After the reply's stop token, if the text has one there."""
+        """Return the position just after the reply's stop token in `text`, or None if no stop token is there."""
         ending, (_, after) = self.stops.ending(conversation, index), self._around(conversation, index)
         rest = after[len(ending.lead) :]
         if after.startswith(ending.lead + ending.stop) and text.endswith(rest):
             return len(text) - len(rest) + len(ending.stop)
         return None
 
-    def _last_reply(self, conversation: Conversation, text: str, notes: set[str]) -> tuple[str, CharRange]:
+    def _last_reply(self, conversation: Conversation, text: str) -> tuple[str, CharRange]:
         index = len(conversation.messages) - 1
         reply, ending = conversation.messages[index], self.stops.ending(conversation, index)
         prompt = self._prompt_of(conversation, index)
@@ -225,11 +229,15 @@ class ChatTemplate:
         if not (closed := ending.close(text)):
             raise untold(index)
         if not ending.stop:
-            notes.add("have a reply that no stop token can end, since the tokenizer has none")
+            notify("A reply is trained without a stop token at its end, because the tokenizer has none.")
         return closed[0], (len(prompt.text), closed[1])
 
     def _rewritten(self, conversation: Conversation, prompt: Prompt) -> str:
-        """Without any reasoning, which a template may show of another reply when it writes a prompt."""
+        """Return the last reply as the model must write it after `prompt`, when the template writes it differently.
+
+        The conversation is rendered with all reasoning removed, because a template may show an earlier reply's
+        reasoning only in a generation prompt. The last reply's reasoning is then put back.
+        """
         index, reasoning = len(conversation.messages) - 1, parted(conversation.messages[-1])[0]
         bare = conversation._replace(
             messages=[parted(x)[1] if x["role"] == "assistant" else x for x in conversation.messages]
@@ -237,8 +245,8 @@ class ChatTemplate:
         text, head = self._renderer.text(bare), self._prompt_of(bare, index).head
         if not text.startswith(head):
             raise BadRow(
-                f"has a reply (message {index + 1}) before which the chat template writes another text than "
-                "its generation prompt, so it cannot be trained as it would be generated. Pass another --chat_template"
+                f"has a reply (message {index + 1}) before which the chat template writes a different text in "
+                "training than in generation, so the reply cannot be trained correctly. Pass another --chat_template"
             )
         if not _is_shown(bare.messages[-1], rest := text[len(head) :]):
             raise _left_out(bare.messages[-1], index)
@@ -248,7 +256,10 @@ class ChatTemplate:
         return next((tags for tags in TAGS if tags.closing in self.source(tools)), THINK)
 
     def _prompt_of(self, conversation: Conversation, index: int) -> Prompt:
-        """A conversation that opens with a reply has none, and the reply begins where its text does."""
+        """Return the generation prompt of the reply at `index`.
+
+        For a first message, that is just the text before it.
+        """
         return read_prompt(self._renderer.prompt(conversation, index) if index else self._around(conversation, 0)[0])
 
     def _around(self, conversation: Conversation, index: int) -> tuple[str, str]:
@@ -256,15 +267,19 @@ class ChatTemplate:
             raise untold(index)
         return found
 
-    def _check_keys(self, conversation: Conversation, notes: set[str]) -> None:
+    def _check_keys(self, conversation: Conversation) -> None:
         for key in sorted({key for message in conversation.messages for key in message} - _USUAL_KEYS):
             if not self._renderer.reads(key, conversation.tools):
                 if key in _CONTENT_KEYS:
                     raise BadRow(f"has `{key}` in a message, which the chat template leaves out. Move it to `content`")
-                notes.add(f"have `{key}` in a message, which the chat template does not read")
+                notify(f"A message has the key `{key}`, which the chat template does not read.")
 
     def _has_place(self, conversation: Conversation, index: int, text: str) -> bool:
-        """A long document holds every word of a short message that the template has dropped, and may quote it too."""
+        """Whether the template really renders this message, which is tested by replacing it with a marker.
+
+        Searching for its text is not enough: a long document may contain every word of a short message that was
+        dropped.
+        """
         message = conversation.messages[index]
         role, content = message["role"], message["content"].strip()
         if role == "assistant" or not content or (role == "user" and content in text):
@@ -277,7 +292,10 @@ def _replaced(conversation: Conversation, index: int, message: Message) -> list[
 
 
 def _up_to(conversation: Conversation, index: int, is_last: bool) -> Conversation:
-    """The conversation as it stood at a reply, which alone is trained. Marked prompts are trained in the last row."""
+    """Cut the conversation after the reply at `index`, and train only that reply.
+
+    Prompts that are marked for training keep their mark only if `is_last`, so that they are trained in one row only.
+    """
     marks = {at: mark for at, mark in conversation.marks.items() if at <= index and (is_last or not mark)}
     question = conversation.question if index == len(conversation.messages) - 1 else (0, 0)
     return conversation._replace(
@@ -286,7 +304,7 @@ def _up_to(conversation: Conversation, index: int, is_last: bool) -> Conversatio
 
 
 def _goes_on(prompt: Prompt, written: str) -> bool:
-    """A reply must close the think block that its prompt has opened, and not open another."""
+    """Whether the reply fits its prompt: if the prompt opens a think block, the reply must close it, not reopen it."""
     tags = prompt.opened
     return not tags or (tags.closing in written and not written.lstrip().startswith(tags.opening))
 
@@ -296,7 +314,7 @@ def _left_out(message: Message, index: int) -> BadRow:
 
 
 def _common_start(a: str, b: str) -> int:
-    """By halving: the texts can be many megabytes long."""
+    """Return the length of the common prefix. It uses bisection, because the texts can be many megabytes long."""
     low, high = 0, min(len(a), len(b))
     while low < high:
         middle = (low + high + 1) // 2
@@ -309,7 +327,7 @@ def _common_end(a: str, b: str) -> int:
 
 
 def _is_shown(message: Message, text: str) -> bool:
-    """Whether all that the model is meant to see of a message has reached `text`."""
+    """Whether the message's content, its reasoning and the names of the tools that it calls all appear in `text`."""
     return all(_shown(part, text) for part in (message["content"], reasoning_of(message), *_called(message)))
 
 
@@ -318,5 +336,5 @@ def _called(message: Message) -> list[str]:
 
 
 def _shown(part: str, text: str) -> bool:
-    """Whether `part` reached `text`. Templates may trim it, respace it or escape it, which leaves its words alone."""
+    """Whether `part` appears in `text`. A template may trim, respace or escape it, so finding its words is enough."""
     return part.strip() in text or all(word in text for word in re.findall(r"\w+", part[:2000] + " " + part[-2000:]))

@@ -1,4 +1,4 @@
-"""Run a chat template. Short probes show, once, in which forms it takes text, reasoning and calls."""
+"""Runs a chat template. It first renders a few test conversations, to learn which message formats it accepts."""
 
 import inspect
 import json
@@ -30,9 +30,9 @@ A_CALL = Conversation([pair("a", "")[0], {"role": "assistant", "content": "", "t
 
 
 class _Forms(NamedTuple):
-    text_as_parts: bool = False  # as the templates of vision models need it
+    text_as_parts: bool = False  # content must be a list of parts, as vision models' templates need
     arguments_as_text: bool = False
-    no_text_as_none: bool = False  # beside a call
+    no_text_as_none: bool = False  # a tool call without text must have the content None, and not ""
 
 
 class Renderer:
@@ -43,30 +43,33 @@ class Renderer:
         self._now = now  # some templates print the date, which must stay the same for a whole run
 
     def source(self, tools: list[Any] | None = None) -> str:
-        """The template, with its clock stopped."""
+        """Return the template's Jinja source, with any call for today's date replaced by a fixed date."""
         if not (template := self._template):
             raise Refused(
                 "The model has no chat template, which conversations need. Use its instruct version, or pass "
                 "--chat_template with a Jinja file, or with `plain` to put the reply straight after the prompt."
             )
-        if isinstance(template, dict):  # of several, the tokenizer knows which is for tools
+        if isinstance(template, dict):  # there are several templates, and the tokenizer picks the one for tools
             template = without_settings(self._tokenizer.get_chat_template(tools=tools))
         return _CLOCK.sub(lambda call: json.dumps(self._now.strftime(call[2])), template)
 
     def reads(self, key: str, tools: list[Any] | None = None) -> bool:
-        """Of a message."""
+        """Whether the template's source mentions this key of a message."""
         return bool(re.search(rf"""\.{re.escape(key)}\b|["']{re.escape(key)}["']""", self.source(tools)))
 
     def text(self, conversation: Conversation, messages: list[Message] | None = None) -> str:
-        """`messages` take the place of the conversation's own."""
+        """Render the conversation. If `messages` are given, they replace the conversation's messages."""
         return self._render(conversation, conversation.messages if messages is None else messages, self._forms)
 
     def prompt(self, conversation: Conversation, count: int) -> str:
-        """What inference gives the model after the first `count` messages."""
+        """Return the generation prompt that inference builds from the first `count` messages."""
         return self._render(conversation, conversation.messages[:count], self._forms, add_generation_prompt=True)
 
     def around(self, conversation: Conversation, index: int, marked: Message) -> tuple[str, str] | None:
-        """The text before and after the marker in `marked`, which replaces a message. None unless it shows once."""
+        """Render with message `index` replaced by `marked`, and return the text before and after the `MARKER` in it.
+
+        Returns None unless the marker appears exactly once.
+        """
         messages = list(conversation.messages)
         messages[index] = marked
         before, *others = self.text(conversation, messages).split(MARKER)
@@ -74,7 +77,10 @@ class Renderer:
 
     @cached_property
     def reasoning_key(self) -> str | None:
-        """Under which a reply's reasoning reaches the text, at least beside a call."""
+        """The message key from which the template renders reasoning, if only beside a tool call.
+
+        None if it has none.
+        """
         for key, probe in product(REASONING, (A_REPLY, A_CALL)):
             question, reply = probe.messages
             with suppress(BadRow):
@@ -102,7 +108,7 @@ class Renderer:
         if "enable_thinking" in variables:  # DeepSeek's name for it
             variables.setdefault("thinking", variables["enable_thinking"])
         if reserved := variables.keys() & _OWN_ARGUMENTS:
-            raise BadRow(f"has `{min(reserved)}` in `chat_template_kwargs`, which is no template's variable. Remove it")
+            raise BadRow(f"has `{min(reserved)}` in `chat_template_kwargs`, where that name is reserved. Remove it")
         try:
             return self._tokenizer.apply_chat_template(
                 [_in_form(message, forms) for message in messages] if any(forms) else messages,
@@ -121,7 +127,11 @@ class Renderer:
 
 
 def with_marker(reply: Message) -> Message:
-    """At its end. Templates render a call unlike a text, and its results by it, so that goes into its arguments."""
+    """Return the reply with `MARKER` as the last thing that it renders.
+
+    A plain reply's content is replaced. In a reply with tool calls, the last call's arguments are replaced, because the
+    template must still render the calls and the results that follow them.
+    """
     if "tool_calls" not in reply:
         return {key: value for key, value in reply.items() if key not in REASONING} | {"content": MARKER}
     *earlier, last = reply["tool_calls"]

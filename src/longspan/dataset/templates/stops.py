@@ -1,4 +1,4 @@
-"""The tokens that generation stops on, and the one that ends each reply."""
+"""Finds the tokens that stop generation, and the one that ends each reply."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -15,18 +15,21 @@ from longspan.utils.errors import Refused
 
 
 class Ending(NamedTuple):
-    """What the model writes after the marker's place in a reply."""
+    """The text that follows a reply's content, or the arguments of its last tool call."""
 
-    lead: str  # before the stop token
-    stop: str  # empty if the tokenizer has none
-    tail: str  # what the template writes there, if the conversation ends with this reply
+    lead: str  # the text before the stop token
+    stop: str  # the stop token's text; empty if the tokenizer has none
+    tail: str  # all that the template writes after the content, if this reply is the last message
 
     @property
     def is_written(self) -> bool:
         return self.tail.startswith(self.lead + self.stop)
 
     def close(self, text: str) -> tuple[str, int] | None:
-        """`text` ends with the reply. Returns it with the stop token, and the place after that."""
+        """Make sure that `text`, which ends with the reply, has the stop token.
+
+        Returns the text and the position just after that token, or None if the text does not end as expected.
+        """
         if self.is_written:
             rest = self.tail[len(self.lead) :]
             return (text, len(text) - len(rest) + len(self.stop)) if text.endswith(rest) else None
@@ -45,7 +48,10 @@ class Stops:
 
     @cached_property
     def of_template(self) -> dict[str, int]:
-        """The tokens that end its replies and calls although the model does not declare them. `infer` stops there."""
+        """The tokens that end replies and tool calls in this template, but that the model does not declare.
+
+        `infer` stops at these tokens too.
+        """
         found: dict[str, int] = {}
         for probe, which in ((A_REPLY, 0), (A_CALL, -1)):
             with suppress(BadRow, Refused):
@@ -65,7 +71,7 @@ class Stops:
         return _any_of(self.texts)
 
     def ending(self, conversation: Conversation, index: int) -> Ending:
-        """If neither the reply nor the next turn has a stop token there, the end-of-text token is added."""
+        """Return how the reply ends. If neither it nor the next turn's opening has a stop token, EOS is added."""
         tail = self._tail(conversation, index)
         return self._find(conversation, index, tail, self.pattern) or Ending(tail.rstrip(), self._eos, tail)
 
@@ -93,7 +99,9 @@ class Stops:
 
 
 def untold(index: int) -> BadRow:
-    return BadRow(f"has a reply (message {index + 1}) that cannot be told apart once rendered. Check the chat template")
+    return BadRow(
+        f"has a reply (message {index + 1}) that cannot be found in the rendered text. Check the chat template"
+    )
 
 
 def _next_turn(reply: Message) -> Message:

@@ -1,4 +1,4 @@
-"""Reasoning in a reply, where the template's prompt opens or closes it, or the template would strip it."""
+"""Handles a reply's reasoning (its think block). A template may open or close it in the prompt, or strip it."""
 
 import re
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from longspan.dataset.reading.messages import REASONING, THOUGHT, Message, reaso
 class Tags(NamedTuple):
     opening: str
     closing: str
-    gap: str  # before the answer
+    gap: str  # the text between the closing tag and the answer
 
     def around(self, reasoning: str) -> str:
         return f"{self.opening}\n{self.after_opening(reasoning)}"
@@ -28,16 +28,16 @@ TAGS = (
 _OPENING, _CLOSING = ("|".join(re.escape(tags[side]) for tags in TAGS) for side in (0, 1))
 EMPTY_BLOCK = re.compile(rf"\s*(?:(?:{_OPENING})\s*)?((?:{_CLOSING})\s*)")
 _PROMPT_END = re.compile(rf"\s*(?:({_OPENING})\s*)?(?:({_CLOSING})\s*)?\Z")
-_LONGEST_END = 64  # characters
+_LONGEST_END = 64  # think tags are looked for in this many last characters of a prompt
 
 
 class Prompt(NamedTuple):
-    """A generation prompt, and how it leaves the think block."""
+    """A generation prompt, and whether it ends by opening or closing a think block."""
 
     text: str
-    head: str  # without that block, and without space at its end
-    opened: Tags | None  # the reply goes on inside the block
-    is_closed: bool  # the reply cannot reason
+    head: str  # `text` without the think tags and the whitespace at its end
+    opened: Tags | None  # the block's tags, if the prompt leaves it open and the reply starts inside it
+    is_closed: bool  # the prompt closes the block, so the reply cannot reason
 
 
 def read_prompt(text: str) -> Prompt:
@@ -48,7 +48,7 @@ def read_prompt(text: str) -> Prompt:
 
 
 def placed(reply: Message, key: str | None) -> Message:
-    """With its reasoning under the key that the template reads, or without one in a think block before its text."""
+    """Move the reply's reasoning to `key`. If `key` is None, put it in a <think> block before the content."""
     reasoning, bare = reasoning_of(reply), {name: value for name, value in reply.items() if name not in REASONING}
     if not key:
         return bare | {"content": THINK.around(reasoning) + reply["content"]} if reasoning else reply
@@ -60,7 +60,10 @@ def placed(reply: Message, key: str | None) -> Message:
 
 
 def parted(reply: Message) -> tuple[str, Message]:
-    """Its reasoning, and the reply without it. A model's own output has no opening tag if its prompt had one."""
+    """Return the reply's reasoning, and the reply without it.
+
+    The opening <think> may be missing, as in a model's output when its prompt has opened the block.
+    """
     bare = {name: value for name, value in reply.items() if name not in REASONING}
     before, closing, after = reply["content"].partition(THINK.closing)
     if reasoning_of(reply) or not closing:
@@ -69,7 +72,10 @@ def parted(reply: Message) -> tuple[str, Message]:
 
 
 def written_after(prompt: Prompt, reasoning: str, rest: str, tags: Tags) -> str:
-    """The reply as the model must go on from `prompt`. `rest` is how the template writes it without reasoning."""
+    """Return the text that the model must generate after `prompt`, with the reasoning in its place.
+
+    `rest` is the reply as the template writes it without reasoning.
+    """
     empty = EMPTY_BLOCK.match(rest)
     answer = rest[empty.end() :] if empty else rest.lstrip().removeprefix(tags.opening).lstrip()
     if not prompt.opened:

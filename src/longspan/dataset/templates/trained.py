@@ -1,4 +1,4 @@
-"""Which characters of a conversation are trained: by `--loss_scale`, and by the row's own marks, which outrank it."""
+"""Decides which characters of a conversation are trained. A row's own masks override `--loss_scale`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,6 +7,7 @@ from longspan.batch.row import BadRow
 from longspan.dataset.reading.messages import THOUGHT, CharRange, Mask, Message, reasoning_of
 from longspan.dataset.templates.chat import ChatTemplate, Rendered
 from longspan.dataset.templates.thinking import EMPTY_BLOCK, parted
+from longspan.utils.notices import notify
 
 
 class Trained(NamedTuple):
@@ -14,10 +15,10 @@ class Trained(NamedTuple):
 
     ranges: list[CharRange]
     masked: list[CharRange]
-    weights: Sequence[tuple[CharRange, float]] = ()  # of the replies that do not count once
+    weights: Sequence[tuple[CharRange, float]] = ()  # the replies whose loss weight is not 1
 
 
-def trained_in(rendered: Rendered, template: ChatTemplate, loss_scale: str, notes: set[str]) -> Trained:
+def trained_in(rendered: Rendered, template: ChatTemplate, loss_scale: str) -> Trained:
     conversation, text, replies, as_written = rendered
     trains_all = loss_scale.startswith("all")
     ranges, masked = [(0, len(text))] if trains_all else list(replies.values()), []
@@ -26,15 +27,16 @@ def trained_in(rendered: Rendered, template: ChatTemplate, loss_scale: str, note
             if loss_scale.endswith("ignore_empty_think"):
                 masked.append(empty.span())
             else:
-                notes.add(
-                    "have no reasoning, and train an empty think block (--loss_scale ignore_empty_think masks it)"
+                notify(
+                    "A reply has no reasoning, so an empty think block is trained. "
+                    "--loss_scale ignore_empty_think masks it."
                 )
     messages = conversation.messages
     for index, mask in conversation.masks.items():
         if index in replies or (trains_all and index < len(messages)):
             span = replies.get(index) or _untrained_reply(rendered, template, index)
             masked += _masked_parts(text, span, mask, messages[index], index)
-    # Marks that say what `loss_scale` says anyway need no search.
+    # Marks that agree with `loss_scale` change nothing, so those messages need not be located.
     marks = {index: mark for index, mark in conversation.marks.items() if mark != trains_all}
     prompts = [index for index in marks if messages[index]["role"] != "assistant"]
     contents = template.find_contents(conversation, as_written) if prompts else {}
@@ -60,11 +62,15 @@ def _untrained_reply(rendered: Rendered, template: ChatTemplate, index: int) -> 
 
 
 def _masked_parts(text: str, span: CharRange, mask: Mask, reply: Message, index: int) -> list[CharRange]:
-    """The template may have trimmed the reply, respaced its think block or dropped that."""
+    """Return where a reply's masked parts are in the rendered `text`.
+
+    Positions shift, because the template may have trimmed the reply, and respaced or dropped its think block.
+    """
     thought = THOUGHT.match(mask.content)
     skipped = thought.end() if thought else len(mask.content) - len(mask.content.lstrip())
     answer, reasoning = parted(reply)[1]["content"].strip(), (thought[1] if thought else reasoning_of(reply)).strip()
-    # A call's name or arguments may repeat the answer, and so may the reasoning.
+    # The answer's text may also occur in the reasoning or in a tool call, so search after the reasoning and take the
+    # match that comes before any call.
     reasoning_at = text.find(reasoning, *span) if reasoning else -1
     after_reasoning = span[0] if reasoning_at < 0 else reasoning_at + len(reasoning)
     find = text.find if "tool_calls" in reply else text.rfind
@@ -76,14 +82,14 @@ def _masked_parts(text: str, span: CharRange, mask: Mask, reply: Message, index:
         raise BadRow(f"masks a part of message {index + 1}, whose text the chat template changes. Mask all or none")
 
     def place(offset: int) -> int:
-        """In `text`, of a place in the content."""
+        """Convert a position in the reply's content to a position in `text`."""
         if offset >= skipped:
             return answer_at + min(offset - skipped, len(answer))
         if not thought or reasoning_at < 0:
             return answer_at
         return reasoning_at + min(max(0, offset - mask.content.find(reasoning)), len(reasoning))
 
-    # What the template puts before a masked beginning, such as an empty think block, is masked with it.
+    # If the reply's beginning is masked, also mask what the template puts before it, such as an empty think block.
     has_own_reasoning = reasoning_at >= 0 and not thought
     beginning = answer_at if has_own_reasoning else span[0]
     found = [(place(start) if start else beginning, place(stop)) for start, stop in mask.ranges]

@@ -1,8 +1,9 @@
-"""Short conversations that stand for parts of a long one, so that finding its messages takes linear time.
+"""Cuts a long conversation into short windows, so that locating all its messages takes linear time.
 
-A window holds a few messages of its own, and around them those that templates look at: the neighbours, the first round
-and the last. Its text is cut where replies end. The windows are used only if their pieces, joined, are exactly the text
-of the whole conversation.
+Locating a message takes one rendering, so using the whole conversation each time would take quadratic time. A window is
+a short conversation that owns a few consecutive messages. It also has the messages that a template may look at: their
+neighbours, the first round and the last round. Each window's text is cut where replies end. Windows are used only if
+the pieces, joined, are exactly the text of the whole conversation.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,17 +13,17 @@ from typing import NamedTuple
 from longspan.batch.row import BadRow
 from longspan.dataset.reading.messages import CharRange, Conversation, Message
 
-SHORT = 32  # messages, up to which a conversation is its own window
-_OWN = 8  # the fewest messages that a window has of its own
-_EDGE = 100  # characters that are kept at each end of a distant prompt
+SHORT = 32  # a conversation of up to this many messages is not cut
+_OWN = 8  # each window but the last owns at least this many messages
+_EDGE = 100  # a long prompt that is only context in a window keeps this many characters at each end
 
 
 class Window(NamedTuple):
     conversation: Conversation
     text: str
     own: dict[int, int]  # from a message's index in the whole conversation to its index here
-    piece: CharRange  # of `text`, that is also in the whole text
-    shift: int = 0  # from a position in that piece to the same one in the whole text
+    piece: CharRange  # the part of `text` that is also in the whole conversation's text
+    shift: int = 0  # add this to a position in `piece` to get the position in the whole text
 
     def in_whole(self, span: CharRange) -> CharRange | None:
         is_inside = self.piece[0] <= span[0] and span[1] <= self.piece[1]
@@ -39,7 +40,10 @@ def cut_windows(
     render: Callable[[Conversation], str],
     end_of_reply: Callable[[Conversation, int, str], int],
 ) -> list[Window]:
-    """Every message is one window's own. If the template cannot be followed in parts, there is one window."""
+    """Return windows such that each message is owned by exactly one.
+
+    If the windows' texts do not add up to the whole text, return the whole conversation as a single window.
+    """
     messages, whole = conversation.messages, [whole_window(conversation, text)]
     if len(messages) <= SHORT:
         return whole
@@ -63,7 +67,7 @@ def cut_windows(
 
 
 def _stretches(messages: list[Message]) -> Iterator[range]:
-    """Each but the last ends with a reply."""
+    """Yield the ranges of messages that the windows own. Each range but the last ends with a reply."""
     start = 0
     for index, message in enumerate(messages[:-1]):
         if message["role"] == "assistant" and index + 1 - start >= _OWN:
@@ -73,15 +77,17 @@ def _stretches(messages: list[Message]) -> Iterator[range]:
 
 
 class _Outline:
-    """A round begins with the user, and has a turn for each time that the assistant goes on after a tool's result.
+    """Groups messages into rounds and turns, to decide which ones a window can leave out.
 
-    Whole rounds may be left out, and a round's inner turns: roles still alternate, and calls keep their results.
+    A round begins with a user message. Within it, a new turn begins whenever the assistant continues after a tool's
+    result. A window may leave out whole rounds, or the middle turns of a round: roles then still alternate, and tool
+    calls keep their results.
     """
 
     def __init__(self, messages: list[Message]) -> None:
         self._turns: list[range] = []
-        self._rounds: list[list[int]] = []  # for each turn, the numbers of its round's turns
-        self._turn_of: list[int] = []  # for each message
+        self._rounds: list[list[int]] = []  # for each turn, the indices of all turns in its round
+        self._turn_of: list[int] = []  # for each message, the index of its turn
         for index, (before, role) in enumerate(pairwise([None, *(message["role"] for message in messages)])):
             begins_round = before is None or (role == "user" and before in ("assistant", "tool"))
             if begins_round or (role == "assistant" and before == "tool"):
@@ -92,7 +98,7 @@ class _Outline:
             self._turn_of.append(len(self._turns) - 1)
 
     def around(self, own: range) -> list[int]:
-        """The messages of a window, in order."""
+        """Return the indices of all messages in the window that owns `own`, in order."""
         last = len(self._turns) - 1
         near = range(max(0, self._turn_of[max(0, own.start - 1)] - 1), min(last, self._turn_of[own.stop - 1] + 1) + 1)
         turns = {0, *near, last}
@@ -101,7 +107,7 @@ class _Outline:
 
 
 def _shortened(message: Message) -> Message:
-    """A long document at the start would otherwise be rendered with every window."""
+    """Cut the middle out of a long prompt, or a document at the start would be rendered again for every window."""
     content = message["content"]
     if message["role"] not in ("user", "tool") or len(content) <= 2 * _EDGE:
         return message

@@ -1,5 +1,5 @@
-"""Which rows are held out, and whether training has seen them.
+"""Holds out validation rows, and checks that training does not see them.
 
-`documents.py` tells from their tokens which rows are about one document. `split.py` holds whole documents out, and
-`overlap.py` checks validation data that the user has named.
+`documents.py` finds, from their tokens, the rows that are about the same document. `split.py` holds whole documents
+out. `overlap.py` reports validation rows and documents that are in the training data too.
 """

@@ -1,7 +1,7 @@
-"""Which rows are about one document. Rows of any layout are told by their tokens, as messages name no document.
+"""Finds the rows that are about the same document. It compares tokens, since a chat does not name its document.
 
-A row's keys are hashes of its prompt: of all of it, and of long stretches at its beginning and at its end, where a
-document stands before or after its question. Rows with a key in common are about one document.
+Each row gets several keys: a hash of its whole prompt, and hashes of long prefixes and suffixes of the prompt, because
+a document may come before or after its question. Rows with a key in common are about the same document.
 """
 
 from array import array
@@ -14,9 +14,10 @@ from longspan.batch.row import IGNORE
 from longspan.dataset.rows import Numbers, Stored
 from longspan.dataset.sharing.groups import LONG, beginning_hashes
 
-WHOLE, BEGINNING, END, PREAMBLE = range(4)  # the last is a beginning that lies within the system prompt and the tools
-_MANY = 32  # rows. A system prompt of fewer may be a document
-_NEARLY_ALL = 0.8  # of the rows. A beginning or an end that so many have is an instruction
+# The kinds of key. PREAMBLE is a prefix that lies within the system prompt and the tool schemas.
+WHOLE, BEGINNING, END, PREAMBLE = range(4)
+_MANY = 32  # a system prompt that at most this many rows have may be a document
+_NEARLY_ALL = 0.8  # a prefix or suffix that more than this share of the rows have is an instruction
 
 
 class Keys(NamedTuple):
@@ -28,7 +29,7 @@ class Keys(NamedTuple):
         return Keys(*(column[mask] for column in self))
 
     def telling(self, count: int) -> "Keys":
-        """Without those that are no document's, since too many of the `count` rows have them."""
+        """Drop the keys that too many of the `count` rows have. Those are common instructions and not documents."""
         _, numbers, sizes = np.unique(self.hashes, return_inverse=True, return_counts=True)
         sizes = sizes[numbers]
         is_common = (sizes > _MANY) & ((sizes > _NEARLY_ALL * count) | (self.kinds == PREAMBLE))
@@ -36,7 +37,7 @@ class Keys(NamedTuple):
 
 
 def keys_of(rows: Stored, among: set[int] | None = None) -> Keys:
-    """All of them, or only those `among` some hashes. It reads one row at a time."""
+    """Return the rows' keys, or only those whose hash is in `among`. It reads one row at a time."""
     found = array("q")
     columns = (rows.lengths.tolist(), rows.column("preamble").tolist(), rows.column("prompt").tolist())
     for number, (length, preamble, whole) in enumerate(zip(*columns, strict=True)):

@@ -1,4 +1,4 @@
-"""Validation rows that training sees too, whose loss is too low to choose a checkpoint by."""
+"""Detects validation rows that training sees too. Their loss is too low to choose a checkpoint by."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,7 +17,7 @@ Files = Mapping[Name, Sequence[File]]
 
 
 def check_apart(training: Files, validation: Files) -> None:
-    """A file may be on both sides only if the user has named that very file twice."""
+    """Refuse a file that is in both the training and the validation data, unless both flags name it directly."""
     trained = {(x.path.resolve(), x.member): name for name, files in training.items() for x in files}
     for name, files in validation.items():
         for file in files:

@@ -1,4 +1,4 @@
-"""`--split_dataset_ratio`: hold rows out, so that no document is on both sides."""
+"""`--split_dataset_ratio`: holds rows out, so that no document is in both training and validation."""
 
 import hashlib
 import random
@@ -13,7 +13,10 @@ from longspan.utils.errors import Refused
 
 
 def held_out(rows: Stored, options: DatasetOptions) -> tuple[Stored, Stored]:
-    """The training and the validation rows. One record's stay together: its questions, its pieces and its repeats."""
+    """Return the training rows and the validation rows.
+
+    All rows from one record stay on the same side: its questions, its pieces after splitting, and its repeats.
+    """
     records, ratio = rows.records, options.split_dataset_ratio
     if options.split_by == "document":
         units = _documents(rows, ratio)
@@ -30,12 +33,16 @@ def held_out(rows: Stored, options: DatasetOptions) -> tuple[Stored, Stored]:
 
 
 def prompts_hash(rows: Stored) -> str:
-    """By which `eval` knows that it has found a run's held-out rows again."""
+    """Hash the rows' prompts. `eval` uses the hash to confirm that it has found the rows that a run held out."""
     return hashlib.sha256(np.unique(rows.column("prompt")).astype("<i8").tobytes()).hexdigest()
 
 
 def _documents(rows: Stored, ratio: float) -> Numbers:
-    """A number for each row. Long questions that recur can chain all documents together, and then count for less."""
+    """Return a document number for each row.
+
+    A long question that is asked of many documents can link them all into one. If too few rows are then left to hold
+    out, shared suffixes are ignored. If that fails too, each record counts as a document.
+    """
     records = rows.records
     keys = keys_of(rows).telling(len(rows))
     for used in (keys, keys.where(keys.kinds != END)):
@@ -47,7 +54,10 @@ def _documents(rows: Stored, ratio: float) -> Numbers:
 
 
 def _drawn(sizes: list[int], wanted: int, seed: int) -> list[int]:
-    """Units at random, each if it brings their sizes nearer to `wanted`. At least one is taken, and one is left."""
+    """Choose units (such as documents) at random, so that their `sizes` add up to about `wanted`.
+
+    At least one unit is chosen, and at least one is not.
+    """
     draw = random.Random(seed)
     first = draw.sample(range(len(sizes)), min(wanted, len(sizes)))
     others = sorted(set(range(len(sizes))) - set(first))
