@@ -8,7 +8,7 @@ import pytest
 import torch
 import trl
 from datasets import Dataset
-from longspan.train.objectives import reference as reference_module
+from longspan.train import reference as reference_module
 from peft import PeftModel
 from safetensors.torch import load_file
 from torch.nn.functional import logsigmoid, sigmoid

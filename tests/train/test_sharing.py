@@ -126,7 +126,7 @@ def test_rows_with_other_frequencies_run_apart(shared, capsys):
     write_jsonl(options["dataset"], ids)
     longspan.sft(**(options := options | {"max_length": 200}))
     assert check_step(options, sorted(rows_of(options), key=lambda row: len(row[0]))) == (92 + 116) / (2 * 86 + 116)
-    assert "rows for which that differs run apart" in " ".join(capsys.readouterr().out.split())
+    assert "rows with different RoPE cannot share" in " ".join(capsys.readouterr().out.split())
 
 
 def test_validation_and_eval_share_too(shared, tmp_path):

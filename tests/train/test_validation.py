@@ -81,7 +81,7 @@ def test_named_files_that_overlap_are_counted_at_the_start_and_beside_the_best(o
     write_jsonl(options["dataset"], [row for row in rows[:10] if "Lease 4" not in row["document"]])
     held = write_jsonl(tmp_path / "held.jsonl", [rows[0], rows[10], rows[11], rows[14]])
     longspan.sft(**options | {"val_dataset": held, "max_steps": 1})
-    said = "Of 4 validation rows, 1 are training rows too and 3 are about 2 documents that training has"
+    said = "Of 4 validation rows, 1 is also in the training data and 3 are about 2 documents that the training data has"
     before, after = capsys.readouterr().out.split("Best checkpoint")
     assert said in before
     assert said in after

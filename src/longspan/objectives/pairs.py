@@ -34,6 +34,8 @@ from longspan.objectives.preference import (
 from longspan.objectives.records import read_preference
 from longspan.utils.errors import Refused
 
+_NLL_FLAGS = ("rpo_alpha", "cpo_alpha")  # an objective that lists one adds the NLL term with that weight
+
 
 class Paired(Preference):
     metrics = (*Preference.metrics, "rewards/accuracies", "nll_loss", "token_acc")
@@ -57,7 +59,8 @@ class Paired(Preference):
 
     def step_loss(self, rows: Sequence[Row], score: Score, reference: Scores) -> StepLoss:
         options, chosen_tokens = self.options, sum(row.documents()[0].trained for row in rows)
-        nll_weight = {"dpo": options.rpo_alpha or 0.0, "orpo": 1.0}.get(str(options.rlhf_type), options.cpo_alpha)
+        weights = [getattr(options, name) or 0.0 for name in options.objective.flags if name in _NLL_FLAGS]
+        nll_weight = 1.0 if options.rlhf_type == "orpo" else sum(weights)
 
         def loss(_: Sequence[Row], logps: Tensor, known: Tensor, scores: TokenScores) -> tuple[Tensor, Tensor]:
             lengths = on_device(list(map(len, scores.logprobs)), logps)

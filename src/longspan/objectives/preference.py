@@ -47,7 +47,8 @@ class Preference(Objective):
 
     def describe(self) -> dict[str, str]:
         options = self.options
-        lines = {"objective": f"{options.rlhf_type}, {options.loss_type or 'odds ratio'} loss, beta {options.beta:g}"}
+        loss = f", {options.loss_type} loss" if options.loss_type else ""
+        lines = {"objective": f"{options.rlhf_type}{loss}, beta {options.beta:g}"}
         if options.objective.needs_reference:
             adapter = f"with {options.ref_adapters}" if options.ref_adapters else "without an adapter"
             lines["reference"] = f"{options.ref_model or options.model}, {adapter}"

@@ -40,13 +40,14 @@ def describe_overlap(training: Stored, validation: Stored) -> str | None:
     seen = both.where((both.rows < len(validation)) & np.isin(both.hashes, theirs.hashes) & (both.kinds != WHOLE))
     same = np.isin(validation.column("prompt"), training.column("prompt"))
     documents = len(set(connected(len(validation), seen.rows, seen.hashes)[seen.rows].tolist()))
-    found = [f"{same.sum():,} are training rows too"] if same.any() else []
+    found = [f"{same.sum():,} {'is' if same.sum() == 1 else 'are'} also in the training data"] if same.any() else []
     if documents:
-        found.append(f"{len(set(seen.rows.tolist())):,} are about {counted(documents, 'document')} that training has")
+        about = "1 is" if (count := len(set(seen.rows.tolist()))) == 1 else f"{count:,} are"
+        found.append(f"{about} about {counted(documents, 'document')} that the training data has too")
     if not found:
         return None
     first = validation.place(int(same.argmax() if same.any() else seen.rows[0]))
     return (
-        f"Of {counted(len(validation), 'validation row')}, {' and '.join(found)}, first {first}. "
+        f"Of {counted(len(validation), 'validation row')}, {' and '.join(found)} (the first at {first}). "
         "So the validation loss is lower than it would be on new data."
     )
