@@ -145,3 +145,19 @@ def test_each_command_says_which_checkpoint_of_a_run_it_takes(train, tmp_path, c
         capsys.readouterr()
         call(checkpoint.parent)
         assert "".join(capsys.readouterr()).count(f"note: Using {checkpoint}") == 1
+
+
+def test_a_resumed_run_reads_its_files_by_the_options_in_its_checkpoint(options, tmp_path):
+    (code := tmp_path / "code").mkdir()
+    for name in ("a.py", "b.py", "README.md"):
+        (code / name).write_text(f"# {name}")
+    first = longspan.pt(**options | {"dataset": code, "join_files": True, "max_steps": 1})
+    assert longspan.pt(resume_from_checkpoint=first.checkpoint, dataset=code, max_steps=2).checkpoint.name[-1] == "2"
+
+
+@pytest.mark.parametrize("command", ["sft", "plan", "data"])
+def test_notes_that_wait_for_a_report_are_printed_if_the_command_is_refused(options, capsys, command):
+    write_jsonl(options["dataset"], [{"question": "Who pays?"}])
+    with pytest.raises(Refused):
+        getattr(longspan, command)(**options, galore_rank=2)
+    assert "".join(capsys.readouterr()).count("note: --galore_rank has no effect") == 1

@@ -8,7 +8,6 @@ import pytest
 import torch
 import trl
 from datasets import Dataset
-from longspan.train import reference as reference_module
 from peft import PeftModel
 from safetensors.torch import load_file
 from torch.nn.functional import logsigmoid, sigmoid
@@ -16,6 +15,7 @@ from torch.nn.functional import logsigmoid, sigmoid
 import longspan
 from longspan import Refused
 from longspan.commands.cli import main
+from longspan.train import reference as reference_module
 from tests.engine.test_outputs import stock_logprobs
 from tests.helpers import (
     assert_match,

@@ -54,3 +54,13 @@ def test_every_wrong_way_leads_to_the_right_one(options, other, tmp_path, capsys
     ):
         assert main(flags(other | wrong)) == 2
         assert "--adapters" in capsys.readouterr().err
+
+
+def test_an_adapter_that_changes_its_base_can_reply_but_is_no_start_and_no_reference(options, tmp_path):
+    with_lora(stock_model(options["model"]), init_lora_weights="pissa").save_pretrained(pissa := tmp_path / "pissa")
+    assert longspan.infer(adapters=pissa, prompt="Hi", max_new_tokens=1)["response_tokens"] == 1
+    with pytest.raises(longspan.Refused, match=r"--adapters .* changes the base model's weights"):
+        longspan.sft(**options, adapters=pissa)
+    write_jsonl(options["dataset"], [{"prompt": "Q", "chosen": "a", "rejected": "b"}])
+    with pytest.raises(longspan.Refused, match=r"--ref_adapters .* changes the base model's weights"):
+        longspan.rlhf(**options, ref_adapters=pissa)

@@ -125,15 +125,16 @@ def _checked(command: str, given: dict[str, Any]) -> tuple[dict[str, Any], Train
     given = with_rows_saved(given)
     with collected(), paths_checked():  # drop the notes: the command checks again and gives them then
         own, options = check_command_values(given, COMMANDS[command].options, command)
-        reads_training_rows = command == "data" or COMMANDS[command].uses is None
-        if reads_training_rows and not options.resume_from_checkpoint:
+        if command in ("infer", "eval"):
+            tasks = getattr(own, "tasks", [])
+            check_files(options.val_dataset if tasks != ["needle"] else [], "validation", options)
+            if text := getattr(own, "haystack" if "needle" in tasks else "file", None):
+                check_text_file(text)
+        # A resumed run reads its files by the options in its checkpoint, which is not opened here.
+        elif command not in ("verify", "export") and not options.resume_from_checkpoint:
             complete(with_system_text(options), needs_data=command != "plan")
-        if reads_training_rows:
             check_files(options.dataset, "train", options)
-        if reads_training_rows or (command in ("infer", "eval") and getattr(own, "tasks", None) != ["needle"]):
             check_files(options.val_dataset, "validation", options)
-        for text in filter(None, (getattr(own, name, None) for name in ("file", "haystack"))):
-            check_text_file(text)
     return given, options
 
 

@@ -26,7 +26,7 @@ from longspan.options.resolve import check_command_values, complete
 from longspan.options.schema import WorkloadOptions
 from longspan.utils.errors import Refused, paths_checked
 from longspan.utils.files import user_path, write_result
-from longspan.utils.notices import collected
+from longspan.utils.notices import held_back
 from longspan.utils.terminal import Terminal
 from longspan.utils.text import counted, printable
 
@@ -35,7 +35,7 @@ _BAR = 40  # the width of the histogram's longest bar, in characters
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
     # Notes are collected, to be printed at the end of the report.
-    with paths_checked(), Terminal(stderr=True).showing_notices(), collected() as notices:
+    with paths_checked(), Terminal(stderr=True).showing_notices(), held_back() as notices:
         own, asked = check_command_values(given, DataCommandOptions)
         source = find_model(options := complete(with_system_text(asked)), needs_weights=False)
         limit = extend_context(source.config, options).limit

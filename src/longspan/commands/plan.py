@@ -37,7 +37,8 @@ from longspan.utils.cards import CARDS
 from longspan.utils.devices import GIB
 from longspan.utils.errors import Refused, paths_checked
 from longspan.utils.files import write_result
-from longspan.utils.notices import collected, notify
+from longspan.utils.notices import held_back, notify
+from longspan.utils.terminal import Terminal
 from longspan.utils.text import printable
 
 _ASSUMED_REPLY = 2048
@@ -47,7 +48,7 @@ _MOST_TOKENS = 2**36  # the most tokens in one call of the model. With more, the
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
-    with collected() as notices:  # the notes are printed as part of the report
+    with Terminal(stderr=True).showing_notices(), held_back() as notices:  # the notes are part of the report
         own, estimator, found, result = _plan(given)
     result["notices"] = notices
     print(printable(describe_plan(estimator, found, result)))

@@ -122,7 +122,7 @@ def _saved_options(checkpoint: Path, is_adapter: bool, given: dict[str, Any], co
     # Quantised weights depend on the dtype that they were rounded to first, so reuse the run's dtype.
     found = {"torch_dtype": arguments.get("torch_dtype")} if arguments.get("quant_bits") or command == "export" else {}
     if is_adapter:
-        return found | base_options(checkpoint, given)
+        return found | {"use_hf": arguments.get("use_hf")} | base_options(checkpoint, given)
     # A full model's config.json records its RoPE scaling, but not that the run chose `--rope_scaling none`.
     if arguments.get("rope_scaling") == "none" and "rope_scaling" not in given:
         found |= {"rope_scaling": "none", "max_model_len": arguments.get("max_model_len")}

@@ -66,7 +66,8 @@ def check_base(source: Source, adapter: Path, is_named: bool, weights: str | Non
     if change := find_change(source, weights, state, adapter):
         if not is_named:
             raise Refused(
-                f"{change} Give the right model as --model. To use the changed model anyway, give that as --model."
+                f"{change} Give the base model that the adapter was trained on as --model. "
+                f"To use the changed model anyway, add --model {source.name}."
             )
         notify(change)
 

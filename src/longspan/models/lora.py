@@ -1,6 +1,8 @@
 """LoRA through PEFT."""
 
 import dataclasses
+import warnings
+from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, load_peft_weights, set_peft_model_state_dict
@@ -12,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from longspan.engine.hf.dequantising import adapting
 from longspan.engine.hf.structure import has_stacked_experts, text_parameters
 from longspan.options.schema import BuildOptions, TuningOptions
+from longspan.runs.stored import read_checkpoint_json
 from longspan.utils.errors import Refused, first_line
 from longspan.utils.text import did_you_mean, some
 
@@ -112,29 +115,47 @@ def load_adapter(
     On the meta device, the adapter's layers are added but its weights are not read.
     """
     folder, dtype = str(options.adapters), model.dtype
+    if trains:
+        check_plain_lora(folder, "--adapters")
     try:
-        config = PeftConfig.from_pretrained(folder)
-        own: dict[str, object] = {"inference_mode": False, "base_model_name_or_path": None}
-        own["revision"] = options.model_revision
-        if trains:
-            if not isinstance(config, LoraConfig) or config.init_lora_weights not in (True, False, "gaussian"):
-                raise ValueError("it is not a LoRA, or its initialisation changes the base model's weights")
-            own |= {"lora_dropout": options.lora_dropout, "task_type": "CAUSAL_LM"}
-        with adapting(model):
-            adapted = get_peft_model(model, dataclasses.replace(config, **own), autocast_adapter_dtype=in_fp32)
-        vars(adapted)["_tied_transposes"] = _set_apart_transposes(adapted)
-        if not next(model.parameters()).is_meta:
-            report = set_peft_model_state_dict(adapted, load_peft_weights(folder, device="cpu"))
-            prefix = getattr(adapted.base_model, "prefix", "lora_")  # PEFT would leave missing weights at zero
-            if unmatched := [key for key in report.missing_keys if f".{prefix}" in key] + report.unexpected_keys:
-                raise ValueError(f"the adapter and the model differ in {some(unmatched)}")
-    except (OSError, SafetensorError, ValueError, TypeError, KeyError, RuntimeError) as error:
+        with adapting(model), warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")  # PEFT would leave those weights at zero
+            if trains or options.is_divided:
+                adapted = _load_lora(model, options)
+            else:  # any kind of adapter. It is read through the CPU, or every rank would read it onto GPU 0
+                adapted = PeftModel.from_pretrained(model, folder, autocast_adapter_dtype=in_fp32, torch_device="cpu")
+    except (OSError, SafetensorError, ValueError, TypeError, KeyError, RuntimeError, UserWarning) as error:
         raise Refused(
             f"The adapter in {folder} does not load into {model.name_or_path}: {first_line(error)[:200]}. "
             "Give the model that it was trained on as --model."
         ) from error
-    for parameter in (x for x in adapted.parameters() if x.requires_grad and not in_fp32):
-        parameter.data = parameter.data.to(dtype)
+    for name, parameter in adapted.named_parameters():
+        if (parameter.requires_grad or ".lora_" in name) and not in_fp32:
+            parameter.data = parameter.data.to(dtype)
+    return adapted
+
+
+def check_plain_lora(folder: str, flag: str) -> None:
+    """Refuse an adapter that training cannot start from or compare with, such as prompt tuning or PiSSA."""
+    config = read_checkpoint_json(Path(folder, "adapter_config.json"))
+    if config.get("peft_type") != "LORA" or config.get("init_lora_weights", True) not in (True, False, "gaussian"):
+        raise Refused(
+            f"{flag} {folder} is not a LoRA, or its initialisation changes the base model's weights. "
+            f"Merge it with `longspan export`, and give the result as {flag.replace('adapters', 'model')}."
+        )
+
+
+def _load_lora(model: PreTrainedModel, options: BuildOptions) -> PeftModel:
+    folder = str(options.adapters)
+    own: dict[str, object] = {"inference_mode": False, "lora_dropout": options.lora_dropout}
+    own |= {"base_model_name_or_path": None, "revision": options.model_revision, "task_type": "CAUSAL_LM"}
+    config = dataclasses.replace(PeftConfig.from_pretrained(folder), **own)
+    adapted = get_peft_model(model, config, autocast_adapter_dtype=False)
+    vars(adapted)["_tied_transposes"] = _set_apart_transposes(adapted)
+    if not next(model.parameters()).is_meta:
+        report = set_peft_model_state_dict(adapted, load_peft_weights(folder, device="cpu"))
+        if unmatched := [key for key in report.missing_keys if ".lora_" in key] + report.unexpected_keys:
+            raise ValueError(f"the adapter and the model differ in {some(unmatched)}")
     return adapted
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -162,11 +163,12 @@ class StockRunner(Runner):
             output = model(**arguments, labels=labels, use_cache=False)
             correct = (output.logits.argmax(-1)[:, :-1] == labels[:, 1:]).sum()
             return Output(output.loss * (sum(row.trained for row in rows) / head.divisor), correct)
-        output, is_labelled = model(**arguments, use_cache=False), labels[:, 1:] != IGNORE
-        logits, targets = output.logits[:, :-1][is_labelled], labels[:, 1:][is_labelled]
-        chunks = zip(logits.split(_LOSS_CHUNK), targets.split(_LOSS_CHUNK), strict=True)
-        losses = [nn.functional.cross_entropy(x.float(), y, reduction="none") for x, y in chunks]
-        correct = (logits.argmax(-1) == targets).float()
+        output, targets = model(**arguments, use_cache=False), pad(labels[:, 1:], (0, 1), value=IGNORE).flatten()
+        logits, places = output.logits.flatten(0, 1), (targets != IGNORE).nonzero().flatten()
+        # Under autograd all chunks would be kept anyway, and each would get a gradient of the size of all logits.
+        chunks = [places] if torch.is_grad_enabled() else places.split(_LOSS_CHUNK)
+        losses = [cross_entropy(logits[x].float(), targets[x], reduction="none") for x in chunks]
+        correct = (logits.argmax(-1) == targets)[places].float()
         return Output(-torch.cat(losses), correct, output.aux_loss if head.routers else None)
 
 

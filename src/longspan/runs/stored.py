@@ -1,6 +1,7 @@
 """Reading what a checkpoint has recorded: its JSON files, its options, and the rows that it was trained on."""
 
 import json
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
@@ -36,7 +37,8 @@ def base_options(adapter: Path, asked: Mapping[str, Any]) -> dict[str, Any]:
     folder must not be able to switch it on.
     """
     saved, config = (read_checkpoint_json(adapter / name) for name in (ARGUMENTS, "adapter_config.json"))
-    found = {"model": saved.get("model") or config.get("base_model_name_or_path"), "use_hf": saved.get("use_hf")}
+    base = config.get("base_model_name_or_path")  # ms-swift has its local copy here, and the hub id in args.json
+    found = {"model": base if base and os.path.isdir(base) else saved.get("model") or base}  # noqa: PTH112
     if asked.get("model") in (None, "", found["model"]):
         found["model_revision"] = saved.get("model_revision") or config.get("revision")
     if saved.get("rope_scaling") and "rope_scaling" not in asked:

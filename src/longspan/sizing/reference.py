@@ -6,6 +6,7 @@ import torch
 
 from longspan.engine.planner.choose import Planner
 from longspan.models.blueprint import Blueprint, make_blueprint
+from longspan.models.lora import check_plain_lora
 from longspan.runs.stored import adapter_folder
 from longspan.sizing.estimate import Estimator
 from longspan.utils.errors import Refused
@@ -23,6 +24,8 @@ def reference_blueprint(policy: Blueprint, needs_weights: bool = True) -> Bluepr
         "offload_optimizer": False,
         "offload_weights": options.offload_weights and options.tuner_type != "full",
     }
+    if changes["adapters"]:
+        check_plain_lora(str(changes["adapters"]), "--ref_adapters")
     if not options.ref_model:
         return policy.with_options(**changes)
     changes |= {"model": options.ref_model, "model_revision": None}

@@ -41,7 +41,7 @@ from longspan.train.setup import Setup, set_up
 from longspan.train.summary import summary
 from longspan.utils.devices import unfragmented
 from longspan.utils.errors import Refused, paths_checked
-from longspan.utils.notices import collected, notify
+from longspan.utils.notices import held_back, notify
 from longspan.utils.stopping import stop_requests
 from longspan.utils.streams import lossy_output
 from longspan.utils.terminal import Terminal
@@ -56,7 +56,7 @@ def run_job(given: dict[str, Any], world: World) -> str:
     events = EventLog(given.get("events_file") if world.leads else None)
     with terminal.showing_notices(events.notified):
         flags = {name: value for name, value in given.items() if name not in _NO_OPTIONS}
-        with paths_checked(), collected() as notices:  # the notes are printed below the summary
+        with paths_checked(), held_back() as notices:  # the notes are printed below the summary
             setup = set_up(flags, world, given.get("command"))
         events.planned(setup.folder, setup.resumed.step if setup.resumed else 0, setup.steps.total)
         terminal.console.print(summary(setup, world.rank_info.ranks), soft_wrap=True)
@@ -216,7 +216,10 @@ def _checked_base(setup: Setup, resumed_weights: str | None, world: World) -> di
     frozen = None if options.tuner_type == "full" else whole
     if resumed:
         if change := find_change(source, frozen, resumed.state, resumed.folder):
-            raise Refused(f"{change} Restore it, give that model as --model, or start a new run.")
+            raise Refused(
+                f"{change} A run must resume on the base model that it began with. Restore the base model's files, "
+                "give an unchanged copy as --model, or start a new run."
+            )
     elif options.adapters:
         check_base(source, Path(options.adapters), setup.base_is_named, frozen)
     return {"weights": frozen, "config": written_config(source.name, source.revision)}

@@ -47,7 +47,7 @@ def from_a_hub(
 
 def _from_modelscope(what: str, tried: str, fetch: Callable[[bool], Fetched]) -> Fetched:
     if not find_spec("modelscope"):
-        raise Refused(f"{tried}. To look on ModelScope, install the extra longspan[modelscope].")
+        raise Refused(f"{tried}. --use_hf false asks for ModelScope, so install longspan[modelscope].")
     try:
         return _cached_if_need_be(what, fetch)
     except Refused:

@@ -45,3 +45,14 @@ def collected() -> Iterator[list[str]]:
     notices: list[str] = []
     with sent_to(notices.append):
         yield notices
+
+
+@contextmanager
+def held_back() -> Iterator[list[str]]:
+    """Collect notices for a report that follows this block. If the block fails there is no report, so pass them on."""
+    try:
+        with collected() as notices:
+            yield notices
+    except Exception:
+        notify(*notices)
+        raise

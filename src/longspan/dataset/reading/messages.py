@@ -128,7 +128,8 @@ def read_conversation(turns: list[Message], system: Any, tools: Any, untrained: 
         if message["role"] != "assistant":
             if mask:
                 raise BadRow(
-                    f"marks only a part of message {turn.number}, which is not a reply. Mark all or none of it"
+                    f"asks to train on only a part of message {turn.number}, which is possible only in a reply. "
+                    "Train on all of that message or on none of it"
                 )
             if message["role"] == "user" and not message["content"].strip():
                 raise BadRow(f"has an empty user message, number {turn.number}. Write the question")

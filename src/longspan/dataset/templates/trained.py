@@ -42,7 +42,10 @@ def trained_in(rendered: Rendered, template: ChatTemplate, loss_scale: str) -> T
     contents = template.find_contents(conversation, as_written) if prompts else {}
     for index in prompts:
         if index not in contents or contents[index][1] > rendered.unchanged:
-            raise BadRow(f"marks message {index + 1}, whose text the chat template changes. Remove the mark")
+            raise BadRow(
+                f"says whether to train on message {index + 1}, but the chat template rewrites that message, so its "
+                "tokens cannot be found. Remove the message's `loss` or `weight` key"
+            )
         (masked if trains_all else ranges).append(contents[index])
     if trains_all:
         masked += [_untrained_reply(rendered, template, index) for index in marks if index not in prompts]
@@ -79,7 +82,10 @@ def _masked_parts(text: str, span: CharRange, mask: Mask, reply: Message, index:
     if not answer:
         answer_at = closing.end() if closing else after_reasoning
     if answer_at < 0 or not mask.content[skipped:].startswith(answer):
-        raise BadRow(f"masks a part of message {index + 1}, whose text the chat template changes. Mask all or none")
+        raise BadRow(
+            f"leaves a part of message {index + 1} out of training, but the chat template rewrites that message, so "
+            "the part cannot be found. Train on all of that message or on none of it"
+        )
 
     def place(offset: int) -> int:
         """Convert a position in the reply's content to a position in `text`."""

@@ -177,7 +177,7 @@ def _changed_data(options: TrainOptions, checkpoint: Checkpoint) -> None:
         "To resume on the changed rows, keeping the optimizer state and step, add --allow_changed_data true."
     )
     if options.allow_changed_data:
-        notify(f"{problem}. The run goes on with the new rows, so it may see some twice or miss some.")
+        notify(f"{problem}. The run goes on with the new rows, so it may train on some rows twice or skip some.")
         return
     raise Refused(
         f"{problem}: a file, the template, a data flag or the version of longspan has changed. "
