@@ -22,7 +22,7 @@ from benchmarks.traces import GIB, estimator_for
 from longspan.batch.row import Row
 
 QUESTION, TIMED_ROWS, ROUNDS = 32, 3, 5
-HEADER = "| Shape | Document | Questions | System | Step (s) | Peak (MiB) | Time against the tree |\n"
+HEADER = "| Shape | Document | Questions | System | Step (s) | Peak (MiB) | Time against sharing |\n"
 HEADER += "|---|--:|--:|---|--:|--:|--:|"
 
 

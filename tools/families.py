@@ -103,15 +103,16 @@ def in_child(family: str) -> tuple[str, str]:
 
 def kind_of_refusal(reason: str) -> str:
     kinds = {
-        "bidirectional|not causal, sliding": "Attention is not causal, sliding-window or chunked",
-        "no small copy": "The stock model does not run on token ids alone",
-        "gradients differ": "Gradients in tiles differ from the stock model's",
-        "no list of|in turn|returns more": "The layers do not run as one plain stack",
-        "mask of its own|passes attention|cut up|Mask": "The model builds or changes the attention mask itself",
-        "attention interface": "A layer bypasses transformers' attention interface, or calls it twice",
+        "bidirectional|not causal, sliding": "their attention is not causal, sliding-window or chunked",
+        "no small copy": "the stock model does not run on token ids alone",
+        "gradients differ": "their gradients in tiles differ from the stock model's",
+        "no list of|in turn|returns more": "their layers do not simply run one after another",
+        "mask of its own|passes attention|cut up|Mask": "they build or change the attention mask themselves",
+        "attention interface": "a layer bypasses transformers' attention interface, or calls it twice",
     }
     return next(
-        (kind for pattern, kind in kinds.items() if re.search(pattern, reason)), "The model does not run in tiles"
+        (kind for pattern, kind in kinds.items() if re.search(pattern, reason)),
+        "they cannot be run one tile at a time",
     )
 
 
@@ -133,18 +134,26 @@ def render(results: dict[str, tuple[str, str]]) -> str:
         row("With only an image-text-to-text class", results.keys() - causal),
         row("All", set(results)),
     ]
-    groups["The Auto classes that the commands use cannot load the model"] = unloaded
+    groups["the transformers Auto classes that the commands use cannot load them"] = unloaded
     lines = [
-        f"Measured with transformers {transformers.__version__}. Each `model_type` counts once, so a vision-language "
-        "model and the language model inside it count as two.",
+        f"The table counts the model types of transformers {transformers.__version__} that longspan trains exactly, "
+        "and those that it refuses. Each `model_type` counts once, so a vision-language model and the language model "
+        "inside it count as two.",
         "\n".join(table),
-        "**Exact.** " + ", ".join(f"**{x}**" if x in FAMILIES else x for x in exact) + ".",
-        "**Refused.**",
-        "\n".join(f"- {kind}: {', '.join(families)}." for kind, families in sorted(groups.items()) if families),
-        "**No verdict.** transformers cannot build these types from their default configuration, or needs timm to do "
-        f"so. A real checkpoint of one gets the self-check: {', '.join(unbuilt)}.",
-        "**Completed defaults.** The default configurations of these types do not run as they are. They were tried "
-        f"with the values that a checkpoint would supply, from `tools/defaults.py`: {', '.join(sorted(FILLED))}.",
+        "**Exact.** These model types train with the same gradients as the stock model. Those in bold are covered by "
+        "the tests, and need no self-check: " + ", ".join(f"**{x}**" if x in FAMILIES else x for x in exact) + ".",
+        "**Refused.** The model types that longspan cannot train exactly are listed below, grouped by the reason.",
+        "\n".join(
+            f"- longspan refuses these model types because {kind}: {', '.join(families)}."
+            for kind, families in sorted(groups.items())
+            if families
+        ),
+        "**No verdict.** These model types could not be tried, because transformers cannot build them from their "
+        "default configuration, or needs timm to do so. If you load a real checkpoint of one, longspan's self-check "
+        f"accepts or refuses it: {', '.join(unbuilt)}.",
+        "**Completed defaults.** transformers' default configurations of these model types do not run as they are. "
+        "So `make families` tried them with the values that a real checkpoint would supply, which are in "
+        f"`tools/defaults.py`: {', '.join(sorted(FILLED))}.",
     ]
     return "\n" + "\n\n".join(lines) + "\n"
 
