@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from longspan.engine.offload.limits import TierLimits
+from longspan.engine.offload.tiers import TierLimits
 from longspan.engine.planner.trace import trace
 from longspan.models.blueprint import make_blueprint
 from longspan.models.placement import choose_placement

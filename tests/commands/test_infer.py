@@ -163,7 +163,7 @@ def test_what_is_not_the_trained_model_is_refused(model_folder, train, tmp_path)
     ("flags", "message"),
     [
         ({"prompt": "Hi", "file": "nowhere.txt"}, "no file nowhere.txt"),
-        ({"prompt": "Hi", "val_dataset": "rows.jsonl"}, "its own questions"),
+        ({"prompt": "Hi", "val_dataset": "some/rows"}, "its own questions"),
         ({"prompt": "Hi", "result_path": "out.jsonl"}, "Add --val_dataset"),
         ({"prompt": "caf\udce9"}, "not UTF-8"),
         ({"prompt": "Hi", "rope_scaling": {"type": "linear", "factor": "4"}}, "number of 1 or more"),

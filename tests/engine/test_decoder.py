@@ -12,7 +12,7 @@ from longspan.engine.generation import cached_attention
 from longspan.engine.generation.decoder import Decoder, Sampler
 from longspan.engine.hf.embed_and_head import steady_length
 from longspan.engine.offload.copy_stream import copier_for
-from longspan.engine.offload.limits import TierLimits
+from longspan.engine.offload.tiers import TierLimits
 from longspan.engine.offload.weights import offload_layers
 from longspan.engine.settings import CallPlan
 from longspan.parallel.ranks import Ranks

@@ -12,7 +12,7 @@ import longspan
 from longspan import Refused
 from longspan.engine.hf import recurrence
 from longspan.engine.hf.support import FAMILIES
-from longspan.engine.offload.limits import TierLimits
+from longspan.engine.offload.tiers import TierLimits
 from longspan.engine.planner.footprint import TraceSpec
 from longspan.engine.planner.stock import stock_activations
 from longspan.engine.planner.trace import footprint, trace

@@ -19,9 +19,8 @@ from hypothesis import strategies as st
 import longspan
 from longspan import Failed, Refused
 from longspan.engine.offload.disk import DiskTier
-from longspan.engine.offload.limits import TierLimits
 from longspan.engine.offload.store import Store
-from longspan.engine.offload.tiers import HostTier
+from longspan.engine.offload.tiers import HostTier, TierLimits
 from longspan.engine.planner.choose import MemoryBudget
 from longspan.engine.prepare import attach, engine_of
 from tests.copier import DelayedCopier

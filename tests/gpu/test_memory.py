@@ -12,7 +12,7 @@ from longspan.engine import arguments
 from longspan.engine.offload.copy_stream import can_pin
 from longspan.engine.prepare import engine_of
 from longspan.train.loop import Loop
-from longspan.train.optim.loss_scale import LossScale
+from longspan.train.optim.optimizer import LossScale
 from longspan.utils.devices import is_out_of_memory, unfragmented
 from tests.engine.test_trl import DATA, trainer_of
 from tests.gpu.test_commands import losses

@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from longspan.engine.hf.structure import layers_of
 from longspan.engine.offload.copy_stream import Copier
-from longspan.engine.offload.limits import TierLimits
 from longspan.engine.offload.store import Store
+from longspan.engine.offload.tiers import TierLimits
 from longspan.engine.offload.weights import offload_layers
 from longspan.engine.planner.choose import MemoryBudget, Planner
 from longspan.engine.planner.footprint import TraceSpec

@@ -24,7 +24,6 @@ from longspan.options.commands import PlanOptions
 from longspan.options.resolve import check_command_values, complete
 from longspan.options.schema import WorkloadOptions
 from longspan.sizing.advice import remedies
-from longspan.sizing.command_line import PLACEHOLDER, command_line, launch_variables
 from longspan.sizing.estimate import Estimator
 from longspan.sizing.layouts import recommend
 from longspan.sizing.limits import least_need, longest_row
@@ -32,7 +31,7 @@ from longspan.sizing.machine import GPUS_EACH, nccl_allowance, notify_decimal_un
 from longspan.sizing.reference import check_reference
 from longspan.sizing.report import Findings, describe_plan
 from longspan.sizing.timing import Clock
-from longspan.sizing.verdict import verdict
+from longspan.sizing.verdict import PLACEHOLDER, command_line, launch_variables, verdict
 from longspan.utils.cards import CARDS
 from longspan.utils.devices import GIB
 from longspan.utils.errors import Refused, paths_checked

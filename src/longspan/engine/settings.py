@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from longspan.attention.kernel import Kernel
 from longspan.engine.hf.structure import sparsity, text_config
-from longspan.engine.offload.limits import TierLimits
+from longspan.engine.offload.tiers import TierLimits
 
 OFFLOADS = ("auto", "none", "cpu", "disk")
 PAGE = 16384  # tokens in one page of streamed K/V, which is the most that one kernel call takes

@@ -82,7 +82,7 @@ class TiledRunner(Runner):
         if self.options.use_liger_kernel is True:
             check_liger(device_type)
         if self.options.offload_weights and not self.options.can_offload_weights:
-            raise Refused("--offload_weights cannot move 8-bit weights. Use --quant_bits 4, or leave it out.")
+            raise Refused("--offload_weights cannot move 8-bit weights. Drop --offload_weights, or use --quant_bits 4.")
 
     def attach(
         self,

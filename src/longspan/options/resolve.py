@@ -12,10 +12,10 @@ from longspan.options.commands import COMMANDS
 from longspan.options.idle import notify_idle_training_options
 from longspan.options.kinds import flags_of, forms
 from longspan.options.objectives import REFERENCE_FLAGS, check_objective, command_for, objective_defaults
-from longspan.options.rope_keys import check_rope_keys
 from longspan.options.schedules import schedule_problems
 from longspan.options.schema import ROWS_PER_STEP, Group, SftOptions, TrainOptions, WorkloadOptions
 from longspan.options.swift import ALIASES, IGNORED, SWITCHES, translate
+from longspan.options.value_types import check_rope_keys
 from longspan.utils.errors import BadFlags
 from longspan.utils.files import user_path
 from longspan.utils.notices import notify

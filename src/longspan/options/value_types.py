@@ -15,6 +15,9 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
+from longspan.utils.errors import Refused
+from longspan.utils.text import did_you_mean
+
 
 def _path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -126,3 +129,32 @@ LossScale = Literal[
     "last_round+ignore_empty_think",
     "all+ignore_empty_think",
 ]
+
+
+_ROPE_KEYS = ("rope_type", "type", "factor", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+# Keys that some model families read, whatever the type of scaling.
+_ROPE_KEYS_OF_FAMILIES = (
+    *("mrope_section", "mrope_interleaved", "interleaved", "llama_4_scaling_beta", "max_position_embeddings"),
+    *("alpha", "short_mscale", "long_mscale"),
+)
+_ROPE_KEYS_BY_TYPE = {
+    "linear": (),
+    "dynamic": (),
+    "proportional": (),
+    "yarn": ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    "longrope": ("attention_factor", "short_factor", "long_factor"),
+    "llama3": ("low_freq_factor", "high_freq_factor"),
+}
+
+
+def check_rope_keys(rope: dict[str, Any]) -> None:
+    """Refuse unknown keys in the user's --rope_scaling. Do not use this on a checkpoint, whose model may add keys."""
+    kind = str(rope.get("rope_type", rope.get("type")))
+    if (
+        kind not in _ROPE_KEYS_BY_TYPE
+    ):  # an unknown type is refused later, with the model, unless transformers supports it
+        return
+    known = [*_ROPE_KEYS, *_ROPE_KEYS_BY_TYPE[kind], *_ROPE_KEYS_OF_FAMILIES]
+    for key in sorted(rope.keys() - known):
+        remedy = did_you_mean(key, known) or " Remove it."
+        raise Refused(f"--rope_scaling has the key {key!r}, which {kind} scaling does not read.{remedy}")

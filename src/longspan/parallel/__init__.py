@@ -1,7 +1,6 @@
 """Training on several ranks: which tensors the ranks exchange, and which part of each weight a rank holds.
 
-- `ranks.py`: the collectives on one process group. Start here.
-- `all_to_all.py`: all-to-all and all-gather with gradients.
+- `ranks.py`: the collectives on one process group, and all-to-all and all-gather with gradients. Start here.
 - `layout.py`: a rank's data-, sequence- and tensor-parallel groups.
 - `grid.py`, `exchange.py`: sequence parallelism.
 - `tensor.py`: tensor parallelism.

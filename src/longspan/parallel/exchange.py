@@ -18,9 +18,8 @@ import torch
 from torch import Tensor
 
 from longspan.attention.kernel import sum_dtype
-from longspan.parallel.all_to_all import all_gather
 from longspan.parallel.grid import Grid, shares
-from longspan.parallel.ranks import Ranks
+from longspan.parallel.ranks import Ranks, all_gather
 from longspan.utils.devices import upload
 
 

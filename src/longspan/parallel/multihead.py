@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from longspan.parallel.all_to_all import all_gather, all_to_all
 from longspan.parallel.grid import shares
-from longspan.parallel.ranks import Ranks
+from longspan.parallel.ranks import Ranks, all_gather, all_to_all
 from longspan.utils.errors import Refused
 
 

@@ -7,6 +7,6 @@ engine's planner, and compares the sum with the available memory (`machine.py`).
 finds the least memory for a row, and the longest row that fits. `timing.py` estimates time from the speeds in
 `rates.py`. `reference.py` checks the reference model of `rlhf`.
 
-`report.py`, `verdict.py` and `command_line.py` write the text of a plan. `out_of_memory.py` gives advice when a run
+`report.py` and `verdict.py` write the text of a plan. `out_of_memory.py` gives advice when a run
 runs out of memory anyway.
 """

@@ -1,13 +1,20 @@
 """The last lines of a plan: the command to run, or else which resource is too small and what would help."""
 
+import json
 import math
+import shlex
 from typing import Any
 
 from longspan.dataset.load import Data
+from longspan.options.commands import PlanOptions
+from longspan.options.kinds import flags_of
+from longspan.options.objectives import command_for
 from longspan.options.schema import WorkloadOptions
 from longspan.sizing.estimate import Estimate, Estimator
 from longspan.sizing.machine import FLAGS, Machine
 from longspan.utils.devices import GIB
+
+PLACEHOLDER = "train.jsonl"  # the data set that the command names when `plan` was given none
 
 
 def verdict(estimator: Estimator, estimate: Estimate, result: dict[str, Any], data: Data | None) -> str:
@@ -81,3 +88,21 @@ def _at_least(machine: Machine, resource: str, size: float) -> str:
 def gib_rounded_up(size: float) -> float:
     """Convert bytes to GiB, rounded up to one decimal place."""
     return math.ceil(10 * size / GIB) / 10
+
+
+def command_line(given: dict[str, Any], variables: dict[str, object]) -> str:
+    """Return the shell command that trains with the `given` options, without the flags that only `plan` takes."""
+    words = ["longspan", command_for(given)]
+    for name, value in ({"dataset": PLACEHOLDER} | given).items():
+        if value is not None and name not in flags_of(PlanOptions):
+            values = value if isinstance(value, list | tuple) else [value]
+            words += [f"--{name}", *(json.dumps(x) if isinstance(x, dict | bool) else str(x) for x in values)]
+    return " ".join([*(f"{name}={value}" for name, value in variables.items()), shlex.join(words)])
+
+
+def launch_variables(ranks: int, ranks_each: int) -> dict[str, object]:
+    """Return the environment variables that start `ranks` processes, with `ranks_each` on each machine."""
+    if ranks == ranks_each:
+        return {"NPROC_PER_NODE": ranks}
+    own = {name: f"${name}" for name in ("NODE_RANK", "MASTER_ADDR")}
+    return {"NNODES": ranks // ranks_each, **own, "NPROC_PER_NODE": ranks_each}

@@ -108,7 +108,10 @@ def _chosen(folder: Path, wanted: _Wanted) -> list[str]:
         raise Refused(f"Found no data files in {name}. Check its {_CARD}.") from error
     for pattern in patterns[_split_among(list(patterns), wanted)]:
         if "://" in pattern or Path(pattern).is_absolute() or ".." in Path(pattern).parts:
-            raise Refused(f"The {_CARD} of {name} lists {pattern}, which is outside it. Name that file yourself.")
+            raise Refused(
+                f"The data set card ({_CARD}) of {name} lists {pattern}, which is outside the data set's folder, and "
+                "so is not read. To train on that file, give its path as --dataset."
+            )
         try:
             found += resolve_pattern(pattern, base)
         except FileNotFoundError:

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from longspan.parallel.all_to_all import all_to_all
 from longspan.parallel.grid import Grid, shares
-from longspan.parallel.ranks import Ranks
+from longspan.parallel.ranks import Ranks, all_to_all
 from longspan.utils.swap import swapped
 
 

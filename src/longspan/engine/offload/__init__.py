@@ -1,7 +1,6 @@
 """Offloading: keep activations and frozen weights in CPU memory or on disk. "Host" means the CPU.
 
 - `store.py`: holds tensors between the forward and the backward pass. Start here.
-- `limits.py`: how many bytes the store may keep on the device and in CPU memory.
 - `tiers.py`, `disk.py`: the store's two tiers off the device, pinned CPU memory and a file.
 - `copy_stream.py`: copies between GPU and CPU that overlap with computation.
 - `weights.py`: keeps the layers' frozen weights in CPU memory.

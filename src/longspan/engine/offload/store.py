@@ -15,8 +15,7 @@ from torch import Tensor
 
 from longspan.engine.offload.copy_stream import Copier, Wait
 from longspan.engine.offload.disk import DiskTier, offload_folder
-from longspan.engine.offload.limits import TierLimits
-from longspan.engine.offload.tiers import HostTier, Tier, as_bytes
+from longspan.engine.offload.tiers import HostTier, Tier, TierLimits, as_bytes
 from longspan.utils.errors import Failed
 
 Step = TypeVar("Step")

@@ -4,7 +4,8 @@ import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Generic, TypeVar
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -108,3 +109,26 @@ def aligned(size: int) -> int:
 def as_bytes(tensor: Tensor) -> Tensor:
     """Return `tensor` as flat bytes: a view if it is contiguous, and otherwise a copy."""
     return tensor.contiguous().view(-1).view(torch.uint8)
+
+
+class TierLimits(NamedTuple):
+    """Bytes that the store may keep on the device and in CPU memory. Anything more goes to a file in `folder`."""
+
+    device: float = math.inf
+    host: float = 0
+    folder: Path | None = None
+    spare: float = 0  # the part of `host` that is reserved for entries which are read often, such as streamed K/V
+
+
+def tier_limits(offload: str, device: float, host: float) -> TierLimits:
+    """Return the limits for a value of `--offload`, given the free bytes on the device and in CPU memory (`host`).
+
+    When the device is itself the CPU, `host` is 0.
+    """
+    if offload == "none":
+        return TierLimits(math.inf, host)
+    if offload == "disk":
+        return TierLimits(0, 0)
+    if offload == "cpu" and host:
+        return TierLimits(0, host)
+    return TierLimits(max(device, 0), host)

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from longspan.engine.hf.quantised import bits_of
 from longspan.engine.hf.structure import layers_of, sizes_of, text_config
 from longspan.engine.offload.disk import offload_folder
-from longspan.engine.offload.limits import TierLimits, tier_limits
+from longspan.engine.offload.tiers import TierLimits, tier_limits
 from longspan.engine.planner.bound import rough_footprint
 from longspan.engine.planner.footprint import Footprint, Graphs, TraceSpec
 from longspan.engine.planner.trace import UNTRACEABLE, footprint, kept_graphs, telling_length

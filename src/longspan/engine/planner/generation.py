@@ -6,7 +6,7 @@ from longspan.engine.fused.fla_check import choose_fla
 from longspan.engine.generation.cached_attention import CACHE_PAGE
 from longspan.engine.hf.structure import sizes_of, text_config
 from longspan.engine.offload.disk import offload_folder
-from longspan.engine.offload.limits import tier_limits
+from longspan.engine.offload.tiers import tier_limits
 from longspan.engine.planner.bound import rough_footprint
 from longspan.engine.planner.choose import MemoryBudget
 from longspan.engine.planner.footprint import TraceSpec

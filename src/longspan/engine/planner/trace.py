@@ -22,9 +22,8 @@ from longspan.engine.hf.indexer import is_indexed
 from longspan.engine.hf.recurrence import without_gpu_packages
 from longspan.engine.hf.structure import first_of_kind, layers_of, text_config
 from longspan.engine.offload.copy_stream import Copier, Wait
-from longspan.engine.offload.limits import TierLimits
 from longspan.engine.offload.store import Store
-from longspan.engine.offload.tiers import Tier
+from longspan.engine.offload.tiers import Tier, TierLimits
 from longspan.engine.offload.weights import WeightPrefetcher
 from longspan.engine.planner.bound import INDICES, index_keys
 from longspan.engine.planner.fake_model import make_fake_model

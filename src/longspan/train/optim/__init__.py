@@ -1,1 +1,1 @@
-"""The weight update (`optimizer.py`), its learning rate (`schedule.py`) and fp16 loss scaling (`loss_scale.py`)."""
+"""The weight update with fp16 loss scaling (`optimizer.py`), and its learning rate (`schedule.py`)."""

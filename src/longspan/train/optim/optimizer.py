@@ -1,5 +1,6 @@
 """The weight update: unscale the gradients, clip them and step. All of it is in fp32, whatever the model's dtype."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,11 +11,12 @@ from longspan.models.lora import tied_transposes
 from longspan.models.quantise import with_exact_state
 from longspan.options.schema import BuildOptions
 from longspan.parallel.shard_spec import ShardSpec, local
-from longspan.train.optim.loss_scale import LossScale
 from longspan.train.optim.schedule import make_schedule
 from longspan.utils.errors import Refused
 
 WEIGHT_SHAPED = ("master", "exp_avg", "exp_avg_sq", "state1", "state2")
+_STEADY_STEPS = 2000
+_LEAST = 2**-4
 
 
 class Optimizer:
@@ -183,3 +185,27 @@ class Optimizer:
         for name, parameter in self._parameters.items():
             if (part := local(parameter)).data_ptr() != self.masters[name].data_ptr():
                 part.copy_(self.masters[name])
+
+
+@dataclass
+class LossScale:
+    is_on: bool
+    factor: float = 1.0
+    steady: int = 0  # steps since `factor` last changed
+
+    @classmethod
+    def start(cls, is_on: bool) -> "LossScale":
+        return cls(is_on, 2.0**16 if is_on else 1.0)
+
+    @property
+    def can_retry(self) -> bool:
+        return self.is_on and self.factor >= _LEAST
+
+    def update(self, is_finite: bool) -> None:
+        """Double the scale after 2,000 steps without an overflow, and quarter it after an overflow.
+
+        The scale falls fast because a step that overflows is repeated, which is costly on long rows.
+        """
+        self.steady = (self.steady + 1) % _STEADY_STEPS if is_finite else 0
+        if self.is_on and not self.steady:
+            self.factor *= 2 if is_finite else 0.25

@@ -20,7 +20,6 @@ from longspan.utils.errors import Refused
 JobState = Literal["running", "cancelling", "cancelled", "done", "failed"]
 
 KILLED = "The process was killed: by the system for lack of memory, by a user, or by a restart of the machine."
-POLL = 0.2  # seconds
 
 
 class Output(NamedTuple):
