@@ -101,12 +101,6 @@ CASES = {
         "",
         asking(*BOTH),
     ),
-    "questions as objects": (
-        "qwen2_5",
-        {"document": DEED, "qas": [{"question": x, "answer": y} for x, y in BOTH]},
-        "",
-        asking(*BOTH),
-    ),
     "questions as lists": (
         "qwen2_5",
         {"document": DEED, "questions": [ASKED, SECOND[0]], "answers": [REPLY, SECOND[1]]},

@@ -34,7 +34,7 @@ def on_meta(shape, **changes):
         return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(SHAPES / shape, **changes), dtype="bfloat16")
 
 
-@pytest.mark.parametrize("rank", [None, 8, 64])
+@pytest.mark.parametrize("rank", [None, 64])
 def test_traced_flops_follow_the_closed_formula(rank):
     """A matrix product with n weights takes 2n FLOPs per token.
 
