@@ -16,7 +16,7 @@ PLACES = {name: place for place, names in enumerate(f"{ORDER} batch utils".split
 
 
 def upward_imports(path, text):
-    own, imported = path.partition("/")[0], re.findall(r"(?:from|import) longspan(?:\.| import )(\w+)", text)
+    own, imported = path.partition("/")[0], re.findall(r"(?m)^ *(?:from|import) longspan(?:\.| import )(\w+)", text)
     return [name for name in imported if name not in (own, "__version__") and PLACES.get(name, -1) <= PLACES[own]]
 
 

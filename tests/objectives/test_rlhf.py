@@ -349,7 +349,7 @@ def test_data_plan_and_verify_know_it(options, capsys, kind):
         "rejected: " if kind == "dpo" else "undesirable: ",
         "⟦No.<|im_end|>⟧",
         "longspan rlhf --",
-        f"under {kind}",
+        f"two replies ({kind}, ",
     ]
     assert [each for each in wanted if each not in printed] == []
 

@@ -21,7 +21,7 @@ def test_a_continued_adapter_starts_at_the_first_ones_loss(options, other, capsy
     before, after = (line["eval_loss"] for line in read_log(first.output_dir, "eval_loss"))
     assert abs(after - before) > 0.05
     assert main(flags(other | {"adapters": first.output_dir})) == 0
-    assert f"--adapters: Using {first.checkpoint}, the run's best checkpoint" in capsys.readouterr().out
+    assert f"note: Using {first.checkpoint}, the run's best checkpoint" in capsys.readouterr().out
     assert read_log(other["output_dir"])[0]["loss"] == pytest.approx(after, abs=1e-5)
 
 

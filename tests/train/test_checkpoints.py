@@ -197,6 +197,6 @@ def test_a_full_disk_is_named_wherever_it_is_met(options, place, error, kind):
 
 
 def test_a_signal_in_the_last_step_does_not_lose_the_last_validation(options):
-    with mock.patch("longspan.train.job.stop_requests", lambda _: nullcontext(lambda: True)):
+    with mock.patch("longspan.train.job.stop_requests", lambda: nullcontext(lambda: True)):
         result = longspan.sft(**options | {"max_steps": 1, "val_dataset": options["dataset"]})
     assert read_log(result.output_dir, "eval_loss")

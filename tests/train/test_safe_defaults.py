@@ -148,7 +148,7 @@ def test_frequencies_of_the_users_own_that_were_cast_are_refused():
     model = tiny_model("llama")
     for buffer in model.model.rotary_emb.buffers():
         buffer /= 3
-    with pytest.raises(Refused, match="Load it with dtype="):
+    with pytest.raises(Refused, match="Load the model with dtype="):
         longspan.prepare(model.bfloat16())
 
 

@@ -1,4 +1,4 @@
-"""A row is one training example. It may hold documents that do not attend to each other: a pack, or a DPO pair."""
+"""A row is one training example. It may hold documents that do not attend to each other: a pack, or two replies."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -22,8 +22,8 @@ class Row:
     # Only in a pack or a pair: positions, which restart at 0 with each document.
     positions: NDArray[np.int32] | None = None
     weights: NDArray[np.float32] | None = None  # each label's weight in the loss; None if all weights are 1
-    is_desirable: bool | None = None  # for KTO: whether the reply is marked good or bad
-    mismatched: "Row | None" = None  # for KTO: this row's prompt with another row's reply
+    is_desirable: bool | None = None  # whether the reply is marked good or bad, if the data says so
+    mismatched: "Row | None" = None  # this row's prompt with another row's reply, if the objective needs that
     media_keys: NDArray[np.int64] | None = None  # used as `keys` if some tokens are placeholders, as for an image
 
     @property

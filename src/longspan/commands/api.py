@@ -14,6 +14,7 @@ from longspan.dataset.sources.find import check_files
 from longspan.launch.machines import (
     Machines,
     check_sequence_size,
+    has_peers,
     is_first_process,
     read_machines,
     read_rank_info,
@@ -125,6 +126,8 @@ def _checked(command: str, given: dict[str, Any]) -> tuple[dict[str, Any], Train
     given = with_rows_saved(given)
     with collected(), paths_checked():  # drop the notes: the command checks again and gives them then
         own, options = check_command_values(given, COMMANDS[command].options, command)
+        if has_peers():  # a file may be missing on one machine alone, so the ranks must meet first and refuse together
+            return given, options
         if command in ("infer", "eval"):
             tasks = getattr(own, "tasks", [])
             check_files(options.val_dataset if tasks != ["needle"] else [], "validation", options)

@@ -54,7 +54,7 @@ class Extras(NamedTuple):
     weights: np.ndarray | None = None
     chosen: int = 0  # in a preference pair: the length of the chosen sequence, which comes first
     shared: int = 0  # in a preference pair: the tokens of the prefix that is computed once for both replies
-    verdict: int = 0  # for KTO: 1 for a reply that is marked good, -1 for a bad one
+    verdict: int = 0  # 1 for a reply that is marked good, -1 for a bad one
     preamble: int = 0  # tokens before the first user message
     prompt: int = 0  # a hash of the row's prompt, which does not depend on the chat template
 

@@ -26,5 +26,5 @@ class RowFormat:
         """Refuse a set of rows from which nothing can be learned, although each row is valid."""
 
     def as_trained(self, rows: Rows) -> Rows:
-        """Return the training or validation rows in the form that the loss needs. KTO adds mismatched replies here."""
+        """Return the training or validation rows in the form that the loss needs."""
         return rows

@@ -63,6 +63,11 @@ def is_first_process() -> bool:
     return rank_info.rank == 0 if rank_info else _number("NODE_RANK", 0) == 0
 
 
+def has_peers() -> bool:
+    """Whether other ranks or machines were started separately, and will wait for this process to join them."""
+    return (read_rank_info() or RankInfo()).ranks > 1 or _number("NNODES", 1, least=1) > 1
+
+
 def read_machines(default_ranks: int) -> Machines:
     count, index = _number("NNODES", 1, least=1), _number("NODE_RANK", 0)
     ranks_each = _number("NPROC_PER_NODE", default_ranks, least=1)

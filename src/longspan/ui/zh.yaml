@@ -266,10 +266,10 @@ options: # each option's help, keyed by the option's name
   loss_type: 用于 dpo 和 cpo：sigmoid（默认）、ipo 或 hinge。
   label_smoothing: 假定标注有误的样本对所占的比例。
   rpo_alpha: 用于 dpo：在较优回答上附加的 NLL 损失的权重。
-  cpo_alpha: 同上，用于 cpo 和 simpo。设为 0 即为纯 SimPO。
+  cpo_alpha: 用于 cpo 和 simpo：在较优回答上附加的 NLL 损失的权重。设为 0 即为纯 SimPO。
   simpo_gamma: 用于 simpo：奖励应达到的间隔。
   desirable_weight: 用于 kto：label 为 true 的样本的权重。
-  undesirable_weight: 同上，用于 label 为 false 的样本。
+  undesirable_weight: 用于 kto：label 为 false 的样本的权重。
   ref_model: dpo 和 kto 的参考模型。默认为训练开始时的模型。
   ref_adapters: 参考模型上的适配器。未设 ref_model 时默认为 adapters。
   dataset_shuffle: 每个 epoch 重新打乱样本。
