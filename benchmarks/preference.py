@@ -4,8 +4,6 @@ import random
 import sys
 from collections.abc import Iterator
 
-import torch
-
 from benchmarks.memory import Bench, run_parts
 from benchmarks.sharing import timed
 from benchmarks.systems import DPO_SYSTEMS
@@ -56,7 +54,7 @@ def traced(_: Bench) -> Iterator[str]:
     prompt = draw.integers(20000, size=2**20, dtype=np.int32)
     ids = [np.append(prompt, draw.integers(20000, size=REPLY, dtype=np.int32)) for _ in range(2)]
     rows = [Row(x, np.where(np.arange(len(x)) < len(prompt), -100, x), "") for x in ids]
-    stream = TokenBatch.from_rows(rows, torch.device("cpu"), [0, 0]).stream
+    stream = TokenBatch.from_rows(rows, [0, 0]).stream
     planned = estimator.at(len(stream))
     assert planned.choice
     found = trace(estimator.spec, planned.choice.plan, len(stream), 2, stream=stream, logprobs=True)

@@ -12,8 +12,6 @@ import timeit
 from collections.abc import Iterator
 from functools import partial
 
-import torch
-
 from benchmarks.memory import Bench, run_parts
 from benchmarks.report import Measurement
 from benchmarks.run import DEFAULTS, measure
@@ -118,7 +116,7 @@ def traced(_: Bench) -> Iterator[str]:
         ids = [np.append(document, draw.integers(20000, size=128, dtype=np.int32)) for _ in range(count)]
         labels = [np.where(np.arange(len(row)) < len(document), -100, row) for row in ids]
         rows = [Row(x, y, "") for x, y in zip(ids, labels, strict=True)]
-        stream = TokenBatch.from_rows(rows, torch.device("cpu"), [0] * count).stream
+        stream = TokenBatch.from_rows(rows, [0] * count).stream
         planned = estimator.at(len(stream))
         assert planned.choice
         last, two = (trace(estimator.spec, planned.choice.plan, len(stream), x, stream=stream) for x in (1, 2))

@@ -104,7 +104,7 @@ def test_attention_results_are_dropped_when_memory_is_short(device, stored, monk
 def test_progress_rises_to_one_tile_by_tile(device):
     model, ids, shares = tiled(tiny_model(device=device), 8), random_ids(1, 32, device=device), []
     row = Row(tokens := ids[0].int().cpu().numpy(), tokens, "")
-    run(model, TokenBatch.from_rows([row], device), CrossEntropy(31), shares.append).value.backward()
+    run(model, TokenBatch.from_rows([row]), CrossEntropy(31), shares.append).value.backward()
     assert shares == sorted(set(shares))
     assert len(shares) == 4 * (2 + 1 + 2)
     assert shares[-1] == pytest.approx(1)

@@ -145,7 +145,7 @@ def test_hits_in_a_shared_prefix_count_for_each_row():
 def test_rows_with_equal_ids_and_other_keys_share_nothing():
     ids = random_ids(64).int().numpy()
     rows = [Row(ids, ids, ""), Row(ids, ids, ""), Row(ids, ids, "", media_keys=ids.astype("int64") + 2**32)]
-    assert len(TokenBatch.from_rows(rows, torch.device("cpu"), [0, 0, 0]).stream) == 2 * 64
+    assert len(TokenBatch.from_rows(rows, [0, 0, 0]).stream) == 2 * 64
     assert row_key(rows[0]) == row_key(rows[1]) != row_key(rows[2])
 
 

@@ -27,6 +27,7 @@ def long_rows(options):
     write_jsonl(options["dataset"], [{"input_ids": [at * 7 % 250 for at in range(length)]} for length in (300, 700)])
     return options | {
         "max_length": 700,
+        "rope_scaling": "none",
         "tile_size": "auto",
         "max_steps": 2,
         "torch_dtype": "float32",

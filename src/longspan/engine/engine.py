@@ -29,6 +29,7 @@ from longspan.engine.tiled.stages import run_stages
 from longspan.engine.tiled.stream import Stream, cut_tiles
 from longspan.engine.token_batch import TokenBatch
 from longspan.parallel.fsdp_hooks import is_fsdp_managed
+from longspan.utils.devices import upload
 from longspan.utils.errors import Refused
 
 Progress = Callable[[float], None]  # called with the fraction (0 to 1) of the forward and backward pass that is done
@@ -48,6 +49,8 @@ class Engine:
     def run(self, model: PreTrainedModel, batch: TokenBatch, head: Head, on_progress: Progress | None = None) -> Output:
         """Compute `head` on `batch`. Call this only from inside the model's `forward`, as `prepare.run` does."""
         config, device, copier = text_config(model), model.device, copy_stream.copier_for(model.device)
+        # Only here is the device known: between calls, FSDP2 may keep all weights in CPU memory.
+        batch = batch._replace(tokens=upload(batch.tokens, device))
         stream, ranks = batch.stream, self.parallelism.ranks
         check_model(model, self.config.offload_weights)
         _check_labels(stream, config.vocab_size)

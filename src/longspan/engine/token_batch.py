@@ -16,7 +16,6 @@ from torch import Tensor
 from longspan.batch.prefix_tree import Branch, Tokens, branches_of, computed
 from longspan.batch.row import IGNORE, Row
 from longspan.engine.tiled.stream import BalanceBatch, Sharing, Stream
-from longspan.utils.devices import upload
 
 
 class Document(NamedTuple):
@@ -27,11 +26,11 @@ class Document(NamedTuple):
 
 
 class TokenBatch(NamedTuple):
-    tokens: Tensor  # ids [tokens] or embeddings [tokens, hidden], on the model's device
+    tokens: Tensor  # ids [tokens] or embeddings [tokens, hidden]
     stream: Stream  # its `places` index `tokens`
 
     @classmethod
-    def from_rows(cls, rows: Sequence[Row], device: torch.device, tree: Sequence[int] | None = None) -> "TokenBatch":
+    def from_rows(cls, rows: Sequence[Row], tree: Sequence[int] | None = None) -> "TokenBatch":
         """Build a batch in which each row is one document. Rows are never padded, because each may be very long.
 
         If `tree` is given, prefixes that rows share are computed once. `tree` has a number for each row, and rows with
@@ -43,7 +42,7 @@ class TokenBatch(NamedTuple):
             for row, batch in zip(rows, tree or [0] * len(rows), strict=True)
         ]
         stream = _stream_of(documents, branches_of(keys) if tree else _apart(keys))
-        return cls(upload(stream.places, device), replace(stream, places=torch.arange(len(stream), device="cpu")))
+        return cls(stream.places, replace(stream, places=torch.arange(len(stream), device="cpu")))
 
     def with_prefixes_shared(self) -> "TokenBatch":
         """Merge the shared prefixes of a batch that came from a padded tensor. Both ids and positions must match."""
@@ -56,7 +55,7 @@ class TokenBatch(NamedTuple):
             labels = torch.from_numpy(row.labels[1:])
             tokens.append(numbers[:-1][labels != IGNORE])
             targets.append(labels[labels != IGNORE])
-        return upload(self.stream.find_targets(torch.cat(tokens), torch.cat(targets)), self.tokens.device)
+        return self.stream.find_targets(torch.cat(tokens), torch.cat(targets))
 
 
 def _shared(stream: Stream, ids: Tensor) -> Stream:

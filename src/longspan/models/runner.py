@@ -30,6 +30,7 @@ from longspan.engine.token_batch import TokenBatch
 from longspan.models.hub_code import check_stock_kernels
 from longspan.options.schema import BuildOptions, LengthOptions
 from longspan.parallel.ranks import Ranks
+from longspan.utils.devices import upload
 from longspan.utils.errors import Refused
 
 _LOSS_CHUNK = 1024  # tokens whose logits the stock runner converts to fp32 at once
@@ -102,11 +103,11 @@ class TiledRunner(Runner):
         tree: Sequence[int] | None = None,
         on_progress: Progress | None = None,
     ) -> Output:
-        batch = TokenBatch.from_rows(rows, causal_lm(model).device, tree)
+        batch = TokenBatch.from_rows(rows, tree)
         output = prepare.run(model, batch, head, on_progress)
         if head.is_scalar:
             return output
-        places = batch.targets_of(rows)
+        places = upload(batch.targets_of(rows), output.value.device)
         assert output.correct is not None
         return output._replace(value=output.value[places], correct=output.correct[places])
 
