@@ -38,7 +38,8 @@ def base_options(adapter: Path, asked: Mapping[str, Any]) -> dict[str, Any]:
     """
     saved, config = (read_checkpoint_json(adapter / name) for name in (ARGUMENTS, "adapter_config.json"))
     base = config.get("base_model_name_or_path")  # ms-swift has its local copy here, and the hub id in args.json
-    found = {"model": base if base and os.path.isdir(base) else saved.get("model") or base}  # noqa: PTH112
+    has_copy = "longspan_version" not in saved and base and os.path.isdir(base)  # noqa: PTH112
+    found = {"model": base if has_copy else saved.get("model") or base}
     if asked.get("model") in (None, "", found["model"]):
         found["model_revision"] = saved.get("model_revision") or config.get("revision")
     if saved.get("rope_scaling") and "rope_scaling" not in asked:
