@@ -24,7 +24,10 @@ STEPS = {
     50: ((1, 3), (2, 3), (4, 3), (16, 3)),
     200: ((1, 3), (4, 3), (16, 3)),
 }
-RATES = dict.fromkeys((10, 50, 200), (1e-5, 1e-4))
+RATES = [  # the objective, the pairs, the learning rate
+    *(("dpo", count, rate) for count in (10, 50, 200) for rate in (1e-5, 1e-4)),
+    *((objective, 50, 1e-4) for objective in ("kto", "orpo", "simpo", "cpo")),
+]
 
 Record = dict[str, Any]
 
@@ -83,27 +86,22 @@ def small_sets(bench: Bench) -> Iterator[str]:
 
 
 def preference_rates(bench: Bench) -> Iterator[str]:
-    """DPO after a short `sft`, as it is used."""
-    yield "| Pairs | Rate | Updates | DPO loss | Pairs ranked right | NLL of the chosen replies | Answers right |"
-    yield "|--:|--:|--:|--:|--:|--:|--:|"
+    """Preference tuning after a short `sft`, as it is used."""
+    yield "| Objective | Pairs | Learning rate | Updates | Held-out answers right |\n|---|--:|--:|--:|--:|"
     draw = random.Random(1)
     first = answered([each(draw) for _ in range(10) for each in (fact, reading)])
     start = quietly(bench, longspan.sft, model=MODEL, dataset=first, num_train_epochs=3).checkpoint
-    held_out = rows_of(0)[1]
+    asking = {"val_dataset": answered(rows_of(0)[1]), "tasks": ["answers"], "max_new_tokens": 10}
 
     def answers_right(checkpoint: Any) -> str:
-        asking = {"val_dataset": answered(held_out), "tasks": ["answers"], "max_new_tokens": 10}
         return f"{quietly(bench, longspan.evaluate, adapters=checkpoint, **asking)['answers']['exact_match']:.0%}"
 
-    yield f"| none | | 0 | | | | {answers_right(start)} |"
-    for count, rates in RATES.items():
-        for rate in rates:
-            options = {"adapters": start, "learning_rate": rate, "eval_on_start": True}
-            run = quietly(bench, longspan.rlhf, dataset=rows_of(count)[0], val_dataset=held_out, **options)
-            before, *_, last = log_of(run)
-            figures = f"{last['eval_loss']:.3f} | {last['eval_rewards/accuracies']:.0%}"
-            nll = f"{before['eval_nll_loss']:.2f} to {last['eval_nll_loss']:.2f}"
-            yield f"| {count} | {rate:g} | {last['global_step']} | {figures} | {nll} | {answers_right(run.checkpoint)} |"
+    yield f"| none | | | | {answers_right(start)} |"
+    for objective, count, rate in RATES:
+        options = {"adapters": start, "rlhf_type": objective, "learning_rate": rate}
+        run = quietly(bench, longspan.rlhf, dataset=rows_of(count)[0], **options)
+        updates = log_of(run)[-1]["global_step"]
+        yield f"| {objective} | {count} | {rate:g} | {updates} | {answers_right(run.checkpoint)} |"
 
 
 def row_order(bench: Bench) -> Iterator[str]:

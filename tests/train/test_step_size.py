@@ -3,6 +3,7 @@
 import pytest
 
 import longspan
+from longspan.options.resolve import check_values, complete
 from longspan.train.setup import set_up
 from tests.helpers import SMOLLM, chat, read_log, with_notices, write_jsonl
 
@@ -92,3 +93,16 @@ def test_a_real_model_learns_ten_rows_with_every_default(tmp_path):
     with longspan.load(adapters=run.checkpoint, temperature=0, max_new_tokens=10) as model:
         replies = {question: model.ask(question).response for question in LEASE}
     assert len(replies.items() & LEASE.items()) >= 6, replies
+
+
+@pytest.mark.parametrize(
+    ("flags", "rate"),
+    [
+        ({}, 1e-4),
+        ({"rlhf_type": "orpo"}, 1e-4),
+        ({"rlhf_type": "dpo"}, 1e-5),
+        ({"rlhf_type": "dpo", "tuner_type": "full"}, 1e-6),
+    ],
+)
+def test_dpo_learns_at_a_tenth_of_the_rate(flags, rate):
+    assert complete(check_values({"model": "m", "dataset": "d"} | flags)).learning_rate == rate

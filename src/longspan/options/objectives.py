@@ -19,6 +19,7 @@ class ObjectiveSpec(NamedTuple):
     flags: tuple[str, ...] = ()  # the options that the objective reads, besides `beta` and the options of its loss type
     loss_types: tuple[str, ...] = ()  # the first is the default
     beta: float = 0.1  # the default of --beta
+    learning_rate: float = 1e-4  # the default for an adapter. Full tuning takes a tenth of it
     replies: int = 2  # how many replies one row of the data has
     # Whether the loss compares log-probabilities. Such an objective trains without packing, and without dropout, whose
     # noise would look like a change in the model.
@@ -35,7 +36,8 @@ class ObjectiveSpec(NamedTuple):
 
 SUPERVISED = ObjectiveSpec("supervised:Supervised", replies=1, compares=False)
 OBJECTIVES = {
-    "dpo": ObjectiveSpec("pairs:Paired", ("rpo_alpha", *REFERENCE_FLAGS), _PAIR_LOSSES),
+    # At 1e-4, DPO makes the chosen replies less likely too, and the model stops giving them (docs/performance.md).
+    "dpo": ObjectiveSpec("pairs:Paired", ("rpo_alpha", *REFERENCE_FLAGS), _PAIR_LOSSES, learning_rate=1e-5),
     "kto": ObjectiveSpec("kto:Kto", ("desirable_weight", "undesirable_weight", *REFERENCE_FLAGS), ("kto",), replies=1),
     "orpo": ObjectiveSpec("pairs:Paired"),
     "simpo": ObjectiveSpec("pairs:Paired", ("cpo_alpha",), ("simpo",), beta=2.0),

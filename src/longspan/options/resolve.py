@@ -88,7 +88,7 @@ def complete(
     options = options.updated(**adapter_options(options, is_resumed) | objective_defaults(given))
     defaults: dict[str, Any] = {
         "quant_bits": 4 if options.tuner_type == "qlora" else None,
-        "learning_rate": 1e-5 if options.tuner_type == "full" else 1e-4,
+        "learning_rate": round(options.objective.learning_rate / (10 if options.tuner_type == "full" else 1), 12),
         "gradient_accumulation_steps": math.ceil(rows_per_step / options.per_device_train_batch_size / data_groups),
     }
     if isinstance(options, TrainOptions):

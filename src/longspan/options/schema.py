@@ -342,7 +342,7 @@ class OptimizerOptions(Group):
         spelled(adamw_bnb_8bit="adamw_8bit", adamw_torch="adamw", adamw_torch_fused="adamw"),
     ] = option("adamw", "The optimizer. adamw_8bit keeps its state in 8 bits. sgd has no momentum.")
     learning_rate: Annotated[float, Field(ge=0, le=LARGEST_FACTOR)] | None = option(
-        None, "Peak learning rate. Default: 1e-4, or 1e-5 for full tuning."
+        None, "Peak learning rate. Default: 1e-4, or 1e-5 for full tuning; for dpo, a tenth of that."
     )
     lr_scheduler_type: Schedule = option("cosine", "The learning-rate schedule, named as in transformers.")
     lr_scheduler_kwargs: Annotated[dict[Text, Any], BeforeValidator(from_json)] | None = option(

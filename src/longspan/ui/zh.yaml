@@ -287,7 +287,7 @@ options: # each option's help, keyed by the option's name
   data_seed: 单独用于样本顺序、抽样和验证集划分的随机种子。默认为 seed。
 
   optim: 优化器。adamw_8bit 以 8 位保存状态。sgd 不带动量。
-  learning_rate: 峰值学习率。默认为 1e-4，全参数微调为 1e-5。
+  learning_rate: 峰值学习率。默认为 1e-4，全参数微调为 1e-5；dpo 为其十分之一。
   lr_scheduler_type: 学习率调度方式，与 transformers 相同。
   lr_scheduler_kwargs: '调度方式自己的设置，如 cosine_with_min_lr 的 {"min_lr": 1e-6}。'
   warmup_ratio: 学习率预热所占的步数比例。
