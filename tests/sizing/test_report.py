@@ -141,7 +141,7 @@ def test_a_plan_gives_each_devices_share_beside_the_tile_and_the_rows_of_a_step(
 @pytest.mark.exhaustive
 def test_a_step_has_no_more_rows_than_the_data(plan, tmp_path):
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [x] * 100} for x in range(3)])
-    found = plan(f"{ON_GPU} --dataset {rows}", tiny_config())
+    found = plan(f"{ON_GPU} --dataset {rows} --gradient_accumulation_steps 16", tiny_config())
     assert (found.result["shard_len"], found.result["rows_per_step"]) == (100, 3)
     assert found.result["step_seconds"] == pytest.approx(3 * found.result["call_seconds"])
 
