@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -26,6 +26,7 @@ from longspan.engine.prepare import causal_lm, engine_of
 from longspan.engine.settings import EngineConfig
 from longspan.engine.tiled.heads import CrossEntropy, Head, Output
 from longspan.engine.tiled.rank_sync import Parallelism
+from longspan.engine.tiled.stream import targets_of
 from longspan.engine.token_batch import TokenBatch
 from longspan.models.hub_code import check_stock_kernels
 from longspan.options.schema import BuildOptions, LengthOptions
@@ -164,7 +165,7 @@ class StockRunner(Runner):
             output = model(**arguments, labels=labels, use_cache=False)
             correct = (output.logits.argmax(-1)[:, :-1] == labels[:, 1:]).sum()
             return Output(output.loss * (sum(row.trained for row in rows) / head.divisor), correct)
-        output, targets = model(**arguments, use_cache=False), pad(labels[:, 1:], (0, 1), value=IGNORE).flatten()
+        output, targets = model(**arguments, use_cache=False), targets_of(labels).flatten()
         logits, places = output.logits.flatten(0, 1), (targets != IGNORE).nonzero().flatten()
         # Under autograd all chunks would be kept anyway, and each would get a gradient of the size of all logits.
         chunks = [places] if torch.is_grad_enabled() else places.split(_LOSS_CHUNK)
