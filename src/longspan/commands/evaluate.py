@@ -16,7 +16,7 @@ from longspan.evaluation.results import draw_plots, show_tables
 from longspan.evaluation.tasks import TASKS, Task
 from longspan.evaluation.trained import Trained, find_trained
 from longspan.launch.world import World
-from longspan.options.commands import EvalOptions
+from longspan.options.evaluation import EvalOptions
 from longspan.options.resolve import check_command_values
 from longspan.options.schema import SftOptions, TrainOptions
 from longspan.runs.stored import trained_prompts

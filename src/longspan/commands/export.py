@@ -24,7 +24,7 @@ from longspan.models.build import load_weights
 from longspan.models.lora import load_adapter
 from longspan.models.quantise import ready_for_training
 from longspan.models.stored import copy_processors, save_tokenizer, save_whole
-from longspan.options.commands import ExportOptions
+from longspan.options.export import ExportOptions
 from longspan.options.idle import notify_idle
 from longspan.options.resolve import check_command_values
 from longspan.options.schema import SftOptions, TrainOptions

@@ -13,7 +13,7 @@ from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperation
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
-from longspan.options.commands import ExportOptions
+from longspan.options.export import ExportOptions
 from longspan.options.schema import HubOptions
 from longspan.runs.card import CARD
 from longspan.runs.names import ARGUMENTS

@@ -27,7 +27,7 @@ from longspan.evaluation.reply import Reply, Sampling, reply
 from longspan.evaluation.scores import exact_match, f1
 from longspan.evaluation.trained import Trained
 from longspan.models.runner import holds_tree
-from longspan.options.commands import EvalOptions
+from longspan.options.evaluation import EvalOptions
 from longspan.utils.errors import Failed, Refused
 
 Report = Callable[[int], None]

@@ -4,6 +4,9 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from longspan.options.common import ReplyOptions, ResultOptions
+from longspan.options.evaluation import EvalOptions
+from longspan.options.export import ExportOptions
 from longspan.options.schema import (
     DataOptions,
     Group,
@@ -18,7 +21,7 @@ from longspan.options.schema import (
     TuningOptions,
     option,
 )
-from longspan.options.value_types import PathText, Text, as_several
+from longspan.options.value_types import PathText, Text
 from longspan.utils.cards import CARDS, card_key
 
 
@@ -28,10 +31,6 @@ class EventOptions(Group):
     events_file: PathText | None = option(
         None, "Append the run's events to this file as JSON lines, so that another program can follow the run."
     )
-
-
-class ResultOptions(Group):
-    json_file: PathText | None = Field(None, alias="json", description="Also write the result to this file, as JSON.")
 
 
 class PlanOptions(ResultOptions):
@@ -67,18 +66,6 @@ class VerifyOptions(ResultOptions):
     )
 
 
-class TrainedOptions(Group):
-    adapters: PathText | None = option(None, str(TuningOptions.model_fields["adapters"].description))
-
-
-class ReplyOptions(TrainedOptions):
-    max_new_tokens: PositiveInt | None = option(
-        None,
-        "The most tokens in a reply. Default: 1024 in `infer`. In `eval`, twice the longest expected answer, or 32 "
-        "for the needle task.",
-    )
-
-
 def _zero_if_tiny(temperature: float) -> float:
     """Treat a tiny temperature as 0. Both pick the likeliest token, but dividing by a tiny one overflows float32."""
     return temperature if temperature > 1e-15 else 0.0
@@ -101,59 +88,6 @@ class InferOptions(ReplyOptions):
     top_k: PositiveInt | None = option(None, "Sample only from this many of the likeliest tokens.")
     repetition_penalty: Annotated[float, Field(ge=1e-15)] | None = option(
         None, "A value above 1 makes tokens that have already appeared less likely."
-    )
-
-
-class EvalOptions(ReplyOptions, ResultOptions):
-    """What `eval` takes besides the options of `sft`."""
-
-    tasks: Annotated[list[Literal["loss", "answers", "needle"]], BeforeValidator(as_several)] = option(
-        [], "What to measure. Default: loss with a data set or the run's held-out rows, and otherwise needle."
-    )
-    needle_lengths: Annotated[list[PositiveInt], BeforeValidator(as_several)] = option(
-        [],
-        "Prompt lengths in tokens for the needle task, which hides a fact in a long text. Default: four lengths up to "
-        "8192, or up to the model's limit.",
-    )
-    needle_depths: Annotated[
-        list[Annotated[float, Field(ge=0, le=1)]], BeforeValidator(as_several), Field(min_length=1)
-    ] = option(
-        [0, 0.25, 0.5, 0.75, 1], "Where in the text the needle task hides its fact, from 0 (the start) to 1 (the end)."
-    )
-    needle_trials: Annotated[int, Field(gt=0, le=10**6)] = option(
-        1, "How many times the needle task is run for each length and depth."
-    )
-    haystack: PathText | None = option(
-        None, "A text file in which the needle task hides its facts. Default: generated sentences."
-    )
-    compare: PathText | None = option(
-        None,
-        "A second model to measure for comparison: a model, a checkpoint, base (this model without its adapter), or "
-        "stock (this model on the stock engine).",
-    )
-
-
-class ExportOptions(TrainedOptions):
-    """What `export` takes besides the options of `sft`."""
-
-    merge_lora: bool = option(True, "Merge the adapter into the weights. false: push the adapter as it is.")
-    push_to_hub: bool = option(False, "Upload the result, or an earlier export, to the Hugging Face hub.")
-    hub_model_id: PathText | None = option(
-        None, "The hub repository to push to, as USER/NAME or NAME. It is created if it does not exist."
-    )
-    hub_private_repo: bool | None = option(
-        None,
-        "Whether the hub repository is private. By default a new repository is private. true: also refuse to push to "
-        "a public one. false: make a new repository public.",
-    )
-    # Any value is accepted here and checked later, because a validation error would print the token.
-    hub_token: Annotated[str, BeforeValidator(str)] | None = Field(
-        None,
-        description="A hub token with write access. Default: $HF_TOKEN, or the token that `hf auth login` saved.",
-        repr=False,
-    )
-    commit_message: Annotated[Text, Field(min_length=1)] = option(
-        "update files", "The commit message for the upload to the hub."
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import gradio as gr
 from markupsafe import Markup
 
-from longspan.options.commands import EvalOptions
+from longspan.options.evaluation import EvalOptions
 from longspan.options.resolve import check_command_values
 from longspan.ui.jobs.commands import Commands
 from longspan.ui.jobs.folders import new_folder
