@@ -23,6 +23,7 @@ from tests.helpers import read_log, relative_error, tiny_model
 from tests.ranks import on_ranks, started
 
 KILLS, STEPS = 10, 10
+WHILE_SAVING = "when a checkpoint is half written"
 SHARDED = {"shard": "full", "sequence_parallel_size": 2, "tp_size": 1}
 OTHERS = [
     (2, SHARDED),
@@ -35,13 +36,15 @@ OTHERS = [
 def train(options, victim=None, moment=None, spared=0):
     """Train, and kill the rank `victim` at its Python call number `moment`. Returns the number of calls counted.
 
-    Counting starts once `spared` checkpoints have been saved.
+    Counting starts once `spared` checkpoints have been saved. The moment may also be `WHILE_SAVING`.
     """
     calls, run, save, saves = itertools.count(), Loop.run, CheckpointManager.save, []
     is_victim = int(os.environ["RANK"]) == victim
 
     def count(*_):
-        if next(calls) == moment and is_victim:
+        number = next(calls)
+        is_saving = moment == WHILE_SAVING and number % 20 == 0 and any(options["output_dir"].glob(".partial-*/*"))
+        if is_victim and (number == moment or is_saving):
             os.kill(os.getpid(), signal.SIGKILL)
 
     def counted(loop):
@@ -77,21 +80,22 @@ def test_a_killed_run_ends_with_the_unbroken_runs_weights(options, tmp_path, lay
     options |= {"max_steps": STEPS, "save_steps": 1, "save_total_limit": 3, "resume_from_checkpoint": "auto"}
     options |= {"tile_size": 128, "learning_rate": 1e-3} | ({} if is_same else {"tuner_type": "full"})
     calls = min(on_ranks(2, train, options | SHARDED | {"output_dir": tmp_path / "whole"}, None, None, STEPS - 1))
-    chance, while_saving = random.Random(0), 0
+    chance = random.Random(0)
     for kill, (ranks, layout) in zip(range(KILLS), itertools.cycle(layouts)):
         if checkpoints_in(folder):
             options.pop("gradient_accumulation_steps", None)
         elif layout["shard"] == "optimizer":  # two data-parallel groups; no checkpoint sets a first run's rows per step
             layout = layout | {"gradient_accumulation_steps": 1}
         victim, moment = chance.randrange(ranks), chance.randrange(int(0.9 * calls / (3 - ranks)))
+        if kill == 4:  # the number of calls differs between machines, so chance alone may never hit a save
+            victim, moment = 0, WHILE_SAVING
         with started(ranks, train, options | layout, victim, moment, kill % 3 == 0) as (processes, _):
             assert wait([processes[victim].sentinel], timeout=300)
             processes[victim].join()
             assert processes[victim].exitcode == -signal.SIGKILL
-        while_saving += any(folder.glob(".partial-*"))
+        assert moment != WHILE_SAVING or any(folder.glob(".partial-*"))
         if kill in (6, 9):
             spoil(checkpoints_in(folder)[0], truncate=kill == 6)
-    assert while_saving
     on_ranks(2, train, options | SHARDED)
 
     got, want = (load_file(next(x.glob(f"checkpoint-{STEPS}/*.safetensors"))) for x in (folder, tmp_path / "whole"))
