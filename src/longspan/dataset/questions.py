@@ -1,15 +1,15 @@
 """Reads a data set as prompts for `infer` and `eval`. It accepts every training layout, and rows without a reply."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from longspan.batch.row import IGNORE, BadRow
 from longspan.dataset.encode import Encoder
 from longspan.dataset.reading.layouts import (
     Example,
     Tokens,
-    other_answers,
     prompt_hash,
     read_example,
     with_reply,
@@ -32,6 +32,8 @@ class Question(NamedTuple):
     messages: list[Message]  # the messages before the reply; empty for plain text or tokens
     place: str
     answer_tokens: int = 0  # the length of the row's own reply, with any reasoning
+    choices: tuple[str, ...] = ()  # the options of a multiple-choice question, in order
+    columns: Mapping[str, Any] = MappingProxyType({})  # the record's own keys and values
 
 
 def asked_sources(options: DatasetOptions) -> tuple[list[str], str]:
@@ -101,7 +103,8 @@ class Questions:
                         raise reading
                     if (prompt := prompt_hash(reading.example)) not in (self._only or [prompt]):
                         continue
-                    yield from self._questions(reading.example, other_answers(named.given), place)
+                    columns = {named.spelled.get(key, key): value for key, value in named.given.items()}
+                    yield from (x._replace(columns=columns) for x in self._questions(reading.example, place))
                 except BadRow as error:
                     if self._options.strict:
                         raise Refused(f"{place} {error}. To skip such rows, add --strict false.") from None
@@ -110,8 +113,8 @@ class Questions:
                     self._unused |= reading.unused
                     self.prompts.append(prompt)
 
-    def _questions(self, example: Example, others: list[str], place: str) -> Iterator[Question]:
-        """Yield the questions in one example. `others` are further right answers to its last question.
+    def _questions(self, example: Example, place: str) -> Iterator[Question]:
+        """Yield the questions in one example.
 
         In a row of token ids, the last run of labelled tokens is the answer, and all before it is the prompt.
         """
@@ -129,8 +132,9 @@ class Questions:
                     written = self._encoder.written(example, index)
                     if "tool_calls" in example.messages[index]:  # templates write tool calls differently
                         answer = self._encoder.decode(written).rpartition(THINK.closing)[2]
-                answers = [answer, *(others if index == last else [])]
-                yield self._question(ids, answers, earlier, own_place)._replace(answer_tokens=len(written))
+                answers = [answer, *(example.answers[1:] if index == last else [])]
+                question = self._question(ids, answers, earlier, own_place)
+                yield question._replace(answer_tokens=len(written), choices=example.choices if index == last else ())
         elif isinstance(example, Tokens):
             labels = example.labels
             starts = (at for at in range(len(labels) - 1, 0, -1) if labels[at] != IGNORE == labels[at - 1])

@@ -14,14 +14,14 @@ from longspan.utils.notices import notify
 _COLUMN = re.compile(r"(?:(?:choice|option|opt|op|answer|ending)_?)?([a-j])|(?:choice|option|opt|ending)_?([0-9]{1,2})")
 
 
-def take_choices(fields: Fields, answer: str) -> tuple[str, str]:
+def take_choices(fields: Fields, answer: str) -> tuple[str, tuple[str, ...], str]:
     """Return the options as lines such as "A. Paris" (or ""), and the answer with any index turned into a letter."""
     if key := fields.one_of(keys.CHOICES):
         options = _listed(as_structure(fields.take(key)), f"`{fields.name(key)}`")
     elif not (options := _from_columns(fields)):
-        return "", answer
+        return "", (), answer
     lines = [text if _has_label(text, label) else f"{label}. {text}" for label, text in options.items()]
-    return "\n".join(lines), _lettered(answer, options, fields)
+    return "\n".join(lines), tuple(options.values()), _lettered(answer, options, fields)
 
 
 def _listed(value: Any, what: str) -> dict[str, str]:

@@ -59,6 +59,7 @@ def read_example(given: dict[str, Any], spelled: Mapping[str, str], wants_text: 
     if not (wants_text or isinstance(example, Conversation)):
         check_plain(fields)
     if isinstance(example, Conversation):
+        example = example._replace(answers=_all_answers(given))
         fields.check_left_over(sum(len(message["content"]) for message in example.messages))
     elif isinstance(example, str):
         fields.check_left_over(len(example))
@@ -91,11 +92,11 @@ def with_reply(given: dict[str, Any], reply: str) -> dict[str, Any]:
     return given | {"answer": reply} if is_asked and present.keys().isdisjoint((*keys.ANSWERS, "input_ids")) else given
 
 
-def other_answers(given: dict[str, Any]) -> list[str]:
-    """Return the right answers after the first, if the record lists several, as SQuAD does."""
+def _all_answers(given: dict[str, Any]) -> tuple[str, ...]:
+    """Return the right answers, if the record lists several, as SQuAD does."""
     value = _unwrapped(as_structure(given.get("answers") or given.get("answer")))
-    others = value[1:] if isinstance(value, list) and ("answers" in given or isinstance(given["answer"], list)) else []
-    return [as_text(_unwrapped(x), "`answers`") for x in others if not are_turns([x])]
+    others = value if isinstance(value, list) and ("answers" in given or isinstance(given["answer"], list)) else []
+    return tuple(as_text(_unwrapped(x), "`answers`") for x in others if len(others) > 1 and not are_turns([x]))
 
 
 def take_row_weight(fields: Fields) -> float:
@@ -250,12 +251,12 @@ def _answered(fields: Fields) -> Conversation:
     else:
         parts = [fields.text(key) for key in (document, "input", asked) if key and key in fields.left]
         prompt, head, tail = "\n\n".join(parts), 0, len(parts[-1].rstrip()) + 2 if len(parts) > 1 else 0
-    options, reply = take_choices(fields, reply)
+    options, choices, reply = take_choices(fields, reply)
     if options:
         prompt, tail = f"{prompt.rstrip()}\n{options}", tail + 1 + len(options.rstrip())
     # A reply that is a list of parts is passed on as a list, because each part may have its own mask.
     turns = [*_history(fields), *pair(prompt, value if _are_parts(value := fields.take(answer)) else reply)]
-    return conversation_of(fields, turns)._replace(question=(head, tail))
+    return conversation_of(fields, turns)._replace(question=(head, tail), choices=choices)
 
 
 def _history(fields: Fields) -> list[Message]:

@@ -47,6 +47,8 @@ class Conversation(NamedTuple):
     masks: Mapping[int, Mask] = MappingProxyType({})
     variables: Mapping[str, Any] = MappingProxyType({})  # passed to the chat template
     weights: Mapping[int, float] = MappingProxyType({})  # by message index: loss weights other than 1
+    answers: tuple[str, ...] = ()  # if the last reply is one of several right answers: all of them, that one first
+    choices: tuple[str, ...] = ()  # the options of a multiple-choice question, in order and without their letters
 
     def after(self, first: Message) -> "Conversation":
         """Return the conversation with `first` inserted as its first message."""
