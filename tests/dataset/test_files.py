@@ -141,7 +141,7 @@ def test_a_legacy_encoding_is_named_and_then_read_right(load, text, encoding, na
         ("a.jsonl", json.dumps({"text": "a" * 2000}), "line 1 is over the limit of 1,000 characters"),
         ("a.json", json.dumps([{"text": "a" * 200_000}]), "line 1 is over the limit"),
         ("a.md", "a\n" * 2000, "over the limit"),
-        ("a.xlsx", "PK", "Save it as CSV"),
+        ("a.xlsx", "PK", "is damaged"),
         ("a.bin", "\x7fELF\0\0\0\1", "not UTF-8"),
         ("a.txt", " \n", "no usable rows"),
     ],

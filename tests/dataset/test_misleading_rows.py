@@ -50,9 +50,9 @@ REFUSED = {
     "too few weights": (LISTS | {"questions": [*"abc"], "answers": [*"xyz"], "weights": [1, 0]}, "3 questions but 2"),
     "a class": ({"text": "A lease.", "label": "NDA"}, "no classifier"),
     "a class of tokens": ({"input_ids": [5, 6], "label": 2}, "no classifier"),
-    "a file's name": (QA | {"Contract": "Master Agreement 01.pdf"}, "names a file"),
+    "a file's name": (QA | {"Contract": "Master Agreement 01.pdf"}, "which is not in"),
     "a web address": (QA | {"document": "https://example.com/lease"}, "names a file or a web page"),
-    "a file beside a question": (QA | {"file": "msa_01.pdf"}, "not opened"),
+    "a file beside a question": (QA | {"file": "msa_01.pdf"}, "which is not in"),
 }
 
 
@@ -179,9 +179,9 @@ def test_a_folder_does_not_lose_the_documents_that_cannot_be_read(read, tmp_path
     (folder := tmp_path / "leases").mkdir()
     for name in ("a.txt", "b.pdf", "logo.png"):
         (folder / name).write_text("A lease.")
-    with pytest.raises(Refused, match=r"1 document .*b\.pdf") as refusal:
+    with pytest.raises(Refused, match=r"b\.pdf is damaged"):
         read(folder)
-    assert read(re.search("'(.*)'", str(refusal.value))[1]) == read(folder / "a.txt")
+    assert read(folder, strict=False) == read(folder / "a.txt")
 
 
 def test_a_max_length_beyond_the_model_gets_no_advice_while_the_rows_are_short(options, capsys):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from longspan.dataset.formats.read import check_text_file
+from longspan.dataset.formats.read import find_documents
 from longspan.dataset.given import with_rows_saved, with_system_text
 from longspan.dataset.sources.find import check_files
 from longspan.launch.machines import (
@@ -22,6 +22,7 @@ from longspan.launch.machines import (
 from longspan.options.commands import COMMANDS, EventOptions
 from longspan.options.resolve import check_command_values, complete
 from longspan.options.schema import TrainOptions
+from longspan.options.value_types import as_list
 from longspan.runs.best import best_of
 from longspan.runs.events import EventLog
 from longspan.utils.errors import Refused, paths_checked
@@ -131,8 +132,7 @@ def _checked(command: str, given: dict[str, Any]) -> tuple[dict[str, Any], Train
         if command in ("infer", "eval"):
             tasks = getattr(own, "tasks", [])
             check_files(options.val_dataset if tasks != ["needle"] else [], "validation", options)
-            if text := getattr(own, "haystack" if "needle" in tasks else "file", None):
-                check_text_file(text)
+            find_documents(as_list(getattr(own, "haystack" if "needle" in tasks else "file", None) or []))
         # A resumed run reads its files by the options in its checkpoint, which is not opened here.
         elif command not in ("verify", "export") and not options.resume_from_checkpoint:
             complete(with_system_text(options), needs_data=command != "plan")

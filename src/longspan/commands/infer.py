@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from longspan.commands.load import LoadedModel, sampling_of
-from longspan.dataset.formats.read import read_text
+from longspan.dataset.formats.read import read_documents
 from longspan.dataset.questions import Questions
 from longspan.evaluation.prompt import Prompt, make_prompt
 from longspan.evaluation.reply import Reply
@@ -38,7 +38,7 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
         with paths_checked():
             path = _new_file(own.result_path) if sources and world.leads else None
             questions = Questions(options, trained.encoder, trained.limit) if sources else None
-            document = read_text(own.file, options.dataset_encoding) if own.file else None
+            document = read_documents(own.file, options.dataset_encoding) if own.file else None
         if not questions:
             if trained.encoder.continues_text and own.prompt is not None:
                 notify("The model has no chat template or was last trained on plain text, so it continues the text.")

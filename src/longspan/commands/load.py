@@ -3,13 +3,13 @@
 import gc
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from longspan.dataset.formats.read import read_text
+from longspan.dataset.formats.read import read_documents
 from longspan.dataset.given import with_rows_saved
 from longspan.evaluation import loaded
 from longspan.evaluation.loaded import session
@@ -89,7 +89,7 @@ class LoadedModel:
         question: str,
         *,
         document: str | None = None,
-        file: StrPath | None = None,
+        file: StrPath | Sequence[StrPath] | None = None,
         history: Iterable[tuple[str, str]] = (),
         max_new_tokens: int | None = None,
         temperature: float | None = None,
@@ -101,7 +101,8 @@ class LoadedModel:
     ) -> Reply:
         """Reply to `question`. `history` holds the earlier (question, reply) pairs.
 
-        The `document`, or the text in `file`, is put before the first question. `on_text` gets each piece of the reply.
+        The `document`, or the text of `file`, is put before the first question. `file` may be a list or a folder.
+        `on_text` gets each piece of the reply.
         `on_progress` gets the number of prompt tokens read so far, and their total. An exception in either callback
         cancels the reply; the tokens read until then stay in the KV cache.
         """
@@ -116,7 +117,7 @@ class LoadedModel:
         sampling = self.sampling._replace(**own.model_dump(include=set(asked), exclude_none=True))
         if own.file:
             with paths_checked():
-                document = read_text(own.file, self.trained.blueprint.options.dataset_encoding)
+                document = read_documents(own.file, self.trained.blueprint.options.dataset_encoding)
         with self._turn():  # the tokenizer is not thread-safe either
             prompt = make_prompt(self.trained, question, document, pairs)
         return self.answer(prompt, sampling, on_text, on_progress)

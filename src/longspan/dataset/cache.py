@@ -2,18 +2,16 @@
 
 An entry's name is a hash of everything that affects its tokens, so it is never out of date. It holds three files:
 
-tokens      each row's ids and then its labels, as int32, and any weights, as float32
-index       an INDEX record for each row
+tokens      each row's ids, labels and any weights, with shared documents stored once (see `token_file.py`)
+index       an INDEX record for each row, compressed column by column
 about.json  the counts, file names and notices from reading the source, and checksums of the other two files
 """
 
 import hashlib
 import json
 import os
-import re
 import shutil
 import tempfile
-import time
 import weakref
 import zlib
 from collections.abc import Callable
@@ -26,8 +24,8 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from longspan.batch.row import IGNORE, Row
 from longspan.dataset.reading.records import Origin, place_in
+from longspan.dataset.token_file import TokenWriter, read_row
 from longspan.utils.errors import Failed, Refused, first_line
-from longspan.utils.files import user_path
 from longspan.utils.notices import notify
 
 # `whole` is the row's length before truncation. If a row was split, its first piece has that length and the other
@@ -35,17 +33,8 @@ from longspan.utils.notices import notify
 # The last four fields are the row's `Origin`.
 _COUNTS = ("length", "trained", "whole", "file", "number", "record", "question")
 _EXTRAS = [("chosen", "<i4"), ("shared", "<i4"), ("verdict", "i1"), ("preamble", "<i4"), ("prompt", "<i8")]
-_EXTRAS += [("is_weighted", "i1")]  # see `Extras`
-INDEX = np.dtype([("offset", "<i8"), *((name, "<i4") for name in _COUNTS), *_EXTRAS, ("crc", "<u4")])
+INDEX = np.dtype([("offset", "<i8"), ("position", "<i4"), *((name, "<i4") for name in _COUNTS), *_EXTRAS])
 UNTOKENISED = -1  # the offset of a row that is far over max_length: it has an estimated length and no tokens
-_KEPT_DAYS = 30  # an entry is deleted after this many days without use
-ROWS, REFERENCES = "rows", "references"  # folders for rows given in Python, and for the reference's scores
-_OURS = re.compile(r"[0-9a-f]{32}(\.jsonl|\.lock)?")  # --dataset_cache_dir may name a folder with the user's own files
-
-
-def cache_folder(named: str | None) -> Path:
-    usual = os.environ.get("LONGSPAN_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "longspan")
-    return user_path(named or usual).absolute()
 
 
 class Extras(NamedTuple):
@@ -60,33 +49,41 @@ class Extras(NamedTuple):
 
 
 class Writer:
-    def __init__(self, tokens: IO[bytes], index: IO[bytes]) -> None:
-        self._tokens, self._index = tokens, index
+    def __init__(self, tokens: IO[bytes]) -> None:
+        self._tokens, self._index = TokenWriter(tokens), bytearray()
 
     def add(
         self,
         ids: np.ndarray,
         labels: np.ndarray,
         whole: int,
-        file: int,
-        number: int,
-        record: int = 0,
-        question: int = 0,
-        extras: Extras = Extras(),  # noqa: B008
+        origin: Origin,
+        extras: Extras,
+        document: np.ndarray | None = None,
     ) -> None:
+        """`document` has the ids of a document that other rows may have too."""
         weights, *marks = extras
-        content = ids.astype("<i4").tobytes() + labels.astype("<i4").tobytes()
-        content += b"" if weights is None else weights.astype("<f4").tobytes()
-        trained = np.count_nonzero(labels[1:] != IGNORE)
-        counts = len(ids), trained, whole, file, number, record, question
-        entry = self._tokens.tell(), *counts, *marks, weights is not None, zlib.crc32(content)
-        self._index.write(np.array([entry], INDEX).tobytes())
-        self._tokens.write(content)
+        columns = np.stack([ids, labels] if weights is None else [ids, labels, weights.astype("<f4").view("<i4")])
+        where = self._tokens.add(columns.astype("<i4", copy=False), document)
+        self._note(*where, len(ids), np.count_nonzero(labels[1:] != IGNORE), whole, *origin, *marks)
 
     def add_untokenised(self, length: int, origin: Origin) -> None:
-        self._index.write(
-            np.array([(UNTOKENISED, length, 0, length, *origin, *[0] * len(_EXTRAS), 0)], INDEX).tobytes()
-        )
+        self._note(UNTOKENISED, 0, length, 0, length, *origin, *[0] * len(_EXTRAS))
+
+    def finish(self) -> bytes:
+        """Write the last rows, and return the content of the index file."""
+        self._tokens.finish_block()
+        index = np.frombuffer(self._index, INDEX)
+        index["offset"] = np.array([*self._tokens.blocks, UNTOKENISED])[index["offset"]]  # it held the blocks' numbers
+        return zlib.compress(index.view(np.uint8).reshape(-1, INDEX.itemsize).T.tobytes())
+
+    def _note(self, *fields: Any) -> None:
+        self._index += np.array([fields], INDEX).tobytes()
+
+
+def _unpacked(content: bytes) -> np.ndarray:
+    columns = np.frombuffer(zlib.decompress(content), np.uint8).reshape(INDEX.itemsize, -1)
+    return np.ascontiguousarray(columns.T).reshape(-1).view(INDEX)
 
 
 class Entry:
@@ -104,7 +101,7 @@ class Entry:
         self.about: dict[str, Any] = json.loads((folder / "about.json").read_text())
         if self.about.pop("checksum") != _checksum(folder):
             raise ValueError(f"{folder} is damaged")
-        self.index = np.fromfile(folder / "index", INDEX)
+        self.index = _unpacked((folder / "index").read_bytes())
         self._path = folder / "tokens"
         self._tokens = self._path.open("rb", buffering=0) if stays_open else None
         if self._tokens:
@@ -118,22 +115,18 @@ class Entry:
     def row(self, row: int) -> Row:
         record = self.index[row]
         length, chosen, verdict = (int(record[name]) for name in ("length", "chosen", "verdict"))
-        columns = np.zeros((3 if record["is_weighted"] else 2, length), "<i4")
         try:
             with nullcontext(self._tokens) if self._tokens else self._path.open("rb") as tokens:
-                tokens.seek(int(record["offset"]))
-                is_whole = tokens.readinto(columns.data) == columns.nbytes and zlib.crc32(columns.data) == record["crc"]
-        except OSError:
-            is_whole = False
-        if not is_whole:
+                columns = read_row(tokens, int(record["offset"]), int(record["position"]))
+        except (OSError, zlib.error):
             raise Failed(
                 f"The cached tokens of {self.place(row)} were damaged or deleted while in use ({self._path}). "
                 "Run again, with --resume_from_checkpoint auto if it was training. The data is then tokenised again."
-            )
+            ) from None
         positions = (
             np.concatenate([np.arange(x, dtype=np.int32) for x in (chosen, length - chosen)]) if chosen else None
         )
-        weights = columns[2].view("<f4") if record["is_weighted"] else None
+        weights = columns[2].view("<f4") if len(columns) > 2 else None
         return Row(columns[0], columns[1], self.place(row), positions, weights, verdict > 0 if verdict else None)
 
 
@@ -188,7 +181,8 @@ def _built(folder: Path, build: Callable[[Writer], dict[str, Any]], stays_open: 
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(mode=0o700)  # for the owner only, because tokens reveal the text
         with (folder / "tokens").open("wb") as tokens, (folder / "index").open("wb") as index:
-            about = build(Writer(tokens, index))
+            about = build(writer := Writer(tokens))
+            index.write(writer.finish())
         (folder / "about.json").write_text(json.dumps(about | {"checksum": _checksum(folder)}))
         return Entry(folder, stays_open)
     except BaseException as error:
@@ -203,18 +197,3 @@ def _built(folder: Path, build: Callable[[Writer], dict[str, Any]], stays_open: 
 def _checksum(folder: Path) -> list[str]:
     with (folder / "tokens").open("rb") as tokens, (folder / "index").open("rb") as index:
         return [hashlib.file_digest(file, "sha256").hexdigest() for file in (tokens, index)]
-
-
-def prune(root: Path) -> None:
-    """Delete what has been unused for 30 days: tokens, rows given in Python, and scores of reference models."""
-    oldest = time.time() - _KEPT_DAYS * 86400
-    for lock in root.glob("tokens/*.lock"):
-        with suppress(OSError):
-            entry = lock.with_suffix("")
-            if (entry if entry.exists() else lock).stat().st_mtime < oldest:
-                shutil.rmtree(entry, ignore_errors=True)
-                lock.unlink()
-    for path in [*root.glob(f"{ROWS}/*"), *root.glob(f"{REFERENCES}/*")]:
-        with suppress(OSError):
-            if _OURS.fullmatch(path.name) and path.stat().st_mtime < oldest:
-                path.unlink()

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -12,14 +13,16 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from longspan.batch.row import IGNORE, BadRow
+from longspan.dataset import code_rows
 from longspan.dataset.cache import Extras
 from longspan.dataset.oversize import FarOver, check_size
 from longspan.dataset.reading.layouts import Example, Tokens
 from longspan.dataset.reading.messages import Conversation
+from longspan.dataset.sources.code_base import CodeBase
 from longspan.dataset.templates.chat import ChatTemplate, Rendered
 from longspan.dataset.templates.thinking import TAGS
 from longspan.dataset.templates.trained import trained_in
-from longspan.dataset.tokens import TextTokens
+from longspan.dataset.tokens import DocumentTokens, TextTokens
 from longspan.dataset.truncate import CUTTING, kept_tokens, pieces, runs
 from longspan.options.prompting import PLAIN, Prompting
 from longspan.options.schema import DataOptions
@@ -91,6 +94,20 @@ class Encoder:
         variables = {} if thinks is None else {"enable_thinking": thinks}
         return ChatTemplate(self.tokenizer, self._now, self._stop_tokens, variables, template)
 
+    @cached_property
+    def documents(self) -> DocumentTokens:
+        return DocumentTokens(self.tokenizer)
+
+    @cached_property
+    def _start_token(self) -> str:
+        """The BOS token's text, if the model expects one that its tokenizer does not add, as Gemma 4 does."""
+        tokenizer = self.tokenizer
+        if tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id] or tokenizer.bos_token == tokenizer.eos_token:
+            return ""
+        with suppress(Refused):
+            return ChatTemplate(tokenizer, self._now, template=Prompting.of(tokenizer).template or PLAIN).start_token
+        return ""
+
     @property
     def continues_text(self) -> bool:
         """Whether a single prompt goes to the model as plain text to continue, and not as a chat message."""
@@ -108,7 +125,7 @@ class Encoder:
         """Return the tokens that training teaches for the reply at `index`, with its reasoning and tool calls."""
         part = conversation._replace(messages=conversation.messages[: index + 1], replies=[index], marks={}, masks={})
         with collected():  # the template's notices are about training, so they are dropped
-            whole = self._template.whole(self._template.adapted(self._with_system(part)))
+            whole = self._as_given(part) or self._template.whole(self._template.adapted(self._with_system(part)))
         ((start, stop),) = whole.replies.values()
         return _tokenised(self.tokenizer, whole.text[start:stop], add_special_tokens=False)["input_ids"]
 
@@ -120,12 +137,16 @@ class Encoder:
         limit = self._options.max_length
         try:
             if isinstance(asked, Conversation):
-                tokenizer = self.tokenizer
+                documents, template = self.documents, self._template
                 with collected():  # the template's notices are about training, so they are dropped
-                    text = self._template.prompt(self._template.adapted(self._with_system(asked)))
-                ids = _tokenised(tokenizer, text, add_special_tokens=False, limit=limit)["input_ids"]
+                    given = self._as_given(asked)
+                    text = given.text if given else template.prompt(template.adapted(self._with_system(asked)))
+                if asked.document:
+                    ids = TextTokens(documents, text, limit, document=asked.document).ids.tolist()
+                else:
+                    ids = _tokenised(self.tokenizer, text, add_special_tokens=False, limit=limit)["input_ids"]
             else:
-                ids = _plain(self.tokenizer, asked, limit)["input_ids"] if isinstance(asked, str) else asked
+                ids = self._plain(asked, limit)["input_ids"] if isinstance(asked, str) else asked
         except FarOver as far_over:
             raise BadRow(
                 f"has about {far_over.estimate:,} tokens, far over the limit of {limit:,}. "
@@ -158,12 +179,14 @@ class Encoder:
         options, tokenizer = self._options, self._tokenizer
         facts: list[Any] = [self._vocabulary, self.prompting.system, options.loss_scale, options.split_turns]
         facts += [list(self._stop_tokens), self.prompting.enable_thinking, options.use_chat_template]
+        facts += [options.ignore_unused_text]
         if options.truncation_strategy not in ("error", "delete"):
             facts += [options.truncation_strategy, options.max_length]
         if tokenizer is not None:
             backend = getattr(tokenizer, "backend_tokenizer", None)
             facts += [backend.to_str() if backend else sorted(tokenizer.get_vocab().items()), type(tokenizer).__name__]
             facts += [tokenizer.special_tokens_map, tokenizer.split_special_tokens, tokenizer("a").input_ids]
+            facts += [self._start_token]
             facts += [self._template.source(tools) for tools in (None, [{"name": "any"}]) if self.prompting.template]
         return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()
 
@@ -174,6 +197,11 @@ class Encoder:
         """
         if isinstance(example, Conversation) and not self._options.use_chat_template and len(example.messages) == 1:
             example = example.messages[0]["content"]  # how ms-swift writes plain text
+        if isinstance(example, CodeBase):
+            if self._options.truncation_strategy == "split" and self._options.max_length:
+                yield self._code_pieces(example, self._options.max_length)
+                return
+            example = code_rows.whole_text(example, code_rows.form_of(self.tokenizer))
         parts: Iterable[Tokens | str | Rendered]
         parts = self._rendered(example) if isinstance(example, Conversation) else [example]
         for part in parts:
@@ -212,13 +240,17 @@ class Encoder:
     def within_limit(self, whole: Whole) -> Encoded:
         ids, labels, weights = whole.ids, whole.labels, whole.weights
         self._check(int(ids.min()), int(ids.max()))
-        limit, parts = self._options.max_length, list[Any]()
+        limit, parts, length = self._options.max_length, list[Any](), len(ids)
         if limit and len(ids) > limit and self._options.truncation_strategy == "split" and whole.is_plain:
-            parts += pieces(len(ids), limit)
+            # Each piece begins with BOS if the text does: a model that always saw one works badly without it.
+            begun = int(limit > 2 and bool(self._tokenizer) and ids[0] == self.tokenizer.bos_token_id)
+            rest = np.arange(begun, len(ids))
+            parts += [np.append(np.arange(begun), rest[part]) for part in pieces(len(rest), limit - begun)]
+            length = sum(map(len, parts))
         else:
             parts.append(self.kept_of(whole))
         extras = [] if weights is None else [Extras(weights[part]) for part in parts]
-        return Encoded([(ids[part], labels[part]) for part in parts], len(ids), extras=extras, preamble=whole.preamble)
+        return Encoded([(ids[part], labels[part]) for part in parts], length, extras=extras, preamble=whole.preamble)
 
     def kept_of(self, whole: Whole) -> NDArray[np.bool_] | slice:
         """Return a mask or slice of the tokens that remain when the example is truncated to one row of `max_length`."""
@@ -255,8 +287,24 @@ class Encoder:
         weights = None if given.weights is None else np.array(given.weights, np.float32)
         return Whole(ids, labels, stretches, is_plain=is_plain, weights=weights)
 
+    def _plain(self, text: str, limit: int | None = None) -> Any:
+        """Tokenise plain text, after one BOS if the model has one. Text from a chat template often starts with it."""
+        tokenizer = self.tokenizer
+        has_start = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+        text = text if has_start else self._start_token + text
+        return _tokenised(tokenizer, text, add_special_tokens=not has_start, limit=limit)
+
+    def _code_pieces(self, code: CodeBase, limit: int) -> Encoded:
+        """Only the last piece ends with the end-of-text token, as the repository does."""
+        form = code_rows.form_of(self.tokenizer)
+        texts = list(code_rows.pieces(code, form, limit - 1, lambda text: len(self._plain(text)["input_ids"])))
+        rows = [np.array(self._plain(text)["input_ids"], np.int32) for text in texts[:-1]]
+        rows.append(self._text(self.tokenizer, texts[-1]).ids)
+        self._check(max(int(ids.max()) for ids in rows))
+        return Encoded([(ids, ids) for ids in rows], sum(map(len, rows)))
+
     def _text(self, tokenizer: PreTrainedTokenizerBase, text: str) -> Whole:
-        encoded = _plain(tokenizer, text, self._longest_used)
+        encoded = self._plain(text, self._longest_used)
         found, own = encoded["input_ids"], encoded.encodings and encoded.encodings[0]
         if not found:
             raise BadRow("has text that gives no tokens. Remove the row")
@@ -277,7 +325,11 @@ class Encoder:
 
     def _rendered(self, conversation: Conversation) -> Iterable[Rendered]:
         options, template = self._options, self._template
+        if given := self._as_given(conversation):
+            return [given]
         conversation = template.adapted(self._with_system(conversation))
+        if not options.ignore_unused_text:
+            template.check_other_keys(conversation)
         if options.enable_thinking is not None and "thinking" not in template.source(conversation.tools):
             notify("--enable_thinking has no effect, because the chat template does not read it.")
         if options.loss_scale.startswith("all"):
@@ -286,12 +338,22 @@ class Encoder:
             conversation = conversation._replace(replies=conversation.replies[-1:])
         return template.rows(conversation, options.split_turns)
 
+    def _as_given(self, conversation: Conversation) -> Rendered | None:
+        given = self._template.as_given(conversation, is_plain=self.prompting.template in (None, PLAIN))
+        if given and self.prompting.system and self.prompting.system not in given.text:
+            raise BadRow(
+                "has a prompt that is already in a chat template, so it cannot get a system prompt. Add --system ''"
+            )
+        return given
+
     def _conversation(self, rendered: Rendered) -> Whole:
         trained = trained_in(rendered, self._template, self._options.loss_scale)
         # Force a token boundary where each reply starts, as in generation. A reply whose beginning is masked is exempt,
         # because the model does not learn to generate from there.
         starts = {start for start, _ in rendered.replies.values()} - {start for start, _ in trained.masked}
-        tokens = TextTokens(self.tokenizer, rendered.text, self._longest_used, sorted(starts))
+        tokens = TextTokens(
+            self.documents, rendered.text, self._longest_used, sorted(starts), rendered.conversation.document
+        )
         labels = np.full_like(tokens.ids, IGNORE)
         for span in map(tokens.touching, trained.ranges):
             labels[span] = tokens.ids[span]
@@ -318,7 +380,7 @@ class Encoder:
         """
         conversation, text, unchanged = rendered.conversation, rendered.as_written, rendered.unchanged
         last = max((x for x, message in enumerate(conversation.messages) if message["role"] != "assistant"), default=0)
-        found = []
+        found: list[range] = []
         for index, (start, stop) in self._template.find_contents(conversation, text).items():
             head, tail = conversation.question if index == last else (0, 0)
             content = text[start:stop]
@@ -329,12 +391,6 @@ class Encoder:
             inside = tokens.within((start, stop))
             found.append(range(inside.start, inside.stop if stop <= unchanged else inside.start))
         return found
-
-
-def _plain(tokenizer: PreTrainedTokenizerBase, text: str, limit: int | None = None) -> Any:
-    """Tokenise plain text. BOS is not added if the text starts with it, as text from a chat template often does."""
-    has_start = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
-    return _tokenised(tokenizer, text, add_special_tokens=not has_start, limit=limit)
 
 
 def _tokenised(

@@ -10,7 +10,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar
 
-from longspan.dataset.cache import ROWS, cache_folder
+from longspan.dataset.cache_folder import ROWS, cache_folder
 from longspan.dataset.formats.read import read_text
 from longspan.options.schema import DataOptions
 from longspan.utils.errors import Refused, first_line

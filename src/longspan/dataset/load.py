@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from rich.console import Console
 
-from longspan.dataset.cache import Entry, cache_folder, cached, prune
+from longspan.dataset.cache import Entry, cached
+from longspan.dataset.cache_folder import cache_folder, prune
 from longspan.dataset.encode import Encoder
 from longspan.dataset.formats.files import File
 from longspan.dataset.mix import interleaved, repeated
 from longspan.dataset.oversize import over_length_advice
 from longspan.dataset.reading.columns import Columns
-from longspan.dataset.reading.keys import KNOWN
 from longspan.dataset.reading.records import Records
 from longspan.dataset.row_format import RowFormat
 from longspan.dataset.rows import Packed, Rows, Stored
@@ -87,7 +87,7 @@ def load_data(
     is in both the training and the validation data is accepted, because the run began that way.
     """
     options = row_format.options
-    columns = Columns(options.columns, KNOWN)
+    columns = Columns(options.columns)
     stops_early = options.truncation_strategy == "error" and not lenient
     loader = _Loader(row_format, encoder, Console(quiet=quiet), stops_early)
     names, held_names = ([parse_name(name) for name in each] for each in (options.dataset, options.val_dataset))
@@ -105,7 +105,7 @@ def load_data(
         train = repeated(found.kept, names, [entry.about["records"] for entry in entries], options.seed_of_data)
         validation = _within_max_length(held_entries, options, lenient).kept
         if options.split_dataset_ratio and train:
-            (train, validation), held_names = held_out(train, options), names
+            (train, validation), held_names = held_out(train, names, options), names
         if options.interleave_prob and train:
             train = interleaved(train, names, options)
         for kind, rows in (("training", train), ("validation", validation)):

@@ -15,10 +15,12 @@ from typing import Any, NamedTuple
 
 from longspan.batch.row import BadRow
 from longspan.dataset.cache import Entry, Extras, Writer
-from longspan.dataset.encode import Encoded, Encoder
+from longspan.dataset.encode import Encoded, Encoder, Ids
+from longspan.dataset.formats.documents import converters_identity
 from longspan.dataset.formats.files import File
 from longspan.dataset.oversize import NoRoom, over_length_advice
 from longspan.dataset.reading.layouts import Reading, prompt_hash
+from longspan.dataset.reading.messages import Conversation
 from longspan.dataset.reading.records import Found, Origin, Records
 from longspan.dataset.row_format import RowFormat
 from longspan.utils.errors import Refused
@@ -44,6 +46,7 @@ class _Outcome(NamedTuple):
     unused: Iterable[str] = ()
     notices: Iterable[str] = ()  # collected while this example was read and encoded
     prompt: int = 0
+    document: Ids | None = None  # the tokens that other rows may have too
 
 
 class Tokeniser:
@@ -56,15 +59,20 @@ class Tokeniser:
         """Return the cache key: a hash of the files' content, the tokenizer, the template, the options and our code."""
         options = self.options
         facts: list[Any] = [sorted((str(path), each.digest) for path, each in self._versions.items())]
-        facts += [[file.name for file in self.files], self.encoder.identity(), _code_identity()]
+        facts += [[(file.name, file.sheet) for file in self.files], self.encoder.identity(), _code_identity()]
         facts += [self.name.sample, self.name.sample and options.seed_of_data, options.strict, options.dataset_encoding]
         facts += [list((options.columns or {}).items()), self.records.is_joined and self.name.place]
-        facts += [options.objective.implementation]
+        facts += [options.objective.implementation, list(map(str, self.records.allowed_folders)), converters_identity()]
+        facts += [self.records.is_joined and [options.split_dataset_ratio, options.seed_of_data]]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
     def can_use(self, entry: Entry) -> bool:
-        """Whether a cached entry suits this `max_length`. Rows that were too long to tokenise may fit a greater one."""
-        return (self.options.max_length or math.inf) <= (entry.about["untokenised_over"] or math.inf)
+        """Whether a cached entry suits this `max_length`, and the files that its rows name are unchanged.
+
+        Rows that were too long to tokenise may fit a greater `max_length`.
+        """
+        is_suited = (self.options.max_length or math.inf) <= (entry.about["untokenised_over"] or math.inf)
+        return is_suited and self.records.has_named_versions(entry.about["named"])
 
     def build(self, writer: Writer) -> dict[str, Any]:
         versions = self._versions
@@ -106,7 +114,7 @@ class Tokeniser:
                 for index, (ids, labels) in enumerate(encoded.rows):
                     extras = encoded.extras[index] if encoded.extras else Extras()
                     extras = extras._replace(preamble=encoded.preamble, prompt=outcome.prompt)
-                    writer.add(ids, labels, 0 if index else encoded.length, *outcome.origin, extras)
+                    writer.add(ids, labels, 0 if index else encoded.length, outcome.origin, extras, outcome.document)
             layouts.update([outcome.layout] if outcome.layout else [])
             unused.update(key for key in outcome.unused if key in unused or len(unused) < _MOST_NAMES)
             counts.update(outcome.notices)
@@ -119,10 +127,12 @@ class Tokeniser:
         if unused:
             notify(f"Keys of {self.name} that are not trained on: {', '.join(sorted(unused))}.")
         notify(*(_with_count(notice, count, firsts[notice]) for notice, count in sorted(counts.items())))
+        named = self.records.named_versions()
         return {
+            "named": named,
             "files": self.records.units,
             "records": records,
-            "paths": sorted({str(file.path) for file in self.files}),
+            "paths": sorted({str(file.path) for file in self.files} | {found[0] for *_, found in named if found}),
             "layouts": layouts,
             "columns": sorted(columns),
             "skipped": broken,
@@ -171,7 +181,9 @@ class Tokeniser:
         except BadRow as error:  # copy it without its traceback, which would keep the text in memory
             return _Outcome(origin, type(error)(str(error)), columns=spelled)
         notices, prompt = {*of_reading, *of_encoding}, prompt_hash(reading.example)
-        return _Outcome(origin, encoded, reading.layout, spelled, reading.unused, notices, prompt)
+        shared = reading.example.document if isinstance(reading.example, Conversation) else ""
+        document = self.encoder.documents.ids(shared) if shared else None
+        return _Outcome(origin, encoded, reading.layout, spelled, reading.unused, notices, prompt, document)
 
     def _place(self, outcome: _Outcome) -> str:
         file, number, _, question = outcome.origin

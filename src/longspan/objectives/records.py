@@ -1,6 +1,5 @@
 """Reads preference data. Each reply of a record is joined to the prompt, and read as an ordinary `sft` record."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,13 +10,14 @@ from longspan.dataset.reading.fields import Fields
 from longspan.dataset.reading.layouts import Reading, Tokens, read_example, take_row_weight
 from longspan.dataset.reading.marks import as_number, looks_like_mark
 from longspan.dataset.reading.messages import Conversation, Message, are_turns, read_turns, role_of
+from longspan.dataset.reading.traces import transcript_turns
 from longspan.dataset.reading.values import as_structure, is_blank, is_broken_list
+from longspan.utils.text import some
 
 Side = Tokens | Conversation
 
 _WEIGHTED = "has a weight other than 0 or 1, which only `sft` obeys. Remove it, or drop it with --columns"
 _OF_PROMPT = (*keys.DOCUMENTS, *keys.QUESTIONS, "input")
-_SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")  # in a transcript, as Anthropic's HH-RLHF writes it
 
 
 def read_preference(given: dict[str, Any], spelled: Mapping[str, str], takes_verdicts: bool) -> Reading:
@@ -38,7 +38,10 @@ def read_preference(given: dict[str, Any], spelled: Mapping[str, str], takes_ver
     if not takes_verdicts:
         if verdict:
             raise BadRow(f"has {fields.shown(verdict)} and one reply, which is data for KTO. Add --rlhf_type kto")
-        raise BadRow("has no `rejected`, `rejected_response` or `rejected_messages`. Add one, or use `longspan sft`")
+        raise BadRow(
+            f"has no `rejected` reply. Its keys are {some(list(map(fields.name, fields.left)), 20)}. Add one, name the "
+            """two replies with --columns '{"BETTER": "chosen", "WORSE": "rejected"}', or use `longspan sft`"""
+        )
     if not verdict or as_number(fields.left[verdict]) not in (1, 0, -1):
         found = fields.shown(verdict) if verdict else "no `label`"
         raise BadRow(f"has {found}, and KTO needs to know whether its reply is good. Give `label` as true or false")
@@ -101,7 +104,9 @@ def _with_reply(record: dict[str, Any], reply: Any, stands_alone: bool) -> dict[
     conversation replaces the record's messages. Otherwise it is appended to them, unless it repeats them.
     """
     turns = _as_turns(reply)
-    listed = (key for key in record if key in keys.TURNS or (key in keys.QUESTIONS and are_turns(record[key])))
+    listed = (
+        key for key in record if key in keys.TURNS or (key in (*keys.QUESTIONS, "input") and are_turns(record[key]))
+    )
     history = next(listed, None)
     before = read_turns(record[history], history) if history else []
     rest = {key: value for key, value in record.items() if key != history}
@@ -142,8 +147,7 @@ def _as_turns(reply: Any) -> list[Message]:
     if is_broken_list(reply):
         raise BadRow("has a list of messages that cannot be read. Save the table as JSONL or Parquet")
     if isinstance(reply, str) and reply.startswith("\n\nHuman:"):
-        _, *parts = _SPEAKER.split(reply)
-        return [{"role": role.lower(), "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)]
+        return transcript_turns(reply, is_prompt=False)
     listed = [reply] if isinstance(reply, dict) else reply
     turns = read_turns(listed, "a reply") if are_turns(listed) else []
     return [] if isinstance(reply, str) and not all(map(role_of, turns)) else turns

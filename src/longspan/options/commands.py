@@ -21,7 +21,7 @@ from longspan.options.schema import (
     TuningOptions,
     option,
 )
-from longspan.options.value_types import PathText, Text
+from longspan.options.value_types import PathText, Several, Text
 from longspan.utils.cards import CARDS, card_key
 
 
@@ -75,7 +75,10 @@ class InferOptions(ReplyOptions):
     """What `infer` takes besides the options of `sft`."""
 
     prompt: Text | None = option(None, "One question to answer. Without it or val_dataset, a chat begins.")
-    file: PathText | None = option(None, "A text file that the question or the chat is about.")
+    file: Several = option(
+        [],
+        "The documents that the question or the chat is about: PDF, Word, HTML, Markdown or text files, or a folder.",
+    )
     result_path: PathText | None = option(
         None, "A new JSONL file for the replies to val_dataset. Default: result/<time>.jsonl."
     )
@@ -125,7 +128,18 @@ _LOADING = (
     "quant_experts",
     "chat_template",
 )
-_READING = ("dataset", "val_dataset", "columns", "system", "max_length", "strict", "dataset_encoding")
+_READING = (
+    "dataset",
+    "val_dataset",
+    "columns",
+    "system",
+    "max_length",
+    "strict",
+    "dataset_encoding",
+    "ignore_unused_text",
+    "media_dir",
+    "dataset_cache_dir",
+)
 _SEEDS = tuple(SeedOptions.model_fields)
 _PROMPTING = ("use_chat_template", "enable_thinking", "join_files")
 _TRAINING_ONLY = ("keep_attention", "stream_kv", "keep_layers", "use_liger_kernel")
@@ -197,7 +211,7 @@ COMMANDS = {
         "Measure a model: its loss by position, its answers, and whether it finds a fact hidden in a long text.",
         "(--adapters CHECKPOINT | --model MODEL) [--val_dataset FILE] [--flag VALUE ...]",
         EvalOptions,
-        (*_REPLYING, *_MEASURING, "dataset_cache_dir", "output_dir"),
+        (*_REPLYING, *_MEASURING, "output_dir"),
         output="A new or empty folder for the results. Default: eval/<time>.",
     ),
     "export": Command(

@@ -193,6 +193,12 @@ class DataOptions(Group):
         'Map the data\'s columns to roles, such as {"body": "context", "notes": "_"}. Columns with the same role are '
         "joined, and the role _ drops a column.",
     )
+    ignore_unused_text: bool = option(
+        False, "Go on if a row holds text that would be neither in its prompt nor trained on. Default: refuse the row."
+    )
+    media_dir: PathText | None = option(
+        None, "The folder that holds the files which rows name. Default: the data file's own folder."
+    )
     system: Text | None = option(None, "System prompt for conversations that have none, or a .txt file that holds it.")
     chat_template: PathText | None = option(
         None, "A Jinja file to use in place of the model's chat template. plain: write the messages as plain text."

@@ -73,6 +73,7 @@ def migrated(arguments: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
     """
     is_grouped = bool(arguments.get("group_by_prefix"))
     earlier = {"group_by_prefix": is_grouped, "split_by": "group" if is_grouped else "record"}
+    earlier["ignore_unused_text"] = True
     if arguments.get("quant_bits"):
         arguments = arguments | {"quant_experts": had_quantised_experts(arguments)}
     return with_kept_rows(earlier | arguments, checkpoint)

@@ -21,7 +21,7 @@ import torch
 from filelock import FileLock
 
 from longspan.batch.row import Row
-from longspan.dataset.cache import REFERENCES, cache_folder
+from longspan.dataset.cache_folder import REFERENCES, cache_folder
 from longspan.dataset.rows import Numbers, Rows
 from longspan.dataset.sharing.saving import rules_for, shares
 from longspan.engine.hf.embed_and_head import rope_class

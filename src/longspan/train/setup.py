@@ -69,7 +69,7 @@ from longspan.utils.text import counted
 _LOCAL = {
     *(*REFERENCE_FLAGS, "adapters"),
     *("model", "model_revision", "dataset", "val_dataset", "chat_template", "resume_from_checkpoint"),
-    *("offload_dir", "device_memory", "host_memory", "dataset_cache_dir", "dataset_num_proc"),
+    *("offload_dir", "device_memory", "host_memory", "dataset_cache_dir", "dataset_num_proc", "media_dir"),
 }
 
 
@@ -132,11 +132,12 @@ def set_up(given: dict[str, Any], world: World | None = None, command: str | Non
     folder = choose_folder(options, resumed) if world.leads else Path()
     folder, started = world.everyone.gather((folder, resumed.started if resumed else datetime.now()))[0]
     files = {name: [locate(file) for file in getattr(options, name)] for name in ("dataset", "val_dataset")}
+    media = {"media_dir": str(user_path(options.media_dir).absolute())} if options.media_dir else {}
 
     placement = choose_placement(options.torch_dtype, world.rank_info.ranks)
     blueprint = make_blueprint(options, placement, resumed=resumed.folder if resumed else None)
     source = blueprint.source
-    options = options.updated(**blueprint.options.given | files | {"output_dir": str(folder)})
+    options = options.updated(**blueprint.options.given | files | media | {"output_dir": str(folder)})
     require_bitsandbytes(options)
     layout = world.lay_out(options.sequence_parallel_size, placement.device, options.tp_size, options.shard != "none")
     kernels = _choose_kernels(blueprint, layout) if blueprint.options.is_tiled else None

@@ -15,7 +15,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, Any, NamedTuple
 
 from longspan.batch.row import BadRow
@@ -23,6 +23,7 @@ from longspan.utils.errors import Refused, first_line
 
 LONGEST_ROW = 2**28  # characters
 COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
+ENCRYPTED = "is encrypted. Save a copy without a password"
 
 
 class Record(NamedTuple):
@@ -36,6 +37,7 @@ class File:
     path: Path
     name: str  # the name that messages show; its extension gives the format
     member: str | None = None  # the file's name inside a zip archive, if `path` is one
+    sheet: str | None = None  # the title of the sheet to read, if the file is a workbook
     _opened: IO[bytes] | None = None
 
     @property
@@ -47,7 +49,7 @@ class File:
     def share_read(self) -> float:
         with suppress(OSError, ValueError, ZeroDivisionError):
             return self._opened.tell() / self.path.stat().st_size if self._opened else 0
-        return 1
+        return 0  # the file was read whole and closed
 
     @contextmanager
     def raw(self) -> Iterator[Any]:
@@ -83,6 +85,11 @@ class File:
                 yield io.TextIOWrapper(stream, encoding, errors)
         except UnicodeError as error:
             raise Refused(f"{self.name} is not valid {encoding} text. Save it again as UTF-8.") from error
+
+
+def is_hidden(relative: PurePath) -> bool:
+    """Whether a file is hidden or in a hidden folder. Word and Excel keep a hidden ~$ file beside each open file."""
+    return any(part.startswith((".", "~$", "__MACOSX")) for part in relative.parts)
 
 
 def lines(file: File, text: IO[str]) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import IO, Any
 
@@ -31,7 +31,8 @@ class Number(float):
         return number
 
 
-def read_json(file: File, legacy: str | None) -> Iterator[Record]:
+def read_json(file: File, legacy: str | None, is_known: Callable[[str], bool]) -> Iterator[Record]:
+    """`is_known` recognises a record's keys, to tell a record from an object that holds the records by their ids."""
     with file.text(legacy) as text:
         start = text.read(2**16).lstrip("\ufeff \t\n")
         is_lines = _is_lines(start, file.suffix)
@@ -43,7 +44,7 @@ def read_json(file: File, legacy: str | None) -> Iterator[Record]:
             return
         values = _values(file, text)
         first = list(itertools.islice(values, 2))
-        if len(first) == 1 and not start.startswith("[") and (rows := _wrapper(*first[0], file)):
+        if len(first) == 1 and not start.startswith("[") and (rows := _wrapper(*first[0], file, is_known)):
             yield from (Record(first[0][0], 1000, partial(_object, row)) for row in rows)
         else:
             for number, source in itertools.chain(first, values):
@@ -131,12 +132,17 @@ def _values(file: File, text: IO[str]) -> Iterator[tuple[int, str]]:
             buffer, at, ended = buffer[at:] + more, 0, not more
 
 
-def _wrapper(number: int, source: str, file: File) -> list[Any]:
-    """Return the rows of a file that wraps them in one object, such as {"version": 2, "data": [...]}, or else []."""
+def _wrapper(number: int, source: str, file: File, is_known: Callable[[str], bool]) -> list[Any]:
+    """Return the rows of a file that wraps them in one object, or else [].
+
+    The object is either {"version": 2, "data": [...]} or {"id 1": {...}, "id 2": {...}}.
+    """
     try:
         outer = parse_object(source)
     except BadRow as error:
         raise Refused(f"{file.name} line {number} {error}.") from None
+    if all(isinstance(value, dict) and not is_known(key) for key, value in outer.items()):
+        return list(outer.values())
     lists = [key for key, value in outer.items() if isinstance(value, list) and value]
     if len(lists) != 1 or lists[0].lower() not in _WRAPPERS:
         return []

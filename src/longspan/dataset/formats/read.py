@@ -1,32 +1,39 @@
 """Chooses the parser for a file."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import NoReturn
 
 from longspan.batch.row import BadRow
 from longspan.dataset.formats import files
 from longspan.dataset.formats.arrow import read_arrow
-from longspan.dataset.formats.files import File, Record, check_text
+from longspan.dataset.formats.documents import DOCUMENTS, PRINTED, WEB, document_text, under_names
+from longspan.dataset.formats.files import File, Record, is_hidden
 from longspan.dataset.formats.json_rows import parse_object, read_json
 from longspan.dataset.formats.tables import read_table
+from longspan.dataset.formats.workbooks import WORKBOOKS, read_sheet
 from longspan.utils.errors import Refused
 from longspan.utils.files import user_path
 from longspan.utils.notices import notify
+from longspan.utils.text import counted, some
 
 JSON, TABLES, ARROW = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv", ".tab"), (".parquet", ".arrow", ".feather")
-DOCUMENTS = (".txt", ".md", ".markdown")
-SUFFIXES = JSON + TABLES + ARROW + DOCUMENTS
+SUFFIXES = JSON + TABLES + ARROW + WORKBOOKS + DOCUMENTS
 
 _FOREIGN = {
-    **dict.fromkeys((".xlsx", ".xls", ".ods"), "Save it as CSV in UTF-8"),
-    **dict.fromkeys((".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub"), "Save its text as .txt"),
+    **dict.fromkeys((".numbers", ".xlsb"), "Save it as .xlsx"),
+    **dict.fromkeys((".pages", ".ppt", ".pptx", ".odp"), "Save it as PDF"),
     **dict.fromkeys((".tar", ".tgz", ".7z", ".rar", ".zip"), "Unpack it"),
     **dict.fromkeys((".pkl", ".pickle", ".pt", ".npy", ".npz", ".yaml", ".yml", ".xml"), "Write its rows as JSONL"),
 }
 
 
 def unit_of(file: File) -> str:
+    """Return the words that come between a file's name and a record's number in a message."""
+    if file.sheet:
+        return f"sheet {file.sheet} row"
     return "row" if file.suffix in ARROW else "line"
 
 
@@ -43,11 +50,15 @@ def read_records(file: File, legacy: str | None, is_known: Callable[[str], bool]
     check_format(file)
     if file.suffix in ARROW:
         return read_arrow(file)
+    if file.suffix in WORKBOOKS:
+        return read_sheet(file, is_known)
+    if file.suffix in WEB + PRINTED:
+        return _read_document(file, legacy)
     kind = file.suffix if file.suffix in JSON + TABLES else _sniff(file, legacy, is_known)
     if kind in TABLES:
         return read_table(file, legacy, is_known)
     if kind in JSON:
-        return read_json(file, legacy)
+        return read_json(file, legacy, is_known)
     if file.suffix not in DOCUMENTS:
         notify(f"Each file that ends in {file.suffix or 'no suffix'} is read as one document of plain text.")
     return _read_document(file, legacy)
@@ -71,29 +82,64 @@ def _sniff(file: File, legacy: str | None, is_known: Callable[[str], bool]) -> s
     return None
 
 
-def check_text_file(name: str) -> File:
-    file = File(user_path(name), name)
-    if file.suffix in _FOREIGN.keys() - {".xml", ".yaml", ".yml"} or file.suffix in ARROW:
-        raise Refused(f"{name} is not a text file. Save its text as .txt.")
-    if not file.path.is_file():
-        raise Refused(f"There is no file {name}. Check the path.")
-    return file
+def check_is_document(file: File) -> None:
+    if file.suffix in (_FOREIGN.keys() - {".xml", ".yaml", ".yml"}) | {*ARROW, *WORKBOOKS}:
+        raise BadRow("is not a document. Save it as PDF, Word, HTML, Markdown or text")
+
+
+def find_documents(names: Sequence[str]) -> list[File]:
+    """Return the documents that the user named on the command line. A folder stands for all documents below it."""
+    found = []
+    for name in names:
+        if (path := user_path(name)).is_dir():
+            inside = [
+                File(x, str(x)) for x in sorted(path.rglob("*")) if x.is_file() and not is_hidden(x.relative_to(path))
+            ]
+            if not (documents := [file for file in inside if file.suffix in DOCUMENTS]):
+                raise Refused(f"{name} holds no documents ({', '.join(DOCUMENTS)}). Name the files themselves.")
+            if others := [file.path.name for file in inside if file.suffix not in DOCUMENTS]:
+                notify(f"Left out {counted(len(others), 'file')} of {name} (not a document): {some(others)}.")
+            found += documents
+        elif path.is_file():
+            with _refusing(name):
+                check_is_document(file := File(path, name))
+            found.append(file)
+        else:
+            raise Refused(f"There is no file {name}. Check the path.")
+    return found
+
+
+def read_documents(names: Sequence[str], legacy: str | None) -> str:
+    """Return the text of the named files and folders, without parsing it into rows."""
+    documents = []
+    for file in find_documents(names):
+        with _refusing(file.name):
+            if not (text := document_text(file, legacy)).strip():
+                raise BadRow("is empty. Check that it is the right file")
+        documents.append((file.path.absolute(), text))
+    return under_names(documents)
 
 
 def read_text(name: str, legacy: str | None) -> str:
-    """Return a file's whole text, without parsing it into rows."""
+    return read_documents([name], legacy)
+
+
+@contextmanager
+def _refusing(name: str) -> Iterator[None]:
     try:
-        return next(_read_document(check_text_file(name), legacy)).read()["text"]
-    except StopIteration:
-        raise Refused(f"{name} is empty. Check that it is the right file.") from None
+        yield
     except BadRow as error:
         raise Refused(f"{name} {error}.") from None
 
 
 def _read_document(file: File, legacy: str | None) -> Iterator[Record]:
-    with file.text(legacy) as text:
-        content = text.read(files.LONGEST_ROW + 1)
-    if len(content) > files.LONGEST_ROW:
-        raise files.too_long(file.name)
-    if content.strip():
-        yield Record(0, len(content), lambda: {"text": check_text(content)})
+    try:
+        text = document_text(file, legacy)
+    except BadRow as error:
+        yield Record(0, 0, partial(_raise, BadRow(*error.args)))
+    else:
+        yield from [Record(0, len(text), lambda: {"text": text})] if text.strip() else []
+
+
+def _raise(error: BadRow) -> NoReturn:
+    raise error

@@ -16,7 +16,7 @@ from longspan.utils.notices import notify
 from longspan.utils.text import counted
 
 _SEPARATORS = ",;\t|"
-_ABOVE = 20  # lines that may come before the header
+ABOVE = 20  # lines that may come before the header
 _EXCEL_CELL = 32767
 
 
@@ -25,7 +25,7 @@ def read_table(file: File, legacy: str | None, is_known: Callable[[str], bool]) 
     csv.field_size_limit(max(csv.field_size_limit(), files.LONGEST_ROW))  # the module has no setting for one reader
     with file.text(legacy) as text:
         lines = (line.removeprefix("\ufeff") for line in files.lines(file, text))
-        top = list(itertools.islice(lines, _ABOVE))
+        top = list(itertools.islice(lines, ABOVE))
         skipped, separator = _find_header(top, "\t" + _SEPARATORS if file.suffix != ".csv" else _SEPARATORS, is_known)
         if titles := [line for line in top[:skipped] if line.strip(f'{_SEPARATORS}" \n') and line[:4] != "sep="]:
             notify(f"Left out {counted(len(titles), 'line')} above the header of {file.name}, line {skipped + 1}.")
@@ -36,9 +36,9 @@ def read_table(file: File, legacy: str | None, is_known: Callable[[str], bool]) 
         try:
             for cells in reader:
                 if header is None:
-                    header, names = cells, _names(cells, f"{file.name} line {number}")
+                    header, names = cells, column_names(cells, f"{file.name} line {number}")
                 elif any(map(str.strip, cells)) and cells != header:  # concatenated files repeat the header
-                    yield Record(number, sum(map(len, cells)), partial(_record, names, cells, is_known))
+                    yield Record(number, sum(map(len, cells)), partial(row_record, names, cells, is_known))
                 number = skipped + reader.line_num + 1
         except csv.Error as error:
             raise Refused(
@@ -70,7 +70,7 @@ def _find_header(top: list[str], separators: str, is_known: Callable[[str], bool
     return found
 
 
-def _names(cells: list[str], place: str) -> list[str]:
+def column_names(cells: list[str], place: str) -> list[str]:
     try:
         names = [check_text(cell).strip() or f"column {index}" for index, cell in enumerate(cells, 1)]
     except BadRow as error:
@@ -80,7 +80,7 @@ def _names(cells: list[str], place: str) -> list[str]:
     return names
 
 
-def _record(names: list[str], cells: list[str], is_known: Callable[[str], bool]) -> dict[str, Any]:
+def row_record(names: list[str], cells: list[str], is_known: Callable[[str], bool]) -> dict[str, Any]:
     check_text("\n".join(cells))
     missing = [name for name in names[len(cells) :] if not name.startswith("column ")]
     if missing or any(map(str.strip, cells[len(names) :])):
@@ -92,7 +92,7 @@ def _record(names: list[str], cells: list[str], is_known: Callable[[str], bool])
     if cut := next((name for name, cell in record.items() if _is_cut_by_excel(cell) and is_known(name)), None):
         raise BadRow(
             f"has exactly {_EXCEL_CELL:,} characters in `{cut}`, which is where Excel cuts a cell, so the text has "
-            "lost its end. Write the file again without Excel, for example as JSONL"
+            "lost its end. Save the text as a file, and put that file's name in the cell"
         )
     return record
 

@@ -19,7 +19,8 @@ def conversation_of(fields: Fields, turns: list[Message], untrained: int = 0) ->
     """Build a conversation from `turns` and the keys beside them. The first `untrained` turns are only context."""
     check_verdict(fields)
     turns = _with_reasoning(fields, _with_masks(fields, turns))
-    system = fields.take(fields.one_of(keys.SYSTEM))
+    has_instructions = isinstance(fields.left.get("instructions"), str)  # the system prompt of OpenAI's Responses
+    system = fields.take(fields.one_of((*keys.SYSTEM, "instructions") if has_instructions else keys.SYSTEM))
     tools = fields.take(fields.one_of(keys.TOOLS))
     conversation = read_conversation(turns, system, tools, untrained)
     return conversation._replace(variables=_variables(fields))

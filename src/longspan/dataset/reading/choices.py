@@ -14,14 +14,21 @@ from longspan.utils.notices import notify
 _COLUMN = re.compile(r"(?:(?:choice|option|opt|op|answer|ending)_?)?([a-j])|(?:choice|option|opt|ending)_?([0-9]{1,2})")
 
 
-def take_choices(fields: Fields, answer: str) -> tuple[str, tuple[str, ...], str]:
-    """Return the options as lines such as "A. Paris" (or ""), and the answer with any index turned into a letter."""
+def take_choices(fields: Fields, answer: str, first: int | None) -> tuple[str, tuple[str, ...], str]:
+    """Return the options as lines such as "A. Paris" (or ""), their texts, and the answer with an index as a letter.
+
+    `first` is the index of the first option, if the user has said it.
+    """
     if key := fields.one_of(keys.CHOICES):
         options = _listed(as_structure(fields.take(key)), f"`{fields.name(key)}`")
     elif not (options := _from_columns(fields)):
         return "", (), answer
     lines = [text if _has_label(text, label) else f"{label}. {text}" for label, text in options.items()]
-    return "\n".join(lines), tuple(options.values()), _lettered(answer, options, fields)
+    return (
+        "\n".join(lines),
+        tuple(options.values()),
+        _lettered(answer, options, fields) if first is None else _counted(answer, [*options], first),
+    )
 
 
 def _listed(value: Any, what: str) -> dict[str, str]:
@@ -60,15 +67,21 @@ def _lettered(answer: str, options: dict[str, str], fields: Fields) -> str:
         if index < len(labels) and options[labels[index]] != answer:
             raise BadRow(f"has the answer {answer}, which may be an option or an option's index. Give its letter")
         return answer
+    from_one = fields.flag({str(fields.one_of(keys.ANSWERS)): "answer_from_1"})
+    found = f"has the answer {answer} for {len(labels)} options"
+    remedy = f"If they are counted from 1, say so with {from_one}"
     if index >= len(labels):
-        raise BadRow(f"has the answer {answer} for {len(labels)} options, which are counted from 0. Give its letter")
+        raise BadRow(f"{found}, which are counted from 0. Give its letter. {remedy}")
     if index:
-        problem = (
-            f"has the answer {answer}, and no row has the answer 0, so the options may be counted from 1. "
-            """Give each answer as a letter, or number the options: {"1": "Paris", "2": "Rome"}"""
-        )
+        problem = f"{found}, and no row has the answer 0. {remedy}. If from 0, write answer_from_0 there"
         fields.clues.doubts.append(Doubt(problem, needed=FIRST_OPTION, spoils_source=True))
     else:
         fields.clues.shown.add(FIRST_OPTION)
     notify("An answer is a number, so it is read as an option's index, counted from 0, and trained as its letter.")
     return labels[index]
+
+
+def _counted(answer: str, labels: list[str], first: int) -> str:
+    if answer not in (numbers := [str(first + at) for at in range(len(labels))]):
+        raise BadRow(f"has the answer {answer[:20]}, and its options are numbered {first} to {numbers[-1]}. Mend it")
+    return labels[numbers.index(answer)]

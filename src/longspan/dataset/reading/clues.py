@@ -39,3 +39,4 @@ class Clues:
 
     shown: set[str] = field(default_factory=set)
     doubts: list[Doubt] = field(default_factory=list)
+    lost_text: str | None = None  # the error, if the record holds text that its example lacks

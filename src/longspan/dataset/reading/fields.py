@@ -1,15 +1,16 @@
 """Tracks which keys of a record its layout has read, and refuses the record if an important key is left over."""
 
 import json
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 from longspan.batch.row import BadRow
 from longspan.dataset.reading import keys
 from longspan.dataset.reading.clues import Clues
-from longspan.dataset.reading.columns import DROPPED, plain_name
+from longspan.dataset.reading.columns import DROPPED
 from longspan.dataset.reading.marks import looks_like_mark
 from longspan.dataset.reading.messages import are_turns
+from longspan.dataset.reading.prose import as_document, lost_text
 from longspan.dataset.reading.tools import are_tools
 from longspan.dataset.reading.values import (
     as_structure,
@@ -17,13 +18,11 @@ from longspan.dataset.reading.values import (
     is_broken_list,
     is_empty,
     is_media,
-    names_document,
+    plain_name,
     preview,
+    rows_of,
 )
 from longspan.utils.text import some
-
-_LONG_TEXT, _SENTENCE = 1000, 80  # characters
-_THINKING_WORDS = {"reasoning", "thinking", "thought", "thoughts", "cot", "rationale"}
 
 
 class Fields:
@@ -38,6 +37,7 @@ class Fields:
         self.taken: list[str] = []
         self.copies: list[str] = []  # keys that only repeat others
         self.clues = Clues()
+        self._inner: list[tuple[str, Any]] = []  # unread entries of objects that were read, by their paths
 
     def name(self, key: str) -> str:
         return self._spelled.get(key, key)
@@ -65,12 +65,16 @@ class Fields:
         self.copies.append(self.name(key))
         del self.left[key]
 
+    def leave(self, key: str, entries: dict[str, Any]) -> None:
+        """Record the entries of `key`'s object that were not read."""
+        self._inner += [(f"{self.name(key)}.{name}", value) for name, value in entries.items()]
+
     def text(self, key: str) -> str:
         value = self.take(key)
-        parts = as_structure(value) if self.is_called(key, keys.DOCUMENT_LISTS) else value
-        if isinstance(parts, list) and all(isinstance(part, str) for part in parts):
-            return "\n\n".join(parts)
-        return as_text(value, f"`{self.name(key)}`")
+        if self.is_called(key, keys.DOCUMENT_LISTS):
+            value = as_structure(value)
+        is_texts = isinstance(value, list) and all(isinstance(part, str) for part in value)
+        return (as_document if is_texts or key in (*keys.DOCUMENTS, "input") else as_text)(value, f"`{self.name(key)}`")
 
     def one_of(self, names: Collection[str]) -> str | None:
         found = [key for key in self.left if key in names]
@@ -99,16 +103,24 @@ class Fields:
                     f"see it. If the row makes sense without it, drop it with {self.flag({key: DROPPED})}"
                 )
 
-    def check_left_over(self, used: int) -> None:
-        """Refuse the record if a key that was not read looks important. `used` counts the characters that were read."""
+    def check_left_over(self, kept: Sequence[str]) -> None:
+        """Refuse the record if a key that was not read would change what is trained. `kept` is the example's text."""
+        row = f"which a row of {' + '.join(self.taken)} would leave out"
         for key, given in self.left.items():
-            left_over = _LeftOver(key, as_structure(given), used, self.taken)
+            value = as_structure(given)
             for is_found, what, remedy in _MUST_NOT_BE_LOST:
-                if is_found(left_over):
+                if is_found(key, value):
                     raise BadRow(
-                        f"has {self.shown(key)}, {what}, which a row of {' + '.join(self.taken)} would leave out. "
-                        f"{remedy}, or drop it with {self.flag({key: DROPPED})}"
+                        f"has {self.shown(key)}, {what}, {row}. {remedy}, or drop it with {self.flag({key: DROPPED})}"
                     )
+        for key, value in [*self.left.items(), *self._inner]:
+            if text := lost_text(key, value, kept):
+                self.clues.lost_text = (
+                    f"has text in `{self.name(key)}` ({preview(text)}), {row}. Give it a role (context, question, "
+                    f"answer or reasoning) as in {self.flag({key: 'context'})}, "
+                    f"or drop it with {self.flag({key: DROPPED})}"
+                )
+                return
 
 
 def _is_absent(key: str, value: Any) -> bool:
@@ -116,49 +128,20 @@ def _is_absent(key: str, value: Any) -> bool:
     return is_empty(value) or (key in (*keys.QUESTION_SETS, *keys.QUESTION_LISTS) and is_empty(as_structure(value)))
 
 
-class _LeftOver(NamedTuple):
-    key: str
-    value: Any
-    used: int
-    taken: list[str]
-
-
-def _has_document(found: _LeftOver) -> bool:
-    return any(key in (*keys.DOCUMENTS, *keys.TURNS, "input") for key in found.taken)
-
-
-def _is_document(found: _LeftOver) -> bool:
-    return isinstance(found.value, str) and not _has_document(found) and len(found.value) > max(_LONG_TEXT, found.used)
-
-
-def _is_file(found: _LeftOver) -> bool:
-    return found.key in keys.FILES and not _has_document(found) and names_document(found.value)
-
-
-def _is_reasoning(found: _LeftOver) -> bool:
-    is_named = not _THINKING_WORDS.isdisjoint(found.key.split("_"))
-    return is_named and len(found.value if isinstance(found.value, str) else str(found.value)) > _SENTENCE
-
-
-def _has_questions(value: Any, is_inside: bool = False) -> bool:
-    if isinstance(value, dict):
-        is_asked = any(plain_name(str(key)) in ("question", "questions", "q") for key in value)
-        return (is_asked and is_inside) or any(_has_questions(each, is_inside) for each in value.values())
-    if isinstance(value, list):
-        return any(_has_questions(each, True) for each in value[:3])
-    return is_inside and isinstance(value, str) and value.rstrip().endswith(("?", "\uff1f"))
-
-
-# Unread keys that would change what is trained. Each entry has a test, a description and a remedy.
-_MUST_NOT_BE_LOST: list[tuple[Callable[[_LeftOver], bool], str, str]] = [
-    (lambda x: x.key in keys.PAIRED, "preference data", "Use `longspan rlhf`, train on the preferred reply alone"),
-    (lambda x: is_broken_list(x.value), "a list that cannot be read", "Save the table as JSONL or Parquet"),
-    (lambda x: x.key in keys.CONTENT, "a part of an example", "Move its text into those keys"),
-    (lambda x: looks_like_mark(x.key, x.value), "a mask", "Give a 0 or 1 for each turn as `loss_mask`"),
-    (lambda x: are_tools(x.value), "tool schemas", "Call it `tools`"),
-    (lambda x: are_turns(x.value), "a conversation", "Move its turns into those keys"),
-    (lambda x: _has_questions(x.value), "further questions", "List objects with `question` and `answer` as `qas`"),
-    (_is_reasoning, "reasoning", "Call it `reasoning`"),
-    (_is_file, "a document's file, which is not opened", "Put its text in `document`"),
-    (_is_document, "a long text", "Give it its role with --columns"),
+# Unread keys that would change what is trained, even if they hold little text or none. Each entry has a test of the key
+# and its value, a description and a remedy.
+_MUST_NOT_BE_LOST: list[tuple[Callable[[str, Any], bool], str, str]] = [
+    (lambda key, _: key in keys.PAIRED, "preference data", "Use `longspan rlhf`, train on the preferred reply alone"),
+    (lambda _, value: is_broken_list(value), "a list that cannot be read", "Save the table as JSONL or Parquet"),
+    (lambda key, _: key in keys.CONTENT, "a part of an example", "Move its text into those keys"),
+    (looks_like_mark, "a mask", "Give a 0 or 1 for each turn as `loss_mask`"),
+    (lambda _, value: are_tools(value), "tool schemas", "Call it `tools`"),
+    (lambda _, value: are_turns(value), "a conversation", "Move its turns into those keys"),
+    (lambda _, value: _has_questions(value), "further questions", "List objects with `question` and `answer` as `qas`"),
 ]
+
+
+def _has_questions(value: Any) -> bool:
+    rows = rows_of(value)
+    objects = [row for row in rows if isinstance(row, dict)] if isinstance(rows, list) else []
+    return any(plain_name(str(key)) in ("question", "questions", "q") for row in objects for key in row)

@@ -1,18 +1,38 @@
 """The key names that are recognised in a record, by role. To accept another name, add it here and to docs/data.md."""
 
 TURNS = ("messages", "conversations", "conversation")
-PLAIN = ("text", "content", "document")
-DOCUMENTS = (
-    *(*PLAIN, "context", "contexts", "documents", "doc", "passage", "passages", "article", "contract", "report"),
-    *("story", "chapter", "dialogue", "transcript"),
+CORPUS = ("text", "content")
+PLAIN = (*CORPUS, "document")
+# In a table, the cells of these keys may spell a list.
+DOCUMENT_LISTS = (
+    *("contexts", "ctxs", "documents", "docs", "passages", "paragraphs", "sections", "full_text", "transcripts"),
+    "meeting_transcripts",
 )
-DOCUMENT_LISTS = ("contexts", "documents", "passages")
+DOCUMENTS = (
+    *(*PLAIN, *DOCUMENT_LISTS, "context", "doc", "passage", "article", "contract", "report", "story", "chapter"),
+    *("dialogue", "transcript"),
+)
+FILES = (
+    "file",
+    "files",
+    "filename",
+    "file_name",
+    "filenames",
+    "file_names",
+    "path",
+    "filepath",
+    "file_path",
+    "pdf",
+    "attachment",
+    "attachments",
+)
 QUESTIONS = ("question", "query", "prompt", "instruction", "problem")
 BESIDE_INSTRUCTION = ("input", "context")  # Alpaca and Dolly leave these empty where there is no document
 SUMMARIES = ("summary", "highlights", "abstract")
+OPTION_NUMBERS = {"answer_from_0": 0, "answer_from_1": 1}  # roles that say where the numbers of options begin
 ANSWERS = (
     *("answer", "answers", "response", "completion", "output", "reply", "target", "solution", *SUMMARIES),
-    *("answerkey", "answer_key", "correct_answer"),
+    *("answerkey", "answer_key", "correct_answer", *OPTION_NUMBERS),
 )
 REASONING = (
     *("reasoning_content", "reasoning", "thinking", "think", "thought", "thoughts", "rationale", "cot", "complex_cot"),
@@ -40,15 +60,16 @@ TOKEN_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mas
 TOKEN_WEIGHTS = ("loss_scale", "loss_weight", "loss_weights", "weight", "weights", "token_weights")
 VERDICTS = ("label", "kto_tag", "kto_label", "desirable", "is_desirable", "preferred", "is_preferred", "thumbs_up")
 CLASSES = ("label", "label_name", "label_text", "class", "class_label", "class_name", "sentiment")  # class labels
-FILES = ("file", "files", "filename", "file_name", "path", "filepath", "file_path", "pdf", "attachment", "attachments")
+# A short text under one of these keys says what the row is or where it came from. It is not a part of the example.
+LABELS = ("title", "name", "source", "license", "licence", "author", "authors", "category", "topic", "subject")
 
 # Keys that clearly hold part of an example. A record is refused if its layout would ignore one of them.
 CONTENT = {
     *(*TURNS, *DOCUMENTS, *QUESTIONS, *ANSWERS, *CHOICES, *SYSTEM, *TOOLS, *QUESTION_LISTS, *QUESTION_SETS),
     *("history", "input", "labels", "attention_mask"),
 }
-CHOSEN = ("chosen", "chosen_response", "chosen_messages")
-REJECTED = ("rejected", "rejected_response", "rejected_messages")
+CHOSEN = ("chosen", "chosen_response", "chosen_messages", "preferred_output")
+REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
 PAIRED_IDS = ("prompt_ids", "chosen_ids", "rejected_ids")
 PAIRED = {*CHOSEN, *REJECTED, *PAIRED_IDS[1:]}
-KNOWN = {*CONTENT, *PAIRED, *REASONING, *ANSWER_LISTS, *PAIRED_IDS, *FACTORS, "input_ids", "loss_mask"}
+KNOWN = {*CONTENT, *PAIRED, *REASONING, *ANSWER_LISTS, *PAIRED_IDS, *FACTORS, *FILES, "input_ids", "loss_mask"}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from longspan.batch.row import IGNORE, BadRow
 from longspan.dataset.reading import keys
+from longspan.dataset.reading.answers import read_answers
 from longspan.dataset.reading.beside import check_verdict, conversation_of
 from longspan.dataset.reading.blanks import check_parts, check_plain
 from longspan.dataset.reading.choices import take_choices
@@ -16,7 +17,9 @@ from longspan.dataset.reading.fields import Fields
 from longspan.dataset.reading.keys import KNOWN
 from longspan.dataset.reading.marks import MOST_WEIGHT, as_number, weight_of
 from longspan.dataset.reading.messages import Conversation, Message, are_turns, pair, read_turns, role_of
-from longspan.dataset.reading.values import as_structure, as_text, is_broken_list, is_empty
+from longspan.dataset.reading.prose import strings_in
+from longspan.dataset.reading.traces import are_items, transcript_turns
+from longspan.dataset.reading.values import are_parts, as_structure, is_broken_list, is_empty
 from longspan.utils.notices import notify
 
 _FRAME = 300  # the most characters that a prompt template such as Alpaca's adds around an example
@@ -59,10 +62,9 @@ def read_example(given: dict[str, Any], spelled: Mapping[str, str], wants_text: 
     if not (wants_text or isinstance(example, Conversation)):
         check_plain(fields)
     if isinstance(example, Conversation):
-        example = example._replace(answers=_all_answers(given))
-        fields.check_left_over(sum(len(message["content"]) for message in example.messages))
+        fields.check_left_over([*strings_in([example.messages, example.tools]), *example.answers])
     elif isinstance(example, str):
-        fields.check_left_over(len(example))
+        fields.check_left_over([example])
     unused = {*map(fields.name, fields.left), *fields.copies}
     return Reading(example, " + ".join(fields.taken), unused, weight, fields.clues)
 
@@ -90,13 +92,6 @@ def with_reply(given: dict[str, Any], reply: str) -> dict[str, Any]:
         return given if is_answered else given | {key: [*turns, {"role": "assistant", "content": reply}]}
     is_asked = present.keys() & {*keys.QUESTIONS, "input"} or given.keys() & set(keys.ANSWERS)
     return given | {"answer": reply} if is_asked and present.keys().isdisjoint((*keys.ANSWERS, "input_ids")) else given
-
-
-def _all_answers(given: dict[str, Any]) -> tuple[str, ...]:
-    """Return the right answers, if the record lists several, as SQuAD does."""
-    value = _unwrapped(as_structure(given.get("answers") or given.get("answer")))
-    others = value if isinstance(value, list) and ("answers" in given or isinstance(given["answer"], list)) else []
-    return tuple(as_text(_unwrapped(x), "`answers`") for x in others if len(others) > 1 and not are_turns([x]))
 
 
 def take_row_weight(fields: Fields) -> float:
@@ -187,7 +182,9 @@ def _turns_key(fields: Fields) -> str | None:
     """
     if key := fields.one_of(keys.TURNS):
         return key
-    if fields.has({*keys.ANSWERS, *keys.PAIRED, *keys.PLAIN}):
+    if fields.has({*keys.ANSWERS, *keys.PAIRED, *keys.PLAIN}) or (
+        fields.has(keys.QUESTIONS) and fields.has(keys.DOCUMENTS)
+    ):
         return None
     found = [key for key, value in fields.left.items() if key not in keys.QUESTIONS and are_turns(value)]
     return found[0] if len(found) == 1 else None
@@ -203,26 +200,41 @@ def _messages(fields: Fields) -> Conversation:
     return conversation
 
 
+def _prompt_key(fields: Fields) -> str | None:
+    """Return the key whose prompt is a conversation, or whose reply is a list of OpenAI Responses items."""
+    for key in (*keys.QUESTIONS, "input"):
+        value = fields.left.get(key)
+        if key == "input" and isinstance(value, str):
+            return key if are_items(fields.left.get("output")) else None
+        if are_turns(value) or transcript_turns(value):
+            return key
+    return None
+
+
 def _is_completion(fields: Fields) -> bool:
-    return fields.has(keys.ANSWERS) and any(are_turns(fields.left.get(key)) for key in keys.QUESTIONS)
+    return fields.has(keys.ANSWERS) and _prompt_key(fields) is not None
 
 
 def _completion(fields: Fields) -> Conversation:
-    answer, asked = str(fields.one_of(keys.ANSWERS)), str(fields.one_of(keys.QUESTIONS))
-    turns = read_turns(fields.take(asked), asked)
+    fields.one_of(keys.QUESTIONS)  # refuses two prompts
+    answer, asked = str(fields.one_of(keys.ANSWERS)), str(_prompt_key(fields))
+    prompt = fields.take(asked)
+    spoken = transcript_turns(prompt)
+    turns = spoken or read_turns(prompt if are_turns(prompt) else pair(prompt, "")[:1], asked)
     is_list = fields.is_called(answer, ("answer", "answers")) and not are_turns(fields.left[answer])
-    reply = _first_answer(fields, answer) if is_list else fields.left[answer]
+    reply, *others = read_answers(fields, answer) if is_list else [fields.left[answer]]
+    reply = reply.lstrip() if spoken and isinstance(reply, str) else reply
     if is_broken_list(reply):
         raise BadRow(f"has a list in {fields.shown(answer)} that cannot be read. Save the table as JSONL or Parquet")
     more = read_turns(reply, answer) if are_turns(reply) else [{"role": "assistant", "content": reply}]
     fields.take(answer)
     fields.clues.shown.add(QUESTIONS)
-    return conversation_of(fields, turns + more, untrained=len(turns))
+    return conversation_of(fields, turns + more, len(turns))._replace(answers=(reply, *others) if others else ())
 
 
 def _answered(fields: Fields) -> Conversation:
     answer, asked = str(fields.one_of(keys.ANSWERS)), fields.one_of(keys.QUESTIONS)
-    reply = _first_answer(fields, answer)
+    reply, *others = read_answers(fields, answer)
     for key in (key for key in (answer, "input") if isinstance(fields.left.get(key), str)):
         if are_turns(fields.left[key]):
             raise BadRow(
@@ -251,12 +263,16 @@ def _answered(fields: Fields) -> Conversation:
     else:
         parts = [fields.text(key) for key in (document, "input", asked) if key and key in fields.left]
         prompt, head, tail = "\n\n".join(parts), 0, len(parts[-1].rstrip()) + 2 if len(parts) > 1 else 0
-    options, choices, reply = take_choices(fields, reply)
+    options, choices, reply = take_choices(fields, reply, keys.OPTION_NUMBERS.get(answer))
     if options:
         prompt, tail = f"{prompt.rstrip()}\n{options}", tail + 1 + len(options.rstrip())
     # A reply that is a list of parts is passed on as a list, because each part may have its own mask.
-    turns = [*_history(fields), *pair(prompt, value if _are_parts(value := fields.take(answer)) else reply)]
-    return conversation_of(fields, turns)._replace(question=(head, tail), choices=choices)
+    turns = [*_history(fields), *pair(prompt, value if are_parts(value := fields.take(answer)) else reply)]
+    answers = (reply, *others) if others and not options else ()
+    shared = max(parts, key=len) if len(parts) > 1 else ""
+    return conversation_of(fields, turns)._replace(
+        question=(head, tail), answers=answers, choices=choices, document=shared
+    )
 
 
 def _history(fields: Fields) -> list[Message]:
@@ -310,30 +326,3 @@ def _repeats(text: Any, parts: list[Any]) -> bool:
     if not all(isinstance(x, str) for x in (text, *parts)) or len(text) > sum(map(len, parts)) + _FRAME:
         return False
     return text.rstrip().endswith(parts[-1].strip()) and all(part in text for part in parts[:-1])
-
-
-def _are_parts(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(part, dict) and "type" in part for part in value)
-
-
-def _first_answer(fields: Fields, key: str) -> str:
-    """Return the answer as text. If the record lists several right answers, return the first."""
-    value, name = fields.left[key], fields.name(key)
-    if fields.is_called(key, ["answers"]):
-        value = as_structure(value)
-        if isinstance(value, str) and value.startswith(("['", '["', "{'", '{"')):
-            raise BadRow(f"has `{name}` that is not a readable list. Write it as JSON")
-    if not fields.is_called(key, ("answer", "answers")) or _are_parts(value):
-        return as_text(value, f"`{name}`")
-    if isinstance(value := _unwrapped(value), list):
-        if not value:
-            raise BadRow(f"has no answer in `{name}`. Add the reply")
-        if any(each != value[0] for each in value):
-            notify(f"A row has several `{name}`, and only the first is trained on.")
-        value = _unwrapped(value[0])
-    return as_text(value, f"`{name}`")
-
-
-def _unwrapped(answer: Any) -> Any:
-    """Return the text of an answer that is an object, as in SQuAD: {"text": ..., "answer_start": ...}."""
-    return answer.get("text", answer.get("input_text", answer)) if isinstance(answer, dict) else answer

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from longspan.batch.row import BadRow
 from longspan.dataset.reading import keys
 from longspan.dataset.reading.marks import take_weight
-from longspan.dataset.reading.tools import read_calls, read_tools
+from longspan.dataset.reading.tools import read_calls, read_tools, text_and_calls
+from longspan.dataset.reading.traces import Message, as_messages, is_item
 from longspan.dataset.reading.values import as_structure, as_text, is_empty, is_media, part_text
 from longspan.utils.notices import notify
 
-Message = dict[str, Any]
 CharRange = tuple[int, int]
 
 REASONING = ("reasoning_content", "thinking", "reasoning")  # the keys that templates read
@@ -49,6 +49,7 @@ class Conversation(NamedTuple):
     weights: Mapping[int, float] = MappingProxyType({})  # by message index: loss weights other than 1
     answers: tuple[str, ...] = ()  # if the last reply is one of several right answers: all of them, that one first
     choices: tuple[str, ...] = ()  # the options of a multiple-choice question, in order and without their letters
+    document: str = ""  # the long part of a prompt that other rows may have too. It is tokenised and stored once
 
     def after(self, first: Message) -> "Conversation":
         """Return the conversation with `first` inserted as its first message."""
@@ -91,14 +92,19 @@ def read_turns(given: Any, what: str) -> list[Message]:
         else:
             renames = {old: new for old, new in _SPELLINGS.items() if new not in turn}
             turns.append({renames.get(key, key): value for key, value in turn.items()})
-    return turns
+    return as_messages(turns)
 
 
 def are_turns(value: Any) -> bool:
     value = as_structure(value)
     if not (isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value)):
         return False
-    return all("role" in turn or {"from", "value"} <= turn.keys() for turn in value)
+    return all("role" in turn or {"from", "value"} <= turn.keys() or _is_step(turn) for turn in value)
+
+
+def _is_step(turn: Message) -> bool:
+    """Whether this is an OpenAI Responses item, and not a part of a reply that happens to have the type `reasoning`."""
+    return is_item(turn) and not turn.keys() & {"text", "value", "reasoning"}
 
 
 def pair(question: Any, reply: Any) -> list[Message]:
@@ -191,7 +197,7 @@ def _turn(given: Message, number: int) -> _Turn:
         calls = message.pop("content", None)
         if isinstance(calls, str) and (thought := THOUGHT.match(calls)):
             calls, message[REASONING[0]] = calls[thought.end() :], thought[1].strip()
-        message["tool_calls"] = calls
+        message["content"], message["tool_calls"] = text_and_calls(calls)
     elif "function_call" in message:
         message["tool_calls"] = message.pop("function_call")
     if "tool_calls" in message:
@@ -210,7 +216,9 @@ def _part(given: Any, weight: float | None, what: str) -> _Part:
         return _weighed(as_text(given, what), False, weight)
     own = take_weight(dict(given), f"a part of {what}")
     is_reasoning = given.get("type") in REASONING
-    text = as_text(given.get(given["type"], given.get("text")), what) if is_reasoning else part_text(given, what)
+    if is_reasoning:
+        given = given | {"type": "text"} | ({"text": given[given["type"]]} if given["type"] in given else {})
+    text = part_text(given, what)
     return _weighed(text, is_reasoning, weight if own is None else own)
 
 
@@ -242,6 +250,8 @@ def _finished(turn: _Turn) -> tuple[Message, bool | None, Mask | None]:
             if part.text and part.mark is False:
                 ranges.append((len(content), len(content) + len(part.text)))
             content += part.text
+    if reasoning.strip() and content.lstrip().startswith(reasoning.strip()):  # a copy of the reply's beginning
+        reasoning = ""
     message = turn.message | {"content": content} | ({REASONING[0]: reasoning} if reasoning else {})
     parts = [part for part in turn.parts if part.text] or turn.parts
     has_calls, is_reply = "tool_calls" in message, message["role"] == "assistant"

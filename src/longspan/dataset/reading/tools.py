@@ -27,9 +27,15 @@ def are_tools(value: Any) -> bool:
     return isinstance(function, dict) and "name" in function and any(key in function for key in _SCHEMAS)
 
 
+def text_and_calls(given: Any) -> tuple[str, Any]:
+    """Separate the calls that a text has in <tool_call> tags from the rest of it. Any other value is all calls."""
+    tagged = _TAGGED_CALL.findall(given) if isinstance(given, str) else []
+    return (_TAGGED_CALL.sub("", given).strip(), tagged) if tagged else ("", given)
+
+
 def read_calls(given: Any, what: str) -> list[dict[str, Any]]:
-    tagged = _TAGGED_CALL.findall(given) if isinstance(given, str) and not _TAGGED_CALL.sub("", given).strip() else []
-    calls = tagged or as_structure(given)
+    text, calls = text_and_calls(given)
+    calls = as_structure(given if text else calls)
     return [_call(as_structure(call), what) for call in (calls if isinstance(calls, list) else [calls])]
 
 

@@ -53,7 +53,13 @@ def as_text(value: Any, what: str) -> str:
 
 
 def part_text(part: dict[str, Any], what: str) -> str:
-    if (kind := part.get("type", "text")) not in ("text", "input_text", "output_text"):
+    if (kind := part.get("type", "text")) not in (
+        "text",
+        "input_text",
+        "output_text",
+        "summary_text",
+        "reasoning_text",
+    ):
         raise BadRow(f"has a part of type {kind!r} in {what}. Only text is trained on: remove it")
     return as_text(next((part[key] for key in ("text", "value", "content") if key in part), None), what)
 
@@ -98,6 +104,11 @@ def is_media(key: str, value: Any) -> bool:
     return (bool(_MEDIA_KEY.search(key)) and not is_blank(as_structure(value))) or _names_file(value, _MEDIA_FILE)
 
 
+def names_file(value: Any) -> bool:
+    """Whether the value is only the name of a document's file, or a list of such names."""
+    return _names_file(value, _TEXT_FILE)
+
+
 def names_document(value: Any) -> bool:
     """Whether the value is only a file name or a web address, and not a document's text."""
     is_address = isinstance(value, str) and re.fullmatch(r"\s*(https?|s3|gs|file)://\S+\s*", value)
@@ -113,3 +124,21 @@ def _names_file(value: Any, endings: str) -> bool:
 
 def _is_number_or_switch(cell: str) -> bool:
     return cell.isdigit() or cell.lower() in ("true", "false", "yes", "no")
+
+
+def rows_of(value: Any) -> Any:
+    """Turn an object of equally long lists back into a list of objects. `datasets` stores such lists that way."""
+    if not (isinstance(value, dict) and all(isinstance(each, list) for each in value.values())):
+        return value
+    if len({len(each) for each in value.values()}) != 1:
+        return value
+    return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
+
+
+def are_parts(value: Any) -> bool:
+    """Whether the value is a message's content in parts, such as [{"type": "text", "text": "Hello"}]."""
+    return isinstance(value, list) and bool(value) and all(isinstance(part, dict) and "type" in part for part in value)
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lstrip("\ufeff").casefold())

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -9,8 +10,10 @@ from pathspec import GitIgnoreSpec
 
 from longspan.batch.row import BadRow
 from longspan.dataset.formats import files
+from longspan.dataset.formats.documents import PRINTED, document_text
 from longspan.dataset.formats.files import File, Record, check_text
-from longspan.options.schema import DataOptions, HubOptions
+from longspan.dataset.validation.draw import drawn
+from longspan.options.schema import DataOptions, DatasetOptions, HubOptions
 from longspan.utils.errors import Refused
 from longspan.utils.notices import notify
 from longspan.utils.text import counted, some
@@ -19,6 +22,7 @@ CODE = (
     *(".py", ".ipynb", ".js", ".jsx", ".ts", ".tsx", ".c", ".h", ".cc", ".cpp", ".hpp", ".cu", ".rs", ".go", ".java"),
     *(".kt", ".scala", ".cs", ".swift", ".rb", ".php", ".lua", ".sh", ".sql", ".r", ".jl", ".hs", ".ml", ".vue"),
 )
+HELD_OUT = 2  # a code base's training files count as its question 1, and its held-out files as its question 2
 _SNIFFED = 2**13  # a NUL in this many first bytes marks a binary file, as in git
 
 
@@ -54,36 +58,68 @@ def files_to_join(place: str, matches: Sequence[Path]) -> list[File]:
     return [File(path, str(path)) for path in found]
 
 
-def joined_record(place: str, found: Sequence[File], legacy: str | None) -> Record:
+class CodeBase(str):
+    """The files' text, each under its path. It also keeps the files apart, for `code_rows.py` to cut between them."""
+
+    name: str
+    files: Sequence[tuple[str, str]]  # each file's path and text
+    held_out: "CodeBase | None"  # the files that --split_dataset_ratio holds out. They are not among `files`
+
+    @classmethod
+    def of(cls, name: str, files: Sequence[tuple[str, str]], held_out: "CodeBase | None" = None) -> "CodeBase":
+        code = cls("\n".join(f"{path}\n{text}" for path, text in files))
+        code.name, code.files, code.held_out = name, files, held_out
+        return code
+
+
+def joined_record(place: str, found: Sequence[File], options: DatasetOptions) -> Record:
     root, texts, size, unread = _root(place), [], 0, []
     for file in found:
         path = file.path.relative_to(root).as_posix()
-        if (text := _text_of(file, path, legacy)) is None:
+        if (text := _text_of(file, path, options.dataset_encoding)) is None:
             unread.append(path)
             continue
-        texts.append(text)
-        if (size := size + len(text)) > files.LONGEST_ROW:
+        texts.append((path, text))
+        if (size := size + len(path) + len(text)) > files.LONGEST_ROW:
             raise files.too_long(place)
     if unread:
         notify(
-            f"Left out {counted(len(unread), 'file')} of {place} that is not UTF-8 text (see --dataset_encoding): "
+            f"Left out {counted(len(unread), 'file')} of {place} that is not readable text (see --dataset_encoding): "
             f"{some(unread)}."
         )
     if not texts:
         raise Refused(f"{place} has no text files to join. Check the path.")
     notify(f"Joined {counted(len(texts), 'file')} of {place} into one document.")
-    return Record(0, size, lambda: {"text": "\n".join(texts)})
+    name, held = root.resolve().name, _held_out(texts, options)
+    held_out = CodeBase.of(name, [texts[at] for at in sorted(held)]) if held else None
+    code = CodeBase.of(name, [each for at, each in enumerate(texts) if at not in held], held_out)
+    return Record(0, size, lambda: {"text": code})
+
+
+def _held_out(texts: Sequence[tuple[str, str]], options: DatasetOptions) -> set[int]:
+    """Choose whole files for validation, with about `split_dataset_ratio` of the text. Equal files stay together."""
+    numbers = {text: at for at, text in enumerate(dict.fromkeys(text for _, text in texts))}
+    if not options.split_dataset_ratio or len(numbers) < 2:
+        return set()
+    sizes = [len(text) for text in numbers]
+    chosen = set(drawn(sizes, max(1, int(sum(sizes) * options.split_dataset_ratio)), options.seed_of_data))
+    return {at for at, (_, text) in enumerate(texts) if numbers[text] in chosen}
 
 
 def _text_of(file: File, path: str, legacy: str | None) -> str | None:
-    """Return the file's text with its path as the first line, or None if it is not a text file."""
+    """Return the file's text, ending in one line break, or None if it is not a text file."""
+    if file.suffix in PRINTED:
+        with suppress(BadRow):
+            return document_text(file, legacy) + "\n"
+        return None
     with file.raw() as stream:
         start = stream.read(_SNIFFED)
     if b"\0" in start and not start.startswith((b"\xff\xfe", b"\xfe\xff")):
         return None
     try:
         with file.text(legacy) as text:
-            return check_text(f"{path}\n{text.read(files.LONGEST_ROW + 1).rstrip(chr(10))}\n")
+            check_text(path)
+            return check_text(text.read(files.LONGEST_ROW + 1).rstrip("\n") + "\n")
     except (BadRow, Refused):
         return None
 

@@ -12,6 +12,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -19,7 +20,9 @@ from transformers import PreTrainedTokenizerBase
 
 from longspan.batch.row import BadRow
 from longspan.dataset.reading.messages import REASONING, CharRange, Conversation, Message, reasoning_of
-from longspan.dataset.templates.render import MARKER, Renderer, with_marker
+from longspan.dataset.reading.prose import lost_text, strings_in
+from longspan.dataset.templates.prerendered import prerendered
+from longspan.dataset.templates.render import A_REPLY, MARKER, Renderer, with_marker
 from longspan.dataset.templates.stops import Stops, untold
 from longspan.dataset.templates.thinking import TAGS, THINK, Prompt, Tags, parted, placed, read_prompt, written_after
 from longspan.dataset.templates.windows import Window, cut_windows, whole_window
@@ -55,6 +58,7 @@ class ChatTemplate:
     ) -> None:
         """`stop_tokens` come from the model's generation_config.json."""
         self._renderer = Renderer(tokenizer, now, variables, template)
+        self._bos = tokenizer.bos_token or ""
         self.stops = Stops(self._renderer, tokenizer, stop_tokens)
         special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
@@ -67,6 +71,52 @@ class ChatTemplate:
         """Move each reply's reasoning to where this template expects it, and strip any stop token at a reply's end."""
         messages = [self._reply_adapted(x) if x["role"] == "assistant" else x for x in conversation.messages]
         return conversation._replace(messages=messages)
+
+    def as_given(self, conversation: Conversation, is_plain: bool) -> Rendered | None:
+        """If the prompt is already in a template's form, return it and its reply as they are. Otherwise None.
+
+        With `is_plain`, the prompt may be in any template's form, and not only in this one's.
+        """
+        if not (found := prerendered(conversation, None if is_plain else self._turn_marks)):
+            return None
+        prompt, reply = found
+        prompt = prompt if prompt.startswith(self.start_token) else self.start_token + prompt
+        if len(conversation.messages) == 1:
+            return Rendered(conversation, prompt, {}, "")
+        ends = reply.rstrip()
+        if not ends.endswith((*self.stops.texts, *self._special.findall(ends))):
+            ending = self.stops.ending(A_REPLY, 1)
+            ends = reply + ending.lead + ending.stop
+        return Rendered(conversation, prompt + ends, {1: (len(prompt), len(prompt + ends))}, "")
+
+    @cached_property
+    def start_token(self) -> str:
+        """The BOS token's text if the template begins with it, or else "". A token that opens every turn is no BOS."""
+        with suppress(BadRow):
+            text = self._renderer.text(A_REPLY)
+            return self._bos if text.startswith(self._bos) and text.count(self._bos) == 1 else ""
+        return ""
+
+    @cached_property
+    def _turn_marks(self) -> tuple[str, str]:
+        """The special token that begins a conversation, and the text that opens a reply. Either may be empty."""
+        with suppress(BadRow):
+            asked = Conversation([{"role": "user", "content": MARKER}], [])
+            before, _, after = self._prompt_of(asked, 1).head.removeprefix(self.start_token).partition(MARKER)
+            begins, closed = self._special.match(before.lstrip()), self.stops.pattern.split(after)[-1]
+            return begins[0] if begins else "", (closed.strip() or after.strip())
+        return "", ""
+
+    def check_other_keys(self, conversation: Conversation) -> None:
+        """Refuse a message that holds text under a key which the template does not read."""
+        for number, message in enumerate(conversation.messages, 1):
+            for key in sorted(message.keys() - _USUAL_KEYS):
+                kept = strings_in([message.get(name) for name in _USUAL_KEYS])
+                if not self._renderer.reads(key, conversation.tools) and lost_text(key, message[key], kept):
+                    raise BadRow(
+                        f"has text in `{key}` of message {number}, which the chat template leaves out. Move it to "
+                        f"""`content`, or drop it by its path, as in --columns '{{"messages.{key}": "_"}}'"""
+                    )
 
     def rows(self, conversation: Conversation, split_turns: bool = False) -> Iterator[Rendered]:
         """Yield the texts to train on: usually one, or more if some replies need their own.

@@ -18,10 +18,10 @@ Files = Mapping[Name, Sequence[File]]
 
 def check_apart(training: Files, validation: Files) -> None:
     """Refuse a file that is in both the training and the validation data, unless both flags name it directly."""
-    trained = {(x.path.resolve(), x.member): name for name, files in training.items() for x in files}
+    trained = {(x.path.resolve(), x.member, x.sheet): name for name, files in training.items() for x in files}
     for name, files in validation.items():
         for file in files:
-            other = trained.get((file.path.resolve(), file.member))
+            other = trained.get((file.path.resolve(), file.member, file.sheet))
             if other and (file.member or not (Path(name.place).is_file() and Path(other.place).is_file())):
                 raise Refused(
                     f"{file.name} is in both --dataset {other} and --val_dataset {name}, so the run would be validated "

@@ -1,22 +1,36 @@
 """`--split_dataset_ratio`: holds rows out, so that no document is in both training and validation."""
 
 import hashlib
-import random
+from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from longspan.dataset.rows import Numbers, Stored
 from longspan.dataset.sharing.groups import connected
+from longspan.dataset.sources.code_base import HELD_OUT, is_joined
+from longspan.dataset.sources.find import Name
 from longspan.dataset.validation.documents import END, keys_of
+from longspan.dataset.validation.draw import drawn
 from longspan.options.schema import DatasetOptions
 from longspan.utils.errors import Refused
 
 
-def held_out(rows: Stored, options: DatasetOptions) -> tuple[Stored, Stored]:
-    """Return the training rows and the validation rows.
+def held_out(rows: Stored, names: Sequence[Name], options: DatasetOptions) -> tuple[Stored, Stored]:
+    """Return the training rows and the validation rows. `names` are the rows' sources.
 
-    All rows from one record stay on the same side: its questions, its pieces after splitting, and its repeats.
+    A code base has already set its held-out files apart, because they must not be joined to the others.
     """
+    is_code = np.isin(rows.sources, [at for at, name in enumerate(names) if is_joined(name.place, options)])
+    is_held = is_code & (rows.column("question") == HELD_OUT)
+    if not (is_held.any() and is_code.all()):
+        others = ~is_code if is_held.any() else np.ones(len(rows), bool)
+        is_held[others] = _is_held(rows.where(others), options)
+    return rows.where(~is_held), rows.where(is_held).once_each()
+
+
+def _is_held(rows: Stored, options: DatasetOptions) -> NDArray[np.bool_]:
+    """All rows from one record stay on the same side: its questions, its pieces after splitting, and its repeats."""
     records, ratio = rows.records, options.split_dataset_ratio
     if options.split_by == "document":
         units = _documents(rows, ratio)
@@ -28,8 +42,7 @@ def held_out(rows: Stored, options: DatasetOptions) -> tuple[Stored, Stored]:
         sizes = np.ones(int(units.max()) + 1, np.int64)
     if len(sizes) == 1:
         raise Refused("--split_dataset_ratio would leave no row to train on. Add rows, or leave it out.")
-    is_held = np.isin(units, _drawn(sizes.tolist(), max(1, int(sizes.sum() * ratio)), options.seed_of_data))
-    return rows.where(~is_held), rows.where(is_held).once_each()
+    return np.isin(units, drawn(sizes.tolist(), max(1, int(sizes.sum() * ratio)), options.seed_of_data))
 
 
 def prompts_hash(rows: Stored) -> str:
@@ -51,20 +64,3 @@ def _documents(rows: Stored, ratio: float) -> Numbers:
         if len(rows) - np.bincount(units).max() >= max(1, ratio * len(rows) / 4):
             return units
     return records
-
-
-def _drawn(sizes: list[int], wanted: int, seed: int) -> list[int]:
-    """Choose units (such as documents) at random, so that their `sizes` add up to about `wanted`.
-
-    At least one unit is chosen, and at least one is not.
-    """
-    draw = random.Random(seed)
-    first = draw.sample(range(len(sizes)), min(wanted, len(sizes)))
-    others = sorted(set(range(len(sizes))) - set(first))
-    draw.shuffle(others)
-    order, taken, held = first + others, list[int](), 0
-    for unit in order:
-        if abs(held + sizes[unit] - wanted) < wanted - held and len(taken) + 1 < len(sizes):
-            taken.append(unit)
-            held += sizes[unit]
-    return taken or [min(order, key=sizes.__getitem__)]

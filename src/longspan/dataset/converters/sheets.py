@@ -1,0 +1,68 @@
+"""Reads a workbook's sheets as rows of text.
+
+calamine gives every cell's value, and its text exactly as it was typed. But a cell that shows 15% or $3,700 has the
+value 0.15 or 3700, and the user means what is shown. anydoc applies the number formats, so numbers come from there.
+"""
+
+import io
+from contextlib import suppress
+from typing import Any
+
+import anydoc
+from python_calamine import CalamineSheet, CalamineWorkbook, PasswordError, SheetTypeEnum, SheetVisibleEnum
+
+from longspan.batch.row import BadRow
+from longspan.dataset.formats.files import ENCRYPTED
+from longspan.dataset.formats.workbooks import Sheet
+
+
+def read_sheets(content: bytes) -> dict[str, Sheet]:
+    """Return the visible sheets that have any cells, by title."""
+    try:
+        workbook = CalamineWorkbook.from_filelike(io.BytesIO(content))
+    except PasswordError:
+        raise BadRow(ENCRYPTED) from None
+    sheets = [
+        workbook.get_sheet_by_name(about.name)
+        for about in workbook.sheets_metadata
+        if about.typ == SheetTypeEnum.WorkSheet and about.visible == SheetVisibleEnum.Visible
+    ]
+    values = {sheet: rows for sheet in sheets if (rows := sheet.to_python())}
+    has_numbers = any(not isinstance(cell, str) for rows in values.values() for row in rows for cell in row)
+    shown = _as_shown(content) if has_numbers else {}
+    return {
+        sheet.name: _sheet(sheet, rows, shown.get(sheet.name) or shown.get(None, [])) for sheet, rows in values.items()
+    }
+
+
+def _as_shown(content: bytes) -> dict[str | None, list[list[str]]]:
+    """Return each sheet's cells as they are shown. An only sheet has no title here, and hidden cells are missing."""
+    tables, title = dict[str | None, list[list[str]]](), None
+    with suppress(anydoc.ResourceLimitError):
+        for block in anydoc.to_document(content).blocks:
+            if block.table:
+                tables[title] = [[_text(slot.cell.blocks) if slot.cell else "" for slot in x] for x in block.table.grid]
+            else:
+                title = _text([block])
+    return tables
+
+
+def _text(blocks: list[Any]) -> str:
+    return "".join(inline.text or "" for block in blocks for inline in block.content or ())
+
+
+def _sheet(sheet: CalamineSheet, values: list[list[Any]], shown: list[list[str]]) -> Sheet:
+    top, left = sheet.start or (0, 0)
+    # The two libraries differ in which empty rows and columns they keep, so only the filled cells are paired.
+    own = [[(y, x) for x, cell in enumerate(row) if str(cell).strip()] for y, row in enumerate(values)]
+    theirs = [[cell.strip() for cell in row if cell.strip()] for row in shown]
+    own, theirs = list(filter(None, own)), list(filter(None, theirs))
+    rows: list[list[str | None]] = [[cell if isinstance(cell, str) else None for cell in row] for row in values]
+    for places, texts in zip(own, theirs, strict=True) if len(own) == len(theirs) else ():
+        for (y, x), text in zip(places, texts, strict=True) if len(places) == len(texts) else ():
+            rows[y][x] = text if rows[y][x] is None else rows[y][x]
+    for (first, column), (last, _) in sheet.merged_cell_ranges or ():  # as when one file name spans its questions
+        if 0 <= first - top < len(rows) and 0 <= column - left < len(rows[0]):
+            for row in rows[first - top + 1 : last - top + 1]:
+                row[column - left] = rows[first - top][column - left]
+    return Sheet(top + 1, rows)
