@@ -114,6 +114,7 @@ WRITERS = {".pdf": write_pdf, ".docx": write_word, ".md": write_markdown, ".html
 def write_folder(folder: Path, count: int = CONTRACTS) -> None:
     folder.mkdir(parents=True)
     workbook = openpyxl.Workbook()
+    workbook.active.title = "Questions"
     workbook.active.append(["File name", "Question", "Answer"])
     for number in range(1, count + 1):
         blocks, questions = invent(number)

@@ -14,7 +14,7 @@ from longspan.dataset.encode import Encoder
 from longspan.dataset.load import Data, load_data
 from longspan.engine.fused import fla_check, liger_check
 from longspan.objectives.base import objective_for
-from longspan.options.schema import SftOptions
+from longspan.options.schema import RlhfOptions, SftOptions
 from tests.dataset.helpers import TOKENIZER
 from tests.helpers import DEVICES, byte_tokenizer, chat, tiny_model, with_notices, write_jsonl
 from tests.simulated_gpu import is_simulated
@@ -152,7 +152,7 @@ def load(tmp_path):
         path = tmp_path / file
         if content is not None:
             path.write_bytes(content) if isinstance(content, bytes) else write_jsonl(path, content)
-        options = SftOptions(**{"dataset": f"{path}{suffix}"} | options)
+        options = (RlhfOptions if "rlhf_type" in options else SftOptions)(**{"dataset": f"{path}{suffix}"} | options)
         data, notices = with_notices(load_data, objective_for(options), Encoder(tokenizer, len(tokenizer), options))
         return DataWithNotices(**vars(data), notices=notices)
 

@@ -8,6 +8,7 @@ import pytest
 from transformers import GenerationConfig
 
 from longspan.commands.cli import main
+from tests.dataset.helpers import decoded
 from tests.dataset.published import published
 from tests.helpers import chat, tiny_config, write_jsonl
 
@@ -156,6 +157,186 @@ CASES = {
     ),
 }
 
+BRIDGE = "Bridge", ["It opened in 1871.", " It has five arches."]
+TOWER = "Tower", ["It was finished in 1640."]
+TITLED = "Bridge\nIt opened in 1871. It has five arches.\n\nTower\nIt was finished in 1640."
+QA = {"question": ASKED, "answer": REPLY}
+OPTIONS = {"context": DEED, "question": ASKED, "options": ["4", "forty"]}
+RENDERED = f"<|im_start|>system\nBe exact.{END}\n<|im_start|>user\n{ASKED}{END}\n{OPENS}"
+TRACE = [
+    f"user\n{ASKED}{END}\n{OPENS}⟦{BLOCK}I will look.\n{CALLED}⟧\n<|im_start|>user\n<tool_response>\nFound.\n"
+    f"</tool_response>{END}\n{OPENS}⟦{EMPTY}{REPLY}{END}⟧"
+]
+ITEMS = [
+    {"type": "message", "role": "user", "content": [{"type": "input_text", "text": ASKED}]},
+    {"type": "reasoning", "id": "r", "summary": [{"type": "summary_text", "text": THOUGHT}], "encrypted_content": "x"},
+    {
+        "type": "message",
+        "role": "assistant",
+        "status": "completed",
+        "content": [{"type": "output_text", "text": "I will look."}],
+    },
+    {"type": "function_call", "call_id": "c", "name": "read_page", "arguments": '{"page": 7}'},
+    {"type": "function_call_output", "call_id": "c", "output": "Found."},
+    {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": REPLY, "annotations": []}]},
+]
+
+
+def about(document):
+    return [f"user\n{document}\n\n{ASKED}{END}\n{OPENS}⟦{REPLY}{END}⟧"]
+
+
+CASES |= {
+    "passages as objects": (
+        "qwen2_5",
+        QA
+        | {
+            "ctxs": [
+                {"id": "7", "text": "".join(x), "title": title, "score": "81.5", "is_gold": True}
+                for title, x in (BRIDGE, TOWER)
+            ]
+        },
+        "",
+        about(TITLED),
+    ),
+    "titled sentences": ("qwen2_5", QA | {"context": [BRIDGE, TOWER], "facts": [["Bridge", 0]]}, "", about(TITLED)),
+    "as an object of lists": (
+        "qwen2_5",
+        QA | {"context": {"title": ["Bridge", "Tower"], "sentences": [BRIDGE[1], TOWER[1]]}},
+        "",
+        about(TITLED),
+    ),
+    "under an unknown key": ("qwen2_5", QA | {"hits": [BRIDGE, TOWER]}, '--columns {"hits":"context"}', about(TITLED)),
+    "a table's row keeps its numbers": (
+        "qwen2_5",
+        QA | {"context": {"Plot": "A", "Acres": 40}},
+        "",
+        about("Plot: A\nAcres: 40"),
+    ),
+    "steps that are dropped by name": (
+        "qwen2_5",
+        QA | {"paragraphs": [{"idx": 0, "paragraph_text": DEED}], "steps": [{"question": "Which?", "answer": "A"}]},
+        '--columns {"steps":"_"}',
+        about(DEED),
+    ),
+    "keys that end in _text": (
+        "qwen2_5",
+        {
+            "document": DEED,
+            "questions": [
+                {
+                    "question_text": x,
+                    "responses": [{"by": "1", "response_text": y}, {"response_text": "It is not at all known."}],
+                }
+                for x, y in BOTH
+            ],
+        },
+        "",
+        asking(*BOTH),
+    ),
+    "speakers, and two lists of questions": (
+        "qwen2_5",
+        {"general": [QA], "specific": [QA], "meeting_transcripts": [{"speaker": x, "content": "Aye."} for x in "AB"]},
+        "",
+        about("A: Aye.\n\nB: Aye.") * 2,
+    ),
+    "a paper": (
+        "qwen2_5",
+        {
+            "title": "Plots",
+            "abstract": "We measure.",
+            "full_text": [{"section_name": "Method", "paragraphs": [DEED, "So it is."]}],
+            "qas": [
+                {
+                    "question": ASKED,
+                    "answers": [
+                        {
+                            "answer": {
+                                "unanswerable": False,
+                                "extractive_spans": [],
+                                "yes_no": None,
+                                "free_form_answer": REPLY,
+                                "evidence": [DEED],
+                            }
+                        }
+                    ],
+                }
+            ],
+        },
+        "",
+        about(f"Plots\n\nWe measure.\n\nMethod\n{DEED}\nSo it is."),
+    ),
+    "a thought that repeats the reply": (
+        "qwen3",
+        replying(
+            content=f"{THOUGHT}\n\nls -l the big folder now.",
+            thought=f"{THOUGHT}\n",
+            action="ls -l the big folder now.",
+        ),
+        "",
+        [f"⟦{EMPTY}{THOUGHT}\n\nls -l the big folder now.{END}⟧"],
+    ),
+    "options that are counted from 1": (
+        "qwen2_5",
+        OPTIONS | {"gold": 2},
+        '--columns {"gold":"answer_from_1"}',
+        asking((f"{ASKED}\nA. 4\nB. forty", "B")),
+    ),
+    "a transcript as the prompt": (
+        "qwen2_5",
+        {"prompt": f"\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: {ASKED}\n\nAssistant:", "completion": f" {REPLY}"},
+        "",
+        [f"user\nHi{END}\n{OPENS}Hello{END}\n<|im_start|>user\n{ASKED}{END}\n{OPENS}⟦{REPLY}{END}⟧"],
+    ),
+    "a reasoning part with a value": (
+        "qwen3",
+        replying(content=[{"type": "reasoning", "value": THOUGHT}, {"type": "text", "value": REPLY}]),
+        "",
+        [f"⟦{BLOCK}{REPLY}{END}⟧"],
+    ),
+    "reasoning, a sentence and a tagged call": (
+        "qwen3",
+        agent(f"{BLOCK}I will look.\n<tool_call>\n{json.dumps(CALL)}\n</tool_call>"),
+        "",
+        TRACE,
+    ),
+    "Anthropic's parts": (
+        "qwen3",
+        {
+            "system": [{"type": "text", "text": "Be exact.", "cache_control": {"type": "ephemeral"}}],
+            "tools": [{"name": "read_page", "input_schema": SCHEMA}],
+            "messages": [
+                USER,
+                {
+                    "role": "assistant",
+                    "content": [
+                        {"type": "thinking", "thinking": THOUGHT, "signature": "x" * 2000},
+                        {"type": "text", "text": "I will look."},
+                        {"type": "tool_use", "id": "c", "name": "read_page", "input": {"page": 7}},
+                    ],
+                },
+                {
+                    "role": "user",
+                    "content": [
+                        {"type": "tool_result", "tool_use_id": "c", "content": [{"type": "text", "text": "Found."}]}
+                    ],
+                },
+                ANSWER,
+            ],
+        },
+        "",
+        TRACE,
+    ),
+    "Responses items": ("qwen3", {"instructions": "Be exact.", "input": ITEMS, "tools": [TOOL]}, "", TRACE),
+    "Responses items as the output": ("qwen3", {"input": ASKED, "output": ITEMS[1:], "tools": [TOOL]}, "", TRACE),
+    "a request's items are context": (
+        "qwen3",
+        {"input": ITEMS[:-1], "output": ITEMS[-1:], "tools": [TOOL]},
+        "",
+        [TRACE[0].replace("⟦", "", 1).replace("⟧", "", 1)],
+    ),
+}
+
 
 @pytest.fixture(scope="module")
 def model_with(tmp_path_factory):
@@ -183,6 +364,7 @@ def dump(model_with, tmp_path):
 
 
 def marked(row, tokenizer):
+    row = row.get("chosen", row)
     runs = itertools.groupby(zip(row["input_ids"], row["labels"], strict=True), lambda pair: pair[1] != -100)
     return "".join(
         ("⟦{}⟧" if is_trained else "{}").format(tokenizer.decode([x for x, _ in run])) for is_trained, run in runs
@@ -226,3 +408,82 @@ def test_notes_and_refusals(dump, capsys):
     assert "rows repeat to make 3" in notes and "--loss_scale ignore_empty_think masks it" in notes
     assert not dump("qwen3", [chat(ASKED, REPLY) | {"label": True}, chat(ASKED, "4.") | {"label": False}])
     assert "line 2 has `label` (false), so it is preference data" in said()
+
+
+@pytest.mark.parametrize("flags", ["", "--use_chat_template false", "--rlhf_type dpo"])
+@pytest.mark.parametrize(
+    ("prompt", "reply"),
+    [(RENDERED, f"{REPLY}{END}\n"), (RENDERED, REPLY), (RENDERED.removesuffix(OPENS), OPENS + REPLY)],
+)
+def test_a_prompt_in_the_templates_form_is_not_wrapped_again(dump, prompt, reply, flags):
+    replies = {"chosen": reply, "rejected": reply.replace("40", "4")} if "dpo" in flags else {"completion": reply}
+    (row,) = dump("qwen2_5", [{"prompt": prompt} | replies], flags)
+    assert row.removeprefix("<s>") == f"{RENDERED}⟦{REPLY}{END}⟧"
+
+
+@pytest.mark.parametrize(
+    ("record", "flags", "said", "remedy"),
+    [
+        (QA | {"hits": [{"text": "It opened in 1871."}]}, "", "has text in `hits`", '--columns {"hits":"_"}'),
+        (QA | {"why": "The deed gives the size."}, "", "has text in `why`", "--ignore_unused_text true"),
+        (
+            {"text": DEED, "meta": {"note": "这块地的面积是四十英亩。"}},
+            "",
+            "text in `meta`",
+            '--columns {"meta.note":"_"}',
+        ),
+        (
+            {"question": ASKED, "answers": [{"text": REPLY, "why": "The deed says so."}]},
+            "",
+            "has text in `answers.why`",
+            '--columns {"answers.why":"_"}',
+        ),
+        (replying(content=REPLY, plan="I will read it."), "", "`plan` of message 2", '--columns {"messages.plan":"_"}'),
+        (
+            {"document": DEED, "questions": [{"frage": "Wer", "antwort": "Ada"}]},
+            "",
+            "Their keys are frage, antwort",
+            '--columns {"frage":"question","antwort":"answer"}',
+        ),
+        (OPTIONS | {"answer": 2}, "", "answer_from_1", '--columns {"answer":"answer_from_1"}'),
+        (OPTIONS | {"answer": 1}, "--strict false", "answer_from_1", '--columns {"answer":"answer_from_0"}'),
+        ({"prompt": "[INST] Hi [/INST]", "completion": "Hello"}, "", "another model's", "--use_chat_template false"),
+        (
+            {"ask": {"text": ASKED}, "good": "a", "bad": "b"},
+            "--rlhf_type dpo",
+            "Its keys are ask, good, bad",
+            '--columns {"ask.text":"prompt","good":"chosen","bad":"rejected"}',
+        ),
+    ],
+)
+def test_text_is_never_left_out_unasked_and_the_remedy_works(dump, capsys, record, flags, said, remedy):
+    assert not dump("qwen2_5", [record], flags)
+    assert said in capsys.readouterr().err
+    assert dump("qwen2_5", [record], f"{flags} {remedy}")
+
+
+def test_a_request_with_a_preferred_output_is_a_pair(dump):
+    record = {
+        "input": {"messages": [USER]},
+        "preferred_output": [ANSWER],
+        "non_preferred_output": [ANSWER | {"content": "4."}],
+    }
+    assert dump("qwen2_5", [record], "--rlhf_type dpo")[0].endswith(f"{ASKED}{END}\n{OPENS}⟦{REPLY}{END}⟧\n")
+
+
+def test_an_object_of_records_by_id(load):
+    assert len(load(json.dumps({"p-1": QA, "p-2": QA}, indent=1).encode(), file="a.json").train) == 2
+
+
+@pytest.mark.parametrize(("template", "start"), [("gemma4", "<s>"), ("qwen2_5", "")])
+def test_plain_text_begins_as_the_models_template_does(load, template, start):
+    tokenizer, _ = published(template)
+    tokenizer.backend_tokenizer.post_processor = None
+    rows = load([{"text": DEED}], tokenizer, use_chat_template=False, loss_scale="all").train
+    assert decoded(rows[0], tokenizer) == start + DEED + tokenizer.eos_token
+
+
+def test_each_piece_of_a_split_text_begins_with_bos(load):
+    rows = load([{"text": DEED}], max_length=12, truncation_strategy="split").train
+    assert [(row.ids[0], len(row)) for row in rows] == [(0, 12), (0, 12), (0, 7)]
+    assert "".join(decoded(row)[3:] for row in rows) == DEED + END

@@ -79,7 +79,7 @@ def plan(**options: Any) -> dict[str, Any]:
 def data(**options: Any) -> dict[str, Any]:
     """Print the data's layouts, row lengths and sample rows, and return the dict that `--json` writes.
 
-    Takes the options of `sft`, plus `samples`, `dump` and `json`.
+    Takes the options of `sft`, plus `samples`, `full_samples`, `dump` and `json`.
     """
     given, _ = _checked("data", options)
     from longspan.commands.data import run

@@ -2,6 +2,8 @@
 
 import json
 import math
+import textwrap
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,8 +11,11 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from longspan.batch.row import Row
+from longspan.batch.row import BadRow, Row
+from longspan.dataset.cache_folder import CONVERTED, cache_folder
 from longspan.dataset.encode import Encoder
+from longspan.dataset.formats.documents import PRINTED, WEB, document_text
+from longspan.dataset.formats.files import File
 from longspan.dataset.given import with_system_text
 from longspan.dataset.load import Data, load_data
 from longspan.dataset.rows import Rows
@@ -19,7 +24,7 @@ from longspan.dataset.sharing.saving import describe_saving, find_saving, rules_
 from longspan.dataset.show import describe_lengths, histogram, marked
 from longspan.engine.hf.embed_and_head import rope_class, steady_length
 from longspan.models.rope import extend_context
-from longspan.models.source import Source, find_model
+from longspan.models.source import find_model
 from longspan.objectives.base import objective_for
 from longspan.options.commands import DataCommandOptions
 from longspan.options.resolve import check_command_values, complete
@@ -31,6 +36,7 @@ from longspan.utils.terminal import Terminal
 from longspan.utils.text import counted, printable
 
 _BAR = 40  # the width of the histogram's longest bar, in characters
+_BEGINNING = 600  # the characters that are shown of a converted document
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
@@ -46,7 +52,7 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
 
     lengths = found.found.read.column("whole")
     over = lengths[lengths > (options.max_length or np.inf)]
-    samples = _samples(found.documents, own.samples)
+    samples = [(row, marked(row, source.tokenizer, own.full_samples)) for row in _samples(found.documents, own.samples)]
     result = found.found.tally._asdict() | {
         "max_length": options.max_length,
         "rows_over_max_length": len(over),
@@ -55,7 +61,8 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
         "sources": _sources(found),
         "longest": int(lengths.max()),
         "histogram": histogram(lengths[lengths > 0], options.max_length),
-        "samples": [{"place": row.place, "text": marked(row, source.tokenizer).plain} for row in samples],
+        "samples": [{"place": row.place, "text": text.plain} for row, text in samples],
+        "documents": _documents(found, options),
         "notices": notices,
     }
     if found.train:
@@ -64,7 +71,7 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
         saving = find_saving(found, options, size, 1, rules)
         said = describe_saving(saving, options, steady_length(source.text), int(found.documents.lengths.max()))
         result |= saving.result(options) | {"sharing": said}
-    Console(highlight=False).print(_report(result, found, source, options, samples), soft_wrap=True)
+    Console(highlight=False).print(_report(result, found, options, samples), soft_wrap=True)
     if own.dump:
         write_result(own.dump, (json.dumps(_dumped(row)) + "\n" for row in found.documents))
     if own.json_file:
@@ -72,7 +79,7 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _report(result: dict[str, Any], found: Data, source: Source, options: WorkloadOptions, samples: list[Row]) -> Text:
+def _report(result: dict[str, Any], found: Data, options: WorkloadOptions, samples: list[tuple[Row, Text]]) -> Text:
     text = Text()
 
     def line(name: str, value: str) -> None:
@@ -104,9 +111,13 @@ def _report(result: dict[str, Any], found: Data, source: Source, options: Worklo
             text.append(f"{bar}  over max_length\n", "red")
         else:
             text.append(f"{bar}\n", "cyan")
-    for row in samples:
+    for each in result["documents"]:
+        text.append(f"\n{printable(each['path'])}", "bold")
+        text.append(f", the first of {counted(each['count'], each['format'] + ' file')}, as the model sees it:\n")
+        text.append(textwrap.indent(printable(each["beginning"]), "  ") + "\n", "dim")
+    for row, shown in samples:
         text.append(f"\n{printable(row.place)}", "bold").append(f": {len(row):,} tokens, trained on what is in ⟦ ⟧\n")
-        text.append(marked(row, source.tokenizer)).append("\n")
+        text.append(shown).append("\n")
     for notice in result["notices"]:
         text.append(f"\nnote: {printable(notice)}", "yellow")
     return text
@@ -128,6 +139,18 @@ def _sources(found: Data) -> list[dict[str, Any]]:
         {"name": str(name), "rows": int(size), "tokens": int(tokens), "tokens_trained": int(trained)}
         for name, size, tokens, trained in zip(found.sources, *sums, strict=True)
     ]
+
+
+def _documents(found: Data, options: WorkloadOptions) -> list[dict[str, Any]]:
+    """For each format that was converted to Markdown: the number of files, and how the first begins."""
+    shown, kept_in = [], cache_folder(options.dataset_cache_dir) / CONVERTED
+    for suffix in PRINTED if options.join_files else PRINTED + WEB:
+        if paths := sorted(path for path in found.paths if path.suffix.lower() == suffix):
+            with suppress(BadRow):  # --strict false has skipped the file
+                text = document_text(File(paths[0], str(paths[0])), options.dataset_encoding, kept_in)
+                beginning = text[:_BEGINNING] + " …" * (len(text) > _BEGINNING)
+                shown.append({"format": suffix, "count": len(paths), "path": str(paths[0]), "beginning": beginning})
+    return shown
 
 
 def _samples(rows: Rows, count: int) -> list[Row]:

@@ -15,18 +15,19 @@ _EDGE_TOKENS = 24  # tokens shown at each end of a long run of trained or untrai
 _EDGE_STRETCHES = 3  # such runs shown at each end of a long conversation
 
 
-def marked(row: Row, tokenizer: PreTrainedTokenizerBase | None) -> Text:
-    """Return the row as one line, with trained text in ⟦ ⟧ and long passages shortened. A pair takes two lines."""
+def marked(row: Row, tokenizer: PreTrainedTokenizerBase | None, is_whole: bool = False) -> Text:
+    """Return the row with trained text in ⟦ ⟧. Unless `is_whole`, it is one line with long passages shortened."""
     if len(pair := row.documents()) == 2:
-        return Text.assemble("chosen:   ", marked(pair[0], tokenizer), "\nrejected: ", marked(pair[1], tokenizer))
+        chosen, rejected = (marked(each, tokenizer, is_whole) for each in pair)
+        return Text.assemble("chosen:   ", chosen, "\nrejected: ", rejected)
     verdict = {None: "", True: "desirable: ", False: "undesirable: "}[row.is_desirable]
 
     def decoded(ids: Sequence[int]) -> str:
-        if len(ids) > 3 * _EDGE_TOKENS:
+        if len(ids) > 3 * _EDGE_TOKENS and not is_whole:
             head, tail = decoded(ids[:_EDGE_TOKENS]), decoded(ids[-_EDGE_TOKENS:])
             return f"{head} … {len(ids) - 2 * _EDGE_TOKENS:,} tokens … {tail}"
         words = " ".join(map(str, ids)) if tokenizer is None else tokenizer.decode(ids)
-        return printable(words).replace("\n", "\\n")
+        return printable(words if is_whole else words.replace("\n", "\\n"))
 
     trained = row.labels != IGNORE
     edges = np.flatnonzero(np.diff(trained)) + 1
@@ -34,7 +35,7 @@ def marked(row: Row, tokenizer: PreTrainedTokenizerBase | None) -> Text:
         Text(f"⟦{decoded(ids.tolist())}⟧", "green") if mask[0] else Text(decoded(ids.tolist()), "dim")
         for ids, mask in zip(np.split(row.ids, edges), np.split(trained, edges), strict=True)
     ]
-    if len(stretches) > 2 * _EDGE_STRETCHES:
+    if len(stretches) > 2 * _EDGE_STRETCHES and not is_whole:
         stretches[_EDGE_STRETCHES:-_EDGE_STRETCHES] = [Text(" … ", "dim")]
     return Text(verdict) + Text().join(stretches)
 

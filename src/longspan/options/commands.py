@@ -53,6 +53,7 @@ class DataCommandOptions(ResultOptions):
     """What `data` takes besides the options of `sft`."""
 
     samples: NonNegativeInt = option(3, "Number of sample rows to print.")
+    full_samples: bool = option(False, "Print the sample rows whole, with their line breaks, and not shortened.")
     dump: PathText | None = option(None, "Write the training rows' input_ids and labels to this file, as JSONL.")
 
 

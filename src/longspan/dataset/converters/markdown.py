@@ -19,10 +19,11 @@ _LABELS = {"a": [*ascii_lowercase], "i": _ROMAN[1:]}
 _LABELS |= {kind.upper(): [label.upper() for label in labels] for kind, labels in _LABELS.items()}
 
 
-def read_word(content: bytes) -> str:
+def read_word(content: bytes, suffix: str) -> str:
     """anydoc writes out Word's automatic numbers, such as "4.2" and "(a)", by which a contract cites its clauses."""
     try:
-        return anydoc.to_markdown_bytes(content, ocr="reject")  # any other `ocr` would upload the file
+        kind = anydoc.format_from_bytes(content) or anydoc.format_from_extension(suffix)  # a .doc is often RTF
+        return anydoc.to_markdown_bytes(content, kind, ocr="reject")  # any other `ocr` would upload the file
     except anydoc.EncryptedError:
         raise BadRow(ENCRYPTED) from None
     except anydoc.ResourceLimitError as error:

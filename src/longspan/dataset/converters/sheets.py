@@ -5,15 +5,25 @@ value 0.15 or 3700, and the user means what is shown. anydoc applies the number 
 """
 
 import io
+import re
 from contextlib import suppress
 from typing import Any
 
 import anydoc
-from python_calamine import CalamineSheet, CalamineWorkbook, PasswordError, SheetTypeEnum, SheetVisibleEnum
+from python_calamine import (
+    CalamineError,
+    CalamineSheet,
+    CalamineWorkbook,
+    PasswordError,
+    SheetTypeEnum,
+    SheetVisibleEnum,
+)
 
 from longspan.batch.row import BadRow
 from longspan.dataset.formats.files import ENCRYPTED
 from longspan.dataset.formats.workbooks import Sheet
+
+_MOST_CELLS = 10**7
 
 
 def read_sheets(content: bytes) -> dict[str, Sheet]:
@@ -27,6 +37,12 @@ def read_sheets(content: bytes) -> dict[str, Sheet]:
         for about in workbook.sheets_metadata
         if about.typ == SheetTypeEnum.WorkSheet and about.visible == SheetVisibleEnum.Visible
     ]
+    for sheet in sheets:
+        if sheet.height * sheet.width > _MOST_CELLS:
+            raise BadRow(
+                f"spans {sheet.height:,} rows and {sheet.width:,} columns in its sheet {sheet.name}, over the limit of "
+                f"{_MOST_CELLS:,} cells. Delete any stray cell far from the table, or save the table as CSV"
+            )
     values = {sheet: rows for sheet in sheets if (rows := sheet.to_python())}
     has_numbers = any(not isinstance(cell, str) for rows in values.values() for row in rows for cell in row)
     shown = _as_shown(content) if has_numbers else {}
@@ -52,17 +68,29 @@ def _text(blocks: list[Any]) -> str:
 
 
 def _sheet(sheet: CalamineSheet, values: list[list[Any]], shown: list[list[str]]) -> Sheet:
-    top, left = sheet.start or (0, 0)
-    # The two libraries differ in which empty rows and columns they keep, so only the filled cells are paired.
-    own = [[(y, x) for x, cell in enumerate(row) if str(cell).strip()] for y, row in enumerate(values)]
-    theirs = [[cell.strip() for cell in row if cell.strip()] for row in shown]
-    own, theirs = list(filter(None, own)), list(filter(None, theirs))
     rows: list[list[str | None]] = [[cell if isinstance(cell, str) else None for cell in row] for row in values]
-    for places, texts in zip(own, theirs, strict=True) if len(own) == len(theirs) else ():
-        for (y, x), text in zip(places, texts, strict=True) if len(places) == len(texts) else ():
-            rows[y][x] = text if rows[y][x] is None else rows[y][x]
-    for (first, column), (last, _) in sheet.merged_cell_ranges or ():  # as when one file name spans its questions
+    # The two libraries differ in which empty rows and columns they keep, so only the filled cells are paired.
+    own = [(row, places) for row in rows if (places := [at for at, x in enumerate(row) if x is None or _is_filled(x)])]
+    theirs = [texts for row in shown if (texts := list(filter(_is_filled, row)))]
+    for (row, places), texts in zip(own, theirs, strict=True) if len(own) == len(theirs) else ():
+        if len(places) == len(texts):
+            for at, text in zip(places, texts, strict=True):
+                row[at] = text.strip() if row[at] is None else row[at]
+    top, left = sheet.start or (0, 0)
+    for (first, column), (last, _) in _merged(sheet):  # as when one file's name spans all its questions
         if 0 <= first - top < len(rows) and 0 <= column - left < len(rows[0]):
             for row in rows[first - top + 1 : last - top + 1]:
                 row[column - left] = rows[first - top][column - left]
     return Sheet(top + 1, rows)
+
+
+def _is_filled(cell: str) -> bool:
+    """calamine gives a formula's error, such as #N/A, as an empty cell."""
+    return bool(cell.strip()) and not re.fullmatch(r"#[A-Z/0]+[!?]?", cell)
+
+
+def _merged(sheet: CalamineSheet) -> list[Any]:
+    try:
+        return sheet.merged_cell_ranges or []
+    except CalamineError:  # .ods: the cells below the first stay empty
+        return []

@@ -64,6 +64,6 @@ def check_plain(fields: Fields) -> None:
 def _check_is_text(fields: Fields, key: str) -> None:
     if names_document(fields.given[key]):
         raise BadRow(
-            f"has {fields.shown(key)}, which names a file or a web page. Those are not opened, so the model would "
-            "see only the name. Put the document's own text there"
+            f"has {fields.shown(key)}, which names a file or a web page that is not read, so the model would "
+            "see only the name. Save the document as PDF, Word, HTML or text, and give its name as `file`"
         )

@@ -41,7 +41,7 @@ def each_question(record: Named, columns: Columns) -> Iterator[Named]:
     )
     shared = {key: value for key, value in present.items() if key not in (*used, *listed)}
     # Keep empty document keys, so that the layout can report a missing document.
-    empty = {key: value for key, value in record.given.items() if key in _PLACES and key not in present}
+    empty = {key: value for key, value in record.given.items() if key in _PLACES and is_empty(value)}
     for at, child in enumerate(children):
         beside = shared | {keys.WEIGHT_LISTS.get(key, key): values[at] for key, values in listed.items()}
         if both := [key for key in beside if key in keys.KNOWN and not is_empty(child.given.get(key))]:
