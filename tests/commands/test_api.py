@@ -36,16 +36,16 @@ assert ("torch" in sys.modules) == had_torch
 
 
 def test_flags_files_and_formats_are_refused_before_torch_is_imported(tmp_path):
-    for name in ("rows.xlsx", "lease.pdf"):
-        (tmp_path / name).touch()
+    for name in ("rows.xlsx", "rows.numbers", "lease.pptx"):
+        (tmp_path / name).write_text("x")
     write_jsonl(tmp_path / "rows.jsonl", ROWS)
     cases = [
-        *((name, {"dataset": "rows.xlsx"}, "Save it as CSV") for name in ("sft", "pt", "rlhf", "plan", "data")),
+        *((name, {"dataset": "rows.numbers"}, "Save it as .xlsx") for name in ("sft", "pt", "rlhf", "plan", "data")),
         ("sft", {"dataset": "rows.jsonl", "val_dataset": "gone.jsonl"}, "gone.jsonl does not exist"),
         ("sft", {"dataset": "rows.jsonl", "tuner_type": "full", "quant_bits": 4}, "--quant_bits"),
         ("sft", {"dataset": "rows.jsonl", "adapters": "nowhere"}, "nowhere"),
-        ("evaluate", {"val_dataset": "rows.xlsx"}, "Save it as CSV"),
-        ("infer", {"file": "lease.pdf"}, "lease.pdf"),
+        ("evaluate", {"val_dataset": "rows.xlsx"}, "is damaged"),
+        ("infer", {"file": "lease.pptx"}, "is not a document"),
         ("verify", {"lenght": 9}, "--length"),
         ("export", {"merge_lora": "perhaps"}, "--merge_lora"),
     ]

@@ -445,6 +445,7 @@ def test_a_prompt_in_the_templates_form_is_not_wrapped_again(dump, prompt, reply
             "Their keys are frage, antwort",
             '--columns {"frage":"question","antwort":"answer"}',
         ),
+        ({"context": DEED, "Field": "Size", "answer": REPLY}, "", "and no question", '--columns {"Field":"question"}'),
         (OPTIONS | {"answer": 2}, "", "answer_from_1", '--columns {"answer":"answer_from_1"}'),
         (OPTIONS | {"answer": 1}, "--strict false", "answer_from_1", '--columns {"answer":"answer_from_0"}'),
         ({"prompt": "[INST] Hi [/INST]", "completion": "Hello"}, "", "another model's", "--use_chat_template false"),

@@ -163,7 +163,7 @@ def test_titles_merged_cells_and_other_sheets(load, tmp_path):
         sheet = book.create_sheet(title)
         for row in (["Questions of 2024"], [], [None, "File name", "Question", "Answer"]):
             sheet.append(row)
-        for name, asked in (("a.txt", "Who?"), (None, "When?")):
+        for name, asked in (("a.txt", "Who?"), (None, " When?\xa0")):
             sheet.append([None, name, asked, title])
         sheet.merge_cells("B4:B5")
     data = load(as_bytes(book), file="a.xlsx", val_dataset=str(tmp_path / "a.xlsx"))

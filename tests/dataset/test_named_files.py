@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import random
+import re
 import zipfile
 
 import numpy as np
@@ -20,20 +21,7 @@ from tests.dataset.helpers import decoded, turns
 from tests.helpers import chat, write_jsonl
 
 QA = {"question": "Who?", "answer": "I."}
-WORDS = [
-    "the",
-    "tenant",
-    "shall",
-    "",
-    "pay\n\nrent",
-    "1234567",
-    "notice,",
-    "租期为三年。",
-    "😀",
-    "co-op's",
-    "...",
-    "days",
-]
+WORDS = re.split("/", "the/tenant/shall//pay\n\nrent/1234567/notice,/租期为三年。/😀/co-op's/.../days")
 
 
 @pytest.fixture

@@ -274,6 +274,8 @@ options: # each option's help, keyed by the option's name
   ref_adapters: 参考模型上的适配器。未设 ref_model 时默认为 adapters。
   dataset_shuffle: 每个 epoch 重新打乱样本。
   strict: 遇到损坏的样本时报错。关闭后则跳过并计数。
+  ignore_unused_text: 样本中有既不进入提示、也不参与训练的文本时仍继续。默认：拒绝该样本。
+  media_dir: 样本所引用的文件所在的目录。默认：数据文件所在的目录。
   dataset_encoding: 非 Unicode 文件的编码，如 gb18030 或 cp1252。
   dataset_num_proc: 分词线程数。默认每个核心一个，最多 8 个。
   dataset_cache_dir: 分词结果的缓存目录。默认为 $LONGSPAN_CACHE，否则为 $XDG_CACHE_HOME 或 ~/.cache 下的 longspan。

@@ -10,7 +10,7 @@ from longspan.dataset.reading.clues import Clues
 from longspan.dataset.reading.columns import DROPPED
 from longspan.dataset.reading.marks import looks_like_mark
 from longspan.dataset.reading.messages import are_turns
-from longspan.dataset.reading.prose import as_document, lost_text
+from longspan.dataset.reading.prose import as_document, lost_text, may_be_text
 from longspan.dataset.reading.tools import are_tools
 from longspan.dataset.reading.values import (
     as_structure,
@@ -101,6 +101,15 @@ class Fields:
                 raise BadRow(
                     f"has {self.shown(key)}, a picture, video or sound. Only text is trained, so the model would never "
                     f"see it. If the row makes sense without it, drop it with {self.flag({key: DROPPED})}"
+                )
+
+    def check_no_question_is_left(self) -> None:
+        """An answer without a question suggests that the question is under an unknown key, however short it is."""
+        for key, value in self.left.items():
+            if key not in keys.KNOWN and may_be_text(key, value):
+                self.clues.lost_text = (
+                    f"has an answer and no question. If {self.shown(key)} is the question, add "
+                    f"{self.flag({key: 'question'})}. If not, drop it with {self.flag({key: DROPPED})}"
                 )
 
     def check_left_over(self, kept: Sequence[str]) -> None:

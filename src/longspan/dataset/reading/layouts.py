@@ -257,6 +257,8 @@ def _answered(fields: Fields) -> Conversation:
     if not (document or asked or "input" in fields.left):
         raise fields.unknown()
     check_parts(fields, document, asked)
+    if answer in ("answer", "answers") and not (asked or "input" in fields.left):
+        fields.check_no_question_is_left()
     if asked == "instruction" and not document:  # Alpaca
         parts = [fields.text(key) for key in ("instruction", "input") if key in fields.left]
         prompt, head, tail = "\n".join(parts), len(parts[0].lstrip()) + 1 if len(parts[0]) < len(parts[-1]) else 0, 0

@@ -97,6 +97,11 @@ def lost_text(key: str, value: Any, kept: Sequence[str]) -> str | None:
     return None
 
 
+def may_be_text(key: str, value: Any) -> bool:
+    """Whether the value has letters, and its key does not say that it is an id or a label."""
+    return isinstance(value, str) and any(map(str.isalpha, value)) and _kind(key) not in (*_BOOKKEEPING, *keys.LABELS)
+
+
 def _texts(key: str, value: Any) -> Iterator[str]:
     if isinstance(value, str):
         if len(value) > _LONGEST_LABEL or _kind(key) not in keys.LABELS:

@@ -28,7 +28,10 @@ class AskPanel:
         self._places = picker.places | dict.fromkeys(("file", "max_new_tokens", "temperature"), ())
         with gr.Row():
             with gr.Column(scale=2):
-                label, info = "Document (--file)", "Optional: a text file. It is read once, for all questions about it."
+                label, info = (
+                    "Document (--file)",
+                    "Optional: PDF, Word, HTML or text. It is read once, for all questions.",
+                )
                 self._document = document_field(home, "document", label, info)
                 self._sampling = {
                     "max_new_tokens": _number("max_new_tokens", "512", "Most tokens in a reply (--max_new_tokens)"),

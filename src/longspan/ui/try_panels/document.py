@@ -1,4 +1,4 @@
-"""A field for a text file, which is on the server or is uploaded."""
+"""A field for a document, which is on the server or is uploaded."""
 
 from pathlib import Path
 
