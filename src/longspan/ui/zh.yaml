@@ -172,7 +172,7 @@ page: # keyed by the English text
 
   Ask: 提问
   Document (--file): 文档（--file）
-  "Optional: a text file. It is read once, for all questions about it.": 可选：文本文件。只读一次，之后的问题都会复用。
+  "Optional: PDF, Word, HTML or text. It is read once, for all questions.": 可选：PDF、Word、HTML 或文本文件。只读一次，之后的问题都会复用。
   A path on the server, or upload a file: 服务器上的路径，或上传文件
   Upload a document: 上传文档
   Most tokens in a reply (--max_new_tokens): 回答的最大 token 数（--max_new_tokens）
