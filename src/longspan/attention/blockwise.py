@@ -17,6 +17,8 @@ from torch import Tensor
 from longspan.attention.ancestors import NO_ANCESTORS, Ancestors, Rectangle, last_keys, rectangles
 from longspan.attention.kernel import Kernel, Runs, sum_dtype
 
+_FEW = 64  # up to this many queries attend to the past in one kernel call for each page
+
 
 class Span(NamedTuple):
     """Queries `start` to `stop` of a document that begins at `origin`. All three are indices into the keys."""
@@ -101,9 +103,10 @@ def attend(
 
 def attend_to_past(kernel: Kernel, q: Tensor, pages: Iterable[Page], scale: float) -> tuple[Tensor, Tensor]:
     """Return the output and LSE of unmasked attention to `pages`. With no keys, they are 0 and minus infinity."""
-    if len(q) == 1 and (found := [_one_token(kernel, q, page, scale) for page in pages]):
+    if len(q) <= _FEW and (found := [_few_tokens(kernel, q, page, scale) for page in pages]):
         out, lse = found[0] if len(found) == 1 else merged(*map(torch.stack, zip(*found, strict=True)))
-        return out.transpose(0, 1).reshape(q.shape), lse.t().reshape(1, -1)
+        out, lse = (x.unflatten(0, (len(q), -1)).transpose(1, 2) for x in (out, lse))
+        return out.reshape(q.shape), lse.reshape(q.shape[:2])
     wide, size = sum_dtype(q.dtype), kernel.block_size
     out, lse = torch.zeros_like(q, dtype=wide), q.new_full(q.shape[:2], -torch.inf, dtype=wide)
     for _, keys, values, *_ in pages:
@@ -113,9 +116,10 @@ def attend_to_past(kernel: Kernel, q: Tensor, pages: Iterable[Page], scale: floa
     return out, lse
 
 
-def _one_token(kernel: Kernel, q: Tensor, page: Page, scale: float) -> tuple[Tensor, Tensor]:
-    """Attend with one token. Query heads that share a K/V head are passed as tokens, so each key is read once."""
-    return kernel.forward(q.view(page.k.shape[1], -1, q.shape[2]).transpose(0, 1), page.k, page.v, False, scale)
+def _few_tokens(kernel: Kernel, q: Tensor, page: Page, scale: float) -> tuple[Tensor, Tensor]:
+    """Attend as in decoding. Query heads that share a K/V head are passed as tokens, so each key is read once."""
+    folded = q.unflatten(1, (page.k.shape[1], -1)).transpose(1, 2).flatten(0, 1)
+    return kernel.forward(folded, page.k, page.v, False, scale)
 
 
 def attend_backward(

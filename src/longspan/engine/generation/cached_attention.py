@@ -61,10 +61,7 @@ class CachedAttention:
 
     def _attend_to_all(self, run: TokenRun, request: AttentionRequest) -> tuple[Tensor, Tensor]:
         (cache, reach), q, scale = self._layer(request), request.q.contiguous(), request.scale
-        # For a single token use SDPA, whose kernel spreads the keys over the GPU's multiprocessors.
-        is_one, asked = run.stop - run.start == 1, self._attn_impl
-        asked = "sdpa" if is_one and asked != "eager" else asked
-        kernel = kernel_for(request, asked, Heads(q.device, q.dtype, q.shape[1], *request.k.shape[1:]))
+        kernel = self._kernel(request, is_one := run.stop - run.start == 1)
         spans = [Span(0, run.own.start, run.own.stop)]
         spans = in_chunks(spans, request.chunk) if request.chunk else spans
         first = max(spans[0].origin, run.own.start + 1 - request.window if request.window else 0)
@@ -85,6 +82,25 @@ class CachedAttention:
 
     def _attend_to_selected(self, run: TokenRun, request: AttentionRequest, selection: Tensor) -> tuple[Tensor, Tensor]:
         self.keep(run, request)
+        return self._selected(run, request, selection)
+
+    def attend_to_cached(self, request: AttentionRequest, first: int) -> tuple[Tensor, Tensor]:
+        """Return the output and LSE of all queries on the cached keys from index `first` on. Nothing is cached.
+
+        Every rank gives the same queries.
+        """
+        (cache, reach), run = self._layer(request), TokenRun(0, 0, Ranks())
+        if request.selection is not None:
+            return self._selected(run, request, request.selection)
+        found = attend_to_past(self._kernel(request, True), request.q.contiguous(), cache.pages(first), request.scale)
+        return self._merged(run, *found) if self._ranks.size > 1 and not reach else found
+
+    def _kernel(self, request: AttentionRequest, is_decoding: bool) -> Kernel:
+        """Decoding uses SDPA, whose kernel spreads the keys over the GPU's multiprocessors."""
+        asked, q = "sdpa" if is_decoding and self._attn_impl != "eager" else self._attn_impl, request.q
+        return kernel_for(request, asked, Heads(q.device, q.dtype, q.shape[1], *request.k.shape[1:]))
+
+    def _selected(self, run: TokenRun, request: AttentionRequest, selection: Tensor) -> tuple[Tensor, Tensor]:
         ranks, pages = self._ranks, self._layer(request)[0].pages()
         if ranks.size == 1:
             return SparseKernel().attend(request.q, pages, selection, request.scale)

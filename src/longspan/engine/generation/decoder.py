@@ -15,6 +15,7 @@ from longspan.attention.blockwise import Span
 from longspan.attention.sparse import SparseKernel
 from longspan.engine.fused.inplace_ops import fused_forwards
 from longspan.engine.generation.cached_attention import CachedAttention, TokenRun
+from longspan.engine.generation.forks import Forks
 from longspan.engine.hf.attention_interface import AttentionRequest
 from longspan.engine.hf.embed_and_head import run_head, run_stock, whole_row_frequencies
 from longspan.engine.hf.indexer import IndexerCall, IndexState, indexer_of, map_tokens
@@ -42,19 +43,6 @@ class _Mark(NamedTuple):
     states: dict[nn.Module, Any]  # the state of each recurrent module and each indexer
 
 
-class Sampler(NamedTuple):
-    """How tokens are chosen. The two functions are transformers' own, and take all ids so far and the logits."""
-
-    process: Callable[[Tensor, Tensor], Tensor]  # a LogitsProcessorList
-    stops: Callable[[Tensor, Tensor], Tensor]  # a StoppingCriteriaList
-    is_random: bool  # False takes the most likely token
-
-
-class Sample(NamedTuple):
-    tokens: Tensor  # the reply, without the prompt
-    logprobs: Tensor  # each token's log-probability in the distribution that it was drawn from
-
-
 class _Enough(Exception):
     """Ends a pass early."""
 
@@ -62,7 +50,8 @@ class _Enough(Exception):
 class Decoder:
     """Generates text. It caches what it has read, so a prefix shared with the last prompt is not computed again.
 
-    All ranks must make the same calls, inside `running`, and all of them get the logits.
+    All ranks must make the same calls, inside `running`, and all of them get the logits. After the model's weights
+    have changed, call `forget`.
     """
 
     def __init__(
@@ -76,13 +65,14 @@ class Decoder:
     ) -> None:
         """Beyond `steady_length` the model's rotary frequencies depend on the length."""
         self._model, self._plan, self._copier, self._offloaded = model, plan, copier, offloaded
-        self._ranks, self._layers, self._steady = ranks or Ranks(), layers_of(model), steady_length
+        self.ranks, self._layers, self.steady_length = ranks or Ranks(), layers_of(model), steady_length
         self._mixers = [mixer for layer in self._layers for mixer in mixers_of(layer)]
         self._indexers = [indexer for indexer in map(indexer_of, self._layers) if indexer]
         self._tempered = tempered_in(self._layers)
         self._last_layer = set() if mixer_of(self._layers[-1]) else set(self._layers[-1].modules())
         self._has_two_tables = any(getattr(x, "rope_type", "") == "longrope" for x in decoder_of(model).children())
         self._run = TokenRun(0, 0, Ranks())
+        self._forks: Forks | None = None
         self.reused = 0  # how many tokens of the last prompt came from the cache
         self.forget()
 
@@ -94,7 +84,7 @@ class Decoder:
         self._marks: deque[_Mark] = deque(maxlen=3)
         # The mark at `document_end`, if any; kept apart so that newer marks do not evict it.
         self._document_end: list[_Mark] = []
-        self._attention = CachedAttention(Store(self._plan.limits, self._copier), self._ranks, self._plan.attn_impl)
+        self._attention = CachedAttention(Store(self._plan.limits, self._copier), self.ranks, self._plan.attn_impl)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -123,7 +113,7 @@ class Decoder:
             self._go_back(ids)
             self.reused, self._prompt_length = len(self._ids), len(ids)
         # A run's length is a multiple of the number of ranks, so it may end a little before `document_end`.
-        near_end = range(document_end + 1 - self._ranks.size, document_end + 1)
+        near_end = range(document_end + 1 - self.ranks.size, document_end + 1)
         self._document_end = [mark for mark in self._document_end if mark.length in near_end]
         runs = self._runs(self.reused, document_end, len(ids))
         last: deque[Tensor] = deque(maxlen=1)
@@ -149,40 +139,32 @@ class Decoder:
     def step(self, token: int) -> Tensor:
         """Read one more token, and return the logits for the next."""
         # LongRoPE switches to its long frequencies here, so every cached key must be recomputed.
-        if self._has_two_tables and len(self._ids) == self._steady:
+        if self._has_two_tables and len(self._ids) == self.steady_length:
             return self.read([*self._ids, token])
         with self._or_forget():
             self._ids.append(token)
             return self._pass(TokenRun(len(self._ids) - 1, len(self._ids), Ranks()), is_wanted=True)
 
-    def sample(
-        self,
-        ids: Sequence[int],
-        sampler: Sampler,
-        count: int = 1,
-        on_token: Callable[[Tensor], None] = lambda _: None,
-        on_progress: Callable[[int], None] = lambda _: None,
-        document_end: int = 0,
-    ) -> Iterator[Sample]:
-        """Yield `count` replies to one prompt, one after another. The prompt is prefilled and cached only once.
+    def can_fork(self, start: int, stop: int) -> bool:
+        """Whether forks can run from `start` tokens to `stop`. They cannot where LongRoPE changes every cached key."""
+        return not (self._has_two_tables and start <= (self.steady_length or 0) < stop)
 
-        The last two arguments are as for `read`. After the model's weights have changed, call `forget` first.
-        """
-        for _ in range(count):
-            logits = self.read(ids, on_progress, len(ids) - 1 if count > 1 else document_end)
-            whole, logprobs = torch.tensor([ids], device=logits.device), []
-            while True:
-                scores = sampler.process(whole, logits.float().unsqueeze(0))
-                token = scores.softmax(-1).multinomial(1) if sampler.is_random else scores.argmax(-1, keepdim=True)
-                # All ranks take the first rank's token, so that a difference in rounding cannot make them diverge.
-                token = self._ranks.sum(token if self._ranks.rank == 0 else torch.zeros_like(token))
-                whole = torch.cat([whole, token], 1)
-                logprobs.append(scores.log_softmax(-1).gather(1, token).flatten())
-                on_token(token := token[0].cpu())
-                if sampler.stops(whole, scores).all():
-                    break
-                logits = self.step(int(token))
-            yield Sample(whole[0, len(ids) :], torch.cat(logprobs))
+    @contextmanager
+    def forked(self, count: int) -> Iterator[Forks]:
+        """Continue what was read in `count` ways, with `step_forks`. Afterwards the cache is as it was before."""
+        with swapped(self, "_forks", Forks(self._attention, self._states, len(self._ids), count)):
+            assert self._forks
+            yield self._forks
+
+    def step_forks(self, tokens: Tensor) -> Tensor:
+        """Read one more token in each fork, and return each fork's logits for the next."""
+        forks = self._forks
+        assert forks
+        positions = torch.full_like(tokens, forks.position)
+        with counting_from(self._tempered, positions):
+            logits = run_stock(self._model, tokens, positions, forks.attend)[0]
+        forks.position += 1
+        return logits
 
     @contextmanager
     def _or_forget(self) -> Iterator[None]:
@@ -197,7 +179,7 @@ class Decoder:
 
         The last few tokens are not divided among the ranks, so that every rank gets the final logits.
         """
-        ranks, size = self._ranks, self._plan.tile_size * self._ranks.size
+        ranks, size = self.ranks, self._plan.tile_size * self.ranks.size
         sliced = stop - 1 - (stop - 1 - start) % ranks.size if ranks.size > 1 else stop
         middle = min(max(start, document_end - (document_end - start) % ranks.size), sliced)
         edges = [*range(start, middle, size), *range(middle, sliced, size), sliced]
@@ -212,7 +194,7 @@ class Decoder:
         pairs = enumerate(zip(self._ids, ids[:-1], strict=False))
         shared = next((at for at, (old, new) in pairs if old != new), min(len(self._ids), len(ids) - 1))
         lengths = max(len(self._ids), self._prompt_length), len(ids)
-        are_long = [self._steady is not None and length > self._steady for length in lengths]
+        are_long = [self.steady_length is not None and length > self.steady_length for length in lengths]
         if any(are_long) and not (all(are_long) and self._has_two_tables):
             shared = 0
         places = [mark for mark in (*self._document_end, *self._marks) if mark.length <= shared]
@@ -245,13 +227,17 @@ class Decoder:
     def _mix(
         self, mixer: nn.Module, forward: Callable[..., Tensor], hidden_states: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
+        inputs = hidden_states, *token_ids_in(mixer, args, kwargs)
+        if self._forks:
+            return self._forks.mix(mixer, forward, *inputs)
         (start, stop, sharing), before = self._run, self._states.get(mixer, {})
         documents, grid = [Span(0, start, stop)], Grid(sharing.size)
-        inputs = hidden_states, *token_ids_in(mixer, args, kwargs)
         output, self._states[mixer] = mix(mixer, forward, documents, True, sharing, grid, before, *inputs)
         return output
 
     def _select(self, indexer: nn.Module, forward: Callable[..., Tensor], /, **arguments: Any) -> Tensor:
+        if self._forks:
+            return self._forks.select(indexer, forward, arguments)
         run, before = self._run, self._states.get(indexer, IndexState())
         call = IndexerCall(indexer, forward, map_tokens(lambda x: run.whole(x[0]).unsqueeze(0), arguments), run.start)
         workspace = SparseKernel().workspace(self._copier.device.type)

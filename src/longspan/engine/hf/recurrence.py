@@ -82,6 +82,14 @@ def mix(
     return own_slice(ranks, grid, torch.cat(outputs)).unsqueeze(0), state
 
 
+def mix_each(
+    mixer: nn.Module, forward: Callable[..., Tensor], states: State, hidden: Tensor, *ids: Tensor
+) -> tuple[Tensor, State]:
+    """Advance several replies by one token each. `hidden` is [1, replies, hidden], and each state has a row for each."""
+    output, after = _advance(mixer, forward, [x.transpose(0, 1) for x in (hidden, *ids)], states, is_batch=True)
+    return output.transpose(0, 1), after
+
+
 def mix_run(
     mixer: nn.Module, forward: Callable[..., Tensor], run: Sequence[Tensor], state: State
 ) -> tuple[Tensor, State]:
@@ -104,14 +112,15 @@ def mix_run(
 
 
 def _advance(
-    mixer: nn.Module, forward: Callable[..., Tensor], run: Sequence[Tensor], state: State
+    mixer: nn.Module, forward: Callable[..., Tensor], run: Sequence[Tensor], state: State, is_batch: bool = False
 ) -> tuple[Tensor, State]:
     names = inspect.signature(type(mixer).forward).parameters.keys() & {"cache", "cache_params", "past_key_values"}
     if len(names) != 1:
         raise Refused(f"{type(mixer).__name__} takes no cache, so its state cannot be carried from tile to tile.")
     carry, (hidden, *ids) = _Carry(state), run
     keywords = dict.fromkeys(names, carry) | dict(zip(["input_ids"], ids, strict=False))
-    return forward(hidden, **keywords)[0], carry.after
+    output = forward(hidden, **keywords)
+    return output if is_batch else output[0], carry.after
 
 
 class _Carry:
