@@ -123,7 +123,7 @@ def test_eval_names_each_model_and_its_progress_is_no_score(model_folder, train,
 def test_a_type_checker_knows_the_results(tmp_path):
     (path := tmp_path / "use.py").write_text(
         "import longspan\nimport longspan.commands.plan\nfrom longspan import infer\n"
-        "from longspan.evaluation.scores import f1\n"
+        "from longspan.scores.text import f1\n"
         "a: int = longspan.plan(model='a')\nb: int = infer(model='a')\nc: int = longspan.load('a').ask('b').response\n"
         "d: float = f1('a', ['b'])\ne = longspan.data(model='a')['longest'], longspan.verify(model='a')['matches']\n"
     )
