@@ -42,11 +42,12 @@ def reply(
     on_text: Callable[[str], None] = lambda _: None,
     on_progress: Callable[[int], None] = lambda _: None,
     document_end: int = 0,
+    on_tokens: Callable[[list[int]], None] = lambda _: None,
 ) -> Reply:
     """Generate the reply to the prompt `ids`, which must be at least one token under the length limit.
 
     `on_progress` gets the number of prompt tokens read so far. The next question is likely to share the first
-    `document_end` tokens.
+    `document_end` tokens. `on_tokens` gets the finished reply's tokens.
     """
     model, decoder, trained = loaded.lm, loaded.decoder, loaded.trained
     tokenizer, config = trained.blueprint.source.tokenizer, model.generation_config
@@ -69,6 +70,7 @@ def reply(
             **arguments,
         )
     new, (started, first, *_), last = whole[0, len(ids) :].tolist(), stream.times, stream.times[-1]
+    on_tokens(new)
     is_ended = new[-1] in (config.eos_token_id or ())
     return Reply(
         trained.encoder.decode(new[:-1] if is_ended else new),
