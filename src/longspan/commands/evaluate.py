@@ -10,17 +10,22 @@ from typing import Any
 
 import numpy as np
 
+from longspan.evaluation.answers import JUDGE, summarised
+from longspan.evaluation.differences import compare
 from longspan.evaluation.held_out import find_held_out
+from longspan.evaluation.judge import check_judge, grade_all
 from longspan.evaluation.loaded import load, session
-from longspan.evaluation.results import draw_plots, show_tables
+from longspan.evaluation.plots import draw_plots
+from longspan.evaluation.report import report
+from longspan.evaluation.tables import headline, tables
 from longspan.evaluation.tasks import TASKS, Task
 from longspan.evaluation.trained import Trained, find_trained
 from longspan.launch.world import World
 from longspan.options.evaluation import EvalOptions
 from longspan.options.resolve import check_command_values
-from longspan.options.schema import SftOptions, TrainOptions
+from longspan.options.schema import LengthOptions, SftOptions, TrainOptions
 from longspan.runs.stored import trained_prompts
-from longspan.utils.errors import Refused, paths_checked
+from longspan.utils.errors import Failed, Refused, paths_checked
 from longspan.utils.files import check_new_folder, user_path, write_result
 from longspan.utils.notices import notify
 from longspan.utils.terminal import Terminal, progress_bar
@@ -28,12 +33,14 @@ from longspan.utils.terminal import Terminal, progress_bar
 # These flags describe the first model, not the measurement, so the --compare model does not get them.
 _FIRST_ONLY = {"model", "model_revision", "rope_scaling", "max_model_len", "chat_template"}
 _FIRST_ONLY |= {"quant_bits", "quant_experts"}
+# The judge gets only the flags about where models come from and how they run.
+_JUDGE_GETS = {"use_hf", "trust_remote_code", "torch_dtype", "sequence_parallel_size", *LengthOptions.model_fields}
 _DOING = {"loss": "measuring the loss", "answers": "answering the questions", "needle": "asking for the needles"}
 
 
 def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
-    terminal = Terminal(quiet=not world.leads, stderr=True)
-    with terminal.showing_notices():
+    terminal, notes = Terminal(quiet=not world.leads, stderr=True), list[str]()
+    with terminal.showing_notices(notes.append):
         own, asked = check_command_values(given, EvalOptions)
         with paths_checked():
             name = asked.output_dir or f"eval/{time.strftime('%Y%m%d-%H%M%S')}"
@@ -49,41 +56,40 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
             if limit := min(filter(None, (each.limit for each in models.values())), default=None):
                 models = {label: each.within(limit) for label, each in models.items()}  # so both get the same rows
             tasks = {label: {x: TASKS[x](each, own, only) for x in names} for label, each in models.items()}
-        result: dict[str, Any] = {}
+            judge = _named(own.judge_model, asked, include=_JUDGE_GETS) if own.judge_model else None
+        if judge:  # now, and not after hours of replies
+            terminal.say(f"Checking the judge, {judge.name}")
+            with session(judge):
+                check_judge(load(judge, world))
+        measured: list[dict[str, Any]] = []
         try:
             for label, each in models.items():
                 terminal.say(f"Measuring {label if label.startswith(each.name) else f'{each.name} ({label})'}")
-                found = {"model": label} | _measure(each, tasks[label], world, terminal)
-                result |= {"compared": found} | _agreement(result, found) if result else found
-        finally:  # write the first model's results even if the second model fails
+                measured.append({"model": label} | _measure(each, tasks[label], world, terminal))
+            if judge:
+                _grade(judge, [each["answers"] for each in measured], world, terminal)
+                measured[0]["judge_model"] = judge.name
+        finally:  # write the first model's results even if the second model or the judge fails
+            result = _joined(*measured) if measured else {}
             if result and world.leads:
-                _publish(result, folder, own.json_file, terminal)
+                _publish(result, folder, own.json_file, notes, terminal)
+        for found in measured:
+            for failure in found.get("answers", {}).get("failures", {}).values():
+                raise Failed(f"{failure} The replies and their other scores are saved.")
     return result
 
 
 def _task_names(own: EvalOptions, has_data: bool) -> list[str]:
-    with_data = ["loss", "answers"] if own.compare else ["loss"]
-    names = list(dict.fromkeys(own.tasks or (with_data if has_data else ["needle"])))
+    scoring = ["answers"] if own.metrics or own.judge_model else []
+    usual = ["loss", "answers"] if own.compare else ["loss"]
+    names = list(dict.fromkeys([*(own.tasks or (usual if has_data else ["needle"])), *scoring]))
     if not has_data and names != ["needle"]:
-        raise Refused("The tasks loss and answers need data. Add --val_dataset, or use --tasks needle.")
+        raise Refused("The tasks loss and answers need data. Add --val_dataset, or use only --tasks needle.")
+    if JUDGE in own.metrics and not own.judge_model:
+        raise Refused("--metrics judge needs a model that grades the replies. Add --judge_model.")
     if "needle" not in names and (idle := sorted(x for x in own.model_fields_set if x.startswith(("needle", "hay")))):
         notify(f"--{idle[0]} has no effect without --tasks needle.")
     return names
-
-
-def _publish(result: dict[str, Any], folder: Path, json_file: str | None, terminal: Terminal) -> None:
-    show_tables(Terminal(), result)
-    if (tokens := result.get("compared", result).get("tokens")) != result.get("tokens"):
-        notify(
-            f"The two models' losses are means over {result['tokens']:,} and {tokens:,} tokens, "
-            "so they are not comparable."
-        )
-    folder.mkdir(parents=True, exist_ok=True)
-    write_result(str(folder / "eval.json"), [text := json.dumps(result, indent=2) + "\n"])
-    draw_plots(result, folder)
-    if json_file:
-        write_result(json_file, [text])
-    terminal.say(f"Results and plots: {folder}", "bold")
 
 
 def _other(name: str, first: Trained, asked: TrainOptions) -> dict[str, Trained]:
@@ -95,10 +101,15 @@ def _other(name: str, first: Trained, asked: TrainOptions) -> dict[str, Trained]
         return {"base model": replace(first, adapter=None)}
     if name == "stock":
         return {"stock engine": replace(first, blueprint=first.blueprint.with_options(engine="stock"))}
-    is_folder = user_path(name).is_dir()
-    flags = asked.model_dump(exclude_unset=True, exclude=_FIRST_ONLY) | ({} if is_folder else {"model": name})
-    other = find_trained("eval", name if is_folder else None, SftOptions.model_validate(flags))
+    other = _named(name, asked, exclude=_FIRST_ONLY)
     return {f"{other.name} (again)" if other.name == first.name else other.name: other}
+
+
+def _named(name: str, asked: TrainOptions, **which: Any) -> Trained:
+    """Find a further checkpoint or model. `which` is the flags to `include` or `exclude`."""
+    is_folder = user_path(name).is_dir()
+    flags = asked.model_dump(exclude_unset=True, **which) | ({} if is_folder else {"model": name})
+    return find_trained("eval", name if is_folder else None, SftOptions.model_validate(flags))
 
 
 def _measure(trained: Trained, tasks: dict[str, Task], world: World, terminal: Terminal) -> dict[str, Any]:
@@ -113,11 +124,12 @@ def _measure(trained: Trained, tasks: dict[str, Task], world: World, terminal: T
             result |= found if name == "loss" else {name: found}
     if prompts := next((task.prompts for task in tasks.values() if task.prompts), None):
         result |= {"rows": len(prompts), "rows_trained_on": _trained_on(trained, prompts)}
-    if replies := _replies(result):
+    if replies := [each for task in ("answers", "needle") for each in result.get(task, {}).get("replies", ())]:
         result["first_token_seconds"] = statistics.fmean(each["first_token_seconds"] for each in replies)
         if cut := sum(each["finish_reason"] == "length" for each in result.get("answers", {}).get("replies", ())):
             notify(
-                f"{cut:,} of the replies were cut off at the token limit. For longer replies, raise --max_new_tokens."
+                f"{cut:,} of the replies of {Path(trained.name).name} were cut off at the token limit. "
+                "For longer replies, raise --max_new_tokens."
             )
     return result
 
@@ -129,16 +141,45 @@ def _trained_on(trained: Trained, prompts: list[int]) -> int | None:
     return None if known is None else int(np.isin(prompts, known).sum())
 
 
-def _replies(result: dict[str, Any]) -> list[dict[str, Any]]:
-    return [each for task in ("answers", "needle") for each in result.get(task, {}).get("replies", ())]
+def _grade(judge: Trained, answers: list[dict[str, Any]], world: World, terminal: Terminal) -> None:
+    gc.collect()  # free the previous model
+    terminal.say(f"Grading with {judge.name}")
+    count = sum(len(each["replies"]) for each in answers)
+    with session(judge):
+        loaded = load(judge, world)
+        with progress_bar(terminal.console, "grading the replies", count) as bar:
+            grade_all(loaded, answers, bar.report)
 
 
-def _agreement(first: dict[str, Any], second: dict[str, Any]) -> dict[str, float]:
-    """The fraction of prompts to which both models gave the same reply. A row that either skipped does not count."""
+def _joined(*measured: dict[str, Any]) -> dict[str, Any]:
+    first, *others = (
+        each | ({"answers": summarised(each["answers"], measured[0]["answers"])} if "answers" in each else {})
+        for each in measured
+    )
+    return first | {"compared": others[0]} | compare(first, others[0]) if others else first
 
-    def by_prompt(result: dict[str, Any]) -> dict[Any, str]:
-        return {each.get("source") or (each["code"], each["depth"]): each["response"] for each in _replies(result)}
 
-    ours, theirs = by_prompt(first), by_prompt(second)
-    same = [ours[prompt] == theirs[prompt] for prompt in ours.keys() & theirs.keys()]
-    return {"agreement": statistics.fmean(same)} if same else {}
+def _publish(result: dict[str, Any], folder: Path, json_file: str | None, notes: list[str], terminal: Terminal) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    write_result(str(folder / "eval.json"), [text := json.dumps(result, indent=2) + "\n"])
+    if json_file:
+        write_result(json_file, [text])
+    if "compared" in result and "loss" in result and "loss" not in result["differences"]:
+        notify(
+            f"The two models' losses are means over different tokens ({result['tokens']:,} and "
+            f"{result['compared']['tokens']:,}), so they are not comparable."
+        )
+    for plot in (plots := list(draw_plots(result))):
+        (folder / plot.file).write_bytes(plot.png)
+    write_result(str(folder / "report.html"), [report(result, plots, notes)])
+    stdout = Terminal()
+    for table in tables(result):
+        stdout.say(table.title, "bold")
+        stdout.table(table.heads, table.rows)
+    if verdict := headline(result):
+        stdout.say(verdict, "bold")
+    elif "loss" in result and not result.keys() & {"answers", "compared"}:
+        terminal.say(
+            "To score the replies, add --tasks loss answers. To see what an adapter changed, add --compare base."
+        )
+    terminal.say(f"Results, plots and report.html: {folder}", "bold")

@@ -1,6 +1,6 @@
 """Reads a data set as prompts for `infer` and `eval`. It accepts every training layout, and rows without a reply."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ from longspan.utils.notices import collected, notify
 from longspan.utils.text import counted
 
 _UNKNOWN = "\ue000unknown\ue001"
+_OPENING, _ENDING = 200, 500  # a question that is not marked off from its document is sought in so many characters
 
 
 class Question(NamedTuple):
@@ -34,6 +35,9 @@ class Question(NamedTuple):
     answer_tokens: int = 0  # the length of the row's own reply, with any reasoning
     choices: tuple[str, ...] = ()  # the options of a multiple-choice question, in order
     columns: Mapping[str, Any] = MappingProxyType({})  # the record's own keys and values
+    text: str = ""  # the question without its document, or else the two ends of the message that holds both
+    calls: Sequence[dict[str, Any]] = ()  # the tool calls in the row's own reply, each with `name` and `arguments`
+    record: Hashable = None  # equal for the questions that come from one record
 
 
 def asked_sources(options: DatasetOptions) -> tuple[list[str], str]:
@@ -89,10 +93,10 @@ class Questions:
     def __iter__(self) -> Iterator[Question]:
         self._skipped.clear()
         self.prompts.clear()
-        for source in self._sources:
+        for index, source in enumerate(self._sources):
             found = source.examples(partial(with_reply, reply=_UNKNOWN), partial(read_example, wants_text=True))
             # The notices about each record concern training, so they are dropped.
-            for (file, number, _, part), _, reading, named, _ in found:
+            for (file, number, record, part), _, reading, named, _ in found:
                 place = source.place(file, number, part)
                 self._columns.update(named.spelled)
                 if reading is None:
@@ -104,7 +108,8 @@ class Questions:
                     if (prompt := prompt_hash(reading.example)) not in (self._only or [prompt]):
                         continue
                     columns = {named.spelled.get(key, key): value for key, value in named.given.items()}
-                    yield from (x._replace(columns=columns) for x in self._questions(reading.example, place))
+                    for question in self._questions(reading.example, place):
+                        yield question._replace(columns=columns, record=(index, record))
                 except BadRow as error:
                     if self._options.strict:
                         raise Refused(f"{place} {error}. To skip such rows, add --strict false.") from None
@@ -133,8 +138,12 @@ class Questions:
                     if "tool_calls" in example.messages[index]:  # templates write tool calls differently
                         answer = self._encoder.decode(written).rpartition(THINK.closing)[2]
                 answers = [answer, *(example.answers[1:] if index == last else [])]
-                question = self._question(ids, answers, earlier, own_place)
-                yield question._replace(answer_tokens=len(written), choices=example.choices if index == last else ())
+                yield self._question(ids, answers, earlier, own_place)._replace(
+                    answer_tokens=len(written),
+                    choices=example.choices if index == last else (),
+                    text=_question_text(earlier, *(example.question if index == last else ())),
+                    calls=[call["function"] for call in example.messages[index].get("tool_calls", ())],
+                )
         elif isinstance(example, Tokens):
             labels = example.labels
             starts = (at for at in range(len(labels) - 1, 0, -1) if labels[at] != IGNORE == labels[at - 1])
@@ -148,6 +157,14 @@ class Questions:
     def _question(self, ids: list[int], answers: list[str], messages: list[Message], place: str) -> Question:
         check_length(len(ids), self._limit)
         return Question(ids, answers if answers[0] not in ("", _UNKNOWN) else [], messages, place)
+
+
+def _question_text(messages: list[Message], head: int = 0, tail: int = 0) -> str:
+    """`head` and `tail` count the characters of the question at the start and the end of the last user message."""
+    text = next((x["content"] for x in reversed(messages) if x["role"] == "user"), "").strip()
+    if head or tail:
+        return (text[:head] + text[max(0, len(text) - tail) :]).strip()
+    return text if len(text) <= _OPENING + _ENDING else f"{text[:_OPENING]}\n[…]\n{text[-_ENDING:]}"
 
 
 def check_length(tokens: int, limit: int | None) -> None:

@@ -3,8 +3,10 @@
 - `trained.py`: finds a checkpoint and the options that it was trained with.
 - `loaded.py`: loads that model onto its devices.
 - `prompt.py` and `reply.py`: tokenise a prompt, and generate the reply.
-- `tasks.py`: what `eval` measures. `needle.py` builds its retrieval prompts, and `scores.py` scores its answers.
+- `tasks.py`: what `eval` measures. `needle.py` builds its retrieval prompts, `answers.py` scores its replies with
+  `longspan.scores`, and `judge.py` has another model grade them.
 - `held_out.py`: finds a run's validation rows again.
-- `results.py`: the tables and plots of `eval`.
+- `differences.py`: the intervals of a comparison. `documents.py` finds the rows that are not independent.
+- `tables.py`, `plots.py` and `report.py`: show the results of `eval`.
 - `gradients.py`: the gradients that `verify` compares.
 """

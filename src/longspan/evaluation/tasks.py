@@ -1,30 +1,32 @@
-"""The three tasks of `eval`: loss, answers and needle. Each checks its input when built, before any weights load."""
+"""The tasks of `eval`. Each checks its input when built, before any weights load. The longest is in `answers.py`."""
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from longspan.batch.row import IGNORE
+from longspan.batch.row import IGNORE, Row
 from longspan.dataset.batches import in_parts
 from longspan.dataset.formats.read import read_text
 from longspan.dataset.load import load_data, short_names
-from longspan.dataset.questions import Questions, asked_sources
+from longspan.dataset.questions import asked_sources
 from longspan.dataset.row_format import RowFormat
 from longspan.dataset.rows import Rows
 from longspan.dataset.sharing.calls import Call, SharingRules, plan_calls
 from longspan.dataset.sharing.saving import shares
-from longspan.dataset.templates.thinking import THINK
 from longspan.engine.hf.embed_and_head import rope_class
 from longspan.engine.tiled.heads import Logprobs
+from longspan.evaluation.answers import Answers
+from longspan.evaluation.documents import document_numbers
 from longspan.evaluation.loaded import Loaded
 from longspan.evaluation.needle import Haystack
 from longspan.evaluation.reply import Reply, Sampling, reply
-from longspan.evaluation.scores import exact_match, f1
 from longspan.evaluation.trained import Trained
 from longspan.models.runner import holds_tree
 from longspan.options.evaluation import EvalOptions
@@ -32,8 +34,7 @@ from longspan.utils.errors import Failed, Refused
 
 Report = Callable[[int], None]
 
-_BINS, _NEW_TOKENS, _LONGEST_NEEDLE = 16, 64, 8192
-_REASONING = 4096  # extra reply tokens for a model that may think before it answers
+_BINS, _NEEDLE_TOKENS, _LONGEST_NEEDLE = 16, 32, 8192
 
 
 class Task(Protocol):
@@ -57,12 +58,15 @@ class Loss:
         origins = self._rows.records * 2**32 + self._rows.column("question")
         self.prompts = self._rows.column("prompt")[np.unique(origins, return_index=True)[1]].tolist()
         self._names = short_names(data.sources)
+        documents = document_numbers(zip(self._rows.records.tolist(), map(_prompt_of, self._rows), strict=True))
+        self._documents = {self._rows.place(at): document for at, document in enumerate(documents)}
 
     @torch.no_grad()
     def run(self, loaded: Loaded, report: Report) -> dict[str, Any]:
         longest = int(self._rows.lengths.max())
         width, done = math.ceil(longest / _BINS), 0
         sums = np.zeros((len(self._names), 2, _BINS))  # [data set, (loss sum, token count), position bin]
+        by_row: dict[str, NDArray[np.float64]] = defaultdict(lambda: np.zeros(2))  # loss sum, token count
         blueprint, rules = loaded.trained.blueprint, None
         if shares(blueprint.options):
             fits = partial(holds_tree, loaded.model, loaded.ranks)
@@ -71,7 +75,10 @@ class Loss:
             for call in _calls(self._rows.where(self._rows.sources == source), rules):
                 logprobs = blueprint.runner.run(loaded.model, call.documents, Logprobs(), call.batches).value
                 bins = np.concatenate([1 + np.flatnonzero(row.labels[1:] != IGNORE) for row in call.documents]) // width
-                sums[source] += [np.bincount(bins, x, _BINS) for x in (-logprobs.cpu().double().numpy(), None)]
+                each = -logprobs.cpu().double().numpy()
+                sums[source] += [np.bincount(bins, x, _BINS) for x in (each, None)]
+                for row, end in zip(call.documents, np.cumsum([x.trained for x in call.documents]), strict=True):
+                    by_row[row.place] += each[end - row.trained : end].sum(), row.trained
                 report(done := done + call.tokens)
         report(self.size)
         losses, counts = sums.sum(0).tolist()
@@ -88,40 +95,17 @@ class Loss:
             if count
         ]
         whole = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": int(sum(counts))}
-        return whole | {"by_position": by_position, "by_set": sets}
-
-
-class Answers:
-    """Generates a reply to every question, and scores it against the row's answers.
-
-    The KV cache keeps the prefix that a question shares with the previous one, such as their document.
-    """
-
-    def __init__(self, trained: Trained, options: EvalOptions, only: set[int] | None = None) -> None:
-        self._questions = questions = Questions(trained.blueprint.options, trained.encoder, trained.limit, True, only)
-        if not (questions.longest_answer or options.compare):
-            raise Refused("No row has an answer to compare a reply with. Use --tasks loss, or `infer` for the replies.")
-        room = max(_NEW_TOKENS, 2 * questions.longest_answer) + (_REASONING if trained.encoder.may_reason else 0)
-        self._sampling = Sampling(options.max_new_tokens or room)
-        self.size, self.prompts = len(questions), questions.prompts
-
-    def run(self, loaded: Loaded, report: Report) -> dict[str, Any]:
-        rows: list[dict[str, Any]] = []
-        for question in self._questions:
-            found, answers = reply(loaded, question.ids, self._sampling), question.answers
-            said = found.response.rpartition(THINK.closing)[2]
-            scores = {"exact_match": exact_match(said, answers), "f1": f1(said, answers)} if answers else {}
-            rows.append({"source": question.place, "answers": answers, **scores, **found._asdict()})
-            report(len(rows))
-        scored = [row for row in rows if row["answers"]]
-        means = {name: statistics.fmean(row[name] for row in scored) for name in ("exact_match", "f1") if scored}
-        return means | {"rows_scored": len(scored), "replies": rows}
+        rows = [
+            {"source": place, "document": self._documents[place], "tokens": int(count), "loss": float(total / count)}
+            for place, (total, count) in by_row.items()
+        ]
+        return whole | {"by_position": by_position, "by_set": sets, "by_row": rows}
 
 
 class Needles:
     def __init__(self, trained: Trained, options: EvalOptions, _: set[int] | None = None) -> None:
         self.prompts: list[int] = []
-        self._options, self._sampling = options, Sampling(options.max_new_tokens or _NEW_TOKENS // 2)
+        self._options, self._sampling = options, Sampling(options.max_new_tokens or _NEEDLE_TOKENS)
         most = trained.limit and trained.limit - self._sampling.max_new_tokens
         top = min(filter(None, [most, _LONGEST_NEEDLE]))
         self._lengths = sorted(set(options.needle_lengths)) or [top * quarter // 4 for quarter in range(1, 5)]
@@ -160,6 +144,12 @@ TASKS: dict[str, Callable[[Trained, EvalOptions, set[int] | None], Task]] = {
     "answers": Answers,
     "needle": Needles,
 }
+
+
+def _prompt_of(row: Row) -> NDArray[np.int32]:
+    """The tokens before the row's first label, or all of a row of plain text."""
+    first = int((row.labels[1:] != IGNORE).argmax())
+    return row.ids[: first + 1] if first else row.ids
 
 
 def _calls(rows: Rows, rules: SharingRules | None) -> Iterator[Call]:

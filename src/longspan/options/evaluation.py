@@ -1,19 +1,33 @@
 """The options that only `eval` takes."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveInt, ValidatorFunctionWrapHandler, WrapValidator
 
 from longspan.options.common import ReplyOptions, ResultOptions
 from longspan.options.schema import option
 from longspan.options.value_types import PathText, as_several
 
 
+def _or_function(value: Any, as_text: ValidatorFunctionWrapHandler) -> Any:
+    return value if callable(value) else as_text(value)
+
+
 class EvalOptions(ReplyOptions, ResultOptions):
     """What `eval` takes besides the options of `sft`."""
 
     tasks: Annotated[list[Literal["loss", "answers", "needle"]], BeforeValidator(as_several)] = option(
-        [], "What to measure. Default: loss with a data set or the run's held-out rows, and otherwise needle."
+        [],
+        "What to measure. Default: loss with a data set or the run's held-out rows, and otherwise needle. --compare, "
+        "--metrics and --judge_model add answers.",
+    )
+    metrics: Annotated[list[Annotated[PathText, WrapValidator(_or_function)]], BeforeValidator(as_several)] = option(
+        [],
+        "Scores of the replies, besides those that fit the rows: answer_match, contains, exact_match, f1, rouge_l, "
+        "choice, tool_calls, tool_names, judge, or your own FILE.py:function. The first becomes the main score.",
+    )
+    judge_model: PathText | None = option(
+        None, "A model or checkpoint that grades each reply against the expected answer. It runs on this machine."
     )
     needle_lengths: Annotated[list[PositiveInt], BeforeValidator(as_several)] = option(
         [],

@@ -1,0 +1,161 @@
+"""The task `answers`: generates a reply to every question, and scores it."""
+
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from longspan.batch.prefix_tree import Tokens
+from longspan.dataset.questions import Question, Questions
+from longspan.dataset.templates.thinking import TAGS, read_prompt
+from longspan.evaluation.documents import document_numbers
+from longspan.evaluation.loaded import Loaded
+from longspan.evaluation.reply import Reply, Sampling, reply
+from longspan.evaluation.trained import Trained
+from longspan.options.evaluation import EvalOptions
+from longspan.scores.calls import Call, reader_for
+from longspan.scores.choice import options_in
+from longspan.scores.functions import find_metrics
+from longspan.scores.metrics import BUILT_IN, Expected, Sample
+from longspan.utils.errors import Failed, Refused
+from longspan.utils.notices import notify
+
+JUDGE, MIXED = "judge", "mixed"  # the name of the judge's score, and of a main score that differs from row to row
+REASONING_TOKENS = 4096  # extra reply tokens for a model that may think before it answers
+_NEW_TOKENS = 64
+_ALWAYS = ("exact_match", "f1")
+_NEEDS = {"choice": "is a multiple-choice question", "tool_calls": "calls a tool", "tool_names": "calls a tool"}
+# The keys of the results, which a score cannot have as its name.
+_TAKEN = {*Reply._fields, "source", "document", "question", "answers", "answered", "main_metric", "main_score"}
+_TAKEN |= {"metrics", "failures", "rows_scored", "by_length", "replies", "loss", "needle", JUDGE}
+_THOUGHTS = [*((x.opening, x.closing) for x in TAGS), ("<|channel|>analysis", "<|end|>")]  # the last is gpt-oss's
+_REPLY_HEADER = re.compile(r"<\|start\|>assistant|<\|channel\|>final")
+
+
+class Answers:
+    """The KV cache keeps the prefix that a question shares with the previous one, such as their document."""
+
+    def __init__(self, trained: Trained, options: EvalOptions, only: set[int] | None = None) -> None:
+        self._questions = questions = Questions(trained.blueprint.options, trained.encoder, trained.limit, True, only)
+        room = max(_NEW_TOKENS, 2 * questions.longest_answer) + REASONING_TOKENS * trained.encoder.may_reason
+        self._sampling = Sampling(options.max_new_tokens or room)
+        self.size, self.prompts = len(questions), questions.prompts
+        fitting: set[str] = set()
+        columns: dict[str, None] = {}
+
+        def prompts() -> Iterator[tuple[Any, Tokens]]:
+            for question in questions:
+                fitting.update(_expected(question).fitting)
+                columns.update(dict.fromkeys(question.columns))
+                yield question.record, np.array(question.ids, np.int32)
+
+        self._documents = document_numbers(prompts())
+        self._asked = find_metrics([x for x in options.metrics if x != JUDGE], columns)
+        _check(self._asked, fitting, options)
+        self._main = next((JUDGE if x == JUDGE else next(iter(self._asked)) for x in options.metrics), None)
+        usual = [name for name in BUILT_IN if name in fitting or (fitting and name in _ALWAYS)]
+        self._names = list(dict.fromkeys([*self._asked, *usual]))
+
+    def run(self, loaded: Loaded, report: Callable[[int], None]) -> dict[str, Any]:
+        rows: list[dict[str, Any]] = []
+        failures: dict[str, str] = {}
+        for question, document in zip(self._questions, self._documents, strict=True):
+            found, ids, said = answer(loaded, question.ids, self._sampling)
+            expected, prompt = _expected(question), _prompt(loaded.trained, question)
+            sample = Sample(said, expected, prompt, found.response, ids, question.columns)
+            # Only one rank calls the user's functions, which may have side effects.
+            scored = self._scores(sample, question.place, failures) if loaded.ranks.rank == 0 else {}
+            scores, failures = loaded.ranks.gather((scored, failures))[0]
+            if failures and not rows:  # nothing is lost by stopping now
+                raise Failed(next(iter(failures.values())))
+            row = {"source": question.place, "document": document, "question": question.text}
+            row |= {"answers": question.answers, "answered": said, **found._asdict(), **scores}
+            rows.append(row | {"main_metric": self._main or next(iter(expected.fitting), None)})
+            report(len(rows))
+        kept = [{key: value for key, value in row.items() if key not in failures} for row in rows]
+        return {"metrics": [x for x in self._names if x not in failures], "failures": failures, "replies": kept}
+
+    def _scores(self, sample: Sample, place: str, failures: dict[str, str]) -> dict[str, float]:
+        """A function that fails is added to `failures` and not called again, so that the replies are not lost."""
+        usual = (*sample.expected.fitting, *_ALWAYS)
+        scores = {}
+        for name, metric in ({x: BUILT_IN[x] for x in usual} | self._asked).items():
+            try:
+                if name not in failures and (value := metric([sample])[0]) is not None:
+                    scores[name] = value
+            except Failed as error:
+                failures[name] = f"{error}, for {place}. Mend the function, or leave it out of --metrics."
+        return scores
+
+
+def answer(loaded: Loaded, prompt: list[int], sampling: Sampling) -> tuple[Reply, list[int], str]:
+    """Return the reply, its tokens, and its text after the reasoning, which is "" if the reasoning never ends."""
+    ids: list[int] = []
+    found, tokenizer = reply(loaded, prompt, sampling, on_tokens=ids.extend), loaded.trained.blueprint.source.tokenizer
+    if tokenizer is None:
+        return found, ids, found.response
+    opened = read_prompt(tokenizer.decode(prompt[-64:])).opened
+    # Think tags may be special tokens, which `found.response` lacks.
+    text = whole = (opened.opening if opened else "") + tokenizer.decode(
+        ids[: len(ids) - (found.finish_reason == "stop")]
+    )
+    for opening, closing in _THOUGHTS:
+        if opening in text or (closing in text and closing != "<|end|>"):
+            text = text.rpartition(closing)[2].partition(opening)[0]
+    if (text := _REPLY_HEADER.sub("", text)) == whole:
+        return found, ids, found.response
+    return found, ids, loaded.trained.encoder.decode(tokenizer.encode(text, add_special_tokens=False)).strip()
+
+
+def summarised(found: dict[str, Any], first: dict[str, Any]) -> dict[str, Any]:
+    """Add the mean scores to a model's answers. Rows go by their length for the `first` model, as tokenizers differ."""
+    rows = [x | {"main_score": x.get(x["main_metric"])} for x in found["replies"]]
+    mains = {x["main_metric"] for x in rows if x["main_score"] is not None}
+    lengths, bins = {x["source"]: x["prompt_tokens"] for x in first["replies"]}, defaultdict(list)
+    for row in rows:
+        if row["main_score"] is not None:
+            bins[(lengths.get(row["source"], row["prompt_tokens"]) - 1).bit_length()].append(row)
+    by_length = [
+        {"from": 2**power // 2 + 1, "to": 2**power, "rows": len(each), "main_score": _mean(each, "main_score")}
+        for power, each in sorted(bins.items())
+    ]
+    means = {name: _mean(rows, name) for name in ("main_score", *found["metrics"])}
+    main = MIXED if len(mains) > 1 else next(iter(mains), None)
+    scored = sum(any(name in row for name in found["metrics"]) for row in rows)
+    return {"main_metric": main, **means, "rows_scored": scored, "by_length": by_length} | found | {"replies": rows}
+
+
+def _mean(rows: list[dict[str, Any]], name: str) -> float | None:
+    values = [row[name] for row in rows if row.get(name) is not None]
+    return statistics.fmean(values) if values else None
+
+
+def _check(asked: Mapping[str, Any], fitting: set[str], options: EvalOptions) -> None:
+    if not fitting and (asked.keys() & BUILT_IN or options.judge_model or not (asked or options.compare)):
+        raise Refused("No row has an answer to compare a reply with. Use --tasks loss, or `infer` for the replies.")
+    for name in asked:
+        if name in _TAKEN:
+            raise Refused(f"The results already have a key called {name}. Rename your function.")
+        if name in _NEEDS and name not in fitting:
+            raise Refused(f"--metrics {name} has nothing to score, as no row {_NEEDS[name]}. Leave it out.")
+
+
+def _expected(question: Question) -> Expected:
+    if not question.answers:
+        return Expected((), question.text)
+    calls = [Call(x["name"], x["arguments"]) for x in question.calls]
+    read = reader_for(question.answers[0], calls) if calls else None
+    if calls and not read:
+        notify("The chat template writes a tool call in a way that `eval` cannot read, so the call is scored as text.")
+    return Expected(
+        question.answers, question.text, options_in(question.text, question.answers[0], question.choices), read
+    )
+
+
+def _prompt(trained: Trained, question: Question) -> str | list[dict[str, Any]]:
+    """The prompt as TRL gives it to a reward: as text if the record's `prompt` is text, and otherwise as messages."""
+    given = question.columns.get("prompt")
+    return given if isinstance(given, str) else question.messages or trained.encoder.decode(question.ids)
