@@ -13,7 +13,8 @@ _LETTER = rf"[\p{{L}}\p{{M}}--[{UNSPACED}]]"
 _WORD = regex.compile(rf"(?V1){CHARACTER}|(?:{_LETTER}|\p{{N}})+")
 _DIGITS = r"(?:(?<![^\s(=:*])-\p{Sc}?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
 _TOKEN = regex.compile(
-    rf"(?V1)(?P<digits>{_DIGITS})(?:(?:st|nd|rd|th)\b)?|{CHARACTER}|{_LETTER}+(?:'{_LETTER}+|\+\+|#)?|[%,;:.!?。、\n]"
+    rf"(?V1)\d+(?:\.\d+){{2,}}|(?P<digits>{_DIGITS})(?:(?:st|nd|rd|th)\b)?"  # 2.1.2 is a version, and not a quantity
+    rf"|{CHARACTER}|{_LETTER}+(?:'{_LETTER}+|\+\+|#)?|[%,;:.!?。、\n]"
 )
 _SAME = str.maketrans("\N{RIGHT SINGLE QUOTATION MARK}\N{MINUS SIGN}", "'-")
 
