@@ -22,6 +22,7 @@ from longspan.launch.machines import (
 from longspan.options.commands import COMMANDS, EventOptions
 from longspan.options.resolve import check_command_values, complete
 from longspan.options.schema import TrainOptions
+from longspan.options.value_types import as_several
 from longspan.runs.best import best_of
 from longspan.runs.events import EventLog
 from longspan.utils.errors import Refused, paths_checked
@@ -106,8 +107,18 @@ def infer(**options: Any) -> dict[str, Any]:
 
 
 def evaluate(**options: Any) -> dict[str, Any]:
-    """Run `longspan eval`: print its tables, write its files, and return the dict that `--json` writes."""
-    return _on_ranks("evaluate", *_checked("eval", options))
+    """Run `longspan eval`: print its tables, write its files, and return the dict that `--json` writes.
+
+    `metrics` may also hold functions.
+    """
+    given, checked = _checked("eval", options)
+    has_functions = any(map(callable, as_several(given.get("metrics"))))
+    if has_functions and not read_rank_info() and read_machines(checked.sequence_parallel_size).ranks > 1:
+        raise Refused(
+            "This command starts its ranks as new processes, and a function in `metrics` cannot be passed to them. "
+            'Name it as "FILE.py:function", or start your script with torchrun.'
+        )
+    return _on_ranks("evaluate", given, checked)
 
 
 def export(**options: Any) -> Path:
