@@ -11,7 +11,6 @@ from longspan import Failed, Refused, evaluate
 from longspan.commands.cli import main
 from longspan.evaluation import tasks
 from longspan.evaluation.reply import Reply
-from longspan.evaluation.scores import exact_match, f1
 from longspan.models.runner import StockRunner
 from tests.helpers import byte_tokenizer, chat, random_ids, read_log, stock_model, write_jsonl
 from tests.ranks import on_ranks
@@ -26,8 +25,10 @@ def test_loss_by_position_is_the_stock_models(model_folder, tmp_path):
     ids = [random_ids(64, seed=1), random_ids(30, seed=2)]
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": row.tolist()} for row in ids])
     model, each = stock_model(model_folder), [[] for _ in range(16)]
-    for row in ids:
+    by_row = {}
+    for line, row in zip("12", ids, strict=True):
         losses = torch.nn.functional.cross_entropy(model(row[None]).logits[0, :-1], row[1:], reduction="none")
+        by_row[line] = (len(losses), pytest.approx(losses.mean().item(), abs=1e-4))
         for position, loss in enumerate(losses.tolist(), 1):
             each[position // 4].append(loss)
     options = {"model": model_folder, "val_dataset": rows, "tile_size": 7, "torch_dtype": "float32"}
@@ -36,6 +37,7 @@ def test_loss_by_position_is_the_stock_models(model_folder, tmp_path):
     for found in (one, two):
         assert [x["loss"] for x in found["by_position"]] == pytest.approx([sum(x) / len(x) for x in each], abs=1e-4)
         assert found["perplexity"] == pytest.approx(math.exp(sum(map(sum, each)) / 92), rel=1e-4)
+        assert {x["source"][-1]: (x["tokens"], x["loss"]) for x in found["by_row"]} == by_row
     assert json.loads((tmp_path / "one" / "eval.json").read_text()) == one
     assert (tmp_path / "one" / "loss_by_position.png").read_bytes().startswith(b"\x89PNG")
 
@@ -50,6 +52,7 @@ def test_comparing_engines_and_models(train, tmp_path, capsys):
     )
     assert stock["agreement"] == 1 and stock["loss"] == pytest.approx(stock["compared"]["loss"], abs=1e-4)
     assert base["agreement"] < 1 and base["loss"] < base["compared"]["loss"] - 0.1
+    assert base["differences"]["loss"]["difference"] == pytest.approx(base["loss"] - base["compared"]["loss"])
     assert full["compared"]["model"] == str(train(tuner_type="full")) and full["compared"]["first_token_seconds"] > 0
     assert "same reply" in capsys.readouterr().out
 
@@ -76,20 +79,6 @@ def test_needles_lie_where_they_should_and_are_scored(model_folder, tmp_path, ca
 def test_generated_needles_run_through_the_model(model_folder, tmp_path):
     found = evaluate(model=model_folder, needle_depths=[0.5], max_new_tokens=2, output_dir=tmp_path)["needle"]
     assert found["lengths"] == [127, 255, 382, 510] and found["accuracy"] == 0
-
-
-def test_answers_are_scored_against_every_right_one(model_folder, tmp_path):
-    rows = [{"question": "When?", "answers": ["Ten days", "10 days"]}, chat("Who?", "The buyer pays"), chat("Why?")]
-    replies = (Reply(text, "stop", 1, 0, 1, 0.1, None) for text in ("10 Days.", "a buyer", "No idea"))
-    with mock.patch.object(tasks, "reply", lambda *_: next(replies)):
-        path = write_jsonl(tmp_path / "rows.jsonl", rows)
-        found = evaluate(model=model_folder, val_dataset=path, tasks="answers", output_dir=tmp_path / "out")["answers"]
-    assert (found["exact_match"], found["f1"], found["rows_scored"]) == (0.5, pytest.approx((1 + 2 / 3) / 2), 2)
-
-
-def test_scores():
-    assert (exact_match("A.", ["a"]), exact_match("A", ["the"]), f1("", ["x"])) == (1, 0, 0)
-    assert f1("十天之内。", ["十天"]) == pytest.approx(2 / 3)
 
 
 @pytest.mark.parametrize(

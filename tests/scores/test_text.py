@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
+from longspan.scores.answer_match import answer_match
 from longspan.scores.calls import _bare_keys, _json_calls, _named_json, _python_calls, _tagged
 from longspan.scores.choice import chosen, options_in
-from longspan.scores.answer_match import answer_match
 from longspan.scores.metrics import BUILT_IN, Expected, Sample
 from longspan.scores.text import contains, exact_match, f1, rouge_l
 from longspan.scores.words import tokens
@@ -56,19 +56,44 @@ FEE, COVERED = "What is the monthly fee?", "Is flood damage covered?"
         ("Why is it late?", "A pipe leaked.", ["Because of leaking pipes."], ["No pipe leaked.", "A pipe froze."]),
         ("Which annex?", "Annex A", ["It is in Annex A."], ["Annex B"]),
         ("Which language?", "C++", ["It is written in C++."], ["It is written in C."]),
-        ("Who?", "Old Tom signed the long lease today", ["Old Tom signed the lease today"], ["Old Ann signed the long lease today"]),
+        (
+            "Who?",
+            "Old Tom signed the long lease today",
+            ["Old Tom signed the lease today"],
+            ["Old Ann signed the long lease today"],
+        ),
         ("The fee is $9. What is due?", "A fee of $9 is payable.", ["A $9 fee is payable."], ["$8 is payable."]),
-        (COVERED, "No.", ["No, it is excluded.", "Fire is covered, but flood damage isn't."], ["Yes, no limit.", "Nobody"]),
-        (COVERED, "no", ["The answer is no."], ["I do not know if flood damage is covered.", "Flood damage is covered."]),
+        (
+            COVERED,
+            "No.",
+            ["No, it is excluded.", "Fire is covered, but flood damage isn't."],
+            ["Yes, no limit.", "Nobody"],
+        ),
+        (
+            COVERED,
+            "no",
+            ["The answer is no."],
+            ["I do not know if flood damage is covered.", "Flood damage is covered."],
+        ),
         (COVERED, "Yes, in full.", ["Yes", "Flood damage is covered."], ["No.", "It rains.", COVERED]),
         ("Which version?", "2.1", ["Version 2.1."], ["Version 2.1.2."]),
-        ("Who pays for heating?", "The landlord", ["Clause 4 says who pays for heating. The landlord does."], ["The tenant pays for heating. Water is the landlord's."]),
-        (FEE, "$90", ["The monthly fee was cut. It is $90.", "The monthly fee was $99. So with the rebate, $90."], ["We need to add it up. Parking is $90."]),
+        (
+            "Who pays for heating?",
+            "The landlord",
+            ["Clause 4 says who pays for heating. The landlord does."],
+            ["The tenant pays for heating. Water is the landlord's."],
+        ),
+        (
+            FEE,
+            "$90",
+            ["The monthly fee was cut. It is $90.", "The monthly fee was $99. So with the rebate, $90."],
+            ["We need to add it up. Parking is $90."],
+        ),
         ("Which house?", "No. 5", ["House 5."], ["No."]),
         ("总部位于哪里？", "总部位于北京。", ["北京", "在北京市"], ["总部位于南京，在北方。"]),
         ("可以养狗吗？", "不可以", ["不可以。", "租客不可以养狗"], ["可以。", "租客可以养狗"]),
     ],
-)  # fmt: skip
+)
 def test_answer_match(question, answer, right, wrong):
     assert [reply for reply in right + wrong if answer_match(reply, ["zebra", answer], question)] == right
 

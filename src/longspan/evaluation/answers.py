@@ -73,9 +73,10 @@ class Answers:
                 raise Failed(next(iter(failures.values())))
             row = {"source": question.place, "document": document, "question": question.text}
             row |= {"answers": question.answers, "answered": said, **found._asdict(), **scores}
-            rows.append(row | {"main_metric": self._main or next(iter(expected.fitting), None)})
+            rows.append(row | {"main_metric": next(iter(expected.fitting), None)})
             report(len(rows))
-        kept = [{key: value for key, value in row.items() if key not in failures} for row in rows]
+        main = {"main_metric": self._main} if self._main and self._main not in failures else {}
+        kept = [{key: value for key, value in row.items() if key not in failures} | main for row in rows]
         return {"metrics": [x for x in self._names if x not in failures], "failures": failures, "replies": kept}
 
     def _scores(self, sample: Sample, place: str, failures: dict[str, str]) -> dict[str, float]:
@@ -88,6 +89,7 @@ class Answers:
                     scores[name] = value
             except Failed as error:
                 failures[name] = f"{error}, for {place}. Mend the function, or leave it out of --metrics."
+                notify(f"The score {name} has failed, and is left out.")
         return scores
 
 

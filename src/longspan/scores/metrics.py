@@ -5,9 +5,9 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from longspan.scores import text
+from longspan.scores.answer_match import answer_match
 from longspan.scores.calls import Reader, same_calls, same_names
 from longspan.scores.choice import Options, chosen
-from longspan.scores.answer_match import answer_match
 from longspan.scores.words import words
 
 _SHORT = 20  # the most words in a short answer. Two Chinese characters count as one
