@@ -1,15 +1,18 @@
 """Tiled prefill and the paged cache, against stock `generate`."""
 
 import copy
+from collections import Counter
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper
 
 from longspan.attention import blockwise
 from longspan.engine.generation import cached_attention
-from longspan.engine.generation.decoder import Decoder, Sampler
+from longspan.engine.generation.decoder import Decoder
+from longspan.engine.generation.sampling import Sampler, sample_many
 from longspan.engine.hf.embed_and_head import steady_length
 from longspan.engine.offload.copy_stream import copier_for
 from longspan.engine.offload.tiers import TierLimits
@@ -63,21 +66,58 @@ def test_every_family_replies_as_stock(device, family):
     model = family_model(family, device=device, **{"sliding_window": 2} if family == "qwen3" else {})
     tiles = (1, 5, 64) if family in KINDS else (7,)
     for tile in tiles:
-        assert_as_stock(model, decoder_for(model, tile), random_ids(43).tolist())
+        assert_as_stock(model, decoder := decoder_for(model, tile), random_ids(43).tolist())
+    assert assert_forks_as_stock(model, decoder) == 1
 
 
-@pytest.mark.parametrize("family", KINDS)
-def test_several_replies_to_one_prompt_read_it_once_and_have_the_stock_log_probabilities(device, family):
-    model, ids = family_model(family, device=device), random_ids(43).tolist()
-    decoder, read = decoder_for(model, 7), []
-    sampler = Sampler(lambda _, logits: logits / 0.7, lambda whole, _: torch.tensor(whole.shape[1] == 43 + 12), True)
+def assert_forks_as_stock(model, decoder, length=43, count=9):
+    """Questions of several lengths on one document. A reply ends at a token that is a multiple of 11."""
+    document, seen, read = random_ids(length).tolist(), [], []
+    prompts = [[*document, *tail] for tail in ([5, 6, 7], [5], [9, 8, 7, 6, 5, 4], [5])]
+    sampler = Sampler(lambda *x: seen.append(x) or x[1], lambda whole, _: whole[:, -1] % 11 == 0, False)
+    with (
+        decoder.running(),
+        mock.patch.object(decoder, "read", lambda *x, real=decoder.read: read.append(1) or real(*x)),
+    ):
+        replies = sample_many(decoder, prompts, sampler, torch.zeros(len(prompts), count))
+    scores = {tuple(ids.tolist()): row for whole, logits in seen for ids, row in zip(whole, logits, strict=True)}
+    for prompt, reply in zip(prompts[:3], replies, strict=False):
+        ids = torch.tensor([prompt], device=model.device)
+        stock = model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=count,
+            do_sample=False,
+            eos_token_id=list(range(0, 97, 11)),
+            pad_token_id=0,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        assert prompt + reply == stock.sequences[0].tolist()
+        for at, wanted in enumerate(stock.logits):
+            assert (scores[(*prompt, *reply[:at])] - wanted[0]).norm() <= 1e-4 * wanted.norm()
+    assert replies[3] == replies[1]
+    return len(read)
+
+
+def test_sampled_forks_follow_the_stock_distribution_whatever_their_batch(device):
+    model, prompt = family_model("llama", device=device), random_ids(20).tolist()
+    top = LogitsProcessorList([TemperatureLogitsWarper(0.7), TopKLogitsWarper(4)])
+    sampler, decoder = Sampler(top, lambda whole, _: whole[:, -1] < 0, True), decoder_for(model, 7)
+    draws = torch.rand(800, 2, generator=torch.Generator().manual_seed(0), device="cpu")
     with decoder.running():
-        samples = list(decoder.sample(ids, sampler, count=4, on_progress=read.append))
-    assert read == [7, 14, 21, 28, 35, 42, 43, 43, 43, 43]
-    assert len({tuple(sample.tokens.tolist()) for sample in samples}) == 4
-    for tokens, logprobs in samples:
-        logits = model(torch.tensor([ids + tokens.tolist()], device=device)).logits[0, 42:-1] / 0.7
-        torch.testing.assert_close(logprobs, logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0], atol=1e-4, rtol=0)
+        replies = sample_many(decoder, [prompt] * len(draws), sampler, draws)
+        assert sample_many(decoder, [prompt], sampler, draws[5:6]) == replies[5:6]
+
+    def chances(ids):
+        ids = torch.tensor([ids], device=device)
+        found = top(ids, model(ids).logits[:, -1]).softmax(-1)[0].tolist()
+        return {token: chance for token, chance in enumerate(found) if chance}
+
+    wanted = {(x, y): 800 * p * q for x, p in chances(prompt).items() for y, q in chances([*prompt, x]).items()}
+    counts = Counter(map(tuple, replies))
+    assert counts.keys() <= wanted.keys()
+    assert sum((counts[pair] - x) ** 2 / x for pair, x in wanted.items()) < 37.7  # chi-squared, 15 degrees, p = 0.001
 
 
 @pytest.mark.parametrize("family", KINDS)
@@ -95,6 +135,7 @@ def test_the_cache_can_be_offloaded_to_every_tier(device, family, tier, tmp_path
     assert bool(store._disk) == (tier != "host")
     assert_as_stock(model, decoder, [*ids[:67], 1, 2, 3])
     assert decoder.reused > 60
+    assert_forks_as_stock(model, decoder, 70)
 
 
 def follow_ups(model, decoder):
@@ -117,7 +158,8 @@ def on_ranks(device):
         others = ["gpt_oss", "gemma4_text", "llama4_text", "glm_moe_dsa", "falcon_h1"]
         for family in [*KINDS, "qwen4_moe_text"] if ranks.size == 2 else others:
             model = family_model(family, device=device)
-            follow_ups(model, decoder_for(model, 2, ranks=ranks))
+            follow_ups(model, decoder := decoder_for(model, 2, ranks=ranks))
+            assert_forks_as_stock(model, decoder, 21)
         decoder = decoder_for(model := family_model("llama", device=device), 16, TierLimits(0, 0), ranks=ranks)
         assert_as_stock(model, decoder, random_ids(55).tolist())
     return {cache.length for cache, _ in decoder._attention._layers.values()}
@@ -138,6 +180,7 @@ def test_frequencies_that_follow_the_length(rope):
     for length in (8, 30, 50):
         assert_as_stock(model, decoder, ids[:length])
     assert decoder.reused == (30 if is_long else 0)
+    assert assert_forks_as_stock(model, decoder, 20) == 3  # prompts of unequal length are read apart
     if is_long:  # past its threshold, LongRoPE uses the long frequencies for the whole prompt
         with decoder.running():
             decoder.read(ids[:16])
@@ -162,7 +205,7 @@ def test_a_new_token_meets_all_keys_on_the_device_in_one_call(device, room, call
     model = family_model("llama", device=device)
     decoder = decoder_for(model, 6, TierLimits(room, 1e9))
     ids = assert_as_stock(model, decoder, random_ids(70).tolist())
-    with decoder.running(), mock.patch.object(blockwise, "_one_token", side_effect=blockwise._one_token) as kernel:
+    with decoder.running(), mock.patch.object(blockwise, "_few_tokens", side_effect=blockwise._few_tokens) as kernel:
         decoder.step(ids[-1])
     assert kernel.call_count == calls  # kernel calls for two layers of ten pages each
     for length in (60, 30, 5):  # rewind into the pages, and then into the cache's front tensor

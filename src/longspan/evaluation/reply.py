@@ -1,7 +1,7 @@
 """Generates one reply. The engine supplies the logits; transformers chooses each token and decides when to stop."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import StoppingCriteriaList, StopStringCriteria, TextStreamer
 from transformers.generation import BaseStreamer
 
-from longspan.engine.generation.decoder import Sample, Sampler
+from longspan.engine.generation.sampling import Sampler, sample_one
 from longspan.evaluation.loaded import Loaded
 
 
@@ -42,11 +42,12 @@ def reply(
     on_text: Callable[[str], None] = lambda _: None,
     on_progress: Callable[[int], None] = lambda _: None,
     document_end: int = 0,
+    on_tokens: Callable[[list[int]], None] = lambda _: None,
 ) -> Reply:
     """Generate the reply to the prompt `ids`, which must be at least one token under the length limit.
 
     `on_progress` gets the number of prompt tokens read so far. The next question is likely to share the first
-    `document_end` tokens.
+    `document_end` tokens. `on_tokens` gets the finished reply's tokens.
     """
     model, decoder, trained = loaded.lm, loaded.decoder, loaded.trained
     tokenizer, config = trained.blueprint.source.tokenizer, model.generation_config
@@ -56,7 +57,7 @@ def reply(
     arguments = _arguments(sampling, config) | {"max_new_tokens": most, "max_length": None, "stop_strings": None}
     if decoder:
         loop = partial(
-            _decode, partial(decoder.sample, ids, on_progress=on_progress, document_end=document_end), stream
+            _decode, partial(sample_one, decoder, ids, on_progress=on_progress, document_end=document_end), stream
         )
         arguments |= {"use_cache": False, "cache_implementation": None, "custom_generate": loop}
     prompt = torch.tensor([ids], device=trained.blueprint.placement.device)
@@ -69,6 +70,7 @@ def reply(
             **arguments,
         )
     new, (started, first, *_), last = whole[0, len(ids) :].tolist(), stream.times, stream.times[-1]
+    on_tokens(new)
     is_ended = new[-1] in (config.eos_token_id or ())
     return Reply(
         trained.encoder.decode(new[:-1] if is_ended else new),
@@ -91,7 +93,7 @@ def _arguments(sampling: Sampling, config: Any) -> dict[str, Any]:
 
 
 def _decode(
-    sample: Callable[..., Iterator[Sample]],
+    sample: Callable[..., list[int]],
     stream: BaseStreamer,
     _: Any,
     input_ids: Tensor,
@@ -101,9 +103,9 @@ def _decode(
     **__: Any,
 ) -> Tensor:
     """The decoding loop that `generate` calls in place of its own, with its logits processors and stopping criteria."""
-    (found,) = sample(Sampler(logits_processor, stopping_criteria, generation_config.do_sample), on_token=stream.put)
+    found = sample(Sampler(logits_processor, stopping_criteria, generation_config.do_sample), on_token=stream.put)
     stream.end()
-    return torch.cat([input_ids, found.tokens.unsqueeze(0)], 1)
+    return torch.cat([input_ids, input_ids.new_tensor([found])], 1)
 
 
 class _Stream(TextStreamer):

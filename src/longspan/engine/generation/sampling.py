@@ -66,7 +66,9 @@ def sample_many(
             logits = decoder.read(own[0][:shared], on_progress, document_end)
             found = _together(decoder, own, shared, logits, sampler, draws[batch], on_progress)
         else:
-            found = [sample_one(decoder, prompts[at], sampler, on_progress=on_progress, draws=draws[at]) for at in batch]
+            found = [
+                sample_one(decoder, prompts[at], sampler, on_progress=on_progress, draws=draws[at]) for at in batch
+            ]
         for at, reply in zip(batch, found, strict=True):
             replies[at] = reply
     return replies
