@@ -213,6 +213,39 @@ CASES |= {
         "",
         about("Plot: A\nAcres: 40"),
     ),
+    "a passage keeps its facts": (
+        "qwen2_5",
+        QA | {"docs": [{"text": DEED, "year": 2021}]},
+        "",
+        about(f"{DEED}\nyear: 2021"),
+    ),
+    "an empty cell keeps its place": (
+        "qwen2_5",
+        QA | {"context": [["A", "B"], ["", 4]]},
+        "",
+        about("| A | B |\n|  | 4 |"),
+    ),
+    "an answer beside its evidence": (
+        "qwen2_5",
+        {"document": DEED, "question": {"text": ASKED}, "answer": {"context": DEED, "answer": REPLY}},
+        "",
+        about(DEED),
+    ),
+    "results in the order of their calls": (
+        "qwen2_5",
+        {
+            "reasoning": {"effort": "low"},
+            "text": {"format": {"type": "text"}},
+            "input": [
+                ITEMS[0],
+                *(ITEMS[3] | {"call_id": x, "weight": 0} for x in "ab"),
+                *(ITEMS[4] | {"call_id": x, "output": x} for x in "ba"),
+                ITEMS[5],
+            ],
+        },
+        "",
+        [f"a\n</tool_response>\n<tool_response>\nb\n</tool_response>{END}\n{OPENS}⟦{REPLY}{END}⟧"],
+    ),
     "steps that are dropped by name": (
         "qwen2_5",
         QA | {"paragraphs": [{"idx": 0, "paragraph_text": DEED}], "steps": [{"question": "Which?", "answer": "A"}]},

@@ -12,6 +12,7 @@ from pathlib import Path
 import docx
 import fpdf
 import openpyxl
+import pypdfium2
 import pytest
 from docx.oxml import parse_xml
 from docx.oxml.ns import nsdecls
@@ -51,13 +52,14 @@ def as_bytes(book):
     return stream.getvalue()
 
 
-def pdf_of(*pages, password=None):
-    """Each page is a text, or None for a picture that fills the page."""
+def pdf_of(*pages, password=None, stamp=""):
+    """Each page is a text, or None for a picture that fills the page. Every page also gets the `stamp`."""
     pdf = fpdf.FPDF()
     pdf.set_font("helvetica")
     for text in pages:
         pdf.add_page()
         pdf.multi_cell(0, text=text) if text else pdf.image(Image.new("L", (20, 28)), 0, 0, pdf.w, pdf.h)
+        pdf.text(5, 290, stamp)
     if password:
         pdf.set_encryption("owner", password)
     return bytes(pdf.output())
@@ -100,6 +102,46 @@ def test_a_web_page_gives_what_a_browser_shows(tmp_path):
     assert read_text(str(tmp_path / "a.html"), None) == "Café € 5\n\n- b. One\n- c. Two\n\nDeep"
 
 
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [
+        ("10<sup>6</sup> on the 1<sup>st</sup>", "10^6 on the 1st"),
+        ("<header>A</header><nav>B</nav><p style='display: none'>No", "A\n\nB"),
+        ("In<select><option>30<option selected>60</select>days,<input value=Acme>", "In 60 days, Acme"),
+        ("<ol><li value=7>A<li>B</ol>", "- 7. A\n- 8. B"),
+        ("<table><tr><td rowspan=2>A<td>B|C<tr><td>D</table>", "| A | B\\|C |\n| --- | --- |\n|  | D |"),
+    ],
+)
+def test_a_web_page_neither_joins_nor_moves_its_words(tmp_path, page, text):
+    (tmp_path / "a.html").write_text(page)
+    assert read_text(str(tmp_path / "a.html"), None) == text
+
+
+def test_words_superscripts_symbols_and_hidden_text(tmp_path):
+    line = (document := docx.Document()).add_paragraph("non")
+    line.add_run()._r.append(parse_xml(f"<w:noBreakHyphen {nsdecls('w')}/>"))
+    line.add_run("compete ")._r.append(parse_xml(f'<w:sym {nsdecls("w")} w:font="Symbol" w:char="F0A3"/>'))
+    line.add_run("$500")
+    line.add_run("1").font.superscript = line.add_run("Secret").font.hidden = True
+    document.save(tmp_path / "a.docx")
+    assert read_text(str(tmp_path / "a.docx"), None) == "non-compete ≤$500^1"
+
+
+@pytest.mark.parametrize(("shown", "drawn"), [(0, 0), (90, 0), (180, 0), (0, 90), (0, 270), (90, 90)])
+def test_a_turned_pdf_page_is_read_in_order_and_a_superscript_is_marked(tmp_path, shown, drawn):
+    (pdf := fpdf.FPDF()).add_page()
+    pdf.set_font("helvetica")
+    with pdf.rotation(drawn, 100, 100):
+        for number in range(4):
+            pdf.text(60, 80 + 5 * number, f"This is line {number} of the page.")
+    pdf.add_page()
+    pdf.write_html("<p>It costs $500<sup>1</sup> in all.</p>")
+    document = pypdfium2.PdfDocument(bytes(pdf.output()))
+    document[0].set_rotation(shown)
+    document.save(tmp_path / "a.pdf")
+    assert re.findall(r"[\d^]+", read_text(str(tmp_path / "a.pdf"), None)) == [*"0123", "500^1"]
+
+
 def test_a_filled_form_field_is_in_the_text(tmp_path):
     stream = b"BT /F 12 Tf 2 5 Td (Tenant) Tj ET"
     objects = [
@@ -124,6 +166,8 @@ def raw_pdf(objects):
     [
         ("a.pdf", lambda: pdf_of(None, None), "is a scan"),
         ("a.pdf", lambda: pdf_of("One.", "Two.", None), "no text as page 3"),
+        ("a.pdf", lambda: pdf_of("One.", "Two.", None, stamp="Page 7"), "no text as page 3"),
+        ("a.pdf", lambda: pdf_of(None, None, stamp="Filed by the court. " * 7), "is a scan"),
         ("a.pdf", lambda: pdf_of("One.", password="secret"), "is encrypted"),
         ("a.pdf", lambda: pdf_of("One.", "Two.")[:-300], "cut short"),
         ("a.docx", lambda: as_bytes(docx.Document())[:9000], "is damaged"),
@@ -170,6 +214,21 @@ def test_titles_merged_cells_and_other_sheets(load, tmp_path):
     assert [trained(row)[0][:4] for row in (*data.train, *data.validation)] == ["Trai", "Trai", "Test", "Test"]
     assert "A lease.\n\nWhen?" in decoded(data.train[1]) and data.train[1].place.endswith("sheet Train row 5")
     assert trained(load(None, file="a.xlsx", suffix=":Test set").train[0]) == ["Test set<|im_end|>"]
+
+
+def test_sheets_and_documents_are_not_left_out_for_a_word_in_their_name(load, tmp_path):
+    book = workbook()
+    for title in ("Training contracts", "Test"):
+        book.copy_worksheet(book.active).title = title
+    assert len(load(as_bytes(book), file="a.xlsx").train) == 3 * len(FORMATTED)
+    for name in ("2023/report.html", "2024/report.md"):
+        (path := tmp_path / "reports" / name).parent.mkdir(parents=True)
+        path.write_text(name)
+    assert len(load(None, file="reports").train) == 2
+    (tmp_path / "reports/link.txt").symlink_to(tmp_path / "a.xlsx")
+    for read in (lambda: load(None, file="reports"), lambda: read_documents([str(tmp_path / "reports")], None)):
+        with pytest.raises(Refused, match=r"link\.txt is a link to"):
+            read()
 
 
 def zip_bomb(path, original, member):

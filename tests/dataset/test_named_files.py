@@ -54,6 +54,9 @@ TWO = f"# a.md\n\nText of a.md!\n\n# Café lease.txt\n\n{LEASE}"
             {"files": ["2024/terms.txt", "2025/terms.txt"]},
             "# 2024/terms.txt\n\nText of 2024/terms.txt!\n\n# 2025/terms.txt\n\nText of 2025/terms.txt!",
         ),
+        *(({key: "Café lease.txt"}, LEASE) for key in ("Document name", "Contract file")),
+        ({"Document": "Café lease"}, LEASE),
+        ({"file_1": "a.md", "file_2": "Café lease.txt"}, TWO),
         ({"context": "An excerpt.", "file": "elsewhere.pdf"}, "An excerpt."),
     ],
 )
@@ -67,8 +70,9 @@ def test_every_layout_may_name_a_file(load):
     records += [named | chat("Text of a.md!\n\nWho?", "I.")]  # the file only says where the text came from
     assert [decoded(row) for row in load(records).train] == [want] * 4
     assert decoded(load([named], use_chat_template=False, loss_scale="all").train[0]) == "<s>Text of a.md!<|im_end|>"
-    pair = load([named | {"prompt": "Who?", "chosen": "I.", "rejected": "You."}], rlhf_type="dpo").train[0]
-    assert want.startswith(decoded(pair.documents()[0]))
+    pairs = [{"prompt": x, "chosen": "I.", "rejected": "You."} for x in ("Who?", "\n\nHuman: Who?\n\nAssistant:")]
+    pairs += [{"chosen": chat("Who?", "I.")["messages"], "rejected": chat("Who?", "You.")["messages"]}]
+    assert [decoded(x.documents()[0]) for x in load([named | x for x in pairs], rlhf_type="dpo").train] == [want] * 3
 
 
 @pytest.mark.parametrize(
@@ -99,6 +103,29 @@ def test_a_name_that_gives_no_one_file_inside_the_folder_is_refused(load, tmp_pa
     with pytest.raises(Refused, match=f"rows.jsonl line 2 .*{said}"):
         load(records)
     assert len(load(records, strict=False).train) == 1
+
+
+@pytest.mark.parametrize(
+    ("naming", "columns"),
+    [
+        ({"Source": "a.md"}, None),
+        ({"File name": "a.md", "Contract": "Acme MSA"}, None),
+        ({"old": "a.md", "hint": "See clause 4"}, {"old": "context", "hint": "context"}),
+    ],
+)
+def test_a_file_that_would_not_be_read_is_refused(load, naming, columns):
+    with pytest.raises(Refused, match=r"would not be in the prompt|without reading the file") as refusal:
+        load([naming | QA], columns=columns)
+    if remedy := re.search("add --columns '(.*?)'", str(refusal.value)):
+        assert "Text of a.md!" in decoded(load(None, columns=json.loads(remedy[1])).train[0])
+
+
+def test_a_key_that_says_where_the_answer_came_from_adds_nothing(load):
+    records = [
+        {"path": "a.md", "instruction": "Write it.", "output": "Text of a.md!"},
+        QA | {"pdf": False, "files": []},
+    ]
+    assert [decoded(row) for row in load(records).train] == [turns("Write it.", "Text of a.md!"), turns("Who?", "I.")]
 
 
 def test_only_the_user_widens_the_folder(load, tmp_path, monkeypatch):
@@ -177,6 +204,13 @@ def test_a_document_is_tokenised_and_stored_once(load, tmp_path, monkeypatch, op
     assert sum(path.stat().st_size for path in (tmp_path / "cache").rglob("*")) < 4 * 8 * len(rows[0])
     monkeypatch.setattr(tokens, "_SHORTEST", 10**9)
     assert load(None, **options).fingerprint() == rows.fingerprint()
+
+
+def test_a_file_that_chats_name_is_stored_once(load, tmp_path):
+    (tmp_path / "data/long.txt").write_text(" ".join(random.Random(0).choices(WORDS, k=2000)))
+    records = [{"file": "long.txt"} | chat(f"What is item {x}?", "I.") for x in range(30)]
+    rows = load(records, dataset_cache_dir=tmp_path / "cache").train
+    assert sum(path.stat().st_size for path in (tmp_path / "cache").rglob("*")) < 3 * 8 * len(rows[0])
 
 
 @pytest.mark.hub

@@ -72,7 +72,7 @@ def test_every_family_replies_as_stock(device, family):
 
 def assert_forks_as_stock(model, decoder, length=43, count=9):
     """Questions of several lengths on one document. A reply ends at a token that is a multiple of 11."""
-    document, seen, read = random_ids(length).tolist(), [], []
+    document, seen = random_ids(length).tolist(), []
     prompts = [[*document, *tail] for tail in ([5, 6, 7], [5], [9, 8, 7, 6, 5, 4], [5])]
     sampler = Sampler(lambda *x: seen.append(x) or x[1], lambda whole, _: whole[:, -1] % 11 == 0, False)
     with (
@@ -97,7 +97,7 @@ def assert_forks_as_stock(model, decoder, length=43, count=9):
         for at, wanted in enumerate(stock.logits):
             assert (scores[(*prompt, *reply[:at])] - wanted[0]).norm() <= 1e-4 * wanted.norm()
     assert replies[3] == replies[1]
-    return len(read)
+    return read.call_count
 
 
 def test_sampled_forks_follow_the_stock_distribution_whatever_their_batch(device):
@@ -180,7 +180,12 @@ def test_frequencies_that_follow_the_length(rope):
     for length in (8, 30, 50):
         assert_as_stock(model, decoder, ids[:length])
     assert decoder.reused == (30 if is_long else 0)
-    assert assert_forks_as_stock(model, decoder, 20) == 3  # prompts of unequal length are read apart
+    longer = assert_as_stock(model, decoder, [*ids, *ids[:9]])
+    greedy = Sampler(lambda _, logits: logits, lambda whole, _: whole[:, -1] < 0, False)
+    with decoder.running():
+        assert (
+            sample_many(decoder, [longer[:57], *[longer[:59]] * 2], greedy, torch.zeros(3, 6))[1:] == [longer[59:]] * 2
+        )
     if is_long:  # past its threshold, LongRoPE uses the long frequencies for the whole prompt
         with decoder.running():
             decoder.read(ids[:16])

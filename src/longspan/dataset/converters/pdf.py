@@ -23,7 +23,8 @@ from longspan.utils.text import some
 _HEADING = 1.08  # a line is a heading if its font is this many times as large as that of most text
 _CELL_GAP = 0.9  # a gap of this many times the font's size separates two cells of a table. A space is about 0.25
 _PARAGRAPH_GAP = 1.25  # a paragraph begins where two lines are this many times as far apart as is usual on the page
-_STAMP = 100  # a scanned page may have this many characters of real text, such as a stamped number
+# A scanned page may have some real text: a page number, or on every page a stamp of up to this many characters.
+_NUMBER, _STAMP = 20, 300
 _LINE_END_HYPHEN = "\x02"  # PDFium puts this in place of a hyphen and the line break after it
 _WORD = re.compile(r"[^\s\0]+")
 _BULLET = re.compile("^[•◦▪■●○‣\uf0a7\uf0b7] ?")  # the last two are Word's, from its symbol fonts
@@ -77,7 +78,15 @@ def _read_page(document: pypdfium2.PdfDocument, index: int) -> tuple[list[_Line]
     if raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY) == raw.FLATTEN_SUCCESS:  # form fields become text
         page.close()
         page = document[index]
-    lines = list(_lines(page.get_textpage(), index + 1))
+    page.set_rotation(0)  # PDFium orders the text as it is shown, so the page is turned until its text is upright
+    text = page.get_textpage()
+    angles = Counter(
+        round(math.degrees(raw.FPDFText_GetCharAngle(text, at)) / 90) % 4 for at in range(0, text.count_chars(), 7)
+    )
+    if angles and (turns := angles.most_common(1)[0][0]):
+        page.set_rotation(-90 * turns % 360)
+        text = page.get_textpage()
+    lines = list(_lines(text, index + 1))
     bounds = (image.get_bounds() for image in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]))
     covered = sum((right - left) * (top - bottom) for left, bottom, right, top in bounds)
     is_picture = covered > page.get_width() * page.get_height() / 2
@@ -88,7 +97,7 @@ def _read_page(document: pypdfium2.PdfDocument, index: int) -> tuple[list[_Line]
 def _lines(page: pypdfium2.PdfTextPage, number: int) -> Iterator[_Line]:
     text = "".join(chr(raw.FPDFText_GetUnicode(page, at)) for at in range(page.count_chars()))
     sample = range(0, len(text), 7)
-    if len(text) > _STAMP and sum(raw.FPDFText_HasUnicodeMapError(page, at) == 1 for at in sample) > len(sample) / 2:
+    if len(text) > _NUMBER and sum(raw.FPDFText_HasUnicodeMapError(page, at) == 1 for at in sample) > len(sample) / 2:
         raise BadRow(f"has a font on page {number} that does not say which letters it draws. {_REMEDY}")
     for line in re.finditer(r"[^\r\n]+", text):
         if not (words := list(_WORD.finditer(text, *line.span()))):
@@ -97,11 +106,23 @@ def _lines(page: pypdfium2.PdfTextPage, number: int) -> Iterator[_Line]:
         cells, size = list[_Cell](), max(1, min(first_size, last_size))
         for word in words:
             left, right = page.get_charbox(word.start(), loose=True)[0], page.get_charbox(word.end() - 1, loose=True)[2]
+            spelled = _with_superscripts(page, word)
             if cells and left - cells[-1].right < _CELL_GAP * size:
-                cells[-1] = _Cell(f"{cells[-1].text} {word[0]}", cells[-1].left, right)
+                cells[-1] = _Cell(f"{cells[-1].text} {spelled}", cells[-1].left, right)
             else:
-                cells.append(_Cell(word[0], left, right))
+                cells.append(_Cell(spelled, left, right))
         yield _Line(cells, top, bottom, size)
+
+
+def _with_superscripts(page: pypdfium2.PdfTextPage, word: re.Match[str]) -> str:
+    """Write a raised digit after a digit as 10^6. Otherwise an exponent or a footnote's mark would join the number."""
+
+    def marked(digit: re.Match[str]) -> str:
+        at = word.start() + digit.start()
+        (base, size), (own, own_size) = _position(page, at - 1), _position(page, at)
+        return "^" * (own_size < size and own - base > size / 5) + digit[0]
+
+    return re.sub(r"(?<=\d)\d", marked, word[0])
 
 
 def _position(page: pypdfium2.PdfTextPage, at: int) -> tuple[float, int]:
@@ -117,7 +138,7 @@ def _check_not_scanned(sizes: list[int], pictures: tuple[bool, ...]) -> None:
     suspects = [at for at, size in enumerate(sizes) if pictures[at] and size < _STAMP]
     if not any(sizes) or len(suspects) > len(sizes) / 2:
         raise BadRow(f"is a scan: its pages are pictures, and not text. {_REMEDY}")
-    if scanned := [str(at + 1) for at in suspects if not sizes[at]]:
+    if scanned := [str(at + 1) for at in suspects if sizes[at] < _NUMBER]:
         raise BadRow(f"has a scan or a picture with no text as page {some(scanned)}. {_REMEDY}, or remove such pages")
 
 

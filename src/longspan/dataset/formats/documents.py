@@ -81,9 +81,9 @@ def _converted(content: bytes, suffix: str, legacy: str | None, kept_in: Path | 
 
 def _markdown(content: bytes, suffix: str, legacy: str | None) -> str:
     if suffix in WEB:
-        return guard.convert("markdown:read_html", content, legacy).strip()
+        return guard.convert("html:read_html", content, legacy).strip()
     if suffix == ".pdf" or b"%PDF-" in content[:1024]:
         return guard.convert("pdf:read_pdf", content)
-    if not (text := guard.convert("markdown:read_word", content, suffix).strip()):
+    if not (text := guard.convert("word:read_word", content, suffix).strip()):
         raise BadRow("has no text. If its pages are pictures, turn them into text by OCR")
     return text

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
 from longspan.batch.row import BadRow
@@ -87,6 +88,18 @@ def check_is_document(file: File) -> None:
         raise BadRow("is not a document. Save it as PDF, Word, HTML, Markdown or text")
 
 
+def check_inside(found: list[File], folder: Path) -> list[File]:
+    """Refuse a document that is a link to a file elsewhere: a stranger's folder must not bring in the user's files.
+
+    The Hugging Face cache is exempt, where every file is a link into its `blobs` folder.
+    """
+    root = folder.resolve()
+    for file in (file for file in found if file.suffix in DOCUMENTS):
+        if not ((real := file.path.resolve()).is_relative_to(root) or real.parent.name == "blobs"):
+            raise Refused(f"{file.name} is a link to {real}, outside {folder}. Copy the file there, or name it itself.")
+    return found
+
+
 def find_documents(names: Sequence[str]) -> list[File]:
     """Return the documents that the user named on the command line. A folder stands for all documents below it."""
     found = []
@@ -99,7 +112,7 @@ def find_documents(names: Sequence[str]) -> list[File]:
                 raise Refused(f"{name} holds no documents ({', '.join(DOCUMENTS)}). Name the files themselves.")
             if others := [file.path.name for file in inside if file.suffix not in DOCUMENTS]:
                 notify(f"Left out {counted(len(others), 'file')} of {name} (not a document): {some(others)}.")
-            found += documents
+            found += check_inside(documents, path)
         elif path.is_file():
             with _refusing(name):
                 check_is_document(file := File(path, name))

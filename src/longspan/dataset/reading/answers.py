@@ -7,8 +7,11 @@ from longspan.dataset.reading.fields import Fields
 from longspan.dataset.reading.values import are_parts, as_structure, as_text, is_blank, plain_name
 from longspan.utils.notices import notify
 
-# An object's answer is under the first key that ends in one of these words.
-_ENDINGS = ("text", "answer", "response", "value", "spans", "yes_no", "unanswerable")
+# An object's answer is under the first of these keys that it has.
+_NAMES = (
+    *("answer", "answer_text", "free_form_answer", "response", "response_text", "text", "input_text", "value"),
+    *("spans", "extractive_spans", "yes_no", "unanswerable"),
+)
 
 
 def read_answers(fields: Fields, key: str) -> list[str]:
@@ -44,13 +47,18 @@ def _inside(value: Any, fields: Fields, key: str) -> Any:
     if not isinstance(value, dict):
         return value
     named = {plain_name(str(name)): each for name, each in value.items() if each == [] or not is_blank(each)}
-    for ending in _ENDINGS:
-        for name in sorted((name for name in named if name.endswith(ending)), key=len):
-            each = named[name]
-            if (each == [] and name != "text") or (ending == "unanswerable" and each is not True):
-                continue
-            fields.leave(key, {other: x for other, x in named.items() if not other.endswith((*_ENDINGS, "aliases"))})
-            if ending == "unanswerable":
-                return "Unanswerable"
-            return ("Yes" if each else "No") if ending == "yes_no" and isinstance(each, bool) else each
+    for name in (name for name in _NAMES if name in named):
+        each = named[name]
+        is_bare_number = name == "value" and not isinstance(each, str)  # its unit may be under another key
+        if (each == [] and name != "text") or (name == "unanswerable" and each is not True) or is_bare_number:
+            continue
+        fields.leave(key, {other: x for other, x in named.items() if other != name and not _is_variant(other)})
+        if name == "unanswerable":
+            return "Unanswerable"
+        return ("Yes" if each else "No") if name == "yes_no" and isinstance(each, bool) else each
     return value
+
+
+def _is_variant(name: str) -> bool:
+    """Whether a key holds the same answer in other words, as TriviaQA's do."""
+    return name.endswith("aliases") or name.startswith(("normalized_", "matched_"))

@@ -1,7 +1,7 @@
 """Puts the text of the files that a record names into the record, so that any layout can have them as its document."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -15,39 +15,40 @@ from longspan.dataset.reading.columns import DROPPED, Columns
 from longspan.dataset.reading.fields import Fields
 from longspan.dataset.reading.messages import Message, are_turns, read_turns, role_of
 from longspan.dataset.reading.nested import Named, each_question
+from longspan.dataset.reading.prose import strings_in
+from longspan.dataset.reading.traces import transcript_turns
 from longspan.dataset.reading.values import as_structure, as_text, is_blank, is_media, names_file
-from longspan.dataset.sources.named import DocumentFolder, Missing
+from longspan.dataset.sources.named import DocumentFolder, Missing, allowed_folder
 from longspan.options.schema import DataOptions
 from longspan.utils.errors import Refused
 from longspan.utils.notices import collected
 
-_COPY = 0.8  # a conversation that has this share of a file's distinct words already holds that file
 _ASKED = {*keys.QUESTIONS, *keys.ANSWERS, *keys.PAIRED}
+_FILE_WORDS = {"file", "files", "filename", "document", "doc", "contract", "pdf", "attachment"}  # as in "Contract file"
+_TITLED = ("document", "doc", "contract", "report")  # keys whose cell may be a file's name without its extension
+_SHORTEST_EXCERPT = 200  # characters. A shorter text beside a file may be only the document's title
 
 
 def name_files(files: Sequence[File], options: DataOptions, most: int = 1000) -> bool:
     """Whether the rows in these files name documents. Only the first `most` rows of each file are looked at."""
     columns = Columns(options.columns)
-
-    def records() -> Iterator[Named]:
+    with collected(), suppress(Refused):  # reading the rows gives these notices and errors in their turn
         for file in files:
+            folder = DocumentFolder(allowed_folder(file, options), options)
             for record in islice(read_records(file, options.dataset_encoding, columns.is_known), most):
                 with suppress(BadRow):
-                    yield from each_question(Named(*columns.apply(record.read())), columns)
-
-    with collected(), suppress(Refused):  # reading the rows gives these notices and errors in their turn
-        return any(
-            key not in keys.CORPUS or x.given.keys() & _ASKED for x in records() for key in _naming_keys(x.given)
-        )
+                    for given, _ in each_question(Named(*columns.apply(record.read())), columns):
+                        if any(key not in keys.CORPUS or given.keys() & _ASKED for key in _naming_keys(given, folder)):
+                            return True
     return False
 
 
-def with_documents(named: Named, folder: DocumentFolder) -> tuple[Named, int]:
-    """Return the record with its files' text in place of their names, and the length of that text."""
+def with_documents(named: Named, folder: DocumentFolder) -> tuple[Named, str]:
+    """Return the record with its files' text in place of their names, and that text."""
     given, fields = named.given, Fields(*named)
-    if not (naming := _naming_keys(given)):
-        _check_no_name_is_lost(fields)
-        return named, 0
+    if not (naming := _naming_keys(given, folder)):
+        _check_no_file_is_lost(fields, folder)
+        return named, ""
     paths = {}
     for key in naming:
         for name in _names(given[key], fields.name(key), folder):
@@ -57,38 +58,70 @@ def with_documents(named: Named, folder: DocumentFolder) -> tuple[Named, int]:
             except BadRow as error:
                 is_missing = isinstance(error, Missing)
                 if is_missing and key in keys.CORPUS and given.keys().isdisjoint(_ASKED):
-                    return named, 0  # a corpus may have a text that only looks like a file's name
+                    return named, ""  # a corpus may have a text that only looks like a file's name
                 drop = f". If the row does not need it, drop it with {fields.flag({key: DROPPED})}" * is_missing
                 raise BadRow(f"names {name[:200]} in `{fields.name(key)}`, which {error}{drop}") from None
     document, rest = under_names(list(paths.items())), {key: x for key, x in given.items() if key not in naming}
-    if turns := _turns_key(rest):
-        return named._replace(given=rest | {turns: _before_question(document, read_turns(rest[turns], turns))}), len(
-            document
-        )
-    return Named(rest | {"document": document}, named.spelled | {"document": fields.name(naming[0])}), len(document)
+    if naming[0] not in keys.DOCUMENTS and _holds(rest, document):  # the key only says where that text came from
+        return named, ""
+    if chats := _chats(rest):
+        return named._replace(given=rest | {key: _before_question(document, x) for key, x in chats.items()}), document
+    return Named(rest | {"document": document}, named.spelled | {"document": fields.name(naming[0])}), document
 
 
-def _naming_keys(given: dict[str, Any]) -> list[str]:
+def _naming_keys(given: dict[str, Any], folder: DocumentFolder) -> list[str]:
     """Return the keys whose files are the record's document.
 
     If the record has a document of its own, a key such as `path` only says where that came from.
     """
+    own = _own_documents(given)
+    if "input_ids" in given or not all(_is_name(key, given[key], folder) for key in own):
+        return []
+    return own or [key for key, value in given.items() if _is_file_key(key, value)]
+
+
+def _own_documents(given: dict[str, Any]) -> list[str]:
     is_asked = any(key in given for key in keys.QUESTIONS if key != "instruction")
-    own = [
+    return [
         key for key, x in given.items() if (key in keys.DOCUMENTS or (key == "input" and is_asked)) and not is_blank(x)
     ]
-    if "input_ids" in given or not all(names_file(given[key]) for key in own):
-        return []
-    return own or [key for key, x in given.items() if key in keys.FILES and not is_blank(x) and not is_media(key, x)]
 
 
-def _check_no_name_is_lost(fields: Fields) -> None:
-    lost = next((key for key in fields.given if key in keys.FILES and is_blank(fields.given[key])), None)
-    if lost and not fields.has({*keys.DOCUMENTS, *keys.TURNS, *keys.FILES, "input_ids"}):
+def _is_name(key: str, value: Any, folder: DocumentFolder) -> bool:
+    is_title = key in _TITLED and isinstance(value, str) and bool(re.fullmatch(r"[^\n]{0,199}[^\n.?!]", value))
+    return names_file(value) or (is_title and folder.version(value.strip()) is not None)
+
+
+def _is_file_key(key: str, value: Any) -> bool:
+    if not isinstance(value, str | list) or is_blank(value) or is_media(key, value):
+        return False
+    return key in keys.FILES or (not _FILE_WORDS.isdisjoint(re.findall("[a-z]+", key)) and names_file(value))
+
+
+def _check_no_file_is_lost(fields: Fields, folder: DocumentFolder) -> None:
+    """Refuse a question without a document of any length, if the record has a file that seems to be meant as one."""
+    given, own = fields.given, _own_documents(fields.given)
+    if given.keys().isdisjoint(_ASKED) or fields.has(("input_ids", *keys.TURNS)):
+        return
+    if not own and (lost := next((key for key in keys.FILES if given.get(key, 0) in ("", None)), None)):
         raise BadRow(
             f"has an empty `{fields.name(lost)}`, so the model would have to answer without a document. "
             f"Name the file in every row, or if no row needs one drop it with {fields.flag({lost: DROPPED})}"
         )
+    if folder.options.ignore_unused_text or any(len(str(given[key])) >= _SHORTEST_EXCERPT for key in own):
+        return
+    for key, value in fields.left.items():
+        if (
+            key not in (*_ASKED, *own, "input")
+            and isinstance(value, str)
+            and names_file(value)
+            and folder.version(value)
+        ):
+            as_file = fields.flag({key: "file"} | dict.fromkeys(own, DROPPED))
+            raise BadRow(
+                f"has {fields.shown(key)}, a document that would not be in the prompt. To put it there, add {as_file}. "
+                f"If it only says where the row came from, drop it with {fields.flag({key: DROPPED})}"
+            )
 
 
 def _names(value: Any, key: str, folder: DocumentFolder) -> list[str]:
@@ -100,18 +133,24 @@ def _names(value: Any, key: str, folder: DocumentFolder) -> list[str]:
     return [whole] if len(parts) < 2 or folder.version(whole) else parts
 
 
-def _turns_key(given: dict[str, Any]) -> str | None:
-    return next((key for key in (*keys.TURNS, *keys.QUESTIONS, "input") if are_turns(given.get(key))), None)
+def _holds(given: dict[str, Any], document: str) -> bool:
+    """Whether the record already has the document's words, in its prompt or as its answer."""
+    texts = [text for text in strings_in(given) if len(text) > len(document) / 2]
+    return bool(texts) and any(" ".join(document.split()) in " ".join(text.split()) for text in texts)
+
+
+def _chats(given: dict[str, Any]) -> dict[str, list[Message]]:
+    """Return the turns under each key that holds a conversation from its beginning."""
+    found: dict[str, list[Message]] = {}
+    for key in given.keys() & {*keys.TURNS, *keys.QUESTIONS, *keys.PAIRED, "input"}:
+        value = given[key]
+        turns = read_turns(value, key) if are_turns(value) else transcript_turns(value, key in keys.QUESTIONS)
+        found |= {key: turns} if any(role_of(turn) == "user" for turn in turns) else {}
+    return found
 
 
 def _before_question(document: str, turns: list[Message]) -> list[Message]:
-    """Put the document before the first user message, unless the conversation already holds its text."""
-    words = set(re.findall(r"\w+", document[: 2**14]))
-    prompts = " ".join(str(turn.get("content")) for turn in turns if role_of(turn) != "assistant")
-    if len(prompts) > len(document) / 2 and len(words & set(re.findall(r"\w+", prompts))) >= _COPY * len(words):
-        return turns
-    if (at := next((at for at, turn in enumerate(turns) if role_of(turn) == "user"), None)) is None:
-        raise BadRow("names a file, and has no user message to put it in. Add the question")
+    at = next(at for at, turn in enumerate(turns) if role_of(turn) == "user")
     content, first = turns[at].get("content"), f"{document}\n\n"
     joined = [first, *content] if isinstance(content, list) else first + as_text(content, f"message {at + 1}")
     return [*turns[:at], turns[at] | {"content": joined}, *turns[at + 1 :]]

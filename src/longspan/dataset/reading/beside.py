@@ -75,7 +75,10 @@ def _with_reasoning(fields: Fields, turns: list[Message]) -> list[Message]:
 
 
 def _is_switch(value: Any) -> bool:
-    return isinstance(value, int | float) or (isinstance(value, str) and value.strip().lower() in _SWITCHES)
+    is_setting = isinstance(value, dict) and not value.keys().isdisjoint(("effort", "budget_tokens"))
+    return (
+        isinstance(value, int | float) or is_setting or (isinstance(value, str) and value.strip().lower() in _SWITCHES)
+    )
 
 
 def _variables(fields: Fields) -> dict[str, Any]:

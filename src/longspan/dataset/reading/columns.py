@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from longspan.batch.row import BadRow
-from longspan.dataset.reading.keys import BESIDE_INSTRUCTION, KNOWN, TURNS
+from longspan.dataset.reading.keys import BESIDE_INSTRUCTION, DOCUMENTS, FILES, KNOWN, TURNS
 from longspan.dataset.reading.prose import as_document
-from longspan.dataset.reading.values import is_blank, is_empty, plain_name
+from longspan.dataset.reading.values import is_blank, is_empty, names_file, plain_name
 from longspan.utils.errors import Refused
 from longspan.utils.text import did_you_mean, some
 
@@ -70,8 +70,7 @@ class Columns:
         for target in self.targets - self._texts.keys():
             if found := [name for name, new in self._renames.items() if new == target and name in record]:
                 filled = [name for name in found if not is_empty(record[name])] or found[:1]
-                texts = (as_document(record[name], f"`{spelled[name]}`") for name in filled)
-                made[target] = record[filled[0]] if len(filled) == 1 else "\n\n".join(texts)
+                made[target] = _joined({spelled[name]: record[name] for name in filled}, target)
                 joined += found if len(found) > 1 else []
         for target, text in self._texts.items():
             if any(plain_name(field) in record for field in _FIELD.findall(text)):
@@ -82,11 +81,26 @@ class Columns:
             raise BadRow(
                 f"has an empty `{spelled[blank]}`, which --columns needs. Fill it in, or leave that column out"
             )
-        kept = {name: value for name, value in record.items() if name not in self.sources}
+        # A file that a template mentions by name is still the row's document.
+        used = self.sources - (set(FILES) - self._renames.keys())
+        kept = {name: value for name, value in record.items() if name not in used}
         if taken := next((name for name in made if not is_empty(kept.get(name))), None):
             raise BadRow(f'has its own `{spelled[taken]}`, which --columns would replace. Add "{taken}": "{DROPPED}"')
         renamed = {new: spelled[old] for old, new in self._renames.items() if old in record and old not in joined}
         return _in_usual_form(kept | made, spelled | {new: old for new, old in renamed.items() if new in made})
+
+
+def _joined(columns: dict[str, Any], role: str) -> Any:
+    values = list(columns.values())
+    files = [name for name, value in columns.items() if role in FILES or (role in DOCUMENTS and names_file(value))]
+    if len(values) == 1 or len(files) == len(values):
+        return values[0] if len(values) == 1 else values
+    if files and len(str(max(values, key=lambda x: len(str(x))))) < 200:  # beside a long text, the name is its heading
+        raise BadRow(
+            f"has a file's name in `{files[0]}`, which --columns would join to other text without reading the file. "
+            "Give that column the role `file`, and join the other to the question"
+        )
+    return "\n\n".join(as_document(value, f"`{name}`") for name, value in columns.items())
 
 
 def _pulled_out(value: Any, path: list[str]) -> tuple[Any, Any]:
@@ -105,6 +119,8 @@ def _pulled_out(value: Any, path: list[str]) -> tuple[Any, Any]:
 
 def _in_usual_form(record: dict[str, Any], spelled: dict[str, str]) -> tuple[dict[str, Any], dict[str, str]]:
     """Read `question_text` as `question`, and a request such as {"input": {"messages": [...]}} as the record itself."""
+    if isinstance(record.get("text"), dict) and record["text"].keys() <= {"format", "verbosity"}:  # OpenAI's settings
+        record = {key: value for key, value in record.items() if key != "text"}
     requests = [key for key, x in record.items() if isinstance(x, dict) and not x.keys().isdisjoint(TURNS)]
     if len(requests) == 1 and record.keys().isdisjoint(inner := record[requests[0]]):
         spelled = spelled | {key: f"{spelled.get(requests[0], requests[0])}.{key}" for key in inner}

@@ -73,6 +73,9 @@ class Fields:
         value = self.take(key)
         if self.is_called(key, keys.DOCUMENT_LISTS):
             value = as_structure(value)
+        if key in keys.QUESTIONS and isinstance(value, dict) and "text" in value:
+            self.leave(key, {name: each for name, each in value.items() if name != "text"})
+            value = value["text"]
         is_texts = isinstance(value, list) and all(isinstance(part, str) for part in value)
         return (as_document if is_texts or key in (*keys.DOCUMENTS, "input") else as_text)(value, f"`{self.name(key)}`")
 
@@ -124,10 +127,12 @@ class Fields:
                     )
         for key, value in [*self.left.items(), *self._inner]:
             if text := lost_text(key, value, kept):
+                remedy = f"Give it a role (context, question, answer or reasoning) as in {self.flag({key: 'context'})}"
+                if not set(self.taken).isdisjoint(keys.TURNS):
+                    remedy = "Move it into a message"
                 self.clues.lost_text = (
-                    f"has text in `{self.name(key)}` ({preview(text)}), {row}. Give it a role (context, question, "
-                    f"answer or reasoning) as in {self.flag({key: 'context'})}, "
-                    f"or drop it with {self.flag({key: DROPPED})}"
+                    f"has text in `{self.name(key)}` ({preview(text)}), {row}. "
+                    f"{remedy}, or drop it with {self.flag({key: DROPPED})}"
                 )
                 return
 

@@ -54,6 +54,8 @@ def _with_abstract(present: dict[str, Any], used: list[str]) -> dict[str, Any]:
     """Beside a list of questions, a paper's abstract is no answer. It opens the document, after the title."""
     if "abstract" in used or "abstract" not in present:
         return present
+    if present.keys().isdisjoint(keys.DOCUMENTS) and not present.keys().isdisjoint(keys.FILES):  # the file has it
+        return {"abstract_of_the_file" if key == "abstract" else key: value for key, value in present.items()}
     parts = [key for key in ("title", "abstract", *keys.DOCUMENTS) if key in present and key not in used]
     document = "\n\n".join(as_document(present[key], f"`{key}`") for key in parts)
     return {key: value for key, value in present.items() if key not in parts} | {"document": document}

@@ -6,7 +6,6 @@ from typing import Any
 
 from longspan.batch.row import BadRow
 from longspan.dataset.reading import keys
-from longspan.dataset.reading.marks import as_number
 from longspan.dataset.reading.values import are_parts, as_structure, as_text, is_blank, plain_name, rows_of
 
 _WORD = re.compile(r"[\u3040-\u9fff]{1,2}|[^\s\u3040-\u9fff]+")  # Chinese and Japanese have no spaces
@@ -27,7 +26,21 @@ _BODIES = {
     "utterance",
 }
 _HEADINGS = {"title", "heading", "name", "sections"}
-_BOOKKEEPING = {"id", "idx", "index", "docid", "uid", "pid", "score", "rank", "type"}
+_BOOKKEEPING = {
+    "id",
+    "idx",
+    "index",
+    "docid",
+    "uid",
+    "pid",
+    "score",
+    "rank",
+    "type",
+    "start",
+    "end",
+    "offset",
+    "tokens",
+}
 _SPEAKERS = ("speaker", "role")
 
 
@@ -51,14 +64,23 @@ def _flat(value: Any, between: str) -> str:
         return _flat(rows, between) if is_columns and (rows := rows_of(value)) is not value else _flat_object(value)
     if not isinstance(value, list):
         return "" if is_blank(value) else as_text(value, "a document")
+    if _is_table(value):
+        return "\n".join(f"| {' | '.join(_flat(cell, ' ') for cell in row)} |" for row in value)
     parts = list(filter(None, (_flat(each, "\n") for each in value)))
     if between == "\n" and all(isinstance(each, str) for each in value) and all(x[0] == " " for x in parts[1:]):
         return "".join(parts)  # sentences that each keep the space before them
     return between.join(parts)
 
 
+def _is_table(rows: list[Any]) -> bool:
+    """Whether the rows are equally long lists of cells. Lists of sentences are paragraphs."""
+    if len(rows) < 2 or not all(isinstance(row, list) and len(row) == len(rows[0]) > 1 for row in rows):
+        return False
+    return not any(isinstance(x, dict | list) or str(x).endswith(_SENTENCE_ENDS) for x in rows[0])
+
+
 def _flat_object(value: dict[Any, Any]) -> str:
-    """A passage's flags and numbers are left out. An object with no body of text, such as a table's row, keeps all."""
+    """A passage's ids, scores and flags are left out. An object with no body, such as a table's row, keeps all."""
     is_passage = any(_kind(key) in _BODIES for key in value)
     speaker = next((key for key in value if _kind(key) in _SPEAKERS and is_passage), None)
     headings, lines = list[str](), list[str]()
@@ -68,7 +90,7 @@ def _flat_object(value: dict[Any, Any]) -> str:
             lines.append(f"{_flat(value[speaker], ' ')}: {text}" if speaker and text else text)
         elif kind in _HEADINGS and is_passage:
             (headings if isinstance(each, str) else lines).append(text)
-        elif text and key != speaker and not (is_passage and (kind in _BOOKKEEPING or as_number(each) is not None)):
+        elif text and key != speaker and not (is_passage and (kind in _BOOKKEEPING or isinstance(each, bool))):
             lines.append(f"{key}: {text}")
     return "\n".join(filter(None, headings + lines))
 

@@ -15,6 +15,7 @@ from longspan.dataset.reading.attached import name_files, with_documents
 from longspan.dataset.reading.clues import Clues
 from longspan.dataset.reading.columns import Columns
 from longspan.dataset.reading.layouts import LeftOut, Reading, read_example
+from longspan.dataset.reading.messages import Conversation
 from longspan.dataset.reading.nested import Named, each_question
 from longspan.dataset.reading.values import is_empty
 from longspan.dataset.sources.code_base import CodeBase, is_joined, joined_record
@@ -179,8 +180,16 @@ def _reading(
 ) -> tuple[Reading | BadRow | None, int]:
     """Return what `Found.reading` holds, and the number of characters of the documents that the record names."""
     try:
-        (given, spelled), size = with_documents(named, folder)
-        return read(completed(given), spelled), size
+        (given, spelled), document = with_documents(named, folder)
+        reading = read(completed(given), spelled)
+        if document and isinstance(reading.example, Conversation):
+            example, *replies = (
+                each._replace(document=document) if isinstance(each, Conversation) else each
+                for each in (reading.example, *reading.replies)
+            )
+            assert example
+            reading = reading._replace(example=example, replies=replies)
+        return reading, len(document)
     except LeftOut as why:
         notify(str(why))
         return None, 0

@@ -1,8 +1,11 @@
 """Rewrites other records of a conversation as chat messages: Anthropic's parts, OpenAI Responses items, transcripts."""
 
 import re
+from itertools import groupby
 from typing import Any
 
+from longspan.batch.row import BadRow
+from longspan.dataset.reading import keys
 from longspan.dataset.reading.values import are_parts, as_structure, as_text
 
 Message = dict[str, Any]
@@ -42,19 +45,31 @@ def as_messages(turns: list[Message]) -> list[Message]:
     names: dict[str, Any] = {}  # each called tool's name, by the call's id: some templates print it with the result
     was_item = False
     for turn in turns:
-        for message in [_from_item(turn, names)] if is_item(turn) else _from_parts(turn, names):
+        for message in [_from_item(turn, names) | _marks(turn)] if is_item(turn) else _from_parts(turn, names):
             if was_item and is_item(turn) and _goes_on(messages[-1], message):
                 for key in ("content", "tool_calls"):
                     message |= {key: both} if (both := _listed(messages[-1], key) + _listed(message, key)) else {}
                 message = messages.pop() | message
             messages.append(message)
         was_item = is_item(turn)
-    return messages
+    return _in_order_of_calls(messages, list(names)) if names else messages
+
+
+def _in_order_of_calls(messages: list[Message], calls: list[str]) -> list[Message]:
+    """Results may arrive in any order, but a template that prints no ids pairs them with the calls by position."""
+    places, ordered = {call: at for at, call in enumerate(calls)}, list[Message]()
+    for _, run in groupby(messages, lambda x: x.get("role") == "tool" and str(x.get("tool_call_id")) in places):
+        ordered += sorted(run, key=lambda x: places.get(str(x.get("tool_call_id")), 0))
+    return ordered
 
 
 def _goes_on(last: Message, message: Message) -> bool:
-    """One reply is several items: its reasoning, its text and each call."""
-    return last.get("role") == message.get("role") == "assistant"
+    """One reply is several items: its reasoning, its text and each call. Items with other masks are joined later."""
+    return last.get("role") == message.get("role") == "assistant" and _marks(last) == _marks(message)
+
+
+def _marks(given: Message) -> Message:
+    return {key: value for key, value in given.items() if key in keys.WEIGHTS or "mask" in key}
 
 
 def _listed(message: Message, key: str) -> list[Any]:
@@ -85,6 +100,8 @@ def _from_parts(turn: Message, names: dict[str, Any]) -> list[Message]:
     for part in parts:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind == "tool_use":
+            if _marks(part):
+                raise BadRow("has a mask on a `tool_use` part. Put it on the whole message, or on the other parts")
             calls.append(_call(part.get("id"), part.get("name"), part.get("input"), names))
         elif kind == "tool_result":
             results.append(_result(part.get("tool_use_id"), part.get("content") or "", names))
@@ -100,4 +117,6 @@ def _call(call: Any, name: Any, arguments: Any, names: dict[str, Any]) -> Messag
 
 
 def _result(call: Any, content: Any, names: dict[str, Any]) -> Message:
+    if are_parts(content):
+        content = "\n".join(as_text([part], "a tool's result") for part in content)
     return {"role": "tool", "content": content, "tool_call_id": call, "name": names.get(str(call))}

@@ -28,6 +28,7 @@ _MEDIA_KEY = re.compile(
 _MEDIA_FILE = "png|jpe?g|gif|webp|bmp|tiff?|heic|mp[34]|mov|avi|mkv|webm|wav|flac|ogg|m4a"
 _TEXT_FILE = "pdf|docx?|odt|rtf|txt|md|markdown|html?|epub|pptx?|xlsx?|eml"
 _MOST_WORDS = 10  # in a file name. A longer text is a sentence that happens to end in a file name
+_MOST_WORDS_OF_DOCUMENT = 40  # a contract's file may be named after its date, its kind and both parties
 
 
 def is_empty(value: Any) -> bool:
@@ -106,7 +107,7 @@ def is_media(key: str, value: Any) -> bool:
 
 def names_file(value: Any) -> bool:
     """Whether the value is only the name of a document's file, or a list of such names."""
-    return _names_file(value, _TEXT_FILE)
+    return _names_file(value, _TEXT_FILE, _MOST_WORDS_OF_DOCUMENT)
 
 
 def names_document(value: Any) -> bool:
@@ -115,11 +116,11 @@ def names_document(value: Any) -> bool:
     return bool(is_address) or _names_file(value, f"{_TEXT_FILE}|{_MEDIA_FILE}")
 
 
-def _names_file(value: Any, endings: str) -> bool:
+def _names_file(value: Any, endings: str, most_words: int = _MOST_WORDS) -> bool:
     if isinstance(value := as_structure(value), list):
-        return bool(value) and all(isinstance(each, str) and _names_file(each, endings) for each in value)
+        return bool(value) and all(isinstance(each, str) and _names_file(each, endings, most_words) for each in value)
     found = isinstance(value, str) and re.fullmatch(rf"\s*(.{{1,400}}\.({endings}))\s*", value, re.IGNORECASE)
-    return bool(found and len(found[1].split()) <= _MOST_WORDS)
+    return bool(found and len(found[1].split()) <= most_words)
 
 
 def _is_number_or_switch(cell: str) -> bool:

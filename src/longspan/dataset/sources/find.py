@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from longspan.dataset.formats.documents import DOCUMENTS, TEXT
 from longspan.dataset.formats.files import COMPRESSED, File, is_hidden
-from longspan.dataset.formats.read import SUFFIXES, check_format
+from longspan.dataset.formats.read import SUFFIXES, check_format, check_inside
 from longspan.dataset.formats.workbooks import WORKBOOKS, sheets_of
 from longspan.dataset.reading.attached import name_files
 from longspan.dataset.reading.columns import Columns
@@ -25,6 +25,7 @@ from longspan.utils.text import counted, some
 
 _HUB_ID = re.compile(r"[\w][\w.-]*(/[\w][\w.-]*)?")
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(chain(*SPLITS.values()))})(?:ing|uation|set|data)?(?![a-z])")
+_SPLIT_TITLE = re.compile(rf"{_SPLIT_WORD.pattern}[ _-]*(set|data|rows|questions|[0-9]*)")
 _ABOUT = ("readme", "license")
 _METADATA = ("state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 
@@ -92,7 +93,7 @@ def _files(name: Name, split: str, options: DatasetOptions) -> list[File]:
         elif match == path or "**" not in name.place:  # a ** pattern already lists the folder's files
             inside = sorted(_walk(match, frozenset()))
             files = [file for x in inside for file in _members(File(x, str(x)))]
-            found += _data_among(files, str(match), split, options)
+            found += check_inside(_data_among(files, str(match), split, options), match)
     return found
 
 
@@ -140,7 +141,8 @@ def _sheets(file: File, named: str | None, split: str, options: DatasetOptions) 
         raise Refused(f"{file.name} has no visible sheet {named} with rows. It has {some([*sheets], 20) or 'none'}.")
     known = {title: sheet.header(is_known)[1] for title, sheet in sheets.items()}
     titles = [title for title in sheets if known[title] == max(known.values())]
-    labels = [title.lower() for title in titles]
+    labels = [x.lower() if _SPLIT_TITLE.fullmatch(x.lower()) else "" for x in titles]
+    labels = labels if all(labels) else [""] * len(labels)  # sheets called "Leases" and "Test" are not splits
     titles = [named] if named else _of_split(titles, labels, split, file.name) if len(titles) > 1 else titles
     if not named and (left := [title for title in sheets if title not in titles]):
         notify(f"Left out {counted(len(left), 'sheet')} of {file.name} (no {split} rows): {some(left)}.")
@@ -191,8 +193,8 @@ def _data_among(files: Sequence[File], folder: str, split: str, options: Dataset
             f"{folder} holds no data files ({', '.join(SUFFIXES)}). Name other files by a pattern: '**/*.py'."
         )
     if are_documents:  # a text file with the name of a PDF or Word file is that document, already converted
-        texts = {PurePosixPath(file.name).stem for file in readable if file.suffix in TEXT}
-        kept = [file for file in readable if file.suffix in TEXT or PurePosixPath(file.name).stem not in texts]
+        texts = {PurePosixPath(file.name).with_suffix("") for file in readable if file.suffix in TEXT}
+        kept = [x for x in readable if x.suffix in TEXT or PurePosixPath(x.name).with_suffix("") not in texts]
         readable = leave_out(readable, kept, "also there as text")
     else:
         readable = leave_out(readable, [file for file in readable if file not in about], "about the data")

@@ -42,7 +42,7 @@ class DocumentFolder:
     """The documents below one folder. Every `BadRow` from here continues the words "names X, which"."""
 
     def __init__(self, root: Path | None, options: DataOptions) -> None:
-        self.root, self._options = root, options
+        self.root, self.options = root, options
         self.found: dict[str, Path | None] = {}  # each name that was looked up, and its file if it has one
         self._digests: dict[Path, str] = {}
         self._unreadable: dict[Path, str] = {}  # so that a bad file with 1,000 questions is tried once
@@ -117,7 +117,7 @@ class DocumentFolder:
         return listing
 
     def _read(self, path: Path) -> str:
-        options, before = self._options, self._digests.get(path) or _digest(path)
+        options, before = self.options, self._digests.get(path) or _digest(path)
         self._digests[path], kept_in = before, cache_folder(options.dataset_cache_dir) / CONVERTED
         text = document_text(File(path, str(path)), options.dataset_encoding, kept_in)
         if _digest(path) != before:

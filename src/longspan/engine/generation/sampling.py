@@ -13,7 +13,7 @@ from longspan.engine.generation.decoder import Decoder
 _LONGEST_TAIL = 64  # prompts form a batch if each has at most this many tokens after what they share
 MOST_FORKS = 16  # each fork has its own recurrent state, which is about 50 MiB for a 9B model
 
-Prompt = Sequence[int]
+Prompt = list[int]
 Report = Callable[[int], None]
 
 
@@ -53,8 +53,8 @@ def sample_many(
 ) -> list[list[int]]:
     """Return a reply to each prompt. Repeat a prompt to get several replies to it.
 
-    `draws` is [prompts, the most tokens in a reply], with uniform random numbers that choose the tokens. So a reply does
-    not depend on which others are in its batch. `on_progress` gets the number of tokens of the present text so far.
+    `draws` is [prompts, the most tokens in a reply], with uniform random numbers that choose the tokens. So a reply
+    does not depend on the others in its batch. `on_progress` gets the number of tokens of the present text so far.
     """
     replies: list[list[int]] = [[] for _ in prompts]
     batches = list(batches_of(prompts, decoder.steady_length))

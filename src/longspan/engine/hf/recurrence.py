@@ -85,7 +85,7 @@ def mix(
 def mix_each(
     mixer: nn.Module, forward: Callable[..., Tensor], states: State, hidden: Tensor, *ids: Tensor
 ) -> tuple[Tensor, State]:
-    """Advance several replies by one token each. `hidden` is [1, replies, hidden], and each state has a row for each."""
+    """Advance several replies by one token each. `hidden` is [1, replies, hidden], and a state has a row for each."""
     output, after = _advance(mixer, forward, [x.transpose(0, 1) for x in (hidden, *ids)], states, is_batch=True)
     return output.transpose(0, 1), after
 
