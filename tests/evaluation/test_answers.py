@@ -55,6 +55,7 @@ def test_each_kind_of_row_gets_the_scores_that_fit_it(run):
     replies = ["It is in Rome.", "A guess: (B)", '{"arguments": {"to": "Ann", "sum": 4}, "name": "pay"}', "word " * 10]
     found = run(replies, rows, chat_template=FOLDER / "qwen2_5.jinja")["answers"]
     mains = [(row["main_metric"], row["main_score"]) for row in found["replies"]]
+    assert found["replies"][0]["question"] == "Where?\nA. Paris\nB. Rome"
     assert mains == [("choice", 1), ("choice", 0), ("tool_calls", 1), ("rouge_l", 0.5)]
     assert (found["main_metric"], found["main_score"], found["choice"], found["rouge_l"]) == ("mixed", 0.625, 0.5, 0.5)
 
@@ -80,7 +81,8 @@ def test_functions_get_what_trl_gives_a_reward(run, tmp_path):
         return [len(ids) for ids in completion_ids]
 
     metrics = [length, f"{tmp_path}/mine.py:on_topic", "rouge_l"]
-    found = run(["$5", "Soon."], [FEE, {"prompt": "When?", "completion": "Soon"}], metrics=metrics)["answers"]
+    nested = {"document": FEE["document"], "qas": [{key: FEE[key] for key in ("question", "answer", "topic")}]}
+    found = run(["$5", "Soon."], [nested, {"prompt": "When?", "completion": "Soon"}], metrics=metrics)["answers"]
     assert (found["main_metric"], found["main_score"], found["on_topic"], found["rouge_l"]) == ("length", 4.5, 0.5, 0.5)
     assert found["answer_match"] == 0.5 and "on_topic" not in found["replies"][1]
     assert calls[0] == (

@@ -49,5 +49,5 @@ def test_rows_share_a_document_by_their_record_or_by_their_text_but_not_by_a_sys
     system, one, two, three = (random_ids(length, seed=length).numpy() for length in (150, 300, 301, 302))
     asked = [random_ids(9, seed=seed).numpy() for seed in range(7)]
     prompts = [(one, asked[0]), (one, asked[1]), (asked[2], two), (asked[3], two), (three,), (asked[5],), (asked[6],)]
-    rows = zip("abcdeff", (np.concatenate([system, *parts]) for parts in prompts), strict=True)
-    assert document_numbers(rows) == [0, 0, 1, 1, 2, 3, 3]
+    rows = zip("abcdeffg", (np.concatenate([system, *parts]) for parts in [*prompts, prompts[-1]]), strict=True)
+    assert document_numbers(rows) == [0, 0, 1, 1, 2, 3, 3, 3]

@@ -90,6 +90,7 @@ def test_generated_needles_run_through_the_model(model_folder, tmp_path):
         ({"needle_depths": [50]}, "less than or equal to 1"),
         ({"haystack": __file__, "needle_lengths": [90000], "rope_scaling": "yarn", "max_model_len": 99000}, "too few"),
         ({"compare": "base"}, "needs an adapter"),
+        ({"compare": "./nowhere"}, "does not exist. Give a folder or a hub id as --compare"),
     ],
 )
 def test_bad_flags_are_refused_before_anything_is_written(model_folder, tmp_path, flags, message):

@@ -24,7 +24,7 @@ def test_the_report_in_a_browser(train, tmp_path, capsys):
         page.on("request", lambda request: requests.append(request.url))
         page.goto(address := (tmp_path / "out" / "report.html").as_uri())
         headline = page.inner_text("#headline")
-        assert "within the noise: answer match +33.3 points" in headline and "6 rows on 5 documents" in headline
+        assert "no more than the noise: answer match +33.3 points" in headline and "6 rows on 5 documents" in headline
         assert headline in capsys.readouterr().out
         assert page.evaluate("[...document.images].map(image => image.naturalWidth > 100)") == [True, True]
         said = page.locator(".said").all_inner_texts()

@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
+from benchmarks.agreement import agreement, scored
 from longspan.scores.answer_match import answer_match
 from longspan.scores.calls import _bare_keys, _json_calls, _named_json, _python_calls, _tagged
 from longspan.scores.choice import chosen, options_in
@@ -89,6 +90,8 @@ FEE, COVERED = "What is the monthly fee?", "Is flood damage covered?"
             ["The monthly fee was cut. It is $90.", "The monthly fee was $99. So with the rebate, $90."],
             ["We need to add it up. Parking is $90."],
         ),
+        ("Who?", '{"a": "Ann", "b": "Tom"}', ['So: {"b":"Tom","a":"Ann"}'], ['{"a": "Tom", "b": "Ann"}']),
+        ("Is it relevant?", "relevant", ["Relevant."], ["non-relevant", "not_relevant"]),
         ("Which house?", "No. 5", ["House 5."], ["No."]),
         ("总部位于哪里？", "总部位于北京。", ["北京", "在北京市"], ["总部位于南京，在北方。"]),
         ("可以养狗吗？", "不可以", ["不可以。", "租客不可以养狗"], ["可以。", "租客可以养狗"]),
@@ -96,6 +99,11 @@ FEE, COVERED = "What is the monthly fee?", "Is flood damage covered?"
 )
 def test_answer_match(question, answer, right, wrong):
     assert [reply for reply in right + wrong if answer_match(reply, ["zebra", answer], question)] == right
+
+
+def test_the_default_score_agrees_with_the_labels_of_real_replies():
+    rows = scored("held_out")
+    assert len(rows) == 96 and agreement(rows, "answer_match") >= 0.9 > 0.5 > agreement(rows, "exact_match")
 
 
 def test_rouge_l_is_the_librarys_and_reads_every_script():

@@ -56,7 +56,7 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
             if limit := min(filter(None, (each.limit for each in models.values())), default=None):
                 models = {label: each.within(limit) for label, each in models.items()}  # so both get the same rows
             tasks = {label: {x: TASKS[x](each, own, only) for x in names} for label, each in models.items()}
-            judge = _named(own.judge_model, asked, include=_JUDGE_GETS) if own.judge_model else None
+            judge = _named("--judge_model", own.judge_model, asked, include=_JUDGE_GETS) if own.judge_model else None
         if judge:  # now, and not after hours of replies
             terminal.say(f"Checking the judge, {judge.name}")
             with session(judge):
@@ -101,15 +101,18 @@ def _other(name: str, first: Trained, asked: TrainOptions) -> dict[str, Trained]
         return {"base model": replace(first, adapter=None)}
     if name == "stock":
         return {"stock engine": replace(first, blueprint=first.blueprint.with_options(engine="stock"))}
-    other = _named(name, asked, exclude=_FIRST_ONLY)
+    other = _named("--compare", name, asked, exclude=_FIRST_ONLY)
     return {f"{other.name} (again)" if other.name == first.name else other.name: other}
 
 
-def _named(name: str, asked: TrainOptions, **which: Any) -> Trained:
+def _named(flag: str, name: str, asked: TrainOptions, **which: Any) -> Trained:
     """Find a further checkpoint or model. `which` is the flags to `include` or `exclude`."""
     is_folder = user_path(name).is_dir()
     flags = asked.model_dump(exclude_unset=True, **which) | ({} if is_folder else {"model": name})
-    return find_trained("eval", name if is_folder else None, SftOptions.model_validate(flags))
+    try:
+        return find_trained("eval", name if is_folder else None, SftOptions.model_validate(flags))
+    except Refused as error:
+        raise Refused(f"{flag}: {str(error).replace(' as --model', f' as {flag}')}") from error
 
 
 def _measure(trained: Trained, tasks: dict[str, Task], world: World, terminal: Terminal) -> dict[str, Any]:
@@ -152,10 +155,8 @@ def _grade(judge: Trained, answers: list[dict[str, Any]], world: World, terminal
 
 
 def _joined(*measured: dict[str, Any]) -> dict[str, Any]:
-    first, *others = (
-        each | ({"answers": summarised(each["answers"], measured[0]["answers"])} if "answers" in each else {})
-        for each in measured
-    )
+    both = [each["answers"] for each in measured if "answers" in each]
+    first, *others = (each | {"answers": summarised(each["answers"], both)} if both else each for each in measured)
     return first | {"compared": others[0]} | compare(first, others[0]) if others else first
 
 

@@ -162,9 +162,11 @@ class Questions:
 def _question_text(messages: list[Message], head: int = 0, tail: int = 0) -> str:
     """`head` and `tail` count the characters of the question at the start and the end of the last user message."""
     text = next((x["content"] for x in reversed(messages) if x["role"] == "user"), "").strip()
-    if head or tail:
-        return (text[:head] + text[max(0, len(text) - tail) :]).strip()
-    return text if len(text) <= _OPENING + _ENDING else f"{text[:_OPENING]}\n[…]\n{text[-_ENDING:]}"
+    ending = text[max(0, len(text) - tail) :]
+    if head or ending.startswith("\n\n"):
+        return (text[:head] + ending).strip()
+    tail += _ENDING  # so far it was at most the options
+    return text if len(text) <= _OPENING + tail else f"{text[:_OPENING]}\n[…]\n{text[-tail:]}"
 
 
 def check_length(tokens: int, limit: int | None) -> None:

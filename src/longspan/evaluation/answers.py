@@ -75,9 +75,7 @@ class Answers:
             row |= {"answers": question.answers, "answered": said, **found._asdict(), **scores}
             rows.append(row | {"main_metric": next(iter(expected.fitting), None)})
             report(len(rows))
-        main = {"main_metric": self._main} if self._main and self._main not in failures else {}
-        kept = [{key: value for key, value in row.items() if key not in failures} | main for row in rows]
-        return {"metrics": [x for x in self._names if x not in failures], "failures": failures, "replies": kept}
+        return {"main_metric": self._main, "metrics": [*self._names], "failures": failures, "replies": rows}
 
     def _scores(self, sample: Sample, place: str, failures: dict[str, str]) -> dict[str, float]:
         """A function that fails is added to `failures` and not called again, so that the replies are not lost."""
@@ -112,11 +110,15 @@ def answer(loaded: Loaded, prompt: list[int], sampling: Sampling) -> tuple[Reply
     return found, ids, loaded.trained.encoder.decode(tokenizer.encode(text, add_special_tokens=False)).strip()
 
 
-def summarised(found: dict[str, Any], first: dict[str, Any]) -> dict[str, Any]:
-    """Add the mean scores to a model's answers. Rows go by their length for the `first` model, as tokenizers differ."""
-    rows = [x | {"main_score": x.get(x["main_metric"])} for x in found["replies"]]
+def summarised(found: dict[str, Any], both: list[dict[str, Any]]) -> dict[str, Any]:
+    """Add the mean scores to the answers of one of `both` models. A score that failed for either gets no mean."""
+    names = [name for name in found["metrics"] if not any(name in each["failures"] for each in both)]
+    asked = {"main_metric": found["main_metric"]} if found["main_metric"] in names else {}
+    rows = [row | asked for row in found["replies"]]
+    rows = [row | {"main_score": row.get(row["main_metric"])} for row in rows]
     mains = {x["main_metric"] for x in rows if x["main_score"] is not None}
-    lengths, bins = {x["source"]: x["prompt_tokens"] for x in first["replies"]}, defaultdict(list)
+    # Tokenizers differ, so both models' rows go by their length for the first.
+    lengths, bins = {x["source"]: x["prompt_tokens"] for x in both[0]["replies"]}, defaultdict(list)
     for row in rows:
         if row["main_score"] is not None:
             bins[(lengths.get(row["source"], row["prompt_tokens"]) - 1).bit_length()].append(row)
@@ -124,10 +126,11 @@ def summarised(found: dict[str, Any], first: dict[str, Any]) -> dict[str, Any]:
         {"from": 2**power // 2 + 1, "to": 2**power, "rows": len(each), "main_score": _mean(each, "main_score")}
         for power, each in sorted(bins.items())
     ]
-    means = {name: _mean(rows, name) for name in ("main_score", *found["metrics"])}
+    means = {name: _mean(rows, name) for name in ("main_score", *names)}
     main = MIXED if len(mains) > 1 else next(iter(mains), None)
-    scored = sum(any(name in row for name in found["metrics"]) for row in rows)
-    return {"main_metric": main, **means, "rows_scored": scored, "by_length": by_length} | found | {"replies": rows}
+    scored = sum(any(name in row for name in names) for row in rows)
+    summary = {"main_metric": main, **means, "metrics": names, "rows_scored": scored, "by_length": by_length}
+    return summary | {"failures": found["failures"], "replies": rows}
 
 
 def _mean(rows: list[dict[str, Any]], name: str) -> float | None:

@@ -7,6 +7,7 @@ from importlib.resources import files
 from typing import Any
 
 from jinja2 import Environment, StrictUndefined
+from markupsafe import Markup
 
 from longspan.evaluation.differences import Result, is_share
 from longspan.evaluation.plots import Plot
@@ -33,7 +34,7 @@ def report(result: Result, plots: Sequence[Plot], notes: Sequence[str]) -> str:
 
 
 def _shown(value: Any) -> str:
-    return printable(str(value).replace("\r\n", "\n"))
+    return value if isinstance(value, Markup) else printable(str(value).replace("\r\n", "\n"))
 
 
 def _worst_first(result: Result) -> list[Result]:

@@ -27,6 +27,7 @@ class Table(NamedTuple):
     title: str
     heads: list[str]
     rows: list[list[str]]
+    is_detail: bool = False  # the report folds it away, since a plot shows the same
 
 
 def tables(result: Result) -> list[Table]:
@@ -35,20 +36,24 @@ def tables(result: Result) -> list[Table]:
 
 
 def headline(result: Result) -> str | None:
-    """Say whether the first model is the better one, by the main score."""
+    """Say whether the first model is better by the main score, and name any other score in which it is worse."""
     if not result.get("differences"):
         return None
     (name, found), *_ = result["differences"].items()
     (first, second), low, high = labels(result), found["low"], found["high"]
+    fewest = f"{FEWEST} {'documents' if _on(found) else 'rows'}"
     opening = {
         "better": f"{first} is better than {second}",
         "worse": f"{first} is worse than {second}",
-        "within noise": f"The difference between {first} and {second} is within the noise",
-        "too few": f"Telling {first} from {second} takes at least {FEWEST} {'documents' if _on(found) else 'rows'}",
+        "within noise": f"{first} differs from {second} by no more than the noise",
+        "too few": f"{first} cannot be told from {second} with fewer than {fewest}",
     }[found["verdict"]]
     interval = "" if low is None else f", 95% interval {_gain(name, low)} to {_gain(name, high)}"
     change = f"{_gain(name, found['difference'])}{' points' * is_share(name)}{interval}"
-    return f"{opening}: {title(name)} {change}, over {counted(found['rows'], 'row')}{_on(found)}."
+    worse = [title(x) for x, each in result["differences"].items() if each["verdict"] == "worse" != found["verdict"]]
+    warning = f" It is worse in {' and '.join(worse)}." if worse else ""
+    warning += f" It was trained on {seen:,} of these rows." if (seen := result.get("rows_trained_on")) else ""
+    return f"{opening}: {title(name)} {change}, over {counted(found['rows'], 'row')}{_on(found)}.{warning}"
 
 
 def models(result: Result) -> list[Result]:
@@ -135,10 +140,15 @@ def _by_length(result: Result) -> Table:
 
 
 def _by_position(result: Result) -> Iterator[Table]:
+    """One table for both models, unless their tokens differ."""
+    found: dict[tuple[tuple[str, str], ...], dict[str, list[str]]] = {}
     for each, label in zip(models(result), labels(result), strict=True):
         bins = each.get("by_position", ())
-        rows = [[f"{x['from']:,} to {x['to']:,}", f"{x['tokens']:,}", f"{x['loss']:.4f}"] for x in bins]
-        yield Table(f"Loss by position: {label}", ["position", "tokens", "loss"], rows)
+        places = tuple((f"{x['from']:,} to {x['to']:,}", f"{x['tokens']:,}") for x in bins)
+        found.setdefault(places, {})[label] = [f"{x['loss']:.4f}" for x in bins]
+    for places, losses in found.items():
+        rows = [[*place, *own] for place, *own in zip(places, *losses.values(), strict=True)]
+        yield Table("Loss by position", ["position", "tokens", *losses], rows, True)
 
 
 def _needles(result: Result) -> Iterator[Table]:
@@ -146,7 +156,9 @@ def _needles(result: Result) -> Iterator[Table]:
         if needle := each.get("needle"):
             grid = zip(needle["depths"], needle["grid"], strict=True)
             rows = [[f"{depth:.0%}", *map("{:.0%}".format, row)] for depth, row in grid]
-            yield Table(f"Needles found: {label}", ["depth \\ tokens", *map("{:,}".format, needle["lengths"])], rows)
+            yield Table(
+                f"Needles found: {label}", ["depth \\ tokens", *map("{:,}".format, needle["lengths"])], rows, True
+            )
 
 
 def _at(found: Any, *keys: str) -> Any:

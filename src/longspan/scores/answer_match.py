@@ -7,6 +7,7 @@ fee is $3700." match each other, whichever of them is the expected one.
 import re
 from collections.abc import Iterator, Sequence
 
+from longspan.scores.calls import json_in
 from longspan.scores.terms import is_negative, stems, terms
 from longspan.scores.text import contains
 from longspan.scores.words import is_number
@@ -34,6 +35,8 @@ def answer_match(reply: str, answers: Sequence[str], question: str = "") -> floa
 
 
 def _states(reply: str, answer: str, asked: set[str]) -> bool:
+    if answer.lstrip().startswith("{") and (objects := json_in(answer)):
+        return json_in(reply) == objects
     if verdict := _YES_OR_NO.match(answer.strip()):
         return _affirms(reply, asked) == bool(verdict["yes"])
     if not (found := list(terms(_LIST_MARK.sub("", answer)))):

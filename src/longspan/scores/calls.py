@@ -35,14 +35,16 @@ def reader_for(written: str, calls: Sequence[Call]) -> Reader | None:
 def same_calls(reply: str, written: str, read: Reader) -> bool:
     """Whether both texts make the same calls with the same arguments, in any order."""
 
-    def spelled(text: str) -> list[str]:
-        return sorted(json.dumps(_plain(call._asdict()), sort_keys=True, default=repr) for call in read(text))
-
-    return spelled(reply) == spelled(written)
+    return sorted(map(_spelled, read(reply))) == sorted(map(_spelled, read(written)))
 
 
 def same_names(reply: str, written: str, read: Reader) -> bool:
     return sorted(call.name for call in read(reply)) == sorted(call.name for call in read(written))
+
+
+def json_in(text: str) -> list[str]:
+    """The JSON objects in `text`, each in one spelling whatever its spacing and the order of its keys."""
+    return [_spelled(found) for _, found in _objects(text)]
 
 
 def _json_calls(text: str) -> Iterator[Call]:
@@ -113,6 +115,10 @@ def _python_value(node: ast.expr) -> Any:
     with suppress(*_UNREADABLE):
         return ast.literal_eval(node)
     return _value(ast.unparse(node).replace("'", '"'))  # it has JSON's true, false or null
+
+
+def _spelled(value: Any) -> str:
+    return json.dumps(_plain(value), sort_keys=True, default=repr)
 
 
 def _plain(value: Any) -> Any:

@@ -19,7 +19,7 @@ _FUNCTION_WORDS = {
     ),
     *"的了是在为于之以和与吗呢はがをにでのとすま",
 }
-_NEGATION = re.compile(r"no|not|never|cannot|neither|nor|without|\w+n't|[不没未无]")
+_NEGATION = re.compile(r"no|non|not|never|cannot|neither|nor|without|\w+n't|[不没未无]")
 _UNSPACED = regex.compile(f"(?V1){CHARACTER}")
 
 
