@@ -1,7 +1,7 @@
 """Generates one reply. The engine supplies the logits; transformers chooses each token and decides when to stop."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import StoppingCriteriaList, StopStringCriteria, TextStreamer
 from transformers.generation import BaseStreamer
 
-from longspan.engine.generation.decoder import Sample, Sampler
+from longspan.engine.generation.sampling import Sampler, sample_one
 from longspan.evaluation.loaded import Loaded
 
 
@@ -57,7 +57,7 @@ def reply(
     arguments = _arguments(sampling, config) | {"max_new_tokens": most, "max_length": None, "stop_strings": None}
     if decoder:
         loop = partial(
-            _decode, partial(decoder.sample, ids, on_progress=on_progress, document_end=document_end), stream
+            _decode, partial(sample_one, decoder, ids, on_progress=on_progress, document_end=document_end), stream
         )
         arguments |= {"use_cache": False, "cache_implementation": None, "custom_generate": loop}
     prompt = torch.tensor([ids], device=trained.blueprint.placement.device)
@@ -93,7 +93,7 @@ def _arguments(sampling: Sampling, config: Any) -> dict[str, Any]:
 
 
 def _decode(
-    sample: Callable[..., Iterator[Sample]],
+    sample: Callable[..., list[int]],
     stream: BaseStreamer,
     _: Any,
     input_ids: Tensor,
@@ -103,9 +103,9 @@ def _decode(
     **__: Any,
 ) -> Tensor:
     """The decoding loop that `generate` calls in place of its own, with its logits processors and stopping criteria."""
-    (found,) = sample(Sampler(logits_processor, stopping_criteria, generation_config.do_sample), on_token=stream.put)
+    found = sample(Sampler(logits_processor, stopping_criteria, generation_config.do_sample), on_token=stream.put)
     stream.end()
-    return torch.cat([input_ids, found.tokens.unsqueeze(0)], 1)
+    return torch.cat([input_ids, input_ids.new_tensor([found])], 1)
 
 
 class _Stream(TextStreamer):

@@ -172,7 +172,7 @@ page: # keyed by the English text
 
   Ask: 提问
   Document (--file): 文档（--file）
-  "Optional: a text file. It is read once, for all questions about it.": 可选：文本文件。只读一次，之后的问题都会复用。
+  "Optional: PDF, Word, HTML or text. It is read once, for all questions.": 可选：PDF、Word、HTML 或文本文件。只读一次，之后的问题都会复用。
   A path on the server, or upload a file: 服务器上的路径，或上传文件
   Upload a document: 上传文档
   Most tokens in a reply (--max_new_tokens): 回答的最大 token 数（--max_new_tokens）
@@ -274,6 +274,8 @@ options: # each option's help, keyed by the option's name
   ref_adapters: 参考模型上的适配器。未设 ref_model 时默认为 adapters。
   dataset_shuffle: 每个 epoch 重新打乱样本。
   strict: 遇到损坏的样本时报错。关闭后则跳过并计数。
+  ignore_unused_text: 样本中有既不进入提示、也不参与训练的文本时仍继续。默认：拒绝该样本。
+  media_dir: 样本所引用的文件所在的目录。默认：数据文件所在的目录。
   dataset_encoding: 非 Unicode 文件的编码，如 gb18030 或 cp1252。
   dataset_num_proc: 分词线程数。默认每个核心一个，最多 8 个。
   dataset_cache_dir: 分词结果的缓存目录。默认为 $LONGSPAN_CACHE，否则为 $XDG_CACHE_HOME 或 ~/.cache 下的 longspan。
