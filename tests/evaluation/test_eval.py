@@ -145,3 +145,12 @@ def test_each_validation_set_has_its_own_loss(options, tmp_path):
     for name, loss in wanted.items():
         assert (logged[f"eval_{name}_loss"], found["by_set"][name]["loss"]) == pytest.approx((loss, loss), abs=1e-4)
     assert logged["eval_loss"] == pytest.approx((39 * wanted["deeds"] + 8 * wanted["wills"]) / 47, abs=1e-4)
+
+
+def test_a_runs_held_out_rows_are_read_with_its_folder_of_documents(options, tmp_path):
+    (media := tmp_path / "far" / "media").mkdir(parents=True)
+    (media / "lease.txt").write_text("A lease.")
+    (tmp_path / "rows").mkdir()
+    rows = write_jsonl(tmp_path / "rows" / "val.jsonl", [{"file": "lease.txt", "question": "Who?", "answer": "Ann"}])
+    run = longspan.sft(**options | {"val_dataset": rows, "media_dir": media, "max_steps": 1})
+    assert evaluate(adapters=run.checkpoint, output_dir=tmp_path / "eval")["loss"] == pytest.approx(run.best_metric)

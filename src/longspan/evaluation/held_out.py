@@ -16,7 +16,7 @@ from longspan.utils.notices import collected
 _SIDES = ("dataset", "val_dataset", "split_dataset_ratio")
 _READING = (
     *("columns", "strict", "dataset_encoding", "join_files", "use_hf", "truncation_strategy", "loss_scale"),
-    *("split_turns", "split_by", "seed", "data_seed"),
+    *("split_turns", "split_by", "seed", "data_seed", "media_dir", "ignore_unused_text"),
 )
 _LOADING = ("model", "model_revision", "trust_remote_code", "dataset_cache_dir")
 
