@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator
 
 from longspan.options.commands import COMMANDS
+from longspan.options.group import Group
 from longspan.options.help import describe_flag
 from longspan.options.kinds import flags_of
-from longspan.options.schema import GROUPS, Group
+from longspan.options.schema import GROUPS
 from longspan.options.swift import FIXED, IGNORED
 
 _OPENING = """\
@@ -15,7 +16,7 @@ _OPENING = """\
 
 The same names work as flags, in a YAML file and as keywords in Python. `--flag-name` works as well as `--flag_name`.
 N is a whole number, X is any number, and `...` stands for several values. `rlhf` and `plan` take all the groups below,
-and `sft` takes all but Preference. The other commands use only some of these flags. Each command also has
+and `sft` takes all but Preference and Sampling. The other commands use only some of these flags. Each command also has
 [flags of its own](#flags-of-one-command). `longspan COMMAND --help` lists all that a command uses."""
 
 

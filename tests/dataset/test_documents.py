@@ -223,7 +223,7 @@ def test_sheets_and_documents_are_not_left_out_for_a_word_in_their_name(load, tm
     assert len(load(as_bytes(book), file="a.xlsx").train) == 3 * len(FORMATTED)
     for name in ("2023/report.html", "2024/report.md"):
         (path := tmp_path / "reports" / name).parent.mkdir(parents=True)
-        path.write_text(name)
+        path.write_text("A report.")
     assert len(load(None, file="reports").train) == 2
     (tmp_path / "reports/link.txt").symlink_to(tmp_path / "a.xlsx")
     for read in (lambda: load(None, file="reports"), lambda: read_documents([str(tmp_path / "reports")], None)):

@@ -237,13 +237,15 @@ def test_a_data_set_through_datasets(load, data_set):
 
 
 @needs_datasets
-def test_linked_folders_are_read_and_splits_of_documents_kept_apart(load, tmp_path):
+def test_linked_folders_are_read_if_named_and_splits_of_documents_kept_apart(load, tmp_path):
     for name in ("elsewhere/a.txt", "docs/test/b.txt"):
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(name[:-4])
     (tmp_path / "docs/train").symlink_to(tmp_path / "elsewhere")
-    (tmp_path / "elsewhere/circle").symlink_to(tmp_path / "docs")
-    data = load(None, file="docs", val_dataset=tmp_path / "docs")
+    (tmp_path / "elsewhere/circle").symlink_to(tmp_path / "docs/train")
+    with pytest.raises(Refused, match=r"a\.txt is a link to"):  # only the user may reach outside the folder
+        load(None, file="docs")
+    data = load(None, file="docs/train", val_dataset=tmp_path / "docs")
     assert (texts(data.train), texts(data.validation)) == (["elsewhere/a"], ["docs/test/b"])
 
 

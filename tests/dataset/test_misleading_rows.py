@@ -81,7 +81,7 @@ def test_each_columns_flag_that_a_refusal_suggests_works(read, name):
         [{"text": "A manual.", "question": None, "answer": None}, {"text": None, **QA}],
         [{"input_ids": [5, 6], "labels": None, "completion_mask": [0, 1]}],
         [QA | {"loss": True, "weight": 1, "loss_weight": 2.5}],
-        [GOOD | {"document": "The tenant pays, as it is set out at some length in the attached lease.pdf"}],
+        [GOOD | {"document": "The tenant pays, as it is set out at some length in the attached lease.pdf."}],
         [{"document": "A lease."}, {"document": "A manual."}],
     ],
     ids=str,

@@ -75,10 +75,7 @@ def assert_forks_as_stock(model, decoder, length=43, count=9):
     document, seen = random_ids(length).tolist(), []
     prompts = [[*document, *tail] for tail in ([5, 6, 7], [5], [9, 8, 7, 6, 5, 4], [5])]
     sampler = Sampler(lambda *x: seen.append(x) or x[1], lambda whole, _: whole[:, -1] % 11 == 0, False)
-    with (
-        decoder.running(),
-        mock.patch.object(decoder, "read", lambda *x, real=decoder.read: read.append(1) or real(*x)),
-    ):
+    with decoder.running(), mock.patch.object(decoder, "read", side_effect=decoder.read) as read:
         replies = sample_many(decoder, prompts, sampler, torch.zeros(len(prompts), count))
     scores = {tuple(ids.tolist()): row for whole, logits in seen for ids, row in zip(whole, logits, strict=True)}
     for prompt, reply in zip(prompts[:3], replies, strict=False):

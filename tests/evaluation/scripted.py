@@ -12,12 +12,12 @@ def evaluate_with(script, rows, folder, **flags):
     """`script` is the replies in order, or a function that is given the prompt and the model."""
     replies = None if callable(script) else iter(script)
 
-    def reply(loaded, prompt, _, on_tokens):
+    def reply(loaded, prompt):
         tokenizer = loaded.trained.encoder.tokenizer
         text = next(replies) if replies else script(tokenizer.decode(prompt), loaded.trained)
-        on_tokens(ids := [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id])
-        return Reply(loaded.trained.encoder.decode(ids), "stop", len(prompt), 0, len(ids), 0.1, None)
+        ids = [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]
+        return Reply(loaded.trained.encoder.decode(ids), "stop", len(prompt), 0, len(ids), 0.1, None), ids
 
     usual = {"val_dataset": write_jsonl(folder / "rows.jsonl", rows), "output_dir": folder / "out", "tasks": "answers"}
-    with mock.patch.object(answers, "reply", reply):
+    with mock.patch.object(answers, "replies", lambda loaded, prompts, _: [reply(loaded, x) for x in prompts]):
         return evaluate(**usual | flags)

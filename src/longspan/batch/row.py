@@ -25,6 +25,7 @@ class Row:
     is_desirable: bool | None = None  # whether the reply is marked good or bad, if the data says so
     mismatched: "Row | None" = None  # this row's prompt with another row's reply, if the objective needs that
     media_keys: NDArray[np.int64] | None = None  # used as `keys` if some tokens are placeholders, as for an image
+    payload: NDArray[np.int32] | None = None  # what else the objective has stored with the row, such as its answers
 
     @property
     def keys(self) -> NDArray[np.int32] | NDArray[np.int64]:

@@ -25,6 +25,7 @@ from longspan.options.schema import TrainOptions
 from longspan.options.value_types import as_list, as_several
 from longspan.runs.best import best_of
 from longspan.runs.events import EventLog
+from longspan.scores.functions import IN_PYTHON, name_of
 from longspan.utils.errors import Refused, paths_checked
 from longspan.utils.notices import collected
 from longspan.utils.streams import lossy_output
@@ -55,7 +56,10 @@ def sft(**options: Any) -> SftResult:
 
 
 def rlhf(**options: Any) -> SftResult:
-    """Tune a model on preferences. Takes the flags of `longspan rlhf` as keywords, and is otherwise like `sft`."""
+    """Tune a model on preferences, on rewards or from a teacher.
+
+    Takes the flags of `longspan rlhf` as keywords, and is otherwise like `sft`. `reward_funcs` may hold functions.
+    """
     return _train("rlhf", options)
 
 
@@ -70,6 +74,7 @@ def plan(**options: Any) -> dict[str, Any]:
     A run that does not fit raises no error: `fits` is then False. Takes the options of `sft` or `rlhf` (`dataset` is
     optional), plus `device`, `gpu`, `gpus` and `json`.
     """
+    _named_functions(options)
     given, _ = _checked("plan", options)
     from longspan.commands.plan import run
 
@@ -81,6 +86,7 @@ def data(**options: Any) -> dict[str, Any]:
 
     Takes the options of `sft`, plus `samples`, `full_samples`, `dump` and `json`.
     """
+    _named_functions(options)
     given, _ = _checked("data", options)
     from longspan.commands.data import run
 
@@ -159,7 +165,7 @@ def _on_ranks(module: str, given: dict[str, Any], options: TrainOptions, tensor_
 
 
 def _train(command: str, given: dict[str, Any]) -> SftResult:
-    callbacks = given.pop("callbacks", None)
+    callbacks, functions = given.pop("callbacks", None), _named_functions(given)
     own, _ = check_command_values({"events_file": given.get("events_file")}, EventOptions)
     events = EventLog(own.events_file if is_first_process() else None)
     with lossy_output(), events.recording():
@@ -170,15 +176,19 @@ def _train(command: str, given: dict[str, Any]) -> SftResult:
             from longspan.train.reporting.callbacks import checked_callbacks
 
             given["callbacks"] = checked_callbacks(callbacks)
-        job = Job("longspan.train.job:run_job", given | {"command": command}, options.ddp_timeout)
+        job = Job(
+            "longspan.train.job:run_job", given | {"command": command, "functions": functions}, options.ddp_timeout
+        )
         rank_info = read_rank_info()
-        checkpoint = Path(job.run_as(rank_info) if rank_info else job.start(_machines(options, bool(callbacks))))
+        checkpoint = Path(
+            job.run_as(rank_info) if rank_info else job.start(_machines(options, bool(callbacks), bool(functions)))
+        )
     best = best_of(checkpoint.parent)
     events.write("finished", checkpoint=str(checkpoint), best_checkpoint=best and str(best.checkpoint))
     return SftResult(checkpoint.parent, checkpoint, best.checkpoint if best else None, best.score if best else None)
 
 
-def _machines(options: TrainOptions, has_callbacks: bool) -> Machines:
+def _machines(options: TrainOptions, has_callbacks: bool, has_functions: bool) -> Machines:
     ranks = options.ranks_per_row
     if options.resume_from_checkpoint:
         from longspan.train.checkpoints.resume import saved_layout
@@ -191,4 +201,18 @@ def _machines(options: TrainOptions, has_callbacks: bool) -> Machines:
             f"This run starts {machines.ranks} ranks as new processes, and callbacks cannot be passed to them. "
             "Start your script with torchrun, or follow the run through events_file."
         )
+    if has_functions and machines.ranks > 1:
+        raise Refused(
+            f"This run starts {machines.ranks} ranks as new processes, and a function in reward_funcs cannot be passed "
+            "to "
+            'them. Name it as "FILE.py:function", or start your script with torchrun.'
+        )
     return machines
+
+
+def _named_functions(given: dict[str, Any]) -> dict[str, Any]:
+    """Replace each function in `reward_funcs` by a name, which the options can hold, and return them by those names."""
+    rewards = as_several(given.get("reward_funcs") or [])
+    names = [f"{IN_PYTHON}{name_of(each)}" if callable(each) else each for each in rewards]
+    given |= {"reward_funcs": names} if names else {}
+    return {name: each for name, each in zip(names, rewards, strict=True) if callable(each)}

@@ -49,7 +49,7 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
             if own.tasks != ["needle"] and (held_out := find_held_out(first, asked)):
                 if not asked.dataset:
                     notify("Measuring on the run's own validation rows.")
-                asked = SftOptions(**held_out.flags | asked.given).updated(split_dataset_ratio=0)
+                asked = SftOptions(**held_out.flags | asked.given)
                 first, only = find_trained("eval", own.adapters, asked), held_out.prompts
             names = _task_names(own, bool(asked.val_dataset or asked.dataset))
             models = {first.name: first} | (_other(own.compare, first, asked) if own.compare else {})

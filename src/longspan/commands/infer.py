@@ -12,7 +12,7 @@ from longspan.commands.load import LoadedModel, sampling_of
 from longspan.dataset.formats.read import read_documents
 from longspan.dataset.questions import Questions
 from longspan.evaluation.prompt import Prompt, make_prompt
-from longspan.evaluation.reply import Reply
+from longspan.evaluation.reply import Reply, batches, is_random
 from longspan.evaluation.trained import find_trained
 from longspan.launch.world import World
 from longspan.options.commands import InferOptions
@@ -31,6 +31,8 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
         sources = asked.val_dataset or (asked.dataset if own.prompt is None and not own.file else [])
         if sources and (own.prompt is not None or own.file):
             raise Refused("--val_dataset has its own questions. Leave it out, or leave out --prompt and --file.")
+        if own.num_return_sequences > 1 and not sources and own.prompt is None:
+            raise Refused("A chat has one reply to each message. Add --prompt, or leave out --num_return_sequences.")
         if own.result_path and not sources:
             raise Refused("--result_path is for the replies to a data set. Add --val_dataset, or drop --result_path.")
         trained = find_trained("infer", own.adapters, asked)
@@ -46,8 +48,15 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
             prompt = make_prompt(trained, question, document, may_continue=own.prompt is not None)
         with LoadedModel(trained, world, sampling_of(own)) as model:
             talk = _Talk(model, terminal, world)
+            count = own.num_return_sequences
+            if count > 1 and not is_random(model.loaded, model.sampling):
+                raise Refused(
+                    "Without sampling, all --num_return_sequences replies would be the same. Add --temperature 0.8."
+                )
             if questions:
-                return talk.answer_all(questions, path)
+                return talk.answer_all(questions, path, count)
+            if count > 1:
+                return talk.answer_several(prompt, count)
             return talk.answer(prompt)._asdict() if own.prompt is not None else talk.chat(document)
 
 
@@ -81,6 +90,16 @@ class _Talk:
             self.terminal.note(f"The reply was cut at {'the length limit' if is_full else '--max_new_tokens'}.")
         return found
 
+    def answer_several(self, prompt: Prompt, count: int) -> dict[str, Any]:
+        """Return the first reply, with the texts of all as `responses`."""
+        self.terminal.say(f"Reading {counted(len(prompt.ids), 'token')}, and sampling {count:,} replies")
+        found = self.model.answer_together([prompt.ids] * count)
+        for number, each in enumerate(found, 1):
+            self.terminal.say(f"Reply {number}{', cut short' * (each.finish_reason == 'length')}:", "bold")
+            if self.world.leads:
+                print(printable(each.response), flush=True)
+        return found[0]._asdict() | {"responses": [each.response for each in found]}
+
     def chat(self, document: str | None) -> dict[str, Any]:
         history: list[tuple[str, str]] = []
         last: dict[str, Any] = {}
@@ -98,20 +117,21 @@ class _Talk:
                     history, last = [*history, (line, found.response)], found._asdict()
         return last
 
-    def answer_all(self, questions: Questions, path: Path | None) -> dict[str, Any]:
-        """Reply to every question, and append the replies to `path`. On all but the main process, `path` is None."""
-        cut = 0
+    def answer_all(self, questions: Questions, path: Path | None, count: int) -> dict[str, Any]:
+        """Reply `count` times to every question, and append the replies to `path`. Only the main process has one."""
+        cut = done = 0
         self.terminal.say(f"Writing the replies to {counted(len(questions), 'row')} into {path}")
         with progress_bar(self.terminal.console, "replying", len(questions)) as bar:
             bar.report(0)
-            for done, question in enumerate(questions, 1):
-                found = self.model.answer(Prompt(question.ids))
-                line = found._asdict() | {"labels": next(iter(question.answers), None), "source": question.place}
-                line |= {"messages": question.messages} if question.messages else {}
-                if path:
-                    _append(path, json.dumps(line, ensure_ascii=False) + "\n", done)
-                cut += found.finish_reason == "length"
-                bar.report(done)
+            for batch in batches(self.model.loaded, questions):
+                asked = [question for question in batch for _ in range(count)]
+                for question, found in zip(asked, self.model.answer_together([x.ids for x in asked]), strict=True):
+                    line = found._asdict() | {"labels": next(iter(question.answers), None), "source": question.place}
+                    line |= {"messages": question.messages} if question.messages else {}
+                    cut, done = cut + (found.finish_reason == "length"), done + 1
+                    if path:
+                        _append(path, json.dumps(line, ensure_ascii=False) + "\n", done)
+                bar.report(done / count)
         if cut:
             notify(f"{cut:,} of the replies were cut short: their finish_reason is length.")
         self.terminal.say(f"Done. Replies: {path}", "bold")

@@ -12,9 +12,9 @@ import torch
 from longspan.dataset.formats.read import read_documents
 from longspan.dataset.given import with_rows_saved
 from longspan.evaluation import loaded
-from longspan.evaluation.loaded import session
+from longspan.evaluation.loaded import Loaded, session
 from longspan.evaluation.prompt import Prompt, make_prompt
-from longspan.evaluation.reply import Reply, Sampling, reply
+from longspan.evaluation.reply import Reply, Sampling, replies, reply
 from longspan.evaluation.trained import Trained, find_trained
 from longspan.launch.machines import RankInfo, read_rank_info
 from longspan.launch.world import World
@@ -24,7 +24,7 @@ from longspan.utils.errors import Refused, paths_checked
 from longspan.utils.terminal import Terminal
 
 _NEW_TOKENS = 1024
-_OF_ONE_CALL = ("prompt", "file", "result_path", "val_dataset")
+_OF_ONE_CALL = ("prompt", "file", "result_path", "val_dataset", "num_return_sequences")
 
 StrPath = str | os.PathLike[str]
 
@@ -66,7 +66,7 @@ class LoadedModel:
         self.trained, self.sampling = trained, sampling
         self._lock, self._is_answering, self._turns = threading.RLock(), False, 0
         with session(trained):
-            self._loaded: loaded.Loaded | None = loaded.load(trained, world)
+            self._loaded: Loaded | None = loaded.load(trained, world)
 
     def __enter__(self) -> "LoadedModel":
         return self
@@ -143,12 +143,26 @@ class LoadedModel:
             if on_text and text:
                 on_text(text)
 
-        with self._turn(), session(self.trained, self._turns):
-            if self._loaded is None:
-                raise Refused("The model is closed. Call `longspan.load` again.")
-            self._turns += 1
+        with self._replying() as model:
             report(0)
-            return reply(self._loaded, prompt.ids, sampling or self.sampling, write, report, prompt.document_end)
+            return reply(model, prompt.ids, sampling or self.sampling, write, report, prompt.document_end)
+
+    def answer_together(self, prompts: list[list[int]]) -> list[Reply]:
+        """Reply to several tokenised prompts as one batch, with one copy of the KV cache of what they share."""
+        with self._replying() as model:
+            return [found for found, _ in replies(model, prompts, self.sampling)]
+
+    @property
+    def loaded(self) -> Loaded:
+        if self._loaded is None:
+            raise Refused("The model is closed. Call `longspan.load` again.")
+        return self._loaded
+
+    @contextmanager
+    def _replying(self) -> Iterator[Loaded]:
+        with self._turn(), session(self.trained, self._turns):
+            self._turns += 1
+            yield self.loaded
 
     def close(self) -> None:
         """Free the weights and the KV cache. If another thread is generating a reply, wait for it first."""
@@ -186,7 +200,7 @@ def _checked_turns(question: object, history: Iterable[Any]) -> list[tuple[str, 
     return pairs
 
 
-def _free(model: loaded.Loaded) -> None:
+def _free(model: Loaded) -> None:
     """Empty the model's tensors in place.
 
     Dropping the model is not enough: a notebook keeps the traceback of a cancelled reply, which still refers to it.

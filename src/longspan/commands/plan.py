@@ -10,7 +10,14 @@ from longspan.dataset.batches import Steps, largest_batch
 from longspan.dataset.encode import Encoder
 from longspan.dataset.given import with_system_text
 from longspan.dataset.load import Data, load_data
-from longspan.dataset.sharing.order import SETTLED, notify_too_few_updates, step_size, with_epochs, with_steps
+from longspan.dataset.sharing.order import (
+    SETTLED,
+    full_step_size,
+    notify_too_few_updates,
+    step_size,
+    with_epochs,
+    with_steps,
+)
 from longspan.dataset.sharing.saving import Saving, describe_saving, rules_for, shares
 from longspan.engine.hf.embed_and_head import rope_class, steady_length
 from longspan.engine.hf.support import check_model
@@ -155,6 +162,12 @@ def _lengths(estimator: Estimator, data: Data | None) -> tuple[int, int]:
         raise Refused("This model has no length limit of its own to plan for. Give --max_length or --dataset.")
     elif options.objective.replies > 1:
         notify(f"Without data, a rejected reply is assumed to have up to {_ASSUMED_REPLY:,} tokens.")
+    if options.objective.samples:
+        length += 0 if data else options.max_completion_length
+        notify(
+            "The plan is for training on replies of the greatest length. Its times leave out sampling, and any pass of "
+            "a reference or a teacher. Sampling reuses the memory of training for one copy of the prompt's KV cache."
+        )
     if options.objective.needs_reference:
         notify(
             "The times leave out the reference model's one pass over the rows, which takes about a third of an epoch."
@@ -201,7 +214,7 @@ def _assess(
     tokens that are computed. A batch of pairs already counts each prompt only once.
     """
     options, config, said = estimator.blueprint.options, estimator.blueprint.source.text, None
-    saving, rows = Saving(1.0, 1.0, 0), options.rows_per_step * estimator.data_groups
+    saving, rows = Saving(1.0, 1.0, 0), full_step_size(options, estimator.data_groups)
     steps = None
     if data:
         steps = Steps(data.train, options, rows := step_size(data, options, asked, estimator.data_groups))

@@ -33,7 +33,8 @@ from longspan.utils.notices import notify
 # The last four fields are the row's `Origin`.
 _COUNTS = ("length", "trained", "whole", "file", "number", "record", "question")
 _EXTRAS = [("chosen", "<i4"), ("shared", "<i4"), ("verdict", "i1"), ("preamble", "<i4"), ("prompt", "<i8")]
-INDEX = np.dtype([("offset", "<i8"), ("position", "<i4"), *((name, "<i4") for name in _COUNTS), *_EXTRAS])
+_PAYLOAD = [("payload_offset", "<i8"), ("payload_position", "<i4")]
+INDEX = np.dtype([("offset", "<i8"), ("position", "<i4"), *_PAYLOAD, *((name, "<i4") for name in _COUNTS), *_EXTRAS])
 UNTOKENISED = -1  # the offset of a row that is far over max_length: it has an estimated length and no tokens
 
 
@@ -41,6 +42,8 @@ class Extras(NamedTuple):
     """The facts that the cache stores about a row besides its tokens and its origin."""
 
     weights: np.ndarray | None = None
+    payload: np.ndarray | None = None  # see `Row.payload`
+    payload_document: np.ndarray | None = None  # a part of the payload that other rows' payloads may have too
     chosen: int = 0  # in a preference pair: the length of the chosen sequence, which comes first
     shared: int = 0  # in a preference pair: the tokens of the prefix that is computed once for both replies
     verdict: int = 0  # 1 for a reply that is marked good, -1 for a bad one
@@ -62,19 +65,23 @@ class Writer:
         document: np.ndarray | None = None,
     ) -> None:
         """`document` has the ids of a document that other rows may have too."""
-        weights, *marks = extras
+        weights, payload, payload_document, *marks = extras
         columns = np.stack([ids, labels] if weights is None else [ids, labels, weights.astype("<f4").view("<i4")])
         where = self._tokens.add(columns.astype("<i4", copy=False), document)
-        self._note(*where, len(ids), np.count_nonzero(labels[1:] != IGNORE), whole, *origin, *marks)
+        beside = (
+            (UNTOKENISED, 0) if payload is None else self._tokens.add(payload.astype("<i4")[None], payload_document)
+        )
+        self._note(*where, *beside, len(ids), np.count_nonzero(labels[1:] != IGNORE), whole, *origin, *marks)
 
     def add_untokenised(self, length: int, origin: Origin) -> None:
-        self._note(UNTOKENISED, 0, length, 0, length, *origin, *[0] * len(_EXTRAS))
+        self._note(UNTOKENISED, 0, UNTOKENISED, 0, length, 0, length, *origin, *[0] * len(_EXTRAS))
 
     def finish(self) -> bytes:
         """Write the last rows, and return the content of the index file."""
         self._tokens.finish_block()
         index = np.frombuffer(self._index, INDEX)
-        index["offset"] = np.array([*self._tokens.blocks, UNTOKENISED])[index["offset"]]  # it held the blocks' numbers
+        for name in ("offset", "payload_offset"):  # these held the blocks' numbers
+            index[name] = np.array([*self._tokens.blocks, UNTOKENISED])[index[name]]
         return zlib.compress(index.view(np.uint8).reshape(-1, INDEX.itemsize).T.tobytes())
 
     def _note(self, *fields: Any) -> None:
@@ -118,6 +125,8 @@ class Entry:
         try:
             with nullcontext(self._tokens) if self._tokens else self._path.open("rb") as tokens:
                 columns = read_row(tokens, int(record["offset"]), int(record["position"]))
+                beside = int(record["payload_offset"]), int(record["payload_position"])
+                payload = None if beside[0] == UNTOKENISED else read_row(tokens, *beside)[0]
         except (OSError, zlib.error):
             raise Failed(
                 f"The cached tokens of {self.place(row)} were damaged or deleted while in use ({self._path}). "
@@ -127,7 +136,15 @@ class Entry:
             np.concatenate([np.arange(x, dtype=np.int32) for x in (chosen, length - chosen)]) if chosen else None
         )
         weights = columns[2].view("<f4") if len(columns) > 2 else None
-        return Row(columns[0], columns[1], self.place(row), positions, weights, verdict > 0 if verdict else None)
+        return Row(
+            columns[0],
+            columns[1],
+            self.place(row),
+            positions,
+            weights,
+            verdict > 0 if verdict else None,
+            payload=payload,
+        )
 
 
 def cached(

@@ -80,6 +80,10 @@ class Encoder:
             tokenizer("a")
 
     @property
+    def has_tokenizer(self) -> bool:
+        return self._tokenizer is not None
+
+    @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         if self._tokenizer is None:
             raise Refused(

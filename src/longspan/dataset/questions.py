@@ -5,6 +5,8 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from rich.console import Console
+
 from longspan.batch.row import IGNORE, BadRow
 from longspan.dataset.encode import Encoder
 from longspan.dataset.reading.layouts import (
@@ -18,12 +20,14 @@ from longspan.dataset.reading.messages import Conversation, Message
 from longspan.dataset.reading.records import Records
 from longspan.dataset.sources.find import find_files, parse_name
 from longspan.dataset.templates.thinking import THINK, parted
+from longspan.launch.machines import is_first_process
 from longspan.options.schema import DatasetOptions
 from longspan.utils.errors import Refused
 from longspan.utils.notices import collected, notify
+from longspan.utils.terminal import progress_bar
 from longspan.utils.text import counted
 
-_UNKNOWN = "\ue000unknown\ue001"
+UNKNOWN = "\ue000unknown\ue001"  # stands in for the reply of a row that has none
 _OPENING, _ENDING = 200, 500  # a question that is not marked off from its document is sought in so many characters
 
 
@@ -72,11 +76,13 @@ class Questions:
         self._unused: set[str] = set()
         self._columns: set[str] = set()
         with collected() as notices:  # the notices are shown only if the data is accepted
-            self._sources = [
-                Records(name, find_files(name, split, options), options, lambda _: None)
-                for name in map(parse_name, names)
-            ]
-            lengths = [question.answer_tokens for question in self]
+            with progress_bar(Console(stderr=True, quiet=not is_first_process()), "reading the questions") as bar:
+                self._sources = [
+                    Records(x, find_files(x, split, options), options, bar.report) for x in map(parse_name, names)
+                ]
+                lengths = [question.answer_tokens for question in self]
+            for source in self._sources:
+                source.report = lambda _: None
         self._count, self.longest_answer = len(lengths), max(lengths, default=0)
         if not self._count:
             raise Refused(f"{', '.join(names)} has no usable rows. {(self._skipped or ['Check the file.'])[0]}")
@@ -94,7 +100,7 @@ class Questions:
         self._skipped.clear()
         self.prompts.clear()
         for index, source in enumerate(self._sources):
-            found = source.examples(partial(with_reply, reply=_UNKNOWN), partial(read_example, wants_text=True))
+            found = source.examples(partial(with_reply, reply=UNKNOWN), partial(read_example, wants_text=True))
             # The notices about each record concern training, so they are dropped.
             for (file, number, record, part), _, reading, named, _ in found:
                 place = source.place(file, number, part)
@@ -127,36 +133,53 @@ class Questions:
             last = len(example.messages) - 1
             asked = [index for index in example.replies if index]
             for index in asked if self._every_reply and asked else [last]:
-                if not index:
-                    raise BadRow("has nothing before its reply. Add a prompt")
-                earlier, answer = example.messages[:index], parted(example.messages[index])[1]["content"]
-                ids = self._encoder.prompt(Conversation(earlier, [], example.tools, variables=example.variables))
+                question = question_at(self._encoder, example, index, self._every_reply and index in asked)
+                ids = self._encoder.prompt(prompt_of(example, index))
+                check_length(len(ids), self._limit)
                 own_place = f"{place} message {index + 1}" if self._every_reply and len(asked) > 1 else place
-                written = []
-                if self._every_reply and index in asked and answer != _UNKNOWN:
-                    written = self._encoder.written(example, index)
-                    if "tool_calls" in example.messages[index]:  # templates write tool calls differently
-                        answer = self._encoder.decode(written).rpartition(THINK.closing)[2]
-                answers = [answer, *(example.answers[1:] if index == last else [])]
-                yield self._question(ids, answers, earlier, own_place)._replace(
-                    answer_tokens=len(written),
-                    choices=example.choices if index == last else (),
-                    text=_question_text(earlier, *(example.question if index == last else ())),
-                    calls=[call["function"] for call in example.messages[index].get("tool_calls", ())],
-                )
+                yield question._replace(ids=ids, place=own_place)
         elif isinstance(example, Tokens):
             labels = example.labels
             starts = (at for at in range(len(labels) - 1, 0, -1) if labels[at] != IGNORE == labels[at - 1])
             cut = next((at for at in starts if at > 1), len(labels))
             ids = self._encoder.prompt(example.ids[:cut])
-            question = self._question(ids, [self._encoder.decode(labels[cut:])], [], place)
+            question = self._question(ids, self._encoder.decode(labels[cut:]), place)
             yield question._replace(answer_tokens=len(labels) - cut)
         else:
-            yield self._question(self._encoder.prompt(example), [""], [], place)
+            yield self._question(self._encoder.prompt(example), "", place)
 
-    def _question(self, ids: list[int], answers: list[str], messages: list[Message], place: str) -> Question:
+    def _question(self, ids: list[int], answer: str, place: str) -> Question:
         check_length(len(ids), self._limit)
-        return Question(ids, answers if answers[0] not in ("", _UNKNOWN) else [], messages, place)
+        return Question(ids, [answer] if answer else [], [], place)
+
+
+def prompt_of(example: Conversation, index: int) -> Conversation:
+    """Return all that comes before the reply at `index`."""
+    return Conversation(
+        example.messages[:index], [], example.tools, variables=example.variables, document=example.document
+    )
+
+
+def question_at(encoder: Encoder, example: Conversation, index: int, is_scored: bool) -> Question:
+    """Return what the reply at `index` is asked and expected to be. The question has no `ids` and no `place` yet."""
+    if not index:
+        raise BadRow("has nothing before its reply. Add a prompt")
+    reply, is_last = example.messages[index], index == len(example.messages) - 1
+    earlier, answer, written = example.messages[:index], parted(reply)[1]["content"], []
+    if is_scored and answer != UNKNOWN:
+        written = encoder.written(example, index)
+        if "tool_calls" in reply:  # templates write tool calls differently
+            answer = encoder.decode(written).rpartition(THINK.closing)[2]
+    return Question(
+        ids=[],
+        answers=[] if answer in ("", UNKNOWN) else [answer, *(example.answers[1:] if is_last else [])],
+        messages=earlier,
+        place="",
+        answer_tokens=len(written),
+        choices=example.choices if is_last else (),
+        text=_question_text(earlier, *(example.question if is_last else ())),
+        calls=[call["function"] for call in reply.get("tool_calls", ())],
+    )
 
 
 def _question_text(messages: list[Message], head: int = 0, tail: int = 0) -> str:

@@ -15,6 +15,10 @@ class RowFormat:
     def __init__(self, options: DatasetOptions) -> None:
         self.options = options
 
+    def identity(self) -> list[Any]:
+        """Return what this format's rows depend on besides the data options. It is part of the token cache's key."""
+        return [self.options.objective.implementation]
+
     def read(self, record: dict[str, Any], spelled: Mapping[str, str]) -> Reading:
         """Turn a record into an example. `record` has normalised keys; `spelled` maps them to the file's spelling."""
         return read_example(record, spelled, wants_text=self.options.is_pretraining)

@@ -62,7 +62,7 @@ class Tokeniser:
         facts += [[(file.name, file.sheet) for file in self.files], self.encoder.identity(), _code_identity()]
         facts += [self.name.sample, self.name.sample and options.seed_of_data, options.strict, options.dataset_encoding]
         facts += [list((options.columns or {}).items()), self.records.is_joined and self.name.place]
-        facts += [options.objective.implementation, list(map(str, self.records.allowed_folders)), converters_identity()]
+        facts += [self._format.identity(), list(map(str, self.records.allowed_folders)), converters_identity()]
         facts += [self.records.is_joined and [options.split_dataset_ratio, options.seed_of_data]]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 

@@ -1,6 +1,5 @@
 """The task `answers`: generates a reply to every question, and scores it."""
 
-import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -10,16 +9,14 @@ import numpy as np
 
 from longspan.batch.prefix_tree import Tokens
 from longspan.dataset.questions import Question, Questions
-from longspan.dataset.templates.thinking import TAGS, read_prompt
 from longspan.evaluation.documents import document_numbers
 from longspan.evaluation.loaded import Loaded
-from longspan.evaluation.reply import Reply, Sampling, reply
+from longspan.evaluation.reply import Reply, Sampling, batches, replies
 from longspan.evaluation.trained import Trained
+from longspan.objectives.graded import expected_by, given_prompt, said_in
 from longspan.options.evaluation import EvalOptions
-from longspan.scores.calls import Call, reader_for
-from longspan.scores.choice import options_in
 from longspan.scores.functions import find_metrics
-from longspan.scores.metrics import BUILT_IN, Expected, Sample
+from longspan.scores.metrics import BUILT_IN, Sample
 from longspan.utils.errors import Failed, Refused
 from longspan.utils.notices import notify
 
@@ -31,12 +28,10 @@ _NEEDS = {"choice": "is a multiple-choice question", "tool_calls": "calls a tool
 # The keys of the results, which a score cannot have as its name.
 _TAKEN = {*Reply._fields, "source", "document", "question", "answers", "answered", "main_metric", "main_score"}
 _TAKEN |= {"metrics", "failures", "rows_scored", "by_length", "replies", "loss", "needle", JUDGE}
-_THOUGHTS = [*((x.opening, x.closing) for x in TAGS), ("<|channel|>analysis", "<|end|>")]  # the last is gpt-oss's
-_REPLY_HEADER = re.compile(r"<\|start\|>assistant|<\|channel\|>final")
 
 
 class Answers:
-    """The KV cache keeps the prefix that a question shares with the previous one, such as their document."""
+    """Consecutive questions about one document share its KV cache, and are answered as one batch."""
 
     def __init__(self, trained: Trained, options: EvalOptions, only: set[int] | None = None) -> None:
         self._questions = questions = Questions(trained.blueprint.options, trained.encoder, trained.limit, True, only)
@@ -48,7 +43,7 @@ class Answers:
 
         def prompts() -> Iterator[tuple[Any, Tokens]]:
             for question in questions:
-                fitting.update(_expected(question).fitting)
+                fitting.update(expected_by(question).fitting)
                 columns.update(dict.fromkeys(question.columns))
                 yield question.record, np.array(question.ids, np.int32)
 
@@ -62,9 +57,8 @@ class Answers:
     def run(self, loaded: Loaded, report: Callable[[int], None]) -> dict[str, Any]:
         rows: list[dict[str, Any]] = []
         failures: dict[str, str] = {}
-        for question, document in zip(self._questions, self._documents, strict=True):
-            found, ids, said = answer(loaded, question.ids, self._sampling)
-            expected, prompt = _expected(question), _prompt(loaded.trained, question)
+        for (question, (found, ids, said)), document in zip(self._answered(loaded), self._documents, strict=True):
+            expected, prompt = expected_by(question), given_prompt(loaded.trained.encoder, question)
             sample = Sample(said, expected, prompt, found.response, ids, question.columns)
             # Only one rank calls the user's functions, which may have side effects.
             scored = self._scores(sample, question.place, failures) if loaded.ranks.rank == 0 else {}
@@ -76,6 +70,10 @@ class Answers:
             rows.append(row | {"main_metric": next(iter(expected.fitting), None)})
             report(len(rows))
         return {"main_metric": self._main, "metrics": [*self._names], "failures": failures, "replies": rows}
+
+    def _answered(self, loaded: Loaded) -> Iterator[tuple[Question, tuple[Reply, list[int], str]]]:
+        for batch in batches(loaded, self._questions):
+            yield from zip(batch, answers_to(loaded, [question.ids for question in batch], self._sampling), strict=True)
 
     def _scores(self, sample: Sample, place: str, failures: dict[str, str]) -> dict[str, float]:
         """A function that fails is added to `failures` and not called again, so that the replies are not lost."""
@@ -91,23 +89,12 @@ class Answers:
         return scores
 
 
-def answer(loaded: Loaded, prompt: list[int], sampling: Sampling) -> tuple[Reply, list[int], str]:
-    """Return the reply, its tokens, and its text after the reasoning, which is "" if the reasoning never ends."""
-    ids: list[int] = []
-    found, tokenizer = reply(loaded, prompt, sampling, on_tokens=ids.extend), loaded.trained.blueprint.source.tokenizer
-    if tokenizer is None:
-        return found, ids, found.response
-    opened = read_prompt(tokenizer.decode(prompt[-64:])).opened
-    # Think tags may be special tokens, which `found.response` lacks.
-    text = whole = (opened.opening if opened else "") + tokenizer.decode(
-        ids[: len(ids) - (found.finish_reason == "stop")]
-    )
-    for opening, closing in _THOUGHTS:
-        if opening in text or (closing in text and closing != "<|end|>"):
-            text = text.rpartition(closing)[2].partition(opening)[0]
-    if (text := _REPLY_HEADER.sub("", text)) == whole:
-        return found, ids, found.response
-    return found, ids, loaded.trained.encoder.decode(tokenizer.encode(text, add_special_tokens=False)).strip()
+def answers_to(loaded: Loaded, prompts: list[list[int]], sampling: Sampling) -> list[tuple[Reply, list[int], str]]:
+    """Return each reply, its tokens, and its text after the reasoning."""
+    return [
+        (found, ids, said_in(loaded.trained.encoder, prompt, ids[: len(ids) - (found.finish_reason == "stop")]))
+        for prompt, (found, ids) in zip(prompts, replies(loaded, prompts, sampling), strict=True)
+    ]
 
 
 def summarised(found: dict[str, Any], both: list[dict[str, Any]]) -> dict[str, Any]:
@@ -146,21 +133,3 @@ def _check(asked: Mapping[str, Any], fitting: set[str], options: EvalOptions) ->
             raise Refused(f"The results already have a key called {name}. Rename your function.")
         if name in _NEEDS and name not in fitting:
             raise Refused(f"--metrics {name} has nothing to score, as no row {_NEEDS[name]}. Leave it out.")
-
-
-def _expected(question: Question) -> Expected:
-    if not question.answers:
-        return Expected((), question.text)
-    calls = [Call(x["name"], x["arguments"]) for x in question.calls]
-    read = reader_for(question.answers[0], calls) if calls else None
-    if calls and not read:
-        notify("The chat template writes a tool call in a way that `eval` cannot read, so the call is scored as text.")
-    return Expected(
-        question.answers, question.text, options_in(question.text, question.answers[0], question.choices), read
-    )
-
-
-def _prompt(trained: Trained, question: Question) -> str | list[dict[str, Any]]:
-    """The prompt as TRL gives it to a reward: as text if the record's `prompt` is text, and otherwise as messages."""
-    given = question.columns.get("prompt")
-    return given if isinstance(given, str) else question.messages or trained.encoder.decode(question.ids)

@@ -6,7 +6,7 @@ from longspan.dataset.load import load_data
 from longspan.dataset.row_format import RowFormat
 from longspan.dataset.validation.split import prompts_hash
 from longspan.evaluation.trained import Trained, find_trained
-from longspan.options.objectives import command_for
+from longspan.options.objectives import objective_of
 from longspan.options.schema import SftOptions, TrainOptions
 from longspan.runs.names import ARGUMENTS, STATE
 from longspan.runs.stored import migrated, read_checkpoint_json
@@ -39,7 +39,8 @@ def find_held_out(trained: Trained, asked: TrainOptions) -> HeldOut | None:
     saved = migrated(saved, checkpoint) if checkpoint and "longspan_version" in saved else {}
     names = [*_READING, *(() if asked.dataset else _SIDES)]
     names += [] if saved.get("truncation_strategy", "error") == "error" else ["max_length"]
-    flags = {name: saved[name] for name in names if saved.get(name) is not None and command_for(saved) == "sft"}
+    has_one_reply = not (objective := objective_of(saved)).compares or objective.samples
+    flags = {name: saved[name] for name in names if saved.get(name) is not None and has_one_reply}
     flags |= {name: value for name, value in asked.given.items() if name in ("dataset", "split_dataset_ratio")}
     if flags.get("val_dataset"):
         return HeldOut(flags | {"dataset": []}, None)

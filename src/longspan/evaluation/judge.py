@@ -7,7 +7,7 @@ from typing import Any
 from longspan.batch.row import BadRow
 from longspan.dataset.questions import check_length
 from longspan.dataset.reading.messages import Conversation, pair
-from longspan.evaluation.answers import JUDGE, REASONING_TOKENS, answer
+from longspan.evaluation.answers import JUDGE, REASONING_TOKENS, answers_to
 from longspan.evaluation.loaded import Loaded
 from longspan.evaluation.reply import Sampling
 from longspan.utils.errors import Refused
@@ -76,7 +76,7 @@ def _grade(loaded: Loaded, case: Case) -> float | None:
         check_length(len(ids), loaded.trained.limit)
     except BadRow:
         return None
-    verdict = _VERDICT.match(answer(loaded, ids, Sampling(6 + REASONING_TOKENS * encoder.may_reason))[2])
+    verdict = _VERDICT.match(answers_to(loaded, [ids], Sampling(6 + REASONING_TOKENS * encoder.may_reason))[0][2])
     return float(bool(verdict[1])) if verdict else None
 
 

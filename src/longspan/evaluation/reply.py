@@ -1,17 +1,20 @@
-"""Generates one reply. The engine supplies the logits; transformers chooses each token and decides when to stop."""
+"""Generates replies. The engine supplies the logits; transformers chooses each token and decides when to stop."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import StoppingCriteriaList, StopStringCriteria, TextStreamer
 from transformers.generation import BaseStreamer
 
-from longspan.engine.generation.sampling import Sampler, sample_one
+from longspan.batch.prefix_tree import common_length
+from longspan.dataset.questions import Question
+from longspan.engine.generation.sampling import Sampler, batches_of, sample_many, sample_one
 from longspan.evaluation.loaded import Loaded
 
 
@@ -49,17 +52,84 @@ def reply(
     `on_progress` gets the number of prompt tokens read so far. The next question is likely to share the first
     `document_end` tokens. `on_tokens` gets the finished reply's tokens.
     """
+    decoder, most = loaded.decoder, _room(loaded, ids, sampling)
+    stream = _Stream(loaded.trained.blueprint.source.tokenizer, on_text)
+
+    def loop(sampler: Sampler) -> list[int]:
+        assert decoder
+        found = sample_one(decoder, ids, sampler, stream.put, on_progress, document_end)
+        stream.end()
+        return found
+
+    new = _generate(loaded, ids, sampling, most, loop, stream)
+    on_tokens(new)
+    started, first, *_ = stream.times
+    return _described(
+        loaded, ids, new, most, decoder.reused if decoder else 0, first - started, stream.times[-1] - first
+    )
+
+
+def replies(loaded: Loaded, prompts: list[list[int]], sampling: Sampling) -> list[tuple[Reply, list[int]]]:
+    """Return a reply to each prompt, with its tokens. The prompts of one of `batches` are generated together."""
+    longest, decoder = max(prompts, key=len), loaded.decoder
+    if not decoder or len(prompts) == 1 or (most := _room(loaded, longest, sampling)) < sampling.max_new_tokens:
+        tokens: list[list[int]] = []
+        return list(zip([reply(loaded, x, sampling, on_tokens=tokens.append) for x in prompts], tokens, strict=True))
+    found, times = list[list[int]](), [time.perf_counter()]
+
+    def loop(sampler: Sampler) -> list[int]:
+        def process(ids: Tensor, logits: Tensor) -> Tensor:
+            times.append(time.perf_counter())
+            return sampler.process(ids, logits)
+
+        draws = torch.rand(len(prompts), most, dtype=torch.float64, device="cpu")
+        found.extend(sample_many(decoder, prompts, sampler._replace(process=process), draws))
+        return []
+
+    _generate(loaded, longest, sampling, most, loop)
+    waited, each_token = times[1] - times[0], (times[-1] - times[1]) / max(len(times) - 2, 1)
+    reused = [decoder.reused, *(common_length(np.array(prompts[0]), np.array(x)) for x in prompts[1:])]
+    return [
+        (_described(loaded, prompt, new, most, shared, waited, each_token * (len(new) - 1)), new)
+        for prompt, new, shared in zip(prompts, found, reused, strict=True)
+    ]
+
+
+def batches(loaded: Loaded, questions: Iterable[Question]) -> Iterator[list[Question]]:
+    """Yield runs of consecutive questions that are about one document, and so can be answered as one batch."""
+    batch: list[Question] = []
+    for question in questions:
+        prompts = [each.ids for each in (*batch, question)]
+        if batch and not (loaded.decoder and len(list(batches_of(prompts, loaded.decoder.steady_length))) == 1):
+            yield batch
+            batch = []
+        batch.append(question)
+    yield from filter(None, [batch])
+
+
+def is_random(loaded: Loaded, sampling: Sampling) -> bool:
+    return bool(_arguments(sampling, loaded.lm.generation_config)["do_sample"])
+
+
+def _room(loaded: Loaded, ids: list[int], sampling: Sampling) -> int:
+    return min(sampling.max_new_tokens, (loaded.trained.limit or len(ids) + sampling.max_new_tokens) - len(ids))
+
+
+def _generate(
+    loaded: Loaded,
+    ids: list[int],
+    sampling: Sampling,
+    most: int,
+    loop: Callable[[Sampler], list[int]],
+    stream: BaseStreamer | None = None,
+) -> list[int]:
+    """Call `generate`, which builds the logits processors and stopping criteria. With the engine, `loop` uses them."""
     model, decoder, trained = loaded.lm, loaded.decoder, loaded.trained
     tokenizer, config = trained.blueprint.source.tokenizer, model.generation_config
-    most = min(sampling.max_new_tokens, (trained.limit or len(ids) + sampling.max_new_tokens) - len(ids))
-    stream = _Stream(tokenizer, on_text)
     stops = [StopStringCriteria(tokenizer, config.stop_strings)] if config.stop_strings else []
     arguments = _arguments(sampling, config) | {"max_new_tokens": most, "max_length": None, "stop_strings": None}
     if decoder:
-        loop = partial(
-            _decode, partial(sample_one, decoder, ids, on_progress=on_progress, document_end=document_end), stream
-        )
-        arguments |= {"use_cache": False, "cache_implementation": None, "custom_generate": loop}
+        arguments |= {"use_cache": False, "cache_implementation": None, "custom_generate": partial(_decode, loop)}
     prompt = torch.tensor([ids], device=trained.blueprint.placement.device)
     with decoder.running() if decoder else nullcontext():
         whole = model.generate(
@@ -69,18 +139,19 @@ def reply(
             streamer=stream,
             **arguments,
         )
-    new, (started, first, *_), last = whole[0, len(ids) :].tolist(), stream.times, stream.times[-1]
-    on_tokens(new)
-    is_ended = new[-1] in (config.eos_token_id or ())
-    return Reply(
-        trained.encoder.decode(new[:-1] if is_ended else new),
+    return whole[0, len(ids) :].tolist()
+
+
+def _described(
+    loaded: Loaded, ids: list[int], new: list[int], most: int, reused: int, waited: float, seconds: float
+) -> Reply:
+    """`waited` is the time to the first token, and `seconds` the time from there to the last."""
+    is_ended = new[-1] in (loaded.lm.generation_config.eos_token_id or ())
+    text, reason = (
+        loaded.trained.encoder.decode(new[:-1] if is_ended else new),
         "stop" if is_ended or len(new) < most else "length",
-        len(ids),
-        decoder.reused if decoder else 0,
-        len(new),
-        first - started,
-        (len(new) - 1) / (last - first) if last > first else None,
     )
+    return Reply(text, reason, len(ids), reused, len(new), waited, (len(new) - 1) / seconds if seconds else None)
 
 
 def _arguments(sampling: Sampling, config: Any) -> dict[str, Any]:
@@ -93,8 +164,7 @@ def _arguments(sampling: Sampling, config: Any) -> dict[str, Any]:
 
 
 def _decode(
-    sample: Callable[..., list[int]],
-    stream: BaseStreamer,
+    loop: Callable[[Sampler], list[int]],
     _: Any,
     input_ids: Tensor,
     logits_processor: Any,
@@ -103,8 +173,7 @@ def _decode(
     **__: Any,
 ) -> Tensor:
     """The decoding loop that `generate` calls in place of its own, with its logits processors and stopping criteria."""
-    found = sample(Sampler(logits_processor, stopping_criteria, generation_config.do_sample), on_token=stream.put)
-    stream.end()
+    found = loop(Sampler(logits_processor, stopping_criteria, generation_config.do_sample))
     return torch.cat([input_ids, input_ids.new_tensor([found])], 1)
 
 

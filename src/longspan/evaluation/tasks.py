@@ -51,8 +51,8 @@ class Loss:
         sources, split = asked_sources(options := trained.blueprint.options)
         options = options.updated(dataset=sources, val_dataset=[])
         data = load_data(RowFormat(options), trained.encoder, quiet=True, split=split)
-        rows = data.documents
-        self._rows = rows if only is None else rows.where(np.isin(rows.column("prompt"), list(only))).once_each()
+        rows = data.found.kept
+        self._rows = data.documents if only is None else rows.where(np.isin(rows.column("prompt"), list(only)))
         self.size = int(self._rows.lengths.sum())
         # A long text that was split into pieces counts as one row.
         origins = self._rows.records * 2**32 + self._rows.column("question")

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import ClassVar, NamedTuple
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,24 +49,26 @@ class Forward:
 
     def cross_entropy(self) -> tuple[Tensor, Tensor]:
         """Return this call's part of the step's mean cross-entropy, and the number of labels predicted right."""
-        head = CrossEntropy(self.labelled, bool(self.balance_coefficient), self._balance_weight)
+        head = CrossEntropy(self.labelled, bool(self.balance_coefficient), self.balance_weight)
         output = self.runner.run(self.model, self.call.documents, head, self.call.batches, self.on_progress)
         assert output.correct is not None
         return output.value, output.correct
 
-    def through(self, loss_of: Callable[[TokenScores], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    def through(
+        self, loss_of: Callable[[TokenScores], tuple[Tensor, Tensor]], temperature: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
         """Compute any loss of the log-probabilities of `call.documents`. The backward pass recomputes the logits."""
-        documents, head = self.call.documents, Logprobs(bool(self.balance_coefficient))
+        documents, head = self.call.documents, Logprobs(bool(self.balance_coefficient), temperature)
         output = self.runner.run(self.model, documents, head, self.call.batches, self.on_progress)
         assert output.correct is not None
         sizes = [row.trained for row in documents]
         loss, sums = loss_of(TokenScores(output.value.split(sizes), output.correct.split(sizes)))
         if output.balance is not None:
-            loss = loss + self._balance_weight * output.balance
+            loss = loss + self.balance_weight * output.balance
         return part_of(loss, self.ranks), sums.detach() / self.ranks
 
     @property
-    def _balance_weight(self) -> float:
+    def balance_weight(self) -> float:
         return self.balance_coefficient * sum(row.trained for row in self.call.rows) / self.labelled
 
 
@@ -75,6 +78,7 @@ class StepLoss(NamedTuple):
     of: Callable[[Forward], tuple[Tensor, Tensor]]  # returns a call's part of the mean loss and of the metrics' sums
     weight: float  # the number of items, such as tokens or pairs, that the loss is a mean over
     counts: Mapping[str, float]  # each metric's divisor, in the order of the sums that `of` returns
+    known: Mapping[str, tuple[float, float]] = MappingProxyType({})  # the sum and divisor of metrics that need no pass
 
 
 class Objective(RowFormat, ABC):
@@ -89,6 +93,23 @@ class Objective(RowFormat, ABC):
     def describe(self) -> dict[str, str]:
         """Return this objective's lines for the summary that is printed when a run starts."""
         return {}
+
+    @property
+    def updates(self) -> int:
+        """How many times a step updates the weights."""
+        return 1
+
+    def rollout(self, rows: Sequence[Row], step: int | None) -> Sequence[Row]:
+        """Return the rows to compute the loss on, for the data's `rows`. `step` is None in validation."""
+        return rows
+
+    def completions(self, rows: Sequence[Row]) -> list[dict[str, Any]]:
+        """Describe the replies that `rollout` sampled, for the terminal and the log."""
+        return []
+
+    def calls(self, rows: Sequence[Row], plan: Callable[[Sequence[Row]], list[list[Call]]]) -> list[list[Call]]:
+        """Return each data-parallel group's calls of the model. `plan` finds them from what the rows share."""
+        return plan(rows)
 
     @abstractmethod
     def step_loss(self, rows: Sequence[Row], score: Score, reference: Scores) -> StepLoss:

@@ -2,14 +2,15 @@
 
 from typing import Annotated, Literal, NamedTuple
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from longspan.options.common import ReplyOptions, ResultOptions
 from longspan.options.evaluation import EvalOptions
 from longspan.options.export import ExportOptions
+from longspan.options.group import Group, option
+from longspan.options.online import SamplingOptions
 from longspan.options.schema import (
     DataOptions,
-    Group,
     LengthOptions,
     ModelOptions,
     PreferenceOptions,
@@ -19,7 +20,6 @@ from longspan.options.schema import (
     SftOptions,
     TrainOptions,
     TuningOptions,
-    option,
 )
 from longspan.options.value_types import PathText, Several, Text
 from longspan.utils.cards import CARDS, card_key
@@ -67,12 +67,7 @@ class VerifyOptions(ResultOptions):
     )
 
 
-def _zero_if_tiny(temperature: float) -> float:
-    """Treat a tiny temperature as 0. Both pick the likeliest token, but dividing by a tiny one overflows float32."""
-    return temperature if temperature > 1e-15 else 0.0
-
-
-class InferOptions(ReplyOptions):
+class InferOptions(SamplingOptions, ReplyOptions):
     """What `infer` takes besides the options of `sft`."""
 
     prompt: Text | None = option(None, "One question to answer. Without it or val_dataset, a chat begins.")
@@ -83,13 +78,9 @@ class InferOptions(ReplyOptions):
     result_path: PathText | None = option(
         None, "A new JSONL file for the replies to val_dataset. Default: result/<time>.jsonl."
     )
-    temperature: Annotated[NonNegativeFloat, AfterValidator(_zero_if_tiny)] | None = option(
-        None, "Sampling temperature. 0 always picks the likeliest token. Default: the model's setting."
+    num_return_sequences: Annotated[int, Field(gt=0, le=2**16)] = option(
+        1, "How many replies to sample for each question. They are generated together, and read the prompt once."
     )
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = option(
-        None, "Sample only from the likeliest tokens whose probabilities add up to this value."
-    )
-    top_k: PositiveInt | None = option(None, "Sample only from this many of the likeliest tokens.")
     repetition_penalty: Annotated[float, Field(ge=1e-15)] | None = option(
         None, "A value above 1 makes tokens that have already appeared less likely."
     )
@@ -172,7 +163,7 @@ COMMANDS = {
     ),
     "rlhf": Command(
         f"{_API}:rlhf",
-        "Tune on preferences, by DPO, KTO, ORPO, SimPO or CPO.",
+        "Tune on preferences (DPO, KTO, ORPO, SimPO, CPO), on rewards (GRPO), or from a teacher (GKD).",
         "[CONFIG.yaml] --model MODEL --dataset FILE [--rlhf_type dpo] [--flag VALUE ...]",
         EventOptions,
         shared=RlhfOptions,
@@ -198,7 +189,16 @@ COMMANDS = {
         "Show the training rows: their layout, their lengths, and which tokens count in the loss.",
         f"{_TRAINING}\n\nIt needs the model's tokenizer, and not its weights. It also accepts the other flags of sft.",
         DataCommandOptions,
-        (*ModelOptions.model_fields, *DataOptions.model_fields, *_SEEDS, *_STEP_SIZE, "rlhf_type"),
+        (
+            *ModelOptions.model_fields,
+            *DataOptions.model_fields,
+            *_SEEDS,
+            *_STEP_SIZE,
+            "rlhf_type",
+            "num_generations",
+            "max_completion_length",
+            "reward_funcs",
+        ),
     ),
     "infer": Command(
         f"{_API}:infer",

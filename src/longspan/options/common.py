@@ -2,7 +2,8 @@
 
 from pydantic import Field, PositiveInt
 
-from longspan.options.schema import Group, TuningOptions, option
+from longspan.options.group import Group, option
+from longspan.options.schema import TuningOptions
 from longspan.options.value_types import PathText
 
 

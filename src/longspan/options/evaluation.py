@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PositiveInt, ValidatorFunctionWrapHandler, WrapValidator
 
 from longspan.options.common import ReplyOptions, ResultOptions
-from longspan.options.schema import option
+from longspan.options.group import option
 from longspan.options.value_types import PathText, as_several
 
 

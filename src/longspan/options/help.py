@@ -23,7 +23,7 @@ def command_help(command: str | None) -> str:
         names = flags_of(group)
         if title in GROUPS and about.uses is not None:
             names = [name for name in names if name in about.uses]
-        if names and not (title == "Preference" and command in (None, "sft", "pt")):
+        if names and not (title.startswith(("Preference", "Sampling")) and command in (None, "sft", "pt")):
             lines += ["", f"{title}:"]
         for name in names:
             takes, text = describe_flag(name)

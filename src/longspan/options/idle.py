@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
+from longspan.options.group import Group
 from longspan.options.objectives import idle_objective_options
-from longspan.options.schema import Group, LengthOptions, TrainOptions
+from longspan.options.schema import LengthOptions, TrainOptions
 from longspan.utils.notices import notify
 
 _LORA_ONLY = (

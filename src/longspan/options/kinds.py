@@ -4,7 +4,8 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from longspan.options.commands import COMMANDS
-from longspan.options.schema import Group, SftOptions
+from longspan.options.group import Group
+from longspan.options.schema import SftOptions
 
 _GROUPS: list[type[Group]] = [SftOptions, *(command.options for command in COMMANDS.values())]
 FIELDS = {field.alias or name: field for group in _GROUPS for name, field in group.model_fields.items()}

@@ -11,7 +11,12 @@ from longspan.utils.errors import Refused
 REFERENCE_FLAGS = ("ref_model", "ref_adapters")
 _LOSS_FLAGS = {"sigmoid": ("label_smoothing",), "simpo": ("label_smoothing", "simpo_gamma")}
 _PAIR_LOSSES = ("sigmoid", "ipo", "hinge")
-_ONLY_IN_TRL = ("grpo", "ppo", "gkd", "rm", "rloo", "online_dpo")
+_ONLY_IN_TRL = ("ppo", "rm", "rloo", "online_dpo")
+_SAMPLING = ("temperature", "top_p", "top_k", "max_completion_length", "log_completions")
+_GRPO = (
+    *("num_generations", "reward_funcs", "reward_weights", "external_plugins", "epsilon", "epsilon_high"),
+    *("num_iterations", "scale_rewards", "advantage_estimator", "importance_sampling_level", "overlong_filter"),
+)
 
 
 class ObjectiveSpec(NamedTuple):
@@ -26,12 +31,18 @@ class ObjectiveSpec(NamedTuple):
     compares: bool = True
 
     @property
+    def samples(self) -> bool:
+        """Whether it trains on replies that the model generates during the run."""
+        return "max_completion_length" in self.flags
+
+    @property
     def needs_reference(self) -> bool:
-        return "ref_model" in self.flags
+        """Whether a reference model scores all rows before training."""
+        return "ref_model" in self.flags and not self.samples
 
     @property
     def row_noun(self) -> str:
-        return "pair" if self.replies == 2 else "row"
+        return "prompt" if self.samples else "pair" if self.replies == 2 else "row"
 
 
 SUPERVISED = ObjectiveSpec("supervised:Supervised", replies=1, compares=False)
@@ -42,7 +53,25 @@ OBJECTIVES = {
     "orpo": ObjectiveSpec("pairs:Paired"),
     "simpo": ObjectiveSpec("pairs:Paired", ("cpo_alpha",), ("simpo",), beta=2.0),
     "cpo": ObjectiveSpec("pairs:Paired", ("cpo_alpha",), (*_PAIR_LOSSES, "simpo")),
+    "grpo": ObjectiveSpec(
+        "grpo:Grpo",
+        (*_SAMPLING, *_GRPO, *REFERENCE_FLAGS),
+        ("grpo", "dapo", "dr_grpo", "bnpo", "cispo"),
+        beta=0.04,
+        replies=1,
+    ),
+    "gkd": ObjectiveSpec(
+        "distillation:Distillation",
+        (*_SAMPLING, "teacher_model", "lmbda", "sft_alpha"),
+        beta=0.5,
+        replies=1,
+    ),
 }
+
+
+def objective_of(flags: Mapping[str, Any]) -> ObjectiveSpec:
+    """The objective of these flags, or of this args.json."""
+    return OBJECTIVES.get(str(flags.get("rlhf_type")), SUPERVISED)
 
 
 def command_for(flags: Mapping[str, Any]) -> str:
@@ -53,7 +82,7 @@ def command_for(flags: Mapping[str, Any]) -> str:
 def check_objective(given: Mapping[str, Any], command: str) -> None:
     """Refuse an --rlhf_type that `command` cannot train.
 
-    Run this before the other checks. Otherwise a GRPO command line would get an error for each of its many unknown
+    Run this before the other checks. Otherwise a PPO command line would get an error for each of its many unknown
     flags.
     """
     name = str(given.get("rlhf_type")).lower()
@@ -62,6 +91,8 @@ def check_objective(given: Mapping[str, Any], command: str) -> None:
             f"--rlhf_type {name} is not available here: it takes {', '.join(OBJECTIVES)}. Use TRL's trainer on a "
             "model from longspan.prepare, as examples/grpo.py does. docs/library.md lists the trainers that work."
         )
+    if name in OBJECTIVES and OBJECTIVES[name].samples and command == "verify":
+        raise Refused(f"`verify` does not sample replies. Leave out --rlhf_type {name}: the layers run as in `sft`.")
     if name in OBJECTIVES and command in ("sft", "pt"):
         raise Refused(f"`sft` does supervised training only. For --rlhf_type {name}, use `longspan rlhf`.")
 
@@ -75,9 +106,38 @@ def objective_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
         remedy = f"Use {' or '.join(spec.loss_types)}" if spec.loss_types else "Leave it out"
         raise Refused(f"--loss_type {asked} does not go with --rlhf_type {name}. {remedy}.")
     if given.get("loss_scale", "").startswith("all"):
-        raise Refused("Preference tuning compares replies, and cannot train on prompts. Leave out --loss_scale all.")
-    values = {"loss_type": asked or next(iter(spec.loss_types), None), "beta": given.get("beta") or spec.beta}
-    return values | {"packing": False, "split_turns": False, "lora_dropout": given.get("lora_dropout", 0.0)}
+        raise Refused("`rlhf` compares replies, and cannot train on prompts. Leave out --loss_scale all.")
+    beta = spec.beta if given.get("beta") is None else given["beta"]
+    if (not beta and not spec.samples) or (beta > 1 and "lmbda" in spec.flags):
+        raise Refused(f"--beta cannot be {beta:g} with --rlhf_type {name}. Its default is {spec.beta:g}.")
+    values = {"loss_type": asked or next(iter(spec.loss_types), None), "beta": beta}
+    values |= {"packing": False, "split_turns": False, "lora_dropout": given.get("lora_dropout", 0.0)}
+    return values | (_sampling_defaults(given, name) if spec.samples else {})
+
+
+def _sampling_defaults(given: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """A prompt and its replies are one call of the model, so the batch size only counts towards the size of a step."""
+    for is_given, flag in (
+        (given.get("engine") == "stock", "--engine stock"),
+        (given.get("shard", "none") != "none", "--shard or --deepspeed"),
+        (given.get("tp_size", 1) > 1, "--tp_size"),
+    ):
+        if is_given:
+            raise Refused(
+                f"--rlhf_type {name} samples replies with the tiled engine, from weights that are not divided. Leave "
+                f"out {flag}. To save memory, use --tuner_type qlora, --offload_weights true or "
+                "--sequence_parallel_size."
+            )
+    if given.get("temperature") == 0:
+        raise Refused("At --temperature 0 every sampled reply would be the same. Use a value such as 0.9.")
+    weights, rewards = len(given.get("reward_weights", ())), len(given.get("reward_funcs", ())) or 1
+    if weights not in (0, rewards):
+        raise Refused(f"--reward_weights has {weights} values for {rewards} rewards. Give one for each.")
+    values = {"temperature": given.get("temperature") or 0.9, "share_prefix": True}
+    values |= {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}
+    if calls := given.get("gradient_accumulation_steps"):
+        values["gradient_accumulation_steps"] = calls * given.get("per_device_train_batch_size", 1)
+    return values
 
 
 def idle_objective_options(given: Mapping[str, Any]) -> list[tuple[bool, tuple[str, ...], str]]:
@@ -91,6 +151,8 @@ def idle_objective_options(given: Mapping[str, Any]) -> list[tuple[bool, tuple[s
     return [
         (True, ("packing", "split_turns"), f"{why}, where a row is a prompt with its replies"),
         (True, tuple(x for x in (*others, "simpo_gamma") if x not in (*used, *REFERENCE_FLAGS)), why),
-        (not spec.needs_reference, REFERENCE_FLAGS, f"{why}, which uses no reference model"),
+        ("ref_model" not in used, REFERENCE_FLAGS, f"{why}, which uses no reference model"),
+        (given.get("beta") == 0, REFERENCE_FLAGS, "with --beta 0"),
+        (spec.samples, ("share_prefix",), f"{why}, where a prompt is always shared by its replies"),
         ("label_smoothing" not in used, ("label_smoothing",), f"on the {loss_type} loss"),
     ]

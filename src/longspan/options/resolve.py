@@ -9,11 +9,12 @@ from pydantic import ValidationError
 
 from longspan.options.adapter import adapter_options
 from longspan.options.commands import COMMANDS
+from longspan.options.group import Group
 from longspan.options.idle import notify_idle_training_options
 from longspan.options.kinds import flags_of, forms
 from longspan.options.objectives import REFERENCE_FLAGS, check_objective, command_for, objective_defaults
 from longspan.options.schedules import schedule_problems
-from longspan.options.schema import ROWS_PER_STEP, Group, SftOptions, TrainOptions, WorkloadOptions
+from longspan.options.schema import ROWS_PER_STEP, SftOptions, TrainOptions, WorkloadOptions
 from longspan.options.swift import ALIASES, IGNORED, SWITCHES, translate
 from longspan.options.value_types import check_rope_keys
 from longspan.utils.errors import BadFlags
@@ -93,6 +94,8 @@ def complete(
     }
     if isinstance(options, TrainOptions):
         defaults |= _validation_defaults(options)
+        if "reward_funcs" in options.objective.flags and "metric_for_best_model" not in options.model_fields_set:
+            options = options.updated(metric_for_best_model="reward")  # its loss stays near 0, however good the replies
     # A resumed run already has --ref_model and --ref_adapters set to the values that it began with.
     if options.objective.needs_reference and options.adapters and options.model_fields_set.isdisjoint(REFERENCE_FLAGS):
         defaults["ref_adapters"] = options.adapters

@@ -4,21 +4,20 @@ Each function takes the smallest class that has the options it reads. The classe
 groups into the options of whole commands.
 """
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
-    ValidationError,
 )
 
+from longspan.options.group import Group, option
 from longspan.options.objectives import OBJECTIVES, SUPERVISED, ObjectiveSpec
+from longspan.options.online import OnlineOptions
 from longspan.options.value_types import (
     LARGEST_FACTOR,
     AttnImpl,
@@ -42,36 +41,8 @@ from longspan.options.value_types import (
     from_json,
     spelled,
 )
-from longspan.utils.errors import Refused
 
 ROWS_PER_STEP = 16
-
-
-def option(default: Any, description: str) -> Any:
-    return Field(default, description=description)
-
-
-class Group(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
-
-    @property
-    def given(self) -> dict[str, Any]:
-        """The options that were set, and did not just take their default."""
-        return {name: getattr(self, name) for name in self.model_fields_set}
-
-    def updated(self, **changes: Any) -> Self:
-        """Return a copy with `changes`. They are validated like user input, since many come from a model's files."""
-        values = self.given | changes
-        try:
-            return self.model_validate(values, by_name=True)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            name = str(problem["loc"][0])
-            if name not in type(self).model_fields:
-                raise
-            raise Refused(
-                f"--{name} would be {values[name]!r}, which is not valid. {problem['msg']}: set it yourself."
-            ) from None
 
 
 class WeightsOptions(Group):
@@ -266,7 +237,7 @@ else:
 
 
 class ObjectiveOptions(Group):
-    rlhf_type: RlhfType | None = option(None, "The preference objective that `rlhf` trains with. Default: dpo.")
+    rlhf_type: RlhfType | None = option(None, "The objective that `rlhf` trains with. Default: dpo.")
 
     @property
     def objective(self) -> ObjectiveSpec:
@@ -274,13 +245,17 @@ class ObjectiveOptions(Group):
 
 
 class PreferenceOptions(ObjectiveOptions):
-    beta: Factor | None = option(
+    beta: Annotated[float, Field(ge=0, le=LARGEST_FACTOR)] | None = option(
         None,
-        "Scale of the rewards in the preference loss. For orpo, the weight of the odds-ratio term. Default: 0.1, or 2 "
-        "for simpo.",
+        "Scale of the rewards in the preference loss. For orpo, the weight of the odds-ratio term; for grpo, of the KL "
+        "penalty; for gkd, the mix from forward KL (0) to reverse KL (1). Default: 0.1; simpo 2, grpo 0.04, gkd 0.5.",
     )
-    loss_type: Literal["sigmoid", "ipo", "hinge", "simpo", "kto"] | None = option(
-        None, "The loss function of dpo and cpo: sigmoid (the default), ipo or hinge."
+    loss_type: Literal["sigmoid", "ipo", "hinge", "simpo", "kto", "grpo", "dapo", "dr_grpo", "bnpo", "cispo"] | None = (
+        option(
+            None,
+            "The loss function. For dpo and cpo: sigmoid (the default), ipo or hinge. For grpo: grpo (the default), "
+            "dapo, dr_grpo, bnpo or cispo.",
+        )
     )
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = option(
         0.0, "Share of the preference pairs that are assumed to be labelled the wrong way round."
@@ -298,7 +273,8 @@ class PreferenceOptions(ObjectiveOptions):
     undesirable_weight: NonNegativeFloat = option(1.0, "For kto: weight of the rows whose label is false.")
     ref_model: PathText | None = option(
         None,
-        "The frozen reference model that dpo and kto compare against. Default: the model as it is when the run starts.",
+        "The frozen reference model that dpo, kto and grpo compare against. Default: the model as it is when the run "
+        "starts.",
     )
     ref_adapters: PathText | None = option(
         None, "An adapter to load on the reference model. Default: the value of --adapters, unless --ref_model is set."
@@ -481,7 +457,9 @@ class OutputOptions(Group):
         None, "Validate every this many steps, and after the last step. Default: save_steps."
     )
     eval_on_start: bool = option(False, "Also validate before the first step.")
-    metric_for_best_model: Text = option("loss", "The validation metric that decides which checkpoint is the best.")
+    metric_for_best_model: Text = option(
+        "loss", "The validation metric that decides which checkpoint is the best. For grpo it is reward."
+    )
     greater_is_better: bool | None = option(
         None, "Whether a higher metric_for_best_model is better. Default: true, unless the metric is a loss."
     )
@@ -518,6 +496,7 @@ GROUPS: dict[str, type[Group]] = {
     "Tuning": TuningOptions,
     "Data": DataOptions,
     "Preference": PreferenceOptions,
+    "Sampling, GRPO and distillation": OnlineOptions,
     "Steps": StepsOptions,
     "Optimizer": OptimizerOptions,
     "Length": LengthOptions,
@@ -546,8 +525,13 @@ class BuildOptions(RanksOptions, LengthOptions, OptimizerOptions, SeedOptions, T
         return self.is_tiled and self.quant_bits != 8
 
 
-class WorkloadOptions(PreferenceOptions, BuildOptions, SamplerOptions, DatasetOptions):
+class WorkloadOptions(OnlineOptions, PreferenceOptions, BuildOptions, SamplerOptions, DatasetOptions):
     """The model and data options together: everything that decides what is computed and how much memory it takes."""
+
+    @property
+    def replies_per_row(self) -> int:
+        """How many replies one row of the data counts as in the batch size."""
+        return self.num_generations if "num_generations" in self.objective.flags else 1
 
 
 class TrainOptions(OutputOptions, WorkloadOptions):

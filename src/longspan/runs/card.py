@@ -112,7 +112,8 @@ class Card:
         if not self.state:
             return {}
         step, objective = self.state["global_step"], self.arguments.get("rlhf_type")
-        found = {"Objective": f"preferences, by {_code(objective)}" if objective else "next-token cross-entropy"}
+        source = {"grpo": "rewards", "gkd": "a teacher"}.get(str(objective), "preferences")
+        found = {"Objective": f"{source}, by {_code(objective)}" if objective else "next-token cross-entropy"}
         for label, key in (("Data", "dataset"), ("Validation data", "val_dataset")):
             found[label] = ", ".join(map(_data_name, self.arguments.get(key, ())))
         if start := self.arguments.get("adapters"):

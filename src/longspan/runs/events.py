@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,9 @@ class Listener:
 
     def logged(self, record: Record) -> None:
         """Called with each line of logging.jsonl."""
+
+    def sampled(self, step: int, replies: Sequence[dict[str, Any]]) -> None:
+        """Called with the replies that were sampled for a step, each with its `completion` and any `reward`."""
 
     def saved(self, checkpoint: Path) -> None:
         """Called once a checkpoint is complete and on disk."""

@@ -21,6 +21,7 @@ from longspan.utils.text import did_you_mean, some
 
 Function = Callable[..., Any]
 
+IN_PYTHON = "python:"  # a run's options name a function that was given in Python by this and its name
 _ALWAYS = ("prompts", "completions", "completion_ids", "accepted_answers")
 
 
@@ -35,7 +36,7 @@ def find_metrics(given: Iterable[str | Function], columns: Collection[str]) -> d
         if isinstance(each, str) and each in BUILT_IN:
             metrics[each] = BUILT_IN[each]
             continue
-        name, function = _imported(each, modules) if isinstance(each, str) else (_name_of(each), each)
+        name, function = _imported(each, modules) if isinstance(each, str) else (name_of(each), each)
         if name in metrics or name in BUILT_IN:
             raise Refused(f"Two scores are called {name}. Rename your function.")
         metrics[name] = _UserMetric(name, function, columns)
@@ -83,7 +84,7 @@ def _is_score(value: Any) -> bool:
     return value is None or (hasattr(value, "__float__") and not getattr(value, "ndim", 0) and math.isfinite(value))
 
 
-def _name_of(function: Function) -> str:
+def name_of(function: Function) -> str:
     function = getattr(function, "func", function)  # a functools.partial
     return getattr(function, "__name__", type(function).__name__)
 
@@ -95,14 +96,14 @@ def _imported(given: str, modules: dict[Path, ModuleType]) -> tuple[str, Functio
         raise Refused(f"There is no score called {given}.{remedy}")
     if not (path := user_path(file).resolve()).is_file():
         raise Refused(f"Cannot find {file}, the file of the function {name}. Check its path.")
-    module = modules[path] = modules.get(path) or _run(path)
+    module = modules[path] = modules.get(path) or run_file(path)
     functions = [key for key, value in vars(module).items() if callable(value)]
     if name not in functions:
         raise Refused(f"{file} has no function {name}.{did_you_mean(name, functions) or ' Check its name.'}")
     return name, getattr(module, name)
 
 
-def _run(path: Path) -> ModuleType:
+def run_file(path: Path) -> ModuleType:
     """Import the file. Like a script, it may import the files beside it."""
     spec = spec_from_file_location(f"longspan_scores_{path.stem}", path)
     assert spec and spec.loader

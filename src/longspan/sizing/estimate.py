@@ -19,6 +19,7 @@ from longspan.engine.planner.stock import rough_stock_activations, stock_activat
 from longspan.engine.planner.trace import UNTRACEABLE
 from longspan.engine.settings import EngineConfig
 from longspan.models.blueprint import Blueprint
+from longspan.models.frozen import frozen_blueprint
 from longspan.models.runner import engine_config
 from longspan.parallel.grid import Grid, choose_grid
 from longspan.parallel.ranks import Ranks
@@ -113,11 +114,21 @@ class Estimator:
         return weigh(self.spec.model, self.blueprint.source.config, options, bool(self.machine.host), replicas)
 
     @cached_property
+    def frozen(self) -> tuple[float, float]:
+        """The device and host bytes of a second model that stays loaded beside the trained one, such as a teacher."""
+        if not (blueprint := frozen_blueprint(self.blueprint, needs_weights=False)):
+            return 0, 0
+        found = weigh(
+            blueprint.compact_skeleton(), blueprint.source.config, blueprint.options, bool(self.machine.host), 1
+        )
+        return found.weights, found.frozen_on_host
+
+    @cached_property
     def budget(self) -> MemoryBudget:
         """The memory that is left for one call of the engine, after weights, gradients and optimizer state."""
         machine, weights = self.machine, self.weights
-        host = machine.host and max(machine.host - weights.host, 1)
-        taken = machine.process + weights.device + weights.mapped
+        host = machine.host and max(machine.host - weights.host - self.frozen[1], 1)
+        taken = machine.process + weights.device + weights.mapped + self.frozen[0]
         spare = _SPARE * (machine.usable - taken)
         if not machine.host:  # leave room for the heap: it saves more time than keeping layers in that memory would
             spare = min(spare, machine.usable / _HEAP_MARGIN - _HOLES - taken - 1)
@@ -194,10 +205,10 @@ class Estimator:
     def _estimate(self, tokens: int, exact: bool, config: EngineConfig, budget: MemoryBudget) -> Estimate:
         options, machine, weights = self.blueprint.options, self.machine, self.weights
         parts = {"weights": weights.weights, "gradients": weights.gradients, "optimizer": weights.optimizer}
-        parts["gathered"] = weights.gathered
+        parts |= {"gathered": weights.gathered, "weights": weights.weights + self.frozen[0]}
         choice = self.planner.choose(self.spec, tokens, config, budget, exact) if options.is_tiled else None
         moving, is_bound = _tiled_activations(choice) if choice else self._stock_activations(tokens)
-        host, disk = weights.host, 0.0
+        host, disk = weights.host + self.frozen[1], 0.0
         if choice:
             host, disk = host + choice.memory.host, choice.memory.disk
         # The optimizer step runs after the activations are freed, so it can reuse their memory.
@@ -207,7 +218,7 @@ class Estimator:
             parts["heap"] = _HOLES
         over = {
             "device": sum(parts.values()) > machine.usable + self._yielding + 1,
-            "host": weights.host > machine.host,
+            "host": weights.host + self.frozen[1] > machine.host,
             "disk": disk > machine.disk,
         }
         return Estimate(parts, host, disk, next((name for name in over if over[name]), None), choice, is_bound)
@@ -237,6 +248,8 @@ class Estimator:
     def call_tokens(self, length: int, reply: float = math.inf) -> int:
         """Return the tokens in a batch of rows of this `length`. A pair adds a rejected reply of up to `reply`."""
         options = self.blueprint.options
+        if options.objective.samples:
+            return length + options.replies_per_row * options.max_completion_length
         rejected = (options.objective.replies - 1) * (min(length, reply) if shares(options) else length)
         return options.per_device_train_batch_size * int(length + rejected)
 

@@ -1,47 +1,14 @@
-"""The reference model of preference tuning: how it is loaded, and whether it can score the rows."""
+"""The reference model of preference tuning: whether it can score the rows."""
 
 from dataclasses import replace
 
 import torch
 
 from longspan.engine.planner.choose import Planner
-from longspan.models.blueprint import Blueprint, make_blueprint
-from longspan.models.lora import check_plain_lora
-from longspan.runs.stored import adapter_folder
+from longspan.models.blueprint import Blueprint
+from longspan.models.frozen import reference_blueprint
 from longspan.sizing.estimate import Estimator
 from longspan.utils.errors import Refused
-
-
-def reference_blueprint(policy: Blueprint, needs_weights: bool = True) -> Blueprint:
-    """Return the reference model's blueprint. It has the policy's quantisation and RoPE scaling, and is frozen."""
-    options = policy.options
-    changes: dict[str, object] = {
-        "adapters": options.ref_adapters and str(adapter_folder(options.ref_adapters, "--ref_adapters")),
-        "tuner_type": "lora",
-        "lora_dropout": 0.0,
-        "shard": "full" if options.shard == "full" else "none",
-        "use_galore": False,
-        "offload_optimizer": False,
-        "offload_weights": options.offload_weights and options.tuner_type != "full",
-    }
-    if changes["adapters"]:
-        check_plain_lora(str(changes["adapters"]), "--ref_adapters")
-    if not options.ref_model:
-        return policy.with_options(**changes)
-    changes |= {"model": options.ref_model, "model_revision": None}
-    changes |= {} if options.rope_scaling else {"max_model_len": None}  # that limit came from the policy's config
-    try:
-        blueprint = make_blueprint(options.updated(**changes), policy.placement, False, needs_weights)
-    except Refused as error:
-        raise Refused(f"--ref_model cannot be used. {error}") from error
-    ours, theirs = policy.source, blueprint.source
-    differs = ours.tokenizer and theirs.tokenizer and ours.tokenizer.get_vocab() != theirs.tokenizer.get_vocab()
-    if differs or ours.text.vocab_size > theirs.text.vocab_size:
-        raise Refused(
-            f"--ref_model {options.ref_model} has another vocabulary than the model being trained. "
-            "Give a reference model with the same vocabulary."
-        )
-    return blueprint
 
 
 def reference_estimator(policy: Estimator, reference: Blueprint) -> Estimator:

@@ -3,9 +3,11 @@
 import math
 import re
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,6 +19,7 @@ from longspan.utils.text import percent
 
 _PLAIN_INTERVAL = 30  # seconds between progress lines where there is no terminal to draw a bar on
 _BAR_INTERVAL = 0.5
+_QUOTE_INTERVAL, _QUOTED = 60, 300  # a sampled reply is shown after this many seconds, with up to this many characters
 
 
 class Bystander(Listener):
@@ -41,7 +44,7 @@ class Display(Listener):
         self._planned_tokens = steps.tokens(steps.total) - steps.tokens(step)
         self._visible = ExitStack()
         self._bar = Bar(terminal.console, "", steps.total, self._visible, _PLAIN_INTERVAL)
-        self._started, self._shown = time.monotonic(), -math.inf
+        self._started, self._shown, self._quoted = time.monotonic(), -math.inf, -math.inf
 
     def __enter__(self) -> "Display":
         return self
@@ -73,12 +76,16 @@ class Display(Listener):
             "token_acc": "acc {:.3f}",
             "rewards/accuracies": "reward_acc {:.3f}",
             "rewards/margins": "margin {:.3g}",
+            "reward": "reward {:.3f}",
+            "kl": "kl {:.2g}",
+            "completions/mean_length": "length {:.0f}",
             "grad_norm": "grad_norm {:.3g}",
             "learning_rate": "lr {:.2e}",
             "tokens_per_second": "{:,.0f} tokens/s",
             "memory_allocated": "{:.2f} GiB",
             "comm_share": "comm {:.0%}",
             "eval_loss": "eval_loss {:.4f}",
+            "eval_reward": "eval_reward {:.3f}",
             "eval_token_acc": "eval_acc {:.3f}",
             "eval_rewards/accuracies": "eval_reward_acc {:.3f}",
             "eval_rewards/margins": "eval_margin {:.3g}",
@@ -90,6 +97,13 @@ class Display(Listener):
         parts = [form.format(values[name]) for name, form in formats.items() if name in values]
         parts += [f"{name} {value:.4f}" for name, value in values.items() if re.fullmatch("eval_.+_loss", name)]
         self._bar.print("  ".join([f"step {record['global_step']}/{self._total}", *parts]))
+
+    def sampled(self, step: int, replies: Sequence[dict[str, Any]]) -> None:
+        if time.monotonic() - self._quoted >= _QUOTE_INTERVAL:
+            self._quoted, reply = time.monotonic(), replies[0]
+            reward = "" if reply.get("reward") is None else f" (reward {reply['reward']:.3g})"
+            text = " ".join(reply["completion"].split())
+            self._bar.print(f"a reply in step {step}{reward}: {text[:_QUOTED]}{'…' * (len(text) > _QUOTED)}")
 
     def saved(self, checkpoint: Path) -> None:
         self._bar.print(f"saved {checkpoint}")

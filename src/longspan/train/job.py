@@ -1,6 +1,5 @@
 """One rank's work in a run: set up, build the model and train. The main process also prints and writes the logs."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import TrainerCallback
 
 from longspan.dataset.rows import Numbers
 from longspan.dataset.sharing.calls import SharingRules
@@ -19,7 +17,8 @@ from longspan.launch.world import World
 from longspan.models.build import load_model
 from longspan.models.identity import check_base, find_change, weights_hash
 from longspan.models.stored import fingerprint, written_config
-from longspan.objectives.base import Scores
+from longspan.objectives.base import Scores, objective_for
+from longspan.objectives.online import Online
 from longspan.parallel.ranks import Ranks
 from longspan.runs.best import logged_scores
 from longspan.runs.events import EventLog, Listener
@@ -32,8 +31,9 @@ from longspan.train.checkpoints.folder import check_shared, keep_inputs, open_fo
 from longspan.train.checkpoints.manager import CheckpointManager
 from longspan.train.display import Bystander, Display
 from longspan.train.ending import conclude
-from longspan.train.logs import JsonLog, TensorBoardLog
+from longspan.train.logs import CompletionsLog, JsonLog, TensorBoardLog
 from longspan.train.loop import Loop
+from longspan.train.online import OnlineRun
 from longspan.train.optim.optimizer import Optimizer
 from longspan.train.reference import ReferenceJob
 from longspan.train.reporting.trackers import TRACKERS, Tracker
@@ -46,7 +46,7 @@ from longspan.utils.stopping import stop_requests
 from longspan.utils.streams import lossy_output
 from longspan.utils.terminal import Terminal
 
-_NO_OPTIONS = ("events_file", "callbacks", "command")
+_NO_OPTIONS = ("events_file", "callbacks", "command", "functions")
 
 
 @lossy_output()
@@ -70,7 +70,7 @@ def run_job(given: dict[str, Any], world: World) -> str:
         device = setup.placement.device
         has_heap = setup.tiling is not None and setup.tiling.has_heap
         with explaining_out_of_memory(device, _memory_remedies(setup)), unfragmented(device, frugal=not has_heap):
-            checkpoint = _train(setup, world, terminal, events, cadence, given.get("callbacks", ()))
+            checkpoint = _train(setup, world, terminal, events, cadence, given)
         if isinstance(setup.options.rope_scaling, dict) and setup.options.tuner_type != "full":
             notify(
                 "This adapter was trained with RoPE scaling. "
@@ -105,10 +105,12 @@ def _train(
     terminal: Terminal,
     events: EventLog,
     cadence: Cadence,
-    callbacks: Sequence[TrainerCallback],
+    given: dict[str, Any],
 ) -> Path:
     options, resumed, device = setup.options, setup.resumed, setup.placement.device
     weights = str(resumed.folder) if resumed and options.tuner_type == "full" else None
+    objective = objective_for(options)
+    online = OnlineRun(objective, setup, world, given.get("functions", {})) if isinstance(objective, Online) else None
     base = _checked_base(setup, weights, world)
     layout, (scores, reference) = setup.layout, _reference(setup, world, terminal)
     model, shard_spec = load_model(
@@ -122,6 +124,9 @@ def _train(
         budget=setup.tiling.estimator.budget if setup.tiling else None,
         planner=setup.tiling.estimator.planner if setup.tiling else None,
     )
+    if online:
+        online.attach(model)
+        base |= online.facts
     optimizer = Optimizer(model, options, setup.steps.total, shard_spec, device)
     if resumed:
         resumed.restore(optimizer)
@@ -153,6 +158,8 @@ def _train(
         )
         if world.leads:
             keep_inputs(folder, [*options.dataset, *options.val_dataset], scores)
+            if online:
+                online.keep_start(folder)
         if world.leads or options.is_divided:
             with world.saving():
                 saver.rehearse()
@@ -160,6 +167,8 @@ def _train(
         listeners: list[Listener] = [Bystander()]
         if world.leads:
             listeners = [JsonLog(folder, step), events]
+            if options.log_completions and online:
+                listeners.append(CompletionsLog(folder, step))
             if "tensorboard" in options.report_to:
                 listeners.append(stack.enter_context(closing(TensorBoardLog(folder, step))))
             for name in TRACKERS:
@@ -183,12 +192,13 @@ def _train(
             signalled,
             world,
             layout,
+            objective,
             validation_sets=setup.data.validation_sets,
             sharing=_sharing_rules(setup, world),
             reference=reference,
             cadence=cadence,
             resumed_from=resumed.folder if resumed else None,
-            callbacks=callbacks,
+            callbacks=given.get("callbacks", ()),
             tokenizer=setup.source.tokenizer,
         )
         checkpoint = loop.run()

@@ -1,17 +1,19 @@
 """Writes a run's metrics to logging.jsonl and to TensorBoard."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from longspan.runs.events import Listener, Record
 from longspan.runs.names import LOG
 
 
 class JsonLog(Listener):
-    def __init__(self, folder: Path, step: int) -> None:
+    def __init__(self, folder: Path, step: int, name: str = LOG) -> None:
         """Drop the log's lines after `step`: no checkpoint kept those steps, so the run will repeat them."""
-        self._path = folder / LOG
+        self._path = folder / name
         lines = self._path.read_text().splitlines(keepends=True) if step and self._path.exists() else []
         rewritten = self._path.with_suffix(".partial")
         rewritten.write_text("".join(line for line in lines if _is_up_to(line, step)))
@@ -20,6 +22,17 @@ class JsonLog(Listener):
     def logged(self, record: Record) -> None:
         with self._path.open("a") as file:
             file.write(json.dumps(record) + "\n")
+
+
+class CompletionsLog(Listener):
+    """Writes every sampled reply to completions.jsonl."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        self._log = JsonLog(folder, step, "completions.jsonl")
+
+    def sampled(self, step: int, replies: Sequence[dict[str, Any]]) -> None:
+        for reply in replies:
+            self._log.logged({"global_step": step} | reply)
 
 
 class TensorBoardLog(Listener):

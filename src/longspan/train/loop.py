@@ -20,7 +20,7 @@ from longspan.dataset.rows import Rows
 from longspan.dataset.sharing.calls import Call, SharingRules, plan_calls
 from longspan.launch.world import World
 from longspan.models.runner import choose_runner, trace_ahead
-from longspan.objectives.base import Forward, Objective, Scores, StepLoss, objective_for
+from longspan.objectives.base import Forward, Objective, Scores, StepLoss
 from longspan.objectives.scoring import Scorer, own_calls
 from longspan.options.schema import TrainOptions
 from longspan.parallel.fsdp_hooks import reshard
@@ -85,6 +85,7 @@ class Loop:
     signalled: Callable[[], bool]
     world: World
     layout: Layout
+    objective: Objective
     tokens: int = 0
     _call_tokens: int = 0  # tokens in the model call that is running
     validation_sets: Mapping[str, Rows] = field(default_factory=dict)  # `validation` by data set, if several
@@ -101,10 +102,6 @@ class Loop:
     def step(self) -> int:
         """The number of steps finished."""
         return self.checkpoints.step
-
-    @cached_property
-    def _objective(self) -> Objective:
-        return objective_for(self.options)
 
     @cached_property
     def _cadence(self) -> Cadence:
@@ -142,7 +139,10 @@ class Loop:
     def _trace_ahead(self) -> None:
         """Trace the first step's memory use before the stall timeout applies. On a slow CPU a trace takes seconds."""
         with self.world.heartbeat.unhurried():
-            hands = self._hands(self.steps.rows(self.step), self.options.per_device_train_batch_size)
+            rows = [] if self.options.objective.samples else self.steps.rows(self.step)  # replies are not known yet
+            hands = (
+                self._hands(rows, self.options.per_device_train_batch_size) if rows else [[]] * self.layout.data_size
+            )
             for call in own_calls(hands, self.layout, self.options.shard != "none"):
                 is_plain = not self.options.objective.compares and all(row.weights is None for row in call.rows)
                 trace_ahead(self.model, call.computed, ends_in_loss=is_plain)
@@ -185,15 +185,15 @@ class Loop:
                 parts = in_parts(rows, _VALIDATION_BATCHES * batch * self.layout.data_size)
             for numbers in parts:
                 with self.checkpoints.saving_on_failure():
-                    part = [rows[at] for at in numbers]
+                    part: Sequence[Row] = [rows[at] for at in numbers]
                 with torch.no_grad():
-                    results[name].append(self._pass(part, batch, report))
+                    results[name].append(self._pass(part := self.objective.rollout(part, None), batch, report))
                 done += sum(map(len, part))
         self.model.train()
         reshard(self.model)
         every = [result for each in results.values() for result in each]
         record = {"loss": _mean_loss(every), **{f"{x}_loss": _mean_loss(results[x]) for x in self.validation_sets}}
-        record |= _means([x.metrics for x in every], self._objective) | {"runtime": time.perf_counter() - start}
+        record |= _means([x.metrics for x in every], self.objective) | {"runtime": time.perf_counter() - start}
         logged = self._log({f"eval_{name}": value for name, value in record.items()})
         self._cadence.validated(self.step, logged)
         self._callbacks.validated(logged)
@@ -203,30 +203,18 @@ class Loop:
         start, heartbeat, everyone = time.perf_counter(), self.world.heartbeat, self.world.everyone
         heartbeat.take_waited()  # reset the timer of collectives, so that it counts only this step
         with self.checkpoints.saving_on_failure():
-            rows = self.steps.rows(self.step)
+            given = self.steps.rows(self.step)
+        rows = self.objective.rollout(given, self.step)
+        if replies := self.objective.completions(rows):
+            self._tell(lambda listener: listener.sampled(self.step + 1, replies))
         tokens, labelled = sum(map(len, rows)), sum(row.trained for row in rows)
 
         def report(done: float) -> None:
             for listener in self.listeners:
                 listener.progress(self.step + done / tokens, self.tokens + done)
 
-        while True:
-            # Dropout depends on the seed, the step and the layout alone, so a resumed run draws the same masks.
-            torch.manual_seed(self.options.seed * 1_000_003 + self.step + 1 + self.layout.data_rank * 2_654_435_761)
-            loss, _, metrics, computed = self._pass(rows, self.options.per_device_train_batch_size, report)
-            if not math.isfinite(loss):
-                raise self._not_finite("loss", rows)
-            self.optimizer.sum_gradients()
-            self._wait_for_device()
-            # GaLore's matrix decompositions can take minutes, which must not count as a stall.
-            with self.checkpoints.lock, heartbeat.unhurried(self.options.use_galore):
-                norm = self.optimizer.step(self.step) if labelled else 0.0
-                if math.isfinite(norm):
-                    self.checkpoints.step += 1
-                    break
-            if not self.optimizer.can_retry:
-                raise self._not_finite("gradient", rows)
-            notify(f"Step {self.step + 1} overflowed float16; repeating it at a lower loss scale.")
+        for left in reversed(range(self.objective.updates)):
+            (loss, _, metrics, computed), norm = self._update(rows, report, ends_step=not left)
         self.tokens += tokens
         # Each rank divides its wait by its own step time. Ranks start a step at different moments, so one rank's wait
         # can be longer than another rank's whole step.
@@ -254,6 +242,28 @@ class Loop:
             metrics=metrics,
         )
 
+    def _update(
+        self, rows: Sequence[Row], report: Callable[[float], None], ends_step: bool
+    ) -> tuple[PassResult, float]:
+        """Update the weights once. Returns the pass's result, and the gradient's norm."""
+        while True:
+            # Dropout depends on the seed, the step and the layout alone, so a resumed run draws the same masks.
+            torch.manual_seed(self.options.seed * 1_000_003 + self.step + 1 + self.layout.data_rank * 2_654_435_761)
+            result = self._pass(rows, self.options.per_device_train_batch_size, report)
+            if not math.isfinite(result.loss):
+                raise self._not_finite("loss", rows)
+            self.optimizer.sum_gradients()
+            self._wait_for_device()
+            # GaLore's matrix decompositions can take minutes, which must not count as a stall.
+            with self.checkpoints.lock, self.world.heartbeat.unhurried(self.options.use_galore):
+                norm = self.optimizer.step(self.step) if any(row.trained for row in rows) else 0.0
+                if math.isfinite(norm):
+                    self.checkpoints.step += ends_step
+                    return result, norm
+            if not self.optimizer.can_retry:
+                raise self._not_finite("gradient", rows)
+            notify(f"Step {self.step + 1} overflowed float16; repeating it at a lower loss scale.")
+
     def _wait_for_device(self) -> None:
         """Wait for the GPU before taking the checkpoint lock.
 
@@ -271,7 +281,7 @@ class Loop:
         """
         options, labelled = self.options, sum(row.trained for row in rows)
         score = Scorer(self.model, options, self.world, self.layout, self.sharing)
-        loss = self._objective.step_loss(rows, score, self.reference)
+        loss = self.objective.step_loss(rows, score, self.reference)
         hands = self._hands(rows, batch_size)
         own_tokens = sum(call.computed for call in hands[self.layout.data_rank])
         everyones = sum(map(len, rows)) / max(1, own_tokens)  # scales this group's progress to that of all groups
@@ -289,13 +299,15 @@ class Loop:
         report(sum(map(len, rows)))
         own = [0.0] * len(own) if self.layout.tensor.rank else own
         total, *sums = map(sum, self.world.everyone.compare(own, self.device))
-        metrics = {name: (x, count) for x, (name, count) in zip(sums, loss.counts.items(), strict=True)}
+        metrics = {name: (x, count) for x, (name, count) in zip(sums, loss.counts.items(), strict=True)} | dict(
+            loss.known
+        )
         return PassResult(total, loss.weight, metrics, sum(call.computed for hand in hands for call in hand))
 
     def _hands(self, rows: Sequence[Row], batch_size: int) -> list[list[Call]]:
         """Divide `rows` among the data-parallel groups. Returns a list of model calls for each group."""
         rules = self.sharing and replace(self.sharing, keeps_batches=bool(self._balance_coefficient))
-        return plan_calls(rows, batch_size, self.layout.data_size, rules)
+        return self.objective.calls(rows, lambda each: plan_calls(each, batch_size, self.layout.data_size, rules))
 
     @property
     def _balance_coefficient(self) -> float:
@@ -346,7 +358,7 @@ class Loop:
             "loss": statistics.fmean([each.loss for each in results if each.labelled] or [0.0]),
             "grad_norm": norm,
             "learning_rate": self.optimizer.learning_rate(self.step - 1),
-            **_means([each.metrics for each in results], self._objective),
+            **_means([each.metrics for each in results], self.objective),
             "tokens_per_second": sum(each.tokens for each in results) / seconds,
             "computed_share": sum(each.computed for each in results) / sum(each.tokens for each in results),
             "step_time": seconds / len(results),
@@ -358,14 +370,17 @@ class Loop:
         # A validation loss can be NaN, which JSON cannot hold.
         finite = {name: value if value is not None and math.isfinite(value) else None for name, value in values.items()}
         record: Record = {"global_step": self.step, "epoch": self.steps.epoch(self.step), **finite}
+        self._tell(lambda listener: listener.logged(record))
+        self._callbacks.logged(record)
+        return record
+
+    def _tell(self, event: Callable[[Listener], None]) -> None:
         with self.checkpoints.saving_on_failure():
             try:
                 for listener in self.listeners:
-                    listener.logged(record)
+                    event(listener)
             except OSError as error:
                 raise cannot_write("the log", self.checkpoints.folder, error) from error
-        self._callbacks.logged(record)
-        return record
 
     def _not_finite(self, what: str, rows: Sequence[Row]) -> Failed:
         self.checkpoints.save_before_failing()

@@ -30,13 +30,14 @@ from longspan.launch.world import World
 from longspan.models.blueprint import Blueprint
 from longspan.models.build import load_model
 from longspan.models.compact import is_compact
+from longspan.models.frozen import reference_blueprint
 from longspan.models.stored import tensor_files, written_config
 from longspan.objectives.scoring import KEY_BYTES, Scorer, row_key
 from longspan.options.schema import WorkloadOptions
 from longspan.parallel.layout import Layout
 from longspan.runs.names import INPUTS
 from longspan.sizing.estimate import Estimator
-from longspan.sizing.reference import reference_blueprint, reference_estimator
+from longspan.sizing.reference import reference_estimator
 from longspan.train.checkpoints.checkpoint import Checkpoint
 from longspan.utils.errors import Failed, Refused, first_line
 from longspan.utils.notices import notify
@@ -101,7 +102,7 @@ class ReferenceJob:
     @cached_property
     def _names(self) -> list[str]:
         """For each machine, the cache file name that its copy of the reference model hashes to."""
-        own = None if self.world.rank_info.local_rank else _identity(self._blueprint)
+        own = None if self.world.rank_info.local_rank else identity_of(self._blueprint)
         return list(filter(None, self.world.everyone.gather(own)))
 
     def _missing(self, rows: Rows, numbers: Numbers, known: dict[bytes, float]) -> Numbers:
@@ -152,7 +153,7 @@ def _describe(options: WorkloadOptions) -> str:
     return options.model + (f" with {options.adapters}" if options.adapters else "")
 
 
-def _identity(blueprint: Blueprint) -> str:
+def identity_of(blueprint: Blueprint) -> str:
     """A hash of everything that the reference model's scores depend on.
 
     Every weight is read, because two fine-tunes of a model may differ in only a few.

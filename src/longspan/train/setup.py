@@ -16,7 +16,14 @@ from longspan.dataset.batches import Steps, largest_batch
 from longspan.dataset.encode import Encoder
 from longspan.dataset.given import with_system_text
 from longspan.dataset.load import Data, load_data
-from longspan.dataset.sharing.order import SETTLED, notify_too_few_updates, step_size, with_epochs, with_steps
+from longspan.dataset.sharing.order import (
+    SETTLED,
+    full_step_size,
+    notify_too_few_updates,
+    step_size,
+    with_epochs,
+    with_steps,
+)
 from longspan.dataset.sharing.saving import Saving, find_saving, rules_for, shares
 from longspan.dataset.sources.find import locate
 from longspan.engine.fused.checking import FusedChoice
@@ -70,6 +77,7 @@ _LOCAL = {
     *(*REFERENCE_FLAGS, "adapters"),
     *("model", "model_revision", "dataset", "val_dataset", "chat_template", "resume_from_checkpoint"),
     *("offload_dir", "device_memory", "host_memory", "dataset_cache_dir", "dataset_num_proc", "media_dir"),
+    *("teacher_model", "reward_funcs", "external_plugins"),
 }
 
 
@@ -90,6 +98,7 @@ class Setup:
     folder: Path
     resumed: Checkpoint | None
     source: Source
+    encoder: Encoder
     placement: Placement
     tiling: Tiling | None  # None for the stock engine
     grid: GridChoice | None  # None without sequence parallelism
@@ -115,7 +124,9 @@ def set_up(given: dict[str, Any], world: World | None = None, command: str | Non
     world = world or World()
     asked = check_values(given, command)
     asked = with_system_text(asked)
-    asked = asked.updated(**{x: _absolute(getattr(asked, x)) for x in asked.model_fields_set & {*REFERENCE_FLAGS}})
+    asked = asked.updated(
+        **{x: _absolute(getattr(asked, x)) for x in asked.model_fields_set & {*REFERENCE_FLAGS, "teacher_model"}}
+    )
     resumed = find_checkpoint(asked, world)
     asked = with_chosen_adapters(asked, ["ref_adapters"] if resumed else ["adapters", "ref_adapters"])
     options = with_saved_options(asked, resumed) if resumed else asked
@@ -133,6 +144,11 @@ def set_up(given: dict[str, Any], world: World | None = None, command: str | Non
     folder, started = world.everyone.gather((folder, resumed.started if resumed else datetime.now()))[0]
     files = {name: [locate(file) for file in getattr(options, name)] for name in ("dataset", "val_dataset")}
     media = {"media_dir": str(user_path(options.media_dir).absolute())} if options.media_dir else {}
+    files |= {
+        name: list(map(_with_absolute_file, getattr(options, name)))
+        for name in ("reward_funcs", "external_plugins")
+        if getattr(options, name)
+    }
 
     placement = choose_placement(options.torch_dtype, world.rank_info.ranks)
     blueprint = make_blueprint(options, placement, resumed=resumed.folder if resumed else None)
@@ -149,14 +165,15 @@ def set_up(given: dict[str, Any], world: World | None = None, command: str | Non
     options = options.updated(system=encoder.prompting.system, enable_thinking=encoder.prompting.enable_thinking)
     if resumed:
         keeps_step = asked.gradient_accumulation_steps is None
-        rows_per_step = resumed.rows_per_step if keeps_step else options.rows_per_step * data_groups
+        rows_per_step = resumed.rows_per_step if keeps_step else full_step_size(options, data_groups, True)
     else:
         rows_per_step = step_size(data, options, asked, data_groups)
         options = with_epochs(data, options, asked, rows_per_step)
     rules = rules_for(options, partial(rope_class, source.text))
     data, options = with_steps(data, options, rows_per_step, data_groups, rules)
     blueprint = blueprint.with_options(**{name: getattr(options, name) for name in SETTLED})
-    longest = int(max(data.documents.lengths.max(), 0 if options.packing else data.validation.lengths.max(initial=0)))
+    measured = [data.documents] if options.packing else [data.train, data.validation]
+    longest = int(max(rows.lengths.max(initial=0) for rows in measured))
     for rows in (data.train, data.validation):
         objective_for(options).check_rows(rows, source.text)
     fingerprint = data.fingerprint()
@@ -200,6 +217,7 @@ def set_up(given: dict[str, Any], world: World | None = None, command: str | Non
         folder=folder,
         resumed=resumed,
         source=source,
+        encoder=encoder,
         placement=placement,
         tiling=tiling,
         grid=blueprint.grid,
@@ -281,3 +299,9 @@ def _choose_kernels(blueprint: Blueprint, layout: Layout) -> tuple[KernelChoice,
 def _absolute(name: str | None) -> str | None:
     """A hub id stays as it is."""
     return str(user_path(name).absolute()) if name and user_path(name).exists() else name
+
+
+def _with_absolute_file(name: str) -> str:
+    """Make the path of "FILE.py" or "FILE.py:function" absolute, so that the run resumes from any folder."""
+    file, ending, function = name.rpartition(".py")
+    return f"{_absolute(file + ending)}{function}" if ending else name

@@ -96,7 +96,9 @@ def check_inside(found: list[File], folder: Path) -> list[File]:
     root = folder.resolve()
     for file in (file for file in found if file.suffix in DOCUMENTS):
         if not ((real := file.path.resolve()).is_relative_to(root) or real.parent.name == "blobs"):
-            raise Refused(f"{file.name} is a link to {real}, outside {folder}. Copy the file there, or name it itself.")
+            raise Refused(
+                f"{file.name} is a link to {real}, outside {folder}. Copy the file there, or name it or its folder."
+            )
     return found
 
 

@@ -45,6 +45,9 @@ def name_files(files: Sequence[File], options: DataOptions, most: int = 1000) ->
 
 def with_documents(named: Named, folder: DocumentFolder) -> tuple[Named, str]:
     """Return the record with its files' text in place of their names, and that text."""
+    if names_file(named.given.get(keys.TEACHER_PROMPT)):
+        alone = Named({"file": named.given[keys.TEACHER_PROMPT]}, {"file": Fields(*named).name(keys.TEACHER_PROMPT)})
+        named = named._replace(given=named.given | {keys.TEACHER_PROMPT: with_documents(alone, folder)[1]})
     given, fields = named.given, Fields(*named)
     if not (naming := _naming_keys(given, folder)):
         _check_no_file_is_lost(fields, folder)

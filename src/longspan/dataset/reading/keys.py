@@ -70,6 +70,18 @@ CONTENT = {
 }
 CHOSEN = ("chosen", "chosen_response", "chosen_messages", "preferred_output")
 REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
+TEACHER_PROMPT = "teacher_prompt"
 PAIRED_IDS = ("prompt_ids", "chosen_ids", "rejected_ids")
 PAIRED = {*CHOSEN, *REJECTED, *PAIRED_IDS[1:]}
-KNOWN = {*CONTENT, *PAIRED, *REASONING, *ANSWER_LISTS, *PAIRED_IDS, *FACTORS, *FILES, "input_ids", "loss_mask"}
+KNOWN = {
+    *CONTENT,
+    *PAIRED,
+    *REASONING,
+    *ANSWER_LISTS,
+    *PAIRED_IDS,
+    *FACTORS,
+    *FILES,
+    TEACHER_PROMPT,
+    "input_ids",
+    "loss_mask",
+}

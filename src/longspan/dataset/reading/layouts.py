@@ -43,6 +43,7 @@ class Reading(NamedTuple):
     clues: Clues | None = None
     # For `rlhf`: the chosen and the rejected reply, each with its prompt.
     replies: Sequence[Tokens | Conversation | None] = ()
+    columns: Mapping[str, Any] | None = None  # the record's own keys and values, if the objective needs them
 
 
 class LeftOut(BadRow):

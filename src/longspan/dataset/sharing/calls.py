@@ -51,7 +51,7 @@ def plan_calls(rows: Sequence[Row], batch_size: int, groups: int, rules: Sharing
     hands = [
         [Call(x, sum(map(len, x))) for x in split(hand, batch_size) if _is_trained(x)] for hand in deal(rows, groups)
     ]
-    if not rules:
+    if not rules or not any(hands):
         return hands
     batches = [call for hand in hands for call in hand]
     units: list[Unit]

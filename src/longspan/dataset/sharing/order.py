@@ -13,6 +13,7 @@ from longspan.dataset.rows import Packed
 from longspan.dataset.sharing.calls import SharingRules
 from longspan.dataset.sharing.saving import find_saving, shares
 from longspan.options.schema import ROWS_PER_STEP, SamplerOptions, WorkloadOptions
+from longspan.utils.errors import Refused
 from longspan.utils.notices import notify
 from longspan.utils.text import counted
 
@@ -24,7 +25,7 @@ _FEWEST_UPDATES, _FEWEST_OF_PREFERENCE = 50, 30  # fewer updates give a notice, 
 _WORTH_GROUPING = 2 / 3  # `auto` groups rows if that leaves at most this share of the tokens to compute
 
 
-def step_size(data: Data, options: SamplerOptions, asked: SamplerOptions, groups: int) -> int:
+def step_size(data: Data, options: WorkloadOptions, asked: SamplerOptions, groups: int) -> int:
     """Return the number of rows in a step, summed over all data-parallel `groups`.
 
     A small data set gets smaller steps, whatever the number of devices, so that the run still makes about 100 updates.
@@ -33,7 +34,19 @@ def step_size(data: Data, options: SamplerOptions, asked: SamplerOptions, groups
     batch = options.per_device_train_batch_size
     small = max(1, int(len(data.train) * asked.num_train_epochs / _ENOUGH_UPDATES / batch)) * batch
     is_chosen = asked.gradient_accumulation_steps or asked.max_steps
-    return options.rows_per_step * groups if is_chosen or small >= ROWS_PER_STEP else small
+    is_full = is_chosen or small * options.replies_per_row >= ROWS_PER_STEP
+    return full_step_size(options, groups, bool(asked.gradient_accumulation_steps)) if is_full else small
+
+
+def full_step_size(options: WorkloadOptions, groups: int, is_exact: bool = False) -> int:
+    """Return the rows in a step by the batch flags, which for GRPO count replies. `is_exact` forbids rounding."""
+    total, each = options.rows_per_step * groups, options.replies_per_row
+    if is_exact and total % each:
+        raise Refused(
+            f"The number of replies in a step, {total}, is not a multiple of --num_generations {each}. "
+            "Change --gradient_accumulation_steps, or leave it out."
+        )
+    return max(1, total // each)
 
 
 def with_epochs(data: Data, options: Workload, asked: SamplerOptions, size: int) -> Workload:
@@ -50,10 +63,12 @@ def with_steps(data: Data, options: Workload, size: int, groups: int, rules: Sha
 
     If rows are now grouped, packed data is packed again by group.
     """
-    calls = math.ceil(size / options.per_device_train_batch_size / groups)
+    calls = math.ceil(size * options.replies_per_row / options.per_device_train_batch_size / groups)
     options = options.updated(gradient_accumulation_steps=calls)
     if options.group_by_prefix != "auto":
         return data, options
+    if options.objective.samples:  # each prompt is read for sampling too, and a teacher's is not in the row's tokens
+        return data, options.updated(group_by_prefix=options.dataset_shuffle)
     is_worth = False
     if data.train and options.dataset_shuffle and shares(options):  # unshuffled rows keep the user's order
         saving = find_saving(data, options, size, 1, rules)

@@ -51,7 +51,7 @@ _REMEDIES = {
     ),
     "Give each channel as a --val_dataset, which then gets a loss of its own": "enable_channel_loss=false channels",
     "There are no plug-ins. In Python, longspan.sft takes callbacks= and any datasets.Dataset": (
-        "callbacks external_plugins custom_register_path custom_dataset_info decision_*"
+        "callbacks custom_register_path custom_dataset_info decision_*"
     ),
     # Data and steps
     "Give the files as --dataset. Their tokens are cached automatically, and `longspan data` fills the cache": (
@@ -103,7 +103,7 @@ _REMEDIES = {
         "infer_backend=pt,transformers vllm_* sglang_* lmdeploy_* host port api_key served_model_name owned_by "
         "ssl_keyfile ssl_certfile max_logprobs log_interval verbose"
     ),
-    "`infer` writes one reply, and stops as the model's generation_config.json says. For more, export and serve it": (
+    "`infer` has no beams, and stops as the model's generation_config.json says. For more, export and serve it": (
         "num_beams=1 stop_words logprobs=false top_logprobs structured_outputs_regex min_p"
     ),
     "Models are read and written in transformers' format. Convert an export with the other tool": (
@@ -115,18 +115,20 @@ _REMEDIES = {
     "`rlhf` trains with a single loss and lacks this setting. Use TRL's trainer with longspan.prepare": (
         "ld_alpha discopop_tau loss_weights sync_ref_model=false ref_model_sync_steps ref_model_mixup_alpha"
     ),
-    "This flag is for GRPO, PPO, GKD or reward modelling. Use TRL's trainer with longspan.prepare": (
-        "reward_* teacher_* use_vllm=false num_generations max_completion_length log_completions num_iterations "
-        "epsilon epsilon_high delta advantage_* chord_* cosine_max_len* cosine_min_len* fipo_* rlsd_* rollout_* sdar_* "
-        "async_generate completion_length_limit_scope dynamic_sample enable_flattened_weight_sync gym_env use_gym_env "
-        "generation_batch_size importance_sampling_level kl_in_reward log_entropy log_rollout_offpolicy_metrics "
+    "`rlhf` samples replies itself, without a server or tools, and lacks this setting. Leave it out, or use TRL": (
+        "use_vllm=false teacher_adapters teacher_deepspeed teacher_model_* reward_model* reward_adapters "
+        "reward_template delta advantage_reweight* chord_* cosine_max_len* cosine_min_len* fipo_* rlsd_* rollout_* "
+        "sdar_* async_generate completion_length_limit_scope dynamic_sample=false enable_flattened_weight_sync gym_env "
+        "use_gym_env generation_batch_size kl_in_reward=false log_entropy log_rollout_offpolicy_metrics "
         "max_resample_times max_turns move_model_batches multi_turn_scheduler num_generations_eval offload_model "
-        "off_policy_sequence_mask_delta overlong_filter real_tau repetition_max_penalty repetition_n_grams "
-        "scale_rewards sleep_level soft_cache_length soft_max_length steps_per_generation tau_neg tau_pos "
-        "top_entropy_quantile wandb_log_unique_prompts center_rewards_coefficient sft_alpha lmbda seq_kd "
-        "gkd_logits_topk offload_teacher_model kl_coef num_ppo_epochs cliprange cliprange_value gamma lam vf_coef "
-        "local_rollout_forward_batch_size missing_eos_penalty num_mini_batches num_sample_generations response_length "
-        "whiten_rewards"
+        "off_policy_sequence_mask_delta real_tau repetition_max_penalty repetition_n_grams "
+        "sleep_level soft_cache_length soft_max_length steps_per_generation tau_neg tau_pos "
+        "top_entropy_quantile wandb_log_unique_prompts center_rewards_coefficient seq_kd=false "
+        "gkd_logits_topk offload_teacher_model"
+    ),
+    "This flag is for PPO. Use --rlhf_type grpo, or TRL's trainer": (
+        "kl_coef num_ppo_epochs cliprange cliprange_value gamma lam vf_coef local_rollout_forward_batch_size "
+        "missing_eos_penalty num_mini_batches num_sample_generations response_length whiten_rewards"
     ),
 }
 

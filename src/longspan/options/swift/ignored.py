@@ -66,7 +66,7 @@ _REASONS = {
     "a resumed run always restores its early-stopping counter": "restore_callback_states_from_checkpoint",
     "a flag that is not understood is always refused": "ignore_args_error",
     "adapters are always in PEFT's format": "to_peft_format",
-    "this command does not sample; `infer` does": "max_new_tokens temperature top_k top_p repetition_penalty",
+    "it is for `infer` (`rlhf` has --max_completion_length)": "max_new_tokens repetition_penalty",
     "replies are always streamed as they are generated": "stream",
     "replies are generated and written one at a time": "max_batch_size write_batch_size",
     "the web page has its own language switch": "lang",

@@ -26,7 +26,7 @@ from longspan.utils.text import some
 # Options that cannot change on resuming: they decide what the saved tensors mean, and which rows were trained on.
 _FIXED = (
     *(name for name in TuningOptions.model_fields if name != "adapters"),
-    *("rlhf_type", "ref_model", "ref_adapters"),
+    *("rlhf_type", "ref_model", "ref_adapters", "num_generations"),
     *("torch_dtype", "rope_scaling", "optim", "seed", "data_seed", "dataset_shuffle", "group_by_prefix"),
 )
 _OF_LOSS = [name for name in PreferenceOptions.model_fields if not name.startswith("ref_")]

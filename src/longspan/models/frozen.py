@@ -1,0 +1,87 @@
+"""A frozen model that the trained one is compared with: a reference or a teacher."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from longspan.models.blueprint import Blueprint, make_blueprint
+from longspan.models.lora import check_plain_lora
+from longspan.runs.stored import adapter_folder
+from longspan.utils.errors import Refused
+from longspan.utils.swap import swapped_item
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """Either a second model, or the trained model itself with its adapter's values from the start of the run."""
+
+    model: nn.Module
+    start: Mapping[str, nn.Parameter] = field(default_factory=dict)  # those values, by the parameters' names
+
+    @classmethod
+    def as_begun(cls, model: nn.Module, values: Mapping[str, Tensor]) -> "Frozen":
+        # They count as trainable, so that --offload_weights leaves them on the device, like the adapter's own.
+        return cls(
+            model, {name: nn.Parameter(x.to(model.get_parameter(name), copy=True)) for name, x in values.items()}
+        )
+
+    @contextmanager
+    def active(self, outer_only: bool = False) -> Iterator[nn.Module]:
+        """Yield the model, without gradients. `outer_only` is quicker if only its head will run."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            for name, parameter in (x for x in self.start.items() if not (outer_only and ".layers." in x[0])):
+                owner, _, key = name.rpartition(".")
+                stack.enter_context(swapped_item(self.model.get_submodule(owner)._parameters, key, parameter))
+            yield self.model
+
+
+def frozen_blueprint(policy: Blueprint, needs_weights: bool = True) -> Blueprint | None:
+    """Return the blueprint of the second model that must stay loaded while replies are sampled, if the run needs one.
+
+    On a GPU its layers wait in CPU memory.
+    """
+    options, has_teacher = policy.options, "teacher_model" in policy.options.objective.flags
+    if not (options.objective.samples and (has_teacher or options.beta)):
+        return None
+    if has_teacher:
+        policy = policy.with_options(ref_model=options.teacher_model, ref_adapters=None)
+    if not (policy.options.ref_model or policy.options.ref_adapters or options.tuner_type == "full"):
+        return None
+    blueprint = reference_blueprint(policy, needs_weights, "--teacher_model" if has_teacher else "--ref_model")
+    return blueprint.with_options(offload_weights=options.can_offload_weights)
+
+
+def reference_blueprint(policy: Blueprint, needs_weights: bool = True, flag: str = "--ref_model") -> Blueprint:
+    """Return the reference model's blueprint. It has the policy's quantisation and RoPE scaling, and is frozen."""
+    options = policy.options
+    changes: dict[str, object] = {
+        "adapters": options.ref_adapters and str(adapter_folder(options.ref_adapters, "--ref_adapters")),
+        "tuner_type": "lora",
+        "lora_dropout": 0.0,
+        "shard": "full" if options.shard == "full" else "none",
+        "use_galore": False,
+        "offload_optimizer": False,
+        "offload_weights": options.offload_weights and options.tuner_type != "full",
+    }
+    if changes["adapters"]:
+        check_plain_lora(str(changes["adapters"]), "--ref_adapters")
+    if not options.ref_model:
+        return policy.with_options(**changes)
+    changes |= {"model": options.ref_model, "model_revision": None}
+    changes |= {} if options.rope_scaling else {"max_model_len": None}  # that limit came from the policy's config
+    try:
+        blueprint = make_blueprint(options.updated(**changes), policy.placement, False, needs_weights)
+    except Refused as error:
+        raise Refused(f"{flag} cannot be used. {error}") from error
+    ours, theirs = policy.source, blueprint.source
+    differs = ours.tokenizer and theirs.tokenizer and ours.tokenizer.get_vocab() != theirs.tokenizer.get_vocab()
+    if differs or ours.text.vocab_size > theirs.text.vocab_size:
+        raise Refused(
+            f"{flag} {options.ref_model} has another vocabulary than the model being trained. "
+            "Give a model with the same vocabulary."
+        )
+    return blueprint
