@@ -69,7 +69,7 @@ benchmark-counts: .venv/.has-dev
 benchmark-models: .venv/.has-dev
 	$(BIN)/python -m tools.models $(ARGS)
 
-# data, documents, experts, infer, learning, memory, plan, scaling, shards
+# data, documents, experts, grpo, infer, learning, memory, plan, scaling, shards
 benchmark-%: .venv/.has-dev
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 

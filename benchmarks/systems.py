@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -23,6 +23,7 @@ import torch
 from longspan.utils.devices import is_out_of_memory, peak_memory, unfragmented
 
 LEARNING_RATE = 1e-5
+REPLIES, REPLY_TOKENS = 8, 32  # of GRPO
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,37 @@ def trl_dpo(job: Job, prepared_with: dict[str, Any] | None = None) -> list[Step]
     return _trl_steps(job, DPOTrainer, DPOConfig, model, rows)
 
 
-def _trl_steps(job: Job, kind: type, config: type, model: Any, rows: list[dict[str, Any]]) -> list[Step]:
+def arbitrary(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """A reward that differs between replies, so that every group trains."""
+    return [float(sum(ids) % 7) for ids in completion_ids]
+
+
+def longspan_grpo(job: Job, **options: Any) -> list[Step]:
+    rewards = {"rlhf_type": "grpo", "reward_funcs": [arbitrary], "beta": 0, "max_completion_length": REPLY_TOKENS}
+    return longspan_auto(replace(job, rows_per_step=REPLIES), "rlhf", **rewards, **options)
+
+
+def trl_grpo(job: Job, is_prepared: bool = False) -> list[Step]:
+    """`GRPOTrainer` with a batch of 1 and accumulation, as long rows need."""
+    from trl import GRPOConfig, GRPOTrainer
+
+    model = _base_model(job)
+    if is_prepared:
+        import longspan
+
+        longspan.prepare(model)
+    rows = [{"prompt": " ".join(map(str, row["input_ids"][:-1]))} for row in job.read_rows()]
+    sizes = {"num_generations": REPLIES, "gradient_accumulation_steps": REPLIES, "max_completion_length": REPLY_TOKENS}
+
+    def config(max_length: None, **settings: Any) -> Any:
+        return GRPOConfig(**settings, **sizes, beta=0, shuffle_dataset=False)
+
+    return _trl_steps(job, partial(GRPOTrainer, reward_funcs=arbitrary), config, model, rows)
+
+
+def _trl_steps(
+    job: Job, kind: Callable[..., Any], config: Callable[..., Any], model: Any, rows: list[dict[str, Any]]
+) -> list[Step]:
     from datasets import Dataset
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast, TrainerCallback
@@ -216,6 +247,12 @@ DPO_SYSTEMS: dict[str, tuple[str, Callable[[Job], list[Step]]]] = {
     "trl-dpo": ("TRL DPOTrainer", trl_dpo),
     "trl-dpo-prepared": ("TRL DPOTrainer on a prepared model", partial(trl_dpo, prepared_with={})),
     "trl-dpo-small": ("the same with `keep_layers=0`", partial(trl_dpo, prepared_with={"keep_layers": 0})),
+}
+GRPO_SYSTEMS: dict[str, tuple[str, Callable[[Job], list[Step]]]] = {
+    "longspan-grpo": ("`longspan rlhf`, defaults", longspan_grpo),
+    "longspan-grpo-small": ("`longspan rlhf --keep_layers 0`", partial(longspan_grpo, keep_layers=0)),
+    "trl-grpo": ("TRL GRPOTrainer", trl_grpo),
+    "trl-grpo-prepared": ("TRL GRPOTrainer on a prepared model", partial(trl_grpo, is_prepared=True)),
 }
 
 
@@ -291,7 +328,7 @@ def main(path: Path) -> None:
     job = Job(**json.loads(path.read_text()))
     # The peers get the allocator's settings that `sft` chooses for itself when it has the room.
     with nullcontext() if job.system.startswith("longspan") else unfragmented(torch.device(job.device), frugal=False):
-        result = run_job(job, (SYSTEMS | DPO_SYSTEMS)[job.system][1])
+        result = run_job(job, (SYSTEMS | DPO_SYSTEMS | GRPO_SYSTEMS)[job.system][1])
     path.with_suffix(".result").write_text(json.dumps(result))
 
 

@@ -44,7 +44,7 @@ class OnlineRun:
             )
 
     def attach(self, model: nn.Module) -> None:
-        """Call this before a checkpoint is restored into `model`, which then has the adapter that the run began with."""
+        """Call this before a checkpoint is restored, while `model` has the adapter that the run began with."""
         setup, source = self._setup, self._setup.source
         stops = {*source.stop_tokens, getattr(source.tokenizer, "eos_token_id", None), *setup.encoder.stop_tokens()}
         stop_tokens = sorted(token for token in stops if token is not None)

@@ -50,7 +50,7 @@ _REMEDIES = {
         "label_smoothing_factor=0 neftune_noise_alpha=0 enable_dft_loss=false is_binary_loss_scale"
     ),
     "Give each channel as a --val_dataset, which then gets a loss of its own": "enable_channel_loss=false channels",
-    "There are no plug-ins. In Python, longspan.sft takes callbacks= and any datasets.Dataset": (
+    "Only rewards can be plug-ins. In Python, longspan.sft takes callbacks= and any datasets.Dataset": (
         "callbacks custom_register_path custom_dataset_info decision_*"
     ),
     # Data and steps
