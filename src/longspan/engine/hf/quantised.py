@@ -60,12 +60,12 @@ def dequantised_forward(module: Any, x: Tensor) -> Tensor:
 def dequantised(module: Any, dtype: torch.dtype) -> Tensor:
     """Return the dequantised weight matrix of a bitsandbytes layer."""
     if bits_of(module) == 4:
-        return _from_4_bits(module.weight.data, module.weight.quant_state).to(dtype)
+        return from_4_bits(module.weight.data, module.weight.quant_state).to(dtype)
     scales = module.state.SCB if module.weight.SCB is None else module.weight.SCB
     return module.weight.data.to(dtype).mul_(scales[:, None] / 127)
 
 
-def _from_4_bits(packed: Tensor, state: Any) -> Tensor:
+def from_4_bits(packed: Tensor, state: Any) -> Tensor:
     """Dequantise a 4-bit matrix. If its rows are not whole blocks, decode it as one long row (see `is_misread`)."""
     from bitsandbytes.functional import dequantize_4bit
 
@@ -152,4 +152,4 @@ class Sharded4bit(nn.Linear):
         return dequantised_linear(x, self.matrix, self.bias)
 
     def matrix(self, dtype: torch.dtype) -> Tensor:
-        return _from_4_bits(self.weight.data.unsqueeze(1), self.quant_state).to(dtype)
+        return from_4_bits(self.weight.data.unsqueeze(1), self.quant_state).to(dtype)
