@@ -29,7 +29,7 @@ def step(bench: Bench, system: str, length: int) -> Measurement:
 def against_sft(bench: Bench) -> Iterator[str]:
     sft, grpo = (step(bench, system, 16384) for system in ("longspan-small", "longspan-grpo-small"))
     yield f"16,384 tokens, --keep_layers 0: sft {sft.seconds:.1f} s and {sft.peak_mib:,.0f} MiB."
-    yield f"GRPO {grpo.seconds:.1f} s and {grpo.peak_mib:,.0f} MiB, which is {grpo.seconds / sft.seconds:.2f} steps of sft."
+    yield f"GRPO {grpo.seconds:.1f} s and {grpo.peak_mib:,.0f} MiB: {grpo.seconds / sft.seconds:.2f} steps of sft."
     if grpo.seconds > MOST_STEPS * sft.seconds:
         yield f"Missed target: at most {MOST_STEPS} steps"
 
@@ -69,7 +69,8 @@ def traced(_: Bench) -> Iterator[str]:
     found = trace(estimator.spec, planned.choice.plan, len(stream), 4, stream=stream, logprobs=True)
     peak, sizes = estimator.weights.device + found.peak, sizes_of(config)
     cache = len(stream) * config.layer_types.count("full_attention") * 2 * sizes.kv_heads * sizes.head * 2
-    yield f"Training, traced: {peak / GIB:.1f} GiB. `plan`: {planned.device / GIB:.1f}, and {planned.host / GIB:.0f} on the host."
+    yield f"Training, traced: {peak / GIB:.1f} GiB."
+    yield f"`plan`: {planned.device / GIB:.1f} GiB, and {planned.host / GIB:.0f} on the host."
     yield f"Sampling, calculated: {estimator.weights.device / GIB:.1f} GiB and a KV cache of {cache / GIB:.1f}."
     if max(peak, estimator.weights.device + cache) > 24 * GIB or planned.shortage:
         yield "Missed target: fits 24 GiB"
@@ -137,7 +138,7 @@ def distilling(bench: Bench) -> Iterator[str]:
 
     with_document = right("teacher", [row | {"document": path.read_text()} for row in rows], model=MODEL)
     before, after = right("before", rows, model=MODEL), right("after", rows, adapters=run.checkpoint)
-    yield f"Right of {len(rows)} held-out questions, without the document: {before} before distilling, and {after} after."
+    yield f"Right of {len(rows)} held-out questions, without the document: {before} before, and {after} after."
     yield f"The teacher, with the document: {with_document}."
 
 

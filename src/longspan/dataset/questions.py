@@ -135,7 +135,7 @@ class Questions:
             for index in asked if self._every_reply and asked else [last]:
                 question = question_at(self._encoder, example, index, self._every_reply and index in asked)
                 ids = self._encoder.prompt(prompt_of(example, index))
-                check_length(len(ids), self._limit)
+                check_length(len(ids), self._limit, self._encoder)
                 own_place = f"{place} message {index + 1}" if self._every_reply and len(asked) > 1 else place
                 yield question._replace(ids=ids, place=own_place)
         elif isinstance(example, Tokens):
@@ -149,7 +149,7 @@ class Questions:
             yield self._question(self._encoder.prompt(example), "", place)
 
     def _question(self, ids: list[int], answer: str, place: str) -> Question:
-        check_length(len(ids), self._limit)
+        check_length(len(ids), self._limit, self._encoder)
         return Question(ids, [answer] if answer else [], [], place)
 
 
@@ -192,9 +192,9 @@ def _question_text(messages: list[Message], head: int = 0, tail: int = 0) -> str
     return text if len(text) <= _OPENING + tail else f"{text[:_OPENING]}\n[…]\n{text[-tail:]}"
 
 
-def check_length(tokens: int, limit: int | None) -> None:
+def check_length(tokens: int, limit: int | None, encoder: Encoder) -> None:
     if limit and tokens >= limit:
         raise BadRow(
             f"has {tokens:,} tokens, which leaves no room for a reply within the limit of {limit:,}. "
-            f"Shorten it, or raise the limit: --max_length, or --rope_scaling yarn --max_model_len {tokens + 1024}"
+            f"{encoder.way_to_fit(tokens)}"
         )

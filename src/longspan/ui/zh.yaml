@@ -274,6 +274,25 @@ options: # each option's help, keyed by the option's name
   ref_adapters: 参考模型上的适配器。未设 ref_model 时默认为 adapters。
   dataset_shuffle: 每个 epoch 重新打乱样本。
   strict: 遇到损坏的样本时报错。关闭后则跳过并计数。
+  temperature: "采样温度。0 表示总是选概率最高的 token。默认：模型自身的设置；`rlhf` 中为 0.9。"
+  top_p: "只从累计概率达到此值的最可能 token 中采样。"
+  top_k: "只从概率最高的这么多个 token 中采样。"
+  max_completion_length: "训练时每条采样回复的最大 token 数。"
+  log_completions: "把每条采样的回复写入运行目录下的 completions.jsonl。"
+  num_generations: "用于 grpo：每个提示采样并比较多少条回复。"
+  reward_funcs: "用于 grpo：奖励。可以是 `eval` 的评分（如 f1）、format、自己的 FILE.py:function，或 --external_plugins 中的名称。默认：适合每条样本答案的评分。"
+  reward_weights: "用于 grpo：各奖励在求和时的权重。默认均为 1。"
+  external_plugins: "用于 grpo：向 ms-swift 的 `orms` 注册奖励类的 Python 文件。"
+  epsilon: "用于 grpo：token 概率下降超过此比例后，其梯度被裁剪。"
+  epsilon_high: "用于 grpo：概率上升时的同一界限。默认等于 --epsilon。--loss_type cispo 时为概率比的上限，默认 5。"
+  num_iterations: "用于 grpo：每一步在所采样的回复上更新多少次。"
+  scale_rewards: "用于 grpo：优势除以同一提示的奖励标准差、整步的标准差，或不除。默认 group；rloo 为 none。"
+  advantage_estimator: "用于 grpo：奖励与同一提示全部回复的均值比较，或（rloo）与其余回复的均值比较。"
+  importance_sampling_level: "用于 grpo：裁剪每个 token 的概率比，或整条回复的概率比（GSPO）。"
+  overlong_filter: "用于 grpo：不训练被 --max_completion_length 截断的回复。"
+  teacher_model: "用于 gkd：教师模型。默认：运行开始时的模型本身，此时需要 teacher_prompt 列。"
+  lmbda: "用于 gkd：用学生自己的回复（而非数据中的回复）训练的步数比例。"
+  sft_alpha: "用于 gkd：在数据中的回复上附加的交叉熵损失的权重。"
   ignore_unused_text: 样本中有既不进入提示、也不参与训练的文本时仍继续。默认：拒绝该样本。
   media_dir: 样本所引用的文件所在的目录。默认：数据文件所在的目录。
   dataset_encoding: 非 Unicode 文件的编码，如 gb18030 或 cp1252。
