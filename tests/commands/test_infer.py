@@ -12,6 +12,7 @@ import longspan
 from longspan import Refused, infer
 from longspan.commands import load as answering
 from longspan.commands.cli import main
+from longspan.engine.generation.decoder import Decoder
 from longspan.utils.text import printable
 from tests.dataset.published import published
 from tests.helpers import SMOLLM, byte_tokenizer, chat, stock_model, tiny_model, write_jsonl
@@ -44,6 +45,20 @@ def test_a_question_about_a_file(model_folder, train, tmp_path, capsys):
     said, wanted = capsys.readouterr(), stock_reply(adapted(model_folder, checkpoint), f"{text}\n\nHow long?")
     assert wanted != stock_reply(stock_model(model_folder), f"{text}\n\nHow long?")
     assert said.out == printable(wanted) + "\n" and "first token after" in said.err
+
+
+def test_questions_on_one_document_and_several_replies_are_one_batch(model_folder, tmp_path):
+    document, asked = "Clause 1. Pay in ten days. " * 4, ["How long?", "Who pays the rent?", "Why?"]
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"document": document, "questions": asked}])
+    with mock.patch.object(Decoder, "read", autospec=True, side_effect=Decoder.read) as read:
+        infer(model=model_folder, val_dataset=rows, result_path=tmp_path / "out.jsonl", **GREEDY)
+        several = infer(model=model_folder, prompt=document, num_return_sequences=5, **GREEDY | {"temperature": 1})
+    stock = stock_model(model_folder)
+    wanted = [stock_reply(stock, f"{document}\n\n{question}") for question in asked]
+    assert [line["response"] for line in read_lines(tmp_path / "out.jsonl")] == wanted
+    assert (read.call_count, len(set(several["responses"]))) == (2, 5)
+    with pytest.raises(Refused, match="replies would be the same"):
+        infer(model=model_folder, prompt="Hi", num_return_sequences=2, **GREEDY)
 
 
 def test_a_checkpoint_brings_its_rope_template_and_system_prompt(model_folder, train, tmp_path):

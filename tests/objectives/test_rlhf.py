@@ -323,7 +323,7 @@ def test_the_models_own_dropout_is_off(paired, tmp_path):
 @pytest.mark.parametrize(
     ("command", "more", "message"),
     [
-        ("rlhf", "--rlhf_type grpo --num_generations 8", "examples/grpo.py"),
+        ("rlhf", "--rlhf_type ppo --kl_coef 8", "examples/grpo.py"),
         ("rlhf", "--rlhf_type orpo --loss_type ipo", "does not go with"),
         ("rlhf", "--loss_scale all", "cannot train on prompts"),
         ("rlhf", "--ref_adapters MODEL", "is a whole model. Give it as --ref_model"),

@@ -73,7 +73,7 @@ def _grade(loaded: Loaded, case: Case) -> float | None:
     messages[0]["content"] = _TASK + messages[0]["content"]
     try:
         ids = encoder.prompt(Conversation([*messages, {"role": "user", "content": _asked(*case)}], []))
-        check_length(len(ids), loaded.trained.limit)
+        check_length(len(ids), loaded.trained.limit, encoder)
     except BadRow:
         return None
     verdict = _VERDICT.match(answers_to(loaded, [ids], Sampling(6 + REASONING_TOKENS * encoder.may_reason))[0][2])

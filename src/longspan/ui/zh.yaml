@@ -46,6 +46,7 @@ page: # keyed by the English text
   Tuning: 微调
   Data: 数据
   Preference tuning: 偏好对齐
+  Sampling, GRPO and distillation: 采样、GRPO 与蒸馏
   Steps: 训练步数
   Optimizer: 优化器
   Memory and speed: 显存与速度
@@ -261,16 +262,16 @@ options: # each option's help, keyed by the option's name
   share_prefix: 同一步中各样本相同的开头只计算一次，梯度仍然精确。
   group_by_prefix: 把开头有很长相同部分的样本放进同一步。auto：能省下三分之一的计算时才这样做。
   adapters: 检查点、任务目录或 PEFT 适配器：要使用的那个，或用新的优化器从它开始训练。
-  rlhf_type: 偏好对齐（rlhf）的目标函数。留空则为监督微调。
-  beta: 奖励的缩放系数；在 orpo 中是几率比项的权重。默认 0.1，simpo 为 2。
-  loss_type: 用于 dpo 和 cpo：sigmoid（默认）、ipo 或 hinge。
+  rlhf_type: rlhf 的目标函数。留空则为监督微调。
+  beta: 奖励的缩放系数；在 orpo 中是几率比项的权重，在 grpo 中是 KL 惩罚的权重，在 gkd 中是从正向 KL（0）到反向 KL（1）的混合比例。默认 0.1；simpo 为 2，grpo 为 0.04，gkd 为 0.5。
+  loss_type: 用于 dpo 和 cpo：sigmoid（默认）、ipo 或 hinge。用于 grpo：grpo（默认）、dapo、dr_grpo、bnpo 或 cispo。
   label_smoothing: 假定标注有误的样本对所占的比例。
   rpo_alpha: 用于 dpo：在较优回答上附加的 NLL 损失的权重。
   cpo_alpha: 用于 cpo 和 simpo：在较优回答上附加的 NLL 损失的权重。设为 0 即为纯 SimPO。
   simpo_gamma: 用于 simpo：奖励应达到的间隔。
   desirable_weight: 用于 kto：label 为 true 的样本的权重。
   undesirable_weight: 用于 kto：label 为 false 的样本的权重。
-  ref_model: dpo 和 kto 的参考模型。默认为训练开始时的模型。
+  ref_model: dpo、kto 和 grpo 的参考模型。默认为训练开始时的模型。
   ref_adapters: 参考模型上的适配器。未设 ref_model 时默认为 adapters。
   dataset_shuffle: 每个 epoch 重新打乱样本。
   strict: 遇到损坏的样本时报错。关闭后则跳过并计数。
