@@ -62,7 +62,7 @@ class Grpo(Online):
             "objective": f"grpo, {options.loss_type} loss, beta {options.beta:g}",
             "sampling": f"{options.num_generations} replies to a prompt, each of up to "
             f"{options.max_completion_length:,} tokens, at temperature {options.temperature:g}",
-            "rewards": ", ".join(options.reward_funcs) or "the score that fits each row's answer, as in `eval`",
+            "rewards": ", ".join(options.reward_funcs) or "the score that fits each row's answer",
         }
 
     def identity(self) -> list[Any]:

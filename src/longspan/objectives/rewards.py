@@ -47,8 +47,9 @@ def without_answer_tags(said: str) -> str:
 
 
 def _fitting(samples: Sequence[Sample]) -> list[float | None]:
-    """Score each reply as `eval` does by default for its kind of row."""
-    return [BUILT_IN[x.expected.fitting[0]]([x])[0] if x.expected.fitting else None for x in samples]
+    """Use the score that fits each kind of row. A short answer gets F1: a list of guesses would pass `answer_match`."""
+    names = [next(iter(x.expected.fitting), "f1").replace("answer_match", "f1") for x in samples]
+    return [BUILT_IN[name]([sample])[0] for name, sample in zip(names, samples, strict=True)]
 
 
 def _has_format(samples: Sequence[Sample]) -> list[float | None]:
