@@ -99,9 +99,8 @@ def answer(loaded: Loaded, prompt: list[int], sampling: Sampling) -> tuple[Reply
         return found, ids, found.response
     opened = read_prompt(tokenizer.decode(prompt[-64:])).opened
     # Think tags may be special tokens, which `found.response` lacks.
-    text = whole = (opened.opening if opened else "") + tokenizer.decode(
-        ids[: len(ids) - (found.finish_reason == "stop")]
-    )
+    written = tokenizer.decode(ids[:-1] if found.finish_reason == "stop" else ids)
+    text = whole = (opened.opening if opened else "") + written
     for opening, closing in _THOUGHTS:
         if opening in text or (closing in text and closing != "<|end|>"):
             text = text.rpartition(closing)[2].partition(opening)[0]
@@ -155,9 +154,8 @@ def _expected(question: Question) -> Expected:
     read = reader_for(question.answers[0], calls) if calls else None
     if calls and not read:
         notify("The chat template writes a tool call in a way that `eval` cannot read, so the call is scored as text.")
-    return Expected(
-        question.answers, question.text, options_in(question.text, question.answers[0], question.choices), read
-    )
+    options = options_in(question.text, question.answers[0], question.choices)
+    return Expected(question.answers, question.text, options, read)
 
 
 def _prompt(trained: Trained, question: Question) -> str | list[dict[str, Any]]:
