@@ -1,6 +1,5 @@
 """One rank's work in a run: set up, build the model and train. The main process also prints and writes the logs."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import TrainerCallback
 
 from longspan.dataset.rows import Numbers
 from longspan.dataset.sharing.calls import SharingRules
@@ -16,15 +14,20 @@ from longspan.dataset.sharing.saving import rules_for, shares
 from longspan.engine.hf.embed_and_head import rope_class
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.launch.world import World
+from longspan.models.as_trained import WeightsAsTrained
 from longspan.models.build import load_model
+from longspan.models.heritage import Heritage
 from longspan.models.identity import check_base, find_change, weights_hash
 from longspan.models.stored import fingerprint, written_config
-from longspan.objectives.base import Scores
+from longspan.models.untrained import check_learnable
+from longspan.objectives.base import Scores, objective_for
+from longspan.objectives.online import Online
 from longspan.parallel.ranks import Ranks
 from longspan.runs.best import logged_scores
 from longspan.runs.events import EventLog, Listener
+from longspan.runs.names import STATE
 from longspan.runs.owner import run_id
-from longspan.runs.stored import trained_prompts
+from longspan.runs.stored import read_checkpoint_json, trained_prompts
 from longspan.sizing.out_of_memory import engine_remedies, explaining_out_of_memory, smaller_weights
 from longspan.train.cadence import Cadence
 from longspan.train.checkpoints.checkpoint import Saver
@@ -32,8 +35,9 @@ from longspan.train.checkpoints.folder import check_shared, keep_inputs, open_fo
 from longspan.train.checkpoints.manager import CheckpointManager
 from longspan.train.display import Bystander, Display
 from longspan.train.ending import conclude
-from longspan.train.logs import JsonLog, TensorBoardLog
+from longspan.train.logs import CompletionsLog, JsonLog, TensorBoardLog
 from longspan.train.loop import Loop
+from longspan.train.online import OnlineRun
 from longspan.train.optim.optimizer import Optimizer
 from longspan.train.reference import ReferenceJob
 from longspan.train.reporting.trackers import TRACKERS, Tracker
@@ -46,7 +50,7 @@ from longspan.utils.stopping import stop_requests
 from longspan.utils.streams import lossy_output
 from longspan.utils.terminal import Terminal
 
-_NO_OPTIONS = ("events_file", "callbacks", "command")
+_NO_OPTIONS = ("events_file", "callbacks", "command", "functions")
 
 
 @lossy_output()
@@ -70,7 +74,7 @@ def run_job(given: dict[str, Any], world: World) -> str:
         device = setup.placement.device
         has_heap = setup.tiling is not None and setup.tiling.has_heap
         with explaining_out_of_memory(device, _memory_remedies(setup)), unfragmented(device, frugal=not has_heap):
-            checkpoint = _train(setup, world, terminal, events, cadence, given.get("callbacks", ()))
+            checkpoint = _train(setup, world, terminal, events, cadence, given)
         if isinstance(setup.options.rope_scaling, dict) and setup.options.tuner_type != "full":
             notify(
                 "This adapter was trained with RoPE scaling. "
@@ -105,11 +109,16 @@ def _train(
     terminal: Terminal,
     events: EventLog,
     cadence: Cadence,
-    callbacks: Sequence[TrainerCallback],
+    given: dict[str, Any],
 ) -> Path:
     options, resumed, device = setup.options, setup.resumed, setup.placement.device
     weights = str(resumed.folder) if resumed and options.tuner_type == "full" else None
+    objective = objective_for(options)
+    online = OnlineRun(objective, setup, world, given.get("functions", {})) if isinstance(objective, Online) else None
     base = _checked_base(setup, weights, world)
+    assert setup.blueprint
+    if not resumed:
+        check_learnable(setup.blueprint, setup.data.train)
     layout, (scores, reference) = setup.layout, _reference(setup, world, terminal)
     model, shard_spec = load_model(
         setup.source,
@@ -122,6 +131,9 @@ def _train(
         budget=setup.tiling.estimator.budget if setup.tiling else None,
         planner=setup.tiling.estimator.planner if setup.tiling else None,
     )
+    if online:
+        online.attach(model)
+        base |= online.facts
     optimizer = Optimizer(model, options, setup.steps.total, shard_spec, device)
     if resumed:
         resumed.restore(optimizer)
@@ -148,11 +160,17 @@ def _train(
             rows_per_step=steps.size,
             writers=world.everyone if options.is_divided else Ranks(),
             run_id=world.everyone.gather(run_id(folder))[0],
-            facts=base | setup.validation | ({"reference": scores.name} if scores else {}),
+            facts=base
+            | setup.validation
+            | {"longest_row": _longest_row(setup)}
+            | ({"reference": scores.name} if scores else {}),
             prompts=_trained_prompts(setup),
+            heritage=_heritage(setup, weights) if world.leads and options.tuner_type == "full" else None,
         )
         if world.leads:
             keep_inputs(folder, [*options.dataset, *options.val_dataset], scores)
+            if online:
+                online.keep_start(folder)
         if world.leads or options.is_divided:
             with world.saving():
                 saver.rehearse()
@@ -160,6 +178,8 @@ def _train(
         listeners: list[Listener] = [Bystander()]
         if world.leads:
             listeners = [JsonLog(folder, step), events]
+            if options.log_completions and online:
+                listeners.append(CompletionsLog(folder, step))
             if "tensorboard" in options.report_to:
                 listeners.append(stack.enter_context(closing(TensorBoardLog(folder, step))))
             for name in TRACKERS:
@@ -183,12 +203,13 @@ def _train(
             signalled,
             world,
             layout,
+            objective,
             validation_sets=setup.data.validation_sets,
             sharing=_sharing_rules(setup, world),
             reference=reference,
             cadence=cadence,
             resumed_from=resumed.folder if resumed else None,
-            callbacks=callbacks,
+            callbacks=given.get("callbacks", ()),
             tokenizer=setup.source.tokenizer,
         )
         checkpoint = loop.run()
@@ -225,10 +246,25 @@ def _checked_base(setup: Setup, resumed_weights: str | None, world: World) -> di
     return {"weights": frozen, "config": written_config(source.name, source.revision)}
 
 
+def _heritage(setup: Setup, resumed_weights: str | None) -> Heritage:
+    source = setup.source
+    stored = WeightsAsTrained(resumed_weights or source.name, source, setup.options, setup.placement.dtype)
+    return Heritage.of(source, stored)
+
+
+def _longest_row(setup: Setup) -> int:
+    """The most tokens in a row of this run, or of the run that wrote the adapter or model that it starts from."""
+    earlier = read_checkpoint_json(_start(setup) / STATE).get("longest_row", 0)
+    return max(int(setup.data.documents.lengths.max()), earlier)
+
+
+def _start(setup: Setup) -> Path:
+    return setup.resumed.folder if setup.resumed else Path(setup.options.adapters or setup.source.name)
+
+
 def _trained_prompts(setup: Setup) -> Numbers:
     """The prompt hashes of this run's training rows, plus those recorded by the checkpoint that it starts from."""
-    start = setup.resumed.folder if setup.resumed else Path(setup.options.adapters or setup.source.name)
-    own, earlier = setup.data.documents.column("prompt"), trained_prompts(start)
+    own, earlier = setup.data.documents.column("prompt"), trained_prompts(_start(setup))
     return np.unique(own) if earlier is None else np.union1d(own, earlier)
 
 

@@ -46,6 +46,7 @@ page: # keyed by the English text
   Tuning: 微调
   Data: 数据
   Preference tuning: 偏好对齐
+  Sampling, GRPO and distillation: 采样、GRPO 与蒸馏
   Steps: 训练步数
   Optimizer: 优化器
   Memory and speed: 显存与速度
@@ -261,19 +262,38 @@ options: # each option's help, keyed by the option's name
   share_prefix: 同一步中各样本相同的开头只计算一次，梯度仍然精确。
   group_by_prefix: 把开头有很长相同部分的样本放进同一步。auto：能省下三分之一的计算时才这样做。
   adapters: 检查点、任务目录或 PEFT 适配器：要使用的那个，或用新的优化器从它开始训练。
-  rlhf_type: 偏好对齐（rlhf）的目标函数。留空则为监督微调。
-  beta: 奖励的缩放系数；在 orpo 中是几率比项的权重。默认 0.1，simpo 为 2。
-  loss_type: 用于 dpo 和 cpo：sigmoid（默认）、ipo 或 hinge。
+  rlhf_type: rlhf 的目标函数。留空则为监督微调。
+  beta: 奖励的缩放系数；在 orpo 中是几率比项的权重，在 grpo 中是 KL 惩罚的权重，在 gkd 中是从正向 KL（0）到反向 KL（1）的混合比例。默认 0.1；simpo 为 2，grpo 为 0.04，gkd 为 0.5。
+  loss_type: 用于 dpo 和 cpo：sigmoid（默认）、ipo 或 hinge。用于 grpo：grpo（默认）、dapo、dr_grpo、bnpo 或 cispo。
   label_smoothing: 假定标注有误的样本对所占的比例。
   rpo_alpha: 用于 dpo：在较优回答上附加的 NLL 损失的权重。
   cpo_alpha: 用于 cpo 和 simpo：在较优回答上附加的 NLL 损失的权重。设为 0 即为纯 SimPO。
   simpo_gamma: 用于 simpo：奖励应达到的间隔。
   desirable_weight: 用于 kto：label 为 true 的样本的权重。
   undesirable_weight: 用于 kto：label 为 false 的样本的权重。
-  ref_model: dpo 和 kto 的参考模型。默认为训练开始时的模型。
+  ref_model: dpo、kto 和 grpo 的参考模型。默认为训练开始时的模型。
   ref_adapters: 参考模型上的适配器。未设 ref_model 时默认为 adapters。
   dataset_shuffle: 每个 epoch 重新打乱样本。
   strict: 遇到损坏的样本时报错。关闭后则跳过并计数。
+  temperature: "采样温度。0 表示总是选概率最高的 token。默认：模型自身的设置；`rlhf` 中为 0.9。"
+  top_p: "只从累计概率达到此值的最可能 token 中采样。"
+  top_k: "只从概率最高的这么多个 token 中采样。"
+  max_completion_length: "训练时每条采样回复的最大 token 数。"
+  log_completions: "把每条采样的回复写入运行目录下的 completions.jsonl。"
+  num_generations: "用于 grpo：每个提示采样并比较多少条回复。"
+  reward_funcs: "用于 grpo：奖励。可以是 `eval` 的评分（如 f1）、format、自己的 FILE.py:function，或 --external_plugins 中的名称。默认：适合每条样本答案的评分。"
+  reward_weights: "用于 grpo：各奖励在求和时的权重。默认均为 1。"
+  external_plugins: "用于 grpo：向 ms-swift 的 `orms` 注册奖励类的 Python 文件。"
+  epsilon: "用于 grpo：token 概率下降超过此比例后，其梯度被裁剪。"
+  epsilon_high: "用于 grpo：概率上升时的同一界限。默认等于 --epsilon。--loss_type cispo 时为概率比的上限，默认 5。"
+  num_iterations: "用于 grpo：每一步在所采样的回复上更新多少次。"
+  scale_rewards: "用于 grpo：优势除以同一提示的奖励标准差、整步的标准差，或不除。默认 group；rloo 为 none。"
+  advantage_estimator: "用于 grpo：奖励与同一提示全部回复的均值比较，或（rloo）与其余回复的均值比较。"
+  importance_sampling_level: "用于 grpo：裁剪每个 token 的概率比，或整条回复的概率比（GSPO）。"
+  overlong_filter: "用于 grpo：不训练被 --max_completion_length 截断的回复。"
+  teacher_model: "用于 gkd：教师模型。默认：运行开始时的模型本身，此时需要 teacher_prompt 列。"
+  lmbda: "用于 gkd：用学生自己的回复（而非数据中的回复）训练的步数比例。"
+  sft_alpha: "用于 gkd：在数据中的回复上附加的交叉熵损失的权重。"
   ignore_unused_text: 样本中有既不进入提示、也不参与训练的文本时仍继续。默认：拒绝该样本。
   media_dir: 样本所引用的文件所在的目录。默认：数据文件所在的目录。
   dataset_encoding: 非 Unicode 文件的编码，如 gb18030 或 cp1252。
