@@ -23,6 +23,10 @@ from tests.helpers import (
 IDS = random_ids(1, 40)
 
 
+def rare(*values, **more):
+    return pytest.param(*values, marks=pytest.mark.exhaustive, **more)
+
+
 def assert_same(merged, wanted, base):
     found, wanted, base = (model.eval()(input_ids=IDS).logits.detach() for model in (merged, wanted, base))
     assert (found - wanted).norm() < 1e-4 * wanted.norm() < 0.1 * (base - wanted).norm()

@@ -10,7 +10,7 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 import longspan
 from longspan import Refused
-from tests.commands.test_export import IDS, assert_same
+from tests.commands.test_export import IDS, assert_same, rare
 from tests.dataset.mock_hub import mock_hubs
 from tests.families import family_model
 from tests.helpers import byte_tokenizer, chat, read_log, stock_model, tiny_model, with_lora, write_jsonl
@@ -58,15 +58,11 @@ def resized(tmp_path, size, is_tied, **settings):
     return tuned
 
 
-def rare(*values):
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
-
-
 @pytest.mark.parametrize(
     ("size", "is_tied", "settings"),
     [
         (101, True, {}),
-        (101, False, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        rare(101, False, {"modules_to_save": ["embed_tokens", "lm_head"]}),
         rare(101, False, {}),
         rare(97, False, {}),
         rare(101, True, {"modules_to_save": ["embed_tokens"]}),
@@ -101,6 +97,7 @@ def test_a_resized_adapter_trains_sharded(tmp_path):
     assert_replies_trains_and_merges(tmp_path, tmp_path / "adapter", tuned, stock_model(tmp_path / "base"), **flags)
 
 
+@pytest.mark.exhaustive
 def test_the_reference_of_a_resized_adapter_needs_the_same_vocabulary(tmp_path):
     resized(tmp_path, 262, True)
     byte_tokenizer().save_pretrained(tmp_path / "adapter")

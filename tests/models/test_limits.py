@@ -12,6 +12,7 @@ import longspan
 from longspan import Refused
 from longspan.commands.cli import main
 from longspan.models.untrained import count_alike
+from tests.commands.test_export import rare
 from tests.helpers import SMOLLM, byte_tokenizer, chat, stock_model, tiny_model, write_jsonl
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -42,13 +43,13 @@ def test_yarn_that_was_added_to_config_json_raises_the_limit(train, tmp_path):
     ("written", "flags"),
     [
         ({}, ""),
-        ({}, "--max_length 32"),
+        rare({}, "--max_length 32"),
         ({}, "--rope_scaling linear --max_model_len 128"),
-        ({}, "--rope_scaling none --max_model_len 128"),
+        rare({}, "--rope_scaling none --max_model_len 128"),
         ({"max_position_embeddings": 512}, "--max_length 32"),
-        ({"max_position_embeddings": 512}, "--max_model_len 32"),
-        ({"rope_scaling": YARN}, ""),
-        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, ""),
+        rare({"max_position_embeddings": 512}, "--max_model_len 32"),
+        rare({"rope_scaling": YARN}, ""),
+        rare({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, ""),
     ],
     ids=str,
 )
@@ -65,7 +66,7 @@ def test_no_flag_is_offered_where_positions_are_learned(tmp_path):
     assert "--" not in str(refusal.value)
 
 
-@pytest.mark.parametrize("is_tied", [True, False])
+@pytest.mark.parametrize("is_tied", [True, rare(False)])
 def test_an_untrained_end_of_turn_token_is_refused_with_a_remedy(train, tmp_path, is_tied):
     model, tokenizer = tiny_model("llama", vocab_size=322, tie_word_embeddings=is_tied), byte_tokenizer()
     for ends in (model.get_input_embeddings(), model.get_output_embeddings()):

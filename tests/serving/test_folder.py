@@ -16,7 +16,7 @@ from longspan.models.as_trained import WeightsAsTrained
 from longspan.models.lora import add_lora
 from longspan.models.saving import WeightWriter
 from longspan.options.schema import SftOptions
-from tests.commands.test_export import IDS, assert_same
+from tests.commands.test_export import IDS, assert_same, rare
 from tests.families import FEATURES, family_model
 from tests.helpers import byte_tokenizer, rounded_to_4_bits, stock_model, tiny_model, with_lora, write_jsonl
 
@@ -34,7 +34,7 @@ def adapter_for(base, **settings):
     return base.with_name("adapter")
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [4, rare(8)])
 def test_a_base_that_is_stored_quantised_is_exported_unquantised(model_folder, train, tmp_path, bits):
     nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
     packing = BitsAndBytesConfig(**nf4 if bits == 4 else {"load_in_8bit": True})
@@ -81,7 +81,7 @@ def test_rope_and_the_tokenizer_are_also_in_the_form_of_transformers_4(tmp_path)
     assert len({stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()}) == 1
 
 
-@pytest.mark.parametrize("tuner", ["lora", "full"])
+@pytest.mark.parametrize("tuner", [rare("lora"), "full"])
 @pytest.mark.slow
 def test_tensors_that_transformers_does_not_load_are_carried_over(train, tmp_path, tuner):
     family_model("qwen3_5").save_pretrained(base := tmp_path / "base")
@@ -100,7 +100,7 @@ def test_tensors_that_transformers_does_not_load_are_carried_over(train, tmp_pat
         assert not AutoModelForImageTextToText.from_pretrained(folder, output_loading_info=True)[1]["missing_keys"]
 
 
-@pytest.mark.parametrize("is_declared", [True, False])
+@pytest.mark.parametrize("is_declared", [True, rare(False)])
 def test_a_stock_adapter_is_exported_in_its_bases_dtype_and_rounded_once(tmp_path, is_declared):
     tiny_model().bfloat16().save_pretrained(base := tmp_path / "base")
     if not is_declared:
@@ -115,10 +115,13 @@ def test_a_stock_adapter_is_exported_in_its_bases_dtype_and_rounded_once(tmp_pat
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("llama", {"init_lora_weights": "pissa"}),
-        ("llama", IA3Config(target_modules=["v_proj", "down_proj"], init_ia3_weights=False)),
-        ("qwen2", {"bias": "all", "use_dora": True, "modules_to_save": ["mlp"], "target_modules": ["q_proj"]}),
-        ("mixtral", {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
+        rare("llama", {"init_lora_weights": "pissa"}),
+        rare("llama", IA3Config(target_modules=["v_proj", "down_proj"], init_ia3_weights=False)),
+        rare("qwen2", {"bias": "all", "use_dora": True, "modules_to_save": ["mlp"], "target_modules": ["q_proj"]}),
+        rare(
+            "mixtral",
+            {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+        ),
         ("gemma3", {"target_modules": ["q_proj", "up_proj"]}),
     ],
     ids=["pissa", "ia3", "biases", "experts", "renamed keys"],

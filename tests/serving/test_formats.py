@@ -10,6 +10,7 @@ import pytest
 from longspan import Failed, Refused, export
 from longspan.commands.cli import main
 from longspan.serving.go_template import GoTemplate
+from tests.commands.test_export import rare
 from tests.dataset.mock_hub import mock_hubs
 from tests.dataset.published import published
 from tests.helpers import CHATML, byte_tokenizer, chat, tiny_model, write_jsonl
@@ -40,7 +41,7 @@ def llama_cpp(tmp_path, monkeypatch):
     return tmp_path / "llama.cpp"
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "gemma3", "mistral"])
+@pytest.mark.parametrize("name", ["qwen3", "gemma3", "mistral", "deepseek_r1_distill"])
 def test_a_translated_template_builds_the_same_prompts(name):
     render = renderer(published(name)[0])
     turns = ["A lease.\n\nWho?\n", "Ann.", "Why?", "Rent.", "When?", "May.", "Where?", "Here.", "Sure?"]
@@ -70,7 +71,7 @@ def test_the_modelfile_has_the_stop_tokens_the_system_prompt_and_room_for_the_ro
     tiny_model("llama", vocab_size=260, max_position_embeddings=9000).save_pretrained(base := tmp_path / "base")
     byte_tokenizer().save_pretrained(base)
     rows = write_jsonl(tmp_path / "rows.jsonl", [chat("a" * 1030, "b")])
-    checkpoint = train(model=base, dataset=rows, max_steps=1, system='Say """{{ .Prompt }}"""\u2028')
+    checkpoint = train(model=base, dataset=rows, max_steps=1, engine="stock", system='Say """{{ .Prompt }}"""\u2028')
     lines = (export(adapters=checkpoint, to_ollama=True) / "Modelfile").read_text().splitlines()
     assert lines[:3] == ["FROM .", "PARAMETER num_ctx 3072", "PARAMETER temperature 0"]
     assert 'PARAMETER stop "<|im_end|>"' in lines
@@ -91,7 +92,7 @@ def test_rope_scaling_that_would_be_lost_is_refused(train, llama_cpp, tmp_path):
         export(adapters=train(), to_gguf="f16", llama_cpp_dir=llama_cpp, rope_scaling="dynamic", max_model_len=1024)
 
 
-@pytest.mark.parametrize(("kind", "calls"), [("Q8_0", "q8_0 False"), ("q4_k_m", "auto False q4_k_m")])
+@pytest.mark.parametrize(("kind", "calls"), [rare("Q8_0", "q8_0 False"), ("q4_k_m", "auto False q4_k_m")])
 def test_llama_cpp_converts_and_quantises_and_the_files_are_pushed(train, llama_cpp, tmp_path, kind, calls):
     flags = {"to_gguf": kind, "llama_cpp_dir": llama_cpp, "to_ollama": True, "output_dir": tmp_path / "out"}
     with mock_hubs(tmp_path / "cache") as hubs:
