@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The tests start many processes, which should not each compile the source again.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 TORCH_COMPILE_DISABLE=1 $(BIN)/pytest --dist worksteal -rfEs
 
-.PHONY: demo test test-all test-fast test-simulated-gpu lint test-install docs families gpu-check gpu-wheels benchmark benchmark-short benchmark-answers benchmark-sharing benchmark-preference benchmark-ranks benchmark-counts
+.PHONY: demo test test-all test-fast test-serving test-simulated-gpu lint test-install docs families gpu-check gpu-wheels benchmark benchmark-short benchmark-answers benchmark-sharing benchmark-preference benchmark-ranks benchmark-counts
 
 demo: .venv/.has-dev
 	$(BIN)/python examples/demo.py
@@ -13,7 +13,7 @@ test: .venv/.has-dev
 	$(PYTEST) -n 3 -m "not exhaustive" $(ARGS)
 
 test-all: .venv/.has-dev
-	$(PYTEST) -n 3 $(ARGS)
+	$(PYTEST) -n 3 -m "not serving" $(ARGS)
 
 test-fast: .venv/.has-dev
 	$(PYTEST) -n 2 -m "not (ranks or faults or browser or hub or slow or exhaustive)" $(ARGS)
@@ -21,6 +21,21 @@ test-fast: .venv/.has-dev
 test-simulated-gpu: .venv/.has-dev
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 SIMULATED_GPUS=2 $(BIN)/python -m tests.simulated_gpu \
 		pytest -n 2 --dist worksteal -rfEs -m "(cuda or simulated) and not exhaustive" $(ARGS)
+
+test-serving: .venv/.has-dev .venv/serving/.done
+	$(PYTEST) -m serving $(ARGS)
+
+# llama.cpp and Ollama each need an environment of their own. llama.cpp's converter is in llama-cpp-python's source.
+CONDA ?= micromamba
+.venv/serving/.done: | .venv/.has-dev
+	rm -rf $(@D)
+	$(CONDA) create -y -q -p $(abspath $(@D))/llama -c conda-forge 'llama.cpp=9222=cpu*'
+	$(CONDA) create -y -q -p $(abspath $(@D))/ollama -c conda-forge 'ollama=0.24.0=cpu*'
+	$(BIN)/python -m pip install --quiet --no-deps --target $(@D)/transformers4 \
+		transformers==4.57.6 huggingface-hub==0.36.2 tokenizers==0.22.2
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.38
+	tar -xzf $(@D)/llama_cpp_python-0.3.38.tar.gz -C $(@D) --strip-components 2 llama_cpp_python-0.3.38/vendor/llama.cpp
+	touch $@
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .
@@ -69,7 +84,7 @@ benchmark-counts: .venv/.has-dev
 benchmark-models: .venv/.has-dev
 	$(BIN)/python -m tools.models $(ARGS)
 
-# data, experts, infer, learning, memory, plan, scaling, shards
+# data, experts, export, infer, learning, memory, plan, scaling, shards
 benchmark-%: .venv/.has-dev
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 

@@ -11,8 +11,10 @@ import longspan
 SOURCE = Path(longspan.__file__).parent
 FILES = {path.relative_to(SOURCE).as_posix(): path.read_text() for path in SOURCE.rglob("*.py")}
 # A package imports only itself and packages further right. Two that share a place do not import each other.
-ORDER = "ui commands train+evaluation sizing objectives models+dataset options runs engine launch parallel attention"
-PLACES = {name: place for place, names in enumerate(f"{ORDER} batch utils".split()) for name in names.split("+")}
+ORDER = "ui commands serving train+evaluation sizing objectives models+dataset options runs engine launch parallel"
+PLACES = {
+    name: place for place, names in enumerate(f"{ORDER} attention batch utils".split()) for name in names.split("+")
+}
 
 
 def upward_imports(path, text):

@@ -125,7 +125,7 @@ def test_nothing_is_overwritten_or_left_half_written(train, tmp_path):
         export(adapters=train(), output_dir=tmp_path)
     with pytest.raises(Refused, match="nothing to export"):
         export(adapters=train(), merge_lora=False, output_dir=tmp_path / "new")
-    full = mock.patch("longspan.commands.export.copy_processors", side_effect=OSError(28, "No space left on device"))
+    full = mock.patch("longspan.models.heritage.copy_companions", side_effect=OSError(28, "No space left on device"))
     with full, pytest.raises(Failed, match="No space"):
         export(adapters=train(), output_dir=tmp_path / "new")
     assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]

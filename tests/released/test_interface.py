@@ -11,7 +11,7 @@ from longspan.options.help import flags_of
 from longspan.options.kinds import FIELDS, forms
 
 RELEASED = json.loads(Path(__file__).with_name("interface.json").read_text())
-ADDED_FLAGS = {"gpu", "split_by"}
+ADDED_FLAGS = {"gpu", "split_by", "to_ollama", "to_gguf", "llama_cpp_dir"}
 CHANGED_DEFAULTS = {"group_by_prefix": "auto", "hub_private_repo": None}  # CHANGELOG.md has each
 
 

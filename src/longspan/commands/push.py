@@ -13,11 +13,14 @@ from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperation
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
+from longspan.models.saving import COMPANIONS
+from longspan.models.tokenizer_files import TOKENIZER_FILES
 from longspan.options.export import ExportOptions
 from longspan.options.schema import HubOptions
 from longspan.runs.card import CARD
 from longspan.runs.names import ARGUMENTS
 from longspan.runs.stored import read_checkpoint_json
+from longspan.serving.modelfile import MODELFILE
 from longspan.utils.errors import Failed, Refused, first_line
 from longspan.utils.notices import notify
 from longspan.utils.terminal import Terminal
@@ -26,15 +29,16 @@ from longspan.utils.text import some
 _MODEL = ("model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin", "pytorch_model.bin.index.json")
 _ADAPTER = ("adapter_model.safetensors", "adapter_model.bin", "adapter_config.json")
 _TEMPLATES = ("chat_template.*", "additional_chat_templates/*.jinja")
+_CONVERTED = ("model-*.gguf", MODELFILE)
 _CONFIGS = (
     *("config.json", "generation_config.json", "tokenizer_config.json", "adapter_config.json"),
     "*processor_config.json",
 )
+_OF_WEIGHTS = (*_MODEL, *_ADAPTER, *_TEMPLATES, *_CONVERTED)  # a push deletes those that it does not replace
 # Only these files are uploaded. A folder may also hold optimizer state, logs or anything else.
 _PUBLISHED = (
-    *(*_MODEL, *_ADAPTER, *_TEMPLATES, *_CONFIGS, ARGUMENTS, CARD, "LICENSE*", "NOTICE*"),
-    *("tokenizer.json", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "tekken.json", "added_tokens.json"),
-    *("special_tokens_map.json", "modeling_*.py", "configuration_*.py", "tokenization_*.py"),
+    *(*_MODEL, *_ADAPTER, *_TEMPLATES, *_CONFIGS, *_CONVERTED, *TOKENIZER_FILES, *COMPANIONS, ARGUMENTS, CARD),
+    *("modeling_*.py", "configuration_*.py", "tokenization_*.py", "*processing_*.py"),
 )
 # The keys of args.json that are uploaded: those needed to use an adapter. The other keys hold paths, data set names and
 # the system prompt.
@@ -112,7 +116,7 @@ class Repository:
             if left := [x for x in names if x not in files and x != "additional_chat_templates"]:
                 notify(f"Not pushed, because they are not known model files: {some(left)}.")
             # An earlier model.safetensors would be loaded in place of new shards.
-            stale = [x for x in self.files if x not in files and _is_among(x, (*_MODEL, *_ADAPTER, *_TEMPLATES))]
+            stale = [x for x in self.files if x not in files and _is_among(x, _OF_WEIGHTS)]
             if stale:
                 notify(f"Removing the earlier {some(stale)} from the repository. Its history keeps the old files.")
             terminal.say(f"Pushing {folder} to {self.name}")

@@ -68,6 +68,7 @@ class Encoder:
         """`stop_tokens` come from the model's generation_config.json. `trains` is false for inference."""
         self._tokenizer, self._vocabulary, self._options = tokenizer, vocabulary, options
         self._now, self._stop_tokens = now or datetime.now(), stop_tokens
+        self.way_to_fit: Callable[[int], str] = lambda _: "Shorten it"  # the remedy for a prompt of so many tokens
         self.prompting = Prompting(None)
         if tokenizer is not None:
             before = Prompting.of(tokenizer)
@@ -129,7 +130,7 @@ class Encoder:
         except FarOver as far_over:
             raise BadRow(
                 f"has about {far_over.estimate:,} tokens, far over the limit of {limit:,}. "
-                "Shorten it, or raise the limit: --max_length, or --rope_scaling yarn with --max_model_len"
+                f"{self.way_to_fit(far_over.estimate * 5 // 4)}"
             ) from None
         if not ids:
             raise BadRow("has no tokens before its reply. Add a prompt")

@@ -142,13 +142,13 @@ class Questions:
             yield self._question(self._encoder.prompt(example), [""], [], place)
 
     def _question(self, ids: list[int], answers: list[str], messages: list[Message], place: str) -> Question:
-        check_length(len(ids), self._limit)
+        check_length(len(ids), self._limit, self._encoder)
         return Question(ids, answers if answers[0] not in ("", _UNKNOWN) else [], messages, place)
 
 
-def check_length(tokens: int, limit: int | None) -> None:
+def check_length(tokens: int, limit: int | None, encoder: Encoder) -> None:
     if limit and tokens >= limit:
         raise BadRow(
             f"has {tokens:,} tokens, which leaves no room for a reply within the limit of {limit:,}. "
-            f"Shorten it, or raise the limit: --max_length, or --rope_scaling yarn --max_model_len {tokens + 1024}"
+            f"{encoder.way_to_fit(tokens)}"
         )

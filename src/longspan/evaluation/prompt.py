@@ -42,7 +42,7 @@ def make_prompt(
             text.encode()
         # Join the document and the question as training does.
         ids = encode(f"{document}\n\n{first}" if document else first, *later)
-        check_length(len(ids), trained.limit)
+        check_length(len(ids), trained.limit, trained.encoder)
         if not (document and (words := len(document.rstrip()))):
             return Prompt(ids)
         # White space at the document's end may merge into the question's first token, so it does not count as shared.

@@ -1,6 +1,7 @@
 """Works out from a checkpoint how its model was trained: the base model, quantisation, template and RoPE scaling."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,12 @@ from longspan.models.blueprint import Blueprint, make_blueprint
 from longspan.models.identity import check_base
 from longspan.models.placement import choose_placement
 from longspan.models.quantise import require_bitsandbytes
-from longspan.models.rope import dynamic_reach
+from longspan.models.rope import dynamic_reach, way_to_fit
 from longspan.options.resolve import check_values, complete, unused_by
 from longspan.options.schema import TrainOptions, WorkloadOptions
-from longspan.runs.best import choose_checkpoint
 from longspan.runs.manifest import FORMAT_VERSION, find_damaged_weights
 from longspan.runs.names import versions_in
-from longspan.runs.stored import NAME_A_CHECKPOINT, base_options, read_checkpoint_json
+from longspan.runs.stored import NAME_A_CHECKPOINT, base_options, checkpoint_folder, read_checkpoint_json
 from longspan.utils.errors import Refused, paths_checked
 from longspan.utils.files import user_path
 from longspan.utils.notices import collected, notify
@@ -74,9 +74,9 @@ def find_trained(command: str, adapters: str | None, asked: TrainOptions) -> Tra
     unused = unused_by(command, asked)
     given = {name: value for name, value in given.items() if name not in unused}
     with paths_checked():
-        checkpoint = _checked(user_path(adapters).absolute()) if adapters else None
+        checkpoint = _checked(checkpoint_folder(adapters, "--adapters", asked.use_hf)) if adapters else None
         adapter = checkpoint if checkpoint and (checkpoint / "adapter_config.json").exists() else None
-        saved = _saved_options(checkpoint, bool(adapter), given, command) if checkpoint else {}
+        saved = _saved_options(checkpoint, bool(adapter), given) if checkpoint else {}
         if checkpoint and not adapter and given.pop("model", None):
             notify(f"--model has no effect: {checkpoint} is a full model, not an adapter.")
         # `export` runs no forward pass, so it needs neither the tiled engine nor a GPU.
@@ -100,12 +100,12 @@ def _is_of_a_run(folder: Path) -> bool:
 
 def _limited(blueprint: Blueprint, limit: int | None) -> tuple[Blueprint, Encoder]:
     blueprint, source = blueprint.with_options(max_length=limit), blueprint.source
-    vocabulary = source.text.vocab_size
-    return blueprint, Encoder(source.tokenizer, vocabulary, blueprint.options, None, source.stop_tokens, trains=False)
+    encoder = Encoder(source.tokenizer, source.text.vocab_size, blueprint.options, None, source.stop_tokens, False)
+    encoder.way_to_fit = partial(way_to_fit, source.config, blueprint.options)
+    return blueprint, encoder
 
 
-def _checked(given: Path) -> Path:
-    folder = choose_checkpoint(given)
+def _checked(folder: Path) -> Path:
     if not any((folder / name).is_file() for name in ("adapter_config.json", "config.json")):
         problem = "is not a checkpoint" if folder.exists() else "does not exist"
         raise Refused(f"{folder} {problem}. {NAME_A_CHECKPOINT}.")
@@ -114,13 +114,13 @@ def _checked(given: Path) -> Path:
     return folder
 
 
-def _saved_options(checkpoint: Path, is_adapter: bool, given: dict[str, Any], command: str) -> dict[str, Any]:
+def _saved_options(checkpoint: Path, is_adapter: bool, given: dict[str, Any]) -> dict[str, Any]:
     """The options to take from the checkpoint. The caller lets the `given` flags override them."""
     arguments = read_checkpoint_json(checkpoint / "args.json")
     if arguments.get("format_version", 0) > FORMAT_VERSION:
         raise Refused(f"{checkpoint} was written by longspan in a newer format. Upgrade longspan.")
     # Quantised weights depend on the dtype that they were rounded to first, so reuse the run's dtype.
-    found = {"torch_dtype": arguments.get("torch_dtype")} if arguments.get("quant_bits") or command == "export" else {}
+    found = {"torch_dtype": arguments.get("torch_dtype")} if arguments.get("quant_bits") else {}
     if is_adapter:
         return found | {"use_hf": arguments.get("use_hf")} | base_options(checkpoint, given)
     # A full model's config.json records its RoPE scaling, but not that the run chose `--rope_scaling none`.

@@ -10,7 +10,7 @@ from longspan.engine.hf.dequantising import quantise_parameters
 from longspan.engine.hf.embed_and_head import steady_length
 from longspan.engine.hf.structure import sizes_of
 from longspan.engine.offload.disk import is_in_memory, offload_folder
-from longspan.models.build import build_on_meta
+from longspan.models.build import build_on_meta, with_adapters_vocabulary
 from longspan.models.compact import describe_frozen_weights, held_formats
 from longspan.models.placement import Placement
 from longspan.models.quantise import settle_quantisation
@@ -89,6 +89,7 @@ def make_blueprint(
         dataset_cache_dir=_absolute(options.dataset_cache_dir),
         offload_dir=options.offload_dir and str(folder),
     )
+    source = with_adapters_vocabulary(source, options, placement)
     skeleton = build_on_meta(source, options, placement, trains)
     grid = None
     if options.sequence_parallel_size > 1:

@@ -4,6 +4,7 @@ import copy
 import sys
 import warnings
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from longspan.engine.selfcheck.parity import check_exact
 from longspan.engine.tables import is_table
 from longspan.engine.tiled.moe_aux_loss import routers_of
 from longspan.engine.tiled.rank_sync import Parallelism
+from longspan.models.adapter_files import AdapterFiles
 from longspan.models.compact import held_formats, is_compact
 from longspan.models.compact_weights import CompactWeights
 from longspan.models.divide import divide, fill, hollow_model, loads_in_shares, untie_if_stored_apart
@@ -31,7 +33,7 @@ from longspan.models.placement import Placement
 from longspan.models.quantise import loading_arguments, ready_for_training
 from longspan.models.runner import choose_runner
 from longspan.models.source import Source
-from longspan.models.stored import StoredWeights, unfitting, unreadable
+from longspan.models.stored import StoredWeights, tensor_files, unfitting, unreadable
 from longspan.options.schema import BuildOptions, ObjectiveOptions
 from longspan.parallel.layout import Layout
 from longspan.parallel.shard_spec import ShardSpec
@@ -117,6 +119,19 @@ def build_on_meta(source: Source, options: BuildOptions, placement: Placement, t
     return model
 
 
+def with_adapters_vocabulary(source: Source, options: BuildOptions, placement: Placement) -> Source:
+    """Resize the vocabulary in `source.config` to that of the adapter's embeddings, if it holds any."""
+    if not options.adapters:
+        return source
+    choose_runner(options).check_config(source.config, placement.device.type)
+    with warnings.catch_warnings(action="ignore"):
+        size = AdapterFiles(options.adapters, _weightless(source, options, placement)).vocabulary()
+    if not size or size == source.text.vocab_size:
+        return source
+    stored, source.text.vocab_size = source.text.vocab_size, size
+    return replace(source, stored_vocabulary=stored)
+
+
 def _check_saved_modules(model: PreTrainedModel) -> None:
     """Refuse --modules_to_save on a linear layer inside the decoder layers, since all of those will be quantised."""
     inner: list[Any] = [x for part in model.modules() if isinstance(part, nn.ModuleList) for x in part.modules()]
@@ -172,8 +187,13 @@ def _hollow(
     model = hollow_model(name, source, **_arguments(options, placement))
     if is_compact(model, source.config, options):
         stored: StoredWeights = CompactWeights(name, model, source, options, placement)
+    elif tensor_files(name, source.revision):
+        stored = StoredWeights(name, model, source)
     else:
-        stored = StoredWeights(name, model, source.revision)
+        raise Refused(
+            f"{name} has no safetensors weights, so a rank cannot read only its share. "
+            "Load it with transformers and save it again with `save_pretrained`."
+        )
     untie_if_stored_apart(model, stored)
     return model, stored
 
@@ -202,6 +222,7 @@ def _read_weights(
         fill(model, stored, name, device)
         return model.eval()
     config = copy.deepcopy(source.config)
+    config.get_text_config(decoder=True).vocab_size = source.stored_vocabulary or source.text.vocab_size
     if quantisation(config).get("quant_method") in DEQUANTISED and not options.trust_remote_code:
         config.quantization_config = quantisation(config) | {"dequantize": True}  # its kernels are from the hub
     quantises = options.quant_bits and not quantisation(source.config)
@@ -224,4 +245,6 @@ def _read_weights(
     # transformers would fill missing or mismatched weights with random numbers and carry on.
     if lacking := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
         raise unfitting(name, lacking)
+    if source.stored_vocabulary:  # the adapter then replaces the new rows
+        model.resize_token_embeddings(source.text.vocab_size, mean_resizing=False)
     return model

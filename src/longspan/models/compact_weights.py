@@ -11,11 +11,16 @@ from longspan.engine.hf.support import quantisation
 from longspan.models.compact import fp8_format, held_formats
 from longspan.models.placement import Placement
 from longspan.models.source import Source
-from longspan.models.stored import Box, StoredWeights, pickled_tensors, tensor_files, unfitting
+from longspan.models.stored import Box, StoredWeights, unfitting
 from longspan.options.schema import BuildOptions
 from longspan.utils.errors import Refused
 
 _FP8_SCALES, _MXFP4_CODES, _MXFP4_SCALES = "_scale_inv", "_blocks", "_scales"  # suffixes of a weight's key
+
+
+def _path_of(name: str) -> str:
+    """The path of the `QuantisedTensor` that stands for the parameter `name`."""
+    return ".quantised.".join(name.rsplit(".", 1))
 
 
 class CompactWeights(StoredWeights):
@@ -30,8 +35,7 @@ class CompactWeights(StoredWeights):
         """`model` comes from `hollow_model`. Each weight of it that stays quantised becomes a `QuantisedTensor`."""
         self._saved, self._placement = quantisation(source.config), placement
         self._parts: dict[str, Tensor] = {}  # the unread parts of the quantised tensor that is being loaded
-        self._pickled: dict[str, Tensor] = {}  # all tensors, if the model has no safetensors files
-        super().__init__(name, model, source.revision)
+        super().__init__(name, model, source)
         quantise_parameters(model, held_formats(model, source.config, options, self._format_of))
         self._tensors = {path: x for path, x in model.named_modules() if isinstance(x, QuantisedTensor)}
 
@@ -47,14 +51,14 @@ class CompactWeights(StoredWeights):
             raise unfitting(self._name, [name])
         return part[box]
 
-    def _find_files(self, name: str, revision: str | None) -> dict[str, str]:
-        if files := tensor_files(name, revision):
-            return files
-        self._pickled = pickled_tensors(name, revision)
-        return dict.fromkeys(self._pickled, name)
+    def stays_quantised(self, name: str) -> bool:
+        return _path_of(name) in self._tensors
 
-    def _mapped(self, key: str) -> Tensor:
-        return self._pickled[key] if self._pickled else super()._mapped(key)
+    def dequantised(self, name: str) -> Tensor:
+        """The values with which the model computes, for a parameter that `stays_quantised`."""
+        tensor = self._tensors[_path_of(name)]
+        parts = {part: flat_bytes(x).view(tensor.count, -1) for part, x in self._parts_of(name, tensor).items()}
+        return decode(tensor.kind, parts, tensor.shape, tensor.dtype).contiguous()
 
     def _keys(self) -> set[str]:
         """The keys of the weights, without those of scales. MXFP4's `x_blocks` and `x_scales` count as one key, `x`."""

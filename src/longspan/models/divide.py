@@ -1,7 +1,6 @@
 """Split (tensor parallelism) and shard (ZeRO) a model's parameters over the ranks. Each rank reads only its part."""
 
 import copy
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -17,6 +16,8 @@ from longspan.engine.hf.quantised import Sharded4bit
 from longspan.engine.hf.structure import layers_of
 from longspan.engine.hf.support import quantisation
 from longspan.engine.offload.copy_stream import can_pin
+from longspan.models.adapter_files import base_name
+from longspan.models.lora import whole_tensors
 from longspan.models.quantise import quantised_names
 from longspan.models.source import Source
 from longspan.models.stored import Box, StoredWeights, unfitting
@@ -27,8 +28,6 @@ from longspan.parallel.shard_spec import Partition, ShardSpec, local
 from longspan.parallel.shards import keep_gradients_wide, shard
 
 Read = Callable[[Box], Tensor]
-
-_ADDED_BY_PEFT = re.compile(r"^base_model\.model\.|\.(base_layer|original_module|modules_to_save\.default)(?=\.)")
 
 
 def loads_in_shares(options: BuildOptions) -> bool:
@@ -82,10 +81,10 @@ def fill(model: PreTrainedModel, stored: StoredWeights, name: str, device: torch
         raise unfitting(name, lacking)
     values = {}
     for key, x in model.named_parameters():
-        value = stored.read(_stored_name(model, key, stored), x.shape)
+        value = stored.read(stored_name(model, key, stored), x.shape)
         values[x] = value.to(device, x.dtype, copy=not stored.is_joined(key)).contiguous()
     _replace(model, values)
-    _load_buffers(model, stored, device)
+    load_buffers(model, stored, device)
 
 
 def divide(
@@ -125,7 +124,7 @@ def divide(
     shard_spec = ShardSpec(layout, partitions)
     readers = {name: _reader(adapted, model, name, stored, config, options, device) for name in divided}
     if stored:
-        _load_buffers(model, stored, device)
+        load_buffers(model, stored, device)
 
     # From here on, each parameter has the shape of this rank's part. A trained parameter that is sharded is kept in
     # fp32, so it needs no separate master copy.
@@ -172,9 +171,9 @@ def _reader(
     options: BuildOptions,
     device: torch.device,
 ) -> Read:
-    parameter, key = adapted.get_parameter(name), _ADDED_BY_PEFT.sub("", name)
+    parameter, key = adapted.get_parameter(name), base_name(name)
     owner = adapted.get_submodule(name.rpartition(".")[0])
-    if options.adapters and (".lora_" in name or ".modules_to_save." in name):
+    if options.adapters and (".lora_" in name or ".modules_to_save." in name or name in whole_tensors(adapted)):
         return lambda box: parameter.detach()[box]
     if stored and ".lora_magnitude_vector." in name:  # DoRA starts from the norms of the weights
         base = adapted.get_submodule(name.partition(".lora_magnitude_vector.")[0]).base_layer
@@ -184,10 +183,10 @@ def _reader(
         return lambda box: parameter.detach()[box]
     if isinstance(owner, Sharded4bit) and parameter is owner.weight:
         return lambda box: _quantise(owner, key, stored, bool(quantisation(config)), options, device)[box]
-    return partial(stored.read, _stored_name(model, key, stored), parameter.shape)
+    return partial(stored.read, stored_name(model, key, stored), parameter.shape)
 
 
-def _stored_name(model: PreTrainedModel, name: str, stored: StoredWeights) -> str:
+def stored_name(model: PreTrainedModel, name: str, stored: StoredWeights) -> str:
     """The name under which parameter `name` is stored. A tied matrix is stored under only one of its names."""
     tied = (x for pair in model.all_tied_weights_keys.items() if name in pair for x in pair)
     return next((x for x in (name, *tied) if x in stored), name)
@@ -214,11 +213,11 @@ def _quantise(
     return packed.flatten().view(torch.uint8)
 
 
-def _load_buffers(model: PreTrainedModel, stored: StoredWeights, device: torch.device) -> None:
+def load_buffers(model: PreTrainedModel, stored: StoredWeights, device: torch.device) -> None:
     saved = model.state_dict().keys()
     for name, buffer in model.named_buffers():
-        is_stored = name in saved and _ADDED_BY_PEFT.sub("", name) in stored
-        value = stored.read(_ADDED_BY_PEFT.sub("", name), buffer.shape) if is_stored else buffer
+        is_stored = name in saved and base_name(name) in stored
+        value = stored.read(base_name(name), buffer.shape) if is_stored else buffer
         buffer.data = value.to(device, buffer.dtype, copy=True)
 
 

@@ -1,23 +1,27 @@
 """LoRA through PEFT."""
 
 import dataclasses
+import re
 import warnings
 from pathlib import Path
 
 import torch
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, load_peft_weights, set_peft_model_state_dict
+from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
 from safetensors import SafetensorError
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from longspan.engine.hf.dequantising import adapting
 from longspan.engine.hf.structure import has_stacked_experts, text_parameters
+from longspan.models.adapter_files import AdapterFiles, base_name
 from longspan.options.schema import BuildOptions, TuningOptions
 from longspan.runs.stored import read_checkpoint_json
 from longspan.utils.errors import Refused, first_line
 from longspan.utils.text import did_you_mean, some
 
+# With `save_embedding_layers`, PEFT 0.22 saves some tensors a second time, under keys that it does not load.
+_REPEATED = r"(modules_to_save\.(weight|bias)|trainable_tokens_delta)"
 _MAMBA = "nemotron_h", "falcon_h1", "mamba", "mamba2", "falcon_mamba"  # as PEFT lists them
 
 
@@ -117,44 +121,70 @@ def load_adapter(
     folder, dtype = str(options.adapters), model.dtype
     if trains:
         check_plain_lora(folder, "--adapters")
+    files = AdapterFiles(folder, model)
+    replaced = set(map(base_name, files.tensors))
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if name in replaced and 0 in parameter.stride():  # it is hollow, and PEFT will copy values into it
+            parameter.data = torch.empty_like(parameter, memory_format=torch.contiguous_format)
     try:
         with adapting(model), warnings.catch_warnings():
-            warnings.filterwarnings("error", "Found missing adapter keys")  # PEFT would leave those weights at zero
+            # PEFT would leave missing weights at zero, and drop unexpected ones.
+            warnings.filterwarnings("error", "Found (missing|unexpected) adapter keys")
+            warnings.filterwarnings("ignore", rf"Found unexpected adapter keys: \[('[^']*{_REPEATED}'(, )?)+\]")
             if trains or options.is_divided:
-                adapted = _load_lora(model, options)
+                adapted = _load_lora(model, files, options)
             else:  # any kind of adapter. It is read through the CPU, or every rank would read it onto GPU 0
-                adapted = PeftModel.from_pretrained(model, folder, autocast_adapter_dtype=in_fp32, torch_device="cpu")
+                adapted = PeftModel.from_pretrained(
+                    model,
+                    folder,
+                    config=files.config(),
+                    key_mapping=files.key_mapping or None,
+                    autocast_adapter_dtype=in_fp32,
+                    torch_device="cpu",
+                )
     except (OSError, SafetensorError, ValueError, TypeError, KeyError, RuntimeError, UserWarning) as error:
+        cause = re.sub(r"^Error\(s\) in loading state_dict.*\s*", "", str(error)).strip().partition("\n")[0]
         raise Refused(
-            f"The adapter in {folder} does not load into {model.name_or_path}: {first_line(error)[:200]}. "
-            "Give the model that it was trained on as --model."
+            f"The adapter in {folder} does not load into {model.name_or_path}: {cause[:300].rstrip('.')}. "
+            "If it was trained on another model, give that one as --model."
         ) from error
+    own = dict(adapted.named_parameters(remove_duplicate=False))
+    vars(adapted)["_whole_tensors"] = {key: x for key, x in files.tensors.items() if key in own}
     for name, parameter in adapted.named_parameters():
         if (parameter.requires_grad or ".lora_" in name) and not in_fp32:
             parameter.data = parameter.data.to(dtype)
     return adapted
 
 
+def whole_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The base model's tensors that a loaded adapter has replaced, such as resized embeddings, by their names."""
+    return vars(model).get("_whole_tensors", {})
+
+
+def is_plain_lora(folder: str | Path) -> bool:
+    config = read_checkpoint_json(Path(folder, "adapter_config.json"))
+    return config.get("peft_type") == "LORA" and config.get("init_lora_weights", True) in (True, False, "gaussian")
+
+
 def check_plain_lora(folder: str, flag: str) -> None:
     """Refuse an adapter that training cannot start from or compare with, such as prompt tuning or PiSSA."""
-    config = read_checkpoint_json(Path(folder, "adapter_config.json"))
-    if config.get("peft_type") != "LORA" or config.get("init_lora_weights", True) not in (True, False, "gaussian"):
+    if not is_plain_lora(folder):
         raise Refused(
             f"{flag} {folder} is not a LoRA, or its initialisation changes the base model's weights. "
             f"Merge it with `longspan export`, and give the result as {flag.replace('adapters', 'model')}."
         )
 
 
-def _load_lora(model: PreTrainedModel, options: BuildOptions) -> PeftModel:
-    folder = str(options.adapters)
+def _load_lora(model: PreTrainedModel, files: AdapterFiles, options: BuildOptions) -> PeftModel:
     own: dict[str, object] = {"inference_mode": False, "lora_dropout": options.lora_dropout}
     own |= {"base_model_name_or_path": None, "revision": options.model_revision, "task_type": "CAUSAL_LM"}
-    config = dataclasses.replace(PeftConfig.from_pretrained(folder), **own)
+    config = dataclasses.replace(files.config(), **own)
     adapted = get_peft_model(model, config, autocast_adapter_dtype=False)
     vars(adapted)["_tied_transposes"] = _set_apart_transposes(adapted)
     if not next(model.parameters()).is_meta:
-        report = set_peft_model_state_dict(adapted, load_peft_weights(folder, device="cpu"))
-        if unmatched := [key for key in report.missing_keys if ".lora_" in key] + report.unexpected_keys:
+        report = set_peft_model_state_dict(adapted, files.tensors)
+        unexpected = [key for key in report.unexpected_keys if not re.search(f"{_REPEATED}$", key)]
+        if unmatched := [key for key in report.missing_keys if ".lora_" in key] + unexpected:
             raise ValueError(f"the adapter and the model differ in {some(unmatched)}")
     return adapted
 

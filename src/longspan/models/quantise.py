@@ -48,17 +48,20 @@ def loading_arguments(model: PreTrainedModel, options: BuildOptions) -> dict[str
 
     `model` is a weightless copy. It shows which linear layers to skip, such as the head or a vision tower.
     """
-    inner = set(layers_of(model).modules())
-    kept = [name for name, x in model.named_modules() if isinstance(x, nn.Linear) and x not in inner]
     wanted = BitsAndBytesConfig(
         load_in_4bit=options.quant_bits == 4,
         load_in_8bit=options.quant_bits == 8,
         bnb_4bit_quant_type=options.bnb_4bit_quant_type,
         bnb_4bit_use_double_quant=options.bnb_4bit_use_double_quant,
         bnb_4bit_compute_dtype=options.torch_dtype,
-        llm_int8_skip_modules=kept,
+        llm_int8_skip_modules=unquantised_linears(model),
     )
     return {"quantization_config": wanted}
+
+
+def unquantised_linears(model: PreTrainedModel) -> list[str]:
+    inner = set(layers_of(model).modules())
+    return [name for name, x in model.named_modules() if isinstance(x, nn.Linear) and x not in inner]
 
 
 def ready_for_training(model: Any) -> None:

@@ -1,5 +1,7 @@
 """RoPE scaling, which lets a model take longer rows than it was built for."""
 
+import json
+import math
 from typing import Any, Literal, NamedTuple
 
 from transformers import PreTrainedConfig
@@ -9,6 +11,7 @@ from longspan.engine.hf.embed_and_head import far_reaching_rope
 from longspan.options.schema import WorkloadOptions
 from longspan.utils.errors import Refused, first_line
 
+_REPLY = 1024  # the room for a reply in a limit that an error suggests
 _WITHOUT_LIMIT = ("default", "linear", "llama3")  # kinds of RoPE whose frequencies do not read max_position_embeddings
 
 
@@ -21,9 +24,14 @@ def extend_context(config: PreTrainedConfig, options: WorkloadOptions) -> Contex
     """Apply `rope_scaling` and `max_model_len` to `config`, in place."""
     config = config.get_text_config(decoder=True)
     own = getattr(config, "max_position_embeddings", None)
+    if options.rope_scaling in (None, "none") and (reach := _yarn_reach(config)):
+        own = config.max_position_embeddings = reach
     if options.rope_scaling is None:
-        if own and options.max_model_len and options.max_model_len > own:
-            raise Refused(f"--max_model_len {options.max_model_len} is over the model's {own}. {way_to_extend(config)}")
+        most = dynamic_reach(config) or own
+        if most and options.max_model_len and options.max_model_len > most:
+            raise Refused(
+                f"--max_model_len {options.max_model_len} is over the model's {most}. {way_to_extend(config)}"
+            )
         return Context(options.max_model_len or own, None)
 
     present = far_reaching_rope(config)
@@ -33,7 +41,7 @@ def extend_context(config: PreTrainedConfig, options: WorkloadOptions) -> Contex
         raise Refused(f"This {config.model_type} model has no rotary positions to scale. Leave out --rope_scaling.")
     if options.rope_scaling == "none":
         limit = options.max_model_len or max(own, options.max_length or 0)
-        if present.get("rope_type", "default") in _WITHOUT_LIMIT:
+        if present.get("rope_type", "default") in _WITHOUT_LIMIT or _yarn_reach(config):
             config.max_position_embeddings = max(own, limit)  # so that a server takes prompts of the trained length
         return Context(limit, "none")
     if isinstance(options.rope_scaling, str) and present.get("rope_type", "default") != "default":
@@ -106,6 +114,35 @@ def dynamic_reach(config: PreTrainedConfig) -> int | None:
     """
     rope = far_reaching_rope(config)
     return round(rope["factor"] * config.max_position_embeddings) if rope.get("rope_type") == "dynamic" else None
+
+
+def _yarn_reach(config: PreTrainedConfig) -> int | None:
+    """The length that the model's own YaRN is made for, or None if it has none.
+
+    Qwen's instructions add YaRN to config.json, and leave the unscaled limit in `max_position_embeddings`.
+    """
+    rope = far_reaching_rope(config)
+    if rope.get("rope_type") != "yarn" or not rope.get("factor"):
+        return None
+    return max(round(rope["factor"] * rope["original_max_position_embeddings"]), config.max_position_embeddings)
+
+
+def way_to_fit(config: PreTrainedConfig, options: WorkloadOptions, tokens: int) -> str:
+    """The remedy for a prompt of `tokens` tokens that is over the limit. `options` must come from a `Blueprint`."""
+    config, scaling, length = config.get_text_config(decoder=True), options.rope_scaling, tokens + _REPLY
+    own = dynamic_reach(config) or getattr(config, "max_position_embeddings", None)
+    most = (options.max_model_len if scaling else own) or length
+    if tokens < most:
+        length = min(length, most)
+        flags = "" if tokens < (options.max_model_len or length) else f"--max_model_len {length} "
+    elif isinstance(scaling, dict):
+        larger = scaling | {"factor": float(math.ceil(scaling["factor"] * length / most))}
+        flags = f"--rope_scaling '{json.dumps(larger)}' --max_model_len {length} "
+    elif takes_any_length(config):
+        flags = f"--rope_scaling {'yarn' if takes_yarn(config) and not scaling else 'none'} --max_model_len {length} "
+    else:
+        return "Shorten it: this model's positions cannot be extended"
+    return f"Shorten it, or set {flags}--max_length {length}"
 
 
 def takes_yarn(config: PreTrainedConfig) -> bool:

@@ -20,6 +20,7 @@ from transformers import (
 from transformers.utils import CONFIG_NAME
 
 from longspan.models.hub_code import forget_named_kernels
+from longspan.models.tokenizer_files import is_same_tokenizer
 from longspan.options.prompting import PLAIN, Prompting, adopt_arguments
 from longspan.options.schema import ModelOptions, WorkloadOptions
 from longspan.runs.best import choose_checkpoint
@@ -41,6 +42,8 @@ class Source:
     tokenizer: PreTrainedTokenizerBase | None  # None if the model has none; pre-tokenised rows still work
     revision: str | None = None  # the commit on the Hugging Face hub, from which every file is read
     stop_tokens: tuple[int, ...] = ()  # the token ids that end generation, by the model's settings
+    own_tokenizer: Path | None = None  # the adapter's folder, if `tokenizer` is from there and differs from the model's
+    stored_vocabulary: int | None = None  # the embedding's rows in the files, if an adapter has resized it
 
     @property
     def text(self) -> PreTrainedConfig:
@@ -66,7 +69,9 @@ def find_model(options: WorkloadOptions, needs_weights: bool = True, resumed: Pa
     )
     of_base = None if source.tokenizer is None else Prompting.of(source.tokenizer).template
     if checkpoint and has_tokenizer(checkpoint):
-        source = replace(source, tokenizer=_read_tokenizer(checkpoint, options))
+        tokenizer = _read_tokenizer(checkpoint, options)
+        is_same = source.tokenizer is not None and is_same_tokenizer(tokenizer, source.tokenizer)
+        source = replace(source, tokenizer=tokenizer, own_tokenizer=None if is_same else checkpoint)
     if source.tokenizer is not None and (folder := checkpoint or Path(source.name)).is_absolute():
         adopt_arguments(source.tokenizer, read_checkpoint_json(folder / ARGUMENTS))
         prompting = Prompting.of(source.tokenizer)

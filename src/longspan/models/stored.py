@@ -1,31 +1,26 @@
-"""Reads and writes a model's weight files a tensor at a time, or a part of a tensor at a time."""
+"""Reads a model's weight files a tensor at a time, or a part of a tensor at a time."""
 
 import copy
 import hashlib
 import json
-import shutil
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
+from zipfile import is_zipfile
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME, cached_file
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME, cached_file
 
+from longspan.models.source import Source
 from longspan.utils.errors import Refused, first_line
-from longspan.utils.swap import swapped
-from longspan.utils.terminal import without_progress_bars
 
 Box = tuple[slice, ...]
-
-_LEAST_FILE, _MOST_FILE = 2**26, 2**31
 
 
 def tensor_files(name: str, revision: str | None = None) -> dict[str, str]:
@@ -42,7 +37,7 @@ def pickled_tensors(name: str, revision: str | None = None) -> dict[str, Tensor]
     try:
         if not (files := _weight_files(name, revision, WEIGHTS_NAME)):
             raise FileNotFoundError(f"there is no {SAFE_WEIGHTS_NAME}")
-        loaded = (torch.load(file, "cpu", weights_only=True, mmap=True) for file in files)
+        loaded = (torch.load(file, "cpu", weights_only=True, mmap=is_zipfile(file)) for file in files)
         return {key: x for tensors in loaded for key, x in tensors.items()}
     except (OSError, RuntimeError, UnpicklingError, ValueError, KeyError) as error:
         raise unreadable(name, error) from error
@@ -59,31 +54,6 @@ def _weight_files(name: str, revision: str | None, single: str) -> list[str]:
     index = find(f"{single}.index.json")
     files = sorted(set(json.loads(Path(index).read_text())["weight_map"].values())) if index else []
     return [cached_file(name, file, revision=revision) for file in files]
-
-
-def save_whole(model: PreTrainedModel, folder: Path) -> None:
-    # transformers 5.17 refuses to save settings that it loads, such as a temperature without do_sample.
-    with without_progress_bars(), swapped(model, "generation_config", GenerationConfig()):
-        model.save_pretrained(folder)
-    model.generation_config.to_json_file(folder / "generation_config.json")
-
-
-def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-    try:
-        tokenizer.save_pretrained(folder)
-    except Exception as error:
-        if type(error) is not Exception:
-            raise
-        raise OSError(first_line(error)) from error  # `tokenizers` raises a bare Exception for a full disk
-
-
-def copy_processors(name: str, folder: Path, revision: str | None = None) -> None:
-    """Copy a vision model's processor files to `folder`. Its users need them, though text training does not."""
-    if "vision_config" not in json.loads((folder / "config.json").read_text()):
-        return
-    for file in ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"):
-        with suppress(OSError):
-            shutil.copyfile(cached_file(name, file, revision=revision), folder / file)
 
 
 def unreadable(name: str, error: BaseException) -> Refused:
@@ -127,13 +97,12 @@ class StoredWeights:
     A file is memory-mapped for one read only, so that its pages do not stay resident.
     """
 
-    def __init__(self, name: str, model: PreTrainedModel, revision: str | None = None) -> None:
-        self._name, self._model, self._files = name, model, self._find_files(name, revision)
-        if not self._files:
-            raise Refused(
-                f"{name} has no safetensors weights, so a rank cannot read only its share. "
-                "Load it with transformers and save it again with `save_pretrained`."
-            )
+    def __init__(self, name: str, model: PreTrainedModel, source: Source) -> None:
+        """`name` is the folder or hub id to read: that of `source`, or a checkpoint that was trained from it."""
+        self._name, self._model, self._source = name, model, source
+        self._files = tensor_files(name, source.revision)
+        self._pickled = {} if self._files else pickled_tensors(name, source.revision)
+        self._files |= dict.fromkeys(self._pickled, name)
         rules, own = get_model_conversion_mapping(model), model.state_dict()
         renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
@@ -147,6 +116,8 @@ class StoredWeights:
             outputs = self._converters[pattern].target_patterns if pattern else [target]
             for output in outputs:
                 self._sources.setdefault(target.replace(outputs[0], output), []).append((target, key, pattern))
+        loaded = {key for name in own for _, key, _ in self._sources.get(name, ())}
+        self._unloaded = sorted(set(self._keys()) - loaded)
         vars(model)["_weight_conversions"] = [rule for rule in rules if rule.was_used()]  # saving reverses these
 
     def __contains__(self, name: str) -> bool:
@@ -157,14 +128,21 @@ class StoredWeights:
         if name not in self._sources:
             raise unfitting(self._name, [name])
         whole = self._joined(name, self._value)
+        rows = self._source.stored_vocabulary, self._source.text.vocab_size
+        if shape and whole.ndim and (len(whole), shape[0]) == rows:  # the adapter then replaces these rows
+            whole = torch.cat([whole[: shape[0]], whole.new_zeros(max(shape[0] - len(whole), 0), *whole.shape[1:])])
         if shape not in (None, whole.shape):
             raise unfitting(self._name, [name])
         return whole[box]
 
     def beside(self, name: str) -> dict[str, Tensor]:
         """The quantisation state, such as scales, that bitsandbytes stores beside the matrix `name`."""
-        key = self._sources[name][0][1] if name in self else name
-        return {x.removeprefix(f"{key}."): self._mapped(x).clone() for x in self._files if x.startswith(f"{key}.")}
+        return self._beside(self._sources[name][0][1] if name in self else name)
+
+    def unloaded(self) -> dict[str, Tensor]:
+        """The stored tensors that are no part of the model, by their stored keys."""
+        values = {key: self._value(key).contiguous() for key in self._unloaded}
+        return {key: x.clone() for key, x in values.items()} if self._pickled else values  # pickles may share memory
 
     def is_joined(self, name: str) -> bool:
         """Whether `name` is joined from several stored tensors, so that `read` gives a copy, not a file view."""
@@ -181,8 +159,8 @@ class StoredWeights:
         whole = converter.convert(first, model=self._model, config=self._model.config)[name]
         return whole[0] if isinstance(whole, list) else whole
 
-    def _find_files(self, name: str, revision: str | None) -> dict[str, str]:
-        return tensor_files(name, revision)
+    def _beside(self, key: str) -> dict[str, Tensor]:
+        return {x.removeprefix(f"{key}."): self._mapped(x).clone() for x in self._files if x.startswith(f"{key}.")}
 
     def _keys(self) -> Iterable[str]:
         return self._files
@@ -191,40 +169,4 @@ class StoredWeights:
         return self._mapped(key)
 
     def _mapped(self, key: str) -> Tensor:
-        return safe_open(self._files[key], "pt").get_slice(key)[...]
-
-
-class WeightWriter:
-    """Writes a whole model as `save_pretrained` does, but is given its tensors a few at a time."""
-
-    def __init__(self, folder: Path, model: PreTrainedModel, room: int) -> None:
-        """About `room` bytes of tensors are collected in CPU memory, and then written as one file."""
-        self._folder, self._model, self._room = folder, model, min(max(room, _LEAST_FILE), _MOST_FILE)
-        self._waiting: dict[str, Tensor] = {}
-        self._files: dict[str, str] = {}
-        self._bytes = 0
-
-    def add(self, tensors: Mapping[str, Tensor]) -> None:
-        """Add tensors to write. Pass all of a module's tensors together, because saving may join or split them."""
-        stored = loading.revert_weight_conversion(self._model, dict(tensors))
-        self._waiting |= {
-            key: x.to("cpu", memory_format=torch.contiguous_format, copy=True) for key, x in stored.items()
-        }
-        if sum(x.nbytes for x in self._waiting.values()) > self._room:
-            self._write()
-
-    def close(self) -> None:
-        if not self._files:
-            save_file(self._waiting, self._folder / SAFE_WEIGHTS_NAME, {"format": "pt"})
-            return
-        self._write()
-        index: dict[str, Any] = {"metadata": {"total_size": self._bytes}, "weight_map": self._files}
-        (self._folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n")
-
-    def _write(self) -> None:
-        if self._waiting:
-            name = f"model-{len(set(self._files.values())) + 1:05}.safetensors"
-            save_file(self._waiting, self._folder / name, {"format": "pt"})
-            self._files |= dict.fromkeys(self._waiting, name)
-            self._bytes += sum(x.nbytes for x in self._waiting.values())
-            self._waiting = {}
+        return self._pickled[key] if self._pickled else safe_open(self._files[key], "pt").get_slice(key)[...]

@@ -3,11 +3,9 @@
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from longspan.options.schema import TuningOptions, WorkloadOptions
-from longspan.runs.best import choose_checkpoint
-from longspan.runs.stored import adapter_folder, base_options, read_checkpoint_json
+from longspan.options.schema import WorkloadOptions
+from longspan.runs.stored import adapter_folder, base_options, checkpoint_folder, read_checkpoint_json
 from longspan.utils.errors import Refused
-from longspan.utils.files import user_path
 
 Workload = TypeVar("Workload", bound=WorkloadOptions)
 
@@ -17,17 +15,17 @@ _LISTS = ("target_modules", "target_parameters", "modules_to_save")
 
 
 def with_chosen_adapters(options: Workload, names: Iterable[str]) -> Workload:
-    """In the options called `names`, replace a run's folder by the path of one checkpoint in it.
+    """In the options called `names`, replace a run's folder or a hub id by the path of one checkpoint.
 
     A resumed run then loads the same checkpoint, even if the other run has saved more since.
     """
     for name in names:
         if given := getattr(options, name):
-            options = options.updated(**{name: str(choose_checkpoint(user_path(given).absolute()))})
+            options = options.updated(**{name: str(checkpoint_folder(given, f"--{name}", options.use_hf))})
     return options
 
 
-def adapter_options(options: TuningOptions, is_resumed: bool) -> dict[str, Any]:
+def adapter_options(options: WorkloadOptions, is_resumed: bool) -> dict[str, Any]:
     """Return the options that --adapters implies: its LoRA settings, and how its base model was loaded.
 
     A flag that contradicts the adapter, such as a different --lora_rank, is refused.
@@ -39,7 +37,7 @@ def adapter_options(options: TuningOptions, is_resumed: bool) -> dict[str, Any]:
             "--tuner_type full cannot start from an adapter. "
             "Merge the adapter with `longspan export`, and give the result as --model."
         )
-    folder = adapter_folder(options.adapters, "--adapters")
+    folder = adapter_folder(options.adapters, "--adapters", options.use_hf)
     config = read_checkpoint_json(folder / "adapter_config.json")
     found = {name: config[key] for name, key in _OWN.items() if config.get(key) is not None}
     for name in _LISTS:

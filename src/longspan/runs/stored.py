@@ -2,10 +2,11 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,13 +16,47 @@ from longspan.runs.names import ARGUMENTS, INPUTS, PROMPTS, is_saved_rows
 from longspan.utils.errors import Refused
 from longspan.utils.files import user_path
 
-NAME_A_CHECKPOINT = (
-    "Give a run's folder or a checkpoint. If it is on the hub, first run `hf download NAME --local-dir DIR`"
-)
+NAME_A_CHECKPOINT = "Give a run's folder, a checkpoint, or an adapter's id on the hub"
+# An adapter's repository often holds a merged model and earlier checkpoints too. They are not downloaded.
+_OF_AN_ADAPTER = ["adapter_model.*", "*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py", "README.md"]
 
 
-def adapter_folder(name: str, flag: str) -> Path:
-    folder = choose_checkpoint(user_path(name).absolute())
+def is_on_a_hub(name: str) -> bool:
+    """Whether `name` is no local path, and has the form of a hub id."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)) and not user_path(name).exists()
+
+
+def checkpoint_folder(name: str, flag: str, use_hf: Literal["auto"] | bool) -> Path:
+    """The folder that a flag such as --adapters means: a run's best checkpoint, or a hub adapter's download."""
+    if not is_on_a_hub(name):
+        return choose_checkpoint(user_path(name).absolute())
+
+    def from_hugging_face() -> str:
+        from huggingface_hub import hf_hub_download, snapshot_download
+        from huggingface_hub.errors import RemoteEntryNotFoundError
+
+        try:
+            folder = Path(hf_hub_download(name, "adapter_config.json")).parent  # the cache names it after its commit
+        except RemoteEntryNotFoundError:
+            whole = flag.replace("adapters", "model")
+            raise Refused(
+                f"{name} on the hub has no adapter_config.json. Is it a whole model? Give it as {whole}."
+            ) from None
+        skipped = ["checkpoint-*/*"]
+        return snapshot_download(name, revision=folder.name, allow_patterns=_OF_AN_ADAPTER, ignore_patterns=skipped)
+
+    def from_modelscope(is_offline: bool) -> str:
+        from modelscope import snapshot_download
+
+        return snapshot_download(name, local_files_only=is_offline, allow_patterns=_OF_AN_ADAPTER)
+
+    from longspan.utils.hubs import from_a_hub
+
+    return Path(from_a_hub(f"{flag} {name}", use_hf, from_hugging_face, from_modelscope))
+
+
+def adapter_folder(name: str, flag: str, use_hf: Literal["auto"] | bool) -> Path:
+    folder = checkpoint_folder(name, flag, use_hf)
     if not (folder / "adapter_config.json").is_file():
         is_whole = (folder / "config.json").is_file()
         remedy = f"Give it as {flag.replace('adapters', 'model')}" if is_whole else NAME_A_CHECKPOINT

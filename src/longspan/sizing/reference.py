@@ -5,7 +5,9 @@ from dataclasses import replace
 import torch
 
 from longspan.engine.planner.choose import Planner
+from longspan.models.adapter_files import AdapterFiles
 from longspan.models.blueprint import Blueprint, make_blueprint
+from longspan.models.build import build_on_meta
 from longspan.models.lora import check_plain_lora
 from longspan.runs.stored import adapter_folder
 from longspan.sizing.estimate import Estimator
@@ -16,7 +18,8 @@ def reference_blueprint(policy: Blueprint, needs_weights: bool = True) -> Bluepr
     """Return the reference model's blueprint. It has the policy's quantisation and RoPE scaling, and is frozen."""
     options = policy.options
     changes: dict[str, object] = {
-        "adapters": options.ref_adapters and str(adapter_folder(options.ref_adapters, "--ref_adapters")),
+        "adapters": options.ref_adapters
+        and str(adapter_folder(options.ref_adapters, "--ref_adapters", options.use_hf)),
         "tuner_type": "lora",
         "lora_dropout": 0.0,
         "shard": "full" if options.shard == "full" else "none",
@@ -27,6 +30,11 @@ def reference_blueprint(policy: Blueprint, needs_weights: bool = True) -> Bluepr
     if changes["adapters"]:
         check_plain_lora(str(changes["adapters"]), "--ref_adapters")
     if not options.ref_model:
+        if policy.source.stored_vocabulary and not _has_its_vocabulary(policy, changes["adapters"]):
+            raise Refused(
+                "--adapters resizes the vocabulary, so the reference model needs embeddings of that size. "
+                "Leave out --ref_adapters, or give an adapter that has them."
+            )
         return policy.with_options(**changes)
     changes |= {"model": options.ref_model, "model_revision": None}
     changes |= {} if options.rope_scaling else {"max_model_len": None}  # that limit came from the policy's config
@@ -42,6 +50,11 @@ def reference_blueprint(policy: Blueprint, needs_weights: bool = True) -> Bluepr
             "Give a reference model with the same vocabulary."
         )
     return blueprint
+
+
+def _has_its_vocabulary(policy: Blueprint, adapter: object) -> bool:
+    bare = build_on_meta(policy.source, policy.options, policy.placement, trains=False)
+    return bool(adapter) and AdapterFiles(str(adapter), bare).vocabulary() == policy.source.text.vocab_size
 
 
 def reference_estimator(policy: Estimator, reference: Blueprint) -> Estimator:

@@ -16,15 +16,19 @@ from longspan.dataset.sharing.saving import rules_for, shares
 from longspan.engine.hf.embed_and_head import rope_class
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.launch.world import World
+from longspan.models.as_trained import WeightsAsTrained
 from longspan.models.build import load_model
+from longspan.models.heritage import Heritage
 from longspan.models.identity import check_base, find_change, weights_hash
 from longspan.models.stored import fingerprint, written_config
+from longspan.models.untrained import check_learnable
 from longspan.objectives.base import Scores
 from longspan.parallel.ranks import Ranks
 from longspan.runs.best import logged_scores
 from longspan.runs.events import EventLog, Listener
+from longspan.runs.names import STATE
 from longspan.runs.owner import run_id
-from longspan.runs.stored import trained_prompts
+from longspan.runs.stored import read_checkpoint_json, trained_prompts
 from longspan.sizing.out_of_memory import engine_remedies, explaining_out_of_memory, smaller_weights
 from longspan.train.cadence import Cadence
 from longspan.train.checkpoints.checkpoint import Saver
@@ -110,6 +114,9 @@ def _train(
     options, resumed, device = setup.options, setup.resumed, setup.placement.device
     weights = str(resumed.folder) if resumed and options.tuner_type == "full" else None
     base = _checked_base(setup, weights, world)
+    assert setup.blueprint
+    if not resumed:
+        check_learnable(setup.blueprint, setup.data.train)
     layout, (scores, reference) = setup.layout, _reference(setup, world, terminal)
     model, shard_spec = load_model(
         setup.source,
@@ -148,8 +155,12 @@ def _train(
             rows_per_step=steps.size,
             writers=world.everyone if options.is_divided else Ranks(),
             run_id=world.everyone.gather(run_id(folder))[0],
-            facts=base | setup.validation | ({"reference": scores.name} if scores else {}),
+            facts=base
+            | setup.validation
+            | {"longest_row": _longest_row(setup)}
+            | ({"reference": scores.name} if scores else {}),
             prompts=_trained_prompts(setup),
+            heritage=_heritage(setup, weights) if world.leads and options.tuner_type == "full" else None,
         )
         if world.leads:
             keep_inputs(folder, [*options.dataset, *options.val_dataset], scores)
@@ -225,10 +236,25 @@ def _checked_base(setup: Setup, resumed_weights: str | None, world: World) -> di
     return {"weights": frozen, "config": written_config(source.name, source.revision)}
 
 
+def _heritage(setup: Setup, resumed_weights: str | None) -> Heritage:
+    source = setup.source
+    stored = WeightsAsTrained(resumed_weights or source.name, source, setup.options, setup.placement.dtype)
+    return Heritage.of(source, stored)
+
+
+def _longest_row(setup: Setup) -> int:
+    """The most tokens in a row of this run, or of the run that wrote the adapter or model that it starts from."""
+    earlier = read_checkpoint_json(_start(setup) / STATE).get("longest_row", 0)
+    return max(int(setup.data.documents.lengths.max()), earlier)
+
+
+def _start(setup: Setup) -> Path:
+    return setup.resumed.folder if setup.resumed else Path(setup.options.adapters or setup.source.name)
+
+
 def _trained_prompts(setup: Setup) -> Numbers:
     """The prompt hashes of this run's training rows, plus those recorded by the checkpoint that it starts from."""
-    start = setup.resumed.folder if setup.resumed else Path(setup.options.adapters or setup.source.name)
-    own, earlier = setup.data.documents.column("prompt"), trained_prompts(start)
+    own, earlier = setup.data.documents.column("prompt"), trained_prompts(_start(setup))
     return np.unique(own) if earlier is None else np.union1d(own, earlier)
 
 

@@ -6,7 +6,6 @@ A checkpoint is written under a temporary name and then renamed, so a half-writt
 import itertools
 import json
 import math
-import re
 import secrets
 import shutil
 import tempfile
@@ -26,9 +25,11 @@ from transformers import PreTrainedTokenizerBase
 
 from longspan import __version__
 from longspan.dataset.rows import Numbers
-from longspan.engine.hf.support import stock_class
+from longspan.models.heritage import Heritage
+from longspan.models.lora import whole_tensors
+from longspan.models.saving import WeightWriter, layer_of, save_weights
 from longspan.models.source import Source
-from longspan.models.stored import WeightWriter, copy_processors, save_tokenizer, save_whole
+from longspan.models.tokenizer_files import save_tokenizer
 from longspan.options.schema import TrainOptions
 from longspan.parallel.ranks import Ranks
 from longspan.runs.card import CARD, Card
@@ -44,6 +45,8 @@ from longspan.utils.errors import Failed, Refused, first_line
 from longspan.utils.notices import notify
 from longspan.utils.swap import swapped
 from longspan.utils.terminal import without_progress_bars
+
+_LEAST_FILE = 2**26
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,7 @@ class Saver:
     # Extra entries for state.json, about the base model, the reference model and the validation.
     facts: Mapping[str, Any] = field(default_factory=dict)
     prompts: Numbers | None = None  # the hash of every prompt that the model has been trained on
+    heritage: Heritage | None = None  # in full tuning, on the first of the writers
 
     def path(self, step: int) -> Path:
         return self.run / f"checkpoint-{step}"
@@ -145,8 +149,10 @@ class Saver:
         with without_progress_bars(), swapped(self.model, "should_save_on_this_rank", bool):
             if is_adapter:
                 self._write_adapter(self.model, folder)
+            elif self.options.is_divided:
+                self._write_gathered(self.model, folder)
             else:
-                self._write_model(self.model, folder)
+                save_weights(self.model, folder)
         if not self.options.save_only_model:
             tensors = self.optimizer.state(with_masters=is_adapter or self.options.torch_dtype != "float32")
             write_state(folder / TRAINING, tensors, self.optimizer.shard_spec, self.writers)
@@ -154,7 +160,9 @@ class Saver:
             return
         if not any(folder.glob("*.safetensors")):
             raise Failed(f"No weights were written for checkpoint-{step}. Use the versions in constraints.txt.")
-        if self.tokenizer is not None:
+        if self.heritage:
+            self.heritage.complete(folder, self.model, getattr(torch, self.options.torch_dtype))
+        elif self.tokenizer is not None:
             save_tokenizer(self.tokenizer, folder)
         write_arguments(folder, self.options)
         finite = eval_loss if eval_loss is not None and math.isfinite(eval_loss) else None
@@ -179,23 +187,18 @@ class Saver:
         """Save the adapter from its fp32 master weights. It is small, so the full precision costs little space."""
         masters = self._whole(self.optimizer.masters, torch.float32)
         if not self.writers.rank:
-            frozen = {} if self.options.is_divided else model.state_dict()
+            # PEFT would not notice that the adapter which the run started from had embeddings of its own.
+            whole = whole_tensors(model)
+            frozen = ({} if self.options.is_divided else model.state_dict()) | whole
+            embeddings = any(name.endswith("weight") for name in whole) or "auto"
             with swapped(model, "create_or_update_model_card", lambda _: None):  # PEFT's card is a blank form
-                model.save_pretrained(folder, state_dict=frozen | masters)
-
-    def _write_model(self, model: Any, folder: Path) -> None:
-        if self.options.is_divided:
-            self._write_gathered(model, folder)
-        else:
-            save_whole(model, folder)
-        if not self.writers.rank:
-            copy_processors(self.options.model, folder, self.options.model_revision)
+                model.save_pretrained(folder, state_dict=frozen | masters, save_embedding_layers=embeddings)
 
     def _write_gathered(self, model: Any, folder: Path) -> None:
         """Gather and write a sharded model one layer at a time, so that no rank ever holds all of it."""
         room = sum(x.nbytes for x in self.optimizer.masters.values()) // 2  # half the memory that the gradients freed
-        writer, dtype = WeightWriter(folder, model, room), getattr(torch, self.options.torch_dtype)
-        for _, names in itertools.groupby(self.optimizer.parts, lambda name: re.split(r"(?<=\d)\.", name)[0]):
+        writer = WeightWriter(folder, model, max(room, _LEAST_FILE))
+        for _, names in itertools.groupby(self.optimizer.parts, layer_of):
             tensors = self._whole(names)
             if not self.writers.rank:
                 writer.add(tensors)
@@ -203,9 +206,6 @@ class Saver:
             saved = model.state_dict().keys()
             writer.add({name: buffer for name, buffer in model.named_buffers() if name in saved})
             writer.close()
-            model.config.architectures, model.config.dtype = [stock_class(model).__name__], dtype
-            model.config.save_pretrained(folder)
-            model.generation_config.to_json_file(folder / "generation_config.json")
 
     def _whole(self, names: Iterable[str], dtype: torch.dtype | None = None) -> dict[str, torch.Tensor]:
         """Gather the named tensors from their shards into the first rank's CPU memory. Other ranks return nothing.
