@@ -140,7 +140,7 @@ def test_ollama_builds_our_prompt_from_every_published_template_or_it_is_refused
     refused, seen = [], set()
     for name in NAMES:
         tokenizer = published(name)[0]
-        tokenizer.bos_token = None  # the weights are another model's, whose tokenizer adds none
+        tokenizer.backend_tokenizer.post_processor = None  # the weights' tokenizer adds no BOS, so the template must
         try:
             modelfile = Modelfile.of(tokenizer, 4096)
         except Refused:

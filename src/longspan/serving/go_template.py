@@ -33,13 +33,13 @@ _TRIMMED = """\
   {{- $text }}
 {{- end }}
 """
-_REASONING_DROPPED = """\
+_REASONING_DROPPED = """
   {{- $reply := .Content }}{{ $text := $reply }}
   {{- range $at := len $reply }}
     {{- $rest := slice $reply $at }}
     {{- if and (ge (len $rest) 8) (eq (slice $rest 0 8) "</think>") }}{{ $text = slice $rest 8 }}{{ end }}
   {{- end }}
-  {{- if ne $text $reply }}{{ template "trimmed" $text }}{{ else }}%s{{ end }}"""
+  {{- if ne $text $reply }}%s{{ else }}%s{{ end }}"""
 
 
 class Layout(NamedTuple):
@@ -75,6 +75,7 @@ class GoTemplate:
     plain: Layout
     with_system: Layout | None  # None if the template refuses a system prompt
     drops_reasoning: bool  # of earlier replies
+    trims_after_reasoning: bool
 
     @classmethod
     def of(cls, render: Render) -> "GoTemplate":
@@ -83,8 +84,10 @@ class GoTemplate:
         except TemplateError:
             with_system = None
         try:
-            reasoned = render(_chat(["Q", f"<think>\nzqWhyqz\n{_THINK_END}\n\nA", "Q"], None))
-            found = cls(_find_layout(render, None), with_system, "zqWhyqz" not in reasoned)
+            reasoned = render(_chat(["Q", f"<think>\nzqWhyqz\n{_THINK_END}\n\n\nzqAqz", "Q"], None))
+            found = cls(
+                _find_layout(render, None), with_system, "zqWhyqz" not in reasoned, "\n\n\nzqAqz" not in reasoned
+            )
             for what, turns, system in found._trials():
                 if found.render(turns, system) != render(_chat(turns, system)):
                     raise _inexpressible(f"Ollama would build another prompt for {what}")
@@ -99,7 +102,7 @@ class GoTemplate:
         for at, text in enumerate(turns):
             parts.append(layout.before_reply if at % 2 else layout.before(not at, at == len(turns) - 1))
             if at % 2 and self.drops_reasoning and _THINK_END in text:
-                text = text.rpartition(_THINK_END)[2].strip(_BLANK)
+                text = text.rpartition(_THINK_END)[2].strip(_BLANK * self.trims_after_reasoning)
             parts.append(layout.shown(_ROLES[1 + at % 2], text))
         return "".join([*parts, layout.after_last]).replace(_SYSTEM, layout.shown("system", system or ""))
 
@@ -113,6 +116,9 @@ class GoTemplate:
 
     def _loop(self, layout: Layout) -> str:
         reply = layout.shows("assistant", ".Content")
+        if self.drops_reasoning:
+            rest = '{{ template "trimmed" $text }}' if self.trims_after_reasoning else "{{ $text }}"
+            reply = _REASONING_DROPPED % (rest, reply)
         lines = [
             "{{- $is_first := true }}",
             "{{- range $number, $_ := .Messages }}",
@@ -128,8 +134,7 @@ class GoTemplate:
             # Ollama drops the oldest messages of a long chat, which may leave a reply at its start.
             '{{- else if and (eq .Role "assistant") $is_first }}',
             '{{- else if and (eq .Role "assistant") $is_last }}' + layout.prints("after_last") + "{{ .Content }}",
-            '{{- else if eq .Role "assistant" }}' + layout.prints("before_reply"),
-            _REASONING_DROPPED % reply if self.drops_reasoning else reply.replace("{{", "  {{-"),
+            '{{- else if eq .Role "assistant" }}' + layout.prints("before_reply") + reply,
             '{{- else if or (ne .Role "system") $is_last }}' + _failure("A chat must be questions and replies"),
             "{{- end }}",
             "{{- end }}",

@@ -98,16 +98,16 @@ class Merger:
     @torch.no_grad()
     def _merged(self, names: list[str]) -> dict[str, Tensor]:
         """The final values of the tensors `names`, which the model then no longer holds."""
-        tensors, read = dict[str, Tensor](), dict[Tensor, Tensor]()
+        tensors, read = dict[str, Tensor](), dict[str, Tensor]()
         for name in names:
             for path in [x for x in self._wrapped if name.startswith(f"{x}.")]:
                 self._wrapped.remove(path)
                 self._unwrap(path)
             owner, _, attribute = name.rpartition(".")
             held = getattr(module := self.model.get_submodule(owner), attribute)
-            if held not in read:  # a tied matrix is read once
-                read[held] = self._value(held).to(self._dtypes[name])
-            tensors[name] = read[held]
+            if (stored := self._unread.get(held)) and stored not in read:  # a tied matrix is read once
+                read[stored] = self._weights.read(stored).to(self._dtypes[name])
+            tensors[name] = read[stored] if stored else held.detach().to(self._dtypes[name])
             setattr(module, attribute, None)
         for target in self._ties.keys() & tensors.keys():
             if torch.equal(tensors[target], tensors[self._ties[target]]):
@@ -118,16 +118,14 @@ class Merger:
             raise Failed("The merged weights are not finite. Use an earlier checkpoint, or --torch_dtype float32.")
         return tensors
 
-    def _value(self, held: Tensor) -> Tensor:
-        return self._weights.read(self._unread[held]) if held in self._unread else held.detach()
-
     def _unwrap(self, path: str) -> None:
         """Replace one of PEFT's wrappers by the module inside it, with the update merged in."""
         wrapper = self.model.get_submodule(path)
         inner = [x.get_base_layer() for x in wrapper.modules() if isinstance(x, BaseTunerLayer)]
         for module in dict.fromkeys(inner):
             for name, held in list(module.named_parameters(recurse=False)):  # a copy, as the matrix may be tied
-                setattr(module, name, nn.Parameter(self._value(held).to(torch.float32, copy=True)))
+                value = self._weights.read(self._unread[held]) if held in self._unread else held
+                setattr(module, name, nn.Parameter(value.to(torch.float32, copy=True)))
         try:
             if hasattr(wrapper, "unload_and_optionally_merge_module"):
                 plain = wrapper.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
