@@ -101,6 +101,17 @@ def test_a_resized_adapter_trains_sharded(tmp_path):
     assert_replies_trains_and_merges(tmp_path, tmp_path / "adapter", tuned, stock_model(tmp_path / "base"), **flags)
 
 
+def test_the_reference_of_a_resized_adapter_needs_the_same_vocabulary(tmp_path):
+    resized(tmp_path, 262, True)
+    byte_tokenizer().save_pretrained(tmp_path / "adapter")
+    with_lora(stock_model(tmp_path / "base")).save_pretrained(tmp_path / "other")
+    flags = {"adapters": tmp_path / "adapter", "dataset": [{"prompt": "Q", "chosen": "a", "rejected": "b"}]}
+    flags |= {"max_steps": 1, "output_dir": tmp_path / "run", "report_to": "none"}
+    with pytest.raises(Refused, match="resizes the vocabulary"):
+        longspan.rlhf(**flags, ref_adapters=tmp_path / "other")
+    assert read_log(longspan.rlhf(**flags).output_dir)[0]["rewards/margins"] == pytest.approx(0, abs=1e-5)
+
+
 def test_what_does_not_fit_is_refused_with_its_cause(tmp_path):
     resized(tmp_path, 101, False)
     whole = load_file(file := tmp_path / "adapter/adapter_model.safetensors")

@@ -13,9 +13,11 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer, BitsAndByte
 import longspan
 from longspan import Failed, Refused, export
 from longspan.models.as_trained import WeightsAsTrained
+from longspan.models.lora import add_lora
 from longspan.models.saving import WeightWriter
+from longspan.options.schema import SftOptions
 from tests.commands.test_export import IDS, assert_same
-from tests.families import family_model
+from tests.families import FEATURES, family_model
 from tests.helpers import byte_tokenizer, rounded_to_4_bits, stock_model, tiny_model, with_lora, write_jsonl
 
 
@@ -134,6 +136,18 @@ def test_a_sharded_base_merges_as_in_stock_peft_and_keeps_its_keys(tmp_path, fam
     assert len(list(folder.glob("*.safetensors"))) > 1
 
 
+@pytest.mark.parametrize("family", FEATURES)
+@pytest.mark.exhaustive
+def test_every_family_merges_and_keeps_its_keys(tmp_path, family):
+    (plain := family_model(family)).save_pretrained(base := tmp_path / "base")
+    tuned = add_lora(type(plain).from_pretrained(base), SftOptions())
+    for x in (x for name, x in tuned.named_parameters() if "lora_B" in name):
+        x.data.normal_(std=0.05)
+    tuned.save_pretrained(tmp_path / "adapter")
+    assert_same(type(plain).from_pretrained(folder := export(adapters=tmp_path / "adapter")), tuned, plain)
+    assert load_file(folder / "model.safetensors").keys() == tensors_in(base).keys()
+
+
 def test_a_base_in_pytorchs_own_format_merges(tmp_path):
     (plain := tiny_model(tie_word_embeddings=True)).config.save_pretrained(base := tmp_path / "base")
     torch.save(plain.state_dict(), base / "pytorch_model.bin")
@@ -141,6 +155,33 @@ def test_a_base_in_pytorchs_own_format_merges(tmp_path):
     assert_same(
         stock_model(export(adapters=adapter)), PeftModel.from_pretrained(stock_model(base), adapter).cpu(), plain
     )
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnForCausalLM(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+@pytest.mark.exhaustive
+def test_a_model_with_its_own_code_keeps_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    (plain := tiny_model("llama")).save_pretrained(base := tmp_path / "base")
+    adapter = adapter_for(base)
+    adapted = PeftModel.from_pretrained(stock_model(base), adapter).cpu()
+    (base / "modeling_own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "modeling_own.OwnConfig", "AutoModelForCausalLM": "modeling_own.OwnForCausalLM"}
+    (base / "config.json").write_text(
+        json.dumps(read(base / "config.json") | {"model_type": "own", "auto_map": classes})
+    )
+    folder = export(adapters=adapter, trust_remote_code=True)
+    assert (folder / "modeling_own.py").read_text() == OWN_CODE
+    assert_same(stock_model(folder, trust_remote_code=True), adapted, plain)
 
 
 def test_a_layer_is_written_before_the_one_after_the_next_is_read(tmp_path):

@@ -21,11 +21,15 @@ from longspan.options.schema import BuildOptions
 from longspan.utils.errors import Refused
 
 
+def can_be_read(source: Source) -> bool:
+    return quantisation(source.config).get("quant_method") in (None, "bitsandbytes", *DEQUANTISED)
+
+
 class WeightsAsTrained:
     def __init__(self, name: str, source: Source, options: BuildOptions, dtype: torch.dtype) -> None:
         """`name` is the folder or hub id to read. `dtype` is the one in which the run loaded the model."""
         method = quantisation(source.config).get("quant_method")
-        if method not in (None, "bitsandbytes", *DEQUANTISED):
+        if not can_be_read(source):
             raise Refused(f"Cannot dequantise the {method} weights of {name}. Give its unquantised version as --model.")
         self._name, self._options = name, options.updated(engine="tiled")  # which reads FP8 and MXFP4 itself
         self.model = model = hollow_model(name, source, dtype=dtype, trust_remote_code=options.trust_remote_code)

@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -104,7 +105,9 @@ def save_settings(model: PreTrainedModel, dtype: torch.dtype, of_base: dict[str,
 
 def _with_changes(of_base: dict[str, Any], config: PreTrainedConfig) -> dict[str, Any]:
     def parsed(content: dict[str, Any]) -> PreTrainedConfig:
-        return type(config).from_dict(copy.deepcopy(content)).get_text_config(decoder=True)
+        with TemporaryDirectory() as folder:  # only reading a file decodes values such as infinity
+            write_json(Path(folder, CONFIG_NAME), content)
+            return type(config).from_pretrained(folder).get_text_config(decoder=True)
 
     written, before, now = copy.deepcopy(of_base), parsed(of_base), config.get_text_config(decoder=True)
     nested = next((name for name in config.sub_configs if getattr(config, name, None) is now), None)
@@ -114,14 +117,15 @@ def _with_changes(of_base: dict[str, Any], config: PreTrainedConfig) -> dict[str
         written |= {key: getattr(now, key)} if key in written else {}
     if text is not written and hasattr(config, "tie_word_embeddings"):
         written["tie_word_embeddings"] = config.tie_word_embeddings
-    if rope := getattr(now, "rope_parameters", None):
-        is_in_old_form = "rope_parameters" not in text and rope_of(now) == rope_of(before)
-        text["rope_parameters"] = rope
-        if not is_in_old_form:
-            text |= (old := _for_transformers_4(rope))
-            if rope_of(parsed(written)) != rope_of(now):  # a family whose RoPE the old keys cannot describe
-                for key in old:
-                    del text[key]
+    if not (rope := getattr(now, "rope_parameters", None)):
+        return written
+    is_in_old_form = "rope_parameters" not in text and rope_of(now) == rope_of(before)
+    text |= {"rope_parameters": rope} | (old := {} if is_in_old_form else _for_transformers_4(rope))
+    with suppress(KeyError):
+        if not old or rope_of(parsed(written)) == rope_of(now):
+            return written
+    for key in old:  # they cannot describe the RoPE of this family, such as Gemma 4
+        del text[key]
     return written
 
 

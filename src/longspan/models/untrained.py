@@ -12,7 +12,7 @@ from torch import Tensor
 
 from longspan.batch.row import Row
 from longspan.models.adapter_files import AdapterFiles
-from longspan.models.as_trained import WeightsAsTrained
+from longspan.models.as_trained import WeightsAsTrained, can_be_read
 from longspan.models.blueprint import Blueprint
 from longspan.options.prompting import PLAIN, Prompting
 from longspan.utils.errors import Refused
@@ -25,7 +25,8 @@ _ROWS_AT_ONCE = 2048
 def check_learnable(blueprint: Blueprint, rows: Iterable[Row]) -> None:
     """Refuse if `rows` teach a stop token, or another token of the chat template, that is untrained in the head."""
     source, options, head = blueprint.source, blueprint.options, blueprint.skeleton.get_output_embeddings()
-    if source.tokenizer is None or options.is_pretraining or any(x.requires_grad for x in head.parameters()):
+    is_frozen = not any(x.requires_grad for x in head.parameters())
+    if source.tokenizer is None or options.is_pretraining or not (is_frozen and can_be_read(source)):
         return
     weights = WeightsAsTrained(source.name, source, options, blueprint.placement.dtype)
     if options.adapters and AdapterFiles(options.adapters, weights.model).vocabulary():
@@ -55,10 +56,10 @@ def count_alike(head: Tensor, tokens: Sequence[int]) -> dict[int, int]:
     found = {}
     for token, row, distance in zip(tokens, own, distances, strict=True):
         near = (distance < _NEAR * distance.median()).index_fill_(0, torch.tensor(token), False)
-        if len(others := head[near].double()) < _FEWEST_ALIKE:
+        if len(others := head[near].float()) < _FEWEST_ALIKE:
             continue
         # A brief instruction tuning moves a row very little, but further than the untrained rows are from each other.
         centre = others.mean(0)
-        if (row - centre).norm() <= 2 * (others - centre).norm(dim=1).median() + 1e-6 * distance.median():
+        if (row - centre).norm() <= 2 * (others - centre).norm(dim=1).median() + 1e-4 * distance.median():
             found[token] = len(others)
     return found

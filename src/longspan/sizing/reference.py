@@ -17,9 +17,9 @@ from longspan.utils.errors import Refused
 def reference_blueprint(policy: Blueprint, needs_weights: bool = True) -> Blueprint:
     """Return the reference model's blueprint. It has the policy's quantisation and RoPE scaling, and is frozen."""
     options = policy.options
+    adapter = options.ref_adapters and str(adapter_folder(options.ref_adapters, "--ref_adapters", options.use_hf))
     changes: dict[str, object] = {
-        "adapters": options.ref_adapters
-        and str(adapter_folder(options.ref_adapters, "--ref_adapters", options.use_hf)),
+        "adapters": adapter,
         "tuner_type": "lora",
         "lora_dropout": 0.0,
         "shard": "full" if options.shard == "full" else "none",
@@ -27,10 +27,10 @@ def reference_blueprint(policy: Blueprint, needs_weights: bool = True) -> Bluepr
         "offload_optimizer": False,
         "offload_weights": options.offload_weights and options.tuner_type != "full",
     }
-    if changes["adapters"]:
-        check_plain_lora(str(changes["adapters"]), "--ref_adapters")
+    if adapter:
+        check_plain_lora(adapter, "--ref_adapters")
     if not options.ref_model:
-        if policy.source.stored_vocabulary and not _has_its_vocabulary(policy, changes["adapters"]):
+        if policy.source.stored_vocabulary and not (adapter and _has_its_vocabulary(policy, adapter)):
             raise Refused(
                 "--adapters resizes the vocabulary, so the reference model needs embeddings of that size. "
                 "Leave out --ref_adapters, or give an adapter that has them."
@@ -52,9 +52,9 @@ def reference_blueprint(policy: Blueprint, needs_weights: bool = True) -> Bluepr
     return blueprint
 
 
-def _has_its_vocabulary(policy: Blueprint, adapter: object) -> bool:
+def _has_its_vocabulary(policy: Blueprint, adapter: str) -> bool:
     bare = build_on_meta(policy.source, policy.options, policy.placement, trains=False)
-    return bool(adapter) and AdapterFiles(str(adapter), bare).vocabulary() == policy.source.text.vocab_size
+    return AdapterFiles(adapter, bare).vocabulary() == policy.source.text.vocab_size
 
 
 def reference_estimator(policy: Estimator, reference: Blueprint) -> Estimator:

@@ -107,7 +107,7 @@ _REMEDIES = {
         "num_beams=1 stop_words logprobs=false top_logprobs structured_outputs_regex min_p"
     ),
     "Models are read and written in transformers' format. Convert an export with the other tool": (
-        "to_ollama=false to_mcore=false to_hf mcore_model mcore_adapter test_convert_precision=false "
+        "to_mcore=false to_hf mcore_model mcore_adapter test_convert_precision=false "
         "test_convert_dtype thread_count save_missing_weights"
     ),
     "Forward the port with ssh, or use --server_name with --login": "share=false",
