@@ -14,11 +14,11 @@ PROMPT, REPLY = 16384, 256
 MOST_STEPS, LEAST_SPEED, MOST_MEMORY = 1.6, 4, 1 / 3
 
 
-def pairs(count: int) -> list[dict[str, list[int]]]:
+def pairs(count: int, prompt: int = PROMPT) -> list[dict[str, list[int]]]:
     """Token 0 ends a reply."""
-    draw, sizes = random.Random(0), {"prompt_ids": PROMPT, "chosen_ids": REPLY - 1, "rejected_ids": REPLY - 1}
+    draw, sizes = random.Random(0), {"prompt_ids": prompt, "chosen_ids": REPLY - 1, "rejected_ids": REPLY - 1}
     return [
-        {key: draw.choices(range(1, 20000), k=size) + [0] * (size < PROMPT) for key, size in sizes.items()}
+        {key: draw.choices(range(1, 20000), k=size) + [0] * (size < prompt) for key, size in sizes.items()}
         for _ in range(count)
     ]
 
@@ -44,6 +44,15 @@ def steps(bench: Bench) -> Iterator[str]:
         yield f"Missed target: {MOST_STEPS} steps, {LEAST_SPEED} times the speed and {MOST_MEMORY:.2f} of the memory"
 
 
+def trl_memory(bench: Bench) -> Iterator[str]:
+    """A shorter prompt, on which TRL's own loss takes most of the memory."""
+    rows = pairs(2, PROMPT // 4)
+    stock, prepared = (timed(bench, "bench", system, rows, 1).peak_mib for system in ("trl-dpo", "trl-dpo-prepared"))
+    yield f"On {PROMPT // 4:,} tokens TRL peaks at {stock:,.0f} MiB, and on a prepared model at {prepared:,.0f} MiB."
+    if prepared > stock:
+        yield "Missed target: no higher than stock TRL"
+
+
 def traced(_: Bench) -> Iterator[str]:
     import numpy as np
 
@@ -65,4 +74,4 @@ def traced(_: Bench) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    sys.exit(run_parts({"steps": steps, "traced": traced}, __doc__))
+    sys.exit(run_parts({"steps": steps, "trl_memory": trl_memory, "traced": traced}, __doc__))

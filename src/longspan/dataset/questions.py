@@ -155,7 +155,7 @@ class Questions:
             yield self._question(self._encoder.prompt(example), [""], [], place)
 
     def _question(self, ids: list[int], answers: list[str], messages: list[Message], place: str) -> Question:
-        check_length(len(ids), self._limit)
+        check_length(len(ids), self._limit, self._encoder)
         return Question(ids, answers if answers[0] not in ("", _UNKNOWN) else [], messages, place)
 
 
@@ -167,9 +167,9 @@ def _question_text(messages: list[Message], head: int = 0, tail: int = 0) -> str
     return text if len(text) <= _OPENING + _ENDING else f"{text[:_OPENING]}\n[…]\n{text[-_ENDING:]}"
 
 
-def check_length(tokens: int, limit: int | None) -> None:
+def check_length(tokens: int, limit: int | None, encoder: Encoder) -> None:
     if limit and tokens >= limit:
         raise BadRow(
             f"has {tokens:,} tokens, which leaves no room for a reply within the limit of {limit:,}. "
-            f"Shorten it, or raise the limit: --max_length, or --rope_scaling yarn --max_model_len {tokens + 1024}"
+            f"{encoder.way_to_fit(tokens)}"
         )
