@@ -13,6 +13,7 @@ from peft import LoraConfig
 
 import longspan
 from longspan import Refused
+from tests.engine.test_classifier import as_classifier
 from tests.families import family_model
 from tests.helpers import byte_tokenizer, tiny_model
 from tests.ranks import in_group
@@ -25,11 +26,12 @@ DATA = {
     "SFT": [{"prompt": x["prompt"], "completion": x["chosen"]} for x in PAIRS],
     "DPO": PAIRS,
     "KTO": [{"prompt": x["prompt"], "completion": x[y], "label": y == "chosen"} for x in PAIRS for y in list(x)[1:]],
+    "Reward": [x | {"margin": at / 4} for at, x in enumerate(PAIRS)],
     "GRPO": [{"prompt": x} for x in PROMPTS],
     "Distillation": [{"prompt": x} for x in PROMPTS],
 }
 SETTINGS = {"GRPO": {"num_generations": 2, "max_completion_length": 4, "beta": 0.1}}
-SETTINGS["Distillation"] = {"max_completion_length": 4}
+SETTINGS |= {"Distillation": {"max_completion_length": 4}, "Reward": {"center_rewards_coefficient": 0.1}}
 
 
 def first_letter(completions, **_):
@@ -44,7 +46,8 @@ def trainer_of(kind, model, folder, other=None, **changes):
     more = {"teacher_model" if kind == "Distillation" else "ref_model": other} if other else {}
     more |= {"reward_funcs": first_letter} if kind == "GRPO" else {}
     if not other and not hasattr(model.config, "num_experts"):
-        more["peft_config"] = LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")
+        task = "SEQ_CLS" if kind == "Reward" else "CAUSAL_LM"
+        more["peft_config"] = LoraConfig(r=4, target_modules="all-linear", task_type=task)
     rows = Dataset.from_list(DATA[kind])
     more |= {"eval_dataset": rows.select(range(3))} if "eval_strategy" in changes else {}
     torch.manual_seed(0)
@@ -87,6 +90,21 @@ def test_the_same_steps_and_no_layer_sees_more_than_a_tile(tmp_path, kind, has_o
         steps_of(trainer_of(kind, watched(small(), seen), tmp_path, other and watched(other, seen))), wanted
     )
     assert max(seen) == TILE
+
+
+def test_a_reward_model(tmp_path):
+    model, seen = as_classifier(small(), 1), []
+    wanted = steps_of(trainer_of("Reward", copy.deepcopy(model), tmp_path, **EVALUATED))
+    assert_same_steps(steps_of(trainer_of("Reward", watched(model, seen), tmp_path, **EVALUATED)), wanted)
+    assert max(seen) == TILE
+
+
+@pytest.mark.parametrize(("checkpoints", "passes"), [(True, 2), (False, 1)])
+def test_with_gradient_checkpointing_no_layer_keeps_its_graph(tmp_path, checkpoints, passes):
+    model, seen = longspan.prepare(small()), []
+    model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: seen.append(1))
+    trainer_of("SFT", model, tmp_path, max_steps=1, gradient_checkpointing=checkpoints).train()
+    assert len(seen) == passes
 
 
 def test_the_balance_loss_too(tmp_path):

@@ -8,6 +8,7 @@ Start with `prepare.py` and `engine.py`, then read `tiled/`. The other parts can
     token_batch.py  the engine's input, in which a prefix that rows share appears once
     settings.py     the caller's settings, the plan for one call, and the default tile sizes
     backbone.py     tiles for trainers that call the backbone, as TRL's do
+    classifier.py   sequence classifiers and reward models, which read one token of each row
     trainer.py      sequence parallelism inside transformers' `Trainer`
     frequencies.py  keeps RoPE's frequencies in fp32
     tables.py       n-gram embedding tables, which may stay off the device

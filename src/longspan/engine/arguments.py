@@ -13,7 +13,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast, MoeModelOutput
 from longspan.batch.row import IGNORE
 from longspan.engine.engine import Engine
 from longspan.engine.hf.adapters import adapter_names
-from longspan.engine.hf.structure import text_config
+from longspan.engine.hf.structure import is_classifier, text_config
+from longspan.engine.hf.support import has_relative_positions
 from longspan.engine.selfcheck.padding import stock_positions
 from longspan.engine.tiled.heads import CrossEntropy, HiddenStates, Logprobs, Output
 from longspan.engine.tiled.stream import Stream, make_stream, targets_of
@@ -35,7 +36,7 @@ def loss(engine: Engine, model: PreTrainedModel, arguments: dict[str, Any]) -> A
     """Run a call of the model that has `labels`, and return the loss in transformers' output format."""
     labels, shifted = arguments.pop("labels"), arguments.pop("shift_labels", None)
     divisor, routers = arguments.pop("num_items_in_batch", None), _wants_routers(model, arguments)
-    batch = _read(engine, model, targets_of(labels) if shifted is None else shifted, arguments)[0]
+    batch = read_batch(engine, model, targets_of(labels) if shifted is None else shifted, arguments)[0]
     if divisor is None:
         divisor = int(batch.stream.all_targets()[:, 2].sum())
     weight = getattr(model, "router_aux_loss_coef", getattr(text_config(model), "router_aux_loss_coef", 0.0))
@@ -50,7 +51,7 @@ def loss(engine: Engine, model: PreTrainedModel, arguments: dict[str, Any]) -> A
 def logprobs(engine: Engine, model: PreTrainedModel, arguments: dict[str, Any], temperature: float) -> Output:
     """The log-probabilities of `labels[:, 1:]`, with 0 where there is no label."""
     labels, routers = arguments.pop("labels"), bool(arguments.pop("output_router_logits", False))
-    batch, rows = _read(engine, model, targets_of(labels), arguments)
+    batch, rows = read_batch(engine, model, targets_of(labels), arguments)
     found, labelled = engine.run(model, batch, Logprobs(routers, temperature)), rows.targets != IGNORE
     numbers = batch.stream.find_targets(torch.cat([*batch.stream.numbers_of_rows()])[labelled], rows.targets[labelled])
     return Output(_in_batch(found.value, numbers, rows.places[labelled], labels.shape)[:, :-1])
@@ -58,16 +59,21 @@ def logprobs(engine: Engine, model: PreTrainedModel, arguments: dict[str, Any], 
 
 def hidden_states(engine: Engine, model: PreTrainedModel, arguments: dict[str, Any]) -> MoeModelOutputWithPast:
     """Run a call of the backbone, and return the last hidden states, with zeros at padding."""
-    given = next((arguments[x] for x in ("input_ids", "inputs_embeds") if arguments.get(x) is not None), None)
-    targets = torch.full(() if given is None else given.shape[:2], IGNORE, device="cpu")
+    targets = token_targets(arguments)
     head = HiddenStates(targets.numel(), _wants_routers(model, arguments))
-    batch, rows = _read(engine, model, targets, arguments)
+    batch, rows = read_batch(engine, model, targets, arguments)
     found, numbers = engine.run(model, batch, head), torch.cat([*batch.stream.numbers_of_rows()])
     hidden, *routed = (_in_batch(x, numbers, rows.places, targets.shape) for x in (found.value, *found.router_logits))
     return MoeModelOutputWithPast(hidden, router_logits=tuple(x.flatten(0, 1) for x in routed) or None)
 
 
-def _read(
+def token_targets(arguments: dict[str, Any]) -> Tensor:
+    """Return targets in the shape of the call's tokens, all IGNORE."""
+    given = next((arguments[x] for x in ("input_ids", "inputs_embeds") if arguments.get(x) is not None), None)
+    return torch.full(() if given is None else given.shape[:2], IGNORE, device="cpu")
+
+
+def read_batch(
     engine: Engine, model: PreTrainedModel, targets: Tensor, arguments: dict[str, Any]
 ) -> tuple[TokenBatch, Stream]:
     """Return the engine's batch, and also the stream as it was before shared prefixes were merged."""
@@ -75,7 +81,7 @@ def _read(
     positions = stock_positions(model, mask, positions)
     _check_others(model, arguments, positions)
     batch = TokenBatch(_flat_tokens(ids, embeds, targets, model.device), make_stream(targets, mask, positions))
-    return batch.with_prefixes_shared() if engine.share_prefix else batch, batch.stream
+    return batch.with_prefixes_shared(has_relative_positions(model)) if engine.share_prefix else batch, batch.stream
 
 
 def _wants_routers(model: PreTrainedModel, arguments: dict[str, Any]) -> bool:
@@ -94,17 +100,17 @@ def _in_batch(values: Tensor, numbers: Tensor, places: Tensor, shape: torch.Size
 
 def _check_others(model: PreTrainedModel, others: dict[str, Any], position_ids: Tensor | None) -> None:
     """Refuse any argument that the engine does not use (`others`) if it would change the stock model's result."""
+    way = "call longspan.unprepare(model)" if is_classifier(model) else "call the whole model without labels"
     for name, value in others.items():
         if value is None or name in _IDLE or _is_neutral(model, name, value):
             continue
         if name in _NEUTRAL:
             raise Refused(
-                f"When a prepared model runs in tiles, `{name}` can only be {_NEUTRAL[name]}. "
-                "Leave it out, or call the whole model without labels."
+                f"When a prepared model runs in tiles, `{name}` can only be {_NEUTRAL[name]}. Leave it out, or {way}."
             )
         raise Refused(
             f"A prepared model cannot take `{name}` when it runs in tiles, because tiles keep no extra outputs. "
-            "Leave it out, or call the whole model without labels."
+            f"Leave it out, or {way}."
         )
     if others.get("cu_seq_lens_q") is not None and position_ids is None:
         raise Refused("cu_seq_lens_q alone does not separate packed documents. Pass position_ids as well.")

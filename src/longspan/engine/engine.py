@@ -11,12 +11,13 @@ from transformers import PreTrainedModel
 from longspan.batch.row import IGNORE
 from longspan.engine.fused.fla_check import choose_fla
 from longspan.engine.fused.liger_check import choose_liger
-from longspan.engine.hf.structure import layers_of, text_config
+from longspan.engine.hf.structure import is_classifier, layers_of, text_config
 from longspan.engine.hf.support import check_model
 from longspan.engine.offload import copy_stream
 from longspan.engine.offload.disk import check_space
 from longspan.engine.offload.store import Store
 from longspan.engine.offload.weights import WeightPrefetcher, offload_layers
+from longspan.engine.planner.bound import within_checkpointing
 from longspan.engine.planner.choose import MemoryBudget, Planner
 from longspan.engine.planner.footprint import TraceSpec
 from longspan.engine.settings import CallPlan, EngineConfig, loss_chunk_size
@@ -53,6 +54,8 @@ class Engine:
         batch = batch._replace(tokens=upload(batch.tokens, device))
         stream, ranks = batch.stream, self.parallelism.ranks
         check_model(model, self.config.offload_weights)
+        if head.needs_vocabulary and is_classifier(model):
+            raise Refused(f"{type(model).__name__} is a classifier, and predicts no tokens. Use a language model.")
         _check_labels(stream, config.vocab_size)
         offloaded = self.offloaded_layers(model, copier)
         budget = self.budget or self.planner.free_budget(model, self.config, copier.has_host)
@@ -106,10 +109,11 @@ class Engine:
     def _plan(self, model: PreTrainedModel, budget: MemoryBudget, batch: TokenBatch, head: Head) -> CallPlan:
         (tokens, stream), whole = batch, self.spec(model)
         spec = whole if head.is_scalar else whole.without_loss()
-        choice = self.planner.choose(spec, len(stream), self.config, budget)
+        config = self.config if self.budget else within_checkpointing(spec, len(stream), self.config)
+        choice = self.planner.choose(spec, len(stream), config, budget)
         if self.parallelism.ranks.size * self.parallelism.tensor.size > 1:
-            agreed = self.parallelism.agree(model, tokens, stream, float(head.divisor), self.config, choice.plan)
-            if agreed != replace(self.config, **_agreed_on(choice.plan)):
+            agreed = self.parallelism.agree(model, tokens, stream, float(head.divisor), config, choice.plan)
+            if agreed != replace(config, **_agreed_on(choice.plan)):
                 choice = self.planner.choose(spec, len(stream), agreed, budget)
         if folder := choice.plan.limits.folder:
             check_space(folder, choice.memory.disk)

@@ -17,11 +17,12 @@ from transformers import PreTrainedModel
 from longspan.attention.select import check_attn_impl
 from longspan.engine import arguments
 from longspan.engine.backbone import BackboneForward
+from longspan.engine.classifier import classify
 from longspan.engine.engine import Engine, Progress
 from longspan.engine.fused.liger import check_liger
 from longspan.engine.hf import attention_interface
 from longspan.engine.hf.hub_kernels import remove_hub_kernels
-from longspan.engine.hf.structure import backbone_of, decoder_of, layers_of, sizes_of
+from longspan.engine.hf.structure import backbone_of, decoder_of, is_classifier, layers_of, sizes_of
 from longspan.engine.hf.support import check_adapter, check_model
 from longspan.engine.offload import copy_stream
 from longspan.engine.offload.disk import offload_folder
@@ -60,7 +61,8 @@ def prepare(
 
     Parameters, their names and the state dict stay as they are. A call with `labels` returns the stock loss and leads
     to the stock gradients, with `logits` None. A call without labels, and `generate`, run the stock code.
-    A call of the backbone, as TRL's trainers make, runs in tiles too.
+    A call of the backbone, as TRL's trainers make, runs in tiles too. So does every call of a sequence classifier,
+    which returns the stock logits.
 
     Args:
         tile_size: Tokens that a layer sees at once on each rank, counted over all rows of the batch. "auto" chooses
@@ -79,7 +81,8 @@ def prepare(
         use_liger_kernel: Use Liger's norm, SwiGLU, RoPE and loss kernels inside the tiles. "auto" uses them on a GPU,
             if Liger is installed and passes a check.
         keep_layers: How many layers keep their activations for the backward pass and are not recomputed. It may be a
-            fraction, such as 2.5. None keeps as many as there is spare memory for, unless `tile_size` is given.
+            fraction, such as 2.5. None keeps as many as there is spare memory for, unless `tile_size` is given or
+            the model has gradient checkpointing on.
         share_prefix: If rows of a batch, or packed documents, begin with the same tokens, compute that prefix once.
 
     Raises:
@@ -247,7 +250,7 @@ def causal_lm(model: nn.Module) -> PreTrainedModel:
     lm = model.get_base_model() if isinstance(model, PeftModel) else model
     if not isinstance(lm, PreTrainedModel):
         raise Refused(
-            f"Expected a transformers or PEFT causal language model, not {type(model).__name__}. "
+            f"Expected a transformers or PEFT causal language model or classifier, not {type(model).__name__}. "
             "Prepare the model before wrapping it."
         )
     return lm
@@ -265,6 +268,8 @@ def _dispatcher(kind: type[PreTrainedModel]) -> Callable[..., Any]:
         attachment.backbone.frequencies.restore()
         named = dict(zip(positional, args, strict=False), **kwargs)
         tiled_call = named.pop("tiled_call", None)  # from `run` or `token_logprobs`
+        if tiled_call is None and is_classifier(self):
+            tiled_call = classify
         if tiled_call is None and named.get("labels") is None:
             trains = self.training and torch.is_grad_enabled()
             if trains and attachment.engine.config.offload_weights:

@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 from longspan.attention.kernel import Kernel
-from longspan.engine.hf.structure import sparsity, text_config
+from longspan.engine.hf.structure import head_of, sparsity, text_config
 from longspan.engine.offload.tiers import TierLimits
 
 OFFLOADS = ("auto", "none", "cpu", "disk")
@@ -95,5 +95,5 @@ def loss_chunk_size(model: PreTrainedModel, device_type: str) -> int:
         return max(128, 7 * 2**20 // vocabulary // 128 * 128)
     # A trained LM head adds its whole weight gradient once per chunk, so it gets fewer, larger chunks. A chunk still
     # stays far below 2^31 logits.
-    trains = torch.is_grad_enabled() and any(x.requires_grad for x in model.get_output_embeddings().parameters())
+    trains = torch.is_grad_enabled() and any(x.requires_grad for x in head_of(model).parameters())
     return max(1, min(2048 if trains else 1024, 2**29 // vocabulary))

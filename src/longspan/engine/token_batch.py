@@ -30,23 +30,31 @@ class TokenBatch(NamedTuple):
     stream: Stream  # its `places` index `tokens`
 
     @classmethod
-    def from_rows(cls, rows: Sequence[Row], tree: Sequence[int] | None = None) -> "TokenBatch":
+    def from_rows(
+        cls, rows: Sequence[Row], tree: Sequence[int] | None = None, targets: Sequence[Tokens] = ()
+    ) -> "TokenBatch":
         """Build a batch in which each row is one document. Rows are never padded, because each may be very long.
 
         If `tree` is given, prefixes that rows share are computed once. `tree` has a number for each row, and rows with
-        the same number share one load-balancing loss.
+        the same number share one load-balancing loss. By default a token's target is the next token's label.
         """
         positions, keys = np.arange(max(map(len, rows))), [row.keys for row in rows]
+        targets = targets or [row.labels[1:] for row in rows]
         documents = [
-            Document(row.ids, positions[: len(row)], row.labels[1:], batch)
-            for row, batch in zip(rows, tree or [0] * len(rows), strict=True)
+            Document(row.ids, positions[: len(row)], own, batch)
+            for row, own, batch in zip(rows, targets, tree or [0] * len(rows), strict=True)
         ]
         stream = _stream_of(documents, branches_of(keys) if tree else _apart(keys))
         return cls(stream.places, replace(stream, places=torch.arange(len(stream), device="cpu")))
 
-    def with_prefixes_shared(self) -> "TokenBatch":
-        """Merge the shared prefixes of a batch that came from a padded tensor. Both ids and positions must match."""
-        return self if self.tokens.is_floating_point() else self._replace(stream=_shared(self.stream, self.tokens))
+    def with_prefixes_shared(self, is_relative: bool = False) -> "TokenBatch":
+        """Merge the shared prefixes of a batch that came from a padded tensor. Both ids and positions must match.
+
+        With `is_relative`, positions count from each document's first token, so rows may differ in their left padding.
+        """
+        if self.tokens.is_floating_point():
+            return self
+        return self._replace(stream=_shared(self.stream, self.tokens, is_relative))
 
     def targets_of(self, rows: Sequence[Row]) -> Tensor:
         """The index in `stream.all_targets` of each trained label, row by row. `rows` must be this batch's rows."""
@@ -58,15 +66,18 @@ class TokenBatch(NamedTuple):
         return self.stream.find_targets(torch.cat(tokens), torch.cat(targets))
 
 
-def _shared(stream: Stream, ids: Tensor) -> Stream:
+def _shared(stream: Stream, ids: Tensor, is_relative: bool) -> Stream:
     parts = [slice(*edges) for edges in pairwise([*stream.origins, len(stream)])]
     if len(parts) == 1:
         return stream
-    keys = (ids.cpu()[stream.places].long() + stream.positions.long() * 2**32).numpy()
+    positions = stream.positions.long().numpy()
+    if is_relative:
+        positions = np.concatenate([positions[part] - positions[part.start] for part in parts])
+    keys = ids.cpu()[stream.places].long().numpy() + positions * 2**32
     branches = branches_of([keys[part] for part in parts])
     if computed(branches) == len(stream):
         return stream
-    places, positions, targets = stream.places.numpy(), stream.positions.numpy(), stream.targets.numpy()
+    places, targets = stream.places.numpy(), stream.targets.numpy()
     tree = _stream_of([Document(places[part], positions[part], targets[part]) for part in parts], branches)
     return replace(tree, last_position=stream.last_position, holed_length=stream.holed_length)
 

@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from longspan.batch.row import IGNORE, Row
 from longspan.engine import prepare
+from longspan.engine.classifier import logits_of_rows
 from longspan.engine.engine import Engine, Progress
 from longspan.engine.fused.liger import check_liger
 from longspan.engine.generation.decoder import Decoder
@@ -33,6 +34,7 @@ from longspan.options.schema import BuildOptions, LengthOptions
 from longspan.parallel.ranks import Ranks
 from longspan.utils.devices import upload
 from longspan.utils.errors import Refused
+from longspan.utils.swap import swapped
 
 _LOSS_CHUNK = 1024  # tokens whose logits the stock runner converts to fp32 at once
 
@@ -69,6 +71,16 @@ class Runner(ABC):
         `head` is `CrossEntropy`, which gives one loss, or `Logprobs`, which gives a value for each label, row after
         row.
         """
+
+    @abstractmethod
+    def classify(
+        self,
+        model: nn.Module,
+        rows: Sequence[Row],
+        tree: Sequence[int] | None = None,
+        on_progress: Progress | None = None,
+    ) -> Tensor:
+        """Like `run`, for a classifier or a reward model. Returns its logits in fp32, as [rows, classes]."""
 
     def decoder(self, model: PreTrainedModel) -> Decoder | None:
         """The decoder that generates replies with a model after `attach`.
@@ -111,6 +123,16 @@ class TiledRunner(Runner):
         places = upload(batch.targets_of(rows), output.value.device)
         assert output.correct is not None
         return output._replace(value=output.value[places], correct=output.correct[places])
+
+    def classify(
+        self,
+        model: nn.Module,
+        rows: Sequence[Row],
+        tree: Sequence[int] | None = None,
+        on_progress: Progress | None = None,
+    ) -> Tensor:
+        pad = text_config(causal_lm(model)).pad_token_id
+        return logits_of_rows(rows, tree, pad, lambda batch, head: prepare.run(model, batch, head, on_progress))
 
     def decoder(self, model: PreTrainedModel) -> Decoder:
         engine, copier = engine_of(model), copy_stream.copier_for(model.device)
@@ -172,6 +194,21 @@ class StockRunner(Runner):
         losses = [cross_entropy(logits[x].float(), targets[x], reduction="none") for x in chunks]
         correct = (logits.argmax(-1) == targets)[places].float()
         return Output(-torch.cat(losses), correct, output.aux_loss if head.routers else None)
+
+    def classify(
+        self,
+        model: nn.Module,
+        rows: Sequence[Row],
+        tree: Sequence[int] | None = None,
+        on_progress: Progress | None = None,
+    ) -> Tensor:
+        lm, ids = causal_lm(model), [torch.from_numpy(row.ids).long() for row in rows]
+        if (pad := text_config(lm).pad_token_id) is None:  # a batch needs one, and any that ends no row will do
+            pad = min(set(range(len(rows) + 1)) - {int(x[-1]) for x in ids})
+        mask = pad_sequence(list(map(torch.ones_like, ids)), batch_first=True).to(lm.device)
+        batch = pad_sequence(ids, batch_first=True, padding_value=pad).to(lm.device)
+        with swapped(text_config(lm), "pad_token_id", pad):
+            return model(input_ids=batch, attention_mask=mask, use_cache=False).logits.float()
 
 
 def choose_runner(options: BuildOptions) -> Runner:

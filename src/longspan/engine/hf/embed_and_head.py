@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from longspan.engine.hf.attention_interface import Attend, tiled_attention
 from longspan.engine.hf.layer_results import Returned, stand_in_result
-from longspan.engine.hf.structure import backbone_of, decoder_of, stack_of, text_config, text_only
+from longspan.engine.hf.structure import backbone_of, decoder_of, is_classifier, stack_of, text_config, text_only
 from longspan.utils.errors import Refused
 from longspan.utils.swap import swapped
 
@@ -74,10 +74,12 @@ def run_embedding(model: PreTrainedModel, tokens: Tensor, positions: Tensor) -> 
 
 
 def run_head(model: PreTrainedModel, hidden: Tensor) -> Tensor:
-    """Return the logits, [tokens, vocabulary], for the last layer's output, [tokens, hidden].
+    """Return the logits, [tokens, vocabulary or classes], for the last layer's output, [tokens, hidden].
 
     The model's `forward` also runs the embedding, so it is given one dummy token.
     """
+    if is_classifier(model):  # its `forward` would return the logits of one token only
+        return model.score(run_final_norm(model, hidden))
     zero = hidden.new_zeros(1, dtype=torch.long)
     with _standing_in(model, lambda *_, **__: hidden.unsqueeze(0)):
         return run_stock(model, zero, zero).flatten(0, -2)

@@ -10,6 +10,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from longspan.utils.errors import Refused
 from longspan.utils.swap import swapped
 
+CLASSIFIER = "ForSequenceClassification"  # how the name of a classifier's class ends
+
 
 class Stack(NamedTuple):
     """A model's decoder layers, and where they are kept: `layers` is `getattr(owner, name)`."""
@@ -31,6 +33,16 @@ def text_only(config: PreTrainedConfig) -> AbstractContextManager[None]:
     """
     is_for_images = getattr(config, "use_bidirectional_attention", None) == "vision"
     return swapped(config, "use_bidirectional_attention", None) if is_for_images else nullcontext()
+
+
+def is_classifier(model: nn.Module) -> bool:
+    """Whether `model` is a decoder with a `score` head in place of its LM head, as a reward model is."""
+    return "score" in model._modules and any(x.__name__.endswith(CLASSIFIER) for x in type(model).__mro__)
+
+
+def head_of(model: PreTrainedModel) -> Any:
+    """Return the module that computes the logits, or None."""
+    return model.score if is_classifier(model) else model.get_output_embeddings()
 
 
 def decoder_of(model: PreTrainedModel) -> Any:
@@ -63,7 +75,7 @@ def text_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
     """Return the parameters that text passes through, which leaves out any vision or audio tower."""
     if text_config(model) is model.config:
         return set(model.parameters())
-    return {*decoder_of(model).parameters(), *model.get_output_embeddings().parameters()}
+    return {*decoder_of(model).parameters(), *head_of(model).parameters()}
 
 
 def has_stacked_experts(model: PreTrainedModel) -> bool:

@@ -3,14 +3,15 @@
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers.loss.loss_utils import ForCausalLMLoss, ForSequenceClassificationLoss
+from transformers.modeling_layers import GenericForSequenceClassification
 
 from longspan.engine.hf.adapters import has_adapted_convolution, unknown_settings
 from longspan.engine.hf.embed_and_head import follows_length
 from longspan.engine.hf.hub_kernels import check_no_hub_kernels
 from longspan.engine.hf.quantised import bits_of
-from longspan.engine.hf.structure import layers_of
+from longspan.engine.hf.structure import CLASSIFIER, head_of, is_classifier, layers_of
 from longspan.engine.tables import device_parameters
 from longspan.parallel.fsdp_hooks import is_sharded
 from longspan.utils.errors import Refused
@@ -24,7 +25,7 @@ FAMILIES = (
 )
 # The `quant_method`s of checkpoints that longspan's commands load themselves, and dequantise one layer at a time.
 DEQUANTISED = {"fp8": "FP8", "mxfp4": "MXFP4"}
-_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", CLASSIFIER)
 
 
 def check_config(config: PreTrainedConfig) -> None:
@@ -38,7 +39,18 @@ def check_config(config: PreTrainedConfig) -> None:
 
 def stock_class(model: PreTrainedModel) -> type[PreTrainedModel]:
     """Return the class that defines the model's `forward`. That skips the subclass which FSDP2 creates."""
-    return next(kind for kind in type(model).__mro__ if "forward" in vars(kind))
+    kinds = type(model).__mro__
+    return next(x for x in kinds if "forward" in vars(x) or GenericForSequenceClassification in x.__bases__)
+
+
+def language_class(model: PreTrainedModel) -> type[PreTrainedModel]:
+    """Return the class that self-checks run. For a classifier, that is the language model with the same backbone."""
+    return MODEL_FOR_CAUSAL_LM_MAPPING[type(model.config)] if is_classifier(model) else stock_class(model)
+
+
+def has_relative_positions(model: PreTrainedModel) -> bool:
+    """Whether adding one number to all positions of a row is known to change nothing, as with plain RoPE."""
+    return is_tested(model) and model.config.model_type != "gpt2"
 
 
 def is_tested(model: PreTrainedModel) -> bool:
@@ -72,11 +84,14 @@ def check_model(model: PreTrainedModel, offload_weights: bool = False) -> None:
         layers = layers_of(model)
     except Refused as error:
         raise cannot(f"this {model.config.model_type} model", str(error)) from None
-    if model.get_output_embeddings() is None:
+    if is_classifier(model) and not (is_tested(model) or _is_generic_classifier(model)):
+        raise cannot(f"{type(model).__name__}, whose forward is not that of transformers' generic classifier,")
+    if head_of(model) is None:
         raise cannot(f"this {model.config.model_type} model", f"{type(model).__name__} has no output embeddings")
     if any(follows_length(getattr(module, "rope_type", None)) for module in layers[0].modules()):
         raise cannot("rotary positions that each layer scales by the row's length")
-    if getattr(model, "_loss_function", ForCausalLMLoss) is not ForCausalLMLoss:
+    usual = ForSequenceClassificationLoss if is_classifier(model) else ForCausalLMLoss
+    if getattr(model, "_loss_function", usual) is not usual:
         raise cannot("a custom loss_function")
     if getattr(model.get_input_embeddings(), "neftune_noise_alpha", None):
         raise cannot("NEFTune, whose noise depends on a row's length,")
@@ -98,9 +113,14 @@ def check_adapter(adapter: object) -> None:
         raise cannot(f"LoRA with `{unknown[0]}`")
 
 
+def _is_generic_classifier(model: PreTrainedModel) -> bool:
+    is_generic = type(model).forward is GenericForSequenceClassification.forward
+    return is_generic and type(model.config) in MODEL_FOR_CAUSAL_LM_MAPPING
+
+
 def _check_quantised(model: PreTrainedModel, offload_weights: bool) -> None:
     modules: list[Any] = [module for module in model.modules() if bits_of(module)]
-    if any(bits_of(module) == 8 for module in model.get_output_embeddings().modules()):
+    if any(bits_of(module) == 8 for module in head_of(model).modules()):
         raise cannot("an 8-bit head")
     for module in modules:
         if module.weight.requires_grad:

@@ -1,5 +1,9 @@
 """An upper bound on the memory that a call of the engine needs, by formula and without a trace."""
 
+from dataclasses import replace
+
+import torch
+
 from longspan.attention.plain import PlainKernel
 from longspan.attention.sparse import SparseKernel
 from longspan.engine.hf.dequantising import dequantising_bytes
@@ -8,7 +12,7 @@ from longspan.engine.hf.recurrence import mixer_of
 from longspan.engine.hf.structure import layers_of, residual_width, sizes_of, text_config
 from longspan.engine.planner.footprint import Footprint, TraceSpec
 from longspan.engine.planner.stand_ins import SPARSE_BYTES, key_budget
-from longspan.engine.settings import loss_chunk_size
+from longspan.engine.settings import EngineConfig, loss_chunk_size, tile_sizes
 from longspan.engine.tables import device_parameters
 
 INDICES = 64  # bytes per token for ids, labels, masks and positions, which a trace does not measure
@@ -37,6 +41,24 @@ def rough_footprint(spec: TraceSpec, tile_size: int) -> Footprint:
         hidden += 4 * budget
     working, each_graph = layer + loss + matrices, graph / tile_size / 2
     return Footprint(working, resident, hidden, attention, kv * width, kv * 4, graph=each_graph, is_bound=True)
+
+
+def within_checkpointing(spec: TraceSpec, tokens: int, config: EngineConfig) -> EngineConfig:
+    """If the model has gradient checkpointing on, settle `config` so that a call holds no more than the stock model's.
+
+    A trainer that switches checkpointing on needs the spare memory itself: TRL's loss alone can take gigabytes. Besides
+    each layer's input, the stock model holds one layer's graph for all tokens, and the engine for one tile. Attention's
+    outputs are kept only if they fit in the difference.
+    """
+    layers = layers_of(spec.model)
+    if not (torch.is_grad_enabled() and any(getattr(x, "gradient_checkpointing", False) for x in layers)):
+        return config
+    if config.keep_attention is None:
+        sizes, tile = sizes_of(spec.model.config), config.tile_size or tile_sizes(spec.model, spec.device_type)[0]
+        graph = 5 * sizes.mlp + 10 * text_config(spec.model).hidden_size  # values for a token, at the least
+        if len(layers) * sizes.heads * sizes.head * tokens > graph * (tokens - tile * spec.grid.size):
+            config = replace(config, keep_attention=False)
+    return replace(config, keep_layers=config.keep_layers or 0)
 
 
 def index_keys(spec: TraceSpec) -> float:

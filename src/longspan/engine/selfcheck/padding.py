@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from longspan.engine.hf.support import is_tested, stock_class
+from longspan.engine.hf.support import is_tested, language_class
 from longspan.engine.selfcheck.grad_diff import TOLERANCE
 from longspan.engine.selfcheck.small_copy import identity, small_config, undisturbed
 from longspan.engine.selfcheck.tiny_config import small_model
@@ -46,7 +46,7 @@ def stock_positions(model: PreTrainedModel, attention_mask: object, position_ids
 
 def _exact_rules(model: PreTrainedModel, pattern: tuple[int, ...]) -> set[str]:
     """Return the ways of numbering positions under which dropping the padding in `pattern` changes no logits."""
-    key = kind, _, _ = stock_class(model), identity(model.config), pattern
+    key = kind, _, _ = language_class(model), identity(model.config), pattern
     if key not in _findings:
         with undisturbed(), torch.no_grad():
             small = small_model(kind, small_config(kind, model.config)).eval()

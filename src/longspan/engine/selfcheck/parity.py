@@ -7,7 +7,7 @@ from longspan.batch.row import IGNORE
 from longspan.engine import arguments
 from longspan.engine.engine import Engine
 from longspan.engine.generation.decoder import Decoder
-from longspan.engine.hf.support import cannot, is_tested, stock_class
+from longspan.engine.hf.support import cannot, is_tested, language_class, stock_class
 from longspan.engine.offload.copy_stream import Copier
 from longspan.engine.selfcheck.grad_diff import TOLERANCE, Distance, LossAndGradients, distance
 from longspan.engine.selfcheck.sizes import VOCABULARY
@@ -24,7 +24,7 @@ def check_exact(model: PreTrainedModel) -> None:
     """Refuse `model` if a small copy's gradients differ in tiles. The result is cached. `model` needs no weights."""
     if is_tested(model):
         return
-    key = kind, _ = stock_class(model), identity(model.config)
+    key = kind, _ = language_class(model), identity(model.config)
     if key not in _verdicts:
         try:
             _verdicts[key] = find_fault(kind, small_config(kind, model.config))

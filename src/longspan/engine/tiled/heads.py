@@ -40,6 +40,7 @@ class Head(ABC):
     divisor: Tensor | int = 1  # what the summed loss is divided by. Ranks that share a call check that they agree on it
     is_scalar = False  # a scalar's gradients can be computed in the forward pass, and scaled later
     uses_lm_head = True
+    needs_vocabulary = True  # it reads logits over the vocabulary, which a classifier lacks
 
     def __init__(self, routers: bool = False) -> None:
         """With `routers`, a mixture of experts also returns its load-balancing loss."""
@@ -167,7 +168,7 @@ class HiddenStates(Head):
     With `routers` it also returns the MoE routers' logits, from which the caller computes a load-balancing loss.
     """
 
-    uses_lm_head = False
+    uses_lm_head = needs_vocabulary = False
 
     def __init__(self, padded_tokens: int, routers: bool = False) -> None:
         super().__init__(routers)
