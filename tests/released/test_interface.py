@@ -11,7 +11,8 @@ from longspan.options.help import flags_of
 from longspan.options.kinds import FIELDS, forms
 
 RELEASED = json.loads(Path(__file__).with_name("interface.json").read_text())
-ADDED_FLAGS = {"gpu", "judge_model", "llama_cpp_dir", "metrics", "split_by", "to_gguf", "to_ollama"}
+ADDED_FLAGS = {"center_rewards_coefficient", "class_names", "num_labels", "problem_type", "task_type"}
+ADDED_FLAGS |= {"gpu", "judge_model", "llama_cpp_dir", "metrics", "split_by", "to_gguf", "to_ollama"}
 CHANGED_DEFAULTS = {"group_by_prefix": "auto", "hub_private_repo": None}  # CHANGELOG.md has each
 
 

@@ -25,6 +25,7 @@ class Row:
     is_desirable: bool | None = None  # whether the reply is marked good or bad, if the data says so
     mismatched: "Row | None" = None  # this row's prompt with another row's reply, if the objective needs that
     media_keys: NDArray[np.int64] | None = None  # used as `keys` if some tokens are placeholders, as for an image
+    values: NDArray[np.float32] | None = None  # numbers about the whole row: a classifier's label, or a pair's margin
 
     @property
     def keys(self) -> NDArray[np.int32] | NDArray[np.int64]:
@@ -49,4 +50,6 @@ class Row:
         parts = (slice(*edges) for edges in pairwise([*np.flatnonzero(self.positions == 0), len(self)]))
         columns = {"ids": self.ids, "labels": self.labels, "weights": self.weights, "media_keys": self.media_keys}
         given: dict[str, Any] = {name: column for name, column in columns.items() if column is not None}
-        return [Row(place=self.place, **{name: column[part] for name, column in given.items()}) for part in parts]
+        return [
+            Row(place=self.place, values=self.values, **{key: x[part] for key, x in given.items()}) for part in parts
+        ]

@@ -23,9 +23,11 @@ from longspan.dataset.sharing.order import step_size, with_steps
 from longspan.dataset.sharing.saving import describe_saving, find_saving, rules_for
 from longspan.dataset.show import describe_lengths, histogram, marked
 from longspan.engine.hf.embed_and_head import rope_class, steady_length
+from longspan.models.classifier import with_head
 from longspan.models.rope import extend_context
 from longspan.models.source import find_model
 from longspan.objectives.base import objective_for
+from longspan.objectives.labels import with_classes
 from longspan.options.commands import DataCommandOptions
 from longspan.options.resolve import check_command_values, complete
 from longspan.options.schema import WorkloadOptions
@@ -43,11 +45,13 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     # Notes are collected, to be printed at the end of the report.
     with paths_checked(), Terminal(stderr=True).showing_notices(), held_back() as notices:
         own, asked = check_command_values(given, DataCommandOptions)
-        source = find_model(options := complete(with_system_text(asked)), needs_weights=False)
+        source = find_model(options := with_classes(complete(with_system_text(asked))), needs_weights=False)
+        source, of_head = with_head(source, options)
+        options = options.updated(**of_head)
         limit = extend_context(source.config, options).limit
         options = options.updated(max_length=options.max_length or limit)
         encoder = Encoder(source.tokenizer, source.text.vocab_size, options, stop_tokens=source.stop_tokens)
-        found = load_data(objective_for(options), encoder, lenient=not own.dump)
+        found = load_data(objective := objective_for(options), encoder, lenient=not own.dump)
         _check_targets([own.dump, own.json_file], found)
 
     lengths = found.found.read.column("whole")
@@ -73,7 +77,7 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
         result |= saving.result(options) | {"sharing": said}
     Console(highlight=False).print(_report(result, found, options, samples), soft_wrap=True)
     if own.dump:
-        write_result(own.dump, (json.dumps(_dumped(row)) + "\n" for row in found.documents))
+        write_result(own.dump, (json.dumps(_dumped(row) | objective.columns_of(row)) + "\n" for row in found.documents))
     if own.json_file:
         write_result(own.json_file, [json.dumps(result, indent=2) + "\n"])
     return result
@@ -87,6 +91,8 @@ def _report(result: dict[str, Any], found: Data, options: WorkloadOptions, sampl
 
     for index, (layout, count) in enumerate(result["layouts"].most_common()):
         line("" if index else "layout", f"{layout}: {count:,}")
+    if options.objective.has_head:
+        line("objective", objective_for(options).describe()["objective"])
     if found.documents:
         line("training", describe_lengths(found.documents))
     for each in result["sources"] if len(result["sources"]) > 1 else ():
@@ -115,9 +121,12 @@ def _report(result: dict[str, Any], found: Data, options: WorkloadOptions, sampl
         text.append(f"\n{printable(each['path'])}", "bold")
         text.append(f", the first of {counted(each['count'], each['format'] + ' file')}, as the model sees it:\n")
         text.append(textwrap.indent(printable(each["beginning"]), "  ") + "\n", "dim")
+    reading = "scored at its end" if options.objective.has_head else "trained on what is in ⟦ ⟧"
     for row, shown in samples:
-        text.append(f"\n{printable(row.place)}", "bold").append(f": {len(row):,} tokens, trained on what is in ⟦ ⟧\n")
+        text.append(f"\n{printable(row.place)}", "bold").append(f": {len(row):,} tokens, {reading}\n")
         text.append(shown).append("\n")
+        for name, value in objective_for(options).columns_of(row).items():
+            line(name, str(value))
     for notice in result["notices"]:
         text.append(f"\nnote: {printable(notice)}", "yellow")
     return text

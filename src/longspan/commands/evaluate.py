@@ -8,8 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from longspan.commands import classify
 from longspan.evaluation.answers import JUDGE, summarised
 from longspan.evaluation.differences import compare
 from longspan.evaluation.held_out import find_held_out
@@ -24,7 +23,6 @@ from longspan.launch.world import World
 from longspan.options.evaluation import EvalOptions
 from longspan.options.resolve import check_command_values
 from longspan.options.schema import LengthOptions, SftOptions, TrainOptions
-from longspan.runs.stored import trained_prompts
 from longspan.utils.errors import Failed, Refused, paths_checked
 from longspan.utils.files import check_new_folder, user_path, write_result
 from longspan.utils.notices import notify
@@ -51,6 +49,9 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
                     notify("Measuring on the run's own validation rows.")
                 asked = SftOptions(**held_out.flags | asked.given).updated(split_dataset_ratio=0)
                 first, only = find_trained("eval", own.adapters, asked), held_out.prompts
+        if first.blueprint.source.is_classifier:
+            return classify.evaluate(first, own, only, folder, world, terminal)
+        with paths_checked():
             names = _task_names(own, bool(asked.val_dataset or asked.dataset))
             models = {first.name: first} | (_other(own.compare, first, asked) if own.compare else {})
             if limit := min(filter(None, (each.limit for each in models.values())), default=None):
@@ -123,7 +124,7 @@ def _measure(trained: Trained, tasks: dict[str, Task], world: World, terminal: T
                 found = task.run(loaded, bar.report)
             result |= found if name == "loss" else {name: found}
     if prompts := next((task.prompts for task in tasks.values() if task.prompts), None):
-        result |= {"rows": len(prompts), "rows_trained_on": _trained_on(trained, prompts)}
+        result |= {"rows": len(prompts), "rows_trained_on": trained.count_seen(prompts)}
     if replies := [each for task in ("answers", "needle") for each in result.get(task, {}).get("replies", ())]:
         result["first_token_seconds"] = statistics.fmean(each["first_token_seconds"] for each in replies)
         if cut := sum(each["finish_reason"] == "length" for each in result.get("answers", {}).get("replies", ())):
@@ -132,13 +133,6 @@ def _measure(trained: Trained, tasks: dict[str, Task], world: World, terminal: T
                 "For longer replies, raise --max_new_tokens."
             )
     return result
-
-
-def _trained_on(trained: Trained, prompts: list[int]) -> int | None:
-    """How many of `prompts` the model was trained on, or None if it has no record of them (an export has none)."""
-    folder = trained.adapter or Path(trained.blueprint.source.name)
-    known = trained_prompts(folder)
-    return None if known is None else int(np.isin(prompts, known).sum())
 
 
 def _grade(judge: Trained, answers: list[dict[str, Any]], world: World, terminal: Terminal) -> None:

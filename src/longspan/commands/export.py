@@ -136,7 +136,9 @@ def _export(trained: Trained, asked: TrainOptions, formats: Formats, folder: Pat
     # Quantised weights depend on the dtype that they were rounded to first. --torch_dtype is only for the output.
     weights = WeightsAsTrained(source.name, source, options, of_run if options.quant_bits else dtype)
     merger = Merger(trained, weights, dtype)
-    trained.set_stop_tokens(model := merger.model)
+    model = merger.model
+    if not source.is_classifier:
+        trained.set_stop_tokens(model)
     with terminated_as_interrupted(), _written_whole(folder) as partial:
         with progress_bar(terminal.console, "writing the weights") as bar:
             for done in merger.write(partial):
@@ -145,7 +147,8 @@ def _export(trained: Trained, asked: TrainOptions, formats: Formats, folder: Pat
         if card:
             (partial / CARD).write_text(card, "utf-8")
         check_export(partial, source, model.config, options.trust_remote_code)
-        formats.write(partial, folder.name, model.generation_config, terminal)
+        if not source.is_classifier:
+            formats.write(partial, folder.name, model.generation_config, terminal)
 
 
 def _dtype_of_run(trained: Trained) -> torch.dtype:

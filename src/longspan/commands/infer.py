@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from longspan.commands import classify
 from longspan.commands.load import LoadedModel, sampling_of
 from longspan.dataset.formats.read import read_documents
 from longspan.dataset.questions import Questions
@@ -37,6 +38,9 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
         options = trained.blueprint.options
         with paths_checked():
             path = _new_file(own.result_path) if sources and world.leads else None
+        if trained.blueprint.source.is_classifier:
+            return classify.infer(trained, own, path, world, terminal)
+        with paths_checked():
             questions = Questions(options, trained.encoder, trained.limit) if sources else None
             document = read_documents(own.file, options.dataset_encoding) if own.file else None
         if not questions:

@@ -20,6 +20,7 @@ from longspan.models.blueprint import Blueprint, make_blueprint
 from longspan.models.placement import choose_placement
 from longspan.models.rope import check_positions, dynamic_reach, takes_any_length, takes_yarn
 from longspan.objectives.base import objective_for
+from longspan.objectives.labels import with_classes
 from longspan.options.commands import PlanOptions
 from longspan.options.resolve import check_command_values, complete
 from longspan.options.schema import WorkloadOptions
@@ -79,7 +80,7 @@ def _plan(given: dict[str, Any]) -> tuple[PlanOptions, Estimator, Findings, dict
     device = "cuda" if own.gpus and own.device == "auto" else own.device
     placement = choose_placement(options.torch_dtype, device_type=device, card=card)
     with paths_checked():
-        blueprint = make_blueprint(options, placement, needs_weights=False)
+        blueprint = make_blueprint(with_classes(options), placement, needs_weights=False)
         # `sft --engine stock` runs any model, but a plan has to trace it.
         check_model(blueprint.skeleton)
         check_exact(blueprint.skeleton)

@@ -14,7 +14,7 @@ import shutil
 import tempfile
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -33,6 +33,7 @@ from longspan.utils.notices import notify
 # The last four fields are the row's `Origin`.
 _COUNTS = ("length", "trained", "whole", "file", "number", "record", "question")
 _EXTRAS = [("chosen", "<i4"), ("shared", "<i4"), ("verdict", "i1"), ("preamble", "<i4"), ("prompt", "<i8")]
+_EXTRAS += [("values_offset", "<i8"), ("values_position", "<i4")]  # a row's values are stored like a row of one column
 INDEX = np.dtype([("offset", "<i8"), ("position", "<i4"), *((name, "<i4") for name in _COUNTS), *_EXTRAS])
 UNTOKENISED = -1  # the offset of a row that is far over max_length: it has an estimated length and no tokens
 
@@ -46,6 +47,7 @@ class Extras(NamedTuple):
     verdict: int = 0  # 1 for a reply that is marked good, -1 for a bad one
     preamble: int = 0  # tokens before the first user message
     prompt: int = 0  # a hash of the row's prompt, which does not depend on the chat template
+    values: Sequence[float] | None = None  # see `Row.values`
 
 
 class Writer:
@@ -62,10 +64,11 @@ class Writer:
         document: np.ndarray | None = None,
     ) -> None:
         """`document` has the ids of a document that other rows may have too."""
-        weights, *marks = extras
+        weights, *marks, values = extras
         columns = np.stack([ids, labels] if weights is None else [ids, labels, weights.astype("<f4").view("<i4")])
         where = self._tokens.add(columns.astype("<i4", copy=False), document)
-        self._note(*where, len(ids), np.count_nonzero(labels[1:] != IGNORE), whole, *origin, *marks)
+        beside = (UNTOKENISED, 0) if values is None else self._tokens.add(np.array([values], "<f4").view("<i4"), None)
+        self._note(*where, len(ids), np.count_nonzero(labels[1:] != IGNORE), whole, *origin, *marks, *beside)
 
     def add_untokenised(self, length: int, origin: Origin) -> None:
         self._note(UNTOKENISED, 0, length, 0, length, *origin, *[0] * len(_EXTRAS))
@@ -74,7 +77,8 @@ class Writer:
         """Write the last rows, and return the content of the index file."""
         self._tokens.finish_block()
         index = np.frombuffer(self._index, INDEX)
-        index["offset"] = np.array([*self._tokens.blocks, UNTOKENISED])[index["offset"]]  # it held the blocks' numbers
+        for name in ("offset", "values_offset"):  # they held the blocks' numbers
+            index[name] = np.array([*self._tokens.blocks, UNTOKENISED])[index[name]]
         return zlib.compress(index.view(np.uint8).reshape(-1, INDEX.itemsize).T.tobytes())
 
     def _note(self, *fields: Any) -> None:
@@ -118,6 +122,8 @@ class Entry:
         try:
             with nullcontext(self._tokens) if self._tokens else self._path.open("rb") as tokens:
                 columns = read_row(tokens, int(record["offset"]), int(record["position"]))
+                beside = int(record["values_offset"]), int(record["values_position"])
+                values = None if beside[0] == UNTOKENISED else read_row(tokens, *beside)[0].view("<f4")
         except (OSError, zlib.error):
             raise Failed(
                 f"The cached tokens of {self.place(row)} were damaged or deleted while in use ({self._path}). "
@@ -127,7 +133,8 @@ class Entry:
             np.concatenate([np.arange(x, dtype=np.int32) for x in (chosen, length - chosen)]) if chosen else None
         )
         weights = columns[2].view("<f4") if len(columns) > 2 else None
-        return Row(columns[0], columns[1], self.place(row), positions, weights, verdict > 0 if verdict else None)
+        is_desirable = verdict > 0 if verdict else None
+        return Row(columns[0], columns[1], self.place(row), positions, weights, is_desirable, values=values)
 
 
 def cached(

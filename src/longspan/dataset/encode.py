@@ -238,6 +238,12 @@ class Encoder:
         self._check(int(whole.ids.min()), int(whole.ids.max()))
         return whole
 
+    def bare_text(self, text: str) -> Whole:
+        """Like `one_row`, for text as the tokenizer alone encodes it: no end token is added, and it is never split."""
+        if not (ids := self._plain(text, self._longest_used)["input_ids"]):
+            raise BadRow("has text that gives no tokens. Remove the row")
+        return self._tokens(Tokens(ids, ids))._replace(is_plain=False)
+
     def within_limit(self, whole: Whole) -> Encoded:
         ids, labels, weights = whole.ids, whole.labels, whole.weights
         self._check(int(ids.min()), int(ids.max()))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from longspan.batch.row import Row
 from longspan.dataset.encode import Encoded, Encoder
 from longspan.dataset.reading.layouts import Reading, read_example
 from longspan.dataset.rows import Rows, Stored
@@ -15,12 +16,20 @@ class RowFormat:
     def __init__(self, options: DatasetOptions) -> None:
         self.options = options
 
+    def identity(self) -> list[Any]:
+        """Return all that decides how this format reads and encodes a record. It is part of the token cache's key."""
+        return []
+
     def read(self, record: dict[str, Any], spelled: Mapping[str, str]) -> Reading:
         """Turn a record into an example. `record` has normalised keys; `spelled` maps them to the file's spelling."""
         return read_example(record, spelled, wants_text=self.options.is_pretraining)
 
     def encode(self, encoder: Encoder, reading: Reading) -> Iterable[Encoded]:
         return encoder.encode_each(reading.example, reading.weight)
+
+    def columns_of(self, row: Row) -> dict[str, Any]:
+        """Return `row.values` as the columns of a record, such as {"label": "lease"}."""
+        return {}
 
     def check_training_rows(self, rows: Stored) -> None:
         """Refuse a set of rows from which nothing can be learned, although each row is valid."""

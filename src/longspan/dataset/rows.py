@@ -54,6 +54,7 @@ class Rows(Sequence[Row]):
             digest.update(len(row).to_bytes(8, "little") + row.keys.tobytes() + row.labels.tobytes())
             digest.update(b"" if row.weights is None else row.weights.tobytes())
             digest.update(b"" if row.is_desirable is None else bytes([row.is_desirable]))
+            digest.update(b"" if row.values is None else row.values.tobytes())
         return digest.hexdigest()
 
 

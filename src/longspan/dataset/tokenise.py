@@ -64,6 +64,7 @@ class Tokeniser:
         facts += [list((options.columns or {}).items()), self.records.is_joined and self.name.place]
         facts += [options.objective.implementation, list(map(str, self.records.allowed_folders)), converters_identity()]
         facts += [self.records.is_joined and [options.split_dataset_ratio, options.seed_of_data]]
+        facts += self._format.identity()
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
     def can_use(self, entry: Entry) -> bool:

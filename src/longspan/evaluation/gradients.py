@@ -96,12 +96,12 @@ def _sample_loss(model: nn.Module, options: WorkloadOptions, ids: Tensor, world:
 def _set_going(model: nn.Module, shard_spec: ShardSpec) -> dict[str, nn.Parameter]:
     """Switch dropout off, and fill each LoRA B matrix with small random values. Returns the trainable parameters.
 
-    B starts at zero, which would make A's gradient zero and hide any error in it.
+    B starts at zero, which would make A's gradient zero and hide any error in it. So does a classifier's new head.
     """
     trained = {name: x for name, x in model.eval().named_parameters() if x.requires_grad}
     for name, parameter in trained.items():
         parameter.grad_dtype = torch.float32
-        if ".lora_B." in name or ".lora_embedding_A." in name:
+        if ".lora_B." in name or ".lora_embedding_A." in name or "score" in name.split("."):
             partition, generator = (
                 shard_spec.partitions.get(name),
                 torch.Generator().manual_seed(zlib.crc32(name.encode())),

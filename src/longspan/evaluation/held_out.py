@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 from longspan.dataset.load import load_data
-from longspan.dataset.row_format import RowFormat
 from longspan.dataset.validation.split import prompts_hash
 from longspan.evaluation.trained import Trained, find_trained
+from longspan.objectives.base import objective_for
 from longspan.options.objectives import command_for
 from longspan.options.schema import SftOptions, TrainOptions
 from longspan.runs.names import ARGUMENTS, STATE
@@ -39,7 +39,8 @@ def find_held_out(trained: Trained, asked: TrainOptions) -> HeldOut | None:
     saved = migrated(saved, checkpoint) if checkpoint and "longspan_version" in saved else {}
     names = [*_READING, *(() if asked.dataset else _SIDES)]
     names += [] if saved.get("truncation_strategy", "error") == "error" else ["max_length"]
-    flags = {name: saved[name] for name in names if saved.get(name) is not None and command_for(saved) == "sft"}
+    is_alike = command_for(saved) == "sft" or trained.blueprint.source.is_classifier  # `eval` reads rows as it did
+    flags = {name: saved[name] for name in names if saved.get(name) is not None and is_alike}
     flags |= {name: value for name, value in asked.given.items() if name in ("dataset", "split_dataset_ratio")}
     if flags.get("val_dataset"):
         return HeldOut(flags | {"dataset": []}, None)
@@ -50,7 +51,7 @@ def find_held_out(trained: Trained, asked: TrainOptions) -> HeldOut | None:
     as_run = find_trained("eval", str(checkpoint) if checkpoint else None, SftOptions(**flags | own))
     try:
         with collected():  # drop the notes: the task reads the rows again and gives them then
-            rows = load_data(RowFormat(as_run.blueprint.options), as_run.encoder, quiet=True).held_out
+            rows = load_data(objective_for(as_run.blueprint.options), as_run.encoder, quiet=True).held_out
         recorded = checkpoint and not asked.dataset and read_checkpoint_json(checkpoint / STATE).get("held_out")
         if recorded and recorded != prompts_hash(rows):
             raise Refused(f"{', '.join(flags['dataset'])} has changed since the run.")

@@ -40,14 +40,18 @@ class Loaded:
         return causal_lm(self.model)
 
 
-def load(trained: Trained, world: World) -> Loaded:
+def load(trained: Trained, world: World, generates: bool = True) -> Loaded:
     """Load the model's weights, offloading them to CPU memory if need be.
 
     All ranks then work on each prompt together.
     """
     blueprint, ranks = trained.blueprint, world.everyone
     options, device = blueprint.options, blueprint.placement.device
-    if options.is_tiled:
+    if generates and blueprint.source.is_classifier:
+        raise Refused(
+            f"{trained.name} scores rows, and writes no replies. Use `longspan infer` or `longspan eval` on it."
+        )
+    if generates and options.is_tiled:
         check_generation(blueprint.skeleton)
     world.connect(ranks, device, pairwise=True)
     machine = survey(options, device, world.rank_info.local_ranks, world.nccl_bytes)
@@ -73,6 +77,8 @@ def load(trained: Trained, world: World) -> Loaded:
     model, _ = load_model(
         source, trained.options, placement, quiet=not world.leads, parallelism=parallelism, budget=budget, trains=False
     )
+    if not generates:
+        return Loaded(trained, model, None, ranks)
     trained.set_stop_tokens(lm := causal_lm(model))
     return Loaded(trained, model, blueprint.runner.decoder(lm), ranks)
 

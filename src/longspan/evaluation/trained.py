@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from transformers import PreTrainedModel
 
 from longspan.dataset.encode import Encoder
@@ -18,7 +19,13 @@ from longspan.options.resolve import check_values, complete, unused_by
 from longspan.options.schema import TrainOptions, WorkloadOptions
 from longspan.runs.manifest import FORMAT_VERSION, find_damaged_weights
 from longspan.runs.names import versions_in
-from longspan.runs.stored import NAME_A_CHECKPOINT, base_options, checkpoint_folder, read_checkpoint_json
+from longspan.runs.stored import (
+    NAME_A_CHECKPOINT,
+    base_options,
+    checkpoint_folder,
+    read_checkpoint_json,
+    trained_prompts,
+)
 from longspan.utils.errors import Refused, paths_checked
 from longspan.utils.files import user_path
 from longspan.utils.notices import collected, notify
@@ -55,6 +62,11 @@ class Trained:
     def check_base(self) -> None:
         if self.adapter:
             check_base(self.blueprint.source, self.adapter, self.base_is_named)
+
+    def count_seen(self, prompts: list[int]) -> int | None:
+        """How many of `prompts` the model was trained on, or None if it has no record of them (an export has none)."""
+        known = trained_prompts(self.adapter or Path(self.blueprint.source.name))
+        return None if known is None else int(np.isin(prompts, known).sum())
 
     def set_stop_tokens(self, model: PreTrainedModel) -> None:
         """Make generation also stop at the tokens with which the chat template ends a reply."""

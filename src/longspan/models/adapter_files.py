@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from longspan.engine.hf.structure import decoder_of, text_config
+from longspan.engine.hf.structure import decoder_of, head_of, text_config
 from longspan.utils.errors import Refused, first_line
 
 _PREFIX = "base_model.model."
@@ -29,18 +29,22 @@ def base_name(name: str) -> str:
     return _ADDED_BY_PEFT.sub("", name)
 
 
+def read_tensors(folder: str) -> dict[str, Tensor]:
+    if not any(Path(folder).glob("adapter_model.*")):
+        raise Refused(f"{folder} has no adapter_model.safetensors. Copy the adapter again.")
+    try:
+        return load_peft_weights(folder, device="cpu")
+    except (OSError, SafetensorError, UnpicklingError, RuntimeError, ValueError) as error:
+        raise Refused(f"Cannot read the adapter in {folder}: {first_line(error)}. Copy it again.") from error
+
+
 class AdapterFiles:
     """An adapter's tensors and configuration, with the module names of `model`, which must not be adapted yet."""
 
     def __init__(self, folder: str, model: PreTrainedModel) -> None:
         self._folder, self._model = folder, model
         self._paths = {module: name for name, module in model.named_modules()}
-        if not any(Path(folder).glob("adapter_model.*")):
-            raise Refused(f"{folder} has no adapter_model.safetensors. Copy the adapter again.")
-        try:
-            self.tensors: dict[str, Tensor] = load_peft_weights(folder, device="cpu")
-        except (OSError, SafetensorError, UnpicklingError, RuntimeError, ValueError) as error:
-            raise Refused(f"Cannot read the adapter in {folder}: {first_line(error)}. Copy it again.") from error
+        self.tensors = read_tensors(folder)
         self.key_mapping = self._find_key_mapping()
         if self.key_mapping:
             self.tensors = {_PREFIX + self._renamed(key.removeprefix(_PREFIX)): x for key, x in self.tensors.items()}
@@ -51,7 +55,7 @@ class AdapterFiles:
             return config
         # Targets and ranks may be given by regular expressions, which cannot be renamed. So list what they matched.
         inner = decoder_of(self._model).named_modules(prefix="model")
-        names = [*(name for name, _ in inner), self._paths[self._model.get_output_embeddings()]]
+        names = [*(name for name, _ in inner), self._paths[head_of(self._model)]]
         config.target_modules = {self._renamed(name) for name in names if check_target_module_exists(config, name)}
         config.exclude_modules = config.layers_to_transform = config.layers_pattern = None
         names += [name for name, _ in decoder_of(self._model).named_parameters(prefix="model")]
@@ -69,6 +73,7 @@ class AdapterFiles:
     def vocabulary(self) -> int | None:
         """The number of rows of the embedding and the head that the adapter holds whole, or None if it has neither."""
         ends = [self._model.get_input_embeddings(), self._model.get_output_embeddings()]
+        ends[1] = ends[1] or ends[0]  # a classifier has no LM head
         shapes = {base_name(key): x.shape for key, x in self.tensors.items()}
         rows = {self._paths[x]: shape[0] for x in ends if (shape := shapes.get(f"{self._paths[x]}.weight"))}
         if not rows:

@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from longspan.engine.hf.quantised import from_4_bits
+from longspan.engine.hf.structure import head_of
 from longspan.engine.hf.support import DEQUANTISED, quantisation
 from longspan.models.compact import is_compact
 from longspan.models.compact_weights import CompactWeights
@@ -59,7 +60,7 @@ class WeightsAsTrained:
     def ends(self) -> list[str]:
         """The paths of the input embedding and of the output head."""
         paths = {module: path for path, module in self.model.named_modules()}
-        return [paths[self.model.get_input_embeddings()], paths[self.model.get_output_embeddings()]]
+        return [paths[self.model.get_input_embeddings()], paths[head_of(self.model)]]
 
     def head(self) -> Tensor:
         """The output head's matrix as it is stored, which is a view of the file and no copy."""

@@ -11,6 +11,7 @@ from longspan.engine.hf.embed_and_head import steady_length
 from longspan.engine.hf.structure import sizes_of
 from longspan.engine.offload.disk import is_in_memory, offload_folder
 from longspan.models.build import build_on_meta, with_adapters_vocabulary
+from longspan.models.classifier import with_head
 from longspan.models.compact import describe_frozen_weights, held_formats
 from longspan.models.placement import Placement
 from longspan.models.quantise import settle_quantisation
@@ -67,6 +68,8 @@ def make_blueprint(
         options.model,
         options.model_revision,
     )
+    source, of_head = with_head(source, options, trains)
+    options = options.updated(**of_head)
     context = extend_context(source.config, options)
     batch = max(options.per_device_train_batch_size, options.per_device_eval_batch_size)
     most, joins = steady_length(source.text), options.packing or batch > 1

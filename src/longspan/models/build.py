@@ -3,7 +3,7 @@
 import copy
 import sys
 import warnings
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from peft import PeftModel
 from safetensors import SafetensorError
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, modeling_utils
 from transformers.pytorch_utils import Conv1D
 
 from longspan.engine.hf.structure import stack_of, text_config, text_parameters
@@ -32,13 +32,13 @@ from longspan.models.lora import add_lora, load_adapter, tied_transposes
 from longspan.models.placement import Placement
 from longspan.models.quantise import loading_arguments, ready_for_training
 from longspan.models.runner import choose_runner
-from longspan.models.source import Source
+from longspan.models.source import SCORE, Source
 from longspan.models.stored import StoredWeights, tensor_files, unfitting, unreadable
 from longspan.options.schema import BuildOptions, ObjectiveOptions
 from longspan.parallel.layout import Layout
 from longspan.parallel.shard_spec import ShardSpec
 from longspan.utils.errors import Refused, first_line
-from longspan.utils.swap import swapped_item
+from longspan.utils.swap import swapped, swapped_item
 from longspan.utils.terminal import without_progress_bars
 
 _SAVES_QUANTISED = "--modules_to_save names a quantised matrix, which cannot train. Put it in --target_modules instead."
@@ -213,6 +213,11 @@ def load_weights(
     return model
 
 
+def _quiet_about(source: Source) -> AbstractContextManager[None]:
+    """Silence transformers' report that a new head is missing from the files, and that the LM head is not used."""
+    return swapped(modeling_utils.logger, "warning", lambda *_, **__: None) if source.has_new_head else nullcontext()
+
+
 def _read_weights(
     name: str, source: Source, options: BuildOptions, placement: Placement, device: torch.device, quiet: bool
 ) -> PreTrainedModel:
@@ -228,7 +233,7 @@ def _read_weights(
     quantises = options.quant_bits and not quantisation(source.config)
     quantising = loading_arguments(_weightless(source, options, placement), options) if quantises else {}
     try:
-        with nullcontext() if sys.stderr.isatty() and not quiet else without_progress_bars():
+        with nullcontext() if sys.stderr.isatty() and not quiet else without_progress_bars(), _quiet_about(source):
             model, report = source.auto_class.from_pretrained(
                 name,
                 revision=source.revision,
@@ -242,6 +247,9 @@ def _read_weights(
             )
     except (OSError, SafetensorError) as error:
         raise unreadable(name, error) from error
+    if source.has_new_head and SCORE in report["missing_keys"]:
+        report["missing_keys"].remove(SCORE)
+        nn.init.zeros_(model.get_parameter(SCORE))
     # transformers would fill missing or mismatched weights with random numbers and carry on.
     if lacking := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
         raise unfitting(name, lacking)

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from longspan.engine.hf.dequantising import adapting
-from longspan.engine.hf.structure import has_stacked_experts, text_parameters
+from longspan.engine.hf.structure import has_stacked_experts, head_of, is_classifier, text_parameters
 from longspan.models.adapter_files import AdapterFiles, base_name
 from longspan.options.schema import BuildOptions, TuningOptions
 from longspan.runs.stored import read_checkpoint_json
@@ -40,7 +40,7 @@ def _add_lora(model: PreTrainedModel, options: TuningOptions, revision: str | No
     _check_names(model, "target_modules", targets)
     _check_names(model, "target_parameters", options.target_parameters)
     _check_names(model, "modules_to_save", options.modules_to_save)
-    head, text = model.get_output_embeddings(), text_parameters(model)
+    head, text = head_of(model), text_parameters(model)
     if "all-linear" in options.target_modules:
         linear = (
             name
@@ -59,13 +59,13 @@ def _add_lora(model: PreTrainedModel, options: TuningOptions, revision: str | No
     others = {name.rpartition(".")[0] for name, x in model.named_parameters() if x not in text}
     excluded = sorted(name for name in others if _is_named(name, targets))
     config = LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type=_task_type(model),
         revision=revision,
         r=options.lora_rank,
         lora_alpha=options.lora_alpha,
         lora_dropout=options.lora_dropout,
         target_modules=targets,
-        modules_to_save=options.modules_to_save or None,
+        modules_to_save=list(options.modules_to_save) or None,
         exclude_modules=excluded or None,
         target_parameters=options.target_parameters or None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
@@ -81,6 +81,11 @@ def _add_lora(model: PreTrainedModel, options: TuningOptions, revision: str | No
     for parameter in (x for x in adapted.parameters() if x.requires_grad):
         parameter.data = parameter.data.to(dtype)  # on 8-bit layers and on the meta device PEFT leaves them in fp32
     return adapted
+
+
+def _task_type(model: PreTrainedModel) -> str:
+    """With SEQ_CLS, PEFT trains the `score` head in full and saves it with the adapter."""
+    return "SEQ_CLS" if is_classifier(model) else "CAUSAL_LM"
 
 
 def _is_named(path: str, names: list[str]) -> bool:
@@ -177,7 +182,7 @@ def check_plain_lora(folder: str, flag: str) -> None:
 
 def _load_lora(model: PreTrainedModel, files: AdapterFiles, options: BuildOptions) -> PeftModel:
     own: dict[str, object] = {"inference_mode": False, "lora_dropout": options.lora_dropout}
-    own |= {"base_model_name_or_path": None, "revision": options.model_revision, "task_type": "CAUSAL_LM"}
+    own |= {"base_model_name_or_path": None, "revision": options.model_revision, "task_type": _task_type(model)}
     config = dataclasses.replace(files.config(), **own)
     adapted = get_peft_model(model, config, autocast_adapter_dtype=False)
     vars(adapted)["_tied_transposes"] = _set_apart_transposes(adapted)

@@ -21,13 +21,15 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from longspan.engine.hf.structure import is_classifier
 from longspan.engine.hf.support import stock_class
 from longspan.runs.manifest import write_json
 from longspan.utils.swap import swapped
 from longspan.utils.terminal import without_progress_bars
 
 # The settings of a language model that training or merging may change, besides its RoPE parameters.
-CHANGEABLE = ("max_position_embeddings", "vocab_size", "tie_word_embeddings", "router_aux_loss_coef")
+CHANGEABLE = ("max_position_embeddings", "vocab_size", "tie_word_embeddings", "router_aux_loss_coef", "pad_token_id")
+OF_HEAD = ("id2label", "label2id", "problem_type")
 COMPANIONS = ("LICENSE*", "NOTICE*", "USE_POLICY*", "*processor_config.json")
 CODE = "*.py"
 _MOST_FILE = 2**31
@@ -99,8 +101,11 @@ def save_settings(model: PreTrainedModel, dtype: torch.dtype, of_base: dict[str,
         part.pop("quantization_config", None)
         part |= {key: name for key in ("dtype", "torch_dtype") if part is written or key in part}
     written |= {"architectures": [stock_class(model).__name__], "transformers_version": transformers.__version__}
+    if is_classifier(model):
+        written |= {key: getattr(model.config, key) for key in OF_HEAD}
+    else:
+        model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)
     write_json(folder / CONFIG_NAME, written)
-    model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)
 
 
 def _with_changes(of_base: dict[str, Any], config: PreTrainedConfig) -> dict[str, Any]:

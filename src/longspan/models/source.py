@@ -12,6 +12,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
@@ -19,6 +20,7 @@ from transformers import (
 )
 from transformers.utils import CONFIG_NAME
 
+from longspan.engine.hf.structure import CLASSIFIER
 from longspan.models.hub_code import forget_named_kernels
 from longspan.models.tokenizer_files import is_same_tokenizer
 from longspan.options.prompting import PLAIN, Prompting, adopt_arguments
@@ -31,6 +33,7 @@ from longspan.utils.files import user_path
 from longspan.utils.hubs import from_a_hub
 from longspan.utils.notices import collected
 
+SCORE = "score.weight"  # the head of a classifier or a reward model
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
 
@@ -44,6 +47,11 @@ class Source:
     stop_tokens: tuple[int, ...] = ()  # the token ids that end generation, by the model's settings
     own_tokenizer: Path | None = None  # the adapter's folder, if `tokenizer` is from there and differs from the model's
     stored_vocabulary: int | None = None  # the embedding's rows in the files, if an adapter has resized it
+    has_new_head: bool = False  # a language model is loaded as a classifier, so its files lack `SCORE`
+
+    @property
+    def is_classifier(self) -> bool:
+        return any(name.endswith(CLASSIFIER) for name in self.config.architectures or ())
 
     @property
     def text(self) -> PreTrainedConfig:
@@ -53,6 +61,8 @@ class Source:
     @property
     def auto_class(self) -> Any:
         """The Auto class that loads the whole checkpoint, vision tower included, so that it is saved whole too."""
+        if self.is_classifier:
+            return AutoModelForSequenceClassification
         is_wrapped = self.text is not self.config and type(self.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         return AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
 

@@ -17,7 +17,7 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME, cached_file
 
-from longspan.models.source import Source
+from longspan.models.source import SCORE, Source
 from longspan.utils.errors import Refused, first_line
 
 Box = tuple[slice, ...]
@@ -117,7 +117,7 @@ class StoredWeights:
             for output in outputs:
                 self._sources.setdefault(target.replace(outputs[0], output), []).append((target, key, pattern))
         loaded = {key for name in own for _, key, _ in self._sources.get(name, ())}
-        self._unloaded = sorted(set(self._keys()) - loaded)
+        self._unloaded = [] if source.is_classifier else sorted(set(self._keys()) - loaded)  # it needs no LM head
         vars(model)["_weight_conversions"] = [rule for rule in rules if rule.was_used()]  # saving reverses these
 
     def __contains__(self, name: str) -> bool:
@@ -125,6 +125,8 @@ class StoredWeights:
 
     def read(self, name: str, shape: torch.Size | None = None, box: Box = ()) -> Tensor:
         """Return the part `box` of the tensor `name`. Refuse if the whole tensor does not have `shape`."""
+        if name == SCORE and self._source.has_new_head and name not in self._sources:
+            return torch.zeros(self._source.config.num_labels, self._source.text.hidden_size, device="cpu")[box]
         if name not in self._sources:
             raise unfitting(self._name, [name])
         whole = self._joined(name, self._value)

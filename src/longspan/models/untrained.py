@@ -24,6 +24,8 @@ _ROWS_AT_ONCE = 2048
 
 def check_learnable(blueprint: Blueprint, rows: Iterable[Row]) -> None:
     """Refuse if `rows` teach a stop token, or another token of the chat template, that is untrained in the head."""
+    if blueprint.source.is_classifier:
+        return
     source, options, head = blueprint.source, blueprint.options, blueprint.skeleton.get_output_embeddings()
     is_frozen = not any(x.requires_grad for x in head.parameters())
     if source.tokenizer is None or options.is_pretraining or not (is_frozen and can_be_read(source)):

@@ -45,7 +45,7 @@ def read_preference(given: dict[str, Any], spelled: Mapping[str, str], takes_ver
     if not verdict or as_number(fields.left[verdict]) not in (1, 0, -1):
         found = fields.shown(verdict) if verdict else "no `label`"
         raise BadRow(f"has {found}, and KTO needs to know whether its reply is good. Give `label` as true or false")
-    reading, side = _side({key: value for key, value in given.items() if key != verdict}, spelled)
+    reading, side = read_side({key: value for key, value in given.items() if key != verdict}, spelled)
     sides = _last_reply(side), None
     replies = sides if as_number(fields.left[verdict]) == 1 else sides[::-1]
     return reading._replace(replies=replies, layout=f"{reading.layout} + {verdict}")
@@ -75,7 +75,7 @@ def _pair(fields: Fields, spelled: Mapping[str, str]) -> Reading:
     prompt = {key: value for key, value in rest.items() if key not in own}
     records = [_with_reply(prompt, fields.left[key], stands_alone=not good) if key else rest for key in (good, bad)]
     empty = {key: x for key, x in fields.given.items() if key in _OF_PROMPT and key not in fields.left}
-    (reading, chosen), (_, rejected) = (_side(empty | record, spelled) for record in records)
+    (reading, chosen), (_, rejected) = (read_side(empty | record, spelled) for record in records)
     if not (isinstance(chosen, Conversation) and isinstance(rejected, Conversation)):
         raise BadRow(f"has `input_ids` beside `{fields.name(bad)}`. Give tokens as {', '.join(keys.PAIRED_IDS)}")
     first = _first_difference(chosen, rejected)
@@ -88,7 +88,7 @@ def _has_reply(fields: Fields) -> bool:
     return fields.has({*keys.TURNS, *keys.ANSWERS})
 
 
-def _side(record: dict[str, Any], spelled: Mapping[str, str]) -> tuple[Reading, Side]:
+def read_side(record: dict[str, Any], spelled: Mapping[str, str]) -> tuple[Reading, Side]:
     reading = read_example(record, spelled, wants_text=True)
     if not isinstance(side := reading.example, Tokens | Conversation):
         raise BadRow("is plain text, with no reply to judge. Give a `prompt` and a `completion`, or `messages`")

@@ -8,6 +8,7 @@ from longspan.options.common import ReplyOptions, ResultOptions
 from longspan.options.evaluation import EvalOptions
 from longspan.options.export import ExportOptions
 from longspan.options.schema import (
+    ClassifierOptions,
     DataOptions,
     Group,
     LengthOptions,
@@ -146,8 +147,9 @@ _PROMPTING = ("use_chat_template", "enable_thinking", "join_files")
 _TRAINING_ONLY = ("keep_attention", "stream_kv", "keep_layers", "use_liger_kernel")
 _RUNNING = (*(x for x in LengthOptions.model_fields if x not in _TRAINING_ONLY), "sequence_parallel_size")
 _STEP_SIZE = ("per_device_train_batch_size", "gradient_accumulation_steps")
+_OF_TASK = ("rlhf_type", *ClassifierOptions.model_fields)
 _VERIFYING = (
-    *(x for group in (ModelOptions, TuningOptions, RanksOptions) for x in group.model_fields),
+    *(x for group in (ModelOptions, TuningOptions, RanksOptions, ClassifierOptions) for x in group.model_fields),
     *(x for x in LengthOptions.model_fields if not x.endswith("_memory")),
     *(x for x in PreferenceOptions.model_fields if not x.startswith("ref_")),
     *("max_length", "seed", "router_aux_loss_coef"),
@@ -172,7 +174,7 @@ COMMANDS = {
     ),
     "rlhf": Command(
         f"{_API}:rlhf",
-        "Tune on preferences, by DPO, KTO, ORPO, SimPO or CPO.",
+        "Tune on preferences, by DPO, KTO, ORPO, SimPO or CPO, or train a reward model.",
         "[CONFIG.yaml] --model MODEL --dataset FILE [--rlhf_type dpo] [--flag VALUE ...]",
         EventOptions,
         shared=RlhfOptions,
@@ -198,7 +200,7 @@ COMMANDS = {
         "Show the training rows: their layout, their lengths, and which tokens count in the loss.",
         f"{_TRAINING}\n\nIt needs the model's tokenizer, and not its weights. It also accepts the other flags of sft.",
         DataCommandOptions,
-        (*ModelOptions.model_fields, *DataOptions.model_fields, *_SEEDS, *_STEP_SIZE, "rlhf_type"),
+        (*ModelOptions.model_fields, *DataOptions.model_fields, *_SEEDS, *_STEP_SIZE, *_OF_TASK),
     ),
     "infer": Command(
         f"{_API}:infer",

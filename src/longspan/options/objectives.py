@@ -11,7 +11,7 @@ from longspan.utils.errors import Refused
 REFERENCE_FLAGS = ("ref_model", "ref_adapters")
 _LOSS_FLAGS = {"sigmoid": ("label_smoothing",), "simpo": ("label_smoothing", "simpo_gamma")}
 _PAIR_LOSSES = ("sigmoid", "ipo", "hinge")
-_ONLY_IN_TRL = ("grpo", "ppo", "gkd", "rm", "rloo", "online_dpo")
+_ONLY_IN_TRL = ("grpo", "ppo", "gkd", "rloo", "online_dpo")
 
 
 class ObjectiveSpec(NamedTuple):
@@ -24,6 +24,7 @@ class ObjectiveSpec(NamedTuple):
     # Whether the loss compares log-probabilities. Such an objective trains without packing, and without dropout, whose
     # noise would look like a change in the model.
     compares: bool = True
+    has_head: bool = False  # whether a head that scores a whole row takes the place of the LM head
 
     @property
     def needs_reference(self) -> bool:
@@ -35,6 +36,8 @@ class ObjectiveSpec(NamedTuple):
 
 
 SUPERVISED = ObjectiveSpec("supervised:Supervised", replies=1, compares=False)
+CLASSIFYING = SUPERVISED._replace(implementation="classification:Classification", has_head=True)
+REGRESSING = CLASSIFYING._replace(implementation="classification:Regression")
 OBJECTIVES = {
     # At 1e-4, DPO makes the chosen replies less likely too, and the model stops giving them (docs/performance.md).
     "dpo": ObjectiveSpec("pairs:Paired", ("rpo_alpha", *REFERENCE_FLAGS), _PAIR_LOSSES, learning_rate=1e-5),
@@ -42,6 +45,7 @@ OBJECTIVES = {
     "orpo": ObjectiveSpec("pairs:Paired"),
     "simpo": ObjectiveSpec("pairs:Paired", ("cpo_alpha",), ("simpo",), beta=2.0),
     "cpo": ObjectiveSpec("pairs:Paired", ("cpo_alpha",), (*_PAIR_LOSSES, "simpo")),
+    "rm": ObjectiveSpec("reward_pairs:RewardPairs", ("center_rewards_coefficient",), has_head=True),
 }
 
 
@@ -91,6 +95,7 @@ def idle_objective_options(given: Mapping[str, Any]) -> list[tuple[bool, tuple[s
     return [
         (True, ("packing", "split_turns"), f"{why}, where a row is a prompt with its replies"),
         (True, tuple(x for x in (*others, "simpo_gamma") if x not in (*used, *REFERENCE_FLAGS)), why),
+        (spec.has_head, ("beta",), why),
         (not spec.needs_reference, REFERENCE_FLAGS, f"{why}, which uses no reference model"),
         ("label_smoothing" not in used, ("label_smoothing",), f"on the {loss_type} loss"),
     ]

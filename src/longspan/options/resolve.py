@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from longspan.options.adapter import adapter_options
 from longspan.options.commands import COMMANDS
+from longspan.options.heads import head_problems
 from longspan.options.idle import notify_idle_training_options
 from longspan.options.kinds import flags_of, forms
 from longspan.options.objectives import REFERENCE_FLAGS, check_objective, command_for, objective_defaults
@@ -139,6 +140,7 @@ def _contradictions(options: WorkloadOptions, needs_data: bool) -> Iterator[str]
         yield "--use_galore works only in full tuning. Add --tuner_type full, or leave out --use_galore."
     if options.stream_kv is True and options.offload == "none":
         yield "--stream_kv needs to offload keys and values. Leave out --offload none."
+    yield from head_problems(options)
     yield from schedule_problems(options, options.learning_rate or 0.0)
 
 

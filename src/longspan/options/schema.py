@@ -18,7 +18,7 @@ from pydantic import (
     ValidationError,
 )
 
-from longspan.options.objectives import OBJECTIVES, SUPERVISED, ObjectiveSpec
+from longspan.options.objectives import CLASSIFYING, OBJECTIVES, REGRESSING, SUPERVISED, ObjectiveSpec
 from longspan.options.value_types import (
     LARGEST_FACTOR,
     AttnImpl,
@@ -296,12 +296,30 @@ class PreferenceOptions(ObjectiveOptions):
     )
     desirable_weight: NonNegativeFloat = option(1.0, "For kto: weight of the rows whose label is true.")
     undesirable_weight: NonNegativeFloat = option(1.0, "For kto: weight of the rows whose label is false.")
+    center_rewards_coefficient: NonNegativeFloat | None = option(
+        None, "For rm: weight of an added loss that keeps the rewards centred on 0, such as 0.01."
+    )
     ref_model: PathText | None = option(
         None,
         "The frozen reference model that dpo and kto compare against. Default: the model as it is when the run starts.",
     )
     ref_adapters: PathText | None = option(
         None, "An adapter to load on the reference model. Default: the value of --adapters, unless --ref_model is set."
+    )
+
+
+class ClassifierOptions(Group):
+    task_type: Literal["causal_lm", "seq_cls"] = option(
+        "causal_lm", "causal_lm: train the model to write replies. seq_cls: train it to predict each row's `label`."
+    )
+    num_labels: Annotated[int, Field(gt=0, le=2**20)] | None = option(
+        None, "The number of classes, or of numbers to predict. Default: as many as the data has."
+    )
+    problem_type: Literal["single_label_classification", "multi_label_classification", "regression"] | None = option(
+        None, "Whether a row has one class, any number of classes, or numbers to predict. Default: as its label shows."
+    )
+    class_names: Annotated[list[Annotated[str, BeforeValidator(str)]], BeforeValidator(as_several)] = option(
+        [], "The names of the classes, in the order of the model's outputs. Default: the data's labels, sorted."
     )
 
 
@@ -518,6 +536,7 @@ GROUPS: dict[str, type[Group]] = {
     "Tuning": TuningOptions,
     "Data": DataOptions,
     "Preference": PreferenceOptions,
+    "Classifier": ClassifierOptions,
     "Steps": StepsOptions,
     "Optimizer": OptimizerOptions,
     "Length": LengthOptions,
@@ -526,8 +545,14 @@ GROUPS: dict[str, type[Group]] = {
 }
 
 
-class DatasetOptions(ObjectiveOptions, SeedOptions, DataOptions, HubOptions):
+class DatasetOptions(ClassifierOptions, ObjectiveOptions, SeedOptions, DataOptions, HubOptions):
     """The options for reading and tokenising rows."""
+
+    @property
+    def objective(self) -> ObjectiveSpec:
+        if self.rlhf_type or self.task_type != "seq_cls":
+            return super().objective
+        return REGRESSING if self.problem_type == "regression" else CLASSIFYING
 
 
 class SamplerOptions(StepsOptions, DataOptions):

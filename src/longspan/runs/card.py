@@ -46,6 +46,10 @@ class Card:
         """The base model's id on the Hugging Face hub, or None. A run records any other model by its absolute path."""
         return _hub_id(self.arguments["model"])
 
+    @property
+    def _has_head(self) -> bool:
+        return self.arguments.get("task_type") == "seq_cls" or self.arguments.get("rlhf_type") == "rm"
+
     def text(self, is_adapter: bool, auto_class: str) -> str:
         """The card as Markdown. `auto_class` names the transformers class that loads the model."""
         base = _code(self.base_id) if self.base_id else f"the local model {_code(_last_part(self.arguments['model']))}"
@@ -74,7 +78,10 @@ class Card:
     def _metadata(self, is_adapter: bool) -> dict[str, Any]:
         tags = ["longspan", *(["lora"] if is_adapter else []), self.arguments.get("rlhf_type") or "sft"]
         found: dict[str, Any] = {"library_name": "peft" if is_adapter else "transformers"}
-        found |= {"pipeline_tag": "text-generation", "tags": tags if self.state else tags[1:-1]}
+        found |= {
+            "pipeline_tag": "text-classification" if self._has_head else "text-generation",
+            "tags": tags if self.state else tags[1:-1],
+        }
         if self.base_id:
             found |= {"base_model": self.base_id, "base_model_relation": "adapter" if is_adapter else "finetune"}
         if self.state and self.arguments.get("use_hf") is not False:  # on this hub a ModelScope id is someone else's
@@ -86,6 +93,11 @@ class Card:
         path = 'path = "."  # this folder, or its name on the hub'
         imports = f"from transformers import {auto_class}, AutoTokenizer"
         tokenizer, remarks = "tokenizer = AutoTokenizer.from_pretrained(path)", []
+        if is_adapter and self._has_head:
+            return (
+                "`longspan infer --adapters . --val_dataset FILE` scores rows. `longspan export --adapters .` writes a "
+                f"merged model, with the head and its labels, that transformers' `{auto_class}` loads."
+            )
         if not is_adapter:
             lines = [imports, "", path, tokenizer, f"model = {auto_class}.from_pretrained(path)"]
         elif self.arguments.get("rope_scaling") not in (None, "none") or self.arguments.get("quant_bits"):
@@ -113,6 +125,8 @@ class Card:
             return {}
         step, objective = self.state["global_step"], self.arguments.get("rlhf_type")
         found = {"Objective": f"preferences, by {_code(objective)}" if objective else "next-token cross-entropy"}
+        if self._has_head and not objective:
+            found["Objective"] = _code(self.arguments.get("problem_type"))
         for label, key in (("Data", "dataset"), ("Validation data", "val_dataset")):
             found[label] = ", ".join(map(_data_name, self.arguments.get(key, ())))
         if start := self.arguments.get("adapters"):

@@ -37,6 +37,8 @@ def _find_fault(folder: Path, source: Source, config: PreTrainedConfig, trusts_c
     for key in CHANGEABLE:
         if getattr(found, key, None) != getattr(wanted, key, None):
             return f"{key} is read as {getattr(found, key, None)}"
+    if source.is_classifier and loaded.id2label != config.id2label:
+        return f"the classes are read as {loaded.id2label}"
     if rope_of(found) != rope_of(wanted):
         return f"the RoPE parameters are read as {rope_of(found)}"
     if (ours := source.tokenizer) is not None:

@@ -30,6 +30,10 @@ class Formats:
         """Refuse what llama.cpp or Ollama would run wrongly. `context` is the user's --max_model_len."""
         if not (llama_cpp or to_ollama):
             return cls()
+        if trained.blueprint.source.is_classifier:
+            raise Refused(
+                "Ollama and GGUF exports are for models that write text. Leave out --to_ollama and --to_gguf."
+            )
         source, tokenizer = trained.blueprint.source, trained.encoder.tokenizer
         _check_rope(source.text, bool(llama_cpp), to_ollama)
         context = context or context_length(trained)

@@ -95,11 +95,11 @@ class Estimator:
     def _has_liger(self) -> bool:
         """Whether the plan counts on Liger's kernels.
 
-        It never does for preference training. For a GPU that is not in this machine, it does only if the user asks for
-        them.
+        It never does for preference training or a classifier. For a GPU that is not in this machine, it does only if
+        the user asks for them.
         """
         options, (device, _, dtype, _) = self.blueprint.options, self.blueprint.placement
-        if options.objective.compares or not options.is_tiled:
+        if options.objective.compares or options.objective.has_head or not options.is_tiled:
             return False
         asked = engine_config(options).use_liger_kernel
         if not self.machine.is_here:

@@ -71,6 +71,7 @@ class Display(Listener):
         formats = {
             "loss": "loss {:.4f}",
             "token_acc": "acc {:.3f}",
+            "accuracy": "acc {:.3f}",
             "rewards/accuracies": "reward_acc {:.3f}",
             "rewards/margins": "margin {:.3g}",
             "grad_norm": "grad_norm {:.3g}",
@@ -80,6 +81,7 @@ class Display(Listener):
             "comm_share": "comm {:.0%}",
             "eval_loss": "eval_loss {:.4f}",
             "eval_token_acc": "eval_acc {:.3f}",
+            "eval_accuracy": "eval_acc {:.3f}",
             "eval_rewards/accuracies": "eval_reward_acc {:.3f}",
             "eval_rewards/margins": "eval_margin {:.3g}",
         }

@@ -34,6 +34,7 @@ from longspan.models.rope import check_positions, takes_any_length
 from longspan.models.runner import engine_config
 from longspan.models.source import Source
 from longspan.objectives.base import objective_for
+from longspan.objectives.labels import with_classes
 from longspan.options.adapter import with_chosen_adapters
 from longspan.options.idle import notify_idle
 from longspan.options.objectives import REFERENCE_FLAGS, idle_objective_options
@@ -134,6 +135,7 @@ def set_up(given: dict[str, Any], world: World | None = None, command: str | Non
     files = {name: [locate(file) for file in getattr(options, name)] for name in ("dataset", "val_dataset")}
     media = {"media_dir": str(user_path(options.media_dir).absolute())} if options.media_dir else {}
 
+    options = options if resumed else with_classes(options)
     placement = choose_placement(options.torch_dtype, world.rank_info.ranks)
     blueprint = make_blueprint(options, placement, resumed=resumed.folder if resumed else None)
     source = blueprint.source

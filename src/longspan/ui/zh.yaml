@@ -46,6 +46,7 @@ page: # keyed by the English text
   Tuning: 微调
   Data: 数据
   Preference tuning: 偏好对齐
+  Classifier: 分类器
   Steps: 训练步数
   Optimizer: 优化器
   Memory and speed: 显存与速度
@@ -270,6 +271,11 @@ options: # each option's help, keyed by the option's name
   simpo_gamma: 用于 simpo：奖励应达到的间隔。
   desirable_weight: 用于 kto：label 为 true 的样本的权重。
   undesirable_weight: 用于 kto：label 为 false 的样本的权重。
+  center_rewards_coefficient: 用于 rm：附加损失的权重，使奖励以 0 为中心，例如 0.01。
+  task_type: causal_lm：训练模型写回答。seq_cls：训练模型预测每条样本的 `label`。
+  num_labels: 类别数，或要预测的数值个数。默认由数据决定。
+  problem_type: 每条样本有一个类别、任意多个类别，还是要预测的数值。默认由标签的形式决定。
+  class_names: 各类别的名称，按模型输出的顺序排列。默认为数据中的标签排序后的结果。
   ref_model: dpo 和 kto 的参考模型。默认为训练开始时的模型。
   ref_adapters: 参考模型上的适配器。未设 ref_model 时默认为 adapters。
   dataset_shuffle: 每个 epoch 重新打乱样本。

@@ -44,8 +44,8 @@ def check_plain(fields: Fields) -> None:
     if "labels" not in fields.taken and (label := next((x for x in keys.CLASSES if x in fields.left), None)):
         as_reply = f"To have the model reply with it, add {fields.flag({label: 'answer'})}. " * (key != "input_ids")
         raise BadRow(
-            f"has {fields.shown(label)} beside its text, which looks like a class, and no classifier is trained here. "
-            f"{as_reply}To train on the text itself, drop it with {fields.flag({label: DROPPED})}"
+            f"has {fields.shown(label)} beside its text, which looks like a class. To train a classifier, add "
+            f"--task_type seq_cls. {as_reply}To train on the text itself, drop it with {fields.flag({label: DROPPED})}"
         )
     if key == "input_ids":
         return

@@ -31,7 +31,7 @@ class Columns:
         self.targets = {*self._renames.values(), *self._texts} - {DROPPED}
         if both := self._texts.keys() & set(self._renames.values()):
             raise Refused(f"--columns makes `{both.pop()}` twice, by renaming and by a template. Keep one.")
-        if unknown := sorted(self.targets - KNOWN):
+        if unknown := sorted(self.targets - KNOWN - {"label", "margin"}):
             raise Refused(
                 f"--columns makes `{unknown[0]}`, which no layout reads. Map each column's name to its role, "
                 "such as context, question, answer, text or messages."

@@ -43,6 +43,7 @@ class Reading(NamedTuple):
     clues: Clues | None = None
     # For `rlhf`: the chosen and the rejected reply, each with its prompt.
     replies: Sequence[Tokens | Conversation | None] = ()
+    values: Sequence[float] | None = None  # see `Row.values`
 
 
 class LeftOut(BadRow):

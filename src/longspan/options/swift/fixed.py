@@ -12,9 +12,7 @@ _REMEDIES = {
     "The chat template decides how reasoning is kept. See --enable_thinking, --split_turns and --loss_scale": (
         "preserve_thinking add_non_thinking_prefix disable_ignore_empty_think"
     ),
-    "Only causal language models are trained. Leave it out": (
-        "task_type=causal_lm num_labels problem_type freeze_llm=false freeze_vit=true freeze_aligner=true"
-    ),
+    "Only the language model is trained. Leave it out": ("freeze_llm=false freeze_vit=true freeze_aligner=true"),
     "Change the model in transformers, save it, and give that folder as --model": (
         "new_special_tokens init_strategy model_kwargs model_init_kwargs"
     ),
@@ -115,7 +113,7 @@ _REMEDIES = {
     "`rlhf` trains with a single loss and lacks this setting. Use TRL's trainer with longspan.prepare": (
         "ld_alpha discopop_tau loss_weights sync_ref_model=false ref_model_sync_steps ref_model_mixup_alpha"
     ),
-    "This flag is for GRPO, PPO, GKD or reward modelling. Use TRL's trainer with longspan.prepare": (
+    "This flag is for GRPO, PPO or GKD. Use TRL's trainer with longspan.prepare": (
         "reward_* teacher_* use_vllm=false num_generations max_completion_length log_completions num_iterations "
         "epsilon epsilon_high delta advantage_* chord_* cosine_max_len* cosine_min_len* fipo_* rlsd_* rollout_* sdar_* "
         "async_generate completion_length_limit_scope dynamic_sample enable_flattened_weight_sync gym_env use_gym_env "
@@ -123,7 +121,7 @@ _REMEDIES = {
         "max_resample_times max_turns move_model_batches multi_turn_scheduler num_generations_eval offload_model "
         "off_policy_sequence_mask_delta overlong_filter real_tau repetition_max_penalty repetition_n_grams "
         "scale_rewards sleep_level soft_cache_length soft_max_length steps_per_generation tau_neg tau_pos "
-        "top_entropy_quantile wandb_log_unique_prompts center_rewards_coefficient sft_alpha lmbda seq_kd "
+        "top_entropy_quantile wandb_log_unique_prompts sft_alpha lmbda seq_kd "
         "gkd_logits_topk offload_teacher_model kl_coef num_ppo_epochs cliprange cliprange_value gamma lam vf_coef "
         "local_rollout_forward_batch_size missing_eos_penalty num_mini_batches num_sample_generations response_length "
         "whiten_rewards"

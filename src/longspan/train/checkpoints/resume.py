@@ -12,7 +12,7 @@ from longspan.dataset.load import Data
 from longspan.dataset.validation.split import prompts_hash
 from longspan.launch.world import World
 from longspan.options.objectives import command_for
-from longspan.options.schema import PreferenceOptions, TrainOptions, TuningOptions
+from longspan.options.schema import ClassifierOptions, PreferenceOptions, TrainOptions, TuningOptions
 from longspan.runs.best import Metric, logged_scores
 from longspan.runs.manifest import find_damage
 from longspan.runs.names import STATE, TRAINING, checkpoints_in, step_of, versions_in
@@ -26,7 +26,7 @@ from longspan.utils.text import some
 # Options that cannot change on resuming: they decide what the saved tensors mean, and which rows were trained on.
 _FIXED = (
     *(name for name in TuningOptions.model_fields if name != "adapters"),
-    *("rlhf_type", "ref_model", "ref_adapters"),
+    *("rlhf_type", "ref_model", "ref_adapters", *ClassifierOptions.model_fields),
     *("torch_dtype", "rope_scaling", "optim", "seed", "data_seed", "dataset_shuffle", "group_by_prefix"),
 )
 _OF_LOSS = [name for name in PreferenceOptions.model_fields if not name.startswith("ref_")]
