@@ -1,6 +1,7 @@
 """TRL's GRPOTrainer on a prepared model: python examples/grpo.py [MODEL]
 
-Each log is read once for all replies to a question, and no layer sees more than a tile.
+No layer sees more than a tile. The gradient pass reads a log once for all replies in a batch, so the batch is as large
+as `num_generations`. Sampling is transformers' own: it reads the log, and keeps its cache, once for each reply.
 """
 
 import random

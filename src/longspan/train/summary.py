@@ -78,7 +78,8 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
     for name, value in rows.items():
         text.append(f"{name:<12}", "bold").append(printable(value) + "\n")
     sample = data.documents[int(data.documents.trained.nonzero()[0][0])]
-    text.append(f"{'sample row':<12}", "bold").append(f"{printable(sample.place)}; the text inside ⟦ ⟧ is trained on\n")
+    reading = "it is scored at its end" if options.objective.has_head else "the text inside ⟦ ⟧ is trained on"
+    text.append(f"{'sample row':<12}", "bold").append(f"{printable(sample.place)}; {reading}\n")
     return text.append(marked(sample, setup.source.tokenizer))
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from longspan.engine.hf.structure import kinds_of_layers, layers_of, residual_width, text_config
+from longspan.engine.hf.structure import is_classifier, kinds_of_layers, layers_of, residual_width, text_config
 from longspan.engine.planner.bound import rough_footprint
 from longspan.engine.planner.footprint import TraceSpec
 from longspan.engine.planner.trace import tracing
@@ -29,7 +29,11 @@ def stock_activations(spec: TraceSpec, rows: int, length: int) -> float:
         for depth, layer in enumerate(layers_of(fake)):
             vars(layer)["forward"] = _checkpointed(layer.forward, last) if depth in depths else lambda *_, **__: last[0]
         ids = torch.zeros(rows, length, dtype=torch.long, device="cpu")
-        loss = fake(input_ids=ids, labels=ids, use_cache=False).loss
+        if is_classifier(fake):
+            text_config(fake).pad_token_id = 1  # a batch needs one
+            loss = fake(input_ids=ids, use_cache=False).logits.sum()
+        else:
+            loss = fake(input_ids=ids, labels=ids, use_cache=False).loss
         last.clear()
         loss.backward()
     inputs = rows * length * residual_width(config) * spec.model.dtype.itemsize
