@@ -1,5 +1,6 @@
 """A row is one training example. It may hold documents that do not attend to each other: a pack, or two replies."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -14,6 +15,11 @@ class BadRow(ValueError):
     """Says what is wrong with one row, and the remedy. The code that reads the file adds the file name and line."""
 
 
+def as_payload(values: Sequence[float]) -> NDArray[np.int32] | None:
+    """The inverse of `Row.values`."""
+    return np.array(values, "<f4").view("<i4") if len(values) else None
+
+
 @dataclass(frozen=True)
 class Row:
     ids: NDArray[np.int32]
@@ -25,7 +31,7 @@ class Row:
     is_desirable: bool | None = None  # whether the reply is marked good or bad, if the data says so
     mismatched: "Row | None" = None  # this row's prompt with another row's reply, if the objective needs that
     media_keys: NDArray[np.int64] | None = None  # used as `keys` if some tokens are placeholders, as for an image
-    values: NDArray[np.float32] | None = None  # numbers about the whole row: a classifier's label, or a pair's margin
+    payload: NDArray[np.int32] | None = None  # what else the objective has stored with the row, such as its answers
 
     @property
     def keys(self) -> NDArray[np.int32] | NDArray[np.int64]:
@@ -34,6 +40,11 @@ class Row:
         For text the keys are the ids. Two different images have the same placeholder ids, so they need other keys.
         """
         return self.ids if self.media_keys is None else self.media_keys
+
+    @property
+    def values(self) -> NDArray[np.float32]:
+        """The payload as numbers, for an objective that stores such: a classifier's label, or a pair's margin."""
+        return np.zeros(0, np.float32) if self.payload is None else self.payload.view("<f4")
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -51,5 +62,5 @@ class Row:
         columns = {"ids": self.ids, "labels": self.labels, "weights": self.weights, "media_keys": self.media_keys}
         given: dict[str, Any] = {name: column for name, column in columns.items() if column is not None}
         return [
-            Row(place=self.place, values=self.values, **{key: x[part] for key, x in given.items()}) for part in parts
+            Row(place=self.place, payload=self.payload, **{key: x[part] for key, x in given.items()}) for part in parts
         ]

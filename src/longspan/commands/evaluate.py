@@ -47,7 +47,7 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
             if own.tasks != ["needle"] and (held_out := find_held_out(first, asked)):
                 if not asked.dataset:
                     notify("Measuring on the run's own validation rows.")
-                asked = SftOptions(**held_out.flags | asked.given).updated(split_dataset_ratio=0)
+                asked = SftOptions(**held_out.flags | asked.given)
                 first, only = find_trained("eval", own.adapters, asked), held_out.prompts
         if first.blueprint.source.is_classifier:
             return classify.evaluate(first, own, only, folder, world, terminal)

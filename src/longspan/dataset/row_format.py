@@ -17,8 +17,8 @@ class RowFormat:
         self.options = options
 
     def identity(self) -> list[Any]:
-        """Return all that decides how this format reads and encodes a record. It is part of the token cache's key."""
-        return []
+        """Return what this format's rows depend on besides the data options. It is part of the token cache's key."""
+        return [self.options.objective.implementation]
 
     def read(self, record: dict[str, Any], spelled: Mapping[str, str]) -> Reading:
         """Turn a record into an example. `record` has normalised keys; `spelled` maps them to the file's spelling."""

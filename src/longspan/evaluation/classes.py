@@ -88,7 +88,7 @@ def answer_of(logits: Tensor, options: WorkloadOptions) -> Result:
 def measured(rows: Stored, logits: Sequence[Tensor], options: WorkloadOptions) -> Result:
     """Return the figures of `eval`, and each row's answer beside its label."""
     # Only the labels are kept, since all rows' tokens together may not fit in memory.
-    bare = [Row(row.ids[:0].copy(), row.labels[:0].copy(), row.place, values=row.values) for row in rows]
+    bare = [Row(row.ids[:0].copy(), row.labels[:0].copy(), row.place, payload=row.payload) for row in rows]
     objective = RewardPairs(options) if options.rlhf_type else Classification(options)
     by_row = [
         {"source": row.place}

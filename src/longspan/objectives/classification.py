@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
-from longspan.batch.row import IGNORE, BadRow, Row
+from longspan.batch.row import IGNORE, BadRow, Row, as_payload
 from longspan.dataset.cache import Extras
 from longspan.dataset.encode import Encoded, Encoder, Whole
 from longspan.dataset.oversize import FarOver
@@ -49,7 +49,7 @@ class Classification(Objective):
         if reading.weight != 1 or getattr(reading.example, "weights", None):
             raise BadRow("has a weight, which a classifier does not obey. Remove it, or drop it with --columns")
         layout = [key for key in reading.layout.split(" + ") if key in rest] + ["label"] * (values is not None)
-        return reading._replace(values=values, layout=" + ".join(layout))
+        return reading._replace(values=values or (), layout=" + ".join(layout))
 
     def _values(self, record: dict[str, Any], spelled: Mapping[str, str]) -> list[float] | None:
         return label_values(read_label(record, spelled), self.options)
@@ -62,10 +62,9 @@ class Classification(Objective):
             return
         if len(ids := encoded.rows[0][0]) < 2:
             raise BadRow("has only one token. Add text, or remove the row")
-        yield encoded._replace(rows=[(ids, scored_row(ids).labels)], extras=[Extras(values=reading.values)])
+        yield encoded._replace(rows=[(ids, scored_row(ids).labels)], extras=[Extras(payload=as_payload(reading.values))])
 
     def columns_of(self, row: Row) -> dict[str, Any]:
-        assert row.values is not None
         names, values = self.options.class_names, row.values.tolist()
         label = [names[int(at)] for at in values] if names else values
         return {"label": label if self.options.problem_type == MULTIPLE or len(label) != 1 else label[0]}
@@ -90,7 +89,6 @@ class Classification(Objective):
         """The rows' labels in the shape of their logits: 1 for each class that applies, or the numbers to predict."""
         found = np.zeros(like.shape, np.float32)
         for own, row in zip(found, rows, strict=True):
-            assert row.values is not None
             if self.options.problem_type == REGRESSION:
                 own[:] = row.values
             else:
@@ -115,7 +113,7 @@ class Classification(Objective):
 
     def sample_rows(self, ids: NDArray[np.int32]) -> list[Row]:
         count = self.options.num_labels if self.options.problem_type == REGRESSION else 1
-        return [replace(scored_row(ids), values=np.zeros(count or 1, np.float32))]
+        return [replace(scored_row(ids), payload=as_payload([0.0] * (count or 1)))]
 
 
 class Regression(Classification):

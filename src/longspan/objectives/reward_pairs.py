@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from longspan.batch.row import BadRow, Row
+from longspan.batch.row import BadRow, Row, as_payload
 from longspan.dataset.encode import Encoded, Encoder
 from longspan.dataset.oversize import FarOver
 from longspan.dataset.reading import keys
@@ -37,10 +37,10 @@ class RewardPairs(Paired):
 
     def encode(self, encoder: Encoder, reading: Reading) -> Iterator[Encoded]:
         for encoded in super().encode(encoder, reading):
-            yield encoded._replace(extras=[extras._replace(values=reading.values) for extras in encoded.extras])
+            yield encoded._replace(extras=[extras._replace(payload=as_payload(reading.values)) for extras in encoded.extras])
 
     def columns_of(self, row: Row) -> dict[str, Any]:
-        return {} if row.values is None else {"margin": float(row.values[0])}
+        return {} if row.payload is None else {"margin": float(row.values[0])}
 
     def describe(self) -> dict[str, str]:
         centring = self.options.center_rewards_coefficient

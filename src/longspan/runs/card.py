@@ -124,7 +124,8 @@ class Card:
         if not self.state:
             return {}
         step, objective = self.state["global_step"], self.arguments.get("rlhf_type")
-        found = {"Objective": f"preferences, by {_code(objective)}" if objective else "next-token cross-entropy"}
+        source = {"grpo": "rewards", "gkd": "a teacher"}.get(str(objective), "preferences")
+        found = {"Objective": f"{source}, by {_code(objective)}" if objective else "next-token cross-entropy"}
         if self._has_head and not objective:
             found["Objective"] = _code(self.arguments.get("problem_type"))
         for label, key in (("Data", "dataset"), ("Validation data", "val_dataset")):
