@@ -137,7 +137,9 @@ def test_a_new_classifier_from_the_data_to_a_pipeline(options, tmp_path, more, d
     texts = [f"{text} More." for text in TEXTS]
     write_jsonl(options["val_dataset"], [{"text": x, "label": y} for x, y in zip(texts, KINDS, strict=True)])
     last = longspan.sft(**options).checkpoint
-    again = longspan.sft(resume_from_checkpoint=last.with_name("checkpoint-2"), output_dir=tmp_path / "again").checkpoint
+    again = longspan.sft(
+        resume_from_checkpoint=last.with_name("checkpoint-2"), output_dir=tmp_path / "again"
+    ).checkpoint
     ours, theirs = (load_file(next(x.glob("*.safetensors"))) for x in (last, again))
     assert all(torch.equal(x, theirs[name]) for name, x in ours.items())
     assert [x.any() for name, x in ours.items() if "score" in name] == [True]
@@ -154,7 +156,9 @@ def test_a_new_classifier_from_the_data_to_a_pipeline(options, tmp_path, more, d
         longspan.load(adapters=last)
     options |= {"output_dir": tmp_path / "further"}
     with pytest.raises(Refused, match="which this run does not train"):
-        longspan.sft(**options | {"task_type": "causal_lm", "model" if more.get("tuner_type") == "full" else "adapters": last})
+        longspan.sft(
+            **options | {"task_type": "causal_lm", "model" if more.get("tuner_type") == "full" else "adapters": last}
+        )
 
 
 def test_a_new_reward_model_scores_as_peft_loads_it(options, tmp_path):
@@ -183,14 +187,20 @@ def dumped(options, records, **more):
     write_jsonl(options["dataset"], records)
     path = options["dataset"].with_name("dump.jsonl")
     longspan.data(model=options["model"], dataset=options["dataset"], task_type="seq_cls", dump=path, **more)
-    return [(byte_tokenizer().decode(x["input_ids"]), x["label"]) for x in map(json.loads, path.read_text().splitlines())]
+    return [
+        (byte_tokenizer().decode(x["input_ids"]), x["label"]) for x in map(json.loads, path.read_text().splitlines())
+    ]
 
 
 def test_what_a_classifier_reads(options):
     records = [{"contract": "A lease.", "kind": 10}, {"contract": "A very long loan.", "kind": "9"}]
     cut = {"max_length": 9, "truncation_strategy": "right", "columns": {"kind": "label"}}
     assert dumped(options, records, **cut) == [("<s>A lease.", "10"), ("<s>A very l", "9")]
-    records = [{"text": "Hi", "label": True}, {"context": "A", "question": "B?", "label": 0}, chat("C", "D") | {"label": 0}]
+    records = [
+        {"text": "Hi", "label": True},
+        {"context": "A", "question": "B?", "label": 0},
+        chat("C", "D") | {"label": 0},
+    ]
     turn = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
     wanted = [(turn.format("Hi"), "true"), (turn.format("A\n\nB?"), "0"), (turn.format("C") + "D<|im_end|>\n", "0")]
     assert dumped(options, records) == wanted

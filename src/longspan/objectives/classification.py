@@ -62,7 +62,9 @@ class Classification(Objective):
             return
         if len(ids := encoded.rows[0][0]) < 2:
             raise BadRow("has only one token. Add text, or remove the row")
-        yield encoded._replace(rows=[(ids, scored_row(ids).labels)], extras=[Extras(payload=as_payload(reading.values))])
+        yield encoded._replace(
+            rows=[(ids, scored_row(ids).labels)], extras=[Extras(payload=as_payload(reading.values))]
+        )
 
     def columns_of(self, row: Row) -> dict[str, Any]:
         names, values = self.options.class_names, row.values.tolist()

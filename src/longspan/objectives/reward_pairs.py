@@ -37,7 +37,9 @@ class RewardPairs(Paired):
 
     def encode(self, encoder: Encoder, reading: Reading) -> Iterator[Encoded]:
         for encoded in super().encode(encoder, reading):
-            yield encoded._replace(extras=[extras._replace(payload=as_payload(reading.values)) for extras in encoded.extras])
+            yield encoded._replace(
+                extras=[extras._replace(payload=as_payload(reading.values)) for extras in encoded.extras]
+            )
 
     def columns_of(self, row: Row) -> dict[str, Any]:
         return {} if row.payload is None else {"margin": float(row.values[0])}

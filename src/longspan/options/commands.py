@@ -164,7 +164,7 @@ COMMANDS = {
     ),
     "rlhf": Command(
         f"{_API}:rlhf",
-        "Tune on preferences (DPO, KTO, ORPO, SimPO, CPO), on rewards (GRPO) or from a teacher, or train a reward model.",
+        "Tune on preferences (DPO, KTO, ORPO, SimPO, CPO), rewards (GRPO) or a teacher, or train a reward model.",
         "[CONFIG.yaml] --model MODEL --dataset FILE [--rlhf_type dpo] [--flag VALUE ...]",
         EventOptions,
         shared=RlhfOptions,
