@@ -69,7 +69,8 @@ def accuracy(bench: Bench) -> Iterator[str]:
     for path, rows in ((train, contracts(TRAINED, slice(-2), 0)), (test, contracts(HELD_OUT, slice(-2, None), 1))):
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     start = time.process_time()
-    run = longspan.sft(model=MODEL, dataset=train, task_type="seq_cls", output_dir=bench.scratch / "run")
+    flags = {"task_type": "seq_cls", "per_device_train_batch_size": 2}  # a default step's two short rows in one pass
+    run = longspan.sft(model=MODEL, dataset=train, output_dir=bench.scratch / "run", **flags)
     seconds = time.process_time() - start
     result = longspan.evaluate(adapters=run.checkpoint, val_dataset=test, output_dir=bench.scratch / "eval")
     yield (

@@ -73,7 +73,7 @@ def load_reward_model(
         adapter = folder if (folder / "adapter_config.json").is_file() else None
         own |= base_options(adapter, {}) | {"adapters": str(adapter)} if adapter else {"model": str(folder)}
     try:
-        blueprint = make_blueprint(WorkloadOptions(**own), placement, trains=False)
+        blueprint = make_blueprint(WorkloadOptions.model_validate(own), placement, trains=False)
         if adapter:
             check_base(blueprint.source, adapter, is_named=False)
     except Refused as error:
