@@ -9,10 +9,12 @@ from longspan.options import swift
 from longspan.options.commands import COMMANDS
 from longspan.options.help import flags_of
 from longspan.options.kinds import FIELDS, forms
+from longspan.options.online import OnlineOptions
 
 RELEASED = json.loads(Path(__file__).with_name("interface.json").read_text())
-ADDED_FLAGS = {"center_rewards_coefficient", "class_names", "num_labels", "problem_type", "task_type"}
-ADDED_FLAGS |= {"gpu", "judge_model", "llama_cpp_dir", "metrics", "split_by", "to_gguf", "to_ollama"}
+ADDED_FLAGS = {"gpu", "judge_model", "metrics", "split_by", "to_ollama", "to_gguf", "llama_cpp_dir"}
+ADDED_FLAGS |= {"full_samples", "ignore_unused_text", "media_dir", "num_return_sequences", *OnlineOptions.model_fields}
+ADDED_FLAGS |= {"center_rewards_coefficient", "class_names", "num_labels", "problem_type", "task_type"}
 CHANGED_DEFAULTS = {"group_by_prefix": "auto", "hub_private_repo": None}  # CHANGELOG.md has each
 
 

@@ -135,7 +135,7 @@ class Questions:
             for index in asked if self._every_reply and asked else [last]:
                 question = question_at(self._encoder, example, index, self._every_reply and index in asked)
                 ids = self._encoder.prompt(prompt_of(example, index))
-                check_length(len(ids), self._limit)
+                check_length(len(ids), self._limit, self._encoder)
                 own_place = f"{place} message {index + 1}" if self._every_reply and len(asked) > 1 else place
                 yield question._replace(ids=ids, place=own_place)
         elif isinstance(example, Tokens):
