@@ -1,5 +1,6 @@
 """A row is one training example. It may hold documents that do not attend to each other: a pack, or two replies."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -12,6 +13,11 @@ IGNORE = -100  # the label of a token that is not trained on, as in transformers
 
 class BadRow(ValueError):
     """Says what is wrong with one row, and the remedy. The code that reads the file adds the file name and line."""
+
+
+def as_payload(values: Sequence[float]) -> NDArray[np.int32] | None:
+    """The inverse of `Row.values`."""
+    return np.array(values, "<f4").view("<i4") if len(values) else None
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,11 @@ class Row:
         """
         return self.ids if self.media_keys is None else self.media_keys
 
+    @property
+    def values(self) -> NDArray[np.float32]:
+        """The payload as numbers, for an objective that stores such: a classifier's label, or a pair's margin."""
+        return np.zeros(0, np.float32) if self.payload is None else self.payload.view("<f4")
+
     def __len__(self) -> int:
         return len(self.ids)
 
@@ -50,4 +61,6 @@ class Row:
         parts = (slice(*edges) for edges in pairwise([*np.flatnonzero(self.positions == 0), len(self)]))
         columns = {"ids": self.ids, "labels": self.labels, "weights": self.weights, "media_keys": self.media_keys}
         given: dict[str, Any] = {name: column for name, column in columns.items() if column is not None}
-        return [Row(place=self.place, **{name: column[part] for name, column in given.items()}) for part in parts]
+        return [
+            Row(place=self.place, payload=self.payload, **{key: x[part] for key, x in given.items()}) for part in parts
+        ]

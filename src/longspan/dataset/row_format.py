@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from longspan.batch.row import Row
 from longspan.dataset.encode import Encoded, Encoder
 from longspan.dataset.reading.layouts import Reading, read_example
 from longspan.dataset.rows import Rows, Stored
@@ -25,6 +26,10 @@ class RowFormat:
 
     def encode(self, encoder: Encoder, reading: Reading) -> Iterable[Encoded]:
         return encoder.encode_each(reading.example, reading.weight)
+
+    def columns_of(self, row: Row) -> dict[str, Any]:
+        """Return `row.values` as the columns of a record, such as {"label": "lease"}."""
+        return {}
 
     def check_training_rows(self, rows: Stored) -> None:
         """Refuse a set of rows from which nothing can be learned, although each row is valid."""

@@ -92,6 +92,8 @@ def reference_blueprint(policy: Blueprint, needs_weights: bool = True, flag: str
             f"{flag} {options.ref_model} has another vocabulary than the model being trained. "
             "Give a model with the same vocabulary."
         )
+    if theirs.is_classifier:
+        raise Refused(f"{flag} {options.ref_model} scores rows, and predicts no tokens. Give a language model.")
     return blueprint
 
 

@@ -10,6 +10,7 @@ from longspan.options.export import ExportOptions
 from longspan.options.group import Group, option
 from longspan.options.online import SamplingOptions
 from longspan.options.schema import (
+    ClassifierOptions,
     DataOptions,
     LengthOptions,
     ModelOptions,
@@ -138,7 +139,7 @@ _TRAINING_ONLY = ("keep_attention", "stream_kv", "keep_layers", "use_liger_kerne
 _RUNNING = (*(x for x in LengthOptions.model_fields if x not in _TRAINING_ONLY), "sequence_parallel_size")
 _STEP_SIZE = ("per_device_train_batch_size", "gradient_accumulation_steps")
 _VERIFYING = (
-    *(x for group in (ModelOptions, TuningOptions, RanksOptions) for x in group.model_fields),
+    *(x for group in (ModelOptions, TuningOptions, RanksOptions, ClassifierOptions) for x in group.model_fields),
     *(x for x in LengthOptions.model_fields if not x.endswith("_memory")),
     *(x for x in PreferenceOptions.model_fields if not x.startswith("ref_")),
     *("max_length", "seed", "router_aux_loss_coef"),
@@ -163,7 +164,7 @@ COMMANDS = {
     ),
     "rlhf": Command(
         f"{_API}:rlhf",
-        "Tune on preferences (DPO, KTO, ORPO, SimPO, CPO), on rewards (GRPO), or from a teacher (GKD).",
+        "Tune on preferences (DPO, KTO, ORPO, SimPO, CPO), rewards (GRPO) or a teacher, or train a reward model.",
         "[CONFIG.yaml] --model MODEL --dataset FILE [--rlhf_type dpo] [--flag VALUE ...]",
         EventOptions,
         shared=RlhfOptions,
@@ -194,6 +195,7 @@ COMMANDS = {
             *DataOptions.model_fields,
             *_SEEDS,
             *_STEP_SIZE,
+            *ClassifierOptions.model_fields,
             "rlhf_type",
             "num_generations",
             "max_completion_length",

@@ -11,7 +11,7 @@ from longspan.utils.errors import Refused
 REFERENCE_FLAGS = ("ref_model", "ref_adapters")
 _LOSS_FLAGS = {"sigmoid": ("label_smoothing",), "simpo": ("label_smoothing", "simpo_gamma")}
 _PAIR_LOSSES = ("sigmoid", "ipo", "hinge")
-_ONLY_IN_TRL = ("ppo", "rm", "rloo", "online_dpo")
+_ONLY_IN_TRL = ("ppo", "rloo", "online_dpo")
 _SAMPLING = ("temperature", "top_p", "top_k", "max_completion_length", "log_completions")
 _GRPO = (
     *("num_generations", "reward_funcs", "reward_weights", "external_plugins", "epsilon", "epsilon_high"),
@@ -29,6 +29,7 @@ class ObjectiveSpec(NamedTuple):
     # Whether the loss compares log-probabilities. Such an objective trains without packing, and without dropout, whose
     # noise would look like a change in the model.
     compares: bool = True
+    has_head: bool = False  # whether a head that scores a whole row takes the place of the LM head
 
     @property
     def samples(self) -> bool:
@@ -46,6 +47,8 @@ class ObjectiveSpec(NamedTuple):
 
 
 SUPERVISED = ObjectiveSpec("supervised:Supervised", replies=1, compares=False)
+CLASSIFYING = SUPERVISED._replace(implementation="classification:Classification", has_head=True)
+REGRESSING = CLASSIFYING._replace(implementation="classification:Regression")
 OBJECTIVES = {
     # At 1e-4, DPO makes the chosen replies less likely too, and the model stops giving them (docs/performance.md).
     "dpo": ObjectiveSpec("pairs:Paired", ("rpo_alpha", *REFERENCE_FLAGS), _PAIR_LOSSES, learning_rate=1e-5),
@@ -53,6 +56,7 @@ OBJECTIVES = {
     "orpo": ObjectiveSpec("pairs:Paired"),
     "simpo": ObjectiveSpec("pairs:Paired", ("cpo_alpha",), ("simpo",), beta=2.0),
     "cpo": ObjectiveSpec("pairs:Paired", ("cpo_alpha",), (*_PAIR_LOSSES, "simpo")),
+    "rm": ObjectiveSpec("reward_pairs:RewardPairs", ("center_rewards_coefficient",), has_head=True),
     "grpo": ObjectiveSpec(
         "grpo:Grpo",
         (*_SAMPLING, *_GRPO, *REFERENCE_FLAGS),
@@ -154,5 +158,6 @@ def idle_objective_options(given: Mapping[str, Any]) -> list[tuple[bool, tuple[s
         ("ref_model" not in used, REFERENCE_FLAGS, f"{why}, which uses no reference model"),
         (given.get("beta") == 0, REFERENCE_FLAGS, "with --beta 0"),
         (spec.samples, ("share_prefix",), f"{why}, where a prompt is always shared by its replies"),
+        (spec.has_head, ("beta",), why),
         ("label_smoothing" not in used, ("label_smoothing",), f"on the {loss_type} loss"),
     ]

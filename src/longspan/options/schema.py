@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from longspan.options.group import Group, option
-from longspan.options.objectives import OBJECTIVES, SUPERVISED, ObjectiveSpec
+from longspan.options.objectives import CLASSIFYING, OBJECTIVES, REGRESSING, SUPERVISED, ObjectiveSpec
 from longspan.options.online import OnlineOptions
 from longspan.options.value_types import (
     LARGEST_FACTOR,
@@ -271,6 +271,9 @@ class PreferenceOptions(ObjectiveOptions):
     )
     desirable_weight: NonNegativeFloat = option(1.0, "For kto: weight of the rows whose label is true.")
     undesirable_weight: NonNegativeFloat = option(1.0, "For kto: weight of the rows whose label is false.")
+    center_rewards_coefficient: NonNegativeFloat | None = option(
+        None, "For rm: weight of an added loss that keeps the rewards centred on 0, such as 0.01."
+    )
     ref_model: PathText | None = option(
         None,
         "The frozen reference model that dpo, kto and grpo compare against. Default: the model as it is when the run "
@@ -278,6 +281,21 @@ class PreferenceOptions(ObjectiveOptions):
     )
     ref_adapters: PathText | None = option(
         None, "An adapter to load on the reference model. Default: the value of --adapters, unless --ref_model is set."
+    )
+
+
+class ClassifierOptions(Group):
+    task_type: Literal["causal_lm", "seq_cls"] = option(
+        "causal_lm", "causal_lm: train the model to write replies. seq_cls: train it to predict each row's `label`."
+    )
+    num_labels: Annotated[int, Field(gt=0, le=2**20)] | None = option(
+        None, "The number of classes, or of numbers to predict. Default: as many as the data has."
+    )
+    problem_type: Literal["single_label_classification", "multi_label_classification", "regression"] | None = option(
+        None, "Whether a row has one class, any number of classes, or numbers to predict. Default: as its label shows."
+    )
+    class_names: Annotated[list[Annotated[str, BeforeValidator(str)]], BeforeValidator(as_several)] = option(
+        [], "The names of the classes, in the order of the model's outputs. Default: the data's labels, sorted."
     )
 
 
@@ -497,6 +515,7 @@ GROUPS: dict[str, type[Group]] = {
     "Data": DataOptions,
     "Preference": PreferenceOptions,
     "Sampling, GRPO and distillation": OnlineOptions,
+    "Classifier": ClassifierOptions,
     "Steps": StepsOptions,
     "Optimizer": OptimizerOptions,
     "Length": LengthOptions,
@@ -505,8 +524,14 @@ GROUPS: dict[str, type[Group]] = {
 }
 
 
-class DatasetOptions(ObjectiveOptions, SeedOptions, DataOptions, HubOptions):
+class DatasetOptions(ClassifierOptions, ObjectiveOptions, SeedOptions, DataOptions, HubOptions):
     """The options for reading and tokenising rows."""
+
+    @property
+    def objective(self) -> ObjectiveSpec:
+        if self.rlhf_type or self.task_type != "seq_cls":
+            return super().objective
+        return REGRESSING if self.problem_type == "regression" else CLASSIFYING
 
 
 class SamplerOptions(StepsOptions, DataOptions):

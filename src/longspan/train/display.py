@@ -74,6 +74,7 @@ class Display(Listener):
         formats = {
             "loss": "loss {:.4f}",
             "token_acc": "acc {:.3f}",
+            "accuracy": "acc {:.3f}",
             "rewards/accuracies": "reward_acc {:.3f}",
             "rewards/margins": "margin {:.3g}",
             "reward": "reward {:.3f}",
@@ -87,6 +88,7 @@ class Display(Listener):
             "eval_loss": "eval_loss {:.4f}",
             "eval_reward": "eval_reward {:.3f}",
             "eval_token_acc": "eval_acc {:.3f}",
+            "eval_accuracy": "eval_acc {:.3f}",
             "eval_rewards/accuracies": "eval_reward_acc {:.3f}",
             "eval_rewards/margins": "eval_margin {:.3g}",
         }

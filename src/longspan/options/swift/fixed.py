@@ -12,9 +12,7 @@ _REMEDIES = {
     "The chat template decides how reasoning is kept. See --enable_thinking, --split_turns and --loss_scale": (
         "preserve_thinking add_non_thinking_prefix disable_ignore_empty_think"
     ),
-    "Only causal language models are trained. Leave it out": (
-        "task_type=causal_lm num_labels problem_type freeze_llm=false freeze_vit=true freeze_aligner=true"
-    ),
+    "Only the language model is trained. Leave it out": ("freeze_llm=false freeze_vit=true freeze_aligner=true"),
     "Change the model in transformers, save it, and give that folder as --model": (
         "new_special_tokens init_strategy model_kwargs model_init_kwargs"
     ),
@@ -123,7 +121,7 @@ _REMEDIES = {
         "max_resample_times max_turns move_model_batches multi_turn_scheduler num_generations_eval offload_model "
         "off_policy_sequence_mask_delta real_tau repetition_max_penalty repetition_n_grams "
         "sleep_level soft_cache_length soft_max_length steps_per_generation tau_neg tau_pos "
-        "top_entropy_quantile wandb_log_unique_prompts center_rewards_coefficient seq_kd=false "
+        "top_entropy_quantile wandb_log_unique_prompts seq_kd=false "
         "gkd_logits_topk offload_teacher_model"
     ),
     "This flag is for PPO. Use --rlhf_type grpo, or TRL's trainer": (
