@@ -17,13 +17,14 @@ from longspan.launch.world import World
 from longspan.objectives.classification import input_of, scored_row
 from longspan.options.commands import InferOptions
 from longspan.options.evaluation import EvalOptions
+from longspan.options.heads import is_reward_model
 from longspan.options.idle import notify_idle
 from longspan.utils.errors import Refused, paths_checked
 from longspan.utils.files import write_result
 from longspan.utils.terminal import Terminal, progress_bar
 from longspan.utils.text import counted
 
-_OF_SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty")
+_OF_SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "num_return_sequences")
 
 
 def infer(trained: Trained, own: InferOptions, path: Path | None, world: World, terminal: Terminal) -> dict[str, Any]:
@@ -53,7 +54,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Measure the model on labelled rows. If `only` is given, it has the prompt hashes of the rows to take."""
     options = trained.blueprint.options
-    for name in sorted(name for name in own.model_fields_set - {"adapters", "json_file"}):
+    for name in sorted(own.model_fields_set - {"adapters", "json_file"}):
         raise Refused(f"{trained.name} writes no replies, and is measured against the labels. Leave out --{name}.")
     if not (options.val_dataset or options.dataset):
         raise Refused("A classifier or a reward model is measured on labelled rows. Add --val_dataset.")
@@ -82,7 +83,7 @@ def _logits(trained: Trained, rows: Stored, world: World, terminal: Terminal) ->
 
 def _tokens(trained: Trained, own: InferOptions) -> list[int]:
     """Tokenise --file and --prompt, joined as a row's document and question are in training."""
-    if trained.blueprint.options.rlhf_type:
+    if is_reward_model(trained.blueprint.options):
         raise Refused("A reward model scores a prompt with its reply. Give such rows as --val_dataset.")
     with paths_checked():
         document = read_documents(own.file, trained.blueprint.options.dataset_encoding) if own.file else None

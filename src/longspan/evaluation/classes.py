@@ -23,7 +23,7 @@ from longspan.objectives.base import objective_for
 from longspan.objectives.classification import Classification, Unlabelled
 from longspan.objectives.frozen_head import FrozenHead
 from longspan.objectives.reward_pairs import Replies, RewardPairs
-from longspan.options.heads import REGRESSION, SINGLE
+from longspan.options.heads import REGRESSION, SINGLE, is_reward_model
 from longspan.options.schema import WorkloadOptions
 
 Result = dict[str, Any]
@@ -51,7 +51,7 @@ def read_rows(trained: Trained, is_labelled: bool, only: set[int] | None = None)
     """Read the data that the flags name. If `only` is given, only the rows with those prompt hashes are kept."""
     sources, split = asked_sources(options := trained.blueprint.options)
     options = options.updated(dataset=sources, val_dataset=[], split_dataset_ratio=0)
-    form = objective_for(options) if is_labelled else Replies(options) if options.rlhf_type else Unlabelled(options)
+    form = objective_for(options) if is_labelled else (Replies if is_reward_model(options) else Unlabelled)(options)
     rows = load_data(form, trained.encoder, quiet=True, split=split).documents
     return rows if only is None else rows.where(np.isin(rows.column("prompt"), list(only))).once_each()
 
@@ -72,7 +72,7 @@ def all_logits(head: FrozenHead, rows: Stored, report: Callable[[int], None]) ->
 
 def answer_of(logits: Tensor, options: WorkloadOptions) -> Result:
     """Put one row's logits in words."""
-    if options.rlhf_type:
+    if is_reward_model(options):
         return dict(zip(["reward"] if len(logits) == 1 else ["chosen", "rejected"], logits[:, 0].tolist(), strict=True))
     if options.problem_type == REGRESSION:
         return {"label": logits.squeeze().tolist()}
@@ -89,7 +89,7 @@ def measured(rows: Stored, logits: Sequence[Tensor], options: WorkloadOptions) -
     """Return the figures of `eval`, and each row's answer beside its label."""
     # Only the labels are kept, since all rows' tokens together may not fit in memory.
     bare = [Row(row.ids[:0].copy(), row.labels[:0].copy(), row.place, payload=row.payload) for row in rows]
-    objective = RewardPairs(options) if options.rlhf_type else Classification(options)
+    objective = RewardPairs(options) if is_reward_model(options) else Classification(options)
     by_row = [
         {"source": row.place}
         | answer_of(own, options)

@@ -12,7 +12,15 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, PreTrainedCo
 
 from longspan.models.adapter_files import read_tensors
 from longspan.models.source import SCORE, Source
-from longspan.options.heads import REGRESSION, SINGLE
+from longspan.options.heads import (
+    AS_CLASSIFIER,
+    AS_REWARD_MODEL,
+    REGRESSION,
+    SINGLE,
+    TRAINS_CLASSIFIER,
+    TRAINS_REWARD_MODEL,
+    is_reward_model,
+)
 from longspan.options.schema import WorkloadOptions
 from longspan.runs.names import ARGUMENTS
 from longspan.runs.stored import read_checkpoint_json
@@ -36,7 +44,7 @@ class Outputs(NamedTuple):
 
     @property
     def flags(self) -> dict[str, Any]:
-        task = {"task_type": "seq_cls", "rlhf_type": None} if self.problem_type else {"rlhf_type": "rm"}
+        task = AS_CLASSIFIER if self.problem_type else AS_REWARD_MODEL
         return task | {"num_labels": self.size, "problem_type": self.problem_type, "class_names": self.names}
 
     def __str__(self) -> str:
@@ -61,7 +69,7 @@ def with_head(source: Source, options: WorkloadOptions, trains: bool = True) -> 
             "Merge it with `longspan export`, and give the result as --model."
         )
     if has and trains and not (is_wanted and _is_within(options, has)):
-        way = "`longspan sft --task_type seq_cls` on those labels" if has.problem_type else "`rlhf --rlhf_type rm`"
+        way = f"{TRAINS_CLASSIFIER} on those labels" if has.problem_type else TRAINS_REWARD_MODEL
         raise Refused(
             f"{options.adapters or source.name} is {has}, which this run does not train. "
             f"Train it further with {way}, or start from a language model."
@@ -80,7 +88,7 @@ def with_head(source: Source, options: WorkloadOptions, trains: bool = True) -> 
 
 
 def _asked(options: WorkloadOptions) -> Outputs:
-    if options.rlhf_type:
+    if is_reward_model(options):
         return Outputs(1, None, [])
     size = len(options.class_names) or options.num_labels or (1 if options.problem_type == REGRESSION else 2)
     return Outputs.of(size, options.problem_type or (SINGLE if size > 1 else REGRESSION), options.class_names)
@@ -88,8 +96,8 @@ def _asked(options: WorkloadOptions) -> Outputs:
 
 def _is_within(options: WorkloadOptions, has: Outputs) -> bool:
     """Whether the head can go on training with `options`. The new data need not have every class."""
-    if options.rlhf_type or not has.problem_type:
-        return bool(options.rlhf_type) and not has.problem_type
+    if is_reward_model(options) or not has.problem_type:
+        return is_reward_model(options) and not has.problem_type
     fits = set(options.class_names) <= set(has.names) if options.class_names else options.num_labels in (None, has.size)
     return fits and options.problem_type in (None, has.problem_type)
 

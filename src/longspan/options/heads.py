@@ -6,6 +6,13 @@ from longspan.options.schema import WorkloadOptions
 
 SINGLE, MULTIPLE, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
 OF_CLASSES = ("num_labels", "problem_type", "class_names")
+# The options, and the command, that ask for each kind of head.
+AS_CLASSIFIER, AS_REWARD_MODEL = {"task_type": "seq_cls", "rlhf_type": None}, {"rlhf_type": "rm"}
+TRAINS_CLASSIFIER, TRAINS_REWARD_MODEL = "`longspan sft --task_type seq_cls`", "`longspan rlhf --rlhf_type rm`"
+
+
+def is_reward_model(options: WorkloadOptions) -> bool:
+    return options.rlhf_type == "rm"
 
 
 def head_problems(options: WorkloadOptions) -> Iterator[str]:
@@ -16,7 +23,7 @@ def head_problems(options: WorkloadOptions) -> Iterator[str]:
     elif not options.objective.has_head:
         for name in (name for name in OF_CLASSES if getattr(options, name)):
             yield f"--{name} is for a classifier. Add --task_type seq_cls, or leave it out."
-    elif options.rlhf_type and (names or options.problem_type or (count or 1) > 1):
+    elif is_reward_model(options) and (names or options.problem_type or (count or 1) > 1):
         yield "A reward model gives one number. Leave out --num_labels, --problem_type and --class_names."
     elif len(set(names)) < len(names):
         yield "--class_names has a name twice. Give each once."
