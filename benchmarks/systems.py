@@ -246,7 +246,6 @@ DPO_SYSTEMS: dict[str, tuple[str, Callable[[Job], list[Step]]]] = {
     "longspan-dpo-small": ("`longspan rlhf --keep_layers 0`", partial(longspan_dpo, keep_layers=0)),
     "trl-dpo": ("TRL DPOTrainer", trl_dpo),
     "trl-dpo-prepared": ("TRL DPOTrainer on a prepared model", partial(trl_dpo, prepared_with={})),
-    "trl-dpo-small": ("the same with `keep_layers=0`", partial(trl_dpo, prepared_with={"keep_layers": 0})),
 }
 GRPO_SYSTEMS: dict[str, tuple[str, Callable[[Job], list[Step]]]] = {
     "longspan-grpo": ("`longspan rlhf`, defaults", longspan_grpo),
