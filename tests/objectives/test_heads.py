@@ -12,9 +12,6 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipe
 
 import longspan
 from longspan import Refused
-from longspan.models.placement import choose_placement
-from longspan.objectives.frozen_head import load_reward_model
-from longspan.options.schema import WorkloadOptions
 from tests.engine.test_classifier import MECHANISMS, as_classifier
 from tests.families import family_model
 from tests.helpers import assert_match, byte_tokenizer, chat, gradients, read_log, write_jsonl
@@ -167,11 +164,9 @@ def test_a_new_reward_model_scores_as_peft_loads_it(options, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(last)
     model = PeftModel.from_pretrained(stock(options["model"], num_labels=1, pad_token_id=tokenizer.pad_token_id), last)
     sides = [pair[side] for pair in PAIRS for side in ("chosen", "rejected")]
-    rows = [*tokenizer.apply_chat_template(sides, return_dict=False), [7]]
+    rows = tokenizer.apply_chat_template(sides, return_dict=False)
     wanted = [model(torch.tensor([row])).logits.item() for row in rows]
     assert wanted[0] > wanted[1]
-    frozen = load_reward_model(str(last.parent), WorkloadOptions(), choose_placement("float32"))
-    assert frozen.score(rows) == pytest.approx(wanted, abs=1e-4)
 
     data = write_jsonl(tmp_path / "ask.jsonl", [{"messages": sides[3]}, PAIRS[0]])
     longspan.infer(adapters=last, val_dataset=data, result_path=tmp_path / "scores.jsonl", torch_dtype="float32")
@@ -179,8 +174,31 @@ def test_a_new_reward_model_scores_as_peft_loads_it(options, tmp_path):
     assert [one["reward"], two["chosen"], two["rejected"]] == pytest.approx([wanted[3], *wanted[:2]], abs=1e-4)
     result = longspan.evaluate(adapters=last, val_dataset=options["dataset"], output_dir=tmp_path / "eval")
     assert result["rewards/margins"] == pytest.approx((sum(wanted[:4:2]) - sum(wanted[1:4:2])) / 2, abs=1e-4)
+
+
+def test_grpo_is_rewarded_with_the_stock_reward_models_scores(options, tmp_path, device):
+    write_jsonl(options["dataset"], PAIRS)
+    last = longspan.rlhf(**options | {"rlhf_type": "rm", "max_steps": 2}).checkpoint
+    asked = [{"role": "user", "content": DOCUMENT}]
+    options |= {"dataset": [{"messages": asked}], "output_dir": tmp_path / "grpo", "rlhf_type": "grpo", "max_steps": 1}
+    options |= {
+        "num_generations": 4,
+        "gradient_accumulation_steps": 4,
+        "max_completion_length": 3,
+        "log_completions": True,
+    }
     with pytest.raises(Refused, match="does not give one score"):
-        load_reward_model(str(options["model"]), WorkloadOptions(), choose_placement("float32"))
+        longspan.rlhf(**options, reward_model=options["model"])
+    run = longspan.rlhf(**options, reward_model=last.parent, reward_funcs="format", reward_weights=[1, 2])
+
+    tokenizer = AutoTokenizer.from_pretrained(last)
+    base = stock(options["model"], num_labels=1, pad_token_id=tokenizer.pad_token_id)
+    model = PeftModel.from_pretrained(base, last, torch_device="cpu")
+    lines = list(map(json.loads, (run.output_dir / "completions.jsonl").read_text().splitlines()))
+    assert len({line["reward"] for line in lines}) > 1
+    for line in lines:
+        ids = tokenizer.apply_chat_template([*asked, {"role": "assistant", "content": line["completion"]}]).input_ids
+        assert line["reward"] == pytest.approx(2 * model(torch.tensor([ids])).logits.item(), abs=1e-4)
 
 
 def dumped(options, records, **more):

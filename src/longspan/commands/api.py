@@ -204,8 +204,7 @@ def _machines(options: TrainOptions, has_callbacks: bool, has_functions: bool) -
     if has_functions and machines.ranks > 1:
         raise Refused(
             f"This run starts {machines.ranks} ranks as new processes, and a function in reward_funcs cannot be passed "
-            "to "
-            'them. Name it as "FILE.py:function", or start your script with torchrun.'
+            'to them. Name it as "FILE.py:function", or start your script with torchrun.'
         )
     return machines
 

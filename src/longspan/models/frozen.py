@@ -1,4 +1,4 @@
-"""A frozen model that the trained one is compared with: a reference or a teacher."""
+"""The frozen models beside the trained one: a reference, a teacher or a reward model."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -10,10 +10,15 @@ from torch import Tensor, nn
 from longspan.models.adapter_files import AdapterFiles
 from longspan.models.blueprint import Blueprint, make_blueprint
 from longspan.models.build import build_on_meta
+from longspan.models.identity import check_base
 from longspan.models.lora import check_plain_lora
-from longspan.runs.stored import adapter_folder
+from longspan.options.schema import WorkloadOptions
+from longspan.runs.stored import adapter_folder, base_options, checkpoint_folder, is_on_a_hub
 from longspan.utils.errors import Refused
 from longspan.utils.swap import swapped_item
+
+# A reward model runs like the model that is trained, but has its own template, quantisation and RoPE scaling.
+_INHERITED = {"use_hf", "trust_remote_code", "attn_impl", "tile_size", "offload", "offload_dir"}
 
 
 @dataclass(frozen=True)
@@ -95,6 +100,27 @@ def reference_blueprint(policy: Blueprint, needs_weights: bool = True, flag: str
     if theirs.is_classifier:
         raise Refused(f"{flag} {options.ref_model} scores rows, and predicts no tokens. Give a language model.")
     return blueprint
+
+
+def reward_blueprint(policy: Blueprint, needs_weights: bool = True) -> Blueprint | None:
+    """Return the blueprint of `--reward_model`, if the run has one. On a GPU its layers wait in CPU memory."""
+    options = policy.options
+    if not (options.objective.samples and (name := options.reward_model)):
+        return None
+    own, adapter = options.model_dump(include=_INHERITED) | {"model": name}, None
+    if not is_on_a_hub(name):
+        folder = checkpoint_folder(name, "--reward_model", options.use_hf)
+        adapter = folder if (folder / "adapter_config.json").is_file() else None
+        own |= base_options(adapter, {}) | {"adapters": str(adapter)} if adapter else {"model": str(folder)}
+    try:
+        blueprint = make_blueprint(WorkloadOptions.model_validate(own), policy.placement, False, needs_weights)
+        if adapter:
+            check_base(blueprint.source, adapter, is_named=False)
+    except Refused as error:
+        raise Refused(f"--reward_model cannot be used. {error}") from error
+    if not blueprint.source.is_classifier or blueprint.options.num_labels != 1:
+        raise Refused(f"{name} does not give one score for a row. Train a reward model with `rlhf --rlhf_type rm`.")
+    return blueprint.with_options(offload_weights=options.can_offload_weights)
 
 
 def _has_its_vocabulary(policy: Blueprint, adapter: str) -> bool:

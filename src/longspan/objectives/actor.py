@@ -17,6 +17,7 @@ from longspan.engine.prepare import causal_lm
 from longspan.launch.world import World
 from longspan.models.frozen import Frozen
 from longspan.models.runner import TiledRunner
+from longspan.objectives.reward_model import RewardModel
 from longspan.options.schema import WorkloadOptions
 from longspan.parallel.layout import Layout
 
@@ -25,6 +26,7 @@ from longspan.parallel.layout import Layout
 class Actor:
     model: nn.Module
     frozen: Frozen | None  # the reference or the teacher
+    reward_model: RewardModel | None  # only the main process loads it
     encoder: Encoder
     stop_tokens: Sequence[int]
     options: WorkloadOptions

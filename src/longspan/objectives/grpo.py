@@ -62,7 +62,8 @@ class Grpo(Online):
             "objective": f"grpo, {options.loss_type} loss, beta {options.beta:g}",
             "sampling": f"{options.num_generations} replies to a prompt, each of up to "
             f"{options.max_completion_length:,} tokens, at temperature {options.temperature:g}",
-            "rewards": ", ".join(options.reward_funcs) or "the score that fits each row's answer",
+            "rewards": ", ".join(filter(None, [*options.reward_funcs, options.reward_model]))
+            or "the score that fits each row's answer",
         }
 
     def identity(self) -> list[Any]:
@@ -104,9 +105,11 @@ class Grpo(Online):
         for row in (row for rows in (data.documents.once_each(), data.held_out) for row in rows):
             question = _question_in(row)
             columns |= dict.fromkeys(question.columns)
+            if self.options.reward_model and not question.messages:
+                raise Refused(f"{row.place} is token ids, which --reward_model cannot read. Give the rows as text.")
             unanswered = unanswered or (not question.answers and row.place)
         self._rewards = find_rewards(self.options, columns, functions)
-        if unanswered and not self._has_own_rewards and self._rewards.keys() != {FORMAT}:
+        if unanswered and not self._has_own_rewards and self._rewards.keys() - {FORMAT}:
             raise Refused(
                 f"{unanswered} has no answer, so its replies cannot be rewarded. Add an `answer`, or give a reward of "
                 "your own as --reward_funcs FILE.py:function."
@@ -130,9 +133,10 @@ class Grpo(Online):
         rewards = total_rewards(scores, np.array(options.reward_weights or [1.0] * scores.shape[2]))
         advantages, spreads = advantages_of(rewards, options).ravel().tolist(), spread(rewards).ravel().tolist()
         lengths = [0 if options.overlong_filter and self.is_cut(reply) else len(reply) for reply in replies]
+        names = [*self._rewards, *(["reward_model"] if options.reward_model else [])]
         sampled: list[Row] = []
         for at, (reply, divisor) in enumerate(zip(replies, divisors_of(lengths, options), strict=True)):
-            row, own = rows[at // count], dict(zip(self._rewards, scores[divmod(at, count)].tolist(), strict=True))
+            row, own = rows[at // count], dict(zip(names, scores[divmod(at, count)].tolist(), strict=True))
             facts = {"reward": float(rewards.flat[at]), "reward_std": spreads[at // count]}
             facts |= {"frac_reward_zero_std": not spreads[at // count], "completions/mean_length": len(reply)}
             facts |= {"completions/clipped_ratio": self.is_cut(reply)} | {f"rewards/{x}/mean": own[x] for x in own}
@@ -153,16 +157,31 @@ class Grpo(Online):
             question = _question_in(row)._replace(ids=prompt)
             samples = [self._sample(question, reply) for reply in replies]
             try:
-                scores.append(np.array([reward(samples) for reward in self._rewards.values()], np.float64).T)
+                found: list[Sequence[float | None]] = [reward(samples) for reward in self._rewards.values()]
             except Failed as error:
                 return f"{error}, for {row.place}. Mend the function, and go on with --resume_from_checkpoint auto."
+            try:
+                if model := self.actor.reward_model:
+                    found.append(model.score(question, [self._shown(question, reply) for reply in replies]))
+            except Failed as error:
+                return (
+                    f"{error}, for {row.place}. Remove the row, and start a new run with the checkpoint as --adapters."
+                )
+            scores.append(np.array(found, np.float64).T)
             shown += [{"question": question.text, "completion": sample.completion} for sample in samples]
         return np.stack(scores), shown
 
+    def _shown(self, question: Question, reply: list[int]) -> str:
+        """Return what a user would see of the reply: its text without the reasoning."""
+        return said_in(self.actor.encoder, question.ids, self._without_stop(reply))
+
+    def _without_stop(self, reply: list[int]) -> list[int]:
+        return reply if self.is_cut(reply) else reply[:-1]
+
     def _sample(self, question: Question, reply: list[int]) -> Sample:
-        encoder, ids = self.actor.encoder, reply if self.is_cut(reply) else reply[:-1]
+        encoder, ids = self.actor.encoder, self._without_stop(reply)
         whole = written_in(encoder, question.ids, ids) if encoder.has_tokenizer else encoder.decode(ids)
-        said = without_answer_tags(said_in(encoder, question.ids, ids))
+        said = without_answer_tags(self._shown(question, reply))
         return Sample(said, expected_by(question), given_prompt(encoder, question), whole, reply, question.columns)
 
     def completions(self, rows: Sequence[Row]) -> list[dict[str, Any]]:

@@ -26,7 +26,7 @@ def find_rewards(
 ) -> dict[str, Metric]:
     """Return the rewards by name, in the order of `--reward_funcs`. `given` has the functions from Python."""
     plugins, rewards = _plugins(options), dict[str, Metric]()
-    for name in options.reward_funcs or [DEFAULT]:
+    for name in options.reward_funcs or ([] if options.reward_model else [DEFAULT]):
         if name in plugins:
             found = find_metrics([_in_trl_form(name, plugins[name], options)], columns)
         elif name in (DEFAULT, FORMAT):

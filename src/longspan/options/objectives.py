@@ -14,7 +14,8 @@ _PAIR_LOSSES = ("sigmoid", "ipo", "hinge")
 _ONLY_IN_TRL = ("ppo", "rloo", "online_dpo")
 _SAMPLING = ("temperature", "top_p", "top_k", "max_completion_length", "log_completions")
 _GRPO = (
-    *("num_generations", "reward_funcs", "reward_weights", "external_plugins", "epsilon", "epsilon_high"),
+    *("num_generations", "reward_funcs", "reward_model", "reward_weights", "external_plugins"),
+    *("epsilon", "epsilon_high"),
     *("num_iterations", "scale_rewards", "advantage_estimator", "importance_sampling_level", "overlong_filter"),
 )
 
@@ -134,7 +135,8 @@ def _sampling_defaults(given: Mapping[str, Any], name: str) -> dict[str, Any]:
             )
     if given.get("temperature") == 0:
         raise Refused("At --temperature 0 every sampled reply would be the same. Use a value such as 0.9.")
-    weights, rewards = len(given.get("reward_weights", ())), len(given.get("reward_funcs", ())) or 1
+    weights = len(given.get("reward_weights", ()))
+    rewards = len(given.get("reward_funcs", ())) + bool(given.get("reward_model")) or 1
     if weights not in (0, rewards):
         raise Refused(f"--reward_weights has {weights} values for {rewards} rewards. Give one for each.")
     values = {"temperature": given.get("temperature") or 0.9, "share_prefix": True}

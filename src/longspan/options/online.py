@@ -37,6 +37,10 @@ class OnlineOptions(SamplingOptions):
         "For grpo: the rewards. Each is a score of `eval` such as f1, or format, or your own FILE.py:function, or a "
         "name from --external_plugins. Default: the score that fits each row's answer.",
     )
+    reward_model: PathText | None = option(
+        None,
+        "For grpo: a reward model, such as a run of --rlhf_type rm. Its reward comes after those of --reward_funcs.",
+    )
     reward_weights: Annotated[list[float], BeforeValidator(as_several)] = option(
         [], "For grpo: the weight of each reward in their sum. Default: 1 for each."
     )

@@ -19,7 +19,7 @@ from longspan.engine.planner.stock import rough_stock_activations, stock_activat
 from longspan.engine.planner.trace import UNTRACEABLE
 from longspan.engine.settings import EngineConfig
 from longspan.models.blueprint import Blueprint
-from longspan.models.frozen import frozen_blueprint
+from longspan.models.frozen import frozen_blueprint, reward_blueprint
 from longspan.models.runner import engine_config
 from longspan.parallel.grid import Grid, choose_grid
 from longspan.parallel.ranks import Ranks
@@ -115,13 +115,13 @@ class Estimator:
 
     @cached_property
     def frozen(self) -> tuple[float, float]:
-        """The device and host bytes of a second model that stays loaded beside the trained one, such as a teacher."""
-        if not (blueprint := frozen_blueprint(self.blueprint, needs_weights=False)):
-            return 0, 0
-        found = weigh(
-            blueprint.compact_skeleton(), blueprint.source.config, blueprint.options, bool(self.machine.host), 1
-        )
-        return found.weights, found.frozen_on_host
+        """The device and host bytes of the models that stay loaded beside the trained one, such as a teacher."""
+        found = [
+            weigh(each.compact_skeleton(), each.source.config, each.options, bool(self.machine.host), 1)
+            for find in (frozen_blueprint, reward_blueprint)
+            if (each := find(self.blueprint, needs_weights=False))
+        ]
+        return sum(x.weights for x in found), sum(x.frozen_on_host for x in found)
 
     @cached_property
     def budget(self) -> MemoryBudget:

@@ -1,4 +1,4 @@
-"""Gives an objective that samples replies what it needs: the model, and a frozen reference or teacher."""
+"""Gives an objective that samples replies what it needs: the model, and the frozen models beside it."""
 
 from pathlib import Path
 from typing import Any
@@ -7,14 +7,17 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from longspan.dataset.encode import Encoder
 from longspan.engine.selfcheck.parity import check_generation
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.launch.world import World
 from longspan.models.build import load_model
-from longspan.models.frozen import Frozen, frozen_blueprint
+from longspan.models.frozen import Frozen, frozen_blueprint, reward_blueprint
 from longspan.models.rope import check_positions
 from longspan.objectives.actor import Actor
+from longspan.objectives.frozen_head import FrozenHead
 from longspan.objectives.online import Online
+from longspan.objectives.reward_model import RewardModel
 from longspan.runs.names import INPUTS
 from longspan.scores.functions import Function
 from longspan.train.checkpoints.space import cannot_write
@@ -32,16 +35,25 @@ class OnlineRun:
         self._objective, self._setup, self._world = objective, setup, world
         check_generation(setup.blueprint.skeleton)
         objective.check_data(setup.data, functions)
-        self._second = frozen_blueprint(setup.blueprint)
+        self._second, self._rewarding = frozen_blueprint(setup.blueprint), reward_blueprint(setup.blueprint)
         self._start: dict[str, Tensor] = {}
         self.facts: dict[str, Any] = {}  # what every checkpoint records
+        longest = int(setup.data.train.lengths.max())
         if second := self._second:
-            check_positions(second.source.config, int(setup.data.train.lengths.max()), second.options)
-            self.facts["frozen"] = world.everyone.gather(identity_of(second) if world.leads else None)[0]
-        if setup.resumed and setup.resumed.state.get("frozen") != self.facts.get("frozen"):
+            check_positions(second.source.config, longest, second.options)
+        if self._rewarding and longest > (limit := self._rewarding.options.max_length or longest):
             raise Refused(
-                "The reference or the teacher has changed since this run began. Restore it, or start a new run."
+                f"A prompt with its reply may have {longest:,} tokens, and --reward_model takes {limit:,}. Lower "
+                "--max_completion_length or --max_length, or train the reward model with --rope_scaling yarn."
             )
+        for key, name, blueprint in (
+            ("frozen", "reference or the teacher", self._second),
+            ("reward_model", "reward model", self._rewarding),
+        ):
+            if blueprint:
+                self.facts[key] = world.everyone.gather(identity_of(blueprint) if world.leads else None)[0]
+            if setup.resumed and setup.resumed.state.get(key) != self.facts.get(key):
+                raise Refused(f"The {name} has changed since this run began. Restore it, or start a new run.")
 
     def attach(self, model: nn.Module) -> None:
         """Call this before a checkpoint is restored, while `model` has the adapter that the run began with."""
@@ -49,7 +61,14 @@ class OnlineRun:
         stops = {*source.stop_tokens, getattr(source.tokenizer, "eos_token_id", None), *setup.encoder.stop_tokens()}
         stop_tokens = sorted(token for token in stops if token is not None)
         self._objective.actor = Actor(
-            model, self._frozen(model), setup.encoder, stop_tokens, setup.options, self._world, setup.layout
+            model,
+            self._frozen(model),
+            self._reward_model(),
+            setup.encoder,
+            stop_tokens,
+            setup.options,
+            self._world,
+            setup.layout,
         )
 
     def keep_start(self, run: Path) -> None:
@@ -83,6 +102,16 @@ class OnlineRun:
         if setup.resumed and options.adapters:  # `model` has the checkpoint's adapter
             self._start = self._kept_start(setup.resumed.folder.parent / INPUTS / _START)
         return Frozen.as_begun(model, self._start)
+
+    def _reward_model(self) -> RewardModel | None:
+        if not (self._rewarding and self._world.leads):
+            return None
+        assert self._setup.tiling
+        blueprint, budget = self._rewarding, self._setup.tiling.estimator.budget
+        source, options = blueprint.source, blueprint.options
+        loaded, _ = load_model(source, options, blueprint.placement, quiet=True, budget=budget, trains=False)
+        encoder = Encoder(source.tokenizer, source.text.vocab_size, options, self._setup.started, source.stop_tokens)
+        return RewardModel(FrozenHead(loaded, blueprint), encoder)
 
     def _kept_start(self, path: Path) -> dict[str, Tensor]:
         try:

@@ -78,7 +78,7 @@ _LOCAL = {
     *(*REFERENCE_FLAGS, "adapters"),
     *("model", "model_revision", "dataset", "val_dataset", "chat_template", "resume_from_checkpoint"),
     *("offload_dir", "device_memory", "host_memory", "dataset_cache_dir", "dataset_num_proc", "media_dir"),
-    *("teacher_model", "reward_funcs", "external_plugins"),
+    *("teacher_model", "reward_model", "reward_funcs", "external_plugins"),
 }
 
 
@@ -125,9 +125,8 @@ def set_up(given: dict[str, Any], world: World | None = None, command: str | Non
     world = world or World()
     asked = check_values(given, command)
     asked = with_system_text(asked)
-    asked = asked.updated(
-        **{x: _absolute(getattr(asked, x)) for x in asked.model_fields_set & {*REFERENCE_FLAGS, "teacher_model"}}
-    )
+    other_models = asked.model_fields_set & {*REFERENCE_FLAGS, "teacher_model", "reward_model"}
+    asked = asked.updated(**{flag: _absolute(getattr(asked, flag)) for flag in other_models})
     resumed = find_checkpoint(asked, world)
     asked = with_chosen_adapters(asked, ["ref_adapters"] if resumed else ["adapters", "ref_adapters"])
     options = with_saved_options(asked, resumed) if resumed else asked

@@ -288,6 +288,7 @@ options: # each option's help, keyed by the option's name
   log_completions: "把每条采样的回复写入运行目录下的 completions.jsonl。"
   num_generations: "用于 grpo：每个提示采样并比较多少条回复。"
   reward_funcs: "用于 grpo：奖励。可以是 `eval` 的评分（如 f1）、format、自己的 FILE.py:function，或 --external_plugins 中的名称。默认：适合每条样本答案的评分。"
+  reward_model: "用于 grpo：奖励模型，例如 --rlhf_type rm 的训练结果。它的奖励排在 --reward_funcs 之后。"
   reward_weights: "用于 grpo：各奖励在求和时的权重。默认均为 1。"
   external_plugins: "用于 grpo：向 ms-swift 的 `orms` 注册奖励类的 Python 文件。"
   epsilon: "用于 grpo：token 概率下降超过此比例后，其梯度被裁剪。"

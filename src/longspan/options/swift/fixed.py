@@ -114,7 +114,7 @@ _REMEDIES = {
         "ld_alpha discopop_tau loss_weights sync_ref_model=false ref_model_sync_steps ref_model_mixup_alpha"
     ),
     "`rlhf` samples replies itself, without a server or tools, and lacks this setting. Leave it out, or use TRL": (
-        "use_vllm=false teacher_adapters teacher_deepspeed teacher_model_* reward_model* reward_adapters "
+        "use_vllm=false teacher_adapters teacher_deepspeed teacher_model_* reward_model_* reward_adapters "
         "reward_template delta advantage_reweight* chord_* cosine_max_len* cosine_min_len* fipo_* rlsd_* rollout_* "
         "sdar_* async_generate completion_length_limit_scope dynamic_sample=false enable_flattened_weight_sync gym_env "
         "use_gym_env generation_batch_size kl_in_reward=false log_entropy log_rollout_offpolicy_metrics "
