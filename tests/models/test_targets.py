@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from longspan.models.lora import add_lora
-from longspan.options.schema import TuningOptions
+from longspan.options.tuning import TuningOptions
 from longspan.utils.errors import Refused
 from tests.families import family_model
 

@@ -15,17 +15,17 @@ from transformers import PreTrainedTokenizerBase
 from longspan.batch.row import IGNORE, BadRow
 from longspan.dataset import code_rows
 from longspan.dataset.cache import Extras
-from longspan.dataset.oversize import FarOver, check_size
+from longspan.dataset.oversize import FarOver
 from longspan.dataset.reading.layouts import Example, Tokens
 from longspan.dataset.reading.messages import Conversation
 from longspan.dataset.sources.code_base import CodeBase
 from longspan.dataset.templates.chat import ChatTemplate, Rendered
 from longspan.dataset.templates.thinking import TAGS
 from longspan.dataset.templates.trained import trained_in
-from longspan.dataset.tokens import DocumentTokens, TextTokens
+from longspan.dataset.tokens import DocumentTokens, TextTokens, boundaries_in, tokenised
 from longspan.dataset.truncate import CUTTING, kept_tokens, pieces, runs
+from longspan.options.data import DataOptions
 from longspan.options.prompting import PLAIN, Prompting
-from longspan.options.schema import DataOptions
 from longspan.utils.errors import Refused
 from longspan.utils.notices import collected, notify
 
@@ -132,7 +132,7 @@ class Encoder:
         with collected():  # the template's notices are about training, so they are dropped
             whole = self._as_given(part) or self._template.whole(self._template.adapted(self._with_system(part)))
         ((start, stop),) = whole.replies.values()
-        return _tokenised(self.tokenizer, whole.text[start:stop], add_special_tokens=False)["input_ids"]
+        return tokenised(self.tokenizer, whole.text[start:stop], add_special_tokens=False)["input_ids"]
 
     def prompt(self, asked: Conversation | str | list[int]) -> list[int]:
         """Return the tokens from which the model generates a reply.
@@ -149,7 +149,7 @@ class Encoder:
                 if asked.document:
                     ids = TextTokens(documents, text, limit, document=asked.document).ids.tolist()
                 else:
-                    ids = _tokenised(self.tokenizer, text, add_special_tokens=False, limit=limit)["input_ids"]
+                    ids = tokenised(self.tokenizer, text, add_special_tokens=False, limit=limit)["input_ids"]
             else:
                 ids = self._plain(asked, limit)["input_ids"] if isinstance(asked, str) else asked
         except FarOver as far_over:
@@ -303,7 +303,7 @@ class Encoder:
         tokenizer = self.tokenizer
         has_start = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
         text = text if has_start else self._start_token + text
-        return _tokenised(tokenizer, text, add_special_tokens=not has_start, limit=limit)
+        return tokenised(tokenizer, text, add_special_tokens=not has_start, limit=limit)
 
     def _code_pieces(self, code: CodeBase, limit: int) -> Encoded:
         """Only the last piece ends with the end-of-text token, as the repository does."""
@@ -332,7 +332,7 @@ class Encoder:
                 else [range(1, count)]
             )
 
-        return Whole(ids, ids, stretches, _boundaries(own) if own else lambda _: True, is_plain=True)
+        return Whole(ids, ids, stretches, boundaries_in(own) if own else lambda _: True, is_plain=True)
 
     def _rendered(self, conversation: Conversation) -> Iterable[Rendered]:
         options, template = self._options, self._template
@@ -402,18 +402,3 @@ class Encoder:
             inside = tokens.within((start, stop))
             found.append(range(inside.start, inside.stop if stop <= unchanged else inside.start))
         return found
-
-
-def _tokenised(
-    tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool, limit: int | None = None
-) -> Any:
-    check_size(tokenizer, text, limit)
-    return tokenizer(text, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False)
-
-
-def _boundaries(encoding: Any) -> Callable[[int], bool]:
-    def is_boundary(token: int) -> bool:
-        previous, present = encoding.token_to_chars(token - 1), encoding.token_to_chars(token)
-        return not previous or not present or previous[1] <= present[0]
-
-    return is_boundary

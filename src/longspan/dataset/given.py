@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from longspan.dataset.cache_folder import ROWS, cache_folder
 from longspan.dataset.formats.read import read_text
-from longspan.options.schema import DataOptions
+from longspan.options.data import DataOptions
 from longspan.utils.errors import Refused, first_line
 from longspan.utils.files import user_path
 

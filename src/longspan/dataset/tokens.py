@@ -180,3 +180,16 @@ def _ids(tokenizer: PreTrainedTokenizerBase, text: str) -> Sequence[int]:
 
 def _encoded(tokenizer: PreTrainedTokenizerBase, text: str) -> Any:
     return tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False)
+
+
+def tokenised(tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool, limit: int | None = None) -> Any:
+    check_size(tokenizer, text, limit)
+    return tokenizer(text, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False)
+
+
+def boundaries_in(encoding: Any) -> Callable[[int], bool]:
+    def is_boundary(token: int) -> bool:
+        previous, present = encoding.token_to_chars(token - 1), encoding.token_to_chars(token)
+        return not previous or not present or previous[1] <= present[0]
+
+    return is_boundary

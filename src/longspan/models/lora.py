@@ -15,7 +15,8 @@ from transformers.pytorch_utils import Conv1D
 from longspan.engine.hf.dequantising import adapting
 from longspan.engine.hf.structure import has_stacked_experts, head_of, is_classifier, text_parameters
 from longspan.models.adapter_files import AdapterFiles, base_name
-from longspan.options.schema import BuildOptions, TuningOptions
+from longspan.options.schema import BuildOptions
+from longspan.options.tuning import TuningOptions
 from longspan.runs.stored import read_checkpoint_json
 from longspan.utils.errors import Refused, first_line
 from longspan.utils.text import did_you_mean, some

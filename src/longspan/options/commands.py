@@ -5,13 +5,13 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from longspan.options.common import ReplyOptions, ResultOptions
+from longspan.options.data import DataOptions
 from longspan.options.evaluation import EvalOptions
 from longspan.options.export import ExportOptions
 from longspan.options.group import Group, option
 from longspan.options.online import SamplingOptions
 from longspan.options.schema import (
     ClassifierOptions,
-    DataOptions,
     LengthOptions,
     ModelOptions,
     PreferenceOptions,
@@ -20,8 +20,8 @@ from longspan.options.schema import (
     SeedOptions,
     SftOptions,
     TrainOptions,
-    TuningOptions,
 )
+from longspan.options.tuning import TuningOptions
 from longspan.options.value_types import PathText, Several, Text
 from longspan.utils.cards import CARDS, card_key
 

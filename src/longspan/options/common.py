@@ -3,7 +3,7 @@
 from pydantic import Field, PositiveInt
 
 from longspan.options.group import Group, option
-from longspan.options.schema import TuningOptions
+from longspan.options.tuning import TuningOptions
 from longspan.options.value_types import PathText
 
 

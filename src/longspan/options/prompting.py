@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from longspan.options.schema import DataOptions
+from longspan.options.data import DataOptions
 from longspan.utils.errors import Refused
 from longspan.utils.files import user_path
 

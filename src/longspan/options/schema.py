@@ -1,43 +1,37 @@
 """The options, in groups. The command line, YAML files, `longspan.sft()` and the help all come from these classes.
 
-Each function takes the smallest class that has the options it reads. The classes at the end of this file combine the
-groups into the options of whole commands.
+The largest groups have files of their own. Each function takes the smallest class that has the options it reads. The
+classes at the end of this file combine the groups into the options of whole commands.
 """
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
-    NonNegativeInt,
     PositiveInt,
 )
 
+from longspan.options.data import DataOptions
 from longspan.options.group import Group, option
 from longspan.options.objectives import CLASSIFYING, OBJECTIVES, REGRESSING, SUPERVISED, ObjectiveSpec
 from longspan.options.online import OnlineOptions
+from longspan.options.output import OutputOptions
+from longspan.options.tuning import TuningOptions
 from longspan.options.value_types import (
     LARGEST_FACTOR,
     AttnImpl,
     Dtype,
-    Factor,
-    LossScale,
     PathText,
     RankCount,
     RopeScaling,
     Schedule,
-    Several,
     Share,
     Size,
     StepsOrShare,
-    Strategy,
     Text,
-    Tracker,
-    as_list,
     as_several,
-    checked_encoding,
     from_json,
     spelled,
 )
@@ -78,156 +72,6 @@ class HubOptions(Group):
 
 class ModelOptions(HubOptions, WeightsOptions):
     """Which model to load, and how. HubOptions comes first because pydantic lists the last base's fields first."""
-
-
-class TuningOptions(Group):
-    tuner_type: Literal["lora", "qlora", "full"] = option(
-        "lora", "What to train. lora: a LoRA adapter. qlora: a LoRA adapter on 4-bit weights. full: every weight."
-    )
-    adapters: PathText | None = option(
-        None,
-        "The adapter to load: a checkpoint, a run's folder or a PEFT adapter. Training continues from its weights "
-        "with a new optimizer.",
-    )
-    lora_rank: PositiveInt = option(8, "Rank of the LoRA matrices.")
-    lora_alpha: Annotated[int, Field(gt=0, le=2**62)] | Factor = option(
-        32, "The LoRA adapter's output is scaled by lora_alpha / lora_rank."
-    )
-    lora_dropout: Share = option(0.05, "Dropout on the adapter's input. In `rlhf` the default is 0.")
-    target_modules: Several = option(
-        ["all-linear"], "Modules that get a LoRA adapter. all-linear: every linear layer except the output head."
-    )
-    target_parameters: Several = option(
-        [],
-        "Parameters that get a LoRA adapter, for experts that are stacked in one tensor, such as "
-        "experts.gate_up_proj. Needs --lora_dropout 0.",
-    )
-    modules_to_save: Several = option([], "Modules to train in full and save with the adapter, such as lm_head.")
-    use_rslora: bool = option(
-        False, "Scale the adapter by lora_alpha / sqrt(lora_rank), not by lora_alpha / lora_rank (rsLoRA)."
-    )
-    use_dora: bool = option(False, "Also train a magnitude vector for each adapted layer (DoRA).")
-    quant_method: Annotated[Literal["bnb"], spelled(bitsandbytes="bnb")] = option(
-        "bnb", "The library that quantises the weights. Only bitsandbytes is supported."
-    )
-    quant_bits: Annotated[Literal[4, 8], spelled(**{"4": 4, "8": 8})] | None = option(
-        None, "Quantise the layers' frozen weights to this many bits. --tuner_type qlora implies 4."
-    )
-    bnb_4bit_quant_type: Literal["nf4", "fp4"] = option("nf4", "The number format of 4-bit weights.")
-    bnb_4bit_use_double_quant: bool = option(
-        True, "Also quantise the scales of 4-bit weights, which saves a little more memory."
-    )
-    quant_experts: bool = option(
-        True,
-        "When quantising to 4 bits, include the stacked experts of a mixture-of-experts model, and not only its "
-        "linear layers.",
-    )
-    use_galore: bool = option(
-        False,
-        "Save memory in full tuning with GaLore, which keeps optimizer state only for low-rank projections of the "
-        "layers' matrices.",
-    )
-    galore_rank: PositiveInt = option(128, "Rank of GaLore's projections.")
-    galore_update_proj_gap: PositiveInt = option(50, "Recompute GaLore's projections every this many steps.")
-    galore_scale: Factor = option(1.0, "Multiply GaLore's projected updates by this factor.")
-
-
-class DataOptions(Group):
-    dataset: Several = option(
-        [],
-        "The training data: files, folders, patterns or hub ids, as NAME[:SUBSET][#N]. #N samples or repeats the rows "
-        "to get N of them. Required.",
-    )
-    interleave_prob: Annotated[list[Factor], BeforeValidator(as_several)] = option(
-        [], "One weight for each data set, which sets its share of the training rows. Default: use all rows of each."
-    )
-    stopping_strategy: Literal["first_exhausted", "all_exhausted"] = option(
-        "first_exhausted",
-        "With interleave_prob, whether an epoch ends when the first data set is used up, or when all are.",
-    )
-    join_files: bool = option(
-        False, "Join the files of each folder or pattern into one document, with each file's path as a heading."
-    )
-    val_dataset: Several = option(
-        [], "The validation data: files, folders, patterns or hub ids, written as for --dataset."
-    )
-    split_dataset_ratio: Share = option(
-        0.0, "Share of the training rows to hold out for validation. Use either this or val_dataset."
-    )
-    split_by: Literal["document", "record", "group"] = option(
-        "document",
-        "Which rows split_dataset_ratio keeps together, so that they are all trained on or all held out: rows about "
-        "one document, rows from one record, or a group of rows with a shared prefix.",
-    )
-    columns: Annotated[dict[Text, Text], BeforeValidator(from_json)] | None = option(
-        None,
-        'Map the data\'s columns to roles, such as {"body": "context", "notes": "_"}. Columns with the same role are '
-        "joined, and the role _ drops a column.",
-    )
-    ignore_unused_text: bool = option(
-        False, "Go on if a row holds text that would be neither in its prompt nor trained on. Default: refuse the row."
-    )
-    media_dir: PathText | None = option(
-        None, "The folder that holds the files which rows name. Default: the data file's own folder."
-    )
-    system: Text | None = option(None, "System prompt for conversations that have none, or a .txt file that holds it.")
-    chat_template: PathText | None = option(
-        None, "A Jinja file to use in place of the model's chat template. plain: write the messages as plain text."
-    )
-    use_chat_template: bool = option(
-        True, "Format conversations with the chat template. false: write them as plain text, as `pt` does."
-    )
-    enable_thinking: bool | None = option(
-        None, "Switch reasoning on or off in the chat template. Default: the template's own setting."
-    )
-    split_turns: bool = option(
-        False,
-        "Make one row for each reply in a conversation, so that earlier replies are trained with their reasoning, "
-        "which some chat templates remove.",
-    )
-    max_length: PositiveInt | None = option(
-        None, "The most tokens that a row may have. Default: the model's context length."
-    )
-    truncation_strategy: Literal["error", "delete", "left", "right", "middle", "split"] = option(
-        "error",
-        "What to do with a row over max_length. error: refuse to run. delete: drop the row. left, right, middle: cut "
-        "that part of its prompt. split: divide plain text into several rows.",
-    )
-    packing: bool = option(
-        False, "Join rows into packs of up to max_length tokens. Rows in a pack do not attend to each other."
-    )
-    share_prefix: bool = option(
-        True, "When rows in a step start with the same tokens, compute that prefix only once. Gradients stay exact."
-    )
-    group_by_prefix: Literal["auto"] | bool = option(
-        "auto",
-        "Put rows that share a long prefix into the same step. auto: only if that saves at least a third of the work.",
-    )
-    loss_scale: LossScale = option(
-        "default",
-        "Which tokens count in the loss. default: all replies. last_round: the last reply. all: all text. "
-        "ignore_empty_think leaves out empty think blocks.",
-    )
-    dataset_shuffle: bool = option(True, "Shuffle the training rows in each epoch.")
-    strict: bool = option(
-        True, "Stop with an error at a broken row. false: skip such rows and report how many there were."
-    )
-    dataset_encoding: Annotated[str, AfterValidator(checked_encoding)] | None = option(
-        None, "The encoding of files that are not Unicode, such as gb18030 or cp1252."
-    )
-    dataset_num_proc: PositiveInt | None = option(
-        None, "Number of threads for tokenising. Default: one for each core, up to 8."
-    )
-    dataset_cache_dir: PathText | None = option(
-        None,
-        "The folder for the cache of tokenised data. Default: $LONGSPAN_CACHE, or longspan in $XDG_CACHE_HOME or "
-        "~/.cache.",
-    )
-
-    @property
-    def is_pretraining(self) -> bool:
-        """Whether the rows are read as `pt` reads them."""
-        return not self.use_chat_template and self.loss_scale == "all"
 
 
 if TYPE_CHECKING:
@@ -452,60 +296,6 @@ class RanksOptions(Group):
     def is_divided(self) -> bool:
         """Whether a rank holds only a part of the trained weights."""
         return self.tp_size > 1 or self.shard != "none"
-
-
-class OutputOptions(Group):
-    output_dir: PathText | None = option(None, "Where the run is written. Default: output/<model name>.")
-    add_version: bool = option(True, "Write the run into a new subfolder of output_dir, named like v0-<time>.")
-    logging_steps: PositiveInt = option(5, "Log every this many steps. The first and last steps are always logged.")
-    save_strategy: Strategy = option(
-        "steps", "When to save checkpoints. steps: every save_steps. epoch: after each epoch. no: only at the end."
-    )
-    save_steps: PositiveInt = option(500, "Save a checkpoint every this many steps, and after the last step.")
-    save_minutes: NonNegativeFloat = option(
-        30.0,
-        "Save an extra checkpoint after this many minutes without one. The next checkpoint replaces it. 0 turns this "
-        "off.",
-    )
-    eval_strategy: Strategy | None = option(
-        None,
-        "When to validate. steps: every eval_steps. epoch: after each epoch. no: never. Default: follow save_strategy.",
-    )
-    eval_steps: PositiveInt | None = option(
-        None, "Validate every this many steps, and after the last step. Default: save_steps."
-    )
-    eval_on_start: bool = option(False, "Also validate before the first step.")
-    metric_for_best_model: Text = option(
-        "loss", "The validation metric that decides which checkpoint is the best. For grpo it is reward."
-    )
-    greater_is_better: bool | None = option(
-        None, "Whether a higher metric_for_best_model is better. Default: true, unless the metric is a loss."
-    )
-    load_best_model_at_end: bool = option(False, "Give the best checkpoint as the run's result, and not the last.")
-    early_stop_interval: NonNegativeInt | None = option(
-        None, "End the run after this many consecutive validations without a new best result. 0 turns this off."
-    )
-    save_total_limit: PositiveInt | None = option(
-        None, "The most checkpoints to keep. The newest and the best are never deleted."
-    )
-    save_only_model: bool = option(
-        False, "Save checkpoints without the optimizer's state. A run cannot be resumed from them."
-    )
-    resume_from_checkpoint: PathText | None = option(
-        None, "The checkpoint folder to resume from. auto: the newest checkpoint under output_dir."
-    )
-    allow_changed_data: bool = option(
-        False, "Resume even if the training data has changed since the checkpoint was saved."
-    )
-    report_to: Annotated[list[Tracker], BeforeValidator(as_list)] = option(
-        ["tensorboard"], "The trackers that receive the logged metrics, which are always written to logging.jsonl too."
-    )
-    run_name: Text | None = option(None, "The run's name in wandb, SwanLab or MLflow. Default: its folder.")
-    project: Text | None = option(
-        None,
-        "The project in wandb or SwanLab, or the experiment in MLflow. Default: the tracker's environment variable, "
-        "or longspan.",
-    )
 
 
 # The groups, with the titles and in the order that --help, docs/options.md and the web page use.

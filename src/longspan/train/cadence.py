@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 from longspan.dataset.load import Data
 from longspan.objectives.base import objective_for
-from longspan.options.schema import OutputOptions, TrainOptions
+from longspan.options.output import OutputOptions
+from longspan.options.schema import TrainOptions
 from longspan.runs.best import Metric
 from longspan.runs.events import Record
 from longspan.utils.errors import Refused

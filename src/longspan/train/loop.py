@@ -7,8 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,40 +30,13 @@ from longspan.train.checkpoints.manager import CheckpointManager
 from longspan.train.checkpoints.space import cannot_write
 from longspan.train.optim.optimizer import Optimizer
 from longspan.train.reporting.callbacks import Callbacks
+from longspan.train.results import PassResult, StepResult, mean_loss, mean_metrics
 from longspan.train.retry import retried
 from longspan.utils.devices import GIB, peak_memory
 from longspan.utils.errors import Failed
 from longspan.utils.notices import notify
 
-Metrics = Mapping[str, tuple[float, float]]  # metric name -> (sum, the count to divide the sum by)
-
 _VALIDATION_BATCHES = 32  # validation reads at least this many batches per data-parallel group at a time
-
-
-class StepResult(NamedTuple):
-    """The result of one training step, over all ranks. A step without labelled tokens has no loss."""
-
-    loss: float
-    correct: int
-    labelled: int
-    tokens: int
-    grad_norm: float
-    seconds: float
-    comm_share: float  # fraction of the step's time spent in collectives, averaged over the ranks
-    memory: float  # peak memory in bytes, on the rank that used the most
-    stop: bool  # some rank was asked to stop
-    is_overdue: bool = False  # `save_minutes` have passed since the last checkpoint, by some rank's clock
-    computed: int = 0  # tokens computed; a prefix that several rows share counts once
-    metrics: Metrics = MappingProxyType({})
-
-
-class PassResult(NamedTuple):
-    """The result of one pass over a list of rows, over all ranks."""
-
-    loss: float  # the mean over the rows
-    weight: float  # the weight of `loss` when several passes are averaged
-    metrics: Metrics
-    computed: int  # tokens computed; a prefix that several rows share counts once
 
 
 @dataclass
@@ -192,8 +164,8 @@ class Loop:
         self.model.train()
         reshard(self.model)
         every = [result for each in results.values() for result in each]
-        record = {"loss": _mean_loss(every), **{f"{x}_loss": _mean_loss(results[x]) for x in self.validation_sets}}
-        record |= _means([x.metrics for x in every], self.objective) | {"runtime": time.perf_counter() - start}
+        record = {"loss": mean_loss(every), **{f"{x}_loss": mean_loss(results[x]) for x in self.validation_sets}}
+        record |= mean_metrics([x.metrics for x in every], self.objective) | {"runtime": time.perf_counter() - start}
         logged = self._log({f"eval_{name}": value for name, value in record.items()})
         self._cadence.validated(self.step, logged)
         self._callbacks.validated(logged)
@@ -358,7 +330,7 @@ class Loop:
             "loss": statistics.fmean([each.loss for each in results if each.labelled] or [0.0]),
             "grad_norm": norm,
             "learning_rate": self.optimizer.learning_rate(self.step - 1),
-            **_means([each.metrics for each in results], self.objective),
+            **mean_metrics([each.metrics for each in results], self.objective),
             "tokens_per_second": sum(each.tokens for each in results) / seconds,
             "computed_share": sum(each.computed for each in results) / sum(each.tokens for each in results),
             "step_time": seconds / len(results),
@@ -388,14 +360,3 @@ class Loop:
             f"The {what} of step {self.step + 1} is not finite, so training stopped before the update. "
             f"Lower --learning_rate, avoid float16, or check the step's rows: {'; '.join(row.place for row in rows)}."
         )
-
-
-def _mean_loss(results: Sequence[PassResult]) -> float:
-    return sum(each.loss * each.weight for each in results) / sum(each.weight for each in results)
-
-
-def _means(parts: Sequence[Metrics], objective: Objective) -> dict[str, float]:
-    """Average each metric over `parts`. A metric with a count of zero is left out, except `token_acc`, which is 0."""
-    totals = {name: [sum(x) for x in zip(*(part[name] for part in parts), strict=True)] for name in parts[0]}
-    means = {name: total / (count or 1) for name, (total, count) in totals.items() if count or name == "token_acc"}
-    return means | objective.derived_metrics(means)

@@ -19,7 +19,7 @@ from longspan.dataset.reading.prose import strings_in
 from longspan.dataset.reading.traces import transcript_turns
 from longspan.dataset.reading.values import as_structure, as_text, is_blank, is_media, names_file
 from longspan.dataset.sources.named import DocumentFolder, Missing, allowed_folder
-from longspan.options.schema import DataOptions
+from longspan.options.data import DataOptions
 from longspan.utils.errors import Refused
 from longspan.utils.notices import collected
 

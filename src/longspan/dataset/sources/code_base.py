@@ -13,7 +13,8 @@ from longspan.dataset.formats import files
 from longspan.dataset.formats.documents import PRINTED, document_text
 from longspan.dataset.formats.files import File, Record, check_text
 from longspan.dataset.validation.draw import drawn
-from longspan.options.schema import DataOptions, DatasetOptions, HubOptions
+from longspan.options.data import DataOptions
+from longspan.options.schema import DatasetOptions, HubOptions
 from longspan.utils.errors import Refused
 from longspan.utils.notices import notify
 from longspan.utils.text import counted, some

@@ -17,7 +17,7 @@ from longspan.dataset.cache_folder import CONVERTED, cache_folder
 from longspan.dataset.formats.documents import document_text
 from longspan.dataset.formats.files import File, is_hidden
 from longspan.dataset.formats.read import check_is_document
-from longspan.options.schema import DataOptions
+from longspan.options.data import DataOptions
 from longspan.utils.errors import Refused
 from longspan.utils.files import user_path
 from longspan.utils.text import did_you_mean, some

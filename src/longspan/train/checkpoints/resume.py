@@ -12,7 +12,8 @@ from longspan.dataset.load import Data
 from longspan.dataset.validation.split import prompts_hash
 from longspan.launch.world import World
 from longspan.options.objectives import command_for
-from longspan.options.schema import ClassifierOptions, PreferenceOptions, TrainOptions, TuningOptions
+from longspan.options.schema import ClassifierOptions, PreferenceOptions, TrainOptions
+from longspan.options.tuning import TuningOptions
 from longspan.runs.best import Metric, logged_scores
 from longspan.runs.manifest import find_damage
 from longspan.runs.names import STATE, TRAINING, checkpoints_in, step_of, versions_in

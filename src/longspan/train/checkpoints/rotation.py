@@ -5,7 +5,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from longspan.options.schema import OutputOptions
+from longspan.options.output import OutputOptions
 from longspan.runs.best import Metric, best_among, compared_after
 from longspan.runs.names import STATE, checkpoints_in, step_of
 from longspan.runs.owner import checkpoint_owner, read_object
