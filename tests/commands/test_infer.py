@@ -124,13 +124,14 @@ def call_infer(options):
 
 
 def test_replies_are_written_as_they_come(model_folder, tmp_path):
-    calls, reply = iter([answering.reply, answering.reply]), lambda *x: next(calls, stop)(*x)
+    """The first two rows share their document, and so are one batch."""
+    calls, reply = iter([answering.LoadedModel.answer_together]), lambda *x: next(calls, stop)(*x)
 
     def stop(*_):
         raise KeyboardInterrupt
 
     rows = write_jsonl(tmp_path / "rows.jsonl", ROWS)
-    with mock.patch.object(answering, "reply", reply), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(answering.LoadedModel, "answer_together", reply), pytest.raises(KeyboardInterrupt):
         infer(model=model_folder, val_dataset=rows, result_path=tmp_path / "out.jsonl", **GREEDY)
     assert len(read_lines(tmp_path / "out.jsonl")) == 2
 

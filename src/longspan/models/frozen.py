@@ -12,6 +12,7 @@ from longspan.models.blueprint import Blueprint, make_blueprint
 from longspan.models.build import build_on_meta
 from longspan.models.identity import check_base
 from longspan.models.lora import check_plain_lora
+from longspan.options.heads import TRAINS_REWARD_MODEL
 from longspan.options.schema import WorkloadOptions
 from longspan.runs.stored import adapter_folder, base_options, checkpoint_folder, is_on_a_hub
 from longspan.utils.errors import Refused
@@ -119,7 +120,7 @@ def reward_blueprint(policy: Blueprint, needs_weights: bool = True) -> Blueprint
     except Refused as error:
         raise Refused(f"--reward_model cannot be used. {error}") from error
     if not blueprint.source.is_classifier or blueprint.options.num_labels != 1:
-        raise Refused(f"{name} does not give one score for a row. Train a reward model with `rlhf --rlhf_type rm`.")
+        raise Refused(f"{name} does not give one score for a row. Train a reward model with {TRAINS_REWARD_MODEL}.")
     return blueprint.with_options(offload_weights=options.can_offload_weights)
 
 

@@ -72,8 +72,8 @@ class InferOptions(SamplingOptions, ReplyOptions):
     """What `infer` takes besides the options of `sft`."""
 
     prompt: Text | None = option(None, "One question to answer. Without it or val_dataset, a chat begins.")
-    file: Several = option(
-        [],
+    file: Several | None = option(
+        None,
         "The documents that the question or the chat is about: PDF, Word, HTML, Markdown or text files, or a folder.",
     )
     result_path: PathText | None = option(

@@ -39,7 +39,7 @@ class OnlineOptions(SamplingOptions):
     )
     reward_model: PathText | None = option(
         None,
-        "For grpo: a reward model, such as a run of --rlhf_type rm. Its reward comes after those of --reward_funcs.",
+        "For grpo: a reward model's run, folder or hub id. Its reward comes after those of --reward_funcs.",
     )
     reward_weights: Annotated[list[float], BeforeValidator(as_several)] = option(
         [], "For grpo: the weight of each reward in their sum. Default: 1 for each."
