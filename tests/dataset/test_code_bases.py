@@ -60,4 +60,4 @@ def test_whole_files_are_held_out_and_eval_finds_them_again(rows_of, options, tm
     flags = {"dataset": tmp_path / "repo", "split_dataset_ratio": 0.2, "truncation_strategy": "split", "max_steps": 1}
     run = longspan.sft(**options | PT | flags)
     found = longspan.evaluate(adapters=run.checkpoint, output_dir=tmp_path / "eval")
-    assert found["loss"]["loss"] == pytest.approx(run.best_metric, rel=1e-4)
+    assert found["loss"] == pytest.approx(run.best_metric, rel=1e-4)

@@ -161,7 +161,7 @@ def test_a_30_mb_cell(load, name):
     content = (
         table(records=[record]) if name.endswith("csv") else json.dumps([record] if name == "big.json" else record)
     )
-    assert trained(load(content.encode(), file=name).train[0]) == [f"<s>short{END}"]
+    assert trained(load(content.encode(), file=name, ignore_unused_text=True).train[0]) == [f"<s>short{END}"]
 
 
 TEXT = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\r\0\ufeff"), min_size=1).filter(str.strip)
