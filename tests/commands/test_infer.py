@@ -105,6 +105,7 @@ TURNS = [["Pay in ten days.\n\nWhen?"], ["Pay in ten days.\n\nWho?"], ["One?", "
 
 
 @pytest.mark.ranks
+@pytest.mark.exhaustive
 def test_a_data_set_on_one_rank_and_on_two(model_folder, tmp_path):
     others = [{"text": "Once upon"}, {"input_ids": [5, 6, 7, 8], "labels": [-100, -100, -100, 8]}]
     options = {"model": model_folder, "val_dataset": write_jsonl(tmp_path / "rows.jsonl", ROWS + others)} | GREEDY

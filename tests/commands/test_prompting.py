@@ -60,7 +60,7 @@ def drawn_settings(draw, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [pytest.param(x, marks=[pytest.mark.exhaustive] * (x >= 10)) for x in range(60)])
+@pytest.mark.parametrize("seed", [pytest.param(x, marks=[pytest.mark.exhaustive] * (x >= 5)) for x in range(60)])
 def test_an_export_has_its_adapters_loss_after_any_chain(base, tmp_path, seed):
     draw, start = random.Random(seed), {"model": base}
     for link in range(draw.randint(1, 3)):

@@ -69,6 +69,7 @@ def test_what_cannot_be_compared_is_refused(model_folder, flags):
 
 
 @pytest.mark.hub
+@pytest.mark.exhaustive
 def test_real_weights():
     assert verify(model="openai-community/gpt2", length=64, torch_dtype="float32")["matches"]
 

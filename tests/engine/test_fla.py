@@ -108,6 +108,7 @@ def main():
 @pytest.mark.skipif(not find_spec("fla"), reason="needs fla-core")
 @pytest.mark.skipif(is_simulated(), reason="the simulated GPU has a stand-in for the kernels")
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_kernels_own_code_gives_the_stock_gradients_over_tiles_and_a_fork_and_a_wrong_one_is_caught():
     mode = {"TRITON_F32_DEFAULT": "ieee"} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
     command = [sys.executable, "-c", "from tests.engine.test_fla import main; main()"]

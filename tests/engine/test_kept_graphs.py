@@ -86,6 +86,7 @@ def with_unequal_room(device):
 
 
 @pytest.mark.ranks
+@pytest.mark.exhaustive
 def test_ranks_keep_what_the_one_with_least_room_can():
     first, second = in_group(2, with_unequal_room)
     assert 0 < first == second < 3 * 4

@@ -55,7 +55,7 @@ def main():
 
 @pytest.mark.skipif(is_simulated(), reason="the simulated GPU has stand-ins for the kernels")
 @pytest.mark.slow
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_gradients_match_with_the_kernels_own_code():
     variables = os.environ | ({} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"})
     command = [sys.executable, "-c", f"from {__name__} import main; main()"]

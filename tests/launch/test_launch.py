@@ -184,6 +184,7 @@ def test_a_failure_on_one_machine_is_shown_on_both(tmp_path):
 
 
 @pytest.mark.faults
+@pytest.mark.exhaustive
 def test_a_machine_ends_when_the_first_one_stops_answering(tmp_path):
     with job(tmp_path, timeout=3, machines=two_machines()) as (first, second, ranks):
         for process in (first, ranks[0]):
@@ -206,6 +207,7 @@ def alone(options, tmp_path):
 
 
 @pytest.mark.ranks
+@pytest.mark.exhaustive
 def test_one_flag_starts_the_ranks_and_resuming_starts_them_again(options, alone, capfd):
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)]
     capfd.readouterr()

@@ -75,6 +75,7 @@ def test_rows_too_few_for_the_gpus_are_shared_and_the_runs_time_follows_their_le
     assert 0.25 < unequal["run_seconds"] / equal.result["run_seconds"] < 0.4
 
 
+@pytest.mark.exhaustive
 def test_sparse_attention_is_not_priced_as_dense(plan):
     config = bare_model("deepseek_v32", max_position_embeddings=2**20, pad_token_id=0).config
     flags = "--device cuda --tile_size 4096 --max_length 65536"

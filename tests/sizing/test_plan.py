@@ -181,6 +181,7 @@ def test_a_million_tokens_from_a_config_alone(tmp_path, capsys):
 
 @pytest.mark.slow
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_what_a_plan_says_would_fit_does(capsys, tmp_path):
     asked = SEVEN_B | {"max_length": 65536, "device_memory": "40GiB", "offload": "none", "tile_size": 4096}
     asked |= {"keep_attention": True, "host_memory": "128GiB", "offload_dir": tmp_path, "rope_scaling": "yarn"}

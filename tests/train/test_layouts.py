@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 import longspan
 from longspan import Failed, Refused
-from longspan.models import stored
+from longspan.models import saving, stored
 from longspan.options.resolve import check_values
 from longspan.parallel import shards, tensor
 from longspan.train.loop import Loop
@@ -223,7 +223,7 @@ def count_work(options):
         mock.patch.object(shards._Watched, "__call__", gathering),
         mock.patch.object(stored.StoredWeights, "read", reading),
         mock.patch.object(Optimizer, "sum_gradients", summing),
-        mock.patch.object(stored, "_MOST_FILE", 1000),
+        mock.patch.object(saving, "_MOST_FILE", 1000),
     ):
         checkpoint = longspan.sft(**options).checkpoint
     return gathers, sum(read), largest[0], checkpoint

@@ -81,6 +81,7 @@ def follow_the_advice_for_a_long_question(page):
     shows(page, "chat", "Tokens read: 6")
 
 
+@pytest.mark.exhaustive
 def test_two_ranks_from_the_form_to_a_reply_through_a_reload_and_a_server_restart(page, server, model_folder, tmp_path):
     """One run covers all these steps, because each new process takes seconds to import torch."""
     fill_and_check(page, model_folder, tmp_path)
