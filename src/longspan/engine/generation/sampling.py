@@ -1,6 +1,7 @@
 """Draws replies from a `Decoder`: one reply at a time, or many as one batch on one copy of what their prompts share."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -58,7 +59,7 @@ def sample_many(
     """
     replies: list[list[int]] = [[] for _ in prompts]
     batches = list(batches_of(prompts, decoder.steady_length))
-    for batch, following in zip(batches, [*batches[1:], None], strict=True):
+    for batch, following in zip_longest(batches, batches[1:]):
         own, most = [prompts[at] for at in batch], draws.shape[1]
         shared = min(_common(own[0], each) for each in own)
         document_end = min(shared, _common(own[0], prompts[following[0]])) if following else 0
