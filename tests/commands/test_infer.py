@@ -194,6 +194,7 @@ def test_bad_flags_are_refused(model_folder, flags, message):
 
 
 @pytest.mark.hub
+@pytest.mark.exhaustive
 def test_real_weights(tmp_path):
     """`make benchmark-infer` does the same for 20 long prompts."""
     prompt = "The licence is for ten years. " * 20 + "How long is the licence?"

@@ -51,6 +51,7 @@ def layouts(folder):
 
 
 @pytest.mark.ranks
+@pytest.mark.exhaustive
 def test_it_runs_on_the_layout_that_is_asked_for(model_folder):
     first, second = on_ranks(2, layouts, model_folder)
     assert first == second and all(result["matches"] for result in first)

@@ -144,6 +144,7 @@ def across_ranks(device):
 
 
 @pytest.mark.ranks
+@pytest.mark.exhaustive
 def test_every_tier_across_ranks():
     in_group(4, across_ranks)
 

@@ -43,6 +43,7 @@ def test_loss_by_position_is_the_stock_models(model_folder, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_comparing_engines_and_models(train, tmp_path, capsys):
     rows = write_jsonl(tmp_path / "rows.jsonl", [chat("How long?", "Ten days."), chat("Who pays?", "Buyer.")])
     options = {"adapters": train(), "val_dataset": rows, "max_new_tokens": 6, "torch_dtype": "float32", "tile_size": 8}

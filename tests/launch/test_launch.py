@@ -223,6 +223,7 @@ def test_one_flag_starts_the_ranks_and_resuming_starts_them_again(options, alone
 
 
 @pytest.mark.ranks
+@pytest.mark.exhaustive
 def test_two_launchers_as_two_machines_train_one_job(options, alone):
     words = ["-m", "longspan", *flags(options | {"sequence_parallel_size": 2})]
     with commands(*((words, variables) for variables in two_machines())) as launchers:

@@ -117,6 +117,7 @@ def quantised_across_ranks(device, folder):
 
 @needs_bitsandbytes
 @pytest.mark.ranks
+@pytest.mark.exhaustive
 def test_with_sequence_parallelism_and_parked_weights(wide_folder):
     in_group(2, quantised_across_ranks, wide_folder)
 

@@ -222,7 +222,7 @@ def test_distillation_has_trls_loss_and_gradients(gkd, tmp_path, changes):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.slow
-def test_each_mechanism(grpo, gkd, tmp_path, family):
+def test_each_mechanism(grpo, gkd, tmp_path, family, device):
     model = saved_model(tmp_path / family, family)
     for options, check in ((grpo, check_grpo), (gkd, check_distillation)):
         options = from_adapter(options | {"model": model})

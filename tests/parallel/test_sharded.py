@@ -96,5 +96,6 @@ def under_deepspeed(device):
 
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")
 @pytest.mark.ranks
+@pytest.mark.exhaustive
 def test_deepspeed_zero_2_and_3_give_the_stock_gradients():
     in_group(2, under_deepspeed)

@@ -84,6 +84,7 @@ def test_sparse_attention_is_not_priced_as_dense(plan):
     assert plan(flags, config).result["call_seconds"] > 1.05 * few
 
 
+@pytest.mark.exhaustive
 def test_the_command_runs_as_it_is_printed_with_the_rope_scaling_that_it_needs(options):
     rows_of_lengths(options["dataset"], 600)
     command = longspan.plan(**options | {"max_length": 1024, "max_steps": 1, "tile_size": 256}, device="cpu")["command"]

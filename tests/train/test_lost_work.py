@@ -95,6 +95,7 @@ def test_a_sharded_run_does_too(options):
 
 
 @pytest.mark.faults
+@pytest.mark.exhaustive
 def test_the_command_with_its_ranks_outlives_its_pipe_and_saves_on_sighup(options):
     words = [sys.executable, "-m", "longspan", *flags(options | SHARDED | {"max_steps": 10**6})]
     variables = os.environ | {"CUDA_VISIBLE_DEVICES": ""}

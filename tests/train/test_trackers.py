@@ -78,6 +78,7 @@ def in_mlflow(folder):
         return set(runs), list(losses)
 
 
+@pytest.mark.exhaustive
 def test_a_resumed_run_continues_its_run_in_each_tracker(options, capsys):
     names = ["--report_to", "wandb", "swanlab", "mlflow", "--run_name", "first", "--project", "leases"]
     assert main([*flags(options | {"max_steps": 2}), *names]) == 0

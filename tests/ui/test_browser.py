@@ -78,6 +78,7 @@ def test_a_start_that_is_refused_is_no_run_and_a_mended_one_is(page, server, opt
     expect(field(page, "adapters")).to_have_value(str(output / "checkpoint-1"))
 
 
+@pytest.mark.exhaustive
 def test_check_needs_data_and_promises_no_more_than_the_models_limit(page, model_folder, tmp_path):
     fill(page, model=model_folder)
     click(page, "Check")
@@ -169,6 +170,7 @@ def test_the_form_keeps_its_content_through_yaml_a_change_of_language_and_a_relo
     assert read_command_line([str(download.value.path())]) == wanted
 
 
+@pytest.mark.exhaustive
 def test_resume_says_what_will_happen_and_starting_over_is_asked_first(page, server, options):
     run, output = stopped_run(server.runs, options | {"save_steps": 2}), options["output_dir"]
     damage(output / "checkpoint-4")
@@ -215,6 +217,7 @@ def test_runs_are_told_apart_and_stop_ends_the_chosen_one_after_a_reload(page, s
     assert [run.state() for run in runs] == ["stopped", "running"]
 
 
+@pytest.mark.exhaustive
 def test_cancel_ends_a_job_says_so_and_keeps_the_heat_map(page, server, checkpoint):
     try_checkpoint(page, checkpoint, "Needle test")
     click(page, "Run the test")  # with the default lengths, on a model that is limited to 512
@@ -264,6 +267,7 @@ def test_the_chosen_checkpoint_stays_and_no_question_is_dropped(page, server, op
         assert not server.jobs("chat_worker")
 
 
+@pytest.mark.exhaustive
 def test_forms_and_jobs_outlive_a_network_cut_and_a_reload(page, server, checkpoint, tmp_path):
     fill(page, model="typed before")
     try_checkpoint(page, checkpoint, "Export")
@@ -293,6 +297,7 @@ def test_forms_and_jobs_outlive_a_network_cut_and_a_reload(page, server, checkpo
     expect(field(page, "model")).to_have_value("typed before")
 
 
+@pytest.mark.exhaustive
 def test_a_second_question_starts_no_process_and_reads_only_its_own_tokens(page, server, checkpoint, tmp_path):
     (document := tmp_path / "contract.txt").write_text("Clause. " * 25)
     try_checkpoint(page, checkpoint)
