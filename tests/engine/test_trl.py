@@ -146,7 +146,7 @@ def _on_sequence_ranks(_, folder, size):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.exhaustive
 def test_on_sequence_ranks(tmp_path, size):
     wanted = [steps_of(trainer_of(kind, small(), tmp_path, **EVALUATED)) for kind in ("SFT", "DPO")]
