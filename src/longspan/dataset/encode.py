@@ -23,7 +23,7 @@ from longspan.dataset.templates.chat import ChatTemplate, Rendered
 from longspan.dataset.templates.thinking import TAGS
 from longspan.dataset.templates.trained import trained_in
 from longspan.dataset.tokens import DocumentTokens, TextTokens, boundaries_in, tokenised
-from longspan.dataset.truncate import CUTTING, kept_tokens, pieces, runs
+from longspan.dataset.truncate import CUTTING, kept_tokens, pieces, prompt_ranges, runs
 from longspan.options.data import DataOptions
 from longspan.options.prompting import PLAIN, Prompting
 from longspan.utils.errors import Refused
@@ -244,8 +244,7 @@ class Encoder:
 
     def bare_text(self, text: str) -> Whole:
         """Like `one_row`, for text as the tokenizer alone encodes it: no end token is added, and it is never split."""
-        if not (ids := self._plain(text, self._longest_used)["input_ids"]):
-            raise BadRow("has text that gives no tokens. Remove the row")
+        ids = self._text_of_row(text)["input_ids"]
         return self._tokens(Tokens(ids, ids))._replace(is_plain=False)
 
     def within_limit(self, whole: Whole) -> Encoded:
@@ -305,6 +304,11 @@ class Encoder:
         text = text if has_start else self._start_token + text
         return tokenised(tokenizer, text, add_special_tokens=not has_start, limit=limit)
 
+    def _text_of_row(self, text: str) -> Any:
+        if not (encoded := self._plain(text, self._longest_used))["input_ids"]:
+            raise BadRow("has text that gives no tokens. Remove the row")
+        return encoded
+
     def _code_pieces(self, code: CodeBase, limit: int) -> Encoded:
         """Only the last piece ends with the end-of-text token, as the repository does."""
         form = code_rows.form_of(self.tokenizer)
@@ -315,10 +319,8 @@ class Encoder:
         return Encoded([(ids, ids) for ids in rows], sum(map(len, rows)))
 
     def _text(self, tokenizer: PreTrainedTokenizerBase, text: str) -> Whole:
-        encoded = self._plain(text, self._longest_used)
+        encoded = self._text_of_row(text)
         found, own = encoded["input_ids"], encoded.encodings and encoded.encodings[0]
-        if not found:
-            raise BadRow("has text that gives no tokens. Remove the row")
         count = len(found)
         has_stop = found[-1] == tokenizer.eos_token_id or text.rstrip().endswith(self._template.stops.texts)
         if tokenizer.eos_token_id is not None and not has_stop:
@@ -376,29 +378,10 @@ class Encoder:
             weights[tokens.touching(characters)] = weight
         first = next((x["content"].strip() for x in rendered.conversation.messages if x["role"] == "user"), "")
         preamble = tokens.touching((0, max(0, rendered.text.find(first[:_OPENING])))).stop
-        stretches = partial(self._prompts, rendered, tokens)
+        stretches = partial(prompt_ranges, self._template, rendered, tokens)
         return Whole(tokens.ids, labels, stretches, tokens.is_boundary, weights=weights, preamble=preamble)
 
     def _with_system(self, conversation: Conversation) -> Conversation:
         if not self.prompting.system or conversation.messages[0]["role"] == "system":
             return conversation
         return conversation.after({"role": "system", "content": self.prompting.system})
-
-    def _prompts(self, rendered: Rendered, tokens: TextTokens) -> list[range]:
-        """Return the token ranges that truncation may remove: the text of the messages that are not replies.
-
-        The template's own tokens and the question that is asked about a document are not included.
-        """
-        conversation, text, unchanged = rendered.conversation, rendered.as_written, rendered.unchanged
-        last = max((x for x, message in enumerate(conversation.messages) if message["role"] != "assistant"), default=0)
-        found: list[range] = []
-        for index, (start, stop) in self._template.find_contents(conversation, text).items():
-            head, tail = conversation.question if index == last else (0, 0)
-            content = text[start:stop]
-            if head:
-                start += head + len(content) - len(content.lstrip())
-            if tail:
-                stop -= tail + len(content) - len(content.rstrip())
-            inside = tokens.within((start, stop))
-            found.append(range(inside.start, inside.stop if stop <= unchanged else inside.start))
-        return found

@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longspan.batch.row import BadRow
+from longspan.dataset.templates.chat import ChatTemplate, Rendered
+from longspan.dataset.tokens import TextTokens
 
 CUTTING = ("left", "right", "middle")
 
@@ -56,3 +58,23 @@ def pieces(length: int, limit: int) -> list[slice]:
 def runs(mask: NDArray[np.bool_]) -> list[range]:
     edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).tolist()
     return [range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
+
+
+def prompt_ranges(template: ChatTemplate, rendered: Rendered, tokens: TextTokens) -> list[range]:
+    """Return the token ranges that truncation may remove: the text of the messages that are not replies.
+
+    The template's own tokens and the question that is asked about a document are not included.
+    """
+    conversation, text, unchanged = rendered.conversation, rendered.as_written, rendered.unchanged
+    last = max((x for x, message in enumerate(conversation.messages) if message["role"] != "assistant"), default=0)
+    found: list[range] = []
+    for index, (start, stop) in template.find_contents(conversation, text).items():
+        head, tail = conversation.question if index == last else (0, 0)
+        content = text[start:stop]
+        if head:
+            start += head + len(content) - len(content.lstrip())
+        if tail:
+            stop -= tail + len(content) - len(content.rstrip())
+        inside = tokens.within((start, stop))
+        found.append(range(inside.start, inside.stop if stop <= unchanged else inside.start))
+    return found
