@@ -106,7 +106,7 @@ def reference_blueprint(policy: Blueprint, needs_weights: bool = True, flag: str
 def reward_blueprint(policy: Blueprint, needs_weights: bool = True) -> Blueprint | None:
     """Return the blueprint of `--reward_model`, if the run has one. On a GPU its layers wait in CPU memory."""
     options = policy.options
-    if not (options.objective.samples and (name := options.reward_model)):
+    if not ("reward_model" in options.objective.flags and (name := options.reward_model)):
         return None
     own, adapter = options.model_dump(include=_INHERITED) | {"model": name}, None
     if not is_on_a_hub(name):
