@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from longspan.batch.visual import Visual
+
 IGNORE = -100  # the label of a token that is not trained on, as in transformers
 
 
@@ -31,6 +33,7 @@ class Row:
     is_desirable: bool | None = None  # whether the reply is marked good or bad, if the data says so
     mismatched: "Row | None" = None  # this row's prompt with another row's reply, if the objective needs that
     media_keys: NDArray[np.int64] | None = None  # used as `keys` if some tokens are placeholders, as for an image
+    visuals: tuple[Visual, ...] = ()  # the row's images and videos, in the order of their tokens
     payload: NDArray[np.int32] | None = None  # what else the objective has stored with the row, such as its answers
 
     @property
