@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from longspan.batch.visual import Visual
+from longspan.batch.visual import Visual, keys_of, visuals_in
 
 IGNORE = -100  # the label of a token that is not trained on, as in transformers
 
@@ -42,7 +43,9 @@ class Row:
 
         For text the keys are the ids. Two different images have the same placeholder ids, so they need other keys.
         """
-        return self.ids if self.media_keys is None else self.media_keys
+        if self.media_keys is not None:
+            return self.media_keys
+        return keys_of(self.ids, self.visuals) if self.visuals else self.ids
 
     @property
     def values(self) -> NDArray[np.float32]:
@@ -61,9 +64,11 @@ class Row:
         """Split a pack or a pair into one row per document. Any other row is returned alone."""
         if self.positions is None:
             return [self]
-        parts = (slice(*edges) for edges in pairwise([*np.flatnonzero(self.positions == 0), len(self)]))
+        edges = pairwise([*np.flatnonzero(self.positions == 0).tolist(), len(self)])
         columns = {"ids": self.ids, "labels": self.labels, "weights": self.weights, "media_keys": self.media_keys}
         given: dict[str, Any] = {name: column for name, column in columns.items() if column is not None}
+        whole = partial(Row, place=self.place, payload=self.payload)
         return [
-            Row(place=self.place, payload=self.payload, **{key: x[part] for key, x in given.items()}) for part in parts
+            whole(visuals=visuals_in(self.visuals, start, stop), **{key: x[start:stop] for key, x in given.items()})
+            for start, stop in edges
         ]
