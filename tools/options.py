@@ -17,7 +17,8 @@ _OPENING = """\
 The same names work as flags, in a YAML file and as keywords in Python. `--flag-name` works as well as `--flag_name`.
 N is a whole number, X is any number, and `...` stands for several values. `rlhf` and `plan` take all the groups below,
 and `sft` takes all but Preference and Sampling. The other commands use only some of these flags. Each command also has
-[flags of its own](#flags-of-one-command). `longspan COMMAND --help` lists all that a command uses."""
+[flags of its own](#flags-of-one-command). `longspan COMMAND --help` lists all that a command uses.
+A length in tokens may be written as `32768`, `32,768` or `32k`, where k is 1024."""
 
 
 def reference() -> str:

@@ -91,7 +91,12 @@ def test_so_does_an_error_of_modelscope(load, hubs):
 
 @pytest.mark.parametrize(
     ("error", "message"),
-    [((403, "GatedRepo"), "is gated"), ((503, ""), "answered 503"), ((429, ""), "answered 429")],
+    [
+        ((403, "GatedRepo"), "is gated"),
+        ((403, ""), "Check the name"),
+        ((503, ""), "answered 503"),
+        ((429, ""), "answered 429"),
+    ],
 )
 def test_a_name_that_the_hub_may_have_is_not_taken_from_modelscope(load, hubs, model_folder, error, message):
     hubs.errors["one/name"], hubs.modelscope["one/name"] = error, files_of(model_folder) | {"train.jsonl": line("a")}

@@ -7,8 +7,9 @@ import pytest
 
 from longspan import Refused
 from longspan.commands.cli import main
+from longspan.options.evaluation import EvalOptions
 from longspan.options.read import read_command_line
-from longspan.options.resolve import check_values, complete
+from longspan.options.resolve import check_command_values, check_values, complete
 from longspan.options.schema import GROUPS
 from tests.helpers import with_notices
 from tools.options import reference
@@ -17,6 +18,31 @@ from tools.options import reference
 def parse(line):
     options, notices = with_notices(check_values, read_command_line(["--model", "m", "--dataset", "d", *line.split()]))
     return complete(options), notices
+
+
+@pytest.mark.parametrize("text", ["32768", "32,768", "32 768", "32k", "32 K", "３２７６８", "３２，７６８", "３２ｋ"])
+def test_a_length_is_read_as_people_type_it(text):
+    names = ("max_length", "max_model_len", "tile_size", "max_completion_length")
+    options, _ = with_notices(check_values, dict.fromkeys(names, text) | {"lora_alpha": "０．５"})
+    assert ({getattr(options, name) for name in names}, options.lora_alpha) == ({32768}, 0.5)
+
+
+def test_a_comma_between_lengths_is_told_from_one_that_marks_thousands():
+    typed = ["1,024, 16,384", "131,072", "256, 512；1.5k,1M", "2048,4096", 7]
+    assert EvalOptions(needle_lengths=typed).needle_lengths == [
+        1024,
+        16384,
+        2**17,
+        256,
+        512,
+        1536,
+        2**20,
+        2048,
+        4096,
+        7,
+    ]
+    with pytest.raises(Refused, match="It should be 256512 for one length, or 256 512"):
+        check_command_values({"needle_lengths": "256,512"}, EvalOptions)
 
 
 def test_help_lists_every_flag_under_its_group_without_importing_torch():
@@ -98,7 +124,11 @@ def test_a_flag_that_says_what_happens_anyway_is_accepted():
         ("--lora_rank 0", "greater than 0"),
         ("--lora_rank", "needs a value"),
         ("--learning_rate nan", "finite"),
-        ("--tile_size big", "'auto', or a valid integer"),
+        ("--tile_size big", "'auto', or a number of tokens, such as 32768 or 32k"),
+        ("--max_length 32.000", "such as 32768 or 32k"),
+        ("--max_length 3,2768", "such as 32768 or 32k"),
+        ("--max_length 0k", "greater than 0"),
+        ("--max_steps 10k", "a whole number, such as 1000"),
         ("--system be brief", "Put quotes"),
         ("--tuner_type ia3", "takes lora, qlora or full"),
         ("--quant_bits 3", "takes 4 or 8"),
@@ -128,7 +158,7 @@ def test_bad_flags_exit_2_with_one_message(capsys, line, message):
     ("content", "message"),
     [
         (None, "Cannot read"),
-        ("a: [", "not valid YAML"),
+        ("a: 1\nb: [", "not valid YAML at line 2: while parsing a flow node, expected"),
         ("- a", "no options"),
         ("max_steps: yes", "cannot be true"),
         ("max_steps: 1:30", "cannot be '1:30'"),

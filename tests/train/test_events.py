@@ -31,11 +31,11 @@ def train(options):
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.ranks)])
 def test_a_run_tells_each_event_once(options, ranks):
     result = train(options) if ranks == 1 else on_ranks(ranks, train, options)[0]
-    events = read_events(options)
-    assert [x["event"] for x in events] == ["started", "planned", "logged", "logged", "saved", "finished"]
+    events = [x for x in read_events(options) if x["event"] != "notice"]  # an import may warn, the first time only
+    assert [x["event"] for x in events] == ["started", "planned", "claimed", "logged", "logged", "saved", "finished"]
     assert [events[1][key] for key in ("output_dir", "step", "total_steps")] == [str(result.output_dir), 0, 2]
-    assert [x["values"] for x in events[2:4]] == read_log(result.output_dir)
-    assert events[4]["checkpoint"] == events[5]["checkpoint"] == str(result.checkpoint)
+    assert [x["values"] for x in events[3:5]] == read_log(result.output_dir)
+    assert events[5]["checkpoint"] == events[6]["checkpoint"] == str(result.checkpoint)
     assert '"progress"' in options["events_file"].read_text()
     assert "events_file" not in (result.checkpoint / "args.json").read_text()
 

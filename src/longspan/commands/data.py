@@ -65,7 +65,7 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
         "sources": _sources(found),
         "longest": int(lengths.max()),
         "histogram": histogram(lengths[lengths > 0], options.max_length),
-        "samples": [{"place": row.place, "text": text.plain} for row, text in samples],
+        "samples": [{"place": row.place, "text": text.plain} | objective.columns_of(row) for row, text in samples],
         "documents": _documents(found, options),
         "notices": notices,
     }

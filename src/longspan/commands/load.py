@@ -102,7 +102,7 @@ class LoadedModel:
         """Reply to `question`. `history` holds the earlier (question, reply) pairs.
 
         The `document`, or the text of `file`, is put before the first question. `file` may be a list or a folder.
-        `on_text` gets each piece of the reply.
+        `on_text` gets each new token's text, which is empty if the token ends inside a character.
         `on_progress` gets the number of prompt tokens read so far, and their total. An exception in either callback
         cancels the reply; the tokens read until then stay in the KV cache.
         """
@@ -140,7 +140,7 @@ class LoadedModel:
 
         def write(text: str) -> None:
             report(total)  # the stock engine reports no progress before its first token
-            if on_text and text:
+            if on_text:
                 on_text(text)
 
         with self._replying() as model:

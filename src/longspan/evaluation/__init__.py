@@ -2,7 +2,7 @@
 
 - `trained.py`: finds a checkpoint and the options that it was trained with.
 - `loaded.py`: loads that model onto its devices.
-- `prompt.py` and `reply.py`: tokenise a prompt, and generate the reply.
+- `prompt.py` and `reply.py`: tokenise a prompt, and generate the reply. `streaming.py` decodes it as it comes.
 - `tasks.py`: what `eval` measures. `needle.py` builds its retrieval prompts, `answers.py` scores its replies with
   `longspan.scores`, and `judge.py` has another model grade them.
 - `held_out.py`: finds a run's validation rows again.

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import StoppingCriteriaList, StopStringCriteria, TextStreamer
+from transformers import StoppingCriteriaList, StopStringCriteria
 from transformers.generation import BaseStreamer
 
 from longspan.batch.prefix_tree import common_length
 from longspan.dataset.questions import Question
 from longspan.engine.generation.sampling import Sampler, batches_of, sample_many, sample_one
 from longspan.evaluation.loaded import Loaded
+from longspan.evaluation.streaming import Stream
 
 
 class Sampling(NamedTuple):
@@ -53,7 +54,7 @@ def reply(
     `document_end` tokens. `on_tokens` gets the finished reply's tokens.
     """
     decoder, most = loaded.decoder, _room(loaded, ids, sampling)
-    stream = _Stream(loaded.trained.blueprint.source.tokenizer, on_text)
+    stream = Stream(loaded.trained.blueprint.source.tokenizer, on_text)
 
     def loop(sampler: Sampler) -> list[int]:
         assert decoder
@@ -175,20 +176,3 @@ def _decode(
     """The decoding loop that `generate` calls in place of its own, with its logits processors and stopping criteria."""
     found = loop(Sampler(logits_processor, stopping_criteria, generation_config.do_sample))
     return torch.cat([input_ids, input_ids.new_tensor([found])], 1)
-
-
-class _Stream(TextStreamer):
-    """Passes the reply's text to `on_text`, and records the time at which the prompt and each new token arrive."""
-
-    def __init__(self, tokenizer: Any, on_text: Callable[[str], None]) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self._on_text = on_text
-        self.times: list[float] = []
-
-    def put(self, value: Tensor) -> None:
-        self.times.append(time.perf_counter())
-        if self.tokenizer is not None:
-            super().put(value)
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        self._on_text(text)

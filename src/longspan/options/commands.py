@@ -22,7 +22,7 @@ from longspan.options.schema import (
     TrainOptions,
 )
 from longspan.options.tuning import TuningOptions
-from longspan.options.value_types import PathText, Several, Text
+from longspan.options.value_types import Length, PathText, Several, Text
 from longspan.utils.cards import CARDS, card_key
 
 
@@ -61,7 +61,7 @@ class DataCommandOptions(ResultOptions):
 class VerifyOptions(ResultOptions):
     """What `verify` takes besides the options of `sft`."""
 
-    length: PositiveInt | None = option(
+    length: Length | None = option(
         None,
         "Tokens in the test row. Default: 4096 on a GPU that has room for it, and otherwise 512, but at most "
         "max_length.",

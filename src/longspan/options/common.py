@@ -1,10 +1,10 @@
 """The options that several commands have in common, but that a training run does not take."""
 
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
 from longspan.options.group import Group, option
 from longspan.options.tuning import TuningOptions
-from longspan.options.value_types import PathText
+from longspan.options.value_types import Length, PathText
 
 
 class ResultOptions(Group):
@@ -16,7 +16,7 @@ class TrainedOptions(Group):
 
 
 class ReplyOptions(TrainedOptions):
-    max_new_tokens: PositiveInt | None = option(
+    max_new_tokens: Length | None = option(
         None,
         "The most tokens in a reply. Default: 1024 in `infer`. In `eval`, twice the longest expected answer, or 32 "
         "for the needle task.",

@@ -11,6 +11,7 @@ from pydantic import (
 from longspan.options.group import Group, option
 from longspan.options.value_types import (
     Factor,
+    Length,
     LossScale,
     PathText,
     Several,
@@ -75,7 +76,7 @@ class DataOptions(Group):
         "Make one row for each reply in a conversation, so that earlier replies are trained with their reasoning, "
         "which some chat templates remove.",
     )
-    max_length: PositiveInt | None = option(
+    max_length: Length | None = option(
         None, "The most tokens that a row may have. Default: the model's context length."
     )
     truncation_strategy: Literal["error", "delete", "left", "right", "middle", "split"] = option(

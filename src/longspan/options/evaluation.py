@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator
 
 from longspan.options.common import ReplyOptions, ResultOptions
 from longspan.options.group import option
-from longspan.options.value_types import PathText, as_several
+from longspan.options.value_types import Lengths, PathText, as_several
 
 
 def _or_function(value: Any, as_text: ValidatorFunctionWrapHandler) -> Any:
@@ -29,7 +29,7 @@ class EvalOptions(ReplyOptions, ResultOptions):
     judge_model: PathText | None = option(
         None, "A model or checkpoint that grades each reply against the expected answer. It runs on this machine."
     )
-    needle_lengths: Annotated[list[PositiveInt], BeforeValidator(as_several)] = option(
+    needle_lengths: Lengths = option(
         [],
         "Prompt lengths in tokens for the needle task, which hides a fact in a long text. Default: four lengths up to "
         "8192, or up to the model's limit.",

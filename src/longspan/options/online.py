@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from longspan.options.group import Group, option
-from longspan.options.value_types import PathText, Several, as_several
+from longspan.options.value_types import Length, PathText, Several, as_several
 
 
 def _zero_if_tiny(temperature: float) -> float:
@@ -25,7 +25,7 @@ class SamplingOptions(Group):
 
 
 class OnlineOptions(SamplingOptions):
-    max_completion_length: Annotated[int, Field(gt=0, le=2**20)] = option(
+    max_completion_length: Annotated[Length, Field(le=2**20)] = option(
         512, "The most tokens in a reply that is sampled in training."
     )
     log_completions: bool = option(False, "Write every sampled reply to completions.jsonl in the run's folder.")

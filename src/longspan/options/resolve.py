@@ -17,7 +17,7 @@ from longspan.options.objectives import REFERENCE_FLAGS, check_objective, comman
 from longspan.options.schedules import schedule_problems
 from longspan.options.schema import ROWS_PER_STEP, SftOptions, TrainOptions, WorkloadOptions
 from longspan.options.swift import ALIASES, IGNORED, SWITCHES, translate
-from longspan.options.value_types import check_rope_keys
+from longspan.options.value_types import check_rope_keys, plain_digits
 from longspan.utils.errors import BadFlags
 from longspan.utils.files import user_path
 from longspan.utils.notices import notify
@@ -149,6 +149,7 @@ def _contradictions(options: WorkloadOptions, needs_data: bool) -> Iterator[str]
 
 def _validated(kind: type[Own], values: dict[str, Any], command: str, problems: list[str]) -> Own:
     """Build `kind` from the valid `values`, and append an error to `problems` for each invalid value."""
+    values = {name: plain_digits(value) if {"N", "X"} & set(forms(name)) else value for name, value in values.items()}
     wrong = {
         name: f"--{name} cannot be {str(value).lower()}. See `longspan {command} --help`."
         for name, value in values.items()
@@ -179,4 +180,5 @@ def _explain(error: ValidationError, name: str, value: Any) -> str:
     else:
         expected = dict.fromkeys(each["msg"] for each in error.errors() if each["loc"][0] == name)
         remedy = ", or ".join(expected).replace("Input should", "It should", 1).replace("Input should be ", "")
+        remedy = remedy.replace("a valid integer, unable to parse string as an integer", "a whole number, such as 1000")
     return f"--{name} cannot be {_BRIEF.repr(value)}. {remedy}."

@@ -23,6 +23,7 @@ from longspan.options.value_types import (
     LARGEST_FACTOR,
     AttnImpl,
     Dtype,
+    Length,
     PathText,
     RankCount,
     RopeScaling,
@@ -58,7 +59,7 @@ class WeightsOptions(Group):
         "How to stretch RoPE positions to max_model_len, for rows beyond the model's context length: a method, or "
         "RoPE parameters as JSON. none: allow longer rows without scaling.",
     )
-    max_model_len: PositiveInt | None = option(
+    max_model_len: Length | None = option(
         None, "The context length that rope_scaling extends the model to. Default: max_length."
     )
     trust_remote_code: bool = option(False, "Run Python code that comes with the model or its tokenizer.")
@@ -218,7 +219,7 @@ class LengthOptions(Group):
         "tiled: run each layer tile by tile, to save memory. stock: run the unmodified model with gradient "
         "checkpointing, for comparison.",
     )
-    tile_size: Literal["auto"] | PositiveInt = option(
+    tile_size: Literal["auto"] | Length = option(
         "auto",
         "How many tokens a layer processes at once on each device, counted over the whole batch. Smaller tiles need "
         "less memory.",

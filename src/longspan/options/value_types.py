@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import unicodedata
 from collections import Counter
 from contextlib import suppress
 from typing import Annotated, Any, Literal
@@ -11,6 +13,7 @@ from pydantic import (
     BeforeValidator,
     ByteSize,
     Field,
+    PositiveInt,
     TypeAdapter,
 )
 from pydantic_core import PydanticCustomError
@@ -32,10 +35,11 @@ def as_several(value: Any) -> Any:
 
 
 def from_json(value: Any) -> Any:
-    if not (isinstance(value, str) and value.lstrip().startswith("{")):
+    """Read a JSON object. It may still have a shell's single quotes, as from a web form or Windows' cmd."""
+    if not (isinstance(value, str) and (found := re.fullmatch(r"('?)(\{.*)\1", value.strip(), re.DOTALL))):
         return value
     try:
-        return json.loads(value, object_pairs_hook=_once_each)
+        return json.loads(found[2], object_pairs_hook=_once_each)
     except RecursionError:
         raise PydanticCustomError("depth", "Input should be nested less deeply") from None
 
@@ -72,6 +76,42 @@ def _checked_size(size: str) -> str:
     raise PydanticCustomError("size", "Input should be a size with its unit, such as 24GiB")
 
 
+def plain_digits(value: Any) -> Any:
+    """Replace the full-width digits and signs that a Chinese or Japanese keyboard types."""
+    if isinstance(value, list):
+        return list(map(plain_digits, value))
+    return unicodedata.normalize("NFKC", value) if isinstance(value, str) else value
+
+
+_GROUPED = r"[1-9][0-9]{0,2}(?:[, _][0-9]{3})+"
+_LENGTH = re.compile(rf"({_GROUPED}|-?[0-9_]{{1,30}}(?:\.0)?)|([0-9]{{1,9}}(?:\.[0-9]{{1,2}})?) ?([kKmM])")
+
+
+def _as_length(value: Any) -> Any:
+    """Read 32768, 32,768 or 32k. As in models' names, k is 1024 and M is 1024k. 32.000 is refused: it may mean 32."""
+    if not isinstance(value, str):
+        return value
+    if found := _LENGTH.fullmatch(plain_digits(value).strip()):
+        whole, number, unit = found.groups()
+        return re.sub("[, ]", "", whole) if whole else round(float(number) * 1024 ** (2 if unit in "mM" else 1))
+    raise PydanticCustomError("length", "Input should be a number of tokens, such as 32768 or 32k")
+
+
+def _as_lengths(value: Any) -> list[Any]:
+    """Split text into lengths at spaces and at those commas that cannot mark thousands."""
+    lengths = []
+    for each in as_several(value):
+        if not isinstance(each, str):
+            lengths.append(each)
+            continue
+        for word in (word.strip(",") for word in re.split(r"[\s;\u3001]+", plain_digits(each))):
+            if re.fullmatch("[1-9][0-9]{2}(,[1-9][0-9]{2})+", word):
+                readings = {"one": word.replace(",", ""), "several": word.replace(",", " ")}
+                raise PydanticCustomError("lengths", "Input should be {one} for one length, or {several}", readings)
+            lengths += [word] if re.fullmatch(_GROUPED, word) else filter(None, word.split(","))
+    return lengths
+
+
 def _whole_above_one(number: float) -> float:
     if number > 1 and number % 1:
         raise PydanticCustomError("steps", "Input should be a whole number, or a share below 1")
@@ -92,6 +132,8 @@ Size = Annotated[str, BeforeValidator(str), AfterValidator(_checked_size)]
 Text = Annotated[str, AfterValidator(_checked_text)]
 PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 Several = Annotated[list[PathText], BeforeValidator(as_list)]
+Length = Annotated[PositiveInt, BeforeValidator(_as_length)]  # a number of tokens
+Lengths = Annotated[list[Length], BeforeValidator(_as_lengths)]
 LARGEST_FACTOR = 1e30  # PyTorch converts factors such as the learning rate to float32, so they must fit in one
 Factor = Annotated[float, Field(gt=0, le=LARGEST_FACTOR)]
 RankCount = Annotated[int, Field(gt=0, le=2**16)]

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from longspan.utils.errors import Refused
+from longspan.utils.errors import Refused, first_line
 from longspan.utils.files import user_path
 
 _TAG = "tag:yaml.org,2002:"
@@ -43,8 +43,12 @@ def read_pairs(path: Path) -> list[tuple[str, Any]]:
         raise Refused(f"Cannot read the config {path}: {error.strerror}. Give a YAML file, or only flags.") from error
     except RecursionError:
         raise Refused(f"{path} is nested too deeply. Check its brackets.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        raise Refused(f"{path} is not valid YAML{line}: {problem}. Mend that line.") from error
     except (yaml.YAMLError, ValueError, TypeError, KeyError) as error:  # a bad tag such as !!int raises the last three
-        raise Refused(f"{path} is not valid YAML: {' '.join(str(error).split())}. Mend that line.") from error
+        raise Refused(f"{path} is not valid YAML: {first_line(error)}. Mend the file.") from error
 
 
 def _check_values(root: yaml.MappingNode, path: Path) -> None:

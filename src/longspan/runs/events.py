@@ -35,7 +35,8 @@ class Listener:
         """Called once a checkpoint is complete and on disk."""
 
 
-_PROGRESS_INTERVAL = 2  # seconds
+_PROGRESS_INTERVAL, _SAMPLE_INTERVAL = 2, 60  # seconds
+_SAMPLED, _QUOTED = 4, 600  # a `sampled` event has this many replies, and this many characters of each text
 
 
 class EventLog(Listener):
@@ -43,7 +44,8 @@ class EventLog(Listener):
 
     def __init__(self, name: str | None) -> None:
         self._path = user_path(name) if name else None
-        self._last_progress = -math.inf
+        self._last_progress = self._last_sample = -math.inf
+        self._sample: dict[str, Any] = {}  # the newest sampled replies, until they are written
 
     def write(self, event: str, **values: Any) -> None:
         """Append one event. A failed write only gives a note, because training matters more than its event log."""
@@ -68,8 +70,12 @@ class EventLog(Listener):
             self.write("failed", message=str(error) if isinstance(error, Refused | Failed) else repr(error))
             raise
 
-    def planned(self, folder: Path, step: int, total_steps: int) -> None:
-        self.write("planned", output_dir=str(folder), step=step, total_steps=total_steps)
+    def planned(self, folder: Path, step: int, total_steps: int, run_id: str | None = None) -> None:
+        """`run_id` is that of the run which this one continues in `folder`. A new run gets its id in `claimed`."""
+        self.write("planned", output_dir=str(folder), step=step, total_steps=total_steps, run_id=run_id)
+
+    def claimed(self, run_id: str) -> None:
+        self.write("claimed", run_id=run_id)
 
     def progress(self, steps: float, tokens: float) -> None:
         if time.monotonic() - self._last_progress >= _PROGRESS_INTERVAL:
@@ -82,10 +88,27 @@ class EventLog(Listener):
     def notified(self, text: str) -> None:
         self.write("notice", text=text)
 
+    def sampled(self, step: int, replies: Sequence[dict[str, Any]]) -> None:
+        shown = [{key: _shortened(value) for key, value in reply.items()} for reply in replies[:_SAMPLED]]
+        self._sample = {"of_step": step, "replies": shown}
+        if time.monotonic() - self._last_sample >= _SAMPLE_INTERVAL:
+            self._write_sample()
+
     def saved(self, checkpoint: Path) -> None:
+        self._write_sample()
         self.write("saved", checkpoint=str(checkpoint))
+
+    def _write_sample(self) -> None:
+        if self._sample:
+            self.write("sampled", **self._sample)
+            self._last_sample, self._sample = time.monotonic(), {}
 
     def _append(self, event: str, values: dict[str, Any]) -> None:
         if self._path:
             with self._path.open("a") as file:
                 file.write(json.dumps({"event": event, "time": round(time.time(), 3), **values}) + "\n")
+
+
+def _shortened(value: Any) -> Any:
+    is_long = isinstance(value, str) and len(value) > _QUOTED
+    return f"{value[: _QUOTED // 2]} … {value[-_QUOTED // 2 :]}" if is_long else value

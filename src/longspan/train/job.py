@@ -26,7 +26,7 @@ from longspan.parallel.ranks import Ranks
 from longspan.runs.best import logged_scores
 from longspan.runs.events import EventLog, Listener
 from longspan.runs.names import STATE
-from longspan.runs.owner import run_id
+from longspan.runs.owner import continued_run, run_id
 from longspan.runs.stored import read_checkpoint_json, trained_prompts
 from longspan.sizing.out_of_memory import engine_remedies, explaining_out_of_memory, smaller_weights
 from longspan.train.cadence import Cadence
@@ -62,7 +62,8 @@ def run_job(given: dict[str, Any], world: World) -> str:
         flags = {name: value for name, value in given.items() if name not in _NO_OPTIONS}
         with paths_checked(), held_back() as notices:  # the notes are printed below the summary
             setup = set_up(flags, world, given.get("command"))
-        events.planned(setup.folder, setup.resumed.step if setup.resumed else 0, setup.steps.total)
+        continued = continued_run(setup.folder, setup.resumed.folder) if setup.resumed else None
+        events.planned(setup.folder, setup.resumed.step if setup.resumed else 0, setup.steps.total, continued)
         terminal.console.print(summary(setup, world.rank_info.ranks), soft_wrap=True)
         notify(*notices)
         _warn_of_restart(setup, world)
@@ -167,6 +168,7 @@ def _train(
             prompts=_trained_prompts(setup),
             heritage=_heritage(setup, weights) if world.leads and options.tuner_type == "full" else None,
         )
+        events.claimed(saver.run_id)
         if world.leads:
             keep_inputs(folder, [*options.dataset, *options.val_dataset], scores)
             if online:

@@ -70,9 +70,11 @@ def _why_absent(what: str, error: BaseException) -> str:
     if isinstance(answer, RepositoryNotFoundError):
         return "the Hugging Face hub has no such name, or keeps it private"
     if answer:
+        status = answer.response.status_code
+        remedy = _remedy() if status in (401, 403, 404) else "Try again."
         raise Refused(
-            f"{what} was not served: the Hugging Face hub answered {answer.response.status_code} "
-            f"({first_line(answer)}). Try again, or ask ModelScope with --use_hf false."
+            f"{what} was not served: the Hugging Face hub answered {status} ({first_line(answer)}). {remedy} "
+            "To ask ModelScope, add --use_hf false."
         ) from error
     if any(isinstance(each, ConnectionError | TimeoutError) or _is_of_transport(each) for each in _causes(error)):
         return "the Hugging Face hub cannot be reached"

@@ -291,10 +291,10 @@ def _plain(fields: Fields) -> str:
     asked = next((key for key in (*keys.QUESTIONS, "input") if key in fields.left), None)
     expected = next((key for key in keys.ANSWERS if key in given), "output" if asked == "instruction" else "answer")
     if fields.has(keys.PAIRED):
-        paired = fields.name(min(fields.left.keys() & keys.PAIRED))
+        roles = {key: "answer" if key in keys.CHOSEN else DROPPED for key in sorted(fields.left.keys() & keys.PAIRED)}
         raise BadRow(
-            f"has `{paired}`, so it is preference data, for `longspan rlhf`. To train on the preferred reply alone, "
-            """give it its role and drop the other: --columns '{"PREFERRED": "answer", "OTHER": "_"}'"""
+            f"has `{fields.name(min(roles))}`, so it is preference data, for `longspan rlhf`. To train on the "
+            f"preferred reply alone, give it its role and drop the other: {fields.flag(roles)}"
         )
     # In a table of mixed layouts, a row of plain text has an empty answer column too. But then it also has an empty
     # question column.
