@@ -15,6 +15,7 @@ RELEASED = json.loads(Path(__file__).with_name("interface.json").read_text())
 ADDED_FLAGS = {"gpu", "judge_model", "metrics", "split_by", "to_ollama", "to_gguf", "llama_cpp_dir"}
 ADDED_FLAGS |= {"full_samples", "ignore_unused_text", "media_dir", "num_return_sequences", *OnlineOptions.model_fields}
 ADDED_FLAGS |= {"center_rewards_coefficient", "class_names", "num_labels", "problem_type", "task_type"}
+ADDED_FLAGS |= {"overlap_groups"}
 NO_LONGER_REFUSED = {"advantage_*", "reward_*", "teacher_*"}  # some of these flags now work
 CHANGED_DEFAULTS = {"group_by_prefix": "auto", "hub_private_repo": None}  # CHANGELOG.md has each
 

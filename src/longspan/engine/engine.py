@@ -23,6 +23,7 @@ from longspan.engine.planner.footprint import TraceSpec
 from longspan.engine.settings import CallPlan, EngineConfig, loss_chunk_size
 from longspan.engine.tiled.context import CallContext, Handoff
 from longspan.engine.tiled.heads import Head, Output
+from longspan.engine.tiled.overlap import choose_groups
 from longspan.engine.tiled.progress import ProgressTracker
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.engine.tiled.replay import Autocast
@@ -115,9 +116,12 @@ class Engine:
             agreed = self.parallelism.agree(model, tokens, stream, float(head.divisor), config, choice.plan)
             if agreed != replace(config, **_agreed_on(choice.plan)):
                 choice = self.planner.choose(spec, len(stream), agreed, budget)
+            config = agreed
         if folder := choice.plan.limits.folder:
             check_space(folder, choice.memory.disk)
-        return replace(choice.plan, liger=whole.liger, fla=spec.fla)
+        size = choice.plan.tile_size
+        groups = config.overlap_groups or choose_groups(model, self.attn_impl, self.parallelism, stream, size)
+        return replace(choice.plan, liger=whole.liger, fla=spec.fla, overlap_groups=groups)
 
 
 def _check_labels(stream: Stream, vocabulary: int) -> None:

@@ -56,6 +56,7 @@ def prepare(
     use_liger_kernel: bool | Literal["auto"] | None = "auto",
     keep_layers: float | None = None,
     share_prefix: bool = True,
+    overlap_groups: int | None = None,
 ) -> Model:
     """Make a transformers or PEFT causal language model compute its loss tile by tile. Works in place.
 
@@ -84,6 +85,8 @@ def prepare(
             fraction, such as 2.5. None keeps as many as there is spare memory for, unless `tile_size` is given or
             the model has gradient checkpointing on.
         share_prefix: If rows of a batch, or packed documents, begin with the same tokens, compute that prefix once.
+        overlap_groups: Split a rank's heads into this many groups, so that the exchange of one overlaps the attention
+            of another. None takes the fastest of 1, 2 and 4 on GPUs, and 1 on a CPU.
 
     Raises:
         Refused: The engine cannot run this model exactly, or a setting is not valid.
@@ -97,6 +100,8 @@ def prepare(
     check_attn_impl(attn_impl)
     if keep_layers is not None and not (type(keep_layers) in (int, float) and keep_layers >= 0):
         raise Refused(f"keep_layers must be a number from 0 up, or None, not {keep_layers!r}.")
+    if overlap_groups is not None and (type(overlap_groups) is not int or overlap_groups < 1):
+        raise Refused(f"overlap_groups must be a positive whole number, or None, not {overlap_groups!r}.")
     if use_liger_kernel not in ("auto", None, True, False):
         raise Refused(f"use_liger_kernel cannot be {use_liger_kernel!r}. Use 'auto', True or False.")
     size = None if tile_size == "auto" else tile_size
@@ -111,6 +116,7 @@ def prepare(
         offload_dir=offload_dir,
         use_liger_kernel=None if use_liger_kernel in ("auto", None) else bool(use_liger_kernel),
         keep_layers=keep_layers,
+        overlap_groups=overlap_groups,
     )
     ranks = Ranks(group)
     grid = choose_grid(sequence_parallel_mode, ranks.size, heads).grid

@@ -33,6 +33,7 @@ class EngineConfig:
     offload_dir: str | os.PathLike[str] | None = None
     use_liger_kernel: bool | None = None
     keep_layers: float | None = None
+    overlap_groups: int | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class CallPlan:
     recompute: bool = True  # False recomputes nothing, whatever `keep_layers` is
     liger: bool = False
     fla: bool = False  # whether linear attention (the delta rule) runs on flash-linear-attention's kernels
+    overlap_groups: int = 1  # groups of heads, whose exchange between ranks overlaps the attention of the others
     # How many layers keep their autograd graphs and are not recomputed. 2.5 means the last two layers, and the later
     # half of the tiles in the layer before them.
     keep_layers: float = 0

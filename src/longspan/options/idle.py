@@ -54,7 +54,7 @@ def notify_idle_training_options(options: TrainOptions) -> None:
         (not (resumes or options.interleave_prob), ("stopping_strategy",), "without --interleave_prob"),
         (options.loss_scale.startswith("last_round"), ("split_turns",), "with --loss_scale last_round"),
         (not resumes, ("allow_changed_data",), "without --resume_from_checkpoint"),
-        (alone, ("sequence_parallel_mode",), "without --sequence_parallel_size"),
+        (alone, ("sequence_parallel_mode", "overlap_groups"), "without --sequence_parallel_size"),
         (options.optim == "sgd", ("adam_beta1", "adam_beta2", "adam_epsilon"), "with --optim sgd"),
         (
             options.lr_scheduler_type == "constant",

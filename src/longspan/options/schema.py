@@ -251,6 +251,11 @@ class LengthOptions(Group):
         "How many layers keep all their activations, so that the backward pass need not recompute them. auto: as many "
         "as fit in spare memory.",
     )
+    overlap_groups: Literal["auto"] | PositiveInt = option(
+        "auto",
+        "Under sequence parallelism, exchange the attention heads in this many groups, each while another is computed. "
+        "1: no overlap. auto: the fastest of 1, 2 and 4 when timed on the GPUs, and 1 on a CPU.",
+    )
     use_liger_kernel: Literal["auto"] | bool = option(
         "auto",
         "Use Liger's norm, SwiGLU, RoPE and loss kernels. auto: on a GPU, if they are installed and pass a self-check.",

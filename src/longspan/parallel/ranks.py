@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +19,28 @@ Value = TypeVar("Value")
 
 _BUCKET = 2**23  # small gradients are summed in one all-reduce, up to this many elements
 _PROBE = 2**18  # elements per rank in the warm-up collective: enough for NCCL to use all its channels
+
+
+class Transfer:
+    """An all-to-all that has started. Only `wait` gives access to what it receives.
+
+    NCCL runs it on a stream of its own, after the work that the current stream had queued at the start. `wait` makes
+    the current stream wait for that stream, and does not block the CPU. Both buffers must outlive the wait: memory that
+    is freed earlier could be handed out again while NCCL still uses it.
+    """
+
+    def __init__(
+        self, incoming: list[list[Tensor]], sent: Tensor | None = None, finish: Callable[[], None] | None = None
+    ) -> None:
+        self._incoming, self._sent, self._finish = incoming, sent, finish
+
+    def wait(self) -> list[list[Tensor]]:
+        """Return the tensors from each rank. Call this once: it lets go of the buffers."""
+        if self._finish:
+            self._finish()
+        incoming = self._incoming
+        del self._incoming, self._sent, self._finish
+        return incoming
 
 
 class Ranks:
@@ -52,6 +75,12 @@ class Ranks:
         All tensors have the dtype and device of `like`. Any list or tensor may be empty.
         What a rank sends to itself is returned without a copy.
         """
+        return self.start_all_to_all(outgoing, shapes, like, overlaps=False).wait()
+
+    def start_all_to_all(
+        self, outgoing: Sequence[Sequence[Tensor]], shapes: Sequence[Sequence[Shape]], like: Tensor, overlaps: bool
+    ) -> Transfer:
+        """Start `all_to_all`. If it `overlaps`, the caller's computation goes on during it. Otherwise that waits."""
         own = list(outgoing[self.rank])
         outgoing, shapes = (_without(self.rank, each) for each in (outgoing, shapes))
         sent, slots, sent_counts = _buffer([[x.shape for x in tensors] for tensors in outgoing], like)
@@ -60,13 +89,19 @@ class Ranks:
             for rank_slots, tensors in zip(slots, outgoing, strict=True):
                 for slot, tensor in zip(rank_slots, tensors, strict=True):
                     slot.copy_(tensor)
-        self._swap(received, sent, received_counts, sent_counts)
+        work = self._swap(received, sent, received_counts, sent_counts, overlaps)
         incoming[self.rank] = own
-        return incoming
+        return Transfer(incoming, sent, partial(self._wait, work) if work else None)
 
-    def _swap(self, received: Tensor, sent: Tensor, received_counts: list[int], sent_counts: list[int]) -> None:
+    def _swap(
+        self, received: Tensor, sent: Tensor, received_counts: list[int], sent_counts: list[int], overlaps: bool = False
+    ) -> "dist.Work | None":
         with self.around():
-            dist.all_to_all_single(received, sent, received_counts, sent_counts, self.group)
+            return dist.all_to_all_single(received, sent, received_counts, sent_counts, self.group, async_op=overlaps)
+
+    def _wait(self, work: "dist.Work") -> None:
+        with self.around():
+            work.wait()
 
     def connect(self, device: torch.device, pairwise: bool = False) -> None:
         """Make NCCL allocate its buffers now, by running an all-reduce and, if `pairwise`, an all-to-all."""

@@ -333,6 +333,7 @@ options: # each option's help, keyed by the option's name
   offload_weights: 把各层的冻结权重放在主机内存，并提前一层取回。
   offload_dir: 本地高速磁盘上的目录。默认为临时目录。
   keep_attention: 保留注意力的输出；或者重算，只用一半的内存。
+  overlap_groups: 序列并行时把注意力头分成几组交换，使通信与计算重叠。1：不重叠。auto：在 GPU 上计时后取 1、2、4 中最快的，CPU 上为 1。
   stream_kv: 同时卸载单层的 key 和 value。auto：需要时启用。
   device_memory: 每个设备按多少显存规划，如 24GiB。默认为当前空闲量。
   host_memory: 每台机器按多少主机内存规划。

@@ -256,5 +256,7 @@ class _Peers(Ranks):
         super().__init__()
         self.size, self.sent = size, 0
 
-    def _swap(self, received: Tensor, sent: Tensor, received_counts: list[int], sent_counts: list[int]) -> None:
+    def _swap(
+        self, received: Tensor, sent: Tensor, received_counts: list[int], sent_counts: list[int], overlaps: bool = False
+    ) -> None:
         self.sent += sum(sent_counts[1:]) * sent.itemsize

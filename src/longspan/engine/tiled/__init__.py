@@ -21,5 +21,6 @@ The remaining files handle special cases:
     side_tensors.py  tensors other than hidden states that pass between tiles or layers
     moe_aux_loss.py  the load-balancing loss of a mixture of experts
     rank_sync.py     checks that all ranks are making the same call
+    overlap.py       chooses how finely the exchange between ranks overlaps attention
     progress.py      estimates how much of a call is done
 """

@@ -1,5 +1,6 @@
 """One layer's attention across its tiles and ranks."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from longspan.attention.ancestors import NO_ANCESTORS, Ancestors
 from longspan.attention.blockwise import (
+    Page,
     Span,
     ancestors_in_chunks,
     ancestors_seen,
@@ -24,7 +26,7 @@ from longspan.attention.sparse import SparseKernel
 from longspan.engine.hf.attention_interface import AttentionRequest
 from longspan.engine.tiled.kv_buffer import KVBuffer, WindowKVBuffer
 from longspan.engine.tiled.stream import Tile
-from longspan.parallel.exchange import Exchange
+from longspan.parallel.exchange import Exchange, HeadGroup
 from longspan.utils.notices import notify
 
 
@@ -78,26 +80,31 @@ class LayerAttention:
         attn_impl: str | Kernel,
         exchange: Exchange,
         sparse: SparseKernel | None = None,
+        overlap_groups: int = 1,
     ) -> None:
         self.pages, self._attn_impl, self._exchange = pages, attn_impl, exchange
-        self._sparse = sparse or SparseKernel()
+        self._sparse, self._overlap_groups = sparse or SparseKernel(), overlap_groups
+        self._kv_heads = exchange.own_kv_heads
 
     def append(self, tile: Tile, k: Tensor, v: Tensor) -> None:
-        self.pages.append(tile, *self._exchange.scatter_heads([], [k.detach(), v.detach()]))
+        k, v = self._exchange.scatter_keys([k.detach(), v.detach()])
+        self.pages.append(tile, k, v, slice(0, self._kv_heads), self._kv_heads)
 
     def forward(self, call: AttentionCall, q: Tensor, sinks: Tensor | None, *new: Tensor) -> tuple[Tensor, Tensor]:
         """Return attention's output and LSE. Pass the tile's K and V as `new`, unless they are already appended."""
-        q, *arrived = self._exchange.scatter_heads([q.detach()], [x.detach() for x in new])
-        if arrived:
-            self.pages.append(call.tile, *arrived)
-        pages = self.pages.seen_by(call.tile, _earliest(call))
-        if call.selection is None:
-            out, lse = attend(self._kernel(call, q), q, pages, call.spans, call.scale, call.window, call.ancestors)
-        else:
-            out, lse = self._sparse.attend(q, pages, self._exchange.for_team(call.selection), call.scale)
-        if sinks is not None:
-            out, lse = with_sinks(out, lse, sinks.detach()[self._exchange.heads])
-        return self._exchange.gather_heads([out])[0], lse
+        lses = []
+
+        def compute(group: HeadGroup, queries: list[Tensor], keys: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            if keys and group.arriving.stop:
+                self.pages.append(call.tile, keys[0], keys[1], group.arriving, self._kv_heads)
+            out, lse = self._attend(call, group, *queries)
+            if sinks is not None:
+                out, lse = with_sinks(out, lse, sinks.detach()[self._exchange.heads][group.queries])
+            lses.append(lse)
+            return [out], []
+
+        (out,) = self._exchange.around(compute, [q.detach()], [x.detach() for x in new], self._groups(call))
+        return out, lses[0] if len(lses) == 1 else torch.cat(lses, 1)
 
     def attach(self, call: AttentionCall, request: AttentionRequest, out: Tensor, lse: Tensor) -> Tensor:
         """Join the computed `out` to autograd, so that its gradient flows to the tile's Q, K, V and sinks."""
@@ -110,25 +117,55 @@ class LayerAttention:
 
         Tiles are backpropagated last to first, so all later tiles have already added to this tile's dK and dV.
         """
-        grad, q, out = self._exchange.scatter_heads([grad, q, out])
-        pages = self.pages.seen_by(call.tile, _earliest(call), gradients=True)
-        if call.selection is None:
-            kernel = self._kernel(call, q)
-            dq = attend_backward(kernel, grad, q, pages, out, lse, call.spans, call.scale, call.window, call.ancestors)
-        else:
-            selection = self._exchange.for_team(call.selection)
-            dq = self._sparse.attend_backward(grad, q, pages, out, lse, selection, call.scale)
-        if sinks is not None:
-            own, sinks = sinks[self._exchange.heads], torch.zeros_like(sinks, dtype=lse.dtype)
-            sinks[self._exchange.heads] = sink_gradient(grad, out, lse, own)
-        return [*self._exchange.gather_heads([dq], self.pages.gradients(call.tile)), sinks]
+        own, dsinks = self._exchange.heads, None if sinks is None else torch.zeros_like(sinks, dtype=lse.dtype)
+
+        def compute(group: HeadGroup, queries: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            (grad, q, out), heads = queries, group.queries
+            dq = self._attend_backward(call, group, grad, q, out, lse[:, heads])
+            if sinks is not None and dsinks is not None:
+                dsinks[own][heads] = sink_gradient(grad, out, lse[:, heads], sinks[own][heads])
+            return [dq], self.pages.gradients(call.tile, group.leaving)
+
+        return [*self._exchange.around(compute, [grad, q, out], [], self._groups(call)), dsinks]
 
     def key_gradients(self, tile: Tile) -> list[Tensor]:
         """Return dK and dV for a tile whose queries do not affect the loss, so that only later tiles contribute."""
-        return self._exchange.gather_heads([], self.pages.gradients(tile))
+        return self._exchange.gather_keys(self.pages.gradients(tile, slice(0, self._kv_heads)))
 
-    def _kernel(self, call: AttentionCall, q: Tensor) -> Kernel:
-        return kernel_for(call, self._attn_impl, Heads(q.device, q.dtype, q.shape[1], *self.pages.head_shape))
+    def _groups(self, call: AttentionCall) -> int:
+        """How many groups of heads `call` is computed in.
+
+        Dropout masks must not depend on that number, which a timing may have chosen. Under sparse attention, each group
+        would gather the selected keys again.
+        """
+        return 1 if call.dropout or call.selection is not None else self._overlap_groups
+
+    def _attend(self, call: AttentionCall, group: HeadGroup, q: Tensor) -> tuple[Tensor, Tensor]:
+        pages = self._pages(call, group, gradients=False)
+        if call.selection is not None:
+            return self._sparse.attend(q, pages, self._exchange.for_team(call.selection), call.scale)
+        return attend(self._kernel(call, group, q), q, pages, call.spans, call.scale, call.window, call.ancestors)
+
+    def _attend_backward(
+        self, call: AttentionCall, group: HeadGroup, grad: Tensor, q: Tensor, out: Tensor, lse: Tensor
+    ) -> Tensor:
+        pages = self._pages(call, group, gradients=True)
+        if call.selection is not None:
+            selection = self._exchange.for_team(call.selection)
+            return self._sparse.attend_backward(grad, q, pages, out, lse, selection, call.scale)
+        kernel = self._kernel(call, group, q)
+        return attend_backward(kernel, grad, q, pages, out, lse, call.spans, call.scale, call.window, call.ancestors)
+
+    def _pages(self, call: AttentionCall, group: HeadGroup, gradients: bool) -> Iterator[Page]:
+        """The pages that `call` sees, narrowed to the group's K/V heads."""
+        pages = self.pages.seen_by(call.tile, _earliest(call), gradients)
+        if group.kv == slice(0, self._kv_heads):
+            return pages
+        return (Page(start, *(x[:, group.kv] for x in tensors if x is not None)) for start, *tensors in pages)
+
+    def _kernel(self, call: AttentionCall, group: HeadGroup, q: Tensor) -> Kernel:
+        heads = Heads(q.device, q.dtype, q.shape[1], group.kv.stop - group.kv.start, q.shape[2])
+        return kernel_for(call, self._attn_impl, heads)
 
 
 def _earliest(call: AttentionCall) -> int:

@@ -32,18 +32,15 @@ class KVBuffer:
         self._start = 0  # the first token of the page that is on the device
         self._here: dict[str, Tensor] = {}
 
-    @property
-    def head_shape(self) -> torch.Size:
-        return self._here["k"].shape[1:]
-
-    def append(self, tile: Tile, k: Tensor, v: Tensor) -> None:
-        if tile.start % self._size == 0:
+    def append(self, tile: Tile, k: Tensor, v: Tensor, heads: slice, total: int) -> None:
+        """Add the tile's K/V for `heads`, out of `total` heads. A tile's heads may come in several calls, in order."""
+        if tile.start % self._size == 0 and heads.start == 0:
             for name in list(self._here):
                 self._store.put((name, self._start), self._here.pop(name), often=True)
             self._start, tokens = tile.start, min(self._size, self._length - tile.start)
-            self._here = {"k": k.new_empty(tokens, *k.shape[1:]), "v": v.new_empty(tokens, *v.shape[1:])}
-        self._here["k"][self._rows(tile)] = k
-        self._here["v"][self._rows(tile)] = v
+            self._here = _new_page(tokens, total, like=k)
+        self._here["k"][self._rows(tile), heads] = k
+        self._here["v"][self._rows(tile), heads] = v
 
     def to_rebuild(self, tiles: Sequence[Tile], index: int, built: int) -> range:
         """The tiles whose K/V must be rebuilt before tile `index` is backpropagated. Tiles from `built` on are done."""
@@ -67,10 +64,10 @@ class KVBuffer:
                 for name in _GRADIENTS:
                     store.put((name, start), page.pop(name), often=True)
 
-    def gradients(self, tile: Tile) -> list[Tensor]:
-        """The tile's dK and dV, which are complete once it and all later tiles have added to them."""
+    def gradients(self, tile: Tile, heads: slice) -> list[Tensor]:
+        """The tile's dK and dV for `heads`, which are complete once it and all later tiles have added to them."""
         self._turn_to(tile, gradients=True)
-        return [self._here[name][self._rows(tile)].to(self._here["k"].dtype, copy=True) for name in _GRADIENTS]
+        return [self._here[name][self._rows(tile), heads].to(self._here["k"].dtype, copy=True) for name in _GRADIENTS]
 
     def discard(self) -> None:
         """Free all pages, at the end of a pass.
@@ -118,15 +115,17 @@ class WindowKVBuffer:
         held = itertools.accumulate(change[tile.start] * self._tiles[0].stop for tile in self._tiles)
         return self._reach <= PAGE and max(held, default=0) <= 4 * PAGE
 
-    @property
-    def head_shape(self) -> torch.Size:
-        return next(iter(self._pages.values()))["k"].shape[1:]
-
-    def append(self, tile: Tile, k: Tensor, v: Tensor) -> None:
+    def append(self, tile: Tile, k: Tensor, v: Tensor, heads: slice, total: int) -> None:
         for start, page in list(self._pages.items()):
             if start + len(page["k"]) <= tile.start + 1 - self._reach and self._last_reader.get(start, -1) < tile.start:
                 del self._pages[start]
-        self._pages[tile.start] = {"k": k.contiguous(), "v": v.contiguous()}
+        if k.shape[1] == total:
+            self._pages[tile.start] = {"k": k.contiguous(), "v": v.contiguous()}
+            return
+        if heads.start == 0:
+            self._pages[tile.start] = _new_page(len(k), total, like=k)
+        self._pages[tile.start]["k"][:, heads] = k
+        self._pages[tile.start]["v"][:, heads] = v
 
     def to_rebuild(self, tiles: Sequence[Tile], index: int, built: int) -> list[int]:
         earliest = max(0, tiles[index].start + 1 - self._reach) // tiles[0].stop
@@ -140,9 +139,11 @@ class WindowKVBuffer:
                     self._pages[start] = _with_gradients(self._pages[start])
                 yield Page(start, **self._pages[start])
 
-    def gradients(self, tile: Tile) -> list[Tensor]:
-        page = _with_gradients(self._pages.pop(tile.start))
-        return [page[name].to(page["k"].dtype) for name in _GRADIENTS]
+    def gradients(self, tile: Tile, heads: slice) -> list[Tensor]:
+        page = self._pages[tile.start] = _with_gradients(self._pages[tile.start])
+        if heads.stop == page["k"].shape[1]:  # heads are asked for in order, so these are the last
+            del self._pages[tile.start]
+        return [page[name][:, heads].to(page["k"].dtype) for name in _GRADIENTS]
 
     def discard(self) -> None:
         self._pages.clear()
@@ -152,6 +153,10 @@ class WindowKVBuffer:
         size = tiles[0].stop
         seen = (keys for span in tile.documents for keys in ancestors_seen(span, tile.ancestors, self._reach))
         return {index for keys in seen for index in range(keys[0] // size, keys[-1] // size + 1)}
+
+
+def _new_page(tokens: int, heads: int, like: Tensor) -> dict[str, Tensor]:
+    return {name: like.new_empty(tokens, heads, like.shape[2]) for name in _VALUES}
 
 
 def _with_gradients(page: dict[str, Tensor]) -> dict[str, Tensor]:

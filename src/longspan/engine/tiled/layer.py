@@ -216,7 +216,9 @@ class TiledLayer:
             reach = None
             buffer = KVBuffer(context.tiles[-1].stop, context.plan.page_size(grid.size), self.store)
         self.handoff.kv_extents[self.depth] = KVExtent(2 * exchanges[heads].most_kv_heads * request.k.shape[2], reach)
-        self.attention = LayerAttention(buffer, context.plan.attn_impl, exchanges[heads], context.sparse_kernel)
+        self.attention = LayerAttention(
+            buffer, context.plan.attn_impl, exchanges[heads], context.sparse_kernel, context.plan.overlap_groups
+        )
         return self.attention
 
     def _append(self, index: int, request: AttentionRequest) -> None:

@@ -1,6 +1,7 @@
 """How the calls of a prepared model are spread over ranks, and the check that the ranks are making the same call."""
 
 import zlib
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -32,6 +33,8 @@ class Parallelism:
     # caller sums once for many calls.
     sums: bool = True
     tensor: Ranks = field(default_factory=Ranks)  # the tensor-parallel ranks, which all see the same tokens
+    # The fastest number of groups of heads for each workload that `overlap.py` has timed on these ranks.
+    overlap_groups: dict[Hashable, int] = field(default_factory=dict, compare=False)
 
     @classmethod
     def for_training(cls, layout: Layout, grid: GridChoice | None) -> "Parallelism":
@@ -65,7 +68,7 @@ class Parallelism:
             "Trainer call longspan.share_batches(trainer)": zlib.crc32(torch.cat(batch).numpy().tobytes()),
             "num_items_in_batch. Count the labels of the whole batch on each rank": divisor,
             "settings or trainable parameters. Prepare and call the model in the same way on each rank": (
-                zlib.crc32(repr((config.tile_size, self.grid, model.dtype, trains)).encode())
+                zlib.crc32(repr((config.tile_size, config.overlap_groups, self.grid, model.dtype, trains)).encode())
             ),
         }
         close = {
@@ -76,8 +79,8 @@ class Parallelism:
             ),
         }
         sums = torch.stack([x.sum().float() for sample in close.values() for x in (sample, sample.abs())]).tolist()
-        sizes, keeps, layers, *found = self.ranks.compare(
-            [own.tile_size, own.keep_attention, own.keep_layers, *exact.values(), *sums], model.device
+        sizes, keeps, layers, streams, *found = self.ranks.compare(
+            [own.tile_size, own.keep_attention, own.keep_layers, own.stream_kv, *exact.values(), *sums], model.device
         )
         different = [len(set(values)) > 1 for values in found[: len(exact)]]
         totals, magnitudes = found[len(exact) :: 2], found[len(exact) + 1 :: 2]
@@ -85,5 +88,8 @@ class Parallelism:
         for what, differs in zip([*exact, *close], different, strict=True):
             if differs:
                 raise Refused(f"The ranks of the group have different {what}.")
-        sizes, keeps, layers = self.tensor.compare([min(sizes), all(keeps), min(layers)], model.device)
+        agreed = [min(sizes), all(keeps), min(layers), any(streams)]
+        sizes, keeps, layers, streams = self.tensor.compare(agreed, model.device)
+        if any(streams) and not config.overlap_groups:  # each group of heads would fetch the streamed K/V again
+            config = replace(config, overlap_groups=1)
         return replace(config, tile_size=int(min(sizes)), keep_attention=all(keeps), keep_layers=min(layers))
