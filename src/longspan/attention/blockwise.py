@@ -38,6 +38,23 @@ class Page(NamedTuple):
     dv: Tensor | None = None
 
 
+class BothWays(Enum):
+    """How a sliding window applies inside an image whose tokens attend to each other in both directions."""
+
+    IN_WINDOW = auto()  # a token sees all later tokens of its image, and the earlier ones within the window
+    WHOLE = auto()  # a token sees its whole image
+
+
+class Images(NamedTuple):
+    """Runs of tokens that attend to each other in both directions. Each is wholly in the first page of keys."""
+
+    runs: Sequence[range] = ()
+    reach: BothWays | None = None  # None in a layer that is causal for images too
+
+
+NO_IMAGES = Images()
+
+
 def spans_between(origins: Sequence[int], start: int, stop: int) -> list[Span]:
     """Split tokens `start` to `stop` into one span per document.
 
@@ -82,6 +99,7 @@ def attend(
     scale: float,
     window: int | None = None,
     ancestors: Ancestors = NO_ANCESTORS,
+    images: Images = NO_IMAGES,
 ) -> tuple[Tensor, Tensor]:
     """Return attention's output and LSE for `q`, which holds the queries of `spans` one after another.
 
@@ -92,7 +110,7 @@ def attend(
     out, lse = q.new_empty(q.shape, dtype=wide), q.new_empty(q.shape[:2], dtype=wide)
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
         q = q.contiguous()
-        for page, rows, keys, shape in _blocks(pages, spans, kernel, window, ancestors):
+        for page, rows, keys, shape in _blocks(pages, spans, kernel, window, ancestors, images):
             block_out, block_lse = _call(kernel.forward, shape, scale, q[rows], page.k[keys], page.v[keys])
             if shape is _Shape.DIAGONAL or isinstance(shape, Runs):
                 out[rows], lse[rows] = block_out, block_lse
@@ -133,12 +151,13 @@ def attend_backward(
     scale: float,
     window: int | None = None,
     ancestors: Ancestors = NO_ANCESTORS,
+    images: Images = NO_IMAGES,
 ) -> Tensor:
     """Return dQ, and add these queries' part of the key and value gradients to the pages' `dk` and `dv`."""
     dq = q.new_zeros(q.shape, dtype=sum_dtype(q.dtype))
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
         grad, q, out = grad.contiguous(), q.contiguous(), out.contiguous()
-        for (_, k, v, dk, dv), rows, keys, shape in _blocks(pages, spans, kernel, window, ancestors):
+        for (_, k, v, dk, dv), rows, keys, shape in _blocks(pages, spans, kernel, window, ancestors, images):
             assert dk is not None and dv is not None
             parts = _call(kernel.backward, shape, scale, grad[rows], q[rows], k[keys], v[keys], out[rows], lse[rows])
             for total, part in zip((dq[rows], dk[keys], dv[keys]), parts, strict=True):
@@ -174,6 +193,7 @@ def sink_gradient(grad: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tens
 class _Shape(Enum):
     DIAGONAL = auto()  # a causal square: query i sees keys 0 to i
     FULL = auto()
+    LOWER = auto()  # a causal square of keys that are not the queries' own
     EDGE = auto()  # a square at the old end of a sliding window: query i sees key i and all later keys
 
 
@@ -190,11 +210,16 @@ def _call(
     """
     if shape is _Shape.EDGE:
         return [x.flip(0) for x in method(*(x.flip(0) for x in tensors), True, scale)]
-    return method(*tensors, shape if isinstance(shape, Runs) else shape is _Shape.DIAGONAL, scale)
+    return method(*tensors, shape if isinstance(shape, Runs) else shape is not _Shape.FULL, scale)
 
 
 def _blocks(
-    pages: Iterable[Page], spans: Sequence[Span], kernel: Kernel, window: int | None, ancestors: Ancestors
+    pages: Iterable[Page],
+    spans: Sequence[Span],
+    kernel: Kernel,
+    window: int | None,
+    ancestors: Ancestors,
+    images: Images,
 ) -> Iterator[tuple[Page, slice, slice, _Shape | Runs]]:
     """Yield (page, slice of the queries, slice of the page's keys, mask shape) for each kernel call.
 
@@ -219,6 +244,23 @@ def _blocks(
             yield from _whole(page, rectangle, kernel)
         for span, row in apart.items():
             yield from _within_window(page, span, row, ancestors[span.origin], kernel, window or sys.maxsize)
+        for span, row in first_rows.items() if images.reach and not number else ():
+            for top, bottom, left, right, shape in _rest_of_images(span, images, window):
+                queries = slice(row + top - span.start, row + bottom - span.start)
+                yield page, queries, slice(left - page.start, right - page.start), shape
+
+
+def _rest_of_images(span: Span, images: Images, window: int | None) -> Iterator[_Block]:
+    """Yield the blocks in which the span's queries see the tokens of their own image that a causal mask hides."""
+    for image in images.runs[bisect_right(images.runs, span.start, key=lambda x: x.stop) :]:
+        if (start := max(span.start, image.start)) >= (stop := min(span.stop, image.stop)):
+            return
+        blocks = [(start, stop - 1, start + 1, stop, _Shape.EDGE), (start, stop, stop, image.stop, _Shape.FULL)]
+        if window and images.reach is BothWays.WHOLE:
+            first = max(start, image.start + window)  # the first query whose window ends inside the image
+            blocks.append((first, stop, image.start, first - window, _Shape.FULL))
+            blocks.append((first, stop, first - window, stop - window, _Shape.LOWER))
+        yield from (block for block in blocks if block[0] < block[1] and block[2] < block[3])
 
 
 def _sort_branches(

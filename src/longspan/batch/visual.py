@@ -29,12 +29,13 @@ class Visual:
 
 
 def keys_of(ids: Sequence[int] | NDArray[np.integer[Any]], visuals: Sequence[Visual]) -> NDArray[np.int64]:
-    """Return `ids` with each visual's first token replaced by a negative number that stands for its content.
+    """Return `ids` with each visual's tokens replaced by negative numbers that depend on its content.
 
     Two rows then have a common prefix of keys only as far as their text and their pixels are the same.
     """
     keys = np.array(ids, np.int64)
-    keys[[visual.tokens.start for visual in visuals]] = [-1 - visual.digest for visual in visuals]
+    for visual in visuals:
+        keys[visual.tokens.start : visual.tokens.stop] ^= ~visual.digest
     return keys
 
 

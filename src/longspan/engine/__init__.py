@@ -15,6 +15,7 @@ Start with `prepare.py` and `engine.py`, then read `tiled/`. The other parts can
 
     tiled/          the algorithm: the forward and backward pass in tiles
     hf/             all code that depends on transformers' internals
+    vision/         images and videos
     fused/          faster forms of LoRA, SwiGLU, norms, RoPE and the loss
     offload/        keeps activations and weights in CPU memory or on disk
     planner/        chooses the fastest plan that fits in memory

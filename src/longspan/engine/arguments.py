@@ -19,6 +19,8 @@ from longspan.engine.selfcheck.padding import stock_positions
 from longspan.engine.tiled.heads import CrossEntropy, HiddenStates, Logprobs, Output
 from longspan.engine.tiled.stream import Stream, make_stream, targets_of
 from longspan.engine.token_batch import TokenBatch
+from longspan.engine.vision.call import VisualCall
+from longspan.engine.vision.inputs import take_visuals
 from longspan.utils.devices import upload
 from longspan.utils.errors import Refused
 
@@ -78,10 +80,15 @@ def read_batch(
 ) -> tuple[TokenBatch, Stream]:
     """Return the engine's batch, and also the stream as it was before shared prefixes were merged."""
     ids, embeds, mask, positions = (arguments.pop(name, None) for name in _INPUTS)
-    positions = stock_positions(model, mask, positions)
+    visuals = take_visuals(model, ids, arguments)
+    shown = VisualCall.take(model, visuals, ids, positions, arguments) if visuals else None
+    positions = stock_positions(model, mask, shown.text_positions if shown else positions)
     _check_others(model, arguments, positions)
-    batch = TokenBatch(_flat_tokens(ids, embeds, targets, model.device), make_stream(targets, mask, positions))
-    return batch.with_prefixes_shared(has_relative_positions(model)) if engine.share_prefix else batch, batch.stream
+    tokens, stream = _flat_tokens(ids, embeds, targets, model.device), make_stream(targets, mask, positions)
+    batch = TokenBatch(tokens, stream, shown.rows(stream) if shown else ())
+    if not engine.share_prefix or (shown and shown.grid is not None):
+        return batch, stream
+    return batch.with_prefixes_shared(has_relative_positions(model)), stream
 
 
 def _wants_routers(model: PreTrainedModel, arguments: dict[str, Any]) -> bool:

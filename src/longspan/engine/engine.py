@@ -22,14 +22,17 @@ from longspan.engine.planner.choose import MemoryBudget, Planner
 from longspan.engine.planner.footprint import TraceSpec
 from longspan.engine.settings import CallPlan, EngineConfig, loss_chunk_size
 from longspan.engine.tiled.context import CallContext, Handoff
-from longspan.engine.tiled.heads import Head, Output
+from longspan.engine.tiled.heads import Head, HiddenStates, Output
 from longspan.engine.tiled.overlap import choose_groups
 from longspan.engine.tiled.progress import ProgressTracker
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.engine.tiled.replay import Autocast
 from longspan.engine.tiled.stages import run_stages
-from longspan.engine.tiled.stream import Stream, cut_tiles
+from longspan.engine.tiled.stream import Stream, cut_tiles, slice_numbers
 from longspan.engine.token_batch import TokenBatch
+from longspan.engine.vision.features import Features
+from longspan.engine.vision.layout import VisualLayout
+from longspan.engine.vision.whole import with_whole_images
 from longspan.parallel.fsdp_hooks import is_fsdp_managed
 from longspan.utils.devices import upload
 from longspan.utils.errors import Refused
@@ -62,7 +65,14 @@ class Engine:
         budget = self.budget or self.planner.free_budget(model, self.config, copier.has_host)
         reserved = head.reserved_bytes(model)
         budget = budget._replace(device=budget.device - reserved, spare=max(budget.spare - reserved, 0))
-        plan = self._plan(model, budget, batch, head)
+        layout, moved = _layout(model, batch), None
+        plan = self._plan(model, budget, batch, head, layout)
+        if layout and layout.both_ways:
+            stream, size, moved = with_whole_images(stream, layout.both_ways, plan.tile_size, ranks.size)
+            plan, layout = replace(plan, tile_size=size), _layout(model, batch._replace(stream=stream))
+        if layout:
+            last = layout.last_position if layout.positions.ndim > 1 else stream.last_position
+            stream = replace(stream, images=layout.both_ways, last_position=last)
         context = CallContext(
             model=model,
             device=device,
@@ -81,8 +91,11 @@ class Engine:
             prefetcher=WeightPrefetcher(offloaded, copier),
             progress=ProgressTracker(config, context.tiles, torch.is_grad_enabled(), on_progress),
         )
+        if layout:
+            handoff.features = _features(context, layout, handoff.store)
         with ranks.per_rank_rng(device):
-            return run_stages(context, handoff, head, batch.tokens, stream.last_position)
+            output = run_stages(context, handoff, head, batch.tokens, stream.last_position)
+        return head.at(output, moved) if moved is not None and isinstance(head, HiddenStates) else output
 
     def spec(self, model: PreTrainedModel) -> TraceSpec:
         accumulates = any(x.grad is not None for x in model.parameters())
@@ -107,13 +120,16 @@ class Engine:
         offload_layers(layers, copies)
         return layers
 
-    def _plan(self, model: PreTrainedModel, budget: MemoryBudget, batch: TokenBatch, head: Head) -> CallPlan:
-        (tokens, stream), whole = batch, self.spec(model)
+    def _plan(
+        self, model: PreTrainedModel, budget: MemoryBudget, batch: TokenBatch, head: Head, layout: VisualLayout | None
+    ) -> CallPlan:
+        (tokens, stream, _), whole = batch, self.spec(model)
         spec = whole if head.is_scalar else whole.without_loss()
         config = self.config if self.budget else within_checkpointing(spec, len(stream), self.config)
         choice = self.planner.choose(spec, len(stream), config, budget)
         if self.parallelism.ranks.size * self.parallelism.tensor.size > 1:
-            agreed = self.parallelism.agree(model, tokens, stream, float(head.divisor), config, choice.plan)
+            digests = [visual.digest for visual in layout.visuals] if layout else []
+            agreed = self.parallelism.agree(model, tokens, stream, float(head.divisor), config, choice.plan, digests)
             if agreed != replace(config, **_agreed_on(choice.plan)):
                 choice = self.planner.choose(spec, len(stream), agreed, budget)
             config = agreed
@@ -122,6 +138,21 @@ class Engine:
         size = choice.plan.tile_size
         groups = config.overlap_groups or choose_groups(model, self.attn_impl, self.parallelism, stream, size)
         return replace(choice.plan, liger=whole.liger, fla=spec.fla, overlap_groups=groups)
+
+
+def _layout(model: PreTrainedModel, batch: TokenBatch) -> VisualLayout | None:
+    if not batch.visual_rows:
+        return None
+    if any(hasattr(x, "ds_id") for x in model.parameters()):
+        raise Refused("The tiled engine cannot run images under DeepSpeed's ZeRO-3. Use ZeRO-2, or FSDP2.")
+    rows = zip(batch.visual_rows, batch.stream.numbers_of_rows(), strict=True)
+    return VisualLayout.of(model, list(rows), batch.stream.positions)
+
+
+def _features(context: CallContext, layout: VisualLayout, store: Store) -> Features:
+    ranks, grid = context.parallelism.ranks, context.parallelism.grid
+    slices = [[slice_numbers(x.start, x.stop, grid, rank) for rank in range(ranks.size)] for x in context.tiles]
+    return Features(context.model, layout.filled(context.tiles[-1].stop), slices, ranks, store, context.device)
 
 
 def _check_labels(stream: Stream, vocabulary: int) -> None:

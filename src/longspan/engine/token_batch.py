@@ -15,7 +15,9 @@ from torch import Tensor
 
 from longspan.batch.prefix_tree import Branch, Tokens, branches_of, computed
 from longspan.batch.row import IGNORE, Row
+from longspan.batch.visual import keys_of
 from longspan.engine.tiled.stream import BalanceBatch, Sharing, Stream
+from longspan.engine.vision.layout import VisualRow
 
 
 class Document(NamedTuple):
@@ -28,6 +30,7 @@ class Document(NamedTuple):
 class TokenBatch(NamedTuple):
     tokens: Tensor  # ids [tokens] or embeddings [tokens, hidden]
     stream: Stream  # its `places` index `tokens`
+    visual_rows: Sequence[VisualRow] = ()  # one for each of the stream's rows, if any of them has images or videos
 
     @classmethod
     def from_rows(
@@ -45,16 +48,21 @@ class TokenBatch(NamedTuple):
             for row, own, batch in zip(rows, targets, tree or [0] * len(rows), strict=True)
         ]
         stream = _stream_of(documents, branches_of(keys) if tree else _apart(keys))
-        return cls(stream.places, replace(stream, places=torch.arange(len(stream), device="cpu")))
+        shown = [VisualRow(torch.tensor(x.ids), x.visuals) for x in rows] if any(x.visuals for x in rows) else []
+        return cls(stream.places, replace(stream, places=torch.arange(len(stream), device="cpu")), shown)
 
     def with_prefixes_shared(self, is_relative: bool = False) -> "TokenBatch":
         """Merge the shared prefixes of a batch that came from a padded tensor. Both ids and positions must match.
 
         With `is_relative`, positions count from each document's first token, so rows may differ in their left padding.
         """
-        if self.tokens.is_floating_point():
+        if self.tokens.is_floating_point() or len(self.stream.origins) == 1:
             return self
-        return self._replace(stream=_shared(self.stream, self.tokens, is_relative))
+        if self.visual_rows:
+            keys = np.concatenate([keys_of(row.ids.numpy(), row.visuals) for row in self.visual_rows])
+        else:
+            keys = self.tokens.cpu()[self.stream.places].long().numpy()
+        return self._replace(stream=_shared(self.stream, keys, is_relative))
 
     def targets_of(self, rows: Sequence[Row]) -> Tensor:
         """The index in `stream.all_targets` of each trained label, row by row. `rows` must be this batch's rows."""
@@ -66,14 +74,12 @@ class TokenBatch(NamedTuple):
         return self.stream.find_targets(torch.cat(tokens), torch.cat(targets))
 
 
-def _shared(stream: Stream, ids: Tensor, is_relative: bool) -> Stream:
+def _shared(stream: Stream, keys: Tokens, is_relative: bool) -> Stream:
     parts = [slice(*edges) for edges in pairwise([*stream.origins, len(stream)])]
-    if len(parts) == 1:
-        return stream
     positions = stream.positions.long().numpy()
     if is_relative:
         positions = np.concatenate([positions[part] - positions[part.start] for part in parts])
-    keys = ids.cpu()[stream.places].long().numpy() + positions * 2**32
+    keys = keys + positions * np.where(keys < 0, -(2**40), 2**32)  # a visual's key stays negative
     branches = branches_of([keys[part] for part in parts])
     if computed(branches) == len(stream):
         return stream

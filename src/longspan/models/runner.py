@@ -29,6 +29,7 @@ from longspan.engine.tiled.heads import CrossEntropy, Head, Output
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.engine.tiled.stream import targets_of
 from longspan.engine.token_batch import TokenBatch
+from longspan.engine.vision.inputs import stock_inputs
 from longspan.models.hub_code import check_stock_kernels
 from longspan.options.schema import BuildOptions, LengthOptions
 from longspan.parallel.ranks import Ranks
@@ -178,6 +179,7 @@ class StockRunner(Runner):
         labels = padded([torch.from_numpy(row.labels) for row in rows], IGNORE)
         arguments: dict[str, object] = {
             "input_ids": padded(ids),
+            **stock_inputs(causal_lm(model), padded(ids), [row.visuals for row in rows]),
             "attention_mask": padded(list(map(torch.ones_like, ids))),
         }
         if head.routers or getattr(text_config(model), "output_router_logits", False):
@@ -207,8 +209,9 @@ class StockRunner(Runner):
             pad = min(set(range(len(rows) + 1)) - {int(x[-1]) for x in ids})
         mask = pad_sequence(list(map(torch.ones_like, ids)), batch_first=True).to(lm.device)
         batch = pad_sequence(ids, batch_first=True, padding_value=pad).to(lm.device)
+        visuals = stock_inputs(lm, batch, [row.visuals for row in rows])
         with swapped(text_config(lm), "pad_token_id", pad):
-            return model(input_ids=batch, attention_mask=mask, use_cache=False).logits.float()
+            return model(input_ids=batch, attention_mask=mask, **visuals, use_cache=False).logits.float()
 
 
 def choose_runner(options: BuildOptions) -> Runner:

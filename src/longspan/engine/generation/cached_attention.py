@@ -6,12 +6,23 @@ cache, so every rank keeps all of it.
 """
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from longspan.attention.blockwise import Page, Span, attend, attend_to_past, in_chunks, merge, merged, with_sinks
+from longspan.attention.blockwise import (
+    Images,
+    Page,
+    Span,
+    attend,
+    attend_to_past,
+    in_chunks,
+    merge,
+    merged,
+    with_sinks,
+)
 from longspan.attention.check import Heads
 from longspan.attention.kernel import Kernel
 from longspan.attention.sparse import SparseKernel
@@ -32,6 +43,7 @@ class TokenRun(NamedTuple):
     start: int
     stop: int
     sharing: Ranks
+    images: Sequence[range] = ()  # runs of tokens that attend both ways in some layers; each lies in one pass
 
     @property
     def own(self) -> range:
@@ -73,7 +85,9 @@ class CachedAttention:
         else:
             k, v = run.whole(request.k), run.whole(request.v)
             pages = itertools.chain([Page(run.start, k, v)], () if is_dealt else cache.pages(first))
-            out, lse = attend(kernel, q, pages, spans, scale, request.window)
+            out, lse = attend(
+                kernel, q, pages, spans, scale, request.window, images=Images(run.images, request.both_ways)
+            )
             if is_dealt and run.start:
                 past = self._merged(run, *attend_to_past(kernel, run.whole(q), cache.pages(), scale))
                 merge(out := out.to(lse.dtype), lse, *past)

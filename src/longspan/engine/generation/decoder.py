@@ -2,9 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +12,8 @@ from transformers import PreTrainedModel
 
 from longspan.attention.blockwise import Span
 from longspan.attention.sparse import SparseKernel
+from longspan.batch.prefix_tree import common_length
+from longspan.batch.visual import Visual, keys_of, visuals_in
 from longspan.engine.fused.inplace_ops import fused_forwards
 from longspan.engine.generation.cached_attention import CachedAttention, TokenRun
 from longspan.engine.generation.forks import Forks
@@ -27,6 +28,9 @@ from longspan.engine.offload.copy_stream import Copier
 from longspan.engine.offload.store import Store
 from longspan.engine.offload.weights import prefetching_hooks
 from longspan.engine.settings import CallPlan
+from longspan.engine.vision.features import Features
+from longspan.engine.vision.layout import VisualLayout
+from longspan.engine.vision.whole import edge_before
 from longspan.parallel.grid import Grid
 from longspan.parallel.ranks import Ranks
 from longspan.utils.swap import swapped
@@ -78,13 +82,18 @@ class Decoder:
 
     def forget(self) -> None:
         self._ids: list[int] = []
+        self._visuals: Sequence[Visual] = ()  # those of the last prompt, which may have been read only in part
+        self._shift = (
+            0  # the position of a token after the last prompt, less its index; images in a grid save positions
+        )
         self._states: dict[nn.Module, Any] = {}
         # The length that the rotary frequencies were chosen for, even if that prompt's prefill was cancelled.
         self._prompt_length = 0
         self._marks: deque[_Mark] = deque(maxlen=3)
         # The mark at `document_end`, if any; kept apart so that newer marks do not evict it.
         self._document_end: list[_Mark] = []
-        self._attention = CachedAttention(Store(self._plan.limits, self._copier), self.ranks, self._plan.attn_impl)
+        self._store = Store(self._plan.limits, self._copier)
+        self._attention = CachedAttention(self._store, self.ranks, self._plan.attn_impl)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -101,21 +110,29 @@ class Decoder:
             yield
 
     def read(
-        self, ids: Sequence[int], on_progress: Callable[[int], None] = lambda _: None, document_end: int = 0
+        self,
+        ids: Sequence[int],
+        on_progress: Callable[[int], None] = lambda _: None,
+        document_end: int = 0,
+        visuals: Sequence[Visual] = (),
     ) -> Tensor:
         """Prefill `ids`, and return the logits for the next token.
 
         Later prompts are expected to share the first `document_end` tokens, so the decoder stays able to rewind to
         there. `on_progress` is called with the number of tokens read so far. If it raises, those tokens stay in the
-        cache.
+        cache. `visuals` are the prompt's images and videos.
         """
+        layout = VisualLayout.of_prompt(self._model, ids, visuals) if visuals else None
+        images = layout.both_ways if layout else ()
         with self._or_forget():
-            self._go_back(ids)
-            self.reused, self._prompt_length = len(self._ids), len(ids)
+            self._go_back(ids, visuals, images)
+            self.reused, self._prompt_length, self._visuals = len(self._ids), len(ids), visuals
+            self._shift = layout.last_position + 1 - len(ids) if layout else 0
         # A run's length is a multiple of the number of ranks, so it may end a little before `document_end`.
         near_end = range(document_end + 1 - self.ranks.size, document_end + 1)
         self._document_end = [mark for mark in self._document_end if mark.length in near_end]
-        runs = self._runs(self.reused, document_end, len(ids))
+        runs = self._runs(self.reused, document_end, len(ids), images)
+        features = self._features(layout, runs) if layout else None
         last: deque[Tensor] = deque(maxlen=1)
 
         def keep_last(_: nn.Module, __: Any, result: Any) -> None:
@@ -123,8 +140,11 @@ class Decoder:
             last.append(hidden[0, -1:].clone())
             raise _Enough
 
-        with whole_row_frequencies(self._model, len(ids) - 1):
-            for run in runs:
+        with (
+            whole_row_frequencies(self._model, len(ids) - 1 + self._shift),
+            features.emptied() if features else nullcontext(),
+        ):
+            for number, run in enumerate(runs):
                 with self._or_forget():
                     self._marks.append(_Mark(run.start, dict(self._states)))
                     if run.start and run.start in near_end and not self._document_end:
@@ -132,7 +152,7 @@ class Decoder:
                     self._attention.forget(min(mark.length for mark in (*self._document_end, *self._marks)))
                     self._ids += ids[run.start : run.stop]
                     with suppress(_Enough), self._layers[-1].register_forward_hook(keep_last):
-                        self._pass(run, is_wanted=run is runs[-1])
+                        self._pass(run, run is runs[-1], features, number)
                 on_progress(run.stop)
             return run_head(self._model, last.pop())[0]
 
@@ -140,7 +160,7 @@ class Decoder:
         """Read one more token, and return the logits for the next."""
         # LongRoPE switches to its long frequencies here, so every cached key must be recomputed.
         if self._has_two_tables and len(self._ids) == self.steady_length:
-            return self.read([*self._ids, token])
+            return self.read([*self._ids, token], visuals=self._visuals)
         with self._or_forget():
             self._ids.append(token)
             return self._pass(TokenRun(len(self._ids) - 1, len(self._ids), Ranks()), is_wanted=True)
@@ -162,7 +182,7 @@ class Decoder:
         assert forks
         positions = torch.full_like(tokens, forks.position)
         with counting_from(self._tempered, positions):
-            logits = run_stock(self._model, tokens, positions, forks.attend)[0]
+            logits = run_stock(self._model, tokens, positions + self._shift, forks.attend)[0]
         forks.position += 1
         return logits
 
@@ -174,25 +194,39 @@ class Decoder:
             self.forget()
             raise
 
-    def _runs(self, start: int, document_end: int, stop: int) -> list[TokenRun]:
+    def _runs(self, start: int, document_end: int, stop: int, images: Sequence[range]) -> list[TokenRun]:
         """Cut the tokens from `start` to `stop` into runs of at most a tile, with a cut near `document_end`.
 
-        The last few tokens are not divided among the ranks, so that every rank gets the final logits.
+        The last few tokens are not divided among the ranks, so that every rank gets the final logits. No cut falls
+        inside one of `images`. If that leaves no run that the ranks can divide equally, each computes the next image.
         """
         ranks, size = self.ranks, self._plan.tile_size * self.ranks.size
         sliced = stop - 1 - (stop - 1 - start) % ranks.size if ranks.size > 1 else stop
         middle = min(max(start, document_end - (document_end - start) % ranks.size), sliced)
-        edges = [*range(start, middle, size), *range(middle, sliced, size), sliced]
-        runs = [TokenRun(first, last, ranks) for first, last in pairwise(edges)]
-        return [*runs, TokenRun(sliced, stop, Ranks())] if sliced < stop else runs
+        runs = []
+        while start < stop:
+            most = min(start + size, middle if start + ranks.size <= middle else sliced)
+            ends = range(most - (most - start) % ranks.size, start, -ranks.size)
+            if end := next((x for x in ends if edge_before(images, x) == x), None):
+                runs.append(TokenRun(start, end, ranks, images))
+            else:
+                end = next((x.stop for x in images if start < x.stop and x.start < most), stop)
+                runs.append(TokenRun(start, end, Ranks(), images))
+            start = end
+        return runs
 
-    def _go_back(self, ids: Sequence[int]) -> None:
+    def _features(self, layout: VisualLayout, runs: Sequence[TokenRun]) -> Features:
+        whole = [(torch.arange(run.start, run.stop, device="cpu"), run.sharing.size) for run in runs]
+        slices = [x.chunk(ways) if ways > 1 else [x] * self.ranks.size for x, ways in whole]
+        return Features(self._model, layout, slices, self.ranks, self._store, self._copier.device)
+
+    def _go_back(self, ids: Sequence[int], visuals: Sequence[Visual], images: Sequence[range]) -> None:
         """Rewind the cache to the latest possible point in the prefix that it shares with the new prompt, `ids`.
 
         The prompt's last token is always read again, because its logits are needed.
         """
-        pairs = enumerate(zip(self._ids, ids[:-1], strict=False))
-        shared = next((at for at, (old, new) in pairs if old != new), min(len(self._ids), len(ids) - 1))
+        cached = keys_of(self._ids, visuals_in(self._visuals, 0, len(self._ids)))
+        shared = edge_before(images, common_length(cached, keys_of(ids, visuals)[:-1]))
         lengths = max(len(self._ids), self._prompt_length), len(ids)
         are_long = [self.steady_length is not None and length > self.steady_length for length in lengths]
         if any(are_long) and not (all(are_long) and self._has_two_tables):
@@ -210,7 +244,9 @@ class Decoder:
         del self._ids[length:]
         return self._attention.truncate(length)
 
-    def _pass(self, run: TokenRun, is_wanted: bool) -> Tensor:
+    def _pass(self, run: TokenRun, is_wanted: bool, features: Features | None = None, number: int = 0) -> Tensor:
+        """Run some tokens through the model. In a prompt with images, they are run `number` of `features`."""
+
         def attend(request: AttentionRequest) -> Tensor:
             # Only the last layer's K/V are needed, so skip the rest of the pass.
             if not is_wanted and request.module in self._last_layer:
@@ -222,7 +258,10 @@ class Decoder:
         tokens = torch.tensor(self._ids[own.start : own.stop], device=device)
         positions = torch.arange(own.start, own.stop, device=device)
         with counting_from(self._tempered, positions):
-            return run_stock(self._model, tokens, positions, attend)[0, -1]
+            if not features:
+                return run_stock(self._model, tokens, positions + self._shift, attend)[0, -1]
+            with features.in_one_pass(number) as visuals:
+                return run_stock(self._model, tokens, features.positions(number), attend, visuals)[0, -1]
 
     def _mix(
         self, mixer: nn.Module, forward: Callable[..., Tensor], hidden_states: Tensor, *args: Any, **kwargs: Any
@@ -230,7 +269,7 @@ class Decoder:
         inputs = hidden_states, *token_ids_in(mixer, args, kwargs)
         if self._forks:
             return self._forks.mix(mixer, forward, *inputs)
-        (start, stop, sharing), before = self._run, self._states.get(mixer, {})
+        (start, stop, sharing, _), before = self._run, self._states.get(mixer, {})
         documents, grid = [Span(0, start, stop)], Grid(sharing.size)
         output, self._states[mixer] = mix(mixer, forward, documents, True, sharing, grid, before, *inputs)
         return output

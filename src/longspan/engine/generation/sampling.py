@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from longspan.batch.prefix_tree import common_length
+from longspan.batch.visual import Visual, keys_of
 from longspan.engine.generation.decoder import Decoder
 
 _LONGEST_TAIL = 64  # prompts form a batch if each has at most this many tokens after what they share
@@ -34,9 +35,10 @@ def sample_one(
     on_progress: Report = lambda _: None,
     document_end: int = 0,
     draws: Tensor | None = None,
+    visuals: Sequence[Visual] = (),
 ) -> list[int]:
     """Return a reply, which stays in the cache for a chat's next turn. See `Decoder.read` and `sample_many`."""
-    logits = decoder.read(prompt, on_progress, document_end)
+    logits = decoder.read(prompt, on_progress, document_end, visuals)
     whole, reply = torch.tensor([prompt], device=logits.device), list[int]()
     while True:
         scores = sampler.process(whole, logits.float().unsqueeze(0))
@@ -50,43 +52,58 @@ def sample_one(
 
 
 def sample_many(
-    decoder: Decoder, prompts: Sequence[Prompt], sampler: Sampler, draws: Tensor, on_progress: Report = lambda _: None
+    decoder: Decoder,
+    prompts: Sequence[Prompt],
+    sampler: Sampler,
+    draws: Tensor,
+    on_progress: Report = lambda _: None,
+    visuals: Sequence[Sequence[Visual]] = (),
 ) -> list[list[int]]:
     """Return a reply to each prompt. Repeat a prompt to get several replies to it.
 
     `draws` is [prompts, the most tokens in a reply], with uniform random numbers that choose the tokens. So a reply
     does not depend on the others in its batch. `on_progress` gets the number of tokens of the present text so far.
+    `visuals` has each prompt's images and videos, if any has some.
     """
     replies: list[list[int]] = [[] for _ in prompts]
-    batches = list(batches_of(prompts, decoder.steady_length))
+    batches = list(batches_of(prompts, decoder.steady_length, visuals))
+    keys, visuals = _keys(prompts, visuals), visuals or [()] * len(prompts)
     for batch, following in zip_longest(batches, batches[1:]):
         own, most = [prompts[at] for at in batch], draws.shape[1]
-        shared = min(_common(own[0], each) for each in own)
-        document_end = min(shared, _common(own[0], prompts[following[0]])) if following else 0
+        shared = min(_common(keys[batch[0]], keys[at]) for at in batch)
+        document_end = min(shared, _common(keys[batch[0]], keys[following[0]])) if following else 0
         if decoder.can_fork(shared, max(map(len, own)) + most):
-            logits = decoder.read(own[0][:shared], on_progress, document_end)
+            logits = decoder.read(own[0][:shared], on_progress, document_end, visuals[batch[0]])
             found = _together(decoder, own, shared, logits, sampler, draws[batch], on_progress)
         else:
             found = [
-                sample_one(decoder, prompts[at], sampler, on_progress=on_progress, draws=draws[at]) for at in batch
+                sample_one(decoder, prompts[at], sampler, on_progress=on_progress, draws=draws[at], visuals=visuals[at])
+                for at in batch
             ]
         for at, reply in zip(batch, found, strict=True):
             replies[at] = reply
     return replies
 
 
-def batches_of(prompts: Sequence[Prompt], steady_length: int | None = None) -> Iterator[list[int]]:
+def batches_of(
+    prompts: Sequence[Prompt], steady_length: int | None = None, visuals: Sequence[Sequence[Visual]] = ()
+) -> Iterator[list[int]]:
     """Yield the indices of prompts that are equal, or that differ only in a short question after one document.
 
-    Beyond `steady_length` a prompt's length changes all its keys, so only equal prompts share there.
+    Beyond `steady_length` a prompt's length changes all its keys, so only equal prompts share there. All images and
+    videos must be in the document.
     """
+    prompts, ends = (
+        _keys(prompts, visuals),
+        [each[-1].tokens.stop if each else 0 for each in visuals] or [0] * len(prompts),
+    )
     batch: list[int] = []
     shared = longest = 0
     for at in sorted(range(len(prompts)), key=lambda at: prompts[at]):
         if batch:
             shared, longest = min(shared, _common(prompts[batch[0]], prompts[at])), max(longest, len(prompts[at]))
             tail = min(shared, _LONGEST_TAIL) if longest <= (steady_length or longest) else 0
-            if longest - shared > tail or len(batch) == MOST_FORKS:
+            if longest - shared > tail or shared < max(ends[x] for x in (*batch, at)) or len(batch) == MOST_FORKS:
                 yield batch
                 batch = []
         if not batch:
@@ -140,6 +157,11 @@ def _chosen(decoder: Decoder, scores: Tensor, sampler: Sampler, draws: Tensor | 
         tokens = found.clamp(max=scores.shape[1] - 1)  # reached only if the scores are NaN
     # All ranks take the first rank's tokens, so that a difference in rounding cannot make them diverge.
     return decoder.ranks.sum(tokens if decoder.ranks.rank == 0 else torch.zeros_like(tokens))
+
+
+def _keys(prompts: Sequence[Prompt], visuals: Sequence[Sequence[Visual]]) -> Sequence[Prompt]:
+    """The prompts, changed so that those with different images differ."""
+    return [keys_of(x, own).tolist() if own else x for x, own in zip_longest(prompts, visuals)]
 
 
 def _common(one: Prompt, other: Prompt) -> int:

@@ -4,9 +4,9 @@ A model uses these functions only while the engine runs it.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -15,6 +15,7 @@ from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.masking_utils import causal_mask_function
 
+from longspan.attention.blockwise import BothWays
 from longspan.attention.kernel import from_batched
 from longspan.engine.hf.indexer import is_indexed
 from longspan.utils.errors import Refused
@@ -24,6 +25,7 @@ NAME = "longspan"
 # With "flash" in the name, transformers passes sparse attention the selected keys and builds no mask.
 _INDEXED_NAME = "longspan_flash"
 NAMES = NAME, _INDEXED_NAME
+_JOINS = "and_masks", "or_masks"
 _PASSED_THROUGH = {"position_ids", "cache_position", "input_ids"}  # tensor arguments that attention can ignore
 
 
@@ -41,6 +43,7 @@ class AttentionRequest(NamedTuple):
     softcap: float | None = None
     sinks: Tensor | None = None  # [heads]: attention sinks, each an extra softmax score with no value
     selection: Tensor | None = None  # [tokens, budget]: the only keys that each query sees, as in `sparse.py`
+    both_ways: BothWays | None = None  # whether an image's tokens also see its later tokens
 
 
 Attend = Callable[[AttentionRequest], Tensor]
@@ -56,6 +59,7 @@ class Mask:
     config: PreTrainedConfig
     window: int | None = None
     chunk: int | None = None
+    both_ways: BothWays | None = None
 
     def __getitem__(self, index: tuple[slice, ...]) -> "Mask":
         if not all(isinstance(x, slice) and not (x.start or x.stop or x.step) for x in index):
@@ -83,17 +87,31 @@ def tiled_attention(config: PreTrainedConfig, attend: Attend | None = None) -> I
 def _describe_mask(
     *, mask_function: Callable[..., Any], config: PreTrainedConfig, local_size: int | None = None, **_: Any
 ) -> Mask:
+    """Read a mask off the functions that transformers has built it from."""
     if mask_function is causal_mask_function:
         return Mask(config)
-    is_joined = getattr(mask_function, "__name__", "") == "and_mask"
-    parts: Any = inspect.getclosurevars(mask_function).nonlocals.get("mask_functions", ()) if is_joined else ()
-    if len(parts) == 2 and parts[1] is causal_mask_function and local_size is not None:
-        overlay = parts[0].__qualname__.partition(".")[0]
-        if overlay == "sliding_window_overlay":
+    parts = _closure(mask_function).get("mask_functions", ()) if _maker(mask_function) in _JOINS else ()
+    match _maker(mask_function), *map(_maker, parts):
+        case "and_masks", "sliding_window_overlay", "causal_mask_function" if local_size is not None:
             return Mask(config, window=local_size)
-        if overlay == "chunked_overlay":
+        case "and_masks", "chunked_overlay", "causal_mask_function" if local_size is not None:
             return Mask(config, chunk=local_size)
+        case "or_masks", _, "blockwise_overlay":
+            if not (mask := _describe_mask(mask_function=parts[0], config=config, local_size=local_size)).chunk:
+                return replace(mask, both_ways=BothWays.WHOLE)
+        case "and_masks", "or_masks", "sliding_window_overlay":
+            if not _describe_mask(mask_function=parts[0], config=config).window:
+                return Mask(config, _closure(parts[1])["sliding_window"], both_ways=BothWays.IN_WINDOW)
     raise Refused(f"This {config.model_type} model asks for a mask that is not causal, sliding or chunked.")
+
+
+def _maker(function: Callable[..., Any]) -> str:
+    """The name of the function that has made this mask function."""
+    return getattr(function, "__qualname__", "").partition(".")[0]
+
+
+def _closure(function: Callable[..., Any]) -> Mapping[str, Any]:
+    return inspect.getclosurevars(function).nonlocals
 
 
 def _attention(
@@ -134,5 +152,5 @@ def _attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     selection = None if indices is None else indices[0]
     request = AttentionRequest(module, q, k, v, scale, dropout, mask.window, mask.chunk, softcap, s_aux, selection)
-    out = vars(mask.config)["_longspan_attend"](request)
+    out = vars(mask.config)["_longspan_attend"](request._replace(both_ways=mask.both_ways))
     return (out if value.shape[-1] == width else out[..., : value.shape[-1]].contiguous()).unsqueeze(0), None

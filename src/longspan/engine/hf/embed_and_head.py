@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from longspan.engine.hf.attention_interface import Attend, tiled_attention
 from longspan.engine.hf.layer_results import Returned, stand_in_result
 from longspan.engine.hf.structure import backbone_of, decoder_of, is_classifier, stack_of, text_config, text_only
+from longspan.engine.hf.vision import TileVisuals, showing, types_argument
 from longspan.utils.errors import Refused
 from longspan.utils.swap import swapped
 
@@ -50,10 +51,13 @@ class _StandIn:
         return getattr(self._layer, name)
 
 
-def run_embedding(model: PreTrainedModel, tokens: Tensor, positions: Tensor) -> tuple[Tensor, list[Arguments]]:
+def run_embedding(
+    model: PreTrainedModel, tokens: Tensor, positions: Tensor, visuals: TileVisuals | None = None
+) -> tuple[Tensor, list[Arguments]]:
     """Embed `tokens` (ids or embeddings). Return the first layer's input and every layer's other arguments.
 
-    The first layer's input is [1, tokens, hidden].
+    `positions` are [tokens], or [axes, tokens] for a model that gives images positions in a grid. The first layer's
+    input is [1, tokens, hidden].
     """
     inputs: list[Tensor] = []
     calls: list[Arguments] = []
@@ -67,7 +71,7 @@ def run_embedding(model: PreTrainedModel, tokens: Tensor, positions: Tensor) -> 
         return hidden_states
 
     with suppress(_ReachedLastLayer), _standing_in(model, record):
-        run_stock(model, tokens, positions)
+        run_stock(model, tokens, positions, visuals=visuals)
     if len(calls) < count:
         raise Refused(f"{type(model).__name__} does not call its layers in turn.")
     return inputs[0], calls
@@ -92,22 +96,35 @@ def run_final_norm(model: PreTrainedModel, hidden: Tensor) -> Tensor:
         return _own_forward(model, backbone_of(model), zero, zero).last_hidden_state.flatten(0, -2)
 
 
-def run_stock(model: PreTrainedModel, tokens: Tensor, positions: Tensor, attend: Attend | None = None) -> Tensor:
+def run_stock(
+    model: PreTrainedModel,
+    tokens: Tensor,
+    positions: Tensor,
+    attend: Attend | None = None,
+    visuals: TileVisuals | None = None,
+) -> Tensor:
     """The logits from the class's own `forward`, with the engine's attention."""
-    return _own_forward(model, model, tokens, positions, attend).logits
+    return _own_forward(model, model, tokens, positions, attend, visuals).logits
 
 
 def _own_forward(
-    model: PreTrainedModel, module: nn.Module, tokens: Tensor, positions: Tensor, attend: Attend | None = None
+    model: PreTrainedModel,
+    module: nn.Module,
+    tokens: Tensor,
+    positions: Tensor,
+    attend: Attend | None = None,
+    visuals: TileVisuals | None = None,
 ) -> Any:
     config = text_config(model)
-    with tiled_attention(config, attend), swapped(config, "output_router_logits", False), text_only(config):
+    inputs = showing(model, visuals) if visuals else text_only(config)
+    with tiled_attention(config, attend), swapped(config, "output_router_logits", False), inputs:
         return type(module).forward(
             module,
             **{"inputs_embeds" if tokens.is_floating_point() else "input_ids": tokens.unsqueeze(0)},
-            position_ids=positions.unsqueeze(0),
+            **(types_argument(model, visuals.types.unsqueeze(0)) if visuals else {}),
+            position_ids=positions.unsqueeze(-2),
             # With a mask, transformers does not search the positions for packed documents.
-            attention_mask=torch.ones_like(positions, dtype=torch.bool).unsqueeze(0),
+            attention_mask=positions.new_ones(1, len(tokens), dtype=torch.bool),
             use_cache=False,
             return_dict=True,
         )

@@ -7,6 +7,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrain
 from transformers.loss.loss_utils import ForCausalLMLoss, ForSequenceClassificationLoss
 from transformers.modeling_layers import GenericForSequenceClassification
 
+from longspan.batch.visual import Kind
 from longspan.engine.hf.adapters import has_adapted_convolution, unknown_settings
 from longspan.engine.hf.embed_and_head import follows_length
 from longspan.engine.hf.hub_kernels import check_no_hub_kernels
@@ -23,6 +24,9 @@ FAMILIES = (
     *("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5", "qwen3_5_moe_text"),
     *("qwen4_text", "qwen4", "qwen4_moe_text", "qwen4_moe", "deepseek_v32", "glm_moe_dsa"),
 )
+# Families whose gradients and replies are tested against the stock model's with images, and with videos.
+IMAGE_FAMILIES = "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "gemma4_unified", "mistral3", "smolvlm"
+VIDEO_FAMILIES = "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma4"
 # The `quant_method`s of checkpoints that longspan's commands load themselves, and dequantise one layer at a time.
 DEQUANTISED = {"fp8": "FP8", "mxfp4": "MXFP4"}
 _HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", CLASSIFIER)
@@ -54,9 +58,16 @@ def has_relative_positions(model: PreTrainedModel) -> bool:
 
 
 def is_tested(model: PreTrainedModel) -> bool:
+    return model.config.model_type in FAMILIES and _is_stock(model)
+
+
+def is_tested_with(model: PreTrainedModel, kind: Kind) -> bool:
+    return model.config.model_type in (IMAGE_FAMILIES if kind == "image" else VIDEO_FAMILIES) and _is_stock(model)
+
+
+def _is_stock(model: PreTrainedModel) -> bool:
     kind = stock_class(model)
-    is_stock = kind.__module__.startswith("transformers.models.")
-    return model.config.model_type in FAMILIES and is_stock and kind.__name__.endswith(_HEADS)
+    return kind.__module__.startswith("transformers.models.") and kind.__name__.endswith(_HEADS)
 
 
 def quantisation(config: PreTrainedConfig) -> dict[str, Any]:

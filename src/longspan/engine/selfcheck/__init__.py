@@ -8,4 +8,5 @@ Before such a model runs, a tiny copy of it must give the same gradients in tile
 - `tiny_config.py`: builds the small config and its model.
 - `grad_diff.py`: measures the difference between two sets of gradients.
 - `padding.py`: finds out how the family treats padding before real tokens.
+- `images.py`: the same check with images or videos. `small_tower.py` builds its small copy and its random pixels.
 """

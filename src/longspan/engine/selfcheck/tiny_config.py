@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from longspan.engine.hf.structure import text_parameters
+from longspan.engine.hf.vision import vision_parts
 from longspan.engine.selfcheck.sizes import VOCABULARY, Shrink, shrink_values
 from longspan.utils.devices import GIB, free_memory
 
@@ -52,14 +53,20 @@ def text_size(model: PreTrainedModel) -> int:
     return sum(x.numel() for x in text_parameters(model))
 
 
-def small_model(kind: type[PreTrainedModel], config: PreTrainedConfig, seed: int = 0) -> PreTrainedModel:
-    """Build a model in fp32 with eager attention, with random weights large enough to expose a wrong mask or state."""
+def small_model(
+    kind: type[PreTrainedModel], config: PreTrainedConfig, seed: int = 0, has_tower: bool = False
+) -> PreTrainedModel:
+    """Build a model in fp32 with eager attention, with random weights large enough to expose a wrong mask or state.
+
+    Unless `has_tower` is set, a vision tower gets no real weights. An audio tower never does.
+    """
     generator, model = torch.Generator().manual_seed(seed), weightless(kind, config)
-    if (count := text_size(model)) > _SMALL and count * _BYTES > free_memory(torch.device("cpu")):
+    used = text_parameters(model).union(*(vision_parts(model) if has_tower else ()))
+    if (count := sum(x.numel() for x in used)) > _SMALL and count * _BYTES > free_memory(torch.device("cpu")):
         raise ValueError(f"it needs {count * _BYTES / GIB:.0f} GiB of free CPU memory")
     with torch.device("cpu"), torch.random.fork_rng([]):
         if count < model.num_parameters():
-            _fill_all_but_towers(model)
+            _fill_all_but_towers(model, used)
         else:
             model = kind._from_config(copy.deepcopy(config), attn_implementation="eager", dtype=torch.float32)
     # Scale down each layer's output. Otherwise a deep model would amplify rounding errors until the check failed.
@@ -81,12 +88,11 @@ def small_model(kind: type[PreTrainedModel], config: PreTrainedConfig, seed: int
     return model.train()
 
 
-def _fill_all_but_towers(model: PreTrainedModel) -> None:
-    """Allocate a weightless model's tensors. Those of vision and audio towers become frozen views of a single zero."""
-    text = text_parameters(model)
-    towers = [x for x in model.modules() if isinstance(x, PreTrainedModel) and text.isdisjoint(x.parameters())]
+def _fill_all_but_towers(model: PreTrainedModel, used: set[nn.Parameter]) -> None:
+    """Allocate a weightless model's tensors. Those of towers that are not `used` become frozen views of one zero."""
+    towers = [x for x in model.modules() if isinstance(x, PreTrainedModel) and used.isdisjoint(x.parameters())]
     hollow = {x for tower in towers for x in (*tower.parameters(), *tower.buffers())}
-    hollow |= {x for x in model.parameters() if x not in text and x.numel() >= _HOLLOW}
+    hollow |= {x for x in model.parameters() if x not in used and x.numel() >= _HOLLOW}
     solid = {*model.parameters(), *model.buffers()} - hollow
     _replace_tensors(model, {x: torch.zeros(x.shape, dtype=x.dtype) for x in solid}, trains=True)
     model.initialize_weights()  # this also initialises buffers, as loading a checkpoint does

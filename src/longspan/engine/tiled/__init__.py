@@ -18,6 +18,7 @@ A call is a chain of **stages**: the embedding, each layer, and the head. Read t
 The remaining files handle special cases:
 
     carried/         recurrent modules and sparse attention's indexers, which carry a state from tile to tile
+    tower.py         the vision tower, a stage before the embedding
     side_tensors.py  tensors other than hidden states that pass between tiles or layers
     moe_aux_loss.py  the load-balancing loss of a mixture of experts
     rank_sync.py     checks that all ranks are making the same call

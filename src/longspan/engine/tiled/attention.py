@@ -8,6 +8,8 @@ from torch import Tensor
 
 from longspan.attention.ancestors import NO_ANCESTORS, Ancestors
 from longspan.attention.blockwise import (
+    NO_IMAGES,
+    Images,
     Page,
     Span,
     ancestors_in_chunks,
@@ -42,6 +44,7 @@ class AttentionCall(NamedTuple):
     seed: int  # seeds the dropout masks
     ancestors: Ancestors = NO_ANCESTORS
     selection: Tensor | None = None  # for sparse attention: the keys that each query of this rank's slice sees
+    images: Images = NO_IMAGES
 
     @classmethod
     def draw(cls, tile: Tile, request: AttentionRequest) -> "AttentionCall":
@@ -51,7 +54,7 @@ class AttentionCall(NamedTuple):
         if size:
             spans, ancestors = in_chunks(spans, size, ancestors), ancestors_in_chunks(spans, size, ancestors)
         settings = request.scale, request.window, request.softcap, request.dropout
-        return cls(tile, spans, *settings, seed, ancestors, request.selection)
+        return cls(tile, spans, *settings, seed, ancestors, request.selection, Images(tile.images, request.both_ways))
 
 
 def kernel_for(call: AttentionCall | AttentionRequest, attn_impl: str | Kernel, heads: Heads) -> Kernel:
@@ -144,7 +147,9 @@ class LayerAttention:
         pages = self._pages(call, group, gradients=False)
         if call.selection is not None:
             return self._sparse.attend(q, pages, self._exchange.for_team(call.selection), call.scale)
-        return attend(self._kernel(call, group, q), q, pages, call.spans, call.scale, call.window, call.ancestors)
+        return attend(
+            self._kernel(call, group, q), q, pages, call.spans, call.scale, call.window, call.ancestors, call.images
+        )
 
     def _attend_backward(
         self, call: AttentionCall, group: HeadGroup, grad: Tensor, q: Tensor, out: Tensor, lse: Tensor
@@ -154,7 +159,9 @@ class LayerAttention:
             selection = self._exchange.for_team(call.selection)
             return self._sparse.attend_backward(grad, q, pages, out, lse, selection, call.scale)
         kernel = self._kernel(call, group, q)
-        return attend_backward(kernel, grad, q, pages, out, lse, call.spans, call.scale, call.window, call.ancestors)
+        return attend_backward(
+            kernel, grad, q, pages, out, lse, call.spans, call.scale, call.window, call.ancestors, call.images
+        )
 
     def _pages(self, call: AttentionCall, group: HeadGroup, gradients: bool) -> Iterator[Page]:
         """The pages that `call` sees, narrowed to the group's K/V heads."""

@@ -22,6 +22,7 @@ from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.engine.tiled.replay import Autocast
 from longspan.engine.tiled.side_tensors import Key
 from longspan.engine.tiled.stream import BalanceBatch, MixerRun, Tile, forks_in, mixer_runs
+from longspan.engine.vision.features import Features
 from longspan.parallel.exchange import Exchange
 from longspan.parallel.fsdp_hooks import ShardingHooks
 from longspan.utils.swap import swapped_item
@@ -114,11 +115,13 @@ class Handoff:
     ("k", "v", "dk" or "dv", first token)        a page of the current layer's K/V or their gradients, when streamed
     ("state", "shared" or "argument", ...)       see `side_tensors.py`; with "gradient" in front, their gradients
     ("selection" or "returned", layer, ...)      also see `side_tensors.py`
+    ("features", level, tile, visual)            the vision tower's output: see `vision/features.py`
     """
 
     store: Store
     prefetcher: WeightPrefetcher  # each layer starts the copy of the next one's weights
     progress: ProgressTracker
+    features: Features | None = None  # only in a call with images or videos
     aux_loss: MoeAuxLoss | None = None  # the load-balancing loss: the layers add to it, and the head finishes it
     router_logits: RouterLogits | None = None  # for a caller who computes its own load-balancing loss
     arguments: list[list[Arguments]] = field(default_factory=list)  # the layers' arguments, as `[tile][layer]`

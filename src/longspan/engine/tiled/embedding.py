@@ -27,9 +27,14 @@ class StoredArgument(NamedTuple):
 
 
 class TiledEmbedding:
-    def __init__(self, context: CallContext, handoff: Handoff, tokens: Tensor, last_position: int) -> None:
-        """`tokens` is the flattened batch: ids, or embeddings that may need a gradient themselves."""
-        self.context, self.handoff = context, handoff
+    def __init__(
+        self, context: CallContext, handoff: Handoff, tokens: Tensor, last_position: int, link: Tensor | None
+    ) -> None:
+        """`tokens` is the flattened batch: ids, or embeddings that may need a gradient themselves.
+
+        `link` comes from the vision tower, if that trains.
+        """
+        self.context, self.handoff, self.link = context, handoff, link
         self.tokens, self.last_position = tokens, last_position
         self.inputs = trainable(context.outer_parameters)
         takes_gradient = tokens.requires_grad and torch.is_grad_enabled()
@@ -39,7 +44,9 @@ class TiledEmbedding:
         if takes_gradient:
             self.tokens = self.sums.aliases[-1]
         self.random_states: list[RandomState] = []
-        self.state = ModuleState(context.outer_modules if self.inputs else (), context.sharding.are_sharded)
+        self.state = ModuleState(
+            context.outer_modules if self.inputs or link is not None else (), context.sharding.are_sharded
+        )
 
     def forward(self) -> Tensor | None:
         """Store each tile's hidden states and record its layers' arguments.
@@ -58,9 +65,9 @@ class TiledEmbedding:
                 store.put(("hidden", 0, index), hidden)
                 self.handoff.arguments.append(arguments)
                 trains |= hidden.requires_grad or any(map(_needs_gradient, arguments))
-        if not (trains and self.inputs):
+        if not (trains and self.inputs) and self.link is None:
             return None
-        return node(context.new_link(), None, self.inputs, self.backward)
+        return node(context.new_link(), self.link, self.inputs, self.backward)
 
     def backward(self, _: Tensor) -> Gradients:
         context, handoff = self.context, self.handoff
@@ -98,8 +105,11 @@ class TiledEmbedding:
             rows = nn.functional.embedding(tile.places, self.tokens, sparse=True)
         else:
             rows = self.tokens[tile.places]
+        positions, visuals = tile.positions, None
+        if features := self.handoff.features:
+            positions, visuals = features.positions(index), features.of_tile(index, side.read)
         with context.autocast():
-            hidden, calls = run_embedding(context.model, rows, tile.positions)
+            hidden, calls = run_embedding(context.model, rows, positions, visuals)
         common = {id(x) for x in tree_leaves(calls[0])} & {id(x) for x in tree_leaves(calls[-1])}
 
         def keep(depth: int, name: int | str, value: Any) -> Any:

@@ -212,6 +212,11 @@ class HiddenStates(Head):
         logits, self._logits = self._logits, []  # autograd keeps this head alive until the backward pass
         return Output(value, router_logits=logits)
 
+    def at(self, output: Output, tokens: Tensor) -> Output:
+        """Return the `output` of only these tokens."""
+        index = upload(tokens, self.context.device)
+        return Output(output.value[index], router_logits=[logits[index] for logits in output.router_logits])
+
     def _logits_of(self, watched: RouterLogits, router: nn.Module, link: Tensor | None) -> Tensor:
         whole = torch.cat([whole_tile(*self._sharing, logits) for logits in watched.logits.pop(router).values()])
         return whole if link is None else node(whole, link, [], partial(self._keep_gradient, watched, router))

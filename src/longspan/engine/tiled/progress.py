@@ -26,6 +26,10 @@ class ProgressTracker:
     def loss_done(self, tile: Tile) -> None:
         self._advance(self._loss_cost(tile))
 
+    def still_working(self) -> None:
+        """Report the same fraction again, so that a long run of the vision tower is not taken for a stall."""
+        self._advance(0)
+
     def _advance(self, cost: float) -> None:
         self._done += cost
         if self._report:

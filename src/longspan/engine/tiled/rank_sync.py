@@ -1,7 +1,7 @@
 """How the calls of a prepared model are spread over ranks, and the check that the ranks are making the same call."""
 
 import zlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -54,6 +54,7 @@ class Parallelism:
         divisor: float,
         config: EngineConfig,
         own: CallPlan,
+        digests: Sequence[int] = (),
     ) -> EngineConfig:
         """Check that all ranks are making the same call, and return `config` with the settings that they must share.
 
@@ -63,6 +64,7 @@ class Parallelism:
         trains = [parameter.requires_grad and torch.is_grad_enabled() for parameter in model.parameters()]
         ids = tokens.new_empty(0, dtype=torch.long) if tokens.is_floating_point() else tokens.cpu()[stream.places]
         batch = [ids.long(), stream.positions.long(), stream.all_targets().flatten(), torch.tensor(stream.origins)]
+        batch.append(torch.tensor(digests, dtype=torch.long, device="cpu"))  # of its images
         exact = {
             "batches. Pass the same whole batch to every rank of the group: sample by data-parallel rank, or with a "
             "Trainer call longspan.share_batches(trainer)": zlib.crc32(torch.cat(batch).numpy().tobytes()),

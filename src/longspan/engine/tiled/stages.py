@@ -1,4 +1,4 @@
-"""The stages of one call, in order: the embedding, each layer, the head."""
+"""The stages of one call, in order: any vision tower, the embedding, each layer, the head."""
 
 from functools import partial
 
@@ -9,6 +9,7 @@ from longspan.engine.tiled.embedding import TiledEmbedding
 from longspan.engine.tiled.head_stage import HeadStage, split_balance
 from longspan.engine.tiled.heads import Head, Output
 from longspan.engine.tiled.layer import TiledLayer
+from longspan.engine.tiled.tower import run_tower_stage
 
 
 def run_stages(context: CallContext, handoff: Handoff, head: Head, tokens: Tensor, last_position: int) -> Output:
@@ -18,7 +19,8 @@ def run_stages(context: CallContext, handoff: Handoff, head: Head, tokens: Tenso
         return TiledLayer(context, handoff, depth, link).forward()
 
     def run_all() -> Tensor:
-        link = TiledEmbedding(context, handoff, tokens, last_position).forward()
+        link = run_tower_stage(context, handoff)
+        link = TiledEmbedding(context, handoff, tokens, last_position, link).forward()
         for depth, layer in enumerate(context.layers):
             link = context.sharding.layer(layer, link, partial(run_layer, depth))
         return HeadStage(context, handoff, head, link).forward()

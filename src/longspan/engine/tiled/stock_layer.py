@@ -72,11 +72,11 @@ class StockLayer:
             raise self._not_once("not at all")
         length = result_length(self.module)
         if length is None and isinstance(result, Tensor):
-            return result
+            return self._with_features(index, result, side)
         if not isinstance(result, tuple) or len(result) != length:
             raise Refused(f"{type(self.module).__name__} returns more than its hidden states.")
         self._pass_on(index, side, result)
-        return result[0]
+        return self._with_features(index, result[0], side)
 
     def run_to_attention(self, index: int, hidden: Tensor, side: SideTensors) -> AttentionRequest:
         """Run the layer only as far as attention, and return the tile's queries, keys and values."""
@@ -117,6 +117,10 @@ class StockLayer:
             if routers and side.kind is not Pass.AGAIN:
                 stack.enter_context(routers.watching(self.module, tile, side))
             return self.module(hidden, *args, **kwargs)
+
+    def _with_features(self, index: int, output: Tensor, side: SideTensors) -> Tensor:
+        features = self._handoff.features
+        return features.after_layer(self._depth, index, output, side.read) if features else output
 
     def _argument(self, index: int, side: SideTensors, _: int | str, value: Any) -> Any:
         if isinstance(value, StoredArgument):

@@ -53,6 +53,7 @@ class Stream:
     # If the mask hides tokens in the middle of any row: the longest such row's length, hidden tokens included.
     holed_length: int = 0
     sharing: Sharing | None = None
+    images: Sequence[range] = ()  # runs of tokens that attend both ways in some layers; each must lie in one tile
 
     def __len__(self) -> int:
         return len(self.places)
@@ -108,6 +109,7 @@ class Tile:
     counts: Tensor | None  # how many rows train each target; None if no labelled token is shared
     ancestors: Ancestors  # the shared prefix that each document attends to, for the whole stream
     target_numbers: Tensor  # the index of each of `targets` in `Stream.all_targets`; on the CPU
+    images: Sequence[range] = ()  # as in `Stream`, and for the whole stream
 
 
 class MixerRun(NamedTuple):
@@ -182,6 +184,7 @@ def cut_tiles(stream: Stream, size: int, device: torch.device, grid: Grid, rank:
             counts=upload(counts, device) if counts.sum() > len(labelled.unique_consecutive()) else None,
             ancestors=ancestors,
             target_numbers=own,
+            images=stream.images,
         )
         tiles.append(tile)
     return tiles
