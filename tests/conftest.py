@@ -12,7 +12,7 @@ import longspan
 from longspan.attention.select import choose_kernel
 from longspan.dataset.encode import Encoder
 from longspan.dataset.load import Data, load_data
-from longspan.engine.fused import fla_check, liger_check
+from longspan.engine.fused import experts_check, fla_check, liger_check, sparse_check
 from longspan.objectives.base import objective_for
 from longspan.options.schema import RlhfOptions, SftOptions
 from tests.dataset.helpers import TOKENIZER
@@ -72,6 +72,8 @@ def card():
         choose_kernel.cache_clear()
         liger_check._find_fault.cache_clear()
         fla_check._find_fault.cache_clear()
+        sparse_check.race_sparse.cache_clear()
+        experts_check.race_experts.cache_clear()
 
     renew()
     yield card

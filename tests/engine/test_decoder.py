@@ -34,8 +34,8 @@ def small_pages():
         yield
 
 
-def decoder_for(model, tile, limits=TierLimits(), copier=None, ranks=None):  # noqa: B008
-    settings, steady = CallPlan(tile, False, limits=limits), steady_length(model.config.get_text_config())
+def decoder_for(model, tile, limits=TierLimits(), copier=None, ranks=None, **plan):  # noqa: B008
+    settings, steady = CallPlan(tile, False, limits=limits, **plan), steady_length(model.config.get_text_config())
     return Decoder(model.eval(), settings, copier or copier_for(model.device), ranks, steady_length=steady)
 
 

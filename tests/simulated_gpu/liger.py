@@ -1,11 +1,13 @@
 """Triton launches. Liger's Python runs as it is, and its kernels are stood in for by plain PyTorch on the same memory.
 
+longspan's own kernels are stood in for likewise, in `own_kernels.py`.
 The kernels' own code is tested under Triton's interpreter, which is too slow for whole commands.
 """
 
 from importlib.util import find_spec
 from types import SimpleNamespace
 
+from tests.simulated_gpu import own_kernels
 from tests.simulated_gpu.card import card, on_host, torch
 
 
@@ -74,10 +76,11 @@ KERNELS = {
     "_triton_rope": rope,
     "element_mul_kernel": lambda given: given.X_ptr.mul_(given.grad_output_ptr),
     "liger_cross_entropy_kernel": cross_entropy,
+    **own_kernels.KERNELS,
 }
 
 
-def launch(kernel, *args, grid, warmup, num_warps=None, **kwargs):
+def launch(kernel, *args, grid, warmup, num_warps=None, num_stages=None, **kwargs):
     name = kernel.fn.__name__
     if name not in KERNELS:
         raise RuntimeError(f"The simulated GPU has no stand-in for the Triton kernel {name}.")

@@ -11,4 +11,5 @@ scores (LSE) is [tokens, heads].
 - `round.py`: limits cuDNN to a few block shapes.
 - `select.py`: chooses a kernel, after testing and timing it with `check.py`.
 - `sparse.py`: attention in which each query sees only selected keys.
+- `sparse_fused.py`: the same on a GPU, with the kernels in `sparse_triton.py`.
 """

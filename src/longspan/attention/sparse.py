@@ -18,6 +18,15 @@ _GATHER_COST = 24  # on a CPU, gathering a key takes about as long as scoring it
 _MASKED_QUERIES = 256  # when scoring all keys and masking, size the blocks to fit at least this many queries
 
 
+class Queries(NamedTuple):
+    """What every page is given. The tensors are contiguous."""
+
+    q: Tensor
+    selection: Tensor
+    scale: float
+    lse: Tensor  # in the forward pass over the pages so far, and in the backward pass over all
+
+
 class Block(NamedTuple):
     """The queries and keys for one batched matrix product.
 
@@ -69,6 +78,8 @@ class Block(NamedTuple):
 
 
 class SparseKernel:
+    """Sparse attention in plain PyTorch: the reference and the fallback for `sparse_fused.py`."""
+
     def workspace(self, device_type: str) -> int:
         """Return the most elements that any tensor of a block may have.
 
@@ -78,36 +89,48 @@ class SparseKernel:
 
     def attend(self, q: Tensor, pages: Iterable[Page], selection: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         """Return the output and LSE. A query that sees no key gets the lowest LSE, so a later merge ignores it."""
-        wide = sum_dtype(q.dtype)
-        out, lse = torch.zeros_like(q, dtype=wide), q.new_full(q.shape[:2], torch.finfo(wide).min, dtype=wide)
+        q, wide = q.contiguous(), sum_dtype(q.dtype)
+        out, lse = q.new_zeros(q.shape, dtype=wide), q.new_full(q.shape[:2], torch.finfo(wide).min, dtype=wide)
         with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
             for page in pages:
-                for block in self.blocks(q, page, selection):
-                    scores = block.scores(block.of_queries(q), block.of_keys(page.k), scale)
-                    weights = scores.softmax(-1)
-                    block_lse = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
-                    block_out = block.to_queries(product(weights.to(q.dtype), block.of_keys(page.v)))
-                    merge(out[block.rows], lse[block.rows], block_out, block.to_queries(block_lse).squeeze(-1))
+                self.add_page(Queries(q, selection.contiguous(), scale, lse), page, out)
         return out.to(q.dtype), lse
 
     def attend_backward(
         self, grad: Tensor, q: Tensor, pages: Iterable[Page], out: Tensor, lse: Tensor, selection: Tensor, scale: float
     ) -> Tensor:
         """Return dQ, and add these queries' part of the key and value gradients to the pages' `dk` and `dv`."""
-        dq = torch.zeros_like(q, dtype=lse.dtype)
+        queries = Queries(q.contiguous(), selection.contiguous(), scale, lse.contiguous())
         with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
-            expected = (grad.to(lse.dtype) * out).sum(-1, keepdim=True)
+            grad = grad.contiguous()
+            expected = grad.to(lse.dtype, copy=True).mul_(out).sum(-1)
+            dq = q.new_zeros(q.shape, dtype=lse.dtype)
             for page in pages:
-                assert page.dk is not None and page.dv is not None
-                for block in self.blocks(q, page, selection):
-                    queries, grads, keys = block.of_queries(q), block.of_queries(grad), block.of_keys(page.k)
-                    weights = block.scores(queries, keys, scale).sub_(block.of_queries(lse.unsqueeze(-1))).exp_()
-                    block.add_to_keys(page.dv, product(weights.to(q.dtype).mT, grads))
-                    dscores = product(grads, block.of_keys(page.v).mT).to(lse.dtype).sub_(block.of_queries(expected))
-                    dscores = dscores.mul_(weights).mul_(scale).to(q.dtype)
-                    dq[block.rows].add_(block.to_queries(product(dscores, keys)))
-                    block.add_to_keys(page.dk, product(dscores.mT, queries))
+                self.add_page_gradients(queries, page, grad, expected, dq)
         return dq.to(q.dtype)
+
+    def add_page(self, queries: Queries, page: Page, out: Tensor) -> None:
+        """Merge the attention to one page into `out` and the queries' LSE."""
+        q, selection, scale, lse = queries
+        for block in self.blocks(q, page, selection):
+            scores = block.scores(block.of_queries(q), block.of_keys(page.k), scale)
+            weights = scores.softmax(-1)
+            block_lse = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
+            block_out = block.to_queries(product(weights.to(q.dtype), block.of_keys(page.v)))
+            merge(out[block.rows], lse[block.rows], block_out, block.to_queries(block_lse).squeeze(-1))
+
+    def add_page_gradients(self, queries: Queries, page: Page, grad: Tensor, expected: Tensor, dq: Tensor) -> None:
+        """Add to `dq` and to the page's gradients. `expected` is the dot product of the output and its `grad`."""
+        assert page.dk is not None and page.dv is not None
+        q, selection, scale, lse = queries
+        for block in self.blocks(q, page, selection):
+            own, grads, keys = block.of_queries(q), block.of_queries(grad), block.of_keys(page.k)
+            weights = block.scores(own, keys, scale).sub_(block.of_queries(lse.unsqueeze(-1))).exp_()
+            block.add_to_keys(page.dv, product(weights.to(q.dtype).mT, grads))
+            dscores = product(grads, block.of_keys(page.v).mT).to(lse.dtype)
+            dscores = dscores.sub_(block.of_queries(expected.unsqueeze(-1))).mul_(weights).mul_(scale).to(q.dtype)
+            dq[block.rows].add_(block.to_queries(product(dscores, keys)))
+            block.add_to_keys(page.dk, product(dscores.mT, own))
 
     def blocks(self, q: Tensor, page: Page, selection: Tensor) -> Iterator[Block]:
         """Yield the blocks for one page of keys. This synchronises with the device, to count the selected keys."""

@@ -9,8 +9,11 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from longspan.batch.row import IGNORE
+from longspan.engine.fused.checking import is_on
+from longspan.engine.fused.experts_check import choose_experts
 from longspan.engine.fused.fla_check import choose_fla
 from longspan.engine.fused.liger_check import choose_liger
+from longspan.engine.fused.sparse_check import ChosenSparseKernel, choose_sparse
 from longspan.engine.hf.structure import is_classifier, layers_of, text_config
 from longspan.engine.hf.support import check_model
 from longspan.engine.offload import copy_stream
@@ -84,6 +87,7 @@ class Engine:
             autocast=Autocast(device),
             target_count=len(stream.all_targets()),
             balance_batches=stream.batches,
+            sparse_kernel=ChosenSparseKernel(config, self.attn_impl),
             holed_length=stream.holed_length,
         )
         handoff = Handoff(
@@ -101,7 +105,6 @@ class Engine:
         accumulates = any(x.grad is not None for x in model.parameters())
         autocast = Autocast(model.device)
         dtype = autocast.dtype if autocast.enabled else model.dtype
-        fla = choose_fla(model, model.device, dtype, self.parallelism.grid.size)
         return TraceSpec(
             model,
             model.device.type,
@@ -111,7 +114,9 @@ class Engine:
             tensor=self.parallelism.tensor.size,
             is_divided=self.parallelism.tensor.size > 1 or is_fsdp_managed(layers_of(model)[0]),
             liger=choose_liger(self.config.use_liger_kernel, model.config, model.device, model.dtype).is_on,
-            fla=bool(fla and fla.is_on),
+            fla=is_on(choose_fla(model, model.device, dtype, self.parallelism.grid.size)),
+            sparse=is_on(choose_sparse(text_config(model), self.attn_impl, model.device, dtype)),
+            experts=is_on(choose_experts(model, model.device, model.dtype)),
         )
 
     def offloaded_layers(self, model: PreTrainedModel, copies: copy_stream.Copier) -> Sequence[nn.Module]:
@@ -137,7 +142,7 @@ class Engine:
             check_space(folder, choice.memory.disk)
         size = choice.plan.tile_size
         groups = config.overlap_groups or choose_groups(model, self.attn_impl, self.parallelism, stream, size)
-        return replace(choice.plan, liger=whole.liger, fla=spec.fla, overlap_groups=groups)
+        return replace(choice.plan, liger=whole.liger, fla=spec.fla, experts=spec.experts, overlap_groups=groups)
 
 
 def _layout(model: PreTrainedModel, batch: TokenBatch) -> VisualLayout | None:

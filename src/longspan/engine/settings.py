@@ -14,7 +14,7 @@ OFFLOADS = ("auto", "none", "cpu", "disk")
 PAGE = 16384  # tokens in one page of streamed K/V, which is the most that one kernel call takes
 # The fewest tokens that each expert should get from a tile. With fewer, a GPU spends more time reading weights or
 # launching kernels than multiplying.
-_TOKENS_PER_EXPERT = 512
+TOKENS_PER_EXPERT = 512
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class CallPlan:
     recompute: bool = True  # False recomputes nothing, whatever `keep_layers` is
     liger: bool = False
     fla: bool = False  # whether linear attention (the delta rule) runs on flash-linear-attention's kernels
+    experts: bool = False  # whether a mixture's experts run on the fused kernels
     overlap_groups: int = 1  # groups of heads, whose exchange between ranks overlaps the attention of the others
     # How many layers keep their autograd graphs and are not recomputed. 2.5 means the last two layers, and the later
     # half of the tiles in the layer before them.
@@ -76,7 +77,7 @@ def tile_sizes(model: PreTrainedModel, device_type: str) -> list[int]:
     width = config.hidden_size
     first = 1024 if device_type == "cpu" else 4096 if width > 3072 else 8192 if width > 1536 else 16384
     sizes = [first >> halvings for halvings in range(4)]
-    while device_type != "cpu" and sizes[0] < min(_TOKENS_PER_EXPERT * sparsity(config), Kernel.block_size):
+    while device_type != "cpu" and sizes[0] < min(TOKENS_PER_EXPERT * sparsity(config), Kernel.block_size):
         sizes.insert(0, 2 * sizes[0])
     return sizes
 

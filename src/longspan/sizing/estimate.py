@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from longspan.dataset.load import Data
 from longspan.dataset.sharing.saving import Saving, find_saving, rules_for, shares
-from longspan.engine.fused.checking import FusedChoice
+from longspan.engine.fused.checking import FusedChoice, is_on
+from longspan.engine.fused.experts_check import choose_experts
 from longspan.engine.fused.fla_check import choose_fla
 from longspan.engine.fused.liger_check import choose_liger
+from longspan.engine.fused.sparse_check import choose_sparse
 from longspan.engine.hf.embed_and_head import rope_class
 from longspan.engine.hf.structure import layers_of, sizes_of
 from longspan.engine.planner.choose import MemoryBudget, PlanChoice, Planner
@@ -83,7 +85,7 @@ class Estimator:
             narrow(layers_of(model := copy.deepcopy(model)), model.config, options.tp_size)
         is_packed = bool(options.quant_bits)
         divided = options.tp_size, options.is_divided
-        kernels = self._has_liger, bool(self.fla and self.fla.is_on)
+        kernels = self._has_liger, is_on(self.fla), is_on(self.sparse), is_on(self.experts)
         return TraceSpec(model, kind, grid, options.attn_impl, is_packed, accumulates, *divided, *kernels)
 
     @cached_property
@@ -91,6 +93,18 @@ class Estimator:
         """Whether flash-linear-attention's kernels are used, and why. None for a model without delta-rule layers."""
         blueprint, (device, _, dtype, _) = self.blueprint, self.blueprint.placement
         return choose_fla(blueprint.skeleton, device, dtype, blueprint.options.sequence_parallel_size)
+
+    @cached_property
+    def sparse(self) -> FusedChoice | None:
+        """Whether sparse attention runs on the fused kernels, and why. None for a model without it."""
+        blueprint, (device, _, dtype, _) = self.blueprint, self.blueprint.placement
+        return choose_sparse(blueprint.source.text, blueprint.options.attn_impl, device, dtype)
+
+    @cached_property
+    def experts(self) -> FusedChoice | None:
+        """Whether the experts run on the fused kernels, and why. None for a model without stacked experts."""
+        device, _, dtype, _ = self.blueprint.placement
+        return choose_experts(self.blueprint.skeleton, device, dtype)
 
     @property
     def _has_liger(self) -> bool:

@@ -72,6 +72,15 @@ def describe_recurrence(fla: FusedChoice) -> str:
     return f"{'flash-linear-attention' if fla.is_on else 'plain PyTorch'} ({fla.reason})"
 
 
+def describe_kernels(estimator: Estimator) -> dict[str, str]:
+    """Say which kernels the model's linear attention, sparse attention and experts run on, if it has any."""
+    said = {"recurrence": describe_recurrence(estimator.fla)} if estimator.fla else {}
+    for name, choice in (("sparse", estimator.sparse), ("experts", estimator.experts)):
+        if choice and estimator.blueprint.placement.device.type == "cuda":
+            said[name] = f"{'fused kernels' if choice.is_on else 'plain PyTorch'} ({choice.reason})"
+    return said
+
+
 def describe_length(length: int, ranks: int) -> str:
     """Give a row's length, and each device's part of it when `ranks` devices share the row."""
     share = "all on one device" if ranks == 1 else f"split among {ranks} devices"
@@ -110,8 +119,7 @@ def _describe_run(estimator: Estimator, estimate: Estimate, result: dict[str, An
             facts["ranks"] += " (the recommended layout)"
     if blueprint.grid:
         facts["exchange"] = str(blueprint.grid.grid)
-    if estimator.fla:
-        facts["recurrence"] = describe_recurrence(estimator.fla)
+    facts |= describe_kernels(estimator)
     facts["length"] = describe_length(result["max_length"], options.sequence_parallel_size)
     if estimate.choice:
         facts["tile size"] = f"{estimate.choice.plan.tile_size} (the most tokens that a layer sees at once on a device)"

@@ -9,14 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from longspan.attention.sparse import is_gathered
+from longspan.attention.sparse_fused import block_sizes
 from longspan.dataset.batches import Steps
 from longspan.dataset.load import Data
 from longspan.dataset.sharing.saving import shares
-from longspan.engine.hf.indexer import is_indexed
-from longspan.engine.hf.structure import sizes_of
+from longspan.engine.hf.indexer import is_indexed, key_budget
+from longspan.engine.hf.structure import Sizes, sizes_of
 from longspan.engine.planner.choose import PlanChoice
 from longspan.engine.planner.meter import Work
-from longspan.engine.planner.stand_ins import indexer_heads, key_budget
+from longspan.engine.planner.stand_ins import indexer_heads
 from longspan.sizing.estimate import Estimator
 from longspan.sizing.rates import Rates, rates_of
 
@@ -29,6 +30,21 @@ _SAMPLED_STEPS = 64
 class Timing(NamedTuple):
     seconds: float
     sent: float  # bytes that a rank sends to the others
+
+
+def fused_sparse_work(sizes: Sizes, width: int, keys: float, budget: int, run: int) -> Work:
+    """Return the fused kernels' work for a query that selects `budget` of `keys` keys, `run` neighbours at a time.
+
+    Queries are assumed to select independently, which is the worst case. A number takes `width` bytes.
+    """
+    block_of_queries, block_of_keys = block_sizes(sizes.heads // sizes.kv_heads)
+    unselected = max(1 - budget / keys, 0)
+    keys_met = keys * (1 - unselected**block_of_queries)  # by the query's block
+    blocks_met = keys / block_of_keys * (1 - unselected ** (block_of_keys / run))  # that list the query
+    # The forward pass takes 2 products and dQ takes 3, and each reads K and V. dK and dV take 4, and read Q and dO.
+    flops = 2 * sizes.heads * sizes.head * (5 * keys_met + 4 * blocks_met * block_of_keys)
+    read = 2 * sizes.head * (2 * sizes.kv_heads * keys_met / block_of_queries + sizes.heads * blocks_met)
+    return Work(flops, read * width)
 
 
 @dataclass(frozen=True)
@@ -128,6 +144,9 @@ class Clock:
         budget, width = key_budget(config), self.estimator.blueprint.placement.dtype.itemsize
         scores = indexer_heads(config) * keys
         indexing = Work(2 * scores * 128, 16 * scores)  # the indexer has about 128 channels per head, and fp32 scores
+        if self.estimator.spec.sparse:
+            run = getattr(config, "indexer_compress_ratio", None) or 1
+            return indexing + fused_sparse_work(sizes_of(config), width, length / 2, budget, run) * attending
         if is_gathered(int(length / 2), heads, budget, kv_heads):
             moved = _GATHER_PASSES * attending * budget * 2 * kv_heads * head * width
             return indexing + Work(3.5 * 4 * attending * budget * heads * head, moved)

@@ -27,8 +27,10 @@ from longspan.dataset.sharing.order import (
 from longspan.dataset.sharing.saving import Saving, find_saving, rules_for, shares
 from longspan.dataset.sources.find import locate
 from longspan.engine.fused.checking import FusedChoice
+from longspan.engine.fused.experts_check import choose_experts
 from longspan.engine.fused.fla_check import choose_fla
 from longspan.engine.fused.liger_check import choose_liger
+from longspan.engine.fused.sparse_check import choose_sparse
 from longspan.engine.hf.embed_and_head import rope_class
 from longspan.engine.hf.structure import sizes_of
 from longspan.engine.planner.choose import Planner
@@ -283,11 +285,13 @@ def _check_same_job(
 def _choose_kernels(blueprint: Blueprint, layout: Layout) -> tuple[KernelChoice, FusedChoice]:
     """Choose the attention kernel for this rank's heads, and whether to use Liger's kernels.
 
-    FLA's kernels are checked here too. That result is cached, not returned.
+    The other fused kernels are checked here too. Those results are cached, not returned.
     """
     options, config, (device, _, dtype, _) = blueprint.options, blueprint.source.config, blueprint.placement
     liger = choose_liger(engine_config(options).use_liger_kernel, config, device, dtype)
     choose_fla(blueprint.skeleton, device, dtype, options.sequence_parallel_size)
+    choose_sparse(blueprint.source.text, options.attn_impl, device, dtype)
+    choose_experts(blueprint.skeleton, device, dtype)
     if getattr(blueprint.source.text, "attn_logit_softcapping", None):
         return KernelChoice(PlainKernel(), "no fused kernel has this model's soft-cap"), liger
     sizes, grid = sizes_of(config), blueprint.grid.grid if blueprint.grid else Grid()

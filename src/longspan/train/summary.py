@@ -9,7 +9,7 @@ from longspan.dataset.show import describe_lengths, marked
 from longspan.engine.hf.embed_and_head import steady_length
 from longspan.objectives.base import objective_for
 from longspan.options.prompting import PLAIN
-from longspan.sizing.report import describe_length, describe_recurrence, describe_store
+from longspan.sizing.report import describe_kernels, describe_length, describe_store
 from longspan.train.setup import Setup
 from longspan.utils.devices import GIB
 from longspan.utils.text import counted, printable
@@ -44,8 +44,7 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
         rows["kernel"] = f"{kernel.kernel.name} ({kernel.reason})"
         if placement.device.type == "cuda" or liger.is_on:
             rows["liger"] = f"{'on' if liger.is_on else 'off'} ({liger.reason})"
-        if estimator.fla:
-            rows["recurrence"] = describe_recurrence(estimator.fla)
+        rows |= describe_kernels(estimator)
         rows["tile size"] = f"{tile} ({reason})"
         rows["memory"] = f"{estimator.machine.capacity / GIB:.1f} GiB ({estimator.machine.notes['device']}); "
         tree = setup.saving.largest_call if shares(options) and setup.saving.share < 1 else 0

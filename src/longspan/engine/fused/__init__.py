@@ -4,6 +4,8 @@
 - `known_parts.py`: recognises the modules that can be replaced.
 - `lora.py`: LoRA as one autograd function.
 - `liger.py`, `fla.py`: call the Triton kernels of Liger and of flash-linear-attention (FLA).
-- `liger_check.py`, `fla_check.py`: test those kernels against plain PyTorch before they are used.
-- `checking.py`: helpers for both tests.
+- `experts.py`: a mixture's experts, on the kernels in `experts_triton.py`.
+- `liger_check.py`, `fla_check.py`, `experts_check.py`, `sparse_check.py`: test each kind of kernel against plain
+  PyTorch before it is used. The kernels of sparse attention are in the package `attention`.
+- `checking.py`: helpers for those tests.
 """

@@ -55,8 +55,8 @@ class TokenRun(NamedTuple):
 
 
 class CachedAttention:
-    def __init__(self, store: Store, ranks: Ranks, attn_impl: str | Kernel) -> None:
-        self._store, self._ranks, self._attn_impl = store, ranks, attn_impl
+    def __init__(self, store: Store, ranks: Ranks, attn_impl: str | Kernel, sparse: SparseKernel) -> None:
+        self._store, self._ranks, self._attn_impl, self._sparse = store, ranks, attn_impl, sparse
         # Each layer's cache, and its window in tokens (None for full attention).
         self._layers: dict[nn.Module, tuple[KVCache, int | None]] = {}
 
@@ -117,10 +117,10 @@ class CachedAttention:
     def _selected(self, run: TokenRun, request: AttentionRequest, selection: Tensor) -> tuple[Tensor, Tensor]:
         ranks, pages = self._ranks, self._layer(request)[0].pages()
         if ranks.size == 1:
-            return SparseKernel().attend(request.q, pages, selection, request.scale)
+            return self._sparse.attend(request.q, pages, selection, request.scale)
         selection = run.whole(selection)
         own = (selection // ranks.size).where(selection % ranks.size == ranks.rank, -1)
-        return self._merged(run, *SparseKernel().attend(run.whole(request.q), pages, own, request.scale))
+        return self._merged(run, *self._sparse.attend(run.whole(request.q), pages, own, request.scale))
 
     def keep(self, run: TokenRun, request: AttentionRequest) -> None:
         """Add the keys and values to the cache without computing attention."""

@@ -14,7 +14,9 @@ from longspan.attention.blockwise import Span
 from longspan.attention.sparse import SparseKernel
 from longspan.batch.prefix_tree import common_length
 from longspan.batch.visual import Visual, keys_of, visuals_in
+from longspan.engine.fused.experts import experts_run_by
 from longspan.engine.fused.inplace_ops import fused_forwards
+from longspan.engine.fused.sparse_check import ChosenSparseKernel
 from longspan.engine.generation.cached_attention import CachedAttention, TokenRun
 from longspan.engine.generation.forks import Forks
 from longspan.engine.hf.attention_interface import AttentionRequest
@@ -22,7 +24,7 @@ from longspan.engine.hf.embed_and_head import run_head, run_stock, whole_row_fre
 from longspan.engine.hf.indexer import IndexerCall, IndexState, indexer_of, map_tokens
 from longspan.engine.hf.quantised import exact_quantised_layers
 from longspan.engine.hf.recurrence import mix, mixer_of, mixers_of, token_ids_in
-from longspan.engine.hf.structure import decoder_of, layers_of
+from longspan.engine.hf.structure import EXPERTS_NAME, decoder_of, layers_of, text_config
 from longspan.engine.hf.temperature import counting_from, tempered_in
 from longspan.engine.offload.copy_stream import Copier
 from longspan.engine.offload.store import Store
@@ -93,12 +95,15 @@ class Decoder:
         # The mark at `document_end`, if any; kept apart so that newer marks do not evict it.
         self._document_end: list[_Mark] = []
         self._store = Store(self._plan.limits, self._copier)
-        self._attention = CachedAttention(self._store, self.ranks, self._plan.attn_impl)
+        sparse = ChosenSparseKernel(text_config(self._model), self._plan.attn_impl)
+        self._attention = CachedAttention(self._store, self.ranks, self._plan.attn_impl, sparse)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
+            if self._plan.experts:
+                stack.enter_context(experts_run_by(text_config(self._model), EXPERTS_NAME))
             for layer in self._layers:
                 stack.enter_context(fused_forwards(layer, False, self._model.dtype, fla=self._plan.fla))
                 stack.enter_context(exact_quantised_layers(layer))

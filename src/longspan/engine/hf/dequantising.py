@@ -16,11 +16,12 @@ from torch import Tensor, nn
 
 from longspan.engine.hf.formats import Format, QuantisedTensor
 from longspan.engine.hf.quantised import QuantisedLinear, is_misread
+from longspan.engine.hf.structure import EXPERTS_NAME
 from longspan.utils.devices import upload
 from longspan.utils.errors import Refused
 from longspan.utils.swap import swapped_item
 
-_READ_ONLY_THE_CHOSEN = ("auto", "grouped_mm", "batched_mm")  # expert implementations that read only the routed experts
+_READ_ONLY_THE_CHOSEN = ("auto", "grouped_mm", "batched_mm", EXPERTS_NAME)  # these read only the routed experts
 
 
 def quantise_parameters(model: nn.Module, formats: dict[str, Format]) -> None:
@@ -55,6 +56,11 @@ def dequantise_parameters(model: nn.Module) -> None:
 
 def has_quantised_tensors(model: nn.Module) -> bool:
     return any(isinstance(module, QuantisedTensor) for module in model.modules())
+
+
+def weights_of(module: nn.Module) -> dict[str, Any]:
+    """Return the module's own weights by name, quantised or not. Both kinds have a `shape` and a `dtype`."""
+    return {name: x for name, x in module._parameters.items() if x is not None} | _tensors_of(module)
 
 
 def dequantising_bytes(model: nn.Module) -> int:

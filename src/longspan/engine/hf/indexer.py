@@ -36,6 +36,11 @@ def is_indexed(config: PreTrainedConfig) -> bool:
     return "indexed_attention" in (getattr(config, "layer_types", None) or ())
 
 
+def key_budget(config: PreTrainedConfig) -> int:
+    """How many keys sparse attention selects for a query."""
+    return getattr(config, "indexer_budget", None) or getattr(config, "index_topk", 0)
+
+
 def bytes_per_token(indexer: nn.Module, itemsize: int) -> float:
     """Return the device memory per token that `indexer` needs while its layer runs.
 

@@ -11,6 +11,7 @@ from longspan.utils.errors import Refused
 from longspan.utils.swap import swapped
 
 CLASSIFIER = "ForSequenceClassification"  # how the name of a classifier's class ends
+EXPERTS_NAME = "longspan"  # of the fused experts, in transformers' registry of implementations
 
 
 class Stack(NamedTuple):

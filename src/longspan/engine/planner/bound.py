@@ -7,11 +7,11 @@ import torch
 from longspan.attention.plain import PlainKernel
 from longspan.attention.sparse import SparseKernel
 from longspan.engine.hf.dequantising import dequantising_bytes
-from longspan.engine.hf.indexer import bytes_per_token, indexer_of, is_indexed
+from longspan.engine.hf.indexer import bytes_per_token, indexer_of, is_indexed, key_budget
 from longspan.engine.hf.recurrence import mixer_of
 from longspan.engine.hf.structure import layers_of, residual_width, sizes_of, text_config
 from longspan.engine.planner.footprint import Footprint, TraceSpec
-from longspan.engine.planner.stand_ins import SPARSE_BYTES, key_budget
+from longspan.engine.planner.stand_ins import SPARSE_BYTES
 from longspan.engine.settings import EngineConfig, loss_chunk_size, tile_sizes
 from longspan.engine.tables import device_parameters
 

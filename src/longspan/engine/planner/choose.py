@@ -221,7 +221,7 @@ def _what_is_traced(spec: TraceSpec) -> Hashable:
     model = spec.model
     trained = frozenset(name for name, x in model.named_parameters() if x.requires_grad)
     is_packed = spec.packed or any(map(bits_of, layers_of(model)[0].modules()))
-    kernels = spec.attn_impl, spec.liger, spec.fla
+    kernels = spec.attn_impl, spec.liger, spec.fla, spec.sparse, spec.experts
     return spec.device_type, spec.grid, spec.tensor, kernels, model.dtype, spec.autocast, trained, is_packed
 
 

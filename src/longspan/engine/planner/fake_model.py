@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import PreTrainedModel
 
+from longspan.engine.fused.experts import experts_forward
+from longspan.engine.fused.experts_check import is_stacked
 from longspan.engine.fused.known_parts import norm_form
 from longspan.engine.hf.delta_rule import forward_with, heads_of, rule_mixers
 from longspan.engine.hf.dequantising import connect_experts
@@ -20,7 +22,7 @@ from longspan.engine.hf.structure import layers_of, text_config
 from longspan.engine.planner.footprint import TraceSpec
 from longspan.engine.planner.meter import Meter
 from longspan.engine.planner.rule_stand_in import traced_rules
-from longspan.engine.planner.stand_ins import fused_norm
+from longspan.engine.planner.stand_ins import fused_norm, launch_for_experts
 from longspan.parallel.fsdp_hooks import is_sharded
 
 # Settings forced on the copy. With other values the model would read tensor data, which fake tensors do not have. These
@@ -77,8 +79,10 @@ def make_fake_model(spec: TraceSpec, mode: FakeTensorMode, depths: Container[int
             vars(new)["forward"] = partial(fused_norm, new)
         down = getattr(getattr(module, "quantised", module), "down_proj", None)
         are_experts = len(getattr(down, "shape", ())) == 3
+        if spec.experts and is_stacked(module):
+            vars(new)["forward"] = partial(experts_forward, new, launch=partial(launch_for_experts, meter))
         # Its `forward` takes the router's choices.
-        if are_experts and len(inspect.signature(type(module).forward).parameters) > 2:
+        elif are_experts and len(inspect.signature(type(module).forward).parameters) > 2:
             vars(new)["forward"] = partial(_one_expert, new)
         vars(new)["_parameters"] = {name: fake(x) for name, x in module._parameters.items()}
         if bits_of(module):  # DoRA reads the weight matrix, so give it one of the unquantised shape

@@ -23,6 +23,8 @@ class TraceSpec(NamedTuple):
     is_divided: bool = False  # the weights are split by tensor parallelism or sharded
     liger: bool = False  # the norms and the loss use Liger's kernels
     fla: bool = False  # linear attention uses flash-linear-attention's kernels
+    sparse: bool = False  # sparse attention uses the fused kernels
+    experts: bool = False  # a mixture's experts use the fused kernels
 
     @property
     def autocast(self) -> torch.dtype | None:

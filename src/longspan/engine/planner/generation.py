@@ -2,6 +2,8 @@
 
 from transformers import PreTrainedModel
 
+from longspan.engine.fused.checking import is_on
+from longspan.engine.fused.experts_check import choose_experts
 from longspan.engine.fused.fla_check import choose_fla
 from longspan.engine.generation.cached_attention import CACHE_PAGE
 from longspan.engine.hf.structure import sizes_of, text_config
@@ -33,5 +35,5 @@ def plan_generation(
     pages_in_use = text_config(model).num_hidden_layers + 5
     limits = tier_limits(config.offload, budget.device - working(tile) - pages_in_use * page, budget.host)
     limits = limits._replace(folder=offload_folder(config.offload_dir))
-    fla = choose_fla(model, model.device, model.dtype)
-    return CallPlan(tile, keep_attention=False, limits=limits, attn_impl=attn_impl, fla=bool(fla and fla.is_on))
+    fla, experts = (is_on(choose(model, model.device, model.dtype)) for choose in (choose_fla, choose_experts))
+    return CallPlan(tile, keep_attention=False, limits=limits, attn_impl=attn_impl, fla=fla, experts=experts)

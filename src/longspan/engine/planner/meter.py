@@ -30,6 +30,11 @@ class Work:
     moved: float = 0  # bytes read and written by the kernels that memory bandwidth limits
     launches: float = 0
 
+    @classmethod
+    def of_product(cls, flops: float, moved: float) -> "Work":
+        """One matmul. Its bytes count only if they limit its speed."""
+        return cls(flops, moved if flops < _THIN * moved else 0, 1)
+
     def __add__(self, other: "Work") -> "Work":
         return Work(self.flops + other.flops, self.moved + other.moved, self.launches + other.launches)
 
@@ -103,8 +108,7 @@ def _work_of(op: Any, args: Any, inputs: list[Tensor], results: list[Tensor]) ->
     moved = sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in {id(x): x for x in (*read, *results)}.values())
     if op not in _PRODUCTS:
         return Work(0, moved, 1)
-    flops = 2 * math.prod(args[-2].shape) * args[-1].shape[-1]
-    return Work(flops, moved if flops < _THIN * moved else 0, 1)
+    return Work.of_product(2 * math.prod(args[-2].shape) * args[-1].shape[-1], moved)
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -9,8 +9,11 @@ from transformers import PreTrainedConfig
 
 from longspan.attention.blockwise import Page
 from longspan.attention.kernel import Causal, Kernel, sum_dtype
-from longspan.attention.sparse import Block, SparseKernel, is_gathered
+from longspan.attention.sparse import Block, Queries, SparseKernel, is_gathered
+from longspan.attention.sparse_fused import LISTS_BYTES
+from longspan.engine.hf.indexer import key_budget
 from longspan.engine.hf.structure import sizes_of
+from longspan.engine.planner.meter import Meter, Work
 
 SPARSE_BYTES = 16  # the most bytes that sparse attention or its indexer needs per element of its workspace
 
@@ -36,11 +39,6 @@ class FusedAttention(Kernel):
         return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
-def key_budget(config: PreTrainedConfig) -> int:
-    """How many keys sparse attention selects for a query."""
-    return getattr(config, "indexer_budget", None) or getattr(config, "index_topk", 0)
-
-
 def indexer_heads(config: PreTrainedConfig) -> int:
     """How many scores the indexer forms for a query and a key. It may score several keys as one."""
     heads = getattr(config, "indexer_n_heads", None) or getattr(config, "index_n_heads", 1)
@@ -63,12 +61,19 @@ def sparse_scores(config: PreTrainedConfig, device_type: str, queries: int, keys
 class SparseAttention(SparseKernel):
     """A stand-in for sparse attention. Block sizes depend on data that a trace lacks, so it allocates the largest."""
 
-    def __init__(self, device_type: str, scores: int | None) -> None:
+    def __init__(self, device_type: str, scores: int | None, is_fused: bool) -> None:
         """`scores` is from `sparse_scores`."""
-        self._elements, self._scores = super().workspace(device_type), scores
+        self._elements, self._scores, self._is_fused = super().workspace(device_type), scores, is_fused
 
     def workspace(self, device_type: str) -> int:
         return self._elements
+
+    def add_page_gradients(self, queries: Queries, page: Page, grad: Tensor, expected: Tensor, dq: Tensor) -> None:
+        """The fused kernels lower only this pass's memory. In the forward pass the indexer needs as much as ever."""
+        if self._is_fused:
+            dq.new_empty(min(LISTS_BYTES, self._scores or LISTS_BYTES), dtype=torch.uint8)
+        else:
+            super().add_page_gradients(queries, page, grad, expected, dq)
 
     def blocks(self, q: Tensor, page: Page, selection: Tensor) -> Iterator[Block]:
         size = SPARSE_BYTES * max(self._elements, selection.shape[1] * page.k[0].numel())
@@ -76,6 +81,13 @@ class SparseAttention(SparseKernel):
             size = self._scores * (8 + q.itemsize % 4) + self._scores // q.shape[1]
         q.new_empty(size + SPARSE_BYTES * selection.numel(), dtype=torch.uint8)
         yield from ()
+
+
+def launch_for_experts(meter: Meter, _name: str, _grid: object, *arguments: Any, **sizes: int) -> None:
+    """A stand-in for a launch of the fused experts' kernels, which allocate nothing. It tells `meter` their work."""
+    left, right, out, order, *_ = arguments
+    flops = 2 * len(order) * sizes["INPUTS"] * sizes["OUTPUTS"]
+    meter.add(Work.of_product(flops, left.nbytes + right.nbytes + out.nbytes))
 
 
 def fused_norm(module: Any, x: Tensor) -> Tensor:

@@ -122,7 +122,7 @@ def trace(
             parallelism=Parallelism(ranks, grid, sums=False),
             autocast=autocast,
             target_count=sum(len(tile.labelled) for tile in tiles) * grid.size,
-            sparse_kernel=SparseAttention(spec.device_type, scores),
+            sparse_kernel=SparseAttention(spec.device_type, scores, spec.sparse),
             fused_loss=fused_cross_entropy if spec.liger else None,
         )
         handoff = Handoff(

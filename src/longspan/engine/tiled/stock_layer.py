@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from longspan.engine.fused.experts import experts_run_by
 from longspan.engine.fused.inplace_ops import ENDS_IN_A_SUM, fused_forwards
 from longspan.engine.hf.attention_interface import Attend, AttentionRequest, tiled_attention
 from longspan.engine.hf.dequantising import experts_held
@@ -15,6 +16,7 @@ from longspan.engine.hf.indexer import indexer_of
 from longspan.engine.hf.layer_results import Returned, result_length
 from longspan.engine.hf.quantised import exact_quantised_layers
 from longspan.engine.hf.recurrence import mixers_of
+from longspan.engine.hf.structure import EXPERTS_NAME
 from longspan.engine.hf.temperature import counting_from, tempered_in
 from longspan.engine.tiled.carried.indexer import TiledIndexer
 from longspan.engine.tiled.carried.mixer import TiledMixer
@@ -101,10 +103,9 @@ class StockLayer:
             stack.enter_context(tiled_attention(context.config, attend))
             # Trainer may have switched checkpointing on, which would only repeat the tile.
             stack.enter_context(swapped(self.module, "gradient_checkpointing", False))
-            if context.config._experts_implementation == "auto":
-                # With gradients off, transformers would pick batched_mm for a short tile on a GPU. That copies an
-                # expert's weights for each token.
-                stack.enter_context(swapped(context.config, "_experts_implementation_internal", "grouped_mm"))
+            # With gradients off, transformers would pick batched_mm for a short tile on a GPU. That copies an expert's
+            # weights for each token.
+            stack.enter_context(experts_run_by(context.config, EXPERTS_NAME if context.plan.experts else "grouped_mm"))
             for mixer in self.mixers:
                 forward = partial(mixer.run, mixer.module.forward, index, side)
                 stack.enter_context(swapped(mixer.module, "forward", forward))

@@ -1,0 +1,148 @@
+"""How longspan uses its kernels for sparse attention and experts. The tests in `tests/engine/` run their code."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+
+from longspan.attention import sparse_fused
+from longspan.engine.fused import checking
+from longspan.engine.fused.experts import experts_forward
+from longspan.engine.fused.experts_check import choose_experts, is_stacked
+from longspan.engine.fused.sparse_check import choose_sparse
+from longspan.engine.planner.meter import Meter
+from longspan.models.hub_code import import_bitsandbytes
+from longspan.options.schema import SftOptions
+from tests.engine.test_decoder import assert_as_stock, decoder_for
+from tests.engine.test_families import some_rows
+from tests.families import family_model
+from tests.helpers import assert_match, batch_of, random_ids, reference, step, tiled, with_lora
+
+pytestmark = pytest.mark.simulated
+SPARSE = {"mark_pairs", "list_partners", "attend_by_query", "add_query_gradients", "add_key_gradients"}
+EXPERTS = {"multiply_slots", "sum_outer_products"}
+
+
+@pytest.fixture(autouse=True)
+def rtx4090(card, monkeypatch):
+    """The kernels also take fp32 here, so that results can be compared to tight tolerances."""
+    card.reset("rtx4090")
+    monkeypatch.setattr(checking, "_HALVES", (torch.float32, torch.bfloat16))
+
+
+def model_of(family, device="cuda", **changes):
+    model = family_model(family, device=device, **changes)
+    model.set_experts_implementation("auto")
+    return model
+
+
+def kernels_used(card, model, **settings):
+    """Compare a packed batch's gradients with the stock model's."""
+    rows, prepared = some_rows(model.device, (21, 6)), tiled(model, 12, **settings)
+    prepared(rows[1][0][None], labels=rows[1][0][None])  # the checks call the kernels too
+    card.calls.clear()
+    assert_match(step(prepared, **batch_of(rows, "packed")), reference(model, rows))
+    return card.calls.keys() & (SPARSE | EXPERTS)
+
+
+@pytest.mark.parametrize("family", ["qwen4_moe_text", "deepseek_v32"])
+def test_gradients_match_with_streamed_pages_in_parts(card, family):
+    model = model_of(family, "cuda:1")  # which is not the current device
+    with mock.patch("longspan.engine.settings.PAGE", 12), mock.patch.object(sparse_fused, "_PAIRS", 200):
+        assert kernels_used(card, model, stream_kv=True, offload="cpu") == SPARSE | EXPERTS
+
+
+def test_replies_and_shared_prefixes_match(card):
+    model, ids = model_of("qwen4_moe_text"), random_ids(2, 17, device="cuda")
+    ids[1, :11] = ids[0, :11]
+    assert_match(step(tiled(model, 9), input_ids=ids, labels=ids), reference(model, [(x, x) for x in ids]))
+    card.calls.clear()
+    assert_as_stock(model, decoder_for(model, 12, experts=True), random_ids(20).tolist(), 2)
+    assert card.calls["attend_by_query"] and card.calls["multiply_slots"]
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "nemotron_h"], ids=["biased and transposed", "without a gate"])
+def test_other_forms_of_experts_match(card, family):
+    assert kernels_used(card, model_of(family)) == EXPERTS
+
+
+def test_frozen_experts_get_no_weight_gradient_and_adapted_ones_match(card):
+    import_bitsandbytes(SftOptions())  # or PEFT's import of it would try the hub
+    model = model_of("qwen3_moe")
+    assert kernels_used(card, with_lora(copy.deepcopy(model), target_modules=["q_proj"])) == {"multiply_slots"}
+    on_experts = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    assert kernels_used(card, with_lora(model, **on_experts)) == EXPERTS
+
+
+def test_a_user_can_ask_for_plain_pytorch(card):
+    model = model_of("deepseek_v32")
+    model.set_experts_implementation("grouped_mm")
+    assert not kernels_used(card, model, attn_impl="eager")
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v32"])
+def test_a_call_does_not_wait_for_the_gpu(card, family):
+    model, ids = tiled(model_of(family).bfloat16(), 12), random_ids(1, 30)
+    batch = {"input_ids": ids.cuda(), "labels": ids}
+    model(**batch).loss.backward()
+    before = card.waits
+    model(**batch).loss.backward()
+    assert card.waits == before
+
+
+def test_a_tiles_experts_take_at_most_20_launches_forward_and_backward_together(card):
+    experts = next(filter(is_stacked, model_of("qwen3_moe").bfloat16().requires_grad_(False).modules()))
+    x, grad = torch.randn(2, 50, 32, device="cuda", dtype=torch.bfloat16)
+    shares, chosen = x[:, :4].topk(2)
+    inputs, before = [x.requires_grad_(), shares.requires_grad_()], card.waits
+    with Meter() as meter:
+        torch.autograd.grad(experts_forward(experts, x, chosen, shares), inputs, grad)
+    assert card.waits == before and card.calls["multiply_slots"] == 4
+    assert meter.work[None].launches + card.calls.total() <= 20
+
+
+def choices(model):
+    where = model.device, model.dtype
+    return choose_sparse(model.config, "auto", *where), choose_experts(model, *where)
+
+
+@pytest.mark.parametrize(
+    ("name", "result"),
+    [
+        ("attend_by_query", "out"),
+        ("add_query_gradients", "dq"),
+        ("add_key_gradients", "dv"),
+        ("multiply_slots", "out"),
+        ("sum_outer_products", "out"),
+    ],
+)
+@pytest.mark.parametrize("fault", ["wrong", "crash", "slow"])
+def test_a_kernel_that_is_faulty_or_loses_the_race_is_not_used(card, monkeypatch, recwarn, name, result, fault):
+    from tests.simulated_gpu.liger import KERNELS
+
+    def faulty(given, kernel=KERNELS[name]):
+        if fault == "crash":
+            raise RuntimeError("Failed to find C compiler")
+        kernel(given)
+        getattr(given, result).mul_(1.05 if fault == "wrong" else 1)
+        card.milliseconds += 1
+
+    monkeypatch.setitem(KERNELS, name, faulty)
+    found = choices(model_of("deepseek_v32").bfloat16())
+    assert [x.is_on for x in found] == [name in EXPERTS, name in SPARSE]
+    said = {"wrong": "differs from plain PyTorch", "crash": "C compiler", "slow": "ms against plain PyTorch's 0.0 ms"}
+    assert said[fault] in found[name in EXPERTS].reason
+    assert any("so plain PyTorch is used" in str(x.message) for x in recwarn) == (fault != "slow")
+
+
+def test_training_goes_on_in_plain_pytorch_when_the_kernels_do_not_compile(card):
+    failing = mock.Mock(side_effect=RuntimeError("Failed to find C compiler"))
+    faults = mock.patch.dict("tests.simulated_gpu.liger.KERNELS", mark_pairs=failing, multiply_slots=failing)
+    with faults, pytest.warns(UserWarning, match="so plain PyTorch is used"):
+        assert not kernels_used(card, model_of("deepseek_v32"))
+
+
+def test_a_card_before_ampere_is_not_asked(card):
+    card.reset("t4")
+    assert all("Ampere" in x.reason and not x.is_on for x in choices(model_of("deepseek_v32"))) and not card.calls
