@@ -10,8 +10,9 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import is_fake
 
 from longspan import Refused
-from longspan.engine.planner.choose import MemoryBudget, Planner
+from longspan.engine.planner.choose import Planner
 from longspan.engine.planner.footprint import TraceSpec
+from longspan.engine.planner.memory import MemoryBudget
 from longspan.engine.planner.meter import Meter
 from longspan.engine.prepare import attach, engine_of
 from longspan.engine.settings import EngineConfig

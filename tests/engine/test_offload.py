@@ -21,7 +21,7 @@ from longspan import Failed, Refused
 from longspan.engine.offload.disk import DiskTier
 from longspan.engine.offload.store import Store
 from longspan.engine.offload.tiers import HostTier, TierLimits
-from longspan.engine.planner.choose import MemoryBudget
+from longspan.engine.planner.memory import MemoryBudget
 from longspan.engine.prepare import attach, engine_of
 from tests.copier import DelayedCopier
 from tests.engine.test_exactness import VARIANTS, cached_model, rows
@@ -280,3 +280,21 @@ def test_parked_weights_visit_one_layer_at_a_time_and_the_model_stays_whole(host
     assert torch.equal(model.eval().generate(ids, max_new_tokens=4, do_sample=False), want)
     assert torch.equal(copy.deepcopy(model).to(host).generate(ids, max_new_tokens=4, do_sample=False), want)
     torch.testing.assert_close(longspan.unprepare(model).state_dict(), stock.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_a_tier_reuses_freed_room_for_tensors_of_another_size(tier, tmp_path):
+    copier = DelayedCopier(torch.device("cpu"))
+    store = Store(TierLimits(0, math.inf if tier == "host" else 0, tmp_path), copier)
+    kind, grown = HostTier if tier == "host" else DiskTier, []
+    grow = kind._grow
+    with (
+        mock.patch("longspan.engine.offload.tiers._SLABS", (2**12, 2**12)),
+        mock.patch.object(kind, "_grow", lambda *given: grown.append(grow(*given)) or grown[-1]),
+    ):
+        for count, size in ((12, 1024), (8, 1536), (16, 768)):
+            tensors = torch.randn(count, size)
+            for key, tensor in enumerate(tensors):
+                store.put(key, tensor)
+            assert torch.equal(torch.stack([store.take(key) for key in range(count)]), tensors)
+    assert sum(map(len, grown)) == 12 * 1024 * 4

@@ -70,7 +70,7 @@ def under_deepspeed(device):
     import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     for stage in (2, 3):
         for lora, tied in CASES[1:]:
-            model = tiny_model(lora=lora, device=device, tie_word_embeddings=tied)
+            model = tiny_model(lora=lora, device=device, tie_word_embeddings=tied, num_hidden_layers=3)
             batch, wanted = rows_and_reference(model, device)
             trained = {name: x for name, x in model.named_parameters() if x.requires_grad}
             config = {
@@ -82,9 +82,8 @@ def under_deepspeed(device):
                 | ({"stage3_param_persistence_threshold": 40} if stage == 3 else {}),
             }
             optimizer = torch.optim.SGD(trained.values(), lr=0.0)
-            engine, *_ = deepspeed.initialize(
-                model=longspan.prepare(model, tile_size=8), optimizer=optimizer, config=config
-            )
+            longspan.prepare(model, tile_size=8, keep_inputs=1 if lora == {} else "auto")
+            engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
             for call in range(4):  # two steps, because ZeRO-3 plans its second step from a trace of the first
                 engine.backward(loss := engine(**batch).loss)
                 if call % 2:

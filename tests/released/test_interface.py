@@ -12,7 +12,7 @@ from longspan.options.kinds import FIELDS, forms
 from longspan.options.online import OnlineOptions
 
 RELEASED = json.loads(Path(__file__).with_name("interface.json").read_text())
-ADDED_FLAGS = {"gpu", "judge_model", "metrics", "split_by", "to_ollama", "to_gguf", "llama_cpp_dir"}
+ADDED_FLAGS = {"gpu", "judge_model", "metrics", "split_by", "to_ollama", "to_gguf", "llama_cpp_dir", "keep_inputs"}
 ADDED_FLAGS |= {"full_samples", "ignore_unused_text", "media_dir", "num_return_sequences", *OnlineOptions.model_fields}
 ADDED_FLAGS |= {"center_rewards_coefficient", "class_names", "num_labels", "problem_type", "task_type"}
 ADDED_FLAGS |= {"overlap_groups"}

@@ -13,8 +13,9 @@ from longspan.engine.offload.copy_stream import Copier
 from longspan.engine.offload.store import Store
 from longspan.engine.offload.tiers import TierLimits
 from longspan.engine.offload.weights import offload_layers
-from longspan.engine.planner.choose import MemoryBudget, Planner
+from longspan.engine.planner.choose import Planner
 from longspan.engine.planner.footprint import TraceSpec
+from longspan.engine.planner.memory import MemoryBudget
 from longspan.engine.planner.meter import Meter
 from longspan.engine.planner.trace import footprint
 from longspan.engine.prepare import engine_of

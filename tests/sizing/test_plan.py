@@ -16,8 +16,9 @@ from longspan.commands.cli import main
 from longspan.engine.offload.disk import DiskTier
 from longspan.engine.offload.store import Store
 from longspan.engine.planner.bound import rough_footprint
-from longspan.engine.planner.choose import MemoryBudget, Planner
+from longspan.engine.planner.choose import Planner
 from longspan.engine.planner.footprint import TraceSpec
+from longspan.engine.planner.memory import MemoryBudget
 from longspan.engine.planner.meter import Meter
 from longspan.engine.planner.trace import footprint
 from longspan.engine.prepare import engine_of
@@ -107,7 +108,7 @@ def test_auto_gives_up_speed_step_by_step_as_room_shrinks(monkeypatch):
     assert chosen(whole.device + 1, math.inf) == (4096, True, False, False, False)
     assert chosen(bare * 1.1, math.inf) == (4096, True, False, True, False)
     assert chosen(bare, 0.7 * whole.stored) == (4096, False, False, True, False)
-    assert chosen(bare, 0.1 * whole.stored) == (4096, True, False, True, True)
+    assert chosen(bare, 0.05 * whole.stored) == (4096, True, False, True, True)
     assert chosen(bare * 0.9, math.inf) == (4096, True, True, True, False)
     streamed = planner.choose(spec, tokens, EngineConfig(stream_kv=True), MemoryBudget(0, math.inf)).memory
     least = whole.positions + streamed.kv + whole.tile * 0.7
@@ -119,6 +120,7 @@ def test_sft_chooses_for_each_step(options, monkeypatch):
     """Only the long row is offloaded to the disk, and the losses equal those of a run that offloads nothing."""
     write_jsonl(options["dataset"], [{"input_ids": [index % 250 for index in range(x)]} for x in (20, 500, 30)])
     options |= {"gradient_accumulation_steps": 1, "max_steps": 3, "dataset_shuffle": False, "add_version": True}
+    options["offload_dir"] = options["dataset"].parent
     want, init, folders = read_log(longspan.sft(**options).output_dir), Store.__init__, []
     monkeypatch.setattr("longspan.sizing.machine._RUNTIME", 0)
     monkeypatch.setattr("longspan.commands.plan._SFT_CHECKS", 0)

@@ -10,8 +10,10 @@ import pytest
 import torch
 
 import longspan
+from longspan.engine.offload.disk import DiskTier
 from longspan.engine.planner.meter import Meter
 from longspan.ui.values import to_flags
+from tests.engine.test_offload import written  # noqa: F401
 from tests.families import FEATURES, bare_model
 from tests.helpers import byte_tokenizer, chat, random_ids, read_log, tiled, tiny_config, tiny_model, write_jsonl
 from tools.defaults import FILLED
@@ -247,3 +249,29 @@ def test_full_tuning_is_planned_for_the_steps_that_it_has(options, tmp_path, car
     peak = read_log(longspan.sft(**options).output_dir)[-1]["memory_allocated"] - before
     assert planned["device_gib"] == pytest.approx(peak, rel=0.15)
     assert ("one_step" in planned["device_parts_gib"]) == (steps == 1)
+
+
+def test_the_trade_and_the_writes_to_disk_are_shown(plan, tmp_path):
+    flags = f"{ON_GPU} --device_memory 2GiB --host_memory 5.5GiB"
+    recomputing, writing = plan(flags), plan(f"{flags} --offload_dir {tmp_path} --gradient_accumulation_steps 3")
+    assert (recomputing.result["disk_gib"], recomputing.result["step_written_gib"]) == (0, 0)
+    held = recomputing.result["settings"]["keep_inputs"]
+    assert f"the inputs of at most {held} of 32 layers are held" in recomputing.line("settings")
+    assert recomputing.result["arithmetic"] > writing.result["arithmetic"] > 1
+    assert recomputing.line("arithmetic").startswith(f"{recomputing.result['arithmetic']:.2f} times")
+    sizes, costs = zip(*((x["saved_gib"], x["arithmetic"]) for x in recomputing.result["trade"]), strict=True)
+    assert sizes[0] > sizes[1] > sizes[2] == pytest.approx(9 * 32768 * 2048 / 2**30, rel=0.05)
+    assert costs[0] < costs[1] < costs[2]
+    assert writing.result["step_written_gib"] > 3 * writing.result["disk_gib"] > 0
+    assert f"{writing.result['step_written_gib']:.1f} GiB in each step" in writing.line("disk writes")
+
+
+@pytest.mark.parametrize("count", ["auto", 2])
+@pytest.mark.exhaustive
+def test_the_writes_of_a_whole_run_are_those_of_the_real_run(options, written, count):  # noqa: F811
+    tiny_model(vocab_size=261, num_hidden_layers=6).save_pretrained(options["model"])
+    write_jsonl(options["dataset"], [{"input_ids": [start, *range(199)]} for start in range(4)])
+    options |= {"offload": "disk", "keep_inputs": count, "tile_size": 32, "num_train_epochs": 2}
+    planned = longspan.plan(**options)["run_written_gib"] * 2**30
+    longspan.sft(**options)
+    assert written[DiskTier] == pytest.approx(planned, rel=0.15)

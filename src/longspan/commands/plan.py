@@ -39,6 +39,7 @@ from longspan.sizing.machine import GPUS_EACH, nccl_allowance, notify_decimal_un
 from longspan.sizing.reference import check_reference
 from longspan.sizing.report import Findings, describe_plan
 from longspan.sizing.timing import Clock
+from longspan.sizing.trade import other_trades
 from longspan.sizing.verdict import PLACEHOLDER, command_line, launch_variables, verdict
 from longspan.utils.cards import CARDS
 from longspan.utils.devices import GIB
@@ -239,8 +240,11 @@ def _assess(
         computed = share * math.ceil(rows / estimator.data_groups / options.per_device_train_batch_size)
         result |= {"call_seconds": timing.seconds, "step_seconds": computed * timing.seconds + clock.update}
         result |= {"time_assumes": clock.assumptions(), "sent_gib": computed * timing.sent / GIB}
+        result |= {"arithmetic": clock.arithmetic, "trade": other_trades(clock)}
+        result["step_written_gib"] = estimator.ranks * computed * clock.written(tokens) / GIB
         if data and steps:
             result["run_seconds"] = clock.run(data, steps, share)
+            result["run_written_gib"] = clock.written_in_run(data, steps, share) / GIB
     result |= {"rows_per_step": rows, "sharing": said, "largest_tree": largest if largest > tokens else None}
     return found, result
 
@@ -279,6 +283,7 @@ def _result(estimator: Estimator, found: Findings, length: int, tokens: int) -> 
             "offload": "disk" if memory.disk else "cpu" if memory.host else "none",
             "keep_attention": chosen.keep_attention,
             "keep_layers": chosen.keep_layers,
+            "keep_inputs": chosen.schedule(estimator.blueprint.source.text.num_hidden_layers).most_inputs,
             "stream_kv": chosen.stream_kv,
             "offload_weights": bool(estimator.weights.frozen_on_host),
         }

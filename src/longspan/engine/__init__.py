@@ -7,6 +7,7 @@ Start with `prepare.py` and `engine.py`, then read `tiled/`. The other parts can
     arguments.py    converts transformers' arguments to a `TokenBatch`, and the result back
     token_batch.py  the engine's input, in which a prefix that rows share appears once
     settings.py     the caller's settings, the plan for one call, and the default tile sizes
+    schedule.py     which layers' inputs are held, and when the others are made again
     backbone.py     tiles for trainers that call the backbone, as TRL's do
     classifier.py   sequence classifiers and reward models, which read one token of each row
     trainer.py      sequence parallelism inside transformers' `Trainer`

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 from torch import nn
@@ -21,14 +20,15 @@ from longspan.engine.offload.disk import check_space
 from longspan.engine.offload.store import Store
 from longspan.engine.offload.weights import WeightPrefetcher, offload_layers
 from longspan.engine.planner.bound import within_checkpointing
-from longspan.engine.planner.choose import MemoryBudget, Planner
+from longspan.engine.planner.choose import Planner
 from longspan.engine.planner.footprint import TraceSpec
+from longspan.engine.planner.memory import MemoryBudget
 from longspan.engine.settings import CallPlan, EngineConfig, loss_chunk_size
 from longspan.engine.tiled.context import CallContext, Handoff
 from longspan.engine.tiled.heads import Head, HiddenStates, Output
 from longspan.engine.tiled.overlap import choose_groups
 from longspan.engine.tiled.progress import ProgressTracker
-from longspan.engine.tiled.rank_sync import Parallelism
+from longspan.engine.tiled.rank_sync import Parallelism, Shared
 from longspan.engine.tiled.replay import Autocast
 from longspan.engine.tiled.stages import run_stages
 from longspan.engine.tiled.stream import Stream, cut_tiles, slice_numbers
@@ -93,7 +93,9 @@ class Engine:
         handoff = Handoff(
             store=Store(plan.limits, copier),
             prefetcher=WeightPrefetcher(offloaded, copier),
-            progress=ProgressTracker(config, context.tiles, torch.is_grad_enabled(), on_progress),
+            progress=ProgressTracker(
+                config, context.tiles, torch.is_grad_enabled(), on_progress, context.schedule.extra_passes
+            ),
         )
         if layout:
             handoff.features = _features(context, layout, handoff.store)
@@ -132,16 +134,17 @@ class Engine:
         spec = whole if head.is_scalar else whole.without_loss()
         config = self.config if self.budget else within_checkpointing(spec, len(stream), self.config)
         choice = self.planner.choose(spec, len(stream), config, budget)
+        agreed = own = Shared.of(choice.plan, config)
         if self.parallelism.ranks.size * self.parallelism.tensor.size > 1:
             digests = [visual.digest for visual in layout.visuals] if layout else []
-            agreed = self.parallelism.agree(model, tokens, stream, float(head.divisor), config, choice.plan, digests)
-            if agreed != replace(config, **_agreed_on(choice.plan)):
-                choice = self.planner.choose(spec, len(stream), agreed, budget)
-            config = agreed
+            agreed = self.parallelism.agree(model, tokens, stream, float(head.divisor), config, own, digests)
+        if (agreed := agreed.among_shards(model)) != own:
+            choice = self.planner.choose(spec, len(stream), agreed.applied_to(config), budget)
         if folder := choice.plan.limits.folder:
             check_space(folder, choice.memory.disk)
-        size = choice.plan.tile_size
-        groups = config.overlap_groups or choose_groups(model, self.attn_impl, self.parallelism, stream, size)
+        # With streamed K/V, each group of heads would fetch them again.
+        size, groups = choice.plan.tile_size, config.overlap_groups or (None if agreed.holds_kv else 1)
+        groups = groups or choose_groups(model, self.attn_impl, self.parallelism, stream, size)
         return replace(choice.plan, liger=whole.liger, fla=spec.fla, experts=spec.experts, overlap_groups=groups)
 
 
@@ -164,7 +167,3 @@ def _check_labels(stream: Stream, vocabulary: int) -> None:
     labels = stream.targets[stream.targets != IGNORE]
     if ((labels < 0) | (labels >= vocabulary)).any():
         raise Refused(f"labels must be {IGNORE} or token ids below {vocabulary}.")
-
-
-def _agreed_on(plan: CallPlan) -> dict[str, Any]:
-    return {name: getattr(plan, name) for name in ("tile_size", "keep_attention", "keep_layers")}

@@ -55,6 +55,7 @@ def prepare(
     offload_dir: str | os.PathLike[str] | None = None,
     use_liger_kernel: bool | Literal["auto"] | None = "auto",
     keep_layers: float | None = None,
+    keep_inputs: int | Literal["auto"] | None = "auto",
     share_prefix: bool = True,
     overlap_groups: int | None = None,
 ) -> Model:
@@ -84,6 +85,8 @@ def prepare(
         keep_layers: How many layers keep their activations for the backward pass and are not recomputed. It may be a
             fraction, such as 2.5. None keeps as many as there is spare memory for, unless `tile_size` is given or
             the model has gradient checkpointing on.
+        keep_inputs: The most layers whose inputs are held at once. The backward pass makes the others again, by running
+            layers forward once more. "auto" holds as many as fit without offloading to disk.
         share_prefix: If rows of a batch, or packed documents, begin with the same tokens, compute that prefix once.
         overlap_groups: Split a rank's heads into this many groups, so that the exchange of one overlaps the attention
             of another. None takes the fastest of 1, 2 and 4 on GPUs, and 1 on a CPU.
@@ -102,6 +105,8 @@ def prepare(
         raise Refused(f"keep_layers must be a number from 0 up, or None, not {keep_layers!r}.")
     if overlap_groups is not None and (type(overlap_groups) is not int or overlap_groups < 1):
         raise Refused(f"overlap_groups must be a positive whole number, or None, not {overlap_groups!r}.")
+    if keep_inputs not in ("auto", None) and not (type(keep_inputs) is int and keep_inputs >= 1):
+        raise Refused(f"keep_inputs must be a positive whole number or 'auto', not {keep_inputs!r}.")
     if use_liger_kernel not in ("auto", None, True, False):
         raise Refused(f"use_liger_kernel cannot be {use_liger_kernel!r}. Use 'auto', True or False.")
     size = None if tile_size == "auto" else tile_size
@@ -117,6 +122,7 @@ def prepare(
         use_liger_kernel=None if use_liger_kernel in ("auto", None) else bool(use_liger_kernel),
         keep_layers=keep_layers,
         overlap_groups=overlap_groups,
+        keep_inputs=None if keep_inputs == "auto" else keep_inputs,
     )
     ranks = Ranks(group)
     grid = choose_grid(sequence_parallel_mode, ranks.size, heads).grid

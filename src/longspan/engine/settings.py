@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from longspan.attention.kernel import Kernel
 from longspan.engine.hf.structure import head_of, sparsity, text_config
 from longspan.engine.offload.tiers import TierLimits
+from longspan.engine.schedule import Limit, Schedule
 
 OFFLOADS = ("auto", "none", "cpu", "disk")
 PAGE = 16384  # tokens in one page of streamed K/V, which is the most that one kernel call takes
@@ -33,6 +34,7 @@ class EngineConfig:
     offload_dir: str | os.PathLike[str] | None = None
     use_liger_kernel: bool | None = None
     keep_layers: float | None = None
+    keep_inputs: int | Limit | None = None  # a `Limit` is what the ranks of one call have agreed on
     overlap_groups: int | None = None
 
 
@@ -51,6 +53,11 @@ class CallPlan:
     # How many layers keep their autograd graphs and are not recomputed. 2.5 means the last two layers, and the later
     # half of the tiles in the layer before them.
     keep_layers: float = 0
+    # Set if only some inputs or attention outputs are held. `keep_attention` then says whether all the outputs are.
+    limited: Schedule | None = None
+
+    def schedule(self, layers: int) -> Schedule:
+        return self.limited or Schedule.unlimited(layers, self.keep_attention)
 
     def keeps_graph(self, later_layers: int, rest: float) -> bool:
         """Whether a tile keeps its autograd graph, so that the backward pass need not recompute it.

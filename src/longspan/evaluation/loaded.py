@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from longspan.engine.generation.decoder import Decoder
 from longspan.engine.hf.dequantising import dequantising_bytes
 from longspan.engine.hf.structure import sizes_of
-from longspan.engine.planner.choose import MemoryBudget
+from longspan.engine.planner.memory import MemoryBudget
 from longspan.engine.prepare import causal_lm
 from longspan.engine.selfcheck.parity import check_generation
 from longspan.engine.tiled.rank_sync import Parallelism

@@ -17,7 +17,8 @@ from transformers.pytorch_utils import Conv1D
 from longspan.engine.hf.structure import stack_of, text_config, text_parameters
 from longspan.engine.hf.support import DEQUANTISED, check_model, quantisation
 from longspan.engine.offload.weights import onload_layers
-from longspan.engine.planner.choose import MemoryBudget, Planner
+from longspan.engine.planner.choose import Planner
+from longspan.engine.planner.memory import MemoryBudget
 from longspan.engine.selfcheck.parity import check_exact
 from longspan.engine.tables import is_table
 from longspan.engine.tiled.moe_aux_loss import routers_of

@@ -21,8 +21,9 @@ from longspan.engine.hf import support
 from longspan.engine.hf.embed_and_head import steady_length
 from longspan.engine.hf.structure import text_config
 from longspan.engine.offload import copy_stream
-from longspan.engine.planner.choose import MemoryBudget, Planner
+from longspan.engine.planner.choose import Planner
 from longspan.engine.planner.generation import plan_generation
+from longspan.engine.planner.memory import MemoryBudget
 from longspan.engine.prepare import causal_lm, engine_of
 from longspan.engine.settings import EngineConfig
 from longspan.engine.tiled.heads import CrossEntropy, Head, Output

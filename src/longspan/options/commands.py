@@ -135,7 +135,7 @@ _READING = (
 )
 _SEEDS = tuple(SeedOptions.model_fields)
 _PROMPTING = ("use_chat_template", "enable_thinking", "join_files")
-_TRAINING_ONLY = ("keep_attention", "stream_kv", "keep_layers", "overlap_groups", "use_liger_kernel")
+_TRAINING_ONLY = ("keep_attention", "stream_kv", "keep_layers", "keep_inputs", "overlap_groups", "use_liger_kernel")
 _RUNNING = (*(x for x in LengthOptions.model_fields if x not in _TRAINING_ONLY), "sequence_parallel_size")
 _STEP_SIZE = ("per_device_train_batch_size", "gradient_accumulation_steps")
 _VERIFYING = (

@@ -227,14 +227,15 @@ class LengthOptions(Group):
     offload: Literal["auto", "none", "cpu", "disk"] = option(
         "auto",
         "Where saved activations wait for the backward pass. auto: offload only what does not fit on the device. When "
-        "CPU memory is full, the remainder goes to the disk.",
+        "CPU memory is full, the remainder is recomputed (--keep_inputs) or goes to the disk.",
     )
     offload_weights: bool = option(
         False, "Keep the layers' frozen weights in CPU memory, and copy each layer to the GPU just before it runs."
     )
     offload_dir: PathText | None = option(
         None,
-        "The folder for offloaded activations, ideally on a fast local disk. Default: the system's temporary folder.",
+        "A folder on a fast local disk. Activations that do not fit in memory go there, rather than being recomputed. "
+        "Default: the system's temporary folder, as a last resort.",
     )
     keep_attention: Literal["auto"] | bool = option(
         "auto",
@@ -250,6 +251,11 @@ class LengthOptions(Group):
         "auto",
         "How many layers keep all their activations, so that the backward pass need not recompute them. auto: as many "
         "as fit in spare memory.",
+    )
+    keep_inputs: Literal["auto"] | PositiveInt = option(
+        "auto",
+        "The most layers whose inputs are held at once. The backward pass makes the others again, which takes time and "
+        "changes no result. auto: as many as fit without offloading to disk.",
     )
     overlap_groups: Literal["auto"] | PositiveInt = option(
         "auto",

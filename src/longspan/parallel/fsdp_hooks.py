@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from longspan.utils.errors import Refused
@@ -39,6 +40,16 @@ def is_sharded(parameter: Tensor) -> bool:
 def is_fsdp_managed(layer: nn.Module) -> bool:
     """Whether FSDP2 or ZeRO-3 shards this layer's weights, even if they are gathered at the moment."""
     return hasattr(layer, "unshard") or any(map(is_sharded, layer.parameters()))
+
+
+def sharding_groups(layer: nn.Module) -> list["dist.ProcessGroup"]:
+    """The process groups that take part in gathering this layer's weights."""
+    weight: Any = next(filter(is_sharded, layer.parameters()), None)
+    if weight is None:
+        return []
+    if hasattr(weight, "ds_id"):
+        return [weight.ds_process_group or dist.group.WORLD]
+    return [weight.device_mesh.get_group(axis) for axis, x in enumerate(weight.placements) if not x.is_replicate()]
 
 
 def reshard(model: nn.Module) -> None:
@@ -113,6 +124,17 @@ class ShardingHooks:
         forward = layer.forward
         with _with_hooks(layer, self._hooks[layer].sharding), swapped(layer, "forward", inside):
             return nn.Module.__call__(layer, link)
+
+    @contextmanager
+    def gathered(self, layer: Any) -> Iterator[None]:
+        """Gather a layer's parameters outside its own forward and backward pass. All ranks must do so together."""
+        with ExitStack() as stack:
+            if self._is_zero:
+                stack.enter_context(_gathered(list(layer.parameters())))
+            elif any(map(is_sharded, layer.parameters())):
+                layer.unshard()
+                stack.callback(layer.reshard)
+            yield
 
     def _zero_layer(self, parameters: Sequence[Tensor], link: Tensor | None, stage: Stage) -> Tensor | None:
         def gather(_: Tensor) -> None:

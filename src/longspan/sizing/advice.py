@@ -78,7 +78,7 @@ def _steps(estimator: Estimator) -> Iterator[dict[str, Any]]:
             yield {name: value}
     if options.offload in ("none", "disk"):
         yield {"offload": "auto"}
-    for name in ("keep_attention", "stream_kv", "keep_layers"):
+    for name in ("keep_attention", "stream_kv", "keep_layers", "keep_inputs"):
         if getattr(options, name) != "auto":
             yield {name: "auto"}
     if on_gpu and estimator.weights.host > estimator.machine.host:

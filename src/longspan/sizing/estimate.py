@@ -15,8 +15,9 @@ from longspan.engine.fused.liger_check import choose_liger
 from longspan.engine.fused.sparse_check import choose_sparse
 from longspan.engine.hf.embed_and_head import rope_class
 from longspan.engine.hf.structure import layers_of, sizes_of
-from longspan.engine.planner.choose import MemoryBudget, PlanChoice, Planner
+from longspan.engine.planner.choose import Planner
 from longspan.engine.planner.footprint import TraceSpec
+from longspan.engine.planner.memory import MemoryBudget, PlanChoice
 from longspan.engine.planner.stock import rough_stock_activations, stock_activations
 from longspan.engine.planner.trace import UNTRACEABLE
 from longspan.engine.settings import EngineConfig
@@ -253,7 +254,9 @@ class Estimator:
         """
         options = self.blueprint.options
         is_free = not self.machine.host and options.offload == "auto" and options.shard == "none"
-        return is_free and choice is not None and choice.plan.keep_attention and not choice.memory.disk
+        if not (is_free and choice):
+            return False
+        return choice.plan.keep_attention and not (choice.plan.limited or choice.memory.disk)
 
     def stock(self, tokens: int) -> Estimate:
         plain = self.blueprint.with_options(engine="stock", tp_size=1, shard="none", offload_optimizer=False)

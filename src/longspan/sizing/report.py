@@ -4,7 +4,9 @@ import math
 from typing import Any, NamedTuple
 
 from longspan.engine.fused.checking import FusedChoice
-from longspan.engine.planner.choose import PlanChoice
+from longspan.engine.planner.memory import PlanChoice
+from longspan.engine.schedule import Schedule
+from longspan.engine.settings import CallPlan
 from longspan.sizing.estimate import LONGEST, Estimate, Estimator
 from longspan.sizing.limits import LongestRow
 from longspan.sizing.machine import FLAGS
@@ -62,10 +64,22 @@ def describe_choice(choice: PlanChoice) -> str:
         words = [f"activations are offloaded to {tiers}"]
     if plan.keep_layers:
         words.append(f"{plan.keep_layers:.3g} layers are not recomputed")
-    words.append("attention's outputs are kept" if plan.keep_attention else "attention is recomputed")
+    if limited := plan.limited:
+        words += _describe_schedule(limited)
+    else:
+        words.append("attention's outputs are kept" if plan.keep_attention else "attention is recomputed")
     if plan.stream_kv:
         words.append("the current layer's keys and values are offloaded")
     return "; ".join(words)
+
+
+def _describe_schedule(schedule: Schedule) -> list[str]:
+    layers, again = len(schedule.layers), sum(map(bool, schedule.attention_counts.values()))
+    words = [f"attention is recomputed in {again} of {layers} layers" if again else "attention's outputs are kept"]
+    if reruns := schedule.rerun_counts.total():
+        held = f"the inputs of at most {schedule.most_inputs} of {layers} layers are held"
+        words.insert(0, f"{held}, and the others are made again in {counted(reruns, 'more run')} of a layer")
+    return words
 
 
 def describe_recurrence(fla: FusedChoice) -> str:
@@ -88,7 +102,7 @@ def describe_length(length: int, ranks: int) -> str:
 
 
 def describe_plan(estimator: Estimator, found: Findings, result: dict[str, Any]) -> str:
-    outlook = [*_describe_least(estimator, found), *_describe_step(estimator, result)]
+    outlook = [*_describe_least(estimator, found), *_describe_trade(result), *_describe_step(estimator, result)]
     outlook += _describe_longest(estimator, found.longest)
     lines = [f"{name:<13}{text}" for name, text in _describe_run(estimator, found.planned, result)]
     lines += ["", *_table(estimator, found), ""]
@@ -181,10 +195,33 @@ def _gains(least: Estimate, planned: Estimate) -> list[str]:
         "keys and values stay on the device": slow.stream_kv and not fast.stream_kv,
         f"{kept / GIB:,.2f} GiB less is offloaded": kept >= GIB / 100,
         "attention is not recomputed": fast.keep_attention and not slow.keep_attention,
+        "fewer layers' inputs are made again": _reruns(fast) < _reruns(slow),
         f"{fast.keep_layers:.3g} layers are not recomputed": fast.keep_layers > slow.keep_layers,
         "freed memory is reused": "heap" in planned.parts,
     }
     return [text for text, holds in gains.items() if holds]
+
+
+def _reruns(plan: CallPlan) -> float:
+    return plan.limited.extra_passes if plan.limited else 0
+
+
+def _describe_trade(result: dict[str, Any]) -> Lines:
+    """Say what the plan pays for its memory: arithmetic, and writes to disk."""
+    if "arithmetic" not in result:
+        return []
+    lines = []
+    if result["arithmetic"] >= 1.005:
+        lines.append(("arithmetic", f"{result['arithmetic']:.2f} times that with unlimited memory, by recomputing"))
+    if others := result["trade"]:
+        ways = (f"{x['keep_inputs']}: {x['saved_gib']:,.2f} GiB, {x['arithmetic']:.2f} times" for x in others)
+        lines.append(("", f"saved activations and arithmetic with --keep_inputs {'; '.join(ways)}"))
+    if result["step_written_gib"]:
+        written = f"about {result['step_written_gib']:,.1f} GiB in each step"
+        if "run_written_gib" in result:
+            written += f", and {result['run_written_gib']:,.0f} GiB in the whole run"
+        lines.append(("disk writes", f"{written}. A consumer SSD of 1 TB is rated for about 600 TB of writes"))
+    return lines
 
 
 def _describe_step(estimator: Estimator, result: dict[str, Any]) -> Lines:

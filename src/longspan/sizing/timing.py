@@ -14,14 +14,15 @@ from longspan.dataset.batches import Steps
 from longspan.dataset.load import Data
 from longspan.dataset.sharing.saving import shares
 from longspan.engine.hf.indexer import is_indexed, key_budget
-from longspan.engine.hf.structure import Sizes, sizes_of
-from longspan.engine.planner.choose import PlanChoice
+from longspan.engine.hf.structure import Sizes, keys_seen, sizes_of
+from longspan.engine.planner.memory import PlanChoice
 from longspan.engine.planner.meter import Work
 from longspan.engine.planner.stand_ins import indexer_heads
+from longspan.engine.schedule import Schedule
 from longspan.sizing.estimate import Estimator
 from longspan.sizing.rates import Rates, rates_of
 
-_RECOMPUTED = 0.25  # roughly the share of a layer's work that goes into recomputing its forward pass
+_ATTENTION_PASSES = 3.5  # attention's forward and backward pass, counted in forward passes
 _GATHER_PASSES = 17  # memory passes over the K/V that sparse attention gathers, forward and backward together
 _HOST_UPDATE = 1e9  # parameters that an offloaded optimizer updates per second
 _SAMPLED_STEPS = 64
@@ -65,9 +66,7 @@ class Clock:
         layers = self.estimator.blueprint.source.text.num_hidden_layers
         own = tokens / options.sequence_parallel_size
         length = length or tokens / options.per_device_train_batch_size
-        kept = min(layers, plan.keep_layers * self.planned / tokens)
-        attention = self._attention(length) * (1 if plan.keep_attention else 4.5 / 3.5)
-        work = (each.layer * (layers - kept * _RECOMPUTED) + each.ends + attention * layers) * own
+        work = self._work(self._schedule, length, min(layers, plan.keep_layers * self.planned / tokens)) * own
         # A short call launches as many kernels as a whole tile does.
         launches = work.launches * max(min(plan.tile_size, self.planned / options.sequence_parallel_size) / own, 1)
         busy = max(self._seconds(work), launches / rates.launches, self._copying(tokens, length))
@@ -75,6 +74,31 @@ class Clock:
         # 2 * (1 - 1 / tp_size) times the size of the hidden states.
         sent = own * layers * (each.sent + 12 * each.hidden * (1 - 1 / options.tp_size)) + self.estimator.weights.moved
         return Timing(busy + sent / rates.peer, sent)
+
+    @cached_property
+    def arithmetic(self) -> float:
+        """The planned call's FLOPs, over those with unlimited memory, where nothing is recomputed."""
+        layers = len(self._schedule.layers)
+        length = self.planned / self.estimator.blueprint.options.per_device_train_batch_size
+        least = self._work(Schedule.unlimited(layers, keep_attention=True), length, layers).flops
+        return self._work(self._schedule, length, self.choice.plan.keep_layers).flops / least if least else 1
+
+    def written(self, tokens: float) -> float:
+        """Estimate the bytes that one rank writes to disk in a call on `tokens` tokens."""
+        memory = self.choice.memory
+        in_memory = memory.stored + memory.host
+        on_disk = 1 - in_memory / ((in_memory + memory.disk) * tokens / self.planned) if memory.disk else 0
+        # Streamed K/V have the first claim on CPU memory, so they reach the disk only if there is none.
+        length = 0 if memory.host else tokens / self.estimator.blueprint.options.per_device_train_batch_size
+        return max(on_disk, 0) * self._traffic(tokens, length)[0]
+
+    def written_in_run(self, data: Data, steps: Steps, computed_share: float) -> float:
+        """Estimate the bytes that all ranks write to disk in all `steps`."""
+        options = self.estimator.blueprint.options
+        batch, sizes = options.per_device_train_batch_size, data.train.tokens(shares(options))
+        sampled = np.quantile(sizes, (np.arange(_SAMPLED_STEPS) + 0.5) / _SAMPLED_STEPS)
+        calls = steps.epoch(steps.total) * len(sizes) / batch * computed_share
+        return options.ranks_per_row * calls * float(np.mean([self.written(batch * x) for x in sampled]))
 
     @cached_property
     def update(self) -> float:
@@ -125,6 +149,21 @@ class Clock:
 
         return max(map(seconds, hands))
 
+    @cached_property
+    def _schedule(self) -> Schedule:
+        return self.choice.plan.schedule(self.estimator.blueprint.source.text.num_hidden_layers)
+
+    def _work(self, schedule: Schedule, length: float, kept: float) -> Work:
+        """Return the work for one token, when `kept` layers keep their graphs and are not recomputed."""
+        estimator, (plan, _, each), layers = self.estimator, self.choice, len(schedule.layers)
+        seen = keys_seen(estimator.blueprint.source.text, length)
+        again = sum(keys * schedule.attention_counts[depth] for depth, keys in enumerate(seen)) / (sum(seen) or 1)
+        work = each.layer * (layers - kept) + each.forward * schedule.rerun_counts.total() + each.ends
+        if kept:
+            own = math.ceil(self.planned / estimator.spec.grid.size)
+            work += estimator.planner.graphs(estimator.spec, plan.tile_size, own).layer * kept
+        return work + self._attention(length) * layers * (1 + again / _ATTENTION_PASSES)
+
     def _seconds(self, work: Work) -> float:
         return work.flops / self.rates.flops + work.moved / self.rates.memory
 
@@ -132,13 +171,8 @@ class Clock:
         """Return attention's average work per token and layer. The backward pass counts as 2.5 forward passes."""
         config, ranks = self.estimator.blueprint.source.text, self.estimator.blueprint.options.tp_size
         heads, kv_heads, head, _ = sizes_of(config)
-        window = min(getattr(config, "sliding_window", None) or length, length / 2)
-        chunk = min(getattr(config, "attention_chunk_size", None) or length, length) / 2
-        seen = {"sliding_attention": window, "chunked_attention": chunk, "linear_attention": 0}
-        seen |= dict.fromkeys(("conv", "mlp", "moe"), 0)
-        kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
-        by_layer = [seen.get(kind, length / 2) for kind in kinds]
-        keys, attending = sum(by_layer) / len(kinds), sum(map(bool, by_layer)) / len(kinds)
+        by_layer = keys_seen(config, length)
+        keys, attending = sum(by_layer) / len(by_layer), sum(map(bool, by_layer)) / len(by_layer)
         if not is_indexed(config):
             return Work(3.5 * 4 * keys * heads * head / ranks)
         budget, width = key_budget(config), self.estimator.blueprint.placement.dtype.itemsize
@@ -154,16 +188,25 @@ class Clock:
 
     def _copying(self, tokens: float, length: float) -> float:
         """Return the seconds spent on copies to and from the host and the disk, which overlap with computation."""
-        (plan, memory, each), blueprint = self.choice, self.estimator.blueprint
-        ranks, layers = blueprint.options.sequence_parallel_size, blueprint.source.text.num_hidden_layers
-        # Copies per layer: 4 of its input (out once, back three times), 2 of the gradient and 2 of attention's outputs.
-        moved = tokens / ranks * layers * (6 * each.hidden + (2 * each.attention if plan.keep_attention else 0))
+        memory, moved = self.choice.memory, sum(self._traffic(tokens, length))
+        stored = (memory.stored + memory.host + memory.disk) or 1
+        weights = (2 + self._schedule.extra_passes) * self.estimator.weights.frozen_on_host
+        to_host = moved * memory.host / stored + weights
+        return to_host / self.rates.host + moved * memory.disk / stored / self.rates.disk
+
+    def _traffic(self, tokens: float, length: float) -> tuple[float, float]:
+        """Return the bytes that one rank's call puts into the store, and the bytes that it reads from there."""
+        (plan, _, each), schedule = self.choice, self._schedule
+        ranks, layers = self.estimator.blueprint.options.sequence_parallel_size, len(schedule.layers)
+        # A layer's input is written once and read three times. Its gradient and its reruns' inputs go each way once.
+        kept = len(set().union(*(x.keeps_attention for x in (schedule.forward, *schedule.reruns.values()))))
+        each_way = (2 + schedule.extra_passes) * layers * each.hidden + kept * each.attention
+        written, read = tokens / ranks * each_way, tokens / ranks * (each_way + 2 * layers * each.hidden)
         if plan.stream_kv:
             pairs = tokens / (plan.tile_size * ranks) * length / 2  # each tile reads the K/V of every earlier token
-            moved += layers * pairs * ((2 if plan.keep_attention else 3) * each.kv + 2 * each.kv_gradients)
-        stored = (memory.stored + memory.host + memory.disk) or 1
-        to_host = moved * memory.host / stored + 2 * self.estimator.weights.frozen_on_host
-        return to_host / self.rates.host + moved * memory.disk / stored / self.rates.disk
+            written += layers * pairs * each.kv_gradients
+            read += pairs * ((2 * layers + schedule.attention_counts.total()) * each.kv + layers * each.kv_gradients)
+        return written, read
 
     @property
     def _offloaded_parameters(self) -> float:

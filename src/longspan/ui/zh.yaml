@@ -239,6 +239,7 @@ options: # each option's help, keyed by the option's name
   galore_update_proj_gap: 每隔多少步重新选择投影。
   galore_scale: 投影后更新量的系数。
   target_parameters: 添加适配器的堆叠专家参数，如 experts.gate_up_proj。需要把 lora_dropout 设为 0。
+  keep_inputs: 同时最多保留多少层的输入，其余的在反向传播时重算：更慢，但结果不变。auto：不卸载到磁盘时能容纳多少就保留多少。
   keep_layers: 保留激活值、不做重算的层数。auto：富余内存能容纳多少就保留多少。
   use_liger_kernel: 使用 Liger 的归一化、SwiGLU、RoPE 和损失算子。auto：在 GPU 上，已安装且通过自检时使用。
   router_aux_loss_coef: 混合专家（MoE）模型中路由负载均衡损失的系数。0 表示关闭。

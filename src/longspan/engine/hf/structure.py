@@ -134,6 +134,16 @@ def sizes_of(config: PreTrainedConfig) -> Sizes:
     return Sizes(heads, most("num_key_value_heads") or heads, head, max(dense, experts))
 
 
+def keys_seen(config: PreTrainedConfig, length: float) -> list[float]:
+    """Return, for each layer, how many keys an average query attends to in a row of `length` tokens."""
+    window = min(getattr(config, "sliding_window", None) or length, length / 2)
+    chunk = min(getattr(config, "attention_chunk_size", None) or length, length) / 2
+    seen = {"sliding_attention": window, "chunked_attention": chunk}
+    seen |= dict.fromkeys(("linear_attention", "conv", "mlp", "moe"), 0)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return [seen.get(kind, length / 2) for kind in kinds]
+
+
 def count_experts(config: PreTrainedConfig) -> int:
     """Return the number of experts in one layer, or 0 for a dense model."""
     counts = (getattr(config, name, None) for name in ("num_experts", "num_local_experts", "n_routed_experts"))

@@ -55,7 +55,7 @@ def check_space(folder: Path, size: float) -> None:
         )
 
 
-class DiskTier(Tier[int]):
+class DiskTier(Tier[range]):
     """Keeps tensors at offsets in a file. One thread does all reads and writes, and the store limits its queue."""
 
     def __init__(self, folder: Path, copier: Copier) -> None:
@@ -70,10 +70,10 @@ class DiskTier(Tier[int]):
             raise self._failed(error) from error
         self._thread = ThreadPoolExecutor(1, "longspan-disk")
 
-    def write(self, place: int, data: Tensor) -> Wait:
+    def write(self, place: list[range], data: Tensor) -> Wait:
         return self._submit(self._write, place, data)
 
-    def read(self, place: int, data: Tensor) -> Wait:
+    def read(self, place: list[range], data: Tensor) -> Wait:
         return self._submit(self._read, place, data)
 
     def close(self) -> None:
@@ -82,21 +82,21 @@ class DiskTier(Tier[int]):
             self._thread.shutdown(cancel_futures=True)
         self._file.close()
 
-    def _new_place(self, size: int) -> int:
+    def _grow(self, size: int) -> range:
         self._end += size
-        return self._end - size
+        return range(self._end - size, self._end)
 
-    def _submit(self, move: Callable[[Tensor, Copy], None], place: int, data: Tensor) -> Wait:
+    def _submit(self, move: Callable[[Tensor, Copy], None], place: list[range], data: Tensor) -> Wait:
         copy = self._copier.for_thread()
 
         def work() -> None:
             try:
                 if self._fault is None:  # after a failed write, a read could return the wrong bytes
                     with torch.inference_mode():
-                        self._file.seek(place)
-                        parts = [data] if self._stage is None else data.split(len(self._stage))
-                        for part in parts:
-                            move(part, copy)
+                        for piece, own in zip(place, data.split(list(map(len, place))), strict=True):
+                            self._file.seek(piece.start)
+                            for part in [own] if self._stage is None else own.split(len(self._stage)):
+                                move(part, copy)
             except OSError as error:
                 self._fault = error.with_traceback(None)
 

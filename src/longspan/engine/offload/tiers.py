@@ -12,46 +12,62 @@ from torch import Tensor
 
 from longspan.engine.offload.copy_stream import Copier, Wait
 
-Place = TypeVar("Place")
+Piece = TypeVar("Piece", Tensor, range)  # bytes of a buffer, or offsets in a file
 
 _ALIGNMENT = 512
+_PIECES = 8  # a tensor does not take released places under 1/8 of its size, because each piece is one more copy
 _SLABS = 2**24, 2**30  # the smallest and the largest size of a pinned buffer (slab), in bytes
 
 
-class Tier(ABC, Generic[Place]):
-    """Hands out places for tensors, and copies bytes to and from them.
+class Tier(ABC, Generic[Piece]):
+    """Hands out places for tensors, and copies bytes to and from them. A place is a list of pieces of the tier.
 
-    Reads and writes run in the order of the calls, so a place can be released as soon as its read has started. A
-    released place is reused only for a tensor of the same size. That works well because a call of the model stores only
-    a few different sizes.
+    Reads and writes run in the order of the calls, so a place can be released as soon as its read has started. A call
+    of the model stores only a few different sizes, so a released place usually goes whole to a tensor of its own size.
+    Otherwise it is cut up for other sizes before the tier grows.
     """
 
     def __init__(self, room: float) -> None:
         self.room = room  # bytes that are left
-        self._released: dict[int, list[Place]] = defaultdict(list)
+        self._released: dict[int, list[list[Piece]]] = defaultdict(list)
+        self._unused: list[Piece] = []  # what is left of the last new piece, or of a place that was cut up
 
-    def claim(self, size: int) -> Place:
+    def claim(self, size: int) -> list[Piece]:
         self.room -= size
-        return self._released[size].pop() if self._released[size] else self._new_place(size)
+        if self._released[size]:
+            return self._released[size].pop()
+        place, missing = list[Piece](), size
+        while missing or not place:
+            if not self._unused:
+                largest = max((x for x, places in self._released.items() if places), default=0)
+                self._unused = self._released[largest].pop() if largest > size / _PIECES else [self._grow(missing)]
+            piece = self._unused.pop()
+            if len(rest := piece[aligned(missing) :]):
+                self._unused.append(rest)
+            place.append(piece[:missing])
+            missing -= len(place[-1])
+        return place
 
-    def release(self, place: Place, size: int) -> None:
+    def release(self, place: list[Piece], size: int) -> None:
         self.room += size
-        self._released[size].append(place)
+        self._released[size].append(list(place))
 
     @abstractmethod
-    def _new_place(self, size: int) -> Place: ...
+    def _grow(self, size: int) -> Piece:
+        """Return a new piece. `size` bytes are wanted, but it may have more or fewer."""
 
     @abstractmethod
-    def write(self, place: Place, data: Tensor) -> Wait: ...
+    def write(self, place: list[Piece], data: Tensor) -> Wait: ...
 
     @abstractmethod
-    def read(self, place: Place, data: Tensor) -> Wait: ...
+    def read(self, place: list[Piece], data: Tensor) -> Wait: ...
 
     def close(self) -> None:
         self._released.clear()
+        self._unused.clear()
 
 
-class HostTier(Tier[list[Tensor]]):
+class HostTier(Tier[Tensor]):
     """Keeps tensors in pinned CPU memory, packed into large buffers (slabs).
 
     One buffer per tensor could waste half the memory, because PyTorch rounds each pinned buffer up to a power of two. A
@@ -61,7 +77,6 @@ class HostTier(Tier[list[Tensor]]):
     def __init__(self, room: float, copier: Copier) -> None:
         super().__init__(room)
         self._copier, self._pinned = copier, 0
-        self._rest: Tensor | None = None  # the unused part of the last slab
 
     def write(self, place: list[Tensor], data: Tensor) -> Wait:
         return self._copy(zip(place, data.split(list(map(len, place))), strict=True))
@@ -71,22 +86,13 @@ class HostTier(Tier[list[Tensor]]):
 
     def close(self) -> None:
         super().close()
-        self._rest, self._pinned = None, 0
+        self._pinned = 0
 
     def _copy(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Wait:
         """Start all the copies, and return the last one's `Wait`. Copies run in order, so that covers them all."""
         return [self._copier.copy(target, source) for target, source in pairs][-1]
 
-    def _new_place(self, size: int) -> list[Tensor]:
-        pieces: list[Tensor] = []
-        while size or not pieces:
-            if self._rest is None or not len(self._rest):
-                self._rest = self._new_slab()
-            pieces.append(self._rest[:size])
-            self._rest, size = self._rest[aligned(size) :], size - len(pieces[-1])
-        return pieces
-
-    def _new_slab(self) -> Tensor:
+    def _grow(self, size: int) -> Tensor:
         """Allocate a slab of at most 1/64 of the bytes pinned so far, but within the limits in `_SLABS`.
 
         Every call of the model thus asks for the same sizes in the same order, so PyTorch can reuse the freed slabs.

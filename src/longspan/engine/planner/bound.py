@@ -10,7 +10,7 @@ from longspan.engine.hf.dequantising import dequantising_bytes
 from longspan.engine.hf.indexer import bytes_per_token, indexer_of, is_indexed, key_budget
 from longspan.engine.hf.recurrence import mixer_of
 from longspan.engine.hf.structure import layers_of, residual_width, sizes_of, text_config
-from longspan.engine.planner.footprint import Footprint, TraceSpec
+from longspan.engine.planner.footprint import Droppable, Footprint, TraceSpec
 from longspan.engine.planner.stand_ins import SPARSE_BYTES
 from longspan.engine.settings import EngineConfig, loss_chunk_size, tile_sizes
 from longspan.engine.tables import device_parameters
@@ -40,7 +40,11 @@ def rough_footprint(spec: TraceSpec, tile_size: int) -> Footprint:
         layer += SPARSE_BYTES * (largest + 2 * tile_size * spec.grid.size * budget)
         hidden += 4 * budget
     working, each_graph = layer + loss + matrices, graph / tile_size / 2
-    return Footprint(working, resident, hidden, attention, kv * width, kv * 4, graph=each_graph, is_bound=True)
+    layers = config.num_hidden_layers
+    droppable = Droppable(residual * width, (0,) * layers, (attention,) * layers)
+    return Footprint(
+        working, resident, hidden, attention, kv * width, kv * 4, droppable, graph=each_graph, is_bound=True
+    )
 
 
 def within_checkpointing(spec: TraceSpec, tokens: int, config: EngineConfig) -> EngineConfig:

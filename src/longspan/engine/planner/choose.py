@@ -3,21 +3,21 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from transformers import PreTrainedModel
 
 from longspan.engine.hf.quantised import bits_of
-from longspan.engine.hf.structure import layers_of, sizes_of, text_config
-from longspan.engine.offload.disk import offload_folder
-from longspan.engine.offload.tiers import TierLimits, tier_limits
+from longspan.engine.hf.structure import layers_of, text_config
 from longspan.engine.planner.bound import rough_footprint
 from longspan.engine.planner.footprint import Footprint, Graphs, TraceSpec
+from longspan.engine.planner.holding import Holding
+from longspan.engine.planner.memory import MemoryBudget, PlanChoice, with_memory
 from longspan.engine.planner.trace import UNTRACEABLE, footprint, kept_graphs, telling_length
-from longspan.engine.settings import PAGE, CallPlan, EngineConfig, larger_tile_sizes, tile_sizes
+from longspan.engine.settings import EngineConfig, larger_tile_sizes, tile_sizes
 from longspan.engine.tables import device_parameters
 from longspan.utils.devices import usable_memory
 from longspan.utils.errors import first_line
@@ -28,43 +28,6 @@ Found = TypeVar("Found", Footprint, Graphs)
 _RETREATS = 0.8, 0.95  # after running out of memory, try budgets of these fractions of the failed plan's estimate
 # When memory is tight, short rows are traced at this many lengths between one power of two and the next.
 _FINE_STEPS = 8
-
-
-class MemoryBudget(NamedTuple):
-    """Bytes that one rank's call may use, with headroom already taken off.
-
-    `host` is the CPU memory that a GPU can offload to. It is 0 when the device is itself the CPU.
-    """
-
-    device: float
-    host: float = 0
-    disk: float = math.inf
-    spare: float = 0  # how much of `device` a call may fill just to run faster
-
-
-class MemoryEstimate(NamedTuple):
-    """Bytes that one rank's call uses, besides weights, their gradients and the optimizer."""
-
-    tile: float
-    kv: float
-    positions: float
-    stored: float  # the part of the store that is on the device
-    host: float
-    disk: float
-    graphs: float = 0  # extra memory for the layers that keep their graphs and are not recomputed
-
-    @property
-    def device(self) -> float:
-        return self.tile + self.kv + self.positions + self.stored + self.graphs
-
-    def fits(self, budget: MemoryBudget) -> bool:
-        return self.device <= budget.device + 1 and self.disk <= budget.disk
-
-
-class PlanChoice(NamedTuple):
-    plan: CallPlan
-    memory: MemoryEstimate
-    footprint: Footprint
 
 
 class Planner:
@@ -102,10 +65,6 @@ class Planner:
         most, layers = own if exact else _rounded_up(own), text_config(spec.model).num_hidden_layers
         asked = config.keep_layers if torch.is_grad_enabled() else 0
 
-        def graphs(tile_size: int) -> Graphs:
-            found = self._traced(kept_graphs, spec, tile_size, most)
-            return found or Graphs((rough_footprint(spec, min(tile_size, most)).graph,) * layers)
-
         def plainly_fitting(reserved: float) -> PlanChoice | None:
             left = budget._replace(device=budget.device - reserved)
             return None if exact else _plainly_fitting(spec, tokens, config, left, lambda x: bound(min(x, own)))
@@ -115,7 +74,7 @@ class Planner:
             rough = Graphs((bound(own).graph,) * layers)
             if plain := plainly_fitting(kept * (own * rough.sizes[0] + held)):
                 return _keeping(plain, kept, rough, own, held)
-            traced = graphs(config.tile_size or tile_sizes(spec.model, spec.device_type)[0])
+            traced = self.graphs(spec, config.tile_size or tile_sizes(spec.model, spec.device_type)[0], most)
             left = budget._replace(device=budget.device - _of_last([own * x + held for x in traced.sizes], kept))
             return _keeping(self._fitting(spec, tokens, config, left, most), kept, traced, own, held)
 
@@ -135,20 +94,29 @@ class Planner:
         choice = self._with_larger_tiles(choice, spec, tokens, config, spare, most)
         if asked == 0:
             return choice
-        traced = graphs(choice.plan.tile_size)
+        traced = self.graphs(spec, choice.plan.tile_size, most)
         kept = _layers_within(_added(choice, traced, own), spare - choice.memory.device)
         return _keeping(choice, math.floor(kept) if own <= choice.plan.tile_size else kept, traced, own)
+
+    def graphs(self, spec: TraceSpec, tile_size: int, most: int) -> Graphs:
+        """Return the memory and work of layers that are not recomputed, for up to `most` tokens on a rank."""
+        found = self._traced(kept_graphs, spec, tile_size, most)
+        layers = text_config(spec.model).num_hidden_layers
+        return found or Graphs((rough_footprint(spec, min(tile_size, most)).graph,) * layers)
 
     def holds_tree(
         self, spec: TraceSpec, tokens: int, longest: int, config: EngineConfig, budget: MemoryBudget
     ) -> bool:
         """Whether to run a prefix tree of `tokens` in one call rather than split it. Its longest row has `longest`.
 
-        A tree that would spill to disk is split, unless one row makes up most of it. Then splitting would save little.
+        A tree that would spill to disk or need layers to be rerun is split, unless one row makes up most of it. Then
+        splitting would save little.
         """
         frugal = replace(config, keep_layers=config.keep_layers or 0)
-        memory = self.choose(spec, tokens, frugal, budget._replace(spare=0)).memory
-        return memory.fits(budget) and (not memory.disk or config.offload == "disk" or tokens <= 2 * longest)
+        plan, memory, _ = self.choose(spec, tokens, frugal, budget._replace(spare=0))
+        spills = memory.disk and config.offload != "disk"
+        reruns = plan.limited and plan.limited.extra_passes and not config.keep_inputs
+        return memory.fits(budget) and (not (spills or reruns) or tokens <= 2 * longest)
 
     def more_frugal(
         self, spec: TraceSpec, tokens: int, config: EngineConfig, budget: MemoryBudget
@@ -172,7 +140,7 @@ class Planner:
         larger = [] if config.tile_size else larger_tile_sizes(first, spec.device_type)
         for size in [*(x for x in larger if x < 2 * math.ceil(tokens / spec.grid.size)), first]:
             plan, each = replace(choice.plan, tile_size=size), self._footprint(spec, size, most)
-            found = _choice(spec, tokens, config, MemoryBudget(math.inf), plan, each)
+            found = with_memory(spec, tokens, config, MemoryBudget(math.inf), plan, each)
             if found.memory.device <= spare:
                 break
         return found
@@ -184,18 +152,17 @@ class Planner:
 
         A rank has at `most` so many tokens.
         """
-        tried = []
-        for alike in _choices(spec, tokens, config, budget, lambda x: self._footprint(spec, x, most)):
-            tried += alike
-            # Prefer a plan that needs no disk: recomputing attention is faster than reading its results from disk.
-            if fitting := [choice for choice in alike if choice.memory.fits(budget)]:
-                return next((choice for choice in fitting if not choice.memory.disk), fitting[0])
+        holding, tried = Holding(text_config(spec.model), tokens, config), []
+        for size, stream in _tilings(spec, config):
+            each = self._footprint(spec, size, most)
+            measure = functools.partial(with_memory, spec, tokens, config, budget, each=each)
+            tried.append(choice := holding.within(holding.fastest(size, stream), measure, budget))
             # Skip further traces if smaller tiles cannot help. They shrink only a tile's working memory.
-            is_last = alike[0].plan.stream_kv or config.stream_kv is False or config.offload == "none"
-            least = min(x.memory.device - x.memory.tile * 7 / 8 for x in alike)
-            if any(x.memory.device <= budget.device + 1 for x in alike) or (is_last and least > budget.device):
+            is_last = stream or config.stream_kv is False or config.offload == "none"
+            least = choice.memory.device - choice.memory.tile * 7 / 8
+            if choice.memory.device <= budget.device + 1 or (is_last and least > budget.device):
                 break
-        return min(tried, key=lambda choice: (max(choice.memory.device - budget.device, 0), choice.memory.disk))
+        return min(tried, key=lambda choice: (max(choice.memory.device - budget.device - 1, 0), choice.memory.disk))
 
     def _footprint(self, spec: TraceSpec, tile_size: int, most: int) -> Footprint:
         return self._traced(footprint, spec, tile_size, most) or rough_footprint(spec, min(tile_size, most))
@@ -229,7 +196,8 @@ def _plainly_fitting(
     spec: TraceSpec, tokens: int, config: EngineConfig, budget: MemoryBudget, bound_at: Callable[[int], Footprint]
 ) -> PlanChoice | None:
     """Return the fastest plan if even its upper bound fits without any further memory saving. Otherwise None."""
-    first = next(_choices(spec, tokens, config, budget, bound_at))[0]
+    plan = Holding(text_config(spec.model), tokens, config).fastest(*_tilings(spec, config)[0])
+    first = with_memory(spec, tokens, config, budget, plan, bound_at(plan.tile_size))
     return None if _gives_way(first, spec, config, budget) else first
 
 
@@ -237,7 +205,8 @@ def _gives_way(choice: PlanChoice, spec: TraceSpec, config: EngineConfig, budget
     """Whether `choice` does not fit, or fits only by a memory saving that the caller did not ask for."""
     plan, memory = choice.plan, choice.memory
     spills = (memory.host and config.offload != "cpu") or (memory.disk and config.offload != "disk")
-    is_slower = plan.keep_attention == (config.keep_attention is False) or plan.stream_kv != bool(config.stream_kv)
+    holds_less = not config.keep_inputs if plan.limited else plan.keep_attention == (config.keep_attention is False)
+    is_slower = holds_less or plan.stream_kv != bool(config.stream_kv)
     is_smaller = plan.tile_size < (config.tile_size or tile_sizes(spec.model, spec.device_type)[0])
     return bool(spills or is_slower or is_smaller or not memory.fits(budget))
 
@@ -255,7 +224,7 @@ def _spare(choice: PlanChoice, spec: TraceSpec, config: EngineConfig, budget: Me
     """Bytes that the call may fill just to run faster. 0 if it is short of memory or was asked to save memory."""
     is_asked = config.offload in ("cpu", "disk") or config.keep_attention is False or config.offload_weights
     is_tight = choice.memory.host or choice.memory.disk or choice.plan.stream_kv or not choice.plan.keep_attention
-    if is_asked or is_tight or _weights_held(spec, config):
+    if is_asked or is_tight or choice.plan.limited or _weights_held(spec, config):
         return 0
     if own <= choice.plan.tile_size and not spec.is_divided and spec.grid.size == 1:
         return budget.device  # a short row, which the stock model would not recompute either
@@ -304,10 +273,8 @@ def _layers_within(sizes: Sequence[float], room: float) -> float:
     return len(sizes)
 
 
-def _choices(
-    spec: TraceSpec, tokens: int, config: EngineConfig, budget: MemoryBudget, footprint_at: Callable[[int], Footprint]
-) -> Iterator[list[PlanChoice]]:
-    """Yield every plan that `config` allows, fastest first. The plans in one list differ only in `keep_attention`."""
+def _tilings(spec: TraceSpec, config: EngineConfig) -> list[tuple[int, bool]]:
+    """Return each (tile size, whether K/V are streamed) that `config` allows, fastest first."""
     sizes = [config.tile_size] if config.tile_size else tile_sizes(spec.model, spec.device_type)
     if config.stream_kv is not None:
         streams = [config.stream_kv]
@@ -315,40 +282,4 @@ def _choices(
         streams = [False]
     else:
         streams = [False, True]
-    keeps = [True, False] if config.keep_attention is None else [config.keep_attention]
-    for size, stream in itertools.product(sizes, streams):
-        each = footprint_at(size)
-        yield [_choice(spec, tokens, config, budget, CallPlan(size, keep, stream), each) for keep in keeps]
-
-
-def _choice(
-    spec: TraceSpec, tokens: int, config: EngineConfig, budget: MemoryBudget, tried: CallPlan, each: Footprint
-) -> PlanChoice:
-    own, layers = math.ceil(tokens / spec.grid.size), text_config(spec.model).num_hidden_layers
-    stored, kv = own * each.hidden, each.kv
-    if torch.is_grad_enabled():
-        for_each_layer = each.hidden + each.attention if tried.keep_attention else each.hidden
-        stored = own * (each.hidden + layers * for_each_layer)
-        kv += each.kv_gradients
-    page = min(tokens, tried.page_size(spec.grid.size) or tokens)
-    streamed = (tokens - page) * kv
-    # Up to four K/V pages are on the device: the tile's own, the one in use, the next, and one being written back.
-    # The kernel also allocates dK and dV for one block. On a GPU these have as many heads as the queries.
-    heads, kv_heads, *_ = sizes_of(spec.model.config)
-    wider = 1 if spec.device_type == "cpu" else heads / kv_heads
-    kv_here = min(tokens, 4 * page) * kv + min(tokens, PAGE) * each.kv * wider
-    working = each.working - min(tokens, each.traced_tokens) * kv
-    fixed = working + kv_here + own * each.resident
-
-    on_device, on_host, *_ = tier_limits(config.offload, budget.device - fixed, budget.host)
-    here = min(stored + streamed, on_device)
-    host = min(stored + streamed - here, on_host)
-    memory = MemoryEstimate(working, kv_here, own * each.resident, here, host, stored + streamed - here - host)
-    # The slowest tier in use (device, CPU memory or disk) gets no limit. Then an estimate that is a little low does not
-    # make tensors spill to a still slower tier.
-    limits = TierLimits()
-    if memory.disk:
-        limits = TierLimits(on_device, on_host, offload_folder(config.offload_dir), min(streamed, host))
-    elif memory.host:
-        limits = TierLimits(on_device, math.inf)
-    return PlanChoice(replace(tried, limits=limits, attn_impl=spec.attn_impl), memory, each)
+    return list(itertools.product(sizes, streams))

@@ -36,6 +36,14 @@ class TraceSpec(NamedTuple):
         return self._replace(liger=False)
 
 
+class Droppable(NamedTuple):
+    """Bytes per token of what a schedule need not hold, because it can be made again."""
+
+    hidden: float  # a layer's input
+    carried: tuple[float, ...]  # for each layer: its recurrent states and selected keys
+    attention: tuple[float, ...]  # for each layer: attention's results
+
+
 class Footprint(NamedTuple):
     """The memory and work of one rank at one tile size. Figures are per token on that rank, unless marked otherwise."""
 
@@ -45,8 +53,10 @@ class Footprint(NamedTuple):
     attention: float  # further bytes stored for each layer, if attention's results are kept
     kv: float  # bytes of one layer's keys and values, per token of the whole stream
     kv_gradients: float  # bytes of the gradients of `kv`, also per token of the whole stream
+    droppable: Droppable
     sent: float = 0  # bytes sent to other ranks, for each layer
     layer: Work = Work()  # work of an average layer, forward and backward, without the attention kernel
+    forward: Work = Work()  # the forward pass's part of `layer`
     ends: Work = Work()  # work of the embedding and the head
     graph: float = 0  # bytes for each layer that keeps its autograd graph
     is_bound: bool = False  # whether these figures are an upper bound by formula, and not from a trace
@@ -64,6 +74,7 @@ class Graphs(NamedTuple):
     sizes: tuple[float, ...]  # bytes that each of the model's layers keeps for a token
     beyond: float = math.inf  # bytes that the loss or one tile's backward pass needs on top of all the graphs
     first_call_saving: float = 0  # how much smaller `beyond` is in a step's first call
+    layer: Work = Work()  # as in `Footprint`, for a layer that is not recomputed
 
     def of_first_call(self) -> "Graphs":
         return self._replace(beyond=self.beyond - self.first_call_saving, first_call_saving=0)

@@ -10,8 +10,8 @@ from longspan.engine.hf.structure import sizes_of, text_config
 from longspan.engine.offload.disk import offload_folder
 from longspan.engine.offload.tiers import tier_limits
 from longspan.engine.planner.bound import rough_footprint
-from longspan.engine.planner.choose import MemoryBudget
 from longspan.engine.planner.footprint import TraceSpec
+from longspan.engine.planner.memory import MemoryBudget
 from longspan.engine.settings import CallPlan, EngineConfig, tile_sizes
 
 

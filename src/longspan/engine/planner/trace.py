@@ -3,10 +3,11 @@
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from itertools import pairwise
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ from longspan.engine.offload.tiers import Tier, TierLimits
 from longspan.engine.offload.weights import WeightPrefetcher
 from longspan.engine.planner.bound import INDICES, index_keys
 from longspan.engine.planner.fake_model import make_fake_model
-from longspan.engine.planner.footprint import Footprint, Graphs, Trace, TraceSpec
+from longspan.engine.planner.footprint import Droppable, Footprint, Graphs, Trace, TraceSpec
 from longspan.engine.planner.meter import Meter, Work
 from longspan.engine.planner.stand_ins import (
     FusedAttention,
@@ -41,6 +42,7 @@ from longspan.engine.tiled.heads import CrossEntropy, Logprobs
 from longspan.engine.tiled.progress import ProgressTracker
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.engine.tiled.replay import Autocast
+from longspan.engine.tiled.side_tensors import CARRIED
 from longspan.engine.tiled.stages import run_stages
 from longspan.engine.tiled.stream import Stream, cut_tiles, make_stream
 from longspan.parallel.ranks import Ranks
@@ -94,10 +96,9 @@ def trace(
     """
     model, grid, cpu = spec.model, spec.grid, torch.device("cpu")
     config, firsts = text_config(model), first_of_kind(model)
-    kinds = Counter(firsts)
     # The first layer may need no gradient of its input, so its graph does not stand for the others of its kind.
     second = [at for at, first in enumerate(firsts) if first == 0 and not plan.recompute][1:2]
-    depths = sorted({*kinds, *second, *range(min(depth or sys.maxsize, config.num_hidden_layers))})
+    depths = sorted({*firsts, *second, *range(min(depth or sys.maxsize, config.num_hidden_layers))})
     scores = None
     if length and is_indexed(config):
         scores = sparse_scores(config, spec.device_type, plan.tile_size * grid.size, length * grid.size)
@@ -140,15 +141,21 @@ def trace(
             loss = fake()
         after_layers = lives[len(tiles) - 1 :: len(tiles)][: len(depths)]
         tables = {id(x): x.nbytes for x in tree_leaves(handoff.arguments) if isinstance(x, Tensor)}
+        forward_work = meter.work.copy()
         if loss.requires_grad:
             loss.backward()
 
     own = sum(len(tile.places) for tile in tiles)
 
-    def mean(*names: str) -> float:
-        """Bytes stored under these key `names` per token and layer, averaged over all layers of the model."""
-        total = sum(count * store.sizes[name, depths.index(first)] for first, count in kinds.items() for name in names)
-        return total / own / config.num_hidden_layers
+    def stored(*names: str, but: Container[object] = ()) -> tuple[float, ...]:
+        """Bytes stored under these key `names` per token, for each layer of the model."""
+        keys = ([(name, depths.index(first)) for name in names] for first in firsts)
+        return tuple(sum(store.sizes[key] for key in each if key not in but) / own for each in keys)
+
+    def average(work: Mapping[int | None, Work]) -> Work:
+        """An average layer's share of `work`, per token. Each kind of layer goes by its last traced layer."""
+        of_kind = {firsts[at]: work[index] for index, at in enumerate(depths)}
+        return sum((of_kind[first] for first in firsts), Work()) * (1 / len(firsts) / own)
 
     width, wide = (autocast.dtype if autocast.enabled else context.dtype).itemsize, sum_dtype(context.dtype).itemsize
     kv = max((elements for elements, reach in handoff.kv_extents.values() if not reach), default=0)
@@ -158,19 +165,19 @@ def trace(
     shared = sum(size for (name, _), size in store.sizes.items() if name == "shared") / own / config.num_hidden_layers
     grown = dict(zip(depths, ((after - before) / own for before, after in pairwise([0, *after_layers])), strict=True))
     like = {firsts[at]: size for at, size in grown.items()}
-    # The work of each kind of layer, taken from the last traced layer of that kind.
-    worked = {firsts[at]: meter.work[index] for index, at in enumerate(depths)}
-    layer = sum((worked[first] * count for first, count in kinds.items()), Work()) * (1 / config.num_hidden_layers)
+    carried = stored(*CARRIED, but={key[:2] for key in handoff.returned.values()})
     working, saving = meter.peak + windows * (width + wide), meter.first_call_saving
     each = Footprint(
         working=working,
         resident=sum(tables.values()) / own + INDICES + index_keys(spec),
-        hidden=mean("hidden", "state", "argument", "selection", "returned") + 3 * shared,
-        attention=mean("out", "lse"),
+        hidden=fmean(stored("hidden", "argument", "returned", *CARRIED)) + 3 * shared,
+        attention=fmean(stored("out", "lse")),
         kv=kv * width,
         kv_gradients=kv * wide,
+        droppable=Droppable(stored("hidden")[0], carried, stored("out", "lse")),
         sent=ranks.sent / own / len(depths),
-        layer=layer * (1 / own),
+        layer=average(meter.work),
+        forward=average(forward_work),
         ends=meter.work[None] * (1 / own),
         graph=max(grown.values()),
         traced_tokens=tokens,
@@ -180,7 +187,7 @@ def trace(
     others = (x for at, layer in enumerate(layers_of(model)) if at not in grown for x in layer.parameters())
     coming = wide * sum(x.numel() for x in others if x.requires_grad)
     sizes = tuple(grown.get(at, like[first]) for at, first in enumerate(firsts))
-    graphs = Graphs(sizes, working - after_layers[-1], saving + coming)
+    graphs = Graphs(sizes, working - after_layers[-1], saving + coming, each.layer)
     flops = sum(x.flops for x in meter.work.values()) + (kernel.flops if isinstance(kernel, FusedAttention) else 0)
     if spec.accumulates:
         return Trace(meter.peak + own * INDICES, each, flops, graphs)
@@ -223,11 +230,11 @@ class _LayerWatcher(WeightPrefetcher):
             yield
 
 
-class _Nowhere(Tier[None]):
-    def _new_place(self, size: int) -> None:
-        return None
+class _Nowhere(Tier[range]):
+    def _grow(self, size: int) -> range:
+        return range(size)
 
-    def write(self, place: None, data: Tensor) -> Wait:
+    def write(self, place: list[range], data: Tensor) -> Wait:
         return lambda: None
 
     read = write

@@ -15,6 +15,7 @@ from longspan.engine.hf.embed_and_head import Arguments
 from longspan.engine.hf.structure import layers_of, stack_of, text_config, text_parameters
 from longspan.engine.offload.store import Store
 from longspan.engine.offload.weights import WeightPrefetcher
+from longspan.engine.schedule import Schedule
 from longspan.engine.settings import CallPlan
 from longspan.engine.tiled.moe_aux_loss import MoeAuxLoss, RouterLogits
 from longspan.engine.tiled.progress import ProgressTracker
@@ -58,6 +59,10 @@ class CallContext:
     def layers(self) -> list[nn.Module]:
         every = layers_of(self.model)
         return [every[depth] for depth in self.depths]
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return self.plan.schedule(len(self.depths))
 
     @cached_property
     def outer_parameters(self) -> list[nn.Parameter]:

@@ -44,9 +44,9 @@ class TiledEmbedding:
         if takes_gradient:
             self.tokens = self.sums.aliases[-1]
         self.random_states: list[RandomState] = []
-        self.state = ModuleState(
-            context.outer_modules if self.inputs or link is not None else (), context.sharding.are_sharded
-        )
+        is_revisited = self.inputs or link is not None or context.schedule.reruns
+        self.state = ModuleState(context.outer_modules if is_revisited else (), context.sharding.are_sharded)
+        self._version = None if tokens.is_inference() else tokens._version
 
     def forward(self) -> Tensor | None:
         """Store each tile's hidden states and record its layers' arguments.
@@ -68,6 +68,19 @@ class TiledEmbedding:
         if not (trains and self.inputs) and self.link is None:
             return None
         return node(context.new_link(), self.link, self.inputs, self.backward)
+
+    def rerun(self) -> None:
+        """Make the first layer's input again, since it was not held."""
+        if self._version is not None and self.tokens._version != self._version:
+            raise Refused(
+                "input_ids or inputs_embeds changed between the forward and the backward pass, so the layers' inputs "
+                "cannot be made again. Call backward() before writing to that tensor."
+            )
+        store = self.handoff.store
+        with self.state.replayed(), self._running():
+            for index in range(len(self.context.tiles)):
+                with self.random_states[index].replayed():
+                    store.put(("hidden", 0, index), self._run(index, SideTensors(store, Pass.AGAIN))[0])
 
     def backward(self, _: Tensor) -> Gradients:
         context, handoff = self.context, self.handoff

@@ -1,6 +1,7 @@
 """One decoder layer, run tile by tile: forward without a graph, backward by recomputing one tile at a time.
 
-When memory is spare, a tile keeps its autograd graph from the forward pass and is not recomputed.
+When memory is spare, a tile keeps its autograd graph from the forward pass and is not recomputed. When memory is
+short, the layer's input is not held, and a rerun of the layers before it makes it again (`engine/schedule.py`).
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -12,12 +13,13 @@ import torch
 from torch import Tensor
 
 from longspan.engine.hf.attention_interface import AttentionRequest
+from longspan.engine.schedule import Sweep
 from longspan.engine.tiled.attention import AttentionCall, LayerAttention
 from longspan.engine.tiled.autograd import Gradients, GradientSums, node, trainable
 from longspan.engine.tiled.context import CallContext, Handoff, KVExtent, running_stage
 from longspan.engine.tiled.kv_buffer import KVBuffer, WindowKVBuffer
 from longspan.engine.tiled.replay import ModuleState, RandomState
-from longspan.engine.tiled.side_tensors import Pass, SideTensors
+from longspan.engine.tiled.side_tensors import CARRIED, Key, Pass, SideTensors
 from longspan.engine.tiled.stock_layer import StockLayer
 from longspan.parallel.exchange import Exchange
 from longspan.utils.errors import Refused
@@ -39,7 +41,8 @@ class TiledLayer:
         self.module = self.stock.module
         self.parameters = trainable(self.module.parameters())
         self.trains = link is not None or bool(self.parameters)
-        self.keeps_attention = self.trains and context.plan.keep_attention
+        self.is_revisited = self.trains or depth in context.schedule.rerun_counts  # whether it runs again at all
+        self.has_attention = False  # whether attention's outputs are in the store
         self.attention: LayerAttention | None = None  # None until the layer first calls attention
         self.random_states: list[RandomState] = []
         self.state: ModuleState  # the modules' state at the end of the forward pass
@@ -57,6 +60,7 @@ class TiledLayer:
 
     def forward(self) -> Tensor | None:
         context, tiles = self.context, self.context.tiles
+        sweep, written = context.schedule.forward, list[Key]()
         keeps = [self._keeps_graph(index) for index in range(len(tiles))]
         with ExitStack() as stack:
             stack.enter_context(self.handoff.prefetcher.present(self.depth, then=self.depth + 1))
@@ -72,34 +76,63 @@ class TiledLayer:
                     if keeps[index]:
                         self._forward_with_graph(index)
                     else:
-                        self._forward(index)
+                        written += self._forward(index, sweep, Pass.FORWARD)
                 self.handoff.progress.layer_done(tiles[index])
-        self._discard_keys_and_values()
-        if not self.trains:
-            return None
-        self.state = ModuleState(self.module.modules(), context.sharding.are_sharded)
-        return node(context.new_link(), self.link, self.parameters, self.backward)
+        self._end_sweep(sweep, written)
+        if self.is_revisited:
+            self.state = ModuleState(self.module.modules(), context.sharding.are_sharded)
+        return node(context.new_link(), self.link, self.parameters, self.backward) if self.trains else None
 
-    def _forward(self, index: int) -> None:
-        key, side = ("hidden", self.depth, index), SideTensors(self.store, Pass.FORWARD)
-        hidden = self.store.peek(key) if self.trains else self.store.take(key)
+    def rerun(self, sweep: Sweep) -> None:
+        """Repeat the forward pass, to make the next layer's input again."""
+        tiles, written = self.context.tiles, list[Key]()
+        with self.state.replayed(), self.handoff.prefetcher.present(self.depth, self.depth + 1), self.stock.adapted():
+            for index in self.store.ahead(range(len(tiles)), self._rerun_keys, [("hidden", self.depth + 1, 0)]):
+                with self.random_states[index].replayed():
+                    written += self._forward(index, sweep, Pass.RERUN)
+                self.handoff.progress.layer_done(tiles[index])
+        self._end_sweep(sweep, written)
+
+    def _forward(self, index: int, sweep: Sweep, kind: Pass) -> list[Key]:
+        """Run one tile without a graph, and return the keys of the side tensors that it wrote."""
+        key, side = ("hidden", self.depth, index), SideTensors(self.store, kind)
+        hidden = self.store.peek(key) if self.is_revisited and self.depth in sweep.held else self.store.take(key)
         if self.is_idle[index]:
             request = self.stock.run_to_attention(index, hidden, side)
             side.check_leaves([request.k, request.v])
             self._append(index, request)
         else:
-            output = self.stock.run(index, hidden, side, partial(self._attend, index, side))
+            output = self.stock.run(index, hidden, side, partial(self._attend, index, side, sweep))
             side.check_leaves([output])
             self.store.put(("hidden", self.depth + 1, index), output)
+        return side.written
 
-    def _attend(self, index: int, side: SideTensors, request: AttentionRequest) -> Tensor:
+    def _attend(self, index: int, side: SideTensors, sweep: Sweep, request: AttentionRequest) -> Tensor:
         side.check_leaves([request.q, request.k, request.v])
         call = AttentionCall.draw(self.context.tiles[index], request)
+        if self.has_attention:
+            return self.store.peek(("out", self.depth, index))
         out, lse = self._attention(request).forward(call, request.q, request.sinks, request.k, request.v)
-        if self.keeps_attention:
+        if self._keeps_attention(sweep):
             self.store.put(("out", self.depth, index), out)
             self.store.put(("lse", self.depth, index), lse)
         return out
+
+    def _end_sweep(self, sweep: Sweep, written: Iterable[Key]) -> None:
+        self._discard_keys_and_values()
+        self.has_attention |= self._keeps_attention(sweep)
+        # Unless the next layer's input is held, this layer will run again, and make what it carries again too.
+        if self.depth + 1 not in sweep.held:
+            passed_on = set(self.handoff.returned.values())
+            for key in written:
+                if key[0] in CARRIED and key not in passed_on:
+                    self.store.drop(key)
+
+    def _keeps_attention(self, sweep: Sweep) -> bool:
+        return self.trains and self.depth in sweep.keeps_attention
+
+    def _rerun_keys(self, index: int) -> list[Hashable]:
+        return [(name, self.depth, index) for name in ("hidden", "out")]
 
     def _keeps_graph(self, index: int) -> bool:
         if not self.trains or self.is_idle[index]:
@@ -137,7 +170,7 @@ class TiledLayer:
 
     def _backpropagate_tiles(self, sums: GradientSums) -> None:
         tiles = self.context.tiles
-        next_layer = None if self.link is None else self.depth - 1
+        next_layer = None if self.link is None else self.context.schedule.next_layer(self.depth)
         rebuilt_from = len(tiles)  # the first tile whose keys and values have been rebuilt
         with ExitStack() as stack:
             stack.enter_context(self.handoff.prefetcher.present(self.depth, then=next_layer))
@@ -180,7 +213,7 @@ class TiledLayer:
 
     def _attend_again(self, index: int, request: AttentionRequest) -> Tensor:
         call, attention = AttentionCall.draw(self.context.tiles[index], request), self._attention(request)
-        if self.keeps_attention:
+        if self.has_attention:
             out = self.store.take(("out", self.depth, index))
             lse = self.store.take(("lse", self.depth, index))
         else:

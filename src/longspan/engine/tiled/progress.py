@@ -12,12 +12,17 @@ _BACKWARD_COST = 2.3  # a layer's backward pass takes as long as this many forwa
 
 class ProgressTracker:
     def __init__(
-        self, config: PreTrainedConfig, tiles: Sequence[Tile], backward: bool, report: Callable[[float], None] | None
+        self,
+        config: PreTrainedConfig,
+        tiles: Sequence[Tile],
+        backward: bool,
+        report: Callable[[float], None] | None,
+        extra_passes: float = 0,
     ) -> None:
         self._config, self._linear = config, 3 * (config.hidden_size + sizes_of(config).mlp)
         self._report = report
         self._done = 0.0
-        passes = config.num_hidden_layers * (1 + _BACKWARD_COST if backward else 1)
+        passes = config.num_hidden_layers * (1 + extra_passes + _BACKWARD_COST if backward else 1)
         self._total = sum(passes * self._layer_cost(tile) + self._loss_cost(tile) for tile in tiles)
 
     def layer_done(self, tile: Tile, backward: bool = False) -> None:

@@ -1,16 +1,21 @@
 """How the calls of a prepared model are spread over ranks, and the check that the ranks are making the same call."""
 
+import math
+import sys
 import zlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from longspan.engine.hf.structure import layers_of
+from longspan.engine.schedule import Limit
 from longspan.engine.settings import CallPlan, EngineConfig
 from longspan.engine.tiled.stream import Stream
-from longspan.parallel.fsdp_hooks import is_sharded
+from longspan.parallel.fsdp_hooks import is_sharded, sharding_groups
 from longspan.parallel.grid import Grid, GridChoice
 from longspan.parallel.layout import Layout
 from longspan.parallel.ranks import Ranks
@@ -53,13 +58,13 @@ class Parallelism:
         stream: Stream,
         divisor: float,
         config: EngineConfig,
-        own: CallPlan,
+        own: "Shared",
         digests: Sequence[int] = (),
-    ) -> EngineConfig:
-        """Check that all ranks are making the same call, and return `config` with the settings that they must share.
+    ) -> "Shared":
+        """Check that all ranks are making the same call, and return the settings that they must share.
 
-        Each rank passes its `own` plan, and the lowest `tile_size`, `keep_attention` and `keep_layers` win. Ranks with
-        different rows or weights are refused, because they would give a wrong result or hang.
+        Each rank passes its `own` settings, and those that need least memory win. Ranks with different rows or weights
+        are refused, because they would give a wrong result or hang.
         """
         trains = [parameter.requires_grad and torch.is_grad_enabled() for parameter in model.parameters()]
         ids = tokens.new_empty(0, dtype=torch.long) if tokens.is_floating_point() else tokens.cpu()[stream.places]
@@ -81,17 +86,51 @@ class Parallelism:
             ),
         }
         sums = torch.stack([x.sum().float() for sample in close.values() for x in (sample, sample.abs())]).tolist()
-        sizes, keeps, layers, streams, *found = self.ranks.compare(
-            [own.tile_size, own.keep_attention, own.keep_layers, own.stream_kv, *exact.values(), *sums], model.device
-        )
+        compared = self.ranks.compare([*own, *exact.values(), *sums], model.device)
+        settings, found = compared[: len(own)], compared[len(own) :]
         different = [len(set(values)) > 1 for values in found[: len(exact)]]
         totals, magnitudes = found[len(exact) :: 2], found[len(exact) + 1 :: 2]
         different += [max(x) - min(x) > 1e-4 * max(scale) for x, scale in zip(totals, magnitudes, strict=True)]
         for what, differs in zip([*exact, *close], different, strict=True):
             if differs:
                 raise Refused(f"The ranks of the group have different {what}.")
-        agreed = [min(sizes), all(keeps), min(layers), any(streams)]
-        sizes, keeps, layers, streams = self.tensor.compare(agreed, model.device)
-        if any(streams) and not config.overlap_groups:  # each group of heads would fetch the streamed K/V again
-            config = replace(config, overlap_groups=1)
-        return replace(config, tile_size=int(min(sizes)), keep_attention=all(keeps), keep_layers=min(layers))
+        return Shared(*map(min, self.tensor.compare(list(map(min, settings)), model.device)))
+
+
+class Shared(NamedTuple):
+    """The settings of a plan that decide which collectives a call runs. All ranks take the lowest value of each."""
+
+    tile_size: float
+    keep_attention: float
+    keep_layers: float
+    holds_kv: float  # whether K/V stay on the device
+    # These three decide the schedule. The first two are the plan's `Limit`, and infinite if it has none.
+    room: float
+    attention_cost: float
+    may_keep_attention: float
+
+    @classmethod
+    def of(cls, plan: CallPlan, config: EngineConfig) -> "Shared":
+        limit = (plan.limited and plan.limited.limit) or Limit(math.inf, math.inf)
+        settings = plan.tile_size, plan.keep_attention, plan.keep_layers, not plan.stream_kv
+        return cls(*settings, *limit, config.keep_attention is not False)
+
+    def among_shards(self, model: PreTrainedModel) -> "Shared":
+        """Agree on the schedule with the ranks that shard the weights. Their rows differ, but they rerun together."""
+        schedule = self[-3:]
+        for group in sharding_groups(layers_of(model)[-1]) if torch.is_grad_enabled() else ():
+            schedule = tuple(map(min, Ranks(group).compare(schedule, model.device)))
+        return Shared(*self[:-3], *schedule) if schedule[0] < math.inf else self
+
+    def applied_to(self, config: EngineConfig) -> EngineConfig:
+        """Return `config` with nothing left to choose that the ranks must share."""
+        config = replace(config, tile_size=int(self.tile_size))
+        if self.room == math.inf:
+            keeps = bool(self.keep_attention)
+            return replace(config, keep_inputs=sys.maxsize, keep_attention=keeps, keep_layers=self.keep_layers)
+        return replace(
+            config,
+            keep_inputs=Limit(self.room, self.attention_cost),
+            keep_attention=config.keep_attention if self.may_keep_attention else False,
+            keep_layers=config.keep_layers or 0,
+        )

@@ -21,10 +21,14 @@ from longspan.engine.tiled.autograd import check_leaves
 
 Key = tuple[Hashable, ...]
 
+# The kinds of tensors that a layer writes for its own later tiles and its own backward pass. A rerun makes them again.
+CARRIED = "state", "selection"
+
 
 class Pass(Enum):
     FORWARD = auto()  # the forward pass: written tensors go to the store
-    AGAIN = auto()  # a rerun that only rebuilds K/V: written tensors are dropped
+    RERUN = auto()  # the forward pass once more, for inputs that were not held: what the store lacks goes there
+    AGAIN = auto()  # a run that only rebuilds K/V: written tensors are dropped
     BACKWARD = auto()  # the recomputation in the backward pass, which builds an autograd graph
 
 
@@ -45,10 +49,14 @@ class SideTensors:
         return self._read[key]
 
     def write(self, key: Key, tensor: Tensor) -> None:
-        if self.kind is Pass.FORWARD:
+        if self.kind is Pass.FORWARD or (self.kind is Pass.RERUN and key not in self._store):
             self._store.put(key, tensor.contiguous())
         if self.kind is not Pass.AGAIN:
             self._written[key] = tensor
+
+    @property
+    def written(self) -> list[Key]:
+        return list(self._written)
 
     def key_of(self, tensor: Tensor) -> Key | None:
         """The key under which `tensor` was read or written, or None."""

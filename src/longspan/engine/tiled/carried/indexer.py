@@ -1,6 +1,6 @@
 """Run a sparse-attention indexer across a layer's tiles.
 
-The indexer runs only in the forward pass. The keys that it selects wait in the store for the backward pass.
+The indexer runs only in forward passes. The keys that it selects wait in the store for the backward pass.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,8 @@ class TiledIndexer:
 
         If `attends` is False, the layer is being run only for its keys and values, so the selection is empty.
         """
-        found = self._select(forward, index, attends, arguments) if side.kind is Pass.FORWARD else None
+        selects = side.kind in (Pass.FORWARD, Pass.RERUN)
+        found = self._select(forward, index, attends, arguments) if selects else None
         if not attends:
             return arguments["hidden_states"].new_empty(1, 0, 0, dtype=torch.int32)
         key = "selection", self._depth, index
