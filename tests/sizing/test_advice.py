@@ -56,7 +56,7 @@ def test_eight_ranks_leave_room_for_nccl_also_in_the_least_memory(plan):
 
 @pytest.mark.exhaustive
 def test_the_layout_for_a_million_tokens_is_the_fastest():
-    asked = {"model": SEVEN_B, "max_length": 2**20, "gpus": 8, "host_memory": "2TiB"}
+    asked = {"model": SEVEN_B, "max_length": 2**20, "gpus": 8, "host_memory": "512GiB"}
     best = longspan.plan(**asked)["step_seconds"]
     others = [longspan.plan(**asked, sequence_parallel_size=x)["step_seconds"] for x in (1, 8)]
     assert best <= 1.02 * min(others) < max(others)
@@ -109,7 +109,7 @@ def test_the_command_has_the_ranks_that_were_planned_for_and_no_yarn_that_sft_wo
 @pytest.mark.parametrize(("lengths", "said"), [((30000, 100), "delete, which drops 1 of 2 rows"), ((30000,), "split.")])
 def test_no_remedy_drops_every_row(plan, tmp_path, lengths, said):
     rows = rows_of_lengths(tmp_path / "rows.jsonl", *lengths)
-    verdict = plan(f"{ON_GPU} --device_memory 2GiB --offload none --dataset {rows}").result["verdict"]
+    verdict = plan(f"{ON_GPU} --device_memory 2GiB --offload none --keep_inputs 32 --dataset {rows}").result["verdict"]
     assert f"--truncation_strategy {said}" in verdict
     assert ("delete" in verdict) == (len(lengths) > 1)
 

@@ -53,7 +53,7 @@ def no_gpu(monkeypatch):
 )
 @pytest.mark.slow
 def test_two_traced_tiles_predict_the_tensors_of_a_real_long_call(monkeypatch, lora, wishes):
-    for module in ("settings", "planner.choose"):
+    for module in ("settings", "planner.memory"):
         monkeypatch.setattr(f"longspan.engine.{module}.PAGE", 128)
     monkeypatch.setattr("longspan.attention.kernel.Kernel.block_size", 128)
     model = tiled(tiny_model(lora=lora, num_hidden_layers=4, intermediate_size=400), 64, **wishes)
