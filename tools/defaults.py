@@ -21,6 +21,8 @@ FILLED: dict[str, dict[str, Any]] = {
     "dbrx": {"attn_config": {"kv_n_heads": 8, "clip_qkv": 8.0, "rope_theta": 500000.0}},
     "deepseek_ocr2": {"text_config": {"mlp_layer_types": ["dense", *["sparse"] * 31], "num_experts_per_tok": 6}},
     "emu3": {"vocabulary_map": {"<image>": 151643, "<|extra_200|>": 151846}},
+    "gemma4": {"vision_config": {}},
+    "gemma4_unified": {"vision_config": {}},
     "glm46v": _GLM_4V,
     "glm4v": _GLM_4V,
     "glm4v_moe": {"text_config": {"head_dim": 128}},

@@ -12,7 +12,7 @@ from longspan.engine import arguments
 from longspan.engine.engine import Engine
 from longspan.engine.generation.decoder import Decoder
 from longspan.engine.hf.support import cannot, is_tested_with, language_class
-from longspan.engine.hf.vision import PIXELS, argument_names, placeholder_id
+from longspan.engine.hf.vision import PIXELS, argument_names, has_tower, placeholder_id
 from longspan.engine.offload.copy_stream import Copier
 from longspan.engine.selfcheck.grad_diff import TOLERANCE, LossAndGradients, distance
 from longspan.engine.selfcheck.small_copy import NotSmall, identity, undisturbed
@@ -28,7 +28,7 @@ _verdicts: dict[tuple[type, str, Kind, bool], str | None] = {}
 def check_visuals(model: PreTrainedModel, kind: Kind = "image", generates: bool = False) -> None:
     """Refuse `model` unless it trains, or `generates`, exactly with this kind of visual. It needs no weights."""
     family = model.config.model_type
-    if PIXELS[kind] not in argument_names(model) or placeholder_id(model.config, kind) is None:
+    if PIXELS[kind] not in argument_names(model) or placeholder_id(model.config, kind) is None or not has_tower(model):
         raise Refused(f"This {family} model ({type(model).__name__}) takes no {kind}s. Use a model that does.")
     if is_tested_with(model, kind) or "_is_being_checked" in vars(model):
         return

@@ -14,17 +14,26 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from longspan.batch.visual import Kind
-from longspan.engine.hf.structure import backbone_of
-from longspan.engine.hf.vision import PIXELS, TOKEN_TYPES, argument_names, placeholder_id, types_argument
+from longspan.engine.hf.structure import backbone_of, text_config
+from longspan.engine.hf.vision import (
+    PIXELS,
+    TOKEN_TYPES,
+    TYPE_ARGUMENTS,
+    argument_names,
+    placeholder_id,
+    types_argument,
+)
+from longspan.engine.selfcheck.depth import shallower
 from longspan.engine.selfcheck.sizes import VOCABULARY
 from longspan.engine.selfcheck.small_copy import NotSmall, small_config
-from longspan.engine.selfcheck.tiny_config import small_model, with_text
+from longspan.engine.selfcheck.tiny_config import small_model, weightless, with_text
 from longspan.engine.vision.inputs import Inputs, kind_of_argument
 from longspan.utils.errors import first_line
 
 _DEPTHS, _HEADS = r"depth|num_(hidden_)?layers", r"num_(attention_|key_value_)?heads"
 _TEXT = VOCABULARY - 8  # ids from here on are kept for placeholders and other special tokens
-_TEXT_WIDTHS = "out_hidden_size", "text_hidden_size"
+_PADDING = "pixel_attention_mask", "pixel_mask"  # these go to the tower alone, and can be left out
+_TEXT_WIDTHS = "hidden_size", "out_hidden_size", "text_hidden_size"
 
 
 class Picture(NamedTuple):
@@ -42,6 +51,7 @@ class SmallTower(NamedTuple):
     config: PreTrainedConfig
     kind: Kind
     layout: int  # an index into `_layouts`
+    splits_frames: bool  # whether text, such as a timestamp, comes between the frames of a video
 
     def model(self, seed: int = 0) -> PreTrainedModel:
         return small_model(self.model_class, self.config, seed, has_tower=True)
@@ -52,10 +62,9 @@ class SmallTower(NamedTuple):
         placeholder = placeholder_id(model.config, self.kind)
         for part in parts:
             if isinstance(part, Picture):
-                visuals.append(inputs := _layouts(model, self.kind, part, generator)[self.layout % _VARIANTS])
+                visuals.append(inputs := _layouts(model, self.kind, part, generator)[self.layout])
                 count = _count_features(model, self.kind, inputs)
-                # Some families put a timestamp between a video's frames.
-                runs = part.frames if self.kind == "video" and self.layout >= _VARIANTS else 1
+                runs = part.frames if self.splits_frames else 1
                 ids += ([2, *[placeholder] * (count // runs)] * runs)[1:]
             else:
                 ids += torch.randint(2, _TEXT, [part], generator=generator).tolist()
@@ -64,33 +73,30 @@ class SmallTower(NamedTuple):
         return row | types_argument(model, (row["input_ids"] == placeholder) * TOKEN_TYPES[self.kind])
 
 
-_VARIANTS = 3
-
-
 def small_tower(model_class: type[PreTrainedModel], config: PreTrainedConfig, kind: Kind) -> SmallTower:
     """Return the smallest copy whose stock code runs on a row with such visuals, or raise `NotSmall`."""
     if not isinstance(getattr(config, "vision_config", None), PreTrainedConfig):
         raise NotSmall("it has no vision_config")
-    text, reasons = small_config(model_class, config).get_text_config(decoder=True), []
-    for narrows, crops in product([True, False], repeat=2):
+    text = text_config(shallower(weightless(model_class, small_config(model_class, config))))
+    reasons = []
+    for narrows, crops in ((True, True), (True, False), (False, True)):
         try:
             small = _shrunk(config, text, narrows, crops)
             model = small_model(model_class, small, has_tower=True)
         except Exception as error:  # a model can reject small sizes with any exception
             reasons.append(first_line(error))
             continue
-        for layout in range(_VARIANTS * (2 if kind == "video" else 1)):
-            found = SmallTower(model_class, small, kind, layout)
+        layouts = range(len(_layouts(model, kind, Picture(1, 1), torch.Generator())))
+        for layout, splits_frames in product(layouts, [False, True] if kind == "video" else [False]):
+            found = SmallTower(model_class, small, kind, layout, splits_frames)
             try:
                 with torch.no_grad():
                     row = found.row(model, [2, Picture(2, 3, 2), 2, Picture(3, 2, 3), 2])
                     if model(**row, use_cache=False).logits.isfinite().all():
                         return found
-            except NotSmall:
-                raise
             except Exception as error:
                 reasons.append(first_line(error))
-    raise NotSmall(reasons[0] if reasons else "its logits are not finite")
+    raise NotSmall("; ".join([*dict.fromkeys(reasons)][:2]) or "its logits are not finite")
 
 
 def _shrunk(config: PreTrainedConfig, text: PreTrainedConfig, narrows: bool, crops: bool) -> PreTrainedConfig:
@@ -109,12 +115,14 @@ def _shrunk(config: PreTrainedConfig, text: PreTrainedConfig, narrows: bool, cro
             return x
         if re.fullmatch(_DEPTHS, name) or name.endswith("feature_layer"):
             return max(min(x, 2), -2)
-        if name in _TEXT_WIDTHS or (x == width and name != own):
+        if name != own and (name in _TEXT_WIDTHS or x == width):
             return text.hidden_size
         if x == tower_width or re.fullmatch(_HEADS, name):
             return max(x // divisor, 1)
+        if name == "mm_tokens_per_image" and crops:
+            return 9
         if name == "image_size" and crops and type(tower.get("patch_size")) is int:
-            return min(x, 12 * tower["patch_size"])
+            return 12 * tower["patch_size"]
         return min(x, 32) if narrows and "intermediate" in name else VOCABULARY if name == "vocab_size" else x
 
     for values in (tower, vars(small)):
@@ -129,7 +137,7 @@ def _shrunk(config: PreTrainedConfig, text: PreTrainedConfig, narrows: bool, cro
 
 
 def _layouts(model: PreTrainedModel, kind: Kind, picture: Picture, generator: torch.Generator) -> list[Inputs]:
-    """Return one random visual in each of `_VARIANTS` layouts."""
+    """Return one random visual in each of the layouts that the model's arguments allow."""
     tower, names = model.config.vision_config, {x for x in argument_names(model) if kind_of_argument(x) == kind}
 
     def size(*names: str, default: int) -> int:
@@ -147,15 +155,16 @@ def _layouts(model: PreTrainedModel, kind: Kind, picture: Picture, generator: to
     elif f"{kind}_position_ids" in names:
         places = [[x, y] for y in range(height) for x in range(width)]
         given[f"{kind}_position_ids"] = [places + [[-1, -1]] * (16 * merge**2 - len(places))] * frames
-        shapes = [(frames, 16 * merge**2, 3 * x**2) for x in (patch, patch * merge, patch)]
+        shapes = [(frames, 16 * merge**2, 3 * x**2) for x in (patch, patch * merge)]
     else:
-        shapes = [(frames, 3, side, side), (1, frames, 3, side, side), (1, 2, 3, side, side)]
+        shapes = [(frames, 3, side, side), (1, frames, 3, side, side)]
         given["image_sizes"] = [[side, side]]
-    # These only say which pixels are padding, and go to the tower alone.
-    if unknown := sorted(names - {*given, PIXELS[kind], "pixel_attention_mask", "pixel_mask"}):
+    names |= {x for x in argument_names(model) if "token_type" in x}
+    if unknown := sorted(names - {*given, PIXELS[kind], *TYPE_ARGUMENTS, *_PADDING}):
         raise NotSmall(f"it also takes `{unknown[0]}`")
     others = {name: torch.tensor(x) for name, x in given.items() if name in names}
-    return [others | {PIXELS[kind]: torch.rand(shape, generator=generator)} for shape in shapes]
+    each = [others, {}] if others.keys() == {"image_sizes"} else [others]  # only some towers take the sizes
+    return [x | {PIXELS[kind]: torch.rand(shape, generator=generator)} for x in each for shape in shapes]
 
 
 def _count_features(model: PreTrainedModel, kind: Kind, inputs: Inputs) -> int:
