@@ -64,6 +64,13 @@ def placeholder_id(config: PreTrainedConfig, kind: Kind) -> int | None:
     return getattr(config, f"{kind}_token_id", None)
 
 
+def tower_setting(model: PreTrainedModel, *names: str, default: int = 1) -> int:
+    """The first of these numbers that the tower's config has, or else the wrapper's. Of a pair it is the first."""
+    configs = getattr(model.config, "vision_config", None), model.config
+    found = next(filter(None, (getattr(config, name, None) for config in configs for name in names)), default)
+    return found[0] if isinstance(found, list | tuple) else found
+
+
 def argument_names(model: PreTrainedModel) -> frozenset[str]:
     """The keywords that the model's `forward` names, or passes on to its backbone's."""
     return _names(type(model).forward) | _names(type(backbone_of(model)).forward)

@@ -6,6 +6,7 @@ A config does not say how its processor lays out pixels. So the usual layouts ar
 import copy
 import re
 from collections.abc import Sequence
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from longspan.engine.hf.vision import (
     TYPE_ARGUMENTS,
     argument_names,
     placeholder_id,
+    tower_setting,
     types_argument,
 )
 from longspan.engine.selfcheck.depth import shallower
@@ -138,19 +140,14 @@ def _shrunk(config: PreTrainedConfig, text: PreTrainedConfig, narrows: bool, cro
 
 def _layouts(model: PreTrainedModel, kind: Kind, picture: Picture, generator: torch.Generator) -> list[Inputs]:
     """Return one random visual in each of the layouts that the model's arguments allow."""
-    tower, names = model.config.vision_config, {x for x in argument_names(model) if kind_of_argument(x) == kind}
-
-    def size(*names: str, default: int) -> int:
-        found = next(filter(None, (getattr(x, name, None) for x in (tower, model.config) for name in names)), default)
-        return found if isinstance(found, int) else found[0]
-
+    size, names = partial(tower_setting, model), {x for x in argument_names(model) if kind_of_argument(x) == kind}
     patch, frames = size("patch_size", default=16), picture.frames if kind == "video" else 1
-    merge = size("spatial_merge_size", "merge_size", "merge_kernel_size", "pooling_kernel_size", default=1)
+    merge = size("spatial_merge_size", "merge_size", "merge_kernel_size", "pooling_kernel_size")
     height, width, side = picture.height * merge, picture.width * merge, size("image_size", default=12 * patch)
     given: dict[str, Any] = {"second_per_grid_ts": [0.75], "num_frames_per_video": [frames]}
     if f"{kind}_grid_thw" in names:
         given[f"{kind}_grid_thw"], count = [[frames, height, width]], frames * height * width
-        depth = size("temporal_patch_size", default=1)
+        depth = size("temporal_patch_size")
         shapes = [(count, 3 * depth * patch**2), (count, 3 * patch**2), (count, 3, patch, patch)]
     elif f"{kind}_position_ids" in names:
         places = [[x, y] for y in range(height) for x in range(width)]

@@ -24,7 +24,7 @@ from longspan.utils.errors import Refused
 Inputs = dict[str, Tensor]  # the arguments of a model's `forward` that describe visuals
 
 _LAYOUT = "image_grid_thw", "video_grid_thw", "second_per_grid_ts"
-_PIECE = 1024  # the tower reads as many frames of a video at once as give about this many tokens
+VIDEO_PIECE = 1024  # the tower reads as many frames of a video at once as give about this many tokens
 
 
 class Piece(NamedTuple):
@@ -80,7 +80,7 @@ def pieces_of(model: PreTrainedModel, kind: Kind, inputs: Inputs, tokens: int) -
     grid = inputs.get("video_grid_thw")
     if grid is None or len(grid) != 1 or tokens % (frames := int(grid[0, 0])):
         return [Piece(inputs, tokens)]
-    step = max(min(_PIECE * frames // tokens, frames // 2), 1)
+    step = max(min(VIDEO_PIECE * frames // tokens, frames // 2), 1)
     pieces = []
     for pixels in inputs[PIXELS[kind]].unflatten(0, (frames, -1)).split(step):
         own = {PIXELS[kind]: pixels.flatten(0, 1), "video_grid_thw": pad(grid[:, 1:], (1, 0), value=len(pixels))}
