@@ -1,5 +1,6 @@
 """Rows with images and videos, against the stock model."""
 
+import math
 from collections import Counter
 from contextlib import nullcontext
 from itertools import product
@@ -14,12 +15,18 @@ from transformers import SuppressTokensLogitsProcessor
 
 import longspan
 from longspan.engine import prepare
+from longspan.engine.engine import Engine
 from longspan.engine.generation.sampling import Sampler, sample_many, sample_one
 from longspan.engine.hf import support, vision
+from longspan.engine.planner.choose import Planner
+from longspan.engine.planner.footprint import TraceSpec
+from longspan.engine.planner.memory import MemoryBudget
 from longspan.engine.planner.meter import Meter
 from longspan.engine.planner.tower import VisualSizes, tower_memory
 from longspan.engine.selfcheck import images
+from longspan.engine.settings import EngineConfig
 from longspan.engine.tiled.heads import CrossEntropy
+from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.engine.token_batch import TokenBatch
 from longspan.models.runner import StockRunner
 from longspan.options.schema import SftOptions
@@ -80,6 +87,7 @@ def test_gradients_are_stock_whatever_trains_and_however_it_is_tiled(device, fam
     wanted = stock_step(family, model, examples)
     assert_match(rows_step(tiled(model, 7, keep_attention=False, offload="disk"), examples), wanted)
     assert_match(rows_step(tiled(model, 29, keep_layers=1.5, stream_kv=True, offload="cpu"), examples), wanted)
+    assert_match(rows_step(tiled(model, 19, keep_inputs=2), examples), wanted)
     assert_match(step(tiled(model, 16, share_prefix=False), **batch_for(family, examples, device=device)), wanted)
 
 
@@ -156,6 +164,12 @@ def test_the_stock_runner_and_the_backbone_take_the_same_rows(family):
     assert_match((loss.item(), gradients(prepared)), wanted)
 
 
+def test_a_text_row_keeps_its_positions_when_it_shares_a_padded_prefix_with_an_image_row():
+    family, model = "qwen3_vl", vision_model("qwen3_vl")
+    examples = [example(family, 40, B, 4), example(family, 40, 10), example(family, 2, 60)]
+    assert_match(step(tiled(model, 64), **batch_for(family, examples, "left")), stock_step(family, model, examples))
+
+
 def test_an_adapter_on_the_tower_trains_as_under_a_trainer(device):
     """Trainer switches on checkpointing, and a hook that makes the frozen embeddings need a gradient."""
     examples = mixed_rows("smolvlm")[:2]
@@ -198,6 +212,10 @@ def test_what_would_be_wrong_is_refused():
     ]:
         with pytest.raises(longspan.Refused, match=message):
             model(**given)
+    loss = gemma(**batch).loss
+    batch["pixel_values"].mul_(2)
+    with pytest.raises(longspan.Refused, match="pixels changed"):
+        loss.backward()
     scale = torch.ones((), requires_grad=True)
     qwen.model.visual.merger.register_forward_hook(lambda _, __, x: x * scale)
     with pytest.raises(longspan.Refused, match="would get no gradient"):
@@ -245,6 +263,16 @@ def test_the_planner_bounds_the_towers_peak(monkeypatch, family, trains):
     assert 0.4 < meter.peak / (tower_memory(model, VisualSizes(1, count, count)).peak - trained) <= 1
 
 
+def test_a_plan_counts_the_features_and_a_tower_that_needs_more_than_a_tile():
+    spec, config = TraceSpec(vision_model("qwen3_vl", "decoder"), "cpu"), EngineConfig(8, keep_layers=0)
+    text, small, large = (
+        Planner().choose(spec._replace(visuals=sizes), 10000, config, MemoryBudget(math.inf)).memory
+        for sizes in (VisualSizes(), VisualSizes(0.5, 4, 4), VisualSizes(0.5, 4000, 4000))
+    )
+    assert small.stored - text.stored == 5000 * 3 * 32 * 4  # tokens, levels, width, bytes
+    assert small.tower == 0 and large.tower == large.device - small.device > 0
+
+
 def on_two_ranks(device, families, modes):
     ranks = Ranks(dist.group.WORLD)
     for family, (trains, mode) in product(families, modes):
@@ -272,6 +300,15 @@ def on_two_ranks(device, families, modes):
         fully_shard(unit, mesh=init_device_mesh(device.type, (2,)))
     model(**batch_for("qwen3_vl", [examples[ranks.rank]], device=device)).loss.backward()
     assert_match((0, {name: x.grad.full_tensor() for name, x in model.named_parameters()}), (0, wanted))
+
+    # As in `longspan sft --shard full`, where one rank's call has no image.
+    model, examples = vision_model("qwen3_vl", device=device), [examples[0], example("qwen3_vl", 9)]
+    wanted = stock_step("qwen3_vl", model, examples)[1]
+    prepare.attach(model, Engine(EngineConfig(8), parallelism=Parallelism(sums=False)))
+    for unit in (*model.get_decoder().layers, model):
+        fully_shard(unit, mesh=init_device_mesh(device.type, (2,)))
+    found = rows_step(model, [examples[ranks.rank]])[1]
+    assert_match((0, {name: x.full_tensor() for name, x in found.items()}), (0, wanted))
 
 
 @pytest.mark.ranks

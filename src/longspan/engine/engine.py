@@ -23,6 +23,7 @@ from longspan.engine.planner.bound import within_checkpointing
 from longspan.engine.planner.choose import Planner
 from longspan.engine.planner.footprint import TraceSpec
 from longspan.engine.planner.memory import MemoryBudget
+from longspan.engine.planner.tower import VisualSizes
 from longspan.engine.settings import CallPlan, EngineConfig, loss_chunk_size
 from longspan.engine.tiled.context import CallContext, Handoff
 from longspan.engine.tiled.heads import Head, HiddenStates, Output
@@ -131,6 +132,8 @@ class Engine:
         self, model: PreTrainedModel, budget: MemoryBudget, batch: TokenBatch, head: Head, layout: VisualLayout | None
     ) -> CallPlan:
         (tokens, stream, _), whole = batch, self.spec(model)
+        if layout:
+            whole = whole._replace(visuals=VisualSizes.of(layout.visuals, float((layout.sources >= 0).float().mean())))
         spec = whole if head.is_scalar else whole.without_loss()
         config = self.config if self.budget else within_checkpointing(spec, len(stream), self.config)
         choice = self.planner.choose(spec, len(stream), config, budget)

@@ -48,7 +48,8 @@ class TokenBatch(NamedTuple):
             for row, own, batch in zip(rows, targets, tree or [0] * len(rows), strict=True)
         ]
         stream = _stream_of(documents, branches_of(keys) if tree else _apart(keys))
-        shown = [VisualRow(torch.tensor(x.ids), x.visuals) for x in rows] if any(x.visuals for x in rows) else []
+        has_visuals = any(row.visuals for row in rows)
+        shown = [VisualRow(torch.tensor(x.ids, device="cpu"), x.visuals) for x in rows if has_visuals]
         return cls(stream.places, replace(stream, places=torch.arange(len(stream), device="cpu")), shown)
 
     def with_prefixes_shared(self, is_relative: bool = False) -> "TokenBatch":

@@ -19,6 +19,7 @@ from longspan.engine.planner.choose import Planner
 from longspan.engine.planner.footprint import TraceSpec
 from longspan.engine.planner.memory import MemoryBudget, PlanChoice
 from longspan.engine.planner.stock import rough_stock_activations, stock_activations
+from longspan.engine.planner.tower import VisualSizes
 from longspan.engine.planner.trace import UNTRACEABLE
 from longspan.engine.settings import EngineConfig
 from longspan.models.blueprint import Blueprint
@@ -34,7 +35,7 @@ from longspan.utils.devices import GIB, HEAP_TENSOR
 LONGEST = 2**30  # where the search for the longest row stops
 _HOLES = 96 * 2**20  # bytes that tiles waste by fragmenting the heap on a CPU, measured on several model shapes
 _HEAP_MARGIN = 1.25  # fragmentation varies, so the heap is used only if 1.25 times the planned memory is available
-_ACTIVATIONS = "activations", "tile", "K/V", "positions", "store", "graphs"  # freed before the optimizer step
+_ACTIVATIONS = "activations", "tile", "K/V", "positions", "store", "graphs", "tower"  # freed before the update
 # At most this share of a call's memory budget is filled just to go faster, so that speed never risks running out.
 _SPARE = 0.8
 
@@ -69,6 +70,7 @@ class Estimator:
     data_groups: int = 1
     planner: Planner = field(default_factory=Planner)
     has_fixed_ranks: bool = False  # the user gave the number of ranks, so it stays when the options change
+    visuals: VisualSizes = field(default_factory=VisualSizes)  # the largest of the data's images and videos
 
     @property
     def ranks(self) -> int:
@@ -87,7 +89,9 @@ class Estimator:
         is_packed = bool(options.quant_bits)
         divided = options.tp_size, options.is_divided
         kernels = self._has_liger, is_on(self.fla), is_on(self.sparse), is_on(self.experts)
-        return TraceSpec(model, kind, grid, options.attn_impl, is_packed, accumulates, *divided, *kernels)
+        return TraceSpec(model, kind, grid, options.attn_impl, is_packed, accumulates, *divided, *kernels)._replace(
+            visuals=self.visuals
+        )
 
     @cached_property
     def fla(self) -> FusedChoice | None:
@@ -330,4 +334,5 @@ def _tiled_activations(choice: PlanChoice) -> tuple[dict[str, float], bool]:
     """Return the tiled engine's activations on the device, in bytes by part, and whether they are an upper bound."""
     memory = choice.memory
     parts = {"tile": memory.tile, "K/V": memory.kv, "positions": memory.positions}
+    parts |= {"tower": memory.tower} if memory.tower else {}
     return parts | {"store": memory.stored, "graphs": memory.graphs}, choice.footprint.is_bound

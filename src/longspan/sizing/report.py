@@ -22,6 +22,7 @@ _PARTS = {
     "activations": "{basis}",
     "tile": "{basis}: one tile's activations or logits, and copies in progress",
     "K/V": "{basis}: one layer's keys and values, and their gradients",
+    "tower": "estimated: what the vision tower needs for the largest image, beyond the tile and K/V",
     "positions": "{basis}: RoPE tables and position indices",
     "store": "{basis}: saved on the device for the backward pass",
     "graphs": "{basis}: extra activations of the layers that are not recomputed (--keep_layers)",

@@ -5,6 +5,7 @@ Memory is predicted by a **trace**: a run of the engine on fake tensors, which h
     choose.py         picks the plan; start here
     holding.py        picks which layers' inputs and attention outputs are held
     memory.py         scales a trace to the call's length
+    tower.py          the memory of a vision tower and its features, by formula
     footprint.py      the input and the results of a trace
     trace.py          runs a trace
     fake_model.py     the copy of the model that a trace runs on

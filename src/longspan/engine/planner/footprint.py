@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 from longspan.engine.planner.meter import Work
+from longspan.engine.planner.tower import VisualSizes
 from longspan.parallel.grid import Grid
 
 
@@ -25,6 +26,7 @@ class TraceSpec(NamedTuple):
     fla: bool = False  # linear attention uses flash-linear-attention's kernels
     sparse: bool = False  # sparse attention uses the fused kernels
     experts: bool = False  # a mixture's experts use the fused kernels
+    visuals: VisualSizes = VisualSizes()  # no trace runs the tower, but a plan counts it
 
     @property
     def autocast(self) -> torch.dtype | None:

@@ -10,6 +10,7 @@ from longspan.engine.hf.structure import sizes_of, text_config
 from longspan.engine.offload.disk import offload_folder
 from longspan.engine.offload.tiers import TierLimits, tier_limits
 from longspan.engine.planner.footprint import Footprint, TraceSpec
+from longspan.engine.planner.tower import tower_memory
 from longspan.engine.settings import PAGE, CallPlan, EngineConfig
 
 
@@ -35,10 +36,11 @@ class MemoryEstimate(NamedTuple):
     host: float
     disk: float
     graphs: float = 0  # extra memory for the layers that keep their graphs and are not recomputed
+    tower: float = 0  # what the vision tower needs beyond `tile` and `kv`, whose memory it uses while no tile runs
 
     @property
     def device(self) -> float:
-        return self.tile + self.kv + self.positions + self.stored + self.graphs
+        return self.tile + self.kv + self.positions + self.stored + self.graphs + self.tower
 
     def fits(self, budget: MemoryBudget) -> bool:
         return self.device <= budget.device + 1 and self.disk <= budget.disk
@@ -54,8 +56,10 @@ def with_memory(
     spec: TraceSpec, tokens: int, config: EngineConfig, budget: MemoryBudget, tried: CallPlan, each: Footprint
 ) -> PlanChoice:
     """Return the plan `tried`, with its store's limits set, and the memory that it needs for a call of `tokens`."""
+    vision = tower_memory(spec.model, spec.visuals)
+    tokens = vision.with_gaps(tokens, tried.tile_size * spec.grid.size)
     own = math.ceil(tokens / spec.grid.size)
-    stored = own * _stored(tried, each, text_config(spec.model).num_hidden_layers)
+    stored = own * (_stored(tried, each, text_config(spec.model).num_hidden_layers) + vision.features)
     kv = each.kv + (each.kv_gradients if torch.is_grad_enabled() else 0)
     page = min(tokens, tried.page_size(spec.grid.size) or tokens)
     streamed = (tokens - page) * kv
@@ -65,12 +69,14 @@ def with_memory(
     wider = 1 if spec.device_type == "cpu" else heads / kv_heads
     kv_here = min(tokens, 4 * page) * kv + min(tokens, PAGE) * each.kv * wider
     working = each.working - min(tokens, each.traced_tokens) * kv
-    fixed = working + kv_here + own * each.resident
+    tower = max(vision.peak - working - kv_here, 0)
+    fixed = working + kv_here + tower + own * each.resident
 
     on_device, on_host, *_ = tier_limits(config.offload, budget.device - fixed, budget.host)
     here = min(stored + streamed, on_device)
     host = min(stored + streamed - here, on_host)
-    memory = MemoryEstimate(working, kv_here, own * each.resident, here, host, stored + streamed - here - host)
+    disk = stored + streamed - here - host
+    memory = MemoryEstimate(working, kv_here, own * each.resident, here, host, disk, tower=tower)
     # The slowest tier in use (device, CPU memory or disk) gets no limit. Then an estimate that is a little low does not
     # make tensors spill to a still slower tier.
     limits = TierLimits()

@@ -96,8 +96,21 @@ def _visuals(model: PreTrainedModel, kind: Kind, ids: Tensor, given: Inputs) -> 
     for inputs, digest, (first, last) in zip(each, _digests(kind, each), edges, strict=True):
         layout = {name: inputs[name].cpu().numpy() for name in _LAYOUT if name in inputs}
         tokens = range(int(places[first]), int(places[last - 1]) + 1)
-        visuals.append(Visual(kind, digest, tokens, layout, partial(dict, inputs)))
+        visuals.append(Visual(kind, digest, tokens, layout, partial(_unchanged, inputs, _versions(inputs))))
     return visuals
+
+
+def _unchanged(inputs: Inputs, versions: list[int]) -> Inputs:
+    if _versions(inputs) != versions:
+        raise Refused(
+            "The pixels changed between the forward and the backward pass, so the tower cannot be recomputed. "
+            "Call backward() before writing to that tensor."
+        )
+    return inputs
+
+
+def _versions(inputs: Inputs) -> list[int]:
+    return [x._version for x in inputs.values() if not x.is_inference()]
 
 
 def _has_crops(model: PreTrainedModel, kind: Kind, inputs: Inputs) -> bool:

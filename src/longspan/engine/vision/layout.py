@@ -105,8 +105,10 @@ class _GridPositions:
         self._known: dict[tuple[tuple[int, range], ...], Tensor] = {}
 
     def of(self, row: VisualRow) -> Tensor | None:
-        if row.positions is not None or not (row.visuals and has_grid_positions(self._model)):
+        if row.positions is not None or not has_grid_positions(self._model):
             return row.positions
+        if not row.visuals:  # it counts from 0 whatever its padding, like a row with which it may share a prefix
+            return torch.arange(len(row.ids), device="cpu")
         stop, key = row.visuals[-1].tokens.stop, tuple((x.digest, x.tokens) for x in row.visuals)
         if key not in self._known:
             ids = torch.cat([row.ids[:stop].long(), row.ids.new_zeros(1, dtype=torch.long)])  # and one token of text
