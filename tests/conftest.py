@@ -1,6 +1,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from longspan.objectives.base import objective_for
 from longspan.options.schema import RlhfOptions, SftOptions
 from tests.dataset.helpers import TOKENIZER
 from tests.helpers import DEVICES, byte_tokenizer, chat, tiny_model, with_notices, write_jsonl
+from tests.pictures import write_model
 from tests.simulated_gpu import is_simulated
 
 settings.register_profile("repeatable", deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
@@ -91,6 +93,12 @@ def model_folder(tmp_path_factory):
     tiny_model("llama", vocab_size=260, initializer_range=0.1, tie_word_embeddings=True).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def vision_folder(tmp_path_factory):
+    """Gives the folder of a tiny vision-language model of a family, with its processor."""
+    return cache(lambda family: write_model(family, tmp_path_factory.mktemp("models") / family))
 
 
 @pytest.fixture

@@ -156,7 +156,7 @@ def test_files_as_other_programs_save_them(load, encoding):
         ({"messages": "a"}, "not a list"),
         (chat("a"), "no assistant message"),
         (chat("a", " "), "empty reply"),
-        (chat([{"type": "image"}], "b"), "type 'image' in message 1"),
+        (chat([{"type": "image"}], "b"), "1 <image> tag"),
         (with_turn(chat("a", "b"), 0, role="narrator"), "'narrator'"),
         (with_turn(chat("a", "b"), 1, loss_weight=-1), "a number from 0"),
         ({"input_ids": [1, 2], "labels": [1]}, "2 input_ids but 1 labels"),

@@ -23,6 +23,7 @@ from examples.contracts import WRITERS, invent, write_folder
 from longspan import Refused
 from longspan.dataset.converters import guard
 from longspan.dataset.formats.read import read_documents, read_text
+from longspan.options.schema import SftOptions
 from tests.dataset.helpers import decoded, trained
 
 BLOCKS, _ = invent(1)
@@ -226,7 +227,7 @@ def test_sheets_and_documents_are_not_left_out_for_a_word_in_their_name(load, tm
         path.write_text("A report.")
     assert len(load(None, file="reports").train) == 2
     (tmp_path / "reports/link.txt").symlink_to(tmp_path / "a.xlsx")
-    for read in (lambda: load(None, file="reports"), lambda: read_documents([str(tmp_path / "reports")], None)):
+    for read in (lambda: load(None, file="reports"), lambda: read_documents([str(tmp_path / "reports")], SftOptions())):
         with pytest.raises(Refused, match=r"link\.txt is a link to"):
             read()
 
@@ -315,4 +316,4 @@ def test_a_folder_with_its_workbook_trains_on_the_questions_and_infer_builds_the
     assert reply.prompt_tokens == (rows[0].labels != -100).argmax()
     (folder / "questions.xlsx").unlink()
     assert len(load(None, file="contracts").train) == 4
-    assert re.findall("# agreement-0(.)", read_documents([str(folder)], None)) == [*"1234"]
+    assert re.findall("# agreement-0(.)", read_documents([str(folder)], SftOptions()).text) == [*"1234"]

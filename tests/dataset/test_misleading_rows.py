@@ -23,11 +23,12 @@ PAIR = {"prompt": "Q", "chosen": "a", "rejected": "b"}
 # Each row, and what its refusal says.
 REFUSED = {
     **{f"media: {key}": (QA | {key: "x"}, "picture") for key in ("image", "video", "audio", "image_url", "Image 1")},
-    "media: any key": (QA | {"file_name": "cats/1.PNG"}, "picture"),
+    "media: any key": (QA | {"file_name": "cats/1.PNG"}, "is not in"),
+    "media: unknown key": (QA | {"cover": "cats/1.PNG"}, "picture"),
     "media: beside text": ({"text": "A cat.", "image": {"path": "a"}}, "picture"),
     "media: beside tokens": ({"input_ids": [5, 6], "images": ["a.png"]}, "picture"),
     "media: pixels": ({"input_ids": [5, 6], "pixel_values": [[0.5]]}, "picture"),
-    "media: in a message": ({"messages": [USER | {"image": "a.png"}, REPLY]}, "Only text"),
+    "media: in a message": ({"messages": [USER | {"image": "a.png"}, REPLY]}, "never see it"),
     "shifted labels": ({"input_ids": [5, 6, 7, 8], "labels": [6, 7, 8, -100]}, "shifted already"),
     "lost labels": ({"input_ids": [5, 6, 7, 8], "labels": None}, "empty `labels`"),
     "lost mask": ({"input_ids": [5, 6, 7, 8], "completion_mask": None}, "empty `completion_mask`"),

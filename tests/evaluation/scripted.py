@@ -19,5 +19,5 @@ def evaluate_with(script, rows, folder, **flags):
         return Reply(loaded.trained.encoder.decode(ids), "stop", len(prompt), 0, len(ids), 0.1, None), ids
 
     usual = {"val_dataset": write_jsonl(folder / "rows.jsonl", rows), "output_dir": folder / "out", "tasks": "answers"}
-    with mock.patch.object(answers, "replies", lambda loaded, prompts, _: [reply(loaded, x) for x in prompts]):
+    with mock.patch.object(answers, "replies", lambda loaded, prompts, _: [reply(loaded, x.ids) for x in prompts]):
         return evaluate(**usual | flags)

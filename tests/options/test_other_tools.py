@@ -30,7 +30,7 @@ def outcome(name):
     """Give the flag a value other than its default, and return "works", "noted", "refused" or what went wrong."""
     target, usual = ALIASES.get(name, name), SftOptions().model_dump()
     values = [SAMPLES.get(x, x) for x in forms(target)] if target in usual else [TRANSLATED.get(name, "7")]
-    for value in values:
+    for value in ["4096"] if name == "max_pixels" else values:
         try:
             options, notices = checked(f"--{name}", value)
         except Refused as error:

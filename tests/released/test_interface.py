@@ -16,6 +16,7 @@ ADDED_FLAGS = {"gpu", "judge_model", "metrics", "split_by", "to_ollama", "to_ggu
 ADDED_FLAGS |= {"full_samples", "ignore_unused_text", "media_dir", "num_return_sequences", *OnlineOptions.model_fields}
 ADDED_FLAGS |= {"center_rewards_coefficient", "class_names", "num_labels", "problem_type", "task_type"}
 ADDED_FLAGS |= {"overlap_groups"}
+ADDED_FLAGS |= {"freeze_aligner", "freeze_vit", "max_pixels", "read_pdf", "video_fps", "video_max_frames"}
 NO_LONGER_REFUSED = {"advantage_*", "reward_*", "teacher_*"}  # some of these flags now work
 CHANGED_DEFAULTS = {"group_by_prefix": "auto", "hub_private_repo": None}  # CHANGELOG.md has each
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from longspan.batch.row import BadRow
-from longspan.dataset.formats.read import read_documents
+from longspan.dataset.formats.read import Document, read_documents
 from longspan.dataset.oversize import FarOver
 from longspan.dataset.rows import Stored
 from longspan.evaluation.classes import all_logits, answer_of, load_head, measured, read_rows, tables
@@ -86,8 +86,10 @@ def _tokens(trained: Trained, own: InferOptions) -> list[int]:
     if is_reward_model(trained.blueprint.options):
         raise Refused("A reward model scores a prompt with its reply. Give such rows as --val_dataset.")
     with paths_checked():
-        document = read_documents(own.file, trained.blueprint.options.dataset_encoding) if own.file else None
-    if not (text := "\n\n".join(filter(None, [document, own.prompt]))).strip():
+        document = read_documents(own.file, trained.blueprint.options) if own.file else Document()
+    if document.media:
+        raise Refused("--file has images, and a classifier reads only text. Give it a document with text.")
+    if not (text := "\n\n".join(filter(None, [document.text, own.prompt]))).strip():
         raise Refused("A classifier does not chat. Give it a --file, a --prompt or a --val_dataset.")
     try:
         ids = input_of(trained.encoder, text).ids.tolist()

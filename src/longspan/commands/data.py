@@ -13,20 +13,19 @@ from rich.text import Text
 
 from longspan.batch.row import BadRow, Row
 from longspan.dataset.cache_folder import CONVERTED, cache_folder
-from longspan.dataset.encode import Encoder
-from longspan.dataset.formats.documents import PRINTED, WEB, document_text
+from longspan.dataset.formats.documents import PRINTED, WEB, document_text, is_shown
 from longspan.dataset.formats.files import File
 from longspan.dataset.given import with_system_text
 from longspan.dataset.load import Data, load_data
 from longspan.dataset.rows import Rows
 from longspan.dataset.sharing.order import step_size, with_steps
 from longspan.dataset.sharing.saving import describe_saving, find_saving, rules_for
-from longspan.dataset.show import describe_lengths, histogram, marked
+from longspan.dataset.show import describe_lengths, describe_visuals, histogram, marked, previews
 from longspan.engine.hf.embed_and_head import rope_class, steady_length
 from longspan.models.classifier import with_head
 from longspan.models.rope import extend_context
 from longspan.models.source import find_model
-from longspan.objectives.base import objective_for
+from longspan.objectives.base import encoder_for, objective_for
 from longspan.objectives.labels import with_classes
 from longspan.options.commands import DataCommandOptions
 from longspan.options.resolve import check_command_values, complete
@@ -50,9 +49,11 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
         options = options.updated(**of_head)
         limit = extend_context(source.config, options).limit
         options = options.updated(max_length=options.max_length or limit)
-        encoder = Encoder(source.tokenizer, source.text.vocab_size, options, stop_tokens=source.stop_tokens)
+        encoder = encoder_for(source, options)
         found = load_data(objective := objective_for(options), encoder, lenient=not own.dump)
         _check_targets([own.dump, own.json_file], found)
+        if own.dump and found.visuals:
+            raise Refused("--dump writes only tokens, so its rows would lose their images. Use --full_samples true.")
 
     lengths = found.found.read.column("whole")
     over = lengths[lengths > (options.max_length or np.inf)]
@@ -65,7 +66,10 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
         "sources": _sources(found),
         "longest": int(lengths.max()),
         "histogram": histogram(lengths[lengths > 0], options.max_length),
-        "samples": [{"place": row.place, "text": text.plain} | objective.columns_of(row) for row, text in samples],
+        "samples": [
+            {"place": row.place, "text": text.plain} | previews(row) | objective.columns_of(row)
+            for row, text in samples
+        ],
         "documents": _documents(found, options),
         "notices": notices,
     }
@@ -99,6 +103,8 @@ def _report(result: dict[str, Any], found: Data, options: WorkloadOptions, sampl
         share = each["tokens"] / max(1, found.documents.lengths.sum())
         sizes = f"{counted(each['rows'], 'row')}, {counted(each['tokens'], 'token')} ({share:.0%})"
         line("", f"{each['name']}: {sizes}, {each['tokens_trained']:,} labelled")
+    if found.visuals:
+        line("images", describe_visuals(found.visuals))
     if found.validation:
         line("validation", describe_lengths(found.validation))
     for name, rows_of_set in found.validation_sets.items():
@@ -154,7 +160,7 @@ def _documents(found: Data, options: WorkloadOptions) -> list[dict[str, Any]]:
     """For each format that was converted to Markdown: the number of files, and how the first begins."""
     shown, kept_in = [], cache_folder(options.dataset_cache_dir) / CONVERTED
     for suffix in PRINTED if options.join_files else PRINTED + WEB:
-        if paths := sorted(path for path in found.paths if path.suffix.lower() == suffix):
+        if paths := sorted(x for x in found.paths if x.suffix.lower() == suffix and not is_shown(x, options)):
             with suppress(BadRow):  # --strict false has skipped the file
                 text = document_text(File(paths[0], str(paths[0])), options.dataset_encoding, kept_in)
                 beginning = text[:_BEGINNING] + " …" * (len(text) > _BEGINNING)

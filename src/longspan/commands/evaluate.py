@@ -102,6 +102,7 @@ def _other(name: str, first: Trained, asked: TrainOptions) -> dict[str, Trained]
         return {"base model": replace(first, adapter=None)}
     if name == "stock":
         return {"stock engine": replace(first, blueprint=first.blueprint.with_options(engine="stock"))}
+    asked = asked.updated(read_pdf=first.blueprint.options.read_pdf)  # so that both read the same documents
     other = _named("--compare", name, asked, exclude=_FIRST_ONLY)
     return {f"{other.name} (again)" if other.name == first.name else other.name: other}
 

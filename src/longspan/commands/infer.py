@@ -10,7 +10,8 @@ from typing import Any
 
 from longspan.commands import classify
 from longspan.commands.load import LoadedModel, sampling_of
-from longspan.dataset.formats.read import read_documents
+from longspan.dataset.encode import Asked
+from longspan.dataset.formats.read import Document, read_documents
 from longspan.dataset.questions import Questions
 from longspan.evaluation.prompt import Prompt, make_prompt
 from longspan.evaluation.reply import Reply, batches, is_random
@@ -44,9 +45,9 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
             return classify.infer(trained, own, path, world, terminal)
         with paths_checked():
             questions = Questions(options, trained.encoder, trained.limit) if sources else None
-            document = read_documents(own.file, options.dataset_encoding) if own.file else None
+            document = read_documents(own.file, options) if own.file else Document()
         if not questions:
-            if trained.encoder.continues_text and own.prompt is not None:
+            if trained.encoder.continues_text and own.prompt is not None and not document.media:
                 notify("The model has no chat template or was last trained on plain text, so it continues the text.")
             question = "?" if own.prompt is None else own.prompt  # "?" checks a chat's --file before loading
             prompt = make_prompt(trained, question, document, may_continue=own.prompt is not None)
@@ -97,17 +98,17 @@ class _Talk:
     def answer_several(self, prompt: Prompt, count: int) -> dict[str, Any]:
         """Return the first reply, with the texts of all as `responses`."""
         self.terminal.say(f"Reading {counted(len(prompt.ids), 'token')}, and sampling {count:,} replies")
-        found = self.model.answer_together([prompt.ids] * count)
+        found = self.model.answer_together([Asked(prompt.ids, prompt.visuals)] * count)
         for number, each in enumerate(found, 1):
             self.terminal.say(f"Reply {number}{', cut short' * (each.finish_reason == 'length')}:", "bold")
             if self.world.leads:
                 print(printable(each.response), flush=True)
         return found[0]._asdict() | {"responses": [each.response for each in found]}
 
-    def chat(self, document: str | None) -> dict[str, Any]:
+    def chat(self, document: Document) -> dict[str, Any]:
         history: list[tuple[str, str]] = []
         last: dict[str, Any] = {}
-        same_file = ", with the same file" if document else ""
+        same_file = ", with the same file" if document.text else ""
         self.terminal.say(f"Type a message. /clear starts over{same_file}; /exit ends.")
         while (line := self._next_line()) not in (None, "/exit"):
             if line == "/clear":
@@ -129,7 +130,7 @@ class _Talk:
             bar.report(0)
             for batch in batches(self.model.loaded, questions):
                 asked = [question for question in batch for _ in range(count)]
-                for question, found in zip(asked, self.model.answer_together([x.ids for x in asked]), strict=True):
+                for question, found in zip(asked, self.model.answer_together([x.asked for x in asked]), strict=True):
                     line = found._asdict() | {"labels": next(iter(question.answers), None), "source": question.place}
                     line |= {"messages": question.messages} if question.messages else {}
                     cut, done = cut + (found.finish_reason == "length"), done + 1

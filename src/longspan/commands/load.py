@@ -9,8 +9,11 @@ from typing import Any
 
 import torch
 
-from longspan.dataset.formats.read import read_documents
+from longspan.batch.row import BadRow
+from longspan.dataset.encode import Asked
+from longspan.dataset.formats.read import Document, read_documents
 from longspan.dataset.given import with_rows_saved
+from longspan.dataset.visuals.media import media_in
 from longspan.evaluation import loaded
 from longspan.evaluation.loaded import Loaded, session
 from longspan.evaluation.prompt import Prompt, make_prompt
@@ -101,7 +104,7 @@ class LoadedModel:
     ) -> Reply:
         """Reply to `question`. `history` holds the earlier (question, reply) pairs.
 
-        The `document`, or the text of `file`, is put before the first question. `file` may be a list or a folder.
+        The `document`, or what `file` holds, is put before the first question. `file` may be a list or a folder.
         `on_text` gets each new token's text, which is empty if the token ends inside a character.
         `on_progress` gets the number of prompt tokens read so far, and their total. An exception in either callback
         cancels the reply; the tokens read until then stay in the KV cache.
@@ -115,12 +118,22 @@ class LoadedModel:
         asked = dict(zip(Sampling._fields, values, strict=True))
         own, _ = check_command_values(asked | {"file": file}, InferOptions)
         sampling = self.sampling._replace(**own.model_dump(include=set(asked), exclude_none=True))
-        if own.file:
-            with paths_checked():
-                document = read_documents(own.file, self.trained.blueprint.options.dataset_encoding)
+        about = self._read(own.file) if own.file else Document(document or "")
         with self._turn():  # the tokenizer is not thread-safe either
-            prompt = make_prompt(self.trained, question, document, pairs)
+            prompt = make_prompt(self.trained, question, about, pairs)
         return self.answer(prompt, sampling, on_text, on_progress)
+
+    def pages(self, file: StrPath | Sequence[StrPath], most: int = 8) -> list[dict[str, str]]:
+        """Return the `name` and a `thumbnail` (a JPEG in base64) of the first images that `file` shows the model."""
+        about = self._read(check_command_values({"file": file}, InferOptions)[0].file or [])
+        try:
+            return list(map(self.trained.encoder.vision.preview, media_in(about.text, about.media)[:most]))
+        except BadRow as error:
+            raise Refused(f"An image {error}.") from None
+
+    def _read(self, names: Sequence[str]) -> Document:
+        with paths_checked():
+            return read_documents(names, self.trained.blueprint.options)
 
     def answer(
         self,
@@ -145,9 +158,11 @@ class LoadedModel:
 
         with self._replying() as model:
             report(0)
-            return reply(model, prompt.ids, sampling or self.sampling, write, report, prompt.document_end)
+            return reply(
+                model, prompt.ids, sampling or self.sampling, write, report, prompt.document_end, visuals=prompt.visuals
+            )
 
-    def answer_together(self, prompts: list[list[int]]) -> list[Reply]:
+    def answer_together(self, prompts: list[Asked]) -> list[Reply]:
         """Reply to several tokenised prompts as one batch, with one copy of the KV cache of what they share."""
         with self._replying() as model:
             return [found for found, _ in replies(model, prompts, self.sampling)]

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from longspan.dataset.batches import Steps, largest_batch
-from longspan.dataset.encode import Encoder
 from longspan.dataset.given import with_system_text
 from longspan.dataset.load import Data, load_data
 from longspan.dataset.sharing.order import (
@@ -26,7 +25,8 @@ from longspan.launch.machines import check_sequence_size, read_machines
 from longspan.models.blueprint import Blueprint, make_blueprint
 from longspan.models.placement import choose_placement
 from longspan.models.rope import check_positions, dynamic_reach, takes_any_length, takes_yarn
-from longspan.objectives.base import objective_for
+from longspan.models.tower import check_reads
+from longspan.objectives.base import encoder_for, objective_for
 from longspan.objectives.labels import with_classes
 from longspan.options.commands import PlanOptions
 from longspan.options.resolve import check_command_values, complete
@@ -144,8 +144,9 @@ def _data(blueprint: Blueprint, asked: WorkloadOptions, groups: int) -> tuple[Da
     if not blueprint.options.dataset:
         return None, blueprint
     options, source = with_system_text(blueprint.options), blueprint.source
-    encoder = Encoder(source.tokenizer, source.text.vocab_size, options, stop_tokens=source.stop_tokens)
+    encoder = encoder_for(source, options)
     data = load_data(objective_for(options), encoder)
+    check_reads(blueprint.skeleton, options, data.visuals)
     size, rules = step_size(data, options, asked, groups), rules_for(options, partial(rope_class, source.text))
     data, options = with_steps(data, with_epochs(data, options, asked, size), size, groups, rules)
     notify_too_few_updates(Steps(data.train, options, size), options)

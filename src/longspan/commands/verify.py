@@ -4,14 +4,21 @@ import gc
 import json
 import math
 from contextlib import nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
 
+from longspan.batch.row import Row
+from longspan.dataset.visuals.vision import KINDS
 from longspan.engine.hf.recurrence import without_gpu_packages
 from longspan.engine.hf.structure import sizes_of
+from longspan.engine.hf.vision import placeholder_id
 from longspan.engine.selfcheck.grad_diff import TOLERANCE, Distance, distance
 from longspan.evaluation.gradients import stock_results, tiled_result
+from longspan.evaluation.sample_images import after_prompt, image_prompt
 from longspan.launch.world import World
 from longspan.models.blueprint import Blueprint, make_blueprint
 from longspan.models.placement import choose_placement
@@ -42,11 +49,10 @@ _BOUNDS = {torch.bfloat16: (0.03, 0.3), torch.float16: (0.005, 0.05)}
 
 def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
     terminal = Terminal(quiet=not world.leads)
-    with terminal.showing_notices():
+    with terminal.showing_notices(), TemporaryDirectory() as scratch:
         own, blueprint, length = _set_up(given, world, terminal)
         options, device = blueprint.options, blueprint.placement.device
-        generator = torch.Generator().manual_seed(options.seed)
-        ids = torch.randint(blueprint.source.text.vocab_size, (1, length), generator=generator).to(device)
+        rows = _sample_rows(blueprint, length, Path(scratch), terminal)
         remedies = [
             "lower --length, because the stock model runs whole on one device",
             *smaller_weights(options),
@@ -55,9 +61,9 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
         plain_mixers = without_gpu_packages() if device.type == "cpu" else nullcontext()
         own_seed = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
         with explaining_out_of_memory(device, remedies), unfragmented(device), plain_mixers, own_seed:
-            eager, sdpa = stock_results(blueprint, ids) if world.leads else (None, None)
+            eager, sdpa = stock_results(blueprint, rows) if world.leads else (None, None)
             gc.collect()
-            tiled = tiled_result(blueprint, ids, world)
+            tiled = tiled_result(blueprint, rows, world)
 
     result: dict[str, Any] = {}
     if eager:
@@ -106,6 +112,15 @@ def _set_up(given: dict[str, Any], world: World, terminal: Terminal) -> tuple[Ve
         + (f", as a prompt with two replies ({objective})." if objective else ".")
     )
     return own, blueprint.with_options(tile_size=tile), length
+
+
+def _sample_rows(blueprint: Blueprint, length: int, scratch: Path, terminal: Terminal) -> list[Row]:
+    options, generator = blueprint.options, torch.Generator().manual_seed(blueprint.options.seed)
+    ids = torch.randint(blueprint.source.text.vocab_size, (length,), generator=generator, device="cpu").int().numpy()
+    if (prompt := image_prompt(blueprint, scratch)).visuals:
+        terminal.say(f"Before them stands a prompt of {len(prompt.ids):,} tokens, with two random images.")
+        ids[np.isin(ids, [placeholder_id(blueprint.source.config, kind) or 0 for kind in KINDS])] = 0
+    return [after_prompt(prompt, row) for row in objective_for(options).sample_rows(ids)]
 
 
 def _usual_length(blueprint: Blueprint, world: World) -> int:

@@ -4,7 +4,7 @@ An entry's name is a hash of everything that affects its tokens, so it is never 
 
 tokens      each row's ids, labels and any weights, with shared documents stored once (see `token_file.py`)
 index       an INDEX record for each row, compressed column by column
-about.json  the counts, file names and notices from reading the source, and checksums of the other two files
+about.json  the counts, file names, images and notices from reading the source, and checksums of the other two files
 """
 
 import hashlib
@@ -14,8 +14,9 @@ import shutil
 import tempfile
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -23,6 +24,7 @@ import numpy as np
 from filelock import BaseFileLock, FileLock, Timeout
 
 from longspan.batch.row import IGNORE, Row
+from longspan.batch.visual import Visual
 from longspan.dataset.reading.records import Origin, place_in
 from longspan.dataset.token_file import TokenWriter, read_row
 from longspan.utils.errors import Failed, Refused, first_line
@@ -34,7 +36,8 @@ from longspan.utils.notices import notify
 _COUNTS = ("length", "trained", "whole", "file", "number", "record", "question")
 _EXTRAS = [("chosen", "<i4"), ("shared", "<i4"), ("verdict", "i1"), ("preamble", "<i4"), ("prompt", "<i8")]
 _PAYLOAD = [("payload_offset", "<i8"), ("payload_position", "<i4")]
-INDEX = np.dtype([("offset", "<i8"), ("position", "<i4"), *_PAYLOAD, *((name, "<i4") for name in _COUNTS), *_EXTRAS])
+_BESIDE = [*_PAYLOAD, ("visuals_offset", "<i8"), ("visuals_position", "<i4")]
+INDEX = np.dtype([("offset", "<i8"), ("position", "<i4"), *_BESIDE, *((name, "<i4") for name in _COUNTS), *_EXTRAS])
 UNTOKENISED = -1  # the offset of a row that is far over max_length: it has an estimated length and no tokens
 
 
@@ -54,6 +57,8 @@ class Extras(NamedTuple):
 class Writer:
     def __init__(self, tokens: IO[bytes]) -> None:
         self._tokens, self._index = TokenWriter(tokens), bytearray()
+        self.visuals: list[Visual] = []  # each image and video once. A row has their numbers and its tokens' ranges
+        self._numbers: dict[int, int] = {}  # by digest
 
     def add(
         self,
@@ -63,6 +68,7 @@ class Writer:
         origin: Origin,
         extras: Extras,
         document: np.ndarray | None = None,
+        visuals: Sequence[Visual] = (),
     ) -> None:
         """`document` has the ids of a document that other rows may have too."""
         weights, payload, payload_document, *marks = extras
@@ -71,16 +77,21 @@ class Writer:
         beside = (
             (UNTOKENISED, 0) if payload is None else self._tokens.add(payload.astype("<i4")[None], payload_document)
         )
-        self._note(*where, *beside, len(ids), np.count_nonzero(labels[1:] != IGNORE), whole, *origin, *marks)
+        for visual in visuals:
+            if self._numbers.setdefault(visual.digest, len(self.visuals)) == len(self.visuals):
+                self.visuals.append(visual)
+        table = np.array([(self._numbers[x.digest], x.tokens.start, x.tokens.stop) for x in visuals], "<i4").T
+        shown = self._tokens.add(table, None) if visuals else (UNTOKENISED, 0)
+        self._note(*where, *beside, *shown, len(ids), np.count_nonzero(labels[1:] != IGNORE), whole, *origin, *marks)
 
     def add_untokenised(self, length: int, origin: Origin) -> None:
-        self._note(UNTOKENISED, 0, UNTOKENISED, 0, length, 0, length, *origin, *[0] * len(_EXTRAS))
+        self._note(*[UNTOKENISED, 0] * 3, length, 0, length, *origin, *[0] * len(_EXTRAS))
 
     def finish(self) -> bytes:
         """Write the last rows, and return the content of the index file."""
         self._tokens.finish_block()
         index = np.frombuffer(self._index, INDEX)
-        for name in ("offset", "payload_offset"):  # these held the blocks' numbers
+        for name in ("offset", "payload_offset", "visuals_offset"):  # these held the blocks' numbers
             index[name] = np.array([*self._tokens.blocks, UNTOKENISED])[index[name]]
         return zlib.compress(index.view(np.uint8).reshape(-1, INDEX.itemsize).T.tobytes())
 
@@ -109,6 +120,7 @@ class Entry:
         if self.about.pop("checksum") != _checksum(folder):
             raise ValueError(f"{folder} is damaged")
         self.index = _unpacked((folder / "index").read_bytes())
+        self.visuals: Sequence[Visual] = ()  # made from `about` by the code that has the model's processor
         self._path = folder / "tokens"
         self._tokens = self._path.open("rb", buffering=0) if stays_open else None
         if self._tokens:
@@ -127,6 +139,8 @@ class Entry:
                 columns = read_row(tokens, int(record["offset"]), int(record["position"]))
                 beside = int(record["payload_offset"]), int(record["payload_position"])
                 payload = None if beside[0] == UNTOKENISED else read_row(tokens, *beside)[0]
+                shown = int(record["visuals_offset"]), int(record["visuals_position"])
+                table = [] if shown[0] == UNTOKENISED else read_row(tokens, *shown).T.tolist()
         except (OSError, zlib.error):
             raise Failed(
                 f"The cached tokens of {self.place(row)} were damaged or deleted while in use ({self._path}). "
@@ -143,6 +157,7 @@ class Entry:
             positions,
             weights,
             verdict > 0 if verdict else None,
+            visuals=tuple(replace(self.visuals[number], tokens=range(start, stop)) for number, start, stop in table),
             payload=payload,
         )
 

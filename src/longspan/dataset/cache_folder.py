@@ -10,8 +10,9 @@ from pathlib import Path
 from longspan.utils.files import user_path
 
 _KEPT_DAYS = 30  # an entry is deleted after this many days without use
-# Beside the tokens, there are folders for rows given in Python, a reference model's scores, and converted documents.
-ROWS, REFERENCES, CONVERTED = "rows", "references", "documents"
+# Beside the tokens, there are folders for rows given in Python, a reference model's scores, converted documents, and
+# the images that are embedded in a data file.
+ROWS, REFERENCES, CONVERTED, EMBEDDED = "rows", "references", "documents", "images"
 _OURS = re.compile(r"[0-9a-f]{32}(\.jsonl|\.lock)?")  # --dataset_cache_dir may name a folder with the user's own files
 
 
@@ -29,7 +30,7 @@ def prune(root: Path) -> None:
             if (entry if entry.exists() else lock).stat().st_mtime < oldest:
                 shutil.rmtree(entry, ignore_errors=True)
                 lock.unlink()
-    for path in (path for folder in (ROWS, REFERENCES, CONVERTED) for path in root.glob(f"{folder}/*")):
+    for path in (path for folder in (ROWS, REFERENCES, CONVERTED, EMBEDDED) for path in root.glob(f"{folder}/*")):
         with suppress(OSError):
             if _OURS.fullmatch(path.name) and path.stat().st_mtime < oldest:
                 path.unlink()

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from longspan.batch.row import IGNORE, BadRow
+from longspan.batch.visual import Visual
 from longspan.dataset import code_rows
 from longspan.dataset.cache import Extras
 from longspan.dataset.oversize import FarOver
@@ -24,8 +25,10 @@ from longspan.dataset.templates.thinking import TAGS
 from longspan.dataset.templates.trained import trained_in
 from longspan.dataset.tokens import DocumentTokens, TextTokens, boundaries_in, tokenised
 from longspan.dataset.truncate import CUTTING, kept_tokens, pieces, prompt_ranges, runs
+from longspan.dataset.visuals.placing import Placed, kept_visuals
+from longspan.dataset.visuals.vision import Vision
 from longspan.options.data import DataOptions
-from longspan.options.prompting import PLAIN, Prompting
+from longspan.options.prompting import PLAIN, Prompting, Template, with_images
 from longspan.utils.errors import Refused
 from longspan.utils.notices import collected, notify
 
@@ -42,6 +45,7 @@ class Encoded(NamedTuple):
     is_estimate: bool = False  # true if it was too far over max_length to tokenise, so `length` is estimated
     extras: Sequence[Extras] = ()  # one for each of `rows`, or empty
     preamble: int = 0  # tokens of the system prompt and the tool schemas
+    visuals: Sequence[Visual] = ()  # those of the one row; an example that has any is never split
 
 
 class Whole(NamedTuple):
@@ -54,6 +58,14 @@ class Whole(NamedTuple):
     is_plain: bool = False
     weights: NDArray[np.float32] | None = None
     preamble: int = 0
+    visuals: tuple[Visual, ...] = ()
+
+
+class Asked(NamedTuple):
+    """A tokenised prompt."""
+
+    ids: list[int]
+    visuals: tuple[Visual, ...] = ()
 
 
 class Encoder:
@@ -67,10 +79,12 @@ class Encoder:
         now: datetime | None = None,
         stop_tokens: Sequence[int] = (),
         trains: bool = True,
+        vision: Vision | None = None,
     ) -> None:
         """`stop_tokens` come from the model's generation_config.json. `trains` is false for inference."""
         self._tokenizer, self._vocabulary, self._options = tokenizer, vocabulary, options
         self._now, self._stop_tokens = now or datetime.now(), stop_tokens
+        self._vision = vision
         self.way_to_fit: Callable[[int], str] = lambda _: "Shorten it"  # the remedy for a prompt of so many tokens
         self.prompting = Prompting(None)
         if tokenizer is not None:
@@ -92,12 +106,36 @@ class Encoder:
             )
         return self._tokenizer
 
+    @property
+    def vision(self) -> Vision:
+        assert self._vision
+        return self._vision
+
+    @cached_property
+    def template_with_images(self) -> Template:
+        """The chat template, joined with the processor's if only that one shows images, as with Qwen2.5-VL."""
+        own, is_chosen = self.prompting.template, self._options.chat_template or not self._options.use_chat_template
+        if is_chosen or isinstance(own, dict) or (own and self._template.frame("image")):
+            return own
+        return with_images(own, theirs) if isinstance(theirs := self.vision.processor.chat_template, str) else own
+
     @cached_property
     def _template(self) -> ChatTemplate:
-        template, _, thinks, continues_text = self.prompting
-        template = template or (PLAIN if continues_text else None)
-        variables = {} if thinks is None else {"enable_thinking": thinks}
-        return ChatTemplate(self.tokenizer, self._now, self._stop_tokens, variables, template)
+        return self._chat_template(self.prompting.template or (PLAIN if self.prompting.continues_text else None))
+
+    @cached_property
+    def _image_template(self) -> ChatTemplate:
+        return self._chat_template(self.template_with_images)
+
+    def _chat_template(self, template: Template) -> ChatTemplate:
+        variables = {} if (thinks := self.prompting.enable_thinking) is None else {"enable_thinking": thinks}
+        return ChatTemplate(self.tokenizer, self._now, self._stop_tokens, variables, template, self._vision)
+
+    def _template_for(self, conversation: Conversation) -> ChatTemplate:
+        if not conversation.media:
+            return self._template
+        self.vision.expansions(list(conversation.media.values()))  # refuses a bad file before any template runs
+        return self._image_template
 
     @cached_property
     def documents(self) -> DocumentTokens:
@@ -129,24 +167,32 @@ class Encoder:
     def written(self, conversation: Conversation, index: int) -> list[int]:
         """Return the tokens that training teaches for the reply at `index`, with its reasoning and tool calls."""
         part = conversation._replace(messages=conversation.messages[: index + 1], replies=[index], marks={}, masks={})
+        template = self._template_for(part)
         with collected():  # the template's notices are about training, so they are dropped
-            whole = self._as_given(part) or self._template.whole(self._template.adapted(self._with_system(part)))
+            whole = self._as_given(part) or template.whole(template.adapted(self._with_system(part)))
         ((start, stop),) = whole.replies.values()
         return tokenised(self.tokenizer, whole.text[start:stop], add_special_tokens=False)["input_ids"]
 
     def prompt(self, asked: Conversation | str | list[int]) -> list[int]:
-        """Return the tokens from which the model generates a reply.
+        """Like `asked`, for a prompt that has only text."""
+        return self.asked(asked).ids
+
+    def asked(self, asked: Conversation | str | list[int]) -> Asked:
+        """Return the tokens from which the model generates a reply, and their images.
 
         A conversation goes through the chat template, as in training. Plain text and token ids get no template.
         """
-        limit = self._options.max_length
+        limit, visuals = self._options.max_length, tuple[Visual, ...]()
         try:
             if isinstance(asked, Conversation):
-                documents, template = self.documents, self._template
+                documents, template = self.documents, self._template_for(asked)
                 with collected():  # the template's notices are about training, so they are dropped
                     given = self._as_given(asked)
                     text = given.text if given else template.prompt(template.adapted(self._with_system(asked)))
-                if asked.document:
+                if shown := asked.shown():
+                    placed = Placed(self.vision, shown, tokens := TextTokens(documents, text, limit))
+                    ids, visuals = placed.repeated(tokens.ids).tolist(), placed.visuals
+                elif asked.document:
                     ids = TextTokens(documents, text, limit, document=asked.document).ids.tolist()
                 else:
                     ids = tokenised(self.tokenizer, text, add_special_tokens=False, limit=limit)["input_ids"]
@@ -160,7 +206,7 @@ class Encoder:
         if not ids:
             raise BadRow("has no tokens before its reply. Add a prompt")
         self._check(min(ids), max(ids))
-        return ids
+        return Asked(ids, visuals)
 
     def decode(self, ids: list[int]) -> str:
         """Return the text of the tokens, or their ids as text if the model has no tokenizer."""
@@ -260,7 +306,8 @@ class Encoder:
         else:
             parts.append(self.kept_of(whole))
         extras = [] if weights is None else [Extras(weights[part]) for part in parts]
-        return Encoded([(ids[part], labels[part]) for part in parts], length, extras=extras, preamble=whole.preamble)
+        rows, visuals = [(ids[part], labels[part]) for part in parts], kept_visuals(whole.visuals, parts[0])
+        return Encoded(rows, length, extras=extras, preamble=whole.preamble, visuals=visuals)
 
     def kept_of(self, whole: Whole) -> NDArray[np.bool_] | slice:
         """Return a mask or slice of the tokens that remain when the example is truncated to one row of `max_length`."""
@@ -337,7 +384,7 @@ class Encoder:
         return Whole(ids, ids, stretches, boundaries_in(own) if own else lambda _: True, is_plain=True)
 
     def _rendered(self, conversation: Conversation) -> Iterable[Rendered]:
-        options, template = self._options, self._template
+        options, template = self._options, self._template_for(conversation)
         if given := self._as_given(conversation):
             return [given]
         conversation = template.adapted(self._with_system(conversation))
@@ -360,7 +407,8 @@ class Encoder:
         return given
 
     def _conversation(self, rendered: Rendered) -> Whole:
-        trained = trained_in(rendered, self._template, self._options.loss_scale)
+        template = self._template_for(rendered.conversation)
+        trained = trained_in(rendered, template, self._options.loss_scale)
         # Force a token boundary where each reply starts, as in generation. A reply whose beginning is masked is exempt,
         # because the model does not learn to generate from there.
         starts = {start for start, _ in rendered.replies.values()} - {start for start, _ in trained.masked}
@@ -378,8 +426,23 @@ class Encoder:
             weights[tokens.touching(characters)] = weight
         first = next((x["content"].strip() for x in rendered.conversation.messages if x["role"] == "user"), "")
         preamble = tokens.touching((0, max(0, rendered.text.find(first[:_OPENING])))).stop
-        stretches = partial(prompt_ranges, self._template, rendered, tokens)
-        return Whole(tokens.ids, labels, stretches, tokens.is_boundary, weights=weights, preamble=preamble)
+        stretches = partial(prompt_ranges, template, rendered, tokens)
+        whole = Whole(tokens.ids, labels, stretches, tokens.is_boundary, weights=weights, preamble=preamble)
+        if not (shown := rendered.conversation.shown()):
+            return whole
+        placed = Placed(self.vision, shown, tokens)
+        is_boundary, labels = placed.boundaries(rendered.text, template.frame), placed.repeated(labels)
+        for visual in placed.visuals:  # a prompt may be trained on, but no model predicts an image's tokens
+            labels[visual.tokens.start : visual.tokens.stop] = IGNORE
+        return Whole(
+            placed.repeated(tokens.ids),
+            labels,
+            lambda: placed.stretches(stretches(), is_boundary),
+            is_boundary,
+            weights=None if weights is None else placed.repeated(weights),
+            preamble=preamble,
+            visuals=placed.visuals,
+        )
 
     def _with_system(self, conversation: Conversation) -> Conversation:
         if not self.prompting.system or conversation.messages[0]["role"] == "system":

@@ -1,5 +1,6 @@
 """Converts two kinds of input into option values: a system prompt given as a file, and rows given in Python."""
 
+import base64
 import hashlib
 import json
 import os
@@ -10,13 +11,20 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar
 
+from PIL import Image
+
 from longspan.dataset.cache_folder import ROWS, cache_folder
 from longspan.dataset.formats.read import read_text
+from longspan.dataset.reading import keys
+from longspan.dataset.reading.values import plain_name
+from longspan.dataset.visuals.images import as_data_url
 from longspan.options.data import DataOptions
 from longspan.utils.errors import Refused, first_line
 from longspan.utils.files import user_path
 
 Options = TypeVar("Options", bound=DataOptions)
+
+_WITH_IMAGES = {*keys.IMAGES, *keys.VIDEOS, *keys.TURNS, *keys.PAIRED, "prompt"}
 
 
 def with_system_text(options: Options) -> Options:
@@ -74,11 +82,24 @@ def _line(row: Any, place: str) -> bytes:
     if not isinstance(row, Mapping):
         raise Refused(f'{place} is a {type(row).__name__}. Give dictionaries, such as {{"text": ...}}.')
     try:
-        return json.dumps(dict(row), default=_as_json).encode() + b"\n"
+        shown = {key: _with_images(x) for key, x in row.items() if plain_name(str(key)) in _WITH_IMAGES}
+        return json.dumps(dict(row) | shown, default=_as_json).encode() + b"\n"
     except (TypeError, ValueError, RecursionError) as error:
         raise Refused(
-            f"{place} holds something other than text, numbers and lists ({first_line(error)}). Remove that column."
+            f"{place} holds something other than text, numbers and lists ({first_line(error)}). "
+            "Remove that column, or if it has images call it `images`."
         ) from error
+
+
+def _with_images(value: Any) -> Any:
+    """Write each image in the value as a `data:` URL. `datasets` gives a PIL image, or else the bytes of its file."""
+    if isinstance(value, Image.Image):
+        return {"url": as_data_url(value)}
+    if isinstance(value, dict) and isinstance(content := value.get("bytes"), bytes):
+        return {"url": f"data:;base64,{base64.b64encode(content).decode()}"}
+    if isinstance(value, dict):
+        return {key: _with_images(each) for key, each in value.items()}
+    return list(map(_with_images, value)) if isinstance(value, list) else value
 
 
 def _as_json(value: Any) -> Any:

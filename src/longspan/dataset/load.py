@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from rich.console import Console
 
+from longspan.batch.visual import Visual
 from longspan.dataset.cache import Entry, cached
 from longspan.dataset.cache_folder import cache_folder, prune
 from longspan.dataset.encode import Encoder
@@ -67,6 +68,7 @@ class Data:
     validation_sets: dict[str, Rows] = field(default_factory=dict)  # by source, if there are several
     held_out: Stored = field(default_factory=lambda: Stored([]))  # the validation rows before packing
     overlap: str | None = None  # a notice, if validation rows or their documents also occur in training
+    visuals: Sequence[Visual] = ()  # the images and videos of all rows, once for each source that has them
 
     def fingerprint(self) -> str:
         return self.train.fingerprint()
@@ -116,7 +118,8 @@ def load_data(
     notify(*notices)
     trained, validated = map(row_format.as_trained, (train, validation))
     sets = {name: row_format.as_trained(rows) for name, rows in _sets(validation, held_names).items()}
-    data = Data(trained, validated, train, found, paths, names, sets, validation, overlap)
+    visuals = [visual for entry in entries + held_entries for visual in entry.visuals]
+    data = Data(trained, validated, train, found, paths, names, sets, validation, overlap, visuals)
     if not (options.packing and train) or too_long(train, options) or too_long(validation, options):
         return data
     return _packed(data, options.max_length, options.group_by_prefix is True)
@@ -179,7 +182,7 @@ class _Loader:
                 is_usable=tokeniser.can_use,
                 stays_open=self.loaded < _MOST_OPEN,
             )
-        self.loaded += 1
+        self.loaded, entry.visuals = self.loaded + 1, tokeniser.visuals_of(entry)
         notify(*entry.about["notices"])
         return entry
 

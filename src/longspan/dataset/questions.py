@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from rich.console import Console
 
 from longspan.batch.row import IGNORE, BadRow
-from longspan.dataset.encode import Encoder
+from longspan.batch.visual import Visual
+from longspan.dataset.encode import Asked, Encoder
 from longspan.dataset.reading.layouts import (
     Example,
     Tokens,
@@ -20,6 +21,7 @@ from longspan.dataset.reading.messages import Conversation, Message
 from longspan.dataset.reading.records import Records
 from longspan.dataset.sources.find import find_files, parse_name
 from longspan.dataset.templates.thinking import THINK, parted
+from longspan.dataset.visuals.media import TAG, readable
 from longspan.launch.machines import is_first_process
 from longspan.options.schema import DatasetOptions
 from longspan.utils.errors import Refused
@@ -42,6 +44,11 @@ class Question(NamedTuple):
     text: str = ""  # the question without its document, or else the two ends of the message that holds both
     calls: Sequence[dict[str, Any]] = ()  # the tool calls in the row's own reply, each with `name` and `arguments`
     record: Hashable = None  # equal for the questions that come from one record
+    visuals: tuple[Visual, ...] = ()
+
+    @property
+    def asked(self) -> Asked:
+        return Asked(self.ids, self.visuals)
 
 
 def asked_sources(options: DatasetOptions) -> tuple[list[str], str]:
@@ -134,10 +141,10 @@ class Questions:
             asked = [index for index in example.replies if index]
             for index in asked if self._every_reply and asked else [last]:
                 question = question_at(self._encoder, example, index, self._every_reply and index in asked)
-                ids = self._encoder.prompt(prompt_of(example, index))
+                ids, visuals = self._encoder.asked(prompt_of(example, index))
                 check_length(len(ids), self._limit, self._encoder)
                 own_place = f"{place} message {index + 1}" if self._every_reply and len(asked) > 1 else place
-                yield question._replace(ids=ids, place=own_place)
+                yield question._replace(ids=ids, place=own_place, visuals=visuals)
         elif isinstance(example, Tokens):
             labels = example.labels
             starts = (at for at in range(len(labels) - 1, 0, -1) if labels[at] != IGNORE == labels[at - 1])
@@ -156,7 +163,12 @@ class Questions:
 def prompt_of(example: Conversation, index: int) -> Conversation:
     """Return all that comes before the reply at `index`."""
     return Conversation(
-        example.messages[:index], [], example.tools, variables=example.variables, document=example.document
+        example.messages[:index],
+        [],
+        example.tools,
+        variables=example.variables,
+        document=example.document,
+        media=example.media,
     )
 
 
@@ -173,7 +185,7 @@ def question_at(encoder: Encoder, example: Conversation, index: int, is_scored: 
     return Question(
         ids=[],
         answers=[] if answer in ("", UNKNOWN) else [answer, *(example.answers[1:] if is_last else [])],
-        messages=earlier,
+        messages=[x | {"content": readable(x["content"])} for x in earlier] if example.media else earlier,
         place="",
         answer_tokens=len(written),
         choices=example.choices if is_last else (),
@@ -184,7 +196,7 @@ def question_at(encoder: Encoder, example: Conversation, index: int, is_scored: 
 
 def _question_text(messages: list[Message], head: int = 0, tail: int = 0) -> str:
     """`head` and `tail` count the characters of the question at the start and the end of the last user message."""
-    text = next((x["content"] for x in reversed(messages) if x["role"] == "user"), "").strip()
+    text = TAG.sub("", next((x["content"] for x in reversed(messages) if x["role"] == "user"), "")).strip()
     ending = text[max(0, len(text) - tail) :]
     if head or ending.startswith("\n\n"):
         return (text[:head] + ending).strip()

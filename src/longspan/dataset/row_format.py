@@ -27,6 +27,9 @@ class RowFormat:
     def encode(self, encoder: Encoder, reading: Reading) -> Iterable[Encoded]:
         return encoder.encode_each(reading.example, reading.weight)
 
+    def check_visuals(self) -> None:
+        """Called for a row with images or videos. Raise `BadRow` if this format would lose them."""
+
     def columns_of(self, row: Row) -> dict[str, Any]:
         """Return `row.values` as the columns of a record, such as {"label": "lease"}."""
         return {}

@@ -112,6 +112,10 @@ class Stored(Rows):
         """A mask of the rows that were too long to tokenise. They have only an origin and an estimated length."""
         return self.column("offset") == UNTOKENISED
 
+    @property
+    def has_visuals(self) -> NDArray[np.bool_]:
+        return self.column("visuals_offset") != UNTOKENISED
+
     def place(self, at: int) -> str:
         entry, row = self._locate(at)
         return entry.place(row)
@@ -159,7 +163,11 @@ class Packed(Rows):
         weights = None
         if any(row.weights is not None for row in rows):
             weights = np.concatenate([np.ones(len(x), np.float32) if x.weights is None else x.weights for x in rows])
-        return Row(np.concatenate([row.ids for row in rows]), labels, place, positions, weights)
+        starts = np.flatnonzero(positions == 0).tolist()
+        visuals = tuple(
+            visual.shifted(start) for row, start in zip(rows, starts, strict=True) for visual in row.visuals
+        )
+        return Row(np.concatenate([row.ids for row in rows]), labels, place, positions, weights, visuals=visuals)
 
 
 def best_fit(sizes: Numbers, limit: int) -> Numbers:

@@ -2,17 +2,21 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
 from longspan.batch.row import IGNORE, Row
+from longspan.batch.visual import Visual
 from longspan.dataset.rows import Numbers, Rows
+from longspan.dataset.visuals.vision import pixels_of
 from longspan.utils.text import counted, printable
 
 _EDGE_TOKENS = 24  # tokens shown at each end of a long run of trained or untrained tokens
 _EDGE_STRETCHES = 3  # such runs shown at each end of a long conversation
+_PREVIEWS = 4
 
 
 def marked(row: Row, tokenizer: PreTrainedTokenizerBase | None, is_whole: bool = False) -> Text:
@@ -29,12 +33,21 @@ def marked(row: Row, tokenizer: PreTrainedTokenizerBase | None, is_whole: bool =
         words = " ".join(map(str, ids)) if tokenizer is None else tokenizer.decode(ids)
         return printable(words if is_whole else words.replace("\n", "\\n"))
 
+    def stretch(start: int, stop: int) -> Text:
+        text, done = "", start
+        inside = [visual for visual in row.visuals if start <= visual.tokens.start < stop]
+        for at, visual in enumerate(inside):
+            if is_whole or at in (0, len(inside) - 1):
+                text += decoded(row.ids[done : visual.tokens.start].tolist())
+                text += printable(f"[{pixels_of(visual).media.name}: {len(visual.tokens):,} tokens]")
+            elif at == 1:
+                text += f" … {len(inside) - 2:,} more … "
+            done = visual.tokens.stop
+        text += decoded(row.ids[done:stop].tolist())
+        return Text(f"⟦{text}⟧", "green") if trained[start] else Text(text, "dim")
+
     trained = row.labels != IGNORE
-    edges = np.flatnonzero(np.diff(trained)) + 1
-    stretches = [
-        Text(f"⟦{decoded(ids.tolist())}⟧", "green") if mask[0] else Text(decoded(ids.tolist()), "dim")
-        for ids, mask in zip(np.split(row.ids, edges), np.split(trained, edges), strict=True)
-    ]
+    stretches = [stretch(*edges) for edges in pairwise([0, *(np.flatnonzero(np.diff(trained)) + 1), len(row)])]
     if len(stretches) > 2 * _EDGE_STRETCHES and not is_whole:
         stretches[_EDGE_STRETCHES:-_EDGE_STRETCHES] = [Text(" … ", "dim")]
     return Text(verdict) + Text().join(stretches)
@@ -46,6 +59,23 @@ def describe_lengths(rows: Rows) -> str:
         f"{counted(len(rows), 'row')} of {lengths[0]:,} to {lengths[-1]:,} tokens, median "
         f"{lengths[(len(rows) - 1) // 2]:,}; {rows.trained.sum():,} of {rows.tokens().sum():,} tokens labelled"
     )
+
+
+def describe_visuals(visuals: Sequence[Visual]) -> str:
+    said = []
+    for kind in sorted({visual.kind for visual in visuals}):
+        sizes = list({x.digest: len(x.tokens) for x in visuals if x.kind == kind}.values())
+        each = f"{min(sizes):,} to {max(sizes):,}" if min(sizes) < max(sizes) else f"{sizes[0]:,}"
+        said.append(f"{counted(len(sizes), kind)} of {each} tokens")
+    return "; ".join(said)
+
+
+def previews(row: Row) -> dict[str, Any]:
+    """Count the row's images, and give the name, the number of tokens and a thumbnail of the first few."""
+    visuals = row.documents()[0].visuals
+    first = ((pixels_of(visual), len(visual.tokens)) for visual in visuals[:_PREVIEWS])
+    images = [{**pixels.vision.preview(pixels.media), "tokens": tokens} for pixels, tokens in first]
+    return {"images": images, "image_count": len(visuals)}
 
 
 def histogram(lengths: Numbers, limit: int | None) -> list[dict[str, int]]:

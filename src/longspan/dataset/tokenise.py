@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from longspan.batch.row import BadRow
+from longspan.batch.visual import Visual
 from longspan.dataset.cache import Entry, Extras, Writer
 from longspan.dataset.encode import Encoded, Encoder, Ids
 from longspan.dataset.formats.documents import converters_identity
@@ -23,6 +24,9 @@ from longspan.dataset.reading.layouts import Reading, prompt_hash
 from longspan.dataset.reading.messages import Conversation
 from longspan.dataset.reading.records import Found, Origin, Records
 from longspan.dataset.row_format import RowFormat
+from longspan.dataset.visuals.media import Media, content_hash
+from longspan.dataset.visuals.vision import as_layout, pixels_of
+from longspan.options.images import view_of
 from longspan.utils.errors import Refused
 from longspan.utils.notices import collected, notify
 from longspan.utils.text import counted
@@ -64,6 +68,7 @@ class Tokeniser:
         facts += [list((options.columns or {}).items()), self.records.is_joined and self.name.place]
         facts += [self._format.identity(), list(map(str, self.records.allowed_folders)), converters_identity()]
         facts += [self.records.is_joined and [options.split_dataset_ratio, options.seed_of_data]]
+        facts += [view_of(options)]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
     def can_use(self, entry: Entry) -> bool:
@@ -72,7 +77,16 @@ class Tokeniser:
         Rows that were too long to tokenise may fit a greater `max_length`.
         """
         is_suited = (self.options.max_length or math.inf) <= (entry.about["untokenised_over"] or math.inf)
-        return is_suited and self.records.has_named_versions(entry.about["named"])
+        if entry.about["visuals"] and entry.about["vision"] != self.encoder.vision.identity():
+            return False
+        embedded = (Media(*media) for media, *_ in entry.about["visuals"] if Media(*media).is_embedded)
+        return is_suited and self.records.has_named_versions(entry.about["named"]) and all(map(_is_kept, embedded))
+
+    def visuals_of(self, entry: Entry) -> list[Visual]:
+        return [
+            self.encoder.vision.visual(Media(*media), {x: as_layout(y) for x, y in layout.items()}, range(tokens))
+            for media, layout, tokens in entry.about["visuals"]
+        ]
 
     def build(self, writer: Writer) -> dict[str, Any]:
         versions = self._versions
@@ -114,7 +128,9 @@ class Tokeniser:
                 for index, (ids, labels) in enumerate(encoded.rows):
                     extras = encoded.extras[index] if encoded.extras else Extras()
                     extras = extras._replace(preamble=encoded.preamble, prompt=outcome.prompt)
-                    writer.add(ids, labels, 0 if index else encoded.length, outcome.origin, extras, outcome.document)
+                    length, shown = 0 if index else encoded.length, encoded.visuals
+                    document = ids[shown[0].tokens.start : shown[-1].tokens.stop] if shown else outcome.document
+                    writer.add(ids, labels, length, outcome.origin, extras, document, shown)
             layouts.update([outcome.layout] if outcome.layout else [])
             unused.update(key for key in outcome.unused if key in unused or len(unused) < _MOST_NAMES)
             counts.update(outcome.notices)
@@ -130,6 +146,8 @@ class Tokeniser:
         named = self.records.named_versions()
         return {
             "named": named,
+            "visuals": list(map(_described, writer.visuals)),
+            "vision": self.encoder.vision.identity() if writer.visuals else None,
             "files": self.records.units,
             "records": records,
             "paths": sorted({str(file.path) for file in self.files} | {found[0] for *_, found in named if found}),
@@ -176,6 +194,8 @@ class Tokeniser:
         if not isinstance(reading, Reading):
             return _Outcome(origin, reading or [], columns=spelled, notices=of_reading)
         try:
+            if isinstance(reading.example, Conversation) and reading.example.media:
+                self._format.check_visuals()
             with collected() as of_encoding:  # in the worker thread, which does not inherit the build's listener
                 encoded = list(self._format.encode(self.encoder, reading))
         except BadRow as error:  # copy it without its traceback, which would keep the text in memory
@@ -194,6 +214,17 @@ def _with_count(notice: str, rows: int, first: str) -> str:
     """Add "(3 rows, the first at a.jsonl line 7)" to the first sentence of a notice about one row."""
     finding, _, advice = f"{notice} ".partition(". ")
     return f"{finding} ({counted(rows, 'row')}, {'the first ' if rows > 1 else ''}at {first}). {advice}".rstrip()
+
+
+def _described(visual: Visual) -> list[Any]:
+    """Return a visual as JSON values, from which `Tokeniser.visuals_of` makes it again."""
+    return [pixels_of(visual).media, {name: x.tolist() for name, x in visual.layout.items()}, len(visual.tokens)]
+
+
+def _is_kept(media: Media) -> bool:
+    """Whether the cache still has an embedded image. This use delays its expiry. Raises `OSError` if it is gone."""
+    os.utime(media.path)
+    return content_hash(Path(media.path)) == media.content
 
 
 def _version_of(path: Path) -> _Version:

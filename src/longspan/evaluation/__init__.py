@@ -8,5 +8,5 @@
 - `held_out.py`: finds a run's validation rows again.
 - `differences.py`: the intervals of a comparison. `documents.py` finds the rows that are not independent.
 - `tables.py`, `plots.py` and `report.py`: show the results of `eval`.
-- `gradients.py`: the gradients that `verify` compares.
+- `gradients.py`: the gradients that `verify` compares. `sample_images.py` adds images to its row.
 """

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from longspan.batch.prefix_tree import Tokens
+from longspan.batch.visual import keys_of
+from longspan.dataset.encode import Asked
 from longspan.dataset.questions import Question, Questions
 from longspan.evaluation.documents import document_numbers
 from longspan.evaluation.loaded import Loaded
@@ -45,7 +45,7 @@ class Answers:
             for question in questions:
                 fitting.update(expected_by(question).fitting)
                 columns.update(dict.fromkeys(question.columns))
-                yield question.record, np.array(question.ids, np.int32)
+                yield question.record, keys_of(*question.asked)
 
         self._documents = document_numbers(prompts())
         self._asked = find_metrics([x for x in options.metrics if x != JUDGE], columns)
@@ -73,7 +73,7 @@ class Answers:
 
     def _answered(self, loaded: Loaded) -> Iterator[tuple[Question, tuple[Reply, list[int], str]]]:
         for batch in batches(loaded, self._questions):
-            yield from zip(batch, answers_to(loaded, [question.ids for question in batch], self._sampling), strict=True)
+            yield from zip(batch, answers_to(loaded, [x.asked for x in batch], self._sampling), strict=True)
 
     def _scores(self, sample: Sample, place: str, failures: dict[str, str]) -> dict[str, float]:
         """A function that fails is added to `failures` and not called again, so that the replies are not lost."""
@@ -89,10 +89,10 @@ class Answers:
         return scores
 
 
-def answers_to(loaded: Loaded, prompts: list[list[int]], sampling: Sampling) -> list[tuple[Reply, list[int], str]]:
+def answers_to(loaded: Loaded, prompts: list[Asked], sampling: Sampling) -> list[tuple[Reply, list[int], str]]:
     """Return each reply, its tokens, and its text after the reasoning."""
     return [
-        (found, ids, said_in(loaded.trained.encoder, prompt, ids[: len(ids) - (found.finish_reason == "stop")]))
+        (found, ids, said_in(loaded.trained.encoder, prompt.ids, ids[: len(ids) - (found.finish_reason == "stop")]))
         for prompt, (found, ids) in zip(prompts, replies(loaded, prompts, sampling), strict=True)
     ]
 

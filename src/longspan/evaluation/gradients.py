@@ -1,15 +1,16 @@
 """The loss and gradients of one row for `verify`: from the stock model on one device, and the engine on all ranks."""
 
 import zlib
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
-import numpy as np
 import torch
 from peft import PeftModel
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from longspan.batch.row import Row
 from longspan.dataset.sharing.calls import Call
 from longspan.engine.hf.delta_rule import forward_with, rule_mixers
 from longspan.engine.hf.structure import layers_of
@@ -29,7 +30,7 @@ from longspan.utils.swap import swapped
 _FP16_SCALE = 1024.0
 
 
-def stock_results(blueprint: Blueprint, ids: Tensor) -> tuple[LossAndGradients, LossAndGradients | None]:
+def stock_results(blueprint: Blueprint, rows: Sequence[Row]) -> tuple[LossAndGradients, LossAndGradients | None]:
     """The stock model's loss and gradients with eager attention, and with SDPA (None if the model lacks SDPA)."""
     plain = blueprint.options.updated(engine="stock", attn_impl="eager", tp_size=1, shard="none")
     model, _ = load_model(blueprint.source, plain, blueprint.placement)
@@ -42,7 +43,7 @@ def stock_results(blueprint: Blueprint, ids: Tensor) -> tuple[LossAndGradients, 
                 stack.enter_context(swapped(layer, "forward", partial(checkpoint, layer.forward, use_reentrant=False)))
                 for mixer, rule in rule_mixers(layer):  # avoid FLA's kernels here, or their bugs would cancel out
                     stack.enter_context(swapped(mixer, "forward", forward_with(mixer, rule, rule.plain)))
-            loss = _sample_loss(model, plain, ids, World(), Layout())
+            loss = _sample_loss(model, plain, rows, World(), Layout())
             (loss * _scale(blueprint)).backward()
         return _unscaled(LossAndGradients.take(loss.item(), model), blueprint)
 
@@ -53,7 +54,7 @@ def stock_results(blueprint: Blueprint, ids: Tensor) -> tuple[LossAndGradients, 
     return eager, run()
 
 
-def tiled_result(blueprint: Blueprint, ids: Tensor, world: World) -> LossAndGradients:
+def tiled_result(blueprint: Blueprint, rows: Sequence[Row], world: World) -> LossAndGradients:
     """The engine's loss and gradients, computed as in a training step. Only the main process gets the gradients.
 
     Every data-parallel group runs the same row once.
@@ -65,7 +66,7 @@ def tiled_result(blueprint: Blueprint, ids: Tensor, world: World) -> LossAndGrad
         blueprint.source, options, blueprint.placement, layout, quiet=quiet, parallelism=parallelism
     )
     trained = _set_going(model, shard_spec)
-    loss = _sample_loss(model, options, ids, world, layout)
+    loss = _sample_loss(model, options, rows, world, layout)
     (loss * _scale(blueprint)).backward()
 
     parts = {name: local(x) for name, x in trained.items()}
@@ -79,10 +80,11 @@ def tiled_result(blueprint: Blueprint, ids: Tensor, world: World) -> LossAndGrad
     return _unscaled(LossAndGradients(sum(losses), gradients), blueprint)
 
 
-def _sample_loss(model: nn.Module, options: WorkloadOptions, ids: Tensor, world: World, layout: Layout) -> Tensor:
-    """This rank's part of the loss of a step in which every data-parallel group has the same rows, made from `ids`."""
+def _sample_loss(
+    model: nn.Module, options: WorkloadOptions, rows: Sequence[Row], world: World, layout: Layout
+) -> Tensor:
+    """This rank's part of the loss of a step in which every data-parallel group has the same `rows`."""
     objective = objective_for(options)
-    rows = objective.sample_rows(ids[0].cpu().numpy().astype(np.int32))
     documents = [document for row in rows for document in row.documents()]
     score, reference = Scorer(model, options, world, layout, None), {}
     if options.objective.needs_reference:  # fake reference scores near the model's, so the loss is not saturated
@@ -90,7 +92,7 @@ def _sample_loss(model: nn.Module, options: WorkloadOptions, ids: Tensor, world:
         reference = {key: found[key] - (-1) ** at for at, key in enumerate(map(row_key, documents))}
     call, labelled = Call(documents, 0, [0] * len(documents)), sum(row.trained for row in documents) * layout.data_size
     forward = Forward(model, choose_runner(options), call, labelled, options.router_aux_loss_coef, layout.sequence.size)
-    return objective.step_loss(rows * layout.data_size, score, reference).of(forward)[0]
+    return objective.step_loss([*rows] * layout.data_size, score, reference).of(forward)[0]
 
 
 def _set_going(model: nn.Module, shard_spec: ShardSpec) -> dict[str, nn.Parameter]:

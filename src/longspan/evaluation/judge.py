@@ -72,11 +72,11 @@ def _grade(loaded: Loaded, case: Case) -> float | None:
     messages = [turn for shown, verdict in _SHOWN for turn in pair(_asked(*shown), verdict)]
     messages[0]["content"] = _TASK + messages[0]["content"]
     try:
-        ids = encoder.prompt(Conversation([*messages, {"role": "user", "content": _asked(*case)}], []))
-        check_length(len(ids), loaded.trained.limit, encoder)
+        asked = encoder.asked(Conversation([*messages, {"role": "user", "content": _asked(*case)}], []))
+        check_length(len(asked.ids), loaded.trained.limit, encoder)
     except BadRow:
         return None
-    verdict = _VERDICT.match(answers_to(loaded, [ids], Sampling(6 + REASONING_TOKENS * encoder.may_reason))[0][2])
+    verdict = _VERDICT.match(answers_to(loaded, [asked], Sampling(6 + REASONING_TOKENS * encoder.may_reason))[0][2])
     return float(bool(verdict[1])) if verdict else None
 
 

@@ -1,20 +1,23 @@
 """Generates replies. The engine supplies the logits; transformers chooses each token and decides when to stop."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import StoppingCriteriaList, StopStringCriteria
 from transformers.generation import BaseStreamer
 
 from longspan.batch.prefix_tree import common_length
+from longspan.batch.visual import Visual, keys_of
+from longspan.dataset.encode import Asked
 from longspan.dataset.questions import Question
+from longspan.dataset.visuals.vision import read_ahead
 from longspan.engine.generation.sampling import Sampler, batches_of, sample_many, sample_one
+from longspan.engine.vision.inputs import stock_inputs
 from longspan.evaluation.loaded import Loaded
 from longspan.evaluation.streaming import Stream
 
@@ -47,6 +50,7 @@ def reply(
     on_progress: Callable[[int], None] = lambda _: None,
     document_end: int = 0,
     on_tokens: Callable[[list[int]], None] = lambda _: None,
+    visuals: tuple[Visual, ...] = (),
 ) -> Reply:
     """Generate the reply to the prompt `ids`, which must be at least one token under the length limit.
 
@@ -58,11 +62,11 @@ def reply(
 
     def loop(sampler: Sampler) -> list[int]:
         assert decoder
-        found = sample_one(decoder, ids, sampler, stream.put, on_progress, document_end)
+        found = sample_one(decoder, ids, sampler, stream.put, on_progress, document_end, visuals=visuals)
         stream.end()
         return found
 
-    new = _generate(loaded, ids, sampling, most, loop, stream)
+    new = _generate(loaded, Asked(ids, visuals), sampling, most, loop, stream)
     on_tokens(new)
     started, first, *_ = stream.times
     return _described(
@@ -70,12 +74,14 @@ def reply(
     )
 
 
-def replies(loaded: Loaded, prompts: list[list[int]], sampling: Sampling) -> list[tuple[Reply, list[int]]]:
+def replies(loaded: Loaded, asked: Sequence[Asked], sampling: Sampling) -> list[tuple[Reply, list[int]]]:
     """Return a reply to each prompt, with its tokens. The prompts of one of `batches` are generated together."""
-    longest, decoder = max(prompts, key=len), loaded.decoder
-    if not decoder or len(prompts) == 1 or (most := _room(loaded, longest, sampling)) < sampling.max_new_tokens:
+    prompts, visuals = [each.ids for each in asked], [each.visuals for each in asked]
+    longest, decoder = max(asked, key=lambda each: len(each.ids)), loaded.decoder
+    if not decoder or len(prompts) == 1 or (most := _room(loaded, longest.ids, sampling)) < sampling.max_new_tokens:
         tokens: list[list[int]] = []
-        return list(zip([reply(loaded, x, sampling, on_tokens=tokens.append) for x in prompts], tokens, strict=True))
+        each = [reply(loaded, x.ids, sampling, on_tokens=tokens.append, visuals=x.visuals) for x in asked]
+        return list(zip(each, tokens, strict=True))
     found, times = list[list[int]](), [time.perf_counter()]
 
     def loop(sampler: Sampler) -> list[int]:
@@ -84,12 +90,12 @@ def replies(loaded: Loaded, prompts: list[list[int]], sampling: Sampling) -> lis
             return sampler.process(ids, logits)
 
         draws = torch.rand(len(prompts), most, dtype=torch.float64, device="cpu")
-        found.extend(sample_many(decoder, prompts, sampler._replace(process=process), draws))
+        found.extend(sample_many(decoder, prompts, sampler._replace(process=process), draws, visuals=visuals))
         return []
 
     _generate(loaded, longest, sampling, most, loop)
     waited, each_token = times[1] - times[0], (times[-1] - times[1]) / max(len(times) - 2, 1)
-    reused = [decoder.reused, *(common_length(np.array(prompts[0]), np.array(x)) for x in prompts[1:])]
+    reused = [decoder.reused, *(common_length(keys_of(*asked[0]), keys_of(*x)) for x in asked[1:])]
     return [
         (_described(loaded, prompt, new, most, shared, waited, each_token * (len(new) - 1)), new)
         for prompt, new, shared in zip(prompts, found, reused, strict=True)
@@ -98,10 +104,10 @@ def replies(loaded: Loaded, prompts: list[list[int]], sampling: Sampling) -> lis
 
 def batches(loaded: Loaded, questions: Iterable[Question]) -> Iterator[list[Question]]:
     """Yield runs of consecutive questions that are about one document, and so can be answered as one batch."""
-    batch: list[Question] = []
+    batch, decoder = list[Question](), loaded.decoder
     for question in questions:
-        prompts = [each.ids for each in (*batch, question)]
-        if batch and not (loaded.decoder and len(list(batches_of(prompts, loaded.decoder.steady_length))) == 1):
+        prompts, visuals = zip(*(each.asked for each in (*batch, question)), strict=True)
+        if batch and not (decoder and len(list(batches_of(prompts, decoder.steady_length, visuals=visuals))) == 1):
             yield batch
             batch = []
         batch.append(question)
@@ -118,7 +124,7 @@ def _room(loaded: Loaded, ids: list[int], sampling: Sampling) -> int:
 
 def _generate(
     loaded: Loaded,
-    ids: list[int],
+    asked: Asked,
     sampling: Sampling,
     most: int,
     loop: Callable[[Sampler], list[int]],
@@ -129,9 +135,12 @@ def _generate(
     tokenizer, config = trained.blueprint.source.tokenizer, model.generation_config
     stops = [StopStringCriteria(tokenizer, config.stop_strings)] if config.stop_strings else []
     arguments = _arguments(sampling, config) | {"max_new_tokens": most, "max_length": None, "stop_strings": None}
+    prompt = torch.tensor([asked.ids], device=trained.blueprint.placement.device)
     if decoder:
         arguments |= {"use_cache": False, "cache_implementation": None, "custom_generate": partial(_decode, loop)}
-    prompt = torch.tensor([ids], device=trained.blueprint.placement.device)
+        read_ahead([[asked]], loaded.ranks.size, loaded.ranks.rank)
+    else:
+        arguments |= stock_inputs(model, prompt, [asked.visuals])
     with decoder.running() if decoder else nullcontext():
         whole = model.generate(
             prompt,
@@ -140,7 +149,7 @@ def _generate(
             streamer=stream,
             **arguments,
         )
-    return whole[0, len(ids) :].tolist()
+    return whole[0, len(asked.ids) :].tolist()
 
 
 def _described(

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from longspan.batch.prefix_tree import Tokens
 from longspan.batch.row import IGNORE, Row
 from longspan.dataset.batches import in_parts
 from longspan.dataset.formats.read import read_text
@@ -20,6 +21,7 @@ from longspan.dataset.row_format import RowFormat
 from longspan.dataset.rows import Rows
 from longspan.dataset.sharing.calls import Call, SharingRules, plan_calls
 from longspan.dataset.sharing.saving import shares
+from longspan.dataset.visuals.vision import read_ahead
 from longspan.engine.hf.embed_and_head import rope_class
 from longspan.engine.tiled.heads import Logprobs
 from longspan.evaluation.answers import Answers
@@ -73,6 +75,7 @@ class Loss:
             rules = SharingRules(fits, partial(rope_class, blueprint.source.text))
         for source in range(len(self._names)):
             for call in _calls(self._rows.where(self._rows.sources == source), rules):
+                read_ahead([call.rows], loaded.ranks.size, loaded.ranks.rank)
                 logprobs = blueprint.runner.run(loaded.model, call.documents, Logprobs(), call.batches).value
                 bins = np.concatenate([1 + np.flatnonzero(row.labels[1:] != IGNORE) for row in call.documents]) // width
                 each = -logprobs.cpu().double().numpy()
@@ -146,10 +149,10 @@ TASKS: dict[str, Callable[[Trained, EvalOptions, set[int] | None], Task]] = {
 }
 
 
-def _prompt_of(row: Row) -> NDArray[np.int32]:
+def _prompt_of(row: Row) -> Tokens:
     """The tokens before the row's first label, or all of a row of plain text."""
     first = int((row.labels[1:] != IGNORE).argmax())
-    return row.ids[: first + 1] if first else row.ids
+    return row.keys[: first + 1] if first else row.keys
 
 
 def _calls(rows: Rows, rules: SharingRules | None) -> Iterator[Call]:

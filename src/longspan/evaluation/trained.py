@@ -15,6 +15,8 @@ from longspan.models.identity import check_base
 from longspan.models.placement import choose_placement
 from longspan.models.quantise import require_bitsandbytes
 from longspan.models.rope import dynamic_reach, way_to_fit
+from longspan.objectives.base import encoder_for
+from longspan.options.prompting import stored_view
 from longspan.options.resolve import check_values, complete, unused_by
 from longspan.options.schema import TrainOptions, WorkloadOptions
 from longspan.runs.manifest import FORMAT_VERSION, find_damaged_weights
@@ -98,6 +100,7 @@ def find_trained(command: str, adapters: str | None, asked: TrainOptions) -> Tra
         placement = choose_placement(options.torch_dtype, device_type=device_type)
         blueprint = make_blueprint(options.updated(adapters=adapter), placement, trains=False)
         blueprint, source = blueprint.with_options(adapters=None), blueprint.source
+        blueprint = blueprint.with_options(**{x: y for x, y in stored_view(source.tokenizer).items() if x not in given})
         require_bitsandbytes(blueprint.options)
         limit = options.max_model_len or dynamic_reach(source.text) or blueprint.options.max_model_len
         limit = min(filter(None, [limit, options.max_length]), default=None)
@@ -112,7 +115,7 @@ def _is_of_a_run(folder: Path) -> bool:
 
 def _limited(blueprint: Blueprint, limit: int | None) -> tuple[Blueprint, Encoder]:
     blueprint, source = blueprint.with_options(max_length=limit), blueprint.source
-    encoder = Encoder(source.tokenizer, source.text.vocab_size, blueprint.options, None, source.stop_tokens, False)
+    encoder = encoder_for(source, blueprint.options, trains=False)
     encoder.way_to_fit = partial(way_to_fit, source.config, blueprint.options)
     return blueprint, encoder
 

@@ -6,7 +6,8 @@ parallelism and sharding) and `runner.py` (the tiled engine, or stock transforme
 
 `stored.py` reads weights a part at a time, and `as_trained.py` gives them the values that a run computed with.
 `compact.py` and `compact_weights.py` load 4-bit experts and checkpoints in FP8 or MXFP4. `adapter_files.py` fits an
-adapter from another tool to the model. `galore.py` projects gradients to a low rank.
+adapter from another tool to the model. `galore.py` projects gradients to a low rank. `tower.py` says whether a vision
+tower is trained.
 
 `saving.py` and `tokenizer_files.py` write a model's folder, with all that `heritage.py` takes over from its base.
 

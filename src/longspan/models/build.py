@@ -14,7 +14,7 @@ from torch import nn
 from transformers import PreTrainedModel, modeling_utils
 from transformers.pytorch_utils import Conv1D
 
-from longspan.engine.hf.structure import stack_of, text_config, text_parameters
+from longspan.engine.hf.structure import stack_of, text_config
 from longspan.engine.hf.support import DEQUANTISED, check_model, quantisation
 from longspan.engine.offload.weights import onload_layers
 from longspan.engine.planner.choose import Planner
@@ -35,6 +35,7 @@ from longspan.models.quantise import loading_arguments, ready_for_training
 from longspan.models.runner import choose_runner
 from longspan.models.source import SCORE, Source
 from longspan.models.stored import StoredWeights, tensor_files, unfitting, unreadable
+from longspan.models.tower import check_unfrozen, tunable_parameters
 from longspan.options.schema import BuildOptions, ObjectiveOptions
 from longspan.parallel.layout import Layout
 from longspan.parallel.shard_spec import ShardSpec
@@ -106,6 +107,7 @@ def build_on_meta(source: Source, options: BuildOptions, placement: Placement, t
         if trains:
             if tied_transposes(_adapt(model, options)) and options.is_divided:
                 raise Refused("An adapter with tied embeddings cannot be divided. Leave out --shard and --tp_size.")
+            check_unfrozen(model, options)
         else:
             model.requires_grad_(False)
         if options.is_tiled:
@@ -155,7 +157,7 @@ def _weightless(source: Source, options: BuildOptions, placement: Placement) -> 
 
 
 def _adapt(model: PreTrainedModel, options: BuildOptions) -> nn.Module:
-    for parameter in set(model.parameters()) - text_parameters(model):  # a vision tower stays frozen
+    for parameter in set(model.parameters()) - tunable_parameters(model, options):
         parameter.requires_grad = False
     for owner in (model, text_config(model)):
         if options.router_aux_loss_coef and hasattr(owner, "router_aux_loss_coef"):

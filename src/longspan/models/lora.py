@@ -13,10 +13,10 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from longspan.engine.hf.dequantising import adapting
-from longspan.engine.hf.structure import has_stacked_experts, head_of, is_classifier, text_parameters
+from longspan.engine.hf.structure import has_stacked_experts, head_of, is_classifier
 from longspan.models.adapter_files import AdapterFiles, base_name
+from longspan.models.tower import tunable_parameters
 from longspan.options.schema import BuildOptions
-from longspan.options.tuning import TuningOptions
 from longspan.runs.stored import read_checkpoint_json
 from longspan.utils.errors import Refused, first_line
 from longspan.utils.text import did_you_mean, some
@@ -26,7 +26,7 @@ _REPEATED = r"(modules_to_save\.(weight|bias)|trainable_tokens_delta)"
 _MAMBA = "nemotron_h", "falcon_h1", "mamba", "mamba2", "falcon_mamba"  # as PEFT lists them
 
 
-def add_lora(model: PreTrainedModel, options: TuningOptions, revision: str | None = None) -> PeftModel:
+def add_lora(model: PreTrainedModel, options: BuildOptions, revision: str | None = None) -> PeftModel:
     """Add new LoRA adapters to `model`, in the model's dtype. The optimizer keeps fp32 copies of them.
 
     `revision` is recorded in the adapter's configuration as the base model's revision.
@@ -35,18 +35,18 @@ def add_lora(model: PreTrainedModel, options: TuningOptions, revision: str | Non
         return _add_lora(model, options, revision)
 
 
-def _add_lora(model: PreTrainedModel, options: TuningOptions, revision: str | None) -> PeftModel:
+def _add_lora(model: PreTrainedModel, options: BuildOptions, revision: str | None) -> PeftModel:
     dtype = model.dtype
     targets = [name for name in options.target_modules if name != "all-linear"]
     _check_names(model, "target_modules", targets)
     _check_names(model, "target_parameters", options.target_parameters)
     _check_names(model, "modules_to_save", options.modules_to_save)
-    head, text = head_of(model), text_parameters(model)
+    head, tuned = head_of(model), tunable_parameters(model, options)
     if "all-linear" in options.target_modules:
         linear = (
             name
             for name, module in model.named_modules()
-            if isinstance(module, nn.Linear | Conv1D) and module is not head and next(module.parameters()) in text
+            if isinstance(module, nn.Linear | Conv1D) and module is not head and next(module.parameters()) in tuned
             if not _is_passed_over(model, name) and not _is_router(module)
         )
         has_stacks = has_stacked_experts(model)
@@ -56,8 +56,8 @@ def _add_lora(model: PreTrainedModel, options: TuningOptions, revision: str | No
             raise Refused(
                 f"PEFT cannot adapt {name}, which also chooses the experts. Leave it out of --target_modules."
             )
-    # Exclude a vision tower's modules, whose names can end like the targets' (q_proj, for example).
-    others = {name.rpartition(".")[0] for name, x in model.named_parameters() if x not in text}
+    # Exclude a frozen vision tower's modules, whose names can end like the targets' (q_proj, for example).
+    others = {name.rpartition(".")[0] for name, x in model.named_parameters() if x not in tuned}
     excluded = sorted(name for name in others if _is_named(name, targets))
     config = LoraConfig(
         task_type=_task_type(model),

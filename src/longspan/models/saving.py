@@ -5,6 +5,7 @@ kept, and only what has changed is written into it.
 """
 
 import copy
+import json
 import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -158,6 +159,16 @@ def copy_companions(base: Path, folder: Path) -> None:
     """Copy the licence, a vision model's processor and the model's own code. `folder` must have its config.json."""
     has_code = any(b'"auto_map"' in path.read_bytes() for path in folder.glob("*config.json"))
     copy_matching(base, folder, [*COMPANIONS, CODE] if has_code else COMPANIONS)
+
+
+def set_image_size(folder: Path, size: dict[str, int]) -> None:
+    """Change the `size` to which the image processor in `folder` scales images."""
+    for path in (folder / "preprocessor_config.json", folder / "processor_config.json"):
+        settings = json.loads(path.read_bytes()) if path.exists() else {}
+        if own := settings if path.name.startswith("pre") else settings.get("image_processor"):
+            older = {"min_pixels": size.get("shortest_edge"), "max_pixels": size["longest_edge"]}  # these would win
+            own |= {"size": size} | {name: value for name, value in older.items() if name in own}
+            write_json(path, settings)
 
 
 def copy_matching(origin: Path, folder: Path, patterns: Iterable[str]) -> None:

@@ -15,7 +15,7 @@ TOKENIZER_FILES = (
     # transformers 5 saves none of these. Converters to GGUF and the slow tokenizers of transformers 4 read them.
     *("*.model", "*.tiktoken", "vocab.*", "merges.txt", "tekken.json", "added_tokens.json"),
 )
-_SET_BY_A_RUN = ("model_max_length", "continues_text")
+_SET_BY_A_RUN = ("model_max_length", "continues_text", "image_settings")
 
 
 def is_same_tokenizer(one: PreTrainedTokenizerBase, other: PreTrainedTokenizerBase) -> bool:

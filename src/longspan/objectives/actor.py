@@ -11,7 +11,8 @@ import torch
 from torch import nn
 from transformers import LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from longspan.dataset.encode import Encoder
+from longspan.dataset.encode import Asked, Encoder
+from longspan.dataset.visuals.vision import read_ahead
 from longspan.engine.generation.sampling import Sampler, batches_of, sample_many
 from longspan.engine.prepare import causal_lm
 from longspan.launch.world import World
@@ -33,7 +34,7 @@ class Actor:
     world: World
     layout: Layout
 
-    def sample(self, prompts: Sequence[list[int]], step: int | None) -> list[list[int]]:
+    def sample(self, asked: Sequence[Asked], step: int | None) -> list[list[int]]:
         """Return a reply to each prompt, on every rank. A reply ends with a stop token, unless it was cut off.
 
         The replies depend only on the weights, the seed, the step and the prompts. So a resumed run samples the same
@@ -41,14 +42,21 @@ class Actor:
         """
         lm, was_training = causal_lm(self.model), self.model.training
         decoder = TiledRunner(self.options).decoder(lm)  # a new one, because the weights have changed
-        batches = list(batches_of(prompts, decoder.steady_length))
+        prompts, visuals = [each.ids for each in asked], [each.visuals for each in asked]
+        batches = list(batches_of(prompts, decoder.steady_length, visuals=visuals))
         numbers = np.array_split(np.arange(len(batches)), self.layout.data_size)[self.layout.data_rank]
         own = [at for number in numbers for at in batches[number]]
         draws, heartbeat = self._draws(prompts, step)[own], self.world.heartbeat
+        read_ahead([[asked[at] for at in own]], self.layout.sequence.size, self.layout.sequence.rank)
         self.model.eval()
         with decoder.running():
             replies = sample_many(
-                decoder, [prompts[at] for at in own], self._sampler, draws, lambda _: heartbeat.beat()
+                decoder,
+                [prompts[at] for at in own],
+                self._sampler,
+                draws,
+                lambda _: heartbeat.beat(),
+                visuals=[visuals[at] for at in own],
             )
         self.model.train(was_training)
         gathered = self.world.everyone.gather(dict(zip(own, replies, strict=True)))

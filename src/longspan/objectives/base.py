@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from importlib import import_module
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
@@ -13,11 +14,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from longspan.batch.row import Row
+from longspan.dataset.encode import Encoder
 from longspan.dataset.row_format import RowFormat
 from longspan.dataset.rows import Rows
 from longspan.dataset.sharing.calls import Call
+from longspan.dataset.visuals.vision import Vision
 from longspan.engine.tiled.heads import CrossEntropy, Logprobs, part_of
 from longspan.models.runner import Runner
+from longspan.models.source import Source
 from longspan.options.schema import WorkloadOptions
 
 Scores = Mapping[bytes, float]  # each document's summed log-probability, by its `row_key`
@@ -127,3 +131,8 @@ class Objective(RowFormat, ABC):
 def objective_for(options: WorkloadOptions) -> Objective:
     module, _, name = options.objective.implementation.partition(":")
     return getattr(import_module(f"longspan.objectives.{module}"), name)(options)
+
+
+def encoder_for(source: Source, options: WorkloadOptions, now: datetime | None = None, trains: bool = True) -> Encoder:
+    vision = Vision(source.name, source.revision, source.config, options)
+    return Encoder(source.tokenizer, source.text.vocab_size, options, now, source.stop_tokens, trains, vision)

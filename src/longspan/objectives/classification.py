@@ -30,6 +30,10 @@ from longspan.utils.devices import upload
 from longspan.utils.text import counted, some
 
 NO_REPLY = "(no reply)"  # completes a question, so that it is read like any conversation. Its tokens are cut off again
+NO_IMAGES = (
+    "has images, and classifiers and reward models read only text. Train the model to write the class as its answer, "
+    "or to prefer the better reply with --rlhf_type dpo"
+)
 _OF_TEXT = (*keys.DOCUMENTS, *keys.QUESTIONS, *keys.ANSWERS, *keys.TURNS, "input")
 
 
@@ -50,6 +54,9 @@ class Classification(Objective):
             raise BadRow("has a weight, which a classifier does not obey. Remove it, or drop it with --columns")
         layout = [key for key in reading.layout.split(" + ") if key in rest] + ["label"] * (values is not None)
         return reading._replace(values=values or (), layout=" + ".join(layout))
+
+    def check_visuals(self) -> None:
+        raise BadRow(NO_IMAGES)
 
     def _values(self, record: dict[str, Any], spelled: Mapping[str, str]) -> list[float] | None:
         return label_values(read_label(record, spelled), self.options)

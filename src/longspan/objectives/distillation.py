@@ -13,7 +13,7 @@ from torch import Tensor
 
 from longspan.batch.row import IGNORE, BadRow, Row
 from longspan.dataset.cache import Extras
-from longspan.dataset.encode import Encoded, Encoder
+from longspan.dataset.encode import Asked, Encoded, Encoder
 from longspan.dataset.load import Data
 from longspan.dataset.questions import UNKNOWN, prompt_of
 from longspan.dataset.reading.keys import TEACHER_PROMPT
@@ -24,6 +24,7 @@ from longspan.dataset.reading.values import is_blank
 from longspan.dataset.rows import Rows
 from longspan.dataset.sharing.calls import Call
 from longspan.dataset.sharing.groups import prefix_groups
+from longspan.dataset.visuals.media import TAG
 from longspan.engine import prepare
 from longspan.engine.hf.embed_and_head import run_head
 from longspan.engine.tiled.distillation import Divergence, TargetStates
@@ -58,6 +59,8 @@ class Distillation(Online):
         reading = super().read({key: value for key, value in record.items() if key != TEACHER_PROMPT}, spelled)
         if is_blank(given := record.get(TEACHER_PROMPT)):
             return reading
+        if TAG.search(str(given)):
+            self.check_visuals()
         if not isinstance(reading.example, Conversation):
             raise BadRow(f"has `{TEACHER_PROMPT}` beside `input_ids`. Give the student's prompt as text too")
         columns = {TEACHER_PROMPT: as_document(given, f"`{TEACHER_PROMPT}`")}
@@ -76,6 +79,12 @@ class Distillation(Online):
         payload = np.array([has_reply, *teachers], np.int32)
         yield stored(encoder, example, has_reply, Extras(payload=payload, payload_document=document))
 
+    def check_visuals(self) -> None:
+        raise BadRow(
+            "has images, and distillation reads only text, because a teacher has its own tokens for an image. "
+            "Write the teacher's replies with `longspan infer`, and train on them with `longspan sft`"
+        )
+
     def check_data(self, data: Data, functions: Mapping[str, Callable[..., Any]]) -> None:
         if not self.options.teacher_model and all(len(_payload(row)) == 1 for row in data.documents):
             raise Refused(
@@ -93,7 +102,7 @@ class Distillation(Online):
         options = self.options
         is_own = step is not None and np.random.RandomState([options.seed, step % 2**32]).random() < options.lmbda
         asked = [at for at, row in enumerate(rows) if is_own or not _payload(row)[0]]
-        replies = self.actor.sample([prompt_in(rows[at]).tolist() for at in asked], step) if asked else []
+        replies = self.actor.sample([Asked(prompt_in(rows[at]).tolist()) for at in asked], step) if asked else []
         sampled, taught = dict(zip(asked, replies, strict=True)), list[Row]()
         for at, row in enumerate(rows):
             reply = sampled.get(at) or row.ids[-row.trained :].tolist()

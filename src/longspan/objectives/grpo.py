@@ -13,13 +13,14 @@ from torch import Tensor
 
 from longspan.batch.row import BadRow, Row
 from longspan.dataset.cache import Extras
-from longspan.dataset.encode import Encoded, Encoder
+from longspan.dataset.encode import Asked, Encoded, Encoder
 from longspan.dataset.load import Data
 from longspan.dataset.questions import Question, question_at
 from longspan.dataset.reading import keys
 from longspan.dataset.reading.layouts import Reading, Tokens
 from longspan.dataset.reading.messages import Conversation, read_turns, role_of
 from longspan.dataset.reading.values import is_empty
+from longspan.dataset.visuals.media import readable
 from longspan.engine.tiled.heads import Logprobs
 from longspan.objectives.base import Forward, Score, Scores, StepLoss, TokenScores
 from longspan.objectives.graded import expected_by, given_prompt, said_in, written_in
@@ -107,6 +108,8 @@ class Grpo(Online):
             columns |= dict.fromkeys(question.columns)
             if self.options.reward_model and not question.messages:
                 raise Refused(f"{row.place} is token ids, which --reward_model cannot read. Give the rows as text.")
+            if self.options.reward_model and row.visuals:
+                raise Refused(f"{row.place} has images, which --reward_model cannot read. Use --reward_funcs.")
             unanswered = unanswered or (not question.answers and row.place)
         self._rewards = find_rewards(self.options, columns, functions)
         if unanswered and not self._has_own_rewards and self._rewards.keys() - {FORMAT}:
@@ -122,7 +125,8 @@ class Grpo(Online):
     def rollout(self, rows: Sequence[Row], step: int | None) -> list[Row]:
         options, count, everyone = self.options, self.options.num_generations, self.actor.world.everyone
         prompts = [prompt_in(row).tolist() for row in rows]
-        replies = self.actor.sample([prompt for prompt in prompts for _ in range(count)], step)
+        asked = [Asked(prompt, row.visuals) for prompt, row in zip(prompts, rows, strict=True)]
+        replies = self.actor.sample([each for each in asked for _ in range(count)], step)
         groups = [replies[at * count : (at + 1) * count] for at in range(len(rows))]
         # Only the main process calls the rewards: a user's function may have side effects, or be random.
         with self.actor.world.heartbeat.unhurried():
@@ -144,7 +148,16 @@ class Grpo(Online):
             line = {"source": row.place} | shown[at] | {x: None if math.isnan(y) else y for x, y in numbers.items()}
             ids, labels = joined(prompt_in(row), reply, bool(lengths[at] and (advantages[at] or options.beta)))
             sampled.append(
-                Sampled(ids, labels, row.place, advantage=advantages[at], divisor=divisor, facts=facts, shown=line)
+                Sampled(
+                    ids,
+                    labels,
+                    row.place,
+                    visuals=row.visuals,
+                    advantage=advantages[at],
+                    divisor=divisor,
+                    facts=facts,
+                    shown=line,
+                )
             )
         return sampled
 
@@ -222,7 +235,9 @@ def _sampled(rows: Sequence[Row]) -> list[Sampled]:
 
 def _spelled(value: Any) -> Ids:
     """Return the value as the bytes of its JSON, which the token cache stores like tokens."""
-    return np.frombuffer(json.dumps(value, ensure_ascii=False, default=str).encode(), np.uint8).astype(np.int32)
+    return np.frombuffer(readable(json.dumps(value, ensure_ascii=False, default=str)).encode(), np.uint8).astype(
+        np.int32
+    )
 
 
 def _question_in(row: Row) -> Question:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from longspan.batch.row import IGNORE, Row
+from longspan.batch.visual import visuals_in
 from longspan.dataset.cache import Extras
 from longspan.dataset.encode import Encoded, Encoder, Whole
 from longspan.dataset.reading.layouts import Reading
@@ -86,9 +87,11 @@ class WithMismatches(Rows):
     def _read(self, at: int) -> Row:
         row, other = self._rows[at], self._rows[self._partners[at]]
         prompt, reply = slice(_reply_start(row)), slice(_reply_start(other), None)
+        if later := visuals_in(other.visuals, reply.start, len(other)):  # the reply ends before a later turn's image
+            reply = slice(reply.start, reply.start + later[0].tokens.start)
         ids = np.concatenate([row.ids[prompt], other.ids[reply]])[: self._limit]
         labels = np.concatenate([row.labels[prompt], other.labels[reply]])[: self._limit]
-        return replace(row, mismatched=Row(ids, labels, row.place))
+        return replace(row, mismatched=Row(ids, labels, row.place, visuals=visuals_in(row.visuals, 0, prompt.stop)))
 
 
 def _reply_start(row: Row) -> int:

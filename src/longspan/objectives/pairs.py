@@ -16,10 +16,12 @@ from transformers import PreTrainedConfig
 
 from longspan.batch.prefix_tree import branches_of, common_length, computed
 from longspan.batch.row import Row
+from longspan.batch.visual import keys_of
 from longspan.dataset.cache import Extras
 from longspan.dataset.encode import Encoded, Encoder, Whole
 from longspan.dataset.reading.layouts import Reading
 from longspan.dataset.rows import Rows
+from longspan.dataset.visuals.placing import kept_visuals
 from longspan.engine.hf.embed_and_head import rope_class, steady_length
 from longspan.objectives.base import Score, Scores, StepLoss, TokenScores
 from longspan.objectives.preference import (
@@ -112,5 +114,12 @@ def _pair(encoder: Encoder, chosen: Whole, rejected: Whole) -> Encoded:
     kept[encoder.kept_of(longer._replace(stretches=in_common))] = True
     ids = [side.ids[kept[: len(side.ids)]] for side in (chosen, rejected)]
     labels = np.concatenate([side.labels[kept[: len(side.ids)]] for side in (chosen, rejected)])
-    extras = Extras(chosen=len(ids[0]), shared=len(labels) - computed(branches_of(ids)))
-    return Encoded([(np.concatenate(ids), labels)], len(longer.ids), extras=[extras], preamble=chosen.preamble)
+    first, second = (kept_visuals(side.visuals, kept) for side in (chosen, rejected))
+    shared = len(labels) - computed(branches_of(list(map(keys_of, ids, (first, second)))))
+    return Encoded(
+        [(np.concatenate(ids), labels)],
+        len(longer.ids),
+        extras=[Extras(chosen=len(ids[0]), shared=shared)],
+        preamble=chosen.preamble,
+        visuals=[*first, *(visual.shifted(len(ids[0])) for visual in second)],
+    )

@@ -15,7 +15,7 @@ from longspan.dataset.reading.layouts import Reading
 from longspan.dataset.reading.messages import Conversation
 from longspan.dataset.reading.values import is_empty, preview
 from longspan.objectives.base import Score, Scores, StepLoss
-from longspan.objectives.classification import of_logits
+from longspan.objectives.classification import NO_IMAGES, of_logits
 from longspan.objectives.labels import finite_number
 from longspan.objectives.pairs import Paired
 from longspan.objectives.preference import on_device
@@ -40,6 +40,9 @@ class RewardPairs(Paired):
             yield encoded._replace(
                 extras=[extras._replace(payload=as_payload(reading.values)) for extras in encoded.extras]
             )
+
+    def check_visuals(self) -> None:
+        raise BadRow(NO_IMAGES)
 
     def columns_of(self, row: Row) -> dict[str, Any]:
         return {} if row.payload is None else {"margin": float(row.values[0])}

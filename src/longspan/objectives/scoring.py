@@ -10,6 +10,7 @@ from torch import nn
 
 from longspan.batch.row import IGNORE, Row
 from longspan.dataset.sharing.calls import Call, SharingRules, plan_calls
+from longspan.dataset.visuals.vision import read_ahead
 from longspan.engine.tiled.heads import Logprobs
 from longspan.launch.world import World
 from longspan.models.runner import choose_runner
@@ -29,8 +30,10 @@ def own_calls(hands: Sequence[Sequence[Call]], layout: Layout, is_sharded: bool)
     """Return the calls of this rank's data-parallel group.
 
     Sharded weights are gathered by all groups together, so dummy calls are then added until all have equally many.
+    Workers start to decode the calls' images.
     """
     calls = list(hands[layout.data_rank])
+    read_ahead([call.rows for call in calls], layout.sequence.size, layout.sequence.rank)
     return calls + [_IDLE_CALL] * (max(map(len, hands)) - len(calls)) if is_sharded else calls
 
 

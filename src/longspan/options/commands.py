@@ -9,6 +9,7 @@ from longspan.options.data import DataOptions
 from longspan.options.evaluation import EvalOptions
 from longspan.options.export import ExportOptions
 from longspan.options.group import Group, option
+from longspan.options.images import ViewOptions
 from longspan.options.online import SamplingOptions
 from longspan.options.schema import (
     ClassifierOptions,
@@ -74,7 +75,8 @@ class InferOptions(SamplingOptions, ReplyOptions):
     prompt: Text | None = option(None, "One question to answer. Without it or val_dataset, a chat begins.")
     file: Several | None = option(
         None,
-        "The documents that the question or the chat is about: PDF, Word, HTML, Markdown or text files, or a folder.",
+        "The documents that the question or the chat is about: PDF, Word, HTML, Markdown or text files, images, "
+        "videos, or a folder.",
     )
     result_path: PathText | None = option(
         None, "A new JSONL file for the replies to val_dataset. Default: result/<time>.jsonl."
@@ -132,6 +134,7 @@ _READING = (
     "ignore_unused_text",
     "media_dir",
     "dataset_cache_dir",
+    *ViewOptions.model_fields,
 )
 _SEEDS = tuple(SeedOptions.model_fields)
 _PROMPTING = ("use_chat_template", "enable_thinking", "join_files")
@@ -142,7 +145,7 @@ _VERIFYING = (
     *(x for group in (ModelOptions, TuningOptions, RanksOptions, ClassifierOptions) for x in group.model_fields),
     *(x for x in LengthOptions.model_fields if not x.endswith("_memory")),
     *(x for x in PreferenceOptions.model_fields if not x.startswith("ref_")),
-    *("max_length", "seed", "router_aux_loss_coef"),
+    *("max_length", "seed", "router_aux_loss_coef", "freeze_vit", "freeze_aligner"),
 )
 _REPLYING = (*_LOADING, *_READING, *_SEEDS, *_PROMPTING, *_RUNNING)
 _MEASURING = ("truncation_strategy", "loss_scale", "split_turns", "share_prefix", "split_dataset_ratio", "split_by")
@@ -193,6 +196,7 @@ COMMANDS = {
         (
             *ModelOptions.model_fields,
             *DataOptions.model_fields,
+            *ViewOptions.model_fields,
             *_SEEDS,
             *_STEP_SIZE,
             *ClassifierOptions.model_fields,

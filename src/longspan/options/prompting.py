@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from longspan.options.data import DataOptions
+from longspan.options.images import ViewOptions, view_of
 from longspan.utils.errors import Refused
 from longspan.utils.files import user_path
 
@@ -23,7 +24,7 @@ PLAIN = (
     "{{ bos_token or '' }}{% for m in messages %}{{ m.content }}"
     "{{ eos_token if m.role == 'assistant' else '\\n\\n' }}{% endfor %}"
 )
-_CONTINUES = "continues_text"  # in tokenizer_config.json
+_CONTINUES, _VIEW = "continues_text", "image_settings"  # in tokenizer_config.json
 _SETTINGS = re.compile(r"\{%- set trained_with = (\{.*\}) %\}\n(?s:.*?)\{#- The model's own template follows\. #\}\n")
 # A request's own system message or enable_thinking overrides the trained setting. DeepSeek calls the switch `thinking`.
 _APPLYING = """\
@@ -84,6 +85,27 @@ class Prompting(NamedTuple):
         tokenizer.init_kwargs.pop(_CONTINUES, None)
         if self.continues_text:
             tokenizer.init_kwargs[_CONTINUES] = True
+
+
+def store_view(tokenizer: PreTrainedTokenizerBase, options: ViewOptions | None) -> None:
+    """Record how a run showed its images to the model, or with None that it had no images."""
+    tokenizer.init_kwargs.pop(_VIEW, None)
+    if options:
+        tokenizer.init_kwargs[_VIEW] = view_of(options)
+
+
+def stored_view(tokenizer: PreTrainedTokenizerBase | None) -> dict[str, Any]:
+    found = None if tokenizer is None else tokenizer.init_kwargs.get(_VIEW)
+    return {name: found[name] for name in ViewOptions.model_fields if name in found} if isinstance(found, dict) else {}
+
+
+def with_images(own: str | None, of_processor: str) -> str:
+    """Join a tokenizer's template for text and its processor's for images, as one that serves both."""
+    if not own:
+        return of_processor
+    has_parts = "messages | map(attribute='content') | select('iterable') | reject('string') | list"
+    first, second = (template.removesuffix("\n") for template in (of_processor, own))  # as Jinja does at the very end
+    return f"{{% if {has_parts} %}}\n{first}{{% else %}}\n{second}{{% endif %}}"
 
 
 def without_settings(template: str) -> str:

@@ -15,6 +15,7 @@ from pydantic import (
 
 from longspan.options.data import DataOptions
 from longspan.options.group import Group, option
+from longspan.options.images import ImageOptions, TowerOptions, ViewOptions
 from longspan.options.objectives import CLASSIFYING, OBJECTIVES, REGRESSING, SUPERVISED, ObjectiveSpec
 from longspan.options.online import OnlineOptions
 from longspan.options.output import OutputOptions
@@ -315,6 +316,7 @@ GROUPS: dict[str, type[Group]] = {
     "Model": ModelOptions,
     "Tuning": TuningOptions,
     "Data": DataOptions,
+    "Images": ImageOptions,
     "Preference": PreferenceOptions,
     "Sampling, GRPO and distillation": OnlineOptions,
     "Classifier": ClassifierOptions,
@@ -326,7 +328,7 @@ GROUPS: dict[str, type[Group]] = {
 }
 
 
-class DatasetOptions(ClassifierOptions, ObjectiveOptions, SeedOptions, DataOptions, HubOptions):
+class DatasetOptions(ClassifierOptions, ObjectiveOptions, SeedOptions, DataOptions, ViewOptions, HubOptions):
     """The options for reading and tokenising rows."""
 
     @property
@@ -340,7 +342,9 @@ class SamplerOptions(StepsOptions, DataOptions):
     """The options for distributing rows over steps."""
 
 
-class BuildOptions(RanksOptions, LengthOptions, OptimizerOptions, SeedOptions, TuningOptions, ModelOptions):
+class BuildOptions(
+    RanksOptions, LengthOptions, OptimizerOptions, SeedOptions, TuningOptions, ModelOptions, TowerOptions
+):
     """The options for building a model and its optimizer, and for running its layers."""
 
     @property

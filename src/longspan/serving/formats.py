@@ -9,6 +9,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizer
 from longspan.engine.hf.embed_and_head import far_reaching_rope
 from longspan.evaluation.trained import Trained
 from longspan.models.tokenizer_files import adds_bos, set_adds_bos
+from longspan.options.prompting import stored_view
 from longspan.serving.gguf import LlamaCpp
 from longspan.serving.modelfile import MODELFILE, Modelfile, context_length
 from longspan.utils.errors import Refused
@@ -35,6 +36,12 @@ class Formats:
                 "Ollama and GGUF exports are for models that write text. Leave out --to_ollama and --to_gguf."
             )
         source, tokenizer = trained.blueprint.source, trained.encoder.tokenizer
+        if stored_view(tokenizer):
+            raise Refused(
+                "This model was tuned on images, and a GGUF file or an Ollama model from here would have no vision "
+                "tower, or would prepare images otherwise than training did. Leave out --to_gguf and --to_ollama, "
+                "and serve the export with transformers or vLLM."
+            )
         _check_rope(source.text, bool(llama_cpp), to_ollama)
         context = context or context_length(trained)
         return cls(

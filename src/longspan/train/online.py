@@ -7,7 +7,6 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from longspan.dataset.encode import Encoder
 from longspan.engine.selfcheck.parity import check_generation
 from longspan.engine.tiled.rank_sync import Parallelism
 from longspan.launch.world import World
@@ -15,6 +14,7 @@ from longspan.models.build import load_model
 from longspan.models.frozen import Frozen, frozen_blueprint, reward_blueprint
 from longspan.models.rope import check_positions
 from longspan.objectives.actor import Actor
+from longspan.objectives.base import encoder_for
 from longspan.objectives.frozen_head import FrozenHead
 from longspan.objectives.online import Online
 from longspan.objectives.reward_model import RewardModel
@@ -110,7 +110,7 @@ class OnlineRun:
         blueprint, budget = self._rewarding, self._setup.tiling.estimator.budget
         source, options = blueprint.source, blueprint.options
         loaded, _ = load_model(source, options, blueprint.placement, quiet=True, budget=budget, trains=False)
-        encoder = Encoder(source.tokenizer, source.text.vocab_size, options, self._setup.started, source.stop_tokens)
+        encoder = encoder_for(source, options, self._setup.started)
         return RewardModel(FrozenHead(loaded, blueprint), encoder)
 
     def _kept_start(self, path: Path) -> dict[str, Tensor]:

@@ -42,12 +42,13 @@ from longspan.models.quantise import require_bitsandbytes
 from longspan.models.rope import check_positions, takes_any_length
 from longspan.models.runner import engine_config
 from longspan.models.source import Source
-from longspan.objectives.base import objective_for
+from longspan.models.tower import check_reads
+from longspan.objectives.base import encoder_for, objective_for
 from longspan.objectives.labels import with_classes
 from longspan.options.adapter import with_chosen_adapters
 from longspan.options.idle import notify_idle
 from longspan.options.objectives import REFERENCE_FLAGS, idle_objective_options
-from longspan.options.prompting import Prompting
+from longspan.options.prompting import Prompting, store_view
 from longspan.options.resolve import check_values, complete
 from longspan.options.schema import ROWS_PER_STEP, TrainOptions
 from longspan.parallel.exchange import heads_on_rank
@@ -161,10 +162,14 @@ def set_up(given: dict[str, Any], world: World | None = None, command: str | Non
     layout = world.lay_out(options.sequence_parallel_size, placement.device, options.tp_size, options.shard != "none")
     kernels = _choose_kernels(blueprint, layout) if blueprint.options.is_tiled else None
 
-    encoder = Encoder(source.tokenizer, source.text.vocab_size, options, started, source.stop_tokens)
+    encoder = encoder_for(source, options, started)
     data = load_data(objective_for(options), encoder, quiet=not world.leads, resumes=bool(resumed))
+    check_reads(blueprint.skeleton, options, data.visuals)
     if source.tokenizer is not None:  # checkpoints save the tokenizer, and so these prompt settings
-        Prompting.of(source.tokenizer).after(options).store(source.tokenizer)
+        prompting = Prompting.of(source.tokenizer).after(options)
+        template = encoder.template_with_images if data.visuals else prompting.template
+        prompting._replace(template=template).store(source.tokenizer)
+        store_view(source.tokenizer, options if data.visuals else None)
     options = options.updated(system=encoder.prompting.system, enable_thinking=encoder.prompting.enable_thinking)
     if resumed:
         keeps_step = asked.gradient_accumulation_steps is None

@@ -45,6 +45,7 @@ page: # keyed by the English text
   Advanced settings: 高级设置
   Tuning: 微调
   Data: 数据
+  Images: 图像
   Preference tuning: 偏好对齐
   Sampling, GRPO and distillation: 采样、GRPO 与蒸馏
   Classifier: 分类器
@@ -303,6 +304,12 @@ options: # each option's help, keyed by the option's name
   lmbda: "用于 gkd：用学生自己的回复（而非数据中的回复）训练的步数比例。"
   sft_alpha: "用于 gkd：在数据中的回复上附加的交叉熵损失的权重。"
   ignore_unused_text: 样本中有既不进入提示、也不参与训练的文本时仍继续。默认：拒绝该样本。
+  read_pdf: PDF 按文本读取，还是按页面图像读取。pages 需要视觉语言模型。
+  max_pixels: 把每张图像、每个页面和每帧视频缩小到不超过这么多像素。默认：图像保持原尺寸，PDF 页面为 2,000,000，视频帧最多 600,000。
+  video_fps: 每秒视频抽取的帧数。
+  video_max_frames: 每个视频最多抽取的帧数。这些帧均匀分布在整个视频中。
+  freeze_vit: 保持视觉编码器不变。false：按 --tuner_type，用 LoRA 或全参数方式一并训练。
+  freeze_aligner: 保持对齐模块不变，它把视觉编码器的输出映射为 token。false：一并训练。
   media_dir: 样本所引用的文件所在的目录。默认：数据文件所在的目录。
   dataset_encoding: 非 Unicode 文件的编码，如 gb18030 或 cp1252。
   dataset_num_proc: 分词线程数。默认每个核心一个，最多 8 个。

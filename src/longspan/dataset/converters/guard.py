@@ -30,13 +30,18 @@ def convert(converter: str, content: bytes, *arguments: Any) -> Any:
     """Return what `converter`, such as "pdf:read_pdf", makes of a file's content. Raises `BadRow` for a bad file."""
     if max(len(content), _unpacked_size(content)) > LARGEST_FILE:
         raise BadRow(f"is over the limit of {sized(LARGEST_FILE)} for one file when it is unpacked. Divide it")
+    return call(converter, content, *arguments)
+
+
+def call(converter: str, *arguments: Any) -> Any:
+    """Like `convert`, for a converter that opens the file itself."""
     with _ONE_AT_A_TIME, ThreadPoolExecutor(1) as talker:
         if _child().poll() is not None:
             _child.cache_clear()
         child = _child()
         try:
             began = sum(child.cpu_times()[:2])
-            answer = talker.submit(_ask, child, (converter, content, *arguments))
+            answer = talker.submit(_ask, child, (converter, *arguments))
             while not wait([answer], timeout=0.02).done:
                 if child.memory_info().rss > MOST_MEMORY:
                     raise BadRow(f"needs over {sized(MOST_MEMORY)} of memory to read, which is the limit. Divide it")

@@ -5,13 +5,14 @@ A PDF has only characters and their positions. Libraries that rebuild Markdown f
 order, and only adds marks between them.
 """
 
+import io
 import math
 import re
 from collections import Counter
 from collections.abc import Iterator
 from ctypes import c_double
 from itertools import groupby, pairwise
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import pypdfium2
 from pypdfium2 import raw
@@ -29,7 +30,10 @@ _LINE_END_HYPHEN = "\x02"  # PDFium puts this in place of a hyphen and the line 
 _WORD = re.compile(r"[^\s\0]+")
 _BULLET = re.compile("^[•◦▪■●○‣\uf0a7\uf0b7] ?")  # the last two are Word's, from its symbol fonts
 _ITEM = re.compile(r"\W|\(?(\d{1,3}(\.\d+)*|[a-z]|[ivx]+)[.)]|\d+(\.\d+)+")  # what begins a list's item
-_REMEDY = "Give it a text layer by OCR, for example with `ocrmypdf --force-ocr`"
+_REMEDY = (
+    "Show its pages to a vision-language model with --read_pdf pages, "
+    "or give it a text layer by OCR, for example with `ocrmypdf --force-ocr`"
+)
 
 
 class _Cell(NamedTuple):
@@ -51,17 +55,22 @@ class _Line(NamedTuple):
         return " ".join(cell.text for cell in self.cells)
 
 
-def read_pdf(content: bytes) -> str:
-    if b"%%EOF" not in content[-(2**16) :]:  # PDFium would read the pages that are left, and report nothing
+def opened(file: IO[bytes]) -> pypdfium2.PdfDocument:
+    file.seek(max(0, file.seek(0, 2) - 2**16))
+    if b"%%EOF" not in file.read():  # PDFium would read the pages that are left, and report nothing
         raise BadRow("is damaged or cut short: it has no end mark. Copy it again")
     try:
-        document = pypdfium2.PdfDocument(content)
+        document = pypdfium2.PdfDocument(file)
     except pypdfium2.PdfiumError as error:
         if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
             raise BadRow(ENCRYPTED) from None
         raise
-    with document:
-        document.init_forms()
+    document.init_forms()
+    return document
+
+
+def read_pdf(content: bytes) -> str:
+    with opened(io.BytesIO(content)) as document:
         pages, pictures = zip(*(_read_page(document, index) for index in range(len(document))), strict=True)
     _check_not_scanned([sum(len(line.text) for line in page) for page in pages], pictures)
     sizes = Counter[int]()

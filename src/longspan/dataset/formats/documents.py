@@ -15,6 +15,8 @@ from longspan.batch.row import BadRow
 from longspan.dataset.converters import guard
 from longspan.dataset.formats import files
 from longspan.dataset.formats.files import File, check_text
+from longspan.dataset.visuals.media import IMAGES, VIDEOS
+from longspan.options.images import ViewOptions
 
 TEXT, WEB = (".txt", ".md", ".markdown"), (".html", ".htm", ".xhtml")
 PRINTED = (".pdf", ".docx", ".doc", ".odt", ".rtf", ".epub")
@@ -23,11 +25,18 @@ DOCUMENTS = TEXT + WEB + PRINTED
 _LIBRARIES = ("pypdfium2", "firecrawl-anydoc", "python-calamine", "markdownify", "beautifulsoup4", "lxml")
 
 
+def is_shown(path: Path, options: ViewOptions) -> bool:
+    """Whether the model sees this file as images or as a video, and not as text."""
+    return path.suffix.lower() in (*IMAGES, *VIDEOS, *([".pdf"] if options.read_pdf == "pages" else []))
+
+
 def document_text(file: File, legacy: str | None, kept_in: Path | None = None) -> str:
     """Return the file's text, or raise `BadRow`. `legacy` is the encoding of text that is not Unicode.
 
     The Markdown of a converted file is kept in the folder `kept_in`, so that no later command converts it again.
     """
+    if file.suffix in IMAGES + VIDEOS:
+        raise BadRow("is a picture, and text is needed here. To ask about a picture, name it in a sheet of questions")
     if file.suffix in WEB + PRINTED:
         with file.binary() as stream:
             text = _converted(stream.read(guard.LARGEST_FILE + 1), file.suffix, legacy, kept_in)
@@ -40,12 +49,12 @@ def document_text(file: File, legacy: str | None, kept_in: Path | None = None) -
 
 
 def under_names(documents: Sequence[tuple[Path, str]]) -> str:
-    """Join documents into one text, each under its file's name. A single document gets no name.
+    """Join documents into one text, each under its file's name. A single document gets no name, nor do page images.
 
     Training and `infer` both use this, so the model sees the same form in both.
     """
-    if len(documents) == 1:
-        return documents[0][1]
+    if len(documents) == 1 or all(path.suffix.lower() in IMAGES for path, _ in documents):
+        return "".join(text for _, text in documents)
     names, root = Counter(path.name for path, _ in documents), os.path.commonpath([x.parent for x, _ in documents])
     return "\n\n".join(
         f"# {path.name if names[path.name] == 1 else path.relative_to(root).as_posix()}\n\n{text.strip()}"

@@ -1,20 +1,24 @@
 """Chooses the parser for a file."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from types import MappingProxyType
+from typing import NamedTuple, NoReturn
 
 from longspan.batch.row import BadRow
 from longspan.dataset.formats import files
 from longspan.dataset.formats.arrow import read_arrow
-from longspan.dataset.formats.documents import DOCUMENTS, PRINTED, WEB, document_text, under_names
+from longspan.dataset.formats.documents import DOCUMENTS, PRINTED, WEB, document_text, is_shown, under_names
 from longspan.dataset.formats.files import File, Record, is_hidden
 from longspan.dataset.formats.json_rows import parse_object, read_json
 from longspan.dataset.formats.tables import read_table
 from longspan.dataset.formats.workbooks import WORKBOOKS, read_sheet
+from longspan.dataset.visuals.images import media_of
+from longspan.dataset.visuals.media import IMAGES, VIDEOS, Media
+from longspan.options.schema import DatasetOptions
 from longspan.utils.errors import Refused
 from longspan.utils.files import user_path
 from longspan.utils.notices import notify
@@ -29,6 +33,13 @@ _FOREIGN = {
     **dict.fromkeys((".tar", ".tgz", ".7z", ".rar", ".zip"), "Unpack it"),
     **dict.fromkeys((".pkl", ".pickle", ".pt", ".npy", ".npz", ".yaml", ".yml", ".xml"), "Write its rows as JSONL"),
 }
+
+
+class Document(NamedTuple):
+    """What a question is about."""
+
+    text: str = ""
+    media: Mapping[str, Media] = MappingProxyType({})  # the image or video that each tag in the text stands for
 
 
 def unit_of(file: File) -> str:
@@ -53,7 +64,7 @@ def read_records(file: File, legacy: str | None, is_known: Callable[[str], bool]
         return read_arrow(file)
     if file.suffix in WORKBOOKS:
         return read_sheet(file, is_known)
-    if file.suffix in WEB + PRINTED:
+    if file.suffix in WEB + PRINTED + IMAGES + VIDEOS:
         return _read_document(file, legacy)
     kind = file.suffix if file.suffix in JSON + TABLES else _sniff(file, legacy, is_known)
     if kind in TABLES:
@@ -94,7 +105,7 @@ def check_inside(found: list[File], folder: Path) -> list[File]:
     The Hugging Face cache is exempt, where every file is a link into its `blobs` folder.
     """
     root = folder.resolve()
-    for file in (file for file in found if file.suffix in DOCUMENTS):
+    for file in (file for file in found if file.suffix in DOCUMENTS + IMAGES + VIDEOS):
         if not ((real := file.path.resolve()).is_relative_to(root) or real.parent.name == "blobs"):
             raise Refused(
                 f"{file.name} is a link to {real}, outside {folder}. Copy the file there, or name it or its folder."
@@ -102,17 +113,23 @@ def check_inside(found: list[File], folder: Path) -> list[File]:
     return found
 
 
-def find_documents(names: Sequence[str]) -> list[File]:
-    """Return the documents that the user named on the command line. A folder stands for all documents below it."""
+def find_documents(names: Sequence[str], with_pictures: bool = False) -> list[File]:
+    """Return the documents that the user named on the command line. A folder stands for all documents below it.
+
+    Its images and videos count if it has no other documents, or `with_pictures`.
+    """
     found = []
     for name in names:
         if (path := user_path(name)).is_dir():
             inside = [
                 File(x, str(x)) for x in sorted(path.rglob("*")) if x.is_file() and not is_hidden(x.relative_to(path))
             ]
-            if not (documents := [file for file in inside if file.suffix in DOCUMENTS]):
+            documents = [file for file in inside if file.suffix in DOCUMENTS]
+            if with_pictures or not documents:
+                documents = sorted((x for x in inside if x.suffix in DOCUMENTS + IMAGES + VIDEOS), key=_page_order)
+            if not documents:
                 raise Refused(f"{name} holds no documents ({', '.join(DOCUMENTS)}). Name the files themselves.")
-            if others := [file.path.name for file in inside if file.suffix not in DOCUMENTS]:
+            if others := [file.path.name for file in inside if file not in documents]:
                 notify(f"Left out {counted(len(others), 'file')} of {name} (not a document): {some(others)}.")
             found += check_inside(documents, path)
         elif path.is_file():
@@ -124,19 +141,35 @@ def find_documents(names: Sequence[str]) -> list[File]:
     return found
 
 
-def read_documents(names: Sequence[str], legacy: str | None) -> str:
-    """Return the text of the named files and folders, without parsing it into rows."""
-    documents = []
-    for file in find_documents(names):
+def _page_order(file: File) -> list[str | int]:
+    """Sort page2.png before page10.png."""
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split("([0-9]+)", file.name))]
+
+
+def read_documents(names: Sequence[str], options: DatasetOptions) -> Document:
+    """Return the named files and folders as one document, without parsing it into rows."""
+    documents, media = [], dict[str, Media]()
+    for file in find_documents(names, options.read_pdf == "pages"):
         with _refusing(file.name):
-            if not (text := document_text(file, legacy)).strip():
-                raise BadRow("is empty. Check that it is the right file")
+            found = media_of(file.path.absolute()) if is_shown(file.path, options) else []
+            text = "".join(each.tag for each in found) or _text(file, options.dataset_encoding)
         documents.append((file.path.absolute(), text))
-    return under_names(documents)
+        media |= {each.tag: each for each in found}
+    return Document(under_names(documents), media)
 
 
 def read_text(name: str, legacy: str | None) -> str:
-    return read_documents([name], legacy)
+    documents = []
+    for file in find_documents([name]):
+        with _refusing(file.name):
+            documents.append((file.path.absolute(), _text(file, legacy)))
+    return under_names(documents)
+
+
+def _text(file: File, legacy: str | None) -> str:
+    if not (text := document_text(file, legacy)).strip():
+        raise BadRow("is empty. Check that it is the right file")
+    return text
 
 
 @contextmanager

@@ -15,11 +15,13 @@ from longspan.dataset.reading.columns import DROPPED, Columns
 from longspan.dataset.reading.fields import Fields
 from longspan.dataset.reading.messages import Message, are_turns, read_turns, role_of
 from longspan.dataset.reading.nested import Named, each_question
+from longspan.dataset.reading.pictures import has_pictures
 from longspan.dataset.reading.prose import strings_in
 from longspan.dataset.reading.traces import transcript_turns
-from longspan.dataset.reading.values import as_structure, as_text, is_blank, is_media, names_file
+from longspan.dataset.reading.values import as_structure, as_text, file_names, is_blank, is_media, names_file
 from longspan.dataset.sources.named import DocumentFolder, Missing, allowed_folder
-from longspan.options.data import DataOptions
+from longspan.dataset.visuals.media import followed_by
+from longspan.options.schema import DatasetOptions
 from longspan.utils.errors import Refused
 from longspan.utils.notices import collected
 
@@ -29,8 +31,8 @@ _TITLED = ("document", "doc", "contract", "report")  # keys whose cell may be a 
 _SHORTEST_EXCERPT = 200  # characters. A shorter text beside a file may be only the document's title
 
 
-def name_files(files: Sequence[File], options: DataOptions, most: int = 1000) -> bool:
-    """Whether the rows in these files name documents. Only the first `most` rows of each file are looked at."""
+def name_files(files: Sequence[File], options: DatasetOptions, most: int = 1000) -> bool:
+    """Whether the rows in these files name documents or images. It looks at the first `most` rows of each."""
     columns = Columns(options.columns)
     with collected(), suppress(Refused):  # reading the rows gives these notices and errors in their turn
         for file in files:
@@ -38,7 +40,8 @@ def name_files(files: Sequence[File], options: DataOptions, most: int = 1000) ->
             for record in islice(read_records(file, options.dataset_encoding, columns.is_known), most):
                 with suppress(BadRow):
                     for given, _ in each_question(Named(*columns.apply(record.read())), columns):
-                        if any(key not in keys.CORPUS or given.keys() & _ASKED for key in _naming_keys(given, folder)):
+                        naming = _naming_keys(given, folder)
+                        if has_pictures(given) or any(x not in keys.CORPUS or given.keys() & _ASKED for x in naming):
                             return True
     return False
 
@@ -96,7 +99,7 @@ def _is_name(key: str, value: Any, folder: DocumentFolder) -> bool:
 
 
 def _is_file_key(key: str, value: Any) -> bool:
-    if not isinstance(value, str | list) or is_blank(value) or is_media(key, value):
+    if not isinstance(value, str | list) or is_blank(value) or (is_media(key, value) and not names_file(value)):
         return False
     return key in keys.FILES or (not _FILE_WORDS.isdisjoint(re.findall("[a-z]+", key)) and names_file(value))
 
@@ -131,9 +134,7 @@ def _names(value: Any, key: str, folder: DocumentFolder) -> list[str]:
     """Return the names in a list, or in a cell that has one name or several, as in "a.pdf; b.pdf"."""
     if isinstance(value := as_structure(value), list):
         return [as_text(each, f"`{key}`").strip() for each in value]
-    whole = as_text(value, f"`{key}`").strip()
-    parts = list(filter(None, map(str.strip, re.sub(r"(\.[A-Za-z]{2,8}) *[;,|]", r"\1\n", whole).splitlines())))
-    return [whole] if len(parts) < 2 or folder.version(whole) else parts
+    return file_names(as_text(value, f"`{key}`"), folder.has)
 
 
 def _holds(given: dict[str, Any], document: str) -> bool:
@@ -154,6 +155,6 @@ def _chats(given: dict[str, Any]) -> dict[str, list[Message]]:
 
 def _before_question(document: str, turns: list[Message]) -> list[Message]:
     at = next(at for at, turn in enumerate(turns) if role_of(turn) == "user")
-    content, first = turns[at].get("content"), f"{document}\n\n"
+    content, first = turns[at].get("content"), followed_by(document, "")
     joined = [first, *content] if isinstance(content, list) else first + as_text(content, f"message {at + 1}")
     return [*turns[:at], turns[at] | {"content": joined}, *turns[at + 1 :]]

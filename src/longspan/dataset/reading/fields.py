@@ -102,8 +102,8 @@ class Fields:
         for key, value in self.left.items():
             if is_media(key, value):
                 raise BadRow(
-                    f"has {self.shown(key)}, a picture, video or sound. Only text is trained, so the model would never "
-                    f"see it. If the row makes sense without it, drop it with {self.flag({key: DROPPED})}"
+                    f"has {self.shown(key)}, a picture, video or sound that the model would never see. Pictures belong "
+                    f"in `images`. If the row makes sense without it, drop it with {self.flag({key: DROPPED})}"
                 )
 
     def check_no_question_is_left(self) -> None:

@@ -26,6 +26,9 @@ FILES = (
     "attachment",
     "attachments",
 )
+_SPELLED = ("", "s", "_path", "_paths", "_file", "_files", "_name", "_url")
+IMAGES = tuple(word + ending for word in ("image", "img", "picture", "photo") for ending in _SPELLED)
+VIDEOS = tuple("video" + ending for ending in _SPELLED)
 QUESTIONS = ("question", "query", "prompt", "instruction", "problem")
 BESIDE_INSTRUCTION = ("input", "context")  # Alpaca and Dolly leave these empty where there is no document
 SUMMARIES = ("summary", "highlights", "abstract")
@@ -81,6 +84,8 @@ KNOWN = {
     *PAIRED_IDS,
     *FACTORS,
     *FILES,
+    *IMAGES,
+    *VIDEOS,
     TEACHER_PROMPT,
     "input_ids",
     "loss_mask",

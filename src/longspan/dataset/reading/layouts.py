@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 from longspan.batch.row import IGNORE, BadRow
@@ -20,6 +21,7 @@ from longspan.dataset.reading.messages import Conversation, Message, are_turns, 
 from longspan.dataset.reading.prose import strings_in
 from longspan.dataset.reading.traces import are_items, transcript_turns
 from longspan.dataset.reading.values import are_parts, as_structure, is_broken_list, is_empty
+from longspan.dataset.visuals.media import followed_by
 from longspan.utils.notices import notify
 
 _FRAME = 300  # the most characters that a prompt template such as Alpaca's adds around an example
@@ -266,7 +268,7 @@ def _answered(fields: Fields) -> Conversation:
         prompt, head, tail = "\n".join(parts), len(parts[0].lstrip()) + 1 if len(parts[0]) < len(parts[-1]) else 0, 0
     else:
         parts = [fields.text(key) for key in (document, "input", asked) if key and key in fields.left]
-        prompt, head, tail = "\n\n".join(parts), 0, len(parts[-1].rstrip()) + 2 if len(parts) > 1 else 0
+        prompt, head, tail = reduce(followed_by, parts), 0, len(parts[-1].rstrip()) + 2 if len(parts) > 1 else 0
     options, choices, reply = take_choices(fields, reply, keys.OPTION_NUMBERS.get(answer))
     if options:
         prompt, tail = f"{prompt.rstrip()}\n{options}", tail + 1 + len(options.rstrip())

@@ -11,6 +11,7 @@ from longspan.dataset.reading.marks import take_weight
 from longspan.dataset.reading.tools import read_calls, read_tools, text_and_calls
 from longspan.dataset.reading.traces import Message, as_messages, is_item
 from longspan.dataset.reading.values import as_structure, as_text, is_empty, is_media, part_text
+from longspan.dataset.visuals.media import Media, media_in
 from longspan.utils.notices import notify
 
 CharRange = tuple[int, int]
@@ -50,6 +51,12 @@ class Conversation(NamedTuple):
     answers: tuple[str, ...] = ()  # if the last reply is one of several right answers: all of them, that one first
     choices: tuple[str, ...] = ()  # the options of a multiple-choice question, in order and without their letters
     document: str = ""  # the long part of a prompt that other rows may have too. It is tokenised and stored once
+    media: Mapping[str, Media] = MappingProxyType({})  # the image or video that each tag in the messages stands for
+
+    def shown(self, messages: list[Message] | None = None) -> list[Media]:
+        """Return the images and videos of the messages, or of `messages` in their place, in order."""
+        contents = (x["content"] for x in (self.messages if messages is None else messages))
+        return [each for content in contents for each in media_in(content, self.media)]
 
     def after(self, first: Message) -> "Conversation":
         """Return the conversation with `first` inserted as its first message."""
@@ -191,7 +198,7 @@ def _turn(given: Message, number: int) -> _Turn:
         raise BadRow(f"has the role {said!r} in {what}. Use system, developer, user, assistant or tool")
     message = {key: value for key, value in given.items() if key == "content" or not is_empty(value)} | {"role": role}
     if media := next((key for key, value in message.items() if key not in _TEXTS and is_media(key, value)), None):
-        raise BadRow(f"has `{media}` in {what}. Only text is trained, so the model would never see it: remove it")
+        raise BadRow(f"has `{media}` in {what}. The model would never see it there: make it a part of `content`")
     weight = take_weight(message, what)
     if str(said).lower().endswith("_call"):
         calls = message.pop("content", None)

@@ -17,6 +17,7 @@ from longspan.dataset.reading.columns import Columns
 from longspan.dataset.reading.layouts import LeftOut, Reading, read_example
 from longspan.dataset.reading.messages import Conversation
 from longspan.dataset.reading.nested import Named, each_question
+from longspan.dataset.reading.pictures import Pictures
 from longspan.dataset.reading.values import is_empty
 from longspan.dataset.sources.code_base import CodeBase, is_joined, joined_record
 from longspan.dataset.sources.find import Name
@@ -32,6 +33,7 @@ Completer = Callable[[dict[str, Any]], dict[str, Any]]
 
 # Progress is reported every 64 records, and at each record larger than 2**16 characters.
 _REPORT_ROWS, _REPORT_SIZE = 64, 2**16
+_IMAGE_SIZE = 2**12  # an image has about as many tokens as this many characters
 
 
 class Origin(NamedTuple):
@@ -164,6 +166,11 @@ class Records:
             notify(f"No rows in {counted(len(empty), 'file')}, first {empty[0]}.")
 
     def _records_of(self, file: File) -> Iterator[Record]:
+        if file.suffix == ".pdf" and self.options.read_pdf == "pages":
+            raise Refused(
+                f"With --read_pdf pages, {file.name} has no text to train on. Add a sheet with the columns file, "
+                "question and answer, and give that as --dataset."
+            )
         return read_records(file, self.options.dataset_encoding, self.columns.is_known)
 
 
@@ -178,18 +185,18 @@ def _clues_of(found: Found) -> Clues:
 def _reading(
     named: Named, folder: DocumentFolder, completed: Completer, read: Reader
 ) -> tuple[Reading | BadRow | None, int]:
-    """Return what `Found.reading` holds, and the number of characters of the documents that the record names."""
+    """Return what `Found.reading` holds, and the size in characters of the documents and images that it names."""
     try:
-        (given, spelled), document = with_documents(named, folder)
+        pictures = Pictures(named, folder)
+        (given, spelled), document = with_documents(pictures.named, folder)
         reading = read(completed(given), spelled)
-        if document and isinstance(reading.example, Conversation):
-            example, *replies = (
-                each._replace(document=document) if isinstance(each, Conversation) else each
-                for each in (reading.example, *reading.replies)
-            )
-            assert example
-            reading = reading._replace(example=example, replies=replies)
-        return reading, len(document)
+        examples = [pictures.placed(each) for each in (reading.example, *reading.replies)]
+        example, *replies = (
+            x._replace(document=document) if document and isinstance(x, Conversation) else x for x in examples
+        )
+        size = len(document) + _IMAGE_SIZE * len(getattr(example, "media", ()))
+        layout = " + ".join([*pictures.keys, reading.layout])
+        return reading._replace(example=example, replies=replies, layout=layout), size
     except LeftOut as why:
         notify(str(why))
         return None, 0

@@ -5,11 +5,13 @@ import json
 import re
 import reprlib
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from longspan.batch.row import BadRow
 from longspan.dataset.formats.json_rows import Number, check_value, parse
+from longspan.dataset.visuals.media import IMAGES, VIDEOS
 
 _PREVIEW = 24  # characters
 _LONGEST_LITERAL = 2**24  # characters: Python's parser needs far more memory than JSON's
@@ -27,6 +29,7 @@ _MEDIA_KEY = re.compile(
 )
 _MEDIA_FILE = "png|jpe?g|gif|webp|bmp|tiff?|heic|mp[34]|mov|avi|mkv|webm|wav|flac|ogg|m4a"
 _TEXT_FILE = "pdf|docx?|odt|rtf|txt|md|markdown|html?|epub|pptx?|xlsx?|eml"
+_SHOWN_FILE = "|".join(suffix[1:] for suffix in IMAGES + VIDEOS)
 _MOST_WORDS = 10  # in a file name. A longer text is a sentence that happens to end in a file name
 _MOST_WORDS_OF_DOCUMENT = 40  # a contract's file may be named after its date, its kind and both parties
 
@@ -61,7 +64,7 @@ def part_text(part: dict[str, Any], what: str) -> str:
         "summary_text",
         "reasoning_text",
     ):
-        raise BadRow(f"has a part of type {kind!r} in {what}. Only text is trained on: remove it")
+        raise BadRow(f"has a part of type {kind!r} in {what}. Only text, images and videos are read: remove it")
     return as_text(next((part[key] for key in ("text", "value", "content") if key in part), None), what)
 
 
@@ -106,8 +109,15 @@ def is_media(key: str, value: Any) -> bool:
 
 
 def names_file(value: Any) -> bool:
-    """Whether the value is only the name of a document's file, or a list of such names."""
-    return _names_file(value, _TEXT_FILE, _MOST_WORDS_OF_DOCUMENT)
+    """Whether the value is only the name of a document's or a picture's file, or a list of such names."""
+    return _names_file(value, f"{_TEXT_FILE}|{_SHOWN_FILE}", _MOST_WORDS_OF_DOCUMENT)
+
+
+def file_names(cell: str, exists: Callable[[str], bool]) -> list[str]:
+    """Return the names in a cell that has one file's name or several, as in "a.pdf; b.pdf"."""
+    whole = cell.strip()
+    parts = list(filter(None, map(str.strip, re.sub(r"(\.[A-Za-z]\w{1,7}) *[;,|]", r"\1\n", whole).splitlines())))
+    return [whole] if len(parts) < 2 or exists(whole) else parts
 
 
 def names_document(value: Any) -> bool:

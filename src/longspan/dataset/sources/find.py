@@ -17,6 +17,7 @@ from longspan.dataset.reading.attached import name_files
 from longspan.dataset.reading.columns import Columns
 from longspan.dataset.sources.code_base import CODE, files_to_join, is_joined
 from longspan.dataset.sources.hub import SPLITS, hub_files, is_described
+from longspan.dataset.visuals.media import IMAGES, VIDEOS
 from longspan.options.schema import DatasetOptions
 from longspan.utils.errors import Refused, first_line
 from longspan.utils.files import user_path
@@ -174,6 +175,8 @@ def _data_among(files: Sequence[File], folder: str, split: str, options: Dataset
     if any(Path(file.name).name == "state.json" for file in files):  # `datasets` saves its `map` caches here
         files = leave_out(files, [x for x in files if not Path(x.name).match("cache-*.arrow")], "a cache")
     files = [file for file in files if Path(file.name).name not in _METADATA]
+    if any(file.suffix in SUFFIXES and file.suffix not in DOCUMENTS for file in files):
+        files = [file for file in files if file.suffix not in IMAGES + VIDEOS]  # they are read where rows name them
     readable = leave_out(files, [file for file in files if file.suffix in SUFFIXES], "not a data format")
     are_documents = all(file.suffix in DOCUMENTS for file in readable)
     about = {x for x in readable if Path(x.name).stem.lower() in _ABOUT and x.suffix in TEXT}

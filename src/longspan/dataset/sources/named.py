@@ -7,17 +7,21 @@ into a model that is later published.
 import hashlib
 import os
 import re
+import tempfile
 import unicodedata
 from collections import defaultdict
 from functools import cached_property, lru_cache
 from pathlib import Path, PurePosixPath
 
 from longspan.batch.row import BadRow
-from longspan.dataset.cache_folder import CONVERTED, cache_folder
-from longspan.dataset.formats.documents import document_text
+from longspan.dataset.cache_folder import CONVERTED, EMBEDDED, cache_folder
+from longspan.dataset.formats.documents import document_text, is_shown
 from longspan.dataset.formats.files import File, is_hidden
 from longspan.dataset.formats.read import check_is_document
+from longspan.dataset.visuals.images import media_of
+from longspan.dataset.visuals.media import Media
 from longspan.options.data import DataOptions
+from longspan.options.schema import DatasetOptions
 from longspan.utils.errors import Refused
 from longspan.utils.files import user_path
 from longspan.utils.text import did_you_mean, some
@@ -41,9 +45,11 @@ def allowed_folder(data: File, options: DataOptions) -> Path | None:
 class DocumentFolder:
     """The documents below one folder. Every `BadRow` from here continues the words "names X, which"."""
 
-    def __init__(self, root: Path | None, options: DataOptions) -> None:
+    def __init__(self, root: Path | None, options: DatasetOptions) -> None:
         self.root, self.options = root, options
         self.found: dict[str, Path | None] = {}  # each name that was looked up, and its file if it has one
+        self.media: dict[str, Media] = {}  # what each tag that was given out stands for
+        self._tags: dict[tuple[Path, bool], str] = {}
         self._digests: dict[Path, str] = {}
         self._unreadable: dict[Path, str] = {}  # so that a bad file with 1,000 questions is tried once
         self._text = lru_cache(_HELD)(self._read)
@@ -53,7 +59,36 @@ class DocumentFolder:
             self.found[name] = path = self._look_up(name)
         return path
 
+    def has(self, name: str) -> bool:
+        return self.version(name) is not None
+
+    def tags(self, path: Path, is_video: bool = False) -> str:
+        """Return the tag of an image or a video, or the tags of all pages of a PDF or a TIFF file."""
+        if (path, is_video) not in self._tags:
+            found = media_of(path, is_video)
+            self.media |= {media.tag: media for media in found}
+            self._digests[path], self._tags[path, is_video] = found[0].content, "".join(media.tag for media in found)
+        return self._tags[path, is_video]
+
+    def keep(self, content: bytes) -> Path:
+        """Save an image or a video that is embedded in a data file, so that a step can read it by itself."""
+        folder = cache_folder(self.options.dataset_cache_dir) / EMBEDDED
+        path = folder / (digest := hashlib.sha256(content).hexdigest())[:32]
+        try:
+            if not (path.exists() and _digest(path) == digest):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # images may be private
+                with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                    (partial := Path(scratch, "image")).write_bytes(content)
+                    partial.replace(path)
+            path.touch()  # it expires 30 days after its last use
+        except OSError as error:
+            raise Refused(
+                f"Cannot save images in {folder}: {error.strerror}. Name another --dataset_cache_dir."
+            ) from error
+        return path
+
     def text(self, path: Path) -> str:
+        """Return a document's text, or its tags if the model sees it as images."""
         if path not in self._unreadable:
             try:
                 return self._text(path)
@@ -76,7 +111,7 @@ class DocumentFolder:
                 f"Unpack or move it, or {_ELSEWHERE}"
             )
         if re.match(r"\w{2,}://", name):
-            raise BadRow("is a web address. Nothing is downloaded: save the document, and give its file's name")
+            raise BadRow("is a web address. Nothing is downloaded: save the file, and give its name")
         written = name.replace("\\", "/")  # as a path is typed on Windows
         if "\0" in name or not (path := Path(os.path.realpath(root / written))).is_relative_to(root):
             raise BadRow(
@@ -117,6 +152,8 @@ class DocumentFolder:
         return listing
 
     def _read(self, path: Path) -> str:
+        if is_shown(path, self.options):
+            return self.tags(path)
         options, before = self.options, self._digests.get(path) or _digest(path)
         self._digests[path], kept_in = before, cache_folder(options.dataset_cache_dir) / CONVERTED
         text = document_text(File(path, str(path)), options.dataset_encoding, kept_in)

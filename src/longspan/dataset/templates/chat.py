@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from longspan.dataset.templates.render import A_REPLY, MARKER, Renderer, with_ma
 from longspan.dataset.templates.stops import Stops, untold
 from longspan.dataset.templates.thinking import TAGS, THINK, Prompt, Tags, parted, placed, read_prompt, written_after
 from longspan.dataset.templates.windows import Window, cut_windows, whole_window
+from longspan.dataset.visuals.vision import Vision
 from longspan.options.prompting import Template
 from longspan.utils.notices import notify
 
@@ -55,9 +56,11 @@ class ChatTemplate:
         stop_tokens: Sequence[int] = (),
         variables: Mapping[str, Any] = MappingProxyType({}),
         template: Template = None,
+        vision: Vision | None = None,
     ) -> None:
-        """`stop_tokens` come from the model's generation_config.json."""
-        self._renderer = Renderer(tokenizer, now, variables, template)
+        """`stop_tokens` come from the model's generation_config.json. Only images and videos need `vision`."""
+        self._renderer = Renderer(tokenizer, now, variables, template, vision)
+        self.frame = cache(self._renderer.frame)
         self._bos = tokenizer.bos_token or ""
         self.stops = Stops(self._renderer, tokenizer, stop_tokens)
         special = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
@@ -77,7 +80,7 @@ class ChatTemplate:
 
         With `is_plain`, the prompt may be in any template's form, and not only in this one's.
         """
-        if not (found := prerendered(conversation, None if is_plain else self._turn_marks)):
+        if conversation.media or not (found := prerendered(conversation, None if is_plain else self._turn_marks)):
             return None
         prompt, reply = found
         prompt = prompt if prompt.startswith(self.start_token) else self.start_token + prompt
@@ -180,6 +183,8 @@ class ChatTemplate:
         """Return where a message's content is in `text`, without the template's own text, or None if not found."""
         with suppress(BadRow):
             found = self._renderer.around(conversation, index, conversation.messages[index] | {"content": MARKER})
+            if found and conversation.media and not text.startswith(found[0]):
+                found = found[0].rstrip(), found[1]  # SmolVLM's template puts a space only before text
             if found and text.startswith(found[0]) and text.endswith(found[1]):
                 return len(found[0]), len(text) - len(found[1])
         return None

@@ -14,7 +14,10 @@ from jinja2 import TemplateError, TemplateSyntaxError
 from transformers import PreTrainedTokenizerBase
 
 from longspan.batch.row import BadRow
+from longspan.batch.visual import Kind
 from longspan.dataset.reading.messages import REASONING, Conversation, Message, pair
+from longspan.dataset.visuals.media import as_parts, media_in
+from longspan.dataset.visuals.vision import Vision
 from longspan.options.prompting import Template, without_settings
 from longspan.utils.errors import Refused, first_line
 
@@ -37,9 +40,14 @@ class _Forms(NamedTuple):
 
 class Renderer:
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, now: datetime, variables: Mapping[str, Any], template: Template
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        now: datetime,
+        variables: Mapping[str, Any],
+        template: Template,
+        vision: Vision | None = None,
     ) -> None:
-        self._tokenizer, self._variables, self._template = tokenizer, variables, template
+        self._tokenizer, self._variables, self._template, self._vision = tokenizer, variables, template, vision
         self._now = now  # some templates print the date, which must stay the same for a whole run
 
     def source(self, tools: list[Any] | None = None) -> str:
@@ -75,6 +83,16 @@ class Renderer:
         before, *others = self.text(conversation, messages).split(MARKER)
         return (before, others[0]) if len(others) == 1 else None
 
+    def frame(self, kind: Kind) -> tuple[str, str] | None:
+        """Return what the template writes before and after the token of an image or a video. None if it has none."""
+        assert self._vision
+        marker = {"type": "text", "text": MARKER}
+        with suppress(BadRow):
+            text = self._render(A_REPLY, [{"role": "user", "content": [marker, {"type": kind}, marker]}], _Forms())
+            before, _, after = "".join(text.split(MARKER)[1:2]).partition(self._vision.token(kind))
+            return (before, after) if self._vision.token(kind) in text else None
+        return None
+
     @cached_property
     def reasoning_key(self) -> str | None:
         """The message key from which the template renders reasoning, if only beside a tool call.
@@ -97,8 +115,8 @@ class Renderer:
             return False
 
         asking = Conversation(pair(MARKER, "b"), [1])
-        as_parts = not shows(asking, _Forms()) and shows(asking, _Forms(text_as_parts=True))
-        ways = [_Forms(as_parts, *flags) for flags in product((False, True), repeat=2)]
+        needs_parts = not shows(asking, _Forms()) and shows(asking, _Forms(text_as_parts=True))
+        ways = [_Forms(needs_parts, *flags) for flags in product((False, True), repeat=2)]
         return next((forms for forms in ways if shows(A_CALL, forms)), ways[0])
 
     def _render(
@@ -109,9 +127,10 @@ class Renderer:
             variables.setdefault("thinking", variables["enable_thinking"])
         if reserved := variables.keys() & _OWN_ARGUMENTS:
             raise BadRow(f"has `{min(reserved)}` in `chat_template_kwargs`, where that name is reserved. Remove it")
+        shown = conversation.shown(messages)
         try:
-            return self._tokenizer.apply_chat_template(
-                [_in_form(message, forms) for message in messages] if any(forms) else messages,
+            text = self._tokenizer.apply_chat_template(
+                [_in_form(message, forms, conversation) for message in messages] if any(forms) or shown else messages,
                 tools=conversation.tools,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
@@ -124,6 +143,7 @@ class Renderer:
             ) from error
         except (TemplateError, TypeError, ValueError, AttributeError, KeyError, IndexError) as error:
             raise BadRow(f"was rejected by the chat template ({first_line(error)}). Mend the row") from error
+        return self._vision.expanded(text, shown) if self._vision and shown else text
 
 
 def with_marker(reply: Message) -> Message:
@@ -138,7 +158,7 @@ def with_marker(reply: Message) -> Message:
     return reply | {"tool_calls": [*earlier, _with_arguments(last, {"marker": MARKER})]}
 
 
-def _in_form(message: Message, forms: _Forms) -> Message:
+def _in_form(message: Message, forms: _Forms, conversation: Conversation) -> Message:
     message = dict(message)
     if forms.arguments_as_text and "tool_calls" in message:
         message["tool_calls"] = [
@@ -147,6 +167,8 @@ def _in_form(message: Message, forms: _Forms) -> Message:
         ]
     if forms.no_text_as_none and "tool_calls" in message and not message["content"]:
         message["content"] = None
+    elif media_in(message["content"], conversation.media):
+        message["content"] = as_parts(message["content"], conversation.media)
     elif forms.text_as_parts:
         message["content"] = [{"type": "text", "text": message["content"]}]
     return message

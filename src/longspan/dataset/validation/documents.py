@@ -40,12 +40,13 @@ def keys_of(rows: Stored, among: set[int] | None = None) -> Keys:
     """Return the rows' keys, or only those whose hash is in `among`. It reads one row at a time."""
     found = array("q")
     columns = (rows.lengths.tolist(), rows.column("preamble").tolist(), rows.column("prompt").tolist())
-    for number, (length, preamble, whole) in enumerate(zip(*columns, strict=True)):
+    for number, (length, preamble, whole, has_visuals) in enumerate(zip(*columns, rows.has_visuals, strict=True)):
         own = [(whole, WHOLE)]
-        if length >= LONG:
+        if length >= LONG or has_visuals:
             row = rows[number].documents()[0]
+            own += [(hash(tuple(x.digest for x in row.visuals)), BEGINNING)] if row.visuals else []
             first_label = int((row.labels[1:] != IGNORE).argmax())
-            prompt = row.ids[: first_label + 1] if first_label else row.ids
+            prompt = row.keys[: first_label + 1] if first_label else row.keys
             own += [(x, PREAMBLE if depth <= preamble else BEGINNING) for depth, x in beginning_hashes(prompt)]
             own += [(x, END) for _, x in beginning_hashes(prompt[::-1])]
         for key, kind in own:

@@ -12,7 +12,8 @@ _REMEDIES = {
     "The chat template decides how reasoning is kept. See --enable_thinking, --split_turns and --loss_scale": (
         "preserve_thinking add_non_thinking_prefix disable_ignore_empty_think"
     ),
-    "Only the language model is trained. Leave it out": ("freeze_llm=false freeze_vit=true freeze_aligner=true"),
+    "The language model is always trained. Leave it out": "freeze_llm=false",
+    "The vision tower and the aligner train at --learning_rate. Leave it out": "vit_lr aligner_lr",
     "Change the model in transformers, save it, and give that folder as --model": (
         "new_special_tokens init_strategy model_kwargs model_init_kwargs"
     ),

@@ -22,9 +22,8 @@ _REASONS = {
     "the flag is only for ms-swift's self-cognition data set": "model_author model_name",
     "a model folder is used as it is": "check_model local_repo_path",
     "the model's own chat template is used": "template_backend",
-    "only text is trained": (
-        "max_pixels norm_bbox vit_lr aligner_lr vit_gradient_checkpointing mrl_dims reranker_use_activation"
-    ),
+    "a trained vision tower is always recomputed, one image at a time": "vit_gradient_checkpointing",
+    "longspan trains no grounding, embedding or reranker models": "norm_bbox mrl_dims reranker_use_activation",
     "--torch_dtype sets the dtype of all computation": "bnb_4bit_compute_dtype bf16_full_eval fp16_full_eval",
     "adapters are updated and saved in float32": "lora_dtype",
     "quantised weights are stored as bytes, also when they are sharded": "bnb_4bit_quant_storage",

@@ -27,6 +27,7 @@ from longspan.utils.text import some
 # Options that cannot change on resuming: they decide what the saved tensors mean, and which rows were trained on.
 _FIXED = (
     *(name for name in TuningOptions.model_fields if name != "adapters"),
+    *("freeze_vit", "freeze_aligner"),
     *("rlhf_type", "ref_model", "ref_adapters", "num_generations", *ClassifierOptions.model_fields),
     *("torch_dtype", "rope_scaling", "optim", "seed", "data_seed", "dataset_shuffle", "group_by_prefix"),
 )

@@ -1,0 +1,72 @@
+"""Takes frames from a video, at even intervals over its whole length."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from longspan.batch.row import BadRow
+from longspan.dataset.visuals.images import check_pixels, shrunk
+from longspan.options.images import ViewOptions
+from longspan.utils.errors import Refused, first_line
+
+_FRAME_PIXELS = 600_000
+# A playlist that is named like a video would make FFmpeg open other files and addresses.
+_CONTAINERS = {"format_whitelist": "mov,matroska,avi"}
+
+
+class Video(NamedTuple):
+    frames: list[Image.Image]
+    metadata: dict[str, Any]  # as transformers' `VideoMetadata`, from which a processor gets each frame's time
+
+
+def read_video(path: Path, options: ViewOptions) -> Video:
+    with _opened(path) as (container, stream):
+        check_pixels(stream.width, stream.height)
+        count = sum(bool(packet.size) and not packet.is_discard for packet in container.demux(stream))
+        rate = float(stream.average_rate or stream.guessed_rate or 0)
+        if count < max(stream.frames / 1.01 - rate, 1) or not rate:  # an MP4 file's edit list may drop a few frames
+            raise BadRow("is damaged or cut short: some of its frames are missing. Copy it again")
+    wanted = max(2, min(int(count / rate * options.video_fps), options.video_max_frames, count))
+    # Frames are taken by their time, because a phone's or a screen recorder's frame rate varies.
+    numbers = np.linspace(0, count - 1, wanted).round().astype(int).tolist()
+    frames: list[Image.Image] = []
+    with _opened(path) as (container, stream):
+        for frame, until in _frames(container.decode(stream), rate):
+            if due := sum(number < until for number in numbers[len(frames) :]):
+                check_pixels(frame.width, frame.height)
+                image = frame.to_image().rotate(frame.rotation, expand=True)
+                image = image.resize(frames[0].size) if frames else shrunk(image, options.max_pixels or _FRAME_PIXELS)
+                frames += [image] * due
+    if not frames:
+        raise BadRow("is damaged: none of its frames can be decoded. Copy it again")
+    return Video(frames, {"total_num_frames": count, "fps": rate, "duration": count / rate, "frames_indices": numbers})
+
+
+def _frames(decoded: Iterator[Any], rate: float) -> Iterator[tuple[Any, float]]:
+    """Yield each frame with the time at which the next one replaces it, in units of 1 / `rate` seconds."""
+    shown = first = next(decoded, None)
+    if first is None:
+        return
+    for number, frame in enumerate(decoded, 1):
+        yield shown, number if None in (frame.time, first.time) else round((frame.time - first.time) * rate)
+        shown = frame
+    yield shown, np.inf
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
+    try:
+        import av
+    except ImportError:
+        raise Refused("Videos need the package av. Run: pip install 'longspan[vision]'") from None
+    try:
+        with path.open("rb") as file, av.open(file, container_options=_CONTAINERS) as container:
+            if not container.streams.video:
+                raise BadRow("has sound and no picture. Remove it")
+            yield container, container.streams.video[0]
+    except (av.FFmpegError, OSError) as error:
+        raise BadRow(f"is damaged, or is not MP4, MOV, MKV, WebM or AVI ({first_line(error)}). Save it again") from None
