@@ -1,4 +1,4 @@
-"""Invent a folder of scanned delivery notes and two sheets of questions about them, for docs/pages.md.
+"""Invent a folder of scanned delivery notes and two sheets of questions about them, for the manual.
 
     python examples/scans.py scans
 

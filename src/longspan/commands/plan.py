@@ -20,6 +20,7 @@ from longspan.dataset.sharing.order import (
 from longspan.dataset.sharing.saving import Saving, describe_saving, rules_for, shares
 from longspan.engine.hf.embed_and_head import rope_class, steady_length
 from longspan.engine.hf.support import check_model
+from longspan.engine.planner.tower import VisualSizes
 from longspan.engine.selfcheck.parity import check_exact
 from longspan.launch.machines import check_sequence_size, read_machines
 from longspan.models.blueprint import Blueprint, make_blueprint
@@ -100,7 +101,8 @@ def _plan(given: dict[str, Any]) -> tuple[PlanOptions, Estimator, Findings, dict
     if machine.process:
         machine = machine._replace(process=machine.process + _SFT_CHECKS)
     is_fixed = bool(own.gpus or os.environ.get("NPROC_PER_NODE") or ranks > ranks_each)
-    estimator = Estimator(blueprint, machine, groups, has_fixed_ranks=is_fixed)
+    visuals = VisualSizes.of(data.visuals if data else ())
+    estimator = Estimator(blueprint, machine, groups, has_fixed_ranks=is_fixed, visuals=visuals)
     length, tokens = _lengths(estimator, data)
     added = _rope_flags(blueprint, asked, length)
     notify_decimal_units(blueprint.options, placement.device)

@@ -34,6 +34,7 @@ from longspan.engine.fused.sparse_check import choose_sparse
 from longspan.engine.hf.embed_and_head import rope_class
 from longspan.engine.hf.structure import sizes_of
 from longspan.engine.planner.choose import Planner
+from longspan.engine.planner.tower import VisualSizes
 from longspan.launch.machines import check_sequence_size
 from longspan.launch.world import World
 from longspan.models.blueprint import Blueprint, make_blueprint
@@ -207,7 +208,9 @@ def set_up(given: dict[str, Any], world: World | None = None, command: str | Non
         machine = survey(options, placement.device, world.rank_info.local_ranks, world.nccl_bytes)
         notify_overstated_memory(machine, placement.device)
         notify_decimal_units(options, placement.device)
-        estimator = Estimator(blueprint, machine, data_groups, Planner(world.heartbeat.beat))
+        estimator = Estimator(
+            blueprint, machine, data_groups, Planner(world.heartbeat.beat), visuals=VisualSizes.of(data.visuals)
+        )
         saving = estimator.saving(data, rows_per_step)
         largest = _check_fit(estimator, data, saving.largest_call if shares(options) else 0)
         if not resumed:  # a resumed run may have every score cached, and not load the reference model
