@@ -84,7 +84,7 @@ benchmark-counts: .venv/.has-dev
 benchmark-models: .venv/.has-dev
 	$(BIN)/python -m tools.models $(ARGS)
 
-# classifier, data, documents, experts, export, grpo, infer, learning, memory, plan, scaling, shards
+# classifier, data, documents, experts, export, grpo, infer, learning, memory, operators, plan, scaling, shards
 benchmark-%: .venv/.has-dev
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 

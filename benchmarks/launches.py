@@ -20,6 +20,7 @@ from longspan.attention.check import Heads
 from longspan.attention.select import choose_kernel
 from longspan.engine.fused.liger_check import choose_liger
 from longspan.engine.hf.structure import sizes_of
+from longspan.engine.planner.meter import work_of
 from longspan.engine.tiled import attention
 from tests.simulated_gpu.card import card, library
 
@@ -45,7 +46,14 @@ class Counting(TorchDispatchMode):
         if "cuda" not in places or func.is_view or name in _NO_LAUNCH:
             return func(*args, **kwargs)
         self.counts[self.kind] += 1
-        if "cpu" in places or name in _MAY_WAIT:
+        result = self._run(func, args, kwargs, places)
+        if self.kind == "launches":
+            work = work_of(func.overloadpacket, args, _tensors(leaves), _tensors(result))
+            self.counts.update(flops=int(work.flops), moved=int(work.moved))
+        return result
+
+    def _run(self, func: Any, args: Any, kwargs: Any, places: set[str]) -> Any:
+        if "cpu" in places or func.overloadpacket.__name__ in _MAY_WAIT:
             return func(*args, **kwargs)
         if func._schema.is_mutable:
             return kwargs.get("out", kwargs.get("grad_input", args[0]))
@@ -53,12 +61,17 @@ class Counting(TorchDispatchMode):
         result = func(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
         return tree_map_only(torch.Tensor, lambda x: _unwritten(x, DEVICE), result)
 
-    def launch(self, *_: Any, **__: Any) -> None:
+    def launch(self, *args: Any, **kwargs: Any) -> None:
         self.counts[self.kind] += 1
+        self.counts["moved"] += sum(x.nbytes for x in _tensors((args, kwargs)))
 
     def in_attention(self, function: Callable[..., Any], *args: Any) -> Any:
         with mock.patch.object(self, "kind", "attention"):
             return function(*args)
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
 
 
 def _unwritten(x: torch.Tensor, device: torch.device | str) -> torch.Tensor:

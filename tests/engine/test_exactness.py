@@ -11,6 +11,7 @@ from peft import LoraConfig
 from transformers import AutoTokenizer
 
 import longspan
+from longspan.engine.fused import lora as fused_lora
 from tests.helpers import (
     SMOLLM,
     assert_match,
@@ -222,7 +223,7 @@ def test_evaluation_loss_and_correct_tokens(device):
 @pytest.mark.parametrize("keep", [True, False])
 def test_lora_dropout_matches_the_stock_model_under_the_same_masks(device, keep, monkeypatch):
     model, ids = tiny_model(lora={"lora_dropout": 0.3}, device=device), random_ids(17, device=device)
-    prepared, draw, masks = tiled(model, 5, keep_attention=keep), torch.native_dropout, []
+    prepared, draw, masks = tiled(model, 5, keep_attention=keep), fused_lora.dropout, []
 
     def recorded(*arguments):
         dropped, mask = draw(*arguments)
@@ -230,7 +231,7 @@ def test_lora_dropout_matches_the_stock_model_under_the_same_masks(device, keep,
         return dropped, mask
 
     with monkeypatch.context() as patch:
-        patch.setattr(torch, "native_dropout", recorded)
+        patch.setattr(fused_lora, "dropout", recorded)
         loss = prepared(input_ids=ids[None], labels=ids[None]).loss
     state = torch.get_rng_state()
     loss.backward()
@@ -242,6 +243,15 @@ def test_lora_dropout_matches_the_stock_model_under_the_same_masks(device, keep,
         mask = torch.cat(masks[28 * layer : 28 * (layer + 1)][adapter::7])
         module.register_forward_hook(lambda _, args, __, mask=mask: args[0] * mask / 0.7)
     assert_match((loss.item(), gradients(prepared)), reference(model, [(ids, ids)]))
+
+
+@pytest.mark.parametrize("rate", [0.001, 0.05, 0.9])
+def test_lora_dropout_drops_the_stated_share_independently(rate):
+    torch.manual_seed(0)
+    first, second = (fused_lora.dropout(torch.ones(999, 1001), rate)[0] == 0 for _ in range(2))
+    pairs = first & second, first[:, 1:] & first[:, :-1], first[1:] & first[:-1]
+    for dropped, share in ((first, rate), *((x, rate**2) for x in pairs)):
+        assert abs(dropped.double().mean() - share) < 5 * (share / dropped.numel()) ** 0.5
 
 
 @pytest.mark.filterwarnings("ignore:attention_dropout")

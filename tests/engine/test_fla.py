@@ -46,7 +46,7 @@ def test_the_rule_of_every_tested_family_is_found(family):
 
 
 def test_the_plain_rule_gives_the_stock_gradients_in_pieces(monkeypatch):
-    monkeypatch.setattr(delta_rule, "PIECE", 5)
+    monkeypatch.setattr(delta_rule, "piece_size", lambda _: 5)
     model, ids = family_model("qwen3_5_text"), random_ids(31)
     assert_match(step(tiled(model, 13), input_ids=ids[None], labels=ids[None]), reference(model, [(ids, ids)]))
 

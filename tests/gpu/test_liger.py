@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from longspan import Refused
-from longspan.engine.fused import liger_check
+from longspan.engine.fused import liger, liger_check
 from tests.families import family_model
 from tests.helpers import Shapes, assert_match, random_ids, reference, step, tiled, tiny_model
 
@@ -76,3 +76,13 @@ def test_the_logits_are_never_copied():
 @pytest.mark.filterwarnings("ignore:A soft-cap")
 def test_norms_like_gemmas_are_ligers_too(card, family):
     assert "norm" in kernels_used(card, family_model(family, device="cuda"))
+
+
+@pytest.mark.parametrize("family, changes", [("qwen3_5_text", {}), ("qwen4_text", {"output_gate_type": "sigmoid"})])
+def test_linear_attentions_gated_norm_is_ligers_and_leaves_the_gate_alone(card, family, changes):
+    model = family_model(family, device="cuda", **changes)
+    for mixer in (layer.linear_attn for layer in model.model.layers if hasattr(layer, "linear_attn")):
+        mixer.in_proj_z.register_forward_hook(lambda _, __, out: out.tanh())  # whose gradient reads its result
+    with mock.patch.object(liger, "gated_norm", wraps=liger.gated_norm) as gated:
+        kernels_used(card, model)
+    assert {call.args[0].activation for call in gated.mock_calls} == {changes.get("output_gate_type", "silu")}

@@ -39,12 +39,12 @@ def on_meta(shape, **changes):
 def test_traced_flops_follow_the_closed_formula(rank):
     """A matrix product with n weights takes 2n FLOPs per token.
 
-    A layer runs forward, is recomputed, and runs backward. The part before attention runs a third time, for the keys
-    and values. The recomputation skips the last product, because no gradient needs its result.
+    A layer runs forward, is recomputed, and runs backward. The keys and values are computed a third
+    time. The recomputation skips the last product, because no gradient needs its result.
     """
     model = on_meta("qwen2.5-7b", num_hidden_layers=2, layer_types=["full_attention"] * 2)
     linears = {name: x.weight for name, x in layers_of(model)[0].named_modules() if isinstance(x, torch.nn.Linear)}
-    runs = {name: 3 if name[-6] in "qkv" else 1 if "down" in name else 2 for name in linears}
+    runs = {name: 3 if name[-6] in "kv" else 1 if "down" in name else 2 for name in linears}
     layer = sum(2 * x.numel() * (runs[name] + (1 if rank else 2)) for name, x in linears.items())
     layer += sum(2 * (rank or 0) * sum(x.shape) * (runs[name] + 2) for name, x in linears.items())
     head = 2 * model.lm_head.weight.numel() * (2 if rank else 3)

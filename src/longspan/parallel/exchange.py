@@ -210,7 +210,7 @@ def whole_tile(ranks: Ranks, grid: Grid, own: Tensor) -> Tensor:
 
 
 def own_slice(ranks: Ranks, grid: Grid, whole: Tensor) -> Tensor:
-    return grid.deal(whole).chunk(grid.size)[ranks.rank]
+    return whole if ranks.size == 1 else grid.deal(whole).chunk(grid.size)[ranks.rank]
 
 
 def _kv_heads_of(heads: slice, group: int) -> list[int]:

@@ -1,7 +1,7 @@
 """Swap faster, leaner `forward` methods into a layer. Gradients stay the same, and unknown modules are left alone."""
 
 from collections.abc import Container, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.nn.functional import silu
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from longspan.engine.fused.fla import mixer_forwards
-from longspan.engine.fused.known_parts import is_swiglu, is_untouched
+from longspan.engine.fused.known_parts import has_hooks, is_swiglu, is_tested, is_untouched
 from longspan.engine.fused.liger import liger_forwards, swiglu
 from longspan.engine.fused.lora import lora_forward, plain_adapter
 from longspan.utils.swap import swapped
@@ -53,6 +53,25 @@ def fused_forwards(
         yield
 
 
+@contextmanager
+def without_queries(layer: nn.Module) -> Iterator[None]:
+    """Skip the matmul of the layer's queries, which then are NaN. Use this inside `fused_forwards`, without autograd.
+
+    Only the tested families are known to use their queries for nothing but attention. LoRA still draws its dropout
+    mask, so that the keys and values get the same masks as when the whole layer runs.
+    """
+    attention: Any = getattr(layer, "self_attn", None)
+    linear: Any = getattr(attention, "q_proj", None)
+    forward: Any = None
+    if linear is not None and is_tested(attention) and not any(map(has_hooks, attention.modules())):
+        if getattr(linear.forward, "func", None) is lora_forward:
+            forward = partial(linear.forward, graph_only=True)
+        elif type(linear) is nn.Linear and is_untouched(linear):
+            forward = partial(_graph_only, linear)
+    with swapped(linear, "forward", forward) if forward else nullcontext():
+        yield
+
+
 def _is_fresh(linear: nn.Module, adapters: Container[nn.Module]) -> bool:
     """Whether the output of `linear` is safe to overwrite, because no hook or other code can keep a reference to it."""
     return linear in adapters or (type(linear) is nn.Linear and is_untouched(linear))
@@ -60,10 +79,12 @@ def _is_fresh(linear: nn.Module, adapters: Container[nn.Module]) -> bool:
 
 def _swiglu_forward(mlp: Any, liger: bool, x: Tensor) -> Tensor:
     gate, up = mlp.gate_proj(x), mlp.up_proj(x)
-    if liger:
-        return mlp.down_proj(swiglu(gate, up))
-    has_graph = gate.requires_grad or up.requires_grad
-    return mlp.down_proj(_Gated.apply(gate, up) if has_graph else silu(gate, inplace=True).mul_(up))
+    return mlp.down_proj((swiglu if liger else plain_swiglu)(gate, up))
+
+
+def plain_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Return silu(gate) * up. Both inputs may be overwritten, now or in the backward pass."""
+    return _Gated.apply(gate, up) if gate.requires_grad or up.requires_grad else silu(gate, inplace=True).mul_(up)
 
 
 class _Gated(torch.autograd.Function):

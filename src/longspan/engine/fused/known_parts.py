@@ -12,6 +12,13 @@ import torch
 from torch import nn
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
+from longspan.engine.hf.support import FAMILIES
+
+_GATED_NORMS = {
+    f"{family}RMSNormGated"
+    for family in ("Qwen3Next", "Qwen3_5", "Qwen3_5Moe", "Qwen4Text", "Qwen4MoeText", "Qwen4ExpText")
+}
+
 
 class NormForm(NamedTuple):
     """Describes an RMS norm that computes x / sqrt(mean(x²) + epsilon) * (offset + weight)."""
@@ -27,6 +34,19 @@ def has_hooks(module: nn.Module) -> bool:
 
 def is_untouched(module: nn.Module) -> bool:
     return not has_hooks(module) and "forward" not in vars(module)
+
+
+def is_tested(attention: nn.Module) -> bool:
+    """Whether `attention` is transformers' own module, of a family whose gradients the tests compare."""
+    family = getattr(getattr(attention, "config", None), "model_type", None)
+    return family in FAMILIES and type(attention).__module__.startswith("transformers.models.")
+
+
+def gate_of(module: Any) -> str | None:
+    """If `module` is linear attention's gated norm, RMSNorm(x) * activation(gate), return the activation's name."""
+    kind, name = type(module), getattr(module, "activation", None)
+    is_known = kind.__name__ in _GATED_NORMS and kind.__module__.startswith("transformers.models.")
+    return name if is_known and name in ("silu", "sigmoid") else None
 
 
 def norm_form(module: Any) -> NormForm | None:

@@ -6,6 +6,7 @@ and only while a layer runs. A module is replaced only if it is known to compute
 
 import functools
 import inspect
+import math
 import os
 from collections.abc import Callable
 from functools import partial
@@ -19,8 +20,7 @@ from torch import Tensor, nn
 from transformers.models.llama import modeling_llama as llama
 
 from longspan.batch.row import IGNORE
-from longspan.engine.fused.known_parts import NormForm, has_hooks, norm_form
-from longspan.engine.hf.support import FAMILIES
+from longspan.engine.fused.known_parts import NormForm, gate_of, has_hooks, is_tested, norm_form
 from longspan.utils.errors import Refused
 from longspan.utils.swap import with_globals
 
@@ -41,6 +41,8 @@ def liger_forwards(layer: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
         kind: Any = type(module)
         if form := norm_form(module):
             found[module] = partial(_norm_forward, module, form)
+        elif gate_of(module):
+            found[module] = partial(gated_norm, module, rms_norm, swiglu)
         elif _may_rotate_in_place(module) and (forward := _with_rope(kind)):
             found[module] = MethodType(forward, module)
     return found
@@ -50,6 +52,22 @@ def _norm_forward(module: Any, form: NormForm, x: Tensor) -> Tensor:
     if x.dtype != module.weight.dtype:  # the stock norm may then return the wider dtype, and Liger would not
         return type(module).forward(module, x)
     return rms_norm(x, module.weight, form)
+
+
+def gated_norm(
+    module: Any, norm: Callable[..., Tensor], gated: Callable[..., Tensor], x: Tensor, gate: Tensor
+) -> Tensor:
+    """Run a module that `gate_of` knows on the kernels `norm` and `gated`. Its own code makes ten passes in fp32."""
+    if not x.dtype == gate.dtype == module.weight.dtype:
+        return type(module).forward(module, x, gate)
+    normed = norm(x, module.weight, NormForm(module.variance_epsilon, 0.0, "llama"))
+    if module.activation == "sigmoid":
+        return normed * gate.sigmoid()
+    if torch.is_grad_enabled():  # the backward pass overwrites the gate, which other code may have kept
+        gate = gate.clone(memory_format=torch.contiguous_format)
+    # The kernel gives each row a block of threads, which one head's channels would leave mostly idle.
+    rows = -1, x.shape[-1] * math.gcd(len(x), 16)
+    return gated(gate.reshape(rows), normed.reshape(rows)).view(x.shape)
 
 
 def rms_norm(x: Tensor, weight: Tensor, form: NormForm) -> Tensor:
@@ -110,9 +128,7 @@ def _may_rotate_in_place(module: nn.Module) -> bool:
     `cos` and `sin` must each have two equal halves, and nothing else may use the unrotated queries and keys. That is
     known only for the tested families, and only if no submodule has a hook.
     """
-    family, origin = getattr(getattr(module, "config", None), "model_type", None), type(module).__module__
-    is_tested = family in FAMILIES and origin.startswith("transformers.models.")
-    return is_tested and not any(has_hooks(part) for child in module.children() for part in child.modules())
+    return is_tested(module) and not any(has_hooks(part) for child in module.children() for part in child.modules())
 
 
 @functools.cache

@@ -7,6 +7,7 @@ layer's result.
 
 from typing import Any
 
+import numpy as np
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
@@ -27,24 +28,38 @@ def plain_adapter(module: Any, autocast: bool, dtype: torch.dtype) -> str | None
     names = [name for name in module.active_adapters if name in module.lora_A]
     if len(names) != 1 or names[0] in module.lora_variant:
         return None
-    base, (a, b, dropout) = (
+    base, (a, b, drops) = (
         module.base_layer,
         (x[names[0]] for x in (module.lora_A, module.lora_B, module.lora_dropout)),
     )
     is_packed = bits_of(base) or type(base) in (PackedLinear, QuantisedLinear)
     is_frozen = (is_packed or type(base) is nn.Linear) and not any(x.requires_grad for x in base.parameters())
     is_plain = all(type(x) is nn.Linear and x.bias is None for x in (a, b))
-    is_plain &= type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and dropout.p < 1)
-    if not (is_frozen and is_plain and all(map(is_untouched, (base, a, b, dropout)))):
+    is_plain &= type(drops) is nn.Identity or (type(drops) is nn.Dropout and drops.p < 1)
+    if not (is_frozen and is_plain and all(map(is_untouched, (base, a, b, drops)))):
         return None
     return names[0] if autocast or b.weight.dtype == (dtype if is_packed else base.weight.dtype) else None
 
 
 def lora_forward(module: Any, name: str, x: Tensor, graph_only: bool = False) -> Tensor:
     """Run the LoRA layer `module` on `x`. With `graph_only`, compute only what the gradients need and return NaN."""
-    dropout, a, b = module.lora_dropout[name], module.lora_A[name].weight, module.lora_B[name].weight
-    rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
+    drops, a, b = module.lora_dropout[name], module.lora_A[name].weight, module.lora_B[name].weight
+    rate = getattr(drops, "p", 0.0) if drops.training else 0.0
     return _Lora.apply(x, a, b, module.base_layer, module.scaling[name], rate, graph_only).unflatten(0, x.shape[:-1])
+
+
+def dropout(x: Tensor, rate: float) -> tuple[Tensor, Tensor]:
+    """Return `x` after dropout, and the mask of the elements that were kept.
+
+    On a CPU, PyTorch draws the mask one element at a time, which would take a tenth of a small model's step. NumPy
+    draws it five times as fast. The seed comes from PyTorch's generator, so a recomputation gets the same mask.
+    """
+    if not x.is_cpu or type(x) is not Tensor:  # a trace's fake tensors have no values to seed with
+        return torch.native_dropout(x, rate, True)
+    generator = np.random.SFC64(int(torch.randint(2**62, (), device="cpu")))
+    is_kept = generator.random_raw(-(-x.numel() // 2)).view(np.uint32)[: x.numel()] >= int(rate * 2**32)
+    mask = torch.from_numpy(is_kept.view(np.uint8)).view(x.shape)  # PyTorch converts bytes faster than bools
+    return mask.to(x.dtype).mul_(x).mul_(1 / (1 - rate)), mask
 
 
 class _Lora(torch.autograd.Function):
@@ -56,7 +71,7 @@ class _Lora(torch.autograd.Function):
     ) -> Tensor:
         rows, kind = x.flatten(0, -2), x.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-        dropped, mask = torch.native_dropout(rows, rate, True) if rate else (rows, None)
+        dropped, mask = dropout(rows, rate) if rate else (rows, None)
         ctx.parameters = a, b
         dropped, a, b = dropped.to(dtype), a.to(dtype), b.to(dtype)
         low = dropped @ a.t()

@@ -20,8 +20,6 @@ from longspan.utils.swap import with_globals
 # write strength `beta` and `initial_state`. Returns the output, shaped like v, and the fp32 state after it.
 Rule = Callable[..., tuple[Tensor, Tensor]]
 
-PIECE = 1024  # the most tokens in one call of the plain PyTorch rule
-
 
 class Rules(NamedTuple):
     chunked: Rule  # for several tokens
@@ -97,18 +95,23 @@ def plain_rules(rule: DeltaRule) -> Rules:
     return rule.plain._replace(chunked=functools.partial(_in_pieces, rule.plain.chunked))
 
 
+def piece_size(device_type: str) -> int:
+    """The most tokens in one call of the plain rule. On a GPU, smaller pieces would cost too many launches."""
+    return 256 if device_type == "cpu" else 1024
+
+
 def _in_pieces(
     rule: Rule, q: Tensor, k: Tensor, v: Tensor, *, g: Tensor, beta: Tensor, initial_state: Tensor | None, **named: Any
 ) -> tuple[Tensor, Tensor]:
-    """Run the plain `rule` on `PIECE` tokens at a time, carrying the state from piece to piece.
+    """Run the plain `rule` on one piece of the tokens at a time, carrying the state from piece to piece.
 
     For every 64 tokens, the plain rule's backward pass fills a gradient the size of its whole input. Its time is
     therefore quadratic in the input's length. Running in pieces makes the time linear.
     """
-    if q.shape[1] <= PIECE:
+    if q.shape[1] <= (piece := piece_size(q.device.type)):
         return rule(q, k, v, g=g, beta=beta, initial_state=initial_state, **named)
     outputs, named["output_final_state"], state = [], True, initial_state
-    for *qkv, decay, strength in zip(*(x.split(PIECE, 1) for x in (q, k, v, g, beta)), strict=True):
+    for *qkv, decay, strength in zip(*(x.split(piece, 1) for x in (q, k, v, g, beta)), strict=True):
         output, state = rule(*qkv, g=decay, beta=strength, initial_state=state, **named)
         outputs.append(output)
     assert state is not None

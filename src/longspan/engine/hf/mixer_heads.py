@@ -89,7 +89,7 @@ class DividedMixer:
         Return [1, tile, channels]: the outputs of all input projections for this rank's heads, concatenated.
         """
         projections = self._layout.projections
-        projected = [self._mixer.get_submodule(name)(hidden)[0] for name in projections]
+        projected = [self._mixer.get_submodule(name)(hidden).squeeze(0) for name in projections]
         sections = [x for y, widths in zip(projected, projections.values(), strict=True) for x in y.split(widths, 1)]
         outgoing = [torch.cat([self._part(x, groups, 1) for x in sections], 1) for groups in self._groups]
         shape = outgoing[self._ranks.rank].shape

@@ -108,7 +108,7 @@ def mix_run(
         output, _ = _advance(mixer, forward, [torch.cat([x, x], 1) for x in run], earlier)
         return output[:1], earlier | {name: x.clone() for name, x in zip(_WAITING, run, strict=False)}
     output, after = _advance(mixer, forward, run, earlier)
-    return output[-count:], after
+    return output if len(output) == count else output[1:], after
 
 
 def _advance(
@@ -120,7 +120,7 @@ def _advance(
     carry, (hidden, *ids) = _Carry(state), run
     keywords = dict.fromkeys(names, carry) | dict(zip(["input_ids"], ids, strict=False))
     output = forward(hidden, **keywords)
-    return output if is_batch else output[0], carry.after
+    return output if is_batch else output.squeeze(0), carry.after
 
 
 class _Carry:

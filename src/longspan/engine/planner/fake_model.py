@@ -14,15 +14,15 @@ from transformers import PreTrainedModel
 
 from longspan.engine.fused.experts import experts_forward
 from longspan.engine.fused.experts_check import is_stacked
-from longspan.engine.fused.known_parts import norm_form
-from longspan.engine.hf.delta_rule import forward_with, heads_of, rule_mixers
+from longspan.engine.fused.known_parts import gate_of, norm_form
+from longspan.engine.hf.delta_rule import forward_with, heads_of, piece_size, rule_mixers
 from longspan.engine.hf.dequantising import connect_experts
 from longspan.engine.hf.quantised import PackedLinear, bits_of
 from longspan.engine.hf.structure import layers_of, text_config
 from longspan.engine.planner.footprint import TraceSpec
 from longspan.engine.planner.meter import Meter
 from longspan.engine.planner.rule_stand_in import traced_rules
-from longspan.engine.planner.stand_ins import fused_norm, launch_for_experts
+from longspan.engine.planner.stand_ins import fused_gated_norm, fused_norm, launch_for_experts
 from longspan.parallel.fsdp_hooks import is_sharded
 
 # Settings forced on the copy. With other values the model would read tensor data, which fake tensors do not have. These
@@ -77,6 +77,8 @@ def make_fake_model(spec: TraceSpec, mode: FakeTensorMode, depths: Container[int
             return new
         if spec.liger and module in inner and norm_form(module):
             vars(new)["forward"] = partial(fused_norm, new)
+        if spec.liger and gate_of(module):
+            vars(new)["forward"] = partial(fused_gated_norm, new)
         down = getattr(getattr(module, "quantised", module), "down_proj", None)
         are_experts = len(getattr(down, "shape", ())) == 3
         if spec.experts and is_stacked(module):
@@ -96,7 +98,7 @@ def make_fake_model(spec: TraceSpec, mode: FakeTensorMode, depths: Container[int
     copied = fake_module(model)
     connect_experts(copied)
     for mixer, rule in (each for layer in layers_of(copied) for each in rule_mixers(layer)):
-        rules = traced_rules(rule, heads_of(mixer), dtype, spec.fla, meter)
+        rules = traced_rules(rule, heads_of(mixer), dtype, spec.fla, piece_size(spec.device_type), meter)
         vars(mixer)["forward"] = forward_with(mixer, rule, rules)
     return copied.train()
 

@@ -61,7 +61,7 @@ class Meter(TorchDispatchMode):
             return result
         inputs = _tensors((args, kwargs))
         if func.overloadpacket not in _NO_KERNEL:
-            self.add(_work_of(func.overloadpacket, args, inputs, results))
+            self.add(work_of(func.overloadpacket, args, inputs, results))
         given = {id(x.untyped_storage()) for x in inputs}
         for storage in (x.untyped_storage() for x in results):
             if id(storage) not in given and id(storage) not in self._counted:
@@ -103,7 +103,7 @@ class Meter(TorchDispatchMode):
         self.live -= self._counted.pop(key)
 
 
-def _work_of(op: Any, args: Any, inputs: list[Tensor], results: list[Tensor]) -> Work:
+def work_of(op: Any, args: Any, inputs: list[Tensor], results: list[Tensor]) -> Work:
     read = results if op in _GATHERS else inputs
     moved = sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in {id(x): x for x in (*read, *results)}.values())
     if op not in _PRODUCTS:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from longspan.engine.hf.delta_rule import PIECE, DeltaRule, RuleHeads, Rules
+from longspan.engine.hf.delta_rule import DeltaRule, RuleHeads, Rules
 from longspan.engine.planner.meter import Meter, Work
 
 _CHUNK = 64  # tokens. Both FLA and the plain rule pad their input to whole chunks
@@ -35,8 +35,8 @@ class _Cost(NamedTuple):
     saves_inputs: bool  # whether the rule saves v, g and beta themselves, which keeps their memory in use
 
 
-def traced_rules(rule: DeltaRule, heads: RuleHeads, dtype: torch.dtype, fla: bool, meter: Meter) -> Rules:
-    cost = _fla_cost(rule, heads, dtype.itemsize) if fla else _plain_cost(rule, heads.share(1), dtype)
+def traced_rules(rule: DeltaRule, heads: RuleHeads, dtype: torch.dtype, fla: bool, piece: int, meter: Meter) -> Rules:
+    cost = _fla_cost(rule, heads, dtype.itemsize) if fla else _plain_cost(rule, heads.share(1), dtype, piece)
 
     def chunked(q: Tensor, k: Tensor, v: Tensor, *, g: Tensor, beta: Tensor, initial_state: Any, **_: Any) -> Any:
         inputs = [x.contiguous() if fla else x for x in (q, k, v, g, beta)]
@@ -56,7 +56,7 @@ class _StandIn(torch.autograd.Function):
             [None if x is None else (x.shape, x.dtype) for x in (state, *inputs)],
         )
         if has_graph:
-            padded = _padded(v) - v.shape[1] // PIECE * PIECE if v.shape[1] % _CHUNK else 0
+            padded = _padded(v) - v.shape[1] + v.shape[1] % cost.piece if v.shape[1] % _CHUNK else 0
             size = cost.saved * (_padded(v) - padded) + cost.saved_if_padded * padded
             saved = v.new_empty(int(size * v.shape[2]), dtype=torch.uint8)
             ctx.save_for_backward(saved, state, *(inputs[2:] if cost.saves_inputs else ()))
@@ -99,11 +99,11 @@ def _fla_cost(rule: DeltaRule, heads: RuleHeads, width: int) -> _Cost:
 
 @functools.cache
 @torch.autocast("cpu", enabled=False)
-def _plain_cost(rule: DeltaRule, heads: RuleHeads, dtype: torch.dtype) -> _Cost:
+def _plain_cost(rule: DeltaRule, heads: RuleHeads, dtype: torch.dtype, piece: int) -> _Cost:
     """Measure the plain rule's cost on one piece and one key head. It differs between versions of transformers."""
-    inputs, count = [x.requires_grad_() for x in rule.sample(heads, PIECE, dtype)], PIECE * heads.values
+    inputs, count = [x.requires_grad_() for x in rule.sample(heads, piece, dtype)], piece * heads.values
 
-    def run(tokens: int = PIECE) -> tuple[Tensor, Tensor]:
+    def run(tokens: int = piece) -> tuple[Tensor, Tensor]:
         q, k, v, g, beta = (x[:, :tokens] for x in inputs)
         return rule.plain.chunked(q, k, v, g=g, beta=beta, output_final_state=True, use_qk_l2norm_in_kernel=True)
 
@@ -122,6 +122,6 @@ def _plain_cost(rule: DeltaRule, heads: RuleHeads, dtype: torch.dtype) -> _Cost:
         torch.autograd.grad(results, inputs, gradients)
     backward = cost_of(meter, held + sum(x.nbytes for x in inputs))
     with Meter() as meter:
-        results = run(PIECE - 1)
+        results = run(piece - 1)
     saved, saved_if_padded = ((size - returned) / count for size in (held, meter.live))
-    return _Cost(saved, saved_if_padded, without_graph, forward, backward, PIECE, False)
+    return _Cost(saved, saved_if_padded, without_graph, forward, backward, piece, False)

@@ -11,6 +11,8 @@ from longspan.attention.blockwise import Page
 from longspan.attention.kernel import Causal, Kernel, sum_dtype
 from longspan.attention.sparse import Block, Queries, SparseKernel, is_gathered
 from longspan.attention.sparse_fused import LISTS_BYTES
+from longspan.engine.fused.inplace_ops import plain_swiglu
+from longspan.engine.fused.liger import gated_norm
 from longspan.engine.hf.indexer import key_budget
 from longspan.engine.hf.structure import sizes_of
 from longspan.engine.planner.meter import Meter, Work
@@ -93,6 +95,11 @@ def launch_for_experts(meter: Meter, _name: str, _grid: object, *arguments: Any,
 def fused_norm(module: Any, x: Tensor) -> Tensor:
     """A stand-in for Liger's norm. Like the real one, it is used only if `x` has the weight's dtype."""
     return _Norm.apply(x, module.weight) if x.dtype == module.weight.dtype else type(module).forward(module, x)
+
+
+def fused_gated_norm(module: Any, x: Tensor, gate: Tensor) -> Tensor:
+    """A stand-in for linear attention's gated norm on Liger's kernels."""
+    return gated_norm(module, lambda x, weight, _: _Norm.apply(x, weight), plain_swiglu, x, gate)
 
 
 class _Norm(torch.autograd.Function):

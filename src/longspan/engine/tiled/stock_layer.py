@@ -2,14 +2,15 @@
 
 from collections import UserDict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from longspan.engine.fused.experts import experts_run_by
-from longspan.engine.fused.inplace_ops import ENDS_IN_A_SUM, fused_forwards
+from longspan.engine.fused.inplace_ops import ENDS_IN_A_SUM, fused_forwards, without_queries
 from longspan.engine.hf.attention_interface import Attend, AttentionRequest, tiled_attention
 from longspan.engine.hf.dequantising import experts_held
 from longspan.engine.hf.indexer import indexer_of
@@ -81,14 +82,14 @@ class StockLayer:
         return self._with_features(index, result[0], side)
 
     def run_to_attention(self, index: int, hidden: Tensor, side: SideTensors) -> AttentionRequest:
-        """Run the layer only as far as attention, and return the tile's queries, keys and values."""
+        """Run the layer only as far as attention, for the tile's keys and values. Do not read its queries."""
         requests = []
 
         def stop(request: AttentionRequest) -> Tensor:
             requests.append(request)
             raise _ReachedAttention
 
-        with suppress(_ReachedAttention):
+        with suppress(_ReachedAttention), nullcontext() if torch.is_grad_enabled() else without_queries(self.module):
             self._call(index, hidden, side, stop, attends=False)
         if not requests:
             raise self._not_once("not at all")

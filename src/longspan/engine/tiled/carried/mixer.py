@@ -37,17 +37,18 @@ class TiledMixer:
                 mixed = self._run_tile(forward, index, side, projected)
             return self._divided.gather(mixed)
         given = hidden_states, *token_ids_in(self.module, args, kw)
-        whole = (whole_tile(*self._sharing, x[0]).unsqueeze(0) for x in given)
+        whole = (whole_tile(*self._sharing, x.squeeze(0)).unsqueeze(0) for x in given)
         return own_slice(*self._sharing, self._run_tile(forward, index, side, *whole)).unsqueeze(0)
 
     def _run_tile(self, forward: Callable[..., Tensor], index: int, side: SideTensors, *inputs: Tensor) -> Tensor:
         """Run the mixer on each `MixerRun` of the tile in turn, and store the states that later tiles need."""
         context, states, outputs = self._context, dict[int, State](), []
-        first = context.tiles[index].start
-        for start, stop, source, is_kept in context.mixer_runs[index]:
+        runs = context.mixer_runs[index]
+        # One split, because the backward pass of each slice would fill a gradient the size of the whole tile.
+        pieces = [x.split([run.stop - run.start for run in runs], 1) if len(runs) > 1 else [x] for x in inputs]
+        for (_, stop, source, is_kept), *run in zip(runs, *pieces, strict=True):
             if source is not None and source not in states:
                 states[source] = {name: side.read((*self._key, source, name)) for name in self._state_names[source]}
-            run = [x[:, start - first : stop - first] for x in inputs]
             output, after = mix_run(self.module, forward, run, {} if source is None else states[source])
             outputs.append(output)
             if stop in context.forks:
@@ -56,4 +57,4 @@ class TiledMixer:
                 self._state_names[stop] = list(after)
                 for name, state in after.items():
                     side.write((*self._key, stop, name), state)
-        return torch.cat(outputs)
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
