@@ -1,5 +1,6 @@
 """Rows with images and videos, against the stock model."""
 
+import copy
 import math
 from collections import Counter
 from contextlib import nullcontext
@@ -32,7 +33,7 @@ from longspan.models.runner import StockRunner
 from longspan.options.schema import SftOptions
 from longspan.parallel.ranks import Ranks
 from tests.engine.test_decoder import decoder_for
-from tests.helpers import assert_match, gradients, step, tiled, tiny_model, with_lora
+from tests.helpers import assert_match, gradients, relative_error, step, tiled, tiny_model, with_lora
 from tests.ranks import in_group
 from tests.visuals import (
     CONFIGS,
@@ -73,8 +74,8 @@ def rows_step(model, examples, loads=None):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients_are_stock_with_a_trained_tower(device, family):
     model, examples = vision_model(family, device=device), mixed_rows(family)
-    wanted = stock_step(family, model, examples)
-    assert_match(step(tiled(model, 23), **batch_for(family, examples, "left", device)), wanted)
+    found = step(tiled(model, 23), **batch_for(family, examples, "left", device))
+    assert_match(found, stock_step(family, model, examples))
 
 
 @pytest.mark.exhaustive
@@ -89,6 +90,15 @@ def test_gradients_are_stock_whatever_trains_and_however_it_is_tiled(device, fam
     assert_match(rows_step(tiled(model, 29, keep_layers=1.5, stream_kv=True, offload="cpu"), examples), wanted)
     assert_match(rows_step(tiled(model, 19, keep_inputs=2), examples), wanted)
     assert_match(step(tiled(model, 16, share_prefix=False), **batch_for(family, examples, device=device)), wanted)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "gemma4_unified"])
+def test_bf16_is_about_as_near_to_fp32_as_the_stock_models(device, family):
+    """On a GPU this takes the flash kernel, which handles a sliding window by itself."""
+    model, examples = vision_model(family, device=device).bfloat16(), mixed_rows(family)
+    exact, stock = (stock_step(family, x, examples)[1] for x in (copy.deepcopy(model).float(), model))
+    assert relative_error(rows_step(tiled(model, 29), examples)[1], exact) <= 1.5 * relative_error(stock, exact)
 
 
 def assert_replies_as_stock(family, model, decoder, examples):
@@ -273,11 +283,11 @@ def test_a_plan_counts_the_features_and_a_tower_that_needs_more_than_a_tile():
     assert small.tower == 0 and large.tower == large.device - small.device > 0
 
 
-def on_two_ranks(device, families, modes):
+def on_two_ranks(device, families):
     ranks = Ranks(dist.group.WORLD)
-    for family, (trains, mode) in product(families, modes):
+    for family, (trains, mode) in product(families, [("all", "gather"), ("decoder", "ulysses")]):
         model, examples, loads = vision_model(family, trains, device), mixed_rows(family), []
-        prepared = tiled(model, 7, group=dist.group.WORLD, sequence_parallel_mode=mode)
+        prepared = tiled(model, 11, group=dist.group.WORLD, sequence_parallel_mode=mode)
         assert_match(rows_step(prepared, examples, loads), stock_step(family, model, examples))
         ours, theirs = ranks.gather(set(loads))
         assert not ours & theirs and abs(len(ours) - len(theirs)) <= 1
@@ -313,11 +323,12 @@ def on_two_ranks(device, families, modes):
 
 @pytest.mark.ranks
 @pytest.mark.exhaustive
-def test_two_ranks_divide_the_tower_by_image():
-    in_group(2, on_two_ranks, ["qwen3_vl", "gemma3"], [("all", "gather")])
+def test_two_ranks_divide_the_tower_by_image_in_every_family():
+    in_group(2, on_two_ranks, list(CONFIGS))
 
 
+@pytest.mark.cuda(2)
 @pytest.mark.ranks
 @pytest.mark.exhaustive
-def test_every_family_on_two_ranks():
-    in_group(2, on_two_ranks, list(CONFIGS), [("all", "ulysses"), ("all", "gather"), ("decoder", "gather")])
+def test_two_gpus_divide_the_tower_by_image():
+    in_group(2, on_two_ranks, ["qwen3_vl", "gemma3"])

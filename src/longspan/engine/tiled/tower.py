@@ -32,7 +32,7 @@ class TiledTower:
     def __init__(self, context: CallContext, handoff: Handoff, features: Features, trained: Sequence[Tensor]) -> None:
         self.context, self.handoff, self.features, self.parameters = context, handoff, features, trained
         self.random_states: list[RandomState] = []
-        self.state = ModuleState(context.outer_modules if trained else (), context.sharding.are_sharded)
+        self.state: ModuleState  # taken after the forward pass, in which transformers may add hooks of its own
 
     def forward(self) -> Tensor | None:
         context, self.features.trains = self.context, bool(self.parameters)
@@ -42,7 +42,10 @@ class TiledTower:
                 self.random_states.append(RandomState(context.device))
                 self.features.compute(numbers, lambda found: check_leaves([found], []))
                 self.handoff.progress.still_working()
-        return node(context.new_link(), None, self.parameters, self.backward) if self.parameters else None
+        if not self.parameters:
+            return None
+        self.state = ModuleState(context.outer_modules, context.sharding.are_sharded)
+        return node(context.new_link(), None, self.parameters, self.backward)
 
     def backward(self, _: Tensor) -> Gradients:
         context, sums = self.context, GradientSums(self.parameters)
