@@ -109,8 +109,8 @@ def test_a_trained_tower_is_saved_resumed_merged_and_answers_as_in_stock_transfo
     options, vision_folder, tmp_path, family
 ):
     options |= UNFROZEN | {"model": vision_folder(family), "save_steps": 1}
-    if family.startswith("gemma"):  # Gemma 3's aligner has no linear layer for LoRA
-        del options["freeze_aligner"]
+    if family == "gemma3":  # whose aligner has no linear layer for LoRA
+        options["modules_to_save"] = "multi_modal_projector"
     whole = longspan.sft(**options).checkpoint
     weights = load_file(whole / "adapter_model.safetensors")
     assert any(x.any() for name, x in weights.items() if "lora_B" in name and ("vis" in name))
@@ -131,7 +131,7 @@ def test_a_trained_tower_is_saved_resumed_merged_and_answers_as_in_stock_transfo
         longspan.export(adapters=whole, to_ollama=True)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_checkpoint_and_its_export_remember_how_pages_were_shown(options, tmp_path):
     rows = [
         {"file": write_scan(tmp_path / f"{x}.pdf", x, 9).name, "question": "Who?", "answer": "Ann."} for x in range(4)

@@ -218,6 +218,7 @@ def test_images_look_as_they_do_in_a_viewer(tmp_path):
         assert _saved(tmp_path / name, clear).tolist() == [[list(WHITE), list(RED)]]
     deep = Image.fromarray(np.array([[0, 300, 2**15, 2**16 - 1]], np.uint16))
     assert _saved(tmp_path / "deep.png", deep)[0, :, 0].tolist() == [0, 1, 128, 255]
+    assert _saved(tmp_path / "fax.tif", Image.new("1", (8, 8)), dpi=(200, 100)).shape == (16, 8, 3)
     assert np.allclose(_saved(tmp_path / "print.jpg", Image.new("CMYK", (8, 8), (0, 255, 255, 0))), RED, atol=3)
 
 

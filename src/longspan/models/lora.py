@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from longspan.engine.hf.dequantising import adapting
-from longspan.engine.hf.structure import has_stacked_experts, head_of, is_classifier
+from longspan.engine.hf.structure import has_stacked_experts, head_of, is_classifier, text_parameters
 from longspan.models.adapter_files import AdapterFiles, base_name
 from longspan.models.tower import tunable_parameters
 from longspan.options.schema import BuildOptions
@@ -56,9 +56,15 @@ def _add_lora(model: PreTrainedModel, options: BuildOptions, revision: str | Non
             raise Refused(
                 f"PEFT cannot adapt {name}, which also chooses the experts. Leave it out of --target_modules."
             )
-    # Exclude a frozen vision tower's modules, whose names can end like the targets' (q_proj, for example).
-    others = {name.rpartition(".")[0] for name, x in model.named_parameters() if x not in tuned}
-    excluded = sorted(name for name in others if _is_named(name, targets))
+    # A vision tower's modules can have names that end like the targets' (q_proj, for example). Exclude those that are
+    # frozen, and those that only wrap a linear layer, as Gemma 4's do.
+    text = text_parameters(model)
+    named = {name: set(x.parameters()) for name, x in model.named_modules() if _is_named(name, targets)}
+    excluded = sorted(
+        name
+        for name, own in named.items()
+        if own and own.isdisjoint(text) and (own.isdisjoint(tuned) or [*model.get_submodule(name).children()])
+    )
     config = LoraConfig(
         task_type=_task_type(model),
         revision=revision,

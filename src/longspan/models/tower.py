@@ -28,6 +28,14 @@ def tunable_parameters(model: PreTrainedModel, options: TowerOptions) -> set[nn.
     return text_parameters(model).union(*_unfrozen(model, options).values())
 
 
+def describe_parts(model: PreTrainedModel) -> str:
+    """Say which parts train. An adapter from --adapters or --modules_to_save can train one without a flag."""
+    parts = zip(("vision tower", "aligner"), vision_parts(model), strict=True)
+    return ", ".join(
+        f"{name} {'trained' if any(x.requires_grad for x in own) else 'frozen'}" for name, own in parts if own
+    )
+
+
 def check_unfrozen(model: PreTrainedModel, options: BuildOptions) -> None:
     """Refuse a flag that asks to train a part in which nothing would be trained. `model` has its adapters."""
     for flag, part in _unfrozen(model, options).items():

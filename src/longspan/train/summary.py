@@ -7,6 +7,7 @@ from rich.text import Text
 from longspan.dataset.sharing.saving import describe_saving, shares
 from longspan.dataset.show import describe_lengths, describe_visuals, marked
 from longspan.engine.hf.embed_and_head import steady_length
+from longspan.models.tower import describe_parts
 from longspan.objectives.base import objective_for
 from longspan.options.prompting import PLAIN
 from longspan.sizing.report import describe_kernels, describe_length, describe_store
@@ -62,10 +63,8 @@ def summary(setup: Setup, ranks: int = 1) -> Text:
     if prompts := _describe_prompting(setup):
         rows["template"] = prompts
     rows["training"] = describe_lengths(data.train)
-    if data.visuals:
-        frozen = {"vision tower": options.freeze_vit, "aligner": options.freeze_aligner}
-        parts = ", ".join(f"{part} {'frozen' if is_frozen else 'trained'}" for part, is_frozen in frozen.items())
-        rows["images"] = f"{describe_visuals(data.visuals)}; {parts}"
+    if data.visuals and setup.blueprint:
+        rows["images"] = f"{describe_visuals(data.visuals)}; {describe_parts(setup.blueprint.skeleton)}"
     if data.validation:
         rows["validation"] = describe_lengths(data.validation)
     size = counted(min(steps.size, len(data.train)), options.objective.row_noun)

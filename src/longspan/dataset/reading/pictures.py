@@ -17,6 +17,7 @@ from longspan.dataset.reading.nested import Named
 from longspan.dataset.reading.values import as_structure, file_names, is_blank, is_media, rows_of
 from longspan.dataset.sources.named import DocumentFolder
 from longspan.dataset.visuals.media import TAG, media_in
+from longspan.utils.notices import notify
 from longspan.utils.text import counted
 
 _KEYS: dict[Kind, tuple[str, ...]] = {"image": keys.IMAGES, "video": keys.VIDEOS}
@@ -66,6 +67,8 @@ class Pictures:
         asked = [at for at, message in enumerate(example.messages) if message["role"] == "user"]
         for kind in self._tags:
             contents = self._filled(contents, kind, asked[0] if asked else 0)
+        if self._tags and not any(TAG.search(content) for content in contents):
+            notify("A row's key for images or videos is empty, so it is trained as text alone.")
         found = [media_in(content, known) for content in contents]
         for number, message in enumerate(example.messages, 1):
             if found[number - 1] and message["role"] == "assistant":

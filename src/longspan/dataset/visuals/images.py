@@ -46,7 +46,7 @@ def read_image(media: Media, max_pixels: int | None) -> Image.Image:
     with _opened(path) as image:
         image.seek(index)
         check_pixels(*image.size)
-        return shrunk(as_rgb(image), max_pixels)
+        return shrunk(_with_square_pixels(as_rgb(image)), max_pixels)
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
@@ -63,6 +63,13 @@ def as_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _with_square_pixels(image: Image.Image) -> Image.Image:
+    """A fax has 204 dots to the inch across the page and only 98 down it."""
+    across, down = map(float, image.info.get("dpi") or (1, 1))
+    is_fax = 1.5 * down < across < 2.5 * down
+    return image.resize((image.width, round(image.height * across / down))) if is_fax else image
 
 
 def shrunk(image: Image.Image, max_pixels: int | None) -> Image.Image:

@@ -26,10 +26,7 @@ class Video(NamedTuple):
 def read_video(path: Path, options: ViewOptions) -> Video:
     with _opened(path) as (container, stream):
         check_pixels(stream.width, stream.height)
-        count = sum(bool(packet.size) and not packet.is_discard for packet in container.demux(stream))
-        rate = float(stream.average_rate or stream.guessed_rate or 0)
-        if count < max(stream.frames / 1.01 - rate, 1) or not rate:  # an MP4 file's edit list may drop a few frames
-            raise BadRow("is damaged or cut short: some of its frames are missing. Copy it again")
+        count, rate = _length(container, stream)
     wanted = max(2, min(int(count / rate * options.video_fps), options.video_max_frames, count))
     # Frames are taken by their time, because a phone's or a screen recorder's frame rate varies.
     numbers = np.linspace(0, count - 1, wanted).round().astype(int).tolist()
@@ -44,6 +41,17 @@ def read_video(path: Path, options: ViewOptions) -> Video:
     if not frames:
         raise BadRow("is damaged: none of its frames can be decoded. Copy it again")
     return Video(frames, {"total_num_frames": count, "fps": rate, "duration": count / rate, "frames_indices": numbers})
+
+
+def _length(container: Any, stream: Any) -> tuple[int, float]:
+    """Return the number of frames, and their mean rate. A file's header may state neither, so the packets are read."""
+    packets = [(packet.pts, packet.is_discard) for packet in container.demux(stream) if packet.size]
+    times = [time for time, is_trimmed in packets if not is_trimmed]
+    span = 0 if None in times or not times else (max(times) - min(times)) * stream.time_base
+    rate = (len(times) - 1) / span if span else stream.average_rate
+    if not (times and rate) or len(packets) < 0.9 * stream.frames:  # an AVI file also counts frames that it repeats
+        raise BadRow("is damaged or cut short: some of its frames are missing. Copy it again")
+    return len(times), float(rate)
 
 
 def _frames(decoded: Iterator[Any], rate: float) -> Iterator[tuple[Any, float]]:

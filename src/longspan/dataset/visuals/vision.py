@@ -95,9 +95,8 @@ class Vision:
 
     def identity(self) -> str:
         """Return a hash of all that decides a visual's tokens besides its file. It needs no processor."""
-        return hashlib.sha256(
-            json.dumps([self._settings, self._hashes(_TEMPLATES), self.placeholders]).encode()
-        ).hexdigest()
+        facts = [self._settings, self._hashes(_TEMPLATES), self.placeholders]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
     def size(self) -> dict[str, int] | None:
         """The image processor's `size` setting under --max_pixels, or None if that stays as it is.
@@ -106,13 +105,11 @@ class Vision:
         """
         if not (most := self._options.max_pixels):
             return None
-        size = dict(getattr(self.processor.image_processor, "size", None) or {})
+        size = dict(getattr(own := self.processor.image_processor, "size", None) or {})
         if size.keys() == {"longest_edge"}:
             return {"longest_edge": min(size["longest_edge"], math.isqrt(most))}
-        is_area = size.keys() == {"shortest_edge", "longest_edge"} and hasattr(
-            self.processor.image_processor, "merge_size"
-        )
-        return {name: min(area, most) for name, area in size.items()} if is_area else None  # as Qwen's are
+        is_area = size.keys() == {"shortest_edge", "longest_edge"} and hasattr(own, "merge_size")  # as with Qwen
+        return {name: min(area, most) for name, area in size.items()} if is_area else None
 
     def token(self, kind: Kind) -> str:
         """The token that a chat template writes for an image or a video, and that the processor expands."""
