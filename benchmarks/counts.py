@@ -3,13 +3,11 @@
 import sys
 
 from benchmarks.blocks import blocks
+from benchmarks.kernel_counts import experts, sparse
 from benchmarks.launches import launches
 from benchmarks.memory import run_parts
 from benchmarks.traffic import traffic
 
 if __name__ == "__main__":
-    sys.exit(
-        run_parts(
-            {"launches": lambda _: launches(), "traffic": lambda _: traffic(), "blocks": lambda _: blocks()}, __doc__
-        )
-    )
+    parts = {"launches": launches, "traffic": traffic, "blocks": blocks, "sparse": sparse, "experts": experts}
+    sys.exit(run_parts({name: lambda _, part=part: part() for name, part in parts.items()}, __doc__))

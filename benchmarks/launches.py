@@ -79,12 +79,12 @@ def _unwritten(x: torch.Tensor, device: torch.device | str) -> torch.Tensor:
 
 
 @contextmanager
-def counted() -> Iterator[Counter[str]]:
+def counted(kind: type[Counting] = Counting) -> Iterator[Counter[str]]:
     waits = card.waits
     with ExitStack() as stack:
         library.set_poison(False)  # memory that is never written takes no room
         stack.callback(library.set_poison, True)
-        mode = stack.enter_context(Counting())
+        mode = stack.enter_context(kind())
         stack.enter_context(mock.patch("triton.runtime.jit.JITFunction.run", mode.launch))
         for name in ("attend", "attend_backward"):
             stack.enter_context(

@@ -18,8 +18,10 @@ from longspan.attention.blockwise import Page
 from longspan.attention.check import Heads
 from longspan.attention.sparse import SparseKernel
 from longspan.attention.sparse_fused import FusedSparseKernel
-from longspan.engine.fused import experts, experts_check, sparse_check
+from longspan.engine.fused import experts_check, sparse_check
 from longspan.engine.fused.checking import FusedChoice
+from longspan.engine.fused.experts import experts_forward, is_stacked
+from longspan.engine.fused.routes import FusedRoutes
 from tests.engine.test_families import some_rows
 from tests.families import family_model
 from tests.helpers import assert_match, batch_of, reference, step, tiled
@@ -57,12 +59,12 @@ def compare_sparse(*shape, **sizes):
 
 def compare_experts(family, tokens, **changes):
     """With the model's own loop over its experts. The first expert gets every token, and the second none."""
-    module = next(filter(experts_check.is_stacked, family_model(family, device=DEVICE, **changes).modules()))
+    module = next(filter(is_stacked, family_model(family, device=DEVICE, **changes).modules()))
     module.config._experts_implementation = "eager"
     x, grad = torch.randn(2, tokens, module.config.hidden_size, device=DEVICE)
     chosen = torch.randint(2, module.num_experts, (tokens, 2), device=DEVICE) * torch.arange(2, device=DEVICE)
     x, shares = x.requires_grad_(), torch.rand(tokens, 2, device=DEVICE, requires_grad=True)
-    outputs = experts.experts_forward(module, x, chosen, shares), module(x, chosen, shares)
+    outputs = experts_forward(module, x, chosen, shares, FusedRoutes), module(x, chosen, shares)
     found, wanted = ([out, *torch.autograd.grad(out, [x, shares, *module.parameters()], grad)] for out in outputs)
     assert all((x - y).norm() < 1e-4 * y.norm() for x, y in zip(found, wanted, strict=True)), family
 
@@ -124,7 +126,7 @@ def test_they_compile_in_bf16_within_the_cards_shared_memory(monkeypatch, card):
         pages, selection = [Page(0, k, k, k.float(), k.float())], torch.zeros(8, 2048, dtype=torch.int32)
         out, lse = FusedSparseKernel().attend(q, pages, selection, 0.1)
         FusedSparseKernel().attend_backward(q, q, pages, out, lse, selection, 0.1)
-    routes = experts.Routes.of(torch.arange(8).view(1, 8), 128, experts.launch)
+    routes = FusedRoutes(torch.arange(8).view(1, 8), 128)
     x, stack = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((8, 2048), (2, 2048, 2048)))
     for weight, rows in itertools.product((stack, stack.mT), (x, x[:1])):
         routes.product(rows, weight, by_token=False)

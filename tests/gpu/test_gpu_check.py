@@ -6,7 +6,18 @@ from unittest import mock
 
 import pytest
 
-from benchmarks.gpu_check import FAILED, INCOMPLETE, NOT_APPLICABLE, PASSED, __main__, commands, gradients, speed, tests
+from benchmarks.gpu_check import (
+    FAILED,
+    INCOMPLETE,
+    NOT_APPLICABLE,
+    PASSED,
+    __main__,
+    commands,
+    gradients,
+    kernels,
+    speed,
+    tests,
+)
 from longspan.attention.blockwise import Span
 from longspan.attention.cuda import CudnnKernel, FlashKernel
 from longspan.attention.round import RoundShapes
@@ -29,7 +40,7 @@ def one_case(card, monkeypatch):
             ["| round |", "| packed |", "cudnn + flash", "Liger: on", "| qlora |", "DPO: the", "stock with Liger"],
         ),
         pytest.param(
-            ["hybrid", "experts", "ranks"],
+            ["hybrid", "experts", "kernels", "ranks"],
             ["Recurrence: flash-linear-attention", "Experts: passed", "On two ranks"],
             marks=[pytest.mark.ranks, pytest.mark.exhaustive],
         ),
@@ -49,6 +60,24 @@ def test_it_fails_when_the_recurrence_loses_its_state_between_tiles(capsys):
     with mock.patch("longspan.engine.hf.recurrence._Carry.get_recurrent_state", return_value=None):
         assert gradients.main("hybrid") == FAILED
     assert "| NO |" in capsys.readouterr().out
+
+
+def test_the_kernels_are_raced_and_only_a_wrong_one_fails(card, capsys, monkeypatch):
+    from tests.simulated_gpu.liger import KERNELS
+
+    def slow(given, kernel=KERNELS["multiply_slots"]):
+        kernel(given)
+        card.milliseconds += 1
+
+    monkeypatch.setattr(kernels, "HEADS", {"a small model": (4, 2, 16)})
+    monkeypatch.setattr(kernels, "MIXTURES", kernels.MIXTURES[1:])
+    monkeypatch.setitem(KERNELS, "multiply_slots", slow)
+    assert kernels.main() == PASSED
+    faster = [line.split("|")[-2].strip() for line in capsys.readouterr().out.splitlines()[4:]]
+    assert faster == ["fused", "fused", "fused", "plain"]
+    kernels.race_sparse.cache_clear()
+    monkeypatch.setitem(KERNELS, "add_key_gradients", lambda _: None)
+    assert kernels.main() == FAILED
 
 
 def test_one_card_is_no_reason_to_fail(monkeypatch):

@@ -1,6 +1,8 @@
 """How longspan uses its kernels for sparse attention and experts. The tests in `tests/engine/` run their code."""
 
 import copy
+import itertools
+import re
 from unittest import mock
 
 import pytest
@@ -8,16 +10,23 @@ import torch
 
 from longspan.attention import sparse_fused
 from longspan.engine.fused import checking
-from longspan.engine.fused.experts import experts_forward
-from longspan.engine.fused.experts_check import choose_experts, is_stacked
+from longspan.engine.fused.experts import experts_forward, is_stacked
+from longspan.engine.fused.experts_check import choose_experts
+from longspan.engine.fused.routes import FusedRoutes
 from longspan.engine.fused.sparse_check import choose_sparse
 from longspan.engine.planner.meter import Meter
+from longspan.engine.planner.trace import trace
+from longspan.engine.prepare import engine_of
+from longspan.engine.settings import CallPlan
 from longspan.models.hub_code import import_bitsandbytes
 from longspan.options.schema import SftOptions
 from tests.engine.test_decoder import assert_as_stock, decoder_for
+from tests.engine.test_experts import ON_EXPERTS, model_of
 from tests.engine.test_families import some_rows
 from tests.families import family_model
-from tests.helpers import assert_match, batch_of, random_ids, reference, step, tiled, with_lora
+from tests.gpu.test_commands import losses
+from tests.helpers import assert_match, batch_of, byte_tokenizer, random_ids, reference, step, tiled, with_lora
+from tests.ranks import in_group
 
 pytestmark = pytest.mark.simulated
 SPARSE = {"mark_pairs", "list_partners", "attend_by_query", "add_query_gradients", "add_key_gradients"}
@@ -29,12 +38,6 @@ def rtx4090(card, monkeypatch):
     """The kernels also take fp32 here, so that results can be compared to tight tolerances."""
     card.reset("rtx4090")
     monkeypatch.setattr(checking, "_HALVES", (torch.float32, torch.bfloat16))
-
-
-def model_of(family, device="cuda", **changes):
-    model = family_model(family, device=device, **changes)
-    model.set_experts_implementation("auto")
-    return model
 
 
 def kernels_used(card, model, **settings):
@@ -54,7 +57,7 @@ def test_gradients_match_with_streamed_pages_in_parts(card, family):
 
 
 def test_replies_and_shared_prefixes_match(card):
-    model, ids = model_of("qwen4_moe_text"), random_ids(2, 17, device="cuda")
+    model, ids = model_of("qwen4_moe_text", "cuda"), random_ids(2, 17, device="cuda")
     ids[1, :11] = ids[0, :11]
     assert_match(step(tiled(model, 9), input_ids=ids, labels=ids), reference(model, [(x, x) for x in ids]))
     card.calls.clear()
@@ -64,26 +67,25 @@ def test_replies_and_shared_prefixes_match(card):
 
 @pytest.mark.parametrize("family", ["gpt_oss", "nemotron_h"], ids=["biased and transposed", "without a gate"])
 def test_other_forms_of_experts_match(card, family):
-    assert kernels_used(card, model_of(family)) == EXPERTS
+    assert kernels_used(card, model_of(family, "cuda")) == EXPERTS
 
 
 def test_frozen_experts_get_no_weight_gradient_and_adapted_ones_match(card):
     import_bitsandbytes(SftOptions())  # or PEFT's import of it would try the hub
-    model = model_of("qwen3_moe")
+    model = model_of("qwen3_moe", "cuda")
     assert kernels_used(card, with_lora(copy.deepcopy(model), target_modules=["q_proj"])) == {"multiply_slots"}
-    on_experts = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
-    assert kernels_used(card, with_lora(model, **on_experts)) == EXPERTS
+    assert kernels_used(card, with_lora(model, **ON_EXPERTS)) == EXPERTS
 
 
 def test_a_user_can_ask_for_plain_pytorch(card):
-    model = model_of("deepseek_v32")
+    model = model_of("deepseek_v32", "cuda")
     model.set_experts_implementation("grouped_mm")
     assert not kernels_used(card, model, attn_impl="eager")
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v32"])
 def test_a_call_does_not_wait_for_the_gpu(card, family):
-    model, ids = tiled(model_of(family).bfloat16(), 12), random_ids(1, 30)
+    model, ids = tiled(model_of(family, "cuda").bfloat16(), 12), random_ids(1, 30)
     batch = {"input_ids": ids.cuda(), "labels": ids}
     model(**batch).loss.backward()
     before = card.waits
@@ -92,12 +94,12 @@ def test_a_call_does_not_wait_for_the_gpu(card, family):
 
 
 def test_a_tiles_experts_take_at_most_20_launches_forward_and_backward_together(card):
-    experts = next(filter(is_stacked, model_of("qwen3_moe").bfloat16().requires_grad_(False).modules()))
+    experts = next(filter(is_stacked, model_of("qwen3_moe", "cuda").bfloat16().requires_grad_(False).modules()))
     x, grad = torch.randn(2, 50, 32, device="cuda", dtype=torch.bfloat16)
     shares, chosen = x[:, :4].topk(2)
     inputs, before = [x.requires_grad_(), shares.requires_grad_()], card.waits
     with Meter() as meter:
-        torch.autograd.grad(experts_forward(experts, x, chosen, shares), inputs, grad)
+        torch.autograd.grad(experts_forward(experts, x, chosen, shares, FusedRoutes), inputs, grad)
     assert card.waits == before and card.calls["multiply_slots"] == 4
     assert meter.work[None].launches + card.calls.total() <= 20
 
@@ -129,7 +131,7 @@ def test_a_kernel_that_is_faulty_or_loses_the_race_is_not_used(card, monkeypatch
         card.milliseconds += 1
 
     monkeypatch.setitem(KERNELS, name, faulty)
-    found = choices(model_of("deepseek_v32").bfloat16())
+    found = choices(model_of("deepseek_v32", "cuda").bfloat16())
     assert [x.is_on for x in found] == [name in EXPERTS, name in SPARSE]
     said = {"wrong": "differs from plain PyTorch", "crash": "C compiler", "slow": "ms against plain PyTorch's 0.0 ms"}
     assert said[fault] in found[name in EXPERTS].reason
@@ -140,9 +142,58 @@ def test_training_goes_on_in_plain_pytorch_when_the_kernels_do_not_compile(card)
     failing = mock.Mock(side_effect=RuntimeError("Failed to find C compiler"))
     faults = mock.patch.dict("tests.simulated_gpu.liger.KERNELS", mark_pairs=failing, multiply_slots=failing)
     with faults, pytest.warns(UserWarning, match="so plain PyTorch is used"):
-        assert not kernels_used(card, model_of("deepseek_v32"))
+        assert not kernels_used(card, model_of("deepseek_v32", "cuda"))
 
 
 def test_a_card_before_ampere_is_not_asked(card):
     card.reset("t4")
-    assert all("Ampere" in x.reason and not x.is_on for x in choices(model_of("deepseek_v32"))) and not card.calls
+    assert all("Ampere" in x.reason and not x.is_on for x in choices(model_of("deepseek_v32", "cuda")))
+    assert not card.calls
+
+
+def on_a_rank(device):
+    from tests.simulated_gpu.card import card
+
+    checking._HALVES, found = (torch.float32,), []
+    for family, mode in itertools.product(("qwen4_moe_text", "deepseek_v32"), ("auto", "gather")):
+        model = model_of(family, device)
+        found.append(kernels_used(card, model, group=torch.distributed.group.WORLD, sequence_parallel_mode=mode))
+    return found
+
+
+@pytest.mark.ranks
+@pytest.mark.exhaustive
+def test_gradients_match_on_two_ranks():
+    assert in_group(2, on_a_rank) == [[SPARSE | EXPERTS] * 4] * 2
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("adapted", [[], ON_EXPERTS["target_parameters"]], ids=["frozen", "lora"])
+def test_qlora_trains_as_in_plain_pytorch_and_the_summary_names_the_kernels(card, options, tmp_path, capsys, adapted):
+    model = family_model("qwen3_moe", vocab_size=260, initializer_range=0.05, hidden_size=64, moe_intermediate_size=64)
+    model.save_pretrained(folder := tmp_path / "model")
+    byte_tokenizer().save_pretrained(folder)
+    options |= {"model": folder, "tuner_type": "qlora", "lora_dropout": 0, "offload_weights": True}
+    options |= {"target_parameters": adapted, "torch_dtype": "float32"}
+    found = losses(options, keep_layers=1)
+    assert re.search(r"experts +fused kernels \(they matched", capsys.readouterr().out)
+    card.reset("t4")
+    assert found == pytest.approx(losses(options), abs=1e-3)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("on_experts", [False, True])
+@pytest.mark.parametrize("name", ["rtx4090", "t4"])
+def test_a_trace_finds_the_memory_that_the_experts_take(card, name, on_experts):
+    card.reset(name)
+    import_bitsandbytes(SftOptions())
+    model = model_of("qwen3_moe", "cuda", num_experts=16, num_experts_per_tok=8, moe_intermediate_size=128)
+    model = with_lora(model, **ON_EXPERTS if on_experts else {"target_modules": ["q_proj"]})
+    model, ids = tiled(model, 256, keep_layers=0, keep_attention=True, offload="none"), random_ids(1, 512)
+    for _ in range(2):
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        model(input_ids=ids.cuda(), labels=ids).loss.backward()
+    taken, spec = torch.cuda.max_memory_allocated() - before, engine_of(model).spec(model.get_base_model())
+    assert spec.experts == (name == "rtx4090")
+    assert trace(spec, CallPlan(256, keep_attention=True), 512).peak == pytest.approx(taken, rel=0.1)

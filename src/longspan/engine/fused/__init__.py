@@ -4,7 +4,7 @@
 - `known_parts.py`: recognises the modules that can be replaced.
 - `lora.py`: LoRA as one autograd function.
 - `liger.py`, `fla.py`: call the Triton kernels of Liger and of flash-linear-attention (FLA).
-- `experts.py`: a mixture's experts, on the kernels in `experts_triton.py`.
+- `experts.py`: a mixture's experts. `routes.py` has their matmuls, plain or on the kernels in `routes_triton.py`.
 - `liger_check.py`, `fla_check.py`, `experts_check.py`, `sparse_check.py`: test each kind of kernel against plain
   PyTorch before it is used. The kernels of sparse attention are in the package `attention`.
 - `checking.py`: helpers for those tests.

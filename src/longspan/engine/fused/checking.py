@@ -54,21 +54,25 @@ def checking_on(device: torch.device) -> Iterator[None]:
         yield
 
 
+def obstacle_to_own_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cuda":
+        return "auto: the fused kernels need a GPU"
+    if dtype not in _HALVES:
+        return "auto: the fused kernels need bf16 or fp16"
+    if device.index is not None and torch.cuda.get_device_capability(device) < (8, 0):
+        return "auto: the fused kernels need an Ampere or later GPU"
+    return None if device.index is None or is_installed("triton") else INSTALL
+
+
 def own_kernel_choice(name: str, device: torch.device, dtype: torch.dtype, raced: Callable[[], Race]) -> FusedChoice:
     """Decide whether to use longspan's `name` kernels: where they can run, if `raced` finds them right and no slower.
 
     A CUDA device without an index stands for a GPU that `longspan plan` only estimates for, where they are assumed.
     """
-    if device.type != "cuda":
-        return FusedChoice(False, "auto: the fused kernels need a GPU")
-    if dtype not in _HALVES:
-        return FusedChoice(False, "auto: the fused kernels need bf16 or fp16")
+    if obstacle := obstacle_to_own_kernels(device, dtype):
+        return FusedChoice(False, obstacle)
     if device.index is None:
         return FusedChoice(True, "assumed: they need an Ampere or later GPU, and the extra longspan[gpu]")
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return FusedChoice(False, "auto: the fused kernels need an Ampere or later GPU")
-    if not is_installed("triton"):
-        return FusedChoice(False, INSTALL)
     problem, error, seconds, plain_seconds = raced()
     if problem:
         notify(

@@ -1,119 +1,155 @@
-"""A layer's stacked experts on fused kernels, with no wait for the GPU.
+"""Run a layer's stacked experts, as one more entry in transformers' registry of their implementations.
 
-Each token has one **slot** for each expert that it chose. A kernel multiplies every slot by its expert's matrix. It
-reads the slot's input and writes its result where they lie, so nothing is ever sorted but the slots' numbers. The
-router's weights are applied before the last matrix and not after it. That is the same sum on a narrower tensor, and the
-backward pass then has no need of the experts' outputs.
+It computes what transformers' `grouped_mm` does, with the model's own activation, but with less work:
 
-Liger's fused experts do not serve here: they wait for the GPU in every call, and compute gradients for frozen weights.
+- The router's weights are applied before the last matrix and not after it. That is the same sum on a narrower tensor,
+  and the backward pass then has no need of the experts' outputs.
+- LoRA's two matrices are applied to the tokens. PEFT would add their product to all experts' weights in every call,
+  and compute a gradient of that size.
 """
 
-import math
+import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from importlib import import_module
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+from peft.tuners.lora.layer import ParamWrapper
+from torch import Tensor, nn
+from torch.nn.functional import pad
 from transformers import PreTrainedConfig
-from transformers.integrations.moe import ExpertsInterface
+from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
 
-from longspan.engine.hf.structure import EXPERTS_NAME
-from longspan.utils.swap import swapped
+from longspan.engine.fused.known_parts import has_hooks, is_untouched
+from longspan.engine.fused.routes import FusedRoutes, Routes
+from longspan.engine.hf.dequantising import is_connected, weights_of
+from longspan.engine.hf.structure import EXPERTS_NAME, count_experts
+from longspan.utils.swap import swapped, swapped_item
 
-_BLOCK = 128  # a program computes a square of this size
-_SIZES = {"BLOCK": _BLOCK, "STEP": 32, "num_warps": 4, "num_stages": 4}
+# Families in which the experts' output is only added to other things, up to the end of the layer.
+_END_IN_A_SUM = {"mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "gpt_oss", "deepseek_v3"}
+_END_IN_A_SUM |= {"deepseek_v32"}
+_MATRICES = "gate_up_proj", "up_proj", "down_proj"
+# The switches that transformers has for experts, and that the code below does not know. They must be at their defaults.
+_UNKNOWN = {"_is_expert_parallel": False} | {
+    name: x.default
+    for name, x in inspect.signature(use_experts_implementation).parameters.items()
+    if name not in ("has_gate", "has_bias", "is_transposed", "is_concatenated")
+}
 
-Launch = Callable[..., None]
+MakeRoutes = Callable[[Tensor, int, bool], Routes]
 
 
-def launch(name: str, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    with torch.cuda.device(arguments[0].get_device()):  # Triton launches on the current device
-        getattr(import_module("longspan.engine.fused.experts_triton"), name)[grid](*arguments, **constants)
+class _Run(NamedTuple):
+    """How a module's experts are run. It is the module's attribute `_longspan_run` inside `own_experts`."""
+
+    routes: MakeRoutes
+    graph_only: bool
+    factors: dict[str, tuple[Tensor, Tensor, float]]  # by a weight's name: LoRA adds scale * left @ right to it
+
+
+def is_stacked(module: nn.Module) -> bool:
+    """Whether `module` holds experts whose implementation transformers looks up by name."""
+    return "has_gate" in vars(module) and "is_transposed" in vars(module)
+
+
+def usual_experts(root: nn.Module, config: PreTrainedConfig) -> list[nn.Module]:
+    """Return the experts in `root`. Return none if any is of an unknown form, or the user chose an implementation."""
+    is_wanted = count_experts(config) and config._experts_implementation == "auto"
+    found = list(filter(is_stacked, root.modules())) if is_wanted else []
+    return found if all(_is_usual(x) and _asks_the_registry(x, config) for x in found) else []
+
+
+def expert_adapters(root: nn.Module) -> list[ParamWrapper]:
+    """Return the LoRA layers on experts' matrices that can give their factors, which old versions of PEFT cannot."""
+    found = (x for x in root.modules() if type(x) is ParamWrapper and hasattr(x, "get_delta_factors"))
+    return [x for x in found if x.parameter_name in _MATRICES and x.num_experts > 1 and is_stacked(x.get_base_layer())]
 
 
 @contextmanager
-def experts_run_by(config: PreTrainedConfig, name: str) -> Iterator[None]:
-    """Inside this context, experts use the implementation `name`, unless the user has chosen one.
+def own_experts(root: Any, config: PreTrainedConfig, fused: bool, graph_only: bool = False) -> Iterator[None]:
+    """Inside this context, the experts in `root` run `experts_forward` if they can, with `fused` on the fused kernels.
 
-    transformers looks it up in the experts' innermost `forward`, so LoRA and quantisation need no special handling.
+    With `graph_only`, `root` is a layer whose output is not needed, as in `fused_forwards`.
     """
+    found, asked = usual_experts(root, config), config._experts_implementation
+    # For a short tile with gradients off, auto would pick batched_mm on a GPU, which copies weights for each token.
+    name = EXPERTS_NAME if found else "grouped_mm" if asked == "auto" else asked
+    graph_only = graph_only and bool(found) and config.model_type in _END_IN_A_SUM and _is_unwatched(root)
+    routes = FusedRoutes if fused else Routes
     ExpertsInterface.register(EXPERTS_NAME, experts_forward)
-    asked = config._experts_implementation
-    with swapped(config, "_experts_implementation_internal", name if asked == "auto" else asked):
+    with ExitStack() as stack:
+        stack.enter_context(swapped(config, "_experts_implementation_internal", name))
+        for experts in found:
+            stack.enter_context(swapped(experts, "_longspan_run", _Run(routes, graph_only, {})))
+        for adapter in expert_adapters(root) if found else ():
+            stack.enter_context(swapped(adapter, "_activate_lora", partial(_as_factors, adapter)))
         yield
 
 
 def experts_forward(
-    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, launch: Launch = launch
+    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, routes: MakeRoutes | None = None
 ) -> Tensor:
-    """Compute what transformers' `grouped_mm_experts_forward` does. The activation is the model's own code."""
-    first = "gate_up_proj" if experts.has_gate else "up_proj"
-    up, down = (x if experts.is_transposed else x.mT for x in (getattr(experts, first), experts.down_proj))
-    routes = Routes.of(top_k_index, len(up), launch)
-    wide = _Linear.apply(hidden_states.to(up.dtype), up, routes, False)
+    """Return the experts' weighted sum for each token. `routes` overrides the choice that `own_experts` made."""
+    run, first = vars(experts).get("_longspan_run") or _Run(Routes, False, {}), _MATRICES[not experts.has_gate]
+    dtype, count = experts.down_proj.dtype, len(experts.down_proj)
+    routed = (routes or run.routes)(top_k_index, count, run.graph_only)
+
+    def projected(x: Tensor, name: str, is_last: bool) -> Tensor:
+        weight = getattr(experts, name)
+        out = routed.linear(x, weight if experts.is_transposed else weight.mT, is_last)
+        if name not in run.factors:
+            return out
+        down, up = _low_rank(*run.factors[name], experts.is_transposed)
+        return out.add_(routed.linear(routed.linear(x, down), up, is_last))
+
+    wide = projected(routed.of_tokens(hidden_states.to(dtype)), first, False)
     if experts.has_bias:
-        wide.add_(getattr(experts, f"{first}_bias")[top_k_index.flatten()])
+        wide.add_(getattr(experts, f"{first}_bias")[routed.of_slots(top_k_index)])
     narrow = experts._apply_gate(wide) if experts.has_gate else experts.act_fn(wide)
-    out = _Linear.apply((narrow * top_k_weights.reshape(-1, 1)).to(down.dtype), down, routes, True)
+    del wide
+    narrow = (narrow * routed.of_slots(top_k_weights).unsqueeze(1)).to(dtype)
+    out = projected(narrow, "down_proj", True)
     if experts.has_bias:
-        shares = out.new_zeros(len(out), len(down)).scatter_add(1, top_k_index, top_k_weights.to(out.dtype))
+        shares = out.new_zeros(len(out), count).scatter_add(1, top_k_index, top_k_weights.to(dtype))
         out = out.addmm(shares, experts.down_proj_bias)
     return out.to(hidden_states.dtype)
 
 
-class Routes(NamedTuple):
-    """Which slots each expert has: those of expert `e` are `order[edges[e] : edges[e + 1]]`."""
-
-    order: Tensor
-    edges: Tensor
-    tokens: int
-    launch: Launch
-
-    @classmethod
-    def of(cls, chosen: Tensor, experts: int, launch: Launch) -> "Routes":
-        """`chosen` holds the experts of each token."""
-        ordered, order = chosen.flatten().sort(stable=True)  # a stable order keeps the sums over slots repeatable
-        numbers = torch.arange(experts + 1, dtype=chosen.dtype, device=chosen.device)
-        return cls(order, torch.searchsorted(ordered, numbers, out_int32=True), len(chosen), launch)
-
-    def product(self, x: Tensor, weight: Tensor, by_token: bool) -> Tensor:
-        """Multiply each slot by its expert's matrix in `weight`, which is [experts, inputs, outputs].
-
-        `x` has a row for each token or for each slot. The result has one for each slot, or `by_token` for each token:
-        the sum of its slots.
-        """
-        slots, (experts, inputs, outputs) = len(self.order), weight.shape
-        out, blocks = x.new_empty(slots, outputs), slots // _BLOCK + min(experts, slots)
-        self.launch(
-            "multiply_slots", (blocks * math.ceil(outputs / _BLOCK),), x, weight, out, self.order, self.edges, experts,
-            *weight.stride(), FAN=slots // len(x), INPUTS=inputs, OUTPUTS=outputs,
-            MOST_EXPERTS=1 << (experts - 1).bit_length(), **_SIZES,
-        )  # fmt: skip
-        return out.view(self.tokens, -1, outputs).sum(1, dtype=out.dtype) if by_token else out
-
-    def weight_gradient(self, x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
-        slots, (experts, inputs, outputs), out = len(self.order), weight.shape, torch.empty_like(weight)
-        self.launch(
-            "sum_outer_products", (math.ceil(outputs / _BLOCK), math.ceil(inputs / _BLOCK), experts), x, grad, out,
-            self.order, self.edges, *out.stride(), FAN=slots // len(x), GRAD_FAN=slots // len(grad), INPUTS=inputs,
-            OUTPUTS=outputs, **_SIZES,
-        )  # fmt: skip
-        return out
+def _is_usual(experts: nn.Module) -> bool:
+    is_known = all(vars(experts).get(name, default) == default for name, default in _UNKNOWN.items())
+    parts = (x for name, x in experts.named_children() if name != "quantised")
+    has_more_weights = any(True for part in parts for _ in part.parameters())
+    return is_known and not has_more_weights and all(x.dtype.itemsize > 1 for x in weights_of(experts).values())
 
 
-class _Linear(torch.autograd.Function):
-    """`Routes.product` from tokens to slots, or with `by_token` from slots to tokens. Each is the other's gradient."""
+def _asks_the_registry(experts: Any, config: PreTrainedConfig) -> bool:
+    """Whether a call is sure to reach `experts_forward`. A patched `forward` would miss LoRA's factors."""
+    own = vars(experts).get("forward")
+    is_ours = own is None or is_connected(experts) or getattr(own, "func", None) is experts_forward  # as in a trace
+    return is_ours and experts.config is config and "get_interface" in type(experts).forward.__code__.co_names
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, routes: Routes, by_token: bool) -> Tensor:
-        x, ctx.routes, ctx.by_token = x.contiguous(), routes, by_token
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return routes.product(x, weight, by_token)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), grad, (wants_x, wants_weight, *_) = ctx.saved_tensors, grad.contiguous(), ctx.needs_input_grad
-        x_grad = ctx.routes.product(grad, weight.mT, not ctx.by_token) if wants_x else None
-        return x_grad, ctx.routes.weight_gradient(x, grad, weight) if wants_weight else None, None, None
+def _is_unwatched(layer: Any) -> bool:
+    """Whether the experts' output reaches nothing but the model's own code."""
+    return is_untouched(layer) and is_untouched(layer.mlp) and not any(map(has_hooks, layer.mlp.experts.modules()))
+
+
+@contextmanager
+def _as_factors(adapter: Any, active: list[str]) -> Iterator[None]:
+    """Stands in for the context in which PEFT adds an adapter to the weights. Several at once are left to PEFT."""
+    names, factors = [x for x in active if x in adapter.lora_A], adapter.get_base_layer()._longspan_run.factors
+    if len(names) == 1 and adapter.parameter_name not in factors:
+        context = swapped_item(factors, adapter.parameter_name, adapter.get_delta_factors(names[0]))
+    else:
+        context = type(adapter)._activate_lora(adapter, active)
+    with context:
+        yield
+
+
+def _low_rank(left: Tensor, right: Tensor, scale: float, is_transposed: bool) -> tuple[Tensor, Tensor]:
+    """Return LoRA's matrices in the order of their use. PyTorch's grouped matmul needs a rank that 8 divides."""
+    down, up = (left, right) if is_transposed else (right.mT, left.mT)
+    if missing := -down.shape[2] % 8:
+        down, up = pad(down, (0, missing)).contiguous(), pad(up, (0, 0, 0, missing))
+    return down, up.contiguous() * scale

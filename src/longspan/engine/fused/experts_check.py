@@ -1,6 +1,6 @@
-"""Decide whether experts run on the fused kernels of `experts.py`.
+"""Decide whether experts run on the fused kernels of `routes.py`.
 
-These must match transformers' own code on this device, at the model's widths, and must not be slower.
+These must match plain PyTorch on this device, at the model's widths, and must not be slower.
 """
 
 import functools
@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.integrations.moe import grouped_mm_experts_forward
 
 from longspan.engine.fused.checking import FusedChoice, Race, checking_on, own_kernel_choice, race
-from longspan.engine.fused.experts import experts_forward
+from longspan.engine.fused.experts import MakeRoutes, experts_forward, usual_experts
+from longspan.engine.fused.routes import FusedRoutes, Routes
 from longspan.engine.hf.dequantising import weights_of
 from longspan.engine.hf.structure import count_experts, layers_of, text_config
 from longspan.engine.settings import TOKENS_PER_EXPERT
@@ -44,7 +44,7 @@ class Form:
         size = sum(torch.Size(shape).numel() for _, shape in self.shapes)
         count, generator = min(max(_MOST_WEIGHTS // size, 2), _MOST_EXPERTS), torch.Generator(device).manual_seed(0)
         experts: Any = object.__new__(self.kind)
-        vars(experts).update(self.settings, num_experts=count, _is_expert_parallel=False)
+        vars(experts).update(self.settings, num_experts=count)
         for name, shape in self.shapes:
             values = torch.randn(count, *shape, generator=generator, device=device, dtype=dtype)
             vars(experts)[name] = values.mul_(max(shape) ** -0.5).requires_grad_()
@@ -52,27 +52,12 @@ class Form:
 
 
 def choose_experts(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> FusedChoice | None:
-    """Decide for a model whose weights are in `dtype`. Return None if it has no experts that transformers stacks."""
-    config = text_config(model)
-    found = [x for x in layers_of(model).modules() if is_stacked(x)] if count_experts(config) else []
-    if not found:
+    """Decide for a model whose weights are in `dtype`. Return None if it has no experts."""
+    if not count_experts(config := text_config(model)):
         return None
-    if config._experts_implementation != "auto":
-        return FusedChoice(False, "set by the model's experts_implementation")
-    if not all(map(_is_usual, found)):
-        return FusedChoice(False, "auto: they do not support this model's experts")
+    if not (found := usual_experts(layers_of(model), config)):
+        return FusedChoice(False, "the model or its experts_implementation needs transformers' own code")
     return own_kernel_choice("expert", device, dtype, functools.partial(race_experts, Form.of(found[0]), device, dtype))
-
-
-def is_stacked(module: nn.Module) -> bool:
-    """Whether `module` holds experts whose implementation transformers looks up by name."""
-    return "has_gate" in vars(module) and "is_transposed" in vars(module)
-
-
-def _is_usual(experts: Any) -> bool:
-    is_special = any(vars(experts).get(name) for name in ("has_post_expert_norm", "_is_expert_parallel"))
-    has_more_weights = any(x is not experts._modules.get("quantised") and [*x.parameters()] for x in experts.children())
-    return not (is_special or has_more_weights) and all(x.dtype.itemsize > 1 for x in weights_of(experts).values())
 
 
 @functools.cache
@@ -82,19 +67,19 @@ def race_experts(form: Form, device: torch.device, dtype: torch.dtype) -> Race:
         experts = form.sample(device, dtype)
         top_k = min(form.top_k, experts.num_experts)
         few, many = (_run_on(experts, form, x, top_k) for x in (_FEW, TOKENS_PER_EXPERT * experts.num_experts // top_k))
-        return race(experts_forward, grouped_mm_experts_forward, few, many, dtype)
+        return race(FusedRoutes, Routes, few, many, dtype)
 
 
-def _run_on(experts: Any, form: Form, tokens: int, top_k: int) -> Callable[[Callable[..., Tensor]], list[Tensor]]:
-    """Return a function that runs an implementation on random tokens, and returns its output and all gradients."""
+def _run_on(experts: Any, form: Form, tokens: int, top_k: int) -> Callable[[MakeRoutes], list[Tensor]]:
+    """Return a function that runs the experts on random tokens, and returns its output and all gradients."""
     down, weights = experts.down_proj, [getattr(experts, name) for name, _ in form.shapes]
     draw = functools.partial(torch.randn, generator=torch.Generator(down.device).manual_seed(1), device=down.device)
     x, grad = draw(2, tokens, down.shape[2 if experts.is_transposed else 1], dtype=down.dtype)
     shares, chosen = draw(tokens, len(down)).softmax(1).topk(top_k)
     x, shares = x.detach().requires_grad_(), shares.to(x.dtype).requires_grad_()
 
-    def run(forward: Callable[..., Tensor]) -> list[Tensor]:
-        out = forward(experts, x, chosen, shares)
+    def run(routes: MakeRoutes) -> list[Tensor]:
+        out = experts_forward(experts, x, chosen, shares, routes)
         return [out.detach(), *torch.autograd.grad(out, [x, shares, *weights], grad)]
 
     return run

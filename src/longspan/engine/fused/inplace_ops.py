@@ -103,15 +103,17 @@ class _Gated(torch.autograd.Function):
 
 
 def _graph_only(linear: nn.Linear, x: Tensor) -> Tensor:
-    with _MatmulsSkipped():
+    with MatmulsSkipped():
         return nn.Linear.forward(linear, x)
 
 
-class _MatmulsSkipped(TorchDispatchMode):
+class MatmulsSkipped(TorchDispatchMode):
     """Makes matmuls return NaN without computing. It acts below autograd, which still records the usual backward."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
             left, right = args[-2:]
             return left.new_full((left.shape[0], right.shape[1]), torch.nan)
+        if func is torch.ops.aten._grouped_mm.default:
+            return args[0].new_full((), torch.nan).expand(len(args[0]), args[1].shape[2])
         return func(*args, **kwargs or {})

@@ -64,10 +64,10 @@ def _choose(attn_impl: str | Kernel, heads: Heads, budget: int) -> FusedChoice:
 
 
 @functools.cache
-def race_sparse(heads: Heads, budget: int) -> Race:
+def race_sparse(heads: Heads, budget: int, sparsity: int = _TIMED_SPARSITY) -> Race:
     """Check the kernels on a few queries. Then check and time them on `budget` queries, with as many keys for each."""
     with checking_on(heads.device):
-        few, many = _run_on(heads, *_FEW), _run_on(heads, budget, budget, _TIMED_SPARSITY)
+        few, many = _run_on(heads, *_FEW), _run_on(heads, budget, budget, sparsity)
         return race(FusedSparseKernel(), SparseKernel(), few, many, heads.dtype)
 
 

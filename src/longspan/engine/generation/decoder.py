@@ -14,7 +14,7 @@ from longspan.attention.blockwise import Span
 from longspan.attention.sparse import SparseKernel
 from longspan.batch.prefix_tree import common_length
 from longspan.batch.visual import Visual, keys_of, visuals_in
-from longspan.engine.fused.experts import experts_run_by
+from longspan.engine.fused.experts import expert_adapters, own_experts
 from longspan.engine.fused.inplace_ops import fused_forwards
 from longspan.engine.fused.sparse_check import ChosenSparseKernel
 from longspan.engine.generation.cached_attention import CachedAttention, TokenRun
@@ -24,7 +24,7 @@ from longspan.engine.hf.embed_and_head import run_head, run_stock, whole_row_fre
 from longspan.engine.hf.indexer import IndexerCall, IndexState, indexer_of, map_tokens
 from longspan.engine.hf.quantised import exact_quantised_layers
 from longspan.engine.hf.recurrence import mix, mixer_of, mixers_of, token_ids_in
-from longspan.engine.hf.structure import EXPERTS_NAME, decoder_of, layers_of, text_config
+from longspan.engine.hf.structure import decoder_of, layers_of, text_config
 from longspan.engine.hf.temperature import counting_from, tempered_in
 from longspan.engine.offload.copy_stream import Copier
 from longspan.engine.offload.store import Store
@@ -102,8 +102,8 @@ class Decoder:
     def running(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
-            if self._plan.experts:
-                stack.enter_context(experts_run_by(text_config(self._model), EXPERTS_NAME))
+            if self._plan.experts or expert_adapters(self._layers):  # otherwise transformers' choice waits less
+                stack.enter_context(own_experts(self._layers, text_config(self._model), self._plan.experts))
             for layer in self._layers:
                 stack.enter_context(fused_forwards(layer, False, self._model.dtype, fla=self._plan.fla))
                 stack.enter_context(exact_quantised_layers(layer))

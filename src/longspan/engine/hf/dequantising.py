@@ -104,7 +104,7 @@ def connect_experts(module: nn.Module) -> None:
     """
     experts = module.get_base_layer() if isinstance(module, ParamWrapper) else module
     if _tensors_of(experts) and not isinstance(experts, QuantisedLinear):
-        if not _is_connected(module):
+        if not is_connected(module):
             module.forward = partial(_call_experts, experts, module.forward)
         return
     for child in module.children():
@@ -188,10 +188,11 @@ def _tensors_of(module: nn.Module) -> dict[str, QuantisedTensor]:
     return {name: x for name, x in holder.named_children() if isinstance(x, QuantisedTensor)} if holder else {}
 
 
-def _is_connected(module: nn.Module) -> bool:
+def is_connected(module: nn.Module) -> bool:
+    """Whether `connect_experts` has wrapped this module's `forward`."""
     return getattr(vars(module).get("forward"), "func", None) is _call_experts
 
 
 def _disconnect_experts(model: nn.Module) -> None:
-    for module in filter(_is_connected, model.modules()):
+    for module in filter(is_connected, model.modules()):
         del module.forward

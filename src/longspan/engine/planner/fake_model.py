@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import PreTrainedModel
 
-from longspan.engine.fused.experts import experts_forward
-from longspan.engine.fused.experts_check import is_stacked
+from longspan.engine.fused.experts import experts_forward, usual_experts
 from longspan.engine.fused.known_parts import gate_of, norm_form
 from longspan.engine.hf.delta_rule import forward_with, heads_of, piece_size, rule_mixers
 from longspan.engine.hf.dequantising import connect_experts
@@ -22,7 +21,7 @@ from longspan.engine.hf.structure import layers_of, text_config
 from longspan.engine.planner.footprint import TraceSpec
 from longspan.engine.planner.meter import Meter
 from longspan.engine.planner.rule_stand_in import traced_rules
-from longspan.engine.planner.stand_ins import fused_gated_norm, fused_norm, launch_for_experts
+from longspan.engine.planner.stand_ins import FusedExperts, PlainExperts, fused_gated_norm, fused_norm
 from longspan.parallel.fsdp_hooks import is_sharded
 
 # Settings forced on the copy. With other values the model would read tensor data, which fake tensors do not have. These
@@ -44,6 +43,8 @@ def make_fake_model(spec: TraceSpec, mode: FakeTensorMode, depths: Container[int
     skipped = {layer for depth, layer in enumerate(layers_of(model)) if depth not in depths}
     # LoRA's dropout modules stay as they are, because `fused/lora.py` runs them.
     of_adapters = {x for module in inner for x in getattr(module, "lora_dropout", {}).values()}
+    experts = {x for layer in layers_of(model) for x in usual_experts(layer, text_config(model))}
+    routes: Any = partial(FusedExperts, meter) if spec.experts else PlainExperts
     fakes: dict[int, Tensor] = {}
 
     def fake(x: Tensor | None) -> Tensor | None:
@@ -81,8 +82,8 @@ def make_fake_model(spec: TraceSpec, mode: FakeTensorMode, depths: Container[int
             vars(new)["forward"] = partial(fused_gated_norm, new)
         down = getattr(getattr(module, "quantised", module), "down_proj", None)
         are_experts = len(getattr(down, "shape", ())) == 3
-        if spec.experts and is_stacked(module):
-            vars(new)["forward"] = partial(experts_forward, new, launch=partial(launch_for_experts, meter))
+        if module in experts:
+            vars(new)["forward"] = partial(experts_forward, new, routes=routes)
         # Its `forward` takes the router's choices.
         elif are_experts and len(inspect.signature(type(module).forward).parameters) > 2:
             vars(new)["forward"] = partial(_one_expert, new)

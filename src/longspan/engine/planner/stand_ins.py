@@ -13,6 +13,7 @@ from longspan.attention.sparse import Block, Queries, SparseKernel, is_gathered
 from longspan.attention.sparse_fused import LISTS_BYTES
 from longspan.engine.fused.inplace_ops import plain_swiglu
 from longspan.engine.fused.liger import gated_norm
+from longspan.engine.fused.routes import FusedRoutes, Routes
 from longspan.engine.hf.indexer import key_budget
 from longspan.engine.hf.structure import sizes_of
 from longspan.engine.planner.meter import Meter, Work
@@ -85,11 +86,23 @@ class SparseAttention(SparseKernel):
         yield from ()
 
 
-def launch_for_experts(meter: Meter, _name: str, _grid: object, *arguments: Any, **sizes: int) -> None:
-    """A stand-in for a launch of the fused experts' kernels, which allocate nothing. It tells `meter` their work."""
-    left, right, out, order, *_ = arguments
-    flops = 2 * len(order) * sizes["INPUTS"] * sizes["OUTPUTS"]
-    meter.add(Work.of_product(flops, left.nbytes + right.nbytes + out.nbytes))
+class PlainExperts(Routes):
+    """A stand-in that gives every slot to the first expert, which takes the same memory and FLOPs."""
+
+    def _multiplied(self, x: Tensor, weight: Tensor) -> Tensor:
+        return x @ weight[0]
+
+
+class FusedExperts(FusedRoutes):
+    """A stand-in that launches nothing, and tells `meter` what work the kernels would do."""
+
+    def __init__(self, meter: Meter, chosen: Tensor, experts: int, graph_only: bool) -> None:
+        super().__init__(chosen, experts, graph_only)
+        self._meter = meter
+
+    def launch(self, name: str, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        flops = 2 * len(self.order) * constants["INPUTS"] * constants["OUTPUTS"]
+        self._meter.add(Work.of_product(flops, sum(x.nbytes for x in arguments[:3])))
 
 
 def fused_norm(module: Any, x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longspan.engine.fused.experts import experts_run_by
+from longspan.engine.fused.experts import own_experts
 from longspan.engine.fused.inplace_ops import ENDS_IN_A_SUM, fused_forwards, without_queries
 from longspan.engine.hf.attention_interface import Attend, AttentionRequest, tiled_attention
 from longspan.engine.hf.dequantising import experts_held
@@ -17,7 +17,6 @@ from longspan.engine.hf.indexer import indexer_of
 from longspan.engine.hf.layer_results import Returned, result_length
 from longspan.engine.hf.quantised import exact_quantised_layers
 from longspan.engine.hf.recurrence import mixers_of
-from longspan.engine.hf.structure import EXPERTS_NAME
 from longspan.engine.hf.temperature import counting_from, tempered_in
 from longspan.engine.tiled.carried.indexer import TiledIndexer
 from longspan.engine.tiled.carried.mixer import TiledMixer
@@ -56,7 +55,8 @@ class StockLayer:
         context, plan = self._context, self._context.plan
         skips_output = graph_only and context.config.model_type in ENDS_IN_A_SUM
         fused = fused_forwards(self.module, context.autocast.enabled, context.dtype, skips_output, plan.liger, plan.fla)
-        with fused, exact_quantised_layers(self.module), experts_held(self.module):
+        experts = own_experts(self.module, context.config, plan.experts, graph_only)
+        with fused, experts, exact_quantised_layers(self.module), experts_held(self.module):
             yield
 
     def run(self, index: int, hidden: Tensor, side: SideTensors, attend: Attend) -> Tensor:
@@ -104,9 +104,6 @@ class StockLayer:
             stack.enter_context(tiled_attention(context.config, attend))
             # Trainer may have switched checkpointing on, which would only repeat the tile.
             stack.enter_context(swapped(self.module, "gradient_checkpointing", False))
-            # With gradients off, transformers would pick batched_mm for a short tile on a GPU. That copies an expert's
-            # weights for each token.
-            stack.enter_context(experts_run_by(context.config, EXPERTS_NAME if context.plan.experts else "grouped_mm"))
             for mixer in self.mixers:
                 forward = partial(mixer.run, mixer.module.forward, index, side)
                 stack.enter_context(swapped(mixer.module, "forward", forward))

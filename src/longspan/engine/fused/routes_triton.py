@@ -1,4 +1,4 @@
-"""The Triton kernels behind `experts.py`, which explains slots and routes. Importing this file needs Triton.
+"""The Triton kernels behind `routes.py`, which explains slots. Importing this file needs Triton.
 
 Slot `s` reads row `s // FAN` of its input. FAN is 1 if the input has a row for each slot, and otherwise the number of
 experts that each token chooses. All tensors but the weights are contiguous.
