@@ -428,19 +428,23 @@ class Encoder:
         preamble = tokens.touching((0, max(0, rendered.text.find(first[:_OPENING])))).stop
         stretches = partial(prompt_ranges, template, rendered, tokens)
         whole = Whole(tokens.ids, labels, stretches, tokens.is_boundary, weights=weights, preamble=preamble)
-        if not (shown := rendered.conversation.shown()):
-            return whole
-        placed = Placed(self.vision, shown, tokens)
-        is_boundary, labels = placed.boundaries(rendered.text, template.frame), placed.repeated(labels)
+        return self._with_visuals(whole, rendered, tokens) if rendered.conversation.shown() else whole
+
+    def _with_visuals(self, whole: Whole, rendered: Rendered, tokens: TextTokens) -> Whole:
+        placed = Placed(self.vision, rendered.conversation.shown(), tokens)
+        is_boundary, labels = (
+            placed.boundaries(rendered.text, self._image_template.frame),
+            placed.repeated(whole.labels),
+        )
         for visual in placed.visuals:  # a prompt may be trained on, but no model predicts an image's tokens
             labels[visual.tokens.start : visual.tokens.stop] = IGNORE
         return Whole(
-            placed.repeated(tokens.ids),
+            placed.repeated(whole.ids),
             labels,
-            lambda: placed.stretches(stretches(), is_boundary),
+            lambda: placed.stretches(whole.stretches(), is_boundary),
             is_boundary,
-            weights=None if weights is None else placed.repeated(weights),
-            preamble=preamble,
+            weights=None if whole.weights is None else placed.repeated(whole.weights),
+            preamble=whole.preamble or placed.visuals[0].tokens.start,
             visuals=placed.visuals,
         )
 

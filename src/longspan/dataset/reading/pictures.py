@@ -67,9 +67,9 @@ class Pictures:
         asked = [at for at, message in enumerate(example.messages) if message["role"] == "user"]
         for kind in self._tags:
             contents = self._filled(contents, kind, asked[0] if asked else 0)
-        if self._tags and not any(TAG.search(content) for content in contents):
-            notify("A row's key for images or videos is empty, so it is trained as text alone.")
         found = [media_in(content, known) for content in contents]
+        if self._tags and not any(found):
+            notify("A row's key for images or videos names none, so the row is trained as text alone.")
         for number, message in enumerate(example.messages, 1):
             if found[number - 1] and message["role"] == "assistant":
                 raise BadRow(f"has a picture in message {number}, a reply. The model writes only text: remove it")
@@ -121,9 +121,8 @@ class Pictures:
             content = entry if isinstance(entry, bytes) else _in_data_url(entry, key)
             name = f"an embedded {kind}" if content else str(entry).strip()
             try:
-                yield self._folder.tags(
-                    self._folder.keep(content) if content else self._folder.find(name), kind == "video"
-                )
+                path = self._folder.keep(content) if content else self._folder.find(name)
+                yield self._folder.tags(path, kind == "video")
             except BadRow as error:
                 raise BadRow(f"has {name[:200]} in `{key}`, which {error}") from None
 
