@@ -7,12 +7,13 @@ from contextlib import nullcontext
 from itertools import product
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from transformers import SuppressTokensLogitsProcessor
+from transformers import AutoModelForImageTextToText, AutoProcessor, SuppressTokensLogitsProcessor
 
 import longspan
 from longspan.engine import prepare
@@ -32,6 +33,7 @@ from longspan.engine.token_batch import TokenBatch
 from longspan.models.runner import StockRunner
 from longspan.options.schema import SftOptions
 from longspan.parallel.ranks import Ranks
+from tests import pictures
 from tests.engine.test_decoder import decoder_for
 from tests.helpers import assert_match, gradients, relative_error, step, tiled, tiny_model, with_lora
 from tests.ranks import in_group
@@ -126,6 +128,24 @@ def test_replies_are_stock_and_reuse_only_the_same_pixels(device, family):
     model, examples = vision_model(family, device=device).eval(), mixed_rows(family)[:-1]
     reused = assert_replies_as_stock(family, model, decoder_for(model, 17), examples)
     assert reused[1] > 0 and reused[2] <= examples[2].visuals[-1][1].start
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", pictures.FAMILIES)
+def test_a_real_processors_output_is_taken_as_it_is(vision_folder, family):
+    model = AutoModelForImageTextToText.from_pretrained(vision_folder(family), attn_implementation="eager").train()
+    processor = AutoProcessor.from_pretrained(vision_folder(family))
+    wide, narrow = ({"type": "image", "image": pictures.noise(x, x)} for x in (16, 8))
+    film = {"type": "video", "video": np.stack([pictures.noise(seed) for seed in range(6)])}
+    contents = [[wide, narrow, wide, *[film] * (family in QWEN)], [narrow]]
+    rows = [[{"role": "user", "content": [*x, {"type": "text", "text": "Who signed?"}]}] for x in contents]
+    settings = {"padding": True} | ({"do_sample_frames": False} if family in QWEN else {})
+    batch = processor.apply_chat_template(
+        rows, tokenize=True, return_dict=True, return_tensors="pt", processor_kwargs=settings
+    )
+    is_text = (batch["input_ids"] < 256) & batch["attention_mask"].bool()
+    batch["labels"] = batch["input_ids"].where(is_text, -100)
+    assert_match(step(tiled(model, 37), **batch), step(model, **batch))
 
 
 def test_each_distinct_image_passes_the_tower_once_and_each_shared_token_the_decoder():
