@@ -148,6 +148,17 @@ def test_a_real_processors_output_is_taken_as_it_is(vision_folder, family):
     assert_match(step(tiled(model, 37), **batch), step(model, **batch))
 
 
+def test_a_prompt_that_is_cancelled_inside_an_image_goes_on_from_there():
+    model, each = vision_model("qwen3_vl").eval(), example("qwen3_vl", 3, A, 2, B, 5)
+    decoder, prompt = decoder_for(model, 8), {"ids": each.ids.tolist(), "visuals": row_of(each).visuals}
+    wanted = stock_reply("qwen3_vl", model, each, 1)[1][0]
+    with decoder.running():
+        with pytest.raises(KeyboardInterrupt):
+            decoder.read(**prompt, on_progress=mock.Mock(side_effect=KeyboardInterrupt))
+        assert (decoder.read(**prompt) - wanted).norm() <= 1e-4 * wanted.norm()
+    assert decoder.reused == 8
+
+
 def test_each_distinct_image_passes_the_tower_once_and_each_shared_token_the_decoder():
     model, examples, loads = vision_model("qwen3_vl", "decoder"), mixed_rows("qwen3_vl"), []
     wanted, prepared, tokens = stock_step("qwen3_vl", model, examples), tiled(model, 16), []

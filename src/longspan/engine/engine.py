@@ -69,7 +69,7 @@ class Engine:
         budget = self.budget or self.planner.free_budget(model, self.config, copier.has_host)
         reserved = head.reserved_bytes(model)
         budget = budget._replace(device=budget.device - reserved, spare=max(budget.spare - reserved, 0))
-        layout, moved = _layout(model, batch), None
+        layout, moved = _layout(model, batch), None  # `moved` is set if gaps are put into the stream
         plan = self._plan(model, budget, batch, head, layout)
         if layout and layout.both_ways:
             stream, size, moved = with_whole_images(stream, layout.both_ways, plan.tile_size, ranks.size)

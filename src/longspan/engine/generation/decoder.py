@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from longspan.engine.fused.inplace_ops import fused_forwards
 from longspan.engine.fused.sparse_check import ChosenSparseKernel
 from longspan.engine.generation.cached_attention import CachedAttention, TokenRun
 from longspan.engine.generation.forks import Forks
+from longspan.engine.generation.prompt_features import PromptFeatures
 from longspan.engine.hf.attention_interface import AttentionRequest
 from longspan.engine.hf.embed_and_head import run_head, run_stock, whole_row_frequencies
 from longspan.engine.hf.indexer import IndexerCall, IndexState, indexer_of, map_tokens
@@ -30,7 +31,6 @@ from longspan.engine.offload.copy_stream import Copier
 from longspan.engine.offload.store import Store
 from longspan.engine.offload.weights import prefetching_hooks
 from longspan.engine.settings import CallPlan
-from longspan.engine.vision.features import Features
 from longspan.engine.vision.layout import VisualLayout
 from longspan.engine.vision.whole import edge_before
 from longspan.parallel.grid import Grid
@@ -137,7 +137,8 @@ class Decoder:
         near_end = range(document_end + 1 - self.ranks.size, document_end + 1)
         self._document_end = [mark for mark in self._document_end if mark.length in near_end]
         runs = self._runs(self.reused, document_end, len(ids), images)
-        features = self._features(layout, runs) if layout else None
+        device = self._copier.device
+        features = PromptFeatures(self._model, layout, runs, self.ranks, self._store, device) if layout else None
         last: deque[Tensor] = deque(maxlen=1)
 
         def keep_last(_: nn.Module, __: Any, result: Any) -> None:
@@ -145,11 +146,9 @@ class Decoder:
             last.append(hidden[0, -1:].clone())
             raise _Enough
 
-        with (
-            whole_row_frequencies(self._model, len(ids) - 1 + self._shift),
-            features.emptied() if features else nullcontext(),
-        ):
-            for number, run in enumerate(runs):
+        frequencies = whole_row_frequencies(self._model, len(ids) - 1 + self._shift)
+        with frequencies, closing(features) if features else nullcontext():
+            for run in runs:
                 with self._or_forget():
                     self._marks.append(_Mark(run.start, dict(self._states)))
                     if run.start and run.start in near_end and not self._document_end:
@@ -157,7 +156,7 @@ class Decoder:
                     self._attention.forget(min(mark.length for mark in (*self._document_end, *self._marks)))
                     self._ids += ids[run.start : run.stop]
                     with suppress(_Enough), self._layers[-1].register_forward_hook(keep_last):
-                        self._pass(run, run is runs[-1], features, number)
+                        self._pass(run, run is runs[-1], features)
                 on_progress(run.stop)
             return run_head(self._model, last.pop())[0]
 
@@ -220,11 +219,6 @@ class Decoder:
             start = end
         return runs
 
-    def _features(self, layout: VisualLayout, runs: Sequence[TokenRun]) -> Features:
-        whole = [(torch.arange(run.start, run.stop, device="cpu"), run.sharing.size) for run in runs]
-        slices = [x.chunk(ways) if ways > 1 else [x] * self.ranks.size for x, ways in whole]
-        return Features(self._model, layout, slices, self.ranks, self._store, self._copier.device)
-
     def _go_back(self, ids: Sequence[int], visuals: Sequence[Visual], images: Sequence[range]) -> None:
         """Rewind the cache to the latest possible point in the prefix that it shares with the new prompt, `ids`.
 
@@ -249,9 +243,7 @@ class Decoder:
         del self._ids[length:]
         return self._attention.truncate(length)
 
-    def _pass(self, run: TokenRun, is_wanted: bool, features: Features | None = None, number: int = 0) -> Tensor:
-        """Run some tokens through the model. In a prompt with images, they are run `number` of `features`."""
-
+    def _pass(self, run: TokenRun, is_wanted: bool, features: PromptFeatures | None = None) -> Tensor:
         def attend(request: AttentionRequest) -> Tensor:
             # Only the last layer's K/V are needed, so skip the rest of the pass.
             if not is_wanted and request.module in self._last_layer:
@@ -262,11 +254,9 @@ class Decoder:
         self._run, own, device = run, run.own, self._copier.device
         tokens = torch.tensor(self._ids[own.start : own.stop], device=device)
         positions = torch.arange(own.start, own.stop, device=device)
-        with counting_from(self._tempered, positions):
-            if not features:
-                return run_stock(self._model, tokens, positions + self._shift, attend)[0, -1]
-            with features.in_one_pass(number) as visuals:
-                return run_stock(self._model, tokens, features.positions(number), attend, visuals)[0, -1]
+        shown = features.shown_in(run) if features else nullcontext((positions + self._shift, None))
+        with counting_from(self._tempered, positions), shown as (positions, visuals):
+            return run_stock(self._model, tokens, positions, attend, visuals)[0, -1]
 
     def _mix(
         self, mixer: nn.Module, forward: Callable[..., Tensor], hidden_states: Tensor, *args: Any, **kwargs: Any

@@ -90,7 +90,7 @@ def _describe_mask(
     """Read a mask off the functions that transformers has built it from."""
     if mask_function is causal_mask_function:
         return Mask(config)
-    parts = _closure(mask_function).get("mask_functions", ()) if _maker(mask_function) in _JOINS else ()
+    parts: Any = _closure(mask_function).get("mask_functions", ()) if _maker(mask_function) in _JOINS else ()
     match _maker(mask_function), *map(_maker, parts):
         case "and_masks", "sliding_window_overlay", "causal_mask_function" if local_size is not None:
             return Mask(config, window=local_size)

@@ -59,7 +59,7 @@ def vision_parts(model: PreTrainedModel) -> VisionParts:
     return VisionParts(tower, own.keys() - tower)
 
 
-def placeholder_id(config: PreTrainedConfig, kind: Kind) -> int | None:
+def placeholder_id(config: PreTrainedConfig, kind: Kind) -> Any:
     """The id of the tokens whose embeddings are replaced by features, or None if the model takes no such visuals."""
     return getattr(config, f"{kind}_token_id", None)
 

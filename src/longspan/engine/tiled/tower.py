@@ -24,8 +24,7 @@ def run_tower_stage(context: CallContext, handoff: Handoff) -> Tensor | None:
     parameters = trainable(x for x in context.model.parameters() if x in own)
     if handoff.features:
         return TiledTower(context, handoff, handoff.features, parameters).forward()
-    zeros = lambda _: [torch.zeros_like(x, dtype=x.grad_dtype) for x in parameters]  # noqa: E731
-    return node(context.new_link(), None, parameters, zeros) if parameters else None
+    return node(context.new_link(), None, parameters, partial(_zeros, parameters)) if parameters else None
 
 
 class TiledTower:
@@ -62,6 +61,10 @@ class TiledTower:
     def _running(self) -> Iterator[None]:
         with self.features.running(), self.context.autocast():
             yield
+
+
+def _zeros(parameters: Sequence[Tensor], _: Tensor) -> Gradients:
+    return [torch.zeros_like(x, dtype=x.grad_dtype) for x in parameters]
 
 
 def _backward(parameters: Sequence[Tensor], features: Tensor, gradient: Tensor) -> None:

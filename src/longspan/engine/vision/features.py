@@ -1,14 +1,12 @@
 """Run the tower on a stream's visuals, and give each tile the features of its own placeholders.
 
 The ranks take the visuals in turn. After each round, one collective sends every feature to the rank whose slice has its
-token, so no rank ever holds the features of another's. Their gradients go back the same way.
+token, so each rank stores only those of its own tokens. Their gradients go back the same way.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +14,7 @@ from transformers import PreTrainedModel
 
 from longspan.attention.kernel import sum_dtype
 from longspan.engine.hf.quantised import exact_quantised_layers
-from longspan.engine.hf.structure import decoder_of, layers_of, text_config
+from longspan.engine.hf.structure import decoder_of, text_config
 from longspan.engine.hf.vision import TileVisuals, run_tower, tower_apart
 from longspan.engine.offload.store import Store
 from longspan.engine.vision.inputs import loaded_inputs, pieces_of
@@ -52,16 +50,16 @@ class Features:
         self._shown: list[list[int]] = []  # by tile: the visuals in this rank's slice
         self._rows: list[Tensor] = []  # by tile: where their placeholders are in the slice, visual after visual
         self._own = [each[ranks.rank] for each in slices]
-        self._needed = [0] * len(slices)  # by tile: how many of `self._parts` it and all earlier tiles show
+        self.rounds_until: list[int] = []  # by tile: how many of `rounds` it and all earlier tiles need
         for tile, each in enumerate(slices):
             for rank, numbers in enumerate(each):
                 self._note(tile, rank, numbers)
-            self._needed[tile] = len(self._parts)
-        numbers = list(self._parts)
-        self.rounds = [numbers[first : first + ranks.size] for first in range(0, len(numbers), ranks.size)]
-        self._levels = 0  # known once the tower has run
-        self._done = 0  # how many of `rounds` have run
-        self.trains = False
+            self.rounds_until.append(-(-len(self._parts) // ranks.size))
+        order = list(self._parts)
+        # Each round has a visual for each rank, except that the last may have fewer.
+        self.rounds = [order[first : first + ranks.size] for first in range(0, len(order), ranks.size)]
+        self.levels = 0  # how many features a token has; known once the tower has run
+        self.trains = False  # whether the features that tiles read need a gradient
 
     def _note(self, tile: int, rank: int, numbers: Tensor) -> None:
         sources, rows = self.layout.sources[numbers].sort(stable=True)
@@ -88,37 +86,12 @@ class Features:
         features = self._read(depth + 1, tile, read)
         return hidden if features is None else hidden.index_add(1, self._rows[tile], features[None].to(hidden.dtype))
 
-    @contextmanager
-    def in_one_pass(self, tile: int) -> Iterator[TileVisuals]:
-        """For generation, which sends a tile through all layers at once. The tower runs as far as that tile needs."""
-
-        def take(key: Key, _: bool) -> Tensor:
-            return self._store.take(key)
-
-        def add(depth: int, _: Any, __: Any, output: Any) -> Any:
-            return self.after_layer(depth, tile, output, take)
-
-        while self._done * self._ranks.size < self._needed[tile]:
-            with self.running():
-                self.compute(self.rounds[self._done])
-        with ExitStack() as hooks:
-            for depth, layer in enumerate(layers_of(self._model)[: max(self._levels - 1, 0)]):
-                hooks.enter_context(layer.register_forward_hook(partial(add, depth), prepend=True))
-            yield self.of_tile(tile, take)
-
-    @contextmanager
-    def emptied(self) -> Iterator[None]:
-        """Afterwards, drop the features that no tile has taken, as when a prompt is cancelled."""
-        try:
-            yield
-        finally:
-            for tile, shown in enumerate(self._shown):
-                for key in product(["features"], range(self._levels), [tile], shown):
-                    if key in self._store:
-                        self._store.drop(key)
+    def all_keys(self) -> Iterator[Key]:
+        for tile, shown in enumerate(self._shown):
+            yield from (("features", level, tile, number) for level in range(self.levels) for number in shown)
 
     def _read(self, level: int, tile: int, read: Read) -> Tensor | None:
-        if level >= self._levels or not self._shown[tile]:
+        if level >= self.levels or not self._shown[tile]:
             return None
         return torch.cat([read(("features", level, tile, number), self.trains) for number in self._shown[tile]])
 
@@ -144,13 +117,12 @@ class Features:
         except Refused:
             self._agree(-1)
             raise
-        self._levels = self._agree(0 if own is None else own.shape[1])
-        self._done += 1
+        self.levels = self._agree(0 if own is None else own.shape[1])
         outgoing = [[] for _ in range(self._ranks.size)] if own is None else self._dealt(numbers[self._ranks.rank], own)
         wanted = [self._parts[number][self._ranks.rank] for number in numbers]
         for number, parts, tensors in zip(numbers, wanted, self._exchanged(outgoing, wanted), strict=False):
             for part, tensor in zip(parts, tensors, strict=True):
-                for level in range(self._levels):
+                for level in range(self.levels):
                     self._store.put(("features", level, part.tile, number), tensor[:, level].clone())
 
     def backpropagate(self, numbers: Sequence[int], backward: Callable[[Tensor, Tensor], None]) -> None:
@@ -197,15 +169,13 @@ class Features:
 
     def _take_gradient(self, number: int, part: _Part) -> Tensor:
         """Drop a part's features, and return their gradient. It is zero at a level that no loss depends on."""
-        store, found = (
-            self._store,
-            torch.zeros(self._shape(len(part.offsets)), dtype=self._model.dtype, device=self._device),
-        )
-        for level in range(self._levels):
+        store, shape = self._store, self._shape(len(part.offsets))
+        found = torch.zeros(shape, dtype=self._model.dtype, device=self._device)
+        for level in range(self.levels):
             store.drop(key := ("features", level, part.tile, number))
             if ("gradient", *key) in store:
                 found[:, level] = store.take(("gradient", *key))
         return found
 
     def _shape(self, tokens: int) -> tuple[int, int, int]:
-        return tokens, self._levels, text_config(self._model).hidden_size
+        return tokens, self.levels, text_config(self._model).hidden_size

@@ -20,7 +20,7 @@ class VisualRow(NamedTuple):
 
     ids: Tensor
     visuals: Sequence[Visual]
-    positions: Tensor | None = None  # [axes, tokens] or [tokens], if the caller has chosen them
+    positions: Tensor | None = None  # [axes, tokens], if the caller has chosen them
 
 
 @dataclass(frozen=True)
@@ -126,8 +126,6 @@ class _GridPositions:
 
 def _placeholders(model: PreTrainedModel, ids: Tensor, visual: Visual) -> Tensor:
     tokens, wanted = visual.tokens, placeholder_id(model.config, visual.kind)
-    if wanted is None:
-        raise Refused(f"This {model.config.model_type} model takes no {visual.kind}s.")
     found = (ids[tokens.start : tokens.stop] == wanted).nonzero().flatten() + tokens.start
     if not len(found) or tokens.stop > len(ids):
         raise Refused(f"A row's {visual.kind} is cut, or its tokens are not the model's placeholder, {wanted}.")
