@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from benchmarks.run import HERE, WARM_UP_TOKENS, save_random_model, write_rows
-from benchmarks.traces import traces
+from benchmarks.traces import desktops, traces
 
 MOST_GROWTH, MOST_SLOWDOWN, MOST_PLAN_ERROR = 4096, 1.1, 0.15
 COMMON = "--num_train_epochs 1 --gradient_accumulation_steps 1 --dataset_shuffle false --logging_steps 1"
@@ -32,6 +32,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     | {"vocab_size": 8000, "num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 64, "hc_lowrank": 32}
     | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
     | {"indexer_head_dim": 64, "indexer_budget": 512},
+    "28 layers": {"num_hidden_layers": 28, "hidden_size": 256, "intermediate_size": 704, "vocab_size": 8000},
     "tall": {"num_hidden_layers": 40},
     "weightless": {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "vocab_size": 64},
     "wide": {"num_hidden_layers": 2, "hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12}
@@ -126,6 +127,17 @@ def long_row(bench: Bench) -> Iterator[str]:
     yield f"One layer at 131,072 tokens: {run.seconds:.0f} s, {run.peak / 2**20:,.0f} MiB."
 
 
+def inputs(bench: Bench) -> Iterator[str]:
+    yield "| Flags | Step (s) | Peak (MiB) | Growth (KiB a token) |\n|---|--:|--:|--:|"
+    grown, (short, long) = [], (1024, 6144)
+    for flags in ("--keep_attention true", "--keep_attention false", "--keep_inputs 7"):
+        runs = [bench.sft("28 layers", x, f"--tile_size 512 --offload none {flags}") for x in (short, long)]
+        grown.append((runs[1].peak - runs[0].peak) / (long - short))
+        yield f"| `{flags}` | {runs[1].seconds:.1f} | {runs[1].peak / 2**20:,.0f} | {grown[-1] / 1024:.1f} |"
+    if grown[-1] > grown[0] / 3:
+        yield "Missed target: a third of the growth"
+
+
 def plans(bench: Bench) -> Iterator[str]:
     yield "| Shape | Tokens | Flags | Planned (MiB) | Measured (MiB) | Error |\n|---|--:|---|--:|--:|--:|"
     errors = []
@@ -170,4 +182,5 @@ def run_parts(parts: Mapping[str, Callable[[Bench], Iterator[str]]], description
 
 
 if __name__ == "__main__":
-    sys.exit(run_parts({"growth": growth, "long": long_row, "plans": plans, "traces": lambda _: traces()}, __doc__))
+    measured = {"growth": growth, "long": long_row, "inputs": inputs, "plans": plans}
+    sys.exit(run_parts(measured | {"traces": lambda _: traces(), "desktops": lambda _: desktops()}, __doc__))

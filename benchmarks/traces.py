@@ -1,6 +1,8 @@
-"""Qwen2.5-7B on a GPU, by tracing the engine's allocations for every tile of the row, beside what `plan` predicts."""
+"""Memory on a GPU, by tracing: Qwen2.5-7B's every tile beside what `plan` predicts, and long rows on a desktop."""
 
+import io
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +20,13 @@ CASES = [
     ("qlora", 2**20, True, 2, 24),
 ]
 MOST_GROWTH = 1024  # bytes a token between the last two
+# Shape, tokens, GiB of CPU memory and further flags, for QLoRA on an RTX 4090.
+DESKTOPS: list[tuple[str, int, int, dict[str, Any]]] = [
+    ("qwen3.5-9b", 2**18, 32, {}),
+    ("qwen3.5-27b", 2**18, 64, {"offload_weights": True}),
+    ("qwen2.5-7b", 2**20, 96, {"rope_scaling": "yarn"}),
+]
+MOST_ARITHMETIC = 1.4
 
 
 def estimator_for(changes: dict[str, Any], capacity: int) -> "Estimator":
@@ -59,3 +68,18 @@ def traces() -> Iterator[str]:
     yield f"\nGrowth per token with streamed K/V: {growth:.0f} bytes."
     if growth >= MOST_GROWTH:
         yield f"Missed target: under {MOST_GROWTH} bytes a token"
+
+
+def desktops() -> Iterator[str]:
+    import longspan
+
+    yield "| Model | Tokens | Host | Host used (GiB) | Inputs held | Arithmetic | Disk (GiB) |"
+    yield "|---|--:|--:|--:|--:|--:|--:|"
+    for shape, tokens, host, more in DESKTOPS:
+        flags = {"tuner_type": "qlora", "gpu": "rtx4090", "max_length": tokens, "host_memory": f"{host}GiB"} | more
+        with redirect_stdout(io.StringIO()):
+            plan = longspan.plan(model=Path(__file__).parent / "shapes" / shape, **flags)
+        found = f"{plan['host_gib']:.1f} | {plan['settings']['keep_inputs']} | {plan['arithmetic']:.2f}"
+        yield f"| {shape} | {tokens:,} | {host} GiB | {found} | {plan['disk_gib']:.0f} |"
+        if not plan["fits"] or plan["disk_gib"] or plan["arithmetic"] > MOST_ARITHMETIC:
+            yield f"Missed target: no disk, and at most {MOST_ARITHMETIC} times the arithmetic"

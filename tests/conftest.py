@@ -1,3 +1,4 @@
+import gc
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -62,6 +63,14 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
     # The browser's tests are the longest, so they go first and no worker is left alone with them at the end.
     items[:] = sorted(filter(can_run, items), key=lambda item: not item.get_closest_marker("browser"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through all of torch and transformers, for half a second
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -26,6 +26,7 @@ from longspan.sizing.report import describe_recurrence
 
 ROWS = {"round": [2 * TILE], "ragged": [2 * TILE + TILE * 7 // 8], "packed": [TILE // 5, TILE * 9 // 4, 3, TILE // 3]}
 SETTINGS = {"recomputed": {"keep_layers": 0}, "kept": {"keep_layers": 2}, "offloaded": {"offload": "cpu"}}
+SETTINGS |= {"one input held": {"keep_inputs": 1, "offload": "cpu"}}
 # Against the stock model's own distance from fp32 in this dtype: of all gradients together, and of any one tensor.
 MOST, MOST_OF_ONE = 1.5, 2.0
 _NARROW = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}

@@ -317,3 +317,14 @@ def test_a_folder_with_its_workbook_trains_on_the_questions_and_infer_builds_the
     (folder / "questions.xlsx").unlink()
     assert len(load(None, file="contracts").train) == 4
     assert re.findall("# agreement-0(.)", read_documents([str(folder)], SftOptions()).text) == [*"1234"]
+
+
+def test_a_sheet_of_questions_under_other_headings_is_not_left_out(load, tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["Question", "Answer"], ["Who?", "I."]):
+        book.active.append(row)
+    for row in (["Asked", "Told"], ["When?", "Now."], ["Where?", "Here."]):
+        (book["More"] if "More" in book else book.create_sheet("More")).append(row)
+    with pytest.raises(Refused, match=r"sheet More of .*a.xlsx has questions, .* to read: '.*a.xlsx:Sheet'"):
+        load(as_bytes(book), file="a.xlsx")
+    assert len(load(None, dataset=f"{tmp_path}/a.xlsx:Sheet").train) == 1

@@ -20,11 +20,17 @@ pytestmark = pytest.mark.cuda(2)
 
 @pytest.mark.ranks
 def test_every_layout_gives_the_stock_gradients(options, tmp_path):
-    options |= {"model": saved_model(tmp_path / "model"), "torch_dtype": "float32", "lora_dropout": 0, "max_steps": 2}
+    options |= {
+        "model": saved_model(tmp_path / "model", num_hidden_layers=3),
+        "torch_dtype": "float32",
+        "lora_dropout": 0,
+        "max_steps": 2,
+    }
     options |= {"gradient_accumulation_steps": 5, "tile_size": 48, "tuner_type": "lora", "max_grad_norm": 0.1}
     layouts = [
         {"sequence_parallel_size": 2, "keep_layers": 1.5},
         {"sequence_parallel_size": 2, "shard": "full", "tuner_type": "full", "offload_optimizer": True},
+        {"shard": "full", "gradient_accumulation_steps": 3, "keep_inputs": 1, "offload": "cpu"},
         {"shard": "full", "gradient_accumulation_steps": 3, "tile_size": "auto"},
         {"tp_size": 2, "tile_size": "auto"},
     ]

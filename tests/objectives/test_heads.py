@@ -236,6 +236,7 @@ def test_what_a_classifier_reads(options):
         ([[0, 1], [1, 0]], {}, "a list of a 0 and a 1"),
         ([0.5, "nan"], {"problem_type": "regression"}, "regression needs 1 number"),
         (range(100, 130), {}, "--problem_type regression"),
+        (["1.1", "2.3", 1.1, 2.3], {}, "1.1, 2.3 may be classes, such as clause numbers"),
         (["a", "b"], {"rlhf_type": "dpo"}, "trains a language model"),
         (["a", "b"], {"packing": True}, "not packed"),
     ],

@@ -38,7 +38,7 @@ from tests.helpers import (
 )
 from tests.ranks import on_ranks
 
-DATA_2 = {"gradient_accumulation_steps": 2}
+DATA_2, SEQUENCE_2, RERUNNING = {"gradient_accumulation_steps": 2}, {"sequence_parallel_size": 2}, {"keep_inputs": 1}
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ def check_against_stock(ranks, runs, tmp_path):
     ("ranks", "layouts"),
     [
         (2, [{"sequence_parallel_size": 2, "shard": "optimizer"}, {"sequence_parallel_size": 2, "shard": "full"}]),
-        (4, [{"sequence_parallel_size": 2, "shard": "full"} | DATA_2, {"sequence_parallel_size": 2, "tp_size": 2}]),
+        (4, [SEQUENCE_2 | {"shard": "full"} | DATA_2 | RERUNNING, SEQUENCE_2 | {"tp_size": 2} | RERUNNING]),
         pytest.param(
             8,
             [{"sequence_parallel_size": 2, "tp_size": 2, "shard": shard} | DATA_2 for shard in ("none", "full")],
@@ -105,7 +105,7 @@ def check_against_stock(ranks, runs, tmp_path):
 )
 @pytest.mark.ranks
 def test_gradients_match_one_stock_process(options, tmp_path, ranks, layouts):
-    untied = saved_model(tmp_path / "untied", "llama", attention_bias=True, mlp_bias=True)
+    untied = saved_model(tmp_path / "untied", "llama", attention_bias=True, mlp_bias=True, num_hidden_layers=3)
     tied = saved_model(tmp_path / "tied", "qwen3", tie_word_embeddings=True)
     runs = []
     for layout, models in zip(layouts, [(untied, tied), (tied, untied)], strict=True):

@@ -117,8 +117,20 @@ def _problem_type(counts: Mapping[Label, int], options: DatasetOptions) -> str:
     numbers = [finite_number(part) for label in counts for part in _parts(label)]
     has_fractions = any(number % 1 for number in numbers if number)
     if None not in numbers and not options.class_names and (has_fractions or options.num_labels == 1):
+        # Clause numbers such as 1.1 and 2.3 begin at 1, and each labels many rows. So do some ratings.
+        repeats = len(counts) <= sum(counts.values()) / 2
+        if repeats and all(number and number >= 1 for number in numbers) and options.num_labels != 1:
+            raise Refused(
+                f"The labels {some(sorted({part for label in counts for part in _parts(label)}))} may be classes, such "
+                f"as clause numbers, or quantities, such as ratings. Add --problem_type {_of_classes(counts)} or "
+                f"--problem_type {REGRESSION}."
+            )
         notify(f"The labels are taken for numbers to predict. If they are classes, add --problem_type {SINGLE}.")
         return REGRESSION
+    return _of_classes(counts)
+
+
+def _of_classes(counts: Mapping[Label, int]) -> str:
     return MULTIPLE if any(isinstance(label, tuple) for label in counts) else SINGLE
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from longspan.batch.row import BadRow
@@ -31,6 +32,11 @@ class Sheet(NamedTuple):
 
         best = max(range(min(ABOVE, len(self.rows))), key=score)
         return best, score(best)[0]
+
+    def has_questions(self) -> bool:
+        """Whether some column is mostly questions, whatever its heading."""
+        columns = ([cell.strip() for cell in column if cell and cell.strip()] for column in zip_longest(*self.rows))
+        return any(sum(cell.endswith(("?", "\uff1f")) for cell in cells) >= max(len(cells) / 2, 1) for cells in columns)
 
 
 def sheets_of(file: File) -> dict[str, Sheet]:

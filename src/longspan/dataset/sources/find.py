@@ -142,6 +142,12 @@ def _sheets(file: File, named: str | None, split: str, options: DatasetOptions) 
         raise Refused(f"{file.name} has no visible sheet {named} with rows. It has {some([*sheets], 20) or 'none'}.")
     known = {title: sheet.header(is_known)[1] for title, sheet in sheets.items()}
     titles = [title for title in sheets if known[title] == max(known.values())]
+    if not named and (unread := [x for x in sheets if x not in titles and sheets[x].has_questions()]):
+        raise Refused(
+            f"The sheet {unread[0]} of {file.name} has questions, but not the column names of the sheet {titles[0]}, "
+            "so they would not be trained on. Give both the same headings, or name the sheets to read: "
+            f"'{file.name}:{titles[0]}'."
+        )
     labels = [x.lower() if _SPLIT_TITLE.fullmatch(x.lower()) else "" for x in titles]
     labels = labels if all(labels) else [""] * len(labels)  # sheets called "Leases" and "Test" are not splits
     titles = [named] if named else _of_split(titles, labels, split, file.name) if len(titles) > 1 else titles
