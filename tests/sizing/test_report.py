@@ -51,14 +51,14 @@ def test_the_least_memory_has_small_tiles_and_holds_what_the_host_and_disk_canno
 
 
 def test_nothing_is_said_to_fit_a_resource_that_is_not_checked(plan):
-    blind = plan(f"{ON_GPU} --device_memory 2GiB")
+    blind = plan(f"{ON_GPU} --device_memory 2GiB --keep_inputs 32")
     assert (blind.status, blind.result["unchecked"]) == (0, ["host", "disk"])
     assert "It fits" not in blind.shown
     needed = re.search(r"needs a machine with ([\d.]+) GiB of host memory, which was not checked", blind.shown)[1]
     assert blind.result["max_length_that_fits"] < blind.result["max_length"]
     assert blind.result["longest_limited_by"] == "device"
 
-    told = plan(f"{ON_GPU} --device_memory 2GiB --host_memory {needed}GiB")
+    told = plan(f"{ON_GPU} --device_memory 2GiB --keep_inputs 32 --host_memory {needed}GiB")
     assert told.result["verdict"].startswith("It fits.")
     assert (told.result["host_gib"], told.result["disk_gib"]) == (blind.result["host_gib"], 0)
     assert (told.result["max_length_that_fits"], told.result["longest_limited_by"]) == (32768, "model")
