@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import longspan
 from longspan.commands.cli import main
 from longspan.runs.names import checkpoints_in
+from longspan.ui.curves import describe_curves
 from longspan.ui.jobs.progress import progress_of
 from longspan.ui.jobs.runs import Runs
 from longspan.ui.status import describe_run
@@ -100,7 +101,7 @@ def runs(released):
 
 def test_the_page_shows_its_runs(runs, released):
     for run, name in zip(runs.all(), ["sharded", "full", "lora"], strict=True):
-        drawn = describe_run(run, run.state())
+        drawn = describe_run(run, run.state()) + describe_curves(run)
         assert (run.state(), "4 / 4" in drawn, drawn.count("<figure>")) == ("finished", True, 4)
         assert run.checkpoints() == [released / name / "checkpoint-4", released / name / "checkpoint-2"]
 

@@ -29,7 +29,7 @@ def window():
     expect.set_options(timeout=PATIENCE * 1000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=BROWSER, args=["--disable-gpu"])
-        window = browser.new_page(viewport={"width": 1280, "height": 1000}, locale="en-US", reduced_motion="reduce")
+        window = browser.new_page(viewport={"width": 1280, "height": 800}, locale="en-US", reduced_motion="reduce")
         window.set_default_timeout(PATIENCE * 1000)
         yield window
 
@@ -73,6 +73,17 @@ def button(page, name):
 
 def click(page, name, role="button"):
     page.get_by_role(role, name=name, exact=True).click()
+
+
+def in_chinese(page):
+    page.get_by_text("中文").click()
+    expect(page.get_by_role("tab", name="训练", exact=True)).to_be_visible()
+
+
+def open_run(page, run):
+    click(page, "Runs", "tab")
+    page.locator(f'#runs label:has(input[value="{run.folder.name}"])').click()
+    shows(page, "status", str(run.output()))
 
 
 def unfold(page, *titles):

@@ -13,21 +13,29 @@ from contextlib import contextmanager, suppress
 import psutil
 
 import longspan
+from longspan.options.objectives import command_for
 from longspan.ui.jobs.folders import new_folder
 from longspan.ui.jobs.runs import Run, Runs
 
 PATIENCE = 180  # seconds, for a machine under load
 HOSTILE = "<script>alert(1)</script><img src=x onerror=alert(2)> ${alert(3)} {{7}} $(touch made); rm canary"
 
-# Python runs this as each of the server's processes starts.
-_GATE = """import os, time
+# Python runs this as each of the server's processes starts. It hides the simulated GPU's file of the same name, so it
+# runs that file too. There, SIGUSR1 makes a process write how much GPU memory it holds.
+_GATE = """import os, pathlib, runpy, signal, time
 while os.path.exists(os.path.join(os.path.dirname(__file__), "hold")):
     time.sleep(0.05)
+if "SIMULATED_GPU_LIBRARY" in os.environ:
+    runpy.run_module("tests.simulated_gpu.startup.sitecustomize")
+    import torch
+    own = pathlib.Path(__file__).with_name(str(os.getpid()))
+    signal.signal(signal.SIGUSR1, lambda *_: own.write_text(str(torch.cuda.memory_allocated())))
 """
 
 
 class Server:
-    def __init__(self, folder, *flags):
+    def __init__(self, folder, *flags, **variables):
+        self.variables = {"HF_HUB_OFFLINE": "1"} | variables
         self.folder, self.flags, self.port, self.runs = folder, flags, "0", Runs(folder / "ui/runs")
         (folder / "canary").touch()
         (folder / "gate").mkdir()
@@ -40,7 +48,7 @@ class Server:
         self.process = subprocess.Popen(
             [sys.executable, "-m", "longspan", "web-ui", "--server_port", self.port, "--ui_dir", "ui", *self.flags],
             cwd=self.folder,
-            env=os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": path},
+            env=os.environ | self.variables | {"PYTHONPATH": path},
             stdout=subprocess.PIPE,
             text=True,
             start_new_session=True,
@@ -93,10 +101,16 @@ def recorded_run(runs, options, pid=0):
     return Run(folder)
 
 
-def stopped_run(runs, options):
+def finished_run(runs, options):
     """Create a run by training in this process, which is quicker because torch is already imported."""
     run = recorded_run(runs, options | {"dataset": [options["dataset"]], "report_to": ["none"]})
-    longspan.sft(**options, events_file=run.folder / "events.jsonl")
+    getattr(longspan, command_for(options))(**options, events_file=run.folder / "events.jsonl")
+    (run.folder / "status").write_text("0")
+    return run
+
+
+def stopped_run(runs, options):
+    run = finished_run(runs, options)
     (run.folder / "status").write_text("130")
     return run
 

@@ -62,7 +62,7 @@ def test_a_start_that_is_refused_is_no_run_and_a_mended_one_is(page, server, opt
 
     click(page, "Train", "tab")
     fill(page, dataset=data)
-    expect(page.locator("#starting .error")).to_have_count(0)
+    shows(page, "starting", "The form has changed since this error.")
     assert read_command_line(shlex.split(command(page).input_value())[2:])["system"] == system
     click(page, "Start training")
     shows(page, "status", f"Output folder: {output}")
@@ -90,7 +90,7 @@ def test_check_needs_data_and_promises_no_more_than_the_models_limit(page, model
         for question in ("Is it signed?", "Is it dated?")
     ]
     fill(page, dataset=write_jsonl(tmp_path / "pairs.jsonl", pairs))
-    choose(page, "rlhf_type", "dpo")
+    choose(page, "rlhf_type", "dpo: preference pairs")
     expect(command(page)).to_have_value(re.compile("^longspan rlhf "))
     click(page, "Check")
     shows(page, "report", "It fits. So would rows of 512 tokens, the model's limit.")
@@ -111,7 +111,7 @@ def test_helps_and_errors_say_what_is_so_in_both_languages(page):
     shows(page, "train-message", "--max_length cannot be '<script>alert(1)</script>'.")
     shows(page, "train-message", "--seed: Advanced settings > Steps")
     page.get_by_label("--max_length").fill("")
-    expect(page.locator("#train-message .error")).to_have_count(0)
+    shows(page, "train-message", re.compile("--seed cannot be 'x'.*The form has changed since this error", re.DOTALL))
 
     fill(page, seed="")
     page.get_by_text("中文").click()
@@ -349,7 +349,7 @@ def test_every_control_has_a_name_for_screen_readers(page, server):
     for section in page.locator("button.label-wrap:not(.open):visible").element_handles():
         section.click()
     expect(field(page, "report_to")).to_be_visible()
-    check(len(SftOptions.model_fields))
+    check(len(SftOptions.model_fields) - 2)  # two fields appear only with their objective
     idle_run(server.runs, {"model": "tiny"}, [])
     click(page, "Runs", "tab")
     expect(page.get_by_role("group", name="Runs").get_by_role("radio")).to_be_visible()
@@ -357,7 +357,8 @@ def test_every_control_has_a_name_for_screen_readers(page, server):
     check(10)
     click(page, "Try", "tab")
     unfold(page, "Loading options")
-    for panel, name in (("Ask", "question"), ("Needle test", "haystack"), ("Export", "export-folder")):
+    panels = {"Ask": "question", "Evaluate": "eval-rows", "Needle test": "haystack", "Export": "export-folder"}
+    for panel, name in panels.items():
         click(page, panel, "tab")
         expect(field(page, name)).to_be_visible()
         check(25)

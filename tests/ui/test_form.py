@@ -2,7 +2,7 @@
 
 import ast
 import re
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import pytest
 
@@ -12,9 +12,10 @@ from longspan.options.resolve import check_values
 from longspan.options.schema import SftOptions
 from longspan.ui import language
 from longspan.ui.jobs.commands import KILLED, Commands
-from longspan.ui.jobs.folders import keep_upload, with_upload
+from longspan.ui.jobs.uploads import Upload, Uploads
+from longspan.ui.objective import CHOICES, TASK
 from longspan.ui.page import build_page
-from longspan.ui.values import SHARE_ROWS, SIZE, as_text, from_fields, from_yaml, numbers, to_fields, to_flags, to_yaml
+from longspan.ui.values import SHARE_ROWS, SIZE, as_text, from_fields, from_yaml, to_fields, to_flags, to_yaml
 from longspan.utils.errors import Refused
 from tests.ui.helpers import HOSTILE
 
@@ -30,6 +31,7 @@ OPTIONS = {
     "max_length": 10**8,
     "packing": True,
     "strict": False,
+    TASK: "seq_cls",
     "learning_rate": 1e-5,
     "tile_size": 512,
     "device_memory": "24GiB",
@@ -43,7 +45,7 @@ def page(tmp_path_factory):
 
 
 def test_every_option_has_a_field(page):
-    assert {block.elem_id for block in page.blocks.values()} >= SftOptions.model_fields.keys()
+    assert {block.elem_id for block in page.blocks.values()} >= SftOptions.model_fields.keys() - {TASK}
 
 
 def test_each_label_has_the_flag_that_errors_use(page):
@@ -60,7 +62,7 @@ def test_options_survive_the_form_the_command_line_and_yaml(tmp_path):
     assert from_fields(to_fields(OPTIONS)) == OPTIONS
     assert check_values(read_command_line(to_flags(OPTIONS))) == SftOptions(**OPTIONS)
     (tmp_path / "run.yaml").write_text(to_yaml(OPTIONS), "utf-8")
-    assert from_yaml(tmp_path / "run.yaml") == (OPTIONS, [])
+    assert from_yaml(tmp_path / "run.yaml", "mine.yaml") == (OPTIONS, [])
 
 
 @pytest.mark.parametrize("text", ["--seed=1", "--help", "-h"])
@@ -82,38 +84,66 @@ def test_the_number_of_devices_counts_only_with_its_checkbox():
 
 @pytest.mark.parametrize(
     ("content", "words"),
-    [("max_lenght: 5", "Did you mean --max_length"), ("a: [", "not valid YAML"), ("", "holds no options")],
+    [
+        ("max_lenght: 5", "Did you mean --max_length"),
+        ("a: [", "^mine.yaml is not valid YAML[^/]*$"),
+        ("", "holds no options"),
+    ],
 )
 def test_a_bad_yaml_file_is_refused(tmp_path, content, words):
     (tmp_path / "run.yaml").write_text(content)
     with pytest.raises(Refused, match=words):
-        from_yaml(tmp_path / "run.yaml")
+        from_yaml(tmp_path / "run.yaml", "mine.yaml")
 
 
-@pytest.mark.parametrize("text", ["256 512", "256, 512", "256,512", " 256，512, ", "256; 512"])
-def test_numbers_may_be_parted_by_commas(text):
-    assert numbers(text) == ["256", "512"]
-    assert numbers(text.replace("256", "0.25")) == ["0.25", "512"]
+@pytest.mark.parametrize("text", ['{"a": "_"}', """'{"a": "_"}'""", """ --columns '{"a": "_"}' """])
+def test_a_box_takes_the_advice_of_a_message_as_it_is_written(text):
+    assert from_fields(to_fields({}) | {"columns": text}) == {"columns": {"a": "_"}}
 
 
-@pytest.mark.parametrize("text", ["1,024", "256 16,384", "131,072"])
-def test_a_comma_that_may_mark_thousands_is_refused(text):
-    with pytest.raises(Refused, match="thousands without a comma"):
-        numbers(text)
+@pytest.fixture
+def uploads(tmp_path):
+    return Uploads(tmp_path / "uploads")
 
 
-def test_an_upload_replaces_the_one_with_its_name_or_content_and_overwrites_nothing(tmp_path):
-    def keep(name, content):
-        (tmp_path / name).write_text(content)
-        return keep_upload(tmp_path / "home", str(tmp_path / name))
+@pytest.fixture
+def keep(uploads, tmp_path):
+    """Upload files, given by their names and contents."""
 
-    first = keep("a.jsonl", "one")
+    def keep(files):
+        for at, content in enumerate(files.values()):
+            (tmp_path / str(at)).write_text(content)
+        return uploads.keep([Upload(PurePosixPath(name), tmp_path / str(at)) for at, name in enumerate(files)])
+
+    return keep
+
+
+def test_an_upload_replaces_the_one_with_its_name_or_content_and_overwrites_nothing(uploads, keep):
+    first = keep({"a.jsonl": "one"})
     listed = ["mine/a.jsonl", f"{first}#10"]
-    assert with_upload(listed, keep("a.jsonl", "one")) == listed
-    for same in (keep("a.jsonl", "mended"), keep("copy.jsonl", "one")):
-        assert with_upload(listed, same) == ["mine/a.jsonl", f"{same}#10"]
-    assert with_upload(listed, other := keep("b.jsonl", "two")) == [*listed, other]
+    assert uploads.added(listed, keep({"a.jsonl": "one"})) == listed
+    for same in (keep({"a.jsonl": "mended"}), keep({"copy.jsonl": "one"})):
+        assert uploads.added(listed, same) == ["mine/a.jsonl", f"{same}#10"]
+    assert uploads.added(listed, other := keep({"b.jsonl": "two"})) == [*listed, other]
     assert Path(first).read_text() == "one"
+    assert keep({"docs/a.txt": "one", "docs/b.txt": "two"}) != keep({"docs/a.txt": "two", "docs/b.txt": "one"})
+
+
+@pytest.mark.parametrize("names", [[], ["docs/../../out.txt"], ["/out.txt"], [""], ["a/x.txt", "b/x.txt"]])
+def test_an_upload_stays_in_its_own_folder(uploads, keep, names):
+    with pytest.raises(Refused, match="Nothing was uploaded"):
+        keep(dict.fromkeys(names, "text"))
+    assert not uploads.folder.exists()
+
+
+def test_a_data_set_counts_once_but_equal_sheets_of_two_folders_both_count(uploads, keep, tmp_path):
+    for name in ("leases", "deeds"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "rows.csv").write_text("rows")
+    leases, deeds = (f"{tmp_path}/{name}/rows.csv" for name in ("leases", "deeds"))
+    different = [leases, deeds, f"{leases}#5", keep({"new.csv": "news"}), f"{tmp_path}/leases", "a/hub-id"]
+    repeats = [keep({"rows.csv": "rows"}), keep({"leases/rows.csv": "rows"}), f"{tmp_path}/deeds/../leases/rows.csv"]
+    assert uploads.once_each([repeats[0], *different, *repeats[1:]]) == (different, repeats)
 
 
 def own_texts():
@@ -126,11 +156,13 @@ def own_texts():
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.Call) and getattr(node.func, "id", None) in ("say", "Refused"):
                 text = node.args[0].values[0] if isinstance(node.args[0], ast.JoinedStr) else node.args[0]
-                yield text.value.partition("\n")[0]
+                if isinstance(text, ast.Constant):  # and not another error's message
+                    yield text.value.partition("\n")[0]
 
 
 def test_the_pages_own_texts_are_in_chinese_too(page):
-    texts = {*own_texts(), KILLED, *(text for found in language.wording(page).values() for text in found.values())}
+    texts = {*own_texts(), KILLED, *dict(CHOICES)}
+    texts |= {*(text for found in language.wording(page).values() for text in found.values())}
     for name, field in SftOptions.model_fields.items():
         texts -= {f"--{name}", language.option_help(name), as_text(field.default)}
     assert {"Failed.", "Start training", "This run is still going.", "Model (--model)"} <= texts

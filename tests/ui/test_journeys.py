@@ -87,14 +87,14 @@ def test_two_ranks_from_the_form_to_a_reply_through_a_reload_and_a_server_restar
     fill_and_check(page, model_folder, tmp_path)
     click(page, "Start training")
     status = page.locator("#status")
-    expect(status.locator("figure")).to_have_count(4)
+    expect(page.locator("#curves figure")).to_have_count(4)
     run, (output,) = server.runs.all()[0], (tmp_path / "out").iterdir()
     processes = processes_of(run)
     assert {process.environ().get("RANK") for process in processes[1:]} >= {"0", "1"}
 
     page.reload()
     expect(status.get_by_text("Running.")).to_be_visible()
-    expect(status.locator("figure")).to_have_count(4)
+    expect(page.locator("#curves figure")).to_have_count(4)
     click(page, "Stop and save")
     expect(status).to_contain_text("Resume goes on")
     stopped_at = last_step(output)

@@ -1,6 +1,7 @@
 """Runs and other commands as the page keeps track of them, and how they are drawn."""
 
 import json
+import os
 import re
 from contextlib import closing
 
@@ -10,8 +11,9 @@ import pytest
 from longspan.options.schema import SftOptions
 from longspan.runs.events import EventLog
 from longspan.runs.names import checkpoints_in
+from longspan.runs.owner import RUN_FILE, claim, run_id
 from longspan.train.checkpoints.resume import find_checkpoint
-from longspan.ui.charts import curve
+from longspan.ui.charts import BLUE, Line, curve
 from longspan.ui.check import describe_plan
 from longspan.ui.jobs.chat import Chat, Topic
 from longspan.ui.jobs.commands import KILLED, Commands, last_lines, read_so_far
@@ -21,6 +23,7 @@ from longspan.ui.jobs.resumption import find_whole
 from longspan.ui.jobs.runs import Run, Runs
 from longspan.ui.status import describe_run
 from longspan.utils.errors import Refused
+from tests.helpers import write_jsonl
 from tests.ui.helpers import damage, end_runs, processes_of, recorded_run, stopped_run, until
 
 
@@ -90,8 +93,22 @@ def test_the_state_comes_from_events_whatever_the_run_prints(tmp_path):
     assert run.checkpoints() == [tmp_path / "out/checkpoint-5"]
 
 
+@pytest.mark.parametrize("has_id", [True, False], ids=["now", "earlier version"])
+def test_a_run_shows_nothing_of_a_later_run_in_its_folder(runs, tmp_path, has_id):
+    run, output = recorded_run(runs, {"model": "m"}), tmp_path / "out"
+    (output / "checkpoint-5").mkdir(parents=True)
+    claim(output, None)
+    os.utime(output / RUN_FILE, (1, 1))
+    event = {"event": "planned", "output_dir": str(output), "step": 0, "total_steps": 9}
+    write_jsonl(run.folder / "events.jsonl", [event | ({"run_id": run_id(output)} if has_id else {})])
+    os.utime(run.folder / "log.txt", (2, 2))
+    assert run.checkpoints() == [output / "checkpoint-5"]
+    claim(output, None)
+    assert (run.checkpoints(), run.results()) == ([], None)
+
+
 def test_a_long_curve_is_thinned_and_keeps_its_spike():
-    drawn = curve("Loss", [(step, 9.0 if step == 54_321 else 1.0) for step in range(100_001)])
+    drawn = curve("Loss", [Line(tuple((step, 9.0 if step == 54_321 else 1.0) for step in range(100_001)), BLUE)])
     assert len(drawn) < 30_000
     line = re.search(r'<path d="([^"]*)"[^>]*stroke: #3b82f6; stroke-width: 1.5', drawn)[1]
     points = [(float(x), float(y)) for x, y in re.findall(r"([0-9.]+) ([0-9.]+)", line)]

@@ -1,29 +1,32 @@
 """Draws the result of the Check button: the reports of `longspan data` and `longspan plan`."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 from markupsafe import Markup
 
-from longspan.options.objectives import command_for
+from longspan.options.objectives import SUPERVISED, ObjectiveSpec
 from longspan.ui.charts import Bar, bars
 from longspan.ui.jobs.checks import Check
 from longspan.ui.language import say
 from longspan.ui.markup import Places, failure, folded, heading, notes, notice, paragraph, verbatim
+from longspan.ui.objective import spec_of
+from longspan.ui.values import as_text
 from longspan.utils.text import percent
 
 Result = dict[str, Any]
 
 
 def describe_check(check: Check, is_outdated: bool = False, places: Places | None = None) -> Markup:
-    """Draw a check as far as it has got. If the form has changed since (`is_outdated`), hide its verdict and errors."""
+    """Draw a check as far as it has got. If the form has changed since (`is_outdated`), hide its verdict."""
     state, results, output = check.job.state(), check.job.results(), check.job.output()
     data = Markup()
     if "data" in results:
         result, printed = results["data"]
-        data = describe_data(result, printed, is_preference=command_for(check.options) != "sft")
+        data = describe_data(result, printed, spec_of(check.options))
     said = [*output.notes, *(note for result, _ in results.values() for note in result["notices"])]
-    if is_outdated:
+    if is_outdated and state != "failed":
         return notice("warning", say("The form has changed since this check. Check again.")) + data
     match state:
         case "running":
@@ -32,11 +35,11 @@ def describe_check(check: Check, is_outdated: bool = False, places: Places | Non
             return describe_plan(*results["plan"]) + notes(said) + data
         case "failed":  # drop a note from `data` that only repeats the error from `plan`
             said = [note for note in said if output.error.removeprefix("longspan: ") not in note]
-            return failure(say("The check found a problem."), output.error, places) + notes(said) + data
+            return failure(say("The check found a problem."), output.error, places, is_outdated) + notes(said) + data
     return notice("warning", say("Cancelled."))
 
 
-def describe_data(result: Result, printed: str, is_preference: bool = False) -> Markup:
+def describe_data(result: Result, printed: str, objective: ObjectiveSpec = SUPERVISED) -> Markup:
     limit, over = result["max_length"], result["rows_over_max_length"]
     rows = [
         Bar(f"{x['from']:,} - {x['to']:,}", x["rows"], f"{x['rows']:,}", bool(limit) and x["from"] > limit)
@@ -50,14 +53,24 @@ def describe_data(result: Result, printed: str, is_preference: bool = False) -> 
     else:
         verdict = paragraph(say("No row is over --max_length ({limit}).", limit=f"{limit:,}" if limit else "∞"))
     report = heading(say("Rows by length in tokens")) + bars(rows) + verdict
-    for sample in result["samples"][:1]:
-        parts = enumerate(re.split("(⟦.*?⟧)", sample["text"]))
-        marked = Markup().join(Markup("<mark>{}</mark>").format(part) if at % 2 else part for at, part in parts)
-        if is_preference:
-            report += heading(say("A sample row: the marked replies are scored")) + verbatim(marked)
-        else:
-            report += heading(say("A sample row: the model learns the marked part")) + verbatim(marked)
+    report += Markup().join(_describe_sample(sample, objective) for sample in result["samples"][:1])
+    for each in result["documents"]:
+        title = say("How {name} begins, as the model sees it", name=Path(each["path"]).name)
+        report += folded(title, verbatim(each["beginning"]))
     return report + folded(say("The whole report"), verbatim(printed))
+
+
+def _describe_sample(sample: Result, objective: ObjectiveSpec) -> Markup:
+    parts = enumerate(re.split("(⟦.*?⟧)", sample["text"]))
+    text = verbatim(Markup().join(Markup("<mark>{}</mark>").format(part) if at % 2 else part for at, part in parts))
+    if "label" in sample:
+        label = paragraph(say("Its label: {label}", label=as_text(sample["label"])))
+        return heading(say("A sample row: the model learns its label")) + text + label
+    if objective.samples:
+        return heading(say("A sample row: the model samples its own replies in place of the marked part")) + text
+    if objective.compares:
+        return heading(say("A sample row: the marked replies are scored")) + text
+    return heading(say("A sample row: the model learns the marked part")) + text
 
 
 def describe_plan(result: Result, printed: str) -> Markup:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import gradio as gr
 import yaml
@@ -72,12 +73,17 @@ def connect(switch: gr.Radio, page: gr.Blocks) -> None:
     Call it on the finished page.
     """
     english = wording(page)
+    lists = [x for x in english if isinstance(x, gr.Dropdown) and any(label in chinese() for label, _ in x.choices)]
 
     def reword(inputs: dict[gr.Radio, str]) -> dict[gr.blocks.Block, object]:
-        return {
-            block: gr.update(**{key: translate(text, inputs[switch]) for key, text in texts.items()})
+        language = inputs[switch]
+        updates: dict[gr.blocks.Block, Any] = {
+            block: gr.update(**{key: translate(text, language) for key, text in texts.items()})
             for block, texts in english.items()
         }
+        for block in lists:
+            updates[block]["choices"] = [(translate(label, language), value) for label, value in block.choices]
+        return updates
 
     act(switch.change, reword, [switch], english)
     switch.change(None, switch, js=_APPLY)

@@ -9,10 +9,13 @@ import hashlib
 import json
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
 
 import gradio as gr
 from gradio.components import Component
+
+from longspan.ui.jobs.uploads import Upload
 
 Updates = dict[Component, Any]
 Handler = Callable[[Updates], Updates]
@@ -21,6 +24,28 @@ Handler = Callable[[Updates], Updates]
 def act(trigger: Any, handler: Handler, inputs: Collection[Component], outputs: Collection[Component]) -> Any:
     """Call `handler` when `trigger` fires, and then refresh every view. `handler` must return at once."""
     return _connect(trigger, "act", handler, inputs, outputs)
+
+
+def on_upload(
+    button: gr.Button,
+    manner: Literal["file", "files", "folder"],
+    handler: Callable[[list[Upload], Updates], Updates],
+    inputs: Collection[Component],
+    outputs: Collection[Component],
+) -> None:
+    """Make `button` upload what the user chooses, and then call `handler` with those files.
+
+    Gradio's own button would drop the files' folders and some characters of their names, by which rows find them.
+    """
+    sent = hidden()
+
+    def uploaded(values: Updates) -> Updates:
+        if not values[sent]:  # the user has cancelled, or the upload has failed
+            return {}
+        return handler([Upload(PurePosixPath(name), Path(path)) for name, path in json.loads(values[sent])], values)
+
+    chosen = button.click(None, outputs=sent, js=f"() => longspan.upload('{manner}')")
+    act(chosen.then, uploaded, [sent, *inputs], outputs)
 
 
 def follow(
@@ -51,12 +76,13 @@ def hidden(name: str | None = None, value: str = "") -> gr.Textbox:
 def clear_on_input(box: gr.HTML, fields: Collection[Component]) -> None:
     """Clear the message in `box` when the user edits one of `fields`, since it was about their old values.
 
-    This uses the browser's input event, because Gradio's misses deleting and pasting.
+    An error stays, marked as outdated, so that the user can go on reading it while they mend the form. This uses
+    the browser's input event, because Gradio's misses deleting and pasting.
     """
     selector = ", ".join(f"#{field.elem_id}" for field in fields)
     box.js_on_load = f"addEventListener('input', event => event.target.closest('{selector}') && trigger('click'))"
     chosen = [field.input for field in fields if isinstance(field, gr.Dropdown)]
-    gr.on([box.click, *chosen], None, outputs=box, js="() => ''")
+    gr.on([box.click, *chosen], None, box, box, js="message => longspan.outdated(message)")
 
 
 def remember(page: gr.Blocks, regularly: Any) -> Any:

@@ -1,6 +1,6 @@
 // The browser's half of live.py.
 window.longspan = (() => {
-    const KEY = "longspanFields", SKIP = {__type__: "update"};
+    const KEY = "longspanFields", SKIP = {__type__: "update"}, FILES_AT_ONCE = 200;
     const saved = JSON.parse(sessionStorage[KEY] ?? "{}"), views = {}, broken = new Set();
     let isRestored = false, actions = 0;
 
@@ -9,18 +9,18 @@ window.longspan = (() => {
     const refresh = () => dispatchEvent(new Event("longspan"));
 
     // Call the server directly. After a failed request, Gradio's client would ignore typing and then reload the page.
+    async function post(route, request) {
+        const url = new URL(`gradio_api/${route}`, location.origin + location.pathname);
+        const response = await fetch(url, {method: "POST", ...request}).catch(() => null);
+        mark("offline", !response || response.status > 500);  // a proxy answers 502 for a server that is down
+        mark("denied", [401, 403].includes(response?.status));
+        return response?.ok ? response.json().catch(() => null) : null;
+    }
+
     async function call(name, data, signal) {
-        try {
-            const request = {method: "POST", headers: {"Content-Type": "application/json"}, signal};
-            const url = new URL(`gradio_api/run/${name}`, location.origin + location.pathname);
-            // Share one unused session. With no session, Gradio copies the whole page for each request.
-            const response = await fetch(url, {...request, body: JSON.stringify({data, session_hash: "shared"})});
-            const answer = await response.json();
-            mark("offline", false);
-            return answer.data;
-        } catch {
-            mark("offline", true);
-        }
+        // Share one unused session. With no session, Gradio copies the whole page for each request.
+        const body = JSON.stringify({data, session_hash: "shared"});
+        return (await post(`run/${name}`, {headers: {"Content-Type": "application/json"}, body, signal}))?.data;
     }
 
     async function act(name, data) {
@@ -44,7 +44,7 @@ window.longspan = (() => {
         const updates = await call(name, data, AbortSignal.timeout(60000));
         if (number < view.shown) return [];  // a later answer has overtaken this one
         view.shown = number;
-        updates || document.body.classList.contains("offline") ? broken.delete(name) : broken.add(name);
+        updates || document.body.matches(".offline, .denied") ? broken.delete(name) : broken.add(name);
         mark("broken", broken.size > 0);
         return updates ?? [];
     }
@@ -65,11 +65,44 @@ window.longspan = (() => {
         return names.map((name, at) => name in saved && saved[name] !== values[at] ? saved[name] : SKIP);
     }
 
-    // Gradio has no event for the start of an upload, nor for one that fails.
-    addEventListener("change", event => event.target.files?.length && mark("uploading", true), true);
-    new PerformanceObserver(list => {
-        if (list.getEntries().some(entry => entry.name.includes("/gradio_api/upload"))) mark("uploading", false);
-    }).observe({type: "resource"});
+    // Returns, as JSON, each chosen file's own name and the path of its copy on the server. Returns "" if there is none.
+    async function upload(manner) {
+        const kind = {type: "file", multiple: manner === "files", webkitdirectory: manner === "folder"};
+        const input = Object.assign(document.createElement("input"), kind), sent = [];
+        const event = await new Promise(done => Object.assign(input, {onchange: done, oncancel: done}).click());
+        if (event.type === "cancel") return "";
+        const files = [...input.files].filter(file => !file.webkitRelativePath.includes("/."));  // such as .git
+        mark("uploading", true);
+        while (files.length) {
+            const batch = files.splice(0, FILES_AT_ONCE), body = new FormData();
+            for (const file of batch) body.append("files", file, "upload");
+            const paths = await post("upload", {body});
+            mark("unsent", !paths);
+            if (!paths) return mark("uploading", false), "";
+            sent.push(...batch.map((file, at) => [file.webkitRelativePath || file.name, paths[at]]));
+        }
+        mark("uploading", false);
+        return JSON.stringify(sent);
+    }
 
-    return {act, show, poll, save, restore, refresh};
+    // The browser makes a download from text that it already has, so that the server never has to serve files.
+    function download(text, name) {
+        Object.assign(document.createElement("a"), {href: URL.createObjectURL(new Blob([text])), download: name}).click();
+    }
+
+    const outdated = message =>
+        message?.includes('role="alert"') ? message.replace('"notice error"', '"notice error outdated"') : "";
+
+    // On Enter, a list that also takes typed values would replace checkpoint-2 by the first choice that contains it,
+    // checkpoint-20. Leaving the field keeps what was typed. A choice that was reached with the arrow keys still counts.
+    let typedIn = null;
+    addEventListener("input", event => typedIn = event.target.closest(".takes-text") && event.target, true);
+    addEventListener("keydown", event => {
+        if (event.key.startsWith("Arrow") && !/Left|Right/.test(event.key)) typedIn = null;
+        if (event.key !== "Enter" || event.target !== typedIn || event.isComposing) return;
+        event.stopPropagation();
+        typedIn.blur();
+    }, true);
+
+    return {act, show, poll, save, restore, refresh, upload, download, outdated};
 })();

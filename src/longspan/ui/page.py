@@ -10,12 +10,15 @@ from markupsafe import Markup
 from longspan.ui.jobs.chat import Chat
 from longspan.ui.jobs.commands import Commands
 from longspan.ui.jobs.progress import latest
+from longspan.ui.jobs.resumption import Resumptions
 from longspan.ui.jobs.runs import Run, Runs
+from longspan.ui.jobs.uploads import Uploads
 from longspan.ui.language import connect, language_switch, say
 from longspan.ui.live import Updates, act, follow, hidden, remember
 from longspan.ui.markup import explained_in, notice
 from longspan.ui.runs_tab import RunsTab
 from longspan.ui.train_tab import TrainTab
+from longspan.ui.try_panels.picker import Picker
 from longspan.ui.try_tab import TryTab
 from longspan.utils.errors import Refused
 
@@ -31,7 +34,7 @@ _OF_ONE_RUN = ("resume_from_checkpoint", "allow_changed_data", "add_version", "r
 
 
 def build_page(home: Path, commands: Commands) -> gr.Blocks:
-    runs = Runs(home / "runs")
+    runs, uploads, resumptions = Runs(home / "runs"), Uploads(home / "uploads"), Resumptions(commands)
     with gr.Blocks(title="longspan", analytics_enabled=False) as page:
         gr.HTML(_banners(), elem_id="banners")
         with gr.Row(elem_id="top"):
@@ -41,13 +44,13 @@ def build_page(home: Path, commands: Commands) -> gr.Blocks:
             language = language_switch()
         with gr.Tabs() as tabs:
             with gr.Tab("Train", id="train"):
-                train = TrainTab(home, commands)
+                train = TrainTab(runs, uploads, commands)
             with gr.Tab("Runs", id="runs"):
-                watch = RunsTab(runs, language, page, commands)
+                watch = RunsTab(runs, resumptions, language)
             with gr.Tab("Try", id="try") as tab:
-                trial = TryTab(home, runs, commands, tab)
+                trial = TryTab(home, uploads, Picker(runs, resumptions, tab), commands)
         open_tab, open_panel = _remembered(tabs, "open-tab"), _remembered(trial.panels, "open-panel")
-        _link_tabs(tabs, train, watch, trial)
+        _link_tabs(tabs, train, watch, trial, resumptions)
 
         def choose_run(inputs: Updates) -> Updates:
             """On a first visit, select the newest live run and open the Runs tab. With none, select the newest run."""
@@ -74,6 +77,10 @@ def _banners() -> Markup:
         "offline": notice(
             "error", say("No connection to the server, so this page is not up to date. Jobs keep running.")
         ),
+        "denied": notice(
+            "error", say("The server's password or token has changed. Reload, or open the address that it printed.")
+        ),
+        "unsent": notice("error", say("The upload has failed. Try it again.")),
         "lost": notice("error", say("The server did not answer your last click. Check whether it took effect.")),
         "broken": notice("error", say("The server cannot update this page. The error is in the server's terminal.")),
         "uploading": notice("busy", say("Uploading…")),
@@ -83,35 +90,49 @@ def _banners() -> Markup:
 
 
 def _remembered(tabs: gr.Tabs, name: str) -> gr.Textbox:
-    """A hidden field that holds the id of the open tab, so that a reload returns to that tab."""
+    """A hidden field that holds the id of the open tab, so that a reload returns to that tab.
+
+    A tab opens at its top, however far the previous one was scrolled.
+    """
     box = hidden(name)
     for tab in tabs.children:
-        tab.select(None, outputs=box, js=f"() => (setTimeout(longspan.refresh), '{tab.id}')")
+        tab.select(None, outputs=box, js=f"() => (scrollTo(0, 0), setTimeout(longspan.refresh), '{tab.id}')")
     return box
 
 
-def _link_tabs(tabs: gr.Tabs, train: TrainTab, watch: RunsTab, trial: TryTab) -> None:
+def _link_tabs(tabs: gr.Tabs, train: TrainTab, watch: RunsTab, trial: TryTab, resumptions: Resumptions) -> None:
     def copy_settings(inputs: Updates) -> Updates:
-        return to_form(watch.chosen_run(inputs).options)
+        run = watch.chosen_run(inputs)
+        return to_form(run.options, say("The form now has the settings of the run of {time}.", time=run.started))
 
     def train_further(inputs: Updates) -> Updates:
         run = watch.chosen_run(inputs)
         options = {name: value for name, value in run.options.items() if name not in _OF_ONE_RUN}
-        checkpoint = _result_of(run)
+        checkpoint = _result_of(run, resumptions)
+        said = say("The form now goes on from {path}. Choose the data, and press Start training.", path=checkpoint)
         if (checkpoint / "adapter_config.json").exists():
-            return to_form(options | {"adapters": str(checkpoint)})
-        return to_form(options | {"model": str(checkpoint), "model_revision": None})
+            return to_form(options | {"adapters": str(checkpoint)}, said)
+        return to_form(options | {"model": str(checkpoint), "model_revision": None}, said)
 
-    def to_form(options: dict[str, Any]) -> Updates:
-        return train.form.fill(options) | {tabs: gr.Tabs(selected="train"), train.message: ""}
+    def to_form(options: dict[str, Any], said: Markup) -> Updates:
+        shown = {tabs: gr.Tabs(selected="train"), train.message: notice("good", said), train.started: ""}
+        return train.form.fill(options) | shown
 
     def try_run(inputs: Updates) -> Updates:
-        return {tabs: gr.Tabs(selected="try"), trial.picker.checkpoint: str(_result_of(watch.chosen_run(inputs)))}
+        checkpoint = _result_of(watch.chosen_run(inputs), resumptions)
+        return {tabs: gr.Tabs(selected="try"), trial.picker.checkpoint: str(checkpoint)}
 
-    explained, form = explained_in(watch.message), [*train.form.fields.values(), train.message]
-    act(watch.copy_button.click, explained(copy_settings), [watch.chosen], [tabs, watch.message, *form])
-    act(watch.further_button.click, explained(train_further), [watch.chosen], [tabs, watch.message, *form])
-    act(watch.try_button.click, explained(try_run), [watch.chosen], [tabs, watch.message, trial.picker.checkpoint])
+    def evaluate_run(inputs: Updates) -> Updates:
+        return try_run(inputs) | {trial.panels: gr.Tabs(selected="evaluate")}
+
+    form, picker = [*train.form.fields.values(), train.message, train.started], [trial.picker.checkpoint, trial.panels]
+    for button, handler, outputs in (
+        (watch.copy_button, copy_settings, form),
+        (watch.further_button, train_further, form),
+        (watch.try_button, try_run, picker),
+        (watch.evaluate_button, evaluate_run, picker),
+    ):
+        act(button.click, explained_in(watch.message)(handler), [watch.chosen], [tabs, watch.message, *outputs])
     # Open the Runs tab once a new run has passed its checks. Leaving the Train tab selects that run.
     train.begun.change(None, train.begun, tabs, js=f"name => ({_SELECT})(name && 'runs')")
     leaving = [tab.select for tab in tabs.children[1:]]
@@ -119,9 +140,9 @@ def _link_tabs(tabs: gr.Tabs, train: TrainTab, watch: RunsTab, trial: TryTab) ->
     gr.on(leaving, None, train.unrefused, [watch.chosen, train.awaited], js=script)
 
 
-def _result_of(run: Run) -> Path:
-    """The checkpoint that a finished run names as its result, or else the newest."""
-    if not (checkpoints := run.checkpoints()):
+def _result_of(run: Run, resumptions: Resumptions) -> Path:
+    """The checkpoint that a finished run names as its result, or else the newest. A damaged one is passed over."""
+    if not (checkpoints := resumptions.usable(run)):
         raise Refused("This run has no checkpoint.")
     named = Path(latest(run.events(), "checkpoint") or "")
     return named if named in checkpoints else checkpoints[0]

@@ -1,4 +1,4 @@
-"""Draws a run: its state, what Resume would do, its progress, its curves and its settings."""
+"""Draws a run: its state, what Resume would do, its progress and its settings."""
 
 import math
 from datetime import timedelta
@@ -6,9 +6,8 @@ from pathlib import Path
 
 from markupsafe import Markup
 
-from longspan.runs.events import Record
-from longspan.ui.charts import Bar, Point, bars, curve
-from longspan.ui.jobs.progress import Event, has_trained, latest, progress_of, read_records, seconds_left
+from longspan.ui.charts import Bar, bars
+from longspan.ui.jobs.progress import Event, has_trained, latest, progress_of, seconds_left
 from longspan.ui.jobs.resumption import Resumption
 from longspan.ui.jobs.runs import Run, State
 from longspan.ui.language import say
@@ -20,11 +19,15 @@ def describe_run(run: Run, state: State, resumption: Resumption | None = None) -
     events, output = run.events(), run.output()
     report, progress = _describe_state(run, state, events), progress_of(events)
     # The output folder is created only after the weights load, so it counts as missing only once steps are done.
-    if output and progress and progress.steps and not output.exists():
+    if run.is_displaced() and not run.is_alive():
+        report += notice("warning", say("The output folder now holds another run. This run's files are not there."))
+    elif output and progress and progress.steps and not output.exists():
         said = say("The output folder has been moved or deleted. To resume the run here, move it back.")
         report += notice(
             "warning", say("The output folder has been moved or deleted.") if state == "finished" else said
         )
+    elif resumption and state == "finished":
+        report += _describe_damage(resumption)
     elif resumption:
         report += _describe_resumption(resumption)
     if progress:
@@ -38,7 +41,7 @@ def describe_run(run: Run, state: State, resumption: Resumption | None = None) -
     if best := latest(events, "best_checkpoint"):
         report += paragraph(say("Best checkpoint: {name}", name=Path(best).name))
     if output:
-        report += paragraph(say("Output folder: {path}", path=output)) + _curves(output)
+        report += paragraph(say("Output folder: {path}", path=output))
     return report
 
 
@@ -67,7 +70,20 @@ def _describe_state(run: Run, state: State, events: list[Event]) -> Markup:
             return notice("good", say("Finished early, since validation no longer improved."))
         case "finished":
             return notice("good", say("Finished."))
-    return failure(say("No run was started.") if run.never_began() else say("Failed."), run.error())
+    if run.has_changed_data():
+        said = say(
+            "The data has changed since the checkpoint was saved. Undo that change and resume, resume with the changed "
+            "data, or start over. With changed data, some rows may be trained twice or not at all."
+        )
+        return notice("error", said)
+    report = failure(say("No run was started.") if run.never_began() else say("Failed."), error := run.error())
+    advice = say("To change a setting, press “Copy settings to the form”, and start a new run.")
+    return report + (paragraph(advice) if " --" in error else "")
+
+
+def _describe_damage(found: Resumption) -> Markup:
+    said = Markup("\n").join([say("These checkpoints are damaged:"), *found.problems])
+    return notice("warning", said) if found.damaged else Markup()
 
 
 def _describe_resumption(found: Resumption) -> Markup:
@@ -92,27 +108,3 @@ def _describe_resumption(found: Resumption) -> Markup:
         case "unknown":
             said = say("Its checkpoints could not be checked. Resume tries {name}.", name=name)
     return notice("warning", said + problems)
-
-
-def _curves(output: Path) -> Markup:
-    records, figures = read_records(output), []
-    if loss := _points(records, "loss"):
-        validation = _points(records, "eval_loss")
-        title = say("Loss (validation in orange)") if validation else say("Loss")
-        figures.append(curve(title, loss, validation, from_zero=False))
-    if accuracy := _points(records, "rewards/accuracies"):
-        validation = _points(records, "eval_rewards/accuracies")
-        title = say("Reward accuracy (validation in orange)") if validation else say("Reward accuracy")
-        figures.append(curve(title, accuracy, validation))
-    titles = {
-        "memory_allocated": say("Peak memory (GiB)"),
-        "step_time": say("Step time (s)"),
-        "tokens_per_second": say("Tokens/s"),
-    }
-    figures += [curve(title, points) for key, title in titles.items() if (points := _points(records, key))]
-    return Markup('<div class="curves">{}</div>').format(Markup().join(figures))
-
-
-def _points(records: list[Record], key: str) -> list[Point]:
-    pairs = ((record.get("global_step") or 0, record.get(key)) for record in records)
-    return [(step, value) for step, value in pairs if value is not None and math.isfinite(value)]

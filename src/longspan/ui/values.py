@@ -1,7 +1,6 @@
 """Converts between the form's fields, the options of `sft`, its command line and its YAML file."""
 
 import json
-import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from longspan.options.objectives import command_for
 from longspan.options.read import read_config
 from longspan.options.resolve import check_values
 from longspan.options.schema import SftOptions
+from longspan.ui.objective import OBJECTIVE, TASK, from_choice, to_choice
 from longspan.utils.errors import Refused
 from longspan.utils.notices import collected
 
@@ -41,26 +41,33 @@ def as_text(value: Any) -> str:
     return "" if value is None else str(value)
 
 
+def as_typed(name: str, text: str) -> str:
+    """The value in the box of option `name`. The user may have pasted the flag too, from a message's advice."""
+    return text.strip().removeprefix(f"--{name} ").strip()
+
+
 def to_fields(options: dict[str, Any]) -> dict[str, Shown]:
     """The value of every field for `options`. An absent option gives an empty box, or a switch's or list's default."""
     fields: dict[str, Shown] = {}
     for name, field in SftOptions.model_fields.items():
         value = options.get(name, field.default if choices(name) else None)
         fields[name] = bool(value) if is_switch(name) else as_text(value)
+    del fields[TASK]
     shares = options.get(SIZE, 1) > 1
-    return fields | {SHARE_ROWS: shares, SIZE: fields[SIZE] if shares else "2"}
+    return fields | {OBJECTIVE: to_choice(options), SHARE_ROWS: shares, SIZE: fields[SIZE] if shares else "2"}
 
 
 def from_fields(fields: dict[str, Shown | None]) -> dict[str, Any]:
     """The options that the form sets, checked as the command line checks them."""
     untouched, given = to_fields({}), dict[str, Any]()
-    for name in SftOptions.model_fields:
+    for name in (name for name in SftOptions.model_fields if name != TASK):
         value = fields[name]
         if isinstance(value, str) and name not in VERBATIM:
-            value = value.strip()
+            value = as_typed(name, value)
         if value not in (None, "", untouched[name]):
             several = isinstance(value, str) and takes_several(name)
             given[name] = [line.strip() for line in str(value).split("\n") if line.strip()] if several else value
+    given |= from_choice(given.get(OBJECTIVE))
     given[SIZE] = (fields[SIZE] or 1) if fields[SHARE_ROWS] else None
     with collected():  # hide notes: this runs at every keystroke, and Check and Start show them anyway
         options = check_values(given).model_dump(mode="json", exclude_unset=True)
@@ -69,11 +76,11 @@ def from_fields(fields: dict[str, Shown | None]) -> dict[str, Any]:
     return options
 
 
-def numbers(text: str) -> list[str]:
-    """Split `text` into numbers at spaces or commas. Refuse "16,384", which could be one number or two."""
-    if unclear := re.search(r"(?<![0-9.,])[1-9][0-9]?,[0-9]{3}\b|[0-9]+,0[0-9]{2}\b", text):
-        raise Refused(f"Write thousands without a comma, and put a space between two numbers.\n{unclear[0]}")
-    return re.findall(r"[^\s,;\uff0c\u3001]+", text)
+def code_in(options: dict[str, Any]) -> list[str]:
+    """The options that run someone's Python code, as they would stand on the command line."""
+    found = [f"--external_plugins {file}" for file in options.get("external_plugins", ())]
+    found += [f"--reward_funcs {name}" for name in options.get("reward_funcs", ()) if ":" in name]
+    return found + ["--trust_remote_code"] * bool(options.get("trust_remote_code"))
 
 
 def to_flags(options: dict[str, Any]) -> list[str]:
@@ -103,10 +110,13 @@ def to_yaml(options: dict[str, Any]) -> str:
     return yaml.safe_dump(options, sort_keys=False, allow_unicode=True)
 
 
-def from_yaml(path: Path) -> tuple[dict[str, Any], list[str]]:
-    """Read a YAML config. Return its options, and notes about values that the form cannot hold."""
-    with collected() as notices:
-        options = check_values(read_config(path)).model_dump(mode="json", exclude_unset=True)
+def from_yaml(path: Path, name: str) -> tuple[dict[str, Any], list[str]]:
+    """Read an uploaded config, which errors call `name`. Return its options, and notes on what the form cannot hold."""
+    try:
+        with collected() as notices:
+            options = check_values(read_config(path)).model_dump(mode="json", exclude_unset=True)
+    except Refused as error:
+        raise Refused(str(error).replace(str(path), name)) from None
     defaults = SftOptions()
-    empty = (name for name, value in options.items() if value in ("", []) and value != getattr(defaults, name))
+    empty = (x for x, value in options.items() if value in ("", []) and value != getattr(defaults, x))
     return options, notices + [f"This flag is empty in the file, so the form uses its default.\n--{x}" for x in empty]

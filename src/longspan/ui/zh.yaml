@@ -10,10 +10,15 @@ page: # keyed by the English text
   The server did not answer your last click. Check whether it took effect.: 服务器没有响应上一次点击。请确认它是否已生效。
   The server cannot update this page. The error is in the server's terminal.: 服务器无法更新本页面。原因见它的终端输出。
   Uploading…: 正在上传…
+  The upload has failed. Try it again.: 上传失败。请重试。
+  Nothing was uploaded. Choose a file, or a folder that has files.: 没有上传任何内容。请选择文件，或包含文件的文件夹。
+  The server's password or token has changed. Reload, or open the address that it printed.: 服务器的密码或令牌已更改。请刷新页面，或打开它打印出的地址。
   Waiting for the server…: 正在等待服务器…
   The chat keeps {name} loaded.: 对话使用的 {name} 仍占用着设备。
   Free the device: 释放设备
   That cannot be done.: 无法执行。
+  The form has changed since this error.: 表单在这个错误出现之后已被修改。
+  To use {name}, choose it under Objective in the Train tab.: 要使用 {name}，请在“训练”页的“训练目标”中选择它。
   --{name} is not on this tab.: 本页没有 --{name} 这个选项。
   Cancel: 取消
   Cancelling…: 正在取消…
@@ -29,19 +34,36 @@ page: # keyed by the English text
   Model (--model): 模型（--model）
   Training data (--dataset): 训练数据（--dataset）
   e.g. Qwen/Qwen2.5-7B-Instruct: 例如 Qwen/Qwen2.5-7B-Instruct
-  e.g. 32768: 例如 32768
   "e.g. train.jsonl (several: one to a line)": 例如 train.jsonl（多个时每行一个）
   Upload data files: 上传数据文件
+  Upload a folder of documents and questions: 上传包含文档和问题表的文件夹
+  "{name} is already among the data, and counts once.": "{name} 已在训练数据中，只计一次。"
+  The documents that rows name are taken from {path} (--media_dir).: 样本所引用的文档取自 {path}（--media_dir）。
+  These settings run Python code on the server. Go on only if you trust it:: 这些设置会在服务器上运行 Python 代码。请确认可信后再继续：
   Uploaded {name}, in place of the one with its name or content.: 已上传 {name}，并替换了同名或内容相同的文件。
   Tuning type (--tuner_type): 微调方式（--tuner_type）
-  Objective (--rlhf_type): 训练目标（--rlhf_type）
-  sft trains on the replies. The other objectives train on preferences.: sft 学习回答本身，其余的从偏好中学习。
+  Objective (--rlhf_type, --task_type): 训练目标（--rlhf_type、--task_type）
+  What the model learns from, or what it becomes.: 模型从什么中学习，或训练成哪种模型。
+  "sft: the data's replies": sft：数据中的回答
+  "dpo: preference pairs": dpo：偏好对
+  "kto: good and bad replies": kto：好的和差的回答
+  "orpo: preference pairs": orpo：偏好对
+  "simpo: preference pairs": simpo：偏好对
+  "cpo: preference pairs": cpo：偏好对
+  "rm: a reward model": rm：奖励模型
+  "grpo: rewards for its replies": grpo：对自己回答的奖励
+  "gkd: distillation": gkd：蒸馏
+  "seq_cls: a classifier": seq_cls：分类器
+  Rewards (--reward_funcs): 奖励（--reward_funcs）
+  Teacher (--teacher_model): 教师模型（--teacher_model）
   Longest row (--max_length): 最大长度（--max_length）
+  e.g. 32k: 例如 32k
+  Share held out (--split_dataset_ratio): 留出比例（--split_dataset_ratio）
+  Rows that are not trained on, so that the model can be evaluated on them.: 不参与训练的样本，用于之后评测模型。
+  e.g. 0.1: 例如 0.1
   Output folder (--output_dir): 输出目录（--output_dir）
   Go on from an adapter (--adapters): 在已有适配器上训练（--adapters）
   A checkpoint to train further. The Model field may then stay empty.: 要进一步训练的检查点。此时“模型”可以留空。
-  Group rows by document (--group_by_prefix): 按文档分组（--group_by_prefix）
-  Rows about one document share a step, so the document is computed once. Check shows the saving.: 同一文档的样本放进同一步，文档只读一次。“检查”会显示能节省多少。
   Advanced settings: 高级设置
   Tuning: 微调
   Data: 数据
@@ -64,6 +86,8 @@ page: # keyed by the English text
   Save as YAML: 保存为 YAML
   Load YAML: 加载 YAML
   Loaded {name}.: 已加载 {name}。
+  The form now has the settings of the run of {time}.: 表单已填入 {time} 那个任务的设置。
+  The form now goes on from {path}. Choose the data, and press Start training.: 表单已设为从 {path} 接着训练。请选择数据，然后点击“开始训练”。
   This flag is empty in the file, so the form uses its default.: 文件中这个选项的值为空，因此表单使用它的默认值。
   A value begins with -, like a flag. If it is a file, put ./ before it.: 有一个值以 - 开头，会被当作选项。如果它是文件，请在前面加上 ./。
   Sequence parallelism needs 2 devices or more. Raise the number, or switch it off.: 序列并行至少需要 2 个设备。请增加设备数量，或将其关闭。
@@ -87,6 +111,10 @@ page: # keyed by the English text
   No row is over --max_length ({limit}).: 没有样本超过 --max_length（{limit}）。
   "A sample row: the model learns the marked part": 样本示例：模型学习高亮的部分
   "A sample row: the marked replies are scored": 样本示例：高亮的回答会被打分
+  "A sample row: the model samples its own replies in place of the marked part": 样本示例：模型会自己采样回答，代替高亮的部分
+  "A sample row: the model learns its label": 样本示例：模型学习它的标签
+  "Its label: {label}": 它的标签：{label}
+  How {name} begins, as the model sees it: 模型看到的 {name} 的开头
   "It fits. So would rows of {longest:,} tokens.": 显存够用。{longest:,} 个 token 的样本也放得下。
   "It fits. So would rows of {longest:,} tokens, the model's limit.": 显存够用。达到模型上限（{longest:,} 个 token）的样本也放得下。
   "It fits, but the rows are longer than the model's limit of {longest:,} tokens.": 显存够用，但样本超过了模型的上限（{longest:,} 个 token）。
@@ -112,8 +140,10 @@ page: # keyed by the English text
   Stop and save: 停止并保存
   Stop now, without saving: 立即停止，不保存
   Resume: 继续训练
+  Resume with the changed data: 用改动后的数据继续
   Start over…: 从头开始…
   Try it: 试用它
+  Evaluate it: 评测它
   Train it further: 在它之上再训练
   Copy settings to the form: 把设置复制到表单
   Train again from the beginning, as a new run? What this run has written stays.: 要作为新任务从头训练吗？本任务已写入的文件会保留。
@@ -128,6 +158,11 @@ page: # keyed by the English text
   stopped: 已停止
   finished: 已完成
   failed: 失败
+  loss: 损失
+  reward: 奖励
+  validation: 验证集
+  default: 默认
+  from {run}, {name}: 接续 {run} 的 {name}
   "Running. You can close this page: the run goes on.": 运行中。关闭本页面不会影响训练。
   With --save_only_model, it cannot be resumed once it is stopped.: 由于设置了 --save_only_model，停止后无法继续训练。
   "Starting: loading the model and the data…": 正在启动：加载模型和数据…
@@ -139,6 +174,10 @@ page: # keyed by the English text
   Reading the checkpoints, to find one to resume from…: 正在读取检查点，确定可以从哪里继续…
   Resume goes on from {name}.: 点击“继续训练”将从 {name} 继续。
   "Newer ones are damaged:": 更新的检查点已损坏：
+  These checkpoints are damaged:: 这些检查点已损坏：
+  The data has changed since the checkpoint was saved. Undo that change and resume, resume with the changed data, or start over. With changed data, some rows may be trained twice or not at all.: 保存检查点之后，数据已被改动。可以撤销改动后继续训练、用改动后的数据继续，或从头开始。使用改动后的数据时，有些样本可能被训练两次或被跳过。
+  To change a setting, press “Copy settings to the form”, and start a new run.: 要修改设置，请点击“把设置复制到表单”，然后开始新任务。
+  The output folder now holds another run. This run's files are not there.: 输出目录现在属于另一个任务，其中没有本任务的文件。
   "It cannot be resumed: with --save_only_model, its checkpoints have no optimizer state.": 无法继续训练：由于设置了 --save_only_model，检查点中没有优化器状态。
   "It cannot be resumed: all its checkpoints are damaged.": 无法继续训练：所有检查点都已损坏。
   "It cannot be resumed: it has no checkpoint.": 无法继续训练：没有检查点。
@@ -154,9 +193,16 @@ page: # keyed by the English text
   "Best checkpoint: {name}": 最佳检查点：{name}
   "Output folder: {path}": 输出目录：{path}
   Loss: 损失
-  Loss (validation in orange): 损失（橙色为验证集）
+  Reward: 奖励
+  Accuracy: 准确率
+  Reward margin: 奖励差值
+  KL divergence from the reference: 与参考模型的 KL 散度
+  Tokens in a sampled reply: 每条采样回答的 token 数
+  (validation in orange): （橙色为验证集）
+  (validation dashed): （虚线为验证集）
+  Lay other runs over the curves: 叠加其他任务的曲线
+  Replies sampled in step {step:,}: 第 {step:,} 步采样的回答
   Reward accuracy: 奖励准确率
-  Reward accuracy (validation in orange): 奖励准确率（橙色为验证集）
   Peak memory (GiB): 峰值显存（GiB）
   Step time (s): 每步耗时（秒）
   Tokens/s: 每秒 token 数
@@ -178,11 +224,14 @@ page: # keyed by the English text
   "Optional: PDF, Word, HTML or text. It is read once, for all questions.": 可选：PDF、Word、HTML 或文本文件。只读一次，之后的问题都会复用。
   A path on the server, or upload a file: 服务器上的路径，或上传文件
   Upload a document: 上传文档
-  Most tokens in a reply (--max_new_tokens): 回答的最大 token 数（--max_new_tokens）
+  Longest reply (--max_new_tokens): 回答长度上限（--max_new_tokens）
   Randomness, 0 for none (--temperature): 随机程度，0 表示不随机（--temperature）
   Question: 问题
   The question is empty. Write one.: 问题是空的。请输入问题。
   New chat: 新对话
+  There is no such document. Check its path.: 没有这个文档。请检查路径。
+  The document has changed on disk, so a new conversation begins here.: 磁盘上的文档已被改动，因此从这里开始新对话。
+  The model or the document is another one, so a new conversation begins here.: 模型或文档已更换，因此从这里开始新对话。
   The first question loads the model. It then stays on the device, with what it has read.: 第一次提问会加载模型。之后模型和它读过的内容都会留在设备上。
   "Document: {path}": 文档：{path}
   Waiting for the previous reply…: 正在等待上一个回答…
@@ -194,12 +243,29 @@ page: # keyed by the English text
   The reply was cut at --max_new_tokens.: 回答因达到 --max_new_tokens 而被截断。
   The reply was cut at the length limit.: 回答因达到长度上限而被截断。
 
+  Evaluate: 评测
+  Asks this model and its base model the questions that the run held out.: 用任务留出的问题分别向这个模型和它的基座模型提问。
+  Other rows (--val_dataset): 其他样本（--val_dataset）
+  "Optional: rows to use in place of the held-out ones.": 可选：用这些样本代替留出的样本。
+  Upload rows: 上传样本
+  More options: 更多选项
+  Compare with (--compare): 对比对象（--compare）
+  "A model or a checkpoint. Default: the base model.": 模型或检查点。默认为基座模型。
+  Judge (--judge_model): 裁判模型（--judge_model）
+  "Optional: a model that grades each reply.": 可选：为每条回答评分的模型。
+  "Default: twice the longest expected answer.": 默认为最长参考答案的两倍。
+  This run held out no rows. Give other rows here, or set --split_dataset_ratio when you train.: 这个任务没有留出样本。请在这里给出其他样本，或在训练时设置 --split_dataset_ratio。
+  By the main score, it is better than the other model ({name}).: 按主要指标，它优于对比模型（{name}）。
+  By the main score, it is worse than the other model ({name}).: 按主要指标，它不如对比模型（{name}）。
+  The two models differ by no more than the noise.: 两个模型的差异在噪声范围之内。
+  There are too few rows or documents to tell the two models apart.: 样本或文档太少，无法判断两个模型的优劣。
+  Download the report: 下载报告
+
   Needle test: 大海捞针测试
   Hides a fact in a long text and asks for it, at each length and depth.: 把一条信息藏在长文本中再向模型提问，逐一测试每种长度和深度。
   Lengths in tokens (--needle_lengths): 长度，按 token 计（--needle_lengths）
+  e.g. 1k, 4k, 16k: 例如 1k, 4k, 16k
   "Empty: four lengths up to 8192, or up to the model's limit.": 留空：四种长度，最长为 8192 或模型的上限。
-  e.g. 1024, 4096, 16384: 例如 1024, 4096, 16384
-  Write thousands without a comma, and put a space between two numbers.: 数字中不要写千位分隔符，两个数字之间请加空格。
   Depths (--needle_depths): 深度（--needle_depths）
   0 is the start of the text, and 1 is its end.: 0 为文本开头，1 为结尾。
   Text to hide it in (--haystack): 背景文本（--haystack）
@@ -207,9 +273,14 @@ page: # keyed by the English text
   Run the test: 开始测试
 
   Export: 导出
-  Merges the adapter into the model, for transformers, vLLM and others to load.: 把适配器合并进模型，供 transformers、vLLM 等加载。
   Export to (--output_dir): 导出到（--output_dir）
-  A new or empty folder on the server.: 服务器上的新目录或空目录。
+  A new or empty folder on the server. transformers and vLLM load the merged model from it.: 服务器上的新目录或空目录。transformers 和 vLLM 可从中加载合并后的模型。
+  Add a Modelfile for Ollama (--to_ollama): 附带 Ollama 的 Modelfile（--to_ollama）
+  Add a GGUF file (--to_gguf): 附带 GGUF 文件（--to_gguf）
+  For llama.cpp and Ollama. If in doubt, take q8_0.: 供 llama.cpp 和 Ollama 使用。不确定时请选 q8_0。
+  llama.cpp (--llama_cpp_dir): llama.cpp 目录（--llama_cpp_dir）
+  "For GGUF: a clone on the server. Its converter is run.": 用于 GGUF：服务器上的源码目录。将运行其中的转换脚本。
+  To serve it, run this in a terminal:: 要部署它，请在终端中运行：
   No folder was named. Name a new or empty one.: 还没有指定目录。请填写一个新目录或空目录。
 
 options: # each option's help, keyed by the option's name

@@ -4,6 +4,6 @@
 events, and `old_logs.py` derives events from the log of a run that has none.
 
 `commands.py` starts all other jobs, which end with the server. They are longspan commands, or functions from
-`checks.py` and `resumption.py` that `worker.py` runs. `chat.py` talks to the model in `chat_worker.py`. `folders.py`
-keeps uploads and makes folders for results.
+`checks.py` and `resumption.py` that `worker.py` runs. `chat.py` talks to the model in `chat_worker.py`. `uploads.py`
+keeps uploads, and `folders.py` makes folders for results.
 """

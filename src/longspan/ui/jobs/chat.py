@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass, field
+from itertools import takewhile
 from multiprocessing import Pipe
 from queue import SimpleQueue
 from typing import Any, Literal, NamedTuple
@@ -16,6 +17,8 @@ class Topic(NamedTuple):
     loading: dict[str, Any]  # the keywords of `longspan.load`
     file: str | None
     saved: int = 0  # the checkpoint's modification time, since a newer checkpoint may reuse its path
+    edited: int = 0  # changes whenever the document does
+    classifies: bool = False  # whether the model gives labels or scores, and no replies
 
 
 @dataclass(eq=False)
@@ -81,7 +84,7 @@ class Chat:
                 turn.is_cancelled = True
                 if turn.state == "waiting":
                     turn.state = "cancelled"
-                elif turn.state == "loading" and self._worker:
+                elif (turn.state == "loading" or turn.topic.classifies) and self._worker:
                     self._worker.end()
 
     def clear(self) -> None:
@@ -134,16 +137,13 @@ class Chat:
         return self._worker
 
     def _history(self, turn: Turn) -> list[tuple[str, str]]:
-        pairs: list[tuple[str, str]] = []
-        for earlier in self.turns[: self.turns.index(turn)]:
-            if earlier.topic != turn.topic:
-                pairs = []
-            elif earlier.state == "done":
-                pairs.append((earlier.question, earlier.text))
-        return pairs
+        """The conversation so far. A question that got no reply neither joins nor ends it."""
+        answered = [earlier for earlier in self.turns[: self.turns.index(turn)] if earlier.state == "done"]
+        alike = takewhile(lambda earlier: earlier.topic == turn.topic, reversed(answered))
+        return [(earlier.question, earlier.text) for earlier in alike][::-1]
 
     def _load(self, worker: _Worker, turn: Turn) -> bool:
-        worker.connection.send(turn.topic.loading)
+        worker.connection.send((turn.topic.loading, turn.topic.classifies))
         kind, value = worker.connection.recv()
         if kind == "error":
             turn.error = value

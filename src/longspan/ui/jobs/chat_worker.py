@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import longspan
+from longspan.ui.values import as_text
 from longspan.utils.errors import Failed, Refused
 
 
@@ -17,13 +18,13 @@ class _Cancelled(Exception):
     pass
 
 
-def serve(server: Connection) -> None:
+def serve(server: Connection, loading: dict[str, Any]) -> None:
     def tell(kind: str, value: Any) -> None:
         server.send((kind, value))
         if not server.recv():
             raise _Cancelled
 
-    with longspan.load(**server.recv()) as model:
+    with longspan.load(**loading) as model:
         server.send(("loaded", model.name))
         while True:
             try:
@@ -39,10 +40,23 @@ def serve(server: Connection) -> None:
                 server.send(("error", str(error)))
 
 
+def classify(server: Connection, loading: dict[str, Any]) -> None:
+    """A classifier has no KV cache to keep, so `infer` loads it for each text."""
+    server.send(("loaded", loading["adapters"]))
+    while True:
+        asked = server.recv()
+        try:
+            found = longspan.infer(**loading, prompt=asked["question"] or None, file=asked["file"])
+            server.send(("reply", found | {"response": as_text(found["label"])}))
+        except (Refused, Failed) as error:
+            server.send(("error", str(error)))
+
+
 if __name__ == "__main__":
     connection = Connection(int(sys.argv[1]))
     with suppress(EOFError, ConnectionError):
         try:
-            serve(connection)
+            options, classifies = connection.recv()
+            (classify if classifies else serve)(connection, options)
         except (Refused, Failed) as error:
             connection.send(("error", str(error)))

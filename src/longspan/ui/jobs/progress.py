@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,9 +31,9 @@ def progress_of(events: Sequence[Event]) -> Progress | None:
     return Progress(latest(events, "step"), total) if total else None
 
 
-def output_of(events: Sequence[Event]) -> Path | None:
-    folder = latest(events, "output_dir")
-    return Path(folder) if folder else None
+def place_of(events: Sequence[Event]) -> Event:
+    """Those of `output_dir` and `run_id` that the events give. Runs of earlier versions give no `run_id`."""
+    return {key: event[key] for event in events for key in ("output_dir", "run_id") if key in event}
 
 
 def has_trained(events: Sequence[Event]) -> bool:
@@ -53,6 +54,20 @@ def seconds_left(events: Sequence[Event]) -> float | None:
 
 def read_records(output: Path) -> list[Record]:
     return read_json_lines(output / LOG)
+
+
+def last_values(output: Path) -> Record:
+    """The latest value of each metric in the run's log."""
+    try:
+        facts = (output / LOG).stat()
+    except OSError:
+        return {}
+    return _last_values(output, (facts.st_size, facts.st_mtime_ns))
+
+
+@lru_cache(1024)  # the page asks about every run every few seconds
+def _last_values(output: Path, _version: object) -> Record:
+    return {key: value for record in read_records(output) for key, value in record.items()}
 
 
 def read_json_lines(path: Path) -> list[Any]:

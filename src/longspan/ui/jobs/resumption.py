@@ -1,4 +1,4 @@
-"""Finds the checkpoint that a run would resume from.
+"""Finds the checkpoint that a run would resume from, and the newer ones that are damaged.
 
 Verifying a checkpoint reads all of it. So that runs as a background job, and again only when the files change.
 """
@@ -19,6 +19,11 @@ class Resumption(NamedTuple):
     checkpoint: Path | None = None  # the checkpoint to resume from
     problems: tuple[str, ...] = ()  # the damage in newer checkpoints, or why the verdict is unknown
 
+    @property
+    def damaged(self) -> int:
+        """How many of the newest checkpoints are known to be damaged."""
+        return 0 if self.verdict == "unknown" else len(self.problems)
+
 
 class Resumptions:
     def __init__(self, commands: Commands) -> None:
@@ -36,6 +41,11 @@ class Resumptions:
             case "running":
                 return Resumption("reading")
         return Resumption("unknown", checkpoints[0], (job.output().error,))
+
+    def usable(self, run: Run) -> list[Path]:
+        """The run's checkpoints, newest first, without those that were found damaged when the run was looked at."""
+        is_known = run in self._jobs and not run.is_alive()
+        return run.checkpoints()[self.of(run).damaged if is_known else 0 :]
 
     def _job(self, run: Run, checkpoints: list[Path]) -> Job:
         version = (checkpoints, sorted(_files(checkpoints)))

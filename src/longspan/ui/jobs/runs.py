@@ -21,10 +21,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from longspan.runs.names import checkpoints_in
+from longspan.runs.owner import RUN_FILE, read_object
 from longspan.ui.jobs.commands import KILLED, last_error, read_so_far, spawn
 from longspan.ui.jobs.folders import new_folder
 from longspan.ui.jobs.old_logs import events_in
-from longspan.ui.jobs.progress import Event, latest, output_of, read_json_lines
+from longspan.ui.jobs.progress import Event, latest, place_of, read_json_lines
 from longspan.ui.values import command_line, training_words
 from longspan.utils.errors import Refused
 from longspan.utils.files import write_result
@@ -55,10 +56,6 @@ class Run:
     @property
     def started(self) -> str:
         return self._record()["started"]
-
-    @property
-    def title(self) -> str:
-        return f"{self.started}  {self.name}"
 
     def state(self) -> State:
         with _turn:
@@ -98,12 +95,29 @@ class Run:
 
     def output(self) -> Path | None:
         """The run's output folder, or None until the run has checked its model, its data and that folder."""
-        files = [path.stat() for path in (self.folder / _EVENTS, self.folder / "log.txt") if path.exists()]
-        return _output(self, tuple((file.st_size, file.st_mtime_ns) for file in files))
+        return Path(folder) if (folder := self._place().get("output_dir")) else None
+
+    def is_displaced(self) -> bool:
+        """Whether the output folder belongs to another run, as after it was deleted and then used again."""
+        if not ((output := self.output()) and (holder := read_object(output / RUN_FILE))):
+            return False
+        if "run_id" in (place := self._place()):
+            return holder.get("id") != place["run_id"]
+        # An earlier version recorded no id. A run that began afresh after this one's last line is another run.
+        claimed, printed = (path.stat().st_mtime for path in (output / RUN_FILE, self.folder / "log.txt"))
+        return not holder.get("branched_from") and claimed > printed
+
+    def results(self) -> Path | None:
+        """The folder with this run's log of metrics and its checkpoints, if it has one."""
+        return None if self.is_displaced() else self.output()
 
     def checkpoints(self) -> list[Path]:
-        output = self.output()
-        return checkpoints_in(output) if output else []
+        folder = self.results()
+        return checkpoints_in(folder) if folder else []
+
+    def has_changed_data(self) -> bool:
+        """Whether the last attempt to resume was refused because the training rows have changed."""
+        return self.state() == "failed" and "add --allow_changed_data" in self.error()
 
     def stop(self, at_once: bool = False) -> None:
         """Ask the run to save and stop. With `at_once`, make a run that is already stopping quit without saving.
@@ -116,7 +130,7 @@ class Run:
                 with suppress(ProcessLookupError):
                     os.kill(self._record()["pid"], signal.SIGTERM)
 
-    def resume(self, checkpoint: Path | None = None) -> None:
+    def resume(self, checkpoint: Path | None = None, with_changed_data: bool = False) -> None:
         """Resume from `checkpoint`. The run fails if that is damaged.
 
         Without `checkpoint`, the run takes the newest undamaged one, or starts from the beginning if there is none.
@@ -124,6 +138,7 @@ class Run:
         if not (checkpoints := self.checkpoints()):
             raise Refused("This run has no checkpoint to resume from. Start it again from the Train tab.")
         place = {"output_dir": str(checkpoints[0].parent), "add_version": False}
+        place |= {"allow_changed_data": True} if with_changed_data else {}
         self.launch(self._record(), self.options | place | {"resume_from_checkpoint": str(checkpoint or "auto")})
 
     def start_over(self) -> "Run":
@@ -160,14 +175,18 @@ class Run:
             write_result(str(self.folder / "run.json"), [json.dumps(record | {"pid": process.pid}, indent=2)])
 
     def _restart_events(self) -> None:
-        """Empty the events file for a new process, but keep the output folder and the step count.
+        """Empty the events file for a new process, but keep the output folder, the run's id and the step count.
 
         The new process may fail before it reports them, and the page would then lose track of the checkpoints.
         """
         events = self.events()
-        place = {key: latest(events, key) for key in ("output_dir", "step", "total_steps")}
-        kept = [{"event": "planned", **place}] if place["output_dir"] else []
+        place = place_of(events) | {key: latest(events, key) for key in ("step", "total_steps")}
+        kept = [{"event": "planned", **place}] if "output_dir" in place else []
         write_result(str(self.folder / _EVENTS), [json.dumps(event) + "\n" for event in kept])
+
+    def _place(self) -> Event:
+        files = [path.stat() for path in (self.folder / _EVENTS, self.folder / "log.txt") if path.exists()]
+        return _place(self, tuple((file.st_size, file.st_mtime_ns) for file in files))
 
     def _record(self) -> dict[str, Any]:
         return json.loads((self.folder / "run.json").read_text())
@@ -178,8 +197,8 @@ class Run:
 
 
 @lru_cache(1024)  # the page asks about every run every few seconds
-def _output(run: Run, _version: object) -> Path | None:
-    return output_of(run.events())
+def _place(run: Run, _version: object) -> Event:
+    return place_of(run.events())
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The needle test: `longspan eval --tasks needle`, and its heat map."""
 
 import base64
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,57 +11,51 @@ from markupsafe import Markup
 
 from longspan.options.evaluation import EvalOptions
 from longspan.options.resolve import check_command_values
+from longspan.ui.form import text_field
 from longspan.ui.jobs.commands import Commands
 from longspan.ui.jobs.folders import new_folder
+from longspan.ui.jobs.uploads import Uploads
 from longspan.ui.language import say
 from longspan.ui.live import Updates
 from longspan.ui.markup import paragraph, verbatim
 from longspan.ui.try_panels.command import Attempt, CommandPanel
-from longspan.ui.try_panels.document import document_field
+from longspan.ui.try_panels.path_field import path_field
 from longspan.ui.try_panels.picker import Picker
-from longspan.ui.values import numbers
+
+_DEPTHS = "0, 0.25, 0.5, 0.75, 1"
 
 
 class NeedlePanel:
-    def __init__(self, home: Path, picker: Picker, commands: Commands) -> None:
+    def __init__(self, home: Path, uploads: Uploads, picker: Picker, commands: Commands) -> None:
         self._picker = picker
         places = picker.places | dict.fromkeys(("needle_lengths", "needle_depths", "haystack"), ())
         with gr.Row():
             with gr.Column():
                 gr.HTML(paragraph(say("Hides a fact in a long text and asks for it, at each length and depth.")))
-                self._lengths = gr.Textbox(
-                    label="Lengths in tokens (--needle_lengths)",
+                self._lengths = text_field(
+                    "needle_lengths",
+                    "Lengths in tokens (--needle_lengths)",
                     info="Empty: four lengths up to 8192, or up to the model's limit.",
-                    placeholder="e.g. 1024, 4096, 16384",
-                    max_lines=1,
-                    interactive=True,
-                    elem_id="needle_lengths",
+                    placeholder="e.g. 1k, 4k, 16k",
                 )
-                self._depths = gr.Textbox(
-                    "0, 0.25, 0.5, 0.75, 1",
-                    label="Depths (--needle_depths)",
-                    info="0 is the start of the text, and 1 is its end.",
-                    max_lines=1,
-                    interactive=True,
-                    elem_id="needle_depths",
-                )
+                info = "0 is the start of the text, and 1 is its end."
+                self._depths = text_field("needle_depths", "Depths (--needle_depths)", _DEPTHS, info=info)
                 label, info = "Text to hide it in (--haystack)", "Optional: a text file similar to your real documents."
-                self._haystack = document_field(home, "haystack", label, info)
-                panel = CommandPanel(commands, "eval", "Run the test", places)
-            with gr.Column():
-                results = gr.HTML(elem_id="needle")
-        fields = [*picker.fields, self._lengths, self._depths, self._haystack]
-        panel.connect(fields, self._read, lambda _: new_folder(home / "needle"), _describe, results)
+                self._haystack = path_field(uploads, "haystack", label, info)
+                panel = CommandPanel(commands, "eval", "Run the test", places, "needle")
+            with gr.Column(elem_id="needle"):
+                fields = [*picker.fields, self._lengths, self._depths, self._haystack]
+                panel.show_here(fields, self._read, lambda _: new_folder(home / "needle"), _describe)
 
     def _read(self, inputs: Updates) -> dict[str, Any]:
         typed = {
-            "needle_lengths": numbers(inputs[self._lengths]),
-            "needle_depths": numbers(inputs[self._depths]),
+            "needle_lengths": inputs[self._lengths].strip(),
+            "needle_depths": re.findall(r"[^\s,;\uff0c\u3001]+", inputs[self._depths]),
             "haystack": inputs[self._haystack].strip(),
         }
         options = self._picker.read(inputs, "eval") | {"tasks": "needle"} | {x: y for x, y in typed.items() if y}
-        check_command_values(options, EvalOptions)
-        return options
+        own, _ = check_command_values(options, EvalOptions)
+        return options | own.model_dump(include={"needle_lengths"}, exclude_defaults=True)
 
 
 def _describe(attempt: Attempt) -> Markup:

@@ -1,13 +1,18 @@
 """The Try tab's choice of checkpoint, and the options for loading it. A new checkpoint never changes the choice."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
 from markupsafe import Markup
 
 from longspan.options.commands import COMMANDS
+from longspan.runs.best import choose_checkpoint
+from longspan.runs.names import ARGUMENTS
+from longspan.runs.owner import read_object
 from longspan.ui.form import option_field
+from longspan.ui.jobs.resumption import Resumptions
 from longspan.ui.jobs.runs import Runs
 from longspan.ui.language import say
 from longspan.ui.live import Updates, act, follow, hidden
@@ -15,6 +20,7 @@ from longspan.ui.markup import notice
 from longspan.ui.values import SIZE, from_fields, to_fields
 from longspan.utils.errors import Refused
 from longspan.utils.files import user_path
+from longspan.utils.notices import collected
 
 _TITLE = "Loading options"
 _LEFT_OUT = ("dataset", "val_dataset", "columns", "strict", "join_files", SIZE)  # data set and multi-device flags
@@ -26,8 +32,8 @@ _OF_CHECKPOINT = {
 
 
 class Picker:
-    def __init__(self, runs: Runs, tab: gr.Tab) -> None:
-        self._runs = runs
+    def __init__(self, runs: Runs, resumptions: Resumptions, tab: gr.Tab) -> None:
+        self._runs, self._resumptions = runs, resumptions
         self.checkpoint = gr.Dropdown(
             [],
             value="",
@@ -36,6 +42,7 @@ class Picker:
             allow_custom_value=True,
             interactive=True,
             elem_id="checkpoint",
+            elem_classes="takes-text",
         )
         self._warning = gr.HTML(elem_id="checkpoint-warning")
         self._options = {}
@@ -60,7 +67,7 @@ class Picker:
         return {"adapters": checkpoint} | from_fields(to_fields({}) | typed)
 
     def _listed(self) -> list[str]:
-        return list(dict.fromkeys(str(path) for run in self._runs.all() for path in run.checkpoints()))
+        return list(dict.fromkeys(str(path) for run in self._runs.all() for path in self._resumptions.usable(run)))
 
     def _find_newest(self, _: Updates) -> Updates:
         return {self._newest: next(iter(self._listed()), "")}
@@ -70,6 +77,13 @@ class Picker:
         if chosen and _is_gone(chosen):
             warning = notice("warning", say("There is no such folder. It may have been moved or deleted."))
         return {self.checkpoint: gr.update(choices=self._listed()), self._warning: warning}
+
+
+def saved_options(name: str) -> tuple[Path, dict[str, Any]]:
+    """The checkpoint that `name` means, which may be a run's folder, and the options that it was trained with."""
+    with collected():  # the command says which checkpoint it has chosen
+        checkpoint = choose_checkpoint(user_path(name))
+    return checkpoint, read_object(checkpoint / ARGUMENTS)
 
 
 def _is_gone(checkpoint: str) -> bool:
