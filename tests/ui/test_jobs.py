@@ -12,9 +12,11 @@ from examples.contracts import write_folder
 from longspan.ui.jobs.progress import latest
 from longspan.ui.jobs.runs import Run, Runs
 from tests.helpers import write_jsonl
+from tests.pictures import write_images, write_scan
 from tests.serving.test_formats import RECORDER
 from tests.ui.browser import (
     MARKS,
+    ask,
     button,
     choose,
     click,
@@ -116,6 +118,38 @@ def test_a_sheet_that_is_uploaded_apart_finds_its_documents(page, model_folder, 
     fill(page, model=model_folder)
     click(page, "Check")
     shows(page, "report", "<i>Signed in 2024.")
+
+
+def test_page_images_show_in_the_sample_and_in_the_chat(page, vision_folder, tmp_path):
+    def expect_images(place, names):
+        figures = page.locator(place).last.locator(".thumbnails figure")
+        expect(figures).to_have_text(names)
+        assert figures.locator("img").first.evaluate("image => image.decode().then(() => image.naturalWidth)") > 0
+
+    (folder := tmp_path / "scans").mkdir()
+    scan = write_scan(folder / "<b>lease.pdf", *range(5))
+    (folder / "questions.csv").write_text(f"File name,Question,Answer\n{scan.name},Who?,Ann.\n")
+    pages = [re.compile(f"<b>lease.pdf, page {number}$") for number in range(1, 5)]
+    options = {"model": vision_folder("smolvlm"), "read_pdf": "pages", "max_pixels": 4096, "max_steps": 1}
+    load(page, options, tmp_path)
+    upload(page, "Upload a folder of documents and questions", folder)
+    shows(page, "train-message", "Uploaded scans.")
+    click(page, "Check")
+    shows(page, "report", "Images in this row: 5.")
+    expect_images("#report", pages)
+
+    checkpoint = longspan.sft(**options, dataset=folder, output_dir=tmp_path / "out", report_to="none").checkpoint
+    try_checkpoint(page, checkpoint)
+    fill(page, document=scan, max_new_tokens=4)
+    ask(page, "Who?")
+    shows(page, "chat", "Tokens read")
+    expect_images("#chat article", pages)
+    write_images(tmp_path, 2)
+    upload(page, "Upload a document", sorted(tmp_path.glob("*.png")))
+    expect(field(page, "document")).to_have_value(re.compile("uploads/"))
+    ask(page, "And here?")
+    expect(page.locator("#chat article")).to_contain_text(["Tokens read"] * 2)
+    expect_images("#chat article", [re.compile("0.png$"), re.compile("1.png$")])
 
 
 def test_grpo_runs_with_the_users_reward_and_shows_its_rewards_and_replies(page, server, options, tmp_path):

@@ -10,7 +10,7 @@ from longspan.options.objectives import SUPERVISED, ObjectiveSpec
 from longspan.ui.charts import Bar, bars
 from longspan.ui.jobs.checks import Check
 from longspan.ui.language import say
-from longspan.ui.markup import Places, failure, folded, heading, notes, notice, paragraph, verbatim
+from longspan.ui.markup import Places, failure, folded, heading, notes, notice, paragraph, thumbnails, verbatim
 from longspan.ui.objective import spec_of
 from longspan.ui.values import as_text
 from longspan.utils.text import percent
@@ -63,6 +63,9 @@ def describe_data(result: Result, printed: str, objective: ObjectiveSpec = SUPER
 def _describe_sample(sample: Result, objective: ObjectiveSpec) -> Markup:
     parts = enumerate(re.split("(⟦.*?⟧)", sample["text"]))
     text = verbatim(Markup().join(Markup("<mark>{}</mark>").format(part) if at % 2 else part for at, part in parts))
+    if images := sample["images"]:
+        said = say("Images in this row: {count:,}. The model sees these first:", count=sample["image_count"])
+        text += paragraph(said) + thumbnails(images)
     if "label" in sample:
         label = paragraph(say("Its label: {label}", label=as_text(sample["label"])))
         return heading(say("A sample row: the model learns its label")) + text + label

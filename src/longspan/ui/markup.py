@@ -55,6 +55,13 @@ def folded(title: str, content: Markup) -> Markup:
     return Markup("<details><summary>{}</summary>{}</details>").format(title, content)
 
 
+def thumbnails(images: Sequence[Mapping[str, Any]]) -> Markup:
+    """Draw images that each have a `name`, and a `thumbnail` that is a JPEG in base64."""
+    figure = Markup('<figure><img alt="" src="data:image/jpeg;base64,{thumbnail}"><small>{name}</small></figure>')
+    drawn = Markup().join(figure.format_map(image) for image in images)
+    return drawn and Markup('<div class="thumbnails">{}</div>').format(drawn)
+
+
 def failure(verdict: Markup, error: str, places: Places | None = None, is_outdated: bool = False) -> Markup:
     """An error box with `verdict`, the command's error, and where on the page to find the flags that it names.
 

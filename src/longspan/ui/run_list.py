@@ -39,8 +39,8 @@ def entries(runs: Sequence[Run], language: str) -> list[tuple[str, str]]:
             _figures(run, language),
             _values(own, differing[as_text(own.get("dataset"))], language),
         ]
-        source = user_path(next(filter(None, map(own.get, _SOURCES)), ""))
-        if (parent := writers.get(source.parent) or writers.get(source)) and parent != run:
+        source = user_path(next(filter(None, map(own.get, _SOURCES)), "")).absolute()
+        if (parent := writers.get(source.parent) or writers.get(source)) and parent.folder < run.folder:
             lines.append(translate("from {run}, {name}", language).format(run=names[parent], name=source.name))
         return "\n".join(filter(None, [*lines, str(Path(*output.parts[-2:])) if output else "", run.started]))
 

@@ -113,6 +113,7 @@ page: # keyed by the English text
   "A sample row: the marked replies are scored": 样本示例：高亮的回答会被打分
   "A sample row: the model samples its own replies in place of the marked part": 样本示例：模型会自己采样回答，代替高亮的部分
   "A sample row: the model learns its label": 样本示例：模型学习它的标签
+  "Images in this row: {count:,}. The model sees these first:": 这条样本有 {count:,} 张图像。模型最先看到的是：
   "Its label: {label}": 它的标签：{label}
   How {name} begins, as the model sees it: 模型看到的 {name} 的开头
   "It fits. So would rows of {longest:,} tokens.": 显存够用。{longest:,} 个 token 的样本也放得下。
@@ -213,6 +214,7 @@ page: # keyed by the English text
   No checkpoint was chosen. Train a model first, or type the path of a checkpoint-N folder.: 还没有选择检查点。请先训练一个模型，或输入 checkpoint-N 目录的路径。
   There is no such folder. It may have been moved or deleted.: 没有这个目录。它可能已被移动或删除。
   Loading options: 加载选项
+  "Whether a PDF is read as text or as page images. Default: as in training.": PDF 按文本读取，还是按页面图像读取。默认与训练时相同。
   The base model, if it has moved since training.: 基座模型。训练之后位置有变时才需要填写。
   "Most tokens in a prompt and its reply. Default: the model's limit.": 提示词加回答最多的 token 数。默认为模型的上限。
   "Checkpoint: {path}": 检查点：{path}
@@ -221,7 +223,7 @@ page: # keyed by the English text
 
   Ask: 提问
   Document (--file): 文档（--file）
-  "Optional: PDF, Word, HTML or text. It is read once, for all questions.": 可选：PDF、Word、HTML 或文本文件。只读一次，之后的问题都会复用。
+  "Optional: PDF, Word, HTML, text or images. It is read once, for all questions.": 可选：PDF、Word、HTML、文本或图像。只读一次，之后的问题都会复用。
   A path on the server, or upload a file: 服务器上的路径，或上传文件
   Upload a document: 上传文档
   Longest reply (--max_new_tokens): 回答长度上限（--max_new_tokens）

@@ -29,6 +29,7 @@ class Turn:
     state: Literal["waiting", "loading", "answering", "done", "cancelled", "failed"] = "waiting"
     is_cancelled: bool = False
     read: tuple[int, int] = (0, 0)  # prompt tokens read so far, and their total
+    pages: list[dict[str, str]] = field(default_factory=list)  # the images that a conversation's first question shows
     text: str = ""
     reply: dict[str, Any] = field(default_factory=dict)
     error: str = ""
@@ -158,6 +159,8 @@ class Chat:
             match worker.connection.recv():
                 case "progress", read:
                     turn.read = read
+                case "pages", pages:
+                    turn.pages = pages
                 case "text", text:
                     turn.text += text
                 case "error", error:

@@ -1,7 +1,7 @@
 """The process that holds the chat's model and its KV cache. It ends when the server closes the connection.
 
-For each question from the server, it sends "progress" and "text" messages, and finally "reply" or "error". The server
-answers each "progress" and "text" with True to continue or False to cancel.
+For each question from the server, it sends "pages", "progress" and "text" messages, and finally "reply" or "error".
+The server answers each of the first three with True to continue or False to cancel.
 """
 
 import sys
@@ -12,6 +12,8 @@ from typing import Any
 import longspan
 from longspan.ui.values import as_text
 from longspan.utils.errors import Failed, Refused
+
+_PAGES = 4
 
 
 class _Cancelled(Exception):
@@ -27,9 +29,12 @@ def serve(server: Connection, loading: dict[str, Any]) -> None:
     with longspan.load(**loading) as model:
         server.send(("loaded", model.name))
         while True:
+            asked = server.recv()
             try:
+                if asked["file"] and not asked["history"]:
+                    tell("pages", model.pages(asked["file"], _PAGES))
                 reply = model.ask(
-                    **server.recv(),
+                    **asked,
                     on_text=lambda text: tell("text", text),
                     on_progress=lambda done, total: tell("progress", (done, total)),
                 )

@@ -17,6 +17,7 @@ from longspan.dataset.formats.files import is_hidden
 from longspan.dataset.formats.read import SUFFIXES
 from longspan.dataset.reading.attached import name_files
 from longspan.dataset.sources.find import find_files, parse_name
+from longspan.dataset.visuals.media import IMAGES, VIDEOS
 from longspan.options.schema import DatasetOptions
 from longspan.utils.errors import Refused, paths_checked
 from longspan.utils.files import user_path
@@ -31,7 +32,7 @@ class Upload(NamedTuple):
 
     @property
     def is_document(self) -> bool:
-        return self.name.suffix.lower() in DOCUMENTS
+        return self.name.suffix.lower() in DOCUMENTS + IMAGES + VIDEOS
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,4 @@ def _listing(folder: Path) -> dict[Path, int]:
 
 def _has_only_documents(folder: Path) -> bool:
     """Whether the folder has no file of rows. Stray files, such as Windows' Thumbs.db, do not count."""
-    return not any(
-        name.suffix.lower() in SUFFIXES and name.suffix.lower() not in DOCUMENTS for name in _listing(folder)
-    )
+    return (set(SUFFIXES) - set(DOCUMENTS)).isdisjoint(name.suffix.lower() for name in _listing(folder))

@@ -14,7 +14,7 @@ from longspan.ui.jobs.chat import Chat, Topic, Turn
 from longspan.ui.jobs.uploads import Uploads
 from longspan.ui.language import say
 from longspan.ui.live import Updates, act, clear_on_input, follow, hidden
-from longspan.ui.markup import explained_in, failure, notes, notice, paragraph
+from longspan.ui.markup import explained_in, failure, notes, notice, paragraph, thumbnails
 from longspan.ui.objective import spec_of
 from longspan.ui.try_panels.path_field import path_field
 from longspan.ui.try_panels.picker import Picker, saved_options
@@ -33,11 +33,8 @@ class AskPanel:
         self._places = picker.places | dict.fromkeys(("file", "max_new_tokens", "temperature"), ())
         with gr.Row():
             with gr.Column(scale=2):
-                label, info = (
-                    "Document (--file)",
-                    "Optional: PDF, Word, HTML or text. It is read once, for all questions.",
-                )
-                self._document = path_field(uploads, "document", label, info)
+                info = "Optional: PDF, Word, HTML, text or images. It is read once, for all questions."
+                self._document = path_field(uploads, "document", "Document (--file)", info)
                 self._sampling = {
                     "max_new_tokens": text_field("max_new_tokens", "Longest reply (--max_new_tokens)", "512"),
                     "temperature": text_field("try-temperature", "Randomness, 0 for none (--temperature)", "0"),
@@ -115,7 +112,8 @@ class AskPanel:
 
     def _describe(self, turn: Turn) -> Markup:
         texts = Markup('<div class="question">{}</div><div class="reply">{}</div>').format(turn.question, turn.text)
-        return Markup("<article>{}{}{}</article>").format(texts, self._describe_state(turn), notes(turn.notes))
+        parts = thumbnails(turn.pages) + texts + self._describe_state(turn) + notes(turn.notes)
+        return Markup("<article>{}</article>").format(parts)
 
     def _describe_state(self, turn: Turn) -> Markup:
         match turn.state:

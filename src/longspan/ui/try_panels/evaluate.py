@@ -26,7 +26,7 @@ from longspan.utils.errors import Refused
 _MORE = "More options"
 # The sandbox keeps the report, which quotes the data and the replies, from running scripts and from styling the page.
 _REPORT = Markup(
-    """<button class="link" onclick="longspan.download(this.nextSibling.srcdoc, 'report.html')">{}</button>"""
+    """<button onclick="longspan.download(this.nextSibling.srcdoc, 'report.html')">{}</button>"""
     '<iframe sandbox title="report.html" srcdoc="{}"></iframe>'
 )
 

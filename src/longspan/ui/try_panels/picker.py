@@ -17,7 +17,7 @@ from longspan.ui.jobs.runs import Runs
 from longspan.ui.language import say
 from longspan.ui.live import Updates, act, follow, hidden
 from longspan.ui.markup import notice
-from longspan.ui.values import SIZE, from_fields, to_fields
+from longspan.ui.values import SIZE, choices, from_fields, to_fields
 from longspan.utils.errors import Refused
 from longspan.utils.files import user_path
 from longspan.utils.notices import collected
@@ -25,9 +25,14 @@ from longspan.utils.notices import collected
 _TITLE = "Loading options"
 _LEFT_OUT = ("dataset", "val_dataset", "columns", "strict", "join_files", SIZE)  # data set and multi-device flags
 _IF_EMPTY = "(chosen, newest) => chosen || !newest ? {__type__: 'update'} : newest"
-_OF_CHECKPOINT = {
-    "model": "The base model, if it has moved since training.",
-    "max_length": "Most tokens in a prompt and its reply. Default: the model's limit.",
+_OF_CHECKPOINT: dict[str, dict[str, Any]] = {  # how these fields differ from the training form's
+    "model": {"info": "The base model, if it has moved since training."},
+    "max_length": {"info": "Most tokens in a prompt and its reply. Default: the model's limit."},
+    "read_pdf": {
+        "info": "Whether a PDF is read as text or as page images. Default: as in training.",
+        "choices": [("-", ""), *choices("read_pdf")],
+        "value": "",
+    },
 }
 
 
@@ -48,8 +53,7 @@ class Picker:
         self._options = {}
         with gr.Accordion(_TITLE, open=False), gr.Row(elem_classes="options"):
             for name in (name for name in COMMANDS["infer"].uses or () if name not in _LEFT_OUT):
-                changes = {"info": _OF_CHECKPOINT[name]} if name in _OF_CHECKPOINT else {}
-                self._options[name] = option_field(name, elem_id=f"try-{name}", **changes)
+                self._options[name] = option_field(name, elem_id=f"try-{name}", **_OF_CHECKPOINT.get(name, {}))
         self.fields = [self.checkpoint, *self._options.values()]
         self.places = {"adapters": ()} | dict.fromkeys(self._options, (_TITLE,))
         follow("checkpoints", self._show, [self.checkpoint], [self.checkpoint, self._warning], seconds=2)
@@ -64,7 +68,8 @@ class Picker:
         if _is_gone(checkpoint):
             raise Refused(f"There is no such folder. It may have been moved or deleted.\n{checkpoint}")
         typed = {name: inputs[field] for name, field in self._options.items() if name in (COMMANDS[command].uses or ())}
-        return {"adapters": checkpoint} | from_fields(to_fields({}) | typed)
+        reading = {"read_pdf": typed["read_pdf"]} if typed.get("read_pdf") else {}  # `from_fields` drops a default
+        return {"adapters": checkpoint} | reading | from_fields(to_fields({}) | typed)
 
     def _listed(self) -> list[str]:
         return list(dict.fromkeys(str(path) for run in self._runs.all() for path in self._resumptions.usable(run)))
