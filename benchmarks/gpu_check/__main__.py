@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.gpu_check import INCOMPLETE, NOT_APPLICABLE, PASSED
 
 CHECKOUT = Path(__file__).parents[2]
-PARTS = ("gradients", "commands", "hybrid", "experts", "kernels", "ranks", "memory", "speed", "tests")
+PARTS = ("gradients", "commands", "hybrid", "experts", "kernels", "ranks", "overlap", "memory", "speed", "tests")
 _MODULES = {"hybrid": ["gradients", "hybrid"], "experts": ["gradients", "experts"], "ranks": ["commands", "ranks"]}
 _IN_WHEELS = ("pydantic", "liger_kernel", "fla", "einops", "bitsandbytes")
 _VERDICTS = {PASSED: "passed", INCOMPLETE: "incomplete", NOT_APPLICABLE: "does not apply"}

@@ -5,6 +5,7 @@ import warnings
 from unittest import mock
 
 import pytest
+import torch
 
 from benchmarks.gpu_check import (
     FAILED,
@@ -15,6 +16,7 @@ from benchmarks.gpu_check import (
     commands,
     gradients,
     kernels,
+    overlap,
     speed,
     tests,
 )
@@ -40,8 +42,8 @@ def one_case(card, monkeypatch):
             ["| round |", "| packed |", "cudnn + flash", "Liger: on", "| qlora |", "DPO: the", "stock with Liger"],
         ),
         pytest.param(
-            ["hybrid", "experts", "kernels", "ranks"],
-            ["Recurrence: flash-linear-attention", "Experts: passed", "On two ranks"],
+            ["hybrid", "experts", "kernels", "ranks", "overlap"],
+            ["Recurrence: flash-linear-attention", "Experts: passed", "On two ranks", "| auto: "],
             marks=[pytest.mark.ranks, pytest.mark.exhaustive],
         ),
     ],
@@ -82,7 +84,19 @@ def test_the_kernels_are_raced_and_only_a_wrong_one_fails(card, capsys, monkeypa
 
 def test_one_card_is_no_reason_to_fail(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
-    assert commands.main("ranks") == NOT_APPLICABLE
+    assert commands.main("ranks") == overlap.main() == NOT_APPLICABLE
+
+
+@pytest.mark.parametrize(
+    ("chosen", "seconds", "difference", "verdict"),
+    [(2, 0.9, 0.001, PASSED), (1, 1.1, 0.001, PASSED), (2, 1.1, 0.001, FAILED), (2, 0.9, torch.nan, FAILED)],
+)
+def test_overlap_fails_if_it_is_wrong_or_loses_by_default(monkeypatch, chosen, seconds, difference, verdict):
+    results = [overlap.Result(9, 1, 1, 1.0, 0.0), overlap.Result(9, 4, 1, 2.0, 0.0)]
+    results.append(overlap.Result(9, None, chosen, seconds, difference))
+    with mock.patch.multiple(overlap, IS_REAL=True, in_group=lambda *_: [results]):
+        monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+        assert overlap.main() == verdict
 
 
 def test_it_fails_without_attention_to_earlier_tiles(capsys):

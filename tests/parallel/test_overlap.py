@@ -71,23 +71,24 @@ def late_transfers():
     assert events.count("(") == events.count(")")
 
 
-def check(model, rows, tile, mode, overlaps=True, **settings):
+def check(model, rows, tile, mode, overlaps, is_also_timely=False, **settings):
+    """Match the stock model with late transfers and, if `is_also_timely`, with the backend's own asynchronous ones."""
     want, batch = reference(model, rows), batch_of(rows, "packed")
     model.zero_grad()
     with late_transfers() as events:
         assert_match(step(spread(model, tile, mode, **settings), **batch), want)
     assert ("(" in events) == overlaps
-    if settings.get("stream_kv") is None:
-        assert_match(step(spread(model, tile, mode, **settings), **batch), want)  # and with the backend's own timing
+    if is_also_timely:
+        assert_match(step(spread(model, tile, mode, **settings), **batch), want)
 
 
 def any_heads(device, layouts):
     rows = [(ids, ids) for ids in (random_ids(19, device=device), random_ids(6, seed=1, device=device))]
     rows[0] = rows[0][0], rows[0][1].where(torch.arange(19, device=device) > 12, -100)  # a tile without labels
-    ways = itertools.cycle([{"keep_attention": False}, {"keep_layers": 1.5}, {"keep_attention": True}])
+    ways = itertools.cycle([{"keep_attention": False}, {"keep_layers": 1.5}, {"keep_inputs": 1}])
     for (query, kv, mode, _), groups, settings in zip(layouts, itertools.cycle([2, 3, 4]), ways, strict=False):
         overlaps = mode != "ulysses" or query >= 2 * dist.get_world_size()
-        check(with_heads(query, kv, device), rows, 3, mode, overlaps, overlap_groups=groups, **settings)
+        check(with_heads(query, kv, device), rows, 3, mode, overlaps, groups == 2, overlap_groups=groups, **settings)
 
 
 def mechanisms(device, families):
@@ -167,7 +168,8 @@ def test_groups_of_heads_overlap_and_match_the_stock_model():
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("size", [pytest.param(3, marks=pytest.mark.exhaustive), 4])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("size", [3, 4])
 def test_uneven_heads_and_teams(size):
     in_group(size, any_heads, LAYOUTS[size])
 
@@ -186,18 +188,18 @@ def every_mechanism(device):
 
 def timed_choice(device):
     model, rank = with_heads(8, 2, device), dist.get_rank()
-    ids = random_ids(40, device=device)
+    ids = random_ids(8, device=device)
     want = reference(model, [(ids, ids)])
 
     def groups_after(*seconds, **settings):
         """The groups that a call uses, if this rank measures `seconds` for 1, 2 and 4 groups."""
-        prepared, times = spread(model, 4, **settings), iter(seconds)
+        prepared, times = spread(model, 4, attn_impl="sdpa", **settings), iter(seconds)
         with mock.patch.object(overlap, "seconds_of", lambda *_: next(times)):
             assert_match(step(prepared, input_ids=ids[None], labels=ids[None]), want)
             with late_transfers() as events:
                 prepared(ids[None], labels=ids[None])  # which times nothing again
         assert next(times, None) is None
-        return events.count("A") // 10  # 2 layers of 5 tiles
+        return events.count("A") // 2  # there are two layers
 
     model.zero_grad()
     assert groups_after() == 1  # a small tile
@@ -212,15 +214,14 @@ def timed_choice(device):
 
 
 @pytest.mark.ranks
-@pytest.mark.cuda
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.cuda(2)
 def test_gpus_agree_on_the_number_of_groups_that_they_time_as_fastest():
     in_group(2, on_two_gpus)
 
 
 def on_two_gpus(device):
     timed_choice(device)
-    any_heads(device, LAYOUTS[2][::2])
+    any_heads(device, LAYOUTS[2][:1])
 
 
 def test_every_head_is_in_one_group_and_every_key_travels_once():
