@@ -29,7 +29,7 @@ _STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 
 
 class Traffic(Counting):
-    """Also adds up each launch's FLOPs and bytes. A grouped matmul counts as on a card before Hopper."""
+    """Also adds up the bytes of every launch, matmuls included. A grouped matmul counts as on a card before Hopper."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         before, name = self.counts["launches"], func.overloadpacket.__name__
@@ -46,8 +46,6 @@ class Traffic(Counting):
         self._add(touched)
         if name == "_grouped_mm":
             self.counts.update(launches=len(args[2]) - 1, loops=1, flops=2 * args[0].numel() * args[1].shape[-1])
-        elif name in ("mm", "bmm", "baddbmm"):
-            self.counts["flops"] += 2 * args[-2].numel() * args[-1].shape[-1]
         return result
 
     def launch(self, *arguments: Any, **sizes: Any) -> None:

@@ -66,10 +66,12 @@ def test_replies_and_shared_prefixes_match(card):
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "nemotron_h"], ids=["biased and transposed", "without a gate"])
+@pytest.mark.exhaustive
 def test_other_forms_of_experts_match(card, family):
     assert kernels_used(card, model_of(family, "cuda")) == EXPERTS
 
 
+@pytest.mark.exhaustive
 def test_frozen_experts_get_no_weight_gradient_and_adapted_ones_match(card):
     import_bitsandbytes(SftOptions())  # or PEFT's import of it would try the hub
     model = model_of("qwen3_moe", "cuda")

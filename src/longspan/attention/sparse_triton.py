@@ -4,10 +4,13 @@
 [queries, heads]. GROUP query heads share a K/V head. WIDTH is DIM rounded up to a power of two.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
-Pointer = Number = tl.tensor
+Pointer: TypeAlias = tl.tensor
+Number: TypeAlias = tl.tensor  # or a block of numbers
 
 
 # Triton compiles a kernel again whenever an integer's divisibility by 16 changes, unless it is listed like this.

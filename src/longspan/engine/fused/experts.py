@@ -62,7 +62,7 @@ def usual_experts(root: nn.Module, config: PreTrainedConfig) -> list[nn.Module]:
 
 def expert_adapters(root: nn.Module) -> list[ParamWrapper]:
     """Return the LoRA layers on experts' matrices that can give their factors, which old versions of PEFT cannot."""
-    found = (x for x in root.modules() if type(x) is ParamWrapper and hasattr(x, "get_delta_factors"))
+    found: Iterator[Any] = (x for x in root.modules() if type(x) is ParamWrapper and hasattr(x, "get_delta_factors"))
     return [x for x in found if x.parameter_name in _MATRICES and x.num_experts > 1 and is_stacked(x.get_base_layer())]
 
 
@@ -91,7 +91,8 @@ def experts_forward(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, routes: MakeRoutes | None = None
 ) -> Tensor:
     """Return the experts' weighted sum for each token. `routes` overrides the choice that `own_experts` made."""
-    run, first = vars(experts).get("_longspan_run") or _Run(Routes, False, {}), _MATRICES[not experts.has_gate]
+    run: _Run = vars(experts).get("_longspan_run") or _Run(Routes, False, {})
+    first = "gate_up_proj" if experts.has_gate else "up_proj"
     dtype, count = experts.down_proj.dtype, len(experts.down_proj)
     routed = (routes or run.routes)(top_k_index, count, run.graph_only)
 

@@ -4,10 +4,13 @@ Slot `s` reads row `s // FAN` of its input. FAN is 1 if the input has a row for 
 experts that each token chooses. All tensors but the weights are contiguous.
 """
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
-Pointer = Number = tl.tensor
+Pointer: TypeAlias = tl.tensor
+Number: TypeAlias = tl.tensor  # or a block of numbers
 
 
 @triton.jit(do_not_specialize=["experts"])
