@@ -1,7 +1,4 @@
-"""CPU time of a step of a narrowed Qwen3-30B-A3B in tiles, with transformers' code for the experts and with longspan's.
-
-python -m benchmarks.expert_step
-"""
+"""CPU time of a tiled step of a narrowed Qwen3-30B-A3B, with transformers' code for the experts and with longspan's."""
 
 import time
 from typing import Any
