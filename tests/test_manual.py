@@ -55,7 +55,7 @@ def test_every_link_leads_to_a_page_and_a_heading_and_the_readme_lists_every_pag
                 broken.append(f"{page.name}: {path}#{anchor}")
             listed |= {target} if page.name == "README.md" else set()
     assert not broken
-    assert set(PAGES) - listed == {CHECKOUT / "README.md"}
+    assert not set(PAGES) - listed
 
 
 def test_the_chinese_readme_has_the_same_commands_and_figures():
