@@ -1,6 +1,7 @@
 """The commands on rows with images. The reference is the stock model, on the stock processor's output."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import longspan
+from longspan.commands import plan
 from longspan.utils.errors import Refused
 from tests.helpers import read_log, write_jsonl
 from tests.pictures import FAMILIES, needs_torchvision, noise, stock_inputs, write_images, write_scan, write_video
@@ -236,6 +238,23 @@ def test_a_video_is_trained_on_and_asked_about(options, vision_folder, tmp_path)
 def test_verify_checks_images_too(options, flags, capsys):
     assert longspan.verify(model=options["model"], length=64, **flags)["matches"]
     assert "two random images" in capsys.readouterr().out
+
+
+@pytest.mark.cuda
+def test_images_are_trained_on_and_asked_about_on_a_gpu(options, tmp_path):
+    checkpoint = longspan.sft(**options | ONE_STEP | UNFROZEN).checkpoint
+    assert_took_the_stock_step(checkpoint, options["model"], lambda _: True)
+    asked = {"file": tmp_path / "0.png", "prompt": "Who?", "max_new_tokens": 6, "torch_dtype": "float32"}
+    found = {longspan.infer(model=options["model"], engine=x, **asked)["response"] for x in ("tiled", "stock")}
+    assert found == {stock_reply(*stock(options["model"]), noise(0), "Who?")}
+
+
+@pytest.mark.exhaustive
+def test_plan_counts_the_tower(options, tmp_path):
+    text = write_jsonl(tmp_path / "text.jsonl", [{"question": "When? " * 20, "answer": "Now."}])
+    with mock.patch.object(plan, "Estimator", side_effect=plan.Estimator) as made:
+        assert all(longspan.plan(model=options["model"], dataset=x)["fits"] for x in (options["dataset"], text))
+    assert [call.kwargs["visuals"].largest for call in made.call_args_list] == [55, 0]
 
 
 def test_a_tower_is_not_unfrozen_in_vain(options, model_folder, tmp_path):
