@@ -87,7 +87,7 @@ def test_a_chat_reuses_the_document(model_folder, tmp_path, monkeypatch):
     (path := tmp_path / "a.txt").write_text("Clause. " * 30)
     monkeypatch.setattr("sys.stdin", io.StringIO("One?\n\n" + "x" * 500 + "\nTwo?\n/clear\nThree?\n/exit\nFour?\n"))
     replies, reply = [], answering.reply
-    with mock.patch.object(answering, "reply", lambda *x: replies.append(reply(*x)) or replies[-1]):
+    with mock.patch.object(answering, "reply", lambda *x, **y: replies.append(reply(*x, **y)) or replies[-1]):
         infer(model=model_folder, file=path, tile_size=16, **GREEDY)
     model, text = stock_model(model_folder), "Clause. " * 30 + "\n\n"
     turns = [[f"{text}One?"], [f"{text}One?", replies[0].response, "Two?"], [f"{text}Three?"]]

@@ -77,7 +77,7 @@ def spied(options):
     sampled, updates, sample, step = [], [], Actor.sample, Optimizer.step
 
     def sampling(actor, prompts, number):
-        sampled[:] = zip(prompts, replies := sample(actor, prompts, number), strict=True)
+        sampled[:] = zip([x.ids for x in prompts], replies := sample(actor, prompts, number), strict=True)
         return replies
 
     def stepping(optimizer, number):
