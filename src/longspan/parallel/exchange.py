@@ -90,8 +90,9 @@ class Exchange:
         if self.ranks.size == 1:
             return [x for results in compute(self._whole[0], queries, keys) for x in results]
         turns = self._groups(min(groups, self.most_groups))
-        overlaps, returning = len(turns) > 1, []
-        arriving, returned = [self._scatter(turns[0], queries, keys, overlaps)], []
+        overlaps = len(turns) > 1
+        arriving = [self._scatter(turns[0], queries, keys, overlaps)]
+        returning, returned = [], []
         for number, turn in enumerate(turns):
             if number + 1 < len(turns):
                 arriving.append(self._scatter(turns[number + 1], queries, keys, overlaps))
