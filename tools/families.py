@@ -7,6 +7,7 @@ that takes images or videos is tried with those in the same way.
 """
 
 import argparse
+import inspect
 import logging
 import multiprocessing
 import re
@@ -33,7 +34,7 @@ from transformers.models.auto.modeling_auto import (
 import longspan
 from longspan.batch.visual import Kind
 from longspan.engine.hf.support import FAMILIES, IMAGE_FAMILIES, VIDEO_FAMILIES
-from longspan.engine.hf.vision import PIXELS, argument_names
+from longspan.engine.hf.vision import PIXELS
 from longspan.engine.selfcheck.depth import shallower
 from longspan.engine.selfcheck.grad_diff import Distance, LossAndGradients, distance
 from longspan.engine.selfcheck.images import check_visuals
@@ -51,12 +52,19 @@ ROWS = [20, Picture(3, 4, 4), 1, Picture(4, 2, 2), 3, Picture(2, 2, 3), 12], [1,
 
 
 class Verdict(NamedTuple):
-    word: str  # exact, wrong, refused, crashed, unbuilt or unloaded; "none" if the type takes no such visuals
+    word: (
+        str  # exact, wrong, refused, crashed, unbuilt or unloaded; "none" if the type has no tower, or takes no videos
+    )
     reason: str = ""
 
 
 def all_types() -> list[str]:
     return sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES})
+
+
+def has_tower(family: str) -> bool:
+    parts = transformers.CONFIG_MAPPING[family].sub_configs
+    return family in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES or "vision_config" in parts
 
 
 def try_family(family: str) -> tuple[str, str]:
@@ -95,7 +103,8 @@ def compare(model: transformers.PreTrainedModel, seed: int) -> Distance:
 
 def try_visuals(family: str, kind: Kind) -> tuple[str, str]:
     """Like `try_family`, with images or videos."""
-    if PIXELS[kind] not in argument_names(whole := default_model(family)):
+    whole = default_model(family)
+    if kind == "video" and PIXELS[kind] not in inspect.signature(whole.forward).parameters:
         return "none", ""
     try:
         longspan.prepare(whole)
@@ -133,7 +142,7 @@ def compare_visuals(small: SmallTower, seed: int) -> Distance:
 def verdicts_on(family: str) -> dict[str, Verdict]:
     """The verdicts with text, images and videos."""
     found = {"text": in_child(partial(try_family, family))}
-    is_tried = found["text"].word in ("exact", "refused") and family in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    is_tried = found["text"].word in ("exact", "refused") and has_tower(family)
     return found | {x: in_child(partial(try_visuals, family, x)) if is_tried else Verdict("none") for x in PIXELS}
 
 
@@ -183,7 +192,8 @@ def render_visuals(results: dict[str, dict[str, Verdict]]) -> list[str]:
     for kind, tested in (("image", IMAGE_FAMILIES), ("video", VIDEO_FAMILIES)):
         exact = ", ".join(f"**{x}**" if x in tested else x for x in having(kind, "exact"))
         refused = ", ".join(x for x in having(kind, "refused") if x in having("text", "exact"))
-        lines.append(f"**With {kind}s** these model types are exact: {exact}. These are exact only without: {refused}.")
+        lines.append(f"**Exact with {kind}s:** {exact}.")
+        lines.append(f"**Refused with {kind}s,** though exact with text: {refused}.")
     return lines
 
 

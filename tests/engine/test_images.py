@@ -244,7 +244,7 @@ def test_what_would_be_wrong_is_refused():
     for model, given, message in [
         (gemma, batch | {"token_type_ids": None}, "needs `token_type_ids`"),
         (gemma, batch | hidden, "hidden by attention_mask"),
-        (gemma, batch | {"pixel_values": batch["pixel_values"][:1]}, "cannot read an image that has 18"),
+        (gemma, batch | {"pixel_values": batch["pixel_values"][:1]}, "cannot read the image that has 18"),
         (gemma, batch | {"pixel_values": batch["pixel_values"].repeat(2, 1, 1, 1)}, "do not fit the 4 images"),
         (gemma, batch | {"pixel_values": batch["pixel_values"].clone().requires_grad_()}, "gets no gradient"),
         (gemma, batch_for("gemma3", [example("gemma3", 2, A, B, 3)]), "no token between them"),
@@ -332,7 +332,7 @@ def on_two_ranks(device, families):
     with pytest.raises(longspan.Refused, match="different batches"):
         model(**batch_for("gemma3", [example("gemma3", 2, Picture(ranks.rank), 4)], device=device))
     batch = batch_for("gemma3", [example("gemma3", 2, A, 1, B, 4)], device=device)
-    with pytest.raises(longspan.Refused, match=r"cannot read an image|Rank 0 of the group could not"):
+    with pytest.raises(longspan.Refused, match=r"cannot read the image|Rank 0 of the group could not"):
         model(**batch | {"pixel_values": batch["pixel_values"][:1]})
 
     model, examples = vision_model("qwen3_vl", device=device), [example("qwen3_vl", 4, x, 5) for x in (A, B)]

@@ -26,7 +26,8 @@ NAME = "longspan"
 _INDEXED_NAME = "longspan_flash"
 NAMES = NAME, _INDEXED_NAME
 _JOINS = "and_masks", "or_masks"
-_PASSED_THROUGH = {"position_ids", "cache_position", "input_ids"}  # tensor arguments that attention can ignore
+# Tensor arguments that attention can ignore.
+_PASSED_THROUGH = {"position_ids", "cache_position", "input_ids", "mm_token_type_ids"}
 
 
 class AttentionRequest(NamedTuple):

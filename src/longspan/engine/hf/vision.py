@@ -124,7 +124,7 @@ def run_tower(model: PreTrainedModel, kind: Kind, inputs: Mapping[str, Tensor], 
             type(model).forward(model, **text, **inputs, use_cache=False)
         except ValueError as error:
             raise Refused(
-                f"The model cannot read an {kind} that has {count} placeholder tokens: {error}. "
+                f"The model cannot read the {kind} that has {count} placeholder tokens: {error}. "
                 "Make the tokens and the pixels in one call of the model's own processor, and cut no image's tokens."
             ) from error
     return torch.stack(found, 1)

@@ -29,7 +29,10 @@ def check_visuals(model: PreTrainedModel, kind: Kind = "image", generates: bool 
     """Refuse `model` unless it trains, or `generates`, exactly with this kind of visual. It needs no weights."""
     family = model.config.model_type
     if PIXELS[kind] not in argument_names(model) or placeholder_id(model.config, kind) is None or not has_tower(model):
-        raise Refused(f"This {family} model ({type(model).__name__}) takes no {kind}s. Use a model that does.")
+        raise Refused(
+            f"This {family} model ({type(model).__name__}) takes no {kind}s in the usual way, as `{PIXELS[kind]}` and "
+            "placeholder tokens. Use a model that does, such as Qwen3-VL."
+        )
     if is_tested_with(model, kind) or "_is_being_checked" in vars(model):
         return
     key = model_class, *_ = language_class(model), identity(model.config), kind, generates

@@ -113,6 +113,8 @@ def _shrunk(config: PreTrainedConfig, text: PreTrainedConfig, narrows: bool, cro
     def value(name: str, x: Any) -> Any:
         if isinstance(x, list | tuple) and re.search(r"layer|index|indices", name):
             return type(x)(range(2) if type(next(iter(x), 0)) is int else x)[: min(len(x), 2)]
+        if isinstance(x, float) and "drop" in name:  # such as dropout, or stochastic depth
+            return 0.0
         if type(x) is not int:
             return x
         if re.fullmatch(_DEPTHS, name) or name.endswith("feature_layer"):
