@@ -10,7 +10,7 @@ from longspan.engine.hf.structure import text_parameters
 from longspan.engine.hf.vision import has_tower, vision_parts
 from longspan.engine.selfcheck.images import check_visuals
 from longspan.options.images import TowerOptions
-from longspan.options.schema import BuildOptions
+from longspan.options.schema import BuildOptions, WorkloadOptions
 from longspan.utils.errors import Refused
 
 
@@ -48,7 +48,7 @@ def check_unfrozen(model: PreTrainedModel, options: BuildOptions) -> None:
             raise Refused(f"--{flag} false has nothing to train, because the adapter leaves that part out. {remedy}.")
 
 
-def check_reads(model: PreTrainedModel, options: BuildOptions, visuals: Iterable[Visual]) -> None:
+def check_reads(model: PreTrainedModel, options: WorkloadOptions, visuals: Iterable[Visual]) -> None:
     """Refuse data whose images the model would not train on exactly, or that has none for an unfrozen tower."""
     if not (kinds := {visual.kind for visual in visuals}):
         for flag in _unfrozen(model, options):
@@ -57,4 +57,4 @@ def check_reads(model: PreTrainedModel, options: BuildOptions, visuals: Iterable
                 "Leave it out, or add --read_pdf pages if the rows name PDFs."
             )
     for kind in sorted(kinds) if options.is_tiled else ():
-        check_visuals(model, kind)
+        check_visuals(model, kind, generates=options.objective.samples)
