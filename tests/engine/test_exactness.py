@@ -245,13 +245,14 @@ def test_lora_dropout_matches_the_stock_model_under_the_same_masks(device, keep,
     assert_match((loss.item(), gradients(prepared)), reference(model, [(ids, ids)]))
 
 
-@pytest.mark.parametrize("rate", [0.001, 0.05, 0.9])
-def test_lora_dropout_drops_the_stated_share_independently(rate):
-    torch.manual_seed(0)
-    first, second = (fused_lora.dropout(torch.ones(999, 1001), rate)[0] == 0 for _ in range(2))
-    pairs = first & second, first[:, 1:] & first[:, :-1], first[1:] & first[:-1]
-    for dropped, share in ((first, rate), *((x, rate**2) for x in pairs)):
-        assert abs(dropped.double().mean() - share) < 5 * (share / dropped.numel()) ** 0.5
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_lora_dropout_is_pytorchs_bit_for_bit(dtype):
+    x, results = torch.randn(101, 99, dtype=dtype).t(), []
+    for dropout in (fused_lora.dropout, lambda *given: torch.native_dropout(*given, True)):
+        torch.manual_seed(0)
+        dropped, mask = dropout(x, 0.05)
+        results.append((dropped, mask.bool(), torch.get_rng_state()))
+    assert all(map(torch.equal, *results))
 
 
 @pytest.mark.filterwarnings("ignore:attention_dropout")

@@ -7,7 +7,6 @@ layer's result.
 
 from typing import Any
 
-import numpy as np
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
@@ -51,14 +50,12 @@ def lora_forward(module: Any, name: str, x: Tensor, graph_only: bool = False) ->
 def dropout(x: Tensor, rate: float) -> tuple[Tensor, Tensor]:
     """Return `x` after dropout, and the mask of the elements that were kept.
 
-    On a CPU, PyTorch draws the mask one element at a time, which would take a tenth of a small model's step. NumPy
-    draws it five times as fast. The seed comes from PyTorch's generator, so a recomputation gets the same mask.
+    The result is `torch.native_dropout`'s, bit for bit. On a CPU that function works on bools, which PyTorch converts
+    one at a time. That would take a tenth of a small model's step, and integers and bytes take half as long.
     """
-    if not x.is_cpu or type(x) is not Tensor:  # a trace's fake tensors have no values to seed with
+    if not x.is_cpu or type(x) is not Tensor:  # a trace's fake tensors stand for a GPU's
         return torch.native_dropout(x, rate, True)
-    generator = np.random.SFC64(int(torch.randint(2**62, (), device="cpu")))
-    is_kept = generator.random_raw(-(-x.numel() // 2)).view(np.uint32)[: x.numel()] >= int(rate * 2**32)
-    mask = torch.from_numpy(is_kept.view(np.uint8)).view(x.shape)  # PyTorch converts bytes faster than bools
+    mask = torch.empty_like(x, dtype=torch.int32).bernoulli_(1 - rate).to(torch.uint8)
     return mask.to(x.dtype).mul_(x).mul_(1 / (1 - rate)), mask
 
 
