@@ -48,7 +48,8 @@ def sharding_groups(layer: nn.Module) -> list["dist.ProcessGroup"]:
     if weight is None:
         return []
     if hasattr(weight, "ds_id"):
-        return [weight.ds_process_group or dist.group.WORLD]
+        group: Any = weight.ds_process_group or dist.group.WORLD
+        return [group]
     return [weight.device_mesh.get_group(axis) for axis, x in enumerate(weight.placements) if not x.is_replicate()]
 
 

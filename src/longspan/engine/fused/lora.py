@@ -56,7 +56,7 @@ def dropout(x: Tensor, rate: float) -> tuple[Tensor, Tensor]:
     if not x.is_cpu or type(x) is not Tensor:  # a trace's fake tensors stand for a GPU's
         return torch.native_dropout(x, rate, True)
     mask = torch.empty_like(x, dtype=torch.int32).bernoulli_(1 - rate).to(torch.uint8)
-    return mask.to(x.dtype).mul_(x).mul_(1 / (1 - rate)), mask
+    return mask.to(x.dtype).mul_(1 / (1 - rate)).mul_(x), mask
 
 
 class _Lora(torch.autograd.Function):

@@ -117,7 +117,7 @@ class Shared(NamedTuple):
 
     def among_shards(self, model: PreTrainedModel) -> "Shared":
         """Agree on the schedule with the ranks that shard the weights. Their rows differ, but they rerun together."""
-        schedule = self[-3:]
+        schedule: tuple[float, ...] = self[-3:]
         for group in sharding_groups(layers_of(model)[-1]) if torch.is_grad_enabled() else ():
             schedule = tuple(map(min, Ranks(group).compare(schedule, model.device)))
         return Shared(*self[:-3], *schedule) if schedule[0] < math.inf else self
