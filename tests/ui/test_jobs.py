@@ -100,7 +100,7 @@ def test_pdf_and_word_files_are_uploaded_with_their_sheet_and_shown_as_the_model
     fill(page, model=model_folder)
     in_chinese(page)
     upload(page, "上传数据文件", sorted((tmp_path / "contracts").iterdir()))
-    expect(field(page, "dataset")).to_have_value(re.compile(r"^[^\n]+/questions$"))
+    expect(field(page, "dataset")).to_have_value(re.compile(r"^[^\n]+/questions-and-others$"))
     click(page, "检查")
     page.get_by_text(re.compile(r"模型看到的 .*\.pdf 的开头")).click()
     shows(page, "report", "Fees")

@@ -166,9 +166,8 @@ class TrainTab:
 
     def _load(self, files: list[Upload], _: Updates) -> Updates:
         options, notices = from_yaml(files[0].path, name := files[0].name.name)
-        return self.form.fill(options) | {
-            self.message: notice("good", say("Loaded {name}.", name=name)) + notes(notices)
-        }
+        loaded = notice("good", say("Loaded {name}.", name=name))
+        return self.form.fill(options) | {self.message: loaded + notes(notices)}
 
     def _save(self, inputs: Updates) -> Updates:
         return {self._yaml: to_yaml(self._read(inputs)[0]), self.message: ""}

@@ -46,8 +46,8 @@ class Uploads:
         folder that is named after a hash of the content, so uploading the same again gives the same path.
         """
         if len(files) > 1 and len(files[0].name.parts) == 1:
-            name = min(files, key=lambda file: (file.is_document, file.name)).name.stem  # the sheet's, if there is one
-            files = [file._replace(name=name / file.name) for file in files]
+            first = min(files, key=lambda file: (file.is_document, file.name))  # the sheet, if there is one
+            files = [file._replace(name=f"{first.name.stem}-and-others" / file.name) for file in files]
         if len({file.name.parts[:1] for file in files}) != 1 or not all(map(_has_plain_name, files)):
             raise Refused("Nothing was uploaded. Choose a file, or a folder that has files.")
         with paths_checked():

@@ -1,7 +1,6 @@
 """The Ask panel, which draws the chat and takes its questions."""
 
 import itertools
-import os
 
 import gradio as gr
 from markupsafe import Markup
@@ -139,9 +138,9 @@ class AskPanel:
 
 def _version(file: str) -> int:
     """A number that changes whenever the document does, or a document in the folder."""
-    if not os.path.exists(path := user_path(file)):  # noqa: PTH110
+    if not (path := user_path(file)).exists():
         raise Refused(f"There is no such document. Check its path.\n{file}")
-    files = [path, *itertools.islice(filter(os.path.isfile, path.rglob("*")), _MOST_FILES)]
+    files = [path, *itertools.islice(path.rglob("*"), _MOST_FILES)]
     return hash(frozenset((each, each.stat().st_size, each.stat().st_mtime_ns) for each in files if each.is_file()))
 
 
