@@ -84,7 +84,7 @@ def _describe(attempt: Attempt) -> Markup:
 def _describe_verdict(result: dict[str, Any]) -> Markup:
     """The verdict on the main score, in both languages. The report, which has the figures, is only in English."""
     other = Path(result.get("compared", {}).get("model", "")).name
-    match next(iter(result.get("differences", {}).values()), {}).get("verdict"):
+    match next((each["verdict"] for each in result.get("differences", {}).values()), None):
         case "better":
             return notice("good", say("By the main score, it is better than the other model ({name}).", name=other))
         case "worse":
