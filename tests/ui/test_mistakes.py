@@ -102,7 +102,9 @@ def test_an_entry_shows_nothing_of_a_new_run_in_its_deleted_folder(page, server,
 def test_a_refusal_shows_and_stays_while_the_form_is_mended_and_the_run_then_opens_at_its_top(
     page, server, options, tmp_path
 ):
-    load(page, options | {"max_length": 60}, tmp_path)
+    open_run(page, finished_run(server.runs, options))  # or the Runs tab would be too short to stay scrolled
+    click(page, "Train", "tab")
+    load(page, options | {"max_length": 60, "output_dir": tmp_path / "refused"}, tmp_path)
     with server.holding():
         click(page, "Start training")
         shows(page, "starting", "Checking the model")
@@ -116,9 +118,9 @@ def test_a_refusal_shows_and_stays_while_the_form_is_mended_and_the_run_then_ope
     field(page, "report_to").scroll_into_view_if_needed()
     assert page.evaluate("scrollY") > 800
     click(page, "Start training")
-    shows(page, "status", "Finished.")
+    shows(page, "status", f"Output folder: {tmp_path / 'other'}")
     assert page.evaluate("scrollY") == 0
-    expect(page.locator("#status .notice")).to_be_in_viewport()
+    expect(page.locator("#status .notice").first).to_be_in_viewport()
 
 
 def test_after_the_data_has_changed_both_ways_out_are_buttons(page, server, options):
