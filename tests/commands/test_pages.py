@@ -1,6 +1,7 @@
 """The commands on rows with images. The reference is the stock model, on the stock processor's output."""
 
 import json
+import shutil
 from unittest import mock
 
 import pytest
@@ -12,7 +13,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 import longspan
 from longspan.commands import plan
 from longspan.utils.errors import Refused
-from tests.helpers import read_log, write_jsonl
+from tests.helpers import CHATML, read_log, write_jsonl
 from tests.pictures import FAMILIES, needs_torchvision, noise, stock_inputs, write_images, write_scan, write_video
 
 # The first two rows have the same tokens. The last has only text.
@@ -151,6 +152,40 @@ def test_a_checkpoint_and_its_export_remember_how_pages_were_shown(options, tmp_
     with longspan.load(longspan.export(adapters=checkpoint)) as model:
         assert [page["name"] for page in model.pages(tmp_path / "0.pdf")] == ["0.pdf, page 1", "0.pdf, page 2"]
         assert model.trained.options.max_pixels == 1024
+
+
+@pytest.mark.slow
+def test_the_export_of_a_run_on_text_keeps_a_template_that_only_the_processor_has(options, tmp_path):
+    base = shutil.copytree(options["model"], tmp_path / "base")
+    of_images = (base / "chat_template.jinja").read_text()
+    (base / "chat_template.json").write_text(json.dumps({"chat_template": of_images}))
+    (base / "chat_template.jinja").write_text(CHATML)
+    text = write_jsonl(tmp_path / "text.jsonl", [{"question": "When?", "answer": "Now."}])
+    checkpoint = longspan.sft(
+        **options | {"model": base, "dataset": text, "max_steps": 1}, system="Be terse."
+    ).checkpoint
+    export = longspan.export(adapters=checkpoint)
+    asked = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Who?"}]}]
+    prompt = AutoProcessor.from_pretrained(export).apply_chat_template(asked)
+    assert prompt == "<|im_start|>system\nBe terse.<|im_end|>\n<|im_start|>user\n<image>Who?<|im_end|>\n"
+    assert "terse" not in longspan.data(model=export, dataset=options["dataset"], system="")["samples"][0]["text"]
+    assert not (
+        longspan.export(adapters=checkpoint, use_chat_template=False, output_dir=tmp_path / "plain")
+        / "chat_template.json"
+    ).exists()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("flags", [{}, UNFROZEN], ids=str)
+def test_qlora_on_images_has_the_stock_losses_and_exports_what_it_trained(options, tmp_path, flags):
+    options |= flags | {"quant_bits": 4, "lora_dropout": 0, "gradient_accumulation_steps": 4}
+    losses = []
+    for engine in ("stock", "tiled"):
+        checkpoint = longspan.sft(**options | {"output_dir": tmp_path / engine}, engine=engine).checkpoint
+        losses.append([x["loss"] for x in read_log(tmp_path / engine)])
+    assert losses[1] == pytest.approx(losses[0], abs=1e-3)
+    found = longspan.infer(adapters=checkpoint, file=tmp_path / "0.png", prompt="Who?", max_new_tokens=6, temperature=0)
+    assert found["response"] == stock_reply(*stock(longspan.export(adapters=checkpoint)), noise(0), "Who?")
 
 
 @pytest.mark.exhaustive

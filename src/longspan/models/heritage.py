@@ -14,7 +14,7 @@ from longspan.models.as_trained import WeightsAsTrained
 from longspan.models.saving import CODE, COMPANIONS, add_unloaded, copy_companions, save_settings
 from longspan.models.source import Source
 from longspan.models.stored import written_config
-from longspan.models.tokenizer_files import TOKENIZER_FILES, save_tokenizer
+from longspan.models.tokenizer_files import PROCESSOR_TEMPLATE, TOKENIZER_FILES, save_processor_template, save_tokenizer
 from longspan.utils.errors import first_line
 from longspan.utils.notices import notify
 from longspan.utils.terminal import without_progress_bars
@@ -38,12 +38,13 @@ class Heritage:
         save_settings(model, dtype, self.config, folder)
         if self.source.tokenizer is not None:
             save_tokenizer(self.source.tokenizer, folder, self.source.own_tokenizer or self.base)
+            save_processor_template(self.source.tokenizer, self.base, folder)
         copy_companions(self.base, folder)
 
 
 def _fetch_small_files(source: Source) -> Path:
     if source.revision and not constants.HF_HUB_OFFLINE:
-        wanted = [*COMPANIONS, CODE, *TOKENIZER_FILES]
+        wanted = [*COMPANIONS, CODE, *TOKENIZER_FILES, PROCESSOR_TEMPLATE]
         try:
             with without_progress_bars():
                 snapshot_download(source.name, revision=source.revision, allow_patterns=wanted, ignore_patterns="*/*")

@@ -7,9 +7,11 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from longspan.models.saving import copy_matching
+from longspan.options.prompting import Prompting, stored_view, without_settings
 from longspan.utils.errors import first_line
 
 SETTINGS = "tokenizer_config.json"
+PROCESSOR_TEMPLATE = "chat_template.json"  # a vision model's processor prefers this file, and its tokenizer ignores it
 TOKENIZER_FILES = (
     *("tokenizer.json", SETTINGS, "special_tokens_map.json"),
     # transformers 5 saves none of these. Converters to GGUF and the slow tokenizers of transformers 4 read them.
@@ -47,6 +49,20 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path, origin: Pat
     if settings.pop("chat_template", None) and isinstance(tokenizer.chat_template, str):
         settings["chat_template"] = tokenizer.chat_template
     _write_settings(folder, _for_transformers_4(settings, tokenizer))
+
+
+def save_processor_template(tokenizer: PreTrainedTokenizerBase, base: Path, folder: Path) -> None:
+    """Keep the chat template for images that only the base's processor has, with the run's system prompt.
+
+    If the run had images or another template, then the tokenizer's template is the one for the processor too.
+    """
+    if stored_view(tokenizer) or not all((base / name).is_file() for name in (PROCESSOR_TEMPLATE, SETTINGS)):
+        return
+    prompting, jinja = Prompting.of(tokenizer), base / "chat_template.jinja"
+    of_text = jinja.read_text("utf-8") if jinja.is_file() else _read_settings(base).get("chat_template") or ""
+    if isinstance(of_text, str) and without_settings(of_text) == (prompting.template or ""):
+        template = without_settings(json.loads((base / PROCESSOR_TEMPLATE).read_bytes())["chat_template"])
+        (folder / PROCESSOR_TEMPLATE).write_text(json.dumps({"chat_template": prompting.front + template}))
 
 
 def adds_bos(tokenizer: PreTrainedTokenizerBase) -> bool:

@@ -74,14 +74,18 @@ class Prompting(NamedTuple):
         template = _read_template(options.chat_template) if options.chat_template else self.template
         return self._replace(template=template, continues_text=True)
 
-    def store(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    @property
+    def front(self) -> str:
+        """The lines of Jinja that apply these settings to the template after them."""
         settings = {"system": self.system, "enable_thinking": self.enable_thinking}
         settings = {name: value for name, value in settings.items() if value is not None}
-        front = f"{{%- set trained_with = {json.dumps(settings, ensure_ascii=False)} %}}\n{_APPLYING}" * bool(settings)
+        return f"{{%- set trained_with = {json.dumps(settings, ensure_ascii=False)} %}}\n{_APPLYING}" * bool(settings)
+
+    def store(self, tokenizer: PreTrainedTokenizerBase) -> None:
         if isinstance(self.template, dict):
-            tokenizer.chat_template = {name: front + text for name, text in self.template.items()}
+            tokenizer.chat_template = {name: self.front + text for name, text in self.template.items()}
         else:
-            tokenizer.chat_template = self.template and front + self.template
+            tokenizer.chat_template = self.template and self.front + self.template
         tokenizer.init_kwargs.pop(_CONTINUES, None)
         if self.continues_text:
             tokenizer.init_kwargs[_CONTINUES] = True
@@ -101,6 +105,7 @@ def stored_view(tokenizer: PreTrainedTokenizerBase | None) -> dict[str, Any]:
 
 def with_images(own: str | None, of_processor: str) -> str:
     """Join a tokenizer's template for text and its processor's for images, as one that serves both."""
+    of_processor = without_settings(of_processor)  # an export's has those of its own run
     if not own:
         return of_processor
     has_parts = "messages | map(attribute='content') | select('iterable') | reject('string') | list"
