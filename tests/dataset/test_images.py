@@ -120,6 +120,8 @@ def test_a_scan_is_refused_as_text_and_read_as_pages_once_for_all_its_questions(
         load(records)
     with pytest.raises(Refused, match="Add a sheet"):
         load(tmp_path / "lease.pdf", read_pdf="pages")
+    with pytest.raises(Refused, match=r"is a PDF\. Add --read_pdf pages"):  # or `infer` would read such a file as text
+        load([{"images": ["lease.pdf"], "question": "Who?", "answer": "Ann."}])
     with mock.patch.object(vision, "read_image", side_effect=read_image) as decoded:
         for _ in ("tokenised", "from the cache"):
             rows = load(records, read_pdf="pages", max_pixels=4800).train
@@ -275,6 +277,16 @@ def test_frames_are_spread_over_the_whole_video(tmp_path):
         assert np.allclose([np.mean(frame) / 10 for frame in frames], numbers, atol=0.4)
     path.write_bytes(path.read_bytes()[:300])
     with pytest.raises(ValueError, match="damaged"):
+        read_video(path, SftOptions())
+
+
+@pytest.mark.parametrize("suffix", ["mkv", "avi"])
+def test_a_video_that_ends_inside_its_last_frame_is_refused(tmp_path, suffix):
+    path = write_video(tmp_path / f"clip.{suffix}")
+    assert read_video(path, SftOptions()).metadata["total_num_frames"] == 20
+    content = path.read_bytes()
+    path.write_bytes(content[: content.rindex(b"\x00\x00\x01\xb6") + 5])  # the start code of an MPEG-4 frame
+    with pytest.raises(ValueError, match="cut short"):
         read_video(path, SftOptions())
 
 

@@ -129,7 +129,8 @@ def find_documents(names: Sequence[str], with_pictures: bool = False) -> list[Fi
                 documents = sorted((x for x in inside if x.suffix in DOCUMENTS + IMAGES + VIDEOS), key=_page_order)
             if not documents:
                 raise Refused(f"{name} holds no documents ({', '.join(DOCUMENTS)}). Name the files themselves.")
-            if others := [file.path.name for file in inside if file not in documents]:
+            taken = set(documents)
+            if others := [file.path.name for file in inside if file not in taken]:
                 notify(f"Left out {counted(len(others), 'file')} of {name} (not a document): {some(others)}.")
             found += check_inside(documents, path)
         elif path.is_file():

@@ -122,6 +122,8 @@ class Pictures:
             name = f"an embedded {kind}" if content else str(entry).strip()
             try:
                 path = self._folder.keep(content) if content else self._folder.find(name)
+                if path.suffix.lower() == ".pdf" and self._folder.options.read_pdf != "pages":
+                    raise BadRow("is a PDF. Add --read_pdf pages, so that `infer` too shows the model a PDF's pages")
                 yield self._folder.tags(path, kind == "video")
             except BadRow as error:
                 raise BadRow(f"has {name[:200]} in `{key}`, which {error}") from None

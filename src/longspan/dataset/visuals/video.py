@@ -16,6 +16,8 @@ from longspan.utils.errors import Refused, first_line
 _FRAME_PIXELS = 600_000
 # A playlist that is named like a video would make FFmpeg open other files and addresses.
 _CONTAINERS = {"format_whitelist": "mov,matroska,avi"}
+_CUT_SHORT = "is damaged or cut short: some of its frames are missing. Copy it again"
+_MATROSKA_PARTS = (b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67")  # the ids of the header, and of the segment after it
 
 
 class Video(NamedTuple):
@@ -27,6 +29,8 @@ def read_video(path: Path, options: ViewOptions) -> Video:
     with _opened(path) as (container, stream):
         check_pixels(stream.width, stream.height)
         count, rate = _length(container, stream)
+    if path.stat().st_size < _matroska_size(path):
+        raise BadRow(_CUT_SHORT)
     wanted = max(2, min(int(count / rate * options.video_fps), options.video_max_frames, count))
     # Frames are taken by their time, because a phone's or a screen recorder's frame rate varies.
     numbers = np.linspace(0, count - 1, wanted).round().astype(int).tolist()
@@ -45,13 +49,33 @@ def read_video(path: Path, options: ViewOptions) -> Video:
 
 def _length(container: Any, stream: Any) -> tuple[int, float]:
     """Return the number of frames, and their mean rate. A file's header may state neither, so the packets are read."""
-    packets = [(packet.pts, packet.is_discard) for packet in container.demux(stream) if packet.size]
+    packets = []
+    for packet in container.demux():
+        if packet.is_corrupt:  # an MP4 or AVI file ends inside this packet, which may be one of sound
+            raise BadRow(_CUT_SHORT)
+        if packet.size and packet.stream_index == stream.index:
+            packets.append((packet.pts, packet.is_discard))
     times = [time for time, is_trimmed in packets if not is_trimmed]
     span = 0 if None in times or not times else (max(times) - min(times)) * stream.time_base
     rate = (len(times) - 1) / span if span else stream.average_rate
     if not (times and rate) or len(packets) < 0.9 * stream.frames:  # an AVI file also counts frames that it repeats
-        raise BadRow("is damaged or cut short: some of its frames are missing. Copy it again")
+        raise BadRow(_CUT_SHORT)
     return len(times), float(rate)
+
+
+def _matroska_size(path: Path) -> int:
+    """Return the size in bytes that an MKV or WebM file states, or 0. FFmpeg reads a shorter file without an error."""
+    with path.open("rb") as file:
+        for part in _MATROSKA_PARTS:
+            if file.read(4) != part or not (first := file.read(1)):
+                return 0
+            width = 9 - first[0].bit_length()  # the leading zeros and a one give the number of bytes of the size
+            unknown = 2 ** (7 * width) - 1  # as in a live recording
+            if (size := int.from_bytes(first + file.read(width - 1)) & unknown) == unknown:
+                return 0
+            end = file.tell() + size
+            file.seek(min(end, path.stat().st_size))
+    return end
 
 
 def _frames(decoded: Iterator[Any], rate: float) -> Iterator[tuple[Any, float]]:

@@ -122,7 +122,8 @@ class Vision:
 
     def expansions(self, media: Sequence[Media]) -> list[Expansion]:
         """Each file is decoded the first time, so a damaged one raises `BadRow` before any training."""
-        futures: list[Future[Expansion | str]] = list(map(self._expansion, media))
+        with self._lock:  # or two threads that miss the cache at once would both decode the file
+            futures: list[Future[Expansion | str]] = list(map(self._expansion, media))
         found = [future.result() for future in futures]
         for each, problem in zip(media, found, strict=True):
             if isinstance(problem, str):
