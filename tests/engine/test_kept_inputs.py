@@ -225,6 +225,15 @@ def on_two_ranks(device):
         assert_match((wanted[0], found), wanted)
         assert reruns.call_count > counts[0] > 0
 
+        # These layers are gathered when both calls are planned, but the first backward pass shards them again.
+        sharded = tiled(model, 8, keep_inputs=asked)
+        for unit in (*sharded.model.layers, sharded):
+            fully_shard(unit, reshard_after_forward=False)
+        with torch.no_grad():
+            sharded(input_ids=ids, labels=ids)
+        sum(sharded(input_ids=ids, labels=ids, num_items_in_batch=labelled).loss for _ in range(2)).backward()
+        assert_match((wanted[0], {name: x.grad.full_tensor() for name, x in sharded.named_parameters()}), wanted)
+
 
 @pytest.mark.ranks
 def test_two_ranks_agree_on_one_schedule():

@@ -43,7 +43,8 @@ def is_fsdp_managed(layer: nn.Module) -> bool:
 
 
 def sharding_groups(layer: nn.Module) -> list["dist.ProcessGroup"]:
-    """The process groups that take part in gathering this layer's weights."""
+    """The process groups that take part in gathering this layer's weights. Call this before its forward pass."""
+    reshard(layer)  # an earlier call may have left the weights gathered, and then they do not name their groups
     weight: Any = next(filter(is_sharded, layer.parameters()), None)
     if weight is None:
         return []
