@@ -89,9 +89,8 @@ class Estimator:
         is_packed = bool(options.quant_bits)
         divided = options.tp_size, options.is_divided
         kernels = self._has_liger, is_on(self.fla), is_on(self.sparse), is_on(self.experts)
-        return TraceSpec(model, kind, grid, options.attn_impl, is_packed, accumulates, *divided, *kernels)._replace(
-            visuals=self.visuals
-        )
+        spec = TraceSpec(model, kind, grid, options.attn_impl, is_packed, accumulates, *divided, *kernels)
+        return spec._replace(visuals=self.visuals)
 
     @cached_property
     def fla(self) -> FusedChoice | None:

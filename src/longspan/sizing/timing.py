@@ -174,7 +174,7 @@ class Clock:
         by_layer = keys_seen(config, length)
         keys, attending = sum(by_layer) / len(by_layer), sum(map(bool, by_layer)) / len(by_layer)
         if not is_indexed(config):
-            return Work(3.5 * 4 * keys * heads * head / ranks)
+            return Work(_ATTENTION_PASSES * 4 * keys * heads * head / ranks)
         budget, width = key_budget(config), self.estimator.blueprint.placement.dtype.itemsize
         scores = indexer_heads(config) * keys
         indexing = Work(2 * scores * 128, 16 * scores)  # the indexer has about 128 channels per head, and fp32 scores
@@ -183,8 +183,8 @@ class Clock:
             return indexing + fused_sparse_work(sizes_of(config), width, length / 2, budget, run) * attending
         if is_gathered(int(length / 2), heads, budget, kv_heads):
             moved = _GATHER_PASSES * attending * budget * 2 * kv_heads * head * width
-            return indexing + Work(3.5 * 4 * attending * budget * heads * head, moved)
-        return indexing + Work(3.5 * 4 * keys * heads * head, _GATHER_PASSES * 4 * keys * heads)
+            return indexing + Work(_ATTENTION_PASSES * 4 * attending * budget * heads * head, moved)
+        return indexing + Work(_ATTENTION_PASSES * 4 * keys * heads * head, _GATHER_PASSES * 4 * keys * heads)
 
     def _copying(self, tokens: float, length: float) -> float:
         """Return the seconds spent on copies to and from the host and the disk, which overlap with computation."""

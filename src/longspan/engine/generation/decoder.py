@@ -85,9 +85,8 @@ class Decoder:
     def forget(self) -> None:
         self._ids: list[int] = []
         self._visuals: Sequence[Visual] = ()  # those of the last prompt, which may have been read only in part
-        self._shift = (
-            0  # the position of a token after the last prompt, less its index; images in a grid save positions
-        )
+        # Added to a reply token's index to get its position. In Qwen, an image takes fewer positions than tokens.
+        self._shift = 0
         self._states: dict[nn.Module, Any] = {}
         # The length that the rotary frequencies were chosen for, even if that prompt's prefill was cancelled.
         self._prompt_length = 0

@@ -93,10 +93,9 @@ def batches_of(
     Beyond `steady_length` a prompt's length changes all its keys, so only equal prompts share there. All images and
     videos must be in the document.
     """
-    prompts, ends = (
-        _keys(prompts, visuals),
-        [each[-1].tokens.stop if each else 0 for each in visuals] or [0] * len(prompts),
-    )
+    prompts = _keys(prompts, visuals)
+    # Where each prompt's last image or video ends.
+    ends = [own[-1].tokens.stop if own else 0 for _, own in zip_longest(prompts, visuals)]
     batch: list[int] = []
     shared = longest = 0
     for at in sorted(range(len(prompts)), key=lambda at: prompts[at]):
