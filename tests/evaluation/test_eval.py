@@ -155,3 +155,20 @@ def test_a_runs_held_out_rows_are_read_with_its_folder_of_documents(options, tmp
     rows = write_jsonl(tmp_path / "rows" / "val.jsonl", [{"file": "lease.txt", "question": "Who?", "answer": "Ann"}])
     run = longspan.sft(**options | {"val_dataset": rows, "media_dir": media, "max_steps": 1})
     assert evaluate(adapters=run.checkpoint, output_dir=tmp_path / "eval")["loss"] == pytest.approx(run.best_metric)
+
+
+@pytest.mark.parametrize("kind", ["dpo", pytest.param("kto", marks=pytest.mark.exhaustive)])
+@pytest.mark.slow
+def test_a_preference_runs_held_out_rows_are_measured_by_their_good_replies(options, tmp_path, kind):
+    asked = [{"prompt": f"Who has key {at}?"} for at in range(8)]
+    pairs = [x | {"chosen": "Ann.", "rejected": "Bob."} for x in asked]
+    graded = [x | {"completion": reply, "label": reply == "Ann."} for x in asked for reply in ("Bob.", "Ann.")]
+    write_jsonl(options["dataset"], pairs if kind == "dpo" else graded)
+    run = longspan.rlhf(**options | {"max_steps": 1}, rlhf_type=kind, split_dataset_ratio=0.25)
+    found = evaluate(adapters=run.checkpoint, compare="base", max_new_tokens=2, output_dir=tmp_path / "own")
+    replies = found["answers"]["replies"]
+    assert [x["answers"] for x in replies] == [["Ann."]] * 2
+    assert found["rows_trained_on"] == 0
+    plain = write_jsonl(tmp_path / "plain.jsonl", [chat(x["question"], "Ann.") for x in replies])
+    same = evaluate(adapters=run.checkpoint, val_dataset=plain, output_dir=tmp_path / "plain")
+    assert found["loss"] == pytest.approx(same["loss"])

@@ -11,7 +11,7 @@ from typing import Any
 from longspan.commands import classify
 from longspan.evaluation.answers import JUDGE, summarised
 from longspan.evaluation.differences import compare
-from longspan.evaluation.held_out import find_held_out
+from longspan.evaluation.held_out import find_held_out, is_of_preferences
 from longspan.evaluation.judge import check_judge, grade_all
 from longspan.evaluation.loaded import load, session
 from longspan.evaluation.plots import draw_plots
@@ -54,6 +54,8 @@ def run_job(given: dict[str, Any], world: World) -> dict[str, Any]:
         with paths_checked():
             names = _task_names(own, bool(asked.val_dataset or asked.dataset))
             models = {first.name: first} | (_other(own.compare, first, asked) if own.compare else {})
+            if is_of_preferences(first):
+                models = {label: replace(each, reads_preferences=True) for label, each in models.items()}
             if limit := min(filter(None, (each.limit for each in models.values())), default=None):
                 models = {label: each.within(limit) for label, each in models.items()}  # so both get the same rows
             tasks = {label: {x: TASKS[x](each, own, only) for x in names} for label, each in models.items()}

@@ -18,7 +18,7 @@ from longspan.dataset.reading.layouts import (
     with_reply,
 )
 from longspan.dataset.reading.messages import Conversation, Message
-from longspan.dataset.reading.records import Records
+from longspan.dataset.reading.records import Reader, Records
 from longspan.dataset.sources.find import find_files, parse_name
 from longspan.dataset.templates.thinking import THINK, parted
 from longspan.dataset.visuals.media import TAG, readable
@@ -70,13 +70,14 @@ class Questions:
         limit: int | None,
         every_reply: bool = False,
         only: set[int] | None = None,
+        read: Reader | None = None,
     ) -> None:
         """With `every_reply`, each trained reply of a conversation gives a question, and not only the last.
 
-        If `only` is given, only the rows whose `prompt_hash` is in it are asked.
+        If `only` is given, only the rows whose `prompt_hash` is in it are asked. `read` replaces the layouts of `sft`.
         """
         self._options, self._encoder, self._limit, self._every_reply = options, encoder, limit, every_reply
-        self._only = only
+        self._only, self._read = only, read or partial(read_example, wants_text=True)
         self.prompts: list[int] = []  # the hash of each row that is asked
         names, split = asked_sources(options)
         self._skipped: list[str] = []
@@ -107,7 +108,7 @@ class Questions:
         self._skipped.clear()
         self.prompts.clear()
         for index, source in enumerate(self._sources):
-            found = source.examples(partial(with_reply, reply=UNKNOWN), partial(read_example, wants_text=True))
+            found = source.examples(partial(with_reply, reply=UNKNOWN), self._read)
             # The notices about each record concern training, so they are dropped.
             for (file, number, record, part), _, reading, named, _ in found:
                 place = source.place(file, number, part)

@@ -14,6 +14,7 @@ from longspan.evaluation.loaded import Loaded
 from longspan.evaluation.reply import Reply, Sampling, batches, replies
 from longspan.evaluation.trained import Trained
 from longspan.objectives.graded import expected_by, given_prompt, said_in
+from longspan.objectives.preferred import read_preferred
 from longspan.options.evaluation import EvalOptions
 from longspan.scores.functions import find_metrics
 from longspan.scores.metrics import BUILT_IN, Sample
@@ -34,7 +35,9 @@ class Answers:
     """Consecutive questions about one document share its KV cache, and are answered as one batch."""
 
     def __init__(self, trained: Trained, options: EvalOptions, only: set[int] | None = None) -> None:
-        self._questions = questions = Questions(trained.blueprint.options, trained.encoder, trained.limit, True, only)
+        read = read_preferred if trained.reads_preferences else None
+        questions = Questions(trained.blueprint.options, trained.encoder, trained.limit, True, only, read)
+        self._questions = questions
         room = max(_NEW_TOKENS, 2 * questions.longest_answer) + REASONING_TOKENS * trained.encoder.may_reason
         self._sampling = Sampling(options.max_new_tokens or room)
         self.size, self.prompts = len(questions), questions.prompts

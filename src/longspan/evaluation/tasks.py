@@ -31,6 +31,7 @@ from longspan.evaluation.needle import Haystack
 from longspan.evaluation.reply import Reply, Sampling, reply
 from longspan.evaluation.trained import Trained
 from longspan.models.runner import holds_tree
+from longspan.objectives.preferred import PreferredReplies
 from longspan.options.evaluation import EvalOptions
 from longspan.utils.errors import Failed, Refused
 
@@ -52,7 +53,8 @@ class Loss:
     def __init__(self, trained: Trained, _: EvalOptions, only: set[int] | None = None) -> None:
         sources, split = asked_sources(options := trained.blueprint.options)
         options = options.updated(dataset=sources, val_dataset=[])
-        data = load_data(RowFormat(options), trained.encoder, quiet=True, split=split)
+        kind = PreferredReplies if trained.reads_preferences else RowFormat
+        data = load_data(kind(options), trained.encoder, quiet=True, split=split)
         rows = data.found.kept
         self._rows = data.documents if only is None else rows.where(np.isin(rows.column("prompt"), list(only)))
         self.size = int(self._rows.lengths.sum())

@@ -42,6 +42,7 @@ class Trained:
     adapter: Path | None  # the same as `checkpoint` if that holds an adapter, or else None
     encoder: Encoder
     base_is_named: bool  # the user gave --model, which overrides the base model that the checkpoint names
+    reads_preferences: bool = False  # whether the data to measure it on may be pairs, or replies marked good or bad
 
     @property
     def name(self) -> str:

@@ -90,6 +90,8 @@ def prompt_hash(example: Example) -> int:
 def with_reply(given: dict[str, Any], reply: str) -> dict[str, Any]:
     """Add `reply` to a record that ends with an unanswered question. Return any other record unchanged."""
     present = {key: value for key, value in given.items() if not is_empty(value)}
+    if present.keys() & keys.PAIRED:
+        return given
     if key := next((key for key in keys.TURNS if key in present), None):
         turns = read_turns(present[key], key)
         is_answered = turns and role_of(turns[-1]) == "assistant"
