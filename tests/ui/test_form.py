@@ -1,6 +1,7 @@
 """The form against the schema, the command line and the Chinese texts."""
 
 import ast
+import json
 import re
 from pathlib import Path, PurePosixPath
 
@@ -13,6 +14,7 @@ from longspan.options.schema import SftOptions
 from longspan.ui import language
 from longspan.ui.jobs.commands import KILLED, Commands
 from longspan.ui.jobs.uploads import Upload, Uploads
+from longspan.ui.live import read_uploads
 from longspan.ui.objective import CHOICES, TASK
 from longspan.ui.page import build_page
 from longspan.ui.values import SHARE_ROWS, SIZE, as_text, from_fields, from_yaml, to_fields, to_flags, to_yaml
@@ -176,3 +178,18 @@ def test_an_option_without_chinese_help_shows_the_english(monkeypatch):
     assert language.translate(english, "zh") == book.pop(english) != english
     monkeypatch.setattr(language, "chinese", lambda: book)
     assert language.translate(english, "zh") == english
+
+
+def test_an_uploaded_folder_with_a_corrected_file_of_equal_size_is_no_repeat(uploads, tmp_path):
+    (typed := tmp_path / "leases").mkdir()
+    (typed / "a.txt").write_text("90 days")
+    for text, is_repeat in (("90 days", True), ("60 days", False)):
+        (copy := tmp_path / "copy").write_text(text)
+        kept = uploads.keep([Upload(PurePosixPath("leases/a.txt"), copy)])
+        assert uploads.once_each([str(typed), kept])[1] == [kept] * is_repeat
+
+
+def test_only_gradios_copies_count_as_uploads(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADIO_TEMP_DIR", str(tmp_path / "gradio"))
+    assert read_uploads(json.dumps([["a.txt", f"{tmp_path}/gradio/1/upload"]]))
+    assert read_uploads(json.dumps([["a.txt", f"{tmp_path}/gradio/../private.txt"]])) is None

@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 import gradio as gr
 from gradio.components import Component
+from gradio.utils import get_upload_folder
 
 from longspan.ui.jobs.uploads import Upload
 
@@ -40,12 +41,19 @@ def on_upload(
     sent = hidden()
 
     def uploaded(values: Updates) -> Updates:
-        if not values[sent]:  # the user has cancelled, or the upload has failed
-            return {}
-        return handler([Upload(PurePosixPath(name), Path(path)) for name, path in json.loads(values[sent])], values)
+        files = read_uploads(values[sent])
+        return {} if files is None else handler(files, values)
 
     chosen = button.click(None, outputs=sent, js=f"() => longspan.upload('{manner}')")
     act(chosen.then, uploaded, [sent, *inputs], outputs)
+
+
+def read_uploads(sent: str) -> list[Upload] | None:
+    """Read the browser's list of (name, path). None if it was cancelled, or names any file but Gradio's copies."""
+    if not sent:
+        return None
+    files = [Upload(PurePosixPath(name), Path(path).resolve()) for name, path in json.loads(sent)]
+    return files if all(file.path.is_relative_to(Path(get_upload_folder()).resolve()) for file in files) else None
 
 
 def follow(

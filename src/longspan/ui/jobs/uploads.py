@@ -98,7 +98,9 @@ class Uploads:
         new, old = _path(line), _path(earlier)
         if not self.holds(line):  # two equal sheets in different folders may name different documents
             return new.samefile(old) and _COUNT.findall(line) == _COUNT.findall(earlier)
-        return _listing(new) == _listing(old) if new.is_dir() else filecmp.cmp(new, old, shallow=False)
+        if not new.is_dir():
+            return filecmp.cmp(new, old, shallow=False)
+        return (names := _listing(new)) == _listing(old) and not any(filecmp.cmpfiles(new, old, names, False)[1:])
 
     def documents_among(self, listed: Sequence[str]) -> str | None:
         """The uploaded folder in `listed` that has only documents, if the rows of another data set name documents."""
