@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longspan.attention.blockwise import Page, _blocks, _Shape
+from longspan.attention.blockwise import NO_IMAGES, Page, _blocks, _Shape
 from longspan.attention.cuda import CudnnKernel, FlashKernel
 from longspan.attention.kernel import Runs
 from longspan.attention.round import RoundShapes
@@ -55,7 +55,7 @@ def count_row(kernel: Counting, documents: Sequence[int], ranks: int, tile_size:
     kernel.work.clear()
     for rank in range(0, ranks, grid.ulysses):  # a team's members differ only in their heads
         for tile in cut_tiles(stream, tile_size, tokens.device, grid, rank):
-            for _, rows, keys, shape in _blocks([Page(0, tokens, tokens)], tile.spans, kernel, None, {}):
+            for _, rows, keys, shape in _blocks([Page(0, tokens, tokens)], tile.spans, kernel, None, {}, NO_IMAGES):
                 kernel.count(tokens[rows], tokens[keys], shape)
     useful = kernel.work["round"] + kernel.work["rest"]
     assert 0 <= useful - sum(length * (length + 1) // 2 for length in documents) < ranks**2  # the filler's
