@@ -90,7 +90,7 @@ def test_an_error_frees_the_store_and_leaves_the_model_whole(device, stored, fai
     assert_match(step(model, input_ids=ids[None], labels=ids[None]), reference(stock, [(ids, ids)]))
 
 
-def test_attention_results_are_dropped_when_memory_is_short(device, stored, monkeypatch):
+def test_attention_results_and_an_input_are_dropped_when_memory_is_short(device, stored, monkeypatch):
     model, ids = tiled(tiny_model(device=device), 8, offload="none"), random_ids(1, 30, device=device)
     sizes = []
     for free in (2**30, 2**10):
@@ -98,7 +98,7 @@ def test_attention_results_are_dropped_when_memory_is_short(device, stored, monk
         loss = model(ids, labels=ids).loss
         sizes.append(stored())
         loss.backward()
-    assert sizes[0] - sizes[1] == 30 * 4 * 2 * (32 + 4)
+    assert sizes[0] - sizes[1] == 30 * 4 * (2 * (32 + 4) + 32)
 
 
 def test_progress_rises_to_one_tile_by_tile(device):
