@@ -13,7 +13,7 @@ from longspan.options.kinds import FIELDS, forms
 from longspan.options.read import read_command_line
 from longspan.options.resolve import check_values, complete
 from longspan.options.schema import SftOptions
-from longspan.options.swift import ALIASES, FIXED, IGNORED
+from longspan.options.swift import ALIASES, FIXED, IGNORED, translate
 from tests.helpers import with_notices
 
 OF_SWIFT = Path(__file__).with_name("swift_sft_flags.txt").read_text().partition("\n")[2].split()
@@ -132,3 +132,10 @@ def test_a_schedule_with_wrong_settings_is_refused(schedule, arguments, message)
     given = {"model": "m", "dataset": "d", "lr_scheduler_type": schedule, "lr_scheduler_kwargs": arguments}
     with pytest.raises(Refused, match=message):
         complete(check_values(given))
+
+
+def test_a_towers_learning_rate_is_ignored_only_while_the_tower_is_frozen():
+    values, (notice,) = with_notices(translate, {"vit_lr": 1e-5})
+    assert not values and notice.startswith("--vit_lr has no effect")
+    with pytest.raises(Refused, match="--vit_lr is not available here"):
+        with_notices(translate, {"vit_lr": 1e-5, "freeze_vit": "false"})

@@ -13,7 +13,6 @@ _REMEDIES = {
         "preserve_thinking add_non_thinking_prefix disable_ignore_empty_think"
     ),
     "The language model is always trained. Leave it out": "freeze_llm=false",
-    "The vision tower and the aligner train at --learning_rate. Leave it out": "vit_lr aligner_lr",
     "Change the model in transformers, save it, and give that folder as --model": (
         "new_special_tokens init_strategy model_kwargs model_init_kwargs"
     ),

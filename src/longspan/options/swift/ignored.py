@@ -22,6 +22,7 @@ _REASONS = {
     "the flag is only for ms-swift's self-cognition data set": "model_author model_name",
     "a model folder is used as it is": "check_model local_repo_path",
     "the model's own chat template is used": "template_backend",
+    "that part of the model is frozen": "vit_lr aligner_lr",
     "a trained vision tower is always recomputed, one image at a time": "vit_gradient_checkpointing",
     "longspan trains no grounding, embedding or reranker models": "norm_bbox mrl_dims reranker_use_activation",
     "--torch_dtype sets the dtype of all computation": "bnb_4bit_compute_dtype bf16_full_eval fp16_full_eval",

@@ -59,6 +59,9 @@ def translate(given: dict[str, Any], problems: list[str] | None = None) -> dict[
                 _set(values, target, meant)
         except Refused as error:
             found.append(str(error))
+    for part in ("vit", "aligner"):
+        if given.get(f"{part}_lr") is not None and str(given.get(f"freeze_{part}")).lower() == "false":
+            found.append(f"--{part}_lr is not available here. Leave it out: every part trains at --learning_rate.")
     try:
         _set_dtype(values)
     except Refused as error:
