@@ -50,7 +50,7 @@ class Traffic(Counting):
 
     def launch(self, *arguments: Any, **sizes: Any) -> None:
         super().launch()
-        self._add(arguments)
+        self._add([*arguments, arguments[2] if sizes.get("ADDS") else None])  # it then reads its output too
         self.counts["flops"] += 2 * len(arguments[3]) * sizes["INPUTS"] * sizes["OUTPUTS"]
 
     def _add(self, values: Any) -> None:
@@ -110,7 +110,7 @@ def count_experts(tuning: str, is_fused: bool) -> list[Counter[str]]:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(tuning == "trained")
         layer = model.model.layers[0]
         if tuning == "with LoRA":
-            get_peft_model(model, LoraConfig(target_parameters=_STACKS), autocast_adapter_dtype=False)
+            get_peft_model(model, LoraConfig(target_parameters=_STACKS))
         x, shares = (torch.empty(TILE, size, dtype=torch.bfloat16).requires_grad_() for size in (config.hidden_size, 8))
         chosen = torch.empty(TILE, 8, dtype=torch.long)
     model.set_experts_implementation("auto" if is_fused else "grouped_mm")
@@ -133,5 +133,5 @@ def experts() -> Iterator[str]:
         waits, code = total["waits"] + total["loops"], "fused" if is_fused else "transformers"
         work = f"{total['flops'] / 1e12:.2f} | {total['bytes'] / 1e9:.1f}"
         yield f"| {tuning} | {code} | {', '.join(map(str, launches))} | {waits} | {work} |"
-        if is_fused and (waits or launches[0] > MOST_LAUNCHES):
-            yield f"Missed target: at most {MOST_LAUNCHES} launches in the forward pass, and no wait"
+        if is_fused and (waits or max(launches) > MOST_LAUNCHES):
+            yield f"Missed target: at most {MOST_LAUNCHES} launches in each pass, and no wait"

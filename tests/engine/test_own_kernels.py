@@ -21,7 +21,7 @@ from longspan.attention.sparse_fused import FusedSparseKernel
 from longspan.engine.fused import experts_check, sparse_check
 from longspan.engine.fused.checking import FusedChoice
 from longspan.engine.fused.experts import experts_forward, is_stacked
-from longspan.engine.fused.routes import FusedRoutes
+from longspan.engine.fused.routes import FusedRoutes, LowRank
 from tests.engine.test_families import some_rows
 from tests.families import family_model
 from tests.helpers import assert_match, batch_of, reference, step, tiled
@@ -69,11 +69,27 @@ def compare_experts(family, tokens, **changes):
     assert all((x - y).norm() < 1e-4 * y.norm() for x, y in zip(found, wanted, strict=True)), family
 
 
+def compare_lora(by_token):
+    """With LoRA added to the weights. Its second matrix has PEFT's layout, in which the experts are interleaved."""
+    shapes = (9, 40), (3, 40, 24), (3, 40, 5), (24, 5, 3)
+    x, weight, down, up = inputs = [torch.randn(shape, device=DEVICE, requires_grad=True) for shape in shapes]
+    lora, chosen = LowRank(down, up.permute(2, 1, 0), 1.5), torch.rand(9, 3, device=DEVICE).topk(2).indices
+    wanted = torch.einsum("ti,tkio->tko", x, (weight + 1.5 * down @ lora.up)[chosen])
+    outputs = (
+        FusedRoutes(chosen, 3).linear(x, weight, lora, by_token),
+        wanted.sum(1) if by_token else wanted.flatten(0, 1),
+    )
+    found, wanted = ([out, *torch.autograd.grad(out.sin().sum(), inputs)] for out in outputs)
+    assert all((x - y).norm() < 1e-4 * y.norm() for x, y in zip(found, wanted, strict=True))
+
+
 def usual_shapes():
     compare_sparse(*QWEN_4)
     with mock.patch.multiple(sparse_fused, _PAIRS=70, _LISTED=16):  # pages in parts, and lists in several steps
         compare_sparse(6, 2, 24)
     compare_experts("qwen3_moe", 140, moe_intermediate_size=72)
+    compare_lora(by_token=False)
+    compare_lora(by_token=True)
 
 
 def other_shapes_and_whole_models():
@@ -129,8 +145,10 @@ def test_they_compile_in_bf16_within_the_cards_shared_memory(monkeypatch, card):
     routes = FusedRoutes(torch.arange(8).view(1, 8), 128)
     x, stack = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((8, 2048), (2, 2048, 2048)))
     for weight, rows in itertools.product((stack, stack.mT), (x, x[:1])):
-        routes.product(rows, weight, by_token=False)
+        routes.product(rows, weight)
         routes.weight_gradient(rows, x, weight)
+    routes.product(routes.product(x, stack[..., :8].contiguous(), 4), stack[:, :8], onto=x)  # LoRA of rank 8
+    routes.weight_gradient(x, x[:, :8].contiguous(), stack[..., :8].float())
     most = max(kernel.metadata.shared for kernel in compiled) / 1024
     print(f"sm_{card}: {most:.1f} KiB")
     assert len({kernel.name for kernel in compiled if kernel.asm["cubin"]}) == 7

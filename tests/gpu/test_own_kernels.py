@@ -10,7 +10,7 @@ import torch
 
 from longspan.attention import sparse_fused
 from longspan.engine.fused import checking
-from longspan.engine.fused.experts import experts_forward, is_stacked
+from longspan.engine.fused.experts import experts_forward, is_stacked, own_experts
 from longspan.engine.fused.experts_check import choose_experts
 from longspan.engine.fused.routes import FusedRoutes
 from longspan.engine.fused.sparse_check import choose_sparse
@@ -104,6 +104,23 @@ def test_a_tiles_experts_take_at_most_20_launches_forward_and_backward_together(
         torch.autograd.grad(experts_forward(experts, x, chosen, shares, FusedRoutes), inputs, grad)
     assert card.waits == before and card.calls["multiply_slots"] == 4
     assert meter.work[None].launches + card.calls.total() <= 20
+
+
+def test_with_lora_on_the_experts_each_pass_takes_at_most_20_launches(card):
+    import_bitsandbytes(SftOptions())
+    model = with_lora(model_of("qwen3_moe", "cuda").bfloat16(), **ON_EXPERTS, r=3)
+    layer, (x, grad) = model.get_decoder().layers[0], torch.randn(2, 50, 32, device="cuda", dtype=torch.bfloat16)
+    shares, chosen = x[:, :4].topk(2)
+    adapter = [each for each in layer.mlp.experts.parameters() if each.requires_grad]
+    inputs, before = [x.requires_grad_(), shares.requires_grad_(), *adapter], card.waits
+    with own_experts(layer, model.config, fused=True), Meter() as forward:
+        out = layer.mlp.experts(x, chosen, shares)
+    kernels = card.calls.total()
+    with Meter() as backward:
+        torch.autograd.grad(out, inputs, grad)
+    assert card.waits == before and [each.dtype for each in adapter] == [torch.float32] * 4
+    assert forward.work[None].launches + kernels <= 20
+    assert backward.work[None].launches + card.calls.total() - kernels <= 20
 
 
 def choices(model):

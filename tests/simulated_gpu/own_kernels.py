@@ -63,7 +63,8 @@ def _slots_by_expert(given):
 def multiply_slots(given):
     assert given.x.is_contiguous() and given.x.dtype == given.weight.dtype
     for expert, slots in _slots_by_expert(given):
-        given.out[slots] = (given.x[slots // given.FAN].float() @ given.weight[expert].float()).to(given.out.dtype)
+        product = given.x[slots // given.FAN].float() @ given.weight[expert].float() * given.scale
+        given.out[slots] = (product + (given.out[slots] if given.ADDS else 0)).to(given.out.dtype)
 
 
 def sum_outer_products(given):

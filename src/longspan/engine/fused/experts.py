@@ -16,12 +16,11 @@ from typing import Any, NamedTuple
 
 from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
-from torch.nn.functional import pad
 from transformers import PreTrainedConfig
 from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
 
 from longspan.engine.fused.known_parts import has_hooks, is_untouched
-from longspan.engine.fused.routes import FusedRoutes, Routes
+from longspan.engine.fused.routes import FusedRoutes, LowRank, Routes
 from longspan.engine.hf.dequantising import is_connected, weights_of
 from longspan.engine.hf.structure import EXPERTS_NAME, count_experts
 from longspan.utils.swap import swapped, swapped_item
@@ -45,7 +44,7 @@ class _Run(NamedTuple):
 
     routes: MakeRoutes
     graph_only: bool
-    factors: dict[str, tuple[Tensor, Tensor, float]]  # by a weight's name: LoRA adds scale * left @ right to it
+    factors: dict[str, LowRank]  # by a weight's name
 
 
 def is_stacked(module: nn.Module) -> bool:
@@ -98,11 +97,7 @@ def experts_forward(
 
     def projected(x: Tensor, name: str, is_last: bool) -> Tensor:
         weight = getattr(experts, name)
-        out = routed.linear(x, weight if experts.is_transposed else weight.mT, is_last)
-        if name not in run.factors:
-            return out
-        down, up = _low_rank(*run.factors[name], experts.is_transposed)
-        return out.add_(routed.linear(routed.linear(x, down), up, is_last))
+        return routed.linear(x, weight if experts.is_transposed else weight.mT, run.factors.get(name), is_last)
 
     wide = projected(routed.of_tokens(hidden_states.to(dtype)), first, False)
     if experts.has_bias:
@@ -141,16 +136,16 @@ def _as_factors(adapter: Any, active: list[str]) -> Iterator[None]:
     """Stands in for the context in which PEFT adds an adapter to the weights. Several at once are left to PEFT."""
     names, factors = [x for x in active if x in adapter.lora_A], adapter.get_base_layer()._longspan_run.factors
     if len(names) == 1 and adapter.parameter_name not in factors:
-        context = swapped_item(factors, adapter.parameter_name, adapter.get_delta_factors(names[0]))
+        context = swapped_item(factors, adapter.parameter_name, _low_rank(adapter, names[0]))
     else:
         context = type(adapter)._activate_lora(adapter, active)
     with context:
         yield
 
 
-def _low_rank(left: Tensor, right: Tensor, scale: float, is_transposed: bool) -> tuple[Tensor, Tensor]:
-    """Return LoRA's matrices in the order of their use. PyTorch's grouped matmul needs a rank that 8 divides."""
-    down, up = (left, right) if is_transposed else (right.mT, left.mT)
-    if missing := -down.shape[2] % 8:
-        down, up = pad(down, (0, missing)).contiguous(), pad(up, (0, 0, 0, missing))
-    return down, up.contiguous() * scale
+def _low_rank(adapter: Any, name: str) -> LowRank:
+    """Return views of an adapter's matrices, in the order of their use."""
+    # PEFT casts them to the dtype of `get_param()`, which would cost their gradients two copies and their precision.
+    with swapped(adapter, "get_param", lambda: adapter.lora_A[name].weight):
+        left, right, scale = adapter.get_delta_factors(name)
+    return LowRank(left, right, scale) if adapter.get_base_layer().is_transposed else LowRank(right.mT, left.mT, scale)

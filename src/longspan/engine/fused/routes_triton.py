@@ -16,11 +16,11 @@ Number: TypeAlias = tl.tensor  # or a block of numbers
 @triton.jit(do_not_specialize=["experts"])
 def multiply_slots(
     x: Pointer, weight: Pointer, out: Pointer, order: Pointer, edges: Pointer, experts: Number,
-    per_expert: Number, per_input: Number, per_output: Number,
-    FAN: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, MOST_EXPERTS: tl.constexpr,
+    per_expert: Number, per_input: Number, per_output: Number, scale: Number,
+    ADDS: tl.constexpr, FAN: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, MOST_EXPERTS: tl.constexpr,
     BLOCK: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Compute BLOCK columns of `out` for up to BLOCK slots of one expert.
+    """Compute BLOCK columns of `out` for up to BLOCK slots of one expert. With ADDS, add to what is there.
 
     Only the GPU knows how many slots each expert has. So there are programs for the most blocks that any routing could
     need, and each finds its own expert. Neighbouring programs share an expert, whose weights then stay in the cache.
@@ -44,7 +44,9 @@ def multiply_slots(
             given = tl.load(rows + inner[None, :], is_slot[:, None] & (inner[None, :] < INPUTS), other=0)
             part = tl.load(matrix + inner[:, None] * per_input, (inner[:, None] < INPUTS) & is_column, other=0)
             total = tl.dot(given, part, total, input_precision="ieee")
-        places = out + slots[:, None] * OUTPUTS + columns[None, :]
+        places, total = out + slots[:, None] * OUTPUTS + columns[None, :], total * scale
+        if ADDS:
+            total += tl.load(places, is_slot[:, None] & is_column, other=0)
         tl.store(places, total.to(out.dtype.element_ty), is_slot[:, None] & is_column)
 
 
