@@ -130,6 +130,12 @@ def test_a_scan_is_refused_as_text_and_read_as_pages_once_for_all_its_questions(
     assert len({visual.digest for row in rows for visual in row.visuals}) == 3
 
 
+def test_several_scans_stand_under_their_names_whichever_key_names_them(load, tmp_path):
+    scans = [write_scan(tmp_path / f"{name}.pdf", seed).name for seed, name in enumerate(("lease", "deed"))]
+    first, second = (load([QA | {key: scans}], read_pdf="pages").train[0].ids for key in ("files", "images"))
+    assert np.array_equal(first, second)
+
+
 def test_a_page_is_drawn_upright_and_in_colour_within_max_pixels(tmp_path):
     page = Image.new("RGB", (300, 400), "white")
     page.paste("red", (0, 0, 150, 100))

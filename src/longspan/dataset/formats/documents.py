@@ -49,11 +49,11 @@ def document_text(file: File, legacy: str | None, kept_in: Path | None = None) -
 
 
 def under_names(documents: Sequence[tuple[Path, str]]) -> str:
-    """Join documents into one text, each under its file's name. A single document gets no name, nor do page images.
+    """Join documents into one text, each under its file's name. A single document gets no name, nor do pictures.
 
     Training and `infer` both use this, so the model sees the same form in both.
     """
-    if len(documents) == 1 or all(path.suffix.lower() in IMAGES for path, _ in documents):
+    if len(documents) == 1 or all(path.suffix.lower() in IMAGES + VIDEOS for path, _ in documents):
         return "".join(text for _, text in documents)
     names, root = Counter(path.name for path, _ in documents), os.path.commonpath([x.parent for x, _ in documents])
     return "\n\n".join(

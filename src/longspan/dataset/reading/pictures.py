@@ -5,10 +5,12 @@ import binascii
 import re
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from longspan.batch.row import BadRow
 from longspan.batch.visual import Kind
+from longspan.dataset.formats.documents import under_names
 from longspan.dataset.reading import keys
 from longspan.dataset.reading.columns import DROPPED
 from longspan.dataset.reading.fields import Fields
@@ -38,7 +40,8 @@ class Pictures:
     def __init__(self, named: Named, folder: DocumentFolder) -> None:
         self._folder, given = folder, dict(named.given)
         self.keys: list[str] = []  # those that were read
-        self._tags: dict[Kind, list[str]] = {}  # for each kind that the record has a key or a part for
+        # Each file and its tags, for each kind that the record has a key or a part for.
+        self._tags: dict[Kind, list[tuple[Path, str]]] = {}
         for kind in (kind for kind, names in _KEYS.items() if not given.keys().isdisjoint(names)):
             self._tags[kind] = []
             for key in _listed(given, kind):
@@ -80,10 +83,15 @@ class Pictures:
         return example._replace(messages=messages, media={x.tag: x for each in found for x in each})
 
     def _filled(self, contents: list[str], kind: Kind, first_asked: int) -> list[str]:
-        """Without any `<image>` in the text, the images go before the first question, as in ms-swift."""
-        mark, tags = f"<{kind}>", self._tags[kind]
+        """Without any `<image>` in the text, the images go before the first question, as in ms-swift.
+
+        Several PDFs then stand under their names, as they do in `infer`.
+        """
+        mark, tags = f"<{kind}>", [tag for _, tag in self._tags[kind]]
         if not (count := sum(content.count(mark) for content in contents)):
-            return [*contents[:first_asked], "".join(tags) + contents[first_asked], *contents[first_asked + 1 :]]
+            has_pdf = any(path.suffix.lower() == ".pdf" for path, _ in self._tags[kind])
+            shown = under_names(self._tags[kind]) if has_pdf else "".join(tags)
+            return [*contents[:first_asked], shown + contents[first_asked], *contents[first_asked + 1 :]]
         if count != len(tags):
             raise BadRow(
                 f"has {counted(count, f'{mark} tag')} in its text, and {counted(len(tags), kind)} in "
@@ -109,10 +117,10 @@ class Pictures:
             self._tags.setdefault(kind, [])
             self._bare[kind] += 1
             return {"type": "text", "text": f"<{kind}>"}
-        return {"type": "text", "text": "".join(self._read(own.popitem()[1], kind, "messages"))}
+        return {"type": "text", "text": "".join(tag for _, tag in self._read(own.popitem()[1], kind, "messages"))}
 
-    def _read(self, value: Any, kind: Kind, key: str) -> Iterator[str]:
-        """Yield the tags of each file in a cell. One file has several tags if it has several pages."""
+    def _read(self, value: Any, kind: Kind, key: str) -> Iterator[tuple[Path, str]]:
+        """Yield each file in a cell, and its tags. One file has several tags if it has several pages."""
         for entry in _entries(value, self._folder):
             if isinstance(entry, dict):  # as `datasets` or OpenAI store it
                 entry = next((entry[name] for name in ("bytes", "path", "url") if entry.get(name)), None)
@@ -124,7 +132,7 @@ class Pictures:
                 path = self._folder.keep(content) if content else self._folder.find(name)
                 if path.suffix.lower() == ".pdf" and self._folder.options.read_pdf != "pages":
                     raise BadRow("is a PDF. Add --read_pdf pages, so that `infer` too shows the model a PDF's pages")
-                yield self._folder.tags(path, kind == "video")
+                yield path, self._folder.tags(path, kind == "video")
             except BadRow as error:
                 raise BadRow(f"has {name[:200]} in `{key}`, which {error}") from None
 
