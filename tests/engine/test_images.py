@@ -20,6 +20,7 @@ from longspan.engine import prepare
 from longspan.engine.engine import Engine
 from longspan.engine.generation.sampling import Sampler, sample_many, sample_one
 from longspan.engine.hf import support, vision
+from longspan.engine.offload.tiers import TierLimits
 from longspan.engine.planner.choose import Planner
 from longspan.engine.planner.footprint import TraceSpec
 from longspan.engine.planner.memory import MemoryBudget
@@ -157,6 +158,19 @@ def test_a_prompt_that_is_cancelled_inside_an_image_goes_on_from_there():
             decoder.read(**prompt, on_progress=mock.Mock(side_effect=KeyboardInterrupt))
         assert (decoder.read(**prompt) - wanted).norm() <= 1e-4 * wanted.norm()
     assert decoder.reused == 8
+
+
+def test_the_kv_cache_leaves_the_tower_its_memory():
+    model, each = vision_model("qwen3_vl").eval(), example("qwen3_vl", 20, A, 5)
+    ids, visuals = each.ids.tolist(), row_of(each).visuals
+    with torch.no_grad():
+        peak = int(tower_memory(model, VisualSizes.of(visuals)).peak)
+    decoder, wanted = decoder_for(model, 8, TierLimits(peak)), stock_reply("qwen3_vl", model, each, 1)[1][0]
+    with decoder.running():
+        decoder.read(ids[:20])
+        assert decoder._store.reserve(1)
+        assert (decoder.read(ids, visuals=visuals) - wanted).norm() <= 1e-4 * wanted.norm()
+        assert not decoder._store.reserve(1)
 
 
 def test_each_distinct_image_passes_the_tower_once_and_each_shared_token_the_decoder():

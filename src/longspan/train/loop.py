@@ -59,7 +59,7 @@ class Loop:
     layout: Layout
     objective: Objective
     tokens: int = 0
-    _call_tokens: int = 0  # tokens in the model call that is running
+    _running: Call = field(default_factory=lambda: Call([], 0))  # the model call that is running, or the last one
     validation_sets: Mapping[str, Rows] = field(default_factory=dict)  # `validation` by data set, if several
     sharing: SharingRules | None = None  # None: shared prefixes are computed again for each row
     reference: Scores = field(default_factory=dict)  # the reference model's scores, if the objective needs them
@@ -265,7 +265,7 @@ class Loop:
         # Retry after running out of memory only if this rank works alone. Ranks that share a row or weights are already
         # waiting in a collective when one of them fails, and cannot be told to start again.
         if options.is_tiled and options.ranks_per_row == 1 and options.shard == "none":
-            own = retried(run, self.model, lambda: self._call_tokens)
+            own = retried(run, self.model, lambda: self._running)
         else:
             own = run()
         report(sum(map(len, rows)))
@@ -293,16 +293,16 @@ class Loop:
 
         def advance(share: float) -> None:
             self.world.heartbeat.beat()
-            report(done + share * self._call_tokens)
+            report(done + share * self._running.computed)
 
         for number, call in enumerate(calls, 1):
-            self._call_tokens = call.computed
+            self._running = call
             loss, sums = self._call(call, step_loss, labelled, advance)
             if loss.requires_grad:
                 self.optimizer.backward(loss)
             totals = [x + y for x, y in zip(totals, [loss.item(), *sums.flatten().tolist()], strict=True)]
             advance(1)
-            done += self._call_tokens
+            done += call.computed
             if loss.requires_grad and number < len(calls) and self._has_overflowed():
                 break  # the step will be repeated, so running its remaining rows would waste time
         return totals

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from longspan.dataset.sharing.calls import Call
+from longspan.engine.planner.tower import VisualSizes
 from longspan.engine.prepare import attach, causal_lm, engine_of
 from longspan.engine.tiled.replay import RandomState
 from longspan.sizing.report import describe_choice
@@ -21,11 +23,11 @@ Result = TypeVar("Result")
 _KEPT = 0.8
 
 
-def retried(run: Callable[[], Result], model: Any, tokens: Callable[[], int]) -> Result:
+def retried(run: Callable[[], Result], model: Any, failed: Callable[[], Call]) -> Result:
     """Return `run()`. Whenever it runs out of memory, lower the engine's memory budget and call it again.
 
-    `run` makes all the model calls of one step, and `tokens()` gives the size of the call that failed. Later steps keep
-    the lower budget, but at least 80% of the old one: what a short row needed says nothing about a long row.
+    `run` makes all the model calls of one step, and `failed()` gives the call that failed. Later steps keep the lower
+    budget, but at least 80% of the old one: what a short row needed says nothing about a long row.
     """
     lm = causal_lm(model)
     usual = engine = engine_of(model)
@@ -38,7 +40,9 @@ def retried(run: Callable[[], Result], model: Any, tokens: Callable[[], int]) ->
         except Exception as error:
             if not (is_device_full(error) and engine.budget):
                 raise
-            if not (found := engine.planner.more_frugal(engine.spec(lm), tokens(), engine.config, engine.budget)):
+            visuals, tokens = VisualSizes.of(x for row in failed().documents for x in row.visuals), failed().computed
+            spec = engine.spec(lm)._replace(visuals=visuals)
+            if not (found := engine.planner.more_frugal(spec, tokens, engine.config, engine.budget)):
                 raise
         # Clean up outside the `except` block, where the traceback would keep the failed call's tensors alive.
         budget, choice = found
@@ -49,7 +53,7 @@ def retried(run: Callable[[], Result], model: Any, tokens: Callable[[], int]) ->
         attach(model, engine)
         random_state.restore()
         notify(
-            f"A batch of {tokens():,} tokens ran out of memory. Repeating the step within "
+            f"A batch of {tokens:,} tokens ran out of memory. Repeating the step within "
             f"{budget.device / GIB:.3g} GiB besides the weights: tiles of {choice.plan.tile_size}; "
             f"{describe_choice(choice)}."
         )

@@ -30,6 +30,7 @@ from longspan.engine.hf.temperature import counting_from, tempered_in
 from longspan.engine.offload.copy_stream import Copier
 from longspan.engine.offload.store import Store
 from longspan.engine.offload.weights import prefetching_hooks
+from longspan.engine.planner.tower import VisualSizes, tower_memory
 from longspan.engine.settings import CallPlan
 from longspan.engine.vision.layout import VisualLayout
 from longspan.engine.vision.whole import edge_before
@@ -79,6 +80,7 @@ class Decoder:
         self._has_two_tables = any(getattr(x, "rope_type", "") == "longrope" for x in decoder_of(model).children())
         self._run = TokenRun(0, 0, Ranks())
         self._forks: Forks | None = None
+        self._tower_peak = 0.0  # the bytes of the device that the KV cache leaves to the vision tower
         self.reused = 0  # how many tokens of the last prompt came from the cache
         self.forget()
 
@@ -94,6 +96,7 @@ class Decoder:
         # The mark at `document_end`, if any; kept apart so that newer marks do not evict it.
         self._document_end: list[_Mark] = []
         self._store = Store(self._plan.limits, self._copier)
+        self._store.reserve(int(min(self._tower_peak, self._plan.limits.device)))
         sparse = ChosenSparseKernel(text_config(self._model), self._plan.attn_impl)
         self._attention = CachedAttention(self._store, self.ranks, self._plan.attn_impl, sparse)
 
@@ -128,6 +131,9 @@ class Decoder:
         """
         layout = VisualLayout.of_prompt(self._model, ids, visuals) if visuals else None
         images = layout.both_ways if layout else ()
+        if (peak := tower_memory(self._model, VisualSizes.of(visuals)).peak) > self._tower_peak:
+            self._tower_peak = peak
+            self.forget()  # the cache may have filled that memory
         with self._or_forget():
             self._go_back(ids, visuals, images)
             self.reused, self._prompt_length, self._visuals = len(self._ids), len(ids), visuals
