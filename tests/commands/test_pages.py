@@ -12,7 +12,10 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import longspan
 from longspan.commands import plan
-from longspan.utils.errors import Refused
+from longspan.dataset.visuals.vision import Vision
+from longspan.engine.planner.choose import Planner
+from longspan.train.loop import Loop
+from longspan.utils.errors import Failed, Refused
 from tests.helpers import CHATML, read_log, write_jsonl
 from tests.pictures import FAMILIES, needs_torchvision, noise, stock_inputs, write_images, write_scan, write_video
 
@@ -152,6 +155,25 @@ def test_a_checkpoint_and_its_export_remember_how_pages_were_shown(options, tmp_
     with longspan.load(longspan.export(adapters=checkpoint)) as model:
         assert [page["name"] for page in model.pages(tmp_path / "0.pdf")] == ["0.pdf, page 1", "0.pdf, page 2"]
         assert model.trained.options.max_pixels == 1024
+
+
+@pytest.mark.exhaustive
+def test_a_full_checkpoints_processor_shrinks_images_as_training_did_and_the_run_resumes(options, tmp_path):
+    options |= {"tuner_type": "full", "max_pixels": 1024, "save_steps": 1}
+    with mock.patch.object(Vision, "size", return_value={"longest_edge": 16}):
+        whole = longspan.sft(**options).checkpoint
+        again = longspan.sft(resume_from_checkpoint=whole.with_name("checkpoint-1"), output_dir=tmp_path / "again")
+    sizes = [stock(x)[1].image_processor.size["longest_edge"] for x in (options["model"], whole, again.checkpoint)]
+    assert sizes[0] > sizes[1] == sizes[2] == 16
+    assert (again.checkpoint / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
+
+
+@pytest.mark.exhaustive
+def test_a_step_that_runs_out_of_memory_is_planned_again_with_its_images(options):
+    failing = mock.patch.object(Loop, "_call", side_effect=lambda *_: bytearray(2**60))
+    with failing, mock.patch.object(Planner, "more_frugal", return_value=None) as asked, pytest.raises(Failed):
+        longspan.sft(**options, dataset_shuffle=False)
+    assert asked.call_args.args[0].visuals.largest == 55
 
 
 @pytest.mark.slow

@@ -17,10 +17,8 @@ from longspan.commands.push import Repository, check_push
 from longspan.evaluation.trained import Trained, find_trained
 from longspan.models.as_trained import WeightsAsTrained
 from longspan.models.heritage import Heritage
-from longspan.models.saving import set_image_size
 from longspan.options.export import ExportOptions
 from longspan.options.idle import notify_idle
-from longspan.options.prompting import stored_view
 from longspan.options.resolve import check_command_values
 from longspan.options.schema import TrainOptions
 from longspan.runs.card import CARD, Card
@@ -145,9 +143,7 @@ def _export(trained: Trained, asked: TrainOptions, formats: Formats, folder: Pat
         with progress_bar(terminal.console, "writing the weights") as bar:
             for done in merger.write(partial):
                 bar.report(done)
-        Heritage.of(source, weights).complete(partial, model, dtype)
-        if stored_view(source.tokenizer) and (size := trained.encoder.vision.size()):
-            set_image_size(partial, size)
+        Heritage.of(source, weights, trained.encoder.image_size).complete(partial, model, dtype)
         if card:
             (partial / CARD).write_text(card, "utf-8")
         check_export(partial, source, model.config, options.trust_remote_code)

@@ -28,7 +28,7 @@ from longspan.dataset.truncate import CUTTING, kept_tokens, pieces, prompt_range
 from longspan.dataset.visuals.placing import Placed, kept_visuals
 from longspan.dataset.visuals.vision import Vision
 from longspan.options.data import DataOptions
-from longspan.options.prompting import PLAIN, Prompting, Template, with_images
+from longspan.options.prompting import PLAIN, Prompting, Template, stored_view, with_images
 from longspan.utils.errors import Refused
 from longspan.utils.notices import collected, notify
 
@@ -110,6 +110,11 @@ class Encoder:
     def vision(self) -> Vision:
         assert self._vision
         return self._vision
+
+    @property
+    def image_size(self) -> dict[str, int] | None:
+        """The `size` that a tuned model's image processor must have, or None if the base model's will do."""
+        return self.vision.size() if stored_view(self._tokenizer) else None
 
     @cached_property
     def template_with_images(self) -> Template:

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME, cached_file
 
 from longspan.models.as_trained import WeightsAsTrained
-from longspan.models.saving import CODE, COMPANIONS, add_unloaded, copy_companions, save_settings
+from longspan.models.saving import CODE, COMPANIONS, add_unloaded, copy_companions, save_settings, set_image_size
 from longspan.models.source import Source
 from longspan.models.stored import written_config
 from longspan.models.tokenizer_files import PROCESSOR_TEMPLATE, TOKENIZER_FILES, save_processor_template, save_tokenizer
@@ -26,11 +26,12 @@ class Heritage:
     base: Path  # the folder with the base model's small files
     config: dict[str, Any]  # the content of its config.json
     unloaded: dict[str, Tensor]  # its tensors that transformers does not load
+    image_size: dict[str, int] | None  # the image processor's `size` in training, if that differs from the base's
 
     @classmethod
-    def of(cls, source: Source, weights: WeightsAsTrained) -> "Heritage":
+    def of(cls, source: Source, weights: WeightsAsTrained, image_size: dict[str, int] | None) -> "Heritage":
         config = written_config(source.name, source.revision)
-        return cls(source, _fetch_small_files(source), config, weights.stored.unloaded())
+        return cls(source, _fetch_small_files(source), config, weights.stored.unloaded(), image_size)
 
     def complete(self, folder: Path, model: PreTrainedModel, dtype: torch.dtype) -> None:
         """Write all else into a folder that has the weights of `model`."""
@@ -40,6 +41,8 @@ class Heritage:
             save_tokenizer(self.source.tokenizer, folder, self.source.own_tokenizer or self.base)
             save_processor_template(self.source.tokenizer, self.base, folder)
         copy_companions(self.base, folder)
+        if self.image_size:
+            set_image_size(folder, self.image_size)
 
 
 def _fetch_small_files(source: Source) -> Path:

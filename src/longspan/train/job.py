@@ -251,7 +251,7 @@ def _checked_base(setup: Setup, resumed_weights: str | None, world: World) -> di
 def _heritage(setup: Setup, resumed_weights: str | None) -> Heritage:
     source = setup.source
     stored = WeightsAsTrained(resumed_weights or source.name, source, setup.options, setup.placement.dtype)
-    return Heritage.of(source, stored)
+    return Heritage.of(source, stored, setup.encoder.image_size)
 
 
 def _longest_row(setup: Setup) -> int:
