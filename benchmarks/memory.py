@@ -129,7 +129,7 @@ def long_row(bench: Bench) -> Iterator[str]:
 
 def inputs(bench: Bench) -> Iterator[str]:
     yield "| Flags | Step (s) | Peak (MiB) | Growth (KiB a token) |\n|---|--:|--:|--:|"
-    grown, (short, long) = [], (512, 3584)
+    grown, (short, long) = [], (1024, 5120)
     for flags in ("--keep_attention true", "--keep_attention false", "--keep_inputs 7"):
         runs = [bench.sft("28 layers", x, f"--tile_size 512 --offload none {flags}") for x in (short, long)]
         grown.append((runs[1].peak - runs[0].peak) / (long - short))

@@ -173,9 +173,10 @@ def test_7_inputs_of_28_layers_save_two_thirds_of_the_activations():
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", pytest.param("deepseek_v32", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.slow
-def test_the_planner_counts_what_the_store_holds(family):
-    model, ids = tiled(deep_model(family), 16, keep_inputs=3), random_ids(1, 96)
+def test_the_planner_counts_what_the_store_holds(family, count):
+    model, ids = tiled(deep_model(family), 16, keep_inputs=count), random_ids(1, 96)
     engine = engine_of(model)
     planned = engine.planner.choose(engine.spec(model), 96, engine.config, MemoryBudget(math.inf), exact=True)
     assert most_stored(model, ids) == pytest.approx(planned.memory.stored, rel=0.15)
