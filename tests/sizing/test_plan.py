@@ -182,12 +182,13 @@ def test_a_million_tokens_from_a_config_alone(tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_what_a_plan_says_would_fit_does(capsys, tmp_path):
     asked = SEVEN_B | {"max_length": 65536, "device_memory": "40GiB", "offload": "none", "tile_size": 4096}
     asked |= {"keep_attention": True, "host_memory": "128GiB", "offload_dir": tmp_path, "rope_scaling": "yarn"}
-    result = plan(**asked)
+    trades = {x["keep_inputs"]: x["saved_gib"] for x in plan(**asked)["trade"]}
+    assert trades[28] - trades[14] == pytest.approx(14 * 65536 * 3584 * 2 / 2**30)  # attention's outputs stay
+    result = plan(**(asked := asked | {"keep_inputs": 28}))
     assert not result["fits"]
     assert "It would fit with: --offload auto; or " in capsys.readouterr().out
     assert {"--quant_bits 4", "--sequence_parallel_size 2"} < set(result["remedies"])

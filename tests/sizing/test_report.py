@@ -43,7 +43,7 @@ def test_the_least_memory_is_enough_and_a_little_less_is_not(plan, is_enough):
 @pytest.mark.parametrize("has_room", [True, False])
 def test_the_least_memory_has_small_tiles_and_holds_what_the_host_and_disk_cannot(plan, monkeypatch, has_room):
     monkeypatch.setattr("longspan.sizing.machine.free_space", lambda _: 2**36 if has_room else 2**28)
-    flags = "--device cuda --target_modules q_proj --host_memory 5GiB --offload_dir . --device_memory"
+    flags = "--device cuda --target_modules q_proj --keep_inputs 32 --host_memory 5GiB --offload_dir . --device_memory"
     roomy = plan(f"{flags} 24GiB")
     assert ("tiles of 2048; activations are" in roomy.line("least")) == has_room
     budget = roomy.result["least_device_memory_gib"]
@@ -110,7 +110,7 @@ def test_a_length_that_sft_refuses_is_not_planned(plan):
 
 @pytest.mark.exhaustive
 def test_the_longest_pair_has_room_for_its_rejected_reply(plan):
-    flags = f"{ON_GPU} --device_memory 2GiB --offload none --rlhf_type orpo --max_length"
+    flags = f"{ON_GPU} --device_memory 2GiB --offload none --keep_inputs 32 --rlhf_type orpo --max_length"
     longest = plan(f"{flags} 4096").result["max_length_that_fits"]
     assert [plan(f"{flags} {x}").status for x in (longest, int(1.02 * longest))] == [0, 1]
 
@@ -274,4 +274,4 @@ def test_the_writes_of_a_whole_run_are_those_of_the_real_run(options, written, c
     options |= {"offload": "disk", "keep_inputs": count, "tile_size": 32, "num_train_epochs": 2}
     planned = longspan.plan(**options)["run_written_gib"] * 2**30
     longspan.sft(**options)
-    assert written[DiskTier] == pytest.approx(planned, rel=0.15)
+    assert written[DiskTier] == pytest.approx(planned, rel=0.05)

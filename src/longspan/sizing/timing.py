@@ -200,7 +200,8 @@ class Clock:
         ranks, layers = self.estimator.blueprint.options.sequence_parallel_size, len(schedule.layers)
         # A layer's input is written once and read three times. Its gradient and its reruns' inputs go each way once.
         kept = len(set().union(*(x.keeps_attention for x in (schedule.forward, *schedule.reruns.values()))))
-        each_way = (2 + schedule.extra_passes) * layers * each.hidden + kept * each.attention
+        made_again = sum(len(x.layers) for x in schedule.reruns.values())
+        each_way = (2 * layers + 1 + made_again) * each.hidden + kept * each.attention  # the head has an input too
         written, read = tokens / ranks * each_way, tokens / ranks * (each_way + 2 * layers * each.hidden)
         if plan.stream_kv:
             pairs = tokens / (plan.tile_size * ranks) * length / 2  # each tile reads the K/V of every earlier token

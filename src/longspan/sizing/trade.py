@@ -17,7 +17,7 @@ def other_trades(clock: Clock) -> list[dict[str, Any]]:
         return []
     layers, found = estimator.blueprint.source.text.num_hidden_layers, []
     for count in sorted({layers, math.ceil(layers / 2), min(int(math.sqrt(2 * layers)), layers)}, reverse=True):
-        other = estimator.with_options(keep_inputs=count, keep_attention="auto", keep_layers=0, stream_kv=False)
+        other = estimator.with_options(keep_inputs=count, keep_layers=0, stream_kv=False)
         choice = other.within(clock.planned, math.inf, plan.tile_size).choice
         assert choice
         saved = choice.memory.stored + choice.memory.host + choice.memory.disk
