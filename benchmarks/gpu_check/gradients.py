@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import longspan
-from benchmarks.gpu_check import FAILED, INCOMPLETE, PASSED
+from benchmarks.gpu_check import FAILED, INCOMPLETE, PASSED, finish
 from benchmarks.gpu_check.machine import DEVICE, DTYPE, IS_REAL, SHAPE, TILE
 from benchmarks.gpu_check.model import build, kernel_faults, random_row
 from longspan.attention.check import Heads
@@ -122,4 +122,4 @@ def _ungrouped_sdpa() -> str:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    finish(main(*sys.argv[1:]))

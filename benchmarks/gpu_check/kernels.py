@@ -1,12 +1,11 @@
 """longspan's own kernels at real shapes, against their plain forms: the check and the timing that `auto` decides by."""
 
-import sys
 from collections.abc import Iterator
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.gpu_check import FAILED, INCOMPLETE, NOT_APPLICABLE, PASSED
+from benchmarks.gpu_check import FAILED, INCOMPLETE, NOT_APPLICABLE, PASSED, finish
 from benchmarks.gpu_check.machine import DEVICE, DTYPE, IS_REAL
 from benchmarks.gpu_check.model import SHAPES
 from longspan.attention.check import Heads
@@ -47,4 +46,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    finish(main())

@@ -1,11 +1,10 @@
 """LoRA steps on rows of unequal lengths, planned for a 24 GiB card, with the allocator held to that much."""
 
 import math
-import sys
 
 import torch
 
-from benchmarks.gpu_check import FAILED, INCOMPLETE, PASSED
+from benchmarks.gpu_check import FAILED, INCOMPLETE, PASSED, finish
 from benchmarks.gpu_check.machine import DEVICE, IS_REAL
 from benchmarks.gpu_check.model import idle_optimizer, prepared_as_by_sft, take_step
 from longspan.sizing.report import describe_store
@@ -38,4 +37,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    finish(main())
