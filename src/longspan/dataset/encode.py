@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from longspan.batch.row import IGNORE, BadRow
 from longspan.batch.visual import Visual
 from longspan.dataset import code_rows
-from longspan.dataset.cache import Extras
+from longspan.dataset.fit import Encoded, Whole, fitted, kept_of
 from longspan.dataset.oversize import FarOver
 from longspan.dataset.reading.layouts import Example, Tokens
 from longspan.dataset.reading.messages import Conversation
@@ -24,41 +24,15 @@ from longspan.dataset.templates.chat import ChatTemplate, Rendered
 from longspan.dataset.templates.thinking import TAGS
 from longspan.dataset.templates.trained import trained_in
 from longspan.dataset.tokens import DocumentTokens, TextTokens, boundaries_in, tokenised
-from longspan.dataset.truncate import CUTTING, kept_tokens, pieces, prompt_ranges, runs
-from longspan.dataset.visuals.placing import Placed, kept_visuals
+from longspan.dataset.truncate import prompt_ranges, runs
+from longspan.dataset.visuals.placing import Placed
 from longspan.dataset.visuals.vision import Vision
 from longspan.options.data import DataOptions
 from longspan.options.prompting import PLAIN, Prompting, Template, stored_view, with_images
 from longspan.utils.errors import Refused
 from longspan.utils.notices import collected, notify
 
-Ids = NDArray[np.int32]
-
 _OPENING = 200  # the first user message is found in the rendered text by this many of its first characters
-
-
-class Encoded(NamedTuple):
-    """An example as the cache stores it, after truncation or splitting."""
-
-    rows: list[tuple[Ids, Ids]]  # ids and labels; several pairs only if the example was split
-    length: int  # tokens before truncation
-    is_estimate: bool = False  # true if it was too far over max_length to tokenise, so `length` is estimated
-    extras: Sequence[Extras] = ()  # one for each of `rows`, or empty
-    preamble: int = 0  # tokens of the system prompt and the tool schemas
-    visuals: Sequence[Visual] = ()  # those of the one row; an example that has any is never split
-
-
-class Whole(NamedTuple):
-    """A tokenised example, before truncation."""
-
-    ids: Ids
-    labels: Ids
-    stretches: Callable[[], list[range]]  # returns the ranges of tokens that truncation may remove
-    is_boundary: Callable[[int], bool] = lambda _: True
-    is_plain: bool = False
-    weights: NDArray[np.float32] | None = None
-    preamble: int = 0
-    visuals: tuple[Visual, ...] = ()
 
 
 class Asked(NamedTuple):
@@ -299,30 +273,11 @@ class Encoder:
         return self._tokens(Tokens(ids, ids))._replace(is_plain=False)
 
     def within_limit(self, whole: Whole) -> Encoded:
-        ids, labels, weights = whole.ids, whole.labels, whole.weights
-        self._check(int(ids.min()), int(ids.max()))
-        limit, parts, length = self._options.max_length, list[Any](), len(ids)
-        if limit and len(ids) > limit and self._options.truncation_strategy == "split" and whole.is_plain:
-            # Each piece begins with BOS if the text does: a model that always saw one works badly without it.
-            begun = int(limit > 2 and bool(self._tokenizer) and ids[0] == self.tokenizer.bos_token_id)
-            rest = np.arange(begun, len(ids))
-            parts += [np.append(np.arange(begun), rest[part]) for part in pieces(len(rest), limit - begun)]
-            length = sum(map(len, parts))
-        else:
-            parts.append(self.kept_of(whole))
-        extras = [] if weights is None else [Extras(weights[part]) for part in parts]
-        rows, visuals = [(ids[part], labels[part]) for part in parts], kept_visuals(whole.visuals, parts[0])
-        return Encoded(rows, length, extras=extras, preamble=whole.preamble, visuals=visuals)
+        self._check(int(whole.ids.min()), int(whole.ids.max()))
+        return fitted(whole, self._options, self._tokenizer.bos_token_id if self._tokenizer else None)
 
     def kept_of(self, whole: Whole) -> NDArray[np.bool_] | slice:
-        """Return a mask or slice of the tokens that remain when the example is truncated to one row of `max_length`."""
-        limit, strategy = self._options.max_length, self._options.truncation_strategy
-        if not limit or len(whole.ids) <= limit or strategy in ("error", "delete"):
-            return slice(None)
-        # Splitting a conversation would separate a reply from its prompt, so there `split` cuts the middle of the
-        # prompt instead.
-        side = strategy if strategy in CUTTING else "middle"
-        return kept_tokens(len(whole.ids), limit, side, whole.stretches(), whole.is_boundary)
+        return kept_of(whole, self._options)
 
     @property
     def _longest_used(self) -> int | None:

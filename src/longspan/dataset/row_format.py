@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from longspan.batch.row import Row
-from longspan.dataset.encode import Encoded, Encoder
+from longspan.dataset.encode import Encoder
+from longspan.dataset.fit import Encoded
 from longspan.dataset.reading.layouts import Reading, read_example
 from longspan.dataset.rows import Rows, Stored
 from longspan.options.schema import DatasetOptions

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 from longspan.batch.row import BadRow
 from longspan.batch.visual import Visual
 from longspan.dataset.cache import Entry, Extras, Writer
-from longspan.dataset.encode import Encoded, Encoder, Ids
+from longspan.dataset.encode import Encoder
+from longspan.dataset.fit import Encoded, Ids
 from longspan.dataset.formats.documents import converters_identity
 from longspan.dataset.formats.files import File
 from longspan.dataset.oversize import NoRoom, over_length_advice

@@ -15,7 +15,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from longspan.batch.row import IGNORE, BadRow, Row, as_payload
 from longspan.dataset.cache import Extras
-from longspan.dataset.encode import Encoded, Encoder, Whole
+from longspan.dataset.encode import Encoder
+from longspan.dataset.fit import Encoded, Whole
 from longspan.dataset.oversize import FarOver
 from longspan.dataset.reading import keys
 from longspan.dataset.reading.layouts import Example, Reading, Tokens, read_example, with_reply

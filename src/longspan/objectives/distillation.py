@@ -13,7 +13,8 @@ from torch import Tensor
 
 from longspan.batch.row import IGNORE, BadRow, Row
 from longspan.dataset.cache import Extras
-from longspan.dataset.encode import Asked, Encoded, Encoder
+from longspan.dataset.encode import Asked, Encoder
+from longspan.dataset.fit import Encoded
 from longspan.dataset.load import Data
 from longspan.dataset.questions import UNKNOWN, prompt_of
 from longspan.dataset.reading.keys import TEACHER_PROMPT

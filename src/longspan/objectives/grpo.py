@@ -13,7 +13,8 @@ from torch import Tensor
 
 from longspan.batch.row import BadRow, Row
 from longspan.dataset.cache import Extras
-from longspan.dataset.encode import Asked, Encoded, Encoder
+from longspan.dataset.encode import Asked, Encoder
+from longspan.dataset.fit import Encoded
 from longspan.dataset.load import Data
 from longspan.dataset.questions import Question, question_at
 from longspan.dataset.reading import keys

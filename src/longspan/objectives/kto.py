@@ -14,7 +14,8 @@ from torch import Tensor
 from longspan.batch.row import IGNORE, Row
 from longspan.batch.visual import visuals_in
 from longspan.dataset.cache import Extras
-from longspan.dataset.encode import Encoded, Encoder, Whole
+from longspan.dataset.encode import Encoder
+from longspan.dataset.fit import Encoded, Whole
 from longspan.dataset.reading.layouts import Reading
 from longspan.dataset.rows import Numbers, Rows, Stored
 from longspan.objectives.base import Score, Scores, StepLoss, TokenScores

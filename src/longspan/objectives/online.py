@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from longspan.batch.row import IGNORE, BadRow, Row
 from longspan.dataset.cache import Extras
-from longspan.dataset.encode import Encoded, Encoder
+from longspan.dataset.encode import Encoder
+from longspan.dataset.fit import Encoded
 from longspan.dataset.load import Data
 from longspan.dataset.oversize import FarOver
 from longspan.dataset.questions import UNKNOWN

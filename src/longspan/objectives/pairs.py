@@ -18,7 +18,8 @@ from longspan.batch.prefix_tree import branches_of, common_length, computed
 from longspan.batch.row import Row
 from longspan.batch.visual import keys_of
 from longspan.dataset.cache import Extras
-from longspan.dataset.encode import Encoded, Encoder, Whole
+from longspan.dataset.encode import Encoder
+from longspan.dataset.fit import Encoded, Whole
 from longspan.dataset.reading.layouts import Reading
 from longspan.dataset.rows import Rows
 from longspan.dataset.visuals.placing import kept_visuals

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from longspan.batch.row import IGNORE, BadRow, Row
-from longspan.dataset.encode import Encoded, Encoder, Whole
+from longspan.dataset.encode import Encoder
+from longspan.dataset.fit import Encoded, Whole
 from longspan.dataset.oversize import FarOver
 from longspan.dataset.reading.layouts import Reading
 from longspan.objectives.base import Forward, Objective, Scores, StepLoss, TokenScores

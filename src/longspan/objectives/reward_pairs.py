@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from longspan.batch.row import BadRow, Row, as_payload
-from longspan.dataset.encode import Encoded, Encoder
+from longspan.dataset.encode import Encoder
+from longspan.dataset.fit import Encoded
 from longspan.dataset.oversize import FarOver
 from longspan.dataset.reading import keys
 from longspan.dataset.reading.layouts import Reading
